@@ -1,0 +1,58 @@
+"""Outputs that appear whole or not at all, and never in the place of something else."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bitwright.errors import BitwrightError
+from bitwright.sizes import format_size
+
+
+def check_new(path: Path, *, folder: bool) -> None:
+    """Refuse an output path that is taken or cannot be written. An empty folder may become the output folder."""
+    empty = folder and path.is_dir() and not path.is_symlink() and not any(path.iterdir())
+    if empty and path.samefile("."):
+        raise BitwrightError(f"The output cannot be the current folder. Name a new one, such as {path / 'model'}.")
+    if os.path.lexists(path) and not empty:
+        raise BitwrightError(f"{path} already exists, and Bitwright overwrites nothing. Name a new output.")
+    parent = _nearest_existing(path.absolute().parent)
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise BitwrightError(f"Cannot create {path}: {parent} is not a writable folder. Name another output.")
+
+
+def check_space(needs: dict[Path, int]) -> None:
+    """Refuse a job whose files, summed per disk, would not fit."""
+    totals: dict[int, int] = {}
+    for path, nbytes in needs.items():
+        place = _nearest_existing(path.absolute())
+        disk = place.stat().st_dev
+        totals[disk] = totals.get(disk, 0) + nbytes
+        if totals[disk] > (free := shutil.disk_usage(place).free):
+            raise BitwrightError(
+                f"This job needs {format_size(totals[disk])} on the disk of {place}, which has {format_size(free)} "
+                "free. Make room, or put the output or --work-dir on another disk."
+            )
+
+
+@contextmanager
+def staged_folder(path: Path) -> Iterator[Path]:
+    """Yield a scratch folder beside `path`, and give it that name if the block succeeds."""
+    path = path.absolute()
+    scratch = path.with_name(f".{path.name}.partial-{secrets.token_hex(4)}")
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+    except BaseException:
+        shutil.rmtree(scratch, ignore_errors=True)
+        raise
+    try:
+        scratch.rename(path)  # fails rather than replace anything but an empty folder
+    except OSError as error:
+        raise BitwrightError(f"{path} appeared while the job ran. The finished output is in {scratch}.") from error
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if place.exists())

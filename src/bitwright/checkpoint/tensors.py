@@ -1,0 +1,70 @@
+"""Tensors from a checkpoint on disk, read one at a time."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from bitwright.checkpoint.header import TensorInfo
+from bitwright.checkpoint.layout import Checkpoint
+from bitwright.errors import BitwrightError
+
+TORCH_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "U32": torch.uint32,
+    "I64": torch.int64,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+
+
+class TensorSource(Protocol):
+    """Named float tensors, whether stored as they are or decoded on demand."""
+
+    @property
+    def config(self) -> dict[str, Any]: ...
+
+    @property
+    def tensors(self) -> Mapping[str, TensorInfo]: ...
+
+    def load(self, name: str, part: slice = ...) -> Tensor:
+        """A tensor, or a run of its first axis."""
+
+
+class StoredTensors:
+    """Reads with plain file I/O: pages of a memory map would count against the process until unmapped."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.config = checkpoint.config
+        self.tensors = checkpoint.tensors
+
+    def load(self, name: str, part: slice = slice(None)) -> Tensor:
+        info = self.tensors[name]
+        if info.dtype not in TORCH_DTYPES:
+            raise BitwrightError(f"{name} is stored as {info.dtype}, which cannot be read. Use a float checkpoint.")
+        shape, skipped = info.shape, 0
+        if shape and shape[0]:
+            first, last, _ = part.indices(shape[0])
+            shape, skipped = (last - first, *shape[1:]), first * (info.nbytes // shape[0])
+        tensor = torch.empty(shape, dtype=TORCH_DTYPES[info.dtype])
+        path = Path(self.checkpoint.store.locate(info.file))
+        with path.open("rb") as handle:
+            handle.seek(info.start + skipped)
+            if handle.readinto(raw_bytes(tensor)) != tensor.nbytes:
+                raise BitwrightError(f"{path} ends within {name}. Fetch the model again.")
+        return tensor
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """A contiguous CPU tensor's own memory."""
+    return tensor.reshape(-1).view(torch.uint8).numpy().data

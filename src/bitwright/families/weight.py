@@ -1,0 +1,55 @@
+"""A model's weights as Bitwright sees them, however a checkpoint happens to store them."""
+
+import math
+from dataclasses import dataclass
+
+from bitwright.families.roles import QUANTIZABLE, Role
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One tensor, or one projection of all a layer's experts as a stack of shape [experts, rows, columns]."""
+
+    name: str
+    role: Role
+    layer: int | None
+    shape: tuple[int, ...]
+    dtype: str
+    #: The stored tensors: one, or one per expert.
+    sources: tuple[str, ...]
+    #: Whether the stored tensor has its last two axes the other way round.
+    transposed: bool = False
+    #: Where this projection's rows start in a stored tensor that fuses gate and up.
+    first_row: int = 0
+
+    @property
+    def parameters(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    @property
+    def part(self) -> str:
+        """The module's own name, such as `q_proj`."""
+        return self.module.rpartition(".")[2]
+
+    @property
+    def stacked(self) -> bool:
+        return self.role is Role.EXPERT and len(self.shape) == 3
+
+    @property
+    def matrices(self) -> int:
+        return self.shape[0] if self.stacked else 1
+
+    @property
+    def quantizable(self) -> bool:
+        return self.role in QUANTIZABLE and self.name.endswith(".weight") and (len(self.shape) == 2 or self.stacked)
+
+    @property
+    def site(self) -> str:
+        """The name of the Hessian that judges this weight. Gate and up share one."""
+        if self.part in ("gate_proj", "up_proj"):
+            return f"{self.module.rpartition('.')[0]}.gate_up_proj"
+        return self.module

@@ -1,0 +1,1 @@
+"""Calibration text, the forward and backward pass over it, and the statistics that they leave."""

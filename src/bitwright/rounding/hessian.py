@@ -1,0 +1,77 @@
+"""Make a measured Hessian safe to use, and factor it for error feedback."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+MIN_SHRINKAGE = 0.01
+DAMPING = 0.003
+
+
+@dataclass(frozen=True)
+class Metric:
+    """What an error e in a row costs: e H eᵀ. Each field has a leading axis over the matrices of a batch."""
+
+    #: [columns, columns], or None where H is diagonal and there is nothing to feed back.
+    H: Tensor | None
+    #: [columns]: the order in which columns are rounded, most active first.
+    order: Tensor
+    #: [columns, columns] in that order, strictly lower: row j holds what column j takes of each earlier error.
+    feedback: Tensor | None
+    #: [columns] in natural order: what a unit of rounding error costs once later columns have made up for it.
+    pivots: Tensor
+    #: Per matrix, whether its Hessian could not be factored and only the diagonal is used.
+    failed: Tensor
+
+
+def shrinkage(columns: int, tokens: Tensor) -> Tensor:
+    """λ: how far not to trust a Hessian's off-diagonal, given the tokens that it saw."""
+    return (columns / (4 * tokens.float())).clamp(MIN_SHRINKAGE, 1.0)
+
+
+def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None) -> Tensor:
+    """Shrink H [matrices, columns, columns] toward its diagonal or a `pooled` Hessian, and damp it.
+
+    The result has a mean diagonal near 1, so that float32 serves whatever the scale of the gradients. A matrix that
+    saw nothing gets the pooled Hessian or the identity, never zeros, which would erase its weights.
+    """
+    H = H / _mean_diagonal(H).clamp_min(torch.finfo(H.dtype).tiny)
+    weight = shrinkage(H.shape[-1], tokens)[:, None, None]
+    if pooled is not None:
+        H = torch.lerp(H, pooled / _mean_diagonal(pooled).clamp_min(torch.finfo(H.dtype).tiny), weight)
+        weight = torch.full_like(weight, MIN_SHRINKAGE)
+    diagonal = H.diagonal(dim1=-2, dim2=-1).clone()
+    H *= 1 - weight
+    H.diagonal(dim1=-2, dim2=-1).copy_(diagonal + DAMPING)
+    return H
+
+
+def factor(H: Tensor) -> Metric:
+    """Write H, in activation order, as Lᵀ D L with L unit lower triangular.
+
+    This is GPTQ in the form of Chee et al. (LDLQ, arXiv 2307.13304), which needs no inverse.
+    """
+    diagonal = H.diagonal(dim1=-2, dim2=-1)
+    order = diagonal.argsort(dim=-1, descending=True, stable=True)
+    backwards = order.flip(-1)
+    C, info = torch.linalg.cholesky_ex(torch.stack([h[b][:, b] for h, b in zip(H, backwards, strict=True)]))
+    roots = C.diagonal(dim1=-2, dim2=-1)
+    failed = (info != 0) | ~roots.isfinite().all(-1)
+    if failed.any():
+        safe = torch.diag_embed(diagonal.nan_to_num(1.0, 1.0, 1.0).clamp_min(DAMPING))
+        retried = factor(torch.where(failed[:, None, None], safe, H))
+        return Metric(retried.H, retried.order, retried.feedback, retried.pivots, failed)
+    feedback = (C.mT / roots[:, :, None]).flip(-2, -1).tril_(-1).contiguous()
+    pivots = torch.empty_like(diagonal).scatter_(-1, backwards, roots.square())
+    return Metric(H, order, feedback, pivots, failed)
+
+
+def diagonal_metric(weights: Tensor) -> Metric:
+    """The metric of column weights [matrices, columns] alone."""
+    order = torch.arange(weights.shape[1], device=weights.device).expand_as(weights)
+    return Metric(None, order, None, weights, torch.zeros(len(weights), dtype=torch.bool))
+
+
+def _mean_diagonal(H: Tensor) -> Tensor:
+    return H.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None]

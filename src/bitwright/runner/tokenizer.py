@@ -1,0 +1,64 @@
+"""A checkpoint's tokenizer, loaded without running its code."""
+
+from datetime import date
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from bitwright.checkpoint.layout import Checkpoint
+from bitwright.errors import BitwrightError
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+
+# Some templates print today's date, which would make the same seed give other tokens tomorrow.
+_TEMPLATE_DATE = date(2025, 1, 1)
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
+        store = checkpoint.store
+        remedy = "Copy the tokenizer files of the original model into its folder."
+        if not any(store.exists(file) for file in TOKENIZER_FILES):
+            raise BitwrightError(f"{store.name} has no tokenizer. {remedy}")
+        try:
+            self.backend: Any = AutoTokenizer.from_pretrained(store.locate(""), trust_remote_code=False)
+        except Exception as error:  # noqa: BLE001, RUF100 - the tokenizers library raises a bare Exception
+            reason = " ".join(str(error).split())
+            raise BitwrightError(f"The tokenizer of {store.name} does not load: {reason}. {remedy}") from error
+        self._vocabulary = vocabulary
+
+    @property
+    def can_chat(self) -> bool:
+        return bool(self.backend.chat_template)
+
+    @property
+    def opening(self) -> list[int]:
+        """The tokens that this tokenizer puts before every document."""
+        bos = self.backend.bos_token_id
+        return [bos] if bos is not None and self.backend("a").input_ids[:1] == [bos] else []
+
+    def encode(self, text: str) -> Tensor:
+        ids = torch.tensor(self.backend(text, add_special_tokens=False, verbose=False).input_ids, dtype=torch.long)
+        if len(ids) and int(ids.max()) >= self._vocabulary:
+            raise BitwrightError(
+                f"The tokenizer gives token {int(ids.max())}, but the model has {self._vocabulary} embeddings. "
+                "Use the tokenizer that belongs to these weights."
+            )
+        return ids
+
+    def render_chat(self, messages: list[dict[str, Any]], *, prompt: bool = False) -> str:
+        """A conversation in the model's own template, or as plain turns where it has none."""
+        if not self.can_chat:
+            return "".join(f"{message['role']}: {message['content']}\n" for message in messages)
+        try:
+            text: str = self.backend.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=prompt, strftime_now=_TEMPLATE_DATE.strftime
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise BitwrightError(
+                f"The model's chat template rejects a conversation: {error}. Use plain text with --calibration."
+            ) from error
+        return text

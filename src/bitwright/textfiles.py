@@ -1,0 +1,72 @@
+"""Text and JSON as editors save them: with byte-order marks, in UTF-16, with any line ending."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from bitwright.errors import BitwrightError
+
+Model = TypeVar("Model", bound=BaseModel)
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise BitwrightError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def decode_text(data: bytes, name: str) -> str:
+    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise BitwrightError(f"{name} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
+    if "\0" in text:
+        raise BitwrightError(f"{name} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def read_text(path: Path) -> str:
+    return decode_text(read_bytes(path), str(path))
+
+
+def parse_json(data: bytes, name: str) -> Any:
+    try:
+        return json.loads(decode_text(data, name))
+    except ValueError as error:
+        raise BitwrightError(f"{name} is not valid JSON: {error}. Repair it or fetch it again.") from error
+    except RecursionError as error:
+        raise BitwrightError(f"{name} is nested too deeply to be genuine. Fetch it again.") from error
+
+
+def parse_json_object(data: bytes, name: str) -> dict[str, Any]:
+    value = parse_json(data, name)
+    if not isinstance(value, dict):
+        raise BitwrightError(f"{name} must hold a JSON object, not a {type(value).__name__}. Check the file.")
+    return value
+
+
+def validate(model: type[Model], value: Any, name: str) -> Model:
+    """Build a pydantic model, turning its first complaint into one message."""
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "its top level"
+        raise BitwrightError(f"{name} is not valid at {where}: {first['msg']}. Correct that field.") from error
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
