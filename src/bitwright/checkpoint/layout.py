@@ -18,6 +18,7 @@ CONCURRENT_READS = 16
 MAX_SHARDS = 10_000
 MAX_TENSORS = 2_000_000
 
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _SIDE_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken")
 _SIDE_PREFIXES = ("licen", "notice", "use_policy", "copying", "merges.txt", "vocab.txt")
@@ -53,6 +54,10 @@ class Checkpoint:
     @property
     def nbytes(self) -> int:
         return sum(info.nbytes for info in self.tensors.values())
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(self.store.exists(file) for file in _TOKENIZERS)
 
     def require_complete(self) -> "Checkpoint":
         remedy = "The download is unfinished: fetch the model again."

@@ -13,6 +13,8 @@ class Family:
     model_type: str
     #: The block's mixture-of-experts module, which holds `experts` in Transformers. None for a dense model.
     moe: str | None = None
+    #: The setting by which a block multiplies its experts' output before adding it to the residual stream.
+    residual_multiplier: str | None = None
     #: Parts of tensor names on disk that Transformers spells differently in memory.
     renames: dict[str, str] = field(default_factory=dict)
     #: Whether Transformers ties the output head to the embedding when the config is silent.

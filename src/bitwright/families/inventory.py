@@ -9,7 +9,7 @@ from typing import Any
 from bitwright.checkpoint.header import TensorInfo
 from bitwright.errors import BitwrightError
 from bitwright.families.experts import stack_experts
-from bitwright.families.family import EXPERT_COUNT, TOP_K, Family, required_count
+from bitwright.families.family import EXPERT_COUNT, TOP_K, Family, count, required_count
 from bitwright.families.registry import family_of
 from bitwright.families.roles import Role, is_mtp, layer_of, role_of
 from bitwright.families.weight import Weight
@@ -39,6 +39,10 @@ class Inventory:
         for weight in self.weights.values():
             totals[weight.dtype] += weight.parameters
         return totals.most_common(1)[0][0]
+
+    def longest(self, tokens: int) -> int:
+        """A window length, cut to what the model's positions allow."""
+        return min(tokens, count(self.config, "max_position_embeddings") or tokens)
 
     def sites(self) -> dict[str, list[Weight]]:
         """The quantizable weights, grouped by the Hessian that they share."""

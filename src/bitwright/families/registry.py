@@ -6,7 +6,12 @@ from bitwright.errors import BitwrightError
 from bitwright.families.family import Family
 
 LLAMA = Family("llama")
-GRANITE_MOE = Family("granitemoe", moe="block_sparse_moe", renames={".router.layer.weight": ".router.weight"})
+GRANITE_MOE = Family(
+    "granitemoe",
+    moe="block_sparse_moe",
+    residual_multiplier="residual_multiplier",
+    renames={".router.layer.weight": ".router.weight"},
+)
 
 FAMILIES = {family.model_type: family for family in (LLAMA, GRANITE_MOE)}
 

@@ -12,8 +12,9 @@ from bitwright.runner.model import BlockModel, chunks, replaced
 
 
 @torch.no_grad()
-def backward_block(model: BlockModel, layer: int, hidden: Tensor, gradient: Tensor, measurements: Measurements) -> None:
+def backward_block(model: BlockModel, layer: int, saved: dict[str, Tensor], gradient: Tensor, measurements: Measurements) -> None:
     """Save the block's statistics, and turn `gradient`, in place, from that of its output into that of its input."""
+    hidden = saved["hidden"]
     sites = {
         site: weights
         for site, weights in model.inventory.sites().items()
@@ -29,7 +30,7 @@ def backward_block(model: BlockModel, layer: int, hidden: Tensor, gradient: Tens
     with model.loaded(layer, experts=False), ExitStack() as stack:
         experts, tap = model.experts_name(layer), ExpertTap()
         if experts:
-            from_experts = backward_experts(model, layer, experts, hidden, gradient, measurements)
+            from_experts = backward_experts(model, experts, saved, gradient, measurements)
             dx, dgates = (g.unflatten(0, hidden.shape[:2]) for g in from_experts)
             stack.enter_context(replaced(model.module, experts, tap))
         for name in linears:
@@ -38,7 +39,8 @@ def backward_block(model: BlockModel, layer: int, hidden: Tensor, gradient: Tens
         for part in chunks(hidden):
             x = hidden[part].requires_grad_()
             with torch.enable_grad():
-                outputs, seeds = [model.run_block(layer, x)], [gradient[part]]
+                # A copy, since autograd hands this very tensor on to the last projection, and it is overwritten below.
+                outputs, seeds = [model.run_block(layer, x)], [gradient[part].clone()]
             if experts:
                 outputs += [tap.x, tap.gates]
                 seeds += [dx[part].flatten(0, 1), dgates[part].flatten(0, 1)]

@@ -1,12 +1,13 @@
 """The backward pass through a block's routed experts, one expert at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from bitwright.measure.statistics import Accumulator, Measurements
-from bitwright.runner.model import CHUNK_TOKENS, BlockModel, chunks, replaced
+from bitwright.runner.model import CHUNK_TOKENS, BlockModel
 
 
 class ExpertTap(nn.Module):
@@ -16,16 +17,33 @@ class ExpertTap(nn.Module):
     """
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        self.x, self.chosen, self.gates = hidden_states, top_k_index, top_k_weights
-        self.output = torch.zeros_like(hidden_states, requires_grad=True)
-        return self.output
+        self.x, self.gates = hidden_states, top_k_weights
+        return torch.zeros_like(hidden_states)
+
+
+@contextmanager
+def record_experts(model: BlockModel, layer: int, saved: dict[str, Tensor]) -> Iterator[None]:
+    """Add to `saved` the input, choices and gates that reach the block's experts, if it has any."""
+    calls: list[tuple[Tensor, ...]] = []
+    name = model.experts_name(layer)
+    if name is None:
+        yield
+        return
+    with model.module.get_submodule(name).register_forward_pre_hook(lambda _, inputs: calls.append(inputs)):
+        yield
+    saved.update(zip(("x", "chosen", "gates"), map(torch.cat, zip(*calls, strict=True)), strict=True))
 
 
 def backward_experts(
-    model: BlockModel, layer: int, name: str, hidden: Tensor, gradient: Tensor, measurements: Measurements
+    model: BlockModel, name: str, saved: dict[str, Tensor], gradient: Tensor, measurements: Measurements
 ) -> tuple[Tensor, Tensor]:
-    """Save the experts' statistics. Returns the gradients of their input [tokens, hidden] and gates [tokens, k]."""
-    x, chosen, gates, g = _tap(model, layer, name, hidden, gradient)
+    """Save the experts' statistics, given what `record_experts` saved and the gradient of their block's output.
+
+    Returns the gradients of their input [tokens, hidden] and of their gates [tokens, k].
+    """
+    x, chosen, gates, g = saved["x"], saved["chosen"], saved["gates"], gradient.flatten(0, 1)
+    setting = model.family.residual_multiplier
+    multiplier = getattr(model.module.config, setting) if setting else 1.0
     activation: Callable[[Tensor], Tensor] = model.module.get_submodule(name)._apply_gate
     sites = f"{name}.gate_up_proj", f"{name}.down_proj"
     dx, dgates = torch.zeros_like(x), torch.zeros_like(gates)
@@ -36,12 +54,13 @@ def backward_experts(
         routed = (chosen == expert).nonzero()
         for first in range(0, len(routed), CHUNK_TOKENS):
             token, slot = routed[first : first + CHUNK_TOKENS].unbind(1)
-            inputs, outer, gate = x.index_select(0, token), g.index_select(0, token), gates[token, slot, None]
+            inputs, outer = x.index_select(0, token), g.index_select(0, token)
+            gate = multiplier * gates[token, slot, None]
             inner = (inputs @ up.T).requires_grad_()
             with torch.enable_grad():
                 h = activation(inner)
             dh = outer @ down
-            dgates[token, slot] = (dh * h).sum(-1)
+            dgates[token, slot] = multiplier * (dh * h).sum(-1)
             (dinner,) = torch.autograd.grad(h, inner, dh * gate)
             dx.index_add_(0, token, dinner @ up)
             sums[0].add(inputs, dinner)
@@ -53,11 +72,3 @@ def backward_experts(
     return dx, dgates
 
 
-def _tap(model: BlockModel, layer: int, name: str, hidden: Tensor, gradient: Tensor) -> tuple[Tensor, ...]:
-    """The experts' input, choices, gates and output gradient, for all tokens."""
-    tap, pieces = ExpertTap(), []
-    with replaced(model.module, name, tap), torch.enable_grad():
-        for part in chunks(hidden):
-            (g,) = torch.autograd.grad(model.run_block(layer, hidden[part]), tap.output, gradient[part])
-            pieces.append((tap.x, tap.chosen, tap.gates, g))
-    return tuple(torch.cat(piece) for piece in zip(*pieces, strict=True))

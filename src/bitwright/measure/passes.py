@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bitwright.families.inventory import Inventory
 from bitwright.measure.block import backward_block
+from bitwright.measure.experts import record_experts
 from bitwright.measure.statistics import Measurements, save_atomically
 from bitwright.measure.tables import backward_embedding, backward_head
 from bitwright.progress import Advance, Reporter
@@ -25,7 +26,9 @@ def is_measured(folder: Path) -> bool:
 def disk_bytes(inventory: Inventory, tokens: int) -> int:
     """The most that measuring puts on disk."""
     hessians = sum(2 * site[0].matrices * (site[0].shape[-1] + 1) ** 2 for site in inventory.sites().values())
-    return hessians + 4 * tokens * inventory.weights[inventory.family.embedding].shape[1] * (inventory.layers + 3)
+    state = 4 * tokens * inventory.weights[inventory.family.embedding].shape[1]
+    states = state * inventory.layers * (2 if inventory.experts else 1)
+    return max(states, hessians) + (states + hessians) // inventory.layers + 3 * state  # the one replaces the other
 
 
 @torch.no_grad()
@@ -66,10 +69,12 @@ def _forward(model: BlockModel, hidden: Tensor, folder: Path, advance: Advance) 
         hidden.copy_(load_file(_state(folder, start))["hidden"])
         advance(start)
     for layer in range(start, layers):
-        save_atomically({"hidden": hidden}, _state(folder, layer))
-        with model.loaded(layer):
+        saved = {"hidden": hidden.clone()}
+        with model.loaded(layer), record_experts(model, layer, saved):
             for part in chunks(hidden):
                 hidden[part] = model.run_block(layer, hidden[part])
+        save_atomically(saved, _state(folder, layer))
+        del saved
         release_memory()
         advance(1)
 
@@ -81,7 +86,7 @@ def _backward(model: BlockModel, measurements: Measurements, advance: Advance) -
     gradient, remaining = saved.pop("gradient").clone(), int(saved.pop("layer"))
     advance((model.inventory.layers - remaining) * _BACKWARD_COST)
     for layer in reversed(range(remaining)):
-        backward_block(model, layer, load_file(_state(folder, layer))["hidden"], gradient, measurements)
+        backward_block(model, layer, load_file(_state(folder, layer)), gradient, measurements)
         _save_gradient(folder, gradient, layer)
         _state(folder, layer).unlink()
         release_memory()

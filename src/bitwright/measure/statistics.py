@@ -27,13 +27,10 @@ class Accumulator:
 
     def add(self, x: Tensor, g: Tensor) -> None:
         """Add tokens with inputs x [..., columns] and output gradients g [..., rows]."""
-        self.add_energy(x.flatten(0, -2), g.flatten(0, -2).square())
-
-    def add_energy(self, x: Tensor, energy: Tensor) -> None:
-        """Add tokens with inputs x [tokens, columns] and squared output gradients [tokens, rows]."""
-        self.add_vectors(x * energy.sum(-1, keepdim=True).sqrt())
+        energy = g.flatten(0, -2).square()
+        self.add_vectors(x.flatten(0, -2) * energy.sum(-1, keepdim=True).sqrt())
         self.energy += energy.sum(0)
-        self.tokens += len(x)
+        self.tokens += len(energy)
 
     def add_vectors(self, v: Tensor) -> None:
         """Add vᵀ v to H."""

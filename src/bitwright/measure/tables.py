@@ -15,9 +15,14 @@ def label_draws(seed: int, window: int, length: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng([seed, window]).random(length, dtype=np.float32))
 
 
-def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
+def probabilities(logits: Tensor) -> Tensor:
+    """Softmax, but never so small as to be subnormal when squared: a CPU multiplies those a hundred times slower."""
+    return (logits - logits.amax(-1, keepdim=True)).clamp_min_(-28.0).softmax(-1)
+
+
+def draw(p: Tensor, uniform: Tensor) -> Tensor:
     """One token [n, 1] from each distribution [n, vocabulary]."""
-    cumulative = probabilities.cumsum(-1)
+    cumulative = p.cumsum(-1)
     return torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:]).clamp_max_(cumulative.shape[1] - 1)
 
 
@@ -43,7 +48,7 @@ def backward_head(model: BlockModel, hidden: Tensor, seed: int) -> tuple[Tensor,
             x = states[None, part].requires_grad_()
             with torch.enable_grad():
                 logits = model.leave(x)
-            p = logits[0].softmax(-1)
+            p = probabilities(logits[0])
             labels = draw(p, draws[part])
             dlogits = p.scatter_add_(1, labels, torch.full(labels.shape, -1.0))
             dx, g = torch.autograd.grad(logits, [x, seen[1]], dlogits[None])

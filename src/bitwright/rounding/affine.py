@@ -1,33 +1,34 @@
 """The grid with a free scale and bias per group."""
 
+from typing import Any
+
+import numpy as np
 import torch
+from numpy import float32
 from torch import Tensor
 
-from bitwright.rounding.grid import Grid, Moments, reciprocal
+from bitwright.rounding.grid import Grid, Moments
+from bitwright.rounding.kernels import kernel, over_rows
 
-#: How far each end of a group's range is pulled in, in steps of the widest grid.
-INSETS = (0.0, 0.5, 1.0)
+#: How far each end of a group's range is pulled in, in steps of the grid that spans it all.
+INSETS = (-0.25, 0.1, 0.45, 0.8, 1.2)
+POLISHES = 2
 
 
 class AffineGrid(Grid):
-    def search(self, groups: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Try several ranges, fit each one's codes by weighted least squares, and polish the best."""
-        low, high = groups.amin(-1), groups.amax(-1)
-        step = (high - low) / self.top
-        # Work in steps from the middle of the range: sums stay well conditioned at any magnitude.
-        middle = (low + high) / 2
-        values = (groups - middle[..., None]).mul_(reciprocal(step)[..., None])
-        fit = _Fit(values, weights, self.top)
-        reach = min(1.0, self.top / 6)
-        for below in INSETS:
-            for above in INSETS:
-                scale = 1 - reach * (below + above) / self.top
-                fit.consider(values / scale + (self.top / 2 - reach * below) / scale)
-        for _ in range(2):
-            fit.consider((values - fit.bias[..., None]).mul_(reciprocal(fit.scale)[..., None]))
-        scale = self.store(fit.scale * step)
-        # The bias makes up for the scale's own rounding, at the weighted mean code.
-        return scale, self.store(middle + fit.bias * step + (fit.scale * step - scale) * fit.mean_code)
+    def search(self, W: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Try several ranges, fit a line to each one's codes by weighted least squares, and polish the best."""
+        matrices, rows, columns = W.shape
+        weights = weights.reshape(matrices, -1, self.group)
+        weights = (weights / weights.sum(-1, keepdim=True)).contiguous()
+        groups = W.contiguous().view(matrices * rows, -1, self.group)
+        found = torch.empty(3, *groups.shape[:2])
+        insets = torch.tensor(INSETS) * min(1.0, self.top / 5)
+        over_rows(_search, len(groups), columns, groups, weights, float32(self.top), insets, found)
+        exact, centre, mean_code = found.view(3, matrices, rows, -1)
+        scale = self.store(exact)
+        # The line still passes through the weighted mean, so the bias makes up for the scale's own rounding.
+        return scale, self.store(centre - scale * mean_code)
 
     def improve(self, scale: Tensor, bias: Tensor, moments: Moments) -> tuple[Tensor, Tensor]:
         mean_code = moments.q1 / moments.ones
@@ -37,33 +38,52 @@ class AffineGrid(Grid):
         return new_scale, self.store(bias + moments.t1 / moments.ones - (new_scale - scale) * mean_code)
 
 
-class _Fit:
-    """The best line through (code, value) found so far for each group."""
+@kernel
+def _fit(v: Any, d: Any, mean: Any, top: Any, slope: Any, offset: Any) -> tuple[Any, Any, Any]:
+    """Round v · slope + offset to codes and regress v on them: the error, the scale and the mean code.
 
-    def __init__(self, values: Tensor, weights: Tensor, top: int) -> None:
-        self.values, self.top = values, top
-        self.weights = weights / weights.sum(-1, keepdim=True)
-        self.mean = (values * self.weights).sum(-1)
-        self.error = torch.full_like(self.mean, torch.inf)
-        self.scale = torch.ones_like(self.mean)
-        self.bias = torch.full_like(self.mean, -top / 2)
-        self.mean_code = torch.zeros_like(self.mean)
+    Codes are counted from the middle, and only their small distance to v is summed, so that 8-bit errors stay above
+    float32's noise.
+    """
+    half = top / float32(2)
+    q1 = qq = qr = rr = float32(0)
+    for i in range(len(v)):
+        q = np.rint(min(max(v[i] * slope + offset, float32(0)), top)) - half
+        r = v[i] - q
+        q1 += d[i] * q
+        qq += d[i] * q * q
+        qr += d[i] * q * r
+        rr += d[i] * r * r
+    r1 = mean - q1
+    variance, covariance = qq - q1 * q1, qr - q1 * r1
+    correction = covariance / variance if variance > float32(1e-4) * qq + float32(1e-9) else float32(0)
+    return rr - r1 * r1 - correction * covariance, float32(1) + correction, q1 + half
 
-    def consider(self, positions: Tensor) -> None:
-        """Round `positions` to codes, fit a line to them, and keep it where it is the best yet."""
-        codes = positions.round_().clamp_(0, self.top).sub_(self.top / 2)
-        # Regressing the small residual, not the value, keeps 8-bit errors above float32's noise.
-        residual = self.values - codes
-        weighted = codes * self.weights
-        mean_code = weighted.sum(-1)
-        mean_residual = self.mean - mean_code
-        variance = (weighted * codes).sum(-1) - mean_code * mean_code
-        covariance = weighted.mul_(residual).sum(-1) - mean_code * mean_residual
-        slope = torch.where(variance > 1e-3, covariance / variance, 0.0)
-        error = residual.square_().mul_(self.weights).sum(-1) - mean_residual * mean_residual - slope * covariance
-        better = error < self.error
-        mean_code += self.top / 2
-        self.error = torch.where(better, error, self.error)
-        self.scale = torch.where(better, 1 + slope, self.scale)
-        self.bias = torch.where(better, self.mean - (1 + slope) * mean_code, self.bias)
-        self.mean_code = torch.where(better, mean_code, self.mean_code)
+
+@kernel
+def _search(first: int, last: int, groups: Any, weights: Any, top: Any, insets: Any, found: Any) -> None:
+    rows = len(groups) // len(weights)
+    v = np.empty(groups.shape[2], float32)
+    for row in range(first, last):
+        for g in range(groups.shape[1]):
+            w, d = groups[row, g], weights[row // rows, g]
+            low = high = w[0]
+            for i in range(len(w)):
+                low, high = min(low, w[i]), max(high, w[i])
+            # Work in steps from the middle of the range, which is well conditioned at any magnitude.
+            middle, step = (low + high) / float32(2), (high - low) / top
+            per_step = float32(1) / step if step > float32(1e-36) else float32(0)
+            mean = float32(0)
+            for i in range(len(w)):
+                v[i] = (w[i] - middle) * per_step
+                mean += d[i] * v[i]
+            best = (float32(np.inf), float32(1), float32(0))
+            for below in insets:
+                for above in insets:
+                    slope = top / (top - below - above)
+                    tried = _fit(v, d, mean, top, slope, (top / float32(2) - below) * slope)
+                    best = tried if tried[0] < best[0] else best
+            for _ in range(POLISHES):
+                tried = _fit(v, d, mean, top, float32(1) / best[1], best[2] - mean / best[1])
+                best = tried if tried[0] < best[0] else best
+            found[0, row, g], found[1, row, g], found[2, row, g] = best[1] * step, middle + mean * step, best[2]

@@ -49,8 +49,8 @@ class Grid(ABC):
         return (1 << self.bits) - 1
 
     @abstractmethod
-    def search(self, groups: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Storable scales and biases [rows, groups] for values [rows, groups, group] under column weights."""
+    def search(self, W: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Storable scales and biases for W [matrices, rows, columns] under column weights [matrices, columns]."""
 
     @abstractmethod
     def improve(self, scale: Tensor, bias: Tensor, moments: Moments) -> tuple[Tensor, Tensor]:

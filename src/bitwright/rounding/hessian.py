@@ -52,18 +52,17 @@ def factor(H: Tensor) -> Metric:
 
     This is GPTQ in the form of Chee et al. (LDLQ, arXiv 2307.13304), which needs no inverse.
     """
-    diagonal = H.diagonal(dim1=-2, dim2=-1)
-    order = diagonal.argsort(dim=-1, descending=True, stable=True)
-    backwards = order.flip(-1)
-    C, info = torch.linalg.cholesky_ex(torch.stack([h[b][:, b] for h, b in zip(H, backwards, strict=True)]))
-    roots = C.diagonal(dim1=-2, dim2=-1)
-    failed = (info != 0) | ~roots.isfinite().all(-1)
-    if failed.any():
-        safe = torch.diag_embed(diagonal.nan_to_num(1.0, 1.0, 1.0).clamp_min(DAMPING))
-        retried = factor(torch.where(failed[:, None, None], safe, H))
-        return Metric(retried.H, retried.order, retried.feedback, retried.pivots, failed)
-    feedback = (C.mT / roots[:, :, None]).flip(-2, -1).tril_(-1).contiguous()
-    pivots = torch.empty_like(diagonal).scatter_(-1, backwards, roots.square())
+    order = H.diagonal(dim1=-2, dim2=-1).argsort(dim=-1, descending=True, stable=True)
+    feedback, pivots, failed = torch.empty_like(H), H.new_empty(H.shape[:2]), torch.zeros(len(H), dtype=torch.bool)
+    for m, backwards in enumerate(order.flip(-1)):
+        reordered = H[m].index_select(0, backwards).gather(1, backwards.expand_as(H[m]))
+        C, info = torch.linalg.cholesky_ex(reordered.T)  # symmetric, and LAPACK wants it column-major
+        if info or not C.diagonal().isfinite().all():
+            diagonal = H[m].diagonal().nan_to_num(1.0, 1.0, 1.0).clamp_min(DAMPING)
+            H = H if failed.any() else H.clone()
+            H[m], C, failed[m] = diagonal.diag(), diagonal[backwards].sqrt().diag(), True
+        feedback[m] = (C.T / C.diagonal()[:, None]).flip(0, 1).fill_diagonal_(0)
+        pivots[m, backwards] = C.diagonal().square()
     return Metric(H, order, feedback, pivots, failed)
 
 

@@ -3,38 +3,28 @@
 Error feedback follows GPTQ (Frantar et al., arXiv 2210.17323). Rows are independent of each other throughout.
 """
 
+from typing import Any
+
+import numpy as np
 import torch
+from numpy import float32
 from torch import Tensor
 
 from bitwright.rounding.grid import Grid, Moments, Rounded, reciprocal
 from bitwright.rounding.hessian import Metric
+from bitwright.rounding.kernels import kernel, over_rows
 
-BLOCKS = (128, 16)  # errors reach later columns in nested blocks, so that most of the work is matmul
-SEARCH_ELEMENTS = 1 << 18  # small enough for the search's many passes to stay in cache
+BLOCK = 32  # errors reach later columns a block at a time, so that most of the work is matmul
+_TILE = 256  # rows of a block that stay in cache together
 
 
 def solve(W: Tensor, metric: Metric, grid: Grid) -> tuple[Rounded, Tensor]:
     """Search, sweep and refit W [matrices, rows, columns]. Also returns each row's e H eᵀ."""
-    scales, biases = search(W, metric.pivots, grid)
+    scales, biases = grid.search(W, metric.pivots)
     if metric.H is None:
         rounded = round_to_nearest(W, scales, biases, grid)
         return rounded, ((W - rounded.decode()).square_() * metric.pivots[:, None]).sum(-1)
     return refit(W, metric.H, sweep(W, metric, scales, biases, grid), grid)
-
-
-def search(W: Tensor, weights: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
-    """Scales and biases [matrices, rows, groups], under column weights [matrices, columns]."""
-    matrices, rows, columns = W.shape
-    groups = W.reshape(matrices, rows, -1, grid.group)
-    weights = weights.reshape(matrices, 1, -1, grid.group)
-    scales, biases = W.new_empty(groups.shape[:3]), W.new_empty(groups.shape[:3])
-    row_step = max(1, SEARCH_ELEMENTS // columns)
-    matrix_step = max(1, row_step // rows)
-    for matrix in range(0, matrices, matrix_step):
-        for row in range(0, rows, row_step):
-            part = slice(matrix, matrix + matrix_step), slice(row, row + row_step)
-            scales[part], biases[part] = grid.search(groups[part], weights[part[0]])
-    return scales, biases
 
 
 def round_to_nearest(W: Tensor, scales: Tensor, biases: Tensor, grid: Grid) -> Rounded:
@@ -46,31 +36,42 @@ def sweep(W: Tensor, metric: Metric, scales: Tensor, biases: Tensor, grid: Grid)
     """Round column by column in activation order, each column taking up the errors of those before it."""
     feedback = metric.feedback
     assert feedback is not None
-    batch = torch.arange(len(W), device=W.device)
-    # Transposed, so that a column is contiguous: [matrices, columns, rows].
-    errors = W.mT.contiguous()[batch[:, None], metric.order]  # holds a column's weights until it is rounded
-    targets = errors.clone()
+    matrices, rows, columns = W.shape
+    batch = torch.arange(matrices)[:, None]
+    # Transposed, so that a column is contiguous. A column of E holds its weights until it is rounded.
+    E = torch.stack([w.T.contiguous().index_select(0, order) for w, order in zip(W, metric.order, strict=True)])
     grids = torch.stack([scales.mT, reciprocal(scales).mT, biases.mT], dim=2)
     groups = metric.order // grid.group
-    codes = torch.empty_like(errors, dtype=torch.uint8)
+    codes = torch.empty_like(E, dtype=torch.uint8)
+    for start in range(0, columns, BLOCK):
+        targets = torch.baddbmm(E[:, start : start + BLOCK], feedback[:, start : start + BLOCK, :start], E[:, :start])
+        arguments = start, targets, feedback, groups, grids, float32(grid.top), E, codes
+        over_rows(_sweep_block, matrices * rows, BLOCK, *arguments)
+    return Rounded(codes[batch, metric.order.argsort(-1)].mT.contiguous(), scales, biases)
 
-    def round_columns(first: int, last: int, blocks: tuple[int, ...]) -> None:
-        if blocks:
-            for start in range(first, last, blocks[0]):
-                end = min(start + blocks[0], last)
-                if start > first:
-                    targets[:, start:end] += feedback[:, start:end, first:start] @ errors[:, first:start]
-                round_columns(start, end, blocks[1:])
-            return
-        scale, inverse, bias = grids[batch[:, None], groups[:, first:last]].unbind(2)
-        for k, j in enumerate(range(first, last)):
-            code = grid.nearest(targets[:, j], inverse[:, k], bias[:, k])
-            codes[:, j] = code
-            error = errors[:, j].sub_(torch.addcmul(bias[:, k], code, scale[:, k]))
-            targets[:, j + 1 : last].addcmul_(feedback[:, j + 1 : last, j, None], error[:, None])
 
-    round_columns(0, W.shape[2], BLOCKS)
-    return Rounded(codes[batch[:, None], metric.order.argsort(-1)].mT.contiguous(), scales, biases)
+@kernel
+def _sweep_block(
+    first: int, last: int, start: int, targets: Any, feedback: Any, groups: Any, grids: Any, top: Any, E: Any, codes: Any
+) -> None:
+    """Round one block of columns, given `targets` that hold the feedback from all earlier blocks."""
+    rows = targets.shape[2]
+    while first < last:
+        m, low = divmod(first, rows)
+        high = min(rows, low + _TILE, low + last - first)
+        for j in range(start, start + targets.shape[1]):
+            target = targets[m, j - start, low:high]
+            for i in range(start, j):
+                share, earlier = feedback[m, j, i], E[m, i, low:high]
+                for r in range(high - low):
+                    target[r] += share * earlier[r]
+            grid, error, code = grids[m, groups[m, j]], E[m, j, low:high], codes[m, j, low:high]
+            scale, inverse, bias = grid[0, low:high], grid[1, low:high], grid[2, low:high]
+            for r in range(high - low):
+                q = np.rint(min(max((target[r] - bias[r]) * inverse[r], float32(0)), top))
+                code[r] = np.uint8(q)
+                error[r] -= q * scale[r] + bias[r]
+        first += high - low
 
 
 def refit(W: Tensor, H: Tensor, rounded: Rounded, grid: Grid, passes: int = 1) -> tuple[Rounded, Tensor]:

@@ -1,5 +1,7 @@
 """A checkpoint's tokenizer, loaded without running its code."""
 
+import hashlib
+import json
 from datetime import date
 from typing import Any
 
@@ -10,25 +12,30 @@ from transformers import AutoTokenizer
 
 from bitwright.checkpoint.layout import Checkpoint
 from bitwright.errors import BitwrightError
-
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+from bitwright.families.inventory import Inventory
 
 # Some templates print today's date, which would make the same seed give other tokens tomorrow.
 _TEMPLATE_DATE = date(2025, 1, 1)
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, inventory: Inventory) -> None:
         store = checkpoint.store
         remedy = "Copy the tokenizer files of the original model into its folder."
-        if not any(store.exists(file) for file in TOKENIZER_FILES):
+        if not checkpoint.has_tokenizer:
             raise BitwrightError(f"{store.name} has no tokenizer. {remedy}")
         try:
             self.backend: Any = AutoTokenizer.from_pretrained(store.locate(""), trust_remote_code=False)
         except Exception as error:  # noqa: BLE001, RUF100 - the tokenizers library raises a bare Exception
             reason = " ".join(str(error).split())
             raise BitwrightError(f"The tokenizer of {store.name} does not load: {reason}. {remedy}") from error
-        self._vocabulary = vocabulary
+        self._vocabulary = inventory.weights[inventory.family.embedding].shape[0]
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of what decides the tokens of a text or a conversation."""
+        described = [sorted(self.backend.get_vocab().items()), self.backend.chat_template, self.opening]
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
     @property
     def can_chat(self) -> bool:

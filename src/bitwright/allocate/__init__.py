@@ -1,0 +1,1 @@
+"""The price of each legal scheme, the budget solver, and the plan."""

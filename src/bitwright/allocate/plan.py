@@ -1,0 +1,82 @@
+"""The plan: which scheme each tensor gets, and on what evidence. See docs/files.md."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+
+from bitwright.errors import BitwrightError
+from bitwright.families.roles import Role
+from bitwright.textfiles import parse_json_object, read_bytes, validate
+
+PLAN_VERSION = 1
+
+Effort = Literal["quick", "standard", "max"]
+
+
+class Record(BaseModel):
+    """A part of a stored file. A misspelled key is an error rather than a silent no-op."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class SourceRecord(Record):
+    name: str
+    revision: str | None
+    model_type: str
+    parameters: PositiveInt
+    #: Of config.json and each weight file. Null for one that was neither downloaded nor hashed by its server.
+    sha256: dict[str, str | None]
+
+
+class CalibrationRecord(Record):
+    kind: Literal["self-written", "file", "dataset"]
+    #: The file or data set, as it was named.
+    name: str | None
+    tokens: PositiveInt
+    length: PositiveInt
+    #: Of the token ids.
+    sha256: str
+
+
+class PlannedTensor(Record):
+    name: str
+    role: Role
+    layer: int | None
+    shape: tuple[int, ...]
+    scheme: str
+    bytes: NonNegativeInt
+    #: KL per token that this tensor's rounding is expected to add. Null once its scheme was edited.
+    predicted_loss: float | None
+    reason: str
+
+
+class Plan(Record):
+    kind: Literal["bitwright.plan"] = "bitwright.plan"
+    version: int = PLAN_VERSION
+    format: str
+    effort: Effort
+    #: Whether the predicted losses were measured on this model, or are priors by role.
+    evidence: Literal["measured", "priors"]
+    source: SourceRecord
+    calibration: CalibrationRecord | None
+    seed: NonNegativeInt
+    software: dict[str, str]
+    budget_bytes: int | None
+    bytes: NonNegativeInt
+    bpw: float
+    predicted_loss: float | None
+    tensors: tuple[PlannedTensor, ...]
+    #: Source tensors that the output will not hold, each with the reason.
+    left_out: dict[str, str]
+
+
+def load_plan(path: Path) -> Plan:
+    stored = parse_json_object(read_bytes(path), str(path))
+    if stored.get("kind") != "bitwright.plan":
+        raise BitwrightError(f"{path} is not a Bitwright plan. Make one with `bitwright plan`.")
+    if stored.get("version") != PLAN_VERSION:
+        raise BitwrightError(
+            f"{path} has plan version {stored.get('version')}, and this release reads {PLAN_VERSION}. Upgrade Bitwright."
+        )
+    return validate(Plan, stored, str(path))

@@ -1,0 +1,1 @@
+"""Run any artifact beside its source, and measure the difference."""

@@ -1,0 +1,47 @@
+"""Score several artifacts against one source on the same windows."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from bitwright.checkpoint.layout import Checkpoint
+from bitwright.errors import BitwrightError
+from bitwright.evaluate.divergence import score, trace, work_units
+from bitwright.evaluate.results import Comparison
+from bitwright.formats.registry import open_tensors
+from bitwright.progress import Reporter
+from bitwright.runner.model import BlockModel
+from bitwright.runner.weights import Weights
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A checkpoint on disk in any readable format, ready to run."""
+
+    name: str
+    nbytes: int
+    model: BlockModel
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, name: str) -> "Entrant":
+        return cls(name, checkpoint.nbytes, BlockModel(Weights(open_tensors(checkpoint))))
+
+
+def run_contest(source: Entrant, artifacts: list[Entrant], windows: Tensor, text: str, reporter: Reporter) -> Comparison:
+    for artifact in artifacts:
+        _check_same_model(source, artifact)
+    with reporter.stage("Comparing", work_units(source.model, len(artifacts))) as advance:
+        (reference,) = trace(source.model, windows, advance)
+        scores = [score(source.model, reference, a.model, windows, a.name, a.nbytes, advance) for a in artifacts]
+    return Comparison(source=source.name, text=text, windows=len(windows), length=windows.shape[1], artifacts=scores)
+
+
+def _check_same_model(source: Entrant, artifact: Entrant) -> None:
+    ours, theirs = (
+        {"experts per token": (inventory.top_k,)}
+        | {name: weight.shape for name, weight in inventory.weights.items() if name != inventory.family.head}
+        for inventory in (source.model.inventory, artifact.model.inventory)
+    )
+    if ours != theirs:
+        odd = min(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
+        raise BitwrightError(f"{artifact.name} differs from {source.name} in {odd}. Name the model it was made from.")

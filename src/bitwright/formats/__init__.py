@@ -1,0 +1,1 @@
+"""Per format: its legal schemes, fused sets and exact bytes, its writer and its reader."""

@@ -1,0 +1,126 @@
+"""Documents from the user's own file or from a Hub data set."""
+
+import gzip
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from bitwright.errors import BitwrightError, UnreachableError
+from bitwright.textfiles import decode_text, parse_json, read_bytes
+
+RenderChat = Callable[[list[dict[str, Any]]], str]
+
+_TEXT_KEYS = ("text", "content")
+_CHAT_KEYS = ("messages", "conversations", "conversation")
+_PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("instruction", "output"))
+_ROLES = {"human": "user", "gpt": "assistant"}
+_DATA_SUFFIXES = (".parquet", ".jsonl", ".jsonl.gz", ".json.gz", ".json", ".txt")
+_MAX_PARQUET_ROWS = 200_000
+
+
+def read_documents(path: Path, render_chat: RenderChat) -> list[str]:
+    """Plain text is one document. In JSON Lines, JSON and Parquet each record is one: text, or a conversation."""
+    name = path.name.lower().removesuffix(".gz")
+    if name.endswith(".parquet"):
+        records = _parquet_rows(path)
+    else:
+        data = _unzipped(path)
+        text = decode_text(data, str(path))
+        if not name.endswith((".json", ".jsonl", ".ndjson")) and not _starts_with_record(text):
+            return [text]
+        records = _json_records(text, path)
+    documents = (_document(record, f"{path}, {place}", render_chat) for place, record in records)
+    return [document for document in documents if document.strip()]
+
+
+def fetch_dataset(dataset: str, revision: str | None) -> Path:
+    """Download the first data file of a Hub data set's training split."""
+    import httpx2
+    from huggingface_hub import HfApi, hf_hub_download
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        info = HfApi().dataset_info(dataset, revision=revision, timeout=30)
+        files = [entry.rfilename for entry in info.siblings or () if entry.rfilename.endswith(_DATA_SUFFIXES)]
+        files = [file for file in files if "dataset_info" not in file]
+        if not files:
+            raise BitwrightError(f"The data set {dataset} has no Parquet, JSON or text file. Give --calibration FILE.")
+        first = min(files, key=lambda file: ("train" not in file, file))
+        return Path(str(hf_hub_download(dataset, first, repo_type="dataset", revision=info.sha)))
+    except (HfHubHTTPError, httpx2.RequestError, OSError, ValueError) as error:
+        raise UnreachableError(
+            f"{dataset} is not a file, and no such data set can be reached on the Hub ({type(error).__name__}). "
+            "Give --calibration FILE with your own text."
+        ) from error
+
+
+def _unzipped(path: Path) -> bytes:
+    data = read_bytes(path)
+    try:
+        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+    except (OSError, EOFError) as error:
+        raise BitwrightError(f"{path} is a damaged gzip file: {error}. Fetch it again.") from error
+
+
+def _starts_with_record(text: str) -> bool:
+    try:
+        record = json.loads(text.lstrip().partition("\n")[0])
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(record, dict) and any(key in record for key in (*_TEXT_KEYS, *_CHAT_KEYS))
+
+
+def _json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    try:
+        whole = json.loads(text)
+    except (ValueError, RecursionError):
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.strip():
+                yield f"line {number}", parse_json(line.encode(), f"Line {number} of {path}")
+    else:
+        records = whole if isinstance(whole, list) and not _is_chat(whole) else [whole]
+        yield from ((f"record {number}", record) for number, record in enumerate(records, 1))
+
+
+def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        rows = (row for batch in ParquetFile(path).iter_batches(1024) for row in batch.to_pylist())
+        yield from ((f"row {number}", row) for number, row in zip(range(1, _MAX_PARQUET_ROWS), rows, strict=False))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise BitwrightError(f"{path} is not a readable Parquet file: {error}. Fetch it again.") from error
+
+
+def _is_chat(value: Any) -> bool:
+    turns = value if isinstance(value, list) else []
+    return bool(turns) and all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns)
+
+
+def _document(record: Any, place: str, render_chat: RenderChat) -> str:
+    if isinstance(record, str):
+        return record
+    if _is_chat(record):
+        return render_chat([_turn(turn) for turn in record])
+    if isinstance(record, dict):
+        for key in _CHAT_KEYS:
+            if _is_chat(record.get(key)):
+                return _document(record[key], place, render_chat)
+        for key in _TEXT_KEYS:
+            if key in record and isinstance(record[key], str | None):
+                return record[key] or ""
+        for question, answer in _PAIRS:
+            if isinstance(record.get(question), str) and isinstance(record.get(answer), str):
+                asked = f"{record[question]}\n{record.get('input') or ''}".strip()
+                return render_chat([_turn({"role": "user", "content": asked}), _turn({"content": record[answer]})])
+    raise BitwrightError(f'{place} has no text. Give each record a "text" string or a list of chat "messages".')
+
+
+def _turn(turn: dict[str, Any]) -> dict[str, Any]:
+    role = str(turn.get("role", turn.get("from", "assistant")))
+    content = turn.get("content", turn.get("value")) or ""
+    if isinstance(content, list):
+        content = "".join(str(part.get("text") or "") if isinstance(part, dict) else str(part) for part in content)
+    return {**turn, "role": _ROLES.get(role, role), "content": str(content)}

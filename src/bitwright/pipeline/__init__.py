@@ -1,0 +1,1 @@
+"""The steps that `plan` and `quantize` share, from opening the source to writing the output."""

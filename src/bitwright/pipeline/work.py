@@ -1,0 +1,57 @@
+"""The work folder: calibration tokens and measurements, kept so that no pass through the model is made twice."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from bitwright.errors import BitwrightError
+from bitwright.textfiles import parse_json_object, read_bytes, write_json
+
+WORK_VERSION = 1
+MARKER = "bitwright_work.json"
+_LOCK = "bitwright_work.lock"
+
+
+def beside(path: Path) -> Path:
+    """The default work folder of an output or a plan."""
+    path = path.absolute()
+    return path.with_name(f"{path.name}.work")
+
+
+@contextmanager
+def work_folder(folder: Path, *, keep: bool) -> Iterator[Path]:
+    """Hold a work folder against other runs. Unless `keep`, it is removed once the job has succeeded."""
+    marker = folder / MARKER
+    if folder.exists() and not (folder.is_dir() and (keep or marker.exists() or not any(folder.iterdir()))):
+        raise BitwrightError(f"{folder} exists and is not a work folder. Move it, or name another with --work-dir.")
+    created = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / _LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise BitwrightError(f"Another run is using {folder}. Wait for it, or name another --work-dir.") from error
+    try:
+        _stamp(marker)
+        yield folder
+        if not keep:
+            for saved in (*folder.glob("tokens-*"), *folder.glob("measured-*")):
+                shutil.rmtree(saved) if saved.is_dir() else saved.unlink()
+    finally:
+        lock.release()
+        if (created or not keep) and {path.name for path in folder.iterdir()} <= {MARKER, _LOCK}:
+            shutil.rmtree(folder)
+
+
+def _stamp(marker: Path) -> None:
+    if not marker.exists() or not marker.stat().st_size:
+        write_json(marker, {"kind": "bitwright.work", "version": WORK_VERSION})
+    version = parse_json_object(read_bytes(marker), str(marker)).get("version")
+    if version != WORK_VERSION:
+        raise BitwrightError(
+            f"{marker.parent} has work-folder version {version}, and this release reads {WORK_VERSION}. "
+            "Upgrade Bitwright, or name another --work-dir."
+        )
