@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_NUMBERS = re.compile(r"\[\n([-+.,\deE\s]+)\]")  # a string cannot hold a raw line break
 
 
 def read_bytes(path: Path) -> bytes:
@@ -68,5 +70,11 @@ def validate(model: type[Model], value: Any, name: str) -> Model:
         raise BitwrightError(f"{name} is not valid at {where}: {first['msg']}. Correct that field.") from error
 
 
+def json_text(value: Any) -> str:
+    """Indented JSON, with each list of numbers on one line."""
+    text = json.dumps(value.model_dump(mode="json") if isinstance(value, BaseModel) else value, indent=2)
+    return _NUMBERS.sub(lambda found: f"[{' '.join(found[1].split())}]", text) + "\n"
+
+
 def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    path.write_text(json_text(value), encoding="utf-8")

@@ -13,7 +13,9 @@ from bitwright.formats.scheme import FLOAT, Scheme, parse_scheme
 from bitwright.sizes import format_size
 
 
-def allocate(target: Format, units: list[Unit], prices: Prices, budget: int | None, evidence: str) -> list[PlannedTensor]:
+def allocate(
+    target: Format, units: list[Unit], prices: Prices, budget: int | None, evidence: str
+) -> list[PlannedTensor]:
     def loss(weight: Weight, scheme: Scheme) -> float:
         return 0.0 if scheme == FLOAT else prices[weight.name][scheme]
 
@@ -38,7 +40,8 @@ def check_entries(target: Format, entries: Sequence[PlannedTensor]) -> list[Plan
         raise BitwrightError("The plan lists a tensor twice. Remove one of the entries.")
     if odd := sorted(by_name.keys() ^ weights.keys()):
         raise BitwrightError(f"{odd[0]} is in only one of the plan and the model. Make a plan for this model.")
-    checked, fused = [], {}  # type: list[PlannedTensor], dict[str, Scheme]
+    checked: list[PlannedTensor] = []
+    fused: dict[str, Scheme] = {}
     for name, weight in weights.items():
         entry = by_name[name]
         scheme, legal = scheme_of(target, entry), [*target.schemes(weight), FLOAT]
@@ -79,7 +82,9 @@ def _entry(target: Format, weight: Weight, scheme: Scheme, loss: float | None, r
 def _trade(schemes: Sequence[Scheme], priced: list[tuple[int, float]], index: int) -> str:
     """The best upgrade that was passed over."""
     size, loss = priced[index]
-    upgrades = [((loss - x) / (n - size), scheme, n, x) for scheme, (n, x) in zip(schemes, priced, strict=True) if n > size]
+    upgrades = [
+        ((loss - x) / (n - size), scheme, n, x) for scheme, (n, x) in zip(schemes, priced, strict=True) if n > size
+    ]
     if not upgrades or max(upgrades)[0] <= 0:
         return "more bytes would gain nothing"
     _, scheme, larger, lower = max(upgrades)

@@ -1,15 +1,17 @@
 """The plan: which scheme each tensor gets, and on what evidence. See docs/files.md."""
 
+import os
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from bitwright.errors import BitwrightError
 from bitwright.families.roles import Role
 from bitwright.textfiles import parse_json_object, read_bytes, validate
 
 PLAN_VERSION = 1
+PLAN_FILE = "bitwright_plan.json"
 
 Effort = Literal["quick", "standard", "max"]
 
@@ -18,6 +20,9 @@ class Record(BaseModel):
     """A part of a stored file. A misspelled key is an error rather than a silent no-op."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+Stored = TypeVar("Stored", bound=Record)
 
 
 class SourceRecord(Record):
@@ -33,10 +38,12 @@ class CalibrationRecord(Record):
     kind: Literal["self-written", "file", "dataset"]
     #: The file or data set, as it was named.
     name: str | None
+    #: What `--tokens` asked for, if it was given.
+    asked_tokens: PositiveInt | None
     tokens: PositiveInt
     length: PositiveInt
     #: Of the token ids.
-    sha256: str
+    sha256: str = Field(pattern="^[0-9a-f]{64}$")
 
 
 class PlannedTensor(Record):
@@ -71,12 +78,19 @@ class Plan(Record):
     left_out: dict[str, str]
 
 
-def load_plan(path: Path) -> Plan:
+def load_plan(path: str | os.PathLike[str]) -> Plan:
+    """Read a plan file."""
+    return load_record(Plan, Path(path))
+
+
+def load_record(kind: type[Stored], path: Path) -> Stored:
+    """Read a file whose `kind` and `version` must be those that this release writes."""
     stored = parse_json_object(read_bytes(path), str(path))
-    if stored.get("kind") != "bitwright.plan":
-        raise BitwrightError(f"{path} is not a Bitwright plan. Make one with `bitwright plan`.")
-    if stored.get("version") != PLAN_VERSION:
+    name, version = (kind.model_fields[field].default for field in ("kind", "version"))
+    if stored.get("kind") != name:
+        raise BitwrightError(f'{path} is not a Bitwright {kind.__name__.lower()}: it lacks "kind": "{name}". Check it.')
+    if stored.get("version") != version:
         raise BitwrightError(
-            f"{path} has plan version {stored.get('version')}, and this release reads {PLAN_VERSION}. Upgrade Bitwright."
+            f"{path} has format version {stored.get('version')}, and this release reads {version}. Upgrade Bitwright."
         )
-    return validate(Plan, stored, str(path))
+    return validate(kind, stored, str(path))

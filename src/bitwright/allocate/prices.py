@@ -1,6 +1,6 @@
 """What each scheme would cost each weight, in KL per token, from measured statistics."""
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from bitwright.rounding.solver import round_to_nearest
 from bitwright.runner.weights import Weights
 
 Prices = dict[str, dict[Scheme, float]]
+Candidates = Mapping[str, Sequence[Scheme]]
 
 SAMPLE_ELEMENTS = 1 << 16  # per weight
 MIN_SAMPLE_ROWS = 32
@@ -23,7 +24,7 @@ MIN_SAMPLE_ROWS = 32
 def measured_prices(
     weights: Weights,
     target: Format,
-    candidates: Callable[[Weight], list[Scheme]],
+    candidates: Candidates,
     measurements: Measurements,
     reporter: Reporter,
 ) -> Prices:
@@ -40,7 +41,7 @@ def measured_prices(
                 rows, pivots, factors = (torch.cat(piece) for piece in zip(*samples[weight.name], strict=True))
                 prices[weight.name] = {
                     scheme: 0.0 if scheme == FLOAT else float(_errors(rows, pivots, target, scheme) @ factors)
-                    for scheme in candidates(weight)
+                    for scheme in candidates[weight.name]
                 }
             advance(len(site))
     return prices
@@ -55,7 +56,9 @@ def _sample(weights: Weights, weight: Weight, batch: Batch) -> tuple[Tensor, Ten
     likely = likely / likely.sum() if likely.sum() > 0 else torch.full_like(likely, 1 / len(likely))
     count = -(-max(MIN_SAMPLE_ROWS, SAMPLE_ELEMENTS // W.shape[2]) * len(W) // weight.matrices)
     # Evenly spaced draws vary less than random ones, and need no seed.
-    drawn, repeats = torch.searchsorted(likely.cumsum(0), (torch.arange(count) + 0.5) / count).unique(return_counts=True)
+    drawn, repeats = torch.searchsorted(likely.cumsum(0), (torch.arange(count) + 0.5) / count).unique(
+        return_counts=True
+    )
     factors = importance.flatten()[drawn] * repeats / (count * likely[drawn])
     return W.flatten(0, 1)[drawn], pivots[drawn // W.shape[1]], factors
 

@@ -34,7 +34,9 @@ class SizeRequest:
         if sum(value is not None for value in (self.bpw, self.size, self.bits)) != 1:
             raise BitwrightError("Give the size in exactly one way: --bpw 4.5, --size 700MB, --bits 4 or --plan FILE.")
         if self.group_size is not None and self.bits is None:
-            raise BitwrightError("--group-size goes with --bits. Under a budget, pin groups with --set GLOB=BITS/GROUP.")
+            raise BitwrightError(
+                "--group-size goes with --bits. Under a budget, pin groups with --set GLOB=BITS/GROUP."
+            )
         if self.bpw is not None and not 0 < self.bpw < math.inf:
             raise BitwrightError(f"--bpw {self.bpw} is not a size. Give bits per weight, such as 4.5.")
         self.budget(0)
@@ -114,7 +116,7 @@ def _unit(
 
 def _pins(target: Format, pins: Sequence[str]) -> dict[str, tuple[str, int, int | None]]:
     """Per weight, the last pin that matches it, with that pin's bits and group."""
-    result = {}
+    result: dict[str, tuple[str, int, int | None]] = {}
     for pin in pins:
         pattern, equals, scheme = pin.rpartition("=")
         if not equals or not pattern.strip():

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from bitwright.errors import BitwrightError
 from bitwright.sizes import format_size
 
@@ -38,20 +40,60 @@ def check_space(needs: dict[Path, int]) -> None:
 
 
 @contextmanager
+def locked(lock_file: Path, complaint: str) -> Iterator[None]:
+    """Hold a lock against other runs. The system releases it when a run is killed."""
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise BitwrightError(complaint) from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
     """Yield a scratch folder beside `path`, and give it that name if the block succeeds."""
     path = path.absolute()
-    scratch = path.with_name(f".{path.name}.partial-{secrets.token_hex(4)}")
-    scratch.mkdir(parents=True)
+    stage = path.with_name(f".{path.name}.bitwright-partial")
+    scratch = stage / "output"
+    stage.mkdir(parents=True, exist_ok=True)
+    with locked(stage / "lock", f"Another run is writing {path}. Wait for it, or name another output."):
+        try:
+            shutil.rmtree(scratch, ignore_errors=True)  # what a killed run left
+            scratch.mkdir()
+            yield scratch
+            _publish(scratch, path)
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+
+
+def write_new(path: Path, text: str) -> None:
+    """Create a text file. If its name was taken in the meantime, that file stays and this one goes beside it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = _aside(path)
     try:
-        yield scratch
-    except BaseException:
-        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.write_text(text, encoding="utf-8")
+    except OSError:
+        scratch.unlink(missing_ok=True)
         raise
+    if os.path.lexists(path):
+        raise BitwrightError(f"{path} appeared while the job ran. The finished output is {scratch}.")
+    scratch.rename(path)
+
+
+def _publish(scratch: Path, path: Path) -> None:
     try:
         scratch.rename(path)  # fails rather than replace anything but an empty folder
     except OSError as error:
-        raise BitwrightError(f"{path} appeared while the job ran. The finished output is in {scratch}.") from error
+        aside = scratch.rename(_aside(path))
+        raise BitwrightError(f"{path} appeared while the job ran. The finished output is {aside}.") from error
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(f"{path.name}-{secrets.token_hex(4)}")
 
 
 def _nearest_existing(path: Path) -> Path:

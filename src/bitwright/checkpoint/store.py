@@ -72,7 +72,9 @@ class Store(ABC):
 
     def _check_small(self, file: str, size: int) -> None:
         if size > MAX_SMALL_FILE_BYTES:
-            raise BitwrightError(f"{self.locate(file)} is over {MAX_SMALL_FILE_BYTES:,} bytes. Check that it is genuine.")
+            raise BitwrightError(
+                f"{self.locate(file)} is over {MAX_SMALL_FILE_BYTES:,} bytes. Check that it is genuine."
+            )
 
 
 class LocalStore(Store):

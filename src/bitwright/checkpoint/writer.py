@@ -37,7 +37,8 @@ class ShardWriter:
 
     def finish(self, index_metadata: dict[str, str] | None = None) -> None:
         self._close_shard()
-        count, weight_map = len(self._shards), {}
+        count = len(self._shards)
+        weight_map: dict[str, str] = {}
         for number, tensors in enumerate(self._shards, 1):
             file = SINGLE if count == 1 else f"model-{number:05d}-of-{count:05d}.safetensors"
             (self._folder / f"shard-{number}").rename(self._folder / file)

@@ -27,7 +27,9 @@ class Entrant:
         return cls(name, checkpoint.nbytes, BlockModel(Weights(open_tensors(checkpoint))))
 
 
-def run_contest(source: Entrant, artifacts: list[Entrant], windows: Tensor, text: str, reporter: Reporter) -> Comparison:
+def run_contest(
+    source: Entrant, artifacts: list[Entrant], windows: Tensor, text: str, reporter: Reporter
+) -> Comparison:
     for artifact in artifacts:
         _check_same_model(source, artifact)
     with reporter.stage("Comparing", work_units(source.model, len(artifacts))) as advance:

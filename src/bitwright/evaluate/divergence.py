@@ -57,7 +57,13 @@ def trace(model: BlockModel, windows: Tensor, advance: Advance, *forced: Trace) 
 
 @torch.no_grad()
 def score(
-    source: BlockModel, reference: Trace, artifact: BlockModel, windows: Tensor, name: str, nbytes: int, advance: Advance
+    source: BlockModel,
+    reference: Trace,
+    artifact: BlockModel,
+    windows: Tensor,
+    name: str,
+    nbytes: int,
+    advance: Advance,
 ) -> Score:
     free, *forced = trace(artifact, windows, advance, *([reference] if reference.routes else []))
     following = windows.roll(-1, 1).reshape(-1, 1)

@@ -36,7 +36,7 @@ def stack_experts(parent: str, layer: int, stored: Mapping[str, TensorInfo], cou
 
     # One of the two can be square, but never both, so together they settle the order of the axes.
     width = shapes["down_proj"][0] * shapes["down_proj"][1] // hidden
-    plain = {kind: (width * (2 if fused else 1), hidden) for kind in expected} | {"down_proj": (hidden, width)}
+    plain = dict.fromkeys(expected, (width * (2 if fused else 1), hidden)) | {"down_proj": (hidden, width)}
     transposed = shapes != plain
     if transposed and shapes != {kind: shape[::-1] for kind, shape in plain.items()}:
         raise BitwrightError(f"The experts of {parent} do not fit a hidden size of {hidden}. Restore config.json.")

@@ -79,7 +79,9 @@ def take_inventory(config: dict[str, Any], tensors: Mapping[str, TensorInfo]) ->
     if not any(weight.name == family.embedding for weight in weights):
         raise BitwrightError(f"The checkpoint has no {family.embedding}. Name a complete causal language model.")
     if len({weight.layer for weight in weights} - {None}) != layers:
-        raise BitwrightError(f"config.json declares {layers} layers, but the weights have fewer. Fetch the model again.")
+        raise BitwrightError(
+            f"config.json declares {layers} layers, but the weights have fewer. Fetch the model again."
+        )
     weights.sort(key=lambda weight: _position(weight, layers))
     return Inventory(family, config, {w.name: w for w in weights}, left_out, layers, tied, experts, top_k)
 

@@ -12,7 +12,9 @@ from bitwright.runner.model import BlockModel, chunks, replaced
 
 
 @torch.no_grad()
-def backward_block(model: BlockModel, layer: int, saved: dict[str, Tensor], gradient: Tensor, measurements: Measurements) -> None:
+def backward_block(
+    model: BlockModel, layer: int, saved: dict[str, Tensor], gradient: Tensor, measurements: Measurements
+) -> None:
     """Save the block's statistics, and turn `gradient`, in place, from that of its output into that of its input."""
     hidden = saved["hidden"]
     sites = {

@@ -70,5 +70,3 @@ def backward_experts(
     for site, done in zip(sites, finished, strict=True):
         measurements.save(site, done)
     return dx, dgates
-
-

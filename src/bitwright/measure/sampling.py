@@ -44,7 +44,9 @@ def _batch_size(inventory: Inventory) -> int:
 
 
 @torch.no_grad()
-def write_text(model: BlockModel, tokenizer: Tokenizer, shape: tuple[int, int], seed: int, reporter: Reporter) -> Tensor:
+def write_text(
+    model: BlockModel, tokenizer: Tokenizer, shape: tuple[int, int], seed: int, reporter: Reporter
+) -> Tensor:
     """Token ids of this shape. This is the one step that holds the whole model."""
     count, length = shape
     inventory = model.inventory

@@ -96,7 +96,7 @@ def save_atomically(tensors: dict[str, Tensor], path: Path) -> None:
 @lru_cache(maxsize=4)
 def _triangle(size: int) -> Tensor:
     """Where the lower triangle lies in a flattened square."""
-    rows, columns = torch.tril_indices(size, size)
+    rows, columns = torch.tril_indices(size, size).unbind()
     return rows * size + columns
 
 

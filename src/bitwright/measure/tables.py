@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from bitwright.measure.statistics import Accumulator, Measurements
 from bitwright.runner.model import BlockModel, chunks
 
-_HEAD_TOKENS = 128  # a token's logits are as large as many hidden states
+_HEAD_TOKENS = 256  # a token's logits are as large as many hidden states
 
 
 def label_draws(seed: int, window: int, length: int) -> Tensor:

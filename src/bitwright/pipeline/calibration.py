@@ -13,11 +13,14 @@ from bitwright.errors import BitwrightError, UnreachableError
 from bitwright.measure import sampling
 from bitwright.measure.documents import fetch_dataset, read_documents
 from bitwright.measure.statistics import save_atomically
-from bitwright.measure.windows import MIN_TOKENS, WINDOW, Windows, cut_windows, default_tokens, window_shape
+from bitwright.measure.windows import WINDOW, Windows, cut_windows, default_tokens, window_shape
+from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 
 DEFAULT_DATASET = "NeelNanda/pile-10k"
+
+_FILE_SUFFIXES = (".txt", ".raw", ".json", ".jsonl", ".gz", ".parquet", ".csv", ".md")
 
 
 @dataclass(frozen=True)
@@ -29,73 +32,90 @@ class Calibration:
 class Calibrator:
     """Text that is read is read on construction, so that bad text fails at once. Writing text waits for `get`."""
 
-    def __init__(
-        self, source: Source, text: Location | None, tokens: int | None, seed: int, work: Path, reporter: Reporter
-    ) -> None:
-        if tokens is not None and tokens < MIN_TOKENS:
-            raise BitwrightError(f"--tokens {tokens} is too few. Ask for at least {MIN_TOKENS}; 32768 is usual.")
-        self._source, self._seed, self._work, self._reporter = source, seed, work, reporter
-        self.tokens = tokens or default_tokens(source.inventory)
-        self._ready: Calibration | None = None
-        if text is not None:
-            self._ready = self._read(text, exact=tokens is not None)
-        elif not sampling.fits_in_memory(source.inventory):
-            reporter.notice(f"The model is too large to write its own calibration text here; using {DEFAULT_DATASET}.")
-            try:
-                self._ready = self._read(DEFAULT_DATASET, exact=tokens is not None)
-            except UnreachableError as error:
-                raise UnreachableError(
-                    f"The model is too large to write its own calibration text on this machine, and the default data "
-                    f"set, {DEFAULT_DATASET}, cannot be reached. Give --calibration FILE with your own text."
-                ) from error
-
-    @property
-    def ready(self) -> Calibration | None:
-        return self._ready
+    def __init__(self, source: Source, settings: Settings, work: Path, reporter: Reporter) -> None:
+        self._source, self._settings, self._work, self._reporter = source, settings, work, reporter
+        self.tokens = settings.tokens or default_tokens(source.inventory)
+        #: The calibration, if it can be had without running the model.
+        self.ready = self._planned(settings.planned) if settings.planned else self._found()
 
     def get(self) -> Calibration:
-        if self._ready is None:
-            self._ready = self._write()
-        save_windows(self._ready.windows, saved_path(self._work, self._ready.record.sha256))
-        return self._ready
+        self.ready = self.ready or self._write()
+        _save(self.ready.windows, self._path(self.ready.record.sha256))
+        return self.ready
 
-    def _read(self, text: Location, *, exact: bool) -> Calibration:
+    def _planned(self, record: CalibrationRecord) -> Calibration | None:
+        """The tokens that a plan was measured on."""
+        if self._path(record.sha256).exists():
+            return Calibration(_load(self._path(record.sha256)), record)
+        if record.kind == "file" and not Path(record.name or "").expanduser().is_file():
+            raise BitwrightError(f"The plan's calibration text, {record.name}, is not here. Give --calibration FILE.")
+        found = self._found()
+        if found and record.kind != "self-written" and found.record.sha256 != record.sha256:
+            raise BitwrightError(
+                f"{record.name} has changed since the plan was measured on it. "
+                f"Restore it, or give --calibration {record.name} to use it as it is now."
+            )
+        return found
+
+    def _found(self) -> Calibration | None:
+        if self._settings.calibration is not None:
+            return self._read(self._settings.calibration)
+        if sampling.fits_in_memory(self._source.inventory):
+            return None
+        too_large = "The model is too large to write its own calibration text on this machine"
+        try:
+            found = self._read(DEFAULT_DATASET)
+        except UnreachableError as error:
+            raise UnreachableError(
+                f"{too_large}, and the default data set, {DEFAULT_DATASET}, cannot be reached. "
+                "Give --calibration FILE with your own text."
+            ) from error
+        self._reporter.notice(f"{too_large}, so {DEFAULT_DATASET} is used.")
+        return found
+
+    def _read(self, text: Location) -> Calibration:
         name, tokenizer = os.fspath(text), self._source.tokenizer
         path = Path(name).expanduser()
-        looks_like_file = name.lower().endswith((".txt", ".raw", ".json", ".jsonl", ".gz", ".parquet", ".csv", ".md"))
-        dataset = HUB_ID.fullmatch(name) if isinstance(text, str) and not looks_like_file and not path.exists() else None
+        is_file = not isinstance(text, str) or name.lower().endswith(_FILE_SUFFIXES) or path.exists()
+        dataset = None if is_file else HUB_ID.fullmatch(name)
         documents = read_documents(fetch_dataset(*dataset.groups()) if dataset else path, tokenizer.render_chat)
-        windows = cut_windows(documents, tokenizer, self.tokens, self._source.inventory.longest(WINDOW), exact=exact)
-        if windows.calibration.numel() < 0.99 * self.tokens:
+        longest, exact = self._source.inventory.longest(WINDOW), self._settings.tokens is not None
+        windows = cut_windows(documents, tokenizer, self.tokens, longest, exact=exact)
+        if not exact and windows.calibration.numel() < 0.99 * self.tokens:
             self._reporter.notice(
                 f"{name} gives {windows.calibration.numel():,} tokens, fewer than the usual {self.tokens:,}. "
                 "More text would give a closer model."
             )
-        return _calibration(windows, "dataset" if dataset else "file", name)
+        return self._described(windows, "dataset" if dataset else "file", name)
 
     def _write(self) -> Calibration:
-        source = self._source
+        source, seed = self._source, self._settings.seed
         shape = window_shape(self.tokens, source.inventory.longest(sampling.LENGTH))
-        path = saved_path(self._work, source.key(shape, self._seed, source.tokenizer.fingerprint))
+        path = self._path(source.key(shape, seed, source.tokenizer.fingerprint))
         if not path.exists():
-            written = sampling.write_text(source.model, source.tokenizer, shape, self._seed, self._reporter)
-            save_windows(Windows(written), path)
-        return _calibration(load_windows(path), "self-written", None)
+            _save(Windows(sampling.write_text(source.model, source.tokenizer, shape, seed, self._reporter)), path)
+        return self._described(_load(path), "self-written", None)
+
+    def _path(self, key: str) -> Path:
+        return self._work / f"tokens-{key[:20]}.safetensors"
+
+    def _described(
+        self, windows: Windows, kind: Literal["self-written", "file", "dataset"], name: str | None
+    ) -> Calibration:
+        record = CalibrationRecord(
+            kind=kind,
+            name=name,
+            asked_tokens=self._settings.tokens,
+            tokens=windows.calibration.numel(),
+            length=windows.calibration.shape[1],
+            sha256=windows.sha256,
+        )
+        return Calibration(windows, record)
 
 
-def saved_path(work: Path, key: str) -> Path:
-    return work / f"tokens-{key[:20]}.safetensors"
-
-
-def save_windows(windows: Windows, path: Path) -> None:
+def _save(windows: Windows, path: Path) -> None:
     save_atomically({name: ids for name, ids in vars(windows).items() if ids is not None}, path)
 
 
-def load_windows(path: Path) -> Windows:
+def _load(path: Path) -> Windows:
     return Windows(**{name: ids.clone() for name, ids in load_file(path).items()})
-
-
-def _calibration(windows: Windows, kind: Literal["self-written", "file", "dataset"], name: str | None) -> Calibration:
-    ids = windows.calibration
-    record = CalibrationRecord(kind=kind, name=name, tokens=ids.numel(), length=ids.shape[1], sha256=windows.sha256)
-    return Calibration(windows, record)

@@ -72,16 +72,28 @@ class Source:
         return hashlib.sha256(json.dumps([self.record.sha256, *settings]).encode()).hexdigest()[:20]
 
     def check_values(self, scale_dtype: torch.dtype) -> None:
-        """Read every weight once, so that a bad value stops the job now and not hours in."""
+        """Build the model and read every weight once, so that a bad one stops the job now and not hours in."""
+        weights = self.model.weights
         with self._reporter.stage("Checking the weights", self.inventory.parameters) as advance:
             for weight in self.inventory.weights.values():
                 limit = torch.finfo(scale_dtype if weight.quantizable else torch.float32).max
                 step = max(1, _SCAN_ELEMENTS * weight.shape[0] // weight.parameters)
                 for first in range(0, weight.shape[0], step):
-                    low, high = self.weights.load(weight, slice(first, first + step)).float().aminmax()
-                    _check_range(weight.sources[first if len(weight.sources) > 1 else 0], float(low), float(high), limit)
+                    low, high = weights.load(weight, slice(first, first + step)).float().aminmax()
+                    _check_range(
+                        weight.sources[first if len(weight.sources) > 1 else 0], float(low), float(high), limit
+                    )
                 advance(weight.parameters)
         self._check_tie()
+
+    def check_same(self, planned: SourceRecord) -> None:
+        """Refuse to carry out a plan on other files than those it was made for."""
+        for file, digest in planned.sha256.items():
+            if digest is not None and self.record.sha256.get(file) != digest:
+                raise BitwrightError(
+                    f"The plan was made for {planned.name}, and {self.name} has another {file}. Make a new plan, or, "
+                    'to use these schemes all the same, empty the plan\'s "source.sha256".'
+                )
 
     def _check_tie(self) -> None:
         family, stored = self.inventory.family, self.weights.source

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
+from bitwright.checkpoint.staging import locked
 from bitwright.errors import BitwrightError
 from bitwright.textfiles import parse_json_object, read_bytes, write_json
 
@@ -21,29 +20,31 @@ def beside(path: Path) -> Path:
     return path.with_name(f"{path.name}.work")
 
 
+def is_work_folder(folder: Path) -> bool:
+    return (folder / MARKER).exists()
+
+
 @contextmanager
-def work_folder(folder: Path, *, keep: bool) -> Iterator[Path]:
-    """Hold a work folder against other runs. Unless `keep`, it is removed once the job has succeeded."""
+def work_folder(folder: Path, *, named: bool, keep: bool = True) -> Iterator[Path]:
+    """Hold a work folder against other runs. Unless `keep`, it is removed once the job has succeeded.
+
+    Only a folder that the user `named` may already hold other things.
+    """
     marker = folder / MARKER
-    if folder.exists() and not (folder.is_dir() and (keep or marker.exists() or not any(folder.iterdir()))):
+    if folder.exists() and not (folder.is_dir() and (named or marker.exists() or not any(folder.iterdir()))):
         raise BitwrightError(f"{folder} exists and is not a work folder. Move it, or name another with --work-dir.")
     created = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / _LOCK)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout as error:
-        raise BitwrightError(f"Another run is using {folder}. Wait for it, or name another --work-dir.") from error
-    try:
-        _stamp(marker)
-        yield folder
-        if not keep:
-            for saved in (*folder.glob("tokens-*"), *folder.glob("measured-*")):
-                shutil.rmtree(saved) if saved.is_dir() else saved.unlink()
-    finally:
-        lock.release()
-        if (created or not keep) and {path.name for path in folder.iterdir()} <= {MARKER, _LOCK}:
-            shutil.rmtree(folder)
+    with locked(folder / _LOCK, f"Another run is using {folder}. Wait for it, or name another --work-dir."):
+        try:
+            _stamp(marker)
+            yield folder
+            if not keep:
+                for saved in (*folder.glob("tokens-*"), *folder.glob("measured-*")):
+                    shutil.rmtree(saved) if saved.is_dir() else saved.unlink()
+        finally:
+            if (created or not keep) and {path.name for path in folder.iterdir()} <= {MARKER, _LOCK}:
+                shutil.rmtree(folder)
 
 
 def _stamp(marker: Path) -> None:

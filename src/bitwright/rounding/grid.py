@@ -1,6 +1,7 @@
 """What the solver needs from a grid, and what it returns."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,8 +17,17 @@ class Rounded:
     scales: Tensor  # float32 [..., rows, groups], exactly representable in the stored dtype
     biases: Tensor  # likewise
 
+    @classmethod
+    def join(cls, pieces: Sequence["Rounded"], dim: int) -> "Rounded":
+        fields = zip(*((piece.codes, piece.scales, piece.biases) for piece in pieces), strict=True)
+        return pieces[0] if len(pieces) == 1 else cls(*(torch.cat(field, dim) for field in fields))
+
+    def __getitem__(self, index: int | tuple[slice, slice]) -> "Rounded":
+        """One matrix of a batch, or runs of its matrices and rows."""
+        return Rounded(self.codes[index], self.scales[index], self.biases[index])
+
     def decode(self) -> Tensor:
-        codes = self.codes.unflatten(-1, (self.scales.shape[-1], -1)).float()
+        codes: Tensor = self.codes.unflatten(-1, (self.scales.shape[-1], -1)).float()
         return codes.mul_(self.scales[..., None]).add_(self.biases[..., None]).flatten(-2)
 
 

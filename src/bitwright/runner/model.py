@@ -103,7 +103,9 @@ class BlockModel:
         step = max(1, _LOAD_ELEMENTS // tensor[0].numel())
         for first in range(0, len(tensor), step):
             part = slice(first, first + step)
-            tensor[part] = self.weights.load_site(group, part) if group[0].stacked else self.weights.load(group[0], part)
+            tensor[part] = (
+                self.weights.load_site(group, part) if group[0].stacked else self.weights.load(group[0], part)
+            )
         return tensor
 
     def _set(self, name: str, tensor: Tensor) -> None:

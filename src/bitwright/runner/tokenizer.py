@@ -47,6 +47,11 @@ class Tokenizer:
         bos = self.backend.bos_token_id
         return [bos] if bos is not None and self.backend("a").input_ids[:1] == [bos] else []
 
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Whether the ids that both have mean the same. One may have gained a padding token."""
+        ours, theirs = ({i: token for token, i in t.backend.get_vocab().items()} for t in (self, other))
+        return all(ours[i] == theirs[i] for i in ours.keys() & theirs.keys())
+
     def encode(self, text: str) -> Tensor:
         ids = torch.tensor(self.backend(text, add_special_tokens=False, verbose=False).input_ids, dtype=torch.long)
         if len(ids) and int(ids.max()) >= self._vocabulary:

@@ -1,0 +1,3 @@
+from bitwright.cli.main import main
+
+main()

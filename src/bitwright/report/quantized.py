@@ -1,0 +1,30 @@
+"""The end of a `quantize` run."""
+
+from collections import Counter
+from typing import Any
+
+import bitwright
+from bitwright.report.comparison import show_comparison
+from bitwright.report.plan import show_plan
+from bitwright.report.terminal import show
+
+
+def summarize(result: "bitwright.Quantized") -> dict[str, Any]:
+    """The manifest without its list of tensors."""
+    figures = result.manifest.model_dump(mode="json", exclude={"kind", "version", "tensors"})
+    return {"output": str(result.output), "evidence": result.plan.evidence, **figures, "fallbacks": _fallbacks(result)}
+
+
+def show_quantized(result: "bitwright.Quantized") -> None:
+    show_plan(result.plan)
+    for reason, count in _fallbacks(result).items():
+        show(f"Fallback for {count} {'matrix' if count == 1 else 'matrices'}, named in the manifest: {reason}.")
+    show()
+    if result.comparison:
+        show_comparison(result.comparison)
+    show(f"Wrote {result.output}.")
+
+
+def _fallbacks(result: "bitwright.Quantized") -> dict[str, int]:
+    parts = (part for tensor in result.manifest.tensors for part in tensor.parts)
+    return dict(Counter(fallback.reason for part in parts for fallback in part.fallbacks))

@@ -1,0 +1,35 @@
+"""Choose the faster of torch's two float32 matmul libraries."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+_PROBE = 256
+_FLOAT32_ERROR = 1e-5  # relative; bfloat16 arithmetic gives about 2e-3
+
+
+@contextmanager
+def fast_matmul() -> Iterator[None]:
+    """Use oneDNN in place of MKL, which runs at half speed on AMD's AVX-512 processors.
+
+    The only switch that torch has for this also permits bfloat16 arithmetic. oneDNN takes that up only where there are
+    AMX units, and a probe makes sure: results are always float32's.
+    """
+    backend: Any = torch.backends.mkldnn.matmul
+    before, cpu = backend.fp32_precision, torch.cpu.get_capabilities()
+    try:
+        if cpu.get("avx512_bf16") and not cpu.get("amx_bf16"):
+            backend.fp32_precision = "bf16"
+            if not _is_exact():
+                backend.fp32_precision = before
+        yield
+    finally:
+        backend.fp32_precision = before
+
+
+def _is_exact() -> bool:
+    x = torch.randn(_PROBE, _PROBE, generator=torch.Generator().manual_seed(0))
+    exact = x.double() @ x.double()
+    return bool((x @ x - exact).norm() < _FLOAT32_ERROR * exact.norm())
