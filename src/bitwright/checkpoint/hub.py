@@ -51,6 +51,7 @@ class HubStore(HttpStore):
             raise BitwrightError(f"The Hub named no commit for {model_id}. Check HF_ENDPOINT.")
         self._base = httpx2.URL(f"{constants.ENDPOINT}/{model_id}/resolve/{self.revision}")
         self._files = {entry["rfilename"]: entry for entry in info.get("siblings") or ()}
+        self._templates = [file for file in self._files if file.startswith("additional_chat_templates/")]
 
     def listing(self) -> list[str] | None:
         return sorted(name for name in self._files if "/" not in name and is_inside(name)) or None
@@ -66,9 +67,15 @@ class HubStore(HttpStore):
         return digest if isinstance(digest, str) else None
 
     def on_disk(self, files: Iterable[str]) -> LocalStore:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-        patterns = [*map(escape, files), "additional_chat_templates/*.jinja"]
+        files = [file for file in files if file in self._files or not self._files]
+        cached = [
+            try_to_load_from_cache(self.name, file, revision=self.revision) for file in (*files, *self._templates)
+        ]
+        if all(isinstance(path, str) for path in cached):
+            return LocalStore(Path(str(cached[0])).parent, self.name, self.revision)
+        patterns = [escape(file) for file in (*files, *self._templates)]
         try:
             folder = snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
         except (HfHubHTTPError, LocalEntryNotFoundError, httpx2.RequestError, OSError) as error:

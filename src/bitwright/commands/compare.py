@@ -15,10 +15,12 @@ from bitwright.formats.registry import open_tensors
 from bitwright.measure.documents import read_documents
 from bitwright.progress import Reporter
 from bitwright.runner.matmul import fast_matmul
+from bitwright.runner.memory import retained_heap
 from bitwright.runner.tokenizer import Tokenizer
 
 
 @fast_matmul()
+@retained_heap()
 def compare(
     source: Location,
     artifacts: Location | Sequence[Location],

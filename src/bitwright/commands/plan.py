@@ -16,10 +16,12 @@ from bitwright.pipeline.source import Source
 from bitwright.pipeline.work import beside, work_folder
 from bitwright.progress import Reporter
 from bitwright.runner.matmul import fast_matmul
+from bitwright.runner.memory import retained_heap
 from bitwright.textfiles import json_text
 
 
 @fast_matmul()
+@retained_heap()
 def plan(
     model: Location,
     output: Location | None = None,

@@ -24,6 +24,7 @@ from bitwright.pipeline.source import Source
 from bitwright.pipeline.work import beside, is_work_folder, work_folder
 from bitwright.progress import Reporter
 from bitwright.runner.matmul import fast_matmul
+from bitwright.runner.memory import retained_heap
 from bitwright.textfiles import write_json
 
 
@@ -41,6 +42,7 @@ class Quantized:
 
 
 @fast_matmul()
+@retained_heap()
 def quantize(
     model: Location,
     output: Location,

@@ -17,7 +17,7 @@ def fast_matmul() -> Iterator[None]:
     The only switch that torch has for this also permits bfloat16 arithmetic. oneDNN takes that up only where there are
     AMX units, and a probe makes sure: results are always float32's.
     """
-    backend: Any = torch.backends.mkldnn.matmul
+    backend: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, cpu = backend.fp32_precision, torch.cpu.get_capabilities()
     try:
         if cpu.get("avx512_bf16") and not cpu.get("amx_bf16"):

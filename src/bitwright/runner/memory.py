@@ -1,22 +1,52 @@
-"""How much memory there is, and giving it back."""
+"""How much memory there is, and when to give it back."""
 
 import ctypes
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+
+RETAINED_BYTES = 3_000_000_000  # up to this size, the process keeps freed pages for reuse
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
+_RETAINING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
+_USUAL = {_M_MMAP_MAX: 65_536, _M_MMAP_THRESHOLD: 1 << 25, _M_TRIM_THRESHOLD: 1 << 26}  # where glibc settles by itself
 
 
 @cache
-def _malloc_trim() -> Any:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+def _glibc() -> ctypes.CDLL | None:
+    library = ctypes.CDLL(None) if sys.platform == "linux" else None
+    return library if hasattr(library, "malloc_trim") else None
 
 
-def release_memory() -> None:
-    """Return freed pages to the system. Ragged expert batches fragment glibc's heap, which otherwise only grows."""
-    if trim := _malloc_trim():
-        trim(0)
+@contextmanager
+def retained_heap() -> Iterator[None]:
+    """Reuse freed pages. glibc otherwise maps each large tensor anew, and the faults take a third of the time."""
+    _configure(_RETAINING)
+    try:
+        yield
+    finally:
+        _configure(_USUAL)
+        release_memory(0)
+
+
+def _configure(options: dict[int, int]) -> None:
+    if library := _glibc():
+        for option, value in options.items():
+            library.mallopt(option, value)
+
+
+def release_memory(above: int = RETAINED_BYTES) -> None:
+    """Return freed pages if the process has grown large. Ragged expert batches fragment the heap without bound."""
+    if (library := _glibc()) and _resident() > above:
+        library.malloc_trim(0)
+
+
+def _resident() -> int:
+    statm = Path("/proc/self/statm")
+    return int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if statm.exists() else sys.maxsize
 
 
 def total_memory() -> int:
