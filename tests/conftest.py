@@ -1,0 +1,49 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+# No test may reach the Hub or use the developer's login. Those that need a Hub serve one on loopback.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def dense(tmp_path_factory):
+    import tiny
+
+    return tiny.make(tmp_path_factory.mktemp("models") / "dense")
+
+
+@pytest.fixture(scope="session")
+def moe(tmp_path_factory):
+    import tiny
+
+    return tiny.make(tmp_path_factory.mktemp("models") / "moe", "granitemoe")
+
+
+@pytest.fixture(params=["dense", "moe"])
+def model(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    import tiny
+
+    path = tmp_path_factory.mktemp("text") / "calibration.txt"
+    path.write_text(tiny.words(3000), encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def calibrated(text):
+    return {"calibration": text, "tokens": 2048}
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"

@@ -1,0 +1,104 @@
+import gzip
+import json
+
+import pyarrow
+import pytest
+import tiny
+import torch
+from pyarrow import parquet
+from running import Listener
+
+import bitwright
+from bitwright.measure import sampling
+from bitwright.measure.documents import read_documents
+from bitwright.measure.windows import cut_windows, default_tokens
+from bitwright.pipeline import calibration
+from bitwright.pipeline.source import Source
+from bitwright.progress import Reporter
+
+CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "héllo"}]
+RENDERED = "<|start|>user\nhi<|end|><|start|>assistant\nhéllo<|end|>"
+
+
+@pytest.fixture(scope="module")
+def source(moe):
+    return Source(moe, Reporter())
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"text": "a\u2028b"}, "a\u2028b"),
+        ({"messages": CHAT}, RENDERED),
+        (CHAT, RENDERED),
+        ({"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "héllo"}]}, RENDERED),
+        ({"prompt": "hi", "completion": "héllo"}, RENDERED),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_lines(source, tmp_path, record, expected, encoding):
+    line = json.dumps(record, ensure_ascii=False)
+    (tmp_path / "a.jsonl").write_bytes(f"{line}\r\n\r\n{line}\r\n".encode(encoding))
+    assert read_documents(tmp_path / "a.jsonl", source.tokenizer.render_chat) == [expected] * 2
+
+
+def test_parquet_and_gzip(tmp_path):
+    parquet.write_table(pyarrow.table({"text": ["one", None, "two"]}), tmp_path / "a.parquet")
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "one"}\n{"text": "two"}'))
+    assert read_documents(tmp_path / "a.parquet", str) == read_documents(tmp_path / "a.jsonl.gz", str) == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b'{"text": "a"}\n{"tex', "Line 2"), (b'{"text": "a"}\n{"body": "b"}', "line 2 has no text"), (b"\xe9a", "UTF-8")],
+)
+def test_bad_files_name_the_place(tmp_path, content, message):
+    (tmp_path / "a.jsonl").write_bytes(content)
+    with pytest.raises(bitwright.BitwrightError, match=message):
+        read_documents(tmp_path / "a.jsonl", str)
+
+
+def test_held_out_windows_are_not_calibrated_on(source):
+    windows = cut_windows([tiny.words(3000)], source.tokenizer, 1024, 64, exact=True)
+    assert windows.calibration.shape == (16, 64) and len(windows.held_out) == 8
+    assert not {tuple(w) for w in windows.calibration.tolist()} & {tuple(w) for w in windows.held_out.tolist()}
+
+
+def test_too_little_text(dense, text, out):
+    with pytest.raises(bitwright.BitwrightError, match=r"only [\d,]+ of 100,000 tokens"):
+        bitwright.quantize(dense, out, bpw=6, calibration=text, tokens=100_000)
+    listener = Listener()
+    assert bitwright.plan(dense, bpw=6, calibration=text, reporter=listener).calibration.tokens < 32768
+    assert "fewer than the usual" in listener.notices[0]
+
+
+def test_default_tokens_grow_with_sparsity(dense, tmp_path):
+    sparse = tiny.make(tmp_path / "sparse", "granitemoe", num_local_experts=32, num_hidden_layers=1)
+    assert [default_tokens(Source(m, Reporter()).inventory) for m in (dense, sparse)] == [32_768, 131_072]
+
+
+def test_self_written_text_is_seeded_and_follows_the_model(source, moe):
+    def write(seed):
+        return sampling.write_text(source.model, source.tokenizer, (16, 64), seed, Reporter())
+
+    first = write(0)
+    assert first.shape == (16, 64) and first.equal(write(0)) and not first.equal(write(1))
+    scores = tiny.whole(moe)(first).logits[:, -9:-1].log_softmax(-1)
+    assert scores.gather(2, first[:, -8:, None]).mean() > scores.mean() + 0.5
+
+
+def test_the_top_up_picks_passages_that_reach_starved_experts():
+    windows, chosen = torch.arange(400).view(4, 100), torch.arange(400).remainder(3).view(1, 4, 100, 1)
+    assert sampling.starving_spans(windows, chosen, 3, 2) == []
+    chosen[0, 2, 50:55] = 3
+    (span,) = sampling.starving_spans(windows, chosen, 4, 2)
+    assert set(range(250, 255)) <= set(span)
+
+
+def test_a_model_too_large_to_sample_uses_the_named_data_set(dense, text, out, monkeypatch):
+    monkeypatch.setattr(sampling, "total_memory", lambda: 1000)
+    with pytest.raises(bitwright.BitwrightError, match=r"pile-10k, cannot be reached. Give --calibration"):
+        bitwright.quantize(dense, out, bpw=6)
+    monkeypatch.setattr(calibration, "fetch_dataset", lambda *_: text)
+    record = bitwright.plan(dense, bpw=6, tokens=512).calibration
+    assert (record.kind, record.name) == ("dataset", calibration.DEFAULT_DATASET)

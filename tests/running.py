@@ -1,0 +1,58 @@
+"""Run the product: its command line, and its own reader."""
+
+import json
+
+import tiny
+import torch
+from typer.testing import CliRunner
+
+from bitwright.checkpoint.layout import read_checkpoint
+from bitwright.cli.main import app
+from bitwright.evaluate.divergence import trace
+from bitwright.formats.registry import open_tensors
+from bitwright.progress import Reporter
+from bitwright.runner.model import BlockModel
+from bitwright.runner.weights import Weights
+
+
+class Listener(Reporter):
+    def __init__(self):
+        self.stages, self.notices = [], []
+
+    def stage(self, title, total):
+        self.stages.append(title)
+        return super().stage(title, total)
+
+    def notice(self, message):
+        self.notices.append(message)
+
+
+def cli(*arguments, code=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def cli_json(*arguments, code=0):
+    return json.loads(cli(*arguments, "--json", code=code).stdout)
+
+
+def block_model(folder):
+    return BlockModel(Weights(open_tensors(read_checkpoint(folder))))
+
+
+def decoded(folder, name):
+    weights = block_model(folder).weights
+    return weights.load(weights.inventory.weights[name]).float()
+
+
+@torch.no_grad()
+def logits(folder, ids=tiny.IDS):
+    model = block_model(folder)
+    (run,) = trace(model, ids, lambda _: None)
+    with model.loaded(None):
+        return model.leave(run.hidden)
+
+
+def parts(manifest):
+    return [part for tensor in manifest.tensors for part in tensor.parts]

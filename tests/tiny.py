@@ -1,0 +1,105 @@
+"""Tiny checkpoints, and ways to read them that share no code with the product."""
+
+import json
+import random
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCABULARY = 320
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+    "rope_theta": 37.0,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
+SETTINGS = {
+    "llama": {"intermediate_size": 128, "tie_word_embeddings": False},
+    "granitemoe": {
+        "intermediate_size": 96,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "tie_word_embeddings": True,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.7,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 2.0,
+    },
+}
+IDS = torch.randint(VOCABULARY, (2, 24), generator=torch.Generator().manual_seed(1))
+
+
+def words(count, seed=0):
+    chooser = random.Random(seed)
+    syllables = ["ka", "to", "mi", "ré", "su", "lon", "ver", "the", "qu", "中", "7", "x_", "Z", ".", "\n"]
+    return " ".join("".join(chooser.choices(syllables, k=chooser.randint(1, 3))) for _ in range(count))
+
+
+def save_tokenizer(folder, seed=0):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([words(500, seed)], trainer)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<|start|>", eos_token="<|end|>")
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+
+
+def make(folder, family="llama", dtype=torch.float32, seed=0, **settings):
+    """Save a random model. Its weights are large and its norms uneven, so that every tensor moves the logits."""
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **COMMON | SETTINGS[family] | settings)
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                parameter.uniform_(0.5, 1.5)
+            else:
+                parameter.normal_(0, parameter.shape[-1] ** -0.5 * (1.5 if "experts" in name else 1.0))
+    model.to(dtype).save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+def tensors(folder):
+    return {name: value.clone() for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
+
+
+def config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def edited(source, folder, change=None, **settings):
+    """A copy of a checkpoint, after `change` has had its way with the dictionary of tensors."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    stored = tensors(source)
+    if change:
+        change(stored)
+    save_file({name: value.contiguous() for name, value in stored.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config(source) | settings))
+    return folder
+
+
+def whole(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+
+
+def distance(found, expected):
+    return float((found - expected).norm() / expected.norm())
