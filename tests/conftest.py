@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -47,3 +48,19 @@ def calibrated(text):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """Other tools' real files, for the few tests that can use them. They are not part of this repository."""
+    folder = Path(__file__).parents[2] / "shared" / "samples"
+    if not folder.is_dir():
+        pytest.skip("there is no folder of samples beside the checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def glm(tmp_path_factory):
+    import sparse
+
+    return sparse.glm_5_2(tmp_path_factory.mktemp("models") / "glm")

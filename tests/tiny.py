@@ -38,6 +38,33 @@ SETTINGS = {
         "logits_scaling": 2.0,
     },
 }
+_EXPERTS = {"intermediate_size": 128, "moe_intermediate_size": 96, "num_experts_per_tok": 2}
+_GROUPED = _EXPERTS | {"n_routed_experts": 8, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+_LATENT = _GROUPED | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+}
+_INDEXED = _LATENT | {"index_n_heads": 2, "index_head_dim": 32, "index_topk": 64}
+SETTINGS |= {
+    "deepseek_v3": _LATENT,
+    "deepseek_v32": _INDEXED,
+    "dots1": _GROUPED | {"n_shared_experts": 1},
+    "ernie4_5_moe": {"intermediate_size": 128, "moe_intermediate_size": 96, "moe_num_experts": 8, "moe_k": 2},
+    "glm4_moe": _GROUPED | {"head_dim": 16},
+    "glm4_moe_lite": _LATENT,
+    "glm_moe_dsa": _INDEXED,
+    "gpt_oss": {"intermediate_size": 96, "num_local_experts": 8, "num_experts_per_tok": 2, "head_dim": 16},
+    "lfm2_moe": _EXPERTS | {"num_experts": 8, "num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},
+    "minimax_m2": {"intermediate_size": 96, "num_local_experts": 8, "num_experts_per_tok": 2, "head_dim": 16},
+    "mixtral": {"intermediate_size": 96, "num_local_experts": 8, "num_experts_per_tok": 2},
+    "olmoe": {"intermediate_size": 96, "num_experts": 8, "num_experts_per_tok": 2},
+    "qwen3_moe": _EXPERTS | {"num_experts": 8},
+    "solar_open": _GROUPED | {"head_dim": 16},
+}
 IDS = torch.randint(VOCABULARY, (2, 24), generator=torch.Generator().manual_seed(1))
 
 
@@ -62,7 +89,7 @@ def save_tokenizer(folder, seed=0):
     tokenizer.save_pretrained(folder)
 
 
-def make(folder, family="llama", dtype=torch.float32, seed=0, **settings):
+def make(folder, family="llama", dtype=torch.float32, seed=0, bias=(6.88, 7.12), **settings):
     """Save a random model. Its weights are large and its norms uneven, so that every tensor moves the logits."""
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **COMMON | SETTINGS[family] | settings)
@@ -73,6 +100,9 @@ def make(folder, family="llama", dtype=torch.float32, seed=0, **settings):
                 parameter.uniform_(0.5, 1.5)
             else:
                 parameter.normal_(0, parameter.shape[-1] ** -0.5 * (1.5 if "experts" in name else 1.0))
+        for name, value in model.state_dict().items():
+            if name.endswith(("e_score_correction_bias", "expert_bias")):
+                value.uniform_(*bias)
     model.to(dtype).save_pretrained(folder)
     save_tokenizer(folder)
     return folder

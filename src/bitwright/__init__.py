@@ -9,26 +9,42 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from bitwright.allocate.plan import Plan as Plan
     from bitwright.allocate.plan import load_plan as load_plan
+    from bitwright.auditing.gate import Evidence as Evidence
+    from bitwright.auditing.live import LoadedAudit as LoadedAudit
+    from bitwright.auditing.live import audit_loaded as audit_loaded
+    from bitwright.auditing.results import Audit as Audit
+    from bitwright.auditing.results import Finding as Finding
+    from bitwright.commands.audit import audit as audit
     from bitwright.commands.compare import compare as compare
+    from bitwright.commands.inspect import inspect as inspect
     from bitwright.commands.plan import plan as plan
     from bitwright.commands.quantize import Quantized as Quantized
     from bitwright.commands.quantize import quantize as quantize
     from bitwright.errors import BitwrightError as BitwrightError
     from bitwright.evaluate.results import Comparison as Comparison
     from bitwright.evaluate.results import Score as Score
+    from bitwright.inspecting.summary import Inspection as Inspection
     from bitwright.pipeline.manifest import Manifest as Manifest
     from bitwright.pipeline.manifest import load_manifest as load_manifest
     from bitwright.progress import Reporter as Reporter
 
 _HOMES = {
+    "Audit": "auditing.results",
     "BitwrightError": "errors",
     "Comparison": "evaluate.results",
+    "Evidence": "auditing.gate",
+    "Finding": "auditing.results",
+    "Inspection": "inspecting.summary",
+    "LoadedAudit": "auditing.live",
     "Manifest": "pipeline.manifest",
     "Plan": "allocate.plan",
     "Quantized": "commands.quantize",
     "Reporter": "progress",
     "Score": "evaluate.results",
+    "audit": "commands.audit",
+    "audit_loaded": "auditing.live",
     "compare": "commands.compare",
+    "inspect": "commands.inspect",
     "load_manifest": "pipeline.manifest",
     "load_plan": "allocate.plan",
     "plan": "commands.plan",

@@ -22,6 +22,10 @@ _MARKS = (
 _NUMBERS = re.compile(r"\[\n([-+.,\deE\s]+)\]")  # a string cannot hold a raw line break
 
 
+class InvalidFileError(BitwrightError):
+    """Well-formed JSON that breaks its schema."""
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()
@@ -67,7 +71,7 @@ def validate(model: type[Model], value: Any, name: str) -> Model:
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "its top level"
-        raise BitwrightError(f"{name} is not valid at {where}: {first['msg']}. Correct that field.") from error
+        raise InvalidFileError(f"{name} is not valid at {where}: {first['msg']}. Correct that field.") from error
 
 
 def json_text(value: Any) -> str:

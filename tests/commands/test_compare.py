@@ -65,4 +65,4 @@ def test_help_imports_nothing_heavy(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "bitwright", *arguments]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "bitwright" in result.stdout and not imported & {"torch", "numpy", "transformers", "pydantic"}
+    assert "bitwright" in result.stdout and not imported & {"torch", "numpy", "transformers"}

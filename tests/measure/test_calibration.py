@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 
 import pyarrow
@@ -77,14 +78,21 @@ def test_default_tokens_grow_with_sparsity(dense, tmp_path):
     assert [default_tokens(Source(m, Reporter()).inventory) for m in (dense, sparse)] == [32_768, 131_072]
 
 
-def test_self_written_text_is_seeded_and_follows_the_model(source, moe):
+def test_self_written_text_is_seeded(source):
     def write(seed):
         return sampling.write_text(source.model, source.tokenizer, (16, 64), seed, Reporter())
 
     first = write(0)
     assert first.shape == (16, 64) and first.equal(write(0)) and not first.equal(write(1))
-    scores = tiny.whole(moe)(first).logits[:, -9:-1].log_softmax(-1)
-    assert scores.gather(2, first[:, -8:, None]).mean() > scores.mean() + 0.5
+
+
+def test_cold_sampling_follows_the_whole_models_predictions(dense, monkeypatch):
+    monkeypatch.setattr(sampling, "TEMPERATURE", 1e-6)
+    monkeypatch.setattr(sampling, "_prompts", lambda *_: ([first] for first in itertools.count(2)))
+    source = Source(dense, Reporter())
+    written = sampling.write_text(source.model, source.tokenizer, (8, 32), 0, Reporter())
+    follows = tiny.whole(dense)(written).logits[:, :-1].argmax(-1) == written[:, 1:]
+    assert (follows | (written[:, :-1] == source.tokenizer.backend.eos_token_id)).all()
 
 
 def test_the_top_up_picks_passages_that_reach_starved_experts():

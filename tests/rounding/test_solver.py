@@ -167,5 +167,7 @@ def test_degenerate_groups(dtype, bits, feedback):
     if dtype == torch.float16:  # its smallest step is 6e-8
         assert not found[2].any()
     else:
-        assert (found[2] - W[0, 2]).norm() < 3 * 2.0**-bits * W[0, 2].norm()
+        judge = H[0] if feedback else torch.eye(32)
+        error = found[2] - W[0, 2]
+        assert error @ judge @ error < 4 * 4.0**-bits * W[0, 2].square().sum()
     assert (found[3] - W[0, 3]).abs().mean() < 2.0**-bits

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
@@ -84,13 +84,16 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
 
 
 def load_record(kind: type[Stored], path: Path) -> Stored:
-    """Read a file whose `kind` and `version` must be those that this release writes."""
-    stored = parse_json_object(read_bytes(path), str(path))
+    return parse_record(kind, parse_json_object(read_bytes(path), str(path)), str(path))
+
+
+def parse_record(kind: type[Stored], stored: dict[str, Any], file: str) -> Stored:
+    """A stored object, whose `kind` and `version` must be those that this release writes."""
     name, version = (kind.model_fields[field].default for field in ("kind", "version"))
     if stored.get("kind") != name:
-        raise BitwrightError(f'{path} is not a Bitwright {kind.__name__.lower()}: it lacks "kind": "{name}". Check it.')
+        raise BitwrightError(f'{file} is not a Bitwright {kind.__name__.lower()}: it lacks "kind": "{name}". Check it.')
     if stored.get("version") != version:
         raise BitwrightError(
-            f"{path} has format version {stored.get('version')}, and this release reads {version}. Upgrade Bitwright."
+            f"{file} has format version {stored.get('version')}, and this release reads {version}. Upgrade Bitwright."
         )
-    return validate(kind, stored, str(path))
+    return validate(kind, stored, file)

@@ -75,6 +75,10 @@ class Checkpoint:
     def repeated_tensors(self) -> list[str]:
         return [name for file, s in self.shards.items() for name in s.tensors if self.tensors[name].file != file]
 
+    def side_object(self, file: str) -> dict[str, Any] | None:
+        """A JSON file beside the config, if there is one."""
+        return _read_object(self.store, file, self.receipts) if self.store.exists(file) else None
+
     def side_files(self) -> list[str]:
         """Tokenizer, template, processor and licence files: all that a runtime needs beside config and weights."""
         return [
@@ -94,7 +98,10 @@ class Checkpoint:
 
 def read_checkpoint(model: Location) -> Checkpoint:
     """Read a checkpoint's config, index and headers, and none of its weights."""
-    store = open_store(model)
+    return read_checkpoint_in(open_store(model))
+
+
+def read_checkpoint_in(store: Store) -> Checkpoint:
     receipts: dict[str, tuple[int, str]] = {}
     config = _read_object(store, CONFIG, receipts)
     if config is None:

@@ -12,10 +12,14 @@ Location = str | os.PathLike[str]
 HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@(\S+))?", re.ASCII)
 
 
+def is_url(text: str) -> bool:
+    return text.lower().startswith(("http://", "https://"))
+
+
 def open_store(model: Location) -> Store:
     """Open a folder, a Hub id with an optional `@revision`, or the URL of a folder."""
     text = os.fspath(model)
-    if text.lower().startswith(("http://", "https://")):
+    if is_url(text):
         return _open_url(text)
     path = Path(text).expanduser()
     if os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, this survives an over-long name

@@ -161,3 +161,34 @@ def compare(
     with _running() as reporter:
         result = bitwright.compare(source, artifacts, text=text, windows=windows, length=length, reporter=reporter)
     _print_json(result) if json else show_comparison(result)
+
+
+@app.command()
+def audit(
+    model: Annotated[str, Argument(metavar="MODEL", help="A folder, a Hub id[@revision], or the URL of a folder.")],
+    evidence: Annotated[str | None, Option(metavar="FILE", help="Recorded runtime evidence, for a decision.")] = None,
+    fix: Annotated[bool, Option("--fix", help="Write a copy whose selection biases survive a cast.")] = False,
+    output: Annotated[str | None, Option("--output", "-o", metavar="FOLDER", help="A new folder, for --fix.")] = None,
+    json: options.Json = False,
+) -> None:
+    """Check any checkpoint without downloading it. Exits with 1 on an error-level finding."""
+    from bitwright.report.audit import show_audit
+
+    with _running() as reporter:
+        result = bitwright.audit(model, evidence=evidence, fix=fix, output=output, reporter=reporter)
+    _print_json(result) if json else show_audit(result)
+    raise typer.Exit(0 if result.passed else 1)
+
+
+@app.command()
+def inspect(
+    path: Annotated[str, Argument(metavar="PATH", help="A checkpoint, or a quantizer's plan, config or manifest.")],
+    json: options.Json = False,
+) -> None:
+    """Show bits and bytes by role. Exits with 1 if stated totals or the format's rules do not hold."""
+    from bitwright.report.inspection import show_inspection
+
+    with _running():
+        result = bitwright.inspect(path)
+    _print_json(result) if json else show_inspection(result)
+    raise typer.Exit(0 if result.consistent else 1)

@@ -1,0 +1,54 @@
+"""Read a checkpoint's selection biases by byte range."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitwright.checkpoint.floats import Floats, decode
+from bitwright.checkpoint.header import FLOAT_DTYPES, TensorInfo
+from bitwright.checkpoint.layout import CONCURRENT_READS, Checkpoint
+from bitwright.checkpoint.store import Span
+from bitwright.errors import BitwrightError
+from bitwright.families.roles import Role, layer_of, role_of
+
+MAX_EXPERTS = 16_384
+MAX_BIASES = 2_000
+
+
+@dataclass(frozen=True)
+class Bias:
+    name: str
+    info: TensorInfo
+    span: Span
+    values: Floats
+
+    @property
+    def finite(self) -> bool:
+        return bool(np.isfinite(self.values).all())
+
+
+def read_biases(checkpoint: Checkpoint) -> list[Bias]:
+    """In layer order. Those in the missing part of a truncated shard are left out."""
+    found = {
+        name: info
+        for name, info in checkpoint.tensors.items()
+        if "bias" in name or "correction" in name
+        if role_of(name) is Role.SELECTION_BIAS and info.dtype in FLOAT_DTYPES and info.count
+        if info.start + info.nbytes <= checkpoint.shards[info.file].size
+    }
+    if len(found) > MAX_BIASES or any(info.count > MAX_EXPERTS for info in found.values()):
+        raise BitwrightError(
+            f"{checkpoint.store.name} has over {MAX_BIASES:,} selection biases, or one for over {MAX_EXPERTS:,} "
+            "experts. Check that it is genuine."
+        )
+
+    def read(name: str) -> Bias:
+        info = found[name]
+        span = checkpoint.store.read_range(info.file, info.start, info.nbytes)
+        if span is None or len(span.data) != info.nbytes:
+            raise BitwrightError(f"{info.file} changed while it was being read. Try again once it is stable.")
+        return Bias(name, info, span, decode(span.data, info.dtype))
+
+    with ThreadPoolExecutor(CONCURRENT_READS) as pool:
+        return list(pool.map(read, sorted(found, key=lambda name: (name.startswith("mtp"), layer_of(name) or 0, name))))

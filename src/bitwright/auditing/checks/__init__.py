@@ -1,0 +1,1 @@
+"""Each module looks for one kind of fault, and returns findings."""

@@ -1,0 +1,86 @@
+"""Files that are missing, cut short or left over."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from bitwright.auditing.results import Finding, finding
+from bitwright.checkpoint.layout import INDEX, Checkpoint
+from bitwright.families.roles import Role, role_of
+from bitwright.formats.declaration import mapping
+
+_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+_CHAT_WORDS = ("instruct", "chat", "-it", "thinking")
+_COPY = "Copy the file from the original model."
+
+
+def check_shards(checkpoint: Checkpoint) -> list[Finding]:
+    again = "Fetch or upload these files again."
+    truncated = (file for file, shard in checkpoint.shards.items() if shard.truncated)
+    listed: dict[str, str] = mapping(mapping(checkpoint.index).get("weight_map"))
+    unread = {*checkpoint.missing_shards, *(file for file, shard in checkpoint.shards.items() if not shard.tensors)}
+    misplaced = [
+        name
+        for name, file in listed.items()
+        if file not in unread and (name not in checkpoint.tensors or checkpoint.tensors[name].file != file)
+    ]
+    misplaced += [name for name in checkpoint.tensors if listed and name not in listed]
+    files = checkpoint.store.listing() or ()
+    surplus = [f for f in files if f.startswith("model") and f.endswith(".safetensors") and f not in checkpoint.shards]
+    return [
+        *finding("shard-missing", "error", checkpoint.missing_shards, "Shards that should be here are not.", again),
+        *finding("shard-truncated", "error", truncated, "Shards are shorter than their headers say.", again),
+        *finding(
+            "index-stale",
+            "error",
+            misplaced,
+            "The index does not say where these tensors really are.",
+            f"Write {INDEX} anew from the shards.",
+        ),
+        *finding(
+            "tensor-repeated",
+            "error",
+            checkpoint.repeated_tensors(),
+            "Tensors are in more than one shard, and loaders differ in which they take.",
+            "Remove the stale shard.",
+        ),
+        *finding(
+            "shard-surplus",
+            "warning",
+            surplus,
+            "The index leaves these files out, but loaders that ignore it, such as mlx-lm, will load them.",
+            "Remove them.",
+        ),
+    ]
+
+
+def check_side_files(checkpoint: Checkpoint) -> list[Finding]:
+    store = checkpoint.store
+    sees = any(key in checkpoint.config for key in ("vision_config", "audio_config")) and any(
+        role_of(name) in (Role.VISION, Role.AUDIO) for name in checkpoint.tensors
+    )
+    with ThreadPoolExecutor() as pool:
+        has_tokenizer = pool.submit(lambda: checkpoint.has_tokenizer)
+        present = dict(
+            zip((*_TEMPLATES, *_PROCESSORS), pool.map(store.exists, (*_TEMPLATES, *_PROCESSORS)), strict=True)
+        )
+    findings = []
+    if not has_tokenizer.result():
+        findings += finding("tokenizer-missing", "warning", ["tokenizer.json"], "There is no tokenizer.", _COPY)
+    if not any(present[file] for file in _TEMPLATES):
+        findings += _check_template(checkpoint.side_object("tokenizer_config.json") or {}, store.name)
+    if sees and not any(present[file] for file in _PROCESSORS):
+        message = "The model has a vision or audio tower, but no processor config to prepare its input."
+        findings += finding("processor-missing", "warning", _PROCESSORS[:1], message, _COPY)
+    return findings
+
+
+def _check_template(tokenizer_config: dict[str, Any], name: str) -> list[Finding]:
+    if tokenizer_config.get("chat_template"):
+        return []
+    if any(word in name.rpartition("/")[2].lower() for word in _CHAT_WORDS):
+        message = "There is no chat template, though the name is that of a chat model."
+        return finding("template-missing", "warning", _TEMPLATES[:1], message, _COPY)
+    return finding(
+        "template-missing", "info", _TEMPLATES[:1], "There is no chat template.", f"For a chat model: {_COPY}"
+    )

@@ -1,0 +1,164 @@
+"""Quantized tensors that a loader would refuse, or decode wrongly."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from bitwright.auditing.results import Finding, finding
+from bitwright.families.family import count
+from bitwright.families.roles import Role, is_mtp, role_of
+from bitwright.formats.declaration import WHOLE_ROW, mapping
+from bitwright.formats.fusion import fused_set
+from bitwright.formats.scheme import FLOAT
+from bitwright.formats.survey import Stored, Survey
+
+_LINEARS = (Role.ATTENTION, Role.MLP, Role.EXPERT, Role.SHARED_EXPERT)
+_EXPORT = "Export the model again, or restore the config that was written with it."
+
+
+def check_schemes(survey: Survey) -> list[Finding]:
+    quantized = [weight for weight in survey.weights.values() if weight.quantized]
+    findings = _check_fp8(survey, [weight for weight in quantized if weight.packing == "fp8"])
+    if survey.declaration is None:
+        names = [weight.name for weight in quantized]
+        return findings + _mismatch(names, "These tensors are quantized, but config.json declares no quantization.")
+    if not quantized and not survey.checkpoint.missing_shards and _packs_weights(survey):
+        return _mismatch(["quantization_config"], "config.json declares quantization, but every tensor is in float.")
+    by_fault = defaultdict(list)
+    for weight in quantized:
+        if weight.packing != "fp8" and survey.declared(weight.module) != FLOAT and (fault := _fault(survey, weight)):
+            by_fault[fault].append(weight.name)
+    for fault, names in by_fault.items():
+        findings += _mismatch(names, f"A loader cannot decode such a tensor: {fault}.")
+    return findings + _check_floats(survey) + _check_fused(survey)
+
+
+def _mismatch(names: Iterable[str], message: str) -> list[Finding]:
+    return finding("config-mismatch", "error", names, message, _EXPORT)
+
+
+def _packs_weights(survey: Survey) -> bool:
+    """Some configs only quantize activations or the cache."""
+    declaration = survey.declaration
+    assert declaration
+    if declaration.method == "compressed-tensors":
+        return declaration.settings.get("format") != "dense" and bool(declaration.settings.get("config_groups"))
+    return declaration.method in ("mlx", "auto-round", "gptq", "awq", "fp8")
+
+
+def _fault(survey: Survey, weight: Stored) -> str | None:
+    declared = survey.declared(weight.module)
+    if weight.fault or weight.packing not in ("gptq", "awq"):
+        return weight.fault
+    if declared is None:
+        return "the config leaves it in float"
+    columns = weight.shape[-1]
+    groups = 1 if declared.group == WHOLE_ROW else -(-columns // declared.group)
+    if (declared.bits, groups) != (weight.bits, -(-columns // (weight.group or 1))):
+        return f"it is packed as {weight.bits}/{weight.group}, but declared as {declared}"
+    return None
+
+
+def _check_floats(survey: Survey) -> list[Finding]:
+    """Loaders of these formats make a packed module of every linear that the config does not exempt."""
+    assert survey.declaration
+    method, layers = survey.declaration.method, count(survey.checkpoint.config, "num_hidden_layers")
+    undeclared = [
+        weight
+        for weight in survey.weights.values()
+        if weight.packing == "float" and len(weight.shape) == 2 and weight.name.endswith(".weight")
+        if survey.declared(weight.module) not in (None, FLOAT) and not is_mtp(weight.name, layers)
+        if (weight.module in survey.rules if method == "mlx" else method in ("auto-round", "compressed-tensors"))
+    ]
+    remedy = "Add them to the config's list of modules that stay in float."
+    linears = (weight.name for weight in undeclared if role_of(weight.name) in _LINEARS)
+    routers = (weight.name for weight in undeclared if role_of(weight.name) is Role.ROUTER)
+    message = "are in float, but the config says that they are quantized."
+    return [
+        *finding(
+            "float-undeclared", "error", linears, f"These linears {message} Loaders fail or make up weights.", remedy
+        ),
+        *finding("float-undeclared", "warning", routers, f"These routers {message} Some loaders will fail.", remedy),
+    ]
+
+
+def _check_fp8(survey: Survey, weights: list[Stored]) -> list[Finding]:
+    block = survey.declaration.settings.get("weight_block_size") if survey.declaration else None
+    valid = isinstance(block, list) and len(block) == 2 and all(type(size) is int and size > 0 for size in block)
+    misfits = []
+    for weight in weights if valid and block else ():
+        scale = survey.checkpoint.tensors.get(f"{weight.name}_scale_inv")
+        expected = tuple(-(-length // size) for length, size in zip(weight.shape[-2:], block or (), strict=False))
+        if scale and scale.count > 1 and scale.shape[-2:] != expected:
+            misfits.append(weight.name)
+    return [
+        *finding(
+            "fp8-scale-missing",
+            "error",
+            (weight.name for weight in weights if weight.fault and not survey.checkpoint.missing_shards),
+            "FP8 weights have no scales, so they load at the wrong magnitude.",
+            "Copy each one's weight_scale_inv from the original, or store it decoded.",
+        ),
+        *_mismatch(misfits, f"The scales of these FP8 weights do not fit the declared block size of {block}."),
+    ]
+
+
+def _check_fused(survey: Survey) -> list[Finding]:
+    if survey.declaration and survey.declaration.method == "mlx":  # it fuses nothing
+        return []
+    sets: dict[str, list[Stored]] = defaultdict(list)
+    for weight in survey.weights.values():
+        if len(weight.shape) > 1 and role_of(weight.name) in _LINEARS and (name := fused_set(weight.module)):
+            sets[name].append(weight)
+    mixed = [
+        weight.name
+        for members in sets.values()
+        if len({_scheme(survey, weight) for weight in members}) > 1
+        for weight in members
+    ]
+    message = "vLLM and SGLang fuse these tensors, and refuse or misread a set whose members have different schemes."
+    return finding("fused-set-mixed", "error", mixed, message, "Quantize each set with one scheme.")
+
+
+def _scheme(survey: Survey, weight: Stored) -> object:
+    """A group that spans a row differs from matrix to matrix, but is one scheme."""
+    declared = survey.declared(weight.module)
+    whole_row = declared and (declared.group == WHOLE_ROW or declared.group >= weight.shape[-1])
+    return (weight.bits, declared.group if whole_row and declared else weight.group) if weight.quantized else None
+
+
+def check_rotation(survey: Survey) -> list[Finding]:
+    checkpoint = survey.checkpoint
+    jang = checkpoint.side_object("jang_config.json") or {}
+    contract = mapping(checkpoint.config.get("hadamard") or jang.get("hadamard"))
+    listed = {str(m) for key in ("forward_modules", "inverse_modules") for m in _items(contract.get(key))}
+    signed = {name.removesuffix(".signs") for name in checkpoint.tensors if name.endswith(".signs")}
+    unapplied = [name for name in checkpoint.tensors if name.endswith(".awq_scales")]
+    if mapping(jang.get("quantization")).get("hadamard_rotation"):
+        unapplied.append("quantization.hadamard_rotation")
+    special = sorted(listed & signed)
+    if not contract and checkpoint.store.exists("hadamard.json"):
+        special, signed = ["hadamard.json"], set()
+    transforms = survey.declaration.settings.get("transform_config") if survey.declaration else None
+    if re.search(r"'location': '(input|output|k_cache|q_attn)'", str(transforms)):
+        special.append("transform_config")
+    return [
+        *finding(
+            "rotation-needs-loader",
+            "warning",
+            special,
+            "Weights are stored in a rotated basis. A plain loader ignores that, and gives nonsense without an error.",
+            "Serve it only with a runtime that applies the rotation, such as vMLX for JANG bundles.",
+        ),
+        *finding(
+            "rotation-ignored",
+            "error",
+            [*sorted(listed ^ signed), *unapplied],
+            "A rotation or scaling is undeclared, incomplete, or of a kind that the usual loaders do not apply.",
+            "Declare each rotated module under the prism.hadamard.v1 contract, with its signs, or export it plain.",
+        ),
+    ]
+
+
+def _items(value: object) -> list[object]:
+    return value if isinstance(value, list) else []

@@ -1,0 +1,96 @@
+"""`bitwright audit`."""
+
+from pathlib import Path
+
+from bitwright.auditing.biases import read_biases
+from bitwright.auditing.checks.config import check_config
+from bitwright.auditing.checks.files import check_shards, check_side_files
+from bitwright.auditing.checks.ignores import check_ignores
+from bitwright.auditing.checks.routing import check_biases, check_routers
+from bitwright.auditing.checks.schemes import check_rotation, check_schemes
+from bitwright.auditing.gate import Evidence, decide, load_evidence
+from bitwright.auditing.precision import audit_precision
+from bitwright.auditing.repair import repair
+from bitwright.auditing.results import Audit, Receipt
+from bitwright.checkpoint.layout import Checkpoint, read_checkpoint
+from bitwright.checkpoint.locate import Location
+from bitwright.checkpoint.staging import check_new
+from bitwright.errors import BitwrightError
+from bitwright.families.selection import selection_rule
+from bitwright.formats.survey import take_survey
+from bitwright.progress import Reporter
+
+
+def audit(
+    model: Location,
+    *,
+    evidence: Evidence | Location | None = None,
+    fix: bool = False,
+    output: Location | None = None,
+    reporter: Reporter | None = None,
+) -> Audit:
+    """Check a checkpoint from its headers and selection biases, without downloading its weights.
+
+    Args:
+        model: A folder, a Hub id with an optional `@revision`, or the URL of a folder.
+        evidence: What is known about the runtime, or a JSON file of it. Adds a decision on deployment.
+        fix: Write a copy with centred selection biases to the new folder `output`. The result is then that copy's.
+    """
+    if fix != (output is not None):
+        raise BitwrightError("--fix writes a new folder, and -o names it. Give both or neither.")
+    known = (
+        evidence if evidence is None or isinstance(evidence, Evidence) else load_evidence(Path(evidence).expanduser())
+    )
+    path = None if output is None else Path(output).expanduser()
+    if path:
+        check_new(path, folder=True)
+    checkpoint = read_checkpoint(model)
+    result = _audit(checkpoint, known)
+    if path:
+        before, rule = result.checkpoint_audit.aggregate.synthetic, selection_rule(checkpoint.config)
+        record = repair(checkpoint, read_biases(checkpoint), rule, before, path, reporter or Reporter())
+        result = _audit(read_checkpoint(path), known).model_copy(update={"repair": record})
+    return result
+
+
+def _audit(checkpoint: Checkpoint, evidence: Evidence | None) -> Audit:
+    rule, biases, survey = selection_rule(checkpoint.config), read_biases(checkpoint), take_survey(checkpoint)
+    precision = audit_precision(checkpoint, biases, rule)
+    findings = [
+        *check_shards(checkpoint),
+        *check_biases(biases, precision.tensors, rule),
+        *check_routers(survey),
+        *check_config(survey),
+        *check_schemes(survey),
+        *check_ignores(survey),
+        *check_rotation(survey),
+        *check_side_files(checkpoint),
+    ]
+    findings.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
+    sound = not any(finding.severity == "error" for finding in findings)
+    gate = decide(evidence, sound) if evidence else None
+    model_type = checkpoint.config.get("model_type")
+    return Audit(
+        model=checkpoint.store.name,
+        revision=checkpoint.store.revision,
+        model_type=model_type if isinstance(model_type, str) else None,
+        passed=gate.decision == "eligible-for-bounded-canary" if gate else sound,
+        findings=findings,
+        checkpoint_audit=precision,
+        deployment_gate=gate,
+        bytes_read=checkpoint.store.bytes_read,
+        source_receipts=_receipts(checkpoint),
+    )
+
+
+def _receipts(checkpoint: Checkpoint) -> list[Receipt]:
+    locate = checkpoint.store.locate
+    files = [
+        Receipt(file=file, url=locate(file), part="file", bytes=size, sha256=digest)
+        for file, (size, digest) in checkpoint.receipts.items()
+    ]
+    return files + [
+        Receipt(file=file, url=locate(file), part="header", bytes=shard.header_length, sha256=shard.header_sha256)
+        for file, shard in checkpoint.shards.items()
+        if shard.header_length
+    ]

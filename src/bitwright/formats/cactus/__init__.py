@@ -1,0 +1,1 @@
+"""Cactus bundles."""

@@ -1,0 +1,143 @@
+"""What a config says about its quantization, whichever tool wrote it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from bitwright.families.roles import Role, role_of
+from bitwright.formats.patterns import BadPatternError, Names, Pattern
+from bitwright.formats.scheme import FLOAT, Scheme
+
+#: The group of a scheme with one scale for a whole row.
+WHOLE_ROW = -1
+
+_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "llm_int8_skip_modules")
+
+
+@dataclass(frozen=True)
+class Rule:
+    pattern: Pattern
+    #: FLOAT for an ignore pattern.
+    scheme: Scheme
+
+
+@dataclass(frozen=True)
+class Declaration:
+    #: `mlx`, or the config's `quant_method`.
+    method: str
+    #: For the linears that no rule names. None where the config does not say.
+    default: Scheme | None
+    #: In order of precedence.
+    rules: list[Rule] = field(default_factory=list)
+    #: The default holds only for names that start with one of these.
+    scope: tuple[str, ...] = ("",)
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def matches(self, rule: Rule, names: Names) -> list[str]:
+        """To AutoRound's loader, a key that names a linear is exact, and every other key is a regex."""
+        exact = self.method == "auto-round" and rule.pattern.text in names and not _is_router(rule.pattern.text)
+        return [rule.pattern.text] if exact else names.matching(rule.pattern)
+
+    def resolve(self, names: Names) -> dict[str, Rule]:
+        """The rule that governs each module that any rule matches."""
+        governing: dict[str, Rule] = {}
+        for rule in sorted(self.rules, key=lambda rule: rule.pattern.text not in names):
+            try:
+                governing |= {name: rule for name in self.matches(rule, names) if name not in governing}
+            except BadPatternError:
+                continue
+        return governing
+
+
+def _is_router(name: str) -> bool:
+    return role_of(name) is Role.ROUTER
+
+
+def declaration_of(config: dict[str, Any]) -> Declaration | None:
+    text = mapping(config.get("text_config"))
+    mlx = mapping(config.get("quantization"))
+    block = mapping(
+        config.get("quantization_config") or config.get("compression_config") or text.get("quantization_config")
+    )
+    if "bits" in mlx or ("bits" in block and "quant_method" not in block):
+        return _mlx(mlx or block)
+    return declaration_in(block) if block else None
+
+
+def declaration_in(block: dict[str, Any]) -> Declaration:
+    """Read a `quantization_config` object."""
+    method = str(block.get("quant_method", "unknown")).lower().replace("auto_round", "auto-round")
+    method = method.removeprefix("intel/")
+    if method == "auto-round":
+        return _auto_round(block)
+    if method == "compressed-tensors":
+        return _compressed_tensors(block)
+    default = _scheme(block, None) if method in ("gptq", "awq") else None
+    rules = [
+        Rule(Pattern(text, "within" if method == "awq" else "parts"), FLOAT)
+        for key in _SKIP_LISTS
+        for text in _strings(block.get(key))
+    ]
+    rules += [
+        Rule(Pattern(text, "glob"), FLOAT) for key in ("exclude_modules", "ignore") for text in _strings(block.get(key))
+    ]
+    for key, entry in mapping(block.get("dynamic")).items():
+        scheme = FLOAT if key.startswith("-:") else _scheme(mapping(entry), default)
+        if scheme:
+            rules.append(Rule(Pattern(key.removeprefix("-:").removeprefix("+:"), "start"), scheme))
+    return Declaration(method, default, rules, settings=block)
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    """A part of a stranger's JSON that should be an object."""
+    return value if isinstance(value, dict) else {}
+
+
+def _strings(value: Any) -> Iterable[str]:
+    return [item for item in value if isinstance(item, str)] if isinstance(value, list) else []
+
+
+def _scheme(entry: dict[str, Any], inherited: Scheme | None, bits_key: str = "bits") -> Scheme | None:
+    bits = entry.get(bits_key, inherited.bits if inherited else None)
+    group = entry.get("group_size", inherited.group if inherited else None)
+    if type(bits) is not int or bits < 1:
+        return None
+    return FLOAT if bits >= 16 else Scheme(bits, group if type(group) is int and group > 0 else WHOLE_ROW)
+
+
+def _mlx(block: dict[str, Any]) -> Declaration:
+    """An entry inherits nothing from the top level, only MLX's own defaults."""
+    rules = [
+        Rule(Pattern(name, "exact"), scheme)
+        for name, entry in block.items()
+        if (scheme := FLOAT if entry is False else isinstance(entry, dict) and _scheme(entry, Scheme(4, 64)))
+    ]
+    return Declaration("mlx", _scheme(block, Scheme(4, 64)), rules, settings=block)
+
+
+def _auto_round(block: dict[str, Any]) -> Declaration:
+    default, blocks = _scheme(block, None), block.get("block_name_to_quantize")
+    rules = [
+        Rule(Pattern(key, "search"), scheme)
+        for key, entry in mapping(block.get("extra_config")).items()
+        if (scheme := _scheme(mapping(entry), default))
+    ]
+    scope = tuple(name.strip() for name in (blocks.split(",") if isinstance(blocks, str) else _strings(blocks)))
+    return Declaration("auto-round", default, rules, scope or ("",), block)
+
+
+def _compressed_tensors(block: dict[str, Any]) -> Declaration:
+    def named(targets: Any, scheme: Scheme) -> list[Rule]:
+        """Leaves out class names, such as `Linear`."""
+        return [
+            Rule(Pattern(text[3:], "start") if text.startswith("re:") else Pattern(text, "exact"), scheme)
+            for text in _strings(targets)
+            if not (text[:1].isupper() and "." not in text)
+        ]
+
+    default, rules = None, named(block.get("ignore"), FLOAT)
+    for group in map(mapping, mapping(block.get("config_groups")).values()):
+        if scheme := _scheme(mapping(group.get("weights")), None, "num_bits"):
+            rules += named(group.get("targets"), scheme)
+            default = scheme if "Linear" in _strings(group.get("targets")) else default
+    return Declaration("compressed-tensors", default, rules, settings=block)

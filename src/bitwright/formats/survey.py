@@ -1,0 +1,183 @@
+"""From headers alone: which stored tensors make up each weight, and how it is packed."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from bitwright.checkpoint.header import DTYPE_BITS, FLOAT_DTYPES, TensorInfo
+from bitwright.checkpoint.layout import Checkpoint
+from bitwright.formats.declaration import WHOLE_ROW, Declaration, Rule, declaration_of
+from bitwright.formats.patterns import Names
+from bitwright.formats.scheme import Scheme
+
+Packing = Literal["float", "integer", "fp8", "mlx", "ternary", "gptq", "awq", "compressed", "mxfp4", "other"]
+
+TERNARY_GROUP, TERNARY_BYTES = 128, 26
+
+_MAIN_LEAVES = ("weight", "qweight", "weight_packed")
+_FP8_SCALES = ("weight_scale_inv", "weight_scale", "scale", "scale_weight")
+_SIDE_LEAVES = frozenset(
+    (
+        *_FP8_SCALES,
+        *("scales", "biases", "qzeros", "g_idx", "signs", "awq_scales", "global_scale", "input_scale", "SCB"),
+        *("weight_shape", "weight_zero_point", "weight_g_idx", "weight_scale_2", "weight_global_scale"),
+        *("input_zero_point", "input_global_scale", "activation_scale", "weight_format"),
+    )
+)
+_JOINED_SUFFIXES = ("_scale_inv", "_scale", "_scales")  # of fused experts, which are bare parameters
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """One parameter of the model, with every tensor that it is stored in. The first holds the codes or values."""
+
+    name: str
+    tensors: tuple[str, ...]
+    #: As the model sees it, unpacked.
+    shape: tuple[int, ...]
+    packing: Packing
+    bits: int
+    group: int | None
+    nbytes: int
+    #: Why no loader could decode it, if so.
+    fault: str | None = None
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    @property
+    def quantized(self) -> bool:
+        return self.packing not in ("float", "integer")
+
+    @property
+    def parameters(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Survey:
+    checkpoint: Checkpoint
+    declaration: Declaration | None
+    weights: dict[str, Stored]
+    #: Of the modules that hold a matrix or a stack of them.
+    matrices: Names
+    rules: dict[str, Rule]
+
+    def declared(self, module: str) -> Scheme | None:
+        return _declared(self.declaration, self.rules, module)
+
+    def label(self, weight: Stored) -> str:
+        """Such as `BF16` or `4-bit/64`."""
+        if weight.packing in ("float", "integer", "fp8"):
+            return self.checkpoint.tensors[weight.tensors[0]].dtype
+        width = "ternary" if weight.packing == "ternary" else f"{weight.bits}-bit"
+        return f"{width}/{weight.group}" if weight.group else width
+
+
+def take_survey(checkpoint: Checkpoint) -> Survey:
+    tensors, declaration = checkpoint.tensors, declaration_of(checkpoint.config)
+    groups: dict[str, list[str]] = {}
+    for name in tensors:
+        owner = _owner(name, tensors)
+        members = groups.setdefault(owner, [owner])
+        if name != owner:
+            members.append(name)
+    names = {main: _logical_name(main, members) for main, members in groups.items()}
+    matrices = Names(name.removesuffix(".weight") for main, name in names.items() if len(tensors[main].shape) > 1)
+    rules = declaration.resolve(matrices) if declaration else {}
+    weights = {}
+    for main, members in groups.items():
+        name = names[main]
+        declared = _declared(declaration, rules, name.removesuffix(".weight"))
+        sides = {member.rpartition(".")[2]: tensors[member] for member in members[1:]}
+        shape, packing, bits, group, fault = _unpack(main, tensors[main], sides, declared)
+        nbytes = sum(tensors[member].nbytes for member in members)
+        weights[name] = Stored(name, tuple(members), shape, packing, bits, group, nbytes, fault)
+    return Survey(checkpoint, declaration, weights, matrices, rules)
+
+
+def _declared(declaration: Declaration | None, rules: dict[str, Rule], module: str) -> Scheme | None:
+    if module in rules:
+        return rules[module].scheme
+    return declaration.default if declaration and module.startswith(declaration.scope) else None
+
+
+def _owner(name: str, tensors: Mapping[str, TensorInfo]) -> str:
+    """The tensor of codes that a scale or the like belongs to; for any other tensor, itself."""
+    module, _, leaf = name.rpartition(".")
+    if leaf in _SIDE_LEAVES:
+        owners = [f"{module}.{main}" for main in _MAIN_LEAVES]
+    elif leaf.endswith(_JOINED_SUFFIXES):
+        owners = [name.rpartition("_scale")[0] + ending for ending in ("", "_blocks")]
+    elif ".weight." in name:  # bitsandbytes
+        owners = [name.partition(".weight.")[0] + ".weight"]
+    else:
+        return name
+    return next((owner for owner in owners if owner in tensors and tensors[owner].dtype not in FLOAT_DTYPES), name)
+
+
+def _logical_name(main: str, members: list[str]) -> str:
+    module, _, leaf = main.rpartition(".")
+    if leaf in _MAIN_LEAVES[1:]:
+        return f"{module}.weight"
+    return main.removesuffix("_blocks") if len(members) > 1 else main
+
+
+_Unpacked = tuple[tuple[int, ...], Packing, int, int | None, str | None]
+
+
+def _unpack(name: str, main: TensorInfo, sides: dict[str, TensorInfo], declared: Scheme | None) -> _Unpacked:
+    bits, leaf = DTYPE_BITS[main.dtype], name.rpartition(".")[2]
+    if main.dtype in FLOAT_DTYPES:
+        return main.shape, "float", bits, None, None
+    if main.dtype.startswith("F8") and leaf not in _SIDE_LEAVES:
+        scaled = any(side in _FP8_SCALES or side.endswith(_JOINED_SUFFIXES) for side in sides)
+        return main.shape, "fp8", bits, None, None if scaled else "it has no scale"
+    if len(main.shape) < 2 or not main.count or (not sides and leaf not in _MAIN_LEAVES):
+        return main.shape, "integer", bits, None, None
+    if leaf == "qweight":
+        return _gptq(main, sides)
+    if leaf == "weight_packed" and main.dtype == "I32":
+        return _by_rows("compressed", main, sides.get("weight_scale"), declared)
+    if main.dtype == "U32":
+        return _by_rows("mlx", main, sides.get("scales"), declared)
+    if main.dtype == "U8" and "scales" in sides and main.shape[-1] % TERNARY_BYTES == 0:
+        groups = (*main.shape[:-1], main.shape[-1] // TERNARY_BYTES)
+        fault = None if sides["scales"].shape == groups else "its scales do not match its codes"
+        return (*groups[:-1], groups[-1] * TERNARY_GROUP), "ternary", 2, TERNARY_GROUP, fault
+    if leaf.endswith("_blocks"):
+        return (*main.shape[:-2], 2 * main.shape[-2] * main.shape[-1]), "mxfp4", 4, 2 * main.shape[-1], None
+    if main.dtype == "U8" and sides:  # two codes to a byte: NVFP4, bitsandbytes
+        return (*main.shape[:-1], 2 * main.shape[-1]), "other", 4, None, None
+    return main.shape, "other", bits, None, None if sides else "it has no scale"
+
+
+def _by_rows(packing: Packing, codes: TensorInfo, scales: TensorInfo | None, declared: Scheme | None) -> _Unpacked:
+    """Rows packed into 32-bit words. Shapes alone cannot tell 4/32 from 2/64, so the config must."""
+    row_bits, bits = 32 * codes.shape[-1], declared.bits if declared and declared.bits else 4
+    shape = (*codes.shape[:-1], row_bits // bits)
+    if scales is None or not scales.count:
+        return shape, packing, bits, None, "it has no scales"
+    if not declared or not declared.bits:
+        return shape, packing, bits, None, "the config gives it no bit width"
+    if declared.group == WHOLE_ROW:
+        return shape, packing, bits, None, None
+    columns = scales.shape[-1] * declared.group if scales.shape else 0
+    fits = scales.shape[:-1] == codes.shape[:-1] and -(-columns * bits // 32) == codes.shape[-1]
+    fault = None if fits else f"its shapes do not match the declared {bits} bits and group {declared.group}"
+    return (*codes.shape[:-1], columns) if fits else shape, packing, bits, declared.group, fault
+
+
+def _gptq(codes: TensorInfo, sides: dict[str, TensorInfo]) -> _Unpacked:
+    """GPTQ packs along the input and AWQ along the output. In both, the zeros' width tells the bits."""
+    scales, zeros = sides.get("scales"), sides.get("qzeros")
+    if not scales or not zeros or any(len(info.shape) != 2 or not info.count for info in (codes, scales, zeros)):
+        return codes.shape, "gptq", 4, None, "it lacks scales or zero points"
+    groups, rows = scales.shape
+    bits, awq = max(1, 32 * zeros.shape[1] // rows), codes.shape[1] != rows
+    columns = codes.shape[0] if awq else 32 * codes.shape[0] // bits
+    group = columns // groups if columns % groups == 0 else 1 << (columns // groups).bit_length()
+    fits = zeros.shape[0] == groups and bits <= 8 and (not awq or codes.shape[1] == zeros.shape[1])
+    return (rows, columns), "awq" if awq else "gptq", bits, group, None if fits else "its tensors' shapes disagree"

@@ -1,0 +1,74 @@
+"""A Cactus conversion manifest."""
+
+import math
+from collections import Counter
+
+from bitwright.families.roles import Role, role_of
+from bitwright.formats.cactus.layout import DENSE_ROTATION, STOCK_GROUP, Layout
+from bitwright.formats.cactus.manifest import Row
+from bitwright.inspecting.summary import Inspection, Item, problem, summarize, total
+
+_GROUPS = (STOCK_GROUP, 32, 64, 256)
+_MATRICES = (Role.ATTENTION, Role.MLP, Role.EXPERT, Role.SHARED_EXPERT, Role.HEAD)
+
+
+def inspect_cactus(all_rows: list[Row], name: str) -> Inspection:
+    rows = [row for row in all_rows if row.output_file and row.precision != "none"]
+    sizes = [_size(row) for row in rows]
+    items = [Item(role_of(r.source_name), r.precision, math.prod(r.shape), n) for r, n in zip(rows, sizes, strict=True)]
+    result = summarize("Cactus conversion manifest", name, all_rows[0].adapter_family, items)
+    files = Counter(row.output_file for row in rows)
+    result.totals = total("bytes", sum(row.bytes for row in all_rows), sum(sizes))
+    result.problems = [
+        *problem(
+            "Its bytes do not follow from its shape and precision",
+            (r.source_name for r, n in zip(rows, sizes, strict=True) if r.bytes != n),
+        ),
+        *problem("Its bits are not those of its precision", (r.source_name for r in rows if _wrong_bits(r))),
+        *problem("The engine cannot multiply by an INT8 matrix", (r.source_name for r in rows if _int8_linear(r))),
+        *problem("Two tensors share a file", (file or "" for file, users in files.items() if users > 1)),
+        *problem("Required, but has no file", (r.source_name for r in all_rows if r.required and not r.output_file)),
+    ]
+    quantized = [row for row in rows if row.precision.startswith("CQ")]
+    result.counts = {
+        "tensors": len(all_rows),
+        "quantized": len(quantized),
+        "calibrated": sum(row.hessian_samples > 0 for row in quantized),
+        "missing_hessians": sum(row.hessian_missing_reason is not None for row in rows),
+        "fallbacks": sum(row.status == "fallback" for row in rows),
+        "unrecognized": sum(not row.recognized for row in all_rows),
+    }
+    if quantized and not result.counts["calibrated"]:
+        result.notes.append("No tensor was calibrated: every one was rounded to nearest.")
+    if missing := result.counts["missing_hessians"]:
+        result.notes.append(f"{missing} tensors were meant for error feedback, but their Hessians are missing.")
+    if narrowed := sum(role_of(r.source_name) is Role.SELECTION_BIAS and r.dtype == "torch.float32" for r in rows):
+        result.notes.append(
+            f"{narrowed} float32 selection biases became FP16. Run `audit` on the source for the effect."
+        )
+    return result
+
+
+def _size(row: Row) -> int:
+    """A manifest does not record the group, so this is the size of the legal layout that fits, or of the stock one."""
+    shape = tuple(row.shape)
+    if row.precision.startswith("FP"):
+        layouts = [Layout(row.precision, shape)]
+    elif row.precision == "INT8":
+        layouts = [Layout("INT8", shape, group) for group in (*shape[-1:], 32) if group]
+    elif len(shape) == 2 and shape[1]:
+        layouts = [Layout(row.precision, shape, group) for group in _GROUPS if shape[1] % group == 0]
+        if role_of(row.source_name) in (Role.EMBEDDING, Role.HEAD) or row.component == "embedding":
+            layouts.insert(0, Layout(row.precision, shape, shape[1], DENSE_ROTATION))
+    else:
+        layouts = []
+    sizes = [layout.file_bytes for layout in layouts]
+    return row.bytes if row.bytes in sizes else next(iter(sizes), 0)
+
+
+def _wrong_bits(row: Row) -> bool:
+    return row.bits != (None if row.precision.startswith("FP") else int(row.precision[-1]))
+
+
+def _int8_linear(row: Row) -> bool:
+    return row.precision == "INT8" and len(row.shape) == 2 and role_of(row.source_name) in _MATRICES

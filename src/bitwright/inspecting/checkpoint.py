@@ -1,0 +1,52 @@
+"""A checkpoint, from its headers."""
+
+from bitwright.checkpoint.layout import Checkpoint
+from bitwright.families.family import EXPERT_COUNT, TOP_K, count
+from bitwright.families.roles import Role, is_mtp, role_of
+from bitwright.formats.declaration import mapping
+from bitwright.formats.survey import Stored, Survey, take_survey
+from bitwright.inspecting.summary import Inspection, Item, Total, problem, summarize, total
+
+
+def inspect_checkpoint(checkpoint: Checkpoint) -> Inspection:
+    survey, config = take_survey(checkpoint), checkpoint.config
+    layers = count(config, "num_hidden_layers")
+    has_embedding = any(role_of(name) is Role.EMBEDDING for name in survey.weights)
+    tied = config.get("tie_word_embeddings") is True and has_embedding
+    items = [_item(survey, weight, layers, tied) for weight in survey.weights.values()]
+    kind = f"{survey.declaration.method} checkpoint" if survey.declaration else "checkpoint"
+    result = summarize(kind, checkpoint.store.name, config.get("model_type"), items)
+    counts = {
+        "shards": len(checkpoint.shards),
+        "stored_tensors": len(checkpoint.tensors),
+        "layers": layers,
+        "experts": count(config, *EXPERT_COUNT),
+        "experts_per_token": count(config, *TOP_K),
+    }
+    result.counts = {name: value for name, value in counts.items() if value}
+    result.totals = _index_total(checkpoint)
+    result.problems = [
+        *problem("Shards are missing", checkpoint.missing_shards),
+        *problem("Shards are cut short", (file for file, shard in checkpoint.shards.items() if shard.truncated)),
+        *problem("Cannot be decoded", (f"{w.name} ({w.fault})" for w in survey.weights.values() if w.fault)),
+    ]
+    if any(weight.quantized and role_of(weight.name) is Role.ROUTER for weight in survey.weights.values()):
+        result.notes.append("Routers are quantized, which changes the experts that tokens reach. See `audit`.")
+    if any(weight.packing == "other" for weight in survey.weights.values()):
+        result.notes.append("Some tensors are in an unfamiliar packing, so their parameters are estimates.")
+    if tied:
+        result.notes.append("The output head is tied to the embedding, and its parameters count once.")
+    return result
+
+
+def _item(survey: Survey, weight: Stored, layers: int | None, tied: bool) -> Item:
+    role = Role.MTP if is_mtp(weight.name, layers) else role_of(weight.name)
+    repeated = tied and role is Role.HEAD and len(weight.shape) == 2
+    return Item(role, survey.label(weight), 0 if repeated else weight.parameters, weight.nbytes)
+
+
+def _index_total(checkpoint: Checkpoint) -> list[Total]:
+    """Most tools state the tensors' bytes; some state the files'."""
+    stated = mapping(mapping(checkpoint.index).get("metadata")).get("total_size")
+    files = sum(shard.size for shard in checkpoint.shards.values())
+    return total("index total_size", stated, files if stated == files else checkpoint.nbytes)

@@ -1,0 +1,20 @@
+"""One of Bitwright's own plans."""
+
+import math
+
+from bitwright.allocate.plan import Plan
+from bitwright.inspecting.summary import Inspection, Item, summarize, total
+
+
+def inspect_plan(plan: Plan) -> Inspection:
+    items = (Item(tensor.role, tensor.scheme, math.prod(tensor.shape), tensor.bytes) for tensor in plan.tensors)
+    result = summarize(f"Bitwright plan for {plan.format}", plan.source.name, plan.source.model_type, items)
+    nbytes = result.bytes or 0
+    result.totals = total("bytes", plan.bytes, nbytes) + total(
+        "bpw", plan.bpw, 8 * nbytes / plan.source.parameters, 1e-9
+    )
+    if plan.calibration:
+        result.notes.append(f"Its losses were measured on {plan.calibration.tokens:,} tokens.")
+    else:
+        result.notes.append("This plan rests on priors by role: nothing was measured on the model.")
+    return result

@@ -1,0 +1,105 @@
+"""What `inspect` reports, whatever kind of file it was given."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from pydantic import BaseModel, computed_field
+
+
+class Item(NamedTuple):
+    """One tensor, as far as a file describes it."""
+
+    role: str
+    scheme: str
+    parameters: int | None = None
+    nbytes: float | None = None
+
+
+class RoleSummary(BaseModel):
+    role: str
+    tensors: int
+    parameters: int | None
+    bytes: int | None
+    bpw: float | None
+    #: How many tensors have each scheme.
+    schemes: dict[str, int]
+
+
+class Total(BaseModel):
+    """A figure that the file states, beside the same figure worked out from its details."""
+
+    name: str
+    stated: int | float
+    recomputed: int | float
+    agrees: bool
+
+
+class Inspection(BaseModel):
+    """Figures that the file does not allow are None."""
+
+    kind: str
+    name: str
+    family: str | None = None
+    parameters: int | None = None
+    bytes: int | None = None
+    bpw: float | None = None
+    roles: list[RoleSummary] = []
+    #: Other counts that matter for this kind of file.
+    counts: dict[str, int] = {}
+    totals: list[Total] = []
+    #: Rules of the format that the file breaks.
+    problems: list[str] = []
+    notes: list[str] = []
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def consistent(self) -> bool:
+        return not self.problems and all(total.agrees for total in self.totals)
+
+
+def summarize(kind: str, name: str, family: object, items: Iterable[Item]) -> Inspection:
+    by_role: dict[str, list[Item]] = defaultdict(list)
+    for item in items:
+        by_role[item.role].append(item)
+    whole = _role("", [item for members in by_role.values() for item in members])
+    return Inspection(
+        kind=kind,
+        name=name,
+        family=family if isinstance(family, str) else None,
+        parameters=whole.parameters,
+        bytes=whole.bytes,
+        bpw=whole.bpw,
+        roles=sorted((_role(*pair) for pair in by_role.items()), key=lambda role: -(role.bytes or role.tensors)),
+    )
+
+
+def total(name: str, stated: object, recomputed: float, tolerance: float = 0.0) -> list[Total]:
+    """Nothing where the file states no number."""
+    if isinstance(stated, bool) or not isinstance(stated, int | float) or not -1e30 < stated < 1e30:
+        return []
+    return [Total(name=name, stated=stated, recomputed=recomputed, agrees=abs(stated - recomputed) <= tolerance)]
+
+
+def problem(rule: str, breaches: Iterable[str]) -> list[str]:
+    """One line for all the tensors that break a rule, or none."""
+    names = list(breaches)
+    return [f"{rule}: {names[0]}{f' and {len(names) - 1:,} more' if len(names) > 1 else ''}."] if names else []
+
+
+def _role(role: str, items: list[Item]) -> RoleSummary:
+    counts, sizes = (
+        [i.parameters for i in items if i.parameters is not None],
+        [i.nbytes for i in items if i.nbytes is not None],
+    )
+    parameters = sum(counts) if items and len(counts) == len(items) else None
+    nbytes = math.fsum(sizes) if items and len(sizes) == len(items) else None
+    return RoleSummary(
+        role=role,
+        tensors=len(items),
+        parameters=parameters,
+        bytes=None if nbytes is None else round(nbytes),
+        bpw=8 * nbytes / parameters if parameters and nbytes is not None else None,
+        schemes=dict(Counter(item.scheme for item in items).most_common()),
+    )
