@@ -54,7 +54,7 @@ SETTINGS |= {
     "deepseek_v32": _INDEXED,
     "dots1": _GROUPED | {"n_shared_experts": 1},
     "ernie4_5_moe": {"intermediate_size": 128, "moe_intermediate_size": 96, "moe_num_experts": 8, "moe_k": 2},
-    "glm4_moe": _GROUPED | {"head_dim": 16},
+    "glm4_moe": _GROUPED | {"head_dim": 16, "num_nextn_predict_layers": 0},
     "glm4_moe_lite": _LATENT,
     "glm_moe_dsa": _INDEXED,
     "gpt_oss": {"intermediate_size": 96, "num_local_experts": 8, "num_experts_per_tok": 2, "head_dim": 16},

@@ -63,14 +63,14 @@ class HttpStore(Store):
         if self.listing() is not None:
             return super().exists(file)
         # Object stores answer 403 for an absent key when listing is forbidden.
-        return self._fetch(self._url(file), {"Range": "bytes=0-0"}, lambda _: True, absent=(403, 404)) is not None
+        return self.read_range(file, 0, 1, absent=(403, 404)) is not None
 
     def read(self, file: str) -> bytes | None:
         return self._fetch(self._url(file), {}, lambda response: self._whole(file, response))
 
-    def read_range(self, file: str, start: int, length: int) -> Span | None:
+    def read_range(self, file: str, start: int, length: int, absent: tuple[int, ...] = (404,)) -> Span | None:
         headers = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
-        return self._fetch(self._url(file), headers, lambda response: self._part(file, start, length, response))
+        return self._fetch(self._url(file), headers, lambda response: self._part(file, start, length, response), absent)
 
     def _url(self, file: str) -> httpx2.URL:
         folder = self._base.raw_path.decode().partition("?")[0].rstrip("/")

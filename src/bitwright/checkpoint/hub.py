@@ -59,8 +59,8 @@ class HubStore(HttpStore):
     def read(self, file: str) -> bytes | None:
         return None if self._files and file not in self._files else super().read(file)
 
-    def read_range(self, file: str, start: int, length: int) -> Span | None:
-        return None if self._files and file not in self._files else super().read_range(file, start, length)
+    def read_range(self, file: str, start: int, length: int, absent: tuple[int, ...] = (404,)) -> Span | None:
+        return None if self._files and file not in self._files else super().read_range(file, start, length, absent)
 
     def sha256(self, file: str) -> str | None:
         digest = (self._files.get(file, {}).get("lfs") or {}).get("sha256")
