@@ -6,10 +6,9 @@ import tiny
 import torch
 from typer.testing import CliRunner
 
-from bitwright.checkpoint.layout import read_checkpoint
 from bitwright.cli.main import app
 from bitwright.evaluate.divergence import trace
-from bitwright.formats.registry import open_tensors
+from bitwright.formats.artifact import open_artifact
 from bitwright.progress import Reporter
 from bitwright.runner.model import BlockModel
 from bitwright.runner.weights import Weights
@@ -38,7 +37,7 @@ def cli_json(*arguments, code=0):
 
 
 def block_model(folder):
-    return BlockModel(Weights(open_tensors(read_checkpoint(folder))))
+    return BlockModel(Weights(open_artifact(folder)))
 
 
 def decoded(folder, name):
@@ -50,7 +49,7 @@ def decoded(folder, name):
 def logits(folder, ids=tiny.IDS):
     model = block_model(folder)
     (run,) = trace(model, ids, lambda _: None)
-    with model.loaded(None):
+    with model.loaded("exit"):
         return model.leave(run.hidden)
 
 

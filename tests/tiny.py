@@ -1,5 +1,6 @@
 """Tiny checkpoints, and ways to read them that share no code with the product."""
 
+import copy
 import json
 import random
 import shutil
@@ -7,7 +8,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 VOCABULARY = 320
 TEMPLATE = (
@@ -65,7 +66,57 @@ SETTINGS |= {
     "qwen3_moe": _EXPERTS | {"num_experts": 8},
     "solar_open": _GROUPED | {"head_dim": 16},
 }
-IDS = torch.randint(VOCABULARY, (2, 24), generator=torch.Generator().manual_seed(1))
+_DENSE = {"intermediate_size": 128}
+_SLIDING = {"head_dim": 16, "sliding_window": 8}
+_HYBRID = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {"rope_theta": 37.0, "partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]},
+}
+SETTINGS["gpt_oss"] |= _SLIDING
+SETTINGS |= {
+    **dict.fromkeys(("mistral", "qwen2", "helium"), _DENSE | {"head_dim": 16}),
+    "qwen3": _DENSE | {"head_dim": 32},
+    "gemma3_text": _DENSE | _SLIDING | {"layer_types": ["sliding_attention", "full_attention"]},
+    "lfm2": _DENSE | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "qwen3_5_text": _DENSE | _HYBRID,
+    "qwen3_5_moe_text": _EXPERTS | _HYBRID | {"num_experts": 8, "shared_expert_intermediate_size": 64},
+    "qwen3_vl_moe_text": SETTINGS["qwen3_moe"]
+    | {"head_dim": 16, "rope_parameters": {"rope_theta": 37.0, "mrope_section": [4, 2, 2]}},
+}
+IMAGE, IMAGE_START, IMAGE_END, VIDEO = range(VOCABULARY - 4, VOCABULARY)
+_QWEN_TOKENS = {
+    "image_token_id": IMAGE,
+    "video_token_id": VIDEO,
+    "vision_start_token_id": IMAGE_START,
+    "vision_end_token_id": IMAGE_END,
+}
+_QWEN_TOWER = {"depth": 2, "hidden_size": 64, "intermediate_size": 100, "num_heads": 2, "out_hidden_size": 64}
+_QWEN_TOWER |= {"patch_size": 4, "num_position_embeddings": 16}
+_SIGLIP = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 100, "num_attention_heads": 2}
+_SIGLIP |= {"patch_size": 4, "image_size": 16}
+#: Per vision-language family: its language model, its tower, and its other settings.
+TOWERS = {
+    "qwen3_5": ("qwen3_5_text", _QWEN_TOWER, _QWEN_TOKENS),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_TOWER, _QWEN_TOKENS),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text", _QWEN_TOWER | {"deepstack_visual_indexes": [0]}, _QWEN_TOKENS),
+    "idefics3": ("llama", _SIGLIP, {"image_token_id": IMAGE, "scale_factor": 2, "pad_token_id": 1}),
+    "gemma3": (
+        "gemma3_text",
+        _SIGLIP | {"vision_use_head": False},
+        {
+            "image_token_index": IMAGE,
+            "boi_token_index": IMAGE_START,
+            "eoi_token_index": IMAGE_END,
+            "mm_tokens_per_image": 4,
+        },
+    ),
+}
+IDS = torch.randint(IMAGE, (2, 24), generator=torch.Generator().manual_seed(1))
 
 
 def words(count, seed=0):
@@ -78,7 +129,7 @@ def save_tokenizer(folder, seed=0):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY,
+        vocab_size=IMAGE,
         special_tokens=["<|start|>", "<|end|>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
@@ -92,14 +143,23 @@ def save_tokenizer(folder, seed=0):
 def make(folder, family="llama", dtype=torch.float32, seed=0, bias=(6.88, 7.12), **settings):
     """Save a random model. Its weights are large and its norms uneven, so that every tensor moves the logits."""
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **COMMON | SETTINGS[family] | settings)
-    model = AutoModelForCausalLM.from_config(config)
+    language, tower, outer = TOWERS.get(family, (family, None, {}))
+    text = copy.deepcopy(COMMON | SETTINGS[language] | settings)
+    if tower:
+        tower = tower | ({"out_hidden_size": text["hidden_size"]} if "depth" in tower else {})
+        config = AutoConfig.for_model(family, text_config=text | {"model_type": language}, vision_config=tower, **outer)
+    else:
+        config = AutoConfig.for_model(family, **text)
+    model = (AutoModelForImageTextToText if tower else AutoModelForCausalLM).from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "norm" in name:
-                parameter.uniform_(0.5, 1.5)
+                parameter.add_(torch.rand_like(parameter) - 0.5)
+            elif parameter.dim() == 1:
+                parameter.normal_(0, 0.3)
             else:
-                parameter.normal_(0, parameter.shape[-1] ** -0.5 * (1.5 if "experts" in name else 1.0))
+                inputs = parameter[0].numel() if parameter.dim() > 3 else parameter.shape[-1]
+                parameter.normal_(0, inputs**-0.5 * (1.5 if "experts" in name else 1.0))
         for name, value in model.state_dict().items():
             if name.endswith(("e_score_correction_bias", "expert_bias")):
                 value.uniform_(*bias)
@@ -128,7 +188,8 @@ def edited(source, folder, change=None, **settings):
 
 
 def whole(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    loader = AutoModelForImageTextToText if "vision_config" in config(folder) else AutoModelForCausalLM
+    return loader.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
 
 
 def distance(found, expected):

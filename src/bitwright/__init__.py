@@ -16,9 +16,12 @@ if TYPE_CHECKING:
     from bitwright.auditing.results import Finding as Finding
     from bitwright.commands.audit import audit as audit
     from bitwright.commands.compare import compare as compare
+    from bitwright.commands.convert import Converted as Converted
+    from bitwright.commands.convert import convert as convert
+    from bitwright.commands.generate import Generation as Generation
+    from bitwright.commands.generate import generate as generate
     from bitwright.commands.inspect import inspect as inspect
     from bitwright.commands.plan import plan as plan
-    from bitwright.commands.quantize import Quantized as Quantized
     from bitwright.commands.quantize import quantize as quantize
     from bitwright.errors import BitwrightError as BitwrightError
     from bitwright.evaluate.results import Comparison as Comparison
@@ -26,24 +29,29 @@ if TYPE_CHECKING:
     from bitwright.inspecting.summary import Inspection as Inspection
     from bitwright.pipeline.manifest import Manifest as Manifest
     from bitwright.pipeline.manifest import load_manifest as load_manifest
+    from bitwright.pipeline.output import Quantized as Quantized
     from bitwright.progress import Reporter as Reporter
 
 _HOMES = {
     "Audit": "auditing.results",
     "BitwrightError": "errors",
     "Comparison": "evaluate.results",
+    "Converted": "commands.convert",
     "Evidence": "auditing.gate",
     "Finding": "auditing.results",
+    "Generation": "commands.generate",
     "Inspection": "inspecting.summary",
     "LoadedAudit": "auditing.live",
     "Manifest": "pipeline.manifest",
     "Plan": "allocate.plan",
-    "Quantized": "commands.quantize",
+    "Quantized": "pipeline.output",
     "Reporter": "progress",
     "Score": "evaluate.results",
     "audit": "commands.audit",
     "audit_loaded": "auditing.live",
     "compare": "commands.compare",
+    "convert": "commands.convert",
+    "generate": "commands.generate",
     "inspect": "commands.inspect",
     "load_manifest": "pipeline.manifest",
     "load_plan": "allocate.plan",

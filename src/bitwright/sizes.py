@@ -29,3 +29,7 @@ def format_size(count: float) -> str:
         if count >= 1000**power:
             return f"{count / 1000**power:.{2 if power > 2 else 1}f} {unit}"
     return f"{count:.0f} B"
+
+
+def as_bytes(size: int | str | None) -> int | None:
+    return parse_size(size) if isinstance(size, str) else size

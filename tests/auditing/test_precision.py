@@ -53,7 +53,9 @@ def test_figures_equal_an_independent_computation(layer_3):
 
     scores = torch.randn(20_000, 174, generator=torch.Generator().manual_seed(5)).sigmoid()
     before, after = ((scores + b.float()).topk(8).indices.sort().values for b in (bias, bf16))
-    assert found["synthetic"]["bf16ChangedShare"] == pytest.approx(float((before != after).any(-1).float().mean()), abs=0.03)
+    assert found["synthetic"]["bf16ChangedShare"] == pytest.approx(
+        float((before != after).any(-1).float().mean()), abs=0.03
+    )
     assert found["synthetic"]["centredBf16ChangedShare"] < 0.02
     assert "Synthetic" in result["checkpointAudit"]["simulation"]["statement"]
 

@@ -1,35 +1,43 @@
 """Give every unit its scheme, and say why."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from bitwright.allocate.knapsack import choose
 from bitwright.allocate.plan import PlannedTensor
 from bitwright.allocate.prices import Prices
-from bitwright.allocate.request import Unit
+from bitwright.allocate.units import Unit
 from bitwright.errors import BitwrightError
 from bitwright.families.weight import Weight
 from bitwright.formats.format import Format
-from bitwright.formats.scheme import FLOAT, Scheme, parse_scheme
+from bitwright.formats.scheme import ANY_GROUP, FLOAT, Scheme, parse_scheme
 from bitwright.sizes import format_size
 
 
 def allocate(
     target: Format, units: list[Unit], prices: Prices, budget: int | None, evidence: str
 ) -> list[PlannedTensor]:
-    def loss(weight: Weight, scheme: Scheme) -> float:
-        return 0.0 if scheme == FLOAT else prices[weight.name][scheme]
+    def loss(unit: Unit, weight: Weight, scheme: Scheme) -> float:
+        return prices[weight.name].loss(scheme, unit.expert) if weight.name in prices else 0.0
 
-    options = [[(u.nbytes(target, s), sum(loss(w, s) for w in u.weights)) for s in u.schemes] for u in units]
+    options = [[(u.nbytes(target, s), sum(loss(u, w, s) for w in u.weights)) for s in u.schemes] for u in units]
     chosen = [0] * len(units) if budget is None else choose(options, budget)
-    planned = {}
+    choices: dict[Weight, list[tuple[Scheme, float]]] = defaultdict(list)
+    reasons = {}
     for unit, priced, index in zip(units, options, chosen, strict=True):
-        reason = unit.reason or f"{evidence}: {_trade(unit.schemes, priced, index)}"
+        trade = _trade(unit.schemes, priced, index) if unit.expert is None else "each expert by its own loss"
+        reason = unit.reason or f"{evidence}: {trade}"
         if len(unit.weights) > 1:
-            reason += f"; one scheme for {', '.join(weight.part for weight in unit.weights)}, which the runtime fuses"
+            reason += (
+                f"; one scheme for {', '.join(dict.fromkeys(w.part for w in unit.weights))}, which the runtime fuses"
+            )
         for weight in unit.weights:
-            scheme = unit.schemes[index]
-            planned[weight.name] = _entry(target, weight, scheme, float(f"{loss(weight, scheme):.4g}"), reason)
-    return [planned[name] for name in target.inventory.weights]
+            choices[weight].append((unit.schemes[index], loss(unit, weight, unit.schemes[index])))
+            reasons[weight] = reason
+    return [
+        planned(target, w, [s for s, _ in choices[w]], float(f"{sum(x for _, x in choices[w]):.4g}"), reasons[w])
+        for w in target.inventory.weights.values()
+    ]
 
 
 def check_entries(target: Format, entries: Sequence[PlannedTensor]) -> list[PlannedTensor]:
@@ -41,39 +49,44 @@ def check_entries(target: Format, entries: Sequence[PlannedTensor]) -> list[Plan
     if odd := sorted(by_name.keys() ^ weights.keys()):
         raise BitwrightError(f"{odd[0]} is in only one of the plan and the model. Make a plan for this model.")
     checked: list[PlannedTensor] = []
-    fused: dict[str, Scheme] = {}
+    fused: dict[str, tuple[Scheme, ...]] = {}
     for name, weight in weights.items():
         entry = by_name[name]
-        scheme, legal = scheme_of(target, entry), [*target.schemes(weight), FLOAT]
-        if scheme not in legal:
+        schemes, legal = schemes_of(target, entry), [*target.schemes(weight), *([FLOAT] * target.may_float(weight))]
+        if not set(schemes) <= set(legal) or len(schemes) not in (1, weight.matrices if target.mixes_experts else 1):
             raise BitwrightError(
                 f"The plan gives {name} the scheme {entry.scheme}, which {target.name} cannot hold there. "
                 f"Use one of: {', '.join(map(str, legal))}."
             )
-        if weight.quantizable and fused.setdefault(target.unit(weight), scheme) != scheme:
+        if weight.roundable and fused.setdefault(target.unit(weight), schemes) != schemes:
             raise BitwrightError(f"The plan gives {name} another scheme than the tensors fused with it. Give them one.")
-        edited = entry.bytes != target.nbytes(weight, scheme)
-        loss, reason = (None, "edited in the plan") if edited else (entry.predicted_loss, entry.reason)
-        checked.append(_entry(target, weight, scheme, loss, reason))
+        fresh = planned(target, weight, schemes, entry.predicted_loss, entry.reason)
+        checked.append(
+            fresh if fresh.bytes == entry.bytes else planned(target, weight, schemes, None, "edited in the plan")
+        )
     return checked
 
 
-def scheme_of(target: Format, entry: PlannedTensor) -> Scheme:
+def schemes_of(target: Format, entry: PlannedTensor) -> tuple[Scheme, ...]:
+    """One scheme, or one for each expert."""
     try:
-        bits, group = parse_scheme(entry.scheme)
+        parsed = [parse_scheme(text) for text in entry.scheme.split(",")]
     except BitwrightError as error:
         raise BitwrightError(f"In the plan's entry for {entry.name}: {error}") from error
-    return Scheme(bits, target.default_group if group is None else group)
+    return tuple(Scheme(s.bits, target.default_group) if s.group == ANY_GROUP and not s.name else s for s in parsed)
 
 
-def _entry(target: Format, weight: Weight, scheme: Scheme, loss: float | None, reason: str) -> PlannedTensor:
+def planned(
+    target: Format, weight: Weight, schemes: Sequence[Scheme], loss: float | None, reason: str
+) -> PlannedTensor:
+    schemes = schemes if len(set(schemes)) > 1 else schemes[:1]
     return PlannedTensor(
         name=weight.name,
         role=weight.role,
         layer=weight.layer,
         shape=weight.shape,
-        scheme=str(scheme),
-        bytes=target.nbytes(weight, scheme),
+        scheme=",".join(map(str, schemes)),
+        bytes=sum(target.nbytes(weight, scheme) for scheme in schemes) // len(schemes),
         predicted_loss=loss,
         reason=reason,
     )

@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from bitwright.errors import BitwrightError
 from bitwright.families.roles import Role
+from bitwright.formats.axquant.schema import KvCache
+from bitwright.formats.options import Options
 from bitwright.textfiles import parse_json_object, read_bytes, validate
 
 PLAN_VERSION = 1
@@ -51,6 +53,7 @@ class PlannedTensor(Record):
     role: Role
     layer: int | None
     shape: tuple[int, ...]
+    #: One scheme, or one per expert with commas between.
     scheme: str
     bytes: NonNegativeInt
     #: KL per token that this tensor's rounding is expected to add. Null once its scheme was edited.
@@ -58,13 +61,35 @@ class PlannedTensor(Record):
     reason: str
 
 
+class MemoryPlan(Record):
+    """What `--fit` was asked to hold: the weights, and the cache of one sequence of `context` tokens."""
+
+    fit_bytes: NonNegativeInt
+    context: PositiveInt
+    cache_bytes: NonNegativeInt
+
+
+class Estimate(Record):
+    """What a run at standard effort would need, from the headers and this device's matmul rate."""
+
+    tokens: PositiveInt
+    source_bytes: NonNegativeInt
+    #: For the work folder and the output.
+    disk_bytes: NonNegativeInt
+    memory_bytes: NonNegativeInt
+    operations: NonNegativeInt
+    device: str
+    seconds: NonNegativeInt
+
+
 class Plan(Record):
     kind: Literal["bitwright.plan"] = "bitwright.plan"
     version: int = PLAN_VERSION
     format: str
+    options: Options = Options()
     effort: Effort
-    #: Whether the predicted losses were measured on this model, or are priors by role.
-    evidence: Literal["measured", "priors"]
+    #: Whether the predicted losses were measured on this model or are priors by role, or another tool made the plan.
+    evidence: Literal["measured", "priors", "imported"]
     source: SourceRecord
     calibration: CalibrationRecord | None
     seed: NonNegativeInt
@@ -73,6 +98,9 @@ class Plan(Record):
     bytes: NonNegativeInt
     bpw: float
     predicted_loss: float | None
+    memory: MemoryPlan | None = None
+    kv_cache: KvCache | None = None
+    estimate: Estimate | None = None
     tensors: tuple[PlannedTensor, ...]
     #: Source tensors that the output will not hold, each with the reason.
     left_out: dict[str, str]

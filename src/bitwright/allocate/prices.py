@@ -1,6 +1,7 @@
 """What each scheme would cost each weight, in KL per token, from measured statistics."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,62 +9,63 @@ from torch import Tensor
 from bitwright.families.weight import Weight
 from bitwright.formats.format import Format
 from bitwright.formats.scheme import FLOAT, Scheme
-from bitwright.measure.metrics import Batch, batches
-from bitwright.measure.statistics import Measurements
-from bitwright.progress import Reporter
+from bitwright.measure.metrics import Batch
 from bitwright.rounding.solver import round_to_nearest
-from bitwright.runner.weights import Weights
-
-Prices = dict[str, dict[Scheme, float]]
-Candidates = Mapping[str, Sequence[Scheme]]
 
 SAMPLE_ELEMENTS = 1 << 16  # per weight
 MIN_SAMPLE_ROWS = 32
 
+_PIECE_ELEMENTS = 1 << 23
+_EVEN_SHARE = 0.1  # of a stack's loss is spread evenly, since a cold expert is not cold on all text
 
-def measured_prices(
-    weights: Weights,
-    target: Format,
-    candidates: Candidates,
-    measurements: Measurements,
-    reporter: Reporter,
-) -> Prices:
-    """A scheme's loss is the rounding error of a sample of rows, each column weighted by its pivot."""
-    prices: Prices = {}
-    sites = weights.inventory.sites().values()
-    with reporter.stage("Pricing", sum(map(len, sites))) as advance:
-        for site in sites:
-            samples: dict[str, list[tuple[Tensor, ...]]] = {weight.name: [] for weight in site}
-            for batch in batches(site, measurements):
-                for weight in site:
-                    samples[weight.name].append(_sample(weights, weight, batch))
-            for weight in site:
-                rows, pivots, factors = (torch.cat(piece) for piece in zip(*samples[weight.name], strict=True))
-                prices[weight.name] = {
-                    scheme: 0.0 if scheme == FLOAT else float(_errors(rows, pivots, target, scheme) @ factors)
-                    for scheme in candidates[weight.name]
-                }
-            advance(len(site))
-    return prices
+Candidates = Mapping[str, Sequence[Scheme]]
 
 
-def _sample(weights: Weights, weight: Weight, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-    """Rows drawn in proportion to their likely loss, their pivots, and what each one's error stands for."""
-    assert batch.importance is not None
-    W = weights.load_site([weight], batch.experts)
-    pivots, importance = batch.metric.pivots, batch.importance[weight.name].double()
-    likely = (importance * torch.linalg.vector_norm(W, dim=-1).double() ** 2 * pivots.mean(-1, keepdim=True)).flatten()
-    likely = likely / likely.sum() if likely.sum() > 0 else torch.full_like(likely, 1 / len(likely))
-    count = -(-max(MIN_SAMPLE_ROWS, SAMPLE_ELEMENTS // W.shape[2]) * len(W) // weight.matrices)
+@dataclass(frozen=True)
+class Price:
+    losses: dict[Scheme, float]
+    #: In proportion to each matrix's part in the loss.
+    matrices: Sequence[float]
+
+    def loss(self, scheme: Scheme, expert: int | None = None) -> float:
+        whole, total = self.losses.get(scheme, 0.0), sum(self.matrices)
+        if expert is None:
+            return whole
+        even = _EVEN_SHARE if total > 0 else 1.0
+        return whole * (even / len(self.matrices) + (1 - even) * self.matrices[expert] / (total or 1))
+
+
+Prices = dict[str, Price]
+
+
+def price_batch(
+    target: Format, weight: Weight, schemes: Sequence[Scheme], stored: Tensor, batch: Batch
+) -> tuple[list[float], list[float]]:
+    """Each scheme's loss, and each matrix's likely part in it, for `stored` [matrices, rows, columns].
+
+    The loss is the rounding error of a sample of rows, each column weighted by its pivot.
+    """
+    basis = target.basis(weight, next(scheme for scheme in schemes if scheme != FLOAT), stored, batch.H)
+    pivots, importance = batch.metric(basis).pivots.cpu(), batch.importance[weight.name].double()
+    pieces = stored.split(max(1, _PIECE_ELEMENTS // stored[:, 0].numel()), dim=1)
+    norms = torch.cat(
+        [torch.linalg.vector_norm(piece.float() * basis.s if basis else piece.float(), dim=-1) for piece in pieces], 1
+    )
+    likely = importance * norms.double().square() * pivots.mean(-1, keepdim=True)
+    count = -(-max(MIN_SAMPLE_ROWS, SAMPLE_ELEMENTS // stored.shape[2]) * len(stored) // weight.matrices)
+    chance = (likely / likely.sum() if likely.sum() > 0 else torch.ones_like(likely) / likely.numel()).flatten()
     # Evenly spaced draws vary less than random ones, and need no seed.
-    drawn, repeats = torch.searchsorted(likely.cumsum(0), (torch.arange(count) + 0.5) / count).unique(
+    drawn, repeats = torch.searchsorted(chance.cumsum(0), (torch.arange(count) + 0.5) / count).unique(
         return_counts=True
     )
-    factors = importance.flatten()[drawn] * repeats / (count * likely[drawn])
-    return W.flatten(0, 1)[drawn], pivots[drawn // W.shape[1]], factors
+    stands_for, matrix = importance.flatten()[drawn] * repeats / (count * chance[drawn]), drawn // stored.shape[1]
+    rows = stored[matrix, drawn % stored.shape[1], None].float()
+    rows = basis[matrix].forward(rows) if basis else rows
+    losses = [0.0 if s == FLOAT else float(_errors(rows, pivots[matrix], target, s) @ stands_for) for s in schemes]
+    return losses, likely.sum(-1).tolist()
 
 
-def _errors(rows: Tensor, pivots: Tensor, target: Format, scheme: Scheme) -> Tensor:
-    grid, W = target.grid(scheme), rows[:, None]
+def _errors(W: Tensor, pivots: Tensor, target: Format, scheme: Scheme) -> Tensor:
+    grid = target.grid(scheme)
     rounded = round_to_nearest(W, *grid.search(W, pivots), grid)
     return ((W - rounded.decode())[:, 0].double().square() * pivots).sum(-1)

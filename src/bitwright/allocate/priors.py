@@ -1,10 +1,12 @@
 """What a scheme is likely to cost a weight that was never measured, from its role alone."""
 
-from bitwright.allocate.prices import Candidates, Prices
+import math
+
+from bitwright.allocate.prices import Candidates, Price, Prices
 from bitwright.families.inventory import Inventory
 from bitwright.families.roles import Role
 from bitwright.families.weight import Weight
-from bitwright.formats.scheme import FLOAT, Scheme
+from bitwright.formats.scheme import FLOAT, TERNARY, Scheme
 
 # The KL that rounding every weight of a kind to 4/64 adds, without error feedback. `benchmarks/priors.py` derives
 # them from measured plans. A dense MLP and a layer's experts count as one kind.
@@ -24,8 +26,12 @@ _GROUP_EXPONENT = 0.3  # a wider group spans a wider range
 
 def prior_prices(inventory: Inventory, candidates: Candidates) -> Prices:
     return {
-        name: {scheme: _sensitivity(inventory, weight) * _distortion(scheme) for scheme in candidates[name]}
+        name: Price(
+            {scheme: _sensitivity(inventory, weight) * _distortion(scheme) for scheme in candidates[name]},
+            [1.0] * weight.matrices,
+        )
         for name, weight in inventory.weights.items()
+        if name in candidates
     }
 
 
@@ -37,4 +43,5 @@ def _sensitivity(inventory: Inventory, weight: Weight) -> float:
 
 def _distortion(scheme: Scheme) -> float:
     """Squared error relative to 4/64. Each bit halves the step."""
-    return 0.0 if scheme == FLOAT else float(4.0 ** (4 - scheme.bits) * (scheme.group / 64) ** _GROUP_EXPONENT)
+    bits = math.log2(3) if scheme == TERNARY else scheme.bits
+    return 0.0 if scheme == FLOAT else float(4.0 ** (4 - bits) * (scheme.group / 64) ** _GROUP_EXPONENT)

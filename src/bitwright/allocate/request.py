@@ -1,150 +1,80 @@
-"""The size that the user asked for, checked against the model's headers."""
+"""The size that the user asked for."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from fractions import Fraction
 
+from bitwright.allocate.cache import plan_cache
+from bitwright.allocate.plan import MemoryPlan
 from bitwright.errors import BitwrightError
-from bitwright.families.roles import Role
-from bitwright.families.weight import Weight
-from bitwright.formats.format import Format
-from bitwright.formats.scheme import FLOAT, Scheme, parse_scheme
-from bitwright.sizes import format_size, parse_size
+from bitwright.families.family import count
+from bitwright.families.inventory import Inventory
+from bitwright.formats.axquant.schema import KvCache
+from bitwright.formats.scheme import ANY_GROUP, Scheme, parse_scheme
+from bitwright.sizes import as_bytes
 
-_PROTECTED = {
-    Role.ROUTER: "router: kept exact, so that tokens reach the same experts",
-    Role.SELECTION_BIAS: "selection bias: kept exact, so that tokens reach the same experts",
-    Role.NORM: "norm: kept exact",
-}
+POLICIES = ("axquant",)
+DEFAULT_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
 class SizeRequest:
-    """Exactly one of `bpw`, `size` and `bits`, and any pins of the form GLOB=BITS[/GROUP]."""
+    """Exactly one of `bpw`, `size`, `bits` and `fit`, with any constraints on single tensors."""
 
     bpw: float | None = None
     size: int | str | None = None
-    bits: int | None = None
+    bits: int | str | None = None
     group_size: int | None = None
+    fit: int | str | None = None
+    context: int | None = None
+    #: Each GLOB=BITS[/GROUP].
     pins: Sequence[str] = ()
+    towers: int | str | None = None
+    policy: str | None = None
 
     def __post_init__(self) -> None:
-        if sum(value is not None for value in (self.bpw, self.size, self.bits)) != 1:
-            raise BitwrightError("Give the size in exactly one way: --bpw 4.5, --size 700MB, --bits 4 or --plan FILE.")
+        if sum(value is not None for value in (self.bpw, self.size, self.bits, self.fit)) != 1:
+            raise BitwrightError(
+                "Give the size in exactly one way: --bpw 4.5, --size 700MB, --bits 4, --fit 24GB or --plan FILE."
+            )
         if self.group_size is not None and self.bits is None:
             raise BitwrightError(
                 "--group-size goes with --bits. Under a budget, pin groups with --set GLOB=BITS/GROUP."
             )
+        if self.context is not None and (self.fit is None or self.context < 1):
+            raise BitwrightError(
+                "--context is a number of tokens, and goes with --fit. Write --fit 24GB --context 32768."
+            )
         if self.bpw is not None and not 0 < self.bpw < math.inf:
             raise BitwrightError(f"--bpw {self.bpw} is not a size. Give bits per weight, such as 4.5.")
-        self.budget(0)
+        if self.policy not in (None, *POLICIES):
+            raise BitwrightError(f"{self.policy!r} is not a policy. Use --policy {' or '.join(POLICIES)}.")
+        as_bytes(self.size), as_bytes(self.fit), self.uniform
 
-    def budget(self, parameters: int) -> int | None:
+    @property
+    def uniform(self) -> Scheme | None:
+        if self.bits is None:
+            return None
+        scheme = parse_scheme(str(self.bits))
+        return (
+            parse_scheme(f"{scheme.bits}/{self.group_size}")
+            if self.group_size is not None and scheme.group == ANY_GROUP
+            else scheme
+        )
+
+    def memory(self, inventory: Inventory) -> tuple[MemoryPlan, KvCache] | None:
+        if (fit := as_bytes(self.fit)) is None:
+            return None
+        context = self.context or min(
+            DEFAULT_CONTEXT, count(inventory.config, "max_position_embeddings") or DEFAULT_CONTEXT
+        )
+        cache, nbytes = plan_cache(inventory, fit, context)
+        return MemoryPlan(fit_bytes=fit, context=context, cache_bytes=nbytes), cache
+
+    def budget(self, inventory: Inventory) -> int | None:
         """The most tensor bytes that may be written."""
         if self.bpw is not None:
-            return int(Fraction(str(self.bpw)) * parameters / 8)
-        return parse_size(self.size) if isinstance(self.size, str) else self.size
-
-
-@dataclass(frozen=True)
-class Unit:
-    """Weights that take one scheme together, and the schemes left to choose from."""
-
-    weights: tuple[Weight, ...]
-    schemes: tuple[Scheme, ...]
-    #: Why there is no choice, where there is none.
-    reason: str | None = None
-
-    def nbytes(self, target: Format, scheme: Scheme) -> int:
-        return sum(target.nbytes(weight, scheme) for weight in self.weights)
-
-
-def lay_out(target: Format, request: SizeRequest) -> list[Unit]:
-    """Every weight in a unit. Refuses a request that cannot be met."""
-    pins = _pins(target, request.pins)
-    if request.bits is not None:
-        _check_scheme(target, request.bits, request.group_size, f"--bits {request.bits}")
-    fused: dict[str, list[Weight]] = {}
-    for weight in target.inventory.weights.values():
-        fused.setdefault(target.unit(weight) if weight.quantizable else weight.name, []).append(weight)
-    units = [_unit(target, tuple(weights), request, pins) for weights in fused.values()]
-    parameters = target.inventory.parameters
-    smallest = sum(min(unit.nbytes(target, scheme) for scheme in unit.schemes) for unit in units)
-    budget = request.budget(parameters)
-    if budget is not None and budget < smallest:
-        raise BitwrightError(
-            f"A budget of {format_size(budget)} ({8 * budget / parameters:.3f} bpw) cannot be met. The smallest "
-            f"{target.name} file of this model{' with these pins' if pins else ''} has {smallest:,} bytes "
-            f"({format_size(smallest)}): ask for --bpw {math.ceil(8000 * smallest / parameters) / 1000} or more."
-        )
-    return units
-
-
-def _unit(
-    target: Format, weights: tuple[Weight, ...], request: SizeRequest, pins: dict[str, tuple[str, int, int | None]]
-) -> Unit:
-    first = weights[0]
-    if not first.quantizable:
-        return Unit(weights, (FLOAT,), _PROTECTED.get(first.role, "not a weight matrix: kept exact"))
-    legal = [scheme for scheme in target.schemes(first) if all(scheme in target.schemes(w) for w in weights[1:])]
-    asked = {pins[weight.name][1:]: pins[weight.name][0] for weight in weights if weight.name in pins}
-    if len(asked) > 1:
-        raise BitwrightError(
-            f"--set gives different schemes to {' and '.join(w.name for w in weights)}, which {target.name} runtimes "
-            "fuse. Give them one scheme."
-        )
-    if not legal:
-        blocked = next((weight for weight in weights if not target.schemes(weight)), first)
-        return Unit(weights, (FLOAT,), f"kept in float: {target.why_float(blocked)}")
-    if asked:
-        (bits, group), pin = asked.popitem()
-        reason = f"pinned by --set {pin}"
-    elif request.bits is not None:
-        bits, group, reason = request.bits, request.group_size, f"--bits {request.bits}"
-    else:
-        return Unit(weights, (*legal, FLOAT))
-    if bits == FLOAT.bits:
-        return Unit(weights, (FLOAT,), reason)
-    group = group or request.group_size or target.default_group
-    scheme = min((s for s in legal if s.bits == bits), key=lambda s: (s.group > group, abs(s.group - group)))
-    if scheme.group != group:
-        reason += f", with group {scheme.group} because {group} does not divide its width of {first.shape[-1]}"
-    return Unit(weights, (scheme,), reason)
-
-
-def _pins(target: Format, pins: Sequence[str]) -> dict[str, tuple[str, int, int | None]]:
-    """Per weight, the last pin that matches it, with that pin's bits and group."""
-    result: dict[str, tuple[str, int, int | None]] = {}
-    for pin in pins:
-        pattern, equals, scheme = pin.rpartition("=")
-        if not equals or not pattern.strip():
-            raise BitwrightError(f"--set {pin} is not GLOB=BITS[/GROUP]. Write it like --set '*.down_proj=6/32'.")
-        bits, group = parse_scheme(scheme)
-        matched = [weight for weight in target.inventory.weights.values() if _matches(weight, pattern.strip())]
-        if not matched:
-            example = next(weight for weight in reversed(target.inventory.weights.values()) if weight.quantizable)
-            raise BitwrightError(f"--set {pin} matches no tensor. Names look like {example.name}; * matches any part.")
-        if bits != FLOAT.bits:
-            _check_scheme(target, bits, group, f"--set {pin}")
-            if not any(target.schemes(weight) for weight in matched):
-                raise BitwrightError(
-                    f"--set {pin} matches only tensors that stay in float, such as {matched[0].name}. Remove it."
-                )
-        result |= dict.fromkeys((weight.name for weight in matched), (pin, bits, group))
-    return result
-
-
-def _matches(weight: Weight, pattern: str) -> bool:
-    names = (weight.name, *weight.sources)
-    return any(fnmatchcase(name, pattern) or fnmatchcase(name.removesuffix(".weight"), pattern) for name in names)
-
-
-def _check_scheme(target: Format, bits: int, group: int | None, option: str) -> None:
-    if bits not in target.bit_widths or group not in (None, *target.group_sizes):
-        raise BitwrightError(
-            f"{option}{f' (group {group})' if group is not None else ''} is not possible in {target.name}. "
-            f"Choose from {', '.join(map(str, target.bit_widths))} bits "
-            f"and groups of {', '.join(map(str, target.group_sizes))}."
-        )
+            return int(Fraction(str(self.bpw)) * inventory.parameters / 8)
+        memory = self.memory(inventory)
+        return memory[0].fit_bytes - memory[0].cache_bytes if memory else as_bytes(self.size)

@@ -18,12 +18,24 @@ CONCURRENT_READS = 16
 MAX_SHARDS = 10_000
 MAX_TENSORS = 2_000_000
 
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _SIDE_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken")
 _SIDE_PREFIXES = ("licen", "notice", "use_policy", "copying", "merges.txt", "vocab.txt")
 # These describe the source's weights or their training, and would be wrong beside other weights.
-_STALE_PARTS = (".index.json", "quant", "bitwright_", "trainer_state", "_results.json", "jang_config", "hadamard")
+_STALE_PARTS = (
+    ".index.json",
+    "quant",
+    "bitwright_",
+    "trainer_state",
+    "_results.json",
+    "jang_config",
+    "hadamard",
+    "_manifest.json",
+    "conversion_summary",
+    "hf_config.json",
+    "hessian_",
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +69,7 @@ class Checkpoint:
 
     @property
     def has_tokenizer(self) -> bool:
-        return any(self.store.exists(file) for file in _TOKENIZERS)
+        return any(self.store.exists(file) for file in TOKENIZERS)
 
     def require_complete(self) -> "Checkpoint":
         remedy = "The download is unfinished: fetch the model again."
@@ -92,7 +104,7 @@ class Checkpoint:
 
     def on_disk(self, *, weights: bool = True) -> "Checkpoint":
         """The same checkpoint in a local folder, downloading what is not there yet."""
-        files = [CONFIG, INDEX, *self.side_files(), *(self.shards if weights else ())]
+        files = [CONFIG, INDEX, *self.receipts, *self.side_files(), *(self.shards if weights else ())]
         return replace(self, store=self.store.on_disk(files))
 
 

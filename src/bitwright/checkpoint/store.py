@@ -5,7 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bitwright.errors import BitwrightError
 
@@ -84,6 +84,9 @@ class LocalStore(Store):
             name, revision = "/".join(resolved.parents[1].name.split("--")[1:]), resolved.name
         super().__init__(name or resolved.name, revision)
         self.folder = folder
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalStore, (self.folder.absolute(), self.name, self.revision)
 
     def listing(self) -> list[str]:
         return sorted(path.name for path in self.folder.iterdir() if path.is_file())

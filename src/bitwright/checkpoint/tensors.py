@@ -16,6 +16,9 @@ TORCH_DTYPES = {
     "F16": torch.float16,
     "F32": torch.float32,
     "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "BOOL": torch.bool,
     "U8": torch.uint8,
     "I8": torch.int8,
@@ -50,21 +53,24 @@ class StoredTensors:
 
     def load(self, name: str, part: slice = slice(None)) -> Tensor:
         info = self.tensors[name]
-        if info.dtype not in TORCH_DTYPES:
-            raise BitwrightError(f"{name} is stored as {info.dtype}, which cannot be read. Use a float checkpoint.")
-        shape, skipped = info.shape, 0
-        if shape and shape[0]:
-            first, last, _ = part.indices(shape[0])
-            shape, skipped = (last - first, *shape[1:]), first * (info.nbytes // shape[0])
-        tensor = torch.empty(shape, dtype=TORCH_DTYPES[info.dtype])
-        path = Path(self.checkpoint.store.locate(info.file))
-        with path.open("rb") as handle:
-            handle.seek(info.start + skipped)
-            if handle.readinto(raw_bytes(tensor)) != tensor.nbytes:
-                raise BitwrightError(f"{path} ends within {name}. Fetch the model again.")
-        return tensor
+        return read_tensor(Path(self.checkpoint.store.locate(info.file)), name, info, part)
+
+
+def read_tensor(path: Path, name: str, info: TensorInfo, part: slice) -> Tensor:
+    if info.dtype not in TORCH_DTYPES:
+        raise BitwrightError(f"{name} is stored as {info.dtype}, which cannot be read. Use a float checkpoint.")
+    shape, skipped = info.shape, 0
+    if shape and shape[0]:
+        first, last, _ = part.indices(shape[0])
+        shape, skipped = (last - first, *shape[1:]), first * (info.nbytes // shape[0])
+    tensor = torch.empty(shape, dtype=TORCH_DTYPES[info.dtype])
+    with path.open("rb") as handle:
+        handle.seek(info.start + skipped)
+        if handle.readinto(raw_bytes(tensor)) != tensor.nbytes:
+            raise BitwrightError(f"{path} ends within {name}. Fetch it again.")
+    return tensor
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     """A contiguous CPU tensor's own memory."""
-    return tensor.reshape(-1).view(torch.uint8).numpy().data
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data

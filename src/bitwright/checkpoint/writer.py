@@ -1,6 +1,7 @@
 """Safetensors shards, written a tensor at a time."""
 
 import shutil
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,7 +12,7 @@ from bitwright.checkpoint.layout import INDEX, SINGLE
 from bitwright.checkpoint.tensors import DTYPE_NAMES, raw_bytes
 from bitwright.textfiles import write_json
 
-SHARD_BYTES = 5_000_000_000
+SHARD_BYTES = 4_000_000_000  # a shard ends with the module that takes it past this
 
 
 class ShardWriter:
@@ -23,19 +24,22 @@ class ShardWriter:
         self._pending: dict[str, TensorInfo] = {}
         self._pending_bytes = 0
 
-    def add(self, tensors: dict[str, Tensor]) -> int:
-        """Write tensors that must share a shard, and return their bytes."""
-        nbytes = sum(tensor.nbytes for tensor in tensors.values())
-        if self._pending and self._pending_bytes + nbytes > self._shard_bytes:
-            self._close_shard()
-        for name, tensor in tensors.items():
-            info = self._pending[name] = TensorInfo(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
-            with self._spool(DTYPE_BITS[info.dtype]).open("ab") as spool:
-                spool.write(raw_bytes(tensor.cpu().contiguous()))
-        self._pending_bytes += nbytes
-        return nbytes
+    def add(self, tensors: Mapping[str, Iterable[Tensor]]) -> None:
+        """Write one weight's tensors, each given as pieces of its first axis. A module's tensors share a shard."""
+        module = None
+        for name, pieces in tensors.items():
+            if name.rpartition(".")[0] != module and self._pending_bytes >= self._shard_bytes:
+                self._close_shard()
+            module = name.rpartition(".")[0]
+            for piece in pieces:
+                before = self._pending.get(name)
+                shape = (before.shape[0] + len(piece), *piece.shape[1:]) if before else tuple(piece.shape)
+                self._pending[name] = TensorInfo(DTYPE_NAMES[piece.dtype], shape)
+                self._pending_bytes += piece.nbytes
+                with self._spool(8 * piece.element_size()).open("ab") as spool:
+                    spool.write(raw_bytes(piece.cpu().contiguous()))
 
-    def finish(self, index_metadata: dict[str, str] | None = None) -> None:
+    def finish(self) -> None:
         self._close_shard()
         count = len(self._shards)
         weight_map: dict[str, str] = {}
@@ -44,7 +48,7 @@ class ShardWriter:
             (self._folder / f"shard-{number}").rename(self._folder / file)
             weight_map |= dict.fromkeys(tensors, file)
         total = sum(info.nbytes for tensors in self._shards for info in tensors.values())
-        metadata = {"total_size": total, **(index_metadata or {})}
+        metadata = {"total_size": total}
         write_json(self._folder / INDEX, {"metadata": metadata, "weight_map": dict(sorted(weight_map.items()))})
 
     def _spool(self, bits: int) -> Path:

@@ -1,5 +1,6 @@
 """The commands. Anything slow to import is imported inside them, so that help comes at once."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ app = typer.Typer(
 
 
 def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice is about serving, which this is not
     app(prog_name="bitwright")
 
 
@@ -41,6 +43,11 @@ def _running() -> Iterator["bitwright.Reporter"]:
     except KeyboardInterrupt as error:
         say("Interrupted. The same command continues from the saved work.")
         raise typer.Exit(130) from error
+
+
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A command's parameters have the names of its function's, whose defaults hold for the rest."""
+    return {name: value for name, value in arguments.items() if name != "json" and value is not None}
 
 
 def _print_json(value: Any) -> None:
@@ -67,42 +74,38 @@ def _root(
 @app.command()
 def quantize(
     model: options.Model,
-    output: Annotated[str, Option("--output", "-o", metavar="FOLDER", help="A new folder for the result.")],
+    output: options.Output,
     to: options.To = None,
     bpw: options.Bpw = None,
     size: options.Size = None,
     bits: options.Bits = None,
     group_size: options.GroupSize = None,
+    fit: options.Fit = None,
+    context: options.Context = None,
     plan: options.PlanFile = None,
     pins: options.Pins = None,
+    towers: options.Towers = None,
+    policy: options.Policy = None,
+    low_bits: options.LowBits = False,
+    hadamard: options.Hadamard = None,
+    centre_biases: options.CentreBiases = False,
+    drop_mtp: options.DropMtp = False,
     effort: options.Effort = None,
     calibration: options.Calibration = None,
     tokens: options.Tokens = None,
     seed: options.Seed = None,
     work_dir: options.WorkDir = None,
+    max_memory: options.MaxMemory = None,
+    device: options.Device = None,
+    ray: options.Ray = None,
     json: options.Json = False,
 ) -> None:
     """Measure a model, quantize it to a size, and compare the result with it."""
+    given = _given(locals())
     from bitwright.report.quantized import show_quantized, summarize
 
     with _running() as reporter:
-        result = bitwright.quantize(
-            model,
-            output,
-            to=to,
-            bpw=bpw,
-            size=size,
-            bits=bits,
-            group_size=group_size,
-            plan=plan,
-            pins=pins or (),
-            effort=effort,
-            calibration=calibration,
-            tokens=tokens,
-            seed=seed,
-            work_dir=work_dir,
-            reporter=reporter,
-        )
+        result = bitwright.quantize(**given, reporter=reporter)
     _print_json(summarize(result)) if json else show_quantized(result)
 
 
@@ -110,39 +113,37 @@ def quantize(
 def plan(
     model: options.Model,
     output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="A new file for the plan.")] = None,
+    as_: Annotated[str | None, Option("--as", metavar="TOOL", help="Write another tool's plan: axquant.")] = None,
     to: options.To = None,
     bpw: options.Bpw = None,
     size: options.Size = None,
     bits: options.Bits = None,
     group_size: options.GroupSize = None,
+    fit: options.Fit = None,
+    context: options.Context = None,
     pins: options.Pins = None,
+    towers: options.Towers = None,
+    policy: options.Policy = None,
+    low_bits: options.LowBits = False,
+    hadamard: options.Hadamard = None,
+    centre_biases: options.CentreBiases = False,
+    drop_mtp: options.DropMtp = False,
     effort: options.Effort = None,
     calibration: options.Calibration = None,
     tokens: options.Tokens = None,
     seed: options.Seed = None,
     work_dir: options.WorkDir = None,
+    max_memory: options.MaxMemory = None,
+    device: options.Device = None,
+    ray: options.Ray = None,
     json: options.Json = False,
 ) -> None:
     """Decide each tensor's bits, as a file to read, edit and give to quantize --plan."""
+    given = _given(locals())
     from bitwright.report.plan import show_plan
 
     with _running() as reporter:
-        result = bitwright.plan(
-            model,
-            output,
-            to=to or "mlx",
-            bpw=bpw,
-            size=size,
-            bits=bits,
-            group_size=group_size,
-            pins=pins or (),
-            effort=effort or "standard",
-            calibration=calibration,
-            tokens=tokens,
-            seed=seed or 0,
-            work_dir=work_dir,
-            reporter=reporter,
-        )
+        result = bitwright.plan(**given, reporter=reporter)
     _print_json(result) if json else show_plan(result)
 
 
@@ -153,14 +154,20 @@ def compare(
     text: Annotated[str | None, Option(metavar="FILE", help="Text to score on.", show_default="built in")] = None,
     windows: Annotated[int | None, Option(help="How many windows of the text.", show_default="up to 16")] = None,
     length: Annotated[int | None, Option(help="Tokens per window.", show_default="256")] = None,
+    min_quality_retention: Annotated[float | None, Option(help="Fail if source ppl / artifact ppl is less.")] = None,
+    max_size_ratio: Annotated[float | None, Option(help="Fail if size / uniform 4-bit size is more.")] = None,
+    max_memory: options.MaxMemory = None,
+    device: options.Device = None,
     json: options.Json = False,
 ) -> None:
     """Measure how far quantized models are from their source."""
+    given = _given(locals())
     from bitwright.report.comparison import show_comparison
 
     with _running() as reporter:
-        result = bitwright.compare(source, artifacts, text=text, windows=windows, length=length, reporter=reporter)
+        result = bitwright.compare(**given, reporter=reporter)
     _print_json(result) if json else show_comparison(result)
+    raise typer.Exit(0 if result.passed else 1)
 
 
 @app.command()
@@ -192,3 +199,47 @@ def inspect(
         result = bitwright.inspect(path)
     _print_json(result) if json else show_inspection(result)
     raise typer.Exit(0 if result.consistent else 1)
+
+
+@app.command()
+def convert(
+    artifact: Annotated[str, Argument(metavar="ARTIFACT", help="A quantized model.")],
+    to: Annotated[str, Option(metavar="FORMAT", help=f"{options.FORMATS}, or float.")],
+    output: options.Output,
+    pins: options.Pins = None,
+    low_bits: options.LowBits = False,
+    max_memory: options.MaxMemory = None,
+    json: options.Json = False,
+) -> None:
+    """Repack a quantized model in another format without rounding it again, or decode it to float."""
+    given = _given(locals())
+    from bitwright.report.quantized import show_quantized, summarize
+    from bitwright.report.terminal import show
+
+    with _running() as reporter:
+        result = bitwright.convert(**given, reporter=reporter)
+    if result.quantized:
+        _print_json(summarize(result.quantized)) if json else show_quantized(result.quantized)
+    else:
+        summary = {"output": str(result.output), "format": result.format, "bytes": result.bytes}
+        _print_json(summary) if json else show(f"Wrote {result.output}, in float32.")
+
+
+@app.command()
+def generate(
+    artifact: Annotated[str, Argument(metavar="ARTIFACT", help="A model in any readable format.")],
+    prompt: Annotated[str, Option(metavar="TEXT", help="What to ask.")],
+    max_tokens: Annotated[int, Option(help="The longest answer.")] = 128,
+    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.0,
+    raw: Annotated[bool, Option("--raw", help="Continue the prompt, without the chat template.")] = False,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    json: options.Json = False,
+) -> None:
+    """Ask a model in any readable format a question, without its runtime."""
+    given = _given(locals())
+    from bitwright.report.terminal import show, show_piece
+
+    with _running() as reporter:
+        result = bitwright.generate(**given, on_text=None if json else show_piece, reporter=reporter)
+    _print_json(result) if json else show()

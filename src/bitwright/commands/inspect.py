@@ -8,7 +8,7 @@ from bitwright.allocate.plan import Plan, parse_record
 from bitwright.checkpoint.layout import read_checkpoint_in
 from bitwright.checkpoint.locate import Location, is_url, open_store
 from bitwright.errors import BitwrightError
-from bitwright.formats.axquant.schema import AxPlan
+from bitwright.formats.axquant.schema import AxPlan, is_axquant
 from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST, Rows
 from bitwright.formats.declaration import declaration_in, mapping
 from bitwright.formats.jang.config import JANG_CONFIG, JangConfig
@@ -58,7 +58,7 @@ def _inspect_document(value: Any, name: str) -> Inspection:
     fields = mapping(value)
     block = mapping(fields.get("quantization_config")) or fields
     try:
-        if str(fields.get("schema_version")).startswith("axquant.plan."):
+        if is_axquant(fields):
             return inspect_axquant(validate(AxPlan, value, name))
         if fields.get("format") == "jang":
             return inspect_jang(validate(JangConfig, value, name), name)

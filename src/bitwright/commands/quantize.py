@@ -1,48 +1,30 @@
 """`bitwright quantize`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
-from bitwright.allocate.plan import PLAN_FILE, CalibrationRecord, Effort, Plan, load_plan
-from bitwright.allocate.request import SizeRequest, lay_out
-from bitwright.checkpoint.layout import read_checkpoint
+from bitwright.allocate.axquant import from_axquant
+from bitwright.allocate.plan import Effort, Plan, parse_record
+from bitwright.allocate.request import SizeRequest
 from bitwright.checkpoint.locate import Location
 from bitwright.checkpoint.staging import check_new, staged_folder
-from bitwright.checkpoint.writer import SHARD_BYTES
 from bitwright.errors import BitwrightError
-from bitwright.evaluate.contest import Entrant, run_contest
-from bitwright.evaluate.results import Comparison
-from bitwright.evaluate.text import BUILT_IN, built_in_text, spread_windows
+from bitwright.formats.axquant.schema import AxPlan, is_axquant
+from bitwright.formats.options import Options
 from bitwright.formats.registry import format_named
-from bitwright.measure.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS
-from bitwright.pipeline.carry_out import copy_side_files, write_model
-from bitwright.pipeline.job import Job, adopt_plan, software
-from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest, account
+from bitwright.inspecting.axquant import inspect_axquant
+from bitwright.pipeline.job import open_job
+from bitwright.pipeline.output import Quantized, write_output
+from bitwright.pipeline.planning import adopt_plan, give_notices, make_plan, new_plan, units_for
+from bitwright.pipeline.resources import Resources
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.work import beside, is_work_folder, work_folder
 from bitwright.progress import Reporter
-from bitwright.runner.matmul import fast_matmul
-from bitwright.runner.memory import retained_heap
-from bitwright.textfiles import write_json
+from bitwright.textfiles import parse_json_object, read_bytes, validate
 
 
-@dataclass(frozen=True)
-class Quantized:
-    """A finished output folder, with the plan and the manifest that it holds."""
-
-    output: Path
-    plan: Plan
-    manifest: Manifest
-
-    @property
-    def comparison(self) -> Comparison | None:
-        return self.manifest.comparison
-
-
-@fast_matmul()
-@retained_heap()
 def quantize(
     model: Location,
     output: Location,
@@ -50,25 +32,36 @@ def quantize(
     to: str | None = None,
     bpw: float | None = None,
     size: int | str | None = None,
-    bits: int | None = None,
+    bits: int | str | None = None,
     group_size: int | None = None,
-    plan: Plan | Location | None = None,
+    fit: int | str | None = None,
+    context: int | None = None,
+    plan: Plan | AxPlan | Location | None = None,
     pins: Sequence[str] = (),
+    towers: int | str | None = None,
+    policy: str | None = None,
+    low_bits: bool = False,
+    hadamard: int | None = None,
+    centre_biases: bool = False,
+    drop_mtp: bool = False,
     effort: Effort | None = None,
     calibration: Location | None = None,
     tokens: int | None = None,
     seed: int | None = None,
     work_dir: Location | None = None,
+    max_memory: int | str | None = None,
+    device: str | None = None,
+    ray: str | None = None,
     reporter: Reporter | None = None,
 ) -> Quantized:
     """Quantize a model into the new folder `output`, and compare the result with its source.
 
+    Each argument is the option of the same name in docs/commands.md; `pins` is `--set`.
+
     Args:
         model: A folder, or a Hub id with an optional `@revision`.
         to: The format. By default the plan's, or `mlx`.
-        bpw, size, bits, plan: The size, in exactly one way. `size` is bytes, or text such as `"700MB"`.
-        group_size: Goes with `bits`.
-        pins: Schemes fixed by hand, each `GLOB=BITS[/GROUP]`.
+        bpw, size, bits, fit, plan: The size, in exactly one way. `size` and `fit` are bytes, or text like `"700MB"`.
         effort, calibration, tokens, seed: By default the plan's; without one, standard effort on text that the
             model writes itself, with seed 0.
         work_dir: Where measurements are kept for later runs. By default they go beside `output`, and are removed
@@ -77,84 +70,67 @@ def quantize(
     Raises:
         BitwrightError: For unusable input, before the long work starts.
     """
-    reporter = reporter or Reporter()
-    path = Path(output).expanduser()
-    if plan is not None and (pins or any(value is not None for value in (bpw, size, bits, group_size))):
-        raise BitwrightError("--plan already fixes every scheme. Drop --bpw, --size, --bits and --set, or edit it.")
-    request = SizeRequest(bpw, size, bits, group_size, pins) if plan is None else None
-    stored = plan if plan is None or isinstance(plan, Plan) else load_plan(Path(plan).expanduser())
+    reporter, path = reporter or Reporter(), Path(output).expanduser()
+    sizing = bpw, size, bits, group_size, fit, context, pins, towers, policy
+    if plan is not None and any(value not in (None, (), []) for value in sizing):
+        raise BitwrightError("--plan already fixes every scheme. Drop the other size options and --set, or edit it.")
+    request = SizeRequest(*sizing) if plan is None else None
+    given = plan if plan is None or isinstance(plan, Plan | AxPlan) else _read_plan(Path(plan).expanduser())
+    stored = given if isinstance(given, Plan) else None
+    options = Options(low_bits=low_bits, hadamard=hadamard, centre_biases=centre_biases, drop_mtp=drop_mtp)
+    if stored:
+        options = stored.options.model_copy(update=options.model_dump(exclude_defaults=True))
     settings = Settings.resolve(stored, effort, calibration, tokens, seed)
-    target_type = format_named(to or (stored.format if stored else "mlx"))
+    kind = format_named(to or (stored.format if stored else "mlx"), options)
     check_new(path, folder=True)
     work = _work_path(path, plan, work_dir)
 
-    source = Source(model, reporter)
-    target = target_type(source.inventory)
-    units = lay_out(target, request) if request else []
-    budget = request.budget(source.inventory.parameters) if request else None
-    stored = adopt_plan(stored, target, reporter) if stored else None
-    largest = stored.bytes if stored else sum(max(u.nbytes(target, s) for s in u.schemes) for u in units)
-    nbytes = min(largest, budget or largest)
+    source = Source(model, reporter, Resources.of(device, max_memory), kind.why_no_mtp(options)).require_original()
+    target = kind(source.inventory, options)
+    if request and target.packs_ternary:
+        source.fetch()
+    units = units_for(source, target, request) if request else []
+    stored = adopt_plan(stored, target, reporter).model_copy(update={"options": options}) if stored else None
+    imported = from_axquant(given, target) if isinstance(given, AxPlan) else []
+    largest = sum(max(unit.nbytes(target, scheme) for scheme in unit.schemes) for unit in units)
+    nbytes = (
+        min(largest, request.budget(source.inventory) or largest)
+        if request
+        else sum(t.bytes for t in (stored.tensors if stored else imported))
+    )
+    if units and all(unit.lossless for unit in units if unit.weights[0].quantizable):
+        settings = replace(settings, effort="quick")  # there is nothing that calibration could improve
+    elif not settings.calibrated and (calibration or tokens):
+        reporter.notice("--effort quick uses no calibration, so --calibration and --tokens have no effect.")
 
-    keep = work_dir is not None or work != beside(path)
-    with work_folder(work, named=work_dir is not None, keep=keep), staged_folder(path) as folder:
-        job = Job(source, target, settings, work, reporter)
-        job.check({path: nbytes + min(nbytes, SHARD_BYTES)})  # a shard is spooled before it gets its header
+    with (
+        work_folder(work, named=work_dir is not None, keep=work_dir is not None or work != beside(path)),
+        staged_folder(path) as folder,
+        open_job(source, target, settings, work, ray, reporter) as job,
+    ):
+        give_notices(source, target, reporter)
+        job.check(path, nbytes)
         if stored:
             source.check_same(stored.source)
-        return _write(job, stored or job.make_plan(units, budget), folder, path)
+        chosen = make_plan(job, units, request) if request else stored or new_plan(job, imported, "imported")
+        return write_output(job, chosen, folder, path)
 
 
-def _work_path(output: Path, plan: Plan | Location | None, work_dir: Location | None) -> Path:
+def _read_plan(path: Path) -> Plan | AxPlan:
+    stored = parse_json_object(read_bytes(path), str(path))
+    if not is_axquant(stored):
+        return parse_record(Plan, stored, str(path))
+    plan = validate(AxPlan, stored, str(path))
+    if problems := inspect_axquant(plan).problems:
+        raise BitwrightError(f"{path} breaks AXQuant's rules. {problems[0]} See `bitwright inspect` for the rest.")
+    return plan
+
+
+def _work_path(output: Path, plan: Plan | AxPlan | Location | None, work_dir: Location | None) -> Path:
     if work_dir is None:
-        planned = None if plan is None or isinstance(plan, Plan) else beside(Path(plan).expanduser())
+        planned = None if plan is None or isinstance(plan, Plan | AxPlan) else beside(Path(plan).expanduser())
         return planned if planned and is_work_folder(planned) else beside(output)
     work = Path(work_dir).expanduser()
     if work.resolve().is_relative_to(output.resolve()):
         raise BitwrightError(f"The work folder cannot be inside {output}, which appears only when complete. Move it.")
     return work
-
-
-def _write(job: Job, plan: Plan, folder: Path, output: Path) -> Quantized:
-    written = write_model(job, plan, folder)
-    side_files = copy_side_files(job.source.local, folder)
-    nbytes = sum(weight.nbytes for weight in written.values())
-    plan = plan.model_copy(update={"calibration": _publishable(plan.calibration)})
-    manifest = Manifest(
-        format=job.target.name,
-        source=job.source.record,
-        effort=job.settings.effort,
-        calibration=_publishable(job.calibration.record if job.calibration else None),
-        seed=job.settings.seed,
-        software=software(),
-        bytes=nbytes,
-        bpw=8 * nbytes / job.source.inventory.parameters,
-        comparison=_closing_comparison(job, folder, output.absolute().name),
-        side_files=side_files,
-        tensors=account(job.source, plan, written),
-    )
-    write_json(folder / PLAN_FILE, plan)
-    write_json(folder / MANIFEST_FILE, manifest)
-    return Quantized(output, plan, manifest)
-
-
-def _publishable(record: CalibrationRecord | None) -> CalibrationRecord | None:
-    """Outputs get uploaded, so they name a calibration file without its folder."""
-    if record and record.kind == "file" and record.name:
-        return record.model_copy(update={"name": Path(record.name).name})
-    return record
-
-
-def _closing_comparison(job: Job, folder: Path, name: str) -> Comparison | None:
-    """A failure here costs the figures, never the finished weights."""
-    source = job.source
-    windows, text = job.calibration.windows.held_out if job.calibration else None, "held-out calibration text"
-    try:
-        if windows is None:
-            ids, text = source.tokenizer.encode(built_in_text()), BUILT_IN
-            windows = spread_windows(ids, None, source.inventory.longest(HELD_OUT_LENGTH), text, HELD_OUT_WINDOWS)
-        original = Entrant(source.name, source.checkpoint.nbytes, source.model)
-        return run_contest(original, [Entrant.of(read_checkpoint(folder), name)], windows, text, job.reporter)
-    except BitwrightError as error:
-        job.reporter.notice(f"The output was not compared with its source. {error}")
-        return None

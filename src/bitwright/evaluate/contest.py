@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from bitwright.checkpoint.layout import Checkpoint
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.divergence import score, trace, work_units
 from bitwright.evaluate.results import Comparison
-from bitwright.formats.registry import open_tensors
+from bitwright.families.roles import TOWERS, Role
+from bitwright.formats.artifact import Artifact
 from bitwright.progress import Reporter
 from bitwright.runner.model import BlockModel
 from bitwright.runner.weights import Weights
@@ -23,8 +24,8 @@ class Entrant:
     model: BlockModel
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, name: str) -> "Entrant":
-        return cls(name, checkpoint.nbytes, BlockModel(Weights(open_tensors(checkpoint))))
+    def of(cls, artifact: Artifact, name: str, device: torch.device) -> "Entrant":
+        return cls(name, artifact.checkpoint.nbytes, BlockModel(Weights(artifact.on_disk(), device=device)))
 
 
 def run_contest(
@@ -41,7 +42,11 @@ def run_contest(
 def _check_same_model(source: Entrant, artifact: Entrant) -> None:
     ours, theirs = (
         {"experts per token": (inventory.top_k,)}
-        | {name: weight.shape for name, weight in inventory.weights.items() if name != inventory.family.head}
+        | {
+            name: weight.shape
+            for name, weight in inventory.weights.items()
+            if weight.role not in (Role.HEAD, Role.MTP, *TOWERS)
+        }
         for inventory in (source.model.inventory, artifact.model.inventory)
     )
     if ours != theirs:

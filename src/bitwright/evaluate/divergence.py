@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,27 +10,29 @@ from torch import Tensor
 
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.results import Score
+from bitwright.families.inventory import Inventory
+from bitwright.families.roles import Role
 from bitwright.progress import Advance
+from bitwright.runner.experts import Route
 from bitwright.runner.memory import release_memory
-from bitwright.runner.model import BlockModel, chunks
-from bitwright.runner.routing import Route, watch_routing
+from bitwright.runner.model import BlockModel
 
-_HEAD_TOKENS = 128
+_HEAD_LOGITS = 1 << 23
 _RESAMPLES = 2000
 
 
 @dataclass(frozen=True)
 class Trace:
-    """A pass through the blocks: the last one's output, and each routed layer's decisions."""
+    """A pass through the blocks: the last one's output, and each routed layer's experts and gates [tokens, k]."""
 
     hidden: Tensor
-    routes: dict[int, list[Route]]
+    routes: dict[int, tuple[Tensor, Tensor]]
 
 
 def work_units(source: BlockModel, artifacts: int) -> int:
     """What `trace` of the source and `score` of so many artifacts report in all."""
     layers = source.inventory.layers
-    return layers + artifacts * (layers * (2 if source.inventory.experts else 1) + _head_units(source))
+    return layers + artifacts * (layers * (2 if source.experts else 1) + _head_units(source))
 
 
 def _head_units(model: BlockModel) -> int:
@@ -37,22 +40,22 @@ def _head_units(model: BlockModel) -> int:
 
 
 @torch.no_grad()
-def trace(model: BlockModel, windows: Tensor, advance: Advance, *forced: Trace) -> list[Trace]:
-    """Run the model as it is, and once more under the routing of each of `forced`."""
-    with model.loaded(None):
-        entry = torch.cat([model.enter(windows[part]) for part in chunks(windows)])
-    traces = [Trace(entry, {}), *(Trace(entry.clone(), {}) for _ in forced)]
+def trace(model: BlockModel, windows: Tensor, advance: Advance, leader: Trace | None = None) -> list[Trace]:
+    """Run the model as it is and, given a `leader`, once more under that one's routing."""
+    runs, tokens = 2 if leader else 1, windows.numel()
+    stream = model.start(windows.repeat(runs, 1))
+    routes = {}
+
+    def steer(layer: int, route: Route) -> None:
+        routes[layer] = route.chosen[:tokens].clone(), route.gates[:tokens].clone()
+        if leader:
+            route.chosen[tokens:], route.gates[tokens:] = leader.routes[layer]
+
     for layer in range(model.inventory.layers):
-        with model.loaded(layer):
-            for run, leader in zip(traces, (None, *forced), strict=True):
-                with watch_routing(model, layer, leader.routes.get(layer) if leader else None) as routes:
-                    for part in chunks(windows):
-                        run.hidden[part] = model.run_block(layer, run.hidden[part])
-                if routes:
-                    run.routes[layer] = routes
-                advance(1)
+        model.advance(layer, stream, partial(steer, layer))
         release_memory()
-    return traces
+        advance(runs)
+    return [Trace(hidden, routes) for hidden in stream.hidden.chunk(runs)]
 
 
 @torch.no_grad()
@@ -65,11 +68,11 @@ def score(
     nbytes: int,
     advance: Advance,
 ) -> Score:
-    free, *forced = trace(artifact, windows, advance, *([reference] if reference.routes else []))
-    following = windows.roll(-1, 1).reshape(-1, 1)
+    free, *forced = trace(artifact, windows, advance, reference if reference.routes else None)
+    following = windows.roll(-1, 1).reshape(-1, 1).to(source.device)
     figures = torch.zeros(5, windows.numel(), dtype=torch.float64)
-    with source.loaded(None), artifact.loaded(None):
-        for part in _parts(windows.numel()):
+    with source.loaded("exit"), artifact.loaded("exit"):
+        for part in _parts(windows.numel(), _HEAD_LOGITS // source.inventory.vocabulary):
             p = _log_probabilities(source, reference, part)
             q, *others = (_log_probabilities(artifact, run, part) for run in (free, *forced))
             figures[0, part] = _kl(p, q)
@@ -80,11 +83,11 @@ def score(
     if not figures.isfinite().all():
         raise BitwrightError(f"{name} or its source gives NaN or infinite logits. Check their weights for damage.")
     kl, top1, surprise, source_surprise, forced_kl = figures.view(5, *windows.shape).numpy()
-    routing = {layer: _agreement(routes, free.routes[layer]) for layer, routes in reference.routes.items()}
+    routing = {layer: _agreement(chosen, free.routes[layer][0]) for layer, (chosen, _) in reference.routes.items()}
     return Score(
         artifact=name,
         bytes=nbytes,
-        bpw=8 * nbytes / source.inventory.parameters,
+        bpw=8 * nbytes / _parameters(source.inventory, artifact.inventory),
         kl=kl.mean(),
         kl_interval=_interval(kl.mean(1)),
         kl_median=np.median(kl),
@@ -92,14 +95,24 @@ def score(
         top1=top1.mean(),
         ppl=np.exp(surprise[:, :-1].mean()),
         ppl_source=np.exp(source_surprise[:, :-1].mean()),
+        quality_retention=np.exp((source_surprise - surprise)[:, :-1].mean()),
+        size_ratio=8
+        * nbytes
+        / sum(w.parameters * (4.5 if w.quantizable else 16) for w in source.inventory.weights.values()),
         routing=sum(routing.values()) / len(routing) if routing else None,
         routing_by_layer=routing or None,
         kl_forced_routing=forced_kl.mean() if forced else None,
     )
 
 
-def _parts(tokens: int) -> Iterator[slice]:
-    return (slice(first, first + _HEAD_TOKENS) for first in range(0, tokens, _HEAD_TOKENS))
+def _parameters(source: Inventory, artifact: Inventory) -> int:
+    """The source's parameters, less any tower or multi-token-prediction block that the artifact has dropped."""
+    kept = {weight.role for weight in artifact.weights.values()} | {Role.HEAD}
+    return sum(weight.parameters for weight in source.weights.values() if weight.role in kept)
+
+
+def _parts(tokens: int, step: int) -> Iterator[slice]:
+    return (slice(first, first + step) for first in range(0, tokens, step))
 
 
 def _log_probabilities(model: BlockModel, run: Trace, part: slice) -> Tensor:
@@ -110,10 +123,9 @@ def _kl(p: Tensor, q: Tensor) -> Tensor:
     return (p - q).mul_(p.exp()).sum(-1).clamp_min_(0)
 
 
-def _agreement(first: list[Route], second: list[Route]) -> float:
+def _agreement(a: Tensor, b: Tensor) -> float:
     """The mean share of a token's experts that both chose."""
-    a, b = (torch.cat([route.chosen for route in routes]) for routes in (first, second))
-    return float((a[:, :, None] == b[:, None, :]).any(-1).double().mean())
+    return float((a[:, :, None] == b[:, None, :]).any(-1).cpu().double().mean())
 
 
 def _interval(means: np.typing.NDArray[np.float64]) -> tuple[float, float] | None:

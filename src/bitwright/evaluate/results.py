@@ -20,6 +20,12 @@ class Score(BaseModel):
     routing: float | None = None
     routing_by_layer: dict[int, float] | None = None
     kl_forced_routing: float | None = None
+    #: The source's perplexity over the artifact's. No task was run.
+    quality_retention: float
+    #: Its bytes over those of the model with every matrix at 4 bits and group 64, and the rest at 16.
+    size_ratio: float
+    #: The limits that it was held to and missed.
+    failures: list[str] = []
 
 
 class Comparison(BaseModel):
@@ -28,3 +34,7 @@ class Comparison(BaseModel):
     windows: int
     length: int
     artifacts: list[Score]
+
+    @property
+    def passed(self) -> bool:
+        return not any(score.failures for score in self.artifacts)

@@ -18,11 +18,13 @@ _STORED = re.compile(
 )
 
 
-def stack_experts(parent: str, layer: int, stored: Mapping[str, TensorInfo], count: int, hidden: int) -> list[Weight]:
+def stack_experts(
+    parent: str, layer: int, stored: Mapping[str, TensorInfo], count: int, hidden: int, interleaved: bool
+) -> list[Weight]:
     """Gate, up and down stacks from the expert tensors under `parent`: per expert, stacked, or fused either way."""
     found: dict[str, dict[int | None, str]] = {}
     for name in stored:
-        match = _STORED.fullmatch(name.removeprefix(f"{parent}."))
+        match = _STORED.fullmatch(name.partition(f".{layer}.")[2].partition(".")[2])
         if not match:
             raise BitwrightError(f"{name} is not in a known expert layout. Save the model with Transformers.")
         expert = int(match["expert"]) if match["expert"] else None
@@ -44,9 +46,10 @@ def stack_experts(parent: str, layer: int, stored: Mapping[str, TensorInfo], cou
     def stack(kind: str) -> Weight:
         names = sources.get(kind) or sources["gate_up_proj"]
         shape = (count, hidden, width) if kind == "down_proj" else (count, width, hidden)
-        first_row = width if fused and kind == "up_proj" else 0
+        step = 2 if fused and interleaved and kind != "down_proj" else 1
+        first_row = (1 if interleaved else width) if fused and kind == "up_proj" else 0
         name = f"{parent}.experts.{kind}.weight"
-        return Weight(name, Role.EXPERT, layer, shape, stored[names[0]].dtype, names, transposed, first_row)
+        return Weight(name, Role.EXPERT, layer, shape, stored[names[0]].dtype, names, transposed, first_row, step)
 
     return [stack(kind) for kind in PROJECTIONS]
 

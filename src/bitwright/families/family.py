@@ -19,9 +19,34 @@ class Family:
     renames: dict[str, str] = field(default_factory=dict)
     #: Whether Transformers ties the output head to the embedding when the config is silent.
     tied_by_default: bool = False
-    blocks: str = "model.layers"
-    embedding: str = "model.embed_tokens.weight"
+    #: The module that holds the language model's embedding and blocks.
+    prefix: str = "model"
+    #: How MLX spells the start of a name, where it differs.
+    mlx_prefixes: dict[str, str] = field(default_factory=dict)
+    #: Other starts of names that checkpoints use, each with the usual one.
+    aliases: dict[str, str] = field(default_factory=dict)
+    #: The keyword under which a block receives the second output of the block before it.
+    carried: str | None = None
+    #: Whether fused experts alternate the rows of gate and up, and are held transposed.
+    interleaved: bool = False
+    #: Whether the block norms store γ − 1.
+    zero_centred_norms: bool = False
+    #: Whether all this is only assumed, for an unfamiliar type.
+    generic: bool = False
     head: str = "lm_head.weight"
+
+    @property
+    def blocks(self) -> str:
+        return f"{self.prefix}.layers"
+
+    @property
+    def embedding(self) -> str:
+        return f"{self.prefix}.embed_tokens.weight"
+
+    @property
+    def sees(self) -> bool:
+        """Whether the language model is one part of a vision-language model."""
+        return self.prefix != "model"
 
     def memory_name(self, name: str) -> str:
         for on_disk, in_memory in self.renames.items():
@@ -29,10 +54,20 @@ class Family:
         return name
 
     def disk_name(self, name: str) -> str:
-        name = self.memory_name(name)
+        """The usual name of a tensor, however it was spelled."""
+        name = self.memory_name(
+            _respelled(name, {mlx: usual for usual, mlx in self.mlx_prefixes.items()} | self.aliases)
+        )
         for on_disk, in_memory in self.renames.items():
             name = name.replace(in_memory, on_disk)
         return name
+
+    def mlx_name(self, name: str) -> str:
+        return _respelled(name, self.mlx_prefixes)
+
+
+def _respelled(name: str, starts: dict[str, str]) -> str:
+    return next((new + name.removeprefix(old) for old, new in starts.items() if name.startswith(old)), name)
 
 
 def setting(config: dict[str, Any], *keys: str) -> Any:
@@ -57,3 +92,4 @@ def required_count(config: dict[str, Any], *keys: str) -> int:
 
 EXPERT_COUNT = ("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
 TOP_K = ("num_experts_per_tok", "experts_per_token", "moe_topk", "moe_k", "top_k_experts")
+MTP_COUNT = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")

@@ -13,6 +13,7 @@ class Role(StrEnum):
     SHARED_EXPERT = "shared_expert"
     ROUTER = "router"
     SELECTION_BIAS = "selection_bias"
+    INDEXER = "indexer"
     NORM = "norm"
     CONVOLUTION = "convolution"
     STATE = "state"
@@ -22,8 +23,9 @@ class Role(StrEnum):
     OTHER = "other"
 
 
-#: Roles whose matrices may be rounded. Everything else keeps its source values.
+#: Roles whose matrices are measured and rounded. Everything else keeps its source values unless the user insists.
 QUANTIZABLE = frozenset({Role.EMBEDDING, Role.HEAD, Role.ATTENTION, Role.MLP, Role.EXPERT, Role.SHARED_EXPERT})
+TOWERS = frozenset({Role.VISION, Role.AUDIO})
 
 _ROUTERS = r"(?:mlp|block_sparse_moe|feed_forward|moe|mixer|ffn)\.(?:gate|router)(?:\.layer|\.wg|\.proj|\.linear)?"
 
@@ -34,6 +36,7 @@ _PATTERNS = (
     (Role.SELECTION_BIAS, rf"e_score_correction_bias|e_score_correction|expert_bias|router_bias|{_ROUTERS}\.bias"),
     (Role.ROUTER, rf"{_ROUTERS}|shared_expert_gate"),
     (Role.NORM, r"\w{0,40}norm\w{0,10}|ln_\w+"),
+    (Role.INDEXER, r"indexer"),
     (Role.EXPERT, r"experts|switch_mlp|block_sparse_moe\.(?:input|output)_linear"),
     (Role.SHARED_EXPERT, r"shared_experts?|shared_mlp"),
     (Role.CONVOLUTION, r"conv1d|conv\.conv"),
@@ -69,4 +72,4 @@ def is_mtp(name: str, layers: int | None) -> bool:
         return True
     layer = layer_of(name)
     beyond = layer is not None and layers is not None and layer >= layers
-    return beyond and role_of(name) not in (Role.VISION, Role.AUDIO)
+    return beyond and role_of(name) not in TOWERS

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from bitwright.families.roles import QUANTIZABLE, Role
+from bitwright.families.roles import QUANTIZABLE, TOWERS, Role
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,9 @@ class Weight:
     sources: tuple[str, ...]
     #: Whether the stored tensor has its last two axes the other way round.
     transposed: bool = False
-    #: Where this projection's rows start in a stored tensor that fuses gate and up.
+    #: Where this projection's rows start in a stored tensor that fuses gate and up, and how far apart they lie.
     first_row: int = 0
+    row_step: int = 1
 
     @property
     def parameters(self) -> int:
@@ -48,8 +49,20 @@ class Weight:
         return self.role in QUANTIZABLE and self.name.endswith(".weight") and (len(self.shape) == 2 or self.stacked)
 
     @property
+    def roundable(self) -> bool:
+        """Quantizable, or a linear of a tower or a router, which is rounded only on request."""
+        linear = len(self.shape) == 2 and self.name.endswith(".weight") and "embed" not in self.part
+        return self.quantizable or (linear and self.role in (*TOWERS, Role.ROUTER))
+
+    def runs(self, elements: int) -> list[slice]:
+        """Runs of the first axis with about so many elements each."""
+        length = self.shape[0] if self.shape else 1
+        step = max(1, elements * length // max(1, self.parameters))
+        return [slice(first, min(length, first + step)) for first in range(0, length, step)]
+
+    @property
     def site(self) -> str:
         """The name of the Hessian that judges this weight. Gate and up share one."""
-        if self.part in ("gate_proj", "up_proj"):
+        if self.quantizable and self.part in ("gate_proj", "up_proj", "w1", "w3"):
             return f"{self.module.rpartition('.')[0]}.gate_up_proj"
         return self.module

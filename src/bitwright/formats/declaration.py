@@ -1,7 +1,7 @@
 """What a config says about its quantization, whichever tool wrote it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bitwright.families.roles import Role, role_of
@@ -32,6 +32,8 @@ class Declaration:
     #: The default holds only for names that start with one of these.
     scope: tuple[str, ...] = ("",)
     settings: dict[str, Any] = field(default_factory=dict)
+    #: Whether loaders take the bits of a module that no rule names from its shapes, as JANG's do.
+    guesses: bool = False
 
     def matches(self, rule: Rule, names: Names) -> list[str]:
         """To AutoRound's loader, a key that names a linear is exact, and every other key is a regex."""
@@ -53,12 +55,16 @@ def _is_router(name: str) -> bool:
     return role_of(name) is Role.ROUTER
 
 
-def declaration_of(config: dict[str, Any]) -> Declaration | None:
+def declaration_of(config: dict[str, Any], jang: dict[str, Any] | None) -> Declaration | None:
     text = mapping(config.get("text_config"))
     mlx = mapping(config.get("quantization"))
     block = mapping(
         config.get("quantization_config") or config.get("compression_config") or text.get("quantization_config")
     )
+    if jang:
+        stated = mapping(jang.get("quantization"))
+        group = {"group_size": stated["block_size"]} if "block_size" in stated else {}
+        return replace(_mlx(mapping(stated.get("tensor_quantization_manifest")) | mlx | group), guesses=True)
     if "bits" in mlx or ("bits" in block and "quant_method" not in block):
         return _mlx(mlx or block)
     return declaration_in(block) if block else None

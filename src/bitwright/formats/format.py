@@ -1,55 +1,118 @@
 """What a format declares about itself."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
-from bitwright.checkpoint.header import DTYPE_BITS
+from bitwright.checkpoint.header import DTYPE_BITS, FLOAT_DTYPES
+from bitwright.checkpoint.tensors import TORCH_DTYPES
+from bitwright.checkpoint.writer import ShardWriter
+from bitwright.errors import BitwrightError
+from bitwright.families.architecture import resolve_config
+from bitwright.families.family import MTP_COUNT
 from bitwright.families.inventory import Inventory
+from bitwright.families.roles import Role
 from bitwright.families.weight import Weight
+from bitwright.formats.options import Options
 from bitwright.formats.scheme import FLOAT, Scheme
+from bitwright.rounding.basis import Basis
 from bitwright.rounding.grid import Grid, Rounded
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one matrix, or of a tensor that is none."""
+
+    scheme: str
+    stored_as: tuple[str, ...]
+    nbytes: int
+    #: None where no calibration was needed: the values were kept.
+    tokens: int | None = None
+    squared_error: float = 0.0
+    squared_norm: float = 0.0
+    loss: float | None = 0.0
+    fallback: str | None = None
+
+
+@dataclass(frozen=True)
+class Contents:
+    """An output whose weights and side files have been written."""
+
+    folder: Path
+    source: str
+    schemes: Mapping[str, Sequence[Scheme]]
+    outcomes: Mapping[str, Sequence[Outcome]]
+
+
+class Writer(Protocol):
+    def add(self, tensors: Mapping[str, Iterable[Tensor]]) -> None:
+        """Write one weight's tensors, each given as pieces of its first axis."""
+
+    def finish(self) -> None: ...
 
 
 class Format(ABC):
-    """A format, applied to one model."""
+    """A format, applied to one model. Construction refuses a model that its runtimes cannot load."""
 
     name: ClassVar[str]
     bit_widths: tuple[int, ...]
-    group_sizes: tuple[int, ...]
+    group_sizes: tuple[int, ...] = (32, 64, 128)
     #: The group of `--bits` and `--set` when none is named.
     default_group: int
     #: The safetensors metadata that its loaders expect.
-    metadata: ClassVar[dict[str, str]]
+    metadata: ClassVar[dict[str, str]] = {"format": "pt"}
+    #: Why multi-token-prediction blocks must be left out, where they must.
+    no_mtp: ClassVar[str | None] = None
+    #: Whether each expert has tensors of its own, and whether it may also have a scheme of its own.
+    splits_experts: ClassVar[bool] = False
+    mixes_experts: ClassVar[bool] = False
+    #: Whether a source is searched for weights that are ternary already.
+    packs_ternary: ClassVar[bool] = False
+    #: Dtypes that its loaders also take for scales, where `convert` needs them to keep the values.
+    other_scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = ()
 
-    def __init__(self, inventory: Inventory) -> None:
-        self.inventory = inventory
+    def __init__(self, inventory: Inventory, options: Options) -> None:
+        self.inventory, self.family, self.options = inventory, inventory.family, options
+        self.scale_dtype: torch.dtype = TORCH_DTYPES[inventory.dtype]
+        #: What the user should know about this model in this format.
+        self.notices: list[str] = []
 
-    @property
-    @abstractmethod
-    def scale_dtype(self) -> torch.dtype: ...
+    @classmethod
+    def why_no_mtp(cls, options: Options) -> str | None:
+        return "multi-token-prediction block: dropped on request" if options.drop_mtp else cls.no_mtp
 
     @abstractmethod
     def packed_bytes(self, weight: Weight, scheme: Scheme) -> int:
-        """Exactly the bytes of what `pack` returns."""
+        """Exactly the bytes of what `pack` returns for the whole weight."""
 
     @abstractmethod
     def grid(self, scheme: Scheme) -> Grid: ...
 
     @abstractmethod
-    def pack(self, weight: Weight, scheme: Scheme, rounded: Rounded) -> dict[str, Tensor]:
-        """The stored tensors of a rounded weight."""
+    def pack(
+        self, weight: Weight, scheme: Scheme, rounded: Rounded, basis: Basis | None, expert: int | None
+    ) -> Tensors:
+        """The stored tensors of a matrix, of a run of a stack's experts or, with `splits_experts`, of that `expert`."""
+
+    def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
+        """Likewise for values that stay in float."""
+        return {weight.name: values.to(TORCH_DTYPES[self.float_dtype(weight)])}
 
     @abstractmethod
-    def keep(self, weight: Weight, values: Tensor) -> dict[str, Tensor]:
-        """The stored tensors of a weight that stays in float."""
+    def describe(self, contents: Contents) -> None:
+        """Write config.json, and whatever else tells a loader what the tensors are."""
 
-    @abstractmethod
-    def config(self, schemes: Mapping[str, Scheme], architecture: Any) -> dict[str, Any]:
-        """The output's config.json, given each weight's scheme and the config as Transformers resolved it."""
+    def writer(self, folder: Path) -> Writer:
+        return ShardWriter(folder, self.metadata)
 
     def unit(self, weight: Weight) -> str:
         """Weights with the same unit must share a scheme, because the runtime fuses them."""
@@ -57,14 +120,81 @@ class Format(ABC):
 
     def schemes(self, weight: Weight) -> list[Scheme]:
         """The quantized schemes that the runtime accepts for a weight."""
-        groups = [group for group in self.group_sizes if weight.quantizable and weight.shape[-1] % group == 0]
+        groups = [] if self.obstacle(weight) else [g for g in self.group_sizes if weight.shape[-1] % g == 0]
         return [Scheme(bits, group) for bits in self.bit_widths for group in groups]
 
-    def why_float(self, weight: Weight) -> str:
-        """Why a quantizable weight has no scheme."""
-        return f"no group size ({', '.join(map(str, self.group_sizes))}) divides its width of {weight.shape[-1]}"
+    def candidates(self, weight: Weight) -> list[Scheme]:
+        """Those that a budget chooses among."""
+        return [scheme for scheme in self.schemes(weight) if not scheme.name]
+
+    def obstacle(self, weight: Weight) -> str | None:
+        """Why a weight has no quantized scheme, if it has none."""
+        if not weight.roundable:
+            return "it is not a weight matrix"
+        if all(weight.shape[-1] % group for group in self.group_sizes):
+            return f"no group size ({', '.join(map(str, self.group_sizes))}) divides its width of {weight.shape[-1]}"
+        return None
+
+    def may_float(self, weight: Weight) -> bool:
+        return True
+
+    def float_dtype(self, weight: Weight) -> str:
+        return weight.dtype
+
+    def narrows(self, weight: Weight) -> bool:
+        return weight.dtype in FLOAT_DTYPES and DTYPE_BITS[self.float_dtype(weight)] < DTYPE_BITS[weight.dtype]
+
+    def why_changed(self, weight: Weight) -> str | None:
+        """How the format alters a weight that is not rounded, if it does."""
+        dtype = self.float_dtype(weight)
+        return f"{self.name} holds it in {dtype}" if dtype != weight.dtype else None
+
+    def why_not(self, scheme: Scheme) -> str | None:
+        """Why no weight can have a scheme, where there is more to say than the list of those that it can."""
+        return None
+
+    def rotates(self, weight: Weight) -> bool:
+        return False
+
+    def adopt_rotation(self, names: set[str], block: int) -> None:
+        """Store these weights in the Hadamard basis that they are in already."""
+        raise self.refuse(
+            "its weights are rotated, and loaders would silently ignore that", "Use --to jang or --to float"
+        )
+
+    def basis(self, weight: Weight, scheme: Scheme, W: Tensor, H: Tensor | None) -> Basis | None:
+        """The basis in which W [matrices, rows, columns] is rounded and stored, unless it is its own."""
+        return None
 
     def nbytes(self, weight: Weight, scheme: Scheme) -> int:
         if scheme == FLOAT:
-            return weight.parameters * DTYPE_BITS[weight.dtype] // 8
+            return weight.parameters * DTYPE_BITS[self.float_dtype(weight)] // 8
         return self.packed_bytes(weight, scheme)
+
+    @cached_property
+    def architecture(self) -> Any:
+        return resolve_config(self.inventory)
+
+    def base_config(self) -> dict[str, Any]:
+        return plain_config(self.inventory)
+
+    def next_step(self, source: str, output: Path) -> str | None:
+        """What the user must still do before the output runs."""
+        return None
+
+    def refuse(self, reason: str, instead: str) -> BitwrightError:
+        return BitwrightError(
+            f"This {self.family.model_type} model cannot be written as {self.name}: {reason}. {instead}."
+        )
+
+
+def plain_config(inventory: Inventory) -> dict[str, Any]:
+    """The source's config, less whatever it says about tensors that an output does not have."""
+    stale = ("quantization", "quantization_config", "compression_config", "hadamard", "jang_norms_pre_shifted")
+    config = copy.deepcopy(inventory.config) | {"model_type": inventory.family.model_type}
+    predicts = any(weight.role is Role.MTP for weight in inventory.weights.values())
+    for place in (config, config.get("text_config") or {}):
+        for key in stale:
+            place.pop(key, None)
+        place |= {key: 0 for key in MTP_COUNT if place.get(key) and not predicts}
+    return config

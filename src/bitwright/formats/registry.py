@@ -1,31 +1,22 @@
-"""The formats that Bitwright writes and reads."""
+"""The formats that Bitwright writes."""
 
-from bitwright.checkpoint.header import FLOAT_DTYPES
-from bitwright.checkpoint.layout import Checkpoint
-from bitwright.checkpoint.tensors import StoredTensors, TensorSource
 from bitwright.errors import BitwrightError
+from bitwright.formats.autoround import AutoRound
+from bitwright.formats.cactus.format import Cactus
+from bitwright.formats.compressed_tensors import CompressedTensors
 from bitwright.formats.format import Format
-from bitwright.formats.mlx import Mlx, MlxReader
+from bitwright.formats.jang.format import Jang
+from bitwright.formats.mlx.format import Mlx
+from bitwright.formats.options import Options
 
-FORMATS: dict[str, type[Format]] = {"mlx": Mlx}
-_READERS = (MlxReader,)
+FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (Mlx, Jang, AutoRound, CompressedTensors, Cactus)}
 
 
-def format_named(name: str) -> type[Format]:
+def format_named(name: str, options: Options) -> type[Format]:
     if name not in FORMATS:
-        raise BitwrightError(f"{name!r} is not a format that can be written. Use --to {' or '.join(FORMATS)}.")
+        raise BitwrightError(
+            f"{name!r} is not a format that can be written. Use --to with one of: {', '.join(FORMATS)}."
+        )
+    if options.hadamard is not None and name != Jang.name:
+        raise BitwrightError(f"The runtimes of {name} would ignore the rotation of --hadamard. Use it with --to jang.")
     return FORMATS[name]
-
-
-def is_float(checkpoint: Checkpoint) -> bool:
-    return all(info.dtype in FLOAT_DTYPES for info in checkpoint.tensors.values())
-
-
-def open_tensors(checkpoint: Checkpoint) -> TensorSource:
-    """The float tensors that a checkpoint stands for, in whichever format it is."""
-    for reader in _READERS:
-        if reader.recognizes(checkpoint):
-            return reader(checkpoint)
-    if not is_float(checkpoint):
-        raise BitwrightError(f"{checkpoint.store.name} is quantized in a format that cannot be read. Use MLX or float.")
-    return StoredTensors(checkpoint)

@@ -8,6 +8,7 @@ from typing import Literal
 from bitwright.checkpoint.header import DTYPE_BITS, FLOAT_DTYPES, TensorInfo
 from bitwright.checkpoint.layout import Checkpoint
 from bitwright.formats.declaration import WHOLE_ROW, Declaration, Rule, declaration_of
+from bitwright.formats.jang.config import JANG_CONFIG
 from bitwright.formats.patterns import Names
 from bitwright.formats.scheme import Scheme
 
@@ -77,7 +78,7 @@ class Survey:
 
 
 def take_survey(checkpoint: Checkpoint) -> Survey:
-    tensors, declaration = checkpoint.tensors, declaration_of(checkpoint.config)
+    tensors, declaration = checkpoint.tensors, declaration_of(checkpoint.config, checkpoint.side_object(JANG_CONFIG))
     groups: dict[str, list[str]] = {}
     for name in tensors:
         owner = _owner(name, tensors)
@@ -92,6 +93,8 @@ def take_survey(checkpoint: Checkpoint) -> Survey:
         name = names[main]
         declared = _declared(declaration, rules, name.removesuffix(".weight"))
         sides = {member.rpartition(".")[2]: tensors[member] for member in members[1:]}
+        if declaration and declaration.guesses and declared and name.removesuffix(".weight") not in rules:
+            declared = _guessed(tensors[main], sides.get("scales"), declared)
         shape, packing, bits, group, fault = _unpack(main, tensors[main], sides, declared)
         nbytes = sum(tensors[member].nbytes for member in members)
         weights[name] = Stored(name, tuple(members), shape, packing, bits, group, nbytes, fault)
@@ -102,6 +105,12 @@ def _declared(declaration: Declaration | None, rules: dict[str, Rule], module: s
     if module in rules:
         return rules[module].scheme
     return declaration.default if declaration and module.startswith(declaration.scope) else None
+
+
+def _guessed(codes: TensorInfo, scales: TensorInfo | None, default: Scheme) -> Scheme:
+    if not scales or not scales.count or not scales.shape or not codes.shape:
+        return default
+    return Scheme(max(1, 32 * codes.shape[-1] // (scales.shape[-1] * default.group)), default.group)
 
 
 def _owner(name: str, tensors: Mapping[str, TensorInfo]) -> str:

@@ -6,49 +6,61 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from bitwright.measure.experts import ExpertTap, backward_experts
-from bitwright.measure.statistics import Accumulator, Measurements
-from bitwright.runner.model import BlockModel, chunks, replaced
+from bitwright.measure.experts import Pull, expert_sums
+from bitwright.measure.measurements import Measurements, keeps_hessians
+from bitwright.measure.statistics import Accumulator
+from bitwright.runner.experts import CHUNK_TOKENS, ExpertTap, Route
+from bitwright.runner.model import BlockModel, Stream
 
 
 @torch.no_grad()
 def backward_block(
-    model: BlockModel, layer: int, saved: dict[str, Tensor], gradient: Tensor, measurements: Measurements
+    model: BlockModel, layer: int, stream: Stream, route: Route | None, gradient: Tensor, measurements: Measurements
 ) -> None:
     """Save the block's statistics, and turn `gradient`, in place, from that of its output into that of its input."""
-    hidden = saved["hidden"]
-    sites = {
-        site: weights
-        for site, weights in model.inventory.sites().items()
-        if weights[0].layer == layer and not weights[0].stacked
-    }
-    sums = {site: Accumulator(sum(w.shape[0] for w in ws), ws[0].shape[1]) for site, ws in sites.items()}
+    shape, tap = stream.hidden.shape[:2], ExpertTap()
+    pull = _backward_experts(model, layer, route, gradient.flatten(0, 1), measurements) if route else None
+    sites = {site: ws for site, ws in model.inventory.sites().items() if ws[0].layer == layer and not ws[0].stacked}
+    sums = {site: Accumulator(sum(w.shape[0] for w in ws), ws[0].shape[1], model.device) for site, ws in sites.items()}
     linears = [weight.module for weights in sites.values() for weight in weights]
     seen: dict[str, tuple[Tensor, Tensor]] = {}
 
     def note(name: str, _module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         seen[name] = inputs[0].detach(), output
 
-    with model.loaded(layer, experts=False), ExitStack() as stack:
-        experts, tap = model.experts_name(layer), ExpertTap()
-        if experts:
-            from_experts = backward_experts(model, experts, saved, gradient, measurements)
-            dx, dgates = (g.unflatten(0, hidden.shape[:2]) for g in from_experts)
-            stack.enter_context(replaced(model.module, experts, tap))
+    with model.loaded(layer), model.standing_in(model.experts.get(layer), tap), ExitStack() as stack:
         for name in linears:
             module = model.module.get_submodule(model.family.memory_name(name))
             stack.enter_context(module.register_forward_hook(partial(note, name)))
-        for part in chunks(hidden):
-            x = hidden[part].requires_grad_()
+        for chunk in stream.chunks:
+            part = chunk.windows
+            x = stream.hidden[part].requires_grad_()
             with torch.enable_grad():
                 # A copy, since autograd hands this very tensor on to the last projection, and it is overwritten below.
-                outputs, seeds = [model.run_block(layer, x)], [gradient[part].clone()]
-            if experts:
-                outputs += [tap.x, tap.gates]
-                seeds += [dx[part].flatten(0, 1), dgates[part].flatten(0, 1)]
+                outputs, seeds = [model.run_block(layer, stream, chunk, x)[0]], [gradient[part].clone()]
+            if pull:
+                outputs += [tap.route.x, tap.route.gates]
+                seeds += [whole.unflatten(0, shape)[part].flatten(0, 1) for whole in (pull.x, pull.gates)]
             gradient[part], *found = torch.autograd.grad(outputs, [x, *(seen[name][1] for name in linears)], seeds)
             g = dict(zip(linears, found, strict=True))
             for site, weights in sites.items():
                 sums[site].add(seen[weights[0].module][0], torch.cat([g[weight.module] for weight in weights], -1))
-    for site, accumulator in sums.items():
-        measurements.save(site, [accumulator.finish(hidden.shape[0] * hidden.shape[1])])
+    for site in sites:
+        measurements.save(site, [sums.pop(site).finish(shape.numel())])
+
+
+def _backward_experts(model: BlockModel, layer: int, route: Route, gradient: Tensor, saving: Measurements) -> Pull:
+    experts, tokens, keep = model.experts[layer], len(route.x), keeps_hessians(model.inventory, layer)
+    pull = Pull(torch.zeros_like(route.x), torch.zeros_like(route.gates), torch.zeros_like(route.gates))
+    each = expert_sums(experts, route, gradient, slice(None), experts.sites if keep else (), pull)
+    finished = [(up.finish(tokens), down.finish(tokens)) for up, down in each]
+    if keep:
+        for site, matrices in zip(experts.sites, zip(*finished, strict=True), strict=True):
+            saving.save(site, matrices)
+    else:
+        saving.save_activations(experts.name, route, gradient)
+    pooled = Accumulator(1, route.x.shape[1], model.device)
+    for x, energy in zip(route.x.split(CHUNK_TOKENS), pull.energy.split(CHUNK_TOKENS), strict=True):
+        pooled.add(x, energy.sum(-1, keepdim=True).sqrt())
+    saving.save(f"{experts.sites[0]}.pooled", [pooled.finish(tokens)])
+    return pull

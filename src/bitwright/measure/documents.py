@@ -3,6 +3,7 @@
 import gzip
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,20 @@ _DATA_SUFFIXES = (".parquet", ".jsonl", ".jsonl.gz", ".json.gz", ".json", ".txt"
 _MAX_PARQUET_ROWS = 200_000
 
 
-def read_documents(path: Path, render_chat: RenderChat) -> list[str]:
-    """Plain text is one document. In JSON Lines, JSON and Parquet each record is one: text, or a conversation."""
+@dataclass(frozen=True)
+class Pictured:
+    """A conversation about images."""
+
+    place: str
+    messages: list[dict[str, Any]]
+    images: list[Path]
+
+
+def read_documents(path: Path, render_chat: RenderChat, pictured: list[Pictured] | None = None) -> list[str]:
+    """Plain text is one document. In JSON Lines, JSON and Parquet each record is one: text, or a conversation.
+
+    Records with images are also added to `pictured`.
+    """
     name = path.name.lower().removesuffix(".gz")
     if name.endswith(".parquet"):
         records = _parquet_rows(path)
@@ -30,7 +43,12 @@ def read_documents(path: Path, render_chat: RenderChat) -> list[str]:
         if not name.endswith((".json", ".jsonl", ".ndjson")) and not _starts_with_record(text):
             return [text]
         records = _json_records(text, path)
-    documents = (_document(record, f"{path}, {place}", render_chat) for place, record in records)
+    documents = []
+    for place, record in ((f"{path}, {place}", record) for place, record in records):
+        found = _pictured(record, place, path.parent)
+        if found and pictured is not None:
+            pictured.append(found)
+        documents.append(_document(found.messages if found else record, place, render_chat))
     return [document for document in documents if document.strip()]
 
 
@@ -116,6 +134,30 @@ def _document(record: Any, place: str, render_chat: RenderChat) -> str:
                 asked = f"{record[question]}\n{record.get('input') or ''}".strip()
                 return render_chat([_turn({"role": "user", "content": asked}), _turn({"content": record[answer]})])
     raise BitwrightError(f'{place} has no text. Give each record a "text" string or a list of chat "messages".')
+
+
+def _pictured(record: Any, place: str, folder: Path) -> Pictured | None:
+    """Images are files, named by an `image` or `images` key or by the parts of a message."""
+    fields = record if isinstance(record, dict) else {}
+    turns = next((value for value in (record, *map(fields.get, _CHAT_KEYS)) if _is_chat(value)), None) or []
+    named = fields.get("images", fields.get("image")) or []
+    parts = [part for turn in turns if isinstance(turn.get("content"), list) for part in turn["content"]]
+    named = [*(named if isinstance(named, list) else [named]), *(_image_of(part) for part in parts)]
+    files = [folder / name for name in named if isinstance(name, str)]
+    if not files:
+        return None
+    texts = [_turn(turn) for turn in turns] or [_turn({"role": "user"}), _turn({"content": fields.get("text")})]
+    messages = [
+        {"role": t["role"], "content": [{"type": "text", "text": t["content"].replace("<image>", "")}]} for t in texts
+    ]
+    asking = next((message for message in messages if message["role"] == "user"), messages[0])
+    asking["content"] = [*({"type": "image"} for _ in files), *asking["content"]]
+    return Pictured(place, messages, files)
+
+
+def _image_of(part: Any) -> Any:
+    is_image = isinstance(part, dict) and part.get("type") == "image"
+    return part.get("image", part.get("path", part.get("url"))) if is_image else None
 
 
 def _turn(turn: dict[str, Any]) -> dict[str, Any]:

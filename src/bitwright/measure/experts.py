@@ -1,72 +1,47 @@
 """The backward pass through a block's routed experts, one expert at a time."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from bitwright.measure.statistics import Accumulator, Measurements
-from bitwright.runner.model import CHUNK_TOKENS, BlockModel
+from bitwright.measure.statistics import Accumulator
+from bitwright.runner.experts import Experts, Route
 
 
-class ExpertTap(nn.Module):
-    """Stands in for the experts. It notes its inputs and outputs zeros.
+class Pull(NamedTuple):
+    """What the experts hand back to the rest of their block."""
 
-    A block only adds its experts' output to the residual stream, so no gradient depends on that output's value.
+    x: Tensor  # [tokens, hidden]: the gradient of their input
+    gates: Tensor  # [tokens, k]: the gradient of their gates
+    energy: Tensor  # [tokens, k]: the squared gradient of their gate and up outputs
+
+
+def expert_sums(
+    experts: Experts, route: Route, gradient: Tensor, part: slice, sites: Collection[str], back: Pull | None = None
+) -> Iterator[tuple[Accumulator, Accumulator]]:
+    """Per expert of `part`, the sums of its gate and up, and of its down, given the block's output gradient.
+
+    Only the Hessians of `sites` are summed. `back` is filled in along the way.
     """
-
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        self.x, self.gates = hidden_states, top_k_weights
-        return torch.zeros_like(hidden_states)
-
-
-@contextmanager
-def record_experts(model: BlockModel, layer: int, saved: dict[str, Tensor]) -> Iterator[None]:
-    """Add to `saved` the input, choices and gates that reach the block's experts, if it has any."""
-    calls: list[tuple[Tensor, ...]] = []
-    name = model.experts_name(layer)
-    if name is None:
-        yield
-        return
-    with model.module.get_submodule(name).register_forward_pre_hook(lambda _, inputs: calls.append(inputs)):
-        yield
-    saved.update(zip(("x", "chosen", "gates"), map(torch.cat, zip(*calls, strict=True)), strict=True))
-
-
-def backward_experts(
-    model: BlockModel, name: str, saved: dict[str, Tensor], gradient: Tensor, measurements: Measurements
-) -> tuple[Tensor, Tensor]:
-    """Save the experts' statistics, given what `record_experts` saved and the gradient of their block's output.
-
-    Returns the gradients of their input [tokens, hidden] and of their gates [tokens, k].
-    """
-    x, chosen, gates, g = saved["x"], saved["chosen"], saved["gates"], gradient.flatten(0, 1)
-    setting = model.family.residual_multiplier
-    multiplier = getattr(model.module.config, setting) if setting else 1.0
-    activation: Callable[[Tensor], Tensor] = model.module.get_submodule(name)._apply_gate
-    sites = f"{name}.gate_up_proj", f"{name}.down_proj"
-    dx, dgates = torch.zeros_like(x), torch.zeros_like(gates)
-    finished: tuple[list[dict[str, Tensor]], ...] = [], []
-    for expert in range(model.inventory.experts):
-        up, down = (model.weights.load_site(model.groups[site], slice(expert, expert + 1))[0] for site in sites)
-        sums = Accumulator(*up.shape), Accumulator(*down.shape)
-        routed = (chosen == expert).nonzero()
-        for first in range(0, len(routed), CHUNK_TOKENS):
-            token, slot = routed[first : first + CHUNK_TOKENS].unbind(1)
-            inputs, outer = x.index_select(0, token), g.index_select(0, token)
-            gate = multiplier * gates[token, slot, None]
-            inner = (inputs @ up.T).requires_grad_()
+    for expert, runs in zip(experts.load(part), experts.assignments(route.chosen)[part], strict=True):
+        up, down = (
+            Accumulator(*matrix.shape, gradient.device, hessian=name in sites)
+            for matrix, name in zip(expert[:2], experts.sites, strict=True)
+        )
+        for token, slot in runs:
+            inputs, outer = route.x.index_select(0, token), gradient.index_select(0, token)
+            gate = experts.multiplier * route.gates[token, slot, None]
+            inner = nn.functional.linear(inputs, expert.up, expert.up_bias).requires_grad_()
             with torch.enable_grad():
-                h = activation(inner)
-            dh = outer @ down
-            dgates[token, slot] = multiplier * (dh * h).sum(-1)
+                h = experts.activate(inner)
+            dh = outer @ expert.down
             (dinner,) = torch.autograd.grad(h, inner, dh * gate)
-            dx.index_add_(0, token, dinner @ up)
-            sums[0].add(inputs, dinner)
-            sums[1].add(h.detach(), outer.mul_(gate))
-        for done, accumulator in zip(finished, sums, strict=True):
-            done.append(accumulator.finish(len(x)))
-    for site, done in zip(sites, finished, strict=True):
-        measurements.save(site, done)
-    return dx, dgates
+            energy = up.add(inputs, dinner)
+            if back:
+                pull = (dh * h).sum(-1) + (0 if expert.down_bias is None else outer @ expert.down_bias)
+                back.gates[token, slot], back.energy[token, slot] = experts.multiplier * pull, energy
+                back.x.index_add_(0, token, dinner @ expert.up)
+            down.add(h.detach(), outer.mul_(gate))
+        yield up, down

@@ -1,52 +1,75 @@
 """From saved statistics to the metrics that pricing and rounding use."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from bitwright.families.weight import Weight
-from bitwright.measure.statistics import Measurements
+from bitwright.measure.measurements import Measurements
+from bitwright.rounding.basis import Basis
 from bitwright.rounding.hessian import Metric, diagonal_metric, factor, regularize, shrinkage
 
-_BATCH_ELEMENTS = 1 << 23
+BATCH_ELEMENTS = 1 << 23
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A run of a site's experts, or its one matrix."""
+    """Some of a site's experts, or its one matrix."""
 
-    experts: slice
-    metric: Metric
-    #: Per weight [matrices, rows]: the KL that a unit of each row's e H eᵀ adds. None without calibration.
-    importance: dict[str, Tensor] | None
-    tokens: list[int]
-    #: Per matrix, how it departs from the full recipe, if it does.
-    fallbacks: list[str | None]
+    #: Regularized [matrices, columns, columns]. Without calibration, None; `ones` [matrices, columns] stands in.
+    H: Tensor | None
+    ones: Tensor
+    #: Per weight [matrices, rows]: the KL that a unit of each row's e H eᵀ adds. Empty without calibration.
+    importance: dict[str, Tensor]
+    tokens: Tensor
+    #: Whether a thinly fed matrix leans on its layer's pooled Hessian.
+    pooling: bool = False
+
+    def metric(self, basis: Basis | None) -> Metric:
+        return factor(basis.hessian(self.H)) if basis and self.H is not None else self._plain
+
+    @cached_property
+    def _plain(self) -> Metric:
+        return diagonal_metric(self.ones) if self.H is None else factor(self.H)
+
+    def subset(self, chosen: list[int]) -> "Batch":
+        if len(chosen) == len(self.tokens):
+            return self
+        importance = {name: rows[chosen] for name, rows in self.importance.items()}
+        H = None if self.H is None else self.H[chosen]
+        return Batch(H, self.ones[chosen], importance, self.tokens[chosen], self.pooling)
+
+    def fallbacks(self, metric: Metric) -> list[str | None]:
+        """Per matrix, how it departs from the full recipe, if it does."""
+        if self.H is None:
+            return [None] * len(self.tokens)
+        distrust = shrinkage(self.H.shape[-1], self.tokens).tolist()
+        return [
+            _fallback(*case, self.pooling)
+            for case in zip(self.tokens.tolist(), distrust, metric.failed.tolist(), strict=True)
+        ]
 
 
-def batches(site: list[Weight], measurements: Measurements | None) -> Iterator[Batch]:
+def expert_runs(site: list[Weight]) -> list[slice]:
     """The site's matrices, as many at a time as are solved together."""
-    first = site[0]
-    rows, columns = first.shape[-2:]
-    step = max(1, _BATCH_ELEMENTS // (max(rows, columns) * columns))
+    (rows, columns), matrices = site[0].shape[-2:], site[0].matrices
+    step = max(1, BATCH_ELEMENTS // (max(rows, columns) * columns))
+    return [slice(start, min(start + step, matrices)) for start in range(0, matrices, step)]
+
+
+def load_batch(site: list[Weight], experts: slice, measurements: Measurements | None, device: torch.device) -> Batch:
+    first, count = site[0], experts.stop - experts.start
+    ones = torch.ones(count, first.shape[-1], device=device)
+    if measurements is None or not first.quantizable:
+        return Batch(None, ones, {}, torch.zeros(count, dtype=torch.long))
     # All experts read the same residual stream, so their pooled Hessian is a better guess than a diagonal.
     pooling = first.stacked and first.part != "down_proj"
-    pooled = measurements.pooled(first.site) if measurements and pooling else None
-    for start in range(0, first.matrices, step):
-        experts = slice(start, min(start + step, first.matrices))
-        if measurements is None:
-            count = experts.stop - start
-            yield Batch(experts, diagonal_metric(torch.ones(count, columns)), None, [0] * count, [None] * count)
-            continue
-        statistics = measurements.load(first.site, experts)
-        metric = factor(regularize(statistics.H, statistics.tokens, pooled))
-        shares = (statistics.shares * statistics.magnitude[:, None]).split([w.shape[-2] for w in site], dim=1)
-        importance = {weight.name: share for weight, share in zip(site, shares, strict=True)}
-        tokens = statistics.tokens.tolist()
-        outcomes = zip(tokens, shrinkage(columns, statistics.tokens).tolist(), metric.failed.tolist(), strict=True)
-        yield Batch(experts, metric, importance, tokens, [_fallback(*outcome, pooling) for outcome in outcomes])
+    statistics = measurements.load(first.site, experts)
+    H = regularize(statistics.H, statistics.tokens, measurements.pooled(first.site) if pooling else None)
+    shares = (statistics.shares * statistics.magnitude[:, None]).cpu().split([w.shape[-2] for w in site], dim=1)
+    return Batch(H, ones, {w.name: share for w, share in zip(site, shares, strict=True)}, statistics.tokens, pooling)
 
 
 def _fallback(tokens: int, distrust: float, failed: bool, pooling: bool) -> str | None:

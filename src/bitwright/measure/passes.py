@@ -3,17 +3,19 @@
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
+from bitwright.checkpoint.scratch import Saved, save_atomically
+from bitwright.families.family import setting
 from bitwright.families.inventory import Inventory
 from bitwright.measure.block import backward_block
-from bitwright.measure.experts import record_experts
-from bitwright.measure.statistics import Measurements, save_atomically
+from bitwright.measure.measurements import Measurements
 from bitwright.measure.tables import backward_embedding, backward_head
+from bitwright.measure.windows import Windows
 from bitwright.progress import Advance, Reporter
+from bitwright.runner.experts import Route
 from bitwright.runner.memory import release_memory
-from bitwright.runner.model import BlockModel, chunks
+from bitwright.runner.model import BlockModel, Chunk, Stream
 
 _DONE = "complete"
 _BACKWARD_COST = 2.5  # of a block, relative to its forward pass
@@ -23,72 +25,69 @@ def is_measured(folder: Path) -> bool:
     return (folder / _DONE).exists()
 
 
-def disk_bytes(inventory: Inventory, tokens: int) -> int:
-    """The most that measuring puts on disk."""
-    hessians = sum(2 * site[0].matrices * (site[0].shape[-1] + 1) ** 2 for site in inventory.sites().values())
-    state = 4 * tokens * inventory.weights[inventory.family.embedding].shape[1]
-    states = state * inventory.layers * (2 if inventory.experts else 1)
-    return max(states, hessians) + (states + hessians) // inventory.layers + 3 * state  # the one replaces the other
-
-
 @torch.no_grad()
-def measure(model: BlockModel, windows: Tensor, seed: int, folder: Path, reporter: Reporter) -> Measurements:
-    """Gather every site's statistics over token ids [windows, length]."""
-    measurements = Measurements(folder)
+def measure(model: BlockModel, windows: Windows, seed: int, folder: Path, reporter: Reporter) -> Measurements:
+    """Gather every site's statistics."""
+    measurements = Measurements(folder, model)
     if is_measured(folder):
         return measurements
-    layers = model.inventory.layers
-    head_cost = _head_cost(model.inventory)
+    ids, layers, head_cost = windows.calibration, model.inventory.layers, _head_cost(model.inventory)
+    # Nothing is predicted from an image's tokens, and they are not looked up.
+    image_token = setting(model.inventory.config, "image_token_id", "image_token_index") if windows.images else -1
+    is_text = (ids != image_token).to(model.device)[..., None]
     with reporter.stage("Measuring", layers * (1 + _BACKWARD_COST) + head_cost) as advance:
-        with model.loaded(None):
-            hidden = torch.cat([model.enter(windows[part]) for part in chunks(windows)])
-        if not _state(folder, "gradient").exists():
-            _forward(model, hidden, folder, advance)
-            with model.loaded(None):
-                gradient, head = backward_head(model, hidden, seed)
-            save_atomically(head, _state(folder, "head"))
-            _save_gradient(folder, gradient, layers)
-            advance(head_cost)
+        stream = model.start(ids, windows.images)
+        if _state(folder, "gradient").exists():
+            advance(layers)
         else:
-            advance(layers + head_cost)
-        del hidden
-        gradient = _backward(model, measurements, advance)
-        with model.loaded(None):
-            backward_embedding(model, windows, gradient, load_file(_state(folder, "head")), measurements)
+            _forward(model, stream, folder, advance)
+            gradient, head = backward_head(model, stream.hidden, seed)
+            save_atomically(head, _state(folder, "head"))
+            _save_gradient(folder, gradient.mul_(is_text), layers)
+            del gradient
+        advance(head_cost)
+        chunks = stream.chunks
+        del stream
+        gradient = _backward(model, chunks, measurements, advance).mul_(is_text)
+        backward_embedding(model, ids, chunks, gradient, Saved(_state(folder, "head")).load_all(), measurements)
     (folder / _DONE).touch()
-    for state in folder.glob("state-*"):
-        state.unlink()
+    for state in (*folder.glob("state-*"), *folder.glob("*.partial")):
+        state.unlink(missing_ok=True)
     return measurements
 
 
-def _forward(model: BlockModel, hidden: Tensor, folder: Path, advance: Advance) -> None:
-    """Save each block's input, and turn `hidden`, in place, into the last block's output."""
+def _forward(model: BlockModel, stream: Stream, folder: Path, advance: Advance) -> None:
+    """Save each block's input and routing, and take the stream through the last block."""
     layers = model.inventory.layers
     start = max((layer for layer in range(layers) if _state(folder, layer).exists()), default=0)
     if start:
-        hidden.copy_(load_file(_state(folder, start))["hidden"])
+        saved = _load_stream(model, folder, start, stream.chunks)
+        stream.hidden, stream.carried = saved.hidden, saved.carried
         advance(start)
     for layer in range(start, layers):
-        saved = {"hidden": hidden.clone()}
-        with model.loaded(layer), record_experts(model, layer, saved):
-            for part in chunks(hidden):
-                hidden[part] = model.run_block(layer, hidden[part])
-        save_atomically(saved, _state(folder, layer))
-        del saved
+        carried = {} if stream.carried is None else {"carried": stream.carried}
+        save_atomically({"hidden": stream.hidden, **carried}, _state(folder, layer))
+        if route := model.advance(layer, stream):
+            save_atomically(route._asdict(), _state(folder, f"{layer}-route"))
+        del route
         release_memory()
         advance(1)
 
 
-def _backward(model: BlockModel, measurements: Measurements, advance: Advance) -> Tensor:
+def _backward(model: BlockModel, chunks: list[Chunk], measurements: Measurements, advance: Advance) -> Tensor:
     """Carry the saved gradient down to the first block's input."""
     folder = measurements.folder
-    saved = load_file(_state(folder, "gradient"))
-    gradient, remaining = saved.pop("gradient").clone(), int(saved.pop("layer"))
+    saved = Saved(_state(folder, "gradient"))
+    gradient, remaining = saved.load("gradient").to(model.device), int(saved.load("layer"))
     advance((model.inventory.layers - remaining) * _BACKWARD_COST)
     for layer in reversed(range(remaining)):
-        backward_block(model, layer, load_file(_state(folder, layer)), gradient, measurements)
+        routed = _state(folder, f"{layer}-route")
+        route = Route(**Saved(routed).load_all(model.device)) if layer in model.experts else None
+        backward_block(model, layer, _load_stream(model, folder, layer, chunks), route, gradient, measurements)
+        del route
         _save_gradient(folder, gradient, layer)
         _state(folder, layer).unlink()
+        routed.unlink(missing_ok=True)
         release_memory()
         advance(_BACKWARD_COST)
     return gradient
@@ -96,16 +95,15 @@ def _backward(model: BlockModel, measurements: Measurements, advance: Advance) -
 
 def _head_cost(inventory: Inventory) -> float:
     """The head's forward and backward pass, in units of a block's forward pass."""
-    active = sum(
-        weight.parameters * (inventory.top_k / inventory.experts if weight.stacked else 1)
-        for weight in inventory.weights.values()
-        if weight.layer is not None
-    )
-    return 2 * inventory.weights[inventory.family.embedding].parameters * inventory.layers / active
+    return 2 * inventory.vocabulary * inventory.hidden * inventory.layers / inventory.active_parameters
 
 
 def _state(folder: Path, name: int | str) -> Path:
     return folder / f"state-{name}.safetensors"
+
+
+def _load_stream(model: BlockModel, folder: Path, layer: int, chunks: list[Chunk]) -> Stream:
+    return Stream(chunks=chunks, **Saved(_state(folder, layer)).load_all(model.device))
 
 
 def _save_gradient(folder: Path, gradient: Tensor, layer: int) -> None:

@@ -4,53 +4,55 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bitwright.measure.statistics import Accumulator, Measurements
-from bitwright.runner.model import BlockModel, chunks
+from bitwright.measure.measurements import Measurements
+from bitwright.measure.statistics import Accumulator
+from bitwright.runner.decoding import probabilities
+from bitwright.runner.model import BlockModel, Chunk
 
-_HEAD_TOKENS = 256  # a token's logits are as large as many hidden states
-
-
-def label_draws(seed: int, window: int, length: int) -> Tensor:
-    """Uniform numbers that pick a window's labels. Each window has its own stream, so batching changes nothing."""
-    return torch.from_numpy(np.random.default_rng([seed, window]).random(length, dtype=np.float32))
-
-
-def probabilities(logits: Tensor) -> Tensor:
-    """Softmax, but never so small as to be subnormal when squared: a CPU multiplies those a hundred times slower."""
-    return (logits - logits.amax(-1, keepdim=True)).clamp_min_(-28.0).softmax(-1)
+_HEAD_LOGITS = 1 << 24  # a token's logits are as large as many hidden states
+_HEAD_TOKENS = 512
+_SIGN_ROWS = 1 << 20
 
 
-def draw(p: Tensor, uniform: Tensor) -> Tensor:
-    """One token [n, 1] from each distribution [n, vocabulary]."""
-    cumulative = p.cumsum(-1)
-    return torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:]).clamp_max_(cumulative.shape[1] - 1)
+def sign_offsets(seed: int, window: int, length: int) -> Tensor:
+    """Where each token's signs start in `sign_table`. Each window has its own stream, so batching changes nothing."""
+    return torch.from_numpy(np.random.default_rng([seed, window]).integers(_SIGN_ROWS, size=length))
+
+
+def sign_table(seed: int, vocabulary: int) -> Tensor:
+    """Random signs, of which each token takes a run as long as the vocabulary."""
+    signs = np.random.default_rng(seed).integers(2, size=_SIGN_ROWS + vocabulary - 1) * 2 - 1
+    return torch.from_numpy(signs).float()
 
 
 @torch.no_grad()
 def backward_head(model: BlockModel, hidden: Tensor, seed: int) -> tuple[Tensor, dict[str, Tensor]]:
-    """The gradient at the last block's output of labels drawn from the model itself, and the head's statistics.
+    """The gradient at the last block's output, and the head's statistics.
 
-    With such labels the squared gradient estimates the Fisher information, which is the Hessian of the KL.
+    The logits' gradient is √p ⊙ ε − p (√p · ε) for random signs ε. Its covariance is diag(p) − p pᵀ, the Hessian of
+    the KL. A label drawn from p has the same, but its rare surprises would leave most of the weight on a few tokens.
     """
     head = model.module.get_submodule(model.family.head.removesuffix(".weight"))
-    sums = Accumulator(*head.weight.shape)
+    sums = Accumulator(model.inventory.vocabulary, model.inventory.hidden, model.device)
     states = hidden.flatten(0, 1)
-    draws = torch.cat([label_draws(seed, window, hidden.shape[1]) for window in range(len(hidden))])
+    offsets = torch.cat([sign_offsets(seed, window, hidden.shape[1]) for window in range(len(hidden))]).to(model.device)
+    signs = sign_table(seed, model.inventory.vocabulary).to(model.device).unfold(0, model.inventory.vocabulary, 1)
     gradient = torch.empty_like(states)
     seen: list[Tensor] = []
 
     def note(_module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         seen[:] = inputs[0], output
 
-    with head.register_forward_hook(note):
-        for first in range(0, len(states), _HEAD_TOKENS):
-            part = slice(first, first + _HEAD_TOKENS)
+    step = min(_HEAD_TOKENS, _HEAD_LOGITS // model.inventory.vocabulary)
+    with model.loaded("exit"), head.register_forward_hook(note):
+        for first in range(0, len(states), step):
+            part = slice(first, first + step)
             x = states[None, part].requires_grad_()
             with torch.enable_grad():
                 logits = model.leave(x)
             p = probabilities(logits[0])
-            labels = draw(p, draws[part])
-            dlogits = p.scatter_add_(1, labels, torch.full(labels.shape, -1.0))
+            dlogits = p.sqrt().mul_(signs[offsets[part]])
+            dlogits.addcmul_(p, dlogits.sum(-1, keepdim=True), value=-1)
             dx, g = torch.autograd.grad(logits, [x, seen[1]], dlogits[None])
             gradient[part] = dx[0]
             sums.add(seen[0], g)
@@ -59,24 +61,29 @@ def backward_head(model: BlockModel, hidden: Tensor, seed: int) -> tuple[Tensor,
 
 @torch.no_grad()
 def backward_embedding(
-    model: BlockModel, windows: Tensor, gradient: Tensor, head: dict[str, Tensor], measurements: Measurements
+    model: BlockModel,
+    windows: Tensor,
+    chunks: list[Chunk],
+    gradient: Tensor,
+    head: dict[str, Tensor],
+    measurements: Measurements,
 ) -> None:
     """Save the statistics of both tables. A lookup's error meets the gradient directly, so its H is Σ g gᵀ."""
     site = model.family.embedding.removesuffix(".weight")
     embedding = model.module.get_submodule(site)
-    sums = Accumulator(*embedding.weight.shape)
+    sums = Accumulator(model.inventory.vocabulary, model.inventory.hidden, model.device)
     rows: list[Tensor] = []
 
     def track(_module: nn.Module, _inputs: tuple[Tensor, ...], output: Tensor) -> None:
         rows[:] = [output.requires_grad_()]
 
-    with embedding.register_forward_hook(track):
-        for part in chunks(windows):
+    with model.loaded("entry"), embedding.register_forward_hook(track):
+        for part in (chunk.windows for chunk in chunks):
             with torch.enable_grad():
-                hidden = model.enter(windows[part])
+                hidden = model.embed(windows[part])
             g = torch.autograd.grad(hidden, rows[0], gradient[part])[0].flatten(0, 1)
             sums.add_vectors(g)
-            sums.energy.index_add_(0, windows[part].flatten(), g.square().sum(-1))
+            sums.energy.index_add_(0, windows[part].flatten().to(model.device), g.square().sum(-1))
             sums.tokens += len(g)
     lookup = sums.finish(windows.numel())
     if model.inventory.tied:

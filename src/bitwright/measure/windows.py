@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bitwright.errors import BitwrightError
 from bitwright.families.inventory import Inventory
+from bitwright.runner.model import Images
 from bitwright.runner.tokenizer import Tokenizer
 
 WINDOW = 512
@@ -26,10 +27,16 @@ class Windows:
 
     calibration: Tensor
     held_out: Tensor | None = None
+    #: Per calibration window, or empty where there is only text.
+    images: tuple[Images, ...] = ()
 
     @property
     def sha256(self) -> str:
-        return hashlib.sha256(self.calibration.numpy().astype("<i4").tobytes()).hexdigest()
+        digest = hashlib.sha256(self.calibration.numpy().astype("<i4").tobytes())
+        for images in self.images:
+            for name in sorted(images):
+                digest.update(images[name].numpy().tobytes())
+        return digest.hexdigest()
 
 
 def default_tokens(inventory: Inventory) -> int:

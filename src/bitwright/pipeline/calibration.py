@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from safetensors.torch import load_file
-
 from bitwright.allocate.plan import CalibrationRecord
 from bitwright.checkpoint.locate import HUB_ID, Location
+from bitwright.checkpoint.scratch import Saved, save_atomically
 from bitwright.errors import BitwrightError, UnreachableError
 from bitwright.measure import sampling
-from bitwright.measure.documents import fetch_dataset, read_documents
-from bitwright.measure.statistics import save_atomically
+from bitwright.measure.documents import Pictured, fetch_dataset, read_documents
+from bitwright.measure.images import with_images
 from bitwright.measure.windows import WINDOW, Windows, cut_windows, default_tokens, window_shape
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
+from bitwright.runner.model import Images
 
 DEFAULT_DATASET = "NeelNanda/pile-10k"
 
@@ -60,9 +60,9 @@ class Calibrator:
     def _found(self) -> Calibration | None:
         if self._settings.calibration is not None:
             return self._read(self._settings.calibration)
-        if sampling.fits_in_memory(self._source.inventory):
+        if sampling.fits_in_memory(self._source.inventory, self._source.resources.memory):
             return None
-        too_large = "The model is too large to write its own calibration text on this machine"
+        too_large = "The model is too large to write its own calibration text in the memory that it has"
         try:
             found = self._read(DEFAULT_DATASET)
         except UnreachableError as error:
@@ -78,9 +78,16 @@ class Calibrator:
         path = Path(name).expanduser()
         is_file = not isinstance(text, str) or name.lower().endswith(_FILE_SUFFIXES) or path.exists()
         dataset = None if is_file else HUB_ID.fullmatch(name)
-        documents = read_documents(fetch_dataset(*dataset.groups()) if dataset else path, tokenizer.render_chat)
+        pictured: list[Pictured] = []
+        documents = read_documents(
+            fetch_dataset(*dataset.groups()) if dataset else path, tokenizer.render_chat, pictured
+        )
         longest, exact = self._source.inventory.longest(WINDOW), self._settings.tokens is not None
         windows = cut_windows(documents, tokenizer, self.tokens, longest, exact=exact)
+        if pictured and self._source.inventory.has_towers:
+            windows = with_images(windows, pictured, self._source.checkpoint.on_disk(weights=False))
+        elif pictured:
+            self._reporter.notice(f"The model has no vision tower, so only the text of {name} is used.")
         if not exact and windows.calibration.numel() < 0.99 * self.tokens:
             self._reporter.notice(
                 f"{name} gives {windows.calibration.numel():,} tokens, fewer than the usual {self.tokens:,}. "
@@ -93,7 +100,10 @@ class Calibrator:
         shape = window_shape(self.tokens, source.inventory.longest(sampling.LENGTH))
         path = self._path(source.key(shape, seed, source.tokenizer.fingerprint))
         if not path.exists():
-            _save(Windows(sampling.write_text(source.model, source.tokenizer, shape, seed, self._reporter)), path)
+            memory = source.resources.memory
+            _save(
+                Windows(sampling.write_text(source.model, source.tokenizer, shape, seed, memory, self._reporter)), path
+            )
         return self._described(_load(path), "self-written", None)
 
     def _path(self, key: str) -> Path:
@@ -114,8 +124,16 @@ class Calibrator:
 
 
 def _save(windows: Windows, path: Path) -> None:
-    save_atomically({name: ids for name, ids in vars(windows).items() if ids is not None}, path)
+    held_out = {} if windows.held_out is None else {"held_out": windows.held_out}
+    images = {f"{row}.{name}": value for row, own in enumerate(windows.images) for name, value in own.items()}
+    save_atomically({"calibration": windows.calibration, **held_out, **images}, path)
 
 
 def _load(path: Path) -> Windows:
-    return Windows(**{name: ids.clone() for name, ids in load_file(path).items()})
+    saved = Saved(path).load_all()
+    ids, held_out = saved.pop("calibration"), saved.pop("held_out", None)
+    images: list[Images] = [{} for _ in ids] if saved else []
+    for key, value in saved.items():
+        row, _, name = key.partition(".")
+        images[int(row)][name] = value
+    return Windows(ids, held_out, tuple(images))

@@ -2,18 +2,21 @@
 
 import math
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
 from bitwright.allocate.plan import CalibrationRecord, Effort, Plan, Record, SourceRecord, load_record
 from bitwright.evaluate.results import Comparison
 from bitwright.families.weight import Weight
+from bitwright.formats.format import Outcome
 from bitwright.formats.scheme import FLOAT
 from bitwright.pipeline.source import Source
 
 MANIFEST_VERSION = 1
 MANIFEST_FILE = "bitwright_manifest.json"
+
+Action = Literal["quantized", "repacked", "copied", "merged", "left_out"]
 
 
 class Fallback(Record):
@@ -41,7 +44,7 @@ class SourceTensor(Record):
     name: str
     dtype: str
     shape: tuple[int, ...]
-    action: Literal["quantized", "copied", "left_out"]
+    action: Action
     reason: str
     bytes: int
     parts: tuple[Part, ...]
@@ -70,72 +73,54 @@ def load_manifest(path: str | os.PathLike[str]) -> Manifest:
     return load_record(Manifest, Path(path, MANIFEST_FILE) if Path(path).is_dir() else Path(path))
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """How one matrix was rounded."""
-
-    tokens: int
-    squared_error: float
-    squared_norm: float
-    loss: float | None
-    fallback: str | None
-
-
-@dataclass(frozen=True)
-class Written:
-    """One weight in the output. There is an outcome per matrix, unless it stayed in float."""
-
-    stored_as: tuple[str, ...]
-    nbytes: int
-    outcomes: tuple[Outcome, ...] = ()
-
-
-def account(source: Source, plan: Plan, written: dict[str, Written]) -> tuple[SourceTensor, ...]:
-    """An entry for every tensor of the source."""
-    parts: dict[str, list[Part]] = {name: [] for name in source.checkpoint.tensors}
-    reasons = dict(source.inventory.left_out)
+def account(source: Source, plan: Plan, outcomes: Mapping[str, Sequence[Outcome]]) -> tuple[SourceTensor, ...]:
+    """An entry for every tensor of the source. Scales and the like are accounted for with the tensor they belong to."""
+    entries, stored = source.artifact.entries, source.checkpoint.tensors
+    parts: dict[str, list[Part]] = {name: [] for name in stored}
+    reasons = {origin: reason for name, reason in source.inventory.left_out.items() for origin in entries[name].origins}
     for entry in plan.tensors:
         weight = source.inventory.weights[entry.name]
+        count = len(outcomes[entry.name]) // len(weight.sources)
         for index, name in enumerate(weight.sources):
-            parts[name].append(_part(weight, entry.scheme, written[weight.name], index))
-            reasons.setdefault(name, entry.reason)
+            main, *others = entries[name].origins
+            parts[main].append(_part(weight, outcomes[entry.name][index * count : (index + 1) * count], index * count))
+            reasons |= {main: reasons.get(main, entry.reason)} | dict.fromkeys(others, f"read as part of {main}")
     return tuple(
         SourceTensor(
             name=name,
             dtype=info.dtype,
             shape=info.shape,
-            action=_action(parts[name]),
+            action=_action(parts[name], reasons[name]),
             reason=reasons[name],
             bytes=sum(part.bytes for part in parts[name]),
             parts=tuple(parts[name]),
         )
-        for name, info in source.checkpoint.tensors.items()
+        for name, info in stored.items()
     )
 
 
-def _action(parts: list[Part]) -> Literal["quantized", "copied", "left_out"]:
+def _action(parts: list[Part], reason: str) -> Action:
     if not parts:
-        return "left_out"
-    return "copied" if all(part.scheme == str(FLOAT) for part in parts) else "quantized"
+        return "merged" if reason.startswith("read as") else "left_out"
+    if all(part.scheme == str(FLOAT) for part in parts):
+        return "copied"
+    return "quantized" if any(part.tokens for part in parts) else "repacked"
 
 
-def _part(weight: Weight, scheme: str, written: Written, index: int) -> Part:
-    """The share of the weight's `index`th source tensor."""
-    count = len(written.outcomes) // len(weight.sources)
-    outcomes = written.outcomes[index * count : (index + 1) * count]
+def _part(weight: Weight, outcomes: Sequence[Outcome], first: int) -> Part:
     error, norm = sum(o.squared_error for o in outcomes), sum(o.squared_norm for o in outcomes)
-    losses = [outcome.loss for outcome in outcomes if outcome.loss is not None]
+    losses, schemes = [o.loss for o in outcomes if o.loss is not None], [o.scheme for o in outcomes]
     return Part(
         planned=weight.name,
-        scheme=scheme,
-        stored_as=written.stored_as,
-        bytes=written.nbytes // len(weight.sources),
-        tokens=tuple(outcome.tokens for outcome in outcomes),
+        scheme=",".join(schemes) if len(set(schemes)) > 1 else schemes[0],
+        stored_as=tuple(dict.fromkeys(name for outcome in outcomes for name in outcome.stored_as)),
+        bytes=sum(outcome.nbytes for outcome in outcomes),
+        tokens=tuple(o.tokens or 0 for o in outcomes) if any(o.tokens is not None for o in outcomes) else (),
         error=float(f"{math.sqrt(error / norm):.4g}") if norm else 0.0,
         predicted_loss=float(f"{sum(losses):.4g}") if len(losses) == len(outcomes) else None,
         fallbacks=tuple(
             Fallback(expert=expert if weight.stacked else None, reason=outcome.fallback)
-            for expert, outcome in enumerate(outcomes, index * count)
+            for expert, outcome in enumerate(outcomes, first)
             if outcome.fallback
         ),
     )

@@ -2,17 +2,21 @@
 
 import hashlib
 import json
+import os
 from functools import cached_property
 
 import torch
 
 from bitwright.allocate.plan import SourceRecord
-from bitwright.checkpoint.layout import CONFIG, Checkpoint, read_checkpoint
+from bitwright.checkpoint.layout import CONFIG
 from bitwright.checkpoint.locate import Location
-from bitwright.checkpoint.tensors import StoredTensors
+from bitwright.checkpoint.store import LocalStore
+from bitwright.checkpoint.tensors import TORCH_DTYPES
 from bitwright.errors import BitwrightError
 from bitwright.families.inventory import take_inventory
-from bitwright.formats.registry import is_float
+from bitwright.formats.artifact import Artifact, open_artifact
+from bitwright.formats.format import Format
+from bitwright.pipeline.resources import Resources
 from bitwright.progress import Reporter
 from bitwright.runner.model import BlockModel
 from bitwright.runner.tokenizer import Tokenizer
@@ -22,24 +26,38 @@ _SCAN_ELEMENTS = 1 << 22
 
 
 class Source:
-    def __init__(self, model: Location, reporter: Reporter) -> None:
-        self.checkpoint = read_checkpoint(model).require_complete()
-        self.name = self.checkpoint.store.name
-        self._reporter = reporter
-        if not is_float(self.checkpoint):
-            raise BitwrightError(
-                f"{self.name} is already quantized, and rounding it again would add to its loss. "
-                "Name the original model, in bfloat16, float16 or float32."
-            )
-        self.inventory = take_inventory(self.checkpoint.config, self.checkpoint.tensors)
+    def __init__(self, model: Location, reporter: Reporter, resources: Resources, no_mtp: str | None = None) -> None:
+        self.location, self.resources, self._reporter = os.fspath(model), resources, reporter
+        self.artifact = open_artifact(model)
+        self.checkpoint, self.name = self.artifact.checkpoint, self.artifact.checkpoint.store.name
+        self.inventory = take_inventory(self.artifact.config, self.artifact.tensors, no_mtp)
+        #: For asking how weights are stored, which needs no download.
+        self.headers = Weights(self.artifact, self.inventory)
+        self._local = self.artifact if isinstance(self.checkpoint.store, LocalStore) else None
 
-    @cached_property
-    def local(self) -> Checkpoint:
-        return self.checkpoint.on_disk()
+    def require_original(self) -> "Source":
+        if not self.artifact.is_original:
+            raise BitwrightError(
+                f"{self.name} is already quantized, and rounding it again would add to its loss. Name the original "
+                "model, or use `bitwright convert` to repack this one."
+            )
+        return self
+
+    @property
+    def is_on_disk(self) -> bool:
+        return self._local is not None
+
+    @property
+    def local(self) -> Artifact:
+        return self.fetch()
+
+    def fetch(self) -> Artifact:
+        self._local = self._local or self.artifact.on_disk()
+        return self._local
 
     @cached_property
     def weights(self) -> Weights:
-        return Weights(StoredTensors(self.local), self.inventory)
+        return Weights(self.local, self.inventory, self.resources.device)
 
     @cached_property
     def model(self) -> BlockModel:
@@ -52,7 +70,7 @@ class Source:
     @cached_property
     def record(self) -> SourceRecord:
         """What identifies this model. Its weight files are hashed here if they have been opened or are local."""
-        store = self.__dict__.get("local", self.checkpoint).store
+        store = (self._local or self.artifact).checkpoint.store
         hashes: dict[str, str | None] = {CONFIG: self.checkpoint.receipts[CONFIG][1]}
         shards = self.checkpoint.shards
         with self._reporter.stage("Hashing the source", sum(shard.size for shard in shards.values())) as advance:
@@ -71,20 +89,23 @@ class Source:
         """A name for saved work that depends on this model and these settings, and on nothing else."""
         return hashlib.sha256(json.dumps([self.record.sha256, *settings]).encode()).hexdigest()[:20]
 
-    def check_values(self, scale_dtype: torch.dtype) -> None:
+    def check_values(self, target: Format) -> None:
         """Build the model and read every weight once, so that a bad one stops the job now and not hours in."""
         weights = self.model.weights
         with self._reporter.stage("Checking the weights", self.inventory.parameters) as advance:
             for weight in self.inventory.weights.values():
-                limit = torch.finfo(scale_dtype if weight.quantizable else torch.float32).max
-                step = max(1, _SCAN_ELEMENTS * weight.shape[0] // weight.parameters)
-                for first in range(0, weight.shape[0], step):
-                    low, high = weights.load(weight, slice(first, first + step)).float().aminmax()
-                    _check_range(
-                        weight.sources[first if len(weight.sources) > 1 else 0], float(low), float(high), limit
-                    )
+                dtypes = (
+                    TORCH_DTYPES[target.float_dtype(weight)],
+                    target.scale_dtype if weight.roundable else torch.float32,
+                )
+                for run in weight.runs(_SCAN_ELEMENTS) if dtypes[0].is_floating_point and weight.parameters else ():
+                    low, high = weights.load(weight, run).float().aminmax()
+                    name = weight.sources[run.start if len(weight.sources) > 1 else 0]
+                    _check_range(name, float(low), float(high), min(torch.finfo(dtype).max for dtype in dtypes))
                 advance(weight.parameters)
         self._check_tie()
+        if self.inventory.family.generic:
+            self.model.check_blocks_are_independent()
 
     def check_same(self, planned: SourceRecord) -> None:
         """Refuse to carry out a plan on other files than those it was made for."""
@@ -96,8 +117,9 @@ class Source:
                 )
 
     def _check_tie(self) -> None:
-        family, stored = self.inventory.family, self.weights.source
-        if family.head in self.inventory.left_out and not stored.load(family.head).equal(stored.load(family.embedding)):
+        family, stored = self.inventory.family, self.local
+        head = next((name for name in self.inventory.left_out if family.disk_name(name) == family.head), None)
+        if head and not stored.load(head).equal(self.weights.load(self.inventory.weights[family.embedding])):
             raise BitwrightError(
                 f"config.json ties {family.head} to the embedding, but their values differ. "
                 "Set tie_word_embeddings to false, or remove the stale tensor."
@@ -109,6 +131,6 @@ def _check_range(name: str, low: float, high: float, limit: float) -> None:
         raise BitwrightError(f"{name} (or an expert beside it) holds NaN or infinity. Fetch or export the model again.")
     if max(-low, high) > min(limit, 1e15):  # the solver squares weights in float32
         raise BitwrightError(
-            f"{name} holds {max(-low, high):.3g}, which overflows this model's scales. "
-            "Save the whole model in bfloat16, or repair that tensor."
+            f"{name} holds {max(-low, high):.3g}, which overflows the output's floats or scales. "
+            "Repair that tensor, or write the model from bfloat16 as mlx or compressed-tensors."
         )

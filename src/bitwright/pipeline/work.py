@@ -1,5 +1,6 @@
-"""The work folder: calibration tokens and measurements, kept so that no pass through the model is made twice."""
+"""The work folder: tokens, measurements, prices and rounded pieces, kept so that no step is taken twice."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,12 +40,16 @@ def work_folder(folder: Path, *, named: bool, keep: bool = True) -> Iterator[Pat
         try:
             _stamp(marker)
             yield folder
-            if not keep:
-                for saved in (*folder.glob("tokens-*"), *folder.glob("measured-*")):
-                    shutil.rmtree(saved) if saved.is_dir() else saved.unlink()
+            _remove(folder, "rounded" if keep else "rounded|priced|measured|tokens")
         finally:
             if (created or not keep) and {path.name for path in folder.iterdir()} <= {MARKER, _LOCK}:
                 shutil.rmtree(folder)
+
+
+def _remove(folder: Path, kinds: str) -> None:
+    for saved in folder.iterdir():
+        if re.fullmatch(rf"({kinds})-[0-9a-f]{{20}}(\.safetensors.*)?", saved.name):
+            shutil.rmtree(saved) if saved.is_dir() else saved.unlink()
 
 
 def _stamp(marker: Path) -> None:

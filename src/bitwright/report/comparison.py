@@ -32,3 +32,6 @@ def show_comparison(comparison: Comparison) -> None:
         rows.append((f"  in layers {run[0]}-{run[-1]}, %", *cells))
     show(f"Against {comparison.source}, on {comparison.windows} x {comparison.length} tokens of {comparison.text}:\n")
     show_table(("", *(score.artifact for score in scores)), (row for row in rows if any(row[1:])))
+    for score in scores:
+        for failure in score.failures:
+            show(f"Failed: {score.artifact}: {failure}.")

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from datetime import timedelta
 
 from bitwright.allocate.plan import Plan, PlannedTensor
 from bitwright.families.roles import QUANTIZABLE
@@ -19,19 +20,40 @@ def show_plan(plan: Plan) -> None:
     show_table(("Role", "Size", "bpw", "Loss", "Scheme: layers"), rows, left=(0, 4))
     budget = f" of {format_size(plan.budget_bytes)} allowed" if plan.budget_bytes else ""
     show(f"{plan.source.name} as {plan.format}: {format_size(plan.bytes)}{budget}, {plan.bpw:.3f} bpw.")
-    if plan.calibration:
+    if plan.evidence == "imported":
+        show("The schemes are those of another tool's plan.")
+    elif plan.calibration:
         text = plan.calibration.name or "text that the model wrote"
         show(f"Losses were measured on {plan.calibration.tokens:,} tokens of {text}.")
-    else:
+    elif plan.predicted_loss != 0:
         show("Losses are priors by role: nothing was measured on this model.")
     if plan.left_out:
         show(f"Source tensors left out: {len(plan.left_out)}. The plan gives the reasons.")
+    if plan.memory and plan.kv_cache:
+        layers = plan.kv_cache.layers
+        widths = (
+            f"{bits} bits in layers {fold_numbers(c.layer_index for c in layers if c.bits == bits)}"
+            for bits in sorted({c.bits for c in layers})
+        )
+        show(
+            f"The cache for {plan.memory.context:,} tokens takes {format_size(plan.memory.cache_bytes)} of the "
+            f"{format_size(plan.memory.fit_bytes)}, if the runtime holds it at {'; '.join(widths)} (priors)."
+        )
+    if needs := plan.estimate:
+        show(
+            f"Estimate for standard effort on {needs.tokens:,} tokens: {format_size(needs.disk_bytes)} of disk beside "
+            f"the {format_size(needs.source_bytes)} source, {format_size(needs.memory_bytes)} of memory, and "
+            f"{timedelta(seconds=needs.seconds)} on this {needs.device}."
+        )
 
 
 def _columns(tensors: Sequence[PlannedTensor], plan: Plan) -> tuple[str, ...]:
     layers: dict[str, list[int]] = defaultdict(list)
     for tensor in tensors:
-        layers[tensor.scheme] += [] if tensor.layer is None else [tensor.layer]
+        widths = sorted({scheme.partition("/")[0] for scheme in tensor.scheme.split(",")})
+        layers[f"{', '.join(widths)} by expert" if "," in tensor.scheme else tensor.scheme] += (
+            [] if tensor.layer is None else [tensor.layer]
+        )
     schemes = "\n".join(f"{s}: {fold_numbers(found)}" if found else s for s, found in sorted(layers.items()))
     nbytes, loss = sum(t.bytes for t in tensors), sum(t.predicted_loss or 0.0 for t in tensors)
     share = f"{loss / plan.predicted_loss:.1%}" if plan.predicted_loss and loss else ""

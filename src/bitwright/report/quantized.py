@@ -12,7 +12,13 @@ from bitwright.report.terminal import show
 def summarize(result: "bitwright.Quantized") -> dict[str, Any]:
     """The manifest without its list of tensors."""
     figures = result.manifest.model_dump(mode="json", exclude={"kind", "version", "tensors"})
-    return {"output": str(result.output), "evidence": result.plan.evidence, **figures, "fallbacks": _fallbacks(result)}
+    return {
+        "output": str(result.output),
+        "evidence": result.plan.evidence,
+        **figures,
+        "fallbacks": _fallbacks(result),
+        "next_step": result.next_step,
+    }
 
 
 def show_quantized(result: "bitwright.Quantized") -> None:
@@ -23,6 +29,8 @@ def show_quantized(result: "bitwright.Quantized") -> None:
     if result.comparison:
         show_comparison(result.comparison)
     show(f"Wrote {result.output}.")
+    if result.next_step:
+        show(result.next_step)
 
 
 def _fallbacks(result: "bitwright.Quantized") -> dict[str, int]:

@@ -18,7 +18,7 @@ _LOG_WIDTH = 120
 
 
 def plain(value: object) -> Text:
-    return Text("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(value)))
+    return Text("".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in str(value)))
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -34,6 +34,10 @@ def say(message: str) -> None:
 
 def show(line: str = "") -> None:
     _console().print(plain(line), soft_wrap=True)
+
+
+def show_piece(text: str) -> None:
+    print(plain(text).plain, end="", flush=True)
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, left: Sequence[int] = (0,)) -> None:

@@ -7,7 +7,7 @@ import torch
 from numpy import float32
 from torch import Tensor
 
-from bitwright.rounding.grid import Grid, Moments
+from bitwright.rounding.grid import Grid, Moments, Rounded
 from bitwright.rounding.kernels import kernel, over_rows
 
 #: How far each end of a group's range is pulled in, in steps of the grid that spans it all.
@@ -19,13 +19,11 @@ class AffineGrid(Grid):
     def search(self, W: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Try several ranges, fit a line to each one's codes by weighted least squares, and polish the best."""
         matrices, rows, columns = W.shape
-        weights = weights.reshape(matrices, -1, self.group)
-        weights = (weights / weights.sum(-1, keepdim=True)).contiguous()
-        groups = W.contiguous().view(matrices * rows, -1, self.group)
+        groups, weights = self.grouped(W.cpu(), weights.cpu())
         found = torch.empty(3, *groups.shape[:2])
         insets = torch.tensor(INSETS) * min(1.0, self.top / 5)
         over_rows(_search, len(groups), columns, groups, weights, float32(self.top), insets, found)
-        exact, centre, mean_code = found.view(3, matrices, rows, -1)
+        exact, centre, mean_code = found.view(3, matrices, rows, -1).to(W.device)
         scale = self.store(exact)
         # The line still passes through the weighted mean, so the bias makes up for the scale's own rounding.
         return scale, self.store(centre - scale * mean_code)
@@ -36,6 +34,9 @@ class AffineGrid(Grid):
         slope = torch.where(spread > 1e-5 * moments.qq, (moments.qt - moments.t1 * mean_code) / spread, 0.0)
         new_scale = self.store(scale + slope)
         return new_scale, self.store(bias + moments.t1 / moments.ones - (new_scale - scale) * mean_code)
+
+    def holds(self, rounded: Rounded) -> bool:
+        return self.has_codes(rounded) and all(self.store(x).equal(x) for x in (rounded.scales, rounded.biases))
 
 
 @kernel

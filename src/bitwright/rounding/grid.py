@@ -1,7 +1,7 @@
 """What the solver needs from a grid, and what it returns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,24 +11,36 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Rounded:
-    """w = scale · code + bias, with one scale and bias per group of consecutive columns."""
+    """w = scale · level + bias, with one scale and bias per group of consecutive columns."""
 
     codes: Tensor  # uint8 [..., rows, columns]
     scales: Tensor  # float32 [..., rows, groups], exactly representable in the stored dtype
     biases: Tensor  # likewise
+    #: The level of each code. None where it is the code itself.
+    levels: tuple[float, ...] | None = None
 
     @classmethod
     def join(cls, pieces: Sequence["Rounded"], dim: int) -> "Rounded":
         fields = zip(*((piece.codes, piece.scales, piece.biases) for piece in pieces), strict=True)
-        return pieces[0] if len(pieces) == 1 else cls(*(torch.cat(field, dim) for field in fields))
+        codes, scales, biases = (torch.cat(field, dim) if len(field) > 1 else field[0] for field in fields)
+        return cls(codes, scales, biases, pieces[0].levels)
 
-    def __getitem__(self, index: int | tuple[slice, slice]) -> "Rounded":
-        """One matrix of a batch, or runs of its matrices and rows."""
-        return Rounded(self.codes[index], self.scales[index], self.biases[index])
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Rounded":
+        return Rounded(change(self.codes), change(self.scales), change(self.biases), self.levels)
+
+    def __getitem__(self, index: int | slice | None) -> "Rounded":
+        return self.map(lambda field: field[index])
+
+    def values(self, columns: slice = slice(None)) -> Tensor:
+        """The levels, before scale and bias."""
+        codes = self.codes[..., columns]
+        if self.levels is None:
+            return codes.float()
+        return self.scales.new_tensor(self.levels).index_select(0, codes.flatten().int()).view(codes.shape)
 
     def decode(self) -> Tensor:
-        codes: Tensor = self.codes.unflatten(-1, (self.scales.shape[-1], -1)).float()
-        return codes.mul_(self.scales[..., None]).add_(self.biases[..., None]).flatten(-2)
+        groups: Tensor = self.values().unflatten(-1, (self.scales.shape[-1], -1))
+        return groups.mul_(self.scales[..., None]).add_(self.biases[..., None]).flatten(-2)
 
 
 class Moments(NamedTuple):
@@ -48,15 +60,17 @@ class Moments(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid(ABC):
-    """Evenly spaced levels 0 to `top`, with the scales and biases that a format can store."""
+    """Codes 0 to `top`, with the scales and biases that a format can store."""
 
     bits: int
     group: int
     dtype: torch.dtype
+    #: Ascending. None for evenly spaced levels, which are the codes themselves.
+    levels: tuple[float, ...] | None = None
 
     @property
     def top(self) -> int:
-        return (1 << self.bits) - 1
+        return (len(self.levels) if self.levels else 1 << self.bits) - 1
 
     @abstractmethod
     def search(self, W: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,6 +80,20 @@ class Grid(ABC):
     def improve(self, scale: Tensor, bias: Tensor, moments: Moments) -> tuple[Tensor, Tensor]:
         """The storable scale and bias that best take up an error, which is the target of `moments`."""
 
+    @abstractmethod
+    def holds(self, rounded: Rounded) -> bool:
+        """Whether these very codes, scales and biases can be stored."""
+
+    def has_codes(self, rounded: Rounded) -> bool:
+        same_groups = rounded.codes.shape[-1] == self.group * rounded.scales.shape[-1]
+        return same_groups and rounded.levels == self.levels and int(rounded.codes.max()) <= self.top
+
+    def grouped(self, W: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """W as [all rows, groups, group], and column weights that sum to 1 in each group."""
+        weights = weights.reshape(len(W), -1, self.group)
+        groups = W.contiguous().view(len(W) * W.shape[1], -1, self.group)
+        return groups, (weights / weights.sum(-1, keepdim=True)).contiguous()
+
     def store(self, values: Tensor) -> Tensor:
         """The nearest values that the stored dtype holds."""
         largest = torch.finfo(self.dtype).max
@@ -73,7 +101,11 @@ class Grid(ABC):
 
     def nearest(self, values: Tensor, inverse_scale: Tensor, bias: Tensor) -> Tensor:
         """The codes, as floats, of the levels nearest to `values`."""
-        return (values - bias).mul_(inverse_scale).clamp_(0, self.top).round_()
+        scaled = (values - bias).mul_(inverse_scale)
+        if self.levels is None:
+            return scaled.clamp_(0, self.top).round_()
+        levels = scaled.new_tensor(self.levels)
+        return torch.bucketize(scaled, (levels[1:] + levels[:-1]) / 2, out_int32=True).float()
 
 
 def reciprocal(scale: Tensor) -> Tensor:

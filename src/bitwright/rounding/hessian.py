@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-MIN_SHRINKAGE = 0.01
+MIN_SHRINKAGE = 0.02
 DAMPING = 0.003
 
 
@@ -27,7 +27,7 @@ class Metric:
 
 def shrinkage(columns: int, tokens: Tensor) -> Tensor:
     """λ: how far not to trust a Hessian's off-diagonal, given the tokens that it saw."""
-    return (columns / (4 * tokens.float())).clamp(MIN_SHRINKAGE, 1.0)
+    return (columns / (2 * tokens.float())).clamp(MIN_SHRINKAGE, 1.0)
 
 
 def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None) -> Tensor:
@@ -37,7 +37,7 @@ def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None) -> Tenso
     saw nothing gets the pooled Hessian or the identity, never zeros, which would erase its weights.
     """
     H = H / _mean_diagonal(H).clamp_min(torch.finfo(H.dtype).tiny)
-    weight = shrinkage(H.shape[-1], tokens)[:, None, None]
+    weight = shrinkage(H.shape[-1], tokens).to(H.device)[:, None, None]
     if pooled is not None:
         H = torch.lerp(H, pooled / _mean_diagonal(pooled).clamp_min(torch.finfo(H.dtype).tiny), weight)
         weight = torch.full_like(weight, MIN_SHRINKAGE)

@@ -5,14 +5,17 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
-RETAINED_BYTES = 3_000_000_000  # up to this size, the process keeps freed pages for reuse
-
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 _RETAINING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
-_USUAL = {_M_MMAP_MAX: 65_536, _M_MMAP_THRESHOLD: 1 << 25, _M_TRIM_THRESHOLD: 1 << 26}  # where glibc settles by itself
+_TIGHT = {_M_MMAP_MAX: 65_536, _M_MMAP_THRESHOLD: 1 << 22, _M_TRIM_THRESHOLD: 1 << 26}
+_USUAL = _TIGHT | {_M_MMAP_THRESHOLD: 1 << 25}  # where glibc settles by itself
+_SLACK_BYTES = 1_000_000_000
+
+_retained = ContextVar("retained", default=_SLACK_BYTES)
 
 
 @cache
@@ -22,12 +25,17 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 @contextmanager
-def retained_heap() -> Iterator[None]:
-    """Reuse freed pages. glibc otherwise maps each large tensor anew, and the faults take a third of the time."""
-    _configure(_RETAINING)
+def managed_heap(retained: int) -> Iterator[None]:
+    """Reuse freed pages while the process is smaller than `retained`; with 0, give large blocks back at once.
+
+    Left alone, glibc maps each large tensor anew, and the page faults take a third of the time.
+    """
+    _configure(_RETAINING if retained else _TIGHT)
+    token = _retained.set(retained or _SLACK_BYTES)
     try:
         yield
     finally:
+        _retained.reset(token)
         _configure(_USUAL)
         release_memory(0)
 
@@ -38,9 +46,9 @@ def _configure(options: dict[int, int]) -> None:
             library.mallopt(option, value)
 
 
-def release_memory(above: int = RETAINED_BYTES) -> None:
+def release_memory(above: int | None = None) -> None:
     """Return freed pages if the process has grown large. Ragged expert batches fragment the heap without bound."""
-    if (library := _glibc()) and _resident() > above:
+    if (library := _glibc()) and _resident() > (_retained.get() if above is None else above):
         library.malloc_trim(0)
 
 

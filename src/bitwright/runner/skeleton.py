@@ -1,63 +1,68 @@
 """A Transformers model without its weights."""
 
-import copy
 from typing import Any
 
 import torch
-from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, AutoModelForCausalLM
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from bitwright.errors import BitwrightError
-from bitwright.families.inventory import Inventory
-from bitwright.families.weight import Weight
+from bitwright.families.architecture import rejections_explained, resolve_config
+from bitwright.families.inventory import Inventory, parameter_groups
+from bitwright.families.registry import unsupported
+from bitwright.families.roles import TOWERS, Role, role_of
 
-_NOT_ARCHITECTURE = ("quantization", "quantization_config", "auto_map", "dtype", "torch_dtype")
 
-
-def build_skeleton(inventory: Inventory) -> Any:
+def build_skeleton(inventory: Inventory, device: torch.device) -> Any:
     """Build the model on the meta device, and check that the inventory fills it exactly."""
-    settings = {key: value for key, value in inventory.config.items() if key not in _NOT_ARCHITECTURE}
-    try:
-        config = AutoConfig.for_model(**copy.deepcopy(settings))
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, attn_implementation="sdpa", experts_implementation="eager"
-            )
-    except (StrictDataclassError, ValueError, TypeError, KeyError, AssertionError, ArithmeticError) as error:
-        reason = " ".join(str(error).split())
-        raise BitwrightError(f"Transformers rejects config.json: {reason}. Restore the original file.") from error
-    for module in model.modules():
-        if module._non_persistent_buffers_set:  # rotary tables: computed, never stored
-            module.to_empty(device="cpu", recurse=False)
-            model._init_weights(module)
+    config = resolve_config(inventory)
+    builder = AutoModelForImageTextToText if inventory.family.sees else AutoModelForCausalLM
+    with rejections_explained(), torch.device("meta"):
+        model = builder.from_config(config, dtype=torch.float32, experts_implementation="eager")
+    _compute_buffers(model, model, device)
     _check_filled(model, inventory)
+    if inventory.family.generic:
+        _check_ordinary(model, inventory)
     return model.eval().requires_grad_(False)
 
 
-def parameter_groups(inventory: Inventory) -> dict[str, list[Weight]]:
-    """Each parameter's name in memory, with the weights that fill it: gate and up for fused experts."""
-    groups: dict[str, list[Weight]] = {}
-    for weight in inventory.weights.values():
-        name = weight.site if weight.stacked else inventory.family.memory_name(weight.name)
-        groups.setdefault(name, []).append(weight)
-    return groups
-
-
-def joined_shape(group: list[Weight]) -> tuple[int, ...]:
-    first = group[0].shape
-    return (first[0], sum(weight.shape[1] for weight in group), first[2]) if group[0].stacked else first
+def _compute_buffers(module: Any, owner: Any, device: torch.device) -> None:
+    """Rotary tables and the like are computed, never stored. Each tower's own class knows how."""
+    owner = module if hasattr(module, "_init_weights") else owner
+    if module._non_persistent_buffers_set:
+        for name in module._non_persistent_buffers_set:
+            if module._buffers[name] is not None:
+                module._buffers[name] = torch.zeros_like(module._buffers[name], device=device)
+        owner._init_weights(module)
+    for child in module.children():
+        _compute_buffers(child, owner, device)
 
 
 def _check_filled(model: Any, inventory: Inventory) -> None:
+    family = inventory.family
     needed = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     if inventory.tied:
-        del needed[inventory.family.head]
+        needed.pop(family.head, None)
     remedy = "Check that config.json belongs to these weights."
     for name, group in parameter_groups(inventory).items():
-        shape, stored = needed.pop(name, None), group[0].sources[0]
+        first, stored = group[0], group[0].sources[0]
+        if first.role is Role.MTP:
+            continue
+        found = (first.shape[0], sum(w.shape[1] for w in group), first.shape[2]) if first.stacked else first.shape
+        found = (found[0], found[2], found[1]) if first.stacked and family.interleaved else found
+        shape = needed.pop(family.memory_name(name), None)
         if shape is None:
-            raise BitwrightError(f"{stored} has no place in a {inventory.family.model_type} model. {remedy}")
-        if shape != joined_shape(group):
-            raise BitwrightError(f"{stored} has shape {list(joined_shape(group))}, not {list(shape)}. {remedy}")
-    if needed:
-        raise BitwrightError(f"The checkpoint lacks {next(iter(needed))}. {remedy}")
+            raise BitwrightError(f"{stored} has no place in a {family.model_type} model. {remedy}")
+        if shape != found:
+            raise BitwrightError(f"{stored} has shape {list(found)}, not {list(shape)}. {remedy}")
+    # mlx-lm's converter drops the towers, and what is left still runs on text.
+    if lacking := [name for name in needed if inventory.has_towers or role_of(name) not in TOWERS]:
+        raise BitwrightError(f"The checkpoint lacks {lacking[0]}. {remedy}")
+
+
+def _check_ordinary(model: Any, inventory: Inventory) -> None:
+    for weight in inventory.weights.values():
+        module = model.get_submodule(weight.name.rpartition(".")[0])
+        ordinary = isinstance(module, nn.Embedding) if weight.role is Role.EMBEDDING else type(module) is nn.Linear
+        if (weight.quantizable and not ordinary) or (weight.layer is not None and len(weight.shape) > 2):
+            raise unsupported(inventory.family.model_type, f"{weight.name} is not an ordinary linear's")

@@ -29,7 +29,7 @@ class Tokenizer:
         except Exception as error:  # noqa: BLE001, RUF100 - the tokenizers library raises a bare Exception
             reason = " ".join(str(error).split())
             raise BitwrightError(f"The tokenizer of {store.name} does not load: {reason}. {remedy}") from error
-        self._vocabulary = inventory.weights[inventory.family.embedding].shape[0]
+        self._vocabulary = inventory.vocabulary
 
     @property
     def fingerprint(self) -> str:

@@ -4,11 +4,10 @@ import re
 from collections import Counter, defaultdict
 
 from bitwright.auditing.results import Finding, finding
-from bitwright.families.family import EXPERT_COUNT, count, setting
-from bitwright.families.roles import Role, is_mtp, layer_of, role_of
+from bitwright.families.family import EXPERT_COUNT, MTP_COUNT, count, setting
+from bitwright.families.roles import TOWERS, Role, is_mtp, layer_of, role_of
 from bitwright.formats.survey import Stored, Survey
 
-_MTP_COUNT = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.(.*)")
 _REMEDY = "Restore the config that belongs to these weights, or export the model again."
 _MOST_NAMED = 1_000
@@ -16,7 +15,7 @@ _MOST_NAMED = 1_000
 
 def check_config(survey: Survey) -> list[Finding]:
     checkpoint = survey.checkpoint
-    text = [weight for weight in survey.weights.values() if role_of(weight.name) not in (Role.VISION, Role.AUDIO)]
+    text = [weight for weight in survey.weights.values() if role_of(weight.name) not in TOWERS]
     findings = _check_shapes(survey, text)
     # Absence means nothing while a shard is missing, and that has its own finding.
     if not checkpoint.missing_shards and all(
@@ -57,7 +56,7 @@ def _check_shapes(survey: Survey, weights: list[Stored]) -> list[Finding]:
 
 def _check_layers(survey: Survey, weights: list[Stored]) -> list[Finding]:
     config = survey.checkpoint.config
-    layers, extra = count(config, "num_hidden_layers", "n_layer"), count(config, *_MTP_COUNT) or 0
+    layers, extra = count(config, "num_hidden_layers", "n_layer"), count(config, *MTP_COUNT) or 0
     numbered = {weight.name: layer_of(weight.name) for weight in weights if not is_mtp(weight.name, None)}
     present = {layer for layer in numbered.values() if layer is not None}
     findings = []
@@ -72,7 +71,7 @@ def _check_layers(survey: Survey, weights: list[Stored]) -> list[Finding]:
         )
     predicts = any(is_mtp(weight.name, layers) for weight in weights)
     if extra and not predicts and not survey.checkpoint.store.exists("mtp.safetensors"):
-        key = next(key for key in _MTP_COUNT if setting(config, key))
+        key = next(key for key in MTP_COUNT if setting(config, key))
         findings += finding(
             "mtp-absent",
             "warning",

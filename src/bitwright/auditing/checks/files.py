@@ -5,7 +5,7 @@ from typing import Any
 
 from bitwright.auditing.results import Finding, finding
 from bitwright.checkpoint.layout import INDEX, Checkpoint
-from bitwright.families.roles import Role, role_of
+from bitwright.families.roles import TOWERS, role_of
 from bitwright.formats.declaration import mapping
 
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
@@ -57,7 +57,7 @@ def check_shards(checkpoint: Checkpoint) -> list[Finding]:
 def check_side_files(checkpoint: Checkpoint) -> list[Finding]:
     store = checkpoint.store
     sees = any(key in checkpoint.config for key in ("vision_config", "audio_config")) and any(
-        role_of(name) in (Role.VISION, Role.AUDIO) for name in checkpoint.tensors
+        role_of(name) in TOWERS for name in checkpoint.tensors
     )
     with ThreadPoolExecutor() as pool:
         has_tokenizer = pool.submit(lambda: checkpoint.has_tokenizer)

@@ -216,3 +216,7 @@ class AxPlan(Strict):
     created_at: str | None = None
     warnings: list[str] = []
     assignments: list[Assignment]
+
+
+def is_axquant(stored: dict[str, Any]) -> bool:
+    return str(stored.get("schema_version")).startswith("axquant.plan.")

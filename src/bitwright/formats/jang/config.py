@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
 JANG_CONFIG = "jang_config.json"
+SIDECAR, SIDECAR_PREFIX = "hadamard.json", "prism.hadamard."
 TERNARY = "ternary_packed_26b"
 CONTRACT = "prism.hadamard.v1"
 HADAMARD_BLOCKS = (512, 1024, 2048, 4096)

@@ -1,0 +1,74 @@
+"""Schemes that the user fixes by hand."""
+
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from bitwright.allocate.request import SizeRequest
+from bitwright.errors import BitwrightError
+from bitwright.families.roles import TOWERS
+from bitwright.families.weight import Weight
+from bitwright.formats.format import Format
+from bitwright.formats.scheme import ANY_GROUP, FLOAT, Scheme, parse_scheme
+
+
+class Pin(NamedTuple):
+    scheme: Scheme
+    reason: str
+
+
+def resolve_pins(target: Format, request: SizeRequest, settled: Collection[str]) -> dict[str, Pin]:
+    """Per weight, the last pin that matches it. `settled` weights are beyond their reach."""
+    free = [weight for weight in target.inventory.weights.values() if weight.name not in settled]
+    result: dict[str, Pin] = {}
+    if request.towers is not None:
+        option, towers = f"--towers {request.towers}", [weight for weight in free if weight.role in TOWERS]
+        if not towers:
+            raise BitwrightError("This model has no vision or audio tower. Drop --towers.")
+        result |= _pinned(target, towers, parse_scheme(str(request.towers)), option, option)
+    for pin in request.pins:
+        pattern, equals, scheme = pin.rpartition("=")
+        if not equals or not pattern.strip():
+            raise BitwrightError(f"--set {pin} is not GLOB=BITS[/GROUP]. Write it like --set '*.down_proj=6/32'.")
+        matched = [weight for weight in free if _matches(target, weight, pattern.strip())]
+        if not matched:
+            example = next((weight.name for weight in reversed(free) if weight.roundable), target.family.embedding)
+            still = " that is still in float" if settled else ""
+            raise BitwrightError(
+                f"--set {pin} matches no tensor{still}. Names look like {example}; * matches any part."
+            )
+        result |= _pinned(target, matched, parse_scheme(scheme), f"--set {pin}", f"pinned by --set {pin}")
+    return result
+
+
+def check_scheme(target: Format, scheme: Scheme, option: str) -> None:
+    """Refuse a scheme that the format has for no weight at all."""
+    if scheme.name:
+        legal = scheme == FLOAT or any(scheme in target.schemes(w) for w in target.inventory.weights.values())
+    else:
+        legal = scheme.bits in target.bit_widths and scheme.group in (ANY_GROUP, *target.group_sizes)
+    if not legal:
+        why = f": {reason}" if (reason := target.why_not(scheme)) else ""
+        raise BitwrightError(
+            f"{option} is not possible in {target.name}{why}. Choose from {', '.join(map(str, target.bit_widths))} "
+            f"bits and groups of {', '.join(map(str, target.group_sizes))}."
+        )
+
+
+def _pinned(target: Format, matched: list[Weight], scheme: Scheme, option: str, reason: str) -> dict[str, Pin]:
+    """A wide pattern spares what is protected: it reaches towers, and then routers, only if it matches nothing else."""
+    check_scheme(target, scheme, option)
+    if scheme != FLOAT:
+        tiers = [w for w in matched if w.quantizable], [w for w in matched if w.roundable and w.role in TOWERS], matched
+        matched = next(tier for tier in tiers if tier)
+        if not any(target.schemes(weight) for weight in matched):
+            raise BitwrightError(
+                f"{option} matches only tensors that stay in float, such as {matched[0].name}: "
+                f"{target.obstacle(matched[0])}. Remove it."
+            )
+    return {weight.name: Pin(scheme, reason) for weight in matched if weight.roundable}
+
+
+def _matches(target: Format, weight: Weight, pattern: str) -> bool:
+    names = (weight.name, target.family.mlx_name(weight.name), *weight.sources)
+    return any(fnmatchcase(name, pattern) or fnmatchcase(name.removesuffix(".weight"), pattern) for name in names)

@@ -1,0 +1,156 @@
+"""What there is to choose: the weights that take a scheme together, and the schemes open to them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from bitwright.allocate.pins import Pin, check_scheme, resolve_pins
+from bitwright.allocate.request import SizeRequest
+from bitwright.errors import BitwrightError
+from bitwright.families.roles import Role
+from bitwright.families.selection import selection_rule
+from bitwright.families.weight import Weight
+from bitwright.formats.axquant.rules import is_expressible, role_floor
+from bitwright.formats.format import Format
+from bitwright.formats.scheme import FLOAT, Scheme
+from bitwright.sizes import format_size
+
+LOSSLESS = "repacked without loss"
+
+_KEPT = {
+    Role.ROUTER: "router: kept, so that tokens reach the same experts",
+    Role.SELECTION_BIAS: "selection bias: kept, so that tokens reach the same experts",
+    Role.INDEXER: "indexer: kept, so that tokens attend to the same positions",
+    Role.NORM: "norm: kept",
+    Role.VISION: "vision tower: kept; --towers quantizes its linears",
+    Role.AUDIO: "audio tower: kept; --towers quantizes its linears",
+    Role.MTP: "multi-token-prediction block: kept, since calibration never runs it; --drop-mtp leaves it out",
+}
+
+
+@dataclass(frozen=True)
+class Unit:
+    weights: tuple[Weight, ...]
+    schemes: tuple[Scheme, ...]
+    #: Why there is no choice, where there is none.
+    reason: str | None = None
+    #: Set where the unit is one expert of a stack.
+    expert: int | None = None
+
+    @property
+    def lossless(self) -> bool:
+        return self.schemes == (FLOAT,) or LOSSLESS in (self.reason or "")
+
+    def nbytes(self, target: Format, scheme: Scheme) -> int:
+        return sum(target.nbytes(w, scheme) // (1 if self.expert is None else w.matrices) for w in self.weights)
+
+
+def lay_out(
+    target: Format,
+    request: SizeRequest,
+    settled: Mapping[str, Pin],
+    *,
+    stored: Mapping[str, Scheme],
+    for_axquant: bool = False,
+) -> list[Unit]:
+    """Every weight in a unit. Refuses a request that cannot be met.
+
+    `settled` schemes hold whatever was asked. `stored` ones are the source's own, and join the choice.
+    """
+    pins = resolve_pins(target, request, settled) | dict(settled)
+    if request.uniform:
+        check_scheme(
+            target,
+            request.uniform,
+            f"--bits {request.bits}" + (f" (group {request.group_size})" if request.group_size else ""),
+        )
+    fused: dict[str, list[Weight]] = {}
+    for weight in target.inventory.weights.values():
+        # AXQuant gives each stored tensor one scheme, and one may hold both gate and up.
+        key = weight.sources[0] if for_axquant else target.unit(weight)
+        fused.setdefault(key if weight.roundable else weight.name, []).append(weight)
+    units = []
+    for weights in map(tuple, fused.values()):
+        unit = _unit(target, weights, request, pins, stored, for_axquant)
+        split = target.mixes_experts and weights[0].stacked and len(unit.schemes) > 1
+        units += [replace(unit, expert=expert) for expert in range(weights[0].matrices)] if split else [unit]
+    _check_budget(target, request, units, constrained=bool(pins or request.policy))
+    return units
+
+
+def centres(target: Format, weight: Weight) -> bool:
+    """Whether a selection bias has a constant subtracted, which leaves the choice of experts as it was."""
+    wanted = weight.role is Role.SELECTION_BIAS and (target.options.centre_biases or target.narrows(weight))
+    return wanted and weight.dtype == "F32" and selection_rule(target.inventory.config).known
+
+
+def _unit(
+    target: Format,
+    weights: tuple[Weight, ...],
+    request: SizeRequest,
+    pins: Mapping[str, Pin],
+    stored: Mapping[str, Scheme],
+    for_axquant: bool,
+) -> Unit:
+    first = weights[0]
+    asked = {pins[weight.name].scheme: pins[weight.name] for weight in weights if weight.name in pins}
+    if len(asked) > 1:
+        names = " and ".join(weight.name for weight in weights if weight.name in pins)
+        raise BitwrightError(f"{names} would have different schemes, but {target.name} fuses them. Give them one.")
+    pin = next(iter(asked.values()), None)
+    if not first.quantizable and not pin:
+        return _kept(target, weights, _KEPT.get(first.role, "not a weight matrix: kept"))
+    legal = [scheme for scheme in target.schemes(first) if all(scheme in target.schemes(w) for w in weights[1:])]
+    if not legal:
+        blocked = next((weight for weight in weights if not target.schemes(weight)), first)
+        return _kept(target, weights, f"kept in float: {target.obstacle(blocked)}")
+    floor = role_floor(first.role) if request.policy and (for_axquant or not pin) else 0
+    legal = [scheme for scheme in legal if scheme.bits >= floor and (not for_axquant or is_expressible(scheme))]
+    if not legal:
+        return _kept(target, weights, f"kept in float by the {request.policy} policy")
+    pin = pin or (Pin(request.uniform, f"--bits {request.bits}") if request.uniform else None)
+    if pin:
+        return _kept(target, weights, pin.reason) if pin.scheme == FLOAT else _nearest(target, weights, pin, legal)
+    offered = [*target.candidates(first), stored.get(first.name)]
+    floats = (FLOAT,) if all(map(target.may_float, weights)) else ()
+    return Unit(weights, (*(scheme for scheme in legal if scheme in offered), *floats))
+
+
+def _kept(target: Format, weights: tuple[Weight, ...], reason: str) -> Unit:
+    first = weights[0]
+    if not target.may_float(first):
+        raise BitwrightError(
+            f"{first.name} would stay in float, and {target.name} loaders need it packed. Pin it to bits."
+        )
+    changes = "centred, which changes no token's experts" if centres(target, first) else None, target.why_changed(first)
+    return Unit(weights, (FLOAT,), "; ".join(filter(None, (reason, *changes))))
+
+
+def _nearest(target: Format, weights: tuple[Weight, ...], pin: Pin, legal: list[Scheme]) -> Unit:
+    """The scheme asked for, or else the closest that these weights can have."""
+    if pin.scheme in legal:
+        return Unit(weights, (pin.scheme,), pin.reason)
+    bits, group = pin.scheme.bits, pin.scheme.group or target.default_group
+    scheme = min(
+        legal, key=lambda s: (bool(s.name), s.bits < bits, abs(s.bits - bits), s.group > group, abs(s.group - group))
+    )
+    nearest = (
+        "" if scheme == Scheme(bits, group) and not pin.scheme.name else f"; {scheme} is the nearest that it can have"
+    )
+    return Unit(weights, (scheme,), pin.reason + nearest)
+
+
+def _check_budget(target: Format, request: SizeRequest, units: list[Unit], *, constrained: bool) -> None:
+    parameters, budget = target.inventory.parameters, request.budget(target.inventory)
+    smallest = sum(min(unit.nbytes(target, scheme) for scheme in unit.schemes) for unit in units)
+    if budget is None or budget >= smallest:
+        return
+    asked = f"A budget of {format_size(budget)} ({8 * budget / parameters:.3f} bpw)"
+    remedy = f"ask for --bpw {math.ceil(8000 * smallest / parameters) / 1000} or more"
+    if memory := request.memory(target.inventory):
+        asked = f"--fit {request.fit}, of which the cache takes {format_size(memory[0].cache_bytes)},"
+        remedy = f"ask for a shorter --context, or --fit {format_size(1.01 * (smallest + memory[0].cache_bytes)).replace(' ', '')}"
+    raise BitwrightError(
+        f"{asked} cannot be met. The smallest {target.name} file of this model"
+        f"{' under these constraints' if constrained else ''} has {smallest:,} bytes ({format_size(smallest)}): {remedy}."
+    )

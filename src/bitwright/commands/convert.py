@@ -1,0 +1,135 @@
+"""`bitwright convert`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bitwright.allocate.pins import Pin
+from bitwright.allocate.request import SizeRequest
+from bitwright.allocate.units import LOSSLESS, lay_out
+from bitwright.checkpoint.layout import read_checkpoint
+from bitwright.checkpoint.locate import Location
+from bitwright.checkpoint.staging import check_new, check_space, staged_folder
+from bitwright.errors import BitwrightError
+from bitwright.families.weight import Weight
+from bitwright.formats.format import Format
+from bitwright.formats.options import Options
+from bitwright.formats.plain import write_plain
+from bitwright.formats.registry import format_named
+from bitwright.formats.scheme import FLOAT
+from bitwright.pipeline.carry_out import copy_side_files
+from bitwright.pipeline.exact import already_ternary, entries_of, exact_scheme, stored_scheme
+from bitwright.pipeline.job import open_job
+from bitwright.pipeline.output import Quantized, write_output
+from bitwright.pipeline.planning import give_notices, make_plan
+from bitwright.pipeline.resources import Resources
+from bitwright.pipeline.settings import Settings
+from bitwright.pipeline.source import Source
+from bitwright.pipeline.work import beside, work_folder
+from bitwright.progress import Reporter
+
+_INSTEAD = "Use --to float, or quantize the original model to this format"
+
+
+@dataclass(frozen=True)
+class Converted:
+    output: Path
+    format: str
+    bytes: int
+    #: The plan, the manifest and the comparison with the artifact. None for `float`.
+    quantized: Quantized | None
+
+
+def convert(
+    artifact: Location,
+    output: Location,
+    *,
+    to: str,
+    pins: Sequence[str] = (),
+    low_bits: bool = False,
+    max_memory: int | str | None = None,
+    reporter: Reporter | None = None,
+) -> Converted:
+    """Repack a quantized model in another format without rounding it again, or decode it.
+
+    Args:
+        to: A format, or `float` for a float32 checkpoint that Transformers loads.
+        pins: Each `GLOB=BITS[/GROUP]`: round these tensors, of those that are still in float, without calibration.
+
+    Raises:
+        BitwrightError: If the format cannot hold the same values.
+    """
+    reporter, path, options = reporter or Reporter(), Path(output).expanduser(), Options(low_bits=low_bits)
+    kind = None if to == "float" else format_named(to, options)
+    if pins and not kind:
+        raise BitwrightError("--to float rounds nothing. Drop --set, or name another format.")
+    check_new(path, folder=True)
+    source = Source(artifact, reporter, Resources.of("cpu", max_memory), kind.why_no_mtp(options) if kind else None)
+    if kind is None:
+        return _decode(source, path, reporter)
+    target = _target(source, kind, options)
+    request = SizeRequest(bits=str(FLOAT), pins=pins)
+    settled = _repackable(source, target, reporter) | (
+        already_ternary(source.weights, target) if target.packs_ternary else {}
+    )
+    if not settled and not pins:
+        raise BitwrightError(f"{source.name} has no quantized tensors to repack. Use `bitwright quantize`.")
+    units = lay_out(target, request, settled, stored={})
+    with (
+        work_folder(beside(path), named=False, keep=False) as work,
+        staged_folder(path) as folder,
+        open_job(source, target, Settings("quick"), work, None, reporter) as job,
+    ):
+        give_notices(source, target, reporter)
+        job.check(path, sum(unit.nbytes(target, unit.schemes[0]) for unit in units))
+        result = write_output(job, make_plan(job, units, request), folder, path)
+    return Converted(path, to, result.manifest.bytes, result)
+
+
+def _decode(source: Source, path: Path, reporter: Reporter) -> Converted:
+    check_space({path: 4 * source.inventory.parameters})
+    with staged_folder(path) as folder, reporter.stage("Decoding", source.inventory.parameters) as advance:
+        write_plain(source.model.weights, folder, advance)
+        copy_side_files(source.local.checkpoint, folder)
+    return Converted(path, "float", read_checkpoint(path).nbytes, None)
+
+
+def _target(source: Source, kind: type[Format], options: Options) -> Format:
+    """The format, with the source's own rotation if it has one."""
+    weights = source.weights
+    rotated = {
+        name: basis for name, w in source.inventory.weights.items() if (basis := entries_of(weights, w)[0].basis)
+    }
+    target = kind(source.inventory, options)
+    if rotated:
+        target.adopt_rotation(set(rotated), len(next(iter(rotated.values()))().R))
+    return target
+
+
+def _repackable(source: Source, target: Format, reporter: Reporter) -> dict[str, Pin]:
+    """A scheme for every quantized weight, under the first of the format's scale dtypes that holds them all."""
+    weights, usual = source.weights, target.scale_dtype
+    quantized = [weight for weight in source.inventory.weights.values() if stored_scheme(weights, weight) != FLOAT]
+    with reporter.stage("Checking what can be repacked", 1):
+        for dtype in dict.fromkeys((usual, *target.other_scale_dtypes)):
+            target.scale_dtype, settled = dtype, {}
+            for weight in quantized:
+                if not (scheme := exact_scheme(weights, target, weight)):
+                    break
+                settled[weight.name] = Pin(scheme, LOSSLESS)
+            else:
+                if dtype != usual:
+                    reporter.notice(
+                        f"The scales need {dtype} to stay exact, so the runtime may compute in a wider dtype."
+                    )
+                return settled
+    raise target.refuse(f"{weight.name} {_why_not(source, target, weight)}", _INSTEAD)
+
+
+def _why_not(source: Source, target: Format, weight: Weight) -> str:
+    scheme = stored_scheme(source.weights, weight)
+    if scheme is None:
+        return "is stored in a way that has no equivalent there"
+    if scheme not in target.schemes(weight):
+        return f"is {scheme}, and {target.obstacle(weight) or target.why_not(scheme) or 'that scheme does not exist there'}"
+    return "has grids or a column order that it cannot hold, and would be rounded a second time"

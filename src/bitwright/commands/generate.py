@@ -1,0 +1,72 @@
+"""`bitwright generate`."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from pydantic import BaseModel
+
+from bitwright.checkpoint.locate import Location
+from bitwright.errors import BitwrightError
+from bitwright.pipeline.resources import Resources
+from bitwright.pipeline.source import Source
+from bitwright.progress import Reporter
+from bitwright.runner.decoding import Decoder
+from bitwright.sizes import format_size
+
+
+class Generation(BaseModel):
+    text: str
+    tokens: int
+    #: Whether the model ended its answer, rather than reaching `max_tokens`.
+    finished: bool
+
+
+@torch.no_grad()
+def generate(
+    artifact: Location,
+    prompt: str,
+    *,
+    max_tokens: int = 128,
+    temperature: float = 0.0,
+    raw: bool = False,
+    seed: int = 0,
+    device: str | None = None,
+    on_text: Callable[[str], None] | None = None,
+    reporter: Reporter | None = None,
+) -> Generation:
+    """Answer a prompt with a model in any readable format, decoded to float32. For a look, not for serving.
+
+    Args:
+        raw: Continue the prompt as it is, without the chat template.
+        on_text: Receives the answer piece by piece.
+    """
+    if not prompt or max_tokens < 1 or not 0 <= temperature < math.inf or not 0 <= seed < 2**63:
+        raise BitwrightError("Give a --prompt, a --max-tokens of 1 or more, and no negative --temperature or --seed.")
+    source = Source(artifact, reporter or Reporter(), Resources.of(device, None), "not used to generate")
+    needed, memory = 4 * source.inventory.parameters, source.resources.memory
+    if needed > memory:
+        raise BitwrightError(
+            f"Decoded, {source.name} takes {format_size(needed)}, and there is {format_size(memory)}. "
+            "Run it in its own runtime; `bitwright compare` works at any size."
+        )
+    tokenizer = source.tokenizer
+    chats = tokenizer.can_chat and not raw
+    text = tokenizer.render_chat([{"role": "user", "content": prompt}], prompt=True) if chats else prompt
+    ids = ([] if chats else tokenizer.opening) + tokenizer.encode(text).tolist()
+    stated = (source.checkpoint.side_object("generation_config.json") or {}).get("eos_token_id")
+    stops = [tokenizer.backend.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
+    answer: list[int] = []
+    shown, finished = "", False
+    with source.resources.claimed(needed, ""), source.model.whole():
+        decoder = Decoder(source.model, len(ids) + max_tokens, temperature, torch.Generator().manual_seed(seed))
+        while len(answer) < max_tokens and not finished:
+            ids = decoder.step(torch.tensor([ids]))
+            finished = ids[0] in stops
+            answer += [] if finished else ids
+            text = tokenizer.backend.decode(answer, skip_special_tokens=True)
+            last = finished or len(answer) == max_tokens
+            if on_text and (last or not text.endswith("\ufffd")):  # a character may take several tokens
+                on_text(text[len(shown) :])
+                shown = text
+    return Generation(text=text, tokens=len(answer), finished=finished)

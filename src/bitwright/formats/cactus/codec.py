@@ -1,0 +1,108 @@
+"""Cactus tensor files, to and from tensors."""
+
+import math
+import struct
+
+import torch
+from torch import Tensor
+
+from bitwright.checkpoint.tensors import raw_bytes
+from bitwright.errors import BitwrightError
+from bitwright.formats.cactus.layout import (
+    ALIGNMENT,
+    DATA_START,
+    DENSE_ROTATION,
+    HEADER,
+    INTERLEAVED,
+    MAGIC,
+    PRECISIONS,
+    Layout,
+    aligned,
+)
+from bitwright.formats.packing import pack_bits, unpack_bits
+from bitwright.rounding.basis import Basis, hadamard
+from bitwright.rounding.grid import Rounded
+
+_LEGACY = 8
+
+
+def encode_file(layout: Layout, metadata: list[Tensor], data: Tensor) -> Tensor:
+    """A whole file's bytes."""
+    shape, described = layout.shape, b"".join(raw_bytes(part.contiguous()) for part in metadata)
+    groups = shape[-1] // layout.group if layout.group else 0
+    dims = (*shape, 0, 0, 0)[:4]
+    fields = PRECISIONS.index(layout.precision), data.nbytes, len(described), layout.group, groups, shape[0]
+    start = HEADER.pack(MAGIC, layout.flags, ALIGNMENT, len(shape), *dims, *fields).ljust(DATA_START, b"\0") + described
+    head = torch.frombuffer(bytearray(start.ljust(aligned(len(start)), b"\0")), dtype=torch.uint8)
+    return torch.cat([head, data.contiguous().flatten().view(torch.uint8)])
+
+
+def encode_cq(layout: Layout, rounded: Rounded, basis: Basis) -> Tensor:
+    """`basis.R` must be `hadamard` with signs on its rows, unless the layout is dense."""
+    codes, norms, s = rounded.codes, rounded.scales, basis.s.flatten().cpu()
+    if layout.flags & INTERLEAVED:
+        codes, norms = _interleave(codes, layout), norms.view(-1, 4, norms.shape[1]).mT
+    rotation = [basis.R.half()]
+    if not layout.flags & DENSE_ROTATION:
+        size = layout.group
+        rotation = [
+            basis.R[:, 0].sign().to(torch.int8),
+            torch.ones(size, dtype=torch.int8),
+            torch.arange(size, dtype=torch.int32),
+        ]
+    metadata = [torch.tensor(rounded.levels).half(), s.half(), (1 / s).half(), norms.half(), *rotation]
+    return encode_file(layout, metadata, pack_bits(codes.reshape(1, -1), layout.bits))
+
+
+def read_layout(start: bytes, size: int, name: str) -> Layout:
+    try:
+        magic, flags, _, rank, *dims, precision, data, metadata, group, _, _ = HEADER.unpack_from(start)
+        layout = Layout(PRECISIONS[precision], tuple(dims[:rank]), group, flags)
+        sound = magic == MAGIC and (metadata, data, size) == (
+            layout.metadata_bytes,
+            layout.data_bytes,
+            layout.file_bytes,
+        )
+    except (struct.error, IndexError, ZeroDivisionError):
+        sound = False
+    if not sound or flags & _LEGACY:
+        raise BitwrightError(f"{name} is damaged, or in Cactus's legacy layout. Convert the model again.")
+    return layout
+
+
+def decode_file(content: bytes, name: str, rows: slice = slice(None)) -> Tensor:
+    layout = read_layout(content, len(content), name)
+    raw, position = torch.frombuffer(bytearray(content), dtype=torch.uint8), DATA_START
+    data = raw[len(raw) - layout.data_bytes :]
+
+    def take(count: int, dtype: torch.dtype = torch.float16) -> Tensor:
+        nonlocal position
+        position += count * dtype.itemsize
+        return raw[position - count * dtype.itemsize : position].clone().view(dtype).float()
+
+    if layout.precision.startswith("FP"):
+        return data.view(torch.float16 if layout.bits == 16 else torch.float32).view(layout.shape)[rows]
+    groups = math.prod(layout.shape) // layout.group
+    if layout.precision == "INT8":
+        return (data.view(torch.int8).view(groups, -1) * take(groups)[:, None]).view(layout.shape)[rows]
+    (height, width), size = layout.shape, layout.group
+    levels, s, _, norms = take(1 << layout.bits), take(width), take(width), take(groups)
+    if layout.flags & DENSE_ROTATION:
+        R = take(size * size).view(size, size)
+    else:
+        left, right, order = take(size, torch.int8), take(size, torch.int8), take(size, torch.int32).long()
+        R = left[:, None] * (hadamard(size) * right)[:, order.clamp(0, size - 1)]
+    codes = unpack_bits(data[None], layout.bits).view(height, width)
+    if layout.flags & INTERLEAVED:
+        codes, norms = _interleave(codes, layout, undo=True), norms.view(height // 4, -1, 4).mT
+    norms = norms.reshape(height, -1)[rows]
+    return Basis(s, R).backward(Rounded(codes[rows], norms, torch.zeros_like(norms), tuple(levels.tolist())).decode())
+
+
+def _interleave(codes: Tensor, layout: Layout, *, undo: bool = False) -> Tensor:
+    """Four rows are stored together, a few columns at a time. At 4 bits, columns j and j + 4 also share a byte."""
+    height, width = layout.shape
+    halves, run = {4: (2, 4), 1: (1, 8)}.get(layout.bits, (1, 4))
+    if undo:
+        return codes.view(height // 4, -1, 4, run, halves).permute(0, 2, 1, 4, 3).reshape(height, width)
+    return codes.reshape(height // 4, 4, -1, halves, run).permute(0, 2, 1, 4, 3).reshape(height, width)

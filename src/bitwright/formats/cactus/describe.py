@@ -1,0 +1,137 @@
+"""The manifests, config and tokenizer files of a Cactus bundle."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from bitwright.checkpoint.layout import CONFIG
+from bitwright.checkpoint.tensors import TORCH_DTYPES
+from bitwright.families.roles import TOWERS, Role
+from bitwright.families.weight import Weight
+from bitwright.formats.cactus.layout import Layout
+from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST, Row
+from bitwright.formats.cactus.names import ADAPTERS, expert_name
+from bitwright.formats.cactus.tokenizer import write_tokenizer
+from bitwright.formats.format import Contents, Format
+from bitwright.formats.scheme import FLOAT, Scheme
+from bitwright.textfiles import write_json
+
+_FOR_GRAPHS = {"source_name", "hf_name", "adapter_name", "shape", "precision", "status", "component", "scale_factor"}
+_FOR_GRAPHS |= {"adapter_family", "source_names", "transform", "qdq_restore"}
+
+
+def describe_bundle(target: Format, contents: Contents, layout: Callable[[Weight, Scheme], Layout]) -> None:
+    folder, adapter = contents.folder, ADAPTERS[target.family.model_type]
+    rows = list(_rows(target, contents, layout))
+    write_json(folder / CONVERSION_MANIFEST, [row.model_dump() for row in rows])
+    bindings = [row.model_dump(include=_FOR_GRAPHS) | {"output_name": row.output_file} for row in rows]
+    write_json(folder / "weights_manifest.json", {"weights": bindings})
+    counts = {
+        f"counts_by_{key}": Counter(getattr(row, key) for row in rows) for key in ("status", "component", "precision")
+    }
+    reasons = Counter(row.fallback_reason for row in rows if row.fallback_reason)
+    totals = {"total_tensors": len(rows), "total_bytes": sum(row.bytes for row in rows), "fallback_reasons": reasons}
+    write_json(folder / "conversion_summary.json", totals | counts)
+    write_json(folder / CONFIG, target.base_config())
+    settings = _settings(target) | {"model_type": adapter}
+    write_json(folder / "hf_config.json", settings)
+    write_settings(folder / "config.txt", dict(sorted(settings.items())))
+    if tokenizer := write_tokenizer(folder):
+        write_settings(folder / "tokenizer_config.txt", tokenizer | {"model_type": adapter})
+
+
+def write_settings(path: Path, settings: dict[str, Any]) -> None:
+    def text(value: Any) -> str:
+        return (
+            ",".join(map(text, value))
+            if isinstance(value, list)
+            else str(value).lower()
+            if isinstance(value, bool)
+            else str(value)
+        )
+
+    lines = (
+        f"{key}={text(value)}" for key, value in settings.items() if value is not None and not isinstance(value, dict)
+    )
+    path.write_text("".join(f"{line}\n" for line in lines if "\n" not in line), encoding="utf-8", newline="\n")
+
+
+def _rows(target: Format, contents: Contents, layout: Callable[[Weight, Scheme], Layout]) -> Iterator[Row]:
+    for weight in target.inventory.weights.values():
+        schemes = contents.schemes[weight.name]
+        for index, outcome in enumerate(contents.outcomes[weight.name]):
+            scheme = schemes[index % len(schemes)]
+            stored, kept = layout(weight, scheme), scheme == FLOAT
+            name = expert_name(target.family, weight, index) if weight.stacked else weight.name
+            table = weight.role in (Role.EMBEDDING, Role.HEAD)
+            yield Row(
+                source_name=name,
+                hf_name=name,
+                adapter_name=name,
+                source_names=[name, *_aliases(target, weight, outcome.stored_as[0], index)],
+                output_file=outcome.stored_as[0],
+                bytes=outcome.nbytes,
+                shape=list(weight.shape[1:] if weight.stacked else weight.shape),
+                dtype=str(TORCH_DTYPES[weight.dtype]),
+                component=weight.role.value if weight.role in TOWERS else "embedding" if table else "language",
+                policy="fallback" if kept else "convert",
+                status="fallback" if kept else "converted",
+                precision=stored.precision,  # type: ignore[arg-type]
+                bits=None if stored.precision == "FP16" else stored.bits,
+                fallback_reason=f"{weight.role} tensor" if kept else None,
+                gptq_used=bool(outcome.tokens) and not outcome.fallback,
+                hessian_samples=outcome.tokens or 0,
+                hessian_missing_reason=outcome.fallback if not outcome.tokens else None,
+                adapter_family=ADAPTERS[target.family.model_type],
+                transform="none",
+                qdq_restore="hf_key",
+            )
+
+
+def _aliases(target: Format, weight: Weight, file: str, expert: int) -> list[str]:
+    """The names under which Cactus's graph builder looks for a Qwen expert."""
+    if not weight.stacked or target.family.model_type == "lfm2_moe":
+        return []
+    kind = file.removesuffix(".weights").rpartition("_")[2]
+    return [f"{target.family.blocks}.{weight.layer}.mlp.{kind}_weights.{expert}"]
+
+
+def _settings(target: Format) -> dict[str, Any]:
+    inventory, whole = target.inventory, target.architecture.to_dict()
+    text = whole.get("text_config", whole)
+    heads, rope = text["num_attention_heads"], text.get("rope_parameters") or {}
+    widths = [
+        weight.shape[-2]
+        for weight in inventory.weights.values()
+        if weight.role is Role.MLP and weight.part in ("up_proj", "w3")
+    ]
+    settings = {
+        key: value for key, value in (text | whole).items() if not key.startswith("_") and not isinstance(value, dict)
+    }
+    settings |= {
+        "vocab_size": inventory.vocabulary,
+        "hidden_dim": inventory.hidden,
+        "num_layers": inventory.layers,
+        "attention_heads": heads,
+        "attention_kv_heads": text.get("num_key_value_heads") or heads,
+        "attention_head_dim": text.get("head_dim") or inventory.hidden // heads,
+        "ffn_intermediate_dim": widths[0] if widths else text.get("intermediate_size", 0),
+        "context_length": text.get("max_position_embeddings"),
+        "rope_theta": rope.get("rope_theta"),
+        "partial_rotary_factor": rope.get("partial_rotary_factor"),
+        "layer_norm_eps": text.get("rms_norm_eps") or text.get("norm_eps"),
+        "decoder_start_token_id": text.get("bos_token_id") or 0,
+        "num_experts": inventory.experts,
+        "num_shared_experts": 0,
+        "num_top_experts": inventory.top_k,
+        "num_experts_per_tok": inventory.top_k,
+        "moe_every_n_layers": 0,
+        "tie_word_embeddings": inventory.tied,
+    }
+    if "linear_key_head_dim" in text:
+        settings |= dict.fromkeys(
+            ("linear_q_proj_dim", "linear_k_proj_dim"), text["linear_key_head_dim"] * text["linear_num_key_heads"]
+        )
+        settings["linear_v_proj_dim"] = text["linear_value_head_dim"] * text["linear_num_value_heads"]
+    return {key: value for key, value in settings.items() if value is not None}

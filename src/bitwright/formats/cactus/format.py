@@ -1,0 +1,161 @@
+"""Cactus bundles: a file per tensor, with matrices as codebook indices in a rotated basis."""
+
+import math
+import shlex
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bitwright.checkpoint.header import FLOAT_DTYPES
+from bitwright.checkpoint.tensors import raw_bytes
+from bitwright.families.inventory import Inventory
+from bitwright.families.roles import Role
+from bitwright.families.weight import Weight
+from bitwright.formats.cactus.codec import encode_cq, encode_file
+from bitwright.formats.cactus.describe import describe_bundle
+from bitwright.formats.cactus.layout import DENSE_ROTATION, INT8_SCALES, INTERLEAVED, STOCK_GROUP, Layout
+from bitwright.formats.cactus.names import ADAPTERS, file_name
+from bitwright.formats.format import Contents, Format, Tensors, Writer
+from bitwright.formats.options import Options
+from bitwright.formats.scheme import FLOAT, Scheme
+from bitwright.rounding.basis import Basis, hadamard, random_signs
+from bitwright.rounding.grid import Grid, Rounded
+from bitwright.rounding.scaled import ScaledGrid
+
+# The positive Lloyd-Max levels of a normal variable, as integers up to 127: the engine rounds its codebook to those.
+_LEVELS = {1: (127,), 2: (38, 127), 3: (14, 45, 79, 127), 4: (6, 18, 31, 44, 58, 75, 96, 127)}
+#: Input scales go as (activation size)^α / (weight size)^(1 − α), within this factor of 1.
+ALPHA, SCALE_RANGE = 0.35, 16.0
+
+_TABLES = (Role.EMBEDDING, Role.HEAD)
+_INT8_TOP = 127
+
+
+class Cactus(Format):
+    name = "cactus"
+    bit_widths = (1, 2, 3, 4)
+    group_sizes = (32, 64, 128, 256)
+    default_group = STOCK_GROUP
+    no_mtp = "multi-token-prediction block: Cactus's graphs never run it"
+    splits_experts = mixes_experts = True
+
+    def __init__(self, inventory: Inventory, options: Options) -> None:
+        super().__init__(inventory, options)
+        self.scale_dtype = torch.float16
+        if self.family.model_type not in ADAPTERS:
+            raise self.refuse(f"Cactus has graphs only for {', '.join(ADAPTERS)}", "Use --to mlx")
+        if inventory.experts and self.family.model_type != "lfm2_moe":
+            self.notices.append(
+                "Cactus's own converter leaves Qwen's experts in FP16; its graphs may not take them as CQ."
+            )
+
+    def schemes(self, weight: Weight) -> list[Scheme]:
+        """A table has one norm per row. The engine multiplies by one only at 4 bits."""
+        if weight.role not in _TABLES or self.obstacle(weight):
+            return super().schemes(weight)
+        looked_up = weight.role is Role.EMBEDDING and not self.inventory.tied
+        return [Scheme(bits, weight.shape[1]) for bits in (self.bit_widths if looked_up else (4,))]
+
+    def candidates(self, weight: Weight) -> list[Scheme]:
+        """One group only, since each has its own rotation, and so its own factor of the Hessian."""
+        legal = self.schemes(weight)
+        group = min((scheme.group for scheme in legal), key=lambda group: (group > STOCK_GROUP, -group), default=0)
+        return [scheme for scheme in legal if scheme.group == group]
+
+    def obstacle(self, weight: Weight) -> str | None:
+        return "Cactus holds routers in FP16" if weight.role is Role.ROUTER else super().obstacle(weight)
+
+    def float_dtype(self, weight: Weight) -> str:
+        return "F16" if weight.dtype in FLOAT_DTYPES else weight.dtype
+
+    def layout(self, weight: Weight, scheme: Scheme) -> Layout:
+        shape = weight.shape[-2:] if weight.stacked else weight.shape or (1,)
+        if scheme == FLOAT and weight.name.endswith(".conv.conv.weight"):
+            return Layout("INT8", shape, shape[-1], INT8_SCALES)
+        if scheme == FLOAT:
+            return Layout("FP16", shape if len(shape) <= 4 else (shape[0], math.prod(shape[1:])))
+        dense = weight.role in _TABLES
+        interleaved = shape[0] % 4 == 0 and (scheme.bits == 4 or not dense)
+        return Layout(f"CQ{scheme.bits}", shape, scheme.group, dense * DENSE_ROTATION | interleaved * INTERLEAVED)
+
+    def packed_bytes(self, weight: Weight, scheme: Scheme) -> int:
+        return weight.matrices * self.layout(weight, scheme).file_bytes
+
+    def nbytes(self, weight: Weight, scheme: Scheme) -> int:
+        return self.packed_bytes(weight, scheme)
+
+    def grid(self, scheme: Scheme) -> Grid:
+        half = _LEVELS[scheme.bits]
+        levels = tuple(map(float, (*(-level for level in reversed(half)), *half)))
+        return ScaledGrid(scheme.bits, scheme.group, self.scale_dtype, levels)
+
+    def rotates(self, weight: Weight) -> bool:
+        return True
+
+    def basis(self, weight: Weight, scheme: Scheme, W: Tensor, H: Tensor | None) -> Basis:
+        s = torch.ones(len(W), 1, W.shape[2])
+        if H is not None:
+            sizes = (
+                torch.linalg.vector_norm(W, dim=1, dtype=torch.float32).cpu(),
+                H.diagonal(dim1=1, dim2=2).sqrt().cpu(),
+            )
+            weights, activations = (size.clamp_min(1e-3 * size.mean() + 1e-30).log() for size in sizes)
+            log = ALPHA * activations - (1 - ALPHA) * weights
+            s = (log - log.mean(-1, keepdim=True)).exp().clamp(1 / SCALE_RANGE, SCALE_RANGE).half().float()[:, None]
+        size = scheme.group
+        return Basis(
+            s, _dense_rotation(size) if weight.role in _TABLES else random_signs(size)[:, None] * hadamard(size)
+        )
+
+    def pack(
+        self, weight: Weight, scheme: Scheme, rounded: Rounded, basis: Basis | None, expert: int | None
+    ) -> Tensors:
+        assert basis
+        return {file_name(self.family, weight, expert): encode_cq(self.layout(weight, scheme), rounded, basis)}
+
+    def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
+        layout, file = self.layout(weight, FLOAT), file_name(self.family, weight, expert)
+        if layout.precision == "FP16":
+            return {file: encode_file(layout, [], values.half())}
+        scales = (values.float().abs().amax(-1, keepdim=True) / _INT8_TOP).half()
+        codes = (values.float() / scales.float()).nan_to_num(0.0).round().clamp(-_INT8_TOP, _INT8_TOP)
+        return {file: encode_file(layout, [scales], codes.to(torch.int8))}
+
+    def why_changed(self, weight: Weight) -> str | None:
+        int8 = self.layout(weight, FLOAT).precision == "INT8"
+        return "Cactus holds it in INT8" if int8 else super().why_changed(weight)
+
+    def writer(self, folder: Path) -> Writer:
+        return _Files(folder)
+
+    def describe(self, contents: Contents) -> None:
+        describe_bundle(self, contents, self.layout)
+
+    def next_step(self, source: str, output: Path) -> str:
+        return (
+            "The engine also needs graphs, which only Cactus can build, on an ARM machine. There, run: "
+            f"{shlex.join(['cactus', 'convert', source, str(output)])} (without --reconvert, which deletes these weights)."
+        )
+
+
+class _Files:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def add(self, tensors: Mapping[str, Iterable[Tensor]]) -> None:
+        for name, pieces in tensors.items():
+            with (self._folder / name).open("xb") as file:
+                file.writelines(map(raw_bytes, pieces))
+
+    def finish(self) -> None:
+        pass
+
+
+@lru_cache(maxsize=1)
+def _dense_rotation(size: int) -> Tensor:
+    random = torch.randn(size, size, generator=torch.Generator().manual_seed(size))
+    rotation: Tensor = torch.linalg.qr(random).Q
+    return rotation.half().float().contiguous()

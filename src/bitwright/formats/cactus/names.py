@@ -1,0 +1,72 @@
+"""The files in which Cactus expects each tensor."""
+
+import re
+
+from bitwright.families.family import Family
+from bitwright.families.weight import Weight
+
+#: Cactus's name for each family that it converts.
+ADAPTERS = {
+    "llama": "generic",
+    **dict.fromkeys(("lfm2", "lfm2_moe"), "lfm2"),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen3_vl_moe"), "qwen"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "qwen"),
+}
+
+_EXPERTS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+# Within a block. The first that matches all of a name wins.
+_BLOCK = (
+    (r"self_attn\.([qkv])_proj\.weight", r"attn_\1"),
+    (r"self_attn\.(?:o|out)_proj\.weight", "attn_output"),
+    (r"self_attn\.([qk])_(?:layer)?norm\.weight", r"attn_\1_norm"),
+    (r"(?:input_layernorm|operator_norm)\.weight", "input_norm"),
+    (r"(?:post_attention_layernorm|ffn_norm)\.weight", "post_attn_norm"),
+    (r"mlp\.(gate|up|down)_proj\.weight", r"ffn_\1"),
+    (r"feed_forward\.w1\.weight", "ffn_gate"),
+    (r"feed_forward\.w3\.weight", "ffn_up"),
+    (r"feed_forward\.w2\.weight", "ffn_down"),
+    (r"conv\.conv\.weight", "conv_depthwise"),
+    (r"(?:feed_forward|mlp)\.gate\.weight", "moe_router"),
+    (r"feed_forward\.expert_bias", "moe_expert_bias"),
+    (r"linear_attn\.in_proj_(\w+)\.weight", r"linear_attn_\1"),
+    (r"linear_attn\.out_proj\.weight", "linear_attn_output"),
+)
+_TOWER = (
+    ("model.visual.", "vision_"),
+    ("patch_embed.proj", "patch_embedding"),
+    ("pos_embed", "position_embedding"),
+    ("blocks.", "layer_"),
+    (".norm1", ".layer_norm1"),
+    (".norm2", ".layer_norm2"),
+    (".attn.qkv", ".self_attn_qkv"),
+    (".attn.proj", ".self_attn_out"),
+    (".mlp.linear_", ".ffn_"),
+)
+
+
+def file_name(family: Family, weight: Weight, expert: int | None) -> str:
+    name = weight.name
+    if expert is not None:
+        return f"layer_{weight.layer}_moe_expert_{expert}_{_EXPERTS[weight.part]}.weights"
+    if name.startswith("model.visual."):
+        for old, new in _TOWER:
+            name = name.replace(old, new)
+        return f"{_flat(name)}{'.bias' if name.endswith('.bias') else ''}.weights"
+    if weight.layer is None:
+        known = {family.embedding: "token_embeddings", family.head: "output_weight"}
+        stem = known.get(name, "output_norm" if weight.part in ("norm", "embedding_norm") else _flat(name))
+    else:
+        inner = name.removeprefix(f"{family.blocks}.{weight.layer}.")
+        found = (match.expand(new) for old, new in _BLOCK if (match := re.fullmatch(old, inner)))
+        stem = f"layer_{weight.layer}_{next(found, _flat(inner))}"
+    return f"{stem}.bias" if name.endswith(".bias") else f"{stem}.weights"
+
+
+def expert_name(family: Family, weight: Weight, expert: int) -> str:
+    """An expert's matrix as a checkpoint that stores them singly names it."""
+    part = _EXPERTS[weight.part] if ADAPTERS[family.model_type] == "lfm2" else weight.part
+    return f"{weight.module.rpartition('.')[0]}.{expert}.{part}.weight"
+
+
+def _flat(name: str) -> str:
+    return re.sub(r"\W", "_", name.removesuffix(".weight").removesuffix(".bias"))

@@ -1,0 +1,65 @@
+"""A Cactus bundle as the float tensors that it stands for."""
+
+import hashlib
+import re
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from bitwright.checkpoint.header import TensorInfo
+from bitwright.checkpoint.layout import CONFIG, Checkpoint
+from bitwright.checkpoint.store import Store, is_inside
+from bitwright.errors import BitwrightError
+from bitwright.formats.cactus.codec import decode_file, read_layout
+from bitwright.formats.cactus.layout import DATA_START
+from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST, Row, Rows
+from bitwright.formats.entry import Entries, Entry
+from bitwright.formats.scheme import FLOAT
+from bitwright.textfiles import parse_json, parse_json_object, read_bytes, validate
+
+_EXPERT = re.compile(r"_moe_expert_(\d+)_(w[123])\.")
+
+
+def cactus_checkpoint(store: Store) -> Checkpoint:
+    """A checkpoint without shards, whose tensors are the bundle's files."""
+    store = store.on_disk(store.listing() or ())
+    files = {}
+    for row in _rows(store):
+        file = row.output_file or ""
+        start = store.read_range(file, 0, DATA_START) if is_inside(file) else None
+        if start is None:
+            raise BitwrightError(f"{store.name} lacks {file!r}, which its manifest lists. Fetch the bundle again.")
+        read_layout(start.data, start.file_size, file)
+        files[file] = TensorInfo("U8", (start.file_size,), file)
+    config = read_bytes(Path(store.locate(CONFIG)))
+    receipts = {CONFIG: (len(config), hashlib.sha256(config).hexdigest())}
+    return Checkpoint(store, parse_json_object(config, store.locate(CONFIG)), None, {}, [], files, receipts)
+
+
+def cactus_entries(checkpoint: Checkpoint) -> Entries:
+    entries = {}
+    for row in _rows(checkpoint.store):
+        file = row.output_file or ""
+        load = partial(_load, Path(checkpoint.store.locate(file)), row)
+        entries[_name(row)] = Entry(
+            TensorInfo("F16", tuple(row.shape)), (file,), load, FLOAT if row.bits is None else None
+        )
+    return entries
+
+
+def _rows(store: Store) -> list[Row]:
+    stored = parse_json(store.read(CONVERSION_MANIFEST) or b"", CONVERSION_MANIFEST)
+    return [row for row in validate(Rows, stored, CONVERSION_MANIFEST).root if row.output_file]
+
+
+def _name(row: Row) -> str:
+    """The rows of a fused stack all have its name, and only their files tell the experts apart."""
+    name, expert = row.hf_name or row.source_name, _EXPERT.search(row.output_file or "")
+    return f"{name.partition('.experts.')[0]}.experts.{expert[1]}.{expert[2]}.weight" if expert else name
+
+
+def _load(path: Path, row: Row, part: slice) -> Tensor:
+    values = decode_file(read_bytes(path), path.name, part if row.shape else slice(None))
+    values = values.view(-1, *row.shape[1:]) if row.shape else values.view(())
+    return values if row.scale_factor == 1 else values.float() / row.scale_factor

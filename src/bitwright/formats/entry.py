@@ -1,0 +1,39 @@
+"""One of the float tensors that a file stands for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from bitwright.checkpoint.header import TensorInfo
+from bitwright.formats.scheme import FLOAT, Scheme
+from bitwright.rounding.basis import Basis
+from bitwright.rounding.grid import Rounded
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    #: The dtype is the one in which it would be kept as a float; `load` may give a wider one.
+    info: TensorInfo
+    #: The stored tensors or files that it comes from.
+    origins: tuple[str, ...]
+    #: Its values, or a run of its first axis.
+    load: Callable[[slice], Tensor]
+    #: None for a quantized tensor that can only be decoded.
+    scheme: Scheme | None = FLOAT
+    #: Its codes and grids, where it has a scheme, and the basis that those are in.
+    rounded: Callable[[slice], Rounded] | None = None
+    basis: Callable[[], Basis] | None = None
+
+
+Entries = dict[str, Entry]
+
+
+def derived(parts: Sequence[Entry], shape: tuple[int, ...], how: Callable[..., Tensor]) -> Entry:
+    """A small tensor that is computed from others."""
+    return Entry(
+        TensorInfo(parts[0].info.dtype, shape),
+        tuple(origin for part in parts for origin in part.origins),
+        lambda run: how(*(part.load(slice(None)) for part in parts))[run],
+        FLOAT if all(part.scheme == FLOAT for part in parts) else None,
+    )

@@ -1,0 +1,212 @@
+"""JANG 2.0 bundles: MLX's tensors, with 1-bit, packed ternary and a Hadamard rotation besides."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitwright.checkpoint.header import DTYPE_BITS
+from bitwright.checkpoint.layout import CONFIG, INDEX
+from bitwright.checkpoint.tensors import TORCH_DTYPES
+from bitwright.errors import BitwrightError
+from bitwright.families.inventory import Inventory
+from bitwright.families.roles import TOWERS, Role
+from bitwright.families.weight import Weight
+from bitwright.formats.format import Contents, Tensors
+from bitwright.formats.jang import config as jang
+from bitwright.formats.jang.hints import serving_hints
+from bitwright.formats.mlx.format import Mlx
+from bitwright.formats.options import Options
+from bitwright.formats.packing import pack_trits
+from bitwright.formats.scheme import FLOAT, MXFP4, TERNARY, Scheme
+from bitwright.formats.survey import TERNARY_BYTES
+from bitwright.rounding.basis import Basis, hadamard, random_signs
+from bitwright.rounding.grid import Grid, Rounded
+from bitwright.rounding.scaled import TernaryGrid
+from bitwright.textfiles import parse_json_object, read_bytes, write_json
+
+_VISION_PATH = "vMLX does that only for vision-language models"
+
+
+class Jang(Mlx):
+    name = "jang"
+    packs_ternary = True
+    other_scale_dtypes = ()
+
+    def __init__(self, inventory: Inventory, options: Options) -> None:
+        super().__init__(inventory, options)
+        self.scale_dtype = torch.float16
+        self._sees = self.family.sees and inventory.has_towers
+        self.shifts_norms = not self._sees  # vMLX's vision-language path always adds the 1 itself
+        self.bit_widths = (1, *Mlx.bit_widths) if self._sees else Mlx.bit_widths
+        if options.hadamard is not None and options.hadamard not in jang.HADAMARD_BLOCKS:
+            raise BitwrightError(f"--hadamard takes a block size: one of {', '.join(map(str, jang.HADAMARD_BLOCKS))}.")
+        #: The weights that are stored rotated, if they are quantized.
+        self.rotated = {name for name, weight in inventory.weights.items() if self._can_rotate(weight)}
+        if options.hadamard and not self._sees:
+            raise self.refuse(f"it would be rotated, and {_VISION_PATH}", "Drop --hadamard")
+        if options.hadamard and not self.rotated:
+            raise self.refuse(f"{options.hadamard} divides the width of none of its matrices", "Drop --hadamard")
+
+    def _can_rotate(self, weight: Weight) -> bool:
+        block, tied = self.options.hadamard, self.inventory.tied and weight.role is Role.EMBEDDING
+        return (
+            block is not None
+            and weight.quantizable
+            and not weight.stacked
+            and not tied
+            and weight.shape[-1] % block == 0
+        )
+
+    def rotates(self, weight: Weight) -> bool:
+        return weight.name in self.rotated
+
+    def adopt_rotation(self, names: set[str], block: int) -> None:
+        if not self._sees:
+            raise self.refuse(f"its weights are rotated, and {_VISION_PATH}", "Use --to float")
+        self.options, self.rotated = self.options.model_copy(update={"hadamard": block}), names
+
+    def schemes(self, weight: Weight) -> list[Scheme]:
+        legal = [scheme for scheme in super().schemes(weight) if scheme != MXFP4]
+        packs = legal and self._sees and not weight.stacked and weight.shape[-1] % TERNARY.group == 0
+        return [*legal, TERNARY] if packs else legal
+
+    def candidates(self, weight: Weight) -> list[Scheme]:
+        """vMLX widens 1-bit and ternary as it loads them, so they save only disk."""
+        return [s for s in self.schemes(weight) if self.options.low_bits or (s.bits > 1 and s != TERNARY)]
+
+    def why_not(self, scheme: Scheme) -> str | None:
+        return _VISION_PATH if not self._sees and (scheme == TERNARY or scheme.bits == 1) else super().why_not(scheme)
+
+    def float_dtype(self, weight: Weight) -> str:
+        """Beside float16 scales, bfloat16 would make MLX compute in float32."""
+        return "F16" if weight.dtype == "BF16" else weight.dtype
+
+    def packed_bytes(self, weight: Weight, scheme: Scheme) -> int:
+        signs = 4 * weight.shape[-1] if weight.name in self.rotated else 0
+        if scheme == TERNARY:
+            return signs + weight.parameters // scheme.group * (TERNARY_BYTES + 2)
+        return signs + super().packed_bytes(weight, scheme)
+
+    def grid(self, scheme: Scheme) -> Grid:
+        return TernaryGrid(scheme.bits, scheme.group, self.scale_dtype) if scheme == TERNARY else super().grid(scheme)
+
+    def basis(self, weight: Weight, scheme: Scheme, W: Tensor, H: Tensor | None) -> Basis | None:
+        block = self.options.hadamard
+        return Basis(random_signs(weight.shape[-1]), hadamard(block)) if block and weight.name in self.rotated else None
+
+    def leaves(self, scheme: Scheme, rounded: Rounded, basis: Basis | None) -> Tensors:
+        signs = {"signs": basis.s} if basis else {}
+        if scheme == TERNARY:
+            return {"weight": pack_trits(rounded.codes), "scales": rounded.scales.to(self.scale_dtype), **signs}
+        return super().leaves(scheme, rounded, basis) | signs
+
+    def entry(self, scheme: Scheme) -> dict[str, Any]:
+        return super().entry(scheme) | ({"storage_bits": 1} if scheme.bits == 1 else {})
+
+    def describe(self, contents: Contents) -> None:
+        config, manifest = self.config(contents), self._manifest(contents)
+        if not manifest:
+            raise BitwrightError("A JANG bundle needs at least one quantized tensor. Ask for a smaller size.")
+        del config["quantization_config"]
+        default = config["quantization"]
+        default["bits"] = max(2, default["bits"])
+        default.pop("storage_bits", None)
+        contract = self._contract(manifest)
+        config |= contract | (
+            {"jang_norms_pre_shifted": True} if self.shifts_norms and self.family.zero_centred_norms else {}
+        )
+        write_json(contents.folder / CONFIG, config)
+        classes, floats = self._size_report(contents)
+        ternary, total = any("storage" in entry for entry in manifest.values()), classes.total()
+        files = sum(file.stat().st_size for file in contents.folder.glob("*.safetensors"))
+        described = {
+            "format": "jang",
+            "format_version": "2.0",
+            "weight_format": "affine",
+            "quantization": {
+                "method": jang.TRUSTED_METHODS[-1 if ternary else 0],
+                "bits": default["bits"],
+                "block_size": default["group_size"],
+                "group_size": default["group_size"],
+                "mode": "affine",
+                "quantization_backend": "bitwright",
+                "bit_widths_used": sorted({entry["bits"] for entry in manifest.values()}),
+                "effective_bits_per_parameter": round(8 * total / self._stored_parameters(), 4),
+                "passthrough_parameter_count": floats,
+                "tensor_quantization_manifest_schema": 2,
+                "tensor_quantization_manifest_count": len(manifest),
+                "tensor_quantization_manifest": manifest,
+            },
+            **contract,
+            "source_model": {
+                "name": contents.source,
+                "dtype": str(TORCH_DTYPES[self.inventory.dtype]).removeprefix("torch."),
+            },
+            "runtime": {
+                "requires_hadamard_activation_transform": bool(contract),
+                "requires_jang_ternary_packed_expansion": ternary,
+                "requires_jang_affine1_expansion": any(entry["bits"] == 1 for entry in manifest.values()),
+                "bundle_has_mtp": False,
+                "mtp_layers": 0,
+                "total_weight_bytes": files,
+            },
+            "size_report": {"bytes_by_class": dict(classes), "total_weight_bytes": total},
+            **serving_hints(self.inventory, config, contents.folder),
+        }
+        write_json(contents.folder / jang.JANG_CONFIG, described)
+        _stamp_index(contents.folder / INDEX, files)
+
+    def _stored_parameters(self) -> int:
+        return sum(weight.parameters * len(self.modules(weight)) for weight in self.inventory.weights.values())
+
+    def _manifest(self, contents: Contents) -> dict[str, dict[str, Any]]:
+        manifest = {}
+        for name, (scheme,) in contents.schemes.items():
+            weight = self.inventory.weights[name]
+            for module in self.modules(weight) if scheme != FLOAT else ():
+                storage = (
+                    {"storage": jang.TERNARY, "runtime_bits": 2} if scheme == TERNARY else {"storage_bits": scheme.bits}
+                )
+                scales_shape = [*weight.shape[:-1], weight.shape[-1] // scheme.group]
+                manifest[module] = self.entry(scheme) | storage | {"source_tensor": name, "scales_shape": scales_shape}
+                if name in self.rotated:
+                    direction = "inverse" if weight.role is Role.EMBEDDING else "forward"
+                    rotation = {
+                        "block_size": self.options.hadamard,
+                        "direction": direction,
+                        "signs_tensor": f"{module}.signs",
+                    }
+                    manifest[module]["hadamard"] = rotation
+        return manifest
+
+    def _contract(self, manifest: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        rotated = {module: entry["hadamard"]["direction"] for module, entry in manifest.items() if "hadamard" in entry}
+        lists = {
+            f"{way}_modules": [module for module in rotated if rotated[module] == way] for way in ("forward", "inverse")
+        }
+        terms = {"contract": jang.CONTRACT, "block_size": self.options.hadamard, **jang.CONTRACT_TERMS, **lists}
+        return {"hadamard": terms | {"gdn_v_grouped": True}} if rotated else {}
+
+    def _size_report(self, contents: Contents) -> tuple[Counter[str], int]:
+        """The bytes of each class, and the parameters in float."""
+        classes: Counter[str] = Counter()
+        floats = 0
+        for name, (scheme,) in contents.schemes.items():
+            weight = self.inventory.weights[name]
+            tower, nbytes = "vision" if weight.role in TOWERS else "text", self.nbytes(weight, scheme)
+            if scheme == FLOAT:
+                bits = DTYPE_BITS[self.float_dtype(weight)]
+                classes[f"{tower}_float{bits}"] += nbytes
+                floats += 8 * nbytes // bits
+            else:
+                signs = 4 * weight.shape[-1] if name in self.rotated else 0
+                classes += {f"{tower}_packed": nbytes - signs, f"{tower}_signs": signs}
+        return classes, floats
+
+
+def _stamp_index(path: Path, total_size: int) -> None:
+    metadata = {"format": "jang", "format_version": "2.0", "total_size": total_size}
+    write_json(path, parse_json_object(read_bytes(path), str(path)) | {"metadata": metadata})

@@ -1,0 +1,120 @@
+"""MLX's affine and MXFP4 formats, as mlx-lm and mlx-vlm load them."""
+
+from collections import Counter
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from bitwright.checkpoint.layout import CONFIG
+from bitwright.checkpoint.tensors import TORCH_DTYPES
+from bitwright.families.inventory import Inventory
+from bitwright.families.roles import Role
+from bitwright.families.weight import Weight
+from bitwright.formats.floats import encode_e2m1, encode_e8m0
+from bitwright.formats.format import Contents, Format, Tensors
+from bitwright.formats.mlx.config import mlx_config
+from bitwright.formats.mlx.layout import is_shifted_norm, mlx_name, to_mlx
+from bitwright.formats.options import Options
+from bitwright.formats.packing import pack_bits
+from bitwright.formats.scheme import FLOAT, MXFP4, Scheme
+from bitwright.rounding.affine import AffineGrid
+from bitwright.rounding.basis import Basis
+from bitwright.rounding.grid import Grid, Rounded
+from bitwright.rounding.scaled import E2M1, PowerGrid
+from bitwright.textfiles import write_json
+
+_BARE_ROUTERS = ("deepseek_v3", "glm4_moe", "glm_moe_dsa")
+
+
+class Mlx(Format):
+    """Scales are in the model's own dtype: any other makes MLX promote every activation to float32."""
+
+    name = "mlx"
+    bit_widths: tuple[int, ...] = (2, 3, 4, 5, 6, 8)
+    default_group = 64
+    metadata: ClassVar[dict[str, str]] = {"format": "mlx"}
+    no_mtp = "multi-token-prediction block: MLX's loaders never run it, and drop it or refuse the file"
+    other_scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.float16, torch.float32)
+    #: Whether zero-centred norms are stored with their 1 added.
+    shifts_norms = True
+
+    def __init__(self, inventory: Inventory, options: Options) -> None:
+        super().__init__(inventory, options)
+        self._config = mlx_config(self)
+        if self.family.generic:
+            self.notices.append(f"The output loads only if mlx-lm has a model of type {self.family.model_type!r}.")
+
+    def obstacle(self, weight: Weight) -> str | None:
+        if weight.part == "kv_b_proj":
+            return "MLX holds it as two halves, one of them transposed, and would round it again"
+        if weight.role is Role.ROUTER and self.family.model_type in _BARE_ROUTERS:
+            return "MLX cannot quantize this family's routers"
+        return super().obstacle(weight)
+
+    def schemes(self, weight: Weight) -> list[Scheme]:
+        affine = super().schemes(weight)
+        return [*affine, MXFP4] if affine else []
+
+    def nbytes(self, weight: Weight, scheme: Scheme) -> int:
+        return super().nbytes(weight, scheme) * len(self.modules(weight))
+
+    def packed_bytes(self, weight: Weight, scheme: Scheme) -> int:
+        per_group = 1 if scheme == MXFP4 else 2 * self.scale_dtype.itemsize
+        return weight.parameters * scheme.bits // 8 + per_group * weight.parameters // scheme.group
+
+    def grid(self, scheme: Scheme) -> Grid:
+        if scheme == MXFP4:
+            return PowerGrid(scheme.bits, scheme.group, torch.float32, E2M1)
+        return AffineGrid(scheme.bits, scheme.group, self.scale_dtype)
+
+    def modules(self, weight: Weight) -> list[str]:
+        """mlx-vlm's Gemma has no tied head, so there the table is stored twice."""
+        twice = self.family.model_type == "gemma3" and self.inventory.tied and weight.name == self.family.embedding
+        names = (weight.name, self.family.head) if twice else (weight.name,)
+        return [mlx_name(self.family, name).removesuffix(".weight") for name in names]
+
+    def pack(
+        self, weight: Weight, scheme: Scheme, rounded: Rounded, basis: Basis | None, expert: int | None
+    ) -> Tensors:
+        leaves = self.leaves(scheme, rounded, basis)
+        return {f"{module}.{leaf}": tensor for module in self.modules(weight) for leaf, tensor in leaves.items()}
+
+    def leaves(self, scheme: Scheme, rounded: Rounded, basis: Basis | None) -> Tensors:
+        if scheme == MXFP4:
+            words = pack_bits(encode_e2m1(rounded.codes), 4).view(torch.uint32)
+            return {"weight": words, "scales": encode_e8m0(rounded.scales)}
+        return {
+            "weight": pack_bits(rounded.codes, scheme.bits).view(torch.uint32),
+            "scales": rounded.scales.to(self.scale_dtype),
+            "biases": rounded.biases.to(self.scale_dtype),
+        }
+
+    def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
+        if self.shifts_norms and is_shifted_norm(self.family, weight.name):
+            values = values.float() + 1
+        values = values.to(TORCH_DTYPES[self.float_dtype(weight)])
+        copies = {f"{module}.weight": values for module in self.modules(weight)[1:]}
+        return to_mlx(self.inventory, weight, values) | copies
+
+    def config(self, contents: Contents) -> dict[str, Any]:
+        parameters: Counter[Scheme] = Counter()
+        modules: dict[str, Any] = {}
+        for name, (scheme,) in contents.schemes.items():
+            weight = self.inventory.weights[name]
+            if scheme != FLOAT:
+                parameters[scheme] += weight.parameters
+                modules |= dict.fromkeys(self.modules(weight), self.entry(scheme))
+            elif len(weight.shape) > 1:
+                stored = contents.outcomes[name][0].stored_as
+                modules |= {name.removesuffix(".weight"): False for name in stored if name.endswith(".weight")}
+        if not parameters:
+            return self._config
+        block = self.entry(parameters.most_common(1)[0][0]) | modules
+        return self._config | {"quantization": block, "quantization_config": block}
+
+    def entry(self, scheme: Scheme) -> dict[str, Any]:
+        return {"group_size": scheme.group, "bits": scheme.bits, "mode": "mxfp4" if scheme == MXFP4 else "affine"}
+
+    def describe(self, contents: Contents) -> None:
+        write_json(contents.folder / CONFIG, self.config(contents))

@@ -1,0 +1,78 @@
+"""MLX's names and layouts, there and back."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitwright.families.family import Family, count
+from bitwright.families.inventory import Inventory
+from bitwright.families.roles import Role, role_of
+from bitwright.families.weight import Weight
+from bitwright.formats.entry import Entries, derived
+
+_SHIFTED = (".input_layernorm", ".post_attention_layernorm", "model.norm", ".q_norm", ".k_norm")
+_LFM2_MLP = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+def is_shifted_norm(family: Family, name: str) -> bool:
+    return family.zero_centred_norms and name.removesuffix(".weight").endswith(_SHIFTED)
+
+
+def mlx_name(family: Family, name: str) -> str:
+    if family.model_type == "lfm2_moe":
+        name = re.sub(r"(?<=\.)w[123](?=\.)", lambda found: _LFM2_MLP[found[0]], name)
+    return family.mlx_name(name if family.interleaved else name.replace(".experts.", ".switch_mlp."))
+
+
+def to_mlx(inventory: Inventory, weight: Weight, values: Tensor) -> dict[str, Tensor]:
+    """The tensors that stand for one in float."""
+    name = mlx_name(inventory.family, weight.name)
+    parent = name.removesuffix(".weight").rpartition(".")[0]
+    if weight.part == "kv_b_proj":
+        width, heads = count(inventory.config, "qk_nope_head_dim"), count(inventory.config, "num_attention_heads")
+        halves = values.view(heads or 1, -1, values.shape[1])
+        return {f"{parent}.embed_q.weight": halves[:, :width].mT, f"{parent}.unembed_out.weight": halves[:, width:]}
+    if weight.part == "gate_up_proj_bias":
+        return {f"{parent}.gate_proj.bias": values[..., ::2], f"{parent}.up_proj.bias": values[..., 1::2]}
+    if weight.part == "down_proj_bias":
+        return {f"{parent}.down_proj.bias": values}
+    return {name: values.movedim(1, -1) if _is_convolution(weight.name, weight.shape) else values}
+
+
+def from_mlx(entries: Entries, family: Family, config: dict[str, Any], jang: bool) -> Entries:
+    """Undo whichever of MLX's layouts the shapes and names show. Prefixes and `switch_mlp` are left to the inventory."""
+    entries = dict(entries)
+
+    def join(name: str, parts: list[str], shape: tuple[int, ...], how: Callable[..., Tensor]) -> None:
+        entries[name] = derived([entries.pop(part) for part in parts], shape, how)
+
+    moved = False
+    for name, shape in [(name, entry.info.shape) for name, entry in entries.items()]:
+        parent = name.rsplit(".", 2)[0]
+        if _is_convolution(name, shape) and shape[-1] == (channels := 1 if len(shape) == 3 else 3) != shape[1]:
+            moved = moved or channels == 1
+            join(name, [name], (shape[0], shape[-1], *shape[1:-1]), lambda values: values.movedim(-1, 1))
+        elif name.endswith(".embed_q.weight") and (other := f"{parent}.unembed_out.weight") in entries:
+            whole = shape[0] * (shape[2] + entries[other].info.shape[1]), shape[1]
+            join(f"{parent}.kv_b_proj.weight", [name, other], whole, lambda k, v: torch.cat([k.mT, v], 1).flatten(0, 1))
+        elif name.endswith(".experts.gate_proj.bias") and (other := f"{parent}.up_proj.bias") in entries:
+            whole = shape[0], 2 * shape[1]
+            join(f"{parent}.gate_up_proj_bias", [name, other], whole, lambda *both: torch.stack(both, -1).flatten(1))
+        elif name.endswith(".experts.down_proj.bias"):
+            entries[f"{parent}.down_proj_bias"] = entries.pop(name)
+        elif family.model_type == "lfm2_moe" and parent.endswith(".feed_forward"):
+            for usual, mlx in _LFM2_MLP.items():
+                if name == f"{parent}.{mlx}.weight":
+                    entries[f"{parent}.{usual}.weight"] = entries.pop(name)
+    # mlx-lm takes the convolutions' layout as the sign that norms hold γ. JANG's loaders go by their own stamp.
+    if config.get("jang_norms_pre_shifted") and not family.sees if jang else moved:
+        for name in [name for name in entries if is_shifted_norm(family, name)]:
+            join(name, [name], entries[name].info.shape, lambda values: values.float() - 1)
+    return entries
+
+
+def _is_convolution(name: str, shape: tuple[int, ...]) -> bool:
+    return len(shape) > 3 if "patch_embed" in name else len(shape) == 3 and role_of(name) is Role.CONVOLUTION

@@ -1,0 +1,16 @@
+"""Choices about an output, other than its size. A plan records them."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    #: Admit widths that a format's serving runtimes do not run, or that are rarely worth having.
+    low_bits: bool = False
+    #: The block size of JANG's Hadamard rotation.
+    hadamard: int | None = None
+    #: Centre selection biases even where the format does not narrow them.
+    centre_biases: bool = False
+    #: Leave out multi-token-prediction blocks.
+    drop_mtp: bool = False

@@ -1,0 +1,69 @@
+"""The statistics of every site, on disk.
+
+Where a stack's Hessians would be far larger than the activations that they come from, the activations are kept
+instead, and each job rebuilds the Hessians of its own experts.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bitwright.checkpoint.scratch import Saved, save_atomically
+from bitwright.families.inventory import Inventory
+from bitwright.families.roles import layer_of
+from bitwright.measure.experts import expert_sums
+from bitwright.measure.statistics import Statistics, stacked, symmetric
+from bitwright.runner.experts import Route
+from bitwright.runner.model import BlockModel
+
+#: One layer's expert Hessians are kept up to this size.
+KEPT_HESSIAN_BYTES = 400_000_000
+
+
+def hessian_bytes(inventory: Inventory, layer: int | None, *, experts: bool) -> int:
+    sites = (site[0] for site in inventory.sites().values())
+    return sum(2 * w.matrices * (w.shape[-1] + 1) ** 2 for w in sites if w.layer == layer and w.stacked == experts)
+
+
+def keeps_hessians(inventory: Inventory, layer: int) -> bool:
+    return hessian_bytes(inventory, layer, experts=True) <= KEPT_HESSIAN_BYTES
+
+
+class Measurements:
+    def __init__(self, folder: Path, model: BlockModel) -> None:
+        self.folder, self._model = folder, model
+        self._activations = lru_cache(maxsize=1)(lambda path: Saved(path).load_all(model.device))
+
+    def save(self, site: str, matrices: Sequence[dict[str, Tensor]]) -> None:
+        save_atomically(stacked(site, matrices), self._path(site))
+
+    def save_activations(self, experts: str, route: Route, gradient: Tensor) -> None:
+        save_atomically({**route._asdict(), "gradient": gradient}, self._path(experts))
+
+    def load(self, site: str, part: slice = slice(None)) -> Statistics:
+        if self._path(site).exists():
+            saved = Saved(self._path(site))
+            tensors = {key: saved.load(key, part) for key in saved.tensors}
+        else:
+            tensors = stacked(site, self._rebuild(site, part))
+        device = self._model.device
+        return Statistics(symmetric(tensors["hessian"]).to(device), tensors["shares"].to(device), tensors["tokens"])
+
+    def pooled(self, site: str) -> Tensor:
+        """The sum of a stack's Hessians."""
+        return self.load(f"{site}.pooled").H[0]
+
+    @torch.no_grad()
+    def _rebuild(self, site: str, part: slice) -> list[dict[str, Tensor]]:
+        experts = self._model.experts[layer_of(site) or 0]
+        saved = self._activations(self._path(experts.name))
+        route, which = Route(*(saved[field] for field in Route._fields)), experts.sites.index(site)
+        return [
+            sums[which].finish(len(route.x)) for sums in expert_sums(experts, route, saved["gradient"], part, [site])
+        ]
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name}.safetensors"

@@ -1,0 +1,114 @@
+"""What a run needs, from the headers alone."""
+
+import time
+from collections import defaultdict
+
+import torch
+
+from bitwright.families.inventory import Inventory
+from bitwright.families.weight import Weight
+from bitwright.measure.measurements import hessian_bytes, keeps_hessians
+from bitwright.measure.metrics import BATCH_ELEMENTS
+from bitwright.runner.experts import CHUNK_TOKENS
+
+#: A run takes about this many times as long as its matmuls alone would at the device's peak rate.
+OVERHEAD = 2.0
+
+_BASE_BYTES = 650_000_000  # Python, torch, Transformers and the compiled kernels
+_LOGIT_BYTES = 400_000_000
+_SOLVER_COPIES, _HESSIAN_COPIES = 10, 7
+_PROBE = 2048
+
+
+def memory_bytes(inventory: Inventory, tokens: int) -> int:
+    """The peak of a run with so many calibration tokens; with none, of one at quick effort."""
+    state, sites = 4 * tokens * inventory.hidden, [site[0] for site in inventory.sites().values()]
+    table = 4 * inventory.vocabulary * inventory.hidden
+    rounding = max(
+        4 * _SOLVER_COPIES * min(BATCH_ELEMENTS, first.parameters)
+        + (
+            4 * _HESSIAN_COPIES * min(max(BATCH_ELEMENTS, first.shape[-1] ** 2), first.matrices * first.shape[-1] ** 2)
+            if tokens
+            else 0
+        )
+        + 5 * first.parameters // first.matrices
+        + 2 * state * first.stacked
+        for first in sites
+    )
+    if not tokens:
+        return _BASE_BYTES + rounding
+    blocks = 0
+    for layer, weights in _blocks(inventory).items():
+        kept = hessian_bytes(inventory, layer, experts=True) if keeps_hessians(inventory, layer) else 0
+        sums = 3 * hessian_bytes(inventory, layer, experts=False) + 2 * kept
+        blocks = max(
+            blocks, (4 if inventory.experts else 2) * state + sums + _block_bytes(weights, min(tokens, CHUNK_TOKENS), 3)
+        )
+    return _BASE_BYTES + max(rounding, blocks, 2 * state + table + _LOGIT_BYTES)
+
+
+def comparison_bytes(inventory: Inventory, tokens: int) -> int:
+    """The peak of a comparison on so many tokens."""
+    blocks = max(_block_bytes(weights, min(tokens, CHUNK_TOKENS), 1) for weights in _blocks(inventory).values())
+    tables = 8 * inventory.vocabulary * inventory.hidden + _LOGIT_BYTES
+    return _BASE_BYTES + 20 * tokens * inventory.hidden + max(blocks, tables)
+
+
+def disk_bytes(inventory: Inventory, tokens: int) -> int:
+    """The most that measuring puts in the work folder. A block's statistics replace its saved input."""
+    state, total = 4 * tokens * inventory.hidden, hessian_bytes(inventory, None, experts=False)
+    for layer in range(inventory.layers):
+        experts = hessian_bytes(inventory, layer, experts=True)
+        kept = hessian_bytes(inventory, layer, experts=False) + (
+            experts if keeps_hessians(inventory, layer) else 2 * state
+        )
+        total += max(kept, state * (2 if experts else 1))
+    return total + total // inventory.layers + 3 * state
+
+
+def operations(inventory: Inventory, tokens: int) -> tuple[int, int]:
+    """The floating-point operations in the matmuls of measuring, and in those of pricing and rounding."""
+    measuring = solving = 0
+    for site in inventory.sites().values():
+        first, rows = site[0], sum(weight.shape[-2] for weight in site)
+        columns, seen = first.shape[-1], tokens * (inventory.top_k if first.stacked else 1)
+        product, hessian = 2 * seen * rows * columns, seen * columns * columns
+        solving += first.matrices * (2 * columns**3 // 3 + 3 * rows * columns * columns)
+        if first.layer is None:
+            measuring += hessian + (2 * product if inventory.tied or first.name == inventory.family.head else 0)
+        elif not first.stacked:
+            measuring += 3 * product + hessian
+        else:
+            measuring += product * (2 if first.part == "down_proj" else 3)
+            if keeps_hessians(inventory, first.layer):
+                measuring += hessian
+            else:
+                solving += 2 * (hessian + 6 * seen * first.shape[1] * columns)
+    return measuring, solving
+
+
+def matmul_rate(device: torch.device) -> float:
+    """This device's float32 operations per second."""
+    x, best = torch.ones(_PROBE, _PROBE, device=device), float("inf")
+    for _ in range(4):
+        start = time.perf_counter()
+        (x @ x)[0, 0].item()
+        best = min(best, time.perf_counter() - start)
+    return 2 * _PROBE**3 / best
+
+
+def _blocks(inventory: Inventory) -> dict[int, list[Weight]]:
+    blocks = defaultdict(list)
+    for weight in inventory.weights.values():
+        if weight.layer is not None:
+            blocks[weight.layer].append(weight)
+    return blocks
+
+
+def _block_bytes(weights: list[Weight], tokens: int, copies: int) -> int:
+    """A block's own weights, a few of its experts, and so many copies of one chunk's activations."""
+    held = sum(
+        3 * max(w.parameters // w.matrices, min(w.parameters, BATCH_ELEMENTS // 2)) if w.stacked else w.parameters
+        for w in weights
+    )
+    return 4 * (held + copies * tokens * sum(sum(weight.shape[-2:]) for weight in weights if weight.quantizable))

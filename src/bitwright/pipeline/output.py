@@ -1,0 +1,88 @@
+"""A finished output: its weights, their comparison with the source, its plan and its manifest."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from bitwright.allocate.plan import PLAN_FILE, CalibrationRecord, Plan
+from bitwright.errors import BitwrightError
+from bitwright.evaluate.contest import Entrant, run_contest
+from bitwright.evaluate.results import Comparison
+from bitwright.evaluate.text import BUILT_IN, built_in_text, spread_windows
+from bitwright.formats.artifact import open_artifact
+from bitwright.formats.scheme import FLOAT
+from bitwright.measure.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS
+from bitwright.pipeline.carry_out import write_model
+from bitwright.pipeline.exact import check_repacked
+from bitwright.pipeline.job import Job, software
+from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest, account
+from bitwright.runner.weights import Weights
+from bitwright.textfiles import write_json
+
+_QUICK_WINDOWS = 2
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A finished output folder, with the plan and the manifest that it holds."""
+
+    output: Path
+    plan: Plan
+    manifest: Manifest
+    #: What must still be done before it runs, in formats that need another step.
+    next_step: str | None = None
+
+    @property
+    def comparison(self) -> Comparison | None:
+        return self.manifest.comparison
+
+
+def write_output(job: Job, plan: Plan, folder: Path, output: Path) -> Quantized:
+    """Fill `folder`, which is to become `output`."""
+    source = job.source
+    outcomes, side_files = write_model(job, plan, folder)
+    quantized = {name: own[0] for name, own in outcomes.items() if own[0].scheme != str(FLOAT)}
+    repacked = [name for name, outcome in quantized.items() if outcome.tokens is None]
+    if repacked:
+        check_repacked(source.weights, Weights(open_artifact(folder)), repacked, job.reporter)
+    nbytes = sum(outcome.nbytes for own in outcomes.values() for outcome in own)
+    plan = plan.model_copy(update={"calibration": _publishable(plan.calibration)})
+    manifest = Manifest(
+        format=job.target.name,
+        source=source.record,
+        effort=job.settings.effort,
+        calibration=_publishable(job.calibration.record if job.calibration else None),
+        seed=job.settings.seed,
+        software=software(),
+        bytes=nbytes,
+        bpw=8 * nbytes / source.inventory.parameters,
+        comparison=_closing_comparison(job, folder, output.absolute().name),
+        side_files=side_files,
+        tensors=account(source, plan, outcomes),
+    )
+    write_json(folder / PLAN_FILE, plan)
+    write_json(folder / MANIFEST_FILE, manifest)
+    return Quantized(output, plan, manifest, job.target.next_step(source.location, output))
+
+
+def _publishable(record: CalibrationRecord | None) -> CalibrationRecord | None:
+    """Outputs get uploaded, so they name a calibration file without its folder."""
+    if record and record.kind == "file" and record.name:
+        return record.model_copy(update={"name": Path(record.name).name})
+    return record
+
+
+def _closing_comparison(job: Job, folder: Path, name: str) -> Comparison | None:
+    """A failure here costs the figures, never the finished weights."""
+    source = job.source
+    windows, text = job.calibration.windows.held_out if job.calibration else None, "held-out calibration text"
+    try:
+        if windows is None:
+            ids, text = source.tokenizer.encode(built_in_text()), BUILT_IN
+            most = HELD_OUT_WINDOWS if job.calibration else _QUICK_WINDOWS
+            windows = spread_windows(ids, None, source.inventory.longest(HELD_OUT_LENGTH), text, most)
+        original = Entrant(source.name, source.checkpoint.nbytes, source.model)
+        written = Entrant.of(open_artifact(folder), name, source.resources.device)
+        return run_contest(original, [written], windows, text, job.reporter)
+    except BitwrightError as error:
+        job.reporter.notice(f"The output was not compared with its source. {error}")
+        return None

@@ -1,0 +1,138 @@
+"""From a request to a plan, and from a stored plan to one that fits the model."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from bitwright.allocate.allocation import allocate, check_entries
+from bitwright.allocate.plan import Estimate, Plan, PlannedTensor
+from bitwright.allocate.prices import Price
+from bitwright.allocate.request import SizeRequest
+from bitwright.allocate.units import Unit, centres, lay_out
+from bitwright.auditing.biases import read_biases
+from bitwright.auditing.checks.routing import TOLERATED_SHARE
+from bitwright.auditing.precision import audit_precision
+from bitwright.errors import BitwrightError
+from bitwright.families.roles import Role
+from bitwright.families.selection import selection_rule
+from bitwright.formats.format import Format
+from bitwright.formats.scheme import MXFP4, TERNARY
+from bitwright.measure.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, default_tokens
+from bitwright.pipeline import estimate
+from bitwright.pipeline.exact import already_ternary, stored_scheme
+from bitwright.pipeline.job import Job, software
+from bitwright.pipeline.source import Source
+from bitwright.progress import Reporter
+from bitwright.runner.matmul import fast_matmul
+from bitwright.sizes import format_size
+
+TOWERS_BESIDE_TERNARY = "6/128"
+
+
+def units_for(source: Source, target: Format, request: SizeRequest, *, for_axquant: bool = False) -> list[Unit]:
+    """What there is to choose. For a format that packs ternary, a model already on disk is first searched for it."""
+    packs = target.packs_ternary and not for_axquant
+    settled = already_ternary(source.weights, target) if packs and source.is_on_disk else {}
+    if settled and source.inventory.has_towers and request.towers is None:
+        request = replace(request, towers=TOWERS_BESIDE_TERNARY)
+    stored = {name: MXFP4 for name, w in source.inventory.weights.items() if stored_scheme(source.headers, w) == MXFP4}
+    return lay_out(target, request, settled, stored=stored, for_axquant=for_axquant)
+
+
+def make_plan(job: Job, units: list[Unit], request: SizeRequest) -> Plan:
+    source, budget = job.source, request.budget(job.source.inventory)
+    lossless = {w.name for unit in units for w in unit.weights if unit.lossless}
+    prices = job.prices({w.name: unit.schemes for unit in units for w in unit.weights if w.name not in lossless})
+    for name, price in prices.items():
+        if stored_scheme(source.headers, source.inventory.weights[name]) == MXFP4:  # it is repacked as it is
+            prices[name] = Price(price.losses | {MXFP4: 0.0}, price.matrices)
+    tensors = allocate(job.target, units, prices, budget, "measured" if job.calibrator else "prior")
+    memory, kv_cache = request.memory(source.inventory) or (None, None)
+    plan = new_plan(
+        job, tensors, "measured" if job.calibrator else "priors", budget_bytes=budget, memory=memory, kv_cache=kv_cache
+    )
+    if budget and plan.bytes < 0.99 * budget:
+        job.reporter.notice(f"No scheme makes use of the budget's last {format_size(budget - plan.bytes)}.")
+    if coarse := [t for t in tensors if t.name not in lossless and t.scheme == str(TERNARY)]:
+        job.reporter.notice(
+            f"{len(coarse)} tensors that are not ternary will be rounded to it, at a predicted KL of "
+            f"{sum(t.predicted_loss or 0 for t in coarse):.2g} or more. A model not trained for that is usually ruined."
+        )
+    return plan
+
+
+def new_plan(
+    job: Job, tensors: list[PlannedTensor], evidence: Literal["measured", "priors", "imported"], **more: Any
+) -> Plan:
+    return Plan(
+        format=job.target.name,
+        options=job.target.options,
+        effort=job.settings.effort,
+        evidence=evidence,
+        source=job.source.record,
+        calibration=job.calibration.record if job.calibration else None,
+        seed=job.settings.seed,
+        software=software(),
+        left_out=job.source.inventory.left_out,
+        **{"budget_bytes": None, **more, **_totals(job.target, tensors)},
+    )
+
+
+def adopt_plan(plan: Plan, target: Format, reporter: Reporter) -> Plan:
+    """A stored plan, checked against the model's headers, with its totals brought up to date after any edits."""
+    if plan.format != target.name:
+        raise BitwrightError(f"The plan is for {plan.format}, not {target.name}. Use --to {plan.format}.")
+    adopted = plan.model_copy(update=_totals(target, check_entries(target, plan.tensors)) | {"estimate": None})
+    if plan.budget_bytes is not None and adopted.bytes > plan.budget_bytes:
+        reporter.notice(
+            f"As edited, the plan takes {format_size(adopted.bytes)}, "
+            f"which is over the {format_size(plan.budget_bytes)} that it was made for."
+        )
+    return adopted
+
+
+def give_notices(source: Source, target: Format, reporter: Reporter) -> None:
+    """What the user should hear before the long work."""
+    if source.inventory.family.generic:
+        reporter.notice(
+            f"{target.family.model_type!r} is not a declared family, so it is treated as an ordinary decoder."
+        )
+    for notice in target.notices:
+        reporter.notice(notice)
+    biases = [weight for weight in source.inventory.weights.values() if weight.role is Role.SELECTION_BIAS]
+    if biases and not any(centres(target, weight) for weight in biases):
+        rule = selection_rule(source.inventory.config)
+        mean = audit_precision(source.checkpoint, read_biases(source.checkpoint), rule).aggregate.synthetic
+        if mean and mean.bf16_changed_share > TOLERATED_SHARE:
+            reporter.notice(
+                f"A runtime that casts this model's selection biases to bfloat16 reroutes {mean.bf16_changed_share:.0%} "
+                f"of synthetic tokens. --centre-biases brings that to {mean.centred_bf16_changed_share:.1%}."
+            )
+
+
+def preview(source: Source, tokens: int | None, nbytes: int) -> Estimate:
+    """What a run at standard effort would need."""
+    inventory, tokens = source.inventory, tokens or default_tokens(source.inventory)
+    operations = sum(estimate.operations(inventory, tokens))
+    with fast_matmul():
+        rate = estimate.matmul_rate(source.resources.device)
+    comparing = estimate.comparison_bytes(inventory, HELD_OUT_WINDOWS * HELD_OUT_LENGTH)
+    return Estimate(
+        tokens=tokens,
+        source_bytes=source.checkpoint.nbytes,
+        disk_bytes=estimate.disk_bytes(inventory, tokens) + 2 * nbytes,
+        memory_bytes=max(estimate.memory_bytes(inventory, tokens), comparing),
+        operations=operations,
+        device=str(source.resources.device),
+        seconds=round(estimate.OVERHEAD * operations / rate),
+    )
+
+
+def _totals(target: Format, tensors: list[PlannedTensor]) -> dict[str, Any]:
+    nbytes = sum(tensor.bytes for tensor in tensors)
+    losses = [tensor.predicted_loss for tensor in tensors if tensor.predicted_loss is not None]
+    return {
+        "tensors": tuple(tensors),
+        "bytes": nbytes,
+        "bpw": 8 * nbytes / target.inventory.parameters,
+        "predicted_loss": float(f"{sum(losses):.4g}") if len(losses) == len(tensors) else None,
+    }

@@ -1,0 +1,114 @@
+"""Where tasks run: in this process, or on a Ray cluster with shared storage."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from bitwright.errors import BitwrightError
+from bitwright.pipeline.workshop import Task, Workshop
+from bitwright.runner.matmul import fast_matmul
+from bitwright.runner.memory import release_memory
+
+Work = Callable[[Workshop, Task], None]
+
+RETRIES = 5  # of a task whose worker died
+
+_received: dict[str, Workshop] = {}
+
+
+class Workers:
+    def run(self, work: Work, workshop: Workshop, tasks: Sequence[Task]) -> Iterator[Task]:
+        """Yield each task once its result is on disk."""
+        for task in tasks:
+            work(workshop, task)
+            release_memory()
+            yield task
+
+    def check_sees(self, *folders: Path) -> None:
+        """Refuse workers that cannot see these folders."""
+
+
+class _RayWorkers(Workers):
+    def __init__(self, ray: Any, device: torch.device) -> None:
+        self._ray, self._threads = ray, torch.get_num_threads()
+        needs = "GPU" if device.type == "cuda" else "CPU"
+        self._nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(needs)]
+        if not self._nodes:
+            raise BitwrightError(f"The Ray cluster has no {needs}. Add a node that has one, or name another --device.")
+        cpus = min(self._threads, *(int(node["Resources"].get("CPU", 0)) for node in self._nodes))
+        self._remote = ray.remote(num_cpus=cpus, num_gpus=int(needs == "GPU"), max_retries=RETRIES)(_run_remotely)
+
+    def run(self, work: Work, workshop: Workshop, tasks: Sequence[Task]) -> Iterator[Task]:
+        shared = [self._ray.put(workshop)]  # in a list, so that Ray does not unpack it again for every task
+        pending = {self._remote.remote(work, shared, task, self._threads): task for task in tasks}
+        try:
+            while pending:
+                (done,), _ = self._ray.wait(list(pending))
+                self._ray.get(done)
+                yield pending.pop(done)
+        except self._ray.exceptions.RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), BitwrightError | OSError):
+                raise cause from error
+            raise BitwrightError(
+                f"A Ray task failed: {str(error).strip().splitlines()[-1]} Mend the cluster; the same command continues."
+            ) from error
+        finally:
+            for unfinished in pending:
+                self._ray.cancel(unfinished)
+
+    def check_sees(self, *folders: Path) -> None:
+        strategy = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+        for node in self._nodes:
+            probe = self._ray.remote(num_cpus=0, scheduling_strategy=strategy(node["NodeID"], soft=False))
+            for folder in folders:
+                if not self._ray.get(probe(lambda path: os.path.isdir(path)).remote(str(folder.absolute()))):  # noqa: PTH112
+                    raise BitwrightError(
+                        f"The Ray node {node['NodeManagerAddress']} cannot see {folder}. "
+                        "Put the model and --work-dir on storage that every node mounts at the same path."
+                    )
+
+
+@contextmanager
+def open_workers(address: str | None, device: torch.device) -> Iterator[Workers]:
+    if address is None:
+        yield Workers()
+        return
+    try:
+        import ray
+    except ImportError as error:
+        raise BitwrightError(
+            "--ray needs Ray. Install Bitwright with its `ray` extra, or `pip install ray`."
+        ) from error
+    joined = ray.is_initialized()
+    if not joined:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        own: dict[str, Any] = (
+            {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == "local" else {}
+        )
+        try:
+            ray.init(address, logging_level="ERROR", log_to_driver=False, **own)
+        except (ConnectionError, ValueError) as error:
+            raise BitwrightError(f"Cannot reach a Ray cluster at {address}. Check it, or use --ray local.") from error
+    try:
+        yield _RayWorkers(ray, device)
+    finally:
+        if not joined:
+            ray.shutdown()
+
+
+def _run_remotely(work: Work, shared: list[Any], task: Task, threads: int) -> None:
+    """With the driver's thread count, since that decides the order of sums."""
+    import ray
+
+    key = shared[0].hex()
+    if key not in _received:
+        _received.clear()
+        _received[key] = cast(Workshop, ray.get(shared[0]))
+    torch.set_num_threads(threads)
+    with fast_matmul():
+        work(_received[key], task)
+    release_memory(0)

@@ -1,0 +1,163 @@
+"""Pricing and rounding as independent tasks. Each reads a few matrices, and leaves its result in a file."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bitwright.allocate.prices import price_batch
+from bitwright.checkpoint.scratch import Saved, save_atomically
+from bitwright.families.weight import Weight
+from bitwright.formats.format import Format, Outcome, Tensors
+from bitwright.formats.scheme import FLOAT, Scheme
+from bitwright.measure.measurements import Measurements
+from bitwright.measure.metrics import BATCH_ELEMENTS, Batch, load_batch
+from bitwright.pipeline.exact import exact_form
+from bitwright.rounding.basis import Basis
+from bitwright.rounding.grid import Rounded
+from bitwright.rounding.solver import solve
+from bitwright.runner.model import BlockModel
+from bitwright.runner.weights import Weights
+
+_NOTES = "notes"
+_UNMEASURED = "calibration does not reach it: rounded on searched grids alone"
+
+
+class Task(NamedTuple):
+    """A run of one site's matrices."""
+
+    site: str
+    experts: slice
+    #: Per weight: the schemes to price, or the scheme of each matrix of the run.
+    schemes: Mapping[str, Sequence[Scheme]]
+    result: Path
+
+
+@dataclass
+class Workshop:
+    """All that a task needs. It can be sent to another process."""
+
+    weights: Weights
+    target: Format
+    measured: Path | None
+    descents: int
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "measurements"}
+
+    @cached_property
+    def measurements(self) -> Measurements | None:
+        return Measurements(self.measured, BlockModel(self.weights)) if self.measured else None
+
+    def batch(self, task: Task) -> Batch:
+        inventory = self.weights.inventory
+        site = inventory.sites().get(task.site) or [inventory.weights[name] for name in task.schemes]
+        return load_batch(site, task.experts, self.measurements, self.weights.device)
+
+    def stored(self, weight: Weight, experts: slice) -> Tensor:
+        """[matrices, rows, columns], on the CPU and not yet widened."""
+        return self.weights.load(weight, experts) if weight.stacked else self.weights.load(weight)[None]
+
+
+def read_notes(saved: Saved) -> Any:
+    return json.loads(saved.load(_NOTES).numpy().tobytes())
+
+
+def _save(task: Task, tensors: Tensors, notes: Any) -> None:
+    text = torch.frombuffer(bytearray(json.dumps(notes).encode()), dtype=torch.uint8)
+    save_atomically(tensors | {_NOTES: text}, task.result)
+
+
+def price_task(workshop: Workshop, task: Task) -> None:
+    batch, notes = workshop.batch(task), {}
+    for name, schemes in task.schemes.items():
+        weight = workshop.weights.inventory.weights[name]
+        notes[name] = price_batch(workshop.target, weight, schemes, workshop.stored(weight, task.experts), batch)
+    _save(task, {}, notes)
+
+
+def round_task(workshop: Workshop, task: Task) -> None:
+    batch, tensors, notes = workshop.batch(task), {}, {}
+    for name, schemes in task.schemes.items():
+        weight, outcomes = workshop.weights.inventory.weights[name], {}
+        for scheme in dict.fromkeys(schemes):
+            chosen = [index for index, own in enumerate(schemes) if own == scheme]
+            packed, results = _Run(workshop, weight, scheme, task.experts, chosen).write(batch)
+            tensors |= packed
+            outcomes |= dict(zip(chosen, results, strict=True))
+        notes[name] = [asdict(outcomes[index]) for index in range(len(schemes))]
+    _save(task, tensors, notes)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The matrices of a task that have one weight and one scheme."""
+
+    workshop: Workshop
+    weight: Weight
+    scheme: Scheme
+    experts: slice
+    chosen: list[int]
+
+    def write(self, batch: Batch) -> tuple[Tensors, list[Outcome]]:
+        target, weight = self.workshop.target, self.weight
+        figures: list[dict[str, Any]] = [{} for _ in self.chosen]
+        if self.scheme == FLOAT:
+            stored = self._stored()
+            packed = [target.keep(weight, stored[index], expert) for index, expert in self._parts()]
+        else:
+            found = exact_form(self.workshop.weights, target, weight, self.experts, self.scheme)
+            rounded, basis = found or self._solve(batch.subset(self.chosen), figures)
+            packed = [
+                target.pack(weight, self.scheme, rounded[index], basis and basis[index], expert)
+                for index, expert in self._parts()
+            ]
+        nbytes = sum(tensor.nbytes for part in packed for tensor in part.values()) // len(self.chosen)
+        outcomes = [
+            Outcome(str(self.scheme), tuple(packed[i % len(packed)]), nbytes, **own) for i, own in enumerate(figures)
+        ]
+        return {name: tensor for part in packed for name, tensor in part.items()}, outcomes
+
+    def _parts(self) -> list[tuple[int | slice, int | None]]:
+        """What is packed together, and which expert that is."""
+        if self.weight.stacked and self.workshop.target.splits_experts:
+            return [(index, self.experts.start + place) for index, place in enumerate(self.chosen)]
+        return [(slice(None) if self.weight.stacked else 0, None)]
+
+    def _stored(self) -> Tensor:
+        stored = self.workshop.stored(self.weight, self.experts)
+        return stored if len(self.chosen) == len(stored) else stored[self.chosen]
+
+    def _solve(self, batch: Batch, figures: list[dict[str, Any]]) -> tuple[Rounded, Basis | None]:
+        """Fills in `figures`. A tall matrix goes a run of rows at a time."""
+        workshop, stored = self.workshop, self._stored()
+        grid, basis = (
+            workshop.target.grid(self.scheme),
+            workshop.target.basis(self.weight, self.scheme, stored, batch.H),
+        )
+        metric, importance = batch.metric(basis), batch.importance.get(self.weight.name)
+        pieces, sums = [], torch.zeros(len(stored), 3, dtype=torch.float64)
+        step = max(1, BATCH_ELEMENTS // stored[:, 0].numel())
+        for rows in (slice(first, first + step) for first in range(0, stored.shape[1], step)):
+            W = stored[:, rows].to(workshop.weights.device).float().contiguous()
+            rounded, loss = solve(basis.forward(W) if basis else W, metric, grid, workshop.descents)
+            pieces.append(rounded.map(Tensor.cpu))
+            sums[:, 0] += _squared_norms((basis.backward(rounded.decode()) if basis else rounded.decode()).sub_(W))
+            sums[:, 1] += _squared_norms(W)
+            sums[:, 2] += 0 if importance is None else (loss.cpu().double() * importance[:, rows]).sum(-1)
+        unmeasured = _UNMEASURED if workshop.measured and importance is None else None
+        each = zip(figures, sums.tolist(), batch.tokens.tolist(), batch.fallbacks(metric), strict=True)
+        for own, (error, norm, predicted), tokens, fallback in each:
+            own.update(tokens=tokens, squared_error=error, squared_norm=norm, fallback=fallback or unmeasured)
+            own.update(loss=None if importance is None else predicted)
+        return Rounded.join(pieces, 1), basis
+
+
+def _squared_norms(W: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(W, dim=-1)
+    return norms.cpu().double().square().sum(-1)
