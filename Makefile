@@ -22,6 +22,7 @@ lint: .venv/installed-dev
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
-.venv/installed-dev: .venv/installed
+.venv/installed-dev: .venv/installed tests/loaders.txt
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -q --no-deps -r tests/loaders.txt
 	touch $@

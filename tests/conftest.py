@@ -64,3 +64,17 @@ def glm(tmp_path_factory):
     import sparse
 
     return sparse.glm_5_2(tmp_path_factory.mktemp("models") / "glm")
+
+
+@pytest.fixture(scope="session")
+def source_of(tmp_path_factory):
+    """A tiny model of any family, made once."""
+    import tiny
+
+    root = tmp_path_factory.mktemp("families")
+
+    def get(name):
+        family, settings = tiny.VARIANTS.get(name, (name, {}))
+        return root / name if (root / name).exists() else tiny.make(root / name, family, **settings)
+
+    return get

@@ -9,6 +9,8 @@ from typer.testing import CliRunner
 from bitwright.cli.main import app
 from bitwright.evaluate.divergence import trace
 from bitwright.formats.artifact import open_artifact
+from bitwright.pipeline.resources import Resources
+from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.runner.model import BlockModel
 from bitwright.runner.weights import Weights
@@ -34,6 +36,10 @@ def cli(*arguments, code=0):
 
 def cli_json(*arguments, code=0):
     return json.loads(cli(*arguments, "--json", code=code).stdout)
+
+
+def open_source(folder):
+    return Source(folder, Reporter(), Resources.of("cpu", None))
 
 
 def block_model(folder):

@@ -77,7 +77,9 @@ _HYBRID = {
     "linear_num_value_heads": 4,
     "rope_parameters": {"rope_theta": 37.0, "partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]},
 }
-SETTINGS["gpt_oss"] |= _SLIDING
+# mlx-lm always truncates YaRN's range of dimensions, which this family's default does not.
+_YARN = {"rope_type": "yarn", "rope_theta": 37.0, "factor": 4.0, "original_max_position_embeddings": 16}
+SETTINGS["gpt_oss"] |= _SLIDING | {"rope_parameters": _YARN}
 SETTINGS |= {
     **dict.fromkeys(("mistral", "qwen2", "helium"), _DENSE | {"head_dim": 16}),
     "qwen3": _DENSE | {"head_dim": 32},
@@ -115,6 +117,16 @@ TOWERS = {
             "mm_tokens_per_image": 4,
         },
     ),
+}
+FAMILIES = [
+    *("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "lfm2", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("granitemoe", "mixtral", "olmoe", "qwen3_moe", "lfm2_moe", "gpt_oss", "deepseek_v3", "glm4_moe", "glm_moe_dsa"),
+    *TOWERS,
+]
+#: Other fixtures that tests share: a family, and what differs.
+VARIANTS = {
+    "glm_shared": ("glm_moe_dsa", {"indexer_types": ["full", "shared"], "index_topk": 8}),
+    "wide_vl": ("qwen3_5", {"hidden_size": 512, "intermediate_size": 512, "dtype": torch.float16}),
 }
 IDS = torch.randint(IMAGE, (2, 24), generator=torch.Generator().manual_seed(1))
 
@@ -194,3 +206,17 @@ def whole(folder):
 
 def distance(found, expected):
     return float((found - expected).norm() / expected.norm())
+
+
+def qwen_image():
+    """Token ids with an image of 4 x 4 patches among them, and the image as Qwen's processor would give it."""
+    ids = torch.cat([IDS[:1, :3], torch.tensor([[IMAGE_START, *[IMAGE] * 4, IMAGE_END]]), IDS[1:]], 1)
+    pixels = torch.randn(16, 3 * 2 * 4 * 4, generator=torch.Generator().manual_seed(3))
+    kinds = (ids == IMAGE).int()
+    return ids, {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, 4, 4]]), "mm_token_type_ids": kinds}
+
+
+def save_qwen_processor(folder):
+    sizes = {"patch_size": 4, "merge_size": 2, "temporal_patch_size": 2, "min_pixels": 256, "max_pixels": 1024}
+    classes = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen3VLProcessor"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(sizes | classes))

@@ -19,7 +19,7 @@ def test_shards_load_in_safetensors_aligned_and_indexed(tmp_path):
     ]
     writer = ShardWriter(tmp_path, {"format": "pt"}, shard_bytes=120)
     for module in modules:
-        writer.add(module)
+        writer.add({name: value.split(2) if value.dim() else [value] for name, value in module.items()})
     writer.finish()
     (tmp_path / "config.json").write_text("{}")
     files = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]

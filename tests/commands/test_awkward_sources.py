@@ -165,7 +165,7 @@ def test_weights_of_a_fused_set_share_a_scheme(dense, calibrated, monkeypatch):
 def test_broken_sources_are_refused_early(dense, tmp_path, out):
     assert "lacks" in refusal(tiny.edited(dense, tmp_path / "a", lambda stored: stored.pop(UP)), out)
     assert "has shape" in refusal(tiny.edited(dense, tmp_path / "b", intermediate_size=64), out)
-    assert "cannot be run" in refusal(tiny.edited(dense, tmp_path / "c", model_type="t5"), out)
+    assert "cannot be run" in refusal(tiny.edited(dense, tmp_path / "c", model_type="brand_new"), out)
     assert "not a folder" in refusal(tmp_path / "absent", out)
     cut = tiny.edited(dense, tmp_path / "d") / "model.safetensors"
     cut.write_bytes(cut.read_bytes()[:-10])

@@ -6,7 +6,7 @@ from running import Listener, cli, cli_json, parts
 
 import bitwright
 from bitwright.checkpoint.staging import staged_folder
-from bitwright.commands import quantize as command
+from bitwright.pipeline import carry_out
 from bitwright.pipeline.work import work_folder
 
 
@@ -75,10 +75,10 @@ def test_a_failed_run_leaves_no_output_and_keeps_its_measurements(dense, out, te
 
     arguments = "quantize", dense, "-o", out, "--bpw", 5, "--calibration", text, "--tokens", 512
     with monkeypatch.context() as patch:
-        patch.setattr(command, "copy_side_files", full)
+        patch.setattr(carry_out, "copy_side_files", full)
         assert "No space left" in cli(*arguments, code=2).stderr
     assert [path.name for path in out.parent.iterdir()] == ["out.work"]
-    assert "Measuring" not in cli(*arguments).stderr
+    assert not {"Measuring:", "Pricing:", "Rounding:"} & set(cli(*arguments).stderr.split())
     assert [path.name for path in out.parent.iterdir()] == ["out"]
 
 

@@ -6,16 +6,12 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from running import logits
+from loaders import mlx_logits, vlm_logits
+from running import Listener, cli, decoded, logits
 
 import bitwright
 
 MIXED = ["*embed_tokens=8/32", "*q_proj=2/32", "*k_proj=3/64", "*v_proj=5/32", "*gate_proj=6/64", "*0*o_proj=float"]
-
-
-def mlx_logits(folder):
-    model, _ = mlx_lm.load(str(folder))
-    return torch.from_numpy(np.array(model(mx.array(tiny.IDS.numpy())).astype(mx.float32)))
 
 
 def test_mixed_schemes_give_our_readers_logits(model, out, calibrated):
@@ -87,3 +83,62 @@ def test_we_read_mlx_lms_own_output(dense, out, tmp_path):
 def test_an_activation_that_mlx_lm_would_ignore_is_refused(dense, out, tmp_path):
     with pytest.raises(bitwright.BitwrightError, match="gelu"):
         bitwright.quantize(tiny.edited(dense, tmp_path / "gelu", hidden_act="gelu"), out, bits=4)
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "helium"])
+def test_every_family_matches_in_mlx(source_of, family, out):
+    result = bitwright.quantize(source_of(family), out, bpw=9 + 13 * (family in tiny.TOWERS), tokens=256)
+    assert result.comparison.artifacts[0].kl < 0.05 and bitwright.audit(out).passed
+    assert result.manifest.bytes == result.plan.bytes == sum(tensor.nbytes for tensor in tiny.tensors(out).values())
+    if family != "idefics3":
+        assert tiny.distance(mlx_logits(out), logits(out)) < 2e-4
+    if family in tiny.TOWERS:
+        assert tiny.distance(vlm_logits(out), logits(out)) < 2e-4
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5"])
+def test_an_image_matches_in_mlx_vlm_with_the_tower_quantized(source_of, family, out, tmp_path):
+    plan = bitwright.quantize(source_of(family), out, bits=4, towers=6, effort="quick").plan
+    schemes = {tensor.name.removeprefix("model.visual."): tensor.scheme for tensor in plan.tensors}
+    assert [schemes[f"blocks.0.mlp.linear_fc{n}.weight"] for n in (1, 2)] == ["6/64", "float"]
+    ids, images = tiny.qwen_image()
+    expected = tiny.whole(bitwright.convert(out, tmp_path / "float", to="float").output)(ids, **images).logits.detach()
+    assert tiny.distance(vlm_logits(out, ids, images), expected) < 2e-3
+    assert tiny.distance(vlm_logits(out, ids, images | {"pixel_values": -images["pixel_values"]}), expected) > 0.05
+
+
+def test_shared_indexers_are_refused_early_with_a_target_that_works(source_of, out):
+    assert "--to autoround" in cli("quantize", source_of("glm_shared"), "-o", out, "--bits", 4, code=2).stderr
+
+
+def test_a_sliding_window_that_mlx_lm_ignores_is_mentioned(tmp_path):
+    listener = Listener()
+    bitwright.plan(tiny.make(tmp_path / "source", "mistral", sliding_window=6), bits=4, effort="quick", reporter=listener)
+    assert "beyond 6 tokens" in listener.notices[0]
+
+
+def test_mxfp4_loads_and_beats_mlxs_own_rounding(moe, out, calibrated, tmp_path):
+    bitwright.quantize(moe, out, bits="mxfp4", **calibrated)
+    assert tiny.distance(mlx_logits(out), logits(out)) < 1e-4
+    name = "model.layers.0.self_attn.q_proj.weight"
+    bitwright.quantize(moe, tmp_path / "quick", bits="mxfp4", effort="quick")
+    W = decoded(moe, name)
+    theirs = mx.dequantize(*mx.quantize(mx.array(W.numpy()), mode="mxfp4"), mode="mxfp4", dtype=mx.float32)
+    assert tiny.distance(decoded(tmp_path / "quick", name), W) <= tiny.distance(torch.tensor(np.array(theirs)), W)
+
+
+@pytest.mark.parametrize("mode", ["mxfp4", "nvfp4", "mxfp8"])
+def test_we_read_mlx_lms_float_modes(dense, out, tmp_path, mode):
+    mlx_lm.convert(str(tiny.edited(dense, tmp_path / "source", rope_theta=37.0)), str(out), quantize=True, q_mode=mode)
+    stored, module = mx.load(str(out / "model.safetensors")), "model.layers.1.mlp.up_proj"
+    expected = mx.dequantize(stored[f"{module}.weight"], stored[f"{module}.scales"], mode=mode, dtype=mx.float32)
+    assert np.array_equal(decoded(out, f"{module}.weight").numpy(), np.array(expected))
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe", "lfm2_moe", "gpt_oss"])
+def test_we_read_mlx_lms_layouts(source_of, family, out, tmp_path):
+    """Its own converter quantizes routers and both halves of kv_b_proj, and drops the tower."""
+    bitwright.quantize(source_of(family), tmp_path / "float", bits="float", effort="quick")
+    mlx_lm.convert(str(tmp_path / "float"), str(out), quantize=True, q_bits=4, q_group_size=32)
+    assert tiny.distance(logits(out), mlx_logits(out)) < 2e-4
+    assert bitwright.compare(source_of(family), out, windows=1).artifacts[0].kl > 0

@@ -7,14 +7,13 @@ import pytest
 import tiny
 import torch
 from pyarrow import parquet
-from running import Listener
+from running import Listener, open_source
 
 import bitwright
 from bitwright.measure import sampling
 from bitwright.measure.documents import read_documents
 from bitwright.measure.windows import cut_windows, default_tokens
 from bitwright.pipeline import calibration
-from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 
 CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "héllo"}]
@@ -23,7 +22,7 @@ RENDERED = "<|start|>user\nhi<|end|><|start|>assistant\nhéllo<|end|>"
 
 @pytest.fixture(scope="module")
 def source(moe):
-    return Source(moe, Reporter())
+    return open_source(moe)
 
 
 @pytest.mark.parametrize(
@@ -75,22 +74,25 @@ def test_too_little_text(dense, text, out):
 
 def test_default_tokens_grow_with_sparsity(dense, tmp_path):
     sparse = tiny.make(tmp_path / "sparse", "granitemoe", num_local_experts=32, num_hidden_layers=1)
-    assert [default_tokens(Source(m, Reporter()).inventory) for m in (dense, sparse)] == [32_768, 131_072]
+    assert [default_tokens(open_source(m).inventory) for m in (dense, sparse)] == [32_768, 131_072]
 
 
 def test_self_written_text_is_seeded(source):
     def write(seed):
-        return sampling.write_text(source.model, source.tokenizer, (16, 64), seed, Reporter())
+        return sampling.write_text(source.model, source.tokenizer, (16, 64), seed, 10**10, Reporter())
 
     first = write(0)
     assert first.shape == (16, 64) and first.equal(write(0)) and not first.equal(write(1))
 
 
-def test_cold_sampling_follows_the_whole_models_predictions(dense, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "glm_moe_dsa", "lfm2_moe", "qwen3_5_moe", "gemma3"])
+def test_cold_sampling_follows_the_whole_models_predictions(source_of, family, monkeypatch):
+    dense = source_of(family)
+    monkeypatch.setattr(sampling, "TOP_UP_SHARE", 0)
     monkeypatch.setattr(sampling, "TEMPERATURE", 1e-6)
     monkeypatch.setattr(sampling, "_prompts", lambda *_: ([first] for first in itertools.count(2)))
-    source = Source(dense, Reporter())
-    written = sampling.write_text(source.model, source.tokenizer, (8, 32), 0, Reporter())
+    source = open_source(dense)
+    written = sampling.write_text(source.model, source.tokenizer, (8, 32), 0, 10**10, Reporter())
     follows = tiny.whole(dense)(written).logits[:, :-1].argmax(-1) == written[:, 1:]
     assert (follows | (written[:, :-1] == source.tokenizer.backend.eos_token_id)).all()
 
@@ -104,7 +106,7 @@ def test_the_top_up_picks_passages_that_reach_starved_experts():
 
 
 def test_a_model_too_large_to_sample_uses_the_named_data_set(dense, text, out, monkeypatch):
-    monkeypatch.setattr(sampling, "total_memory", lambda: 1000)
+    monkeypatch.setattr(sampling, "fits_in_memory", lambda *_: False)
     with pytest.raises(bitwright.BitwrightError, match=r"pile-10k, cannot be reached. Give --calibration"):
         bitwright.quantize(dense, out, bpw=6)
     monkeypatch.setattr(calibration, "fetch_dataset", lambda *_: text)

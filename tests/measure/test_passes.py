@@ -5,34 +5,41 @@ import tiny
 import torch
 from running import block_model, logits
 
-from bitwright.measure import passes
-from bitwright.measure.tables import draw, label_draws
+from bitwright.measure import measurements, passes
+from bitwright.measure.tables import sign_offsets, sign_table
+from bitwright.measure.windows import Windows
 from bitwright.progress import Reporter
 from bitwright.runner.model import BlockModel
 
-WINDOWS = torch.randint(tiny.VOCABULARY, (40, 64), generator=torch.Generator().manual_seed(2))  # two chunks
+WINDOWS = torch.randint(2, tiny.IMAGE, (40, 64), generator=torch.Generator().manual_seed(2))  # two chunks
 
 
 def spell_out_experts(module, name, note):
+    transposed = hasattr(module, "down_proj_bias")
+
+    def project(kind, expert, x):
+        matrix = getattr(module, kind)[expert]
+        y = x @ matrix + getattr(module, f"{kind}_bias")[expert] if transposed else x @ matrix.T
+        return note((f"{name}.{kind}", expert), x, y)
+
     def forward(x, chosen, gates):
         total = torch.zeros_like(x)
         for expert in range(len(module.down_proj)):
             token, slot = (chosen == expert).nonzero().unbind(1)
-            inner = note((f"{name}.gate_up_proj", expert), x[token], x[token] @ module.gate_up_proj[expert].T)
-            h = torch.nn.functional.silu(inner.chunk(2, -1)[0]) * inner.chunk(2, -1)[1]
-            y = note((f"{name}.down_proj", expert), h, h @ module.down_proj[expert].T)
+            y = project("down_proj", expert, module._apply_gate(project("gate_up_proj", expert, x[token])))
             total = total.index_add(0, token, y * gates[token, slot, None])
         return total
 
     module.forward = forward
 
 
-def inputs_and_gradients(folder):
+def inputs_and_gradients(folder, windows, **images):
     model, seen = tiny.whole(folder), {}
 
     def note(key, x, y):
-        y.retain_grad()
-        seen[key] = x.detach(), y
+        if y.requires_grad:
+            y.retain_grad()
+            seen[key] = x.detach(), y
         return y
 
     for name, module in model.named_modules():
@@ -40,37 +47,65 @@ def inputs_and_gradients(folder):
             module.register_forward_hook(lambda _, inputs, y, name=name: note((name, 0), inputs[0], y))
         elif name.endswith(".experts"):
             spell_out_experts(module, name, note)
-    output = model(WINDOWS).logits.flatten(0, 1)
-    uniform = torch.cat([label_draws(5, window, WINDOWS.shape[1]) for window in range(len(WINDOWS))])
-    labels = draw(output.detach().softmax(-1), uniform)[:, 0]
-    torch.nn.functional.cross_entropy(output, labels, reduction="sum").backward()
-    return {key: (x.flatten(0, -2), y.grad.flatten(0, -2)) for key, (x, y) in seen.items()}
+    output = model(windows, **images).logits.flatten(0, 1)
+    offsets = torch.cat([sign_offsets(5, window, windows.shape[1]) for window in range(len(windows))])
+    signs = sign_table(5, tiny.VOCABULARY)[offsets[:, None] + torch.arange(tiny.VOCABULARY)]
+    weights = output.detach().softmax(-1).sqrt() * signs * (windows != tiny.IMAGE).view(-1, 1)
+    (weights * output.log_softmax(-1)).sum().backward()
+    return {key: (x.flatten(0, -2), y.grad.flatten(0, -2)) for key, (x, y) in seen.items() if y.grad is not None}
 
 
-def hessian(x, g):
-    return (x * g.square().sum(-1, keepdim=True)).T @ x / (2 * WINDOWS.numel())
+def assert_statistics_equal(folder, work, windows, seen):
+    ours, tokens = block_model(folder), windows.calibration.numel()
+    found_at = passes.measure(ours, windows, 5, work, Reporter()).load
 
+    def hessian(x, g):
+        return (x * g.square().sum(-1, keepdim=True)).T @ x / (2 * tokens)
 
-def test_logits_equal_the_whole_models(model):
-    assert tiny.distance(logits(model), tiny.whole(model)(tiny.IDS).logits.detach()) < 1e-5
-
-
-def test_statistics_equal_the_whole_models(model, tmp_path):
-    ours, seen = block_model(model), inputs_and_gradients(model)
-    measurements = passes.measure(ours, WINDOWS, 5, tmp_path, Reporter())
     for site, weights in ours.inventory.sites().items():
-        found = measurements.load(site)
-        if site == "model.embed_tokens":
-            g = seen[site, 0][1]
+        found, name = found_at(site), ours.family.memory_name(site)
+        if weights[0].name == ours.family.embedding:
+            g = seen[name, 0][1]
             as_head = hessian(*seen["lm_head", 0]) if ours.inventory.tied else 0
-            assert tiny.distance(found.H[0], g.T @ g / (2 * WINDOWS.numel()) + as_head) < 0.01
+            scale = getattr(ours.module.get_submodule(name), "scalar_embed_scale", 1)
+            assert tiny.distance(found.H[0], scale**2 * g.T @ g / (2 * tokens) + as_head) < 1e-3
             continue
         for expert in range(weights[0].matrices):
-            members = [seen[site, expert]] if weights[0].stacked else [seen[w.module, 0] for w in weights]
+            members = [seen[name, expert]] if weights[0].stacked else [seen[w.module, 0] for w in weights]
             x, g = members[0][0], torch.cat([g for _, g in members], -1)
+            if len(weights) == 2 and weights[0].row_step == 2:
+                g = torch.cat([g[:, ::2], g[:, 1::2]], -1)
             assert found.tokens[expert] == len(x)
-            assert tiny.distance(found.H[expert], hessian(x, g)) < 0.01, site
-            assert tiny.distance(found.shares[expert], g.square().sum(0) / g.square().sum()) < 0.01, site
+            if len(x):
+                assert tiny.distance(found.H[expert], hessian(x, g)) < 1e-3, site
+                assert tiny.distance(found.shares[expert], g.square().sum(0) / g.square().sum()) < 1e-3, site
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "glm_shared", "helium"])
+def test_logits_and_statistics_equal_the_whole_models(source_of, family, tmp_path):
+    folder, windows = source_of(family), WINDOWS[: 40 if family in ("granitemoe", "glm_shared") else 4]
+    assert tiny.distance(logits(folder), tiny.whole(folder)(tiny.IDS).logits.detach()) < 1e-5
+    assert_statistics_equal(folder, tmp_path, Windows(windows), inputs_and_gradients(folder, windows))
+
+
+def test_rebuilt_hessians_equal_the_whole_models(moe, tmp_path, monkeypatch):
+    monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", 0)
+    assert_statistics_equal(moe, tmp_path, Windows(WINDOWS), inputs_and_gradients(moe, WINDOWS))
+    assert not list(tmp_path.glob("*experts.down_proj*"))
+
+
+def test_statistics_with_an_image_equal_the_whole_models(source_of, tmp_path):
+    folder, (ids, images) = source_of("qwen3_vl_moe"), tiny.qwen_image()
+    assert_statistics_equal(
+        folder, tmp_path, Windows(ids, None, (images,)), inputs_and_gradients(folder, ids, **images)
+    )
+
+
+def test_the_probes_covariance_is_the_hessian_of_the_kl():
+    p, table = torch.tensor([0.7, 0.2, 0.07, 0.03]), sign_table(0, 4)
+    v = p.sqrt() * table[sign_offsets(0, 0, 200_000)[:, None] + torch.arange(4)]
+    g = v - p * v.sum(-1, keepdim=True)
+    assert tiny.distance(g.T @ g / len(g), p.diag() - p.outer(p)) < 0.02
 
 
 def test_only_one_block_is_ever_loaded(moe, out, calibrated, monkeypatch):
@@ -78,21 +113,21 @@ def test_only_one_block_is_ever_loaded(moe, out, calibrated, monkeypatch):
 
     most, run_block = [], BlockModel.run_block
 
-    def counting(self, layer, hidden):
+    def counting(self, layer, *rest):
         held = {name.split(".")[2] for name, p in self.module.named_parameters() if not p.is_meta}
         most.append(held == {str(layer)})
-        return run_block(self, layer, hidden)
+        return run_block(self, layer, *rest)
 
     monkeypatch.setattr(BlockModel, "run_block", counting)
     bitwright.quantize(moe, out, bpw=6, **calibrated)
     assert most and all(most)
 
 
-@pytest.mark.parametrize("steps", range(1, 7))
+@pytest.mark.parametrize("steps", range(1, 9))
 def test_an_interrupted_pass_continues_to_the_same_bytes(moe, tmp_path, monkeypatch, steps):
     clean, broken = tmp_path / "clean", tmp_path / "broken"
     clean.mkdir(), broken.mkdir()
-    passes.measure(block_model(moe), WINDOWS[:4], 0, clean, Reporter())
+    passes.measure(block_model(moe), Windows(WINDOWS[:4]), 0, clean, Reporter())
     left, save = iter(range(steps - 1)), passes.save_atomically
 
     def failing(*arguments):
@@ -102,6 +137,6 @@ def test_an_interrupted_pass_continues_to_the_same_bytes(moe, tmp_path, monkeypa
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(passes, "save_atomically", failing)
-        passes.measure(block_model(moe), WINDOWS[:4], 0, broken, Reporter())
-    passes.measure(block_model(moe), WINDOWS[:4], 0, broken, Reporter())
+        passes.measure(block_model(moe), Windows(WINDOWS[:4]), 0, broken, Reporter())
+    passes.measure(block_model(moe), Windows(WINDOWS[:4]), 0, broken, Reporter())
     assert {p.name: p.read_bytes() for p in broken.iterdir()} == {p.name: p.read_bytes() for p in clean.iterdir()}

@@ -2,11 +2,13 @@
 
 import hashlib
 import platform
+from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 from typing import get_args
 
 from bitwright.allocate.allocation import check_entries, planned, schemes_of
-from bitwright.allocate.plan import Plan, PlannedTensor
+from bitwright.allocate.plan import CalibrationRecord, Plan, PlannedTensor
 from bitwright.errors import BitwrightError
 from bitwright.families.roles import Role
 from bitwright.families.weight import Weight
@@ -16,7 +18,10 @@ from bitwright.formats.axquant.schema import Assignment, AxPlan
 from bitwright.formats.format import Format
 from bitwright.formats.scheme import FLOAT, MXFP4, Scheme
 
-_ONLY_KL = "output_kl is Bitwright's {} of the KL per token that a tensor adds. No other metric was measured: each is absent, and has weight 0."
+_ONLY_KL = (
+    "output_kl is Bitwright's {} of the KL per token that a tensor adds. No other metric was measured: each is "
+    "absent, and has weight 0."
+)
 
 
 def to_axquant(plan: Plan, target: Format, sizes: dict[str, int]) -> AxPlan:
@@ -35,15 +40,6 @@ def to_axquant(plan: Plan, target: Format, sizes: dict[str, int]) -> AxPlan:
     limit = min(16.0, max(effective, 8 * (plan.budget_bytes or 0) / plan.source.parameters))
     groups = sorted({entry.group_size for entry in entries if entry.group_size}) or [target.default_group]
     runtime: schema.Runtime = "mlx-vlm" if inventory.has_towers else "mlx-lm"
-    calibration = plan.calibration and schema.Calibration(
-        dataset_id=plan.calibration.name or "text written by the model",
-        dataset_sha256=plan.calibration.sha256,
-        samples=plan.calibration.tokens // plan.calibration.length,
-        domains=["general"],
-        sequence_length=plan.calibration.length,
-        backend="bitwright",
-        reference="source model in float32",
-    )
     return AxPlan(
         schema_version="axquant.plan.v1",
         source_model=schema.SourceModel(
@@ -81,11 +77,12 @@ def to_axquant(plan: Plan, target: Format, sizes: dict[str, int]) -> AxPlan:
         ),
         analysis_sha256=hashlib.sha256(plan.model_dump_json(include={"tensors"}).encode()).hexdigest(),
         evidence_kind="measured_development" if measured else "architecture_prior",
-        calibration=calibration,
+        calibration=_calibration(plan.calibration) if plan.calibration else None,
         weight_distribution=distribution(entries),
         mtp_distribution=distribution([entry for entry in entries if entry.role.startswith("mtp")]),
         kv_cache=plan.kv_cache,
         random_seed=plan.seed,
+        created_at=datetime.now(UTC).isoformat(),
         warnings=[_ONLY_KL.format("prediction, from measured Hessians," if measured else "prior, by role alone,")],
         assignments=entries,
     )
@@ -111,6 +108,18 @@ def from_axquant(plan: AxPlan, target: Format) -> list[PlannedTensor]:
     if spared := [entry.name for entry in entries if entry.reason.startswith("kept")]:
         target.notices.append(f"{target.name} cannot quantize {len(spared)} tensors of the plan, such as {spared[0]}.")
     return check_entries(target, entries)
+
+
+def _calibration(record: CalibrationRecord) -> schema.Calibration:
+    return schema.Calibration(
+        dataset_id=Path(record.name).name if record.name else "text written by the model",
+        dataset_sha256=record.sha256,
+        samples=record.tokens // record.length,
+        domains=["general"],
+        sequence_length=record.length,
+        backend="bitwright",
+        reference="source model in float32",
+    )
 
 
 def _scheme(entry: Assignment) -> Scheme:

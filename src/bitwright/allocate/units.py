@@ -149,8 +149,12 @@ def _check_budget(target: Format, request: SizeRequest, units: list[Unit], *, co
     remedy = f"ask for --bpw {math.ceil(8000 * smallest / parameters) / 1000} or more"
     if memory := request.memory(target.inventory):
         asked = f"--fit {request.fit}, of which the cache takes {format_size(memory[0].cache_bytes)},"
-        remedy = f"ask for a shorter --context, or --fit {format_size(1.01 * (smallest + memory[0].cache_bytes)).replace(' ', '')}"
+        remedy = (
+            "ask for a shorter --context, or --fit "
+            f"{format_size(1.01 * (smallest + memory[0].cache_bytes)).replace(' ', '')}"
+        )
     raise BitwrightError(
         f"{asked} cannot be met. The smallest {target.name} file of this model"
-        f"{' under these constraints' if constrained else ''} has {smallest:,} bytes ({format_size(smallest)}): {remedy}."
+        f"{' under these constraints' if constrained else ''} has {smallest:,} bytes ({format_size(smallest)}): "
+        f"{remedy}."
     )

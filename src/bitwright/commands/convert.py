@@ -131,5 +131,6 @@ def _why_not(source: Source, target: Format, weight: Weight) -> str:
     if scheme is None:
         return "is stored in a way that has no equivalent there"
     if scheme not in target.schemes(weight):
-        return f"is {scheme}, and {target.obstacle(weight) or target.why_not(scheme) or 'that scheme does not exist there'}"
+        reason = target.obstacle(weight) or target.why_not(scheme) or "that scheme does not exist there"
+        return f"is {scheme}, and {reason}"
     return "has grids or a column order that it cannot hold, and would be rounded a second time"

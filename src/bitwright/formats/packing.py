@@ -42,7 +42,7 @@ def unpack_bits(stream: Tensor, bits: int) -> Tensor:
 def pack_trits(codes: Tensor) -> Tensor:
     """Five codes to a byte, each group of 128 in 26 bytes of its own."""
     groups = torch.nn.functional.pad(codes.unflatten(-1, (-1, TERNARY_GROUP)), (0, 5 * TERNARY_BYTES - TERNARY_GROUP))
-    return (groups.unflatten(-1, (-1, 5)) * _POWERS).sum(-1, dtype=torch.uint8).flatten(-2)
+    return (groups.view(*groups.shape[:-1], -1, 5) * _POWERS).sum(-1, dtype=torch.uint8).flatten(-2)
 
 
 def unpack_trits(packed: Tensor, name: str) -> Tensor:

@@ -27,7 +27,7 @@ def expert_sums(
     """
     for expert, runs in zip(experts.load(part), experts.assignments(route.chosen)[part], strict=True):
         up, down = (
-            Accumulator(*matrix.shape, gradient.device, hessian=name in sites)
+            Accumulator(len(matrix), matrix.shape[1], gradient.device, hessian=name in sites)
             for matrix, name in zip(expert[:2], experts.sites, strict=True)
         )
         for token, slot in runs:

@@ -44,7 +44,7 @@ def _processor(checkpoint: Checkpoint) -> Any:
         reason = " ".join(str(error).split())[:200]
         raise BitwrightError(
             f"The calibration file has images, but the processor of {checkpoint.store.name} does not load: {reason}. "
-            "Install the `vision` extra and check the processor files, or calibrate on text."
+            "Install pillow, and torchvision for Qwen models; or calibrate on text."
         ) from error
     if getattr(processor.image_processor, "do_image_splitting", False):
         processor.image_processor.do_image_splitting = False  # one image would fill several windows

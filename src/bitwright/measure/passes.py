@@ -41,9 +41,9 @@ def measure(model: BlockModel, windows: Windows, seed: int, folder: Path, report
             advance(layers)
         else:
             _forward(model, stream, folder, advance)
-            gradient, head = backward_head(model, stream.hidden, seed)
+            gradient, head = backward_head(model, stream.hidden, is_text, seed)
             save_atomically(head, _state(folder, "head"))
-            _save_gradient(folder, gradient.mul_(is_text), layers)
+            _save_gradient(folder, gradient, layers)
             del gradient
         advance(head_cost)
         chunks = stream.chunks

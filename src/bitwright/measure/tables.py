@@ -26,7 +26,7 @@ def sign_table(seed: int, vocabulary: int) -> Tensor:
 
 
 @torch.no_grad()
-def backward_head(model: BlockModel, hidden: Tensor, seed: int) -> tuple[Tensor, dict[str, Tensor]]:
+def backward_head(model: BlockModel, hidden: Tensor, is_text: Tensor, seed: int) -> tuple[Tensor, dict[str, Tensor]]:
     """The gradient at the last block's output, and the head's statistics.
 
     The logits' gradient is √p ⊙ ε − p (√p · ε) for random signs ε. Its covariance is diag(p) − p pᵀ, the Hessian of
@@ -51,7 +51,7 @@ def backward_head(model: BlockModel, hidden: Tensor, seed: int) -> tuple[Tensor,
             with torch.enable_grad():
                 logits = model.leave(x)
             p = probabilities(logits[0])
-            dlogits = p.sqrt().mul_(signs[offsets[part]])
+            dlogits = p.sqrt().mul_(signs[offsets[part]].mul_(is_text.flatten(0, 1)[part]))
             dlogits.addcmul_(p, dlogits.sum(-1, keepdim=True), value=-1)
             dx, g = torch.autograd.grad(logits, [x, seen[1]], dlogits[None])
             gradient[part] = dx[0]
@@ -82,6 +82,7 @@ def backward_embedding(
             with torch.enable_grad():
                 hidden = model.embed(windows[part])
             g = torch.autograd.grad(hidden, rows[0], gradient[part])[0].flatten(0, 1)
+            g = g * getattr(embedding, "embed_scale", 1)  # Gemma's lookup scales its own output
             sums.add_vectors(g)
             sums.energy.index_add_(0, windows[part].flatten().to(model.device), g.square().sum(-1))
             sums.tokens += len(g)

@@ -116,7 +116,7 @@ class Job:
                 )
 
         def size(task: Task) -> int:
-            return (task.experts.stop - task.experts.start) * sum(
+            return int(task.experts.stop - task.experts.start) * sum(
                 weights[n].parameters // weights[n].matrices for n in task.schemes
             )
 

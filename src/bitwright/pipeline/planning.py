@@ -104,7 +104,8 @@ def give_notices(source: Source, target: Format, reporter: Reporter) -> None:
         mean = audit_precision(source.checkpoint, read_biases(source.checkpoint), rule).aggregate.synthetic
         if mean and mean.bf16_changed_share > TOLERATED_SHARE:
             reporter.notice(
-                f"A runtime that casts this model's selection biases to bfloat16 reroutes {mean.bf16_changed_share:.0%} "
+                "A runtime that casts this model's selection biases to bfloat16 reroutes "
+                f"{mean.bf16_changed_share:.0%} "
                 f"of synthetic tokens. --centre-biases brings that to {mean.centred_bf16_changed_share:.1%}."
             )
 

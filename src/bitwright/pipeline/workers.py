@@ -54,7 +54,8 @@ class _RayWorkers(Workers):
             if isinstance(cause := getattr(error, "cause", None), BitwrightError | OSError):
                 raise cause from error
             raise BitwrightError(
-                f"A Ray task failed: {str(error).strip().splitlines()[-1]} Mend the cluster; the same command continues."
+                f"A Ray task failed: {str(error).strip().splitlines()[-1]} Mend the cluster; the same command "
+                "continues."
             ) from error
         finally:
             for unfinished in pending:

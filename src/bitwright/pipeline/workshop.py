@@ -82,9 +82,11 @@ def price_task(workshop: Workshop, task: Task) -> None:
 
 
 def round_task(workshop: Workshop, task: Task) -> None:
-    batch, tensors, notes = workshop.batch(task), {}, {}
+    batch, notes = workshop.batch(task), {}
+    tensors: Tensors = {}
     for name, schemes in task.schemes.items():
-        weight, outcomes = workshop.weights.inventory.weights[name], {}
+        weight = workshop.weights.inventory.weights[name]
+        outcomes: dict[int, Outcome] = {}
         for scheme in dict.fromkeys(schemes):
             chosen = [index for index, own in enumerate(schemes) if own == scheme]
             packed, results = _Run(workshop, weight, scheme, task.experts, chosen).write(batch)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from bitwright.families.registry import unsupported
-from bitwright.families.roles import TOWERS, Role
+from bitwright.families.roles import TOWERS, Role, role_of
 from bitwright.families.weight import Weight
 from bitwright.runner.experts import CHUNK_TOKENS, Experts, ExpertTap, ResidentExperts, Route
 from bitwright.runner.skeleton import build_skeleton
@@ -83,6 +83,8 @@ class BlockModel:
         self.inventory = weights.inventory
         self.family = weights.inventory.family
         self.module = build_skeleton(self.inventory, self.device)
+        for name, parameter in list(self.module.named_parameters()):
+            self._unload(name, parameter.shape)
         self._parts: dict[Part, list[Weight]] = {}
         for weight in self.inventory.weights.values():
             for part in self._parts_of(weight):
@@ -95,11 +97,11 @@ class BlockModel:
         weights = dict.fromkeys(weight for part in parts for weight in self._parts.get(part, ()))
         try:
             for weight in weights:
-                self._set(weight, self._load(weight))
+                self._set(self.family.memory_name(weight.name), self._load(weight))
             yield
         finally:
             for weight in weights:
-                self._set(weight, torch.empty(weight.shape, device="meta"))
+                self._unload(self.family.memory_name(weight.name), weight.shape)
 
     @contextmanager
     def whole(self) -> Iterator[list[ResidentExperts]]:
@@ -220,8 +222,13 @@ class BlockModel:
             tensor[part if weight.shape else ...] = self.weights.load(weight, part)
         return tensor
 
-    def _set(self, weight: Weight, tensor: Tensor) -> None:
-        parameter, name = nn.Parameter(tensor, requires_grad=False), self.family.memory_name(weight.name)
+    def _unload(self, name: str, shape: Sequence[int]) -> None:
+        """A model may take its device from its first parameter, which is a tower's, so those stay on the device."""
+        device = self.device if role_of(name) in TOWERS else "meta"
+        self._set(name, torch.full((), torch.nan, device=device).expand(tuple(shape)))
+
+    def _set(self, name: str, tensor: Tensor) -> None:
+        parameter = nn.Parameter(tensor, requires_grad=False)
         tied = self.inventory.tied and name == self.family.embedding
         for target in (name, self.family.head) if tied else (name,):
             owner, _, leaf = target.rpartition(".")

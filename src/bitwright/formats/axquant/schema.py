@@ -74,7 +74,7 @@ class Hardware(Strict):
 class MtpPolicy(Strict):
     mode: Literal["protected", "adaptive", "disabled"] = "protected"
     candidate_bits: list[int] = [8, 16]
-    min_bits: int = Field(8, ge=8, le=16)
+    min_bits: int = Field(default=8, ge=8, le=16)
     preserve_external_sidecar: bool = True
     protect_norms: bool = True
     protect_output_head: bool = True

@@ -137,7 +137,8 @@ class Cactus(Format):
     def next_step(self, source: str, output: Path) -> str:
         return (
             "The engine also needs graphs, which only Cactus can build, on an ARM machine. There, run: "
-            f"{shlex.join(['cactus', 'convert', source, str(output)])} (without --reconvert, which deletes these weights)."
+            f"{shlex.join(['cactus', 'convert', source, str(output)])} (without --reconvert, which deletes these "
+            "weights)."
         )
 
 

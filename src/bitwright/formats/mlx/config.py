@@ -25,6 +25,7 @@ def mlx_config(target: Format) -> Config:
     config["tie_word_embeddings"] = text["tie_word_embeddings"] = target.inventory.tied
     if target.inventory.experts:
         text["num_experts"] = target.inventory.experts
+        text.setdefault("head_dim", target.inventory.hidden // text["num_attention_heads"])
     if not target.family.generic and text.get("hidden_act", "silu") not in ("silu", "swish"):
         raise target.refuse(f"MLX would ignore its activation, {text['hidden_act']}", _INSTEAD)
     _rope(target, text, known.get("rope_parameters") or {})
@@ -60,12 +61,6 @@ def _interval(target: Format, text: Config, key: str) -> None:
         raise target.refuse("its full-attention layers are not evenly spaced, as MLX assumes", _INSTEAD)
 
 
-def _mistral(target: Format, config: Config, text: Config) -> None:
-    text["sliding_window"] = target.architecture.sliding_window
-    if text["sliding_window"]:
-        text["layer_types"] = ["sliding_attention"] * target.inventory.layers
-
-
 def _no_window(target: Format, config: Config, text: Config) -> None:
     window = getattr(target.architecture, "sliding_window", None)
     if window and "sliding_attention" in text.get("layer_types", ["sliding_attention"]):
@@ -99,6 +94,7 @@ def _gemma3(target: Format, config: Config, text: Config) -> None:
     _interval(target, text, "sliding_window_pattern")
     text["rope_local_base_freq"] = text["rope_parameters"]["sliding_attention"]["rope_theta"]
     text["rope_global_base_freq"] = text["rope_theta"]
+    text |= {key: config[key] for key in ("mm_tokens_per_image",) if key in config}
     config |= {"vocab_size": text["vocab_size"], "hidden_size": text["hidden_size"]}
 
 
@@ -128,10 +124,9 @@ def _idefics3(target: Format, config: Config, text: Config) -> None:
 _BY_FAMILY: dict[str, Callable[[Format, Config, Config], None]] = {
     **dict.fromkeys(("deepseek_v3", "glm4_moe", "glm_moe_dsa"), _grouped),
     **dict.fromkeys(("lfm2", "lfm2_moe"), _lfm2),
-    **dict.fromkeys(("mixtral", "qwen2", "qwen3", "qwen3_moe"), _no_window),
+    **dict.fromkeys(("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"), _no_window),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _qwen3_5),
     "gemma3": _gemma3,
     "idefics3": _idefics3,
-    "mistral": _mistral,
     "qwen3_vl_moe": _qwen3_vl,
 }

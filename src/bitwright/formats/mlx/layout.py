@@ -43,7 +43,7 @@ def to_mlx(inventory: Inventory, weight: Weight, values: Tensor) -> dict[str, Te
 
 
 def from_mlx(entries: Entries, family: Family, config: dict[str, Any], jang: bool) -> Entries:
-    """Undo whichever of MLX's layouts the shapes and names show. Prefixes and `switch_mlp` are left to the inventory."""
+    """Undo whichever of MLX's layouts the shapes and names show. The inventory undoes prefixes and `switch_mlp`."""
     entries = dict(entries)
 
     def join(name: str, parts: list[str], shape: tuple[int, ...], how: Callable[..., Tensor]) -> None:
@@ -67,7 +67,7 @@ def from_mlx(entries: Entries, family: Family, config: dict[str, Any], jang: boo
             for usual, mlx in _LFM2_MLP.items():
                 if name == f"{parent}.{mlx}.weight":
                     entries[f"{parent}.{usual}.weight"] = entries.pop(name)
-    # mlx-lm takes the convolutions' layout as the sign that norms hold γ. JANG's loaders go by their own stamp.
+    # mlx-lm takes the convolutions' layout as the sign that norms hold γ. JANG goes by its own stamp.
     if config.get("jang_norms_pre_shifted") and not family.sees if jang else moved:
         for name in [name for name in entries if is_shifted_norm(family, name)]:
             join(name, [name], entries[name].info.shape, lambda values: values.float() - 1)

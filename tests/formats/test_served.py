@@ -1,0 +1,131 @@
+"""AutoRound and compressed-tensors files in Transformers, and theirs in our reader."""
+
+import json
+
+import loaders
+import pytest
+import tiny
+import torch
+from running import Listener, cli, decoded, logits
+
+import bitwright
+from bitwright.formats.packing import pack_bits
+
+FAMILIES = [family for family in (*tiny.FAMILIES, "glm_shared") if family != "gpt_oss"]
+CASES = [(to, family) for to in ("autoround", "compressed-tensors") for family in (*FAMILIES, "low_bits")]
+CASES.remove(("compressed-tensors", "granitemoe"))
+MIXED = ["*.0.*o_proj=8/32", "*.1.*o_proj=float", "*.0.*down_proj=8/32"]
+UP = "model.layers.0.mlp.up_proj"
+
+
+@pytest.fixture(scope="module")
+def outputs(source_of, tmp_path_factory):
+    root = tmp_path_factory.mktemp("served")
+    for to, family in CASES:
+        source, options = source_of("llama" if family == "low_bits" else family), {"bits": 4, "group_size": 32}
+        if family == "low_bits":
+            options |= {"low_bits": True, "pins": [*MIXED, "*[qkv]_proj=3", "*.1.mlp.*=2/32"]}
+        elif family in ("qwen3_moe", "mixtral"):
+            options |= {"pins": MIXED if to == "autoround" else [*MIXED[:2], "*experts*=8/32"]}
+        elif family == "qwen3_5":
+            options |= {"towers": 8}
+        bitwright.quantize(source, root / to / family, to=to, effort="quick", **options)
+    for folder in root.iterdir():
+        loaders.run_apart(loaders.transformers, folder.iterdir())
+    return root
+
+
+@pytest.mark.parametrize(("to", "family"), CASES)
+def test_transformers_loads_every_key_and_matches(outputs, to, family):
+    folder = outputs / to / family
+    ours, theirs = logits(folder), loaders.result_of(folder)
+    assert ((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).median() < 0.02
+    assert not [finding for finding in bitwright.audit(folder).findings if finding.code != "processor-missing"]
+    assert bitwright.load_manifest(folder).bytes == sum(tensor.nbytes for tensor in tiny.tensors(folder).values())
+
+
+@pytest.mark.parametrize("to", ["autoround", "compressed-tensors"])
+def test_a_budget_keeps_to_what_servers_run(source_of, to, out, calibrated):
+    plan = bitwright.quantize(source_of("glm4_moe"), out, to=to, bpw=11, **calibrated).plan
+    assert plan.bpw <= 11 and {t.scheme.partition("/")[0] for t in plan.tensors} == {"4", "8", "float"}
+    assert not bitwright.audit(out).findings
+
+
+def test_a_router_pattern_spares_its_neighbours(source_of, out):
+    bitwright.quantize(source_of("glm4_moe"), out, to="autoround", bits=4, group_size=32, effort="quick")
+    assert list(tiny.config(out)["quantization_config"]["extra_config"]) == [r"^model\.layers\.\d+\.mlp\.gate$"]
+
+
+def test_an_all_positive_group_does_not_wrap(dense, tmp_path, out):
+    source = tiny.edited(dense, tmp_path / "source", lambda stored: stored[f"{UP}.weight"].abs_().add_(0.2))
+    bitwright.quantize(source, out, to="autoround", bits=4, effort="quick")
+    assert tiny.tensors(out)[f"{UP}.qzeros"].unique().tolist() == [0x77777777]
+    assert tiny.distance(decoded(out, f"{UP}.weight"), decoded(source, f"{UP}.weight")) < 0.1
+
+
+def test_a_fused_set_with_a_member_missing_is_still_one_set():
+    from bitwright.formats.fusion import fused_set
+
+    assert fused_set("model.layers.0.self_attn.q_proj") == fused_set("model.layers.0.self_attn.k_proj")
+    assert fused_set("model.layers.0.self_attn.o_proj") is None
+
+
+@pytest.mark.parametrize(
+    ("family", "arguments", "message"),
+    [
+        ("granitemoe", ["--to", "compressed-tensors", "--bits", 4], "drops this family's packed experts"),
+        ("gpt_oss", ["--to", "autoround", "--bits", 4], "MXFP4"),
+        ("llama", ["--to", "autoround", "--bits", 3], "--low-bits"),
+        ("llama", ["--to", "autoround", "--bits", 4, "--set", "*q_proj=4", "--set", "*v_proj=8"], "fuses them"),
+        ("olmoe", ["--to", "autoround", "--bits", 4, "--set", "*experts*=float"], "need it packed"),
+    ],
+)
+def test_what_loaders_would_get_wrong_is_refused(source_of, out, family, arguments, message):
+    assert message in cli("quantize", source_of(family), "-o", out, *arguments, code=2).stderr
+
+
+@pytest.mark.parametrize("to", ["autoround", "compressed-tensors"])
+def test_mtp_is_kept_and_declared_or_dropped(source_of, tmp_path, to):
+    extra = {f"model.layers.2.{part}.weight": torch.randn(64, 64) for part in ("eh_proj", "self_attn.q_proj")}
+    source = tiny.edited(source_of("glm4_moe"), tmp_path / "s", lambda t: t.update(extra), num_nextn_predict_layers=1)
+    listener = Listener()
+    bitwright.quantize(source, tmp_path / "kept", to=to, bits=4, effort="quick", reporter=listener)
+    assert all(tiny.tensors(tmp_path / "kept")[name].equal(value) for name, value in extra.items())
+    assert r"layers\\.2\\." in json.dumps(tiny.config(tmp_path / "kept")) and not listener.notices[1:]
+    bitwright.quantize(source, tmp_path / "dropped", to=to, bits=4, effort="quick", drop_mtp=True)
+    assert not set(extra) & set(tiny.tensors(tmp_path / "dropped"))
+    assert not bitwright.audit(tmp_path / "kept").findings and not bitwright.audit(tmp_path / "dropped").findings
+
+
+@pytest.mark.parametrize("style", ["gptq", "gptq_v2", "act_order", "awq", "auto_round", "compressed"])
+def test_we_read_other_packings(dense, tmp_path, style):
+    """Packed here a code at a time, as their specifications put it."""
+    codes, zeros, scales = torch.randint(16, (128, 64)), torch.randint(1, 16, (128, 2)), torch.rand(128, 2).half()
+    group = torch.randperm(64) // 32 if style == "act_order" else torch.arange(64) // 32
+
+    def words(fields, order=range(8)):
+        packed = sum(fields[:, column::8] << (4 * place) for place, column in enumerate(order))
+        return torch.where(packed < 2**31, packed, packed - 2**32).int()
+
+    awq, stored_zeros = (0, 2, 4, 6, 1, 3, 5, 7), zeros.T - (style in ("gptq", "act_order"))
+    leaves = {"qweight": words(codes).T, "qzeros": words(stored_zeros), "scales": scales.T}
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "checkpoint_format": style}
+    if style == "awq":
+        leaves |= {"qweight": words(codes.T, awq), "qzeros": words(zeros.T, awq)}
+        config["quant_method"] = "awq"
+    elif style == "auto_round":
+        config |= {"quant_method": "auto-round", "packing_format": "auto_round", "sym": False}
+    elif style == "compressed":
+        leaves = {"weight_packed": words(codes), "weight_scale": scales, "weight_zero_point": words(zeros.T).T}
+        group_0 = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32}}
+        config = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group_0}}
+    else:
+        leaves["g_idx"] = group.int()
+
+    def pack(stored):
+        del stored[f"{UP}.weight"]
+        stored.update({f"{UP}.{leaf}": value for leaf, value in leaves.items()})
+
+    assert words(codes).equal(pack_bits(codes.to(torch.uint8), 4).view(torch.int32))
+    folder = tiny.edited(dense, tmp_path / "packed", pack, quantization_config=config)
+    assert decoded(folder, f"{UP}.weight").equal((codes - zeros[:, group]) * scales.float()[:, group])
