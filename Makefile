@@ -25,4 +25,5 @@ lint: .venv/installed-dev
 .venv/installed-dev: .venv/installed tests/loaders.txt
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
 	$(BIN)/pip install -q --no-deps -r tests/loaders.txt
+	$(BIN)/pip install -q --no-deps --upgrade --target .venv/vmlx mlx-lm==0.31.3
 	touch $@

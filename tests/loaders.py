@@ -4,6 +4,7 @@ Transformers' quantized loaders and vMLX patch their libraries for the whole pro
 `python loaders.py LOADER FOLDER...` leaves a `logits.pt` in each folder.
 """
 
+import os
 import subprocess
 import sys
 import traceback
@@ -62,7 +63,10 @@ def transformers(folder):
 
 
 def run_apart(loader, folders):
-    subprocess.run([sys.executable, __file__, loader.__name__, *map(str, folders)], check=True, capture_output=True)
+    """vMLX 1.6.81 cannot run any quantized experts with mlx-lm 0.32, so `make test` gives it 0.31.3 in a folder."""
+    own = {"PYTHONPATH": str(Path(sys.prefix, loader.__name__))}
+    command = [sys.executable, __file__, loader.__name__, *map(str, folders)]
+    subprocess.run(command, check=True, capture_output=True, env=os.environ | own)
 
 
 def result_of(folder):

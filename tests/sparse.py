@@ -165,6 +165,8 @@ def glm_5_2(folder):
         "first_k_dense_replace": 3,
         "hidden_size": hidden,
         "vocab_size": 154880,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 64,
         "n_routed_experts": 256,
         "num_experts_per_tok": 8,
         "n_group": 1,

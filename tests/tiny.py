@@ -152,7 +152,7 @@ def save_tokenizer(folder, seed=0):
     tokenizer.save_pretrained(folder)
 
 
-def make(folder, family="llama", dtype=torch.float32, seed=0, bias=(6.88, 7.12), **settings):
+def make(folder, family="llama", dtype=torch.float32, seed=0, bias=(-0.1, 0.14), **settings):
     """Save a random model. Its weights are large and its norms uneven, so that every tensor moves the logits."""
     torch.manual_seed(seed)
     language, tower, outer = TOWERS.get(family, (family, None, {}))

@@ -113,7 +113,9 @@ def test_shared_indexers_are_refused_early_with_a_target_that_works(source_of, o
 
 def test_a_sliding_window_that_mlx_lm_ignores_is_mentioned(tmp_path):
     listener = Listener()
-    bitwright.plan(tiny.make(tmp_path / "source", "mistral", sliding_window=6), bits=4, effort="quick", reporter=listener)
+    bitwright.plan(
+        tiny.make(tmp_path / "source", "mistral", sliding_window=6), bits=4, effort="quick", reporter=listener
+    )
     assert "beyond 6 tokens" in listener.notices[0]
 
 

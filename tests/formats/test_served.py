@@ -13,7 +13,7 @@ from bitwright.formats.packing import pack_bits
 
 FAMILIES = [family for family in (*tiny.FAMILIES, "glm_shared") if family != "gpt_oss"]
 CASES = [(to, family) for to in ("autoround", "compressed-tensors") for family in (*FAMILIES, "low_bits")]
-CASES.remove(("compressed-tensors", "granitemoe"))
+CASES = [case for case in CASES if case[0] == "autoround" or case[1] not in ("granitemoe", "qwen3_vl_moe")]
 MIXED = ["*.0.*o_proj=8/32", "*.1.*o_proj=float", "*.0.*down_proj=8/32"]
 UP = "model.layers.0.mlp.up_proj"
 
@@ -107,7 +107,7 @@ def test_we_read_other_packings(dense, tmp_path, style):
         packed = sum(fields[:, column::8] << (4 * place) for place, column in enumerate(order))
         return torch.where(packed < 2**31, packed, packed - 2**32).int()
 
-    awq, stored_zeros = (0, 2, 4, 6, 1, 3, 5, 7), zeros.T - (style in ("gptq", "act_order"))
+    awq, stored_zeros = (0, 2, 4, 6, 1, 3, 5, 7), zeros.T - int(style in ("gptq", "act_order"))
     leaves = {"qweight": words(codes).T, "qzeros": words(stored_zeros), "scales": scales.T}
     config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "checkpoint_format": style}
     if style == "awq":

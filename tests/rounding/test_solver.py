@@ -2,8 +2,11 @@ import pytest
 import torch
 
 from bitwright.rounding.affine import AffineGrid
+from bitwright.rounding.basis import Basis, hadamard, random_signs
+from bitwright.rounding.columns import Columns
 from bitwright.rounding.grid import Rounded
 from bitwright.rounding.hessian import DAMPING, diagonal_metric, factor, regularize
+from bitwright.rounding.scaled import E2M1, PowerGrid, ScaledGrid, TernaryGrid
 from bitwright.rounding.solver import descend, refit, round_to_nearest, solve, sweep
 
 
@@ -150,7 +153,7 @@ def test_an_indefinite_hessian_falls_back_alone():
 def test_regularizing_shrinks_by_the_tokens_seen():
     H = torch.tensor([[[3.0, 1.0], [1.0, 1.0]]])
     expected = torch.tensor([[[1.5 + DAMPING, 0.5 * 0.75], [0.5 * 0.75, 0.5 + DAMPING]]])
-    torch.testing.assert_close(regularize(H, torch.tensor([2])), expected)
+    torch.testing.assert_close(regularize(H, torch.tensor([4])), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -171,3 +174,39 @@ def test_degenerate_groups(dtype, bits, feedback):
         error = found[2] - W[0, 2]
         assert error @ judge @ error < 4 * 4.0**-bits * W[0, 2].square().sum()
     assert (found[3] - W[0, 3]).abs().mean() < 2.0**-bits
+
+
+GRIDS = {
+    "symmetric": ScaledGrid(4, 32, torch.float16, zero=8),
+    "ternary": TernaryGrid(2, 32, torch.float16),
+    "codebook": ScaledGrid(2, 32, torch.float16, (-127.0, -38.0, 38.0, 127.0)),
+    "mxfp4": PowerGrid(4, 32, torch.float32, E2M1),
+    "affine": AffineGrid(3, 32, torch.bfloat16),
+}
+
+
+@pytest.mark.parametrize("grid", GRIDS.values(), ids=GRIDS)
+def test_every_grid_gives_values_that_it_can_store(grid):
+    W, H = problem()
+    W[0, 0], W[0, 1], W[0, 2] = 0, 0.375, 1e-9 * W[0, 2]
+    nearest = round_to_nearest(W, *grid.search(W, torch.ones(3, 96)), grid)
+    solved, reported = solve(W, factor(H), grid, descents=1)
+    torch.testing.assert_close(reported.double(), loss(W, H, solved), rtol=1e-3, atol=1e-12)
+    assert grid.holds(solved) and reported.sum() < 0.85 * loss(W, H, nearest).sum()
+    assert not solved.decode()[0, 0].any() and (solved.decode()[0, 1] - 0.375).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("grid", GRIDS.values(), ids=GRIDS)
+def test_the_loop_for_other_devices_equals_the_compiled_one(grid, monkeypatch):
+    W, H = problem()
+    compiled, _ = solve(W, factor(H), grid, descents=1)
+    monkeypatch.setattr(Columns, "round_block", Columns.round_block_in_torch)
+    assert solve(W, factor(H), grid, descents=1)[0].codes.equal(compiled.codes)
+
+
+def test_an_error_costs_the_same_in_a_rotated_basis():
+    E, H = problem()
+    basis = Basis(torch.rand(3, 1, 96) + 0.5, random_signs(32)[:, None] * hadamard(32))
+    rotated = basis.forward(E)
+    torch.testing.assert_close((rotated @ basis.hessian(H) * rotated).sum(-1), (E @ H * E).sum(-1))
+    torch.testing.assert_close(basis.backward(rotated), E)

@@ -27,7 +27,7 @@ _GROUP_EXPONENT = 0.3  # a wider group spans a wider range
 def prior_prices(inventory: Inventory, candidates: Candidates) -> Prices:
     return {
         name: Price(
-            {scheme: _sensitivity(inventory, weight) * _distortion(scheme) for scheme in candidates[name]},
+            {scheme: _sensitivity(inventory, weight) * distortion(scheme) for scheme in candidates[name]},
             [1.0] * weight.matrices,
         )
         for name, weight in inventory.weights.items()
@@ -41,7 +41,7 @@ def _sensitivity(inventory: Inventory, weight: Weight) -> float:
     return _AT_4_BITS.get(weight.part, max(_AT_4_BITS.values())) / inventory.layers
 
 
-def _distortion(scheme: Scheme) -> float:
+def distortion(scheme: Scheme) -> float:
     """Squared error relative to 4/64. Each bit halves the step."""
     bits = math.log2(3) if scheme == TERNARY else scheme.bits
     return 0.0 if scheme == FLOAT else float(4.0 ** (4 - bits) * (scheme.group / 64) ** _GROUP_EXPONENT)

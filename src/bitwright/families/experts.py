@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from bitwright.checkpoint.header import TensorInfo
 from bitwright.errors import BitwrightError
 from bitwright.families.roles import Role
-from bitwright.families.weight import Weight
+from bitwright.families.weight import NUMBERED, Weight
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
-_ALIASES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj", "input_linear": "gate_up_proj"}
-_ALIASES |= {"output_linear": "down_proj"}
+_ALIASES = {numbered: named for named, numbered in NUMBERED.items()}
+_ALIASES |= {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
 _STORED = re.compile(
     r"(?:experts\.|switch_mlp\.)?(?:(?P<expert>\d{1,6})\.)?"
     r"(?P<projection>(?:gate_up|gate|up|down)_proj|w[123]|(?:input|output)_linear)(?:\.weight)?"

@@ -29,6 +29,8 @@ class Family:
     carried: str | None = None
     #: Whether fused experts alternate the rows of gate and up, and are held transposed.
     interleaved: bool = False
+    #: Whether its checkpoints call an expert's projections w1, w3 and w2.
+    numbered_experts: bool = False
     #: Whether the block norms store γ − 1.
     zero_centred_norms: bool = False
     #: Whether all this is only assumed, for an unfamiliar type.

@@ -25,7 +25,7 @@ _DECLARED = (
     *(Family(name, moe="mlp") for name in ("deepseek_v3", "glm4_moe", "olmoe", "qwen3_moe")),
     Family("glm_moe_dsa", moe="mlp", carried="prev_topk_indices"),
     Family("gpt_oss", moe="mlp", interleaved=True),
-    Family("mixtral", moe="block_sparse_moe", renames={".block_sparse_moe.": ".mlp."}),
+    Family("mixtral", moe="block_sparse_moe", renames={".block_sparse_moe.": ".mlp."}, numbered_experts=True),
     Family(
         "granitemoe",
         moe="block_sparse_moe",
@@ -33,7 +33,7 @@ _DECLARED = (
         renames={".router.layer.weight": ".router.weight"},
     ),
     Family("lfm2", tied_by_default=True),
-    Family("lfm2_moe", moe="feed_forward", tied_by_default=True),
+    Family("lfm2_moe", moe="feed_forward", tied_by_default=True, numbered_experts=True),
     Family("gemma3_text", tied_by_default=True),
     Family(
         "gemma3",

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from bitwright.families.roles import QUANTIZABLE, TOWERS, Role
 
+#: What some families call an MLP's projections.
+NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -53,6 +56,10 @@ class Weight:
         """Quantizable, or a linear of a tower or a router, which is rounded only on request."""
         linear = len(self.shape) == 2 and self.name.endswith(".weight") and "embed" not in self.part
         return self.quantizable or (linear and self.role in (*TOWERS, Role.ROUTER))
+
+    def expert_module(self, expert: int, *, numbered: bool) -> str:
+        """One matrix of a stack, as a checkpoint that stores them singly names it."""
+        return f"{self.module.rpartition('.')[0]}.{expert}.{NUMBERED[self.part] if numbered else self.part}"
 
     def runs(self, elements: int) -> list[slice]:
         """Runs of the first axis with about so many elements each."""

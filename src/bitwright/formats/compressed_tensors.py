@@ -23,9 +23,12 @@ _SHAPE_BYTES = 16
 class CompressedTensors(Served):
     name = "compressed-tensors"
     other_scale_dtypes = (torch.float16, torch.float32)
-    broken: ClassVar[dict[str, str]] = Served.broken | {
-        "granitemoe": "Transformers silently drops this family's packed experts",
-    }
+    broken: ClassVar[dict[str, str]] = Served.broken | dict.fromkeys(
+        ("granitemoe", "qwen3_vl_moe"), "Transformers silently drops this family's packed experts"
+    )
+
+    def module(self, weight: Weight, expert: int | None) -> str:
+        return weight.module if expert is None else weight.expert_module(expert, numbered=self.family.numbered_experts)
 
     def unit(self, weight: Weight) -> str:
         """Transformers decodes all of a model's experts with one scheme."""
@@ -50,7 +53,7 @@ class CompressedTensors(Served):
         for weight, module, scheme in self.linears(contents):
             parent = re.escape(module.rpartition(".")[0].rpartition(".")[2])
             targets[scheme].append(
-                rf"re:.*\.{parent}\.experts\.\d+\.(gate_proj|up_proj|down_proj)$" if weight.stacked else module
+                rf"re:.*\.{parent}\.experts\.\d+\.(gate_proj|up_proj|down_proj|w[123])$" if weight.stacked else module
             )
         ignored = [*targets.pop(FLOAT, ()), self.family.head.removesuffix(".weight")]
         config, default = self.base_config(), self.commonest(contents)

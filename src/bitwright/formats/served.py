@@ -60,7 +60,7 @@ class Served(Format):
         return ScaledGrid(scheme.bits, scheme.group, self.scale_dtype, zero=1 << (scheme.bits - 1))
 
     def module(self, weight: Weight, expert: int | None) -> str:
-        return weight.module if expert is None else weight.module.replace(".experts.", f".experts.{expert}.")
+        return weight.module if expert is None else weight.expert_module(expert, numbered=False)
 
     def linears(self, contents: Contents) -> Iterator[tuple[Weight, str, Scheme]]:
         """Every matrix but the lookup tables, under each name that a loader knows it by. Experts give their parent."""

@@ -1,6 +1,7 @@
 """Where tasks run: in this process, or on a Ray cluster with shared storage."""
 
 import os
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ Work = Callable[[Workshop, Task], None]
 
 RETRIES = 5  # of a task whose worker died
 
+_CONNECT_SECONDS = 10
 _received: dict[str, Workshop] = {}
 
 
@@ -78,6 +80,7 @@ def open_workers(address: str | None, device: torch.device) -> Iterator[Workers]
     if address is None:
         yield Workers()
         return
+    _prepare(address)
     try:
         import ray
     except ImportError as error:
@@ -86,19 +89,33 @@ def open_workers(address: str | None, device: torch.device) -> Iterator[Workers]
         ) from error
     joined = ray.is_initialized()
     if not joined:
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        own: dict[str, Any] = (
-            {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == "local" else {}
-        )
+        own: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
         try:
             ray.init(address, logging_level="ERROR", log_to_driver=False, **own)
         except (ConnectionError, ValueError) as error:
-            raise BitwrightError(f"Cannot reach a Ray cluster at {address}. Check it, or use --ray local.") from error
+            raise _unreachable(address) from error
     try:
         yield _RayWorkers(ray, device)
     finally:
         if not joined:
             ray.shutdown()
+
+
+def _prepare(address: str) -> None:
+    """Ray reads these settings as it is imported, and would try a dead address for many minutes."""
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == "local" or host in ("127.0.0.1", "localhost"):
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
+    try:
+        if address not in ("local", "auto"):
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise _unreachable(address) from error
+
+
+def _unreachable(address: str) -> BitwrightError:
+    return BitwrightError(f"Cannot reach a Ray cluster at {address}. Give its HOST:PORT, or use --ray local.")
 
 
 def _run_remotely(work: Work, shared: list[Any], task: Task, threads: int) -> None:

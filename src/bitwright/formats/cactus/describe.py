@@ -8,10 +8,10 @@ from typing import Any
 from bitwright.checkpoint.layout import CONFIG
 from bitwright.checkpoint.tensors import TORCH_DTYPES
 from bitwright.families.roles import TOWERS, Role
-from bitwright.families.weight import Weight
+from bitwright.families.weight import NUMBERED, Weight
 from bitwright.formats.cactus.layout import Layout
 from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST, Row
-from bitwright.formats.cactus.names import ADAPTERS, expert_name
+from bitwright.formats.cactus.names import ADAPTERS
 from bitwright.formats.cactus.tokenizer import write_tokenizer
 from bitwright.formats.format import Contents, Format
 from bitwright.formats.scheme import FLOAT, Scheme
@@ -63,13 +63,14 @@ def _rows(target: Format, contents: Contents, layout: Callable[[Weight, Scheme],
         for index, outcome in enumerate(contents.outcomes[weight.name]):
             scheme = schemes[index % len(schemes)]
             stored, kept = layout(weight, scheme), scheme == FLOAT
-            name = expert_name(target.family, weight, index) if weight.stacked else weight.name
+            numbered = target.family.numbered_experts
+            name = f"{weight.expert_module(index, numbered=numbered)}.weight" if weight.stacked else weight.name
             table = weight.role in (Role.EMBEDDING, Role.HEAD)
             yield Row(
                 source_name=name,
                 hf_name=name,
                 adapter_name=name,
-                source_names=[name, *_aliases(target, weight, outcome.stored_as[0], index)],
+                source_names=[name, *_aliases(target, weight, index)],
                 output_file=outcome.stored_as[0],
                 bytes=outcome.nbytes,
                 shape=list(weight.shape[1:] if weight.stacked else weight.shape),
@@ -89,12 +90,11 @@ def _rows(target: Format, contents: Contents, layout: Callable[[Weight, Scheme],
             )
 
 
-def _aliases(target: Format, weight: Weight, file: str, expert: int) -> list[str]:
-    """The names under which Cactus's graph builder looks for a Qwen expert."""
-    if not weight.stacked or target.family.model_type == "lfm2_moe":
+def _aliases(target: Format, weight: Weight, expert: int) -> list[str]:
+    """The name under which Cactus's graph builder looks for a Qwen expert."""
+    if not weight.stacked or target.family.numbered_experts:
         return []
-    kind = file.removesuffix(".weights").rpartition("_")[2]
-    return [f"{target.family.blocks}.{weight.layer}.mlp.{kind}_weights.{expert}"]
+    return [f"model.layers.{weight.layer}.mlp.{NUMBERED[weight.part]}_weights.{expert}"]
 
 
 def _settings(target: Format) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import re
 
 from bitwright.families.family import Family
-from bitwright.families.weight import Weight
+from bitwright.families.weight import NUMBERED, Weight
 
 #: Cactus's name for each family that it converts.
 ADAPTERS = {
@@ -13,7 +13,6 @@ ADAPTERS = {
     **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "qwen"),
 }
 
-_EXPERTS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 # Within a block. The first that matches all of a name wins.
 _BLOCK = (
     (r"self_attn\.([qkv])_proj\.weight", r"attn_\1"),
@@ -47,7 +46,7 @@ _TOWER = (
 def file_name(family: Family, weight: Weight, expert: int | None) -> str:
     name = weight.name
     if expert is not None:
-        return f"layer_{weight.layer}_moe_expert_{expert}_{_EXPERTS[weight.part]}.weights"
+        return f"layer_{weight.layer}_moe_expert_{expert}_{NUMBERED[weight.part]}.weights"
     if name.startswith("model.visual."):
         for old, new in _TOWER:
             name = name.replace(old, new)
@@ -60,12 +59,6 @@ def file_name(family: Family, weight: Weight, expert: int | None) -> str:
         found = (match.expand(new) for old, new in _BLOCK if (match := re.fullmatch(old, inner)))
         stem = f"layer_{weight.layer}_{next(found, _flat(inner))}"
     return f"{stem}.bias" if name.endswith(".bias") else f"{stem}.weights"
-
-
-def expert_name(family: Family, weight: Weight, expert: int) -> str:
-    """An expert's matrix as a checkpoint that stores them singly names it."""
-    part = _EXPERTS[weight.part] if ADAPTERS[family.model_type] == "lfm2" else weight.part
-    return f"{weight.module.rpartition('.')[0]}.{expert}.{part}.weight"
 
 
 def _flat(name: str) -> str:

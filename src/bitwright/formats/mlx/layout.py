@@ -10,11 +10,11 @@ from torch import Tensor
 from bitwright.families.family import Family, count
 from bitwright.families.inventory import Inventory
 from bitwright.families.roles import Role, role_of
-from bitwright.families.weight import Weight
+from bitwright.families.weight import NUMBERED, Weight
 from bitwright.formats.entry import Entries, derived
 
 _SHIFTED = (".input_layernorm", ".post_attention_layernorm", "model.norm", ".q_norm", ".k_norm")
-_LFM2_MLP = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_LFM2_MLP = {numbered: named for named, numbered in NUMBERED.items()}
 
 
 def is_shifted_norm(family: Family, name: str) -> bool:
