@@ -74,7 +74,8 @@ def test_calibration_files_may_hold_images(source_of, tmp_path, out):
     source = tiny.edited(source_of("idefics3"), tmp_path / "source", image_token_id=tiny.IMAGE + 1)
     tokenizer = AutoTokenizer.from_pretrained(source)
     pictures = Idefics3ImageProcessor(size={"longest_edge": 16}, max_image_size={"longest_edge": 16})
-    template = "{% for m in messages %}{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}{% endfor %}"
+    part = "{{ '<image>' if p.type == 'image' else p.text }}"
+    template = "{% for m in messages %}{% for p in m.content %}" + part + "{% endfor %}{% endfor %}"
     Idefics3Processor(pictures, tokenizer, image_seq_len=4, chat_template=template).save_pretrained(source)
     records = [{"image": "a.png", "text": tiny.words(300)}, {"text": tiny.words(300, 1)}]
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))

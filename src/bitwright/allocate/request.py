@@ -11,6 +11,7 @@ from bitwright.errors import BitwrightError
 from bitwright.families.family import count
 from bitwright.families.inventory import Inventory
 from bitwright.formats.axquant.schema import KvCache
+from bitwright.formats.gguf.presets import check_preset, preset_bytes
 from bitwright.formats.scheme import ANY_GROUP, Scheme, parse_scheme
 from bitwright.sizes import as_bytes
 
@@ -20,7 +21,7 @@ DEFAULT_CONTEXT = 8192
 
 @dataclass(frozen=True)
 class SizeRequest:
-    """Exactly one of `bpw`, `size`, `bits` and `fit`, with any constraints on single tensors."""
+    """Exactly one of `bpw`, `size`, `bits`, `fit` and `like`, with any constraints on single tensors."""
 
     bpw: float | None = None
     size: int | str | None = None
@@ -32,11 +33,14 @@ class SizeRequest:
     pins: Sequence[str] = ()
     towers: int | str | None = None
     policy: str | None = None
+    #: One of llama.cpp's presets.
+    like: str | None = None
 
     def __post_init__(self) -> None:
-        if sum(value is not None for value in (self.bpw, self.size, self.bits, self.fit)) != 1:
+        if sum(value is not None for value in (self.bpw, self.size, self.bits, self.fit, self.like)) != 1:
             raise BitwrightError(
-                "Give the size in exactly one way: --bpw 4.5, --size 700MB, --bits 4, --fit 24GB or --plan FILE."
+                "Give the size in exactly one way: --bpw 4.5, --size 700MB, --bits 4, --fit 24GB, --like Q4_K_M "
+                "or --plan FILE."
             )
         if self.group_size is not None and self.bits is None:
             raise BitwrightError(
@@ -50,6 +54,8 @@ class SizeRequest:
             raise BitwrightError(f"--bpw {self.bpw} is not a size. Give bits per weight, such as 4.5.")
         if self.policy not in (None, *POLICIES):
             raise BitwrightError(f"{self.policy!r} is not a policy. Use --policy {' or '.join(POLICIES)}.")
+        if self.like is not None:
+            check_preset(self.like)
         as_bytes(self.size), as_bytes(self.fit), self.uniform
 
     @property
@@ -76,5 +82,7 @@ class SizeRequest:
         """The most tensor bytes that may be written."""
         if self.bpw is not None:
             return int(Fraction(str(self.bpw)) * inventory.parameters / 8)
+        if self.like is not None:
+            return preset_bytes(inventory, self.like)
         memory = self.memory(inventory)
         return memory[0].fit_bytes - memory[0].cache_bytes if memory else as_bytes(self.size)

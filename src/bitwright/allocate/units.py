@@ -135,7 +135,9 @@ def _nearest(target: Format, weights: tuple[Weight, ...], pin: Pin, legal: list[
         legal, key=lambda s: (bool(s.name), s.bits < bits, abs(s.bits - bits), s.group > group, abs(s.group - group))
     )
     nearest = (
-        "" if scheme == Scheme(bits, group) and not pin.scheme.name else f"; {scheme} is the nearest that it can have"
+        ""
+        if (scheme.bits, scheme.group) == (bits, group) and not pin.scheme.name
+        else f"; {scheme} is the nearest that it can have"
     )
     return Unit(weights, (scheme,), pin.reason + nearest)
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-FORMATS = "mlx, jang, autoround, compressed-tensors, cactus"
+FORMATS = "mlx, jang, autoround, compressed-tensors, cactus, gguf"
 
 _SIZE, _QUALITY, _TENSORS, _RUN = "Size (give one)", "Quality", "Particular tensors", "Running"
 
@@ -85,4 +85,10 @@ Device = Annotated[
 Ray = Annotated[
     str | None,
     Option(metavar="ADDRESS", help="Price and round on this Ray cluster, or on `local`.", rich_help_panel=_RUN),
+]
+Like = Annotated[
+    str | None, Option(metavar="PRESET", help="As large as llama.cpp's preset, such as Q4_K_M.", rich_help_panel=_SIZE)
+]
+MetadataFrom = Annotated[
+    str | None, Option(metavar="FILE", help="A float GGUF of this model, for other families.", rich_help_panel=_TENSORS)
 ]

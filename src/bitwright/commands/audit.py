@@ -5,6 +5,7 @@ from pathlib import Path
 from bitwright.auditing.biases import read_biases
 from bitwright.auditing.checks.config import check_config
 from bitwright.auditing.checks.files import check_shards, check_side_files
+from bitwright.auditing.checks.gguf import check_gguf
 from bitwright.auditing.checks.ignores import check_ignores
 from bitwright.auditing.checks.routing import check_biases, check_routers
 from bitwright.auditing.checks.schemes import check_rotation, check_schemes
@@ -12,13 +13,18 @@ from bitwright.auditing.gate import Evidence, decide, load_evidence
 from bitwright.auditing.precision import audit_precision
 from bitwright.auditing.repair import repair
 from bitwright.auditing.results import Audit, Receipt
-from bitwright.checkpoint.layout import Checkpoint, read_checkpoint
+from bitwright.checkpoint.layout import Checkpoint, read_checkpoint, read_checkpoint_in
 from bitwright.checkpoint.locate import Location
 from bitwright.checkpoint.staging import check_new
 from bitwright.errors import BitwrightError
 from bitwright.families.selection import selection_rule
+from bitwright.formats.gguf.container import GgufModel, open_either
+from bitwright.formats.gguf.view import as_checkpoint
 from bitwright.formats.survey import take_survey
 from bitwright.progress import Reporter
+
+# llama.cpp loads no other file, and never casts a bias.
+_NOT_IN_GGUF = ("shard-surplus", "bias-fragile")
 
 
 def audit(
@@ -44,7 +50,12 @@ def audit(
     path = None if output is None else Path(output).expanduser()
     if path:
         check_new(path, folder=True)
-    checkpoint = read_checkpoint(model)
+    found = open_either(model)
+    if isinstance(found, GgufModel):
+        if path:
+            raise BitwrightError("llama.cpp keeps selection biases in float32, so a GGUF needs no --fix. Drop it.")
+        return _audit(as_checkpoint(found), known, found)
+    checkpoint = read_checkpoint_in(found)
     result = _audit(checkpoint, known)
     if path:
         before, rule = result.checkpoint_audit.aggregate.synthetic, selection_rule(checkpoint.config)
@@ -53,19 +64,17 @@ def audit(
     return result
 
 
-def _audit(checkpoint: Checkpoint, evidence: Evidence | None) -> Audit:
-    rule, biases, survey = selection_rule(checkpoint.config), read_biases(checkpoint), take_survey(checkpoint)
+def _audit(checkpoint: Checkpoint, evidence: Evidence | None, gguf: GgufModel | None = None) -> Audit:
+    rule, biases = selection_rule(checkpoint.config), read_biases(checkpoint)
     precision = audit_precision(checkpoint, biases, rule)
-    findings = [
-        *check_shards(checkpoint),
-        *check_biases(biases, precision.tensors, rule),
-        *check_routers(survey),
-        *check_config(survey),
-        *check_schemes(survey),
-        *check_ignores(survey),
-        *check_rotation(survey),
-        *check_side_files(checkpoint),
-    ]
+    findings = check_shards(checkpoint) + check_biases(biases, precision.tensors, rule)
+    if gguf:
+        findings = [finding for finding in findings if finding.code not in _NOT_IN_GGUF] + check_gguf(gguf)
+    else:
+        survey = take_survey(checkpoint)
+        for check in (check_routers, check_config, check_schemes, check_ignores, check_rotation):
+            findings += check(survey)
+        findings += check_side_files(checkpoint)
     findings.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
     sound = not any(finding.severity == "error" for finding in findings)
     gate = decide(evidence, sound) if evidence else None

@@ -9,7 +9,9 @@ from bitwright.errors import BitwrightError
 from bitwright.evaluate.contest import Entrant, run_contest
 from bitwright.evaluate.results import Comparison
 from bitwright.evaluate.text import BUILT_IN, LENGTH, built_in_text, spread_windows
-from bitwright.formats.artifact import open_artifact
+from bitwright.families.inventory import Inventory
+from bitwright.formats.artifact import Artifact, open_any
+from bitwright.formats.gguf.container import GgufModel
 from bitwright.measure.documents import read_documents
 from bitwright.pipeline.estimate import comparison_bytes
 from bitwright.pipeline.resources import Resources
@@ -47,22 +49,22 @@ def compare(
     if (windows is not None and windows < 1) or (length is not None and length < 2):
         raise BitwrightError("A comparison needs at least one window of two tokens. Raise --windows or --length.")
     reporter, resources = reporter or Reporter(), Resources.of(device, max_memory)
-    original, others = Source(source, reporter, resources), [open_artifact(name) for name in names]
+    original, others = Source(source, reporter, resources), [open_any(name) for name in names]
     inventory, tokenizer = original.inventory, original.tokenizer
     if text is None:
         label, content = BUILT_IN, built_in_text()
     else:
         label, content = os.fspath(text), "\n\n".join(read_documents(Path(text).expanduser(), tokenizer.render_chat))
     ids = spread_windows(tokenizer.encode(content), windows, length or inventory.longest(LENGTH), label)
-    for name, other in zip(names, (other.checkpoint for other in others), strict=True):
-        if other.has_tokenizer and not tokenizer.agrees_with(Tokenizer(other.on_disk(weights=False), inventory)):
+    for name, other in zip(names, others, strict=True):
+        if not tokenizer.agrees_with(_vocabulary(other, inventory)):
             raise BitwrightError(
                 f"{name} has another tokenizer than {source}, so their predictions cannot be compared. "
                 "Name the model that it was made from."
             )
     with resources.claimed(comparison_bytes(inventory, ids.numel()), ", or ask for fewer --windows"):
         entrants = [
-            Entrant.of(other, os.fspath(name), resources.device) for name, other in zip(names, others, strict=True)
+            Entrant.of(other, os.fspath(name), original.weights) for name, other in zip(names, others, strict=True)
         ]
         result = run_contest(
             Entrant(os.fspath(source), original.checkpoint.nbytes, original.model), entrants, ids, label, reporter
@@ -73,3 +75,12 @@ def compare(
         if max_size_ratio is not None and not score.size_ratio <= max_size_ratio:
             score.failures.append(f"size ratio {score.size_ratio:.4f} is above {max_size_ratio}")
     return result
+
+
+def _vocabulary(artifact: Artifact | GgufModel, inventory: Inventory) -> dict[int, str]:
+    if isinstance(artifact, GgufModel):
+        tokens, kinds = (artifact.get(f"tokenizer.ggml.{key}") or () for key in ("tokens", "token_type"))
+        # Converters respell added and unused tokens.
+        return {index: token for index, (token, kind) in enumerate(zip(tokens, kinds, strict=False)) if kind == 1}
+    checkpoint = artifact.checkpoint
+    return Tokenizer(checkpoint.on_disk(weights=False), inventory).vocabulary if checkpoint.has_tokenizer else {}

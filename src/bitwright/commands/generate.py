@@ -54,15 +54,13 @@ def generate(
     chats = tokenizer.can_chat and not raw
     text = tokenizer.render_chat([{"role": "user", "content": prompt}], prompt=True) if chats else prompt
     ids = ([] if chats else tokenizer.opening) + tokenizer.encode(text).tolist()
-    stated = (source.checkpoint.side_object("generation_config.json") or {}).get("eos_token_id")
-    stops = [tokenizer.backend.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
     answer: list[int] = []
     shown, finished = "", False
     with source.resources.claimed(needed, ""), source.model.whole():
         decoder = Decoder(source.model, len(ids) + max_tokens, temperature, torch.Generator().manual_seed(seed))
         while len(answer) < max_tokens and not finished:
             ids = decoder.step(torch.tensor([ids]))
-            finished = ids[0] in stops
+            finished = ids[0] in tokenizer.stops
             answer += [] if finished else ids
             text = tokenizer.backend.decode(answer, skip_special_tokens=True)
             last = finished or len(answer) == max_tokens

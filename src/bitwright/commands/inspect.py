@@ -11,11 +11,13 @@ from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan, is_axquant
 from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST, Rows
 from bitwright.formats.declaration import declaration_in, mapping
+from bitwright.formats.gguf.container import SUFFIX, GgufModel, open_either
 from bitwright.formats.jang.config import JANG_CONFIG, JangConfig
 from bitwright.inspecting.autoround import inspect_autoround
 from bitwright.inspecting.axquant import inspect_axquant
 from bitwright.inspecting.cactus import inspect_cactus
 from bitwright.inspecting.checkpoint import inspect_checkpoint
+from bitwright.inspecting.gguf import inspect_gguf
 from bitwright.inspecting.jang import inspect_jang
 from bitwright.inspecting.plan import inspect_plan
 from bitwright.inspecting.summary import Inspection, total
@@ -31,7 +33,8 @@ def inspect(path: Location) -> Inspection:
     """
     text = os.fspath(path)
     local = Path(text).expanduser()
-    if os.path.isfile(local) or (text.lower().endswith(".json") and not os.path.isdir(local)):  # noqa: PTH112, PTH113
+    is_file = os.path.isfile(local) or (local.suffix.lower() == ".json" and not os.path.isdir(local))  # noqa: PTH112, PTH113
+    if is_file and local.suffix.lower() != SUFFIX:
         if local.suffix == ".safetensors":
             raise BitwrightError(f"{text} is one shard. Name the folder that holds it and config.json.")
         folder, _, file = text.rpartition("/")
@@ -39,7 +42,9 @@ def inspect(path: Location) -> Inspection:
         if data is None:
             raise BitwrightError(f"There is no {text}. Check the path.")
         return _inspect_document(parse_json(data, text), local.name)
-    store = open_store(path)
+    store = open_either(path)
+    if isinstance(store, GgufModel):
+        return inspect_gguf(store)
     if store.exists(CONVERSION_MANIFEST):
         return _inspect_document(parse_json(store.read(CONVERSION_MANIFEST) or b"", CONVERSION_MANIFEST), store.name)
     checkpoint = read_checkpoint_in(store)

@@ -1,5 +1,6 @@
 """`bitwright plan`."""
 
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -35,6 +36,7 @@ def plan(
     group_size: int | None = None,
     fit: int | str | None = None,
     context: int | None = None,
+    like: str | None = None,
     pins: Sequence[str] = (),
     towers: int | str | None = None,
     policy: str | None = None,
@@ -42,6 +44,7 @@ def plan(
     hadamard: int | None = None,
     centre_biases: bool = False,
     drop_mtp: bool = False,
+    metadata_from: Location | None = None,
     effort: Effort = "standard",
     calibration: Location | None = None,
     tokens: int | None = None,
@@ -63,8 +66,11 @@ def plan(
     reporter, path = reporter or Reporter(), None if output is None else Path(output).expanduser()
     if as_ is not None and (as_, to) != ("axquant", "mlx"):
         raise BitwrightError("--as writes only AXQuant's plans, which are for MLX. Use --as axquant with --to mlx.")
-    request = SizeRequest(bpw, size, bits, group_size, fit, context, pins, towers, as_ or policy)
-    options = Options(low_bits=low_bits, hadamard=hadamard, centre_biases=centre_biases, drop_mtp=drop_mtp)
+    request = SizeRequest(bpw, size, bits, group_size, fit, context, pins, towers, as_ or policy, like)
+    donor = None if metadata_from is None else os.fspath(metadata_from)
+    options = Options(
+        low_bits=low_bits, hadamard=hadamard, centre_biases=centre_biases, drop_mtp=drop_mtp, metadata_from=donor
+    )
     settings, kind = Settings(effort, calibration, tokens, seed), format_named(to, options)
     if path:
         check_new(path, folder=False)

@@ -1,5 +1,6 @@
 """`bitwright quantize`."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -36,6 +37,7 @@ def quantize(
     group_size: int | None = None,
     fit: int | str | None = None,
     context: int | None = None,
+    like: str | None = None,
     plan: Plan | AxPlan | Location | None = None,
     pins: Sequence[str] = (),
     towers: int | str | None = None,
@@ -44,6 +46,7 @@ def quantize(
     hadamard: int | None = None,
     centre_biases: bool = False,
     drop_mtp: bool = False,
+    metadata_from: Location | None = None,
     effort: Effort | None = None,
     calibration: Location | None = None,
     tokens: int | None = None,
@@ -61,7 +64,7 @@ def quantize(
     Args:
         model: A folder, or a Hub id with an optional `@revision`.
         to: The format. By default the plan's, or `mlx`.
-        bpw, size, bits, fit, plan: The size, in exactly one way. `size` and `fit` are bytes, or text like `"700MB"`.
+        bpw, size, bits, fit, like, plan: The size, in exactly one way. `size` and `fit` take bytes, or `"700MB"`.
         effort, calibration, tokens, seed: By default the plan's; without one, standard effort on text that the
             model writes itself, with seed 0.
         work_dir: Where measurements are kept for later runs. By default they go beside `output`, and are removed
@@ -71,13 +74,16 @@ def quantize(
         BitwrightError: For unusable input, before the long work starts.
     """
     reporter, path = reporter or Reporter(), Path(output).expanduser()
-    sizing = bpw, size, bits, group_size, fit, context, pins, towers, policy
+    sizing = bpw, size, bits, group_size, fit, context, pins, towers, policy, like
     if plan is not None and any(value not in (None, (), []) for value in sizing):
         raise BitwrightError("--plan already fixes every scheme. Drop the other size options and --set, or edit it.")
     request = SizeRequest(*sizing) if plan is None else None
     given = plan if plan is None or isinstance(plan, Plan | AxPlan) else _read_plan(Path(plan).expanduser())
     stored = given if isinstance(given, Plan) else None
-    options = Options(low_bits=low_bits, hadamard=hadamard, centre_biases=centre_biases, drop_mtp=drop_mtp)
+    donor = None if metadata_from is None else os.fspath(metadata_from)
+    options = Options(
+        low_bits=low_bits, hadamard=hadamard, centre_biases=centre_biases, drop_mtp=drop_mtp, metadata_from=donor
+    )
     if stored:
         options = stored.options.model_copy(update=options.model_dump(exclude_defaults=True))
     settings = Settings.resolve(stored, effort, calibration, tokens, seed)

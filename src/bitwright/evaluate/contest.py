@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from bitwright.errors import BitwrightError
@@ -10,6 +9,8 @@ from bitwright.evaluate.divergence import score, trace, work_units
 from bitwright.evaluate.results import Comparison
 from bitwright.families.roles import TOWERS, Role
 from bitwright.formats.artifact import Artifact
+from bitwright.formats.gguf.container import GgufModel
+from bitwright.formats.gguf.reading import GgufTensors
 from bitwright.progress import Reporter
 from bitwright.runner.model import BlockModel
 from bitwright.runner.weights import Weights
@@ -24,8 +25,11 @@ class Entrant:
     model: BlockModel
 
     @classmethod
-    def of(cls, artifact: Artifact, name: str, device: torch.device) -> "Entrant":
-        return cls(name, artifact.checkpoint.nbytes, BlockModel(Weights(artifact.on_disk(), device=device)))
+    def of(cls, artifact: Artifact | GgufModel, name: str, source: Weights) -> "Entrant":
+        if isinstance(artifact, GgufModel):
+            tensors = GgufTensors(artifact, source).check_related()
+            return cls(name, artifact.nbytes, BlockModel(Weights(tensors, device=source.device)))
+        return cls(name, artifact.checkpoint.nbytes, BlockModel(Weights(artifact.on_disk(), device=source.device)))
 
 
 def run_contest(

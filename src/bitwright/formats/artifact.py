@@ -8,13 +8,15 @@ from torch import Tensor
 
 from bitwright.checkpoint.header import TensorInfo
 from bitwright.checkpoint.layout import Checkpoint, read_checkpoint_in
-from bitwright.checkpoint.locate import Location, open_store
+from bitwright.checkpoint.locate import Location
+from bitwright.errors import BitwrightError
 from bitwright.families.registry import family_of
 from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST
 from bitwright.formats.cactus.reading import cactus_checkpoint, cactus_entries
 from bitwright.formats.declaration import mapping
 from bitwright.formats.decoding import decode_entries
 from bitwright.formats.entry import Entries
+from bitwright.formats.gguf.container import GgufModel, open_either
 from bitwright.formats.jang.config import JANG_CONFIG
 from bitwright.formats.jang.rotation import with_rotation
 from bitwright.formats.mlx.layout import from_mlx
@@ -70,7 +72,19 @@ class Artifact:
         return Artifact, (self.checkpoint,)
 
 
+def open_any(location: Location) -> Artifact | GgufModel:
+    found = open_either(location)
+    if isinstance(found, GgufModel):
+        return found
+    is_cactus = found.exists(CONVERSION_MANIFEST) and found.exists("config.txt")
+    return Artifact(cactus_checkpoint(found) if is_cactus else read_checkpoint_in(found).require_complete())
+
+
 def open_artifact(location: Location) -> Artifact:
-    store = open_store(location)
-    is_cactus = store.exists(CONVERSION_MANIFEST) and store.exists("config.txt")
-    return Artifact(cactus_checkpoint(store) if is_cactus else read_checkpoint_in(store).require_complete())
+    found = open_any(location)
+    if isinstance(found, GgufModel):
+        raise BitwrightError(
+            f"{location} is a GGUF model, which can be compared, inspected and audited here, and is run by llama.cpp. "
+            "For anything else, name the checkpoint that it was made from."
+        )
+    return found

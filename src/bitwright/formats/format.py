@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +24,8 @@ from bitwright.formats.options import Options
 from bitwright.formats.scheme import FLOAT, Scheme
 from bitwright.rounding.basis import Basis
 from bitwright.rounding.grid import Grid, Rounded
+from bitwright.runner.tokenizer import Tokenizer
+from bitwright.runner.weights import Weights
 
 Tensors = dict[str, Tensor]
 
@@ -51,6 +53,7 @@ class Contents:
     source: str
     schemes: Mapping[str, Sequence[Scheme]]
     outcomes: Mapping[str, Sequence[Outcome]]
+    tokenizer: Callable[[], Tokenizer]
 
 
 class Writer(Protocol):
@@ -110,6 +113,9 @@ class Format(ABC):
     @abstractmethod
     def describe(self, contents: Contents) -> None:
         """Write config.json, and whatever else tells a loader what the tensors are."""
+
+    def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:  # noqa: B027
+        """Refuse, before the long work, what the headers could not show."""
 
     def writer(self, folder: Path) -> Writer:
         return ShardWriter(folder, self.metadata)

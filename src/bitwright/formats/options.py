@@ -14,3 +14,5 @@ class Options(BaseModel):
     centre_biases: bool = False
     #: Leave out multi-token-prediction blocks.
     drop_mtp: bool = False
+    #: A float GGUF of the same model, whose metadata a GGUF output takes.
+    metadata_from: str | None = None

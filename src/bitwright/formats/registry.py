@@ -5,11 +5,12 @@ from bitwright.formats.autoround import AutoRound
 from bitwright.formats.cactus.format import Cactus
 from bitwright.formats.compressed_tensors import CompressedTensors
 from bitwright.formats.format import Format
+from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.jang.format import Jang
 from bitwright.formats.mlx.format import Mlx
 from bitwright.formats.options import Options
 
-FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (Mlx, Jang, AutoRound, CompressedTensors, Cactus)}
+FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (Mlx, Jang, AutoRound, CompressedTensors, Cactus, Gguf)}
 
 
 def format_named(name: str, options: Options) -> type[Format]:
@@ -19,4 +20,6 @@ def format_named(name: str, options: Options) -> type[Format]:
         )
     if options.hadamard is not None and name != Jang.name:
         raise BitwrightError(f"The runtimes of {name} would ignore the rotation of --hadamard. Use it with --to jang.")
+    if options.metadata_from is not None and name != Gguf.name:
+        raise BitwrightError("--metadata-from gives a GGUF file its metadata. Use it with --to gguf.")
     return FORMATS[name]

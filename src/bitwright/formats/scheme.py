@@ -22,10 +22,16 @@ class Scheme:
 FLOAT = Scheme(0, 0, "float")
 MXFP4 = Scheme(4, 32, "mxfp4")
 TERNARY = Scheme(2, 128, "ternary")
+#: Of two with the same bits and group, `--bits` takes the first.
+GGUF_TYPES = (
+    *(Scheme(bits, 32 if bits in (4, 5) else 16, f"Q{bits}_K") for bits in range(2, 7)),
+    *(Scheme(4, 32, name) for name in ("IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1")),
+    *(Scheme(int(name[1]), 32, name) for name in ("Q5_0", "Q5_1", "Q8_0")),
+)
 #: The group of a scheme that was asked for by its bits alone.
 ANY_GROUP = 0
 
-_NAMED = {scheme.name: scheme for scheme in (FLOAT, MXFP4, TERNARY)} | {"16": FLOAT}
+_NAMED = {scheme.name.lower(): scheme for scheme in (FLOAT, MXFP4, TERNARY, *GGUF_TYPES)} | {"16": FLOAT}
 
 
 def parse_scheme(text: str) -> Scheme:

@@ -84,7 +84,7 @@ class _Writer:
         self.model, self.residents, self.advance = model, residents, advance
         self.rows, self.length = batch
         self.prompts = _prompts(tokenizer, seed)
-        self.stop = tokenizer.backend.eos_token_id
+        self.stops = tokenizer.stops
         self.generator = torch.Generator().manual_seed(seed)
 
     def write(self, prompts: list[list[int]], count: int) -> tuple[Tensor, Tensor]:
@@ -104,7 +104,7 @@ class _Writer:
             for row, queue in enumerate(forced):
                 if queue:
                     sampled[row] = queue.popleft()
-                elif sampled[row] == self.stop:
+                elif sampled[row] in self.stops:
                     queue.extend(next(self.prompts))
             windows[:, position] = torch.tensor(sampled)
             sampled = decoder.step(windows[:, position, None])

@@ -41,7 +41,7 @@ def write_model(job: Job, plan: Plan, folder: Path) -> tuple[dict[str, list[Outc
             advance(entry.bytes)
         writer.finish()
     side_files = copy_side_files(job.source.local.checkpoint, folder)
-    target.describe(Contents(folder, job.source.name, schemes, outcomes))
+    target.describe(Contents(folder, job.source.name, schemes, outcomes, lambda: job.source.tokenizer))
     return outcomes, side_files
 
 

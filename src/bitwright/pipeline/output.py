@@ -8,7 +8,7 @@ from bitwright.errors import BitwrightError
 from bitwright.evaluate.contest import Entrant, run_contest
 from bitwright.evaluate.results import Comparison
 from bitwright.evaluate.text import BUILT_IN, built_in_text, spread_windows
-from bitwright.formats.artifact import open_artifact
+from bitwright.formats.artifact import open_any, open_artifact
 from bitwright.formats.scheme import FLOAT
 from bitwright.measure.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS
 from bitwright.pipeline.carry_out import write_model
@@ -45,7 +45,9 @@ def write_output(job: Job, plan: Plan, folder: Path, output: Path) -> Quantized:
     if repacked:
         check_repacked(source.weights, Weights(open_artifact(folder)), repacked, job.reporter)
     nbytes = sum(outcome.nbytes for own in outcomes.values() for outcome in own)
-    plan = plan.model_copy(update={"calibration": _publishable(plan.calibration)})
+    donor = plan.options.metadata_from and Path(plan.options.metadata_from).name
+    options = plan.options.model_copy(update={"metadata_from": donor})
+    plan = plan.model_copy(update={"calibration": _publishable(plan.calibration), "options": options})
     manifest = Manifest(
         format=job.target.name,
         source=source.record,
@@ -81,7 +83,7 @@ def _closing_comparison(job: Job, folder: Path, name: str) -> Comparison | None:
             most = HELD_OUT_WINDOWS if job.calibration else _QUICK_WINDOWS
             windows = spread_windows(ids, None, source.inventory.longest(HELD_OUT_LENGTH), text, most)
         original = Entrant(source.name, source.checkpoint.nbytes, source.model)
-        written = Entrant.of(open_artifact(folder), name, source.resources.device)
+        written = Entrant.of(open_any(folder), name, source.weights)
         return run_contest(original, [written], windows, text, job.reporter)
     except BitwrightError as error:
         job.reporter.notice(f"The output was not compared with its source. {error}")

@@ -92,6 +92,7 @@ class Source:
     def check_values(self, target: Format) -> None:
         """Build the model and read every weight once, so that a bad one stops the job now and not hours in."""
         weights = self.model.weights
+        target.check_source(weights, lambda: self.tokenizer)
         with self._reporter.stage("Checking the weights", self.inventory.parameters) as advance:
             for weight in self.inventory.weights.values():
                 dtypes = (

@@ -28,12 +28,9 @@ class AffineGrid(Grid):
         # The line still passes through the weighted mean, so the bias makes up for the scale's own rounding.
         return scale, self.store(centre - scale * mean_code)
 
-    def improve(self, scale: Tensor, bias: Tensor, moments: Moments) -> tuple[Tensor, Tensor]:
-        mean_code = moments.q1 / moments.ones
-        spread = moments.qq - moments.q1 * mean_code
-        slope = torch.where(spread > 1e-5 * moments.qq, (moments.qt - moments.t1 * mean_code) / spread, 0.0)
-        new_scale = self.store(scale + slope)
-        return new_scale, self.store(bias + moments.t1 / moments.ones - (new_scale - scale) * mean_code)
+    def improve(self, scale: Tensor, bias: Tensor, moments: Moments, group: int) -> tuple[Tensor, Tensor]:
+        new_scale = self.store(scale + moments.slope(None))
+        return new_scale, self.store(bias + moments.shift(new_scale - scale))
 
     def holds(self, rounded: Rounded) -> bool:
         return self.has_codes(rounded) and all(self.store(x).equal(x) for x in (rounded.scales, rounded.biases))

@@ -18,15 +18,19 @@ class Rounded:
     biases: Tensor  # likewise
     #: The level of each code. None where it is the code itself.
     levels: tuple[float, ...] | None = None
+    #: Of a nested grid: the floats of which scales and biases are whole multiples, [..., rows, blocks, 2].
+    outer: Tensor | None = None
 
     @classmethod
     def join(cls, pieces: Sequence["Rounded"], dim: int) -> "Rounded":
         fields = zip(*((piece.codes, piece.scales, piece.biases) for piece in pieces), strict=True)
         codes, scales, biases = (torch.cat(field, dim) if len(field) > 1 else field[0] for field in fields)
-        return cls(codes, scales, biases, pieces[0].levels)
+        outers = [piece.outer for piece in pieces if piece.outer is not None]
+        return cls(codes, scales, biases, pieces[0].levels, torch.cat(outers, dim) if outers else None)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Rounded":
-        return Rounded(change(self.codes), change(self.scales), change(self.biases), self.levels)
+        outer = None if self.outer is None else change(self.outer)
+        return Rounded(change(self.codes), change(self.scales), change(self.biases), self.levels, outer)
 
     def __getitem__(self, index: int | slice | None) -> "Rounded":
         return self.map(lambda field: field[index])
@@ -51,6 +55,16 @@ class Moments(NamedTuple):
     ones: Tensor
     qt: Tensor
     t1: Tensor
+
+    def slope(self, zero: int | None) -> Tensor:
+        """The least-squares change of scale about the level `zero` or, with None, when the bias is free to follow."""
+        centre = self.q1 / self.ones if zero is None else zero
+        spread = self.qq - centre * (2 * self.q1 - centre * self.ones)
+        return torch.where(spread > 1e-5 * self.qq, (self.qt - centre * self.t1) / spread, 0.0)
+
+    def shift(self, slope: Tensor) -> Tensor:
+        """The least-squares change of bias, given the change of scale."""
+        return (self.t1 - slope * self.q1) / self.ones
 
     def gain(self, scale: Tensor, bias: Tensor) -> Tensor:
         """How much closer scale · q + bias is to t than zero is."""
@@ -77,12 +91,20 @@ class Grid(ABC):
         """Storable scales and biases for W [matrices, rows, columns] under column weights [matrices, columns]."""
 
     @abstractmethod
-    def improve(self, scale: Tensor, bias: Tensor, moments: Moments) -> tuple[Tensor, Tensor]:
-        """The storable scale and bias that best take up an error, which is the target of `moments`."""
+    def improve(self, scale: Tensor, bias: Tensor, moments: Moments, group: int) -> tuple[Tensor, Tensor]:
+        """A group's storable scale and bias that best take up an error, which is the target of `moments`."""
 
     @abstractmethod
     def holds(self, rounded: Rounded) -> bool:
         """Whether these very codes, scales and biases can be stored."""
+
+    def bind(self, W: Tensor, weights: Tensor) -> "Grid":
+        """The grid for these very matrices. It differs where several groups share a float."""
+        return self
+
+    def finished(self, rounded: Rounded) -> Rounded:
+        """With whatever else must be stored."""
+        return rounded
 
     def has_codes(self, rounded: Rounded) -> bool:
         same_groups = rounded.codes.shape[-1] == self.group * rounded.scales.shape[-1]

@@ -37,10 +37,8 @@ class ScaledGrid(Grid):
         scale = found.view(*W.shape[:2], -1).to(W.device)
         return self._with_bias(scale if len(ends) > 1 else scale.abs())
 
-    def improve(self, scale: Tensor, bias: Tensor, moments: Moments) -> tuple[Tensor, Tensor]:
-        spread = moments.qq - self.zero * (2 * moments.q1 - self.zero * moments.ones)
-        slope = torch.where(spread > 1e-6 * moments.qq, (moments.qt - self.zero * moments.t1) / spread, 0.0)
-        return self._with_bias(scale + slope)
+    def improve(self, scale: Tensor, bias: Tensor, moments: Moments, group: int) -> tuple[Tensor, Tensor]:
+        return self._with_bias(scale + moments.slope(self.zero))
 
     def holds(self, rounded: Rounded) -> bool:
         scale, bias = self._with_bias(rounded.scales)

@@ -20,14 +20,15 @@ def solve(W: Tensor, metric: Metric, grid: Grid, descents: int = 0) -> tuple[Rou
 
     Each of `descents` revisits the codes and refits again, and never raises that loss.
     """
+    grid = grid.bind(W, metric.pivots)
     scales, biases = grid.search(W, metric.pivots)
     if metric.H is None:
         rounded = round_to_nearest(W, scales, biases, grid)
-        return rounded, ((W - rounded.decode()).square_() * metric.pivots[:, None]).sum(-1)
+        return grid.finished(rounded), ((W - rounded.decode()).square_() * metric.pivots[:, None]).sum(-1)
     rounded, loss = refit(W, metric.H, sweep(W, metric, scales, biases, grid), grid)
     for _ in range(descents):
         rounded, loss = refit(W, metric.H, descend(W, metric.H, rounded, grid), grid)
-    return rounded, loss
+    return grid.finished(rounded), loss
 
 
 def round_to_nearest(W: Tensor, scales: Tensor, biases: Tensor, grid: Grid) -> Rounded:
@@ -81,7 +82,7 @@ def refit(W: Tensor, H: Tensor, rounded: Rounded, grid: Grid) -> tuple[Rounded, 
         qH = q @ block
         moments = Moments((qH * q).sum(-1), qH.sum(-1), block.sum((1, 2))[:, None], (pull * q).sum(-1), pull.sum(-1))
         scale, bias = scales[..., g], biases[..., g]
-        new_scale, new_bias = grid.improve(scale, bias, moments)
+        new_scale, new_bias = grid.improve(scale, bias, moments, g)
         better = moments.gain(new_scale - scale, new_bias - bias) > 0
         new_scale, new_bias = torch.where(better, new_scale, scale), torch.where(better, new_bias, bias)
         e.sub_(torch.addcmul((new_bias - bias)[..., None], q, (new_scale - scale)[..., None]))

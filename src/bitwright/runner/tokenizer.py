@@ -29,7 +29,11 @@ class Tokenizer:
         except Exception as error:  # noqa: BLE001, RUF100 - the tokenizers library raises a bare Exception
             reason = " ".join(str(error).split())
             raise BitwrightError(f"The tokenizer of {store.name} does not load: {reason}. {remedy}") from error
-        self._vocabulary = inventory.vocabulary
+        stated = (checkpoint.side_object("generation_config.json") or {}).get("eos_token_id")
+        ends = (self.backend.eos_token_id, *(stated if isinstance(stated, list) else [stated]))
+        #: The tokens that end an answer.
+        self.stops: list[int] = list(dict.fromkeys(end for end in ends if isinstance(end, int)))
+        self._embeddings = inventory.vocabulary
 
     @property
     def fingerprint(self) -> str:
@@ -47,16 +51,20 @@ class Tokenizer:
         bos = self.backend.bos_token_id
         return [bos] if bos is not None and self.backend("a").input_ids[:1] == [bos] else []
 
-    def agrees_with(self, other: "Tokenizer") -> bool:
+    @property
+    def vocabulary(self) -> dict[int, str]:
+        return {index: token for token, index in self.backend.get_vocab().items()}
+
+    def agrees_with(self, theirs: dict[int, str]) -> bool:
         """Whether the ids that both have mean the same. One may have gained a padding token."""
-        ours, theirs = ({i: token for token, i in t.backend.get_vocab().items()} for t in (self, other))
+        ours = self.vocabulary
         return all(ours[i] == theirs[i] for i in ours.keys() & theirs.keys())
 
     def encode(self, text: str) -> Tensor:
         ids = torch.tensor(self.backend(text, add_special_tokens=False, verbose=False).input_ids, dtype=torch.long)
-        if len(ids) and int(ids.max()) >= self._vocabulary:
+        if len(ids) and int(ids.max()) >= self._embeddings:
             raise BitwrightError(
-                f"The tokenizer gives token {int(ids.max())}, but the model has {self._vocabulary} embeddings. "
+                f"The tokenizer gives token {int(ids.max())}, but the model has {self._embeddings} embeddings. "
                 "Use the tokenizer that belongs to these weights."
             )
         return ids

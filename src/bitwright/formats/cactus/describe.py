@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from bitwright.checkpoint.layout import CONFIG
+from bitwright.checkpoint.layout import CONFIG, TOKENIZERS
 from bitwright.checkpoint.tensors import TORCH_DTYPES
 from bitwright.families.roles import TOWERS, Role
 from bitwright.families.weight import NUMBERED, Weight
@@ -37,7 +37,8 @@ def describe_bundle(target: Format, contents: Contents, layout: Callable[[Weight
     settings = _settings(target) | {"model_type": adapter}
     write_json(folder / "hf_config.json", settings)
     write_settings(folder / "config.txt", dict(sorted(settings.items())))
-    if tokenizer := write_tokenizer(folder):
+    if any((folder / file).exists() for file in TOKENIZERS):
+        tokenizer = write_tokenizer(folder, contents.tokenizer().backend)
         write_settings(folder / "tokenizer_config.txt", tokenizer | {"model_type": adapter})
 
 

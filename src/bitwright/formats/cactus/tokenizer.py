@@ -5,17 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
-from bitwright.checkpoint.layout import TOKENIZERS
 from bitwright.textfiles import write_json
 
 
-def write_tokenizer(folder: Path) -> dict[str, Any] | None:
-    """Derive them from the source's files in `folder`. Returns the settings of tokenizer_config.txt."""
-    if not any((folder / file).exists() for file in TOKENIZERS):
-        return None
-    tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+def write_tokenizer(folder: Path, tokenizer: Any) -> dict[str, Any]:
+    """Returns the settings of tokenizer_config.txt."""
     described = json.loads(tokenizer.backend_tokenizer.to_str())
     model, vocabulary = described["model"], {i: token for token, i in tokenizer.get_vocab().items()}
     merges = (merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", ()))

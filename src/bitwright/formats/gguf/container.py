@@ -1,0 +1,199 @@
+"""The header of a GGUF file, or of each part of a split one, read by range and without trusting it."""
+
+import hashlib
+import math
+import os
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from bitwright.checkpoint.header import MAX_HEADER_BYTES
+from bitwright.checkpoint.layout import MAX_SHARDS, MAX_TENSORS
+from bitwright.checkpoint.locate import Location, is_url, open_store
+from bitwright.checkpoint.store import Store, is_inside
+from bitwright.errors import BitwrightError
+
+SUFFIX = ".gguf"
+
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_FIRST_READ = 1 << 20
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_HUB_FILE = re.compile(r"([\w.-]+/[\w.-]+(?:@[^/]+)?)/(.+)")
+
+
+class GgufTensor(NamedTuple):
+    kind: str
+    shape: tuple[int, ...]
+    file: str
+    start: int
+    nbytes: int
+
+
+class Field(NamedTuple):
+    kind: int
+    value: Any
+    item_kind: int | None = None
+
+
+class Part(NamedTuple):
+    size: int
+    expected_size: int
+    header_length: int
+    header_sha256: str
+
+
+@dataclass(frozen=True)
+class GgufModel:
+    store: Store
+    fields: dict[str, Field]
+    tensors: dict[str, GgufTensor]
+    parts: dict[str, Part]
+    missing: list[str]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.get("general.architecture"))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def truncated(self) -> list[str]:
+        return [file for file, part in self.parts.items() if part.size < part.expected_size]
+
+    def get(self, key: str) -> Any:
+        """A key that starts with a dot is the architecture's own."""
+        field = self.fields.get(f"{self.architecture}{key}" if key.startswith(".") else key)
+        return field.value if field else None
+
+
+def _named_file(location: Location) -> tuple[Store, str] | None:
+    """The GGUF file that a location names: a path, a URL, or owner/name/file on the Hub."""
+    text = os.fspath(location)
+    local = Path(text).expanduser()
+    if text.lower().endswith(SUFFIX) and not os.path.isdir(local):  # noqa: PTH112
+        folder, _, file = text.rpartition("/")
+        if is_url(text):
+            return open_store(folder), file
+        on_hub = None if os.path.isdir(local.parent) else _HUB_FILE.fullmatch(text)  # noqa: PTH112
+        return (open_store(on_hub[1]), on_hub[2]) if on_hub else (open_store(local.parent), local.name)
+    return None
+
+
+def _only_model(store: Store) -> str | None:
+    files = store.listing() or ()
+    models = {_PART.sub(r"\1", file): file for file in files if file.endswith(SUFFIX) and "mmproj" not in file}
+    if not models or any(file.endswith(".safetensors") for file in files):
+        return None
+    if len(models) > 1:
+        raise BitwrightError(
+            f"{store.name} holds {len(models)} GGUF models. Name one, such as .../{min(models.values())}."
+        )
+    return next(iter(models.values()))
+
+
+def open_either(location: Location) -> GgufModel | Store:
+    """A GGUF model, or the store of whatever else is there."""
+    if named := _named_file(location):
+        return read_gguf(*named)
+    store = open_store(location)
+    file = _only_model(store)
+    return read_gguf(store, file) if file else store
+
+
+def read_gguf(store: Store, file: str) -> GgufModel:
+    split = _PART.fullmatch(file)
+    count = min(int(split[2]), MAX_SHARDS) if split else 1
+    files = [f"{split[1]}-{n:05d}-of-{split[2]}.gguf" for n in range(1, count + 1)] if split else [file]
+    model = GgufModel(store, {}, {}, {}, [])
+    for name in files:
+        first = store.read_range(name, 0, _FIRST_READ) if is_inside(name) else None
+        if first is None:
+            model.missing.append(name)
+        else:
+            _Parser(model, name, first.data, first.file_size).parse()
+    if not model.parts:
+        raise BitwrightError(f"There is no {store.locate(file)}. Check the name.")
+    return model
+
+
+class _Parser:
+    def __init__(self, model: GgufModel, file: str, data: bytes, size: int) -> None:
+        self._model, self._file, self._data, self._size, self._position = model, file, bytearray(data), size, 0
+
+    def parse(self) -> None:
+        if self._take(4) != b"GGUF" or self._number("I") not in (2, 3):
+            raise self._damaged("it does not start as a little-endian GGUF of version 2 or 3")
+        tensors, keys = self._count(MAX_TENSORS), self._count(MAX_TENSORS)
+        fields = {self._string(): self._field() for _ in range(keys)}
+        listed = [self._tensor() for _ in range(tensors)]
+        alignment = fields.get("general.alignment", Field(4, 32)).value
+        if type(alignment) is not int or alignment < 1:
+            raise self._damaged("its alignment is not a positive number")
+        end = start = -(-self._position // alignment) * alignment
+        for name, tensor in sorted(listed, key=lambda pair: pair[1].start):
+            if start + tensor.start < end or name in self._model.tensors:
+                raise self._damaged(f"{name!r} overlaps another tensor, or appears twice")
+            self._model.tensors[name] = tensor._replace(start=start + tensor.start)
+            end = start + tensor.start + tensor.nbytes
+        self._model.fields.update(fields | self._model.fields)
+        digest = hashlib.sha256(self._data[: self._position]).hexdigest()
+        self._model.parts[self._file] = Part(self._size, end if listed else 0, self._position, digest)
+
+    def _tensor(self) -> tuple[str, GgufTensor]:
+        name, rank = self._string(), self._number("I")
+        shape = tuple(reversed([self._number("Q") for _ in range(min(rank, 4))]))
+        kind, offset = self._number("I"), self._number("Q")
+        block, size = GGML_QUANT_SIZES.get(kind, (0, 0))
+        if not 1 <= rank <= 4 or not block or shape[-1] % block:
+            raise self._damaged(f"{name!r} has an unknown type, or a shape that does not fit it")
+        return name, GgufTensor(
+            GGMLQuantizationType(kind).name, shape, self._file, offset, math.prod(shape) // block * size
+        )
+
+    def _field(self) -> Field:
+        kind = self._number("I")
+        if kind != _ARRAY:
+            return Field(kind, self._values(kind, 1)[0])
+        item = self._number("I")
+        return Field(kind, self._values(item, self._count(MAX_HEADER_BYTES // 8)), item)
+
+    def _values(self, kind: int, count: int) -> list[Any]:
+        if kind == _STRING:
+            return [self._string() for _ in range(count)]
+        if kind not in _SCALARS:
+            raise self._damaged("a value has an unknown type")
+        layout = struct.Struct(f"<{count}{_SCALARS[kind]}")
+        return list(layout.unpack(self._take(layout.size)))
+
+    def _string(self) -> str:
+        return self._take(self._number("Q")).decode(errors="replace")
+
+    def _count(self, limit: int) -> int:
+        count = self._number("Q")
+        if count > limit:
+            raise self._damaged(f"it claims {count:,} entries")
+        return count
+
+    def _number(self, code: str) -> int:
+        return int.from_bytes(self._take(struct.calcsize(f"<{code}")), "little")
+
+    def _take(self, count: int) -> bytearray:
+        start, self._position = self._position, self._position + count
+        if self._position > len(self._data):
+            if self._position > min(self._size, MAX_HEADER_BYTES):
+                raise self._damaged(f"it runs past the end of the file, or past {MAX_HEADER_BYTES:,} bytes")
+            more = self._model.store.read_range(
+                self._file, len(self._data), self._position - len(self._data) + _FIRST_READ
+            )
+            self._data += more.data if more else b""
+        return self._data[start : self._position]
+
+    def _damaged(self, fault: str) -> BitwrightError:
+        return BitwrightError(f"{self._file} has a damaged GGUF header: {fault}. Fetch or export the file again.")

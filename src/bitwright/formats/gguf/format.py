@@ -1,0 +1,211 @@
+"""One GGUF file, with a type chosen for each tensor."""
+
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFValueType, GGUFWriter, LlamaFileType
+from torch import Tensor
+
+from bitwright.checkpoint.tensors import raw_bytes
+from bitwright.errors import BitwrightError
+from bitwright.families.inventory import Inventory
+from bitwright.families.roles import TOWERS, Role
+from bitwright.families.weight import Weight
+from bitwright.formats.format import Contents, Format, Tensors, Writer
+from bitwright.formats.gguf.blocks import grid_of, pack_blocks
+from bitwright.formats.gguf.container import GgufModel, open_either
+from bitwright.formats.gguf.metadata import add_settings, check_describable, rope_divisors
+from bitwright.formats.gguf.names import ARCHITECTURES, gguf_name, row_order
+from bitwright.formats.gguf.reading import GgufTensors, on_disk, read_rows
+from bitwright.formats.gguf.sizes import fits, type_bytes
+from bitwright.formats.gguf.vocabulary import add_vocabulary, splitting_rule
+from bitwright.formats.options import Options
+from bitwright.formats.scheme import FLOAT, GGUF_TYPES, Scheme
+from bitwright.rounding.basis import Basis
+from bitwright.rounding.grid import Grid, Rounded
+from bitwright.runner.tokenizer import Tokenizer
+from bitwright.runner.weights import Weights
+
+FILE = "model.gguf"
+
+_SPOOL = "spool"
+_ALIGNMENT = 32
+_ROPE = "rope_freqs.weight"
+_SAME = 0.01  # a float copy differs from its source by no more than a cast
+_OWN_KEYS = ("general.architecture", "general.file_type", "general.quantization_version", "general.alignment", "split.")
+
+
+class Gguf(Format):
+    """With `metadata_from`, that file gives the metadata and every tensor that is not one of the source's matrices."""
+
+    name = "gguf"
+    bit_widths = (2, 3, 4, 5, 6, 8)
+    group_sizes = (16, 32)
+    default_group = 32
+    no_mtp = "multi-token-prediction block: llama.cpp does not run it"
+
+    def __init__(self, inventory: Inventory, options: Options) -> None:
+        super().__init__(inventory, options)
+        self.scale_dtype, self._donor = torch.float16, _open_donor(options.metadata_from)
+        if not self._donor and self.family.model_type not in ARCHITECTURES:
+            raise self.refuse("Bitwright does not write its metadata", "Name a float GGUF of it with --metadata-from")
+        if not self._donor:
+            check_describable(self)
+        self._architecture = self._donor.architecture if self._donor else ARCHITECTURES[self.family.model_type]
+        named = {name: gguf_name(inventory, self._architecture, w) for name, w in inventory.weights.items()}
+        self._names = {name: stored for name, stored in named.items() if stored and self._writes(name, stored)}
+        #: Tensors that stand for no one weight. They go, and count, with the final norm.
+        self._carrier = [w.name for w in inventory.weights.values() if w.role is Role.NORM][-1]
+        self._extras = self._list_extras()
+        if inventory.has_towers:
+            self.notices.append("llama.cpp takes the vision tower from a file of its own, which is not written here.")
+
+    def _writes(self, name: str, stored: str) -> bool:
+        weight = self.inventory.weights[name]
+        theirs = self._donor.tensors.get(stored) if self._donor else None
+        return not self._donor or (weight.quantizable and theirs is not None and theirs.shape == weight.shape)
+
+    def _list_extras(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        if self._donor:
+            taken = set(self._names.values())
+            return {name: (t.kind, t.shape) for name, t in self._donor.tensors.items() if name not in taken}
+        if unnamed := self.inventory.weights.keys() - self._names.keys():
+            raise self.refuse(f"llama.cpp has no place for {min(unnamed)}", "Use --to mlx")
+        divisors = rope_divisors(self.architecture)
+        return {} if divisors is None else {_ROPE: ("F32", tuple(divisors.shape))}
+
+    def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:
+        if not self._donor:
+            splitting_rule(tokenizer())
+            return
+        stored = GgufTensors(self._donor, weights)
+        for name in self._names:
+            if stored.distance(self.inventory.weights[name]) > _SAME:
+                raise BitwrightError(
+                    f"{self.options.metadata_from} has other values for {name}. Convert it from this model."
+                )
+
+    def obstacle(self, weight: Weight) -> str | None:
+        if weight.role in TOWERS:
+            return "llama.cpp takes towers from a file of their own"
+        if weight.roundable and (not weight.quantizable or weight.name not in self._names):
+            return "GGUF holds it in float"
+        return (
+            f"32 does not divide its width of {weight.shape[-1]}"
+            if weight.roundable and weight.shape[-1] % 32
+            else super().obstacle(weight)
+        )
+
+    def schemes(self, weight: Weight) -> list[Scheme]:
+        return [] if self.obstacle(weight) else [scheme for scheme in GGUF_TYPES if fits(scheme.name, weight.shape)]
+
+    def candidates(self, weight: Weight) -> list[Scheme]:
+        """Where 256 divides the width, the older types are never better."""
+        legal = self.schemes(weight)
+        return [
+            scheme for scheme in legal if not fits("Q4_K", weight.shape) or scheme.name.endswith(("K", "XS", "8_0"))
+        ]
+
+    def float_dtype(self, weight: Weight) -> str:
+        return weight.dtype if weight.quantizable and weight.dtype in ("BF16", "F16") else "F32"
+
+    def why_changed(self, weight: Weight) -> str | None:
+        if weight.role in TOWERS:
+            return "not in this file: llama.cpp takes towers from a file of their own"
+        return None if weight.name in self._names else "taken from the float GGUF, and counted with the final norm"
+
+    def nbytes(self, weight: Weight, scheme: Scheme) -> int:
+        extras = self._extras.values() if weight.name == self._carrier else ()
+        own = super().nbytes(weight, scheme) if weight.name in self._names else 0
+        return own + sum(type_bytes(kind, torch.Size(shape).numel()) for kind, shape in extras)
+
+    def packed_bytes(self, weight: Weight, scheme: Scheme) -> int:
+        return type_bytes(scheme.name, weight.parameters)
+
+    def grid(self, scheme: Scheme) -> Grid:
+        return grid_of(scheme.name)
+
+    def pack(
+        self, weight: Weight, scheme: Scheme, rounded: Rounded, basis: Basis | None, expert: int | None
+    ) -> Tensors:
+        return self._stored(weight, pack_blocks(scheme.name, rounded))
+
+    def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
+        own = (
+            self._stored(weight, super().keep(weight, values, expert)[weight.name])
+            if weight.name in self._names
+            else {}
+        )
+        return own | {name: self._extra(name) for name in (self._extras if weight.name == self._carrier else ())}
+
+    def _extra(self, name: str) -> Tensor:
+        values = read_rows(self._donor, self._donor.tensors[name]) if self._donor else rope_divisors(self.architecture)
+        assert values is not None
+        return values
+
+    def _stored(self, weight: Weight, rows: Tensor) -> Tensors:
+        order = row_order(self.inventory, self._architecture, weight)
+        return {self._names[weight.name]: rows if order is None else rows[order]}
+
+    def writer(self, folder: Path) -> Writer:
+        return _Spool(folder / _SPOOL)
+
+    def describe(self, contents: Contents) -> None:
+        """The header goes before the spooled tensors, and lists them in the same order."""
+        writer, kinds = GGUFWriter(contents.folder / FILE, self._architecture), Counter[str]()
+        for name, (scheme,) in contents.schemes.items():
+            weight = self.inventory.weights[name]
+            own = self.float_dtype(weight) if scheme == FLOAT else scheme.name
+            kinds[own] += weight.parameters
+            for stored in contents.outcomes[name][0].stored_as:
+                kind, shape = self._extras.get(stored, (own, weight.shape))
+                nbytes = type_bytes(kind, torch.Size(shape).numel())
+                writer.add_tensor_info(stored, shape, np.dtype("f4"), nbytes, GGMLQuantizationType[kind])
+        commonest = kinds.most_common(1)[0][0]
+        labels = (f"MOSTLY_{commonest}_M", f"MOSTLY_{commonest}", "ALL_F32")
+        writer.add_file_type(next(LlamaFileType[label] for label in labels if label in LlamaFileType.__members__))
+        writer.add_quantization_version(GGML_QUANT_VERSION)
+        self._add_metadata(writer, contents)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        writer.close()
+        with (contents.folder / FILE).open("ab") as file, (contents.folder / _SPOOL).open("rb") as data:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            shutil.copyfileobj(data, file, 1 << 22)
+        (contents.folder / _SPOOL).unlink()
+
+    def _add_metadata(self, writer: GGUFWriter, contents: Contents) -> None:
+        if self._donor:
+            for key, (kind, value, item) in self._donor.fields.items():
+                if not key.startswith(_OWN_KEYS) and value != []:
+                    writer.add_key_value(key, value, GGUFValueType(kind), None if item is None else GGUFValueType(item))
+            return
+        writer.add_name(contents.source)
+        add_settings(writer, self)
+        add_vocabulary(writer, contents.tokenizer(), self.inventory.vocabulary)
+
+
+class _Spool:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def add(self, tensors: Mapping[str, Iterable[Tensor]]) -> None:
+        with self._path.open("ab") as file:
+            for pieces in tensors.values():
+                file.writelines(raw_bytes(piece.contiguous()) for piece in pieces)
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+
+    def finish(self) -> None:
+        pass
+
+
+def _open_donor(location: str | None) -> GgufModel | None:
+    donor = None if location is None else open_either(location)
+    if donor is not None and not isinstance(donor, GgufModel):
+        raise BitwrightError(f"{location} is not a GGUF file. Make one in float with llama.cpp's converter.")
+    return donor and on_disk(donor)

@@ -1,0 +1,19 @@
+"""A GGUF model, from its headers."""
+
+import math
+
+from bitwright.families.roles import role_of
+from bitwright.formats.gguf.container import GgufModel
+from bitwright.inspecting.summary import Inspection, Item, problem, summarize, total
+
+
+def inspect_gguf(model: GgufModel) -> Inspection:
+    items = (Item(role_of(name), t.kind, math.prod(t.shape), t.nbytes) for name, t in model.tensors.items())
+    result = summarize("GGUF", next(iter(model.parts)), model.architecture, items)
+    counts = {"files": len(model.parts), "layers": model.get(".block_count"), "experts": model.get(".expert_count")}
+    result.counts = {name: value for name, value in counts.items() if type(value) is int}
+    result.totals = total("split.tensors.count", model.get("split.tensors.count"), len(model.tensors))
+    result.problems = problem("Parts are missing", model.missing) + problem("Files are cut short", model.truncated)
+    if chunks := model.get("quantize.imatrix.chunks_count"):
+        result.notes.append(f"It was rounded with an importance matrix from {chunks} chunks of text.")
+    return result

@@ -1,0 +1,213 @@
+"""GGUF files in the `gguf` package and, where it is installed, in llama.cpp."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from running import cli, cli_json, open_source
+from serving import serve
+from transformers import AutoTokenizer
+
+import bitwright
+from bitwright.evaluate.contest import Entrant
+from bitwright.evaluate.divergence import trace
+from bitwright.formats.artifact import open_any
+from bitwright.formats.gguf.blocks import grid_of, pack_blocks
+from bitwright.formats.gguf.names import ARCHITECTURES
+from bitwright.formats.scheme import GGUF_TYPES
+from bitwright.rounding.hessian import diagonal_metric, factor, regularize
+from bitwright.rounding.solver import solve
+
+TYPES = [scheme.name for scheme in GGUF_TYPES]
+MIXED = "Café naïve 中文 😀 def f(x):\n\treturn 12345 + 0.5  # it's   done"
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 37.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+EXTRA = {
+    "qwen3_moe": {"norm_topk_prob": True},
+    "olmoe": {"num_key_value_heads": 4},
+    "mistral": {"head_dim": 64},
+    "qwen2": {"head_dim": 64},
+}
+EXTRA["llama"] = {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 16}}
+
+
+@pytest.fixture(scope="module")
+def llama_cpp():
+    def find(name):
+        return shutil.which(name, path=f"{Path(sys.prefix, 'llama/bin')}{os.pathsep}{os.environ['PATH']}")
+
+    if not find("llama-perplexity"):
+        pytest.skip("llama.cpp is not installed")
+    return lambda name, *arguments: (
+        subprocess.run([find(name), *map(str, arguments)], capture_output=True, check=True).stdout
+    )
+
+
+@pytest.fixture(scope="module")
+def file_of(tmp_path_factory):
+    root = tmp_path_factory.mktemp("gguf")
+
+    def get(family):
+        source, output = root / family, root / f"{family}-gguf"
+        if not source.exists():
+            tiny.make(source, family, hidden_size=256, **EXTRA.get(family, {}))
+            bitwright.quantize(source, output, to="gguf", bpw=6, tokens=512)
+        return source, output / "model.gguf"
+
+    return get
+
+
+@pytest.mark.parametrize("kind", TYPES)
+@settings(max_examples=6)
+@given(st.integers(0, 2**32), st.sampled_from([1e-6, 0.02, 30.0]), st.booleans())
+def test_bytes_decode_to_exactly_what_the_solver_chose(kind, seed, size, feedback):
+    torch.manual_seed(seed)
+    W, x = size * torch.randn(2, 6, 512) * torch.rand(512), torch.randn(2, 600, 512)
+    W[0, 0], W[0, 1], W[0, 2, :32] = 0, W[0, 1].abs() + size, size
+    metric = factor(regularize(x.mT @ x, torch.tensor([600, 600]))) if feedback else diagonal_metric(torch.rand(2, 512))
+    rounded, _ = solve(W, metric, grid_of(kind), descents=1)
+    decoded = gguf.dequantize(pack_blocks(kind, rounded).numpy(), gguf.GGMLQuantizationType[kind])
+    assert np.array_equal(decoded, rounded.decode().numpy())
+    assert size < 1e-3 or tiny.distance(rounded.decode()[1], W[1]) < 2.2 * 2.0 ** -grid_of(kind).bits
+
+
+@pytest.mark.parametrize("family", ARCHITECTURES)
+def test_llama_cpp_predicts_as_our_reader_does(file_of, family, llama_cpp, text, tmp_path):
+    source, file = file_of(family)
+    manifest = bitwright.load_manifest(file.parent)
+    assert manifest.bytes == sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(file).tensors)
+    assert 0.99 * 6 < manifest.bpw <= 6 and not bitwright.audit(file).findings
+    saved = tmp_path / "logits"
+    llama_cpp(
+        "llama-perplexity",
+        "-m",
+        file,
+        "-f",
+        text,
+        "-c",
+        32,
+        "-b",
+        32,
+        "--chunks",
+        1,
+        "--kl-divergence-base",
+        saved,
+        "-t",
+        1,
+    )
+    data = saved.read_bytes()
+    ids = torch.tensor(np.frombuffer(data, "<i4", 32, 20)).long()[None]
+    rows = np.frombuffer(data, "<u2", offset=20 + 4 * 32).reshape(15, -1)
+    scale, lowest = np.hsplit(rows[:, :4].copy().view("<f4"), 2)
+    theirs = torch.tensor(rows[:, 4:] * scale + lowest)
+    model = Entrant.of(open_any(file), "", open_source(source).weights).model
+    hidden = trace(model, ids, lambda _: None)[0].hidden
+    with model.loaded("exit"), torch.no_grad():
+        ours = model.leave(hidden)[0, 16:31]
+    ours, theirs = (x - x.mean(-1, keepdim=True) for x in (ours, theirs))
+    assert ((ours - theirs).norm(dim=-1) / ours.norm(dim=-1)).median() < 0.05
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_llama_cpp_tokenizes_as_the_source_does(file_of, family, llama_cpp, tmp_path):
+    source, file = file_of(family)
+    (tmp_path / "mixed.txt").write_text(f"<|start|>{MIXED}<|end|>", encoding="utf-8")
+    ids = json.loads(llama_cpp("llama-tokenize", "-m", file, "-f", tmp_path / "mixed.txt", "--ids", "--log-disable"))
+    assert ids == AutoTokenizer.from_pretrained(source)(f"<|start|>{MIXED}<|end|>").input_ids
+    fields = gguf.GGUFReader(file).fields
+    assert [fields[f"tokenizer.{key}"].contents() for key in ("chat_template", "ggml.eos_token_id")] == [
+        tiny.TEMPLATE,
+        1,
+    ]
+
+
+def test_split_files_are_read_whole_and_by_range(file_of, llama_cpp, tmp_path):
+    source, file = file_of("granitemoe")
+    llama_cpp("llama-gguf-split", "--split-max-tensors", 8, file, tmp_path / "part")
+    first, *_, last = sorted(tmp_path.iterdir())
+    whole, split = bitwright.compare(source, [file, tmp_path], windows=2).artifacts
+    assert whole.kl == split.kl > 0 and whole.bytes == split.bytes
+    with serve(tmp_path) as server:
+        assert bitwright.inspect(f"{server.url}/{first.name}").roles == bitwright.inspect(file).roles
+        assert all("Range" in headers for _, headers in server.requests)
+    last.unlink()
+    assert [finding["code"] for finding in cli_json("audit", first, code=1)["findings"]] == ["shard-missing"]
+
+
+def test_routers_are_float32_and_roles_are_known(file_of):
+    roles = {role.role: set(role.schemes) for role in bitwright.inspect(file_of("granitemoe")[1]).roles}
+    assert roles.keys() == {"embedding", "attention", "expert", "router", "norm"} and roles["router"] == {"F32"}
+    assert roles["expert"] & {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL"}  # down is 96 wide
+
+
+def write_float(source, path, spoil=False):
+    """A Gemma as llama.cpp's converter writes it, with 1 added to the norms."""
+    writer, names = gguf.GGUFWriter(path, "gemma3"), gguf.TensorNameMap(gguf.MODEL_ARCH.GEMMA3, 2)
+    writer.add_block_count(2)
+    writer.add_array("tokenizer.ggml.scores", [0.5, 1.5])
+    for name, value in tiny.tensors(source).items():
+        value = value + ("norm" in name) + 0.01 * (spoil and "1.mlp.up" in name)
+        writer.add_tensor(names.get_name(name, (".weight",)), value.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def test_other_families_take_their_metadata_from_a_float_file(source_of, tmp_path, out):
+    source, arguments = source_of("gemma3_text"), ["-o", out, "--to", "gguf", "--bits", 8, "--effort", "quick"]
+    assert "--metadata-from" in cli("quantize", source, *arguments, code=2).stderr
+    wrong = write_float(source, tmp_path / "wrong.gguf", spoil=True)
+    assert (
+        "other values for model.layers.1.mlp.up"
+        in cli("quantize", source, *arguments, "--metadata-from", wrong, code=2).stderr
+    )
+    result = cli_json("quantize", source, *arguments, "--metadata-from", write_float(source, tmp_path / "float.gguf"))
+    ours, theirs = (
+        {t.name: t for t in gguf.GGUFReader(f).tensors} for f in (out / "model.gguf", tmp_path / "float.gguf")
+    )
+    assert ours.keys() == theirs.keys() and ours["blk.0.ffn_up.weight"].tensor_type.name == "Q8_0"
+    assert np.array_equal(ours["output_norm.weight"].data, theirs["output_norm.weight"].data)
+    assert gguf.GGUFReader(out / "model.gguf").fields["tokenizer.ggml.scores"].contents() == [0.5, 1.5]
+    assert result["comparison"]["artifacts"][0]["kl"] < 1e-3 and result["bytes"] == sum(
+        t.n_bytes for t in ours.values()
+    )
+
+
+@pytest.mark.parametrize("preset", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q6_K"])
+def test_like_gives_about_the_presets_size(file_of, llama_cpp, tmp_path, preset):
+    source = file_of("qwen3")[0]
+    bitwright.quantize(source, tmp_path / "float", to="gguf", bits="float", effort="quick")
+    llama_cpp("llama-quantize", tmp_path / "float/model.gguf", tmp_path / "theirs.gguf", preset)
+    plan = bitwright.plan(source, to="gguf", like=preset, effort="quick")
+    assert plan.budget_bytes == pytest.approx(bitwright.inspect(tmp_path / "theirs.gguf").bytes, rel=0.03)
+    assert bitwright.compare(source, tmp_path / "theirs.gguf", windows=1).artifacts[0].kl > 0
+
+
+def test_damage_and_misuse(file_of, dense, tmp_path):
+    source, file = file_of("llama")
+    data = file.read_bytes()
+    for content in (
+        b"GGML" + data[4:],
+        data[:8] + b"\xff" * 8 + data[16:],
+        data[:24] + b"\xff" * 8 + data[32:],
+        data[:200],
+    ):
+        (tmp_path / "a.gguf").write_bytes(content)
+        assert "damaged GGUF header" in cli("inspect", tmp_path / "a.gguf", code=2).stderr
+    (tmp_path / "a.gguf").write_bytes(data[:-100])
+    assert "shard-truncated" in cli("audit", tmp_path / "a.gguf", code=1).stdout
+    assert "cut short" in cli("compare", source, tmp_path / "a.gguf", code=2).stderr
+    assert "does not hold" in cli("compare", dense, file, code=2).stderr
+    assert "run by llama.cpp" in cli("generate", file, "--prompt", "a", code=2).stderr
+    assert "Q4_K_M" in cli("plan", source, "--like", "Q9", code=2).stderr

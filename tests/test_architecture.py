@@ -1,0 +1,14 @@
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_imports_point_one_way():
+    """In the order of the table in docs/architecture.md."""
+    order = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    packages = sorted(path.parent.name for path in (ROOT / "src/bitwright").glob("*/__init__.py"))
+    assert sorted(order) == packages
+    for place, package in enumerate(order):
+        for file in (ROOT / "src/bitwright" / package).rglob("*.py"):
+            assert not set(re.findall(r"from bitwright\.(\w+)", file.read_text())) & set(order[place + 1 :]), file
