@@ -5,21 +5,21 @@ import math
 from bitwright.allocate.prices import Candidates, Price, Prices
 from bitwright.families.inventory import Inventory
 from bitwright.families.roles import Role
-from bitwright.families.weight import Weight
+from bitwright.families.weight import NUMBERED, Weight
 from bitwright.formats.scheme import FLOAT, TERNARY, Scheme
 
-# The KL that rounding every weight of a kind to 4/64 adds, without error feedback. `benchmarks/priors.py` derives
-# them from measured plans. A dense MLP and a layer's experts count as one kind.
+# The predicted KL of rounding every weight of a kind to 4/64: the geometric mean over SmolLM2-135M and Granite 3.1
+# 1B-A400M, from `benchmarks/priors.py`. A dense MLP and a layer's experts count as one kind.
 _AT_4_BITS = {
-    "q_proj": 0.004,
-    "k_proj": 0.004,
-    "v_proj": 0.03,
-    "o_proj": 0.02,
-    "gate_proj": 0.02,
-    "up_proj": 0.03,
-    "down_proj": 0.04,
+    "q_proj": 0.0014,
+    "k_proj": 0.0015,
+    "v_proj": 0.0021,
+    "o_proj": 0.0024,
+    "gate_proj": 0.0042,
+    "up_proj": 0.0067,
+    "down_proj": 0.0075,
 }
-_TABLE = 0.08
+_TABLE = 0.01
 _LOOKUP_SHARE = 0.1  # of a table's loss, when it is not also the output head
 _GROUP_EXPONENT = 0.3  # a wider group spans a wider range
 
@@ -38,7 +38,10 @@ def prior_prices(inventory: Inventory, candidates: Candidates) -> Prices:
 def _sensitivity(inventory: Inventory, weight: Weight) -> float:
     if weight.layer is None:
         return _TABLE * (_LOOKUP_SHARE if weight.role is Role.EMBEDDING and not inventory.tied else 1.0)
-    return _AT_4_BITS.get(weight.part, max(_AT_4_BITS.values())) / inventory.layers
+    part = next((named for named, numbered in NUMBERED.items() if numbered == weight.part), weight.part)
+    return (
+        _AT_4_BITS.get(part, _AT_4_BITS["o_proj" if weight.role is Role.ATTENTION else "down_proj"]) / inventory.layers
+    )
 
 
 def distortion(scheme: Scheme) -> float:

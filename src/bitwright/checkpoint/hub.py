@@ -11,6 +11,7 @@ from huggingface_hub import constants, get_token
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 from bitwright.checkpoint.http import HttpStore
+from bitwright.checkpoint.staging import check_space
 from bitwright.checkpoint.store import LocalStore, Span, Store, is_inside
 from bitwright.errors import BitwrightError, UnreachableError
 from bitwright.textfiles import parse_json_object
@@ -75,6 +76,8 @@ class HubStore(HttpStore):
         ]
         if all(isinstance(path, str) for path in cached):
             return LocalStore(Path(str(cached[0])).parent, self.name, self.revision)
+        absent = (file for file, path in zip(files, cached, strict=False) if not isinstance(path, str))
+        check_space({Path(constants.HF_HUB_CACHE): sum(self._sizes.get(file, 0) for file in absent)})
         patterns = [escape(file) for file in (*files, *self._templates)]
         try:
             folder = snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)

@@ -35,7 +35,7 @@ def check_space(needs: dict[Path, int]) -> None:
         if totals[disk] > (free := shutil.disk_usage(place).free):
             raise BitwrightError(
                 f"This job needs {format_size(totals[disk])} on the disk of {place}, which has {format_size(free)} "
-                "free. Make room, or put the output or --work-dir on another disk."
+                "free. Make room, or put the output, --work-dir or HF_HOME on another disk."
             )
 
 

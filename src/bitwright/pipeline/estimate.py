@@ -15,7 +15,7 @@ from bitwright.runner.experts import CHUNK_TOKENS
 OVERHEAD = 2.0
 
 _BASE_BYTES = 650_000_000  # Python, torch, Transformers and the compiled kernels
-_LOGIT_BYTES = 400_000_000
+_LOGIT_BYTES, _LOGIT_BYTES_PER_ROW = 400_000_000, 12_000
 _SOLVER_COPIES, _HESSIAN_COPIES = 10, 7
 _PROBE = 2048
 
@@ -44,13 +44,13 @@ def memory_bytes(inventory: Inventory, tokens: int) -> int:
         blocks = max(
             blocks, (4 if inventory.experts else 2) * state + sums + _block_bytes(weights, min(tokens, CHUNK_TOKENS), 3)
         )
-    return _BASE_BYTES + max(rounding, blocks, 2 * state + table + _LOGIT_BYTES)
+    return _BASE_BYTES + max(rounding, blocks, 2 * state + table + _logit_bytes(inventory))
 
 
 def comparison_bytes(inventory: Inventory, tokens: int) -> int:
     """The peak of a comparison on so many tokens."""
     blocks = max(_block_bytes(weights, min(tokens, CHUNK_TOKENS), 1) for weights in _blocks(inventory).values())
-    tables = 8 * inventory.vocabulary * inventory.hidden + _LOGIT_BYTES
+    tables = 8 * inventory.vocabulary * inventory.hidden + _logit_bytes(inventory)
     return _BASE_BYTES + 20 * tokens * inventory.hidden + max(blocks, tables)
 
 
@@ -95,6 +95,10 @@ def matmul_rate(device: torch.device) -> float:
         (x @ x)[0, 0].item()
         best = min(best, time.perf_counter() - start)
     return 2 * _PROBE**3 / best
+
+
+def _logit_bytes(inventory: Inventory) -> int:
+    return min(_LOGIT_BYTES, _LOGIT_BYTES_PER_ROW * inventory.vocabulary)
 
 
 def _blocks(inventory: Inventory) -> dict[int, list[Weight]]:
