@@ -39,7 +39,7 @@ def test_a_plan_records_its_evidence(moe, path, text):
 
 
 def test_priors_are_labelled_and_read_no_weights(moe, path, monkeypatch):
-    monkeypatch.delattr(StoredTensors, "load")
+    monkeypatch.setattr(StoredTensors, "load", lambda *_: pytest.fail("a weight was read"))
     assert "priors by role" in cli("plan", moe, "-o", path, "--bpw", 6, "--effort", "quick").stdout
     plan = bitwright.load_plan(path)
     assert plan.evidence == "priors" and plan.calibration is None
@@ -112,7 +112,7 @@ def test_changed_calibration_text_is_noticed(dense, path, out, tmp_path):
 
 def test_an_impossible_budget_is_refused_from_headers_with_the_smallest_size(moe, out, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.delattr(StoredTensors, "load")
+        patch.setattr(StoredTensors, "load", lambda *_: pytest.fail("a weight was read"))
         message = cli("quantize", moe, "-o", out, "--bpw", 1, code=2).stderr
     smallest = int(re.search(r"([\d,]+) bytes", message)[1].replace(",", ""))
     assert bitwright.plan(moe, size=smallest, effort="quick").bytes == smallest

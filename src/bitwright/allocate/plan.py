@@ -32,7 +32,7 @@ class SourceRecord(Record):
     revision: str | None
     model_type: str
     parameters: PositiveInt
-    #: Of config.json and each weight file. Null for one that was neither downloaded nor hashed by its server.
+    #: Of config.json and each weight file. Null for one that was neither read nor hashed by its server.
     sha256: dict[str, str | None]
 
 

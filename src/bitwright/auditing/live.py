@@ -136,8 +136,9 @@ def _compare(watched: _Watched, rule: SelectionRule, router: Any, inputs: tuple[
         raise BitwrightError(f"{watched.name} does not return its choice of experts. Load the model in Transformers.")
     logits = inputs[0].flatten(0, -2).cpu().float() @ router.weight.cpu().float().T
     biased = rule.scores(logits.numpy()) + (0 if watched.stored is None else watched.stored)
-    actual = np.sort(chosen.flatten(0, -2).cpu().numpy(), -1)
-    watched.changed += (replace(rule, top_k=actual.shape[1]).select(biased) != actual).any(-1).tolist()
+    actual = chosen.flatten(0, -2).cpu().numpy()
+    expected = replace(rule, top_k=actual.shape[1]).select(biased)
+    watched.changed += [not row.all() for row in np.take_along_axis(expected, actual, -1)]
 
 
 class _Tracer(TorchFunctionMode):

@@ -34,7 +34,8 @@ def changed_shares(rule: SelectionRule, reference: Floats, *others: Floats) -> l
     scores = _scores(rule, len(reference))
     with np.errstate(over="ignore", invalid="ignore"):
         chosen = rule.select(scores + reference)
-        return [float((rule.select(scores + other) != chosen).any(-1).mean()) for other in others]
+        shared = (np.count_nonzero(rule.select(scores + other) & chosen, axis=-1) for other in others)
+        return [float(np.mean(count < min(rule.top_k, len(reference)))) for count in shared]
 
 
 def _tokens(experts: int) -> int:

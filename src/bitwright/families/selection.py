@@ -47,16 +47,16 @@ class SelectionRule:
             scores /= scores.sum(-1, keepdims=True)
         return scores
 
-    def select(self, biased: Floats) -> NDArray[np.intp]:
-        """Each token's experts [tokens, k] in ascending order, given scores plus bias [tokens, experts]."""
+    def select(self, biased: Floats) -> NDArray[np.bool_]:
+        """Which experts each token takes, given scores plus bias [tokens, experts]. A tie for last marks them all."""
         tokens, experts = biased.shape
         if self.groups_kept < self.groups <= experts and experts % self.groups == 0:
             grouped = biased.reshape(tokens, self.groups, -1).copy()
             losers = np.sort(grouped, -1)[..., -2:].sum(-1).argsort(-1)[:, : -self.groups_kept]
             grouped[np.arange(tokens)[:, None], losers] = -np.inf
             biased = grouped.reshape(tokens, experts)
-        k = min(self.top_k, experts)
-        return np.sort(np.argpartition(biased, -k, -1)[:, -k:], -1)
+        taken: NDArray[np.bool_] = biased >= np.sort(biased, -1)[:, -min(self.top_k, experts), None]
+        return taken
 
     def centre(self, bias: Floats) -> float:
         """The constant to subtract so that the biases survive a narrow dtype.

@@ -3,6 +3,7 @@
 import fnmatch
 import math
 import time
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -64,14 +65,22 @@ class Names:
     def _lines(self) -> str:
         return "\n" + "\n".join(self._names) + "\n"
 
+    @cached_property
+    def _forwards(self) -> list[str]:
+        return sorted(self._names)
+
+    @cached_property
+    def _backwards(self) -> list[str]:
+        return sorted(name[::-1] for name in self._names)
+
     def _matching(self, pattern: Pattern, deadline: float) -> Iterator[str]:
         text = pattern.text
         if pattern.style == "within":
             yield from self._containing(text)
         elif pattern.style == "parts":
-            yield from self._containing(f"{text}\n")
+            yield from (name[::-1] for name in _starting(self._backwards, text[::-1]))
             if _PLAIN.fullmatch(text):
-                yield from self._containing(f"\n{text.removesuffix('.')}.")
+                yield from _starting(self._forwards, f"{text.removesuffix('.')}.")
             else:
                 yield from self._found(pattern, rf"^(?:{text})(?:(?<=\.)|(?=\.|$))", deadline)
         elif pattern.style == "glob":
@@ -109,6 +118,10 @@ class Names:
         """The name that holds this position or ends at it, and where it ends."""
         end = self._lines.index("\n", position)
         return self._lines[self._lines.rindex("\n", 0, position) + 1 : end], end
+
+
+def _starting(ordered: list[str], start: str) -> list[str]:
+    return ordered[bisect_left(ordered, start) : bisect_left(ordered, f"{start}\U0010ffff")] if start else []
 
 
 def _compile(pattern: Pattern, expression: str) -> "regex.Pattern[str]":

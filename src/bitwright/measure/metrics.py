@@ -37,9 +37,10 @@ class Batch:
     def subset(self, chosen: list[int]) -> "Batch":
         if len(chosen) == len(self.tokens):
             return self
-        importance = {name: rows[chosen] for name, rows in self.importance.items()}
-        H = None if self.H is None else self.H[chosen]
-        return Batch(H, self.ones[chosen], importance, self.tokens[chosen], self.pooling)
+        index = torch.tensor(chosen)
+        importance = {name: rows[index] for name, rows in self.importance.items()}
+        H = None if self.H is None else self.H[index]
+        return Batch(H, self.ones[index], importance, self.tokens[index], self.pooling)
 
     def fallbacks(self, metric: Metric) -> list[str | None]:
         """Per matrix, how it departs from the full recipe, if it does."""

@@ -31,6 +31,7 @@ class Source:
         self.artifact = open_artifact(model)
         self.checkpoint, self.name = self.artifact.checkpoint, self.artifact.checkpoint.store.name
         self.inventory = take_inventory(self.artifact.config, self.artifact.tensors, no_mtp)
+        self._checked = False
         #: For asking how weights are stored, which needs no download.
         self.headers = Weights(self.artifact, self.inventory)
         self._local = self.artifact if isinstance(self.checkpoint.store, LocalStore) else None
@@ -69,14 +70,17 @@ class Source:
 
     @cached_property
     def record(self) -> SourceRecord:
-        """What identifies this model. Its weight files are hashed here if they have been opened or are local."""
+        """What identifies this model. Weight files are hashed only for a job that reads them, or by their server."""
         store = (self._local or self.artifact).checkpoint.store
         hashes: dict[str, str | None] = {CONFIG: self.checkpoint.receipts[CONFIG][1]}
         shards = self.checkpoint.shards
-        with self._reporter.stage("Hashing the source", sum(shard.size for shard in shards.values())) as advance:
-            for file, shard in shards.items():
-                hashes[file] = store.sha256(file)
-                advance(shard.size)
+        if self._checked:
+            with self._reporter.stage("Hashing the source", sum(shard.size for shard in shards.values())) as advance:
+                for file, shard in shards.items():
+                    hashes[file] = store.sha256(file)
+                    advance(shard.size)
+        else:
+            hashes |= {file: None if isinstance(store, LocalStore) else store.sha256(file) for file in shards}
         return SourceRecord(
             name=self.name,
             revision=store.revision,
@@ -105,6 +109,7 @@ class Source:
                     _check_range(name, float(low), float(high), min(torch.finfo(dtype).max for dtype in dtypes))
                 advance(weight.parameters)
         self._check_tie()
+        self._checked = True
         if self.inventory.family.generic:
             self.model.check_blocks_are_independent()
 
