@@ -8,7 +8,7 @@ from numpy import float32
 from torch import Tensor
 
 from bitwright.rounding.grid import Grid, reciprocal
-from bitwright.rounding.kernels import kernel, nearest_level, over_rows
+from bitwright.rounding.kernels import kernel, over_rows
 
 _TILE = 256  # rows of a block that stay in cache together
 
@@ -45,6 +45,16 @@ class Columns:
 
 
 @kernel
+def _nearest_level(x: Any, levels: Any, found: Any) -> None:
+    """For each x, the nearest of the ascending levels. A pass per level vectorizes, as a search would not."""
+    found[:] = levels[0]
+    for k in range(1, len(levels)):
+        level, boundary = levels[k], (levels[k - 1] + levels[k]) / float32(2)
+        for i in range(len(x)):
+            found[i] = level if x[i] > boundary else found[i]
+
+
+@kernel
 def _round_block(
     first: int,
     last: int,
@@ -78,7 +88,7 @@ def _round_block(
                 continue
             for r in range(high - low):
                 target[r] = (target[r] - bias[r]) * inverse[r]
-            nearest_level(target, levels, chosen)
+            _nearest_level(target, levels, chosen)
             for k in range(len(levels)):
                 for r in range(high - low):
                     code[r] = np.uint8(k) if chosen[r] == levels[k] else code[r]

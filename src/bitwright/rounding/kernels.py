@@ -31,13 +31,3 @@ def over_rows(loop: Callable[..., None], rows: int, columns: int, *arguments: ob
         runs = pairwise(rows * thread // threads for thread in range(threads + 1))
         for result in [pool.submit(loop, first, last, *arrays) for first, last in runs]:
             result.result()
-
-
-@kernel
-def nearest_level(x: Any, levels: Any, found: Any) -> None:
-    """For each x, the nearest of the ascending levels. A pass per level vectorizes, as a search would not."""
-    found[:] = levels[0]
-    for k in range(1, len(levels)):
-        level, boundary = levels[k], (levels[k - 1] + levels[k]) / numba.float32(2)
-        for i in range(len(x)):
-            found[i] = level if x[i] > boundary else found[i]

@@ -9,12 +9,13 @@ from numpy import float32
 from torch import Tensor
 
 from bitwright.rounding.grid import Grid, Moments, Rounded
-from bitwright.rounding.kernels import kernel, nearest_level, over_rows
+from bitwright.rounding.kernels import kernel, over_rows
 
 E2M1 = (-6.0, -4.0, -3.0, -2.0, -1.5, -1.0, -0.5, 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 _TRIALS = 10
 _POLISHES = 2
+_CELLS = 1024
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,9 @@ class ScaledGrid(Grid):
         trials = torch.cat([end * places for end in ends])
         groups, weights = self.grouped(W.cpu(), weights.cpu())
         found = torch.empty(groups.shape[:2])
-        over_rows(_search, len(groups), W.shape[2], groups, weights, values, self.levels is None, trials, found)
+        cells = torch.linspace(float(values[0]), float(values[-1]), _CELLS if self.levels else 0)
+        table, span = values[(cells[:, None] - values).abs().argmin(1)], (float32(values[0]), float32(values[-1]))
+        over_rows(_search, len(groups), W.shape[2], groups, weights, span, table, trials, found)
         scale = found.view(*W.shape[:2], -1).to(W.device)
         return self._with_bias(scale if len(ends) > 1 else scale.abs())
 
@@ -91,44 +94,59 @@ def as_ternary(W: Tensor, group: int) -> Rounded | None:
 
 
 @kernel
-def _fit(w: Any, d: Any, values: Any, even: bool, slope: Any, q: Any) -> tuple[Any, Any]:
-    """Round w · slope to the grid, and regress w on the result: the error and the scale."""
-    if even:
-        low, high = values[0], values[-1]
-        for i in range(len(w)):
-            q[i] = np.rint(min(max(w[i] * slope, low), high))
-    else:
-        for i in range(len(w)):
-            q[len(w) + i] = w[i] * slope
-        nearest_level(q[len(w) :], values, q[: len(w)])
-    qq = qw = error = float32(0)
-    for i in range(len(w)):
-        qq += d[i] * q[i] * q[i]
-        qw += d[i] * q[i] * w[i]
-    scale = qw / qq if qq > 0 else float32(0)
-    for i in range(len(w)):
-        error += d[i] * (w[i] - scale * q[i]) * (w[i] - scale * q[i])
-    return error, scale
+def _search(first: int, last: int, groups: Any, weights: Any, ends: Any, table: Any, trials: Any, found: Any) -> None:
+    """All of a row's groups advance together, which vectorizes however short they are.
 
-
-@kernel
-def _search(first: int, last: int, groups: Any, weights: Any, values: Any, even: bool, trials: Any, found: Any) -> None:
-    rows = len(groups) // len(weights)
-    v, q = np.empty(groups.shape[2], float32), np.empty(2 * groups.shape[2], float32)
+    Only the small distance r between a scaled weight and its level is summed, so that 8-bit errors stay above
+    float32's noise. `table` gives the nearest level for evenly spaced cells; it is empty where the levels are integers.
+    """
+    rows, (count, size), (low, high) = len(groups) // len(weights), groups.shape[1:], ends
+    per_cell = float32(len(table) - 1) / (high - low)
+    v, d = np.empty((size, count), float32), np.empty((size, count), float32)
+    extreme, slope, best, least = (
+        np.empty(count, float32),
+        np.empty(count, float32),
+        np.empty(count, float32),
+        np.empty(count, float32),
+    )
+    qq, qr, rr, q = (
+        np.empty(count, float32),
+        np.empty(count, float32),
+        np.empty(count, float32),
+        np.empty(count, float32),
+    )
     for row in range(first, last):
-        for g in range(groups.shape[1]):
-            w, d = groups[row, g], weights[row // rows, g]
-            extreme = float32(0)
-            for i in range(len(w)):
-                extreme = w[i] if abs(w[i]) > abs(extreme) else extreme
-            per_extreme = float32(1) / extreme if abs(extreme) > float32(1e-36) else float32(0)
-            for i in range(len(w)):
-                v[i] = w[i] * per_extreme
-            best = (float32(np.inf), float32(0))
-            for slope in trials:
-                tried = _fit(v, d, values, even, slope, q)
-                best = tried if tried[0] < best[0] else best
-            for _ in range(_POLISHES if best[1] else 0):
-                tried = _fit(v, d, values, even, float32(1) / best[1], q)
-                best = tried if tried[0] < best[0] else best
-            found[row, g] = best[1] * extreme
+        for g in range(count):
+            w, largest = groups[row, g], float32(0)
+            for i in range(size):
+                largest = w[i] if abs(w[i]) > abs(largest) else largest
+            extreme[g] = largest if abs(largest) > float32(1e-36) else float32(0)
+            per_extreme = float32(1) / largest if extreme[g] else float32(0)
+            for i in range(size):
+                v[i, g], d[i, g] = w[i] * per_extreme, weights[row // rows, g, i]
+        best[:], least[:] = trials[0], np.inf
+        for trial in range(len(trials) + _POLISHES):
+            for g in range(count):
+                slope[g] = trials[trial] if trial < len(trials) else best[g]
+                qq[g] = qr[g] = rr[g] = 0
+            for i in range(size):
+                if len(table):
+                    for g in range(count):
+                        q[g] = table[
+                            np.uint32((min(max(v[i, g] * slope[g], low), high) - low) * per_cell + float32(0.5))
+                        ]
+                else:
+                    for g in range(count):
+                        q[g] = np.rint(min(max(v[i, g] * slope[g], low), high))
+                for g in range(count):
+                    r, weighted = v[i, g] * slope[g] - q[g], d[i, g] * q[g]
+                    qq[g] += weighted * q[g]
+                    qr[g] += weighted * r
+                    rr[g] += d[i, g] * r * r
+            for g in range(count):
+                correction = qr[g] / qq[g] if qq[g] > 0 else float32(0)
+                error = (rr[g] - correction * qr[g]) / (slope[g] * slope[g])
+                if error < least[g] and correction > float32(-0.99):
+                    least[g], best[g] = error, slope[g] / (float32(1) + correction)
+        for g in range(count):
+            found[row, g] = extreme[g] / best[g]

@@ -13,6 +13,7 @@ from bitwright.rounding.grid import Grid, Moments, Rounded, reciprocal
 from bitwright.rounding.hessian import Metric
 
 BLOCK = 32  # errors reach later columns a block at a time, so that most of the work is matmul
+_REFIT_BLOCK = 128
 
 
 def solve(W: Tensor, metric: Metric, grid: Grid, descents: int = 0) -> tuple[Rounded, Tensor]:
@@ -72,20 +73,28 @@ def refit(W: Tensor, H: Tensor, rounded: Rounded, grid: Grid) -> tuple[Rounded, 
     lowers the loss. Also returns each row's e H eᵀ.
     """
     scales, biases = rounded.scales.clone(), rounded.biases.clone()
-    E = W - rounded.decode()
-    loss = W.new_zeros(W.shape[:2])
-    for g in range(scales.shape[-1]):
-        start, end = g * grid.group, (g + 1) * grid.group
-        q, e, block = rounded.values(slice(start, end)), E[..., start:end], H[:, start:end, start:end]
-        before = E[..., :start] @ H[:, :start, start:end]
-        pull = torch.baddbmm(before, E[..., start:], H[:, start:, start:end])
-        qH = q @ block
-        moments = Moments((qH * q).sum(-1), qH.sum(-1), block.sum((1, 2))[:, None], (pull * q).sum(-1), pull.sum(-1))
-        scale, bias = scales[..., g], biases[..., g]
-        new_scale, new_bias = grid.improve(scale, bias, moments, g)
-        better = moments.gain(new_scale - scale, new_bias - bias) > 0
-        new_scale, new_bias = torch.where(better, new_scale, scale), torch.where(better, new_bias, bias)
-        e.sub_(torch.addcmul((new_bias - bias)[..., None], q, (new_scale - scale)[..., None]))
-        scales[..., g], biases[..., g] = new_scale, new_bias
-        loss += (torch.baddbmm(before, e, block, beta=2) * e).sum(-1)
+    E, loss = W - rounded.decode(), W.new_zeros(W.shape[:2])
+    step = grid.group * max(1, _REFIT_BLOCK // grid.group)
+    for start in range(0, W.shape[2], step):
+        block = slice(start, start + step)
+        before = E[..., :start] @ H[:, :start, block]
+        pull = torch.baddbmm(before, E[..., start:], H[:, start:, block])
+        within, levels = H[:, block, block], rounded.values(block)
+        for first in range(0, levels.shape[2], grid.group):
+            own, g = slice(first, first + grid.group), (start + first) // grid.group
+            change = _refit_group(levels[..., own], pull[..., own], within[:, own, own], scales, biases, grid, g)
+            E[..., block][..., own] -= change
+            pull[..., own.stop :] -= change @ within[:, own, own.stop :]
+        loss += (torch.baddbmm(before, E[..., block], within, beta=2) * E[..., block]).sum(-1)
     return replace(rounded, scales=scales, biases=biases), loss
+
+
+def _refit_group(q: Tensor, pull: Tensor, H: Tensor, scales: Tensor, biases: Tensor, grid: Grid, g: int) -> Tensor:
+    """Move group g's scale and bias in place, given its levels and its part of E H. Returns how its values change."""
+    q, scale, bias = q.contiguous(), scales[..., g].clone(), biases[..., g].clone()
+    qH = q @ H
+    moments = Moments((qH * q).sum(-1), qH.sum(-1), H.sum((1, 2))[:, None], (pull * q).sum(-1), pull.sum(-1))
+    new_scale, new_bias = grid.improve(scale, bias, moments, g)
+    better = moments.gain(new_scale - scale, new_bias - bias) > 0
+    scales[..., g], biases[..., g] = torch.where(better, new_scale, scale), torch.where(better, new_bias, bias)
+    return torch.addcmul((biases[..., g] - bias)[..., None], q, (scales[..., g] - scale)[..., None])
