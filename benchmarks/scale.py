@@ -1,6 +1,6 @@
-"""Time and peak memory of quantizing a generated mixture-of-experts checkpoint.
+"""Time and peak memory of quantizing a generated float32 mixture-of-experts checkpoint.
 
-python benchmarks/scale.py FOLDER TEXT --layers 60 --experts 256 --width 512
+python benchmarks/scale.py FOLDER TEXT --layers 60
 """
 
 import argparse
@@ -21,7 +21,7 @@ TOKENIZER, VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152
 
 def generate(folder: Path, layers: int, experts: int, width: int, hidden: int) -> None:
     folder.mkdir(parents=True)
-    writer, noise = ShardWriter(folder, {"format": "pt"}), torch.randn(1 << 25).bfloat16()
+    writer, noise = ShardWriter(folder, {"format": "pt"}), torch.randn(1 << 25)
 
     def add(name: str, *shape: int) -> None:
         count = torch.Size(shape).numel()
@@ -63,7 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new folder for the checkpoint and its output")
     parser.add_argument("text", help="calibration text")
-    for name, default in (("layers", 6), ("experts", 256), ("width", 512), ("hidden", 256)):
+    for name, default in (("layers", 6), ("experts", 256), ("width", 256), ("hidden", 256)):
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
     source, output = given.folder / "source", given.folder / "output"

@@ -17,7 +17,7 @@ from bitwright.runner.experts import Route
 from bitwright.runner.memory import release_memory
 from bitwright.runner.model import BlockModel
 
-_HEAD_LOGITS = 1 << 23
+_HEAD_LOGITS = 8_000_000
 _RESAMPLES = 2000
 
 

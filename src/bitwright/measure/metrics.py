@@ -11,7 +11,7 @@ from bitwright.measure.measurements import Measurements
 from bitwright.rounding.basis import Basis
 from bitwright.rounding.hessian import Metric, diagonal_metric, factor, regularize, shrinkage
 
-BATCH_ELEMENTS = 1 << 23
+BATCH_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True)

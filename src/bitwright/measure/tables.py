@@ -9,7 +9,7 @@ from bitwright.measure.statistics import Accumulator
 from bitwright.runner.decoding import probabilities
 from bitwright.runner.model import BlockModel, Chunk
 
-_HEAD_LOGITS = 1 << 24  # a token's logits are as large as many hidden states
+_HEAD_LOGITS = 8_000_000  # a token's logits are as large as many hidden states
 _HEAD_TOKENS = 512
 _SIGN_ROWS = 1 << 20
 

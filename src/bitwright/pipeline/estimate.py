@@ -14,9 +14,9 @@ from bitwright.runner.experts import CHUNK_TOKENS
 #: A run takes about this many times as long as its matmuls alone would at the device's peak rate.
 OVERHEAD = 2.0
 
-_BASE_BYTES = 650_000_000  # Python, torch, Transformers and the compiled kernels
-_LOGIT_BYTES, _LOGIT_BYTES_PER_ROW = 400_000_000, 12_000
-_SOLVER_COPIES, _HESSIAN_COPIES = 10, 7
+_BASE_BYTES = 750_000_000  # Python, torch, Transformers and the compiled kernels
+_LOGIT_BYTES, _LOGIT_BYTES_PER_ROW = 500_000_000, 12_000
+_SOLVER_COPIES, _HESSIAN_COPIES = 20, 12
 _PROBE = 2048
 
 
@@ -112,7 +112,7 @@ def _blocks(inventory: Inventory) -> dict[int, list[Weight]]:
 def _block_bytes(weights: list[Weight], tokens: int, copies: int) -> int:
     """A block's own weights, a few of its experts, and so many copies of one chunk's activations."""
     held = sum(
-        3 * max(w.parameters // w.matrices, min(w.parameters, BATCH_ELEMENTS // 2)) if w.stacked else w.parameters
+        3 * max(w.parameters // w.matrices, min(w.parameters, BATCH_ELEMENTS)) if w.stacked else w.parameters
         for w in weights
     )
     return 4 * (held + copies * tokens * sum(sum(weight.shape[-2:]) for weight in weights if weight.quantizable))

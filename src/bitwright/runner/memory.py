@@ -11,8 +11,9 @@ from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 _RETAINING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
-_TIGHT = {_M_MMAP_MAX: 65_536, _M_MMAP_THRESHOLD: 1 << 22, _M_TRIM_THRESHOLD: 1 << 26}
-_USUAL = _TIGHT | {_M_MMAP_THRESHOLD: 1 << 25}  # where glibc settles by itself
+# 32 MiB is the most that glibc takes from its heap by itself. Batches are sized to stay below it.
+_TIGHT = {_M_MMAP_MAX: 65_536, _M_MMAP_THRESHOLD: 1 << 25, _M_TRIM_THRESHOLD: 1 << 28}
+_USUAL = _TIGHT | {_M_TRIM_THRESHOLD: 1 << 26}
 _SLACK_BYTES = 1_000_000_000
 
 _retained = ContextVar("retained", default=_SLACK_BYTES)
