@@ -9,10 +9,13 @@ from loaders import mlx_logits
 from PIL import Image
 from running import Listener, cli, cli_json, decoded, logits, open_source
 from serving import serve
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer, Idefics3ImageProcessor, Idefics3Processor
 
 import bitwright
 from bitwright.families.cache import cache_layers
+from bitwright.measure import measurements
+from bitwright.pipeline import output
 
 DOWN, UP = (f"model.layers.0.mlp.{part}_proj.weight" for part in ("down", "up"))
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -167,3 +170,25 @@ def test_a_disk_without_room_is_refused_before_the_work(dense, out, monkeypatch)
     monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 10**6}))
     result = cli("quantize", dense, "-o", out, "--bits", 4, code=2)
     assert "Make room" in result.stderr and "Measuring" not in result.stderr
+
+
+class Counter(TorchDispatchMode):
+    operations = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("mm", "bmm", "addmm", "addmm_", "baddbmm"):
+            self.operations += 2 * args[-2].numel() * args[-1].shape[-1]
+        elif "cholesky" in func.__name__:
+            self.operations += len(args[0]) ** 3 // 3
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("kept", [0, 10**9])
+def test_the_estimate_counts_the_operations_that_a_run_makes(tmp_path, out, text, monkeypatch, kept):
+    source = tiny.make(tmp_path / "source", "granitemoe", hidden_size=512, intermediate_size=512, num_hidden_layers=1)
+    monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", kept)
+    monkeypatch.setattr(output, "_closing_comparison", lambda *_: None)
+    with Counter() as counter:
+        bitwright.quantize(source, out, bpw=5, calibration=text, tokens=2048)
+    estimate = bitwright.plan(source, bpw=5, tokens=2048, effort="quick").estimate
+    assert counter.operations == pytest.approx(estimate.operations, rel=0.15)

@@ -17,6 +17,7 @@ OVERHEAD = 2.0
 _BASE_BYTES = 750_000_000  # Python, torch, Transformers and the compiled kernels
 _LOGIT_BYTES, _LOGIT_BYTES_PER_ROW = 500_000_000, 12_000
 _SOLVER_COPIES, _HESSIAN_COPIES = 20, 12
+_BLOCK = 128  # triangles are computed in blocks, which overhang the diagonal
 _PROBE = 2048
 
 
@@ -72,8 +73,8 @@ def operations(inventory: Inventory, tokens: int) -> tuple[int, int]:
     for site in inventory.sites().values():
         first, rows = site[0], sum(weight.shape[-2] for weight in site)
         columns, seen = first.shape[-1], tokens * (inventory.top_k if first.stacked else 1)
-        product, hessian = 2 * seen * rows * columns, seen * columns * columns
-        solving += first.matrices * (2 * columns**3 // 3 + 3 * rows * columns * columns)
+        product, hessian = 2 * seen * rows * columns, seen * columns * (columns + _BLOCK)
+        solving += first.matrices * (2 * columns**3 // 3 + 7 * rows * columns * (columns + _BLOCK))
         if first.layer is None:
             measuring += hessian + (2 * product if inventory.tied or first.name == inventory.family.head else 0)
         elif not first.stacked:
