@@ -154,3 +154,12 @@ def test_a_755_gb_checkpoint_costs_only_its_headers_and_no_torch(glm, command):
     else:
         assert (result["counts"]["shards"], result["counts"]["stored_tensors"]) == (141, 118_629)
         assert result["bytes"] == pytest.approx(755.6e9, rel=1e-3)
+
+
+@pytest.mark.parametrize("to", ["mlx", "jang"])
+def test_an_impossible_budget_downloads_no_weights(dense, use_as_hub, out, to):
+    with serve(dense) as hub:
+        use_as_hub(hub)
+        with pytest.raises(bitwright.BitwrightError, match="cannot be met"):
+            bitwright.quantize("owner/model", out, to=to, bpw=1)
+    assert hub.sent < 10_000

@@ -81,3 +81,15 @@ def test_generate_equals_transformers(source_of, family):
     answer = tiny.whole(folder).generate(**ids, max_new_tokens=8, do_sample=False)[0, ids.input_ids.shape[1] :]
     result = bitwright.generate(folder, "ka", max_tokens=8, on_text=pieces.append)
     assert result.text == "".join(pieces) == tokenizer.decode(answer, skip_special_tokens=True)
+
+
+def test_a_float_member_of_a_fused_set_is_not_rounded_unasked(dense, tmp_path, out):
+    def restore_v(stored):
+        for name in [name for name in stored if ".0.self_attn.v_proj" in name]:
+            del stored[name]
+        stored[v] = tiny.tensors(dense)[v]
+
+    v = "model.layers.0.self_attn.v_proj.weight"
+    bitwright.quantize(dense, tmp_path / "gptq", to="autoround", bits=4, effort="quick")
+    partly = tiny.edited(tmp_path / "gptq", tmp_path / "partly", restore_v)
+    assert "only some are quantized" in cli("convert", partly, "--to", "compressed-tensors", "-o", out, code=2).stderr

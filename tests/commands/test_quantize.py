@@ -143,3 +143,10 @@ def test_bad_options_get_one_message_and_leave_nothing(dense, out, arguments, me
     result = cli("quantize", dense, "-o", out, *arguments, code=2)
     assert message in result.stderr and len(result.stderr.splitlines()) == 1 and not result.stdout
     assert not list(out.parent.iterdir())
+
+
+def test_a_terminal_gets_bars_with_the_time_left(dense, out, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    shown = cli("quantize", dense, "-o", out, "--bits", 4, "--effort", "quick").stderr
+    assert "Rounding" in shown and "100%" in shown and "left" in shown

@@ -71,6 +71,10 @@ def lay_out(
         fused.setdefault(key if weight.roundable else weight.name, []).append(weight)
     units = []
     for weights in map(tuple, fused.values()):
+        if 0 < sum(weight.name in settled for weight in weights) < len(weights):
+            raise target.refuse(
+                f"it fuses {weights[0].name} with tensors of which only some are quantized", "Use --to mlx"
+            )
         unit = _unit(target, weights, request, pins, stored, for_axquant)
         split = target.mixes_experts and weights[0].stacked and len(unit.schemes) > 1
         units += [replace(unit, expert=expert) for expert in range(weights[0].matrices)] if split else [unit]

@@ -77,9 +77,7 @@ def plan(
     # AXQuant keeps multi-token prediction in a file of its own, and counts it.
     source = Source(model, reporter, Resources.of(device, max_memory), None if as_ else kind.why_no_mtp(options))
     target = kind(source.require_original().inventory, options)
-    if settings.calibrated and target.packs_ternary:
-        source.fetch()
-    units = units_for(source, target, request, for_axquant=bool(as_))
+    units = units_for(source, target, request, reads_weights=settings.calibrated, for_axquant=bool(as_))
     with ExitStack() as stack:
         work = beside(path) if path else Path(stack.enter_context(TemporaryDirectory(prefix="bitwright-")))
         job = Job(source, target, settings, work if work_dir is None else Path(work_dir).expanduser(), reporter)

@@ -93,9 +93,7 @@ def quantize(
 
     source = Source(model, reporter, Resources.of(device, max_memory), kind.why_no_mtp(options)).require_original()
     target = kind(source.inventory, options)
-    if request and target.packs_ternary:
-        source.fetch()
-    units = units_for(source, target, request) if request else []
+    units = units_for(source, target, request, reads_weights=True) if request else []
     stored = adopt_plan(stored, target, reporter).model_copy(update={"options": options}) if stored else None
     imported = from_axquant(given, target) if isinstance(given, AxPlan) else []
     largest = sum(max(unit.nbytes(target, scheme) for scheme in unit.schemes) for unit in units)

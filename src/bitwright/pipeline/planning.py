@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from bitwright.allocate.allocation import allocate, check_entries
+from bitwright.allocate.pins import Pin
 from bitwright.allocate.plan import Estimate, Plan, PlannedTensor
 from bitwright.allocate.prices import Price
 from bitwright.allocate.request import SizeRequest
@@ -28,10 +29,15 @@ from bitwright.sizes import format_size
 TOWERS_BESIDE_TERNARY = "6/128"
 
 
-def units_for(source: Source, target: Format, request: SizeRequest, *, for_axquant: bool = False) -> list[Unit]:
-    """What there is to choose. For a format that packs ternary, a model already on disk is first searched for it."""
-    packs = target.packs_ternary and not for_axquant
-    settled = already_ternary(source.weights, target) if packs and source.is_on_disk else {}
+def units_for(
+    source: Source, target: Format, request: SizeRequest, *, reads_weights: bool, for_axquant: bool = False
+) -> list[Unit]:
+    """What there is to choose. For a format that packs ternary, a job that reads the weights first looks for it."""
+    settled: dict[str, Pin] = {}
+    if target.packs_ternary and reads_weights:
+        if not source.inventory.has_towers:  # then ternary is no smaller than 2 bits, and the headers can refuse
+            lay_out(target, request, {}, stored={})
+        settled = already_ternary(source.weights, target)
     if settled and source.inventory.has_towers and request.towers is None:
         request = replace(request, towers=TOWERS_BESIDE_TERNARY)
     stored = {name: MXFP4 for name, w in source.inventory.weights.items() if stored_scheme(source.headers, w) == MXFP4}

@@ -34,7 +34,6 @@ class Source:
         self._checked = False
         #: For asking how weights are stored, which needs no download.
         self.headers = Weights(self.artifact, self.inventory)
-        self._local = self.artifact if isinstance(self.checkpoint.store, LocalStore) else None
 
     def require_original(self) -> "Source":
         if not self.artifact.is_original:
@@ -44,17 +43,9 @@ class Source:
             )
         return self
 
-    @property
-    def is_on_disk(self) -> bool:
-        return self._local is not None
-
-    @property
+    @cached_property
     def local(self) -> Artifact:
-        return self.fetch()
-
-    def fetch(self) -> Artifact:
-        self._local = self._local or self.artifact.on_disk()
-        return self._local
+        return self.artifact.on_disk()
 
     @cached_property
     def weights(self) -> Weights:
@@ -71,7 +62,7 @@ class Source:
     @cached_property
     def record(self) -> SourceRecord:
         """What identifies this model. Weight files are hashed only for a job that reads them, or by their server."""
-        store = (self._local or self.artifact).checkpoint.store
+        store = (self.local if self._checked else self.artifact).checkpoint.store
         hashes: dict[str, str | None] = {CONFIG: self.checkpoint.receipts[CONFIG][1]}
         shards = self.checkpoint.shards
         if self._checked:
