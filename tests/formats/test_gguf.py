@@ -16,7 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from running import cli, cli_json, open_source
 from serving import serve
-from transformers import AutoTokenizer
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 import bitwright
 from bitwright.evaluate.contest import Entrant
@@ -130,6 +131,49 @@ def test_llama_cpp_tokenizes_as_the_source_does(file_of, family, llama_cpp, tmp_
     ]
 
 
+def sentencepiece():
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    trained.train_from_iterator(
+        [tiny.words(300).replace("\n", "")], trainers.BpeTrainer(vocab_size=60, show_progress=False)
+    )
+    learned = json.loads(trained.to_str())["model"]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
+    merges = [tuple(merge) for merge in learned["merges"]]
+    return LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=merges)
+
+
+def split_by(pattern):
+    trained = Tokenizer(models.BPE(ignore_merges=True))
+    steps = pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)
+    trained.pre_tokenizer = pre_tokenizers.Sequence(list(steps))
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=300, special_tokens=["</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    trained.train_from_iterator([MIXED], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=trained, eos_token="</s>")
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "llama3"])
+def test_other_kinds_of_vocabulary(dense, llama_cpp, tmp_path, out, kind):
+    rule = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+    rule += r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    source, sample = tiny.edited(dense, tmp_path / "source"), f"{tiny.words(20)} {MIXED}"
+    (sentencepiece() if kind == "sentencepiece" else split_by(rule)).save_pretrained(source)
+    bitwright.quantize(source, out, to="gguf", bits=8, effort="quick")
+    (tmp_path / "mixed.txt").write_text(sample, encoding="utf-8")
+    ids = llama_cpp("llama-tokenize", "-m", out / "model.gguf", "-f", tmp_path / "mixed.txt", "--ids", "--log-disable")
+    assert json.loads(ids) == AutoTokenizer.from_pretrained(source)(sample).input_ids
+
+
+def test_an_unknown_splitting_rule_is_refused_early(dense, tmp_path, out):
+    source = tiny.edited(dense, tmp_path / "source")
+    split_by(r"\w+|.").save_pretrained(source)
+    result = cli("quantize", source, "-o", out, "--to", "gguf", "--bits", 4, code=2)
+    assert "--metadata-from" in result.stderr and "Measuring" not in result.stderr
+
+
 def test_split_files_are_read_whole_and_by_range(file_of, llama_cpp, tmp_path):
     source, file = file_of("granitemoe")
     llama_cpp("llama-gguf-split", "--split-max-tensors", 8, file, tmp_path / "part")
@@ -157,11 +201,15 @@ def write_float(source, path, spoil=False):
     for name, value in tiny.tensors(source).items():
         value = value + ("norm" in name) + 0.01 * (spoil and "1.mlp.up" in name)
         writer.add_tensor(names.get_name(name, (".weight",)), value.numpy())
+    finish(writer)
+    return path
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 def test_other_families_take_their_metadata_from_a_float_file(source_of, tmp_path, out):
@@ -211,3 +259,17 @@ def test_damage_and_misuse(file_of, dense, tmp_path):
     assert "does not hold" in cli("compare", dense, file, code=2).stderr
     assert "run by llama.cpp" in cli("generate", file, "--prompt", "a", code=2).stderr
     assert "Q4_K_M" in cli("plan", source, "--like", "Q9", code=2).stderr
+
+
+def test_the_audit_finds_damaged_routing(tmp_path):
+    writer, bias = gguf.GGUFWriter(tmp_path / "a.gguf", "glm4moe"), torch.linspace(34, 34.6, 32).bfloat16().float()
+    writer.add_block_count(1)
+    writer.add_expert_used_count(4)
+    writer.add_tensor("blk.0.exp_probs_b.bias", bias.numpy())
+    writer.add_tensor(
+        "blk.0.ffn_gate_inp.weight", np.zeros((32, 34), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q8_0
+    )
+    finish(writer)
+    result = bitwright.audit(tmp_path / "a.gguf")
+    assert [f.code for f in result.findings if f.severity == "error"] == ["bias-already-bf16", "router-quantized"]
+    assert result.checkpoint_audit.tensors[0].fp32_distinct == 3
