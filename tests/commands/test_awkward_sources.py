@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 import bitwright
 from bitwright.families.roles import Role, role_of
-from bitwright.formats.mlx import Mlx
+from bitwright.formats.mlx.format import Mlx
 
 MOE = "model.layers.0.block_sparse_moe"
 UP = "model.layers.1.mlp.up_proj.weight"
