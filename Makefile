@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/pip install -q --no-compile
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: demo test lint
@@ -8,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/bitwright quantize $(DEMO_MODEL) --to mlx --bpw 4.5 --tokens 8192 -o out/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -18,12 +19,12 @@ lint: .venv/installed-dev
 # torch goes first and alone, so that a local CPU build is preferred where pip is configured with one.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q $$(grep '^torch==' constraints.txt)
-	$(BIN)/pip install -q -c constraints.txt -e .
+	$(PIP) $$(grep '^torch==' constraints.txt)
+	$(PIP) -c constraints.txt -e .
 	touch $@
 
 .venv/installed-dev: .venv/installed tests/loaders.txt
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
-	$(BIN)/pip install -q --no-deps -r tests/loaders.txt
-	$(BIN)/pip install -q --no-deps --upgrade --target .venv/vmlx mlx-lm==0.31.3
+	$(PIP) -c constraints.txt -e '.[dev]'
+	$(PIP) --no-deps -r tests/loaders.txt
+	$(PIP) --no-deps --upgrade --target .venv/vmlx mlx-lm==0.31.3
 	touch $@

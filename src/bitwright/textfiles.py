@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +12,8 @@ from pydantic import BaseModel, ValidationError
 from bitwright.errors import BitwrightError
 
 Model = TypeVar("Model", bound=BaseModel)
+
+MAX_NESTING = 100
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = (
@@ -33,6 +36,11 @@ def read_bytes(path: Path) -> bytes:
         raise BitwrightError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
+def has_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4).startswith((codecs.BOM_UTF8, *(mark for mark, _ in _MARKS)))
+
+
 def decode_text(data: bytes, name: str) -> str:
     encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
@@ -50,11 +58,25 @@ def read_text(path: Path) -> str:
 
 def parse_json(data: bytes, name: str) -> Any:
     try:
-        return json.loads(decode_text(data, name))
+        value = json.loads(decode_text(data, name))
     except ValueError as error:
         raise BitwrightError(f"{name} is not valid JSON: {error}. Repair it or fetch it again.") from error
     except RecursionError as error:
-        raise BitwrightError(f"{name} is nested too deeply to be genuine. Fetch it again.") from error
+        raise _too_deep(name) from error
+    if _depth(value) > MAX_NESTING:
+        raise _too_deep(name)
+    return value
+
+
+def _too_deep(name: str) -> BitwrightError:
+    return BitwrightError(f"{name} is nested too deeply to be genuine: over {MAX_NESTING} levels. Fetch it again.")
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [x.values() if type(x) is dict else x for x in level if type(x) in (dict, list)]:
+        depth, level = depth + 1, list(chain.from_iterable(level))
+    return depth
 
 
 def parse_json_object(data: bytes, name: str) -> dict[str, Any]:

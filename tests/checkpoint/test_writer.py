@@ -17,7 +17,7 @@ def test_shards_load_in_safetensors_aligned_and_indexed(tmp_path):
         | {f"{i}.shape": torch.tensor([i, 2]), f"{i}.scalar": torch.tensor(1.5)}
         for i in range(5)
     ]
-    writer = ShardWriter(tmp_path, {"format": "pt"}, shard_bytes=120)
+    writer = ShardWriter(tmp_path, {"format": "pt"}, shard_bytes=100)
     for module in modules:
         writer.add({name: value.split(2) if value.dim() else [value] for name, value in module.items()})
     writer.finish()

@@ -164,3 +164,8 @@ def test_the_samples_decode(samples):
     plain = Basis(rotated["signs"], hadamard(512)).backward(Rounded(codes, scales, -scales).decode())
     torch.testing.assert_close(plain, rotated["unrotated"], atol=1e-6, rtol=0)
     assert pack_trits(codes).equal(rotated["weight"])
+
+
+def test_the_user_hears_that_vmlx_misroutes_lfm2_moe(source_of):
+    bitwright.plan(source_of("lfm2_moe"), to="jang", bits=4, effort="quick", reporter=(heard := Listener()))
+    assert any("wrong rule" in notice for notice in heard.notices)

@@ -57,13 +57,13 @@ def inputs_and_gradients(folder, windows, **images):
 
 def assert_statistics_equal(folder, work, windows, seen):
     ours, tokens = block_model(folder), windows.calibration.numel()
-    found_at = passes.measure(ours, windows, 5, work, Reporter()).load
+    measured = passes.measure(ours, windows, 5, work, Reporter())
 
     def hessian(x, g):
         return (x * g.square().sum(-1, keepdim=True)).T @ x / (2 * tokens)
 
     for site, weights in ours.inventory.sites().items():
-        found, name = found_at(site), ours.family.memory_name(site)
+        found, name = measured.load(site), ours.family.memory_name(site)
         if weights[0].name == ours.family.embedding:
             g = seen[name, 0][1]
             as_head = hessian(*seen["lm_head", 0]) if ours.inventory.tied else 0
@@ -79,6 +79,9 @@ def assert_statistics_equal(folder, work, windows, seen):
             if len(x):
                 assert tiny.distance(found.H[expert], hessian(x, g)) < 1e-3, site
                 assert tiny.distance(found.shares[expert], g.square().sum(0) / g.square().sum()) < 1e-3, site
+        if (tiles := measured.directions(weights[0])) and not weights[0].stacked:
+            unit = torch.nn.functional.normalize(g, dim=-1, eps=1e-30)
+            assert tiny.distance(tiles[0].H[0], unit.T @ unit / (2 * tokens)) < 1e-2, site
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "glm_shared", "helium"])

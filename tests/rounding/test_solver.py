@@ -5,9 +5,12 @@ from bitwright.rounding.affine import AffineGrid
 from bitwright.rounding.basis import Basis, hadamard, random_signs
 from bitwright.rounding.columns import Columns
 from bitwright.rounding.grid import Rounded
+from bitwright.rounding.groups import GroupMetric, sweep_groups
 from bitwright.rounding.hessian import DAMPING, diagonal_metric, factor, regularize
+from bitwright.rounding.refit import refit
+from bitwright.rounding.rows import row_metric, solve_rows
 from bitwright.rounding.scaled import E2M1, PowerGrid, ScaledGrid, TernaryGrid
-from bitwright.rounding.solver import descend, refit, round_to_nearest, solve, sweep
+from bitwright.rounding.solver import descend, round_to_nearest, solve, sweep
 
 
 def problem(matrices=3, rows=20, columns=96, tokens=400, seed=0):
@@ -22,10 +25,10 @@ def loss(W, H, rounded):
     return ((E @ H.double()) * E).sum(-1)
 
 
-def slow_gptq(W, H, scales, biases, grid):
+def slow_gptq(W, H, scales, biases, grid, order=None):
     """Optimal brain quantization as first written: a fresh inverse for every column."""
     W, H, codes = W.double().clone(), H.double(), torch.zeros(W.shape, dtype=torch.uint8)
-    left = H.diagonal().argsort(descending=True).tolist()
+    left = order or H.diagonal().argsort(descending=True).tolist()
     while left:
         column, inverse = left[0], torch.linalg.inv(H[left][:, left])
         scale, bias = scales[:, column // grid.group], biases[:, column // grid.group]
@@ -210,3 +213,52 @@ def test_an_error_costs_the_same_in_a_rotated_basis():
     rotated = basis.forward(E)
     torch.testing.assert_close((rotated @ basis.hessian(H) * rotated).sum(-1), (E @ H * E).sum(-1))
     torch.testing.assert_close(basis.backward(rotated), E)
+
+
+def slow_groups(W, H, order, grid):
+    """Before each group, move all the columns that are left to their least-squares optimum, and start afresh."""
+    found, H64, done = torch.zeros_like(W), H.double(), 0
+    for own in order.split(grid.group):
+        past, left = order[:done], order[done:]
+        inverse = torch.linalg.inv(H64[left][:, left])
+        target = (W[:, left] + (W - found)[:, past].double() @ H64[past][:, left] @ inverse)[:, : grid.group].float()
+        within = torch.linalg.inv(inverse[: grid.group, : grid.group]).float()
+        pivots = torch.stack([1 / torch.linalg.inv(within.double()[i:, i:])[0, 0] for i in range(grid.group)]).float()
+        scale, bias = grid.search(target[None], pivots[None])
+        codes = slow_gptq(target, within, scale[0], bias[0], grid, list(range(grid.group)))
+        found[:, own] = refit(target[None], within[None], Rounded(codes[None], scale, bias), grid)[0].decode()[0]
+        done += grid.group
+    return found
+
+
+def test_the_sweep_by_groups_equals_a_slow_one():
+    W, H = problem()
+    grid, metric = AffineGrid(3, 32, torch.float32), GroupMetric.of(factor(H, 32), 32)
+    expected = torch.stack([slow_groups(*matrix, grid) for matrix in zip(W, H, metric.order, strict=True)])
+    torch.testing.assert_close(sweep_groups(W, metric, grid, 0).decode(), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("grid", GRIDS.values(), ids=GRIDS)
+def test_trying_more_grids_lowers_the_loss_and_stays_storable(grid):
+    W, H = problem(rows=200)
+    W[0, 0], W[0, 1], W[0, 2] = 0, 0.375, 1e-9 * W[0, 2]
+    metric = GroupMetric.of(factor(H, 32), 32)
+    (plain, before), (tried, after) = (solve(W, metric, grid, trials=trials) for trials in (0, 25))
+    assert grid.holds(plain) and grid.holds(tried) and not tried.decode()[0, 0].any()
+    torch.testing.assert_close(after.double(), loss(W, H, tried), rtol=1e-3, atol=1e-12)
+    assert after.sum() < (1.001 if isinstance(grid, PowerGrid) else 0.98) * before.sum()
+
+
+def test_feedback_along_rows_lowers_the_two_sided_loss_by_its_discount():
+    W, H = problem(matrices=2, rows=400)
+    g = torch.randn(4000, 40) @ torch.randn(40, 400) + torch.randn(4000, 400)
+    G, grid, metric = (g.T @ g)[None], AffineGrid(4, 32, torch.float16), factor(H)
+    rows, judge = row_metric(G, torch.tensor([4000])), regularize(G, torch.tensor([4000]), least=0.1)
+
+    def two_sided(rounded):
+        E = W - rounded.decode()
+        return float((judge @ E @ H * E).sum())
+
+    rounded, reported = solve_rows(W, rows, lambda target: solve(target, metric, grid))
+    assert two_sided(rounded) < 0.4 * two_sided(solve(W, metric, grid)[0])
+    assert two_sided(rounded) == pytest.approx(float((reported * rows.discount * judge[0].diagonal()).sum()), rel=0.1)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from bitwright.allocate.knapsack import choose
+from bitwright.allocate.knapsack import Option, choose, frontier
 from bitwright.allocate.plan import PlannedTensor
 from bitwright.allocate.prices import Prices
 from bitwright.allocate.units import Unit
@@ -13,14 +13,13 @@ from bitwright.formats.format import Format
 from bitwright.formats.scheme import ANY_GROUP, FLOAT, Scheme, parse_scheme
 from bitwright.sizes import format_size
 
+_CURVE_POINTS = 64
+
 
 def allocate(
     target: Format, units: list[Unit], prices: Prices, budget: int | None, evidence: str
 ) -> list[PlannedTensor]:
-    def loss(unit: Unit, weight: Weight, scheme: Scheme) -> float:
-        return prices[weight.name].loss(scheme, unit.expert) if weight.name in prices else 0.0
-
-    options = [[(u.nbytes(target, s), sum(loss(u, w, s) for w in u.weights)) for s in u.schemes] for u in units]
+    options = _options(target, units, prices)
     chosen = [0] * len(units) if budget is None else choose(options, budget)
     choices: dict[Weight, list[tuple[Scheme, float]]] = defaultdict(list)
     reasons = {}
@@ -32,12 +31,26 @@ def allocate(
                 f"; one scheme for {', '.join(dict.fromkeys(w.part for w in unit.weights))}, which the runtime fuses"
             )
         for weight in unit.weights:
-            choices[weight].append((unit.schemes[index], loss(unit, weight, unit.schemes[index])))
+            choices[weight].append((unit.schemes[index], _loss(prices, unit, weight, unit.schemes[index])))
             reasons[weight] = reason
     return [
         planned(target, w, [s for s, _ in choices[w]], float(f"{sum(x for _, x in choices[w]):.4g}"), reasons[w])
         for w in target.inventory.weights.values()
     ]
+
+
+def size_curve(target: Format, units: list[Unit], prices: Prices) -> tuple[Option, ...]:
+    return tuple(
+        (size, float(f"{loss:.4g}")) for size, loss in frontier(_options(target, units, prices), _CURVE_POINTS)
+    )
+
+
+def _options(target: Format, units: list[Unit], prices: Prices) -> list[list[Option]]:
+    return [[(u.nbytes(target, s), sum(_loss(prices, u, w, s) for w in u.weights)) for s in u.schemes] for u in units]
+
+
+def _loss(prices: Prices, unit: Unit, weight: Weight, scheme: Scheme) -> float:
+    return prices[weight.name].loss(scheme, unit.expert) if weight.name in prices else 0.0
 
 
 def check_entries(target: Format, entries: Sequence[PlannedTensor]) -> list[PlannedTensor]:

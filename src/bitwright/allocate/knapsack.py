@@ -24,6 +24,20 @@ def choose(units: Sequence[Sequence[Option]], budget: int) -> list[int]:
     return chosen
 
 
+def frontier(units: Sequence[Sequence[Option]], points: int) -> list[Option]:
+    """The total bytes and loss of the best choices, at about so many sizes from the smallest to the largest."""
+    chosen, steps = _steps(units)
+    start = [options[index] for options, index in zip(units, chosen, strict=True)]
+    sizes = np.cumsum([sum(size for size, _ in start), *(units[u][b][0] - units[u][a][0] for _, u, a, b in steps)])
+    # Summed from the small end, where the losses would otherwise be lost in rounding.
+    gains = [units[u][a][1] - units[u][b][1] for _, u, a, b in steps]
+    losses = np.cumsum([sum(min(loss for _, loss in options) for options in units), *reversed(gains)])[::-1]
+    shown = np.unique(
+        np.searchsorted(sizes, np.geomspace(max(1, sizes[0]), sizes[-1], points).round()).clip(0, len(steps))
+    )
+    return [(int(sizes[i]), float(losses[i])) for i in shown]
+
+
 def _spare(units: Sequence[Sequence[Option]], chosen: list[int], budget: int) -> int:
     return budget - sum(options[index][0] for options, index in zip(units, chosen, strict=True))
 
@@ -44,13 +58,18 @@ def _hull(options: Sequence[Option]) -> list[int]:
     return hull
 
 
+def _steps(units: Sequence[Sequence[Option]]) -> tuple[list[int], list[tuple[float, int, int, int]]]:
+    """Each unit's smallest option, and every step up from there, best first: its rate, unit, start and end."""
+    hulls = [_hull(options) for options in units]
+    steps = [(_rate(units[u][a], units[u][b]), u, a, b) for u, hull in enumerate(hulls) for a, b in pairwise(hull)]
+    return [hull[0] for hull in hulls], sorted(steps, key=lambda step: -step[0])
+
+
 def _greedy(units: Sequence[Sequence[Option]], budget: int) -> tuple[list[int], float]:
     """Also returns the loss per byte of the first step that did not fit."""
-    hulls = [_hull(options) for options in units]
-    chosen = [hull[0] for hull in hulls]
+    chosen, steps = _steps(units)
     spare = _spare(units, chosen, budget)
-    steps = [(_rate(units[u][a], units[u][b]), u, a, b) for u, hull in enumerate(hulls) for a, b in pairwise(hull)]
-    for rate, unit, smaller, larger in sorted(steps, key=lambda step: -step[0]):
+    for rate, unit, smaller, larger in steps:
         spare -= units[unit][larger][0] - units[unit][smaller][0]
         if spare < 0:
             return chosen, rate

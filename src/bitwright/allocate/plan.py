@@ -98,6 +98,8 @@ class Plan(Record):
     bytes: NonNegativeInt
     bpw: float
     predicted_loss: float | None
+    #: The bytes and predicted loss of the best plans of other sizes, smallest first.
+    curve: tuple[tuple[NonNegativeInt, float], ...] = ()
     memory: MemoryPlan | None = None
     kv_cache: KvCache | None = None
     estimate: Estimate | None = None

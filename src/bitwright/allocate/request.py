@@ -21,7 +21,7 @@ DEFAULT_CONTEXT = 8192
 
 @dataclass(frozen=True)
 class SizeRequest:
-    """Exactly one of `bpw`, `size`, `bits`, `fit` and `like`, with any constraints on single tensors."""
+    """Exactly one of `bpw`, `size`, `bits`, `fit`, `like` and `max_kl`, with any constraints on single tensors."""
 
     bpw: float | None = None
     size: int | str | None = None
@@ -35,12 +35,13 @@ class SizeRequest:
     policy: str | None = None
     #: One of llama.cpp's presets.
     like: str | None = None
+    max_kl: float | None = None
 
     def __post_init__(self) -> None:
-        if sum(value is not None for value in (self.bpw, self.size, self.bits, self.fit, self.like)) != 1:
+        if sum(value is not None for value in (self.bpw, self.size, self.bits, self.fit, self.like, self.max_kl)) != 1:
             raise BitwrightError(
-                "Give the size in exactly one way: --bpw 4.5, --size 700MB, --bits 4, --fit 24GB, --like Q4_K_M "
-                "or --plan FILE."
+                "Give the size in exactly one way: --bpw 4.5, --size 700MB, --bits 4, --fit 24GB, --like Q4_K_M, "
+                "--max-kl 0.05 or --plan FILE."
             )
         if self.group_size is not None and self.bits is None:
             raise BitwrightError(
@@ -52,6 +53,8 @@ class SizeRequest:
             )
         if self.bpw is not None and not 0 < self.bpw < math.inf:
             raise BitwrightError(f"--bpw {self.bpw} is not a size. Give bits per weight, such as 4.5.")
+        if self.max_kl is not None and not 0 < self.max_kl < math.inf:
+            raise BitwrightError(f"--max-kl {self.max_kl} cannot be met. Give a KL above zero, such as 0.05.")
         if self.policy not in (None, *POLICIES):
             raise BitwrightError(f"{self.policy!r} is not a policy. Use --policy {' or '.join(POLICIES)}.")
         if self.like is not None:

@@ -25,6 +25,14 @@ def check_new(path: Path, *, folder: bool) -> None:
         raise BitwrightError(f"Cannot create {path}: {parent} is not a writable folder. Name another output.")
 
 
+def new_file(name: str | os.PathLike[str] | None) -> Path | None:
+    """The path of an optional output file, checked."""
+    if name is None:
+        return None
+    check_new(path := Path(name).expanduser(), folder=False)
+    return path
+
+
 def check_space(needs: dict[Path, int]) -> None:
     """Refuse a job whose files, summed per disk, would not fit."""
     totals: dict[int, int] = {}

@@ -83,6 +83,7 @@ def quantize(
     fit: options.Fit = None,
     context: options.Context = None,
     like: options.Like = None,
+    max_kl: options.MaxKl = None,
     plan: options.PlanFile = None,
     pins: options.Pins = None,
     towers: options.Towers = None,
@@ -124,6 +125,7 @@ def plan(
     fit: options.Fit = None,
     context: options.Context = None,
     like: options.Like = None,
+    max_kl: options.MaxKl = None,
     pins: options.Pins = None,
     towers: options.Towers = None,
     policy: options.Policy = None,
@@ -160,6 +162,7 @@ def compare(
     length: Annotated[int | None, Option(help="Tokens per window.", show_default="256")] = None,
     min_quality_retention: Annotated[float | None, Option(help="Fail if source ppl / artifact ppl is less.")] = None,
     max_size_ratio: Annotated[float | None, Option(help="Fail if size / uniform 4-bit size is more.")] = None,
+    html: options.Html = None,
     max_memory: options.MaxMemory = None,
     device: options.Device = None,
     json: options.Json = False,
@@ -180,13 +183,14 @@ def audit(
     evidence: Annotated[str | None, Option(metavar="FILE", help="Recorded runtime evidence, for a decision.")] = None,
     fix: Annotated[bool, Option("--fix", help="Write a copy whose selection biases survive a cast.")] = False,
     output: Annotated[str | None, Option("--output", "-o", metavar="FOLDER", help="A new folder, for --fix.")] = None,
+    html: options.Html = None,
     json: options.Json = False,
 ) -> None:
     """Check any checkpoint without downloading it. Exits with 1 on an error-level finding."""
     from bitwright.report.audit import show_audit
 
     with _running() as reporter:
-        result = bitwright.audit(model, evidence=evidence, fix=fix, output=output, reporter=reporter)
+        result = bitwright.audit(model, evidence=evidence, fix=fix, output=output, html=html, reporter=reporter)
     _print_json(result) if json else show_audit(result)
     raise typer.Exit(0 if result.passed else 1)
 

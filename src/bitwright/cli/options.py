@@ -34,7 +34,7 @@ Calibration = Annotated[
     str | None,
     Option(
         metavar="FILE",
-        help="Text, JSON Lines or a Hub data set. By default the model writes its own text.",
+        help="Text, JSON Lines, CSV, Parquet or a Hub data set. By default the model writes its own text.",
         rich_help_panel=_QUALITY,
     ),
 ]
@@ -48,6 +48,10 @@ WorkDir = Annotated[
     str | None, Option(metavar="FOLDER", help="Keep measurements here, to reuse for other sizes.", rich_help_panel=_RUN)
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Html = Annotated[str | None, Option(metavar="FILE", help="Also write a report for the browser to this new file.")]
+MaxKl = Annotated[
+    float | None, Option(help="The smallest size measured to have at most this KL.", rich_help_panel=_SIZE)
+]
 Output = Annotated[str, Option("--output", "-o", metavar="FOLDER", help="A new folder for the result.")]
 Fit = Annotated[
     str | None, Option(metavar="SIZE", help="The weights and the KV cache fit in this memory.", rich_help_panel=_SIZE)

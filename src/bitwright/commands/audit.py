@@ -15,12 +15,14 @@ from bitwright.auditing.repair import repair
 from bitwright.auditing.results import Audit, Receipt
 from bitwright.checkpoint.layout import Checkpoint, read_checkpoint, read_checkpoint_in
 from bitwright.checkpoint.locate import Location
-from bitwright.checkpoint.staging import check_new
+from bitwright.checkpoint.staging import check_new, new_file, write_new
 from bitwright.errors import BitwrightError
 from bitwright.families.selection import selection_rule
 from bitwright.formats.gguf.container import GgufModel, open_either
 from bitwright.formats.gguf.view import as_checkpoint
 from bitwright.formats.survey import take_survey
+from bitwright.inspecting.checkpoint import checkpoint_items
+from bitwright.inspecting.gguf import gguf_items
 from bitwright.progress import Reporter
 
 # llama.cpp loads no other file, and never casts a bias.
@@ -33,6 +35,7 @@ def audit(
     evidence: Evidence | Location | None = None,
     fix: bool = False,
     output: Location | None = None,
+    html: Location | None = None,
     reporter: Reporter | None = None,
 ) -> Audit:
     """Check a checkpoint from its headers and selection biases, without downloading its weights.
@@ -41,6 +44,7 @@ def audit(
         model: A folder, a Hub id with an optional `@revision`, or the URL of a folder.
         evidence: What is known about the runtime, or a JSON file of it. Adds a decision on deployment.
         fix: Write a copy with centred selection biases to the new folder `output`. The result is then that copy's.
+        html: A new file for a report that a browser shows.
     """
     if fix != (output is not None):
         raise BitwrightError("--fix writes a new folder, and -o names it. Give both or neither.")
@@ -50,17 +54,23 @@ def audit(
     path = None if output is None else Path(output).expanduser()
     if path:
         check_new(path, folder=True)
+    page = new_file(html)
     found = open_either(model)
     if isinstance(found, GgufModel):
         if path:
             raise BitwrightError("llama.cpp keeps selection biases in float32, so a GGUF needs no --fix. Drop it.")
-        return _audit(as_checkpoint(found), known, found)
-    checkpoint = read_checkpoint_in(found)
-    result = _audit(checkpoint, known)
+        checkpoint, gguf = as_checkpoint(found), found
+    else:
+        checkpoint, gguf = read_checkpoint_in(found), None
+    result = _audit(checkpoint, known, gguf)
     if path:
         before, rule = result.checkpoint_audit.aggregate.synthetic, selection_rule(checkpoint.config)
         record = repair(checkpoint, read_biases(checkpoint), rule, before, path, reporter or Reporter())
         result = _audit(read_checkpoint(path), known).model_copy(update={"repair": record})
+    if page:
+        from bitwright.report.html.audit import audit_page  # the templates are slow to import
+
+        write_new(page, audit_page(result, gguf_items(gguf) if gguf else checkpoint_items(take_survey(checkpoint))))
     return result
 
 

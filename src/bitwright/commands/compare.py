@@ -4,7 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from bitwright.allocate.plan import parse_record
 from bitwright.checkpoint.locate import Location
+from bitwright.checkpoint.staging import new_file, write_new
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.contest import Entrant, run_contest
 from bitwright.evaluate.results import Comparison
@@ -12,12 +14,18 @@ from bitwright.evaluate.text import BUILT_IN, LENGTH, built_in_text, spread_wind
 from bitwright.families.inventory import Inventory
 from bitwright.formats.artifact import Artifact, open_any
 from bitwright.formats.gguf.container import GgufModel
+from bitwright.formats.survey import take_survey
+from bitwright.inspecting.checkpoint import checkpoint_items
+from bitwright.inspecting.gguf import gguf_items
 from bitwright.measure.documents import read_documents
 from bitwright.pipeline.estimate import comparison_bytes
+from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest
 from bitwright.pipeline.resources import Resources
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
+from bitwright.report.html.comparison import Breakdown, comparison_page
 from bitwright.runner.tokenizer import Tokenizer
+from bitwright.textfiles import parse_json_object
 
 
 def compare(
@@ -29,6 +37,7 @@ def compare(
     length: int | None = None,
     min_quality_retention: float | None = None,
     max_size_ratio: float | None = None,
+    html: Location | None = None,
     max_memory: int | str | None = None,
     device: str | None = None,
     reporter: Reporter | None = None,
@@ -42,13 +51,14 @@ def compare(
         windows: How many windows, spread evenly over the text. By default up to 16.
         length: Tokens per window. By default 256.
         min_quality_retention, max_size_ratio: Limits. An artifact that misses one has it in its `failures`.
+        html: A new file for a report that a browser shows.
     """
     names = [artifacts] if isinstance(artifacts, str | os.PathLike) else list(artifacts)
     if not names:
         raise BitwrightError("There is nothing to compare. Name at least one quantized model after the source.")
     if (windows is not None and windows < 1) or (length is not None and length < 2):
         raise BitwrightError("A comparison needs at least one window of two tokens. Raise --windows or --length.")
-    reporter, resources = reporter or Reporter(), Resources.of(device, max_memory)
+    reporter, resources, page = reporter or Reporter(), Resources.of(device, max_memory), new_file(html)
     original, others = Source(source, reporter, resources), [open_any(name) for name in names]
     inventory, tokenizer = original.inventory, original.tokenizer
     if text is None:
@@ -74,7 +84,26 @@ def compare(
             score.failures.append(f"quality retention {score.quality_retention:.4f} is below {min_quality_retention}")
         if max_size_ratio is not None and not score.size_ratio <= max_size_ratio:
             score.failures.append(f"size ratio {score.size_ratio:.4f} is above {max_size_ratio}")
+    if page:
+        breakdowns = {entrant.name: _breakdown(other) for entrant, other in zip(entrants, others, strict=True)}
+        write_new(page, comparison_page(result, breakdowns))
     return result
+
+
+def _breakdown(artifact: Artifact | GgufModel) -> Breakdown:
+    if isinstance(artifact, GgufModel):
+        store, items = artifact.store, gguf_items(artifact)
+    else:
+        store, items = artifact.checkpoint.store, checkpoint_items(take_survey(artifact.checkpoint))
+    try:
+        stored = parse_json_object(store.read(MANIFEST_FILE) or b"", MANIFEST_FILE)
+        manifest = parse_record(Manifest, stored, MANIFEST_FILE)
+    except BitwrightError:  # another tool made it
+        return Breakdown(items, None)
+    # A folder may hold several GGUF files, and the manifest is of one.
+    return Breakdown(
+        items, manifest if not isinstance(artifact, GgufModel) or manifest.bytes == artifact.nbytes else None
+    )
 
 
 def _vocabulary(artifact: Artifact | GgufModel, inventory: Inventory) -> dict[int, str]:

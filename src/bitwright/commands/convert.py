@@ -9,6 +9,7 @@ from bitwright.allocate.request import SizeRequest
 from bitwright.allocate.units import LOSSLESS, lay_out
 from bitwright.checkpoint.layout import read_checkpoint
 from bitwright.checkpoint.locate import Location
+from bitwright.checkpoint.side_files import copy_side_files
 from bitwright.checkpoint.staging import check_new, check_space, staged_folder
 from bitwright.errors import BitwrightError
 from bitwright.families.weight import Weight
@@ -17,7 +18,6 @@ from bitwright.formats.options import Options
 from bitwright.formats.plain import write_plain
 from bitwright.formats.registry import format_named
 from bitwright.formats.scheme import FLOAT
-from bitwright.pipeline.carry_out import copy_side_files
 from bitwright.pipeline.exact import already_ternary, entries_of, exact_scheme, stored_scheme
 from bitwright.pipeline.job import open_job
 from bitwright.pipeline.output import Quantized, write_output
@@ -27,6 +27,8 @@ from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.work import beside, work_folder
 from bitwright.progress import Reporter
+from bitwright.report.card import command_line, inherited_terms
+from bitwright.report.documents import write_documents
 
 _INSTEAD = "Use --to float, or quantize the original model to this format"
 
@@ -83,6 +85,8 @@ def convert(
         give_notices(source, target, reporter)
         job.check(path, sum(unit.nbytes(target, unit.schemes[0]) for unit in units))
         result = write_output(job, make_plan(job, units, request), folder, path)
+        command = command_line("convert", result.manifest.source, {"to": to, "pins": pins, "low_bits": low_bits})
+        write_documents(result, folder, command, inherited_terms(source.checkpoint))
     return Converted(path, to, result.manifest.bytes, result)
 
 

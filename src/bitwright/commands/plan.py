@@ -10,7 +10,7 @@ from bitwright.allocate.axquant import to_axquant
 from bitwright.allocate.plan import Effort, Plan
 from bitwright.allocate.request import SizeRequest
 from bitwright.checkpoint.locate import Location
-from bitwright.checkpoint.staging import check_new, write_new
+from bitwright.checkpoint.staging import new_file, write_new
 from bitwright.errors import BitwrightError
 from bitwright.formats.options import Options
 from bitwright.formats.registry import format_named
@@ -37,6 +37,7 @@ def plan(
     fit: int | str | None = None,
     context: int | None = None,
     like: str | None = None,
+    max_kl: float | None = None,
     pins: Sequence[str] = (),
     towers: int | str | None = None,
     policy: str | None = None,
@@ -63,17 +64,17 @@ def plan(
     Args:
         as_: With `"axquant"`, the plan keeps within AXQuant's rules, and the file is an `axquant.plan.v1`.
     """
-    reporter, path = reporter or Reporter(), None if output is None else Path(output).expanduser()
+    reporter, path = reporter or Reporter(), new_file(output)
     if as_ is not None and (as_, to) != ("axquant", "mlx"):
         raise BitwrightError("--as writes only AXQuant's plans, which are for MLX. Use --as axquant with --to mlx.")
-    request = SizeRequest(bpw, size, bits, group_size, fit, context, pins, towers, as_ or policy, like)
+    request = SizeRequest(bpw, size, bits, group_size, fit, context, pins, towers, as_ or policy, like, max_kl)
     donor = None if metadata_from is None else os.fspath(metadata_from)
     options = Options(
         low_bits=low_bits, hadamard=hadamard, centre_biases=centre_biases, drop_mtp=drop_mtp, metadata_from=donor
     )
     settings, kind = Settings(effort, calibration, tokens, seed), format_named(to, options)
-    if path:
-        check_new(path, folder=False)
+    if max_kl is not None and not settings.calibrated:
+        raise BitwrightError("plan --effort quick reads no weights, so it cannot measure --max-kl. Drop one of them.")
     # AXQuant keeps multi-token prediction in a file of its own, and counts it.
     source = Source(model, reporter, Resources.of(device, max_memory), None if as_ else kind.why_no_mtp(options))
     target = kind(source.require_original().inventory, options)

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from bitwright.allocate.axquant import from_axquant
-from bitwright.allocate.plan import Effort, Plan, parse_record
+from bitwright.allocate.plan import PLAN_FILE, Effort, Plan, parse_record
 from bitwright.allocate.request import SizeRequest
 from bitwright.checkpoint.locate import Location
 from bitwright.checkpoint.staging import check_new, staged_folder
@@ -23,6 +23,8 @@ from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.work import beside, is_work_folder, work_folder
 from bitwright.progress import Reporter
+from bitwright.report.card import command_line, inherited_terms
+from bitwright.report.documents import write_documents
 from bitwright.textfiles import parse_json_object, read_bytes, validate
 
 
@@ -38,6 +40,7 @@ def quantize(
     fit: int | str | None = None,
     context: int | None = None,
     like: str | None = None,
+    max_kl: float | None = None,
     plan: Plan | AxPlan | Location | None = None,
     pins: Sequence[str] = (),
     towers: int | str | None = None,
@@ -64,7 +67,7 @@ def quantize(
     Args:
         model: A folder, or a Hub id with an optional `@revision`.
         to: The format. By default the plan's, or `mlx`.
-        bpw, size, bits, fit, like, plan: The size, in exactly one way. `size` and `fit` take bytes, or `"700MB"`.
+        bpw, size, bits, fit, like, max_kl, plan: The size, in one way. `size` and `fit` take bytes, or `"700MB"`.
         effort, calibration, tokens, seed: By default the plan's; without one, standard effort on text that the
             model writes itself, with seed 0.
         work_dir: Where measurements are kept for later runs. By default they go beside `output`, and are removed
@@ -74,7 +77,7 @@ def quantize(
         BitwrightError: For unusable input, before the long work starts.
     """
     reporter, path = reporter or Reporter(), Path(output).expanduser()
-    sizing = bpw, size, bits, group_size, fit, context, pins, towers, policy, like
+    sizing = bpw, size, bits, group_size, fit, context, pins, towers, policy, like, max_kl
     if plan is not None and any(value not in (None, (), []) for value in sizing):
         raise BitwrightError("--plan already fixes every scheme. Drop the other size options and --set, or edit it.")
     request = SizeRequest(*sizing) if plan is None else None
@@ -92,7 +95,7 @@ def quantize(
     work = _work_path(path, plan, work_dir)
 
     source = Source(model, reporter, Resources.of(device, max_memory), kind.why_no_mtp(options)).require_original()
-    target = kind(source.inventory, options)
+    target, terms = kind(source.inventory, options), inherited_terms(source.checkpoint)
     units = units_for(source, target, request, reads_weights=True) if request else []
     stored = adopt_plan(stored, target, reporter).model_copy(update={"options": options}) if stored else None
     imported = from_axquant(given, target) if isinstance(given, AxPlan) else []
@@ -117,7 +120,24 @@ def quantize(
         if stored:
             source.check_same(stored.source)
         chosen = make_plan(job, units, request) if request else stored or new_plan(job, imported, "imported")
-        return write_output(job, chosen, folder, path)
+        result = write_output(job, chosen, folder, path)
+        write_documents(result, folder, _command(result, request), terms)
+        return result
+
+
+def _command(result: Quantized, request: SizeRequest | None) -> str:
+    """With only what decides the output, and no path of this machine."""
+    made, text = result.manifest, result.manifest.calibration
+    options = {
+        "to": made.format,
+        **(asdict(request) if request else {"plan": PLAN_FILE}),
+        **result.plan.options.model_dump(),
+        "effort": made.effort,
+        "calibration": text and text.name,
+        "tokens": text and text.asked_tokens,
+        "seed": made.seed or None,
+    }
+    return command_line("quantize", made.source, options)
 
 
 def _read_plan(path: Path) -> Plan | AxPlan:

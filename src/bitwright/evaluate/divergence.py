@@ -19,6 +19,7 @@ from bitwright.runner.model import BlockModel
 
 _HEAD_LOGITS = 8_000_000
 _RESAMPLES = 2000
+_DRIFT_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Trace:
 
     hidden: Tensor
     routes: dict[int, tuple[Tensor, Tensor]]
+    #: Each block's output for a few tokens, [layers, tokens, hidden].
+    samples: Tensor
 
 
 def work_units(source: BlockModel, artifacts: int) -> int:
@@ -44,7 +47,8 @@ def trace(model: BlockModel, windows: Tensor, advance: Advance, leader: Trace | 
     """Run the model as it is and, given a `leader`, once more under that one's routing."""
     runs, tokens = 2 if leader else 1, windows.numel()
     stream = model.start(windows.repeat(runs, 1))
-    routes = {}
+    routes, step = {}, -(-tokens // _DRIFT_TOKENS) | 1  # odd, so as not to land on the start of every window
+    samples = torch.empty(model.inventory.layers, len(range(1, tokens, step)), model.inventory.hidden)
 
     def steer(layer: int, route: Route) -> None:
         routes[layer] = route.chosen[:tokens].clone(), route.gates[:tokens].clone()
@@ -53,9 +57,10 @@ def trace(model: BlockModel, windows: Tensor, advance: Advance, leader: Trace | 
 
     for layer in range(model.inventory.layers):
         model.advance(layer, stream, partial(steer, layer))
+        samples[layer] = stream.hidden.flatten(0, 1)[1:tokens:step]
         release_memory()
         advance(runs)
-    return [Trace(hidden, routes) for hidden in stream.hidden.chunk(runs)]
+    return [Trace(hidden, routes, samples) for hidden in stream.hidden.chunk(runs)]
 
 
 @torch.no_grad()
@@ -99,6 +104,7 @@ def score(
         size_ratio=8
         * nbytes
         / sum(w.parameters * (4.5 if w.quantizable else 16) for w in source.inventory.weights.values()),
+        drift_by_layer=[_drift(*pair) for pair in zip(reference.samples, free.samples, strict=True)],
         routing=sum(routing.values()) / len(routing) if routing else None,
         routing_by_layer=routing or None,
         kl_forced_routing=forced_kl.mean() if forced else None,
@@ -121,6 +127,10 @@ def _log_probabilities(model: BlockModel, run: Trace, part: slice) -> Tensor:
 
 def _kl(p: Tensor, q: Tensor) -> Tensor:
     return (p - q).mul_(p.exp()).sum(-1).clamp_min_(0)
+
+
+def _drift(source: Tensor, artifact: Tensor) -> float:
+    return round(float(((artifact - source).norm(dim=-1) / source.norm(dim=-1).clamp_min(1e-30)).mean()), 5)
 
 
 def _agreement(a: Tensor, b: Tensor) -> float:

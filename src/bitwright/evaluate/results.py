@@ -17,6 +17,8 @@ class Score(BaseModel):
     top1: float
     ppl: float
     ppl_source: float
+    #: After each block: the mean of |ĥ − h| / |h| over a sample of tokens.
+    drift_by_layer: list[float] = []
     routing: float | None = None
     routing_by_layer: dict[int, float] | None = None
     kl_forced_routing: float | None = None

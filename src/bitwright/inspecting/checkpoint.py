@@ -10,16 +10,12 @@ from bitwright.inspecting.summary import Inspection, Item, Total, problem, summa
 
 def inspect_checkpoint(checkpoint: Checkpoint) -> Inspection:
     survey, config = take_survey(checkpoint), checkpoint.config
-    layers = count(config, "num_hidden_layers")
-    has_embedding = any(role_of(name) is Role.EMBEDDING for name in survey.weights)
-    tied = config.get("tie_word_embeddings") is True and has_embedding
-    items = [_item(survey, weight, layers, tied) for weight in survey.weights.values()]
     kind = f"{survey.declaration.method} checkpoint" if survey.declaration else "checkpoint"
-    result = summarize(kind, checkpoint.store.name, config.get("model_type"), items)
+    result = summarize(kind, checkpoint.store.name, config.get("model_type"), checkpoint_items(survey))
     counts = {
         "shards": len(checkpoint.shards),
         "stored_tensors": len(checkpoint.tensors),
-        "layers": layers,
+        "layers": count(config, "num_hidden_layers"),
         "experts": count(config, *EXPERT_COUNT),
         "experts_per_token": count(config, *TOP_K),
     }
@@ -34,15 +30,25 @@ def inspect_checkpoint(checkpoint: Checkpoint) -> Inspection:
         result.notes.append("Routers are quantized, which changes the experts that tokens reach. See `audit`.")
     if any(weight.packing == "other" for weight in survey.weights.values()):
         result.notes.append("Some tensors are in an unfamiliar packing, so their parameters are estimates.")
-    if tied:
+    if _is_tied(survey):
         result.notes.append("The output head is tied to the embedding, and its parameters count once.")
     return result
+
+
+def checkpoint_items(survey: Survey) -> list[Item]:
+    layers, tied = count(survey.checkpoint.config, "num_hidden_layers"), _is_tied(survey)
+    return [_item(survey, weight, layers, tied) for weight in survey.weights.values()]
+
+
+def _is_tied(survey: Survey) -> bool:
+    has_embedding = any(role_of(name) is Role.EMBEDDING for name in survey.weights)
+    return survey.checkpoint.config.get("tie_word_embeddings") is True and has_embedding
 
 
 def _item(survey: Survey, weight: Stored, layers: int | None, tied: bool) -> Item:
     role = Role.MTP if is_mtp(weight.name, layers) else role_of(weight.name)
     repeated = tied and role is Role.HEAD and len(weight.shape) == 2
-    return Item(role, survey.label(weight), 0 if repeated else weight.parameters, weight.nbytes)
+    return Item(role, survey.label(weight), 0 if repeated else weight.parameters, weight.nbytes, weight.name)
 
 
 def _index_total(checkpoint: Checkpoint) -> list[Total]:

@@ -7,9 +7,12 @@ from bitwright.formats.gguf.container import GgufModel
 from bitwright.inspecting.summary import Inspection, Item, problem, summarize, total
 
 
+def gguf_items(model: GgufModel) -> list[Item]:
+    return [Item(role_of(name), t.kind, math.prod(t.shape), t.nbytes, name) for name, t in model.tensors.items()]
+
+
 def inspect_gguf(model: GgufModel) -> Inspection:
-    items = (Item(role_of(name), t.kind, math.prod(t.shape), t.nbytes) for name, t in model.tensors.items())
-    result = summarize("GGUF", next(iter(model.parts)), model.architecture, items)
+    result = summarize("GGUF", next(iter(model.parts)), model.architecture, gguf_items(model))
     counts = {"files": len(model.parts), "layers": model.get(".block_count"), "experts": model.get(".expert_count")}
     result.counts = {name: value for name, value in counts.items() if type(value) is int}
     result.totals = total("split.tensors.count", model.get("split.tensors.count"), len(model.tensors))

@@ -15,6 +15,7 @@ class Item(NamedTuple):
     scheme: str
     parameters: int | None = None
     nbytes: float | None = None
+    name: str = ""
 
 
 class RoleSummary(BaseModel):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bitwright.measure.experts import Pull, expert_sums
 from bitwright.measure.measurements import Measurements, keeps_hessians
-from bitwright.measure.statistics import Accumulator
+from bitwright.measure.statistics import Accumulator, Directions
 from bitwright.runner.experts import CHUNK_TOKENS, ExpertTap, Route
 from bitwright.runner.model import BlockModel, Stream
 
@@ -22,6 +22,7 @@ def backward_block(
     pull = _backward_experts(model, layer, route, gradient.flatten(0, 1), measurements) if route else None
     sites = {site: ws for site, ws in model.inventory.sites().items() if ws[0].layer == layer and not ws[0].stacked}
     sums = {site: Accumulator(sum(w.shape[0] for w in ws), ws[0].shape[1], model.device) for site, ws in sites.items()}
+    directions = {site: Directions(weights[0], model.device) for site, weights in sites.items()}
     linears = [weight.module for weights in sites.values() for weight in weights]
     seen: dict[str, tuple[Tensor, Tensor]] = {}
 
@@ -45,8 +46,10 @@ def backward_block(
             g = dict(zip(linears, found, strict=True))
             for site, weights in sites.items():
                 sums[site].add(seen[weights[0].module][0], torch.cat([g[weight.module] for weight in weights], -1))
+                directions[site].add(g[weights[0].module])
     for site in sites:
         measurements.save(site, [sums.pop(site).finish(shape.numel())])
+        measurements.save_directions(site, directions.pop(site))
 
 
 def _backward_experts(model: BlockModel, layer: int, route: Route, gradient: Tensor, saving: Measurements) -> Pull:
@@ -63,4 +66,8 @@ def _backward_experts(model: BlockModel, layer: int, route: Route, gradient: Ten
     for x, energy in zip(route.x.split(CHUNK_TOKENS), pull.energy.split(CHUNK_TOKENS), strict=True):
         pooled.add(x, energy.sum(-1, keepdim=True).sqrt())
     saving.save(f"{experts.sites[0]}.pooled", [pooled.finish(tokens)])
+    directions = Directions(model.inventory.sites()[experts.sites[1]][0], model.device)
+    for g in gradient.split(CHUNK_TOKENS):
+        directions.add(g)
+    saving.save_directions(experts.sites[1], directions)
     return pull

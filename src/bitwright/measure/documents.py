@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bitwright.errors import BitwrightError, UnreachableError
+from bitwright.measure.rows import csv_rows, parquet_rows
 from bitwright.textfiles import decode_text, parse_json, read_bytes
 
 RenderChat = Callable[[list[dict[str, Any]]], str]
@@ -17,7 +18,7 @@ _CHAT_KEYS = ("messages", "conversations", "conversation")
 _PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("instruction", "output"))
 _ROLES = {"human": "user", "gpt": "assistant"}
 _DATA_SUFFIXES = (".parquet", ".jsonl", ".jsonl.gz", ".json.gz", ".json", ".txt")
-_MAX_PARQUET_ROWS = 200_000
+_COLUMNS = (*((key,) for key in (*_CHAT_KEYS, *_TEXT_KEYS)), *_PAIRS)
 
 
 @dataclass(frozen=True)
@@ -30,19 +31,22 @@ class Pictured:
 
 
 def read_documents(path: Path, render_chat: RenderChat, pictured: list[Pictured] | None = None) -> list[str]:
-    """Plain text is one document. In JSON Lines, JSON and Parquet each record is one: text, or a conversation.
+    """Plain text is one document. In JSON Lines, JSON, CSV and Parquet each record is one: text, or a conversation.
 
     Records with images are also added to `pictured`.
     """
     name = path.name.lower().removesuffix(".gz")
     if name.endswith(".parquet"):
-        records = _parquet_rows(path)
+        records = parquet_rows(path)
     else:
         data = _unzipped(path)
         text = decode_text(data, str(path))
-        if not name.endswith((".json", ".jsonl", ".ndjson")) and not _starts_with_record(text):
+        if name.endswith((".csv", ".tsv")):
+            records = csv_rows(text, path, _COLUMNS)
+        elif name.endswith((".json", ".jsonl", ".ndjson")) or _starts_with_record(text):
+            records = _json_records(text, path)
+        else:
             return [text]
-        records = _json_records(text, path)
     documents = []
     for place, record in ((f"{path}, {place}", record) for place, record in records):
         found = _pictured(record, place, path.parent)
@@ -101,17 +105,6 @@ def _json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
         yield from ((f"record {number}", record) for number, record in enumerate(records, 1))
 
 
-def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    import pyarrow
-    from pyarrow.parquet import ParquetFile
-
-    try:
-        rows = (row for batch in ParquetFile(path).iter_batches(1024) for row in batch.to_pylist())
-        yield from ((f"row {number}", row) for number, row in zip(range(1, _MAX_PARQUET_ROWS), rows, strict=False))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise BitwrightError(f"{path} is not a readable Parquet file: {error}. Fetch it again.") from error
-
-
 def _is_chat(value: Any) -> bool:
     turns = value if isinstance(value, list) else []
     return bool(turns) and all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns)
@@ -124,8 +117,11 @@ def _document(record: Any, place: str, render_chat: RenderChat) -> str:
         return render_chat([_turn(turn) for turn in record])
     if isinstance(record, dict):
         for key in _CHAT_KEYS:
-            if _is_chat(record.get(key)):
-                return _document(record[key], place, render_chat)
+            turns = record.get(key)
+            if isinstance(turns, str) and turns.lstrip().startswith("["):  # a table's cell holds them as JSON
+                turns = parse_json(turns.encode(), place)
+            if _is_chat(turns):
+                return _document(turns, place, render_chat)
         for key in _TEXT_KEYS:
             if key in record and isinstance(record[key], str | None):
                 return record[key] or ""

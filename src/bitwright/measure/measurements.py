@@ -14,8 +14,9 @@ from torch import Tensor
 from bitwright.checkpoint.scratch import Saved, save_atomically
 from bitwright.families.inventory import Inventory
 from bitwright.families.roles import layer_of
+from bitwright.families.weight import Weight
 from bitwright.measure.experts import expert_sums
-from bitwright.measure.statistics import Statistics, stacked, symmetric
+from bitwright.measure.statistics import Directions, Statistics, row_tiles, stacked, symmetric
 from bitwright.runner.experts import Route
 from bitwright.runner.model import BlockModel
 
@@ -25,7 +26,9 @@ KEPT_HESSIAN_BYTES = 400_000_000
 
 def hessian_bytes(inventory: Inventory, layer: int | None, *, experts: bool) -> int:
     sites = (site[0] for site in inventory.sites().values())
-    return sum(2 * w.matrices * (w.shape[-1] + 1) ** 2 for w in sites if w.layer == layer and w.stacked == experts)
+    own = [weight for weight in sites if weight.layer == layer]
+    inputs = sum(2 * w.matrices * (w.shape[-1] + 1) ** 2 for w in own if w.stacked == experts)
+    return inputs if experts else inputs + sum(2 * size**2 for weight in own for size in row_tiles(weight))
 
 
 def keeps_hessians(inventory: Inventory, layer: int) -> bool:
@@ -39,6 +42,10 @@ class Measurements:
 
     def save(self, site: str, matrices: Sequence[dict[str, Tensor]]) -> None:
         save_atomically(stacked(site, matrices), self._path(site))
+
+    def save_directions(self, site: str, directions: Directions) -> None:
+        for index, tile in enumerate(directions.tiles):
+            self.save(f"{site}.rows{index}", [tile.finish(tile.tokens)])
 
     def save_activations(self, experts: str, route: Route, gradient: Tensor) -> None:
         save_atomically({**route._asdict(), "gradient": gradient}, self._path(experts))
@@ -55,6 +62,10 @@ class Measurements:
     def pooled(self, site: str) -> Tensor:
         """The sum of a stack's Hessians."""
         return self.load(f"{site}.pooled").H[0]
+
+    def directions(self, weight: Weight) -> list[Statistics]:
+        """G for each of a weight's tiles. A stack's experts share theirs."""
+        return [self.load(f"{weight.site}.rows{index}") for index in range(len(row_tiles(weight)))]
 
     @torch.no_grad()
     def _rebuild(self, site: str, part: slice) -> list[dict[str, Tensor]]:

@@ -1,7 +1,6 @@
 """From saved statistics to the metrics that pricing and rounding use."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -9,7 +8,9 @@ from torch import Tensor
 from bitwright.families.weight import Weight
 from bitwright.measure.measurements import Measurements
 from bitwright.rounding.basis import Basis
+from bitwright.rounding.groups import GroupMetric
 from bitwright.rounding.hessian import Metric, diagonal_metric, factor, regularize, shrinkage
+from bitwright.rounding.rows import RowMetric, row_metric
 
 BATCH_ELEMENTS = 1 << 22
 
@@ -26,13 +27,20 @@ class Batch:
     tokens: Tensor
     #: Whether a thinly fed matrix leans on its layer's pooled Hessian.
     pooling: bool = False
+    #: For each tile of rows, where errors are fed back along rows too. `importance` allows for it.
+    tiles: tuple[RowMetric, ...] = ()
+    _factored: dict[int, Metric] = field(default_factory=dict, init=False)
 
-    def metric(self, basis: Basis | None) -> Metric:
-        return factor(basis.hessian(self.H)) if basis and self.H is not None else self._plain
-
-    @cached_property
-    def _plain(self) -> Metric:
-        return diagonal_metric(self.ones) if self.H is None else factor(self.H)
+    def metric(self, basis: Basis | None, group: int = 1) -> Metric:
+        """With a `group`, the metric for rounding a group at a time."""
+        if self.H is None:
+            return diagonal_metric(self.ones)
+        if basis or group not in self._factored:
+            metric = factor(basis.hessian(self.H) if basis else self.H, group)
+            self._factored.clear()
+            metric = GroupMetric.of(metric, group) if group > 1 else metric
+            return metric if basis else self._factored.setdefault(group, metric)
+        return self._factored[group]
 
     def subset(self, chosen: list[int]) -> "Batch":
         if len(chosen) == len(self.tokens):
@@ -40,7 +48,7 @@ class Batch:
         index = torch.tensor(chosen)
         importance = {name: rows[index] for name, rows in self.importance.items()}
         H = None if self.H is None else self.H[index]
-        return Batch(H, self.ones[index], importance, self.tokens[index], self.pooling)
+        return Batch(H, self.ones[index], importance, self.tokens[index], self.pooling, self.tiles)
 
     def fallbacks(self, metric: Metric) -> list[str | None]:
         """Per matrix, how it departs from the full recipe, if it does."""
@@ -69,8 +77,12 @@ def load_batch(site: list[Weight], experts: slice, measurements: Measurements | 
     pooling = first.stacked and first.part != "down_proj"
     statistics = measurements.load(first.site, experts)
     H = regularize(statistics.H, statistics.tokens, measurements.pooled(first.site) if pooling else None)
-    shares = (statistics.shares * statistics.magnitude[:, None]).cpu().split([w.shape[-2] for w in site], dim=1)
-    return Batch(H, ones, {w.name: share for w, share in zip(site, shares, strict=True)}, statistics.tokens, pooling)
+    tiles = tuple(row_metric(tile.H, tile.tokens) for tile in measurements.directions(first))
+    shares = (
+        statistics.shares * statistics.magnitude[:, None] * (torch.cat([t.discount for t in tiles]) if tiles else 1)
+    )
+    importance = dict(zip((w.name for w in site), shares.cpu().split([w.shape[-2] for w in site], dim=1), strict=True))
+    return Batch(H, ones, importance, statistics.tokens, pooling, tiles)
 
 
 def _fallback(tokens: int, distrust: float, failed: bool, pooling: bool) -> str | None:

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 
 from bitwright.errors import BitwrightError
+from bitwright.families.weight import Weight
+
+TILE_ROWS = 2048
 
 _STRIP = 128  # H is symmetric, so only strips up to the diagonal are computed
 
@@ -48,6 +51,33 @@ class Accumulator:
             "shares": energy / energy.sum() if energy.sum() > 0 else energy + 1 / len(energy),
             "tokens": torch.tensor(self.tokens),
         }
+
+
+def row_tiles(weight: Weight) -> list[int]:
+    """The runs of rows whose errors are weighed together. None where that gains nothing.
+
+    The gate leaves the gradients of an MLP's channels all but uncorrelated, and a table has too many rows.
+    """
+    if weight.layer is None or not weight.quantizable or weight.site != weight.module:
+        return []
+    rows = weight.shape[-2]
+    count = -(-rows // TILE_ROWS)
+    return [rows * (tile + 1) // count - rows * tile // count for tile in range(count)]
+
+
+class Directions:
+    """G = Σ g gᵀ / |g|² for each of a weight's tiles. Tokens count alike, or a few would decide it."""
+
+    def __init__(self, weight: Weight, device: torch.device) -> None:
+        self._sizes = row_tiles(weight)
+        self.tiles = [Accumulator(1, size, device) for size in self._sizes]
+
+    def add(self, g: Tensor) -> None:
+        if self.tiles:
+            unit = torch.nn.functional.normalize(g.flatten(0, -2), dim=-1, eps=1e-30)
+            for tile, part in zip(self.tiles, unit.split(self._sizes, dim=1), strict=True):
+                tile.add_vectors(part)
+                tile.tokens += len(part)
 
 
 @dataclass(frozen=True)

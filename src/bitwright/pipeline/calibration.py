@@ -1,6 +1,7 @@
 """Decide where calibration text comes from, and turn it into windows of tokens."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -20,7 +21,7 @@ from bitwright.runner.model import Images
 
 DEFAULT_DATASET = "NeelNanda/pile-10k"
 
-_FILE_SUFFIXES = (".txt", ".raw", ".json", ".jsonl", ".gz", ".parquet", ".csv", ".md")
+_FILE_SUFFIXES = (".txt", ".raw", ".json", ".jsonl", ".gz", ".parquet", ".csv", ".tsv", ".md")
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Calibrator:
             fetch_dataset(*dataset.groups()) if dataset else path, tokenizer.render_chat, pictured
         )
         longest, exact = self._source.inventory.longest(WINDOW), self._settings.tokens is not None
+        documents = [re.sub(r"\A\s*\n", "", text).rstrip() for text in documents]  # editors differ in blank ends
         windows = cut_windows(documents, tokenizer, self.tokens, longest, exact=exact)
         if pictured and self._source.inventory.has_towers:
             windows = with_images(windows, pictured, self._source.checkpoint.on_disk(weights=False))

@@ -1,6 +1,5 @@
 """Round each weight as planned, and put the pieces together into the files that the runtime loads."""
 
-import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,8 +9,8 @@ from torch import Tensor
 from bitwright.allocate.allocation import schemes_of
 from bitwright.allocate.plan import Plan
 from bitwright.allocate.units import centres
-from bitwright.checkpoint.layout import Checkpoint
 from bitwright.checkpoint.scratch import Saved
+from bitwright.checkpoint.side_files import copy_side_files
 from bitwright.families.selection import selection_rule
 from bitwright.families.weight import Weight
 from bitwright.formats.format import Contents, Outcome, Writer
@@ -43,17 +42,6 @@ def write_model(job: Job, plan: Plan, folder: Path) -> tuple[dict[str, list[Outc
     side_files = copy_side_files(job.source.local.checkpoint, folder)
     target.describe(Contents(folder, job.source.name, schemes, outcomes, lambda: job.source.tokenizer))
     return outcomes, side_files
-
-
-def copy_side_files(checkpoint: Checkpoint, folder: Path) -> tuple[str, ...]:
-    """Copy what a runtime needs beside the config and weights, and list it."""
-    root = Path(checkpoint.store.locate(""))
-    templates = sorted(path.relative_to(root).as_posix() for path in root.glob("additional_chat_templates/*.jinja"))
-    files = (*checkpoint.side_files(), *templates)
-    for file in files:
-        (folder / file).parent.mkdir(exist_ok=True)
-        shutil.copyfile(root / file, folder / file)
-    return files
 
 
 def _keep(job: Job, writer: Writer, weight: Weight) -> Outcome:

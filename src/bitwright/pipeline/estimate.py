@@ -9,6 +9,7 @@ from bitwright.families.inventory import Inventory
 from bitwright.families.weight import Weight
 from bitwright.measure.measurements import hessian_bytes, keeps_hessians
 from bitwright.measure.metrics import BATCH_ELEMENTS
+from bitwright.measure.statistics import row_tiles
 from bitwright.runner.experts import CHUNK_TOKENS
 
 #: A run takes about this many times as long as its matmuls alone would at the device's peak rate.
@@ -75,6 +76,7 @@ def operations(inventory: Inventory, tokens: int) -> tuple[int, int]:
         columns, seen = first.shape[-1], tokens * (inventory.top_k if first.stacked else 1)
         product, hessian = 2 * seen * rows * columns, seen * columns * (columns + _BLOCK)
         solving += first.matrices * (2 * columns**3 // 3 + 7 * rows * columns * (columns + _BLOCK))
+        measuring += sum(tokens * size * (size + _BLOCK) for size in row_tiles(first))
         if first.layer is None:
             measuring += hessian + (2 * product if inventory.tied or first.name == inventory.family.head else 0)
         elif not first.stacked:

@@ -28,8 +28,6 @@ from bitwright.pipeline.workers import Work, Workers, open_workers
 from bitwright.pipeline.workshop import Task, Workshop, price_task, read_notes
 from bitwright.progress import Reporter
 
-DESCENTS = {"quick": 0, "standard": 1, "max": 5}
-
 _SOFTWARE = ("bitwright", "torch", "transformers", "numba")
 
 
@@ -71,7 +69,7 @@ class Job:
         if folder and self.calibration:
             folder.mkdir(exist_ok=True)
             measure(self.source.model, self.calibration.windows, self.settings.seed, folder, self.reporter)
-        return Workshop(self.source.weights, self.target, folder, DESCENTS[self.settings.effort])
+        return Workshop(self.source.weights, self.target, folder, self.settings.effort)
 
     def prices(self, candidates: Candidates) -> Prices:
         weights = self.source.inventory.weights
@@ -99,7 +97,7 @@ class Job:
             self.target.options.model_dump(),
             software(),
         )
-        key = self.source.key(*depends, str(self.target.scale_dtype), workshop.descents if per_matrix else None)
+        key = self.source.key(*depends, str(self.target.scale_dtype), workshop.effort if per_matrix else None)
         folder = self.work.absolute() / f"{'rounded' if per_matrix else 'priced'}-{key}"
         folder.mkdir(exist_ok=True)
         for leftover in folder.glob("*.partial"):

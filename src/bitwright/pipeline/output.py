@@ -73,18 +73,23 @@ def _publishable(record: CalibrationRecord | None) -> CalibrationRecord | None:
     return record
 
 
-def _closing_comparison(job: Job, folder: Path, name: str) -> Comparison | None:
-    """A failure here costs the figures, never the finished weights."""
+def compare_output(job: Job, folder: Path, name: str) -> Comparison:
+    """The written files against the source, on text that calibration never saw."""
     source = job.source
     windows, text = job.calibration.windows.held_out if job.calibration else None, "held-out calibration text"
+    if windows is None:
+        ids, text = source.tokenizer.encode(built_in_text()), BUILT_IN
+        most = HELD_OUT_WINDOWS if job.calibration else _QUICK_WINDOWS
+        windows = spread_windows(ids, None, source.inventory.longest(HELD_OUT_LENGTH), text, most)
+    original = Entrant(source.name, source.checkpoint.nbytes, source.model)
+    written = Entrant.of(open_any(folder), name, source.weights)
+    return run_contest(original, [written], windows, text, job.reporter)
+
+
+def _closing_comparison(job: Job, folder: Path, name: str) -> Comparison | None:
+    """A failure here costs the figures, never the finished weights."""
     try:
-        if windows is None:
-            ids, text = source.tokenizer.encode(built_in_text()), BUILT_IN
-            most = HELD_OUT_WINDOWS if job.calibration else _QUICK_WINDOWS
-            windows = spread_windows(ids, None, source.inventory.longest(HELD_OUT_LENGTH), text, most)
-        original = Entrant(source.name, source.checkpoint.nbytes, source.model)
-        written = Entrant.of(open_any(folder), name, source.weights)
-        return run_contest(original, [written], windows, text, job.reporter)
+        return compare_output(job, folder, name)
     except BitwrightError as error:
         job.reporter.notice(f"The output was not compared with its source. {error}")
         return None

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, Literal
 
-from bitwright.allocate.allocation import allocate, check_entries
+from bitwright.allocate.allocation import allocate, check_entries, size_curve
 from bitwright.allocate.pins import Pin
 from bitwright.allocate.plan import Estimate, Plan, PlannedTensor
 from bitwright.allocate.prices import Price
@@ -22,6 +22,7 @@ from bitwright.pipeline import estimate
 from bitwright.pipeline.exact import already_ternary, stored_scheme
 from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.source import Source
+from bitwright.pipeline.threshold import smallest_plan
 from bitwright.progress import Reporter
 from bitwright.runner.matmul import fast_matmul
 from bitwright.sizes import format_size
@@ -51,14 +52,18 @@ def make_plan(job: Job, units: list[Unit], request: SizeRequest) -> Plan:
     for name, price in prices.items():
         if stored_scheme(source.headers, source.inventory.weights[name]) == MXFP4:  # it is repacked as it is
             prices[name] = Price(price.losses | {MXFP4: 0.0}, price.matrices)
-    tensors = allocate(job.target, units, prices, budget, "measured" if job.calibrator else "prior")
     memory, kv_cache = request.memory(source.inventory) or (None, None)
-    plan = new_plan(
-        job, tensors, "measured" if job.calibrator else "priors", budget_bytes=budget, memory=memory, kv_cache=kv_cache
-    )
+    curve = size_curve(job.target, units, prices)
+
+    def plan_for(budget: int | None) -> Plan:
+        tensors = allocate(job.target, units, prices, budget, "measured" if job.calibrator else "prior")
+        details = {"budget_bytes": budget, "memory": memory, "kv_cache": kv_cache, "curve": curve}
+        return new_plan(job, tensors, "measured" if job.calibrator else "priors", **details)
+
+    plan = plan_for(budget) if request.max_kl is None else smallest_plan(job, plan_for, request.max_kl)
     if budget and plan.bytes < 0.99 * budget:
         job.reporter.notice(f"No scheme makes use of the budget's last {format_size(budget - plan.bytes)}.")
-    if coarse := [t for t in tensors if t.name not in lossless and t.scheme == str(TERNARY)]:
+    if coarse := [t for t in plan.tensors if t.name not in lossless and t.scheme == str(TERNARY)]:
         job.reporter.notice(
             f"{len(coarse)} tensors that are not ternary will be rounded to it, at a predicted KL of "
             f"{sum(t.predicted_loss or 0 for t in coarse):.2g} or more. A model not trained for that is usually ruined."

@@ -3,13 +3,15 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import accumulate, pairwise, starmap, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from bitwright.allocate.plan import Effort
 from bitwright.allocate.prices import price_batch
 from bitwright.checkpoint.scratch import Saved, save_atomically
 from bitwright.families.weight import Weight
@@ -20,9 +22,12 @@ from bitwright.measure.metrics import BATCH_ELEMENTS, Batch, load_batch
 from bitwright.pipeline.exact import exact_form
 from bitwright.rounding.basis import Basis
 from bitwright.rounding.grid import Rounded
+from bitwright.rounding.rows import solve_rows
 from bitwright.rounding.solver import solve
 from bitwright.runner.model import BlockModel
 from bitwright.runner.weights import Weights
+
+EFFORTS = {"quick": {}, "standard": {"descents": 1}, "max": {"descents": 4, "trials": 64}}
 
 _NOTES = "notes"
 _UNMEASURED = "calibration does not reach it: rounded on searched grids alone"
@@ -45,7 +50,7 @@ class Workshop:
     weights: Weights
     target: Format
     measured: Path | None
-    descents: int
+    effort: Effort
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "measurements"}
@@ -142,12 +147,16 @@ class _Run:
             workshop.target.grid(self.scheme),
             workshop.target.basis(self.weight, self.scheme, stored, batch.H),
         )
-        metric, importance = batch.metric(basis), batch.importance.get(self.weight.name)
+        metric = batch.metric(basis, grid.group if grid.independent else 1)
+        importance = batch.importance.get(self.weight.name)
+        solver = partial(solve, metric=metric, grid=grid, **EFFORTS[workshop.effort])
         pieces, sums = [], torch.zeros(len(stored), 3, dtype=torch.float64)
         step = max(1, BATCH_ELEMENTS // stored[:, 0].numel())
-        for rows in (slice(first, first + step) for first in range(0, stored.shape[1], step)):
+        sizes = [len(tile.order) for tile in batch.tiles] or [step] * -(-stored.shape[1] // step)
+        for rows, tile in zip_longest(starmap(slice, pairwise(accumulate(sizes, initial=0))), batch.tiles):
             W = stored[:, rows].to(workshop.weights.device).float().contiguous()
-            rounded, loss = solve(basis.forward(W) if basis else W, metric, grid, workshop.descents)
+            target = basis.forward(W) if basis else W
+            rounded, loss = solve_rows(target, tile, solver) if tile else solver(target)
             pieces.append(rounded.map(Tensor.cpu))
             sums[:, 0] += _squared_norms((basis.backward(rounded.decode()) if basis else rounded.decode()).sub_(W))
             sums[:, 1] += _squared_norms(W)

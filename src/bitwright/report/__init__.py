@@ -1,1 +1,1 @@
-"""What people see in the terminal."""
+"""What people see: the terminal, the HTML pages and the model card."""

@@ -1,8 +1,18 @@
 """An audit: routing precision, findings, and the gate's decision."""
 
-from bitwright.auditing.results import Audit, CheckpointAudit, Finding
+from bitwright.auditing.results import Audit, BiasAudit, CheckpointAudit, Finding, Gate, Simulation
 from bitwright.report.terminal import show, show_table
 from bitwright.sizes import format_size
+
+BIAS_HEADINGS = (
+    "Layer",
+    "Stored",
+    "Range",
+    "Distinct in\nf32 / bf16 / f16",
+    "Rerouted\nby bf16",
+    "by f16",
+    "by bf16\nif centred",
+)
 
 _ROWS = 8
 _NAMES = 4
@@ -21,9 +31,8 @@ def show_audit(audit: Audit) -> None:
         _show_finding(finding)
     errors = sum(finding.severity == "error" for finding in audit.findings)
     show(f"Findings: {len(audit.findings)}, of which errors: {errors}." if audit.findings else "No findings.")
-    if gate := audit.deployment_gate:
-        missing = f" Not recorded: {', '.join(gate.missing)}." if gate.missing else ""
-        show(f"Gate: {gate.decision} ({gate.reason}).{missing}")
+    if audit.deployment_gate:
+        show(gate_line(audit.deployment_gate))
 
 
 def _show_precision(precision: CheckpointAudit) -> None:
@@ -33,28 +42,28 @@ def _show_precision(precision: CheckpointAudit) -> None:
         return
     worst = sorted(precision.tensors, key=lambda tensor: -tensor.synthetic.bf16_changed_share)[:_ROWS]
     show(f"Selection biases: {len(precision.tensors)}. The {len(worst)} that a cast would harm most:\n")
-    rows = [
-        (
-            f"{tensor.layer}{' (MTP)' if tensor.mtp else ''}",
-            tensor.dtype,
-            f"{tensor.min:.4g} to {tensor.max:.4g}",
-            f"{tensor.fp32_distinct} / {tensor.bf16_distinct} / {tensor.fp16_distinct}",
-            *(f"{share:.1%}" for _, share in tensor.synthetic),
-        )
-        for tensor in worst
-    ]
-    rows.append(("Mean of all", "", "", "", *(f"{share:.1%}" for _, share in mean)))
-    headings = (
-        "Layer",
-        "Stored",
-        "Range",
-        "Distinct in\nf32 / bf16 / f16",
-        "Rerouted\nby bf16",
-        "by f16",
-        "by bf16\nif centred",
+    means = "Mean of all", "", "", "", *(f"{share:.1%}" for _, share in mean)
+    show_table(BIAS_HEADINGS, [*map(bias_row, worst), means])
+    show(f"{simulation_line(simulation)}\n")
+
+
+def bias_row(tensor: BiasAudit) -> tuple[str, ...]:
+    return (
+        f"{tensor.layer}{' (MTP)' if tensor.mtp else ''}",
+        tensor.dtype,
+        f"{tensor.min:.4g} to {tensor.max:.4g}",
+        f"{tensor.fp32_distinct} / {tensor.bf16_distinct} / {tensor.fp16_distinct}",
+        *(f"{share:.1%}" for _, share in tensor.synthetic),
     )
-    show_table(headings, rows)
-    show(f"Rerouting is simulated on {simulation.tokens:,} tokens of synthetic logits: {simulation.rule}.\n")
+
+
+def simulation_line(simulation: Simulation) -> str:
+    return f"Rerouting is simulated on {simulation.tokens:,} tokens of synthetic logits: {simulation.rule}."
+
+
+def gate_line(gate: Gate) -> str:
+    missing = f" Not recorded: {', '.join(gate.missing)}." if gate.missing else ""
+    return f"Gate: {gate.decision} ({gate.reason}).{missing}"
 
 
 def _show_finding(finding: Finding) -> None:

@@ -1,6 +1,6 @@
 """A comparison, with the artifacts side by side and the closest first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from bitwright.evaluate.results import Comparison, Score
 from bitwright.report.terminal import show, show_table
@@ -10,28 +10,37 @@ _FIGURES: dict[str, Callable[[Score], str]] = {
     "Size": lambda s: format_size(s.bytes),
     "Bits per weight": lambda s: f"{s.bpw:.3f}",
     "KL, mean": lambda s: f"{s.kl:.4g}",
-    "  95% interval": lambda s: "{:.3g} to {:.3g}".format(*s.kl_interval) if s.kl_interval else "",
-    "  median": lambda s: f"{s.kl_median:.3g}",
-    "  99th percentile": lambda s: f"{s.kl_p99:.3g}",
-    "  with the source's routing": lambda s: "" if s.kl_forced_routing is None else f"{s.kl_forced_routing:.4g}",
+    "KL, 95% interval": lambda s: "{:.3g} to {:.3g}".format(*s.kl_interval) if s.kl_interval else "",
+    "KL, median": lambda s: f"{s.kl_median:.3g}",
+    "KL, 99th percentile": lambda s: f"{s.kl_p99:.3g}",
+    "KL, with the source's routing": lambda s: "" if s.kl_forced_routing is None else f"{s.kl_forced_routing:.4g}",
     "Same top token": lambda s: f"{s.top1:.1%}",
     "Perplexity": lambda s: f"{s.ppl:.3f}",
-    "  of the source": lambda s: f"{s.ppl_source:.3f}",
+    "Perplexity of the source": lambda s: f"{s.ppl_source:.3f}",
     "Same experts": lambda s: "" if s.routing is None else f"{s.routing:.1%}",
 }
 _LAYERS_PER_ROW = 6
 
 
+def figure_rows(scores: Sequence[Score]) -> list[tuple[str, ...]]:
+    rows = ((title, *map(figure, scores)) for title, figure in _FIGURES.items())
+    return [row for row in rows if any(row[1:])]
+
+
+def scored_on(comparison: Comparison) -> str:
+    return f"on {comparison.windows} x {comparison.length} tokens of {comparison.text}"
+
+
 def show_comparison(comparison: Comparison) -> None:
     scores = sorted(comparison.artifacts, key=lambda score: score.kl)
-    rows = [(title, *map(figure, scores)) for title, figure in _FIGURES.items()]
+    rows = figure_rows(scores)
     layers = list(scores[0].routing_by_layer or ())
     for first in range(0, len(layers), _LAYERS_PER_ROW):
         run = layers[first : first + _LAYERS_PER_ROW]
         cells = (" ".join(f"{100 * (s.routing_by_layer or {})[layer]:.1f}" for layer in run) for s in scores)
         rows.append((f"  in layers {run[0]}-{run[-1]}, %", *cells))
-    show(f"Against {comparison.source}, on {comparison.windows} x {comparison.length} tokens of {comparison.text}:\n")
-    show_table(("", *(score.artifact for score in scores)), (row for row in rows if any(row[1:])))
+    show(f"Against {comparison.source}, {scored_on(comparison)}:\n")
+    show_table(("", *(score.artifact for score in scores)), rows)
     for score in scores:
         for failure in score.failures:
             show(f"Failed: {score.artifact}: {failure}.")

@@ -7,7 +7,8 @@ from datetime import timedelta
 
 from bitwright.allocate.plan import Plan, PlannedTensor
 from bitwright.families.roles import QUANTIZABLE
-from bitwright.report.terminal import fold_numbers, show, show_table
+from bitwright.report.terminal import show, show_table
+from bitwright.report.text import fold_numbers
 from bitwright.sizes import format_size
 
 
@@ -20,13 +21,8 @@ def show_plan(plan: Plan) -> None:
     show_table(("Role", "Size", "bpw", "Loss", "Scheme: layers"), rows, left=(0, 4))
     budget = f" of {format_size(plan.budget_bytes)} allowed" if plan.budget_bytes else ""
     show(f"{plan.source.name} as {plan.format}: {format_size(plan.bytes)}{budget}, {plan.bpw:.3f} bpw.")
-    if plan.evidence == "imported":
-        show("The schemes are those of another tool's plan.")
-    elif plan.calibration:
-        text = plan.calibration.name or "text that the model wrote"
-        show(f"Losses were measured on {plan.calibration.tokens:,} tokens of {text}.")
-    elif plan.predicted_loss != 0:
-        show("Losses are priors by role: nothing was measured on this model.")
+    if evidence := evidence_of(plan):
+        show(evidence)
     if plan.left_out:
         show(f"Source tensors left out: {len(plan.left_out)}. The plan gives the reasons.")
     if plan.memory and plan.kv_cache:
@@ -45,6 +41,15 @@ def show_plan(plan: Plan) -> None:
             f"the {format_size(needs.source_bytes)} source, {format_size(needs.memory_bytes)} of memory, and "
             f"{timedelta(seconds=needs.seconds)} on this {needs.device}."
         )
+
+
+def evidence_of(plan: Plan) -> str:
+    if plan.evidence == "imported":
+        return "The schemes are those of another tool's plan."
+    if plan.calibration:
+        text = plan.calibration.name or "text that the model wrote"
+        return f"Losses were measured on {plan.calibration.tokens:,} tokens of {text}."
+    return "" if plan.predicted_loss == 0 else "Losses are priors by role: nothing was measured on this model."
 
 
 def _columns(tensors: Sequence[PlannedTensor], plan: Plan) -> tuple[str, ...]:

@@ -3,13 +3,14 @@
 from collections import Counter
 from typing import Any
 
-import bitwright
+from bitwright.pipeline.output import Quantized
 from bitwright.report.comparison import show_comparison
+from bitwright.report.html.output import REPORT_FILE
 from bitwright.report.plan import show_plan
 from bitwright.report.terminal import show
 
 
-def summarize(result: "bitwright.Quantized") -> dict[str, Any]:
+def summarize(result: Quantized) -> dict[str, Any]:
     """The manifest without its list of tensors."""
     figures = result.manifest.model_dump(mode="json", exclude={"kind", "version", "tensors"})
     return {
@@ -21,18 +22,18 @@ def summarize(result: "bitwright.Quantized") -> dict[str, Any]:
     }
 
 
-def show_quantized(result: "bitwright.Quantized") -> None:
+def show_quantized(result: Quantized) -> None:
     show_plan(result.plan)
     for reason, count in _fallbacks(result).items():
         show(f"Fallback for {count} {'matrix' if count == 1 else 'matrices'}, named in the manifest: {reason}.")
     show()
     if result.comparison:
         show_comparison(result.comparison)
-    show(f"Wrote {result.output}.")
+    show(f"Wrote {result.output}. Its report is {result.output / REPORT_FILE}.")
     if result.next_step:
         show(result.next_step)
 
 
-def _fallbacks(result: "bitwright.Quantized") -> dict[str, int]:
+def _fallbacks(result: Quantized) -> dict[str, int]:
     parts = (part for tensor in result.manifest.tensors for part in tensor.parts)
     return dict(Counter(fallback.reason for part in parts for fallback in part.fallbacks))

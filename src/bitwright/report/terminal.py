@@ -12,13 +12,14 @@ from rich.table import Table
 from rich.text import Text
 
 from bitwright.progress import Advance, Reporter
+from bitwright.report.text import printable
 
 _LOG_SECONDS = 30.0  # between progress lines where there is no terminal to draw a bar on
 _LOG_WIDTH = 120
 
 
 def plain(value: object) -> Text:
-    return Text("".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in str(value)))
+    return Text(printable(value))
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -49,17 +50,6 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, lef
         table.add_row(*map(plain, row))
     _console().print(table)
     show()
-
-
-def fold_numbers(numbers: Iterable[int]) -> str:
-    """0, 1, 2, 5 as `0-2,5`."""
-    runs: list[list[int]] = []
-    for number in sorted(set(numbers)):
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 
 class TerminalReporter(Reporter):

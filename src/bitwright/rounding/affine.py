@@ -28,6 +28,16 @@ class AffineGrid(Grid):
         # The line still passes through the weighted mean, so the bias makes up for the scale's own rounding.
         return scale, self.store(centre - scale * mean_code)
 
+    def variations(self, W: Tensor, scale: Tensor, bias: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        if not count:
+            return scale, bias
+        insets = torch.linspace(INSETS[0], INSETS[-1], round(count**0.5)) * min(1.0, self.top / 5)
+        below, above = torch.cartesian_prod(insets, insets).to(W.device).unbind(1)
+        low, high = W.aminmax(dim=-1, keepdim=True)
+        step = (high - low) / self.top
+        others = self.store(step * (1 - (below + above) / self.top)), self.store(low + step * below)
+        return torch.cat([scale, others[0]], -1), torch.cat([bias, others[1]], -1)
+
     def improve(self, scale: Tensor, bias: Tensor, moments: Moments, group: int) -> tuple[Tensor, Tensor]:
         new_scale = self.store(scale + moments.slope(None))
         return new_scale, self.store(bias + moments.shift(new_scale - scale))

@@ -10,6 +10,8 @@ from torch import Tensor
 from bitwright.rounding.grid import Grid, reciprocal
 from bitwright.rounding.kernels import kernel, over_rows
 
+BLOCK = 32  # errors reach later columns a block at a time, so that most of the work is matmul
+
 _TILE = 256  # rows of a block that stay in cache together
 
 
@@ -25,6 +27,11 @@ class Columns:
         self.grids = torch.stack([scales.mT, reciprocal(scales).mT, biases.mT], dim=2)
         self.levels = E.new_tensor(grid.levels or ())
         self.codes = torch.empty_like(E, dtype=torch.uint8)
+
+    def round_after(self, start: int) -> None:
+        """Round the block from `start`, with the feedback of all the columns before it."""
+        block = slice(start, start + BLOCK)
+        self.round_block(start, torch.baddbmm(self.E[:, block], self.feedback[:, block, :start], self.E[:, :start]))
 
     def round_block(self, start: int, targets: Tensor) -> None:
         """Round the columns from `start`, given `targets` that hold the feedback from all others."""

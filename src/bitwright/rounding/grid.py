@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -82,6 +82,9 @@ class Grid(ABC):
     #: Ascending. None for evenly spaced levels, which are the codes themselves.
     levels: tuple[float, ...] | None = None
 
+    #: Whether each group's scale and bias can be chosen without regard to its neighbours'.
+    independent: ClassVar[bool] = True
+
     @property
     def top(self) -> int:
         return (len(self.levels) if self.levels else 1 << self.bits) - 1
@@ -97,6 +100,10 @@ class Grid(ABC):
     @abstractmethod
     def holds(self, rounded: Rounded) -> bool:
         """Whether these very codes, scales and biases can be stored."""
+
+    def variations(self, W: Tensor, scale: Tensor, bias: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The searched grid of one group W [matrices, rows, group], and about `count` others, along the last axis."""
+        return scale, bias
 
     def bind(self, W: Tensor, weights: Tensor) -> "Grid":
         """The grid for these very matrices. It differs where several groups share a float."""

@@ -30,14 +30,14 @@ def shrinkage(columns: int, tokens: Tensor) -> Tensor:
     return (columns / (2 * tokens.float())).clamp(MIN_SHRINKAGE, 1.0)
 
 
-def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None) -> Tensor:
+def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, least: float = 0.0) -> Tensor:
     """Shrink H [matrices, columns, columns] toward its diagonal or a `pooled` Hessian, and damp it.
 
     The result has a mean diagonal near 1, so that float32 serves whatever the scale of the gradients. A matrix that
     saw nothing gets the pooled Hessian or the identity, never zeros, which would erase its weights.
     """
     H = H / _mean_diagonal(H).clamp_min(torch.finfo(H.dtype).tiny)
-    weight = shrinkage(H.shape[-1], tokens).to(H.device)[:, None, None]
+    weight = shrinkage(H.shape[-1], tokens).clamp_min(least).to(H.device)[:, None, None]
     if pooled is not None:
         H = torch.lerp(H, pooled / _mean_diagonal(pooled).clamp_min(torch.finfo(H.dtype).tiny), weight)
         weight = torch.full_like(weight, MIN_SHRINKAGE)
@@ -47,12 +47,16 @@ def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None) -> Tenso
     return H
 
 
-def factor(H: Tensor) -> Metric:
+def factor(H: Tensor, group: int = 1) -> Metric:
     """Write H, in activation order, as Lᵀ D L with L unit lower triangular.
 
-    This is GPTQ in the form of Chee et al. (LDLQ, arXiv 2307.13304), which needs no inverse.
+    This is GPTQ in the form of Chee et al. (LDLQ, arXiv 2307.13304), which needs no inverse. Each `group` of
+    consecutive columns stays together in the order.
     """
-    order = H.diagonal(dim1=-2, dim2=-1).argsort(dim=-1, descending=True, stable=True)
+    activity = H.diagonal(dim1=-2, dim2=-1).unflatten(-1, (-1, group))
+    groups = activity.sum(-1).argsort(dim=-1, descending=True, stable=True)[..., None]
+    inside = activity.argsort(dim=-1, descending=True, stable=True).gather(1, groups.expand_as(activity))
+    order = (group * groups + inside).flatten(1)
     feedback, pivots, failed = torch.empty_like(H), H.new_empty(H.shape[:2]), torch.zeros(len(H), dtype=torch.bool)
     for m, backwards in enumerate(order.flip(-1)):
         reordered = H[m].index_select(0, backwards).gather(1, backwards.expand_as(H[m]))
@@ -64,6 +68,23 @@ def factor(H: Tensor) -> Metric:
         feedback[m] = (C.T / C.diagonal()[:, None]).flip(0, 1).fill_diagonal_(0)
         pivots[m, backwards] = C.diagonal().square()
     return Metric(H, order, feedback, pivots, failed)
+
+
+def between_blocks(metric: Metric, size: int) -> tuple[Tensor, list[Tensor]]:
+    """The block form of a factor, for rounding `size` columns of its order at once.
+
+    Returns what each column takes of the errors of earlier blocks, and each block's own H under that feedback.
+    """
+    assert metric.feedback is not None
+    shift, within, pivots = torch.zeros_like(metric.feedback), [], metric.pivots.gather(1, metric.order)
+    for start in range(0, shift.shape[1], size):
+        own = slice(start, start + size)
+        L = metric.feedback[:, own, own].clone()
+        L.diagonal(dim1=-2, dim2=-1).fill_(1)
+        inverse = torch.linalg.solve_triangular(L, torch.eye(L.shape[1], device=L.device).expand_as(L), upper=False)
+        shift[:, own, :start] = inverse @ metric.feedback[:, own, :start]
+        within.append(L.mT @ (L * pivots[:, own, None]))
+    return shift, within
 
 
 def diagonal_metric(weights: Tensor) -> Metric:

@@ -20,6 +20,8 @@ class NestedGrid(Grid):
     With a `zero`, bias = −zero · scale. Without, bias = −d′ · j, with j in the same range.
     """
 
+    independent = False
+
     lowest: int = 0
     highest: int = 63
     zero: int | None = None

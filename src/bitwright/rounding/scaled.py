@@ -40,6 +40,13 @@ class ScaledGrid(Grid):
         scale = found.view(*W.shape[:2], -1).to(W.device)
         return self._with_bias(scale if len(ends) > 1 else scale.abs())
 
+    def variations(self, W: Tensor, scale: Tensor, bias: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """A scale alone has fewer ways to vary, so it gets fewer."""
+        if not count:
+            return scale, bias
+        changes = torch.linspace(-1, 1, 2 * round(count**0.5), device=W.device) * min(0.3, 2 / self.top)
+        return self._with_bias(torch.cat([scale, scale * (1 + changes)], -1))
+
     def improve(self, scale: Tensor, bias: Tensor, moments: Moments, group: int) -> tuple[Tensor, Tensor]:
         return self._with_bias(scale + moments.slope(self.zero))
 

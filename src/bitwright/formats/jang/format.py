@@ -49,6 +49,11 @@ class Jang(Mlx):
             raise self.refuse(f"it would be rotated, and {_VISION_PATH}", "Drop --hadamard")
         if options.hadamard and not self.rotated:
             raise self.refuse(f"{options.hadamard} divides the width of none of its matrices", "Drop --hadamard")
+        if self.family.model_type == "lfm2_moe":
+            self.notices.append(
+                "vMLX 1.6.81 needs mlx-lm 0.31 for quantized experts, and that release routes this family by the "
+                "wrong rule. Use a vMLX that runs on mlx-lm 0.32 or later, or use --to mlx."
+            )
 
     def _can_rotate(self, weight: Weight) -> bool:
         block, tied = self.options.hadamard, self.inventory.tied and weight.role is Role.EMBEDDING

@@ -1,0 +1,108 @@
+"""One peer's run, inside that peer's environment: `python jobs.py JOB SOURCE INPUTS OUTPUT SETTING`."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def _model(source: Path, inputs: Path) -> tuple[Any, Any, list[list[int]]]:
+    """In float32, since bfloat16 is hundreds of times slower on most CPUs."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    windows = json.loads((inputs / "tokens.json").read_text())
+    return (
+        AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(source),
+        windows,
+    )
+
+
+def mlx_lm(source: Path, _inputs: Path, output: Path, recipe: str) -> None:
+    from mlx_lm.convert import convert
+
+    convert(str(source), str(output), quantize=True, q_bits=4, q_group_size=64, quant_predicate=recipe or None)
+
+
+def jang(source: Path, _inputs: Path, output: Path, profile: str) -> None:
+    from jang_tools.convert import convert_model
+
+    convert_model(source, output, target_bits=4, profile=profile)
+
+
+def axquant(source: Path, _inputs: Path, output: Path, bpw: str) -> None:
+    analysis, plan = f"{output}.analysis.json", f"{output}.plan.json"
+    groups, priors = ["--candidate-group-sizes", "32,64"], ["--allow-unmeasured", "--allow-legacy-4bit"]
+    for step in (
+        ["analyze", "--model", source, "--profile", "general", *groups, "--output", analysis],
+        ["plan", "--sensitivity", analysis, "--target-bpw", bpw, *groups, *priors, "--output", plan],
+        ["convert", "--model", source, "--plan", plan, *priors, "--ax-engine-manifest", "skip", "--output", output],
+    ):
+        subprocess.run([sys.executable, "-m", "axquant", *map(str, step)], check=True)
+
+
+def imatrix(_source: Path, inputs: Path, output: Path, _setting: str) -> None:
+    """llama.cpp takes text, so it gets the windows decoded."""
+    length = len(json.loads((inputs / "tokens.json").read_text())[0])
+    output.mkdir()
+    files = ["-m", inputs / "float/model.gguf", "-f", inputs / "tokens.txt", "-o", output / "imatrix.gguf"]
+    subprocess.run(["llama-imatrix", *files, "-c", str(length), "-t", str(os.cpu_count()), "--no-ppl"], check=True)
+
+
+def llama_cpp(_source: Path, inputs: Path, output: Path, preset: str) -> None:
+    output.mkdir()
+    files = [output.parent / "imatrix/imatrix.gguf", inputs / "float/model.gguf", output / "model.gguf"]
+    subprocess.run(["llama-quantize", "--imatrix", *files, preset], check=True)
+
+
+def auto_round(source: Path, inputs: Path, output: Path, iterations: str) -> None:
+    import torch
+    from auto_round import AutoRound
+
+    model, tokenizer, windows = _model(source, inputs)
+    data = {
+        "dataset": [torch.tensor([window]) for window in windows],
+        "nsamples": len(windows),
+        "seqlen": len(windows[0]),
+    }
+    scheme = {"bits": 4, "group_size": 64, "sym": True}
+    tuner = AutoRound(model, tokenizer, iters=int(iterations), batch_size=1, amp=False, **scheme, **data)
+    tuner.quantize_and_save(f"{output}.saved", format="auto_round:auto_gptq")
+    next(Path(f"{output}.saved").rglob("config.json")).parent.rename(output)
+    _narrow(source, output)
+
+
+def llm_compressor(source: Path, inputs: Path, output: Path, _setting: str) -> None:
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import GPTQModifier
+
+    model, tokenizer, windows = _model(source, inputs)
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 64}
+    recipe = GPTQModifier(config_groups={"all": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"])
+    data = Dataset.from_dict({"input_ids": windows, "attention_mask": [[1] * len(window) for window in windows]})
+    sizes = {"max_seq_length": len(windows[0]), "num_calibration_samples": len(windows)}
+    oneshot(model=model, processor=tokenizer, dataset=data, recipe=recipe, **sizes)
+    model.save_pretrained(output, save_compressed=True)
+    tokenizer.save_pretrained(output)
+    _narrow(source, output)
+
+
+def _narrow(source: Path, output: Path) -> None:
+    """A peer is not charged for running in float32: its floats go back to 16 bits, and a tied table is stored once."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tied = json.loads((source / "config.json").read_text()).get("tie_word_embeddings")
+    for file in output.glob("*.safetensors"):
+        tensors = {name: t.clone() for name, t in load_file(file).items() if not (tied and name == "lm_head.weight")}
+        for name in (name for name, tensor in tensors.items() if tensor.dtype == torch.float32):
+            tensors[name] = tensors[name].to(torch.float16 if "scale" in name else torch.bfloat16)
+        save_file(tensors, file, {"format": "pt"})
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*map(Path, sys.argv[2:5]), sys.argv[5])

@@ -1,0 +1,21 @@
+"""Copy what a runtime needs beside the config and weights."""
+
+import shutil
+from pathlib import Path
+
+from bitwright.checkpoint.layout import Checkpoint
+from bitwright.textfiles import has_mark, read_text
+
+
+def copy_side_files(checkpoint: Checkpoint, folder: Path, *more: str) -> tuple[str, ...]:
+    """Returns their names. Text with a byte-order mark becomes plain UTF-8, which is all that runtimes read."""
+    root = Path(checkpoint.store.locate(""))
+    templates = sorted(path.relative_to(root).as_posix() for path in root.glob("additional_chat_templates/*.jinja"))
+    files = (*checkpoint.side_files(), *templates, *more)
+    for file in files:
+        (folder / file).parent.mkdir(exist_ok=True)
+        if file.endswith((".json", ".jinja", ".txt")) and has_mark(root / file):
+            (folder / file).write_text(read_text(root / file), encoding="utf-8")
+        else:
+            shutil.copyfile(root / file, folder / file)
+    return files

@@ -1,0 +1,1 @@
+"""Self-contained pages, with no script and nothing to fetch."""

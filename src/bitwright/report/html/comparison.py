@@ -1,0 +1,82 @@
+"""The sections that show a comparison, and the page of `compare --html`."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from bitwright.evaluate.results import Comparison
+from bitwright.families.roles import role_of
+from bitwright.inspecting.summary import Item
+from bitwright.pipeline.manifest import Manifest
+from bitwright.report.comparison import figure_rows, scored_on
+from bitwright.report.html.charts import Series, chart
+from bitwright.report.html.maps import Place, bits_map, loss_map, place_of
+from bitwright.report.html.page import Section, Table, render_page
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Where one artifact's bytes are and, if Bitwright made it, its loss."""
+
+    items: Sequence[Item]
+    manifest: Manifest | None
+
+    @property
+    def losses(self) -> dict[Place, float]:
+        losses: dict[Place, float] = defaultdict(float)
+        for tensor in self.manifest.tensors if self.manifest else ():
+            for part in tensor.parts:
+                losses[place_of(part.planned, role_of(part.planned))] += part.predicted_loss or 0.0
+        return losses
+
+
+def comparison_page(comparison: Comparison, breakdowns: Mapping[str, Breakdown]) -> str:
+    scores = sorted(comparison.artifacts, key=lambda score: score.kl)
+    dots = [Series(score.artifact, [(score.bpw, score.kl)], line=False, dots=True) for score in scores]
+    size = Section(
+        "KL against size", "Lower and further left is better.", [chart("", "Bits per weight", "KL", dots, log=True)]
+    )
+    sections = [
+        size if len(scores) > 1 else None,
+        figures_section(comparison),
+        layers_section(comparison, breakdowns),
+        *(maps_section(f"Inside {name}", breakdown) for name, breakdown in breakdowns.items()),
+    ]
+    return render_page(f"Comparison with {comparison.source}", f"Closest: {scores[0].artifact}.", {}, sections)
+
+
+def figures_section(comparison: Comparison) -> Section:
+    scores = sorted(comparison.artifacts, key=lambda score: score.kl)
+    rows = figure_rows(scores)
+    if not comparison.passed:
+        rows.append(("Limits missed", *("; ".join(score.failures) for score in scores)))
+    note = f"Measured from the written files, {scored_on(comparison)}. KL is in nats per token."
+    return Section("What was lost", note, [Table(("", *(score.artifact for score in scores)), rows)])
+
+
+def layers_section(comparison: Comparison | None, breakdowns: Mapping[str, Breakdown]) -> Section | None:
+    scores = comparison.artifacts if comparison else []
+    kl = [Series(name, _by_layer(breakdown.losses.items()), dots=True) for name, breakdown in breakdowns.items()]
+    drift = [Series(s.artifact, [(n, 100 * x) for n, x in enumerate(s.drift_by_layer)], dots=True) for s in scores]
+    routing = [
+        Series(s.artifact, [(n, 100 * x) for n, x in (s.routing_by_layer or {}).items()], dots=True) for s in scores
+    ]
+    panels = [
+        chart("KL that each layer adds, predicted", "Layer", "KL", kl),
+        chart("Routing agreement, measured", "Layer", "Same experts, %", routing),
+        chart("Drift of the hidden state, measured", "Layer", "Relative error, %", drift),
+    ]
+    return Section("By layer", "", panels) if any(panels) else None
+
+
+def maps_section(title: str, breakdown: Breakdown) -> Section:
+    panels = [bits_map("Bits per weight", breakdown.items), loss_map("Share of the predicted KL, %", breakdown.losses)]
+    return Section(title, "" if panels[1] else "No loss was measured for single tensors.", panels)
+
+
+def _by_layer(losses: Iterable[tuple[Place, float]]) -> list[tuple[float, float]]:
+    sums: dict[int, float] = defaultdict(float)
+    for (layer, _), loss in losses:
+        if layer is not None and loss:
+            sums[layer] += loss
+    return sorted(sums.items())

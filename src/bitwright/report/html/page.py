@@ -1,0 +1,52 @@
+"""A page is a list of sections, each of which shows a few panels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from bitwright.report.html.charts import Chart
+from bitwright.report.html.maps import ExpertMap, LayerMap
+from bitwright.report.text import printable
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    #: The columns that are aligned to the left.
+    left: Sequence[int] = (0,)
+    kind = "table"
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    note: str
+    panels: Sequence[Table | Chart | LayerMap | ExpertMap | None] = ()
+
+
+def render_page(title: str, summary: str, figures: dict[str, str], sections: Sequence[Section | None]) -> str:
+    return (
+        _environment()
+        .get_template("page.html")
+        .render(title=title, summary=summary, figures=figures, sections=filter(None, sections))
+    )
+
+
+def render_chart(chart: Chart) -> str:
+    """A chart as an SVG file of its own."""
+    return _environment().get_template("chart.svg").render(panel=chart, standalone=True)
+
+
+@cache
+def _environment() -> Environment:
+    return Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=printable,
+    )

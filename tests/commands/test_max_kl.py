@@ -1,0 +1,54 @@
+from types import SimpleNamespace
+
+import pytest
+from running import cli, cli_json
+
+import bitwright
+from bitwright.pipeline.threshold import MAX_TRIALS, search
+
+
+def test_the_output_meets_the_kl_and_a_smaller_one_does_not(dense, calibrated, tmp_path):
+    shared = calibrated | {"work_dir": tmp_path / "work"}
+    result = bitwright.quantize(dense, tmp_path / "out", max_kl=0.02, **shared)
+    assert result.comparison.artifacts[0].kl <= 0.02
+    smaller = bitwright.quantize(dense, tmp_path / "smaller", size=int(0.96 * result.plan.bytes), **shared)
+    assert smaller.comparison.artifacts[0].kl > 0.02
+    assert bitwright.plan(dense, max_kl=0.02, **shared).tensors == result.plan.tensors
+
+
+def test_a_lax_kl_gives_the_smallest_file(dense, out):
+    result = cli_json("quantize", dense, "-o", out, "--max-kl", 100, "--effort", "quick")
+    assert result["bytes"] == bitwright.load_plan(out / "bitwright_plan.json").curve[0][0]
+
+
+@pytest.mark.parametrize("given", [("--max-kl", 0), ("--max-kl", "nan"), ("--max-kl", 0.1, "--bpw", 4)])
+def test_an_unusable_kl_is_refused(dense, out, given):
+    assert "--max-kl" in cli("quantize", dense, "-o", out, *given, code=2).stderr
+
+
+def simulated(truth, max_kl):
+    curve, tried = tuple((size, 4.0 ** (-size / 1000)) for size in range(2000, 8001, 100)), []
+
+    def plan_for(budget):
+        size = budget or 2000
+        return SimpleNamespace(curve=curve, bytes=size, predicted_loss=4.0 ** (-size / 1000), bpw=8.0, format="mlx")
+
+    def measured(plan):
+        tried.append(plan.bytes)
+        return truth(plan.bytes / 1000)
+
+    return search(plan_for, measured, max_kl).bytes, len(tried)
+
+
+@pytest.mark.parametrize(
+    "truth", [lambda b: 4.0**-b, lambda b: 3 * 4.0**-b, lambda b: 0.2 * 4.0**-b, lambda b: 2.5**-b]
+)
+def test_the_search_ends_within_a_percent_however_wrong_the_prediction(truth):
+    size, trials = simulated(truth, 0.003)
+    assert truth(size / 1000) <= 0.003 < truth(0.99 * size / 1000)
+    assert trials < MAX_TRIALS
+
+
+def test_a_kl_that_no_size_meets_is_an_error():
+    with pytest.raises(bitwright.BitwrightError, match=r"largest mlx file .* KL of 0\.01"):
+        simulated(lambda bits: 0.01, 0.003)
