@@ -80,7 +80,7 @@ def assert_statistics_equal(folder, work, windows, seen):
                 assert tiny.distance(found.H[expert], hessian(x, g)) < 1e-3, site
                 assert tiny.distance(found.shares[expert], g.square().sum(0) / g.square().sum()) < 1e-3, site
         if (tiles := measured.directions(weights[0])) and not weights[0].stacked:
-            unit = torch.nn.functional.normalize(g, dim=-1, eps=1e-30)
+            unit = torch.nn.functional.normalize(g, dim=-1, eps=1e-3 * g.norm(dim=-1).median())
             assert tiny.distance(tiles[0].H[0], unit.T @ unit / (2 * tokens)) < 1e-2, site
 
 

@@ -16,6 +16,7 @@ from bitwright.families.weight import Weight
 TILE_ROWS = 2048
 
 _STRIP = 128  # H is symmetric, so only strips up to the diagonal are computed
+_NOISE = 1e-3  # of the median gradient: one far below it, as of a window's first query, is rounding noise
 
 
 class Accumulator:
@@ -74,7 +75,8 @@ class Directions:
 
     def add(self, g: Tensor) -> None:
         if self.tiles:
-            unit = torch.nn.functional.normalize(g.flatten(0, -2), dim=-1, eps=1e-30)
+            norms = torch.linalg.vector_norm(g, dim=-1, keepdim=True)
+            unit = (g / norms.clamp_min(_NOISE * norms.median() + 1e-30)).flatten(0, -2)
             for tile, part in zip(self.tiles, unit.split(self._sizes, dim=1), strict=True):
                 tile.add_vectors(part)
                 tile.tokens += len(part)

@@ -68,4 +68,4 @@ def search(plan_for: Callable[[int | None], Plan], measured: Callable[[Plan], fl
 
 def _size_for(curve: tuple[tuple[int, float], ...], loss: float) -> int:
     sizes, losses = zip(*curve, strict=True)
-    return math.ceil(np.interp(-math.log(loss), -np.log(np.maximum(losses, 1e-12)), sizes))
+    return math.ceil(float(np.interp(-math.log(loss), -np.log(np.maximum(losses, 1e-12)), sizes)))

@@ -27,7 +27,8 @@ from bitwright.rounding.solver import solve
 from bitwright.runner.model import BlockModel
 from bitwright.runner.weights import Weights
 
-EFFORTS = {"quick": {}, "standard": {"descents": 1}, "max": {"descents": 4, "trials": 64}}
+#: The solver's descents and trials.
+EFFORTS = {"quick": (0, 0), "standard": (1, 0), "max": (4, 64)}
 
 _NOTES = "notes"
 _UNMEASURED = "calibration does not reach it: rounded on searched grids alone"
@@ -149,7 +150,8 @@ class _Run:
         )
         metric = batch.metric(basis, grid.group if grid.independent else 1)
         importance = batch.importance.get(self.weight.name)
-        solver = partial(solve, metric=metric, grid=grid, **EFFORTS[workshop.effort])
+        descents, trials = EFFORTS[workshop.effort]
+        solver = partial(solve, metric=metric, grid=grid, descents=descents, trials=trials)
         pieces, sums = [], torch.zeros(len(stored), 3, dtype=torch.float64)
         step = max(1, BATCH_ELEMENTS // stored[:, 0].numel())
         sizes = [len(tile.order) for tile in batch.tiles] or [step] * -(-stored.shape[1] // step)

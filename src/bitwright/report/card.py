@@ -60,11 +60,10 @@ def inherited_terms(checkpoint: Checkpoint) -> dict[str, Any]:
     except (BitwrightError, yaml.YAMLError, RecursionError):
         return {}
     terms = {}
-    for key, pattern in _INHERITED.items() if isinstance(front, dict) else ():
-        value = front.get(key)
-        if all(
-            isinstance(v, str) and re.fullmatch(pattern, v) for v in (value if isinstance(value, list) else [value])
-        ):
+    for key, pattern in _INHERITED.items():
+        value = front.get(key) if isinstance(front, dict) else None
+        parts = value if isinstance(value, list) else [value]
+        if all(isinstance(part, str) and re.fullmatch(pattern, part) for part in parts):
             terms[key] = value
     return terms
 

@@ -38,12 +38,10 @@ def sweep_groups(W: Tensor, metric: GroupMetric, grid: Grid, trials: int) -> Rou
         own = slice(start, start + grid.group)
         target = torch.baddbmm(E[..., own], E[..., :start], metric.shift[:, own, :start].mT)
         grids = grid.variations(target, *grid.search(target, pivots[:, own]), trials)
-        feedback, step = (
-            metric.feedback[:, own, own].contiguous(),
-            max(1, _TRIAL_ELEMENTS // (grids[0][:, 0].numel() * grid.group)),
-        )
+        feedback = metric.feedback[:, own, own].contiguous()
+        step = max(1, _TRIAL_ELEMENTS // (grids[0][:, 0].numel() * grid.group))
         runs = zip(*(part.split(step, dim=1) for part in (target, *grids)), strict=True)
-        rounded = Rounded.join([_best(*run, feedback, H, grid) for run in runs], 1)
+        rounded = Rounded.join([_best(t, scales, biases, feedback, H, grid) for t, scales, biases in runs], 1)
         error = target - (values := rounded.decode())
         E[..., own] -= values.add_(refit_group(rounded.values(), error @ H, H, rounded.scales, rounded.biases, grid, 0))
         pieces.append(rounded)
