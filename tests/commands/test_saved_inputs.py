@@ -81,6 +81,16 @@ def test_a_csv_calibrates_as_its_text_does(dense, tmp_path):
     assert plain.calibration.sha256 == rows.calibration.sha256
 
 
+def test_a_role_is_understood_in_any_case_and_an_unknown_one_is_refused(tmp_path):
+    def roles(*written):
+        (tmp_path / "a.jsonl").write_text(json.dumps({"messages": [{"role": r, "content": "x"} for r in written]}))
+        return read_documents(tmp_path / "a.jsonl", lambda turns: "/".join(turn["role"] for turn in turns))
+
+    assert roles("SYSTEM", " User ", "gpt") == ["system/user/assistant"]
+    with pytest.raises(bitwright.BitwrightError, match="record 1 has a message with the role 'client'"):
+        roles("client", "assistant")
+
+
 @pytest.mark.parametrize("levels", [101, 600, 100_000])
 def test_a_config_nested_past_the_limit_is_refused(dense, tmp_path, out, levels):
     folder = shutil.copytree(dense, tmp_path / "model")

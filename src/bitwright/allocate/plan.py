@@ -122,8 +122,8 @@ def parse_record(kind: type[Stored], stored: dict[str, Any], file: str) -> Store
     name, version = (kind.model_fields[field].default for field in ("kind", "version"))
     if stored.get("kind") != name:
         raise BitwrightError(f'{file} is not a Bitwright {kind.__name__.lower()}: it lacks "kind": "{name}". Check it.')
-    if stored.get("version") != version:
-        raise BitwrightError(
-            f"{file} has format version {stored.get('version')}, and this release reads {version}. Upgrade Bitwright."
-        )
+    if isinstance(found := stored.get("version"), int) and found > version:
+        raise BitwrightError(f"{file} has format version {found}, and this release reads {version}. Upgrade Bitwright.")
+    if found != version:
+        raise BitwrightError(f'{file} has the format version {found!r}. Restore "version": {version}.')
     return validate(kind, stored, file)

@@ -1,9 +1,12 @@
 """Copy what a runtime needs beside the config and weights."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from bitwright.checkpoint.layout import Checkpoint
+from bitwright.checkpoint.layout import CONFIG, Checkpoint
 from bitwright.textfiles import has_mark, read_text
 
 
@@ -19,3 +22,11 @@ def copy_side_files(checkpoint: Checkpoint, folder: Path, *more: str) -> tuple[s
         else:
             shutil.copyfile(root / file, folder / file)
     return files
+
+
+@contextmanager
+def plain_side_files(checkpoint: Checkpoint) -> Iterator[str]:
+    """A temporary folder from which Transformers can load the tokenizer or processor."""
+    with TemporaryDirectory(prefix="bitwright-") as folder:
+        copy_side_files(checkpoint, Path(folder), CONFIG)
+        yield folder

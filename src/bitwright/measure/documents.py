@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,12 @@ RenderChat = Callable[[list[dict[str, Any]]], str]
 _TEXT_KEYS = ("text", "content")
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 _PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("instruction", "output"))
-_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = ("user", "assistant", "system", "developer", "tool", "function", "ipython")
+_SYNONYMS = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function_response"), "tool"),
+}
 _DATA_SUFFIXES = (".parquet", ".jsonl", ".jsonl.gz", ".json.gz", ".json", ".txt")
 _COLUMNS = (*((key,) for key in (*_CHAT_KEYS, *_TEXT_KEYS)), *_PAIRS)
 
@@ -114,7 +120,7 @@ def _document(record: Any, place: str, render_chat: RenderChat) -> str:
     if isinstance(record, str):
         return record
     if _is_chat(record):
-        return render_chat([_turn(turn) for turn in record])
+        return render_chat([_turn(turn, place) for turn in record])
     if isinstance(record, dict):
         for key in _CHAT_KEYS:
             turns = record.get(key)
@@ -128,7 +134,7 @@ def _document(record: Any, place: str, render_chat: RenderChat) -> str:
         for question, answer in _PAIRS:
             if isinstance(record.get(question), str) and isinstance(record.get(answer), str):
                 asked = f"{record[question]}\n{record.get('input') or ''}".strip()
-                return render_chat([_turn({"role": "user", "content": asked}), _turn({"content": record[answer]})])
+                return render_chat(_exchange(asked, record[answer]))
     raise BitwrightError(f'{place} has no text. Give each record a "text" string or a list of chat "messages".')
 
 
@@ -142,7 +148,7 @@ def _pictured(record: Any, place: str, folder: Path) -> Pictured | None:
     files = [folder / name for name in named if isinstance(name, str)]
     if not files:
         return None
-    texts = [_turn(turn) for turn in turns] or [_turn({"role": "user"}), _turn({"content": fields.get("text")})]
+    texts = [_turn(turn, place) for turn in turns] or _exchange("", str(fields.get("text") or ""))
     messages = [
         {"role": t["role"], "content": [{"type": "text", "text": t["content"].replace("<image>", "")}]} for t in texts
     ]
@@ -156,9 +162,17 @@ def _image_of(part: Any) -> Any:
     return part.get("image", part.get("path", part.get("url"))) if is_image else None
 
 
-def _turn(turn: dict[str, Any]) -> dict[str, Any]:
-    role = str(turn.get("role", turn.get("from", "assistant")))
+def _exchange(question: str, answer: str) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def _turn(turn: dict[str, Any], place: str) -> dict[str, Any]:
+    """Many templates silently drop a turn whose role they do not know."""
+    written = str(turn.get("role", turn.get("from")))
+    role = unicodedata.normalize("NFKC", written).strip().lower()
+    if (role := _SYNONYMS.get(role, role)) not in _ROLES:
+        raise BitwrightError(f"{place} has a message with the role {written!r}. Use one of {', '.join(_ROLES)}.")
     content = turn.get("content", turn.get("value")) or ""
     if isinstance(content, list):
         content = "".join(str(part.get("text") or "") if isinstance(part, dict) else str(part) for part in content)
-    return {**turn, "role": _ROLES.get(role, role), "content": str(content)}
+    return {**turn, "role": role, "content": str(content)}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bitwright.checkpoint.layout import Checkpoint
+from bitwright.checkpoint.side_files import plain_side_files
 from bitwright.errors import BitwrightError
 from bitwright.measure.documents import Pictured
 from bitwright.measure.windows import Windows
@@ -38,7 +39,8 @@ def _processor(checkpoint: Checkpoint) -> Any:
     from transformers import AutoProcessor
 
     try:
-        processor = AutoProcessor.from_pretrained(checkpoint.store.locate(""), trust_remote_code=False)
+        with plain_side_files(checkpoint) as folder:
+            processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
         processor.image_processor  # noqa: B018 - without processor files, a bare tokenizer comes back
     except (ImportError, OSError, ValueError, AttributeError, TypeError) as error:
         reason = " ".join(str(error).split())[:200]

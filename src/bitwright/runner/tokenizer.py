@@ -3,8 +3,6 @@
 import hashlib
 import json
 from datetime import date
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -12,8 +10,8 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from bitwright.checkpoint.layout import CONFIG, Checkpoint
-from bitwright.checkpoint.side_files import copy_side_files
+from bitwright.checkpoint.layout import Checkpoint
+from bitwright.checkpoint.side_files import plain_side_files
 from bitwright.errors import BitwrightError
 from bitwright.families.inventory import Inventory
 
@@ -28,8 +26,7 @@ class Tokenizer:
         if not checkpoint.has_tokenizer:
             raise BitwrightError(f"{store.name} has no tokenizer. {remedy}")
         try:
-            with TemporaryDirectory(prefix="bitwright-") as folder:  # Transformers reads only plain UTF-8
-                copy_side_files(checkpoint, Path(folder), CONFIG)
+            with plain_side_files(checkpoint) as folder:
                 self.backend: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # noqa: BLE001, RUF100 - the tokenizers library raises a bare Exception
             reason = " ".join(str(error).split())
