@@ -6,7 +6,7 @@ from bitwright.rounding.basis import Basis, hadamard, random_signs
 from bitwright.rounding.columns import Columns
 from bitwright.rounding.grid import Rounded
 from bitwright.rounding.groups import GroupMetric, sweep_groups
-from bitwright.rounding.hessian import DAMPING, diagonal_metric, factor, regularize
+from bitwright.rounding.hessian import DAMPING, FLATTENING, diagonal_metric, factor, regularize
 from bitwright.rounding.refit import refit
 from bitwright.rounding.rows import row_metric, solve_rows
 from bitwright.rounding.scaled import E2M1, PowerGrid, ScaledGrid, TernaryGrid
@@ -155,8 +155,11 @@ def test_an_indefinite_hessian_falls_back_alone():
 
 def test_regularizing_shrinks_by_the_tokens_seen():
     H = torch.tensor([[[3.0, 1.0], [1.0, 1.0]]])
-    expected = torch.tensor([[[1.5 + DAMPING, 0.5 * 0.75], [0.5 * 0.75, 0.5 + DAMPING]]])
-    torch.testing.assert_close(regularize(H, torch.tensor([4])), expected)
+    pull = 0.5 * 0.25 * FLATTENING
+    expected = torch.tensor([[[1.5 - pull + DAMPING, 0.5 * 0.75], [0.5 * 0.75, 0.5 + pull + DAMPING]]])
+    torch.testing.assert_close(regularize(H, torch.tensor([12])), expected)
+    torch.testing.assert_close(regularize(0 * H, torch.tensor([0]))[0], (FLATTENING + DAMPING) * torch.eye(2))
+    assert regularize(0 * H, torch.tensor([0]), pooled=H[0])[0, 0, 1] == pytest.approx(0.5 * 0.7)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

@@ -9,10 +9,12 @@ from bitwright.families.weight import Weight
 from bitwright.measure.measurements import Measurements
 from bitwright.rounding.basis import Basis
 from bitwright.rounding.groups import GroupMetric
-from bitwright.rounding.hessian import Metric, diagonal_metric, factor, regularize, shrinkage
+from bitwright.rounding.hessian import Metric, diagonal_metric, factor, regularize
 from bitwright.rounding.rows import RowMetric, row_metric
 
 BATCH_ELEMENTS = 1 << 22
+
+_GATED_WORTH = 0.25  # behind a gate, few channels are active at once, so a token tells less about H
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,10 @@ class Batch:
         """Per matrix, how it departs from the full recipe, if it does."""
         if self.H is None:
             return [None] * len(self.tokens)
-        distrust = shrinkage(self.H.shape[-1], self.tokens).tolist()
+        starved = (2 * self.tokens <= self.H.shape[-1]).tolist()
         return [
             _fallback(*case, self.pooling)
-            for case in zip(self.tokens.tolist(), distrust, metric.failed.tolist(), strict=True)
+            for case in zip(self.tokens.tolist(), starved, metric.failed.tolist(), strict=True)
         ]
 
 
@@ -76,7 +78,8 @@ def load_batch(site: list[Weight], experts: slice, measurements: Measurements | 
     # All experts read the same residual stream, so their pooled Hessian is a better guess than a diagonal.
     pooling = first.stacked and first.part != "down_proj"
     statistics = measurements.load(first.site, experts)
-    H = regularize(statistics.H, statistics.tokens, measurements.pooled(first.site) if pooling else None)
+    worth = _GATED_WORTH if first.part in ("down_proj", "w2") else 1.0
+    H = regularize(statistics.H, worth * statistics.tokens, measurements.pooled(first.site) if pooling else None)
     tiles = tuple(row_metric(tile.H, tile.tokens) for tile in measurements.directions(first))
     shares = (
         statistics.shares * statistics.magnitude[:, None] * (torch.cat([t.discount for t in tiles]) if tiles else 1)
@@ -85,10 +88,10 @@ def load_batch(site: list[Weight], experts: slice, measurements: Measurements | 
     return Batch(H, ones, importance, statistics.tokens, pooling, tiles)
 
 
-def _fallback(tokens: int, distrust: float, failed: bool, pooling: bool) -> str | None:
+def _fallback(tokens: int, starved: bool, failed: bool, pooling: bool) -> str | None:
     if failed:
         return "its Hessian is not positive definite: rounded on the diagonal, without error feedback"
-    if distrust < 1:
+    if not starved:
         return None
     cause = "too few tokens reached it" if tokens else "no token reached it"
-    return f"{cause}: rounded {'with the pooled Hessian of its layer' if pooling else 'without error feedback'}"
+    return f"{cause}: rounded {'with the pooled Hessian of its layer' if pooling else 'with little or no error feedback'}"

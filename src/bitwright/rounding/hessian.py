@@ -7,6 +7,10 @@ from torch import Tensor
 
 MIN_SHRINKAGE = 0.02
 DAMPING = 0.003
+#: The diagonal is pulled toward its mean by this share of the shrinkage.
+FLATTENING = 0.3
+
+_MOST_POOLED_SHRINKAGE = 0.3
 
 
 @dataclass(frozen=True)
@@ -25,25 +29,21 @@ class Metric:
     failed: Tensor
 
 
-def shrinkage(columns: int, tokens: Tensor) -> Tensor:
-    """λ: how far not to trust a Hessian's off-diagonal, given the tokens that it saw."""
-    return (columns / (2 * tokens.float())).clamp(MIN_SHRINKAGE, 1.0)
-
-
-def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, least: float = 0.0) -> Tensor:
-    """Shrink H [matrices, columns, columns] toward its diagonal or a `pooled` Hessian, and damp it.
+def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, least: float = MIN_SHRINKAGE) -> Tensor:
+    """Shrink H [matrices, columns, columns] toward a `pooled` Hessian, if any, then toward its diagonal, and damp it.
 
     The result has a mean diagonal near 1, so that float32 serves whatever the scale of the gradients. A matrix that
     saw nothing gets the pooled Hessian or the identity, never zeros, which would erase its weights.
     """
     H = H / _mean_diagonal(H).clamp_min(torch.finfo(H.dtype).tiny)
-    weight = shrinkage(H.shape[-1], tokens).clamp_min(least).to(H.device)[:, None, None]
+    weight = (H.shape[-1] / (H.shape[-1] + tokens / 2)).to(H.device)[:, None, None]
     if pooled is not None:
         H = torch.lerp(H, pooled / _mean_diagonal(pooled).clamp_min(torch.finfo(H.dtype).tiny), weight)
-        weight = torch.full_like(weight, MIN_SHRINKAGE)
-    diagonal = H.diagonal(dim1=-2, dim2=-1).clone()
-    H *= 1 - weight
-    H.diagonal(dim1=-2, dim2=-1).copy_(diagonal + DAMPING)
+        weight = weight.clamp_max(_MOST_POOLED_SHRINKAGE)
+    diagonal = H.diagonal(dim1=-2, dim2=-1)
+    flattened = diagonal + FLATTENING * weight[:, 0] * (1 - diagonal) + DAMPING
+    H *= 1 - weight.clamp_min(least)
+    diagonal.copy_(flattened)
     return H
 
 

@@ -99,5 +99,5 @@ def _fallbacks(manifest: Manifest) -> Section:
     if not experts:
         return Section("Fallbacks", "There were none.")
     rows = [(name, fold_numbers(found).replace(",", ", "), reason) for (name, reason), found in experts.items()]
-    table = Table(("Tensor", "Experts", "Reason"), rows, left=(0, 1, 2))
+    table = Table(("Tensor", "Which experts", "Reason"), rows, left=(0, 1, 2))
     return Section("Fallbacks", "These matrices departed from the method.", [table])
