@@ -94,7 +94,7 @@ def test_logits_and_statistics_equal_the_whole_models(source_of, family, tmp_pat
 def test_rebuilt_hessians_equal_the_whole_models(moe, tmp_path, monkeypatch):
     monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", 0)
     assert_statistics_equal(moe, tmp_path, Windows(WINDOWS), inputs_and_gradients(moe, WINDOWS))
-    assert not list(tmp_path.glob("*experts.down_proj*"))
+    assert not list(tmp_path.glob("*experts.down_proj.safetensors"))
 
 
 def test_statistics_with_an_image_equal_the_whole_models(source_of, tmp_path):

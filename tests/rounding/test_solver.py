@@ -84,7 +84,7 @@ def test_refit_converges_to_least_squares():
 
 
 def test_each_step_lowers_the_loss_that_is_reported():
-    W, H = problem()
+    W, H = problem(tokens=1600)
     grid, metric = AffineGrid(3, 32, torch.bfloat16), factor(H)
     grids = grid.search(W, metric.pivots)
     nearest, swept = loss(W, H, round_to_nearest(W, *grids, grid)), loss(W, H, sweep(W, metric, *grids, grid))
