@@ -8,7 +8,7 @@ from numpy import float32
 from torch import Tensor
 
 from bitwright.rounding.grid import Grid, Moments, Rounded
-from bitwright.rounding.kernels import kernel, over_rows
+from bitwright.rounding.kernels import inlined, kernel, over_rows
 
 #: How far each end of a group's range is pulled in, in steps of the grid that spans it all.
 INSETS = (-0.25, 0.1, 0.45, 0.8, 1.2)
@@ -46,7 +46,7 @@ class AffineGrid(Grid):
         return self.has_codes(rounded) and all(self.store(x).equal(x) for x in (rounded.scales, rounded.biases))
 
 
-@kernel
+@inlined
 def _fit(v: Any, d: Any, mean: Any, top: Any, slope: Any, offset: Any) -> tuple[Any, Any, Any]:
     """Round v · slope + offset to codes and regress v on them: the error, the scale and the mean code.
 

@@ -8,7 +8,7 @@ from numpy import float32
 from torch import Tensor
 
 from bitwright.rounding.grid import Grid, reciprocal
-from bitwright.rounding.kernels import kernel, over_rows
+from bitwright.rounding.kernels import inlined, kernel, over_rows
 
 BLOCK = 32  # errors reach later columns a block at a time, so that most of the work is matmul
 
@@ -51,7 +51,7 @@ class Columns:
             self.E[:, j] -= (self.levels[codes.int()] if len(self.levels) else codes) * scale + bias
 
 
-@kernel
+@inlined
 def _nearest_level(x: Any, levels: Any, found: Any) -> None:
     """For each x, the nearest of the ascending levels. A pass per level vectorizes, as a search would not."""
     found[:] = levels[0]

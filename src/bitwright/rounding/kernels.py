@@ -12,12 +12,17 @@ from torch import Tensor
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _THREAD_ELEMENTS = 1 << 17  # below this, starting a thread costs more than it saves
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 
 
 def kernel(function: Function) -> Function:
     """Compile a loop. Sums may be reordered so that they vectorize; infinities and NaN keep their meaning."""
-    options = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
-    return cast(Function, numba.njit(cache=True, **options)(function))
+    return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """A part of a kernel. As a kernel of its own, it would sum in one order when compiled and another when cached."""
+    return cast(Function, numba.njit(inline="always", **_OPTIONS)(function))
 
 
 def over_rows(loop: Callable[..., None], rows: int, columns: int, *arguments: object) -> None:

@@ -1,0 +1,23 @@
+import os
+import subprocess
+import sys
+
+SOLVE = """
+import hashlib, torch
+from bitwright.rounding.affine import AffineGrid
+from bitwright.rounding.hessian import factor
+from bitwright.rounding.scaled import E2M1, ScaledGrid
+from bitwright.rounding.solver import solve
+
+torch.manual_seed(0)
+W, x = torch.randn(1, 256, 128), torch.randn(1, 400, 128)
+for grid in (AffineGrid(4, 64, torch.float32), ScaledGrid(4, 32, torch.float32, E2M1)):
+    print(hashlib.sha256(solve(W, factor(x.mT @ x), grid)[0].decode().numpy()).hexdigest())
+"""
+
+
+def test_the_run_that_compiles_the_kernels_gives_the_same_bytes_as_later_ones(tmp_path):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    first, later = (subprocess.check_output([sys.executable, "-c", SOLVE], env=environment) for _ in range(2))
+    assert list(tmp_path.rglob("*.nbc"))
+    assert first == later
