@@ -33,7 +33,7 @@ class Peer(NamedTuple):
 PEERS = {
     "mlx-4": Peer("mlx-lm", "4 bits", "mlx", "mlx_lm", "", MLX),
     "mlx-mixed": Peer("mlx-lm", "`mixed_3_6`", "mlx", "mlx_lm", "mixed_3_6", MLX),
-    "axquant": Peer("AXQuant", "prior plan", "mlx", "axquant", "6", ("axquant==2.2.1", *MLX)),
+    "axquant": Peer("AXQuant", "prior plan, rounded by mlx-lm", "mlx", "axquant", "6", ("axquant==2.2.1", *MLX)),
     "jang": Peer("JANG", "`JANG_4M`", "jang", "jang", "JANG_4M", ("jang==2.5.50", *MLX)),
     "q4_k_m": Peer("llama.cpp", "Q4_K_M, importance matrix", "gguf", "llama_cpp", "Q4_K_M"),
     "iq4_xs": Peer("llama.cpp", "IQ4_XS, importance matrix", "gguf", "llama_cpp", "IQ4_XS"),

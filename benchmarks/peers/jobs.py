@@ -34,14 +34,22 @@ def jang(source: Path, _inputs: Path, output: Path, profile: str) -> None:
 
 
 def axquant(source: Path, _inputs: Path, output: Path, bpw: str) -> None:
+    """AXQuant plans for any model but converts only its own families, so mlx-lm carries the plan out."""
+    from mlx_lm.convert import convert
+
     analysis, plan = f"{output}.analysis.json", f"{output}.plan.json"
     groups, priors = ["--candidate-group-sizes", "32,64"], ["--allow-unmeasured", "--allow-legacy-4bit"]
     for step in (
         ["analyze", "--model", source, "--profile", "general", *groups, "--output", analysis],
         ["plan", "--sensitivity", analysis, "--target-bpw", bpw, *groups, *priors, "--output", plan],
-        ["convert", "--model", source, "--plan", plan, *priors, "--ax-engine-manifest", "skip", "--output", output],
     ):
         subprocess.run([sys.executable, "-m", "axquant", *map(str, step)], check=True)
+    schemes = {
+        own["module_path"]: {"bits": own["bits"], "group_size": own["group_size"]}
+        for own in json.loads(Path(plan).read_text())["assignments"]
+        if own["method"] == "affine"
+    }
+    convert(str(source), str(output), quantize=True, quant_predicate=lambda path, _module: schemes.get(path, False))
 
 
 def imatrix(_source: Path, inputs: Path, output: Path, _setting: str) -> None:
