@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install -q --no-compile
+PIP := $(BIN)/pip install -q
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: demo test lint
@@ -21,6 +21,7 @@ lint: .venv/installed-dev
 	$(PYTHON) -m venv .venv
 	$(PIP) $$(grep '^torch==' constraints.txt)
 	$(PIP) -c constraints.txt -e .
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 .venv/installed-dev: .venv/installed tests/loaders.txt
