@@ -94,4 +94,5 @@ def _fallback(tokens: int, starved: bool, failed: bool, pooling: bool) -> str | 
     if not starved:
         return None
     cause = "too few tokens reached it" if tokens else "no token reached it"
-    return f"{cause}: rounded {'with the pooled Hessian of its layer' if pooling else 'with little or no error feedback'}"
+    means = "the pooled Hessian of its layer" if pooling else "little or no error feedback"
+    return f"{cause}: rounded with {means}"
