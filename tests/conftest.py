@@ -81,3 +81,13 @@ def source_of(tmp_path_factory):
         return root / name if (root / name).exists() else tiny.make(root / name, family, **settings)
 
     return get
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _own_processors():
+    """Importing a model of mlx-vlm makes AutoProcessor return mlx-vlm's classes, for the rest of the process."""
+    from transformers import AutoProcessor
+
+    original = vars(AutoProcessor)["from_pretrained"]
+    yield
+    AutoProcessor.from_pretrained = original

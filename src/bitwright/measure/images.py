@@ -48,6 +48,11 @@ def _processor(checkpoint: Checkpoint) -> Any:
             f"The calibration file has images, but the processor of {checkpoint.store.name} does not load: {reason}. "
             "Install pillow, and torchvision for Qwen models; or calibrate on text."
         ) from error
+    if not getattr(processor, "chat_template", None):
+        raise BitwrightError(
+            f"The calibration file has images, but the processor of {checkpoint.store.name} has no chat template to "
+            "place them. Restore chat_template.jinja, or calibrate on text."
+        )
     if getattr(processor.image_processor, "do_image_splitting", False):
         processor.image_processor.do_image_splitting = False  # one image would fill several windows
     return processor
