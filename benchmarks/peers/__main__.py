@@ -43,7 +43,7 @@ PEERS = {
         "4/64, 200 iterations at batch 1 (default 8)",
         "autoround",
         "auto_round",
-        "200",
+        "200x1",
         ("auto-round==0.16.1",),
     ),
 }

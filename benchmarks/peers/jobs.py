@@ -66,7 +66,8 @@ def llama_cpp(_source: Path, inputs: Path, output: Path, preset: str) -> None:
     subprocess.run(["llama-quantize", "--imatrix", *files, preset], check=True)
 
 
-def auto_round(source: Path, inputs: Path, output: Path, iterations: str) -> None:
+def auto_round(source: Path, inputs: Path, output: Path, setting: str) -> None:
+    """`setting` is ITERATIONSxBATCH."""
     import torch
     from auto_round import AutoRound
 
@@ -77,7 +78,8 @@ def auto_round(source: Path, inputs: Path, output: Path, iterations: str) -> Non
         "seqlen": len(windows[0]),
     }
     scheme = {"bits": 4, "group_size": 64, "sym": True}
-    tuner = AutoRound(model, tokenizer, iters=int(iterations), batch_size=1, amp=False, **scheme, **data)
+    iterations, batch = map(int, setting.split("x"))
+    tuner = AutoRound(model, tokenizer, iters=iterations, batch_size=batch, amp=False, **scheme, **data)
     tuner.quantize_and_save(f"{output}.saved", format="auto_round:auto_gptq")
     next(Path(f"{output}.saved").rglob("config.json")).parent.rename(output)
     _narrow(source, output)

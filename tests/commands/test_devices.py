@@ -1,4 +1,4 @@
-"""A pretend accelerator, which computes on the CPU but is as strict as a real one about what may meet what."""
+"""CUDA where there is one, and a pretend accelerator that is as strict as a real one about what may meet what."""
 
 import pytest
 import torch
@@ -73,3 +73,20 @@ def test_every_stage_keeps_to_its_device(source_of, family, to, tmp_path, monkey
     with Factories():
         found = bitwright.quantize(source, tmp_path / "device", **settings)
     assert found.comparison.artifacts[0].kl == pytest.approx(expected.comparison.artifacts[0].kl, rel=0.3)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@pytest.mark.parametrize(
+    ("family", "to"),
+    [*((family, "mlx") for family in ("granitemoe", "qwen3_5_moe", "gpt_oss")), ("llama", "gguf"), ("lfm2", "cactus")],
+)
+def test_cuda_repeats_itself_and_loses_what_the_cpu_does(source_of, family, to, tmp_path):
+    source, settings = source_of(family), {"to": to, "bpw": 6, "tokens": 1024}
+    expected, found, again = (
+        bitwright.quantize(source, tmp_path / str(run), device=device, **settings)
+        for run, device in enumerate(("cpu", "cuda", "cuda"))
+    )
+    assert found.manifest == again.manifest.model_copy(update={"comparison": found.comparison})
+    assert found.plan.predicted_loss == pytest.approx(expected.plan.predicted_loss, rel=0.2)
+    scores = bitwright.compare(source, [expected.output, found.output], device="cuda").artifacts
+    assert scores[1].kl == pytest.approx(scores[0].kl, rel=0.3)

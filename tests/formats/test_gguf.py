@@ -26,7 +26,8 @@ from bitwright.formats.artifact import open_any
 from bitwright.formats.gguf.blocks import grid_of, pack_blocks
 from bitwright.formats.gguf.names import ARCHITECTURES
 from bitwright.formats.scheme import GGUF_TYPES
-from bitwright.rounding.hessian import diagonal_metric, factor, regularize
+from bitwright.rounding.groups import GroupMetric
+from bitwright.rounding.hessian import regularize
 from bitwright.rounding.solver import solve
 
 TYPES = [scheme.name for scheme in GGUF_TYPES]
@@ -74,7 +75,8 @@ def test_bytes_decode_to_exactly_what_the_solver_chose(kind, seed, size, feedbac
     torch.manual_seed(seed)
     W, x = size * torch.randn(2, 6, 512) * torch.rand(512), torch.randn(2, 600, 512)
     W[0, 0], W[0, 1], W[0, 2, :32] = 0, W[0, 1].abs() + size, size
-    metric = factor(regularize(x.mT @ x, torch.tensor([600, 600]))) if feedback else diagonal_metric(torch.rand(2, 512))
+    H = regularize(x.mT @ x, torch.tensor([600, 600]))
+    metric = GroupMetric.of(H, grid_of(kind).group) if feedback else GroupMetric.diagonal(torch.rand(2, 512))
     rounded, _ = solve(W, metric, grid_of(kind), descents=1)
     decoded = gguf.dequantize(pack_blocks(kind, rounded).numpy(), gguf.GGMLQuantizationType[kind])
     assert np.array_equal(decoded, rounded.decode().numpy())

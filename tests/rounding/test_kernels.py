@@ -5,14 +5,17 @@ import sys
 SOLVE = """
 import hashlib, torch
 from bitwright.rounding.affine import AffineGrid
-from bitwright.rounding.hessian import factor
+from bitwright.rounding.groups import GroupMetric
 from bitwright.rounding.scaled import E2M1, ScaledGrid
 from bitwright.rounding.solver import solve
 
 torch.manual_seed(0)
+torch.set_num_threads(1)
 W, x = torch.randn(1, 256, 128), torch.randn(1, 400, 128)
 for grid in (AffineGrid(4, 64, torch.float32), ScaledGrid(4, 32, torch.float32, E2M1)):
-    print(hashlib.sha256(solve(W, factor(x.mT @ x), grid)[0].decode().numpy()).hexdigest())
+    rounded, _ = solve(W, GroupMetric.of(x.mT @ x, grid.group), grid, 1, 8)
+    print(hashlib.sha256(rounded.decode().numpy()).hexdigest())
+assert torch.get_num_threads() == 1
 """
 
 

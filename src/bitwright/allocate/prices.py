@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from bitwright.families.weight import Weight
 from bitwright.formats.format import Format
 from bitwright.formats.scheme import FLOAT, Scheme
 from bitwright.measure.metrics import Batch
-from bitwright.rounding.solver import round_to_nearest
+from bitwright.rounding.groups import GroupMetric
+from bitwright.rounding.solver import solve
 
 SAMPLE_ELEMENTS = 1 << 16  # per weight
 MIN_SAMPLE_ROWS = 32
@@ -46,7 +48,7 @@ def price_batch(
     The loss is the rounding error of a sample of rows, each column weighted by its pivot.
     """
     basis = target.basis(weight, next(scheme for scheme in schemes if scheme != FLOAT), stored, batch.H)
-    pivots, importance = batch.metric(basis).pivots.cpu(), batch.importance[weight.name].double()
+    pivots, importance = batch.pivots(basis).cpu(), batch.importance[weight.name].double()
     pieces = stored.split(max(1, _PIECE_ELEMENTS // stored[:, 0].numel()), dim=1)
     norms = torch.cat(
         [torch.linalg.vector_norm(piece.float() * basis.s if basis else piece.float(), dim=-1) for piece in pieces], 1
@@ -58,14 +60,14 @@ def price_batch(
     drawn, repeats = torch.searchsorted(chance.cumsum(0), (torch.arange(count) + 0.5) / count).unique(
         return_counts=True
     )
-    stands_for, matrix = importance.flatten()[drawn] * repeats / (count * chance[drawn]), drawn // stored.shape[1]
-    rows = stored[matrix, drawn % stored.shape[1], None].float()
-    rows = basis[matrix].forward(rows) if basis else rows
-    losses = [0.0 if s == FLOAT else float(_errors(rows, pivots[matrix], target, s) @ stands_for) for s in schemes]
+    stands_for = importance.flatten()[drawn] * repeats / (count * chance[drawn])
+    matrices, counts = (drawn // stored.shape[1]).unique(return_counts=True)
+    rows, stands_for = (
+        pad_sequence(list(own.split(counts.tolist())), batch_first=True)
+        for own in (stored[drawn // stored.shape[1], drawn % stored.shape[1]].float(), stands_for)
+    )
+    rows, metric = basis[matrices].forward(rows) if basis else rows, GroupMetric.diagonal(pivots[matrices])
+    losses = [
+        0.0 if s == FLOAT else float((solve(rows, metric, target.grid(s))[1] * stands_for).sum()) for s in schemes
+    ]
     return losses, likely.sum(-1).tolist()
-
-
-def _errors(W: Tensor, pivots: Tensor, target: Format, scheme: Scheme) -> Tensor:
-    grid = target.grid(scheme)
-    rounded = round_to_nearest(W, *grid.search(W, pivots), grid)
-    return ((W - rounded.decode())[:, 0].double().square() * pivots).sum(-1)

@@ -57,7 +57,7 @@ class Measurements:
         else:
             tensors = stacked(site, self._rebuild(site, part))
         device = self._model.device
-        return Statistics(symmetric(tensors["hessian"]).to(device), tensors["shares"].to(device), tensors["tokens"])
+        return Statistics(symmetric(tensors["hessian"].to(device)), tensors["shares"].to(device), tensors["tokens"])
 
     def pooled(self, site: str) -> Tensor:
         """The sum of a stack's Hessians."""

@@ -1,15 +1,17 @@
 """From saved statistics to the metrics that pricing and rounding use."""
 
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
 
 from bitwright.families.weight import Weight
+from bitwright.kernels.devices import kernel_device
 from bitwright.measure.measurements import Measurements
 from bitwright.rounding.basis import Basis
 from bitwright.rounding.groups import GroupMetric
-from bitwright.rounding.hessian import Metric, diagonal_metric, factor, regularize
+from bitwright.rounding.hessian import factor, regularize
 from bitwright.rounding.rows import RowMetric, row_metric
 
 BATCH_ELEMENTS = 1 << 22
@@ -31,18 +33,30 @@ class Batch:
     pooling: bool = False
     #: For each tile of rows, where errors are fed back along rows too. `importance` allows for it.
     tiles: tuple[RowMetric, ...] = ()
-    _factored: dict[int, Metric] = field(default_factory=dict, init=False)
+    _metrics: dict[int, GroupMetric] = field(default_factory=dict, init=False)
 
-    def metric(self, basis: Basis | None, group: int = 1) -> Metric:
-        """With a `group`, the metric for rounding a group at a time."""
+    def pivots(self, basis: Basis | None) -> Tensor:
+        """What a unit of rounding error costs in each column, after feedback."""
         if self.H is None:
-            return diagonal_metric(self.ones)
-        if basis or group not in self._factored:
-            metric = factor(basis.hessian(self.H) if basis else self.H, group)
-            self._factored.clear()
-            metric = GroupMetric.of(metric, group) if group > 1 else metric
-            return metric if basis else self._factored.setdefault(group, metric)
-        return self._factored[group]
+            return self.ones
+        return factor(basis.hessian(self.H)).pivots if basis else self._pivots
+
+    def metric(self, basis: Basis | None, group: int) -> GroupMetric:
+        """Weights that share this input share the metric, unless they differ in basis or group."""
+        if self.H is None:
+            return GroupMetric.diagonal(self.ones)
+        device = kernel_device(self.H.device)
+        if basis:
+            return GroupMetric.of(basis.hessian(self.H), group, device)
+        if group not in self._metrics:
+            self._metrics.clear()  # each is as large as H several times over
+            self._metrics[group] = GroupMetric.of(self.H, group, device)
+        return self._metrics[group]
+
+    @cached_property
+    def _pivots(self) -> Tensor:
+        assert self.H is not None
+        return factor(self.H).pivots
 
     def subset(self, chosen: list[int]) -> "Batch":
         if len(chosen) == len(self.tokens):
@@ -52,7 +66,7 @@ class Batch:
         H = None if self.H is None else self.H[index]
         return Batch(H, self.ones[index], importance, self.tokens[index], self.pooling, self.tiles)
 
-    def fallbacks(self, metric: Metric) -> list[str | None]:
+    def fallbacks(self, metric: GroupMetric) -> list[str | None]:
         """Per matrix, how it departs from the full recipe, if it does."""
         if self.H is None:
             return [None] * len(self.tokens)
@@ -80,12 +94,18 @@ def load_batch(site: list[Weight], experts: slice, measurements: Measurements | 
     statistics = measurements.load(first.site, experts)
     worth = _GATED_WORTH if first.part in ("down_proj", "w2") else 1.0
     H = regularize(statistics.H, worth * statistics.tokens, measurements.pooled(first.site) if pooling else None)
-    tiles = tuple(row_metric(tile.H, tile.tokens) for tile in measurements.directions(first))
+    tiles = _row_metrics(measurements, first)
     shares = (
         statistics.shares * statistics.magnitude[:, None] * (torch.cat([t.discount for t in tiles]) if tiles else 1)
     )
     importance = dict(zip((w.name for w in site), shares.cpu().split([w.shape[-2] for w in site], dim=1), strict=True))
     return Batch(H, ones, importance, statistics.tokens, pooling, tiles)
+
+
+@lru_cache(maxsize=1)
+def _row_metrics(measurements: Measurements, weight: Weight) -> tuple[RowMetric, ...]:
+    """All the runs of a stack share them."""
+    return tuple(row_metric(tile.H, tile.tokens) for tile in measurements.directions(weight))
 
 
 def _fallback(tokens: int, starved: bool, failed: bool, pooling: bool) -> str | None:

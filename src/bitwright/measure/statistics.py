@@ -46,9 +46,9 @@ class Accumulator:
 
     def finish(self, total_tokens: int) -> dict[str, Tensor]:
         """What is kept. H is scaled so that Σ share · e H eᵀ over the rows predicts the KL per token."""
-        energy, triangle = self.energy.cpu(), _triangle(len(self.lower))
+        energy, triangle = self.energy.cpu(), _triangle(len(self.lower), self.lower.device)
         return {
-            "hessian": self.lower.cpu().flatten().index_select(0, triangle).div_(2 * total_tokens),
+            "hessian": self.lower.flatten().index_select(0, triangle).div_(2 * total_tokens).cpu(),
             "shares": energy / energy.sum() if energy.sum() > 0 else energy + 1 / len(energy),
             "tokens": torch.tensor(self.tokens),
         }
@@ -105,18 +105,18 @@ def stacked(site: str, matrices: Sequence[dict[str, Tensor]]) -> dict[str, Tenso
 
 
 @lru_cache(maxsize=4)
-def _triangle(size: int) -> Tensor:
+def _triangle(size: int, device: torch.device) -> Tensor:
     """Where the lower triangle lies in a flattened square."""
     rows, columns = torch.tril_indices(size, size, dtype=_index_dtype(size)).unbind()
-    return rows * size + columns
+    return (rows * size + columns).to(device)
 
 
 @lru_cache(maxsize=4)
-def _mirror(size: int) -> Tensor:
+def _mirror(size: int, device: torch.device) -> Tensor:
     """Where each element of a flattened symmetric square lies in its packed lower triangle."""
     index = torch.arange(size, dtype=_index_dtype(size))
     row, column = torch.maximum(index[:, None], index), torch.minimum(index[:, None], index)
-    return (row * (row + 1) // 2 + column).flatten()
+    return (row * (row + 1) // 2 + column).flatten().to(device)
 
 
 def _index_dtype(size: int) -> torch.dtype:
@@ -125,4 +125,4 @@ def _index_dtype(size: int) -> torch.dtype:
 
 def symmetric(packed: Tensor) -> Tensor:
     size = int((2 * packed.shape[1]) ** 0.5)
-    return torch.stack([row.index_select(0, _mirror(size)) for row in packed]).view(-1, size, size)
+    return torch.stack([row.index_select(0, _mirror(size, packed.device)) for row in packed]).view(-1, size, size)

@@ -1,10 +1,9 @@
 """Pricing and rounding as independent tasks. Each reads a few matrices, and leaves its result in a file."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
-from itertools import accumulate, pairwise, starmap, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,13 +21,13 @@ from bitwright.measure.metrics import BATCH_ELEMENTS, Batch, load_batch
 from bitwright.pipeline.exact import exact_form
 from bitwright.rounding.basis import Basis
 from bitwright.rounding.grid import Rounded
-from bitwright.rounding.rows import solve_rows
+from bitwright.rounding.rows import RowMetric, solve_rows
 from bitwright.rounding.solver import solve
 from bitwright.runner.model import BlockModel
 from bitwright.runner.weights import Weights
 
 #: The solver's descents and trials.
-EFFORTS = {"quick": (0, 0), "standard": (1, 0), "max": (4, 64)}
+EFFORTS = {"quick": (0, 0), "standard": (2, 16), "max": (6, 128)}
 
 _NOTES = "notes"
 _UNMEASURED = "calibration does not reach it: rounded on searched grids alone"
@@ -148,14 +147,12 @@ class _Run:
             workshop.target.grid(self.scheme),
             workshop.target.basis(self.weight, self.scheme, stored, batch.H),
         )
-        metric = batch.metric(basis, grid.group if grid.independent else 1)
+        metric = batch.metric(basis, grid.group)
         importance = batch.importance.get(self.weight.name)
         descents, trials = EFFORTS[workshop.effort]
         solver = partial(solve, metric=metric, grid=grid, descents=descents, trials=trials)
         pieces, sums = [], torch.zeros(len(stored), 3, dtype=torch.float64)
-        step = max(1, BATCH_ELEMENTS // stored[:, 0].numel())
-        sizes = [len(tile.order) for tile in batch.tiles] or [step] * -(-stored.shape[1] // step)
-        for rows, tile in zip_longest(starmap(slice, pairwise(accumulate(sizes, initial=0))), batch.tiles):
+        for rows, tile in _row_runs(stored, batch.tiles):
             W = stored[:, rows].to(workshop.weights.device).float().contiguous()
             target = basis.forward(W) if basis else W
             rounded, loss = solve_rows(target, tile, solver) if tile else solver(target)
@@ -169,6 +166,16 @@ class _Run:
             own.update(tokens=tokens, squared_error=error, squared_norm=norm, fallback=fallback or unmeasured)
             own.update(loss=None if importance is None else predicted)
         return Rounded.join(pieces, 1), basis
+
+
+def _row_runs(stored: Tensor, tiles: Sequence[RowMetric]) -> Iterator[tuple[slice, RowMetric | None]]:
+    """The rows that are solved together: each tile's or, without tiles, as many as make a batch."""
+    first, own_tiles = 0, iter(tiles)
+    while first < stored.shape[1]:
+        tile = next(own_tiles, None)
+        count = len(tile.order) if tile else max(1, BATCH_ELEMENTS // stored[:, 0].numel())
+        yield slice(first, first + count), tile
+        first += count
 
 
 def _squared_norms(W: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,29 +47,13 @@ class Rounded:
         return groups.mul_(self.scales[..., None]).add_(self.biases[..., None]).flatten(-2)
 
 
-class Moments(NamedTuple):
-    """Inner products, under some metric, of a group's codes q, a vector of ones, and a target t."""
+class Storage(NamedTuple):
+    """A stored scale or bias is a multiple of `epsilon` times its leading power of two, and of `least`."""
 
-    qq: Tensor
-    q1: Tensor
-    ones: Tensor
-    qt: Tensor
-    t1: Tensor
-
-    def slope(self, zero: int | None) -> Tensor:
-        """The least-squares change of scale about the level `zero` or, with None, when the bias is free to follow."""
-        centre = self.q1 / self.ones if zero is None else zero
-        spread = self.qq - centre * (2 * self.q1 - centre * self.ones)
-        return torch.where(spread > 1e-5 * self.qq, (self.qt - centre * self.t1) / spread, 0.0)
-
-    def shift(self, slope: Tensor) -> Tensor:
-        """The least-squares change of bias, given the change of scale."""
-        return (self.t1 - slope * self.q1) / self.ones
-
-    def gain(self, scale: Tensor, bias: Tensor) -> Tensor:
-        """How much closer scale · q + bias is to t than zero is."""
-        fit = scale * self.qt + bias * self.t1
-        return 2 * fit - scale * (scale * self.qq + 2 * bias * self.q1) - bias * bias * self.ones
+    epsilon: float
+    least: float
+    lowest: float
+    highest: float
 
 
 @dataclass(frozen=True)
@@ -82,59 +66,47 @@ class Grid(ABC):
     #: Ascending. None for evenly spaced levels, which are the codes themselves.
     levels: tuple[float, ...] | None = None
 
-    #: Whether each group's scale and bias can be chosen without regard to its neighbours'.
-    independent: ClassVar[bool] = True
-
     @property
     def top(self) -> int:
         return (len(self.levels) if self.levels else 1 << self.bits) - 1
 
-    @abstractmethod
-    def search(self, W: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Storable scales and biases for W [matrices, rows, columns] under column weights [matrices, columns]."""
+    @property
+    def anchor(self) -> int | None:
+        """The level whose value is always zero. None where the bias is free."""
+        return None
+
+    @property
+    def mirrors(self) -> bool:
+        """Whether a negative scale gives another grid, and may be searched for."""
+        return False
+
+    def storage(self) -> Storage:
+        floats = torch.finfo(self.dtype)
+        return Storage(floats.eps, max(floats.tiny * floats.eps, 2.0**-126), -floats.max, floats.max)
 
     @abstractmethod
-    def improve(self, scale: Tensor, bias: Tensor, moments: Moments, group: int) -> tuple[Tensor, Tensor]:
-        """A group's storable scale and bias that best take up an error, which is the target of `moments`."""
+    def starts(self) -> Tensor:
+        """Where the search starts: slopes and offsets [count, 2] that take a group to its levels, less their centre.
+
+        With a free bias, the group is given in steps from the middle of its range. Otherwise its extreme is 1.
+        """
+
+    @abstractmethod
+    def trials(self, count: int) -> Tensor:
+        """About `count` grids around a searched one, itself first: a stretch, and a move in steps [count, 2]."""
 
     @abstractmethod
     def holds(self, rounded: Rounded) -> bool:
         """Whether these very codes, scales and biases can be stored."""
 
-    def variations(self, W: Tensor, scale: Tensor, bias: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """The searched grid of one group W [matrices, rows, group], and about `count` others, along the last axis."""
-        return scale, bias
-
-    def bind(self, W: Tensor, weights: Tensor) -> "Grid":
-        """The grid for these very matrices. It differs where several groups share a float."""
-        return self
-
-    def finished(self, rounded: Rounded) -> Rounded:
-        """With whatever else must be stored."""
-        return rounded
-
     def has_codes(self, rounded: Rounded) -> bool:
         same_groups = rounded.codes.shape[-1] == self.group * rounded.scales.shape[-1]
         return same_groups and rounded.levels == self.levels and int(rounded.codes.max()) <= self.top
-
-    def grouped(self, W: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """W as [all rows, groups, group], and column weights that sum to 1 in each group."""
-        weights = weights.reshape(len(W), -1, self.group)
-        groups = W.contiguous().view(len(W) * W.shape[1], -1, self.group)
-        return groups, (weights / weights.sum(-1, keepdim=True)).contiguous()
 
     def store(self, values: Tensor) -> Tensor:
         """The nearest values that the stored dtype holds."""
         largest = torch.finfo(self.dtype).max
         return values.clamp(-largest, largest).to(self.dtype).float()
-
-    def nearest(self, values: Tensor, inverse_scale: Tensor, bias: Tensor) -> Tensor:
-        """The codes, as floats, of the levels nearest to `values`."""
-        scaled = (values - bias).mul_(inverse_scale)
-        if self.levels is None:
-            return scaled.clamp_(0, self.top).round_()
-        levels = scaled.new_tensor(self.levels)
-        return torch.bucketize(scaled, (levels[1:] + levels[:-1]) / 2, out_int32=True).float()
 
 
 def reciprocal(scale: Tensor) -> Tensor:

@@ -1,70 +1,62 @@
-"""Error feedback a group at a time, so that each group's grid is searched after the feedback has moved its weights."""
+"""A metric in the form in which the solver takes it: a group of columns at a time."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from bitwright.rounding.columns import BLOCK, Columns
-from bitwright.rounding.grid import Grid, Rounded
-from bitwright.rounding.hessian import Metric, between_blocks
-from bitwright.rounding.refit import refit_group
+from bitwright.rounding.hessian import between_blocks, factor
 
-_TRIAL_ELEMENTS = 1 << 20
+
+class Coupling(NamedTuple):
+    """How each group's loss depends on the other groups."""
+
+    #: [matrices, columns, columns]: what each column's target takes of their errors.
+    shift: Tensor
+    #: [matrices, groups, group, group]: what missing that target costs.
+    blocks: Tensor
 
 
 @dataclass(frozen=True)
-class GroupMetric(Metric):
-    """A metric whose order keeps each group's columns together."""
+class GroupMetric:
+    """Everything is in `order`, which keeps each group's columns together. A diagonal metric has only `pivots`."""
 
-    #: [matrices, columns, columns] in that order: what each column takes of the errors of earlier groups.
-    shift: Tensor
-    #: Per group [matrices, group, group]: its H, once later groups have made up for what they can.
-    within: list[Tensor]
+    #: [matrices, columns]
+    pivots: Tensor
+    #: Per matrix, whether its Hessian could not be factored and only the diagonal is used.
+    failed: Tensor
+    order: Tensor | None = None
+    #: [matrices, groups, group, group]: what each column takes of earlier errors in its own group.
+    feedback: Tensor | None = None
+    #: With earlier groups, once later ones have made up for what they can.
+    forward: Coupling | None = None
+    #: With all other groups held.
+    around: Coupling | None = None
 
     @classmethod
-    def of(cls, metric: Metric, group: int) -> "GroupMetric":
+    def diagonal(cls, weights: Tensor) -> "GroupMetric":
+        """Of column weights [matrices, columns] alone."""
+        return cls(weights, torch.zeros(len(weights), dtype=torch.bool))
+
+    @classmethod
+    def of(cls, H: Tensor, group: int, device: torch.device | None = None) -> "GroupMetric":
+        metric = factor(H, group)
+        shift, within = between_blocks(metric, group)
+        blocks = _blocks(metric.H, group).contiguous()
+        around = (torch.linalg.inv(blocks) @ metric.H.unflatten(1, (-1, group))).flatten(1, 2)
+        _blocks(around, group).zero_()
         return cls(
-            metric.H, metric.order, metric.feedback, metric.pivots, metric.failed, *between_blocks(metric, group)
+            metric.pivots.gather(1, metric.order).to(device),
+            metric.failed,
+            metric.order.to(device),
+            _blocks(metric.feedback, group).contiguous().to(device),
+            Coupling(shift.to(device), torch.stack(within, 1).to(device)),
+            Coupling(around.to(device), blocks.to(device)),
         )
 
 
-def sweep_groups(W: Tensor, metric: GroupMetric, grid: Grid, trials: int) -> Rounded:
-    """Search, round and refit each group in turn. It keeps the best of about `trials` more grids, each really tried."""
-    assert metric.feedback is not None
-    E, pivots = W.gather(2, metric.order[:, None].expand_as(W)), metric.pivots.gather(1, metric.order)
-    pieces = []
-    for start, H in zip(range(0, W.shape[2], grid.group), metric.within, strict=True):
-        own = slice(start, start + grid.group)
-        target = torch.baddbmm(E[..., own], E[..., :start], metric.shift[:, own, :start].mT)
-        grids = grid.variations(target, *grid.search(target, pivots[:, own]), trials)
-        feedback = metric.feedback[:, own, own].contiguous()
-        step = max(1, _TRIAL_ELEMENTS // (grids[0][:, 0].numel() * grid.group))
-        runs = zip(*(part.split(step, dim=1) for part in (target, *grids)), strict=True)
-        rounded = Rounded.join([_best(t, scales, biases, feedback, H, grid) for t, scales, biases in runs], 1)
-        error = target - (values := rounded.decode())
-        E[..., own] -= values.add_(refit_group(rounded.values(), error @ H, H, rounded.scales, rounded.biases, grid, 0))
-        pieces.append(rounded)
-    swept, back = Rounded.join(pieces, 2), metric.order.argsort(-1)[:, None]
-    groups = (back[..., :: grid.group] // grid.group).expand_as(swept.scales)
-    return Rounded(
-        swept.codes.gather(2, back.expand_as(W)),
-        swept.scales.gather(2, groups),
-        swept.biases.gather(2, groups),
-        grid.levels,
-    )
-
-
-def _best(target: Tensor, scales: Tensor, biases: Tensor, feedback: Tensor, H: Tensor, grid: Grid) -> Rounded:
-    """Round one group [matrices, rows, group] on each of its grids [matrices, rows, grids], and keep the best."""
-    matrices, rows, grids = scales.shape
-    E = target.new_empty(matrices, grid.group, rows, grids).copy_(target.mT[..., None]).flatten(2)
-    order = torch.arange(grid.group, device=E.device).repeat(matrices, 1)
-    columns = Columns(E, feedback, order, scales.reshape(matrices, -1, 1), biases.reshape(matrices, -1, 1), grid)
-    for start in range(0, grid.group, BLOCK):
-        columns.round_after(start)
-    if grids == 1:
-        return Rounded(columns.codes.mT.contiguous(), scales, biases, grid.levels)
-    best = (H @ E).mul_(E).sum(1).view(matrices, rows, grids).argmin(-1, keepdim=True)
-    codes = columns.codes.view(matrices, -1, rows, grids).gather(3, best[:, None].expand(-1, grid.group, -1, -1))
-    return Rounded(codes[..., 0].mT.contiguous(), scales.gather(2, best), biases.gather(2, best), grid.levels)
+def _blocks(square: Tensor, size: int) -> Tensor:
+    """A view of the blocks on the diagonal."""
+    tiled: Tensor = square.unflatten(2, (-1, size)).unflatten(1, (-1, size))
+    return tiled.diagonal(dim1=1, dim2=3).permute(0, 3, 1, 2)

@@ -17,12 +17,12 @@ _MOST_POOLED_SHRINKAGE = 0.3
 class Metric:
     """What an error e in a row costs: e H eᵀ. Each field has a leading axis over the matrices of a batch."""
 
-    #: [columns, columns], or None where H is diagonal and there is nothing to feed back.
-    H: Tensor | None
+    #: [columns, columns] in `order`.
+    H: Tensor
     #: [columns]: the order in which columns are rounded, most active first.
     order: Tensor
     #: [columns, columns] in that order, strictly lower: row j holds what column j takes of each earlier error.
-    feedback: Tensor | None
+    feedback: Tensor
     #: [columns] in natural order: what a unit of rounding error costs once later columns have made up for it.
     pivots: Tensor
     #: Per matrix, whether its Hessian could not be factored and only the diagonal is used.
@@ -58,16 +58,15 @@ def factor(H: Tensor, group: int = 1) -> Metric:
     inside = activity.argsort(dim=-1, descending=True, stable=True).gather(1, groups.expand_as(activity))
     order = (group * groups + inside).flatten(1)
     feedback, pivots, failed = torch.empty_like(H), H.new_empty(H.shape[:2]), torch.zeros(len(H), dtype=torch.bool)
+    ordered = torch.stack([h.index_select(0, own).gather(1, own.expand_as(h)) for h, own in zip(H, order, strict=True)])
     for m, backwards in enumerate(order.flip(-1)):
-        reordered = H[m].index_select(0, backwards).gather(1, backwards.expand_as(H[m]))
-        C, info = torch.linalg.cholesky_ex(reordered.T)  # symmetric, and LAPACK wants it column-major
+        C, info = torch.linalg.cholesky_ex(ordered[m].flip(0, 1).T)  # symmetric, and LAPACK wants it column-major
         if info or not C.diagonal().isfinite().all():
-            diagonal = H[m].diagonal().nan_to_num(1.0, 1.0, 1.0).clamp_min(DAMPING)
-            H = H if failed.any() else H.clone()
-            H[m], C, failed[m] = diagonal.diag(), diagonal[backwards].sqrt().diag(), True
+            diagonal = ordered[m].diagonal().nan_to_num(1.0, 1.0, 1.0).clamp_min(DAMPING)
+            ordered[m], C, failed[m] = diagonal.diag(), diagonal.flip(0).sqrt().diag(), True
         feedback[m] = (C.T / C.diagonal()[:, None]).flip(0, 1).fill_diagonal_(0)
         pivots[m, backwards] = C.diagonal().square()
-    return Metric(H, order, feedback, pivots, failed)
+    return Metric(ordered, order, feedback, pivots, failed)
 
 
 def between_blocks(metric: Metric, size: int) -> tuple[Tensor, list[Tensor]]:
@@ -75,7 +74,6 @@ def between_blocks(metric: Metric, size: int) -> tuple[Tensor, list[Tensor]]:
 
     Returns what each column takes of the errors of earlier blocks, and each block's own H under that feedback.
     """
-    assert metric.feedback is not None
     shift, within, pivots = torch.zeros_like(metric.feedback), [], metric.pivots.gather(1, metric.order)
     for start in range(0, shift.shape[1], size):
         own = slice(start, start + size)
@@ -85,12 +83,6 @@ def between_blocks(metric: Metric, size: int) -> tuple[Tensor, list[Tensor]]:
         shift[:, own, :start] = inverse @ metric.feedback[:, own, :start]
         within.append(L.mT @ (L * pivots[:, own, None]))
     return shift, within
-
-
-def diagonal_metric(weights: Tensor) -> Metric:
-    """The metric of column weights [matrices, columns] alone."""
-    order = torch.arange(weights.shape[1], device=weights.device).expand_as(weights)
-    return Metric(None, order, None, weights, torch.zeros(len(weights), dtype=torch.bool))
 
 
 def _mean_diagonal(H: Tensor) -> Tensor:

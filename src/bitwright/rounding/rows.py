@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bitwright.kernels.lanes import LANES
 from bitwright.rounding.grid import Rounded
 from bitwright.rounding.hessian import between_blocks, factor, regularize
 
 BLOCKS = 16
-MIN_BLOCK_ROWS = 24
 SHRINKAGE = 0.1
 
 
@@ -33,11 +33,10 @@ class RowMetric:
 def row_metric(G: Tensor, tokens: Tensor) -> RowMetric:
     """From a measured G [1, rows, rows]."""
     metric = factor(regularize(G, tokens, least=SHRINKAGE))
-    assert metric.H is not None
-    order, block = metric.order[0], max(MIN_BLOCK_ROWS, -(-G.shape[1] // BLOCKS))
+    order, block = metric.order[0], LANES * max(1, round(G.shape[1] / BLOCKS / LANES))
     shift, within = between_blocks(metric, block)
-    left = torch.cat([own[0].diagonal() for own in within])[order.argsort()]
-    return RowMetric(order, block, shift[0], left / metric.H[0].diagonal())
+    left = torch.cat([own[0].diagonal() for own in within])
+    return RowMetric(order, block, shift[0], (left / metric.H[0].diagonal())[order.argsort()])
 
 
 def solve_rows(W: Tensor, rows: RowMetric, solve: Callable[[Tensor], tuple[Rounded, Tensor]]) -> tuple[Rounded, Tensor]:

@@ -1,68 +1,140 @@
 """Round a batch of matrices W so that the error e = W − Ŵ of each row has a small e H eᵀ.
 
-Error feedback follows GPTQ (Frantar et al., arXiv 2210.17323). Rows are independent of each other throughout.
+Error feedback follows GPTQ (Frantar et al., arXiv 2210.17323). Errors travel between panels of columns by matmul, and
+the kernel does all that happens inside a panel. Rows are independent of each other throughout.
 """
 
 from dataclasses import replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from bitwright.rounding.columns import BLOCK, Columns
-from bitwright.rounding.grid import Grid, Rounded, reciprocal
-from bitwright.rounding.groups import GroupMetric, sweep_groups
-from bitwright.rounding.hessian import Metric
-from bitwright.rounding.refit import refit
+from bitwright.kernels.devices import kernel_device, launcher
+from bitwright.kernels.lanes import LANES
+from bitwright.kernels.work import DESCENT, NEAREST, SCRATCH, SWEEP, Work
+from bitwright.rounding.grid import Grid, Rounded
+from bitwright.rounding.groups import Coupling, GroupMetric
+from bitwright.rounding.nested import BLOCK, NestedGrid
+
+_PANEL = 128
 
 
-def solve(W: Tensor, metric: Metric, grid: Grid, descents: int = 0, trials: int = 0) -> tuple[Rounded, Tensor]:
-    """Search, sweep and refit W [matrices, rows, columns]. Also returns each row's e H eᵀ.
+def solve(W: Tensor, metric: GroupMetric, grid: Grid, descents: int = 0, trials: int = 0) -> tuple[Rounded, Tensor]:
+    """Round W [matrices, rows, columns]. Also returns each row's e H eᵀ.
 
-    Each of `descents` revisits the codes and refits again, and never raises that loss. A `GroupMetric` has the grids
-    searched along the way, with `trials` more for each group.
+    Each group is rounded on its searched grid and on `trials` around it, and keeps the best. Each of `descents`
+    revisits every group's codes and grid, and never raises the loss.
     """
-    grid = grid.bind(W, metric.pivots)
-    if metric.H is None:
-        rounded = round_to_nearest(W, *grid.search(W, metric.pivots), grid)
-        return grid.finished(rounded), ((W - rounded.decode()).square_() * metric.pivots[:, None]).sum(-1)
-    if isinstance(metric, GroupMetric):
-        rounded = sweep_groups(W, metric, grid, trials)
-    else:
-        rounded = sweep(W, metric, *grid.search(W, metric.pivots), grid)
-    rounded, loss = refit(W, metric.H, rounded, grid)
-    for _ in range(descents):
-        rounded, loss = refit(W, metric.H, descend(W, metric.H, rounded, grid), grid)
-    return grid.finished(rounded), loss
+    state = _State(W.to(kernel_device(W.device)), metric, grid)
+    outer = None
+    if isinstance(grid, NestedGrid):
+        state.run(NEAREST, grid.unnested, trials=0)
+        outer = grid.outer(state.rounded(with_codes=False))
+        state.nest(outer)
+    state.run(NEAREST if metric.forward is None else SWEEP, grid, trials)
+    for _ in range(descents if metric.around else 0):
+        state.run(DESCENT, grid, trials=0)
+    rounded = replace(state.rounded(), outer=outer).map(lambda field: field.to(W.device))
+    return rounded, state.loss[:, : W.shape[1]].clamp_min(0).to(W.device)
 
 
-def round_to_nearest(W: Tensor, scales: Tensor, biases: Tensor, grid: Grid) -> Rounded:
-    codes = grid.nearest(W.unflatten(-1, (-1, grid.group)), reciprocal(scales)[..., None], biases[..., None])
-    return Rounded(codes.flatten(-2).to(torch.uint8), scales, biases, grid.levels)
+class _State:
+    """The matrices as the kernel takes them: transposed, in the metric's order, and padded to whole lanes."""
+
+    def __init__(self, W: Tensor, metric: GroupMetric, grid: Grid) -> None:
+        (matrices, self.rows, columns), self.metric, self.grid = W.shape, metric, grid
+        padded = -(-self.rows // LANES) * LANES
+        self.W = (W.new_empty if padded == self.rows else W.new_zeros)(matrices, columns, padded)
+        for own, w in zip(self.W, W, strict=True):
+            own[:, : self.rows] = w.T
+        self.W = self.W if metric.order is None else _take(self.W, metric.order)
+        self.E, self.levels = self.W if metric.order is None else torch.empty_like(self.W), torch.empty_like(self.W)
+        self.grids, self.loss = W.new_zeros(matrices, columns // grid.group, 4, padded), W.new_zeros(matrices, padded)
+        self.programs = matrices * padded // LANES
+        self.scratch = W.new_empty(self.programs, SCRATCH, grid.group, LANES)
+
+    def nest(self, outer: Tensor) -> None:
+        units = (outer * outer.new_tensor([1, -1])).permute(0, 2, 3, 1).repeat_interleave(BLOCK // self.grid.group, 1)
+        order = self.metric.order
+        self.grids[:, :, 2:, : self.rows] = units if order is None else _take(units, self._of_groups(order))
+
+    def run(self, step: int, grid: Grid, trials: int) -> None:
+        """Take one step over all the groups."""
+        W, E, columns = self.W, self.E, self.W.shape[1]
+        coupling = {SWEEP: self.metric.forward, DESCENT: self.metric.around}.get(step)
+        panel = min(columns, grid.group * max(1, _PANEL // grid.group)) if coupling else columns
+        targets = W.new_empty(len(W), panel, W.shape[2]) if coupling else W
+        if step != DESCENT:
+            self.loss.zero_()
+        work = self._work(step, grid, trials, targets, coupling or Coupling(W[:0], W[:0, :, :, None]))
+        launch = launcher(work, self.programs)
+        for start in range(0, columns, panel):
+            stop = min(columns, start + panel)
+            if coupling:
+                own = torch.baddbmm(W[:, start:stop], coupling.shift[:, start:stop, :start], E[:, :start])
+                if step == DESCENT:
+                    own.baddbmm_(coupling.shift[:, start:stop, stop:], E[:, stop:])
+                targets[:, : stop - start] = own
+            launch(start, stop)
+
+    def rounded(self, *, with_codes: bool = True) -> Rounded:
+        levels, grids = self.levels if with_codes else self.levels[:, :, :0], self.grids[:, :, :2, : self.rows]
+        if self.grid.levels:
+            levels = torch.bucketize(levels, levels.new_tensor(self.grid.levels), out_int32=True)
+        codes = levels.to(torch.uint8)
+        if self.metric.order is not None:
+            back = self.metric.order.argsort(-1)
+            codes, grids = _take(codes, back), _take(grids, self._of_groups(back))
+        codes = torch.stack([own[:, : self.rows].T.contiguous() for own in codes])
+        return Rounded(codes, grids[:, :, 0].mT.contiguous(), grids[:, :, 1].mT.contiguous(), self.grid.levels)
+
+    def _of_groups(self, order: Tensor) -> Tensor:
+        return order[:, :: self.grid.group] // self.grid.group
+
+    def _work(self, step: int, grid: Grid, trials: int, targets: Tensor, coupling: Coupling) -> Work:
+        starts, tried, codebook = _tables(grid, trials, self.W.device)
+        return Work(
+            W=self.W,
+            E=self.E,
+            levels=self.levels,
+            targets=targets,
+            grids=self.grids,
+            loss=self.loss,
+            pivots=self.metric.pivots.to(self.W.device).contiguous(),
+            feedback=coupling.blocks if self.metric.feedback is None else self.metric.feedback,
+            shift=coupling.shift,
+            blocks=coupling.blocks,
+            totals=coupling.blocks.sum((2, 3)),
+            starts=starts,
+            trials=tried,
+            codebook=codebook,
+            scratch=self.scratch,
+            step=step,
+            rows=self.W.shape[2],
+            columns=self.W.shape[1],
+            panel=targets.shape[1],
+            group=grid.group,
+            start_count=len(starts),
+            trial_count=len(tried),
+            level_count=len(codebook),
+            free=grid.anchor is None,
+            mirrors=grid.mirrors,
+            nested=isinstance(grid, NestedGrid),
+            top=grid.top,
+            centre=grid.top / 2 if grid.anchor is None else grid.anchor,
+            **grid.storage()._asdict(),
+        )
 
 
-def sweep(W: Tensor, metric: Metric, scales: Tensor, biases: Tensor, grid: Grid) -> Rounded:
-    """Round column by column in activation order, each column taking up the errors of those before it."""
-    feedback = metric.feedback
-    assert feedback is not None
-    E = torch.stack([w.T.contiguous().index_select(0, order) for w, order in zip(W, metric.order, strict=True)])
-    columns = Columns(E, feedback, metric.order, scales, biases, grid)
-    for start in range(0, W.shape[2], BLOCK):
-        columns.round_after(start)
-    codes = columns.codes[torch.arange(len(W), device=W.device)[:, None], metric.order.argsort(-1)]
-    return Rounded(codes.mT.contiguous(), scales, biases, grid.levels)
+@lru_cache(maxsize=64)
+def _tables(grid: Grid, trials: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    levels = torch.tensor(grid.levels or ())
+    codebook = torch.stack([levels, (levels + levels.roll(1)) / 2], 1)
+    return grid.starts().to(device), grid.trials(trials).to(device), codebook.to(device)
 
 
-def descend(W: Tensor, H: Tensor, rounded: Rounded, grid: Grid) -> Rounded:
-    """Coordinate descent: give each column in turn its best code, with all the other codes held."""
-    feedback = H / H.diagonal(dim1=-2, dim2=-1)[..., None]
-    E = (W - rounded.decode()).mT.contiguous()
-    order = torch.arange(W.shape[2], device=W.device).repeat(len(W), 1)
-    columns = Columns(E, feedback, order, rounded.scales, rounded.biases, grid)
-    for start in range(0, W.shape[2], BLOCK):
-        block = slice(start, start + BLOCK)
-        settled = feedback[:, block].clone()
-        settled[..., block] = settled[..., block].triu(1)  # the block's earlier columns are added as they are rounded
-        targets = torch.baddbmm(W[..., block].mT.contiguous(), settled, E)
-        E[:, block] = W[..., block].mT
-        columns.round_block(start, targets)
-    return replace(rounded, codes=columns.codes.mT.contiguous())
+def _take(stack: Tensor, order: Tensor) -> Tensor:
+    """Reorder the second axis, each matrix in its own way."""
+    places = order + stack.shape[1] * torch.arange(len(stack), device=order.device)[:, None]
+    return stack.flatten(0, 1).index_select(0, places.flatten()).view(stack.shape)
