@@ -29,15 +29,14 @@ def test_an_unusable_kl_is_refused(dense, out, given):
 def simulated(truth, max_kl):
     curve, tried = tuple((size, 4.0 ** (-size / 1000)) for size in range(2000, 8001, 100)), []
 
-    def plan_for(budget):
-        size = budget or 2000
-        return SimpleNamespace(curve=curve, bytes=size, predicted_loss=4.0 ** (-size / 1000), bpw=8.0, format="mlx")
+    def plan_for(size):
+        return SimpleNamespace(bytes=size, predicted_loss=4.0 ** (-size / 1000), bpw=8.0, format="mlx")
 
     def measured(plan):
         tried.append(plan.bytes)
         return truth(plan.bytes / 1000)
 
-    return search(plan_for, measured, max_kl).bytes, len(tried)
+    return search(curve, plan_for, measured, max_kl).bytes, len(tried)
 
 
 @pytest.mark.parametrize(

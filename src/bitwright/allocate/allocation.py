@@ -17,9 +17,8 @@ _CURVE_POINTS = 64
 
 
 def allocate(
-    target: Format, units: list[Unit], prices: Prices, budget: int | None, evidence: str
+    target: Format, units: list[Unit], prices: Prices, options: list[list[Option]], budget: int | None, evidence: str
 ) -> list[PlannedTensor]:
-    options = _options(target, units, prices)
     chosen = [0] * len(units) if budget is None else choose(options, budget)
     choices: dict[Weight, list[tuple[Scheme, float]]] = defaultdict(list)
     reasons = {}
@@ -39,13 +38,12 @@ def allocate(
     ]
 
 
-def size_curve(target: Format, units: list[Unit], prices: Prices) -> tuple[Option, ...]:
-    return tuple(
-        (size, float(f"{loss:.4g}")) for size, loss in frontier(_options(target, units, prices), _CURVE_POINTS)
-    )
+def size_curve(options: list[list[Option]]) -> tuple[Option, ...]:
+    return tuple((size, float(f"{loss:.4g}")) for size, loss in frontier(options, _CURVE_POINTS))
 
 
-def _options(target: Format, units: list[Unit], prices: Prices) -> list[list[Option]]:
+def priced_options(target: Format, units: list[Unit], prices: Prices) -> list[list[Option]]:
+    """Per unit and scheme: its bytes and its loss."""
     return [[(u.nbytes(target, s), sum(_loss(prices, u, w, s) for w in u.weights)) for s in u.schemes] for u in units]
 
 

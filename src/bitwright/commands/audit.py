@@ -66,7 +66,8 @@ def audit(
     if path:
         before, rule = result.checkpoint_audit.aggregate.synthetic, selection_rule(checkpoint.config)
         record = repair(checkpoint, read_biases(checkpoint), rule, before, path, reporter or Reporter())
-        result = _audit(read_checkpoint(path), known).model_copy(update={"repair": record})
+        checkpoint = read_checkpoint(path)
+        result = _audit(checkpoint, known).model_copy(update={"repair": record})
     if page:
         from bitwright.report.html.audit import audit_page  # the templates are slow to import
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, Literal
 
-from bitwright.allocate.allocation import allocate, check_entries, size_curve
+from bitwright.allocate.allocation import allocate, check_entries, priced_options, size_curve
 from bitwright.allocate.pins import Pin
 from bitwright.allocate.plan import Estimate, Plan, PlannedTensor
 from bitwright.allocate.prices import Price
@@ -53,14 +53,15 @@ def make_plan(job: Job, units: list[Unit], request: SizeRequest) -> Plan:
         if stored_scheme(source.headers, source.inventory.weights[name]) == MXFP4:  # it is repacked as it is
             prices[name] = Price(price.losses | {MXFP4: 0.0}, price.matrices)
     memory, kv_cache = request.memory(source.inventory) or (None, None)
-    curve = size_curve(job.target, units, prices)
+    options = priced_options(job.target, units, prices)
+    curve = size_curve(options)
 
     def plan_for(budget: int | None) -> Plan:
-        tensors = allocate(job.target, units, prices, budget, "measured" if job.calibrator else "prior")
+        tensors = allocate(job.target, units, prices, options, budget, "measured" if job.calibrator else "prior")
         details = {"budget_bytes": budget, "memory": memory, "kv_cache": kv_cache, "curve": curve}
         return new_plan(job, tensors, "measured" if job.calibrator else "priors", **details)
 
-    plan = plan_for(budget) if request.max_kl is None else smallest_plan(job, plan_for, request.max_kl)
+    plan = plan_for(budget) if request.max_kl is None else smallest_plan(job, curve, plan_for, request.max_kl)
     if budget and plan.bytes < 0.99 * budget:
         job.reporter.notice(f"No scheme makes use of the budget's last {format_size(budget - plan.bytes)}.")
     if coarse := [t for t in plan.tensors if t.name not in lossless and t.scheme == str(TERNARY)]:

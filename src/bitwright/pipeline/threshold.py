@@ -18,13 +18,16 @@ from bitwright.sizes import format_size
 CLOSE = 0.01
 MAX_TRIALS = 10
 
+#: Sizes in bytes, each with its predicted loss.
+Curve = tuple[tuple[int, float], ...]
+
 
 class Trial(NamedTuple):
     plan: Plan
     kl: float
 
 
-def smallest_plan(job: Job, plan_for: Callable[[int | None], Plan], max_kl: float) -> Plan:
+def smallest_plan(job: Job, curve: Curve, plan_for: Callable[[int], Plan], max_kl: float) -> Plan:
     """`plan_for` gives the best plan within a budget."""
 
     def measured(plan: Plan) -> float:
@@ -37,12 +40,11 @@ def smallest_plan(job: Job, plan_for: Callable[[int | None], Plan], max_kl: floa
         job.reporter.notice(f"At {format_size(plan.bytes)} ({plan.bpw:.3f} bpw) the KL is {kl:.4g}.")
         return kl
 
-    return search(plan_for, measured, max_kl)
+    return search(curve, plan_for, measured, max_kl)
 
 
-def search(plan_for: Callable[[int | None], Plan], measured: Callable[[Plan], float], max_kl: float) -> Plan:
+def search(curve: Curve, plan_for: Callable[[int], Plan], measured: Callable[[Plan], float], max_kl: float) -> Plan:
     """Each trial is where the predicted curve, scaled to the last measurement, crosses `max_kl`."""
-    curve = plan_for(None).curve
     least, most = curve[0][0], curve[-1][0]
     missed, met, ratio, trials = 0, None, 1.0, 0
     while not met or (max(missed, least - 1) < (1 - CLOSE) * met.plan.bytes and trials < MAX_TRIALS):
@@ -66,6 +68,6 @@ def search(plan_for: Callable[[int | None], Plan], measured: Callable[[Plan], fl
     return met.plan
 
 
-def _size_for(curve: tuple[tuple[int, float], ...], loss: float) -> int:
+def _size_for(curve: Curve, loss: float) -> int:
     sizes, losses = zip(*curve, strict=True)
     return math.ceil(float(np.interp(-math.log(loss), -np.log(np.maximum(losses, 1e-12)), sizes)))
