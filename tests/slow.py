@@ -53,8 +53,7 @@ def _gptq(W, H, scale, bias, grid):
 
 
 def _polish(W, H, levels, scale, bias, grid):
-    """Refit, try every level of every column, and refit."""
-    scale, bias = _refit(W, H, levels, scale, bias, grid)
+    """Try every level of every column, and refit."""
     for j in range(grid.group):
         tried = levels.repeat(grid.top + 1, 1, 1)
         tried[..., j] = _levels(grid)[:, None]

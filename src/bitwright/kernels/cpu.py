@@ -18,13 +18,12 @@ _one_at_a_time = Lock()  # some of Numba's thread pools abort when entered twice
 def _compiled(sources: int) -> Any:
     """Numba's cache notices changes to this file and to the closure, so the closure holds a hash of the others."""
 
-    @numba.njit(cache=True, nogil=True, parallel=True, error_model="numpy")
     def run(work: Work, programs: int, start: int, stop: int) -> int:
         for program in numba.prange(programs):
             settle_panel(work, numba.int64(program), start, stop)
         return sources
 
-    return run
+    return numba.njit(run, cache=True, nogil=True, parallel=True, error_model="numpy")
 
 
 _digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))))

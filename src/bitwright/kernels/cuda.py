@@ -92,6 +92,6 @@ def launcher(work: Work, programs: int) -> Callable[[int, int], None]:
 
     def launch(start: int, stop: int) -> None:
         with torch.cuda.device(device):
-            kernel[(programs,)](table, start, stop, num_warps=1)
+            kernel[(programs,)](table, start, stop, num_warps=1, enable_fp_fusion=True)
 
     return launch

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.containers import StarArgTuple
 from numba.extending import intrinsic, models, overload, register_model
 
 #: One float32 for each of `LANES` rows.
@@ -21,7 +22,7 @@ _FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType
 _EXPONENT = 0x7F800000
 
 
-class _Vector(types.Type):  # type: ignore[misc]
+class _Vector(types.Type):
     def __init__(self, bits: int) -> None:
         super().__init__(f"lanes{bits}")
         self.bits = bits
@@ -56,7 +57,7 @@ def _elementwise(build: Callable[..., Any], result: _Vector = _LANES) -> Any:
         arguments = zip(cgutils.unpack_tuple(builder, packed[0]), signature.args[0], strict=True)
         return build(builder, *(_widened(context, builder, *argument) for argument in arguments))
 
-    return intrinsic(lambda _typing, *kinds: (result(types.StarArgTuple.from_types(kinds)), generate))
+    return intrinsic(lambda _typing, *kinds: (result(StarArgTuple.from_types(kinds)), generate))
 
 
 def _llvm(name: str) -> Callable[[Any, Any], Any]:

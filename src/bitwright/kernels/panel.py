@@ -59,7 +59,7 @@ def _aim(work: Work, group: Group, matrix: int, row: int, first: int, start: int
     """Put the group's targets in t, with what they take of the errors inside the panel."""
     others = (first - start) * (work.step != NEAREST)
     if work.step == DESCENT:
-        others = stop - start
+        others = (stop - start) * (stop - start > work.group)  # a group takes nothing of its own errors
     shift = work.shift + (matrix * work.columns + first) * work.columns + start
     errors = work.E + (matrix * work.columns + start) * work.rows + row
     multiply(shift, work.group, work.columns, errors, work.rows, others, group.t)
