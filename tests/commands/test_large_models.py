@@ -176,7 +176,7 @@ class Counter(TorchDispatchMode):
     operations = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.overloadpacket.__name__ in ("mm", "bmm", "addmm", "addmm_", "baddbmm"):
+        if func.overloadpacket.__name__ in ("mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_"):
             self.operations += 2 * args[-2].numel() * args[-1].shape[-1]
         elif "cholesky" in func.__name__:
             self.operations += len(args[0]) ** 3 // 3

@@ -6,6 +6,7 @@ import torch
 from running import block_model, logits
 
 from bitwright.measure import measurements, passes
+from bitwright.measure.statistics import TEMPERING
 from bitwright.measure.tables import sign_offsets, sign_table
 from bitwright.measure.windows import Windows
 from bitwright.progress import Reporter
@@ -59,8 +60,9 @@ def assert_statistics_equal(folder, work, windows, seen):
     ours, tokens = block_model(folder), windows.calibration.numel()
     measured = passes.measure(ours, windows, 5, work, Reporter())
 
-    def hessian(x, g):
-        return (x * g.square().sum(-1, keepdim=True)).T @ x / (2 * tokens)
+    def hessian(x, g, power=1):
+        weights = g.square().sum(-1, keepdim=True) ** power
+        return (x * weights).T @ x * g.square().sum() / weights.sum() / (2 * tokens)
 
     for site, weights in ours.inventory.sites().items():
         found, name = measured.load(site), ours.family.memory_name(site)
@@ -77,7 +79,8 @@ def assert_statistics_equal(folder, work, windows, seen):
                 g = torch.cat([g[:, ::2], g[:, 1::2]], -1)
             assert found.tokens[expert] == len(x)
             if len(x):
-                assert tiny.distance(found.H[expert], hessian(x, g)) < 1e-3, site
+                power = TEMPERING if weights[0].stacked else 1
+                assert tiny.distance(found.H[expert], hessian(x, g, power)) < 1e-3, site
                 assert tiny.distance(found.shares[expert], g.square().sum(0) / g.square().sum()) < 1e-3, site
         if (tiles := measured.directions(weights[0])) and not weights[0].stacked:
             unit = torch.nn.functional.normalize(g, dim=-1, eps=1e-3 * g.norm(dim=-1).median())

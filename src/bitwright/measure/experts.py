@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bitwright.measure.statistics import Accumulator
+from bitwright.measure.statistics import TEMPERING, Accumulator
 from bitwright.runner.experts import Experts, Route
 
 
@@ -27,7 +27,7 @@ def expert_sums(
     """
     for expert, runs in zip(experts.load(part), experts.assignments(route.chosen)[part], strict=True):
         up, down = (
-            Accumulator(len(matrix), matrix.shape[1], gradient.device, hessian=name in sites)
+            Accumulator(len(matrix), matrix.shape[1], gradient.device, hessian=name in sites, power=TEMPERING)
             for matrix, name in zip(expert[:2], experts.sites, strict=True)
         )
         for token, slot in runs:

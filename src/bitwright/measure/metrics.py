@@ -16,7 +16,8 @@ from bitwright.rounding.rows import RowMetric, row_metric
 
 BATCH_ELEMENTS = 1 << 22
 
-_GATED_WORTH = 0.25  # behind a gate, few channels are active at once, so a token tells less about H
+_GATED_WORTH = 0.125  # behind a gate, few channels are active at once, so a token tells less about H
+_TEMPERED_WORTH = 2.0  # an expert's tokens are weighted more evenly, so each tells more
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def load_batch(site: list[Weight], experts: slice, measurements: Measurements | 
     # All experts read the same residual stream, so their pooled Hessian is a better guess than a diagonal.
     pooling = first.stacked and first.part != "down_proj"
     statistics = measurements.load(first.site, experts)
-    worth = _GATED_WORTH if first.part in ("down_proj", "w2") else 1.0
+    worth = (_GATED_WORTH if first.part in ("down_proj", "w2") else 1.0) * (_TEMPERED_WORTH if first.stacked else 1.0)
     H = regularize(statistics.H, worth * statistics.tokens, measurements.pooled(first.site) if pooling else None)
     tiles = _row_metrics(measurements, first)
     shares = (

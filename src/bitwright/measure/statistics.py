@@ -14,26 +14,33 @@ from bitwright.errors import BitwrightError
 from bitwright.families.weight import Weight
 
 TILE_ROWS = 2048
+#: An expert sees few tokens, and a tenth of them would carry its H. So its weights |g|² are raised to this power.
+TEMPERING = 0.75
 
 _STRIP = 128  # H is symmetric, so only strips up to the diagonal are computed
 _NOISE = 1e-3  # of the median gradient: one far below it, as of a window's first query, is rounding noise
 
 
 class Accumulator:
-    """One matrix's sums."""
+    """One matrix's sums. With a `power`, tokens are weighted by that power of |g|², scaled to the same total."""
 
-    def __init__(self, rows: int, columns: int, device: torch.device, *, hessian: bool = True) -> None:
+    def __init__(
+        self, rows: int, columns: int, device: torch.device, *, hessian: bool = True, power: float = 1.0
+    ) -> None:
         size = columns if hessian else 0
         self.lower = torch.zeros(size, size, device=device)  # valid on and below the diagonal
         self.energy = torch.zeros(rows, device=device)
         self.tokens = 0
+        self._power, self._weight = power, torch.zeros((), device=device)
 
     def add(self, x: Tensor, g: Tensor) -> Tensor:
         """Add tokens with inputs x [..., columns] and output gradients g [..., rows]. Returns each one's |g|²."""
         energy = g.flatten(0, -2).square()
         per_token = energy.sum(-1)
         if len(self.lower):
-            self.add_vectors(x.flatten(0, -2) * per_token.sqrt()[:, None])
+            weights = per_token**self._power
+            self.add_vectors(x.flatten(0, -2) * weights.sqrt()[:, None])
+            self._weight += weights.sum()
         self.energy += energy.sum(0)
         self.tokens += len(energy)
         return per_token
@@ -47,8 +54,9 @@ class Accumulator:
     def finish(self, total_tokens: int) -> dict[str, Tensor]:
         """What is kept. H is scaled so that Σ share · e H eᵀ over the rows predicts the KL per token."""
         energy, triangle = self.energy.cpu(), _triangle(len(self.lower), self.lower.device)
+        scale = float(energy.sum()) / float(self._weight) if self._power != 1 and self._weight else 1.0
         return {
-            "hessian": self.lower.flatten().index_select(0, triangle).div_(2 * total_tokens).cpu(),
+            "hessian": self.lower.flatten().index_select(0, triangle).div_(2 * total_tokens / scale).cpu(),
             "shares": energy / energy.sum() if energy.sum() > 0 else energy + 1 / len(energy),
             "tokens": torch.tensor(self.tokens),
         }

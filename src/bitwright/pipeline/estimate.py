@@ -75,7 +75,8 @@ def operations(inventory: Inventory, tokens: int) -> tuple[int, int]:
         first, rows = site[0], sum(weight.shape[-2] for weight in site)
         columns, seen = first.shape[-1], tokens * (inventory.top_k if first.stacked else 1)
         product, hessian = 2 * seen * rows * columns, seen * columns * (columns + _BLOCK)
-        solving += first.matrices * (2 * columns**3 // 3 + 7 * rows * columns * (columns + _BLOCK))
+        solving += first.matrices * (2 * columns**3 // 3 + 5 * rows * columns**2)
+        solving += first.matrices * columns * sum(size**2 for size in row_tiles(first))
         measuring += sum(tokens * size * (size + _BLOCK) for size in row_tiles(first))
         if first.layer is None:
             measuring += hessian + (2 * product if inventory.tied or first.name == inventory.family.head else 0)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-MIN_SHRINKAGE = 0.02
+#: However many tokens H saw, the model will meet other kinds of text.
+MIN_SHRINKAGE = 0.06
 DAMPING = 0.003
 #: The diagonal is pulled toward its mean by this share of the shrinkage.
 FLATTENING = 0.3
