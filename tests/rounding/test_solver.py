@@ -7,6 +7,7 @@ from bitwright.rounding.affine import AffineGrid
 from bitwright.rounding.basis import Basis, hadamard, random_signs
 from bitwright.rounding.groups import GroupMetric
 from bitwright.rounding.hessian import DAMPING, FLATTENING, factor, regularize
+from bitwright.rounding.placement import cuda_failure, solver_device
 from bitwright.rounding.rows import row_metric, solve_rows
 from bitwright.rounding.scaled import E2M1, PowerGrid, ScaledGrid, TernaryGrid
 from bitwright.rounding.solver import solve
@@ -181,9 +182,16 @@ def test_cuda_rounds_as_the_cpu_does(name, feedback):
         rounded, reported = solve(W.to(device), metric, grid, 1, 8)
         return rounded.map(torch.Tensor.cpu), float(reported.sum())
 
+    assert solver_device(torch.device("cuda")).type == "cuda"
     (expected, least), (found, reported) = on("cpu"), on("cuda")
     assert reported == pytest.approx(least, rel=0.01) and (found.outer is not None or grid.holds(found))
     assert (found.decode() == expected.decode()).all(-1).float().mean() > 0.8
+
+
+def test_a_gpu_that_cannot_run_the_kernel_leaves_rounding_to_the_cpu():
+    absent = torch.device("cuda", torch.cuda.device_count())
+    assert solver_device(absent).type == "cpu" and "Error" in cuda_failure(absent)
+    assert cuda_failure(torch.device("cpu")) is None
 
 
 def test_an_error_costs_the_same_in_a_rotated_basis():

@@ -31,6 +31,7 @@ _run = _compiled(int.from_bytes(_digest.digest()[:7]))
 
 
 def launcher(work: Work, programs: int) -> Callable[[int, int], None]:
+    """A function that runs `programs` over the columns from a start to a stop. `work` must outlive it."""
     threads, addressed = torch.get_num_threads(), work.addressed()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
     if torch.get_num_threads() != threads:  # as it starts, Numba resizes the OpenMP pool that it shares with torch

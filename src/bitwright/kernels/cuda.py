@@ -87,6 +87,7 @@ def _translated(function: Any, *varying: str) -> Any:
 
 
 def launcher(work: Work, programs: int) -> Callable[[int, int], None]:
+    """A function that runs `programs` over the columns from a start to a stop. `work` must outlive it."""
     device, kernel = work.W.device, _translated(_entry, "start", "stop")
     table = torch.tensor(work.addressed(), dtype=torch.float64, device=device)  # it holds any address exactly
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from bitwright.families.weight import Weight
-from bitwright.kernels.devices import kernel_device
 from bitwright.measure.measurements import Measurements
 from bitwright.rounding.basis import Basis
 from bitwright.rounding.groups import GroupMetric
 from bitwright.rounding.hessian import factor, regularize
+from bitwright.rounding.placement import solver_device
 from bitwright.rounding.rows import RowMetric, row_metric
 
 BATCH_ELEMENTS = 1 << 22
@@ -44,9 +44,9 @@ class Batch:
 
     def metric(self, basis: Basis | None, group: int) -> GroupMetric:
         """Weights that share this input share the metric, unless they differ in basis or group."""
+        device = solver_device(self.ones.device)
         if self.H is None:
-            return GroupMetric.diagonal(self.ones)
-        device = kernel_device(self.H.device)
+            return GroupMetric.diagonal(self.ones.to(device))
         if basis:
             return GroupMetric.of(basis.hessian(self.H), group, device)
         if group not in self._metrics:

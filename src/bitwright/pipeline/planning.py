@@ -24,6 +24,7 @@ from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.threshold import smallest_plan
 from bitwright.progress import Reporter
+from bitwright.rounding.placement import cuda_failure
 from bitwright.runner.matmul import fast_matmul
 from bitwright.sizes import format_size
 
@@ -107,6 +108,11 @@ def give_notices(source: Source, target: Format, reporter: Reporter) -> None:
     if source.inventory.family.generic:
         reporter.notice(
             f"{target.family.model_type!r} is not a declared family, so it is treated as an ordinary decoder."
+        )
+    if source.resources.device.type == "cuda" and (failure := cuda_failure(source.resources.device)):
+        reporter.notice(
+            f"The rounding kernel does not run on this GPU ({failure}), so it runs on the CPU, which is slower. "
+            "It needs Triton, a C compiler and Python's headers."
         )
     for notice in target.notices:
         reporter.notice(notice)

@@ -6,11 +6,11 @@ the kernel does all that happens inside a panel. Rows are independent of each ot
 
 from dataclasses import replace
 from functools import lru_cache
+from importlib import import_module
 
 import torch
 from torch import Tensor
 
-from bitwright.kernels.devices import kernel_device, launcher
 from bitwright.kernels.lanes import LANES
 from bitwright.kernels.work import DESCENT, NEAREST, SCRATCH, SWEEP, Work
 from bitwright.rounding.grid import Grid, Rounded
@@ -21,12 +21,12 @@ _PANEL = 128
 
 
 def solve(W: Tensor, metric: GroupMetric, grid: Grid, descents: int = 0, trials: int = 0) -> tuple[Rounded, Tensor]:
-    """Round W [matrices, rows, columns]. Also returns each row's e H eᵀ.
+    """Round W [matrices, rows, columns], on the metric's device. Also returns each row's e H eᵀ.
 
     Each group is rounded on its searched grid and on `trials` around it, and keeps the best. Each of `descents`
     revisits every group's codes and grid, and never raises the loss.
     """
-    state = _State(W.to(kernel_device(W.device)), metric, grid)
+    state = _State(W.to(metric.pivots.device), metric, grid)
     outer = None
     if isinstance(grid, NestedGrid):
         state.run(NEAREST, grid.unnested, trials=0)
@@ -68,7 +68,7 @@ class _State:
         if step != DESCENT:
             self.loss.zero_()
         work = self._work(step, grid, trials, targets, coupling or Coupling(W[:0], W[:0, :, :, None]))
-        launch = launcher(work, self.programs)
+        launch = import_module(f"bitwright.kernels.{W.device.type}").launcher(work, self.programs)
         for start in range(0, columns, panel):
             stop = min(columns, start + panel)
             if coupling:
@@ -101,7 +101,7 @@ class _State:
             targets=targets,
             grids=self.grids,
             loss=self.loss,
-            pivots=self.metric.pivots.to(self.W.device).contiguous(),
+            pivots=self.metric.pivots.contiguous(),
             feedback=coupling.blocks if self.metric.feedback is None else self.metric.feedback,
             shift=coupling.shift,
             blocks=coupling.blocks,
