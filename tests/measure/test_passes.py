@@ -1,11 +1,13 @@
 """Block-by-block statistics against one backward pass through the whole model."""
 
+from unittest import mock
+
 import pytest
 import tiny
 import torch
 from running import block_model, logits
 
-from bitwright.measure import measurements, passes
+from bitwright.measure import block, measurements, passes
 from bitwright.measure.statistics import TEMPERING
 from bitwright.measure.tables import sign_offsets, sign_table
 from bitwright.measure.windows import Windows
@@ -58,7 +60,9 @@ def inputs_and_gradients(folder, windows, **images):
 
 def assert_statistics_equal(folder, work, windows, seen):
     ours, tokens = block_model(folder), windows.calibration.numel()
-    measured = passes.measure(ours, windows, 5, work, Reporter())
+    with mock.patch.object(block, "add_rerouting") as rerouting:  # it is no gradient of the model
+        measured = passes.measure(ours, windows, 5, work, Reporter())
+    assert sum(len(call.args[1]) == ours.inventory.experts for call in rerouting.call_args_list) == len(ours.experts)
 
     def hessian(x, g, power=1):
         weights = g.square().sum(-1, keepdim=True) ** power

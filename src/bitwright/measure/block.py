@@ -6,8 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from bitwright.families.roles import Role
 from bitwright.measure.experts import Pull, expert_sums
 from bitwright.measure.measurements import Measurements, keeps_hessians
+from bitwright.measure.rerouting import add_rerouting
 from bitwright.measure.statistics import Accumulator, Directions
 from bitwright.runner.experts import CHUNK_TOKENS, ExpertTap, Route
 from bitwright.runner.model import BlockModel, Stream
@@ -57,6 +59,9 @@ def _backward_experts(model: BlockModel, layer: int, route: Route, gradient: Ten
     pull = Pull(torch.zeros_like(route.x), torch.zeros_like(route.gates), torch.zeros_like(route.gates))
     each = expert_sums(experts, route, gradient, slice(None), experts.sites if keep else (), pull)
     finished = [(up.finish(tokens), down.finish(tokens)) for up, down in each]
+    for weight in model.inventory.weights.values():
+        if weight.layer == layer and weight.role is Role.ROUTER and weight.shape[1:] == route.x.shape[1:]:
+            add_rerouting(pull.x, model.weights.load(weight).to(model.device).float(), route, pull.gates, layer)
     if keep:
         for site, matrices in zip(experts.sites, zip(*finished, strict=True), strict=True):
             saving.save(site, matrices)

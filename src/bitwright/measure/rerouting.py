@@ -1,0 +1,30 @@
+"""The cost of rerouting, which no gradient sees, as a term of the gradient.
+
+An error that moves the margin between a token's last expert and the runner-up by a variance v swaps them with a chance
+of √(v / 2π) / m, where m is the mean margin. A swap costs about c = (gate · its gradient)². At the usual rate of one
+swap in four tokens, a gradient of √c / m along the margin, with a random sign, prices that between its mean and its
+slope in v.
+"""
+
+import torch
+from torch import Tensor
+
+from bitwright.runner.experts import CHUNK_TOKENS, Route
+
+
+def add_rerouting(gradient: Tensor, router: Tensor, route: Route, gate_gradients: Tensor, seed: int) -> None:
+    """Add to the gradient of the experts' input. Margins are those of the plain logits, whatever the selection rule."""
+    k = route.chosen.shape[1]
+    if k >= len(router):
+        return
+    ranked = [(x @ router.T).topk(k + 1) for x in route.x.split(CHUNK_TOKENS)]
+    logits, rivals = (torch.cat([own[field][:, -2:] for own in ranked]) for field in range(2))
+    margin = float((logits[:, 0] - logits[:, 1]).mean())
+    if not margin > 0:
+        return
+    # One gate's gradient is a single noisy draw, so the weaker half of a token's experts stand in for the last.
+    gates, slots = route.gates.topk(max(1, k // 2), largest=False)
+    signs = torch.randint(2, (len(gates),), generator=torch.Generator().manual_seed(seed)).to(gates.device) * 2 - 1
+    size = signs * gates[:, 0] * gate_gradients.gather(1, slots).square().mean(1).sqrt() / margin
+    for own, pair, amount in zip(*(whole.split(CHUNK_TOKENS) for whole in (gradient, rivals, size)), strict=True):
+        own.addcmul_(router[pair[:, 0]] - router[pair[:, 1]], amount[:, None])
