@@ -217,7 +217,7 @@ def test_feedback_along_rows_lowers_the_two_sided_loss_by_its_discount():
     W, H = problem(matrices=2, rows=400)
     g = torch.randn(4000, 40) @ torch.randn(40, 400) + torch.randn(4000, 400)
     G, grid, metric = (g.T @ g)[None], AffineGrid(4, 32, torch.float16), GroupMetric.of(H, 32)
-    rows, judge = row_metric(G, torch.tensor([4000])), regularize(G, torch.tensor([4000]), least=0.1)
+    rows, judge = row_metric(G, torch.tensor([4000])), regularize(G, torch.tensor([4000]))
 
     def two_sided(rounded):
         E = W - rounded.decode()

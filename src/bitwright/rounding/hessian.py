@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 #: However many tokens H saw, the model will meet other kinds of text.
-MIN_SHRINKAGE = 0.06
+MIN_SHRINKAGE = 0.12
 DAMPING = 0.003
 #: The diagonal is pulled toward its mean by this share of the shrinkage.
 FLATTENING = 0.3
@@ -30,7 +30,7 @@ class Metric:
     failed: Tensor
 
 
-def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, least: float = MIN_SHRINKAGE) -> Tensor:
+def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None) -> Tensor:
     """Shrink H [matrices, columns, columns] toward a `pooled` Hessian, if any, then toward its diagonal, and damp it.
 
     The result has a mean diagonal near 1, so that float32 serves whatever the scale of the gradients. A matrix that
@@ -43,7 +43,7 @@ def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, least: f
         weight = weight.clamp_max(_MOST_POOLED_SHRINKAGE)
     diagonal = H.diagonal(dim1=-2, dim2=-1)
     flattened = diagonal + FLATTENING * weight[:, 0] * (1 - diagonal) + DAMPING
-    H *= 1 - weight.clamp_min(least)
+    H *= 1 - weight.clamp_min(MIN_SHRINKAGE)
     diagonal.copy_(flattened)
     return H
 

@@ -15,7 +15,6 @@ from bitwright.rounding.grid import Rounded
 from bitwright.rounding.hessian import between_blocks, factor, regularize
 
 BLOCKS = 16
-SHRINKAGE = 0.1
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class RowMetric:
 
 def row_metric(G: Tensor, tokens: Tensor) -> RowMetric:
     """From a measured G [1, rows, rows]."""
-    metric = factor(regularize(G, tokens, least=SHRINKAGE))
+    metric = factor(regularize(G, tokens))
     order, block = metric.order[0], LANES * max(1, round(G.shape[1] / BLOCKS / LANES))
     shift, within = between_blocks(metric, block)
     left = torch.cat([own[0].diagonal() for own in within])
