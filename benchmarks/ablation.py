@@ -6,7 +6,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import bitwright
-from bitwright.measure import metrics
+from bitwright.measure.measurements import Measurements
 from bitwright.pipeline import output
 from bitwright.pipeline.workshop import EFFORTS
 from bitwright.rounding import hessian
@@ -16,8 +16,8 @@ LEFT_OUT = {
     "Standard": nullcontext(),
     "Without trials": patch.dict(EFFORTS, standard=(DESCENTS, 0)),
     "Without descents": patch.dict(EFFORTS, standard=(0, TRIALS)),
-    "Without feedback along rows": patch.object(metrics, "_row_metrics", lambda *_: ()),
-    "Without feedback along columns": patch.object(hessian, "MIN_SHRINKAGE", 1.0),
+    "Without feedback along rows": patch.object(Measurements, "directions", lambda *_: []),
+    "Without any error feedback": patch.object(hessian, "MIN_SHRINKAGE", 1.0),
     "Without the least shrinkage": patch.object(hessian, "MIN_SHRINKAGE", 0.0),
 }
 

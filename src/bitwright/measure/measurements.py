@@ -17,6 +17,7 @@ from bitwright.families.roles import layer_of
 from bitwright.families.weight import Weight
 from bitwright.measure.experts import expert_sums
 from bitwright.measure.statistics import Directions, Statistics, row_tiles, stacked, symmetric
+from bitwright.rounding.rows import RowMetric, row_metric
 from bitwright.runner.experts import Route
 from bitwright.runner.model import BlockModel
 
@@ -39,6 +40,8 @@ class Measurements:
     def __init__(self, folder: Path, model: BlockModel) -> None:
         self.folder, self._model = folder, model
         self._activations = lru_cache(maxsize=1)(lambda path: Saved(path).load_all(model.device))
+        #: All the runs of a stack share them.
+        self.row_metrics = lru_cache(maxsize=1)(self._row_metrics)
 
     def save(self, site: str, matrices: Sequence[dict[str, Tensor]]) -> None:
         save_atomically(stacked(site, matrices), self._path(site))
@@ -66,6 +69,9 @@ class Measurements:
     def directions(self, weight: Weight) -> list[Statistics]:
         """G for each of a weight's tiles. A stack's experts share theirs."""
         return [self.load(f"{weight.site}.rows{index}") for index in range(len(row_tiles(weight)))]
+
+    def _row_metrics(self, weight: Weight) -> tuple[RowMetric, ...]:
+        return tuple(row_metric(tile.H, tile.tokens) for tile in self.directions(weight))
 
     @torch.no_grad()
     def _rebuild(self, site: str, part: slice) -> list[dict[str, Tensor]]:

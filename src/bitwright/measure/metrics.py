@@ -1,7 +1,7 @@
 """From saved statistics to the metrics that pricing and rounding use."""
 
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from bitwright.rounding.basis import Basis
 from bitwright.rounding.groups import GroupMetric
 from bitwright.rounding.hessian import factor, regularize
 from bitwright.rounding.placement import solver_device
-from bitwright.rounding.rows import RowMetric, row_metric
+from bitwright.rounding.rows import RowMetric
 
 BATCH_ELEMENTS = 1 << 22
 
@@ -95,18 +95,12 @@ def load_batch(site: list[Weight], experts: slice, measurements: Measurements | 
     statistics = measurements.load(first.site, experts)
     worth = (_GATED_WORTH if first.part in ("down_proj", "w2") else 1.0) * (_TEMPERED_WORTH if first.stacked else 1.0)
     H = regularize(statistics.H, worth * statistics.tokens, measurements.pooled(first.site) if pooling else None)
-    tiles = _row_metrics(measurements, first)
+    tiles = measurements.row_metrics(first)
     shares = (
         statistics.shares * statistics.magnitude[:, None] * (torch.cat([t.discount for t in tiles]) if tiles else 1)
     )
     importance = dict(zip((w.name for w in site), shares.cpu().split([w.shape[-2] for w in site], dim=1), strict=True))
     return Batch(H, ones, importance, statistics.tokens, pooling, tiles)
-
-
-@lru_cache(maxsize=1)
-def _row_metrics(measurements: Measurements, weight: Weight) -> tuple[RowMetric, ...]:
-    """All the runs of a stack share them."""
-    return tuple(row_metric(tile.H, tile.tokens) for tile in measurements.directions(weight))
 
 
 def _fallback(tokens: int, starved: bool, failed: bool, pooling: bool) -> str | None:
