@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 SOLVE = """
 import hashlib, torch
 from bitwright.rounding.affine import AffineGrid
@@ -24,3 +26,15 @@ def test_the_run_that_compiles_the_kernels_gives_the_same_bytes_as_later_ones(tm
     first, later = (subprocess.check_output([sys.executable, "-c", SOLVE], env=environment) for _ in range(2))
     assert list(tmp_path.rglob("*.nbc"))
     assert first == later
+
+
+def test_the_kernel_compiles_for_cuda():
+    """This needs Triton, but no GPU."""
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from bitwright.kernels.cuda import KERNEL
+
+    source = triton.compiler.ASTSource(KERNEL, {"table": "*fp64", "start": "i32", "stop": "i32"})
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 1})
+    assert "st.global" in compiled.asm["ptx"] and "bar.sync" not in compiled.asm["ptx"]

@@ -86,13 +86,16 @@ def _translated(function: Any, *varying: str) -> Any:
     return triton.jit(FunctionType(function.__code__, scope), do_not_specialize=varying)
 
 
+KERNEL = _translated(_entry, "start", "stop")
+
+
 def launcher(work: Work, programs: int) -> Callable[[int, int], None]:
     """A function that runs `programs` over the columns from a start to a stop. `work` must outlive it."""
-    device, kernel = work.W.device, _translated(_entry, "start", "stop")
+    device = work.W.device
     table = torch.tensor(work.addressed(), dtype=torch.float64, device=device)  # it holds any address exactly
 
     def launch(start: int, stop: int) -> None:
         with torch.cuda.device(device):
-            kernel[(programs,)](table, start, stop, num_warps=1, enable_fp_fusion=True)
+            KERNEL[(programs,)](table, start, stop, num_warps=1, enable_fp_fusion=True)
 
     return launch
