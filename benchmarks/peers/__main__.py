@@ -38,6 +38,7 @@ PEERS = {
     "q4_k_m": Peer("llama.cpp", "Q4_K_M, importance matrix", "gguf", "llama_cpp", "Q4_K_M"),
     "iq4_xs": Peer("llama.cpp", "IQ4_XS, importance matrix", "gguf", "llama_cpp", "IQ4_XS"),
     "gptq": Peer("llm-compressor", "GPTQ 4/64", "compressed-tensors", "llm_compressor", "", ("llmcompressor==0.15.*",)),
+    "gptqmodel": Peer("GPTQModel", "GPTQ 4/64", "autoround", "gptqmodel", "", ("gptqmodel==7.6.0",)),
     "autoround": Peer(
         "AutoRound",
         "4/64, 200 iterations at batch 1 (default 8)",

@@ -101,6 +101,19 @@ def llm_compressor(source: Path, inputs: Path, output: Path, _setting: str) -> N
     _narrow(source, output)
 
 
+def gptqmodel(source: Path, inputs: Path, output: Path, _setting: str) -> None:
+    os.environ["GPTQMODEL_CPU_WORKERS"] = str(max(2, (os.cpu_count() or 1) // 2))  # it fails to start with one
+    import torch
+    from gptqmodel import GPTQModel, QuantizeConfig
+
+    settings = QuantizeConfig(bits=4, group_size=64, offload_to_disk=False)
+    model = GPTQModel.load(str(source), settings, dtype=torch.float32)
+    windows = json.loads((inputs / "tokens.json").read_text())
+    model.quantize([{"input_ids": window, "attention_mask": [1] * len(window)} for window in windows])
+    model.save(str(output))
+    _narrow(source, output)
+
+
 def _narrow(source: Path, output: Path) -> None:
     """A peer is not charged for running in float32: its floats go back to 16 bits, and a tied table is stored once."""
     import torch
