@@ -44,6 +44,9 @@ class _State:
 
     def __init__(self, W: Tensor, metric: GroupMetric, grid: Grid) -> None:
         (matrices, self.rows, columns), self.metric, self.grid = W.shape, metric, grid
+        # The kernel checks no bounds.
+        assert metric.pivots.shape == (matrices, columns) and not columns % grid.group and not grid.group % 4
+        assert metric.feedback is None or metric.feedback.shape[-1] == grid.group
         padded = -(-self.rows // LANES) * LANES
         self.W = (W.new_empty if padded == self.rows else W.new_zeros)(matrices, columns, padded)
         for own, w in zip(self.W, W, strict=True):
