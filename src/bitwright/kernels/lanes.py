@@ -23,9 +23,7 @@ _EXPONENT = 0x7F800000
 
 
 class _Vector(types.Type):
-    def __init__(self, bits: int) -> None:
-        super().__init__(f"lanes{bits}")
-        self.bits = bits
+    """Lanes of floats, or of the results of a comparison."""
 
 
 @register_model(_Vector)
@@ -34,7 +32,7 @@ class _Model(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, kind, _FLOATS if kind == _LANES else ir.VectorType(ir.IntType(1), LANES))
 
 
-_LANES, _MASK = _Vector(32), _Vector(1)
+_LANES, _MASK = _Vector("lanes"), _Vector("mask")
 
 
 def part(function: Function) -> Function:

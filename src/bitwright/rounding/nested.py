@@ -52,10 +52,10 @@ class NestedGrid(Grid):
     def holds(self, rounded: Rounded) -> bool:
         return False
 
-    def outer(self, free: Rounded) -> Tensor:
-        """d and d′ [matrices, rows, blocks, 2], given the matrices on the unnested grid."""
-        d = self._unit(free.scales)
-        return torch.stack([d, self._unit(-free.biases) if self.zero is None else 0 * d], -1)
+    def outer(self, scales: Tensor, biases: Tensor) -> Tensor:
+        """d and d′ [matrices, rows, blocks, 2], given the scales and biases of the unnested grid."""
+        d = self._unit(scales)
+        return torch.stack([d, self._unit(-biases) if self.zero is None else 0 * d], -1)
 
     def _unit(self, values: Tensor) -> Tensor:
         """The float that takes each block's extreme to the far end of the integers."""

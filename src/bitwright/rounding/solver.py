@@ -30,7 +30,7 @@ def solve(W: Tensor, metric: GroupMetric, grid: Grid, descents: int = 0, trials:
     outer = None
     if isinstance(grid, NestedGrid):
         state.run(NEAREST, grid.unnested, trials=0)
-        outer = grid.outer(state.rounded(with_codes=False))
+        outer = grid.outer(*state.lines())
         state.nest(outer)
     state.run(NEAREST if metric.forward is None else SWEEP, grid, trials)
     for _ in range(descents if metric.around else 0):
@@ -81,16 +81,22 @@ class _State:
                 targets[:, : stop - start] = own
             launch(start, stop)
 
-    def rounded(self, *, with_codes: bool = True) -> Rounded:
-        levels, grids = self.levels if with_codes else self.levels[:, :, :0], self.grids[:, :, :2, : self.rows]
+    def lines(self) -> tuple[Tensor, Tensor]:
+        """The scales and biases, as a `Rounded` holds them."""
+        grids, order = self.grids[:, :, :2, : self.rows], self.metric.order
+        if order is not None:
+            grids = _take(grids, self._of_groups(order).argsort(-1))
+        return grids[:, :, 0].mT.contiguous(), grids[:, :, 1].mT.contiguous()
+
+    def rounded(self) -> Rounded:
+        levels = self.levels
         if self.grid.levels:
             levels = torch.bucketize(levels, levels.new_tensor(self.grid.levels), out_int32=True)
         codes = levels.to(torch.uint8)
         if self.metric.order is not None:
-            back = self.metric.order.argsort(-1)
-            codes, grids = _take(codes, back), _take(grids, self._of_groups(back))
+            codes = _take(codes, self.metric.order.argsort(-1))
         codes = torch.stack([own[:, : self.rows].T.contiguous() for own in codes])
-        return Rounded(codes, grids[:, :, 0].mT.contiguous(), grids[:, :, 1].mT.contiguous(), self.grid.levels)
+        return Rounded(codes, *self.lines(), self.grid.levels)
 
     def _of_groups(self, order: Tensor) -> Tensor:
         return order[:, :: self.grid.group] // self.grid.group
