@@ -103,6 +103,7 @@ def llm_compressor(source: Path, inputs: Path, output: Path, _setting: str) -> N
 
 def gptqmodel(source: Path, inputs: Path, output: Path, _setting: str) -> None:
     os.environ["GPTQMODEL_CPU_WORKERS"] = str(max(2, (os.cpu_count() or 1) // 2))  # it fails to start with one
+    os.chdir(output.parent)  # it writes logs to the working directory
     import torch
     from gptqmodel import GPTQModel, QuantizeConfig
 
