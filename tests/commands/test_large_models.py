@@ -1,5 +1,6 @@
 """What the owners of today's large models meet: FP8 and MXFP4 sources, towers, fragile biases, memory."""
 
+import contextlib
 import json
 
 import pytest
@@ -15,7 +16,7 @@ from transformers import AutoTokenizer, Idefics3ImageProcessor, Idefics3Processo
 import bitwright
 from bitwright.families.cache import cache_layers
 from bitwright.measure import measurements
-from bitwright.pipeline import output
+from bitwright.pipeline import output, resources
 
 DOWN, UP = (f"model.layers.0.mlp.{part}_proj.weight" for part in ("down", "up"))
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -179,7 +180,7 @@ class Counter(TorchDispatchMode):
         if func.overloadpacket.__name__ in ("mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_"):
             self.operations += 2 * args[-2].numel() * args[-1].shape[-1]
         elif "cholesky" in func.__name__:
-            self.operations += len(args[0]) ** 3 // 3
+            self.operations += args[0].numel() * args[0].shape[-1] // 3
         return func(*args, **(kwargs or {}))
 
 
@@ -188,6 +189,7 @@ def test_the_estimate_counts_the_operations_that_a_run_makes(tmp_path, out, text
     source = tiny.make(tmp_path / "source", "granitemoe", hidden_size=512, intermediate_size=512, num_hidden_layers=1)
     monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", kept)
     monkeypatch.setattr(output, "_closing_comparison", lambda *_: None)
+    monkeypatch.setattr(resources, "overlapping", lambda _: contextlib.nullcontext())  # the counter sees one thread
     with Counter() as counter:
         bitwright.quantize(source, out, bpw=5, calibration=text, tokens=2048)
     estimate = bitwright.plan(source, bpw=5, tokens=2048, effort="quick").estimate

@@ -138,7 +138,7 @@ def test_an_interrupted_pass_continues_to_the_same_bytes(moe, tmp_path, monkeypa
     clean, broken = tmp_path / "clean", tmp_path / "broken"
     clean.mkdir(), broken.mkdir()
     passes.measure(block_model(moe), Windows(WINDOWS[:4]), 0, clean, Reporter())
-    left, save = iter(range(steps - 1)), passes.save_atomically
+    left, save = iter(range(steps - 1)), passes.Journal.save
 
     def failing(*arguments):
         if next(left, None) is None:
@@ -146,7 +146,7 @@ def test_an_interrupted_pass_continues_to_the_same_bytes(moe, tmp_path, monkeypa
         save(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(passes, "save_atomically", failing)
+        patch.setattr(passes.Journal, "save", failing)
         passes.measure(block_model(moe), Windows(WINDOWS[:4]), 0, broken, Reporter())
     passes.measure(block_model(moe), Windows(WINDOWS[:4]), 0, broken, Reporter())
     assert {p.name: p.read_bytes() for p in broken.iterdir()} == {p.name: p.read_bytes() for p in clean.iterdir()}

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from bitwright.kernels.panel import settle_panel
 from bitwright.kernels.work import Work
 
-_one_at_a_time = Lock()  # some of Numba's thread pools abort when entered twice
+_one_at_a_time = Lock()  # Numba's own thread pool, which it uses without OpenMP or TBB, aborts when entered twice
 
 
 def _compiled(sources: int) -> Any:
@@ -38,7 +39,7 @@ def launcher(work: Work, programs: int) -> Callable[[int, int], None]:
         torch.set_num_threads(threads)
 
     def launch(start: int, stop: int) -> None:
-        with _one_at_a_time:
+        with _one_at_a_time if numba.threading_layer() == "workqueue" else nullcontext():
             _run(addressed, programs, start, stop)
 
     return launch

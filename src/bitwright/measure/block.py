@@ -1,7 +1,9 @@
 """The backward pass through one block."""
 
+from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
+from threading import get_ident
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +14,8 @@ from bitwright.measure.measurements import Measurements, keeps_hessians
 from bitwright.measure.rerouting import add_rerouting
 from bitwright.measure.statistics import Accumulator, Directions
 from bitwright.runner.experts import CHUNK_TOKENS, ExpertTap, Route
-from bitwright.runner.model import BlockModel, Stream
+from bitwright.runner.model import BlockModel, Chunk, Stream
+from bitwright.runner.threads import overlapped, together
 
 
 @torch.no_grad()
@@ -26,29 +29,34 @@ def backward_block(
     sums = {site: Accumulator(sum(w.shape[0] for w in ws), ws[0].shape[1], model.device) for site, ws in sites.items()}
     directions = {site: Directions(weights[0], model.device) for site, weights in sites.items()}
     linears = [weight.module for weights in sites.values() for weight in weights]
-    seen: dict[str, tuple[Tensor, Tensor]] = {}
+    seen: dict[int, dict[str, tuple[Tensor, Tensor]]] = defaultdict(dict)  # per thread
 
     def note(name: str, _module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        seen[name] = inputs[0].detach(), output
+        seen[get_ident()][name] = inputs[0].detach(), output
+
+    def backward(chunk: Chunk) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each linear's input and output gradient."""
+        part = chunk.windows
+        x = stream.hidden[part].requires_grad_()
+        with torch.enable_grad():
+            # A copy, since autograd hands this very tensor on to the last projection, and it is overwritten below.
+            outputs, seeds = [model.run_block(layer, stream, chunk, x)[0]], [gradient[part].clone()]
+        if pull:
+            outputs += [tap.route.x, tap.route.gates]
+            seeds += [whole.unflatten(0, shape)[part].flatten(0, 1) for whole in (pull.x, pull.gates)]
+        own = seen.pop(get_ident(), {})
+        gradient[part], *found = torch.autograd.grad(outputs, [x, *(own[name][1] for name in linears)], seeds)
+        return {name: (own[name][0], g) for name, g in zip(linears, found, strict=True)}
 
     with model.loaded(layer), model.standing_in(model.experts.get(layer), tap), ExitStack() as stack:
         for name in linears:
             module = model.module.get_submodule(model.family.memory_name(name))
             stack.enter_context(module.register_forward_hook(partial(note, name)))
-        for chunk in stream.chunks:
-            part = chunk.windows
-            x = stream.hidden[part].requires_grad_()
-            with torch.enable_grad():
-                # A copy, since autograd hands this very tensor on to the last projection, and it is overwritten below.
-                outputs, seeds = [model.run_block(layer, stream, chunk, x)[0]], [gradient[part].clone()]
-            if pull:
-                outputs += [tap.route.x, tap.route.gates]
-                seeds += [whole.unflatten(0, shape)[part].flatten(0, 1) for whole in (pull.x, pull.gates)]
-            gradient[part], *found = torch.autograd.grad(outputs, [x, *(seen[name][1] for name in linears)], seeds)
-            g = dict(zip(linears, found, strict=True))
+        for found in stack.enter_context(overlapped(backward, zip(stream.chunks))):
             for site, weights in sites.items():
-                sums[site].add(seen[weights[0].module][0], torch.cat([g[weight.module] for weight in weights], -1))
-                directions[site].add(g[weights[0].module])
+                inputs, gs = zip(*(found.pop(weight.module) for weight in weights), strict=True)
+                sums[site].add(inputs[0], torch.cat(gs, -1) if len(gs) > 1 else gs[0])
+                directions[site].add(gs[0])
     for site in sites:
         measurements.save(site, [sums.pop(site).finish(shape.numel())])
         measurements.save_directions(site, directions.pop(site))
@@ -57,22 +65,30 @@ def backward_block(
 def _backward_experts(model: BlockModel, layer: int, route: Route, gradient: Tensor, saving: Measurements) -> Pull:
     experts, tokens, keep = model.experts[layer], len(route.x), keeps_hessians(model.inventory, layer)
     pull = Pull(torch.zeros_like(route.x), torch.zeros_like(route.gates), torch.zeros_like(route.gates))
-    each = expert_sums(experts, route, gradient, slice(None), experts.sites if keep else (), pull)
-    finished = [(up.finish(tokens), down.finish(tokens)) for up, down in each]
-    for weight in model.inventory.weights.values():
-        if weight.layer == layer and weight.role is Role.ROUTER and weight.shape[1:] == route.x.shape[1:]:
-            add_rerouting(pull.x, model.weights.load(weight).to(model.device).float(), route, pull.gates, layer)
-    if keep:
-        for site, matrices in zip(experts.sites, zip(*finished, strict=True), strict=True):
+    finished = expert_sums(experts, route, gradient, slice(None), experts.sites if keep else (), pull)
+
+    def reroute() -> None:
+        for weight in model.inventory.weights.values():
+            if weight.layer == layer and weight.role is Role.ROUTER and weight.shape[1:] == route.x.shape[1:]:
+                add_rerouting(pull.x, model.weights.load(weight).to(model.device).float(), route, pull.gates, layer)
+
+    def save_sums() -> None:
+        for site, matrices in finished.items():
             saving.save(site, matrices)
-    else:
-        saving.save_activations(experts.name, route, gradient)
-    pooled = Accumulator(1, route.x.shape[1], model.device)
-    for x, energy in zip(route.x.split(CHUNK_TOKENS), pull.energy.split(CHUNK_TOKENS), strict=True):
-        pooled.add(x, energy.sum(-1, keepdim=True).sqrt())
-    saving.save(f"{experts.sites[0]}.pooled", [pooled.finish(tokens)])
-    directions = Directions(model.inventory.sites()[experts.sites[1]][0], model.device)
-    for g in gradient.split(CHUNK_TOKENS):
-        directions.add(g)
-    saving.save_directions(experts.sites[1], directions)
+        if not keep:
+            saving.save_activations(experts.name, route, gradient)
+
+    def save_pooled() -> None:
+        pooled = Accumulator(1, route.x.shape[1], model.device)
+        for x, energy in zip(route.x.split(CHUNK_TOKENS), pull.energy.split(CHUNK_TOKENS), strict=True):
+            pooled.add(x, energy.sum(-1, keepdim=True).sqrt())
+        saving.save(f"{experts.sites[0]}.pooled", [pooled.finish(tokens)])
+
+    def save_directions() -> None:
+        directions = Directions(model.inventory.sites()[experts.sites[1]][0], model.device)
+        for g in gradient.split(CHUNK_TOKENS):
+            directions.add(g)
+        saving.save_directions(experts.sites[1], directions)
+
+    together(save_pooled, save_directions, save_sums, reroute)
     return pull

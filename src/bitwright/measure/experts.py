@@ -1,13 +1,16 @@
 """The backward pass through a block's routed experts, one expert at a time."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from bitwright.measure.statistics import TEMPERING, Accumulator
-from bitwright.runner.experts import Experts, Route
+from bitwright.runner.experts import Expert, Experts, Route, Run
+from bitwright.runner.threads import overlapped
+
+Sums = dict[str, Tensor]
 
 
 class Pull(NamedTuple):
@@ -20,16 +23,18 @@ class Pull(NamedTuple):
 
 def expert_sums(
     experts: Experts, route: Route, gradient: Tensor, part: slice, sites: Collection[str], back: Pull | None = None
-) -> Iterator[tuple[Accumulator, Accumulator]]:
-    """Per expert of `part`, the sums of its gate and up, and of its down, given the block's output gradient.
+) -> dict[str, list[Sums]]:
+    """The finished sums at `sites` of each expert of `part`, given the block's output gradient.
 
-    Only the Hessians of `sites` are summed. `back` is filled in along the way.
+    `back` is filled in along the way.
     """
-    for expert, runs in zip(experts.load(part), experts.assignments(route.chosen)[part], strict=True):
+
+    def backward(expert: Expert, runs: list[Run]) -> tuple[dict[str, Sums], list[tuple[Tensor, Tensor]]]:
         up, down = (
             Accumulator(len(matrix), matrix.shape[1], gradient.device, hessian=name in sites, power=TEMPERING)
             for matrix, name in zip(expert[:2], experts.sites, strict=True)
         )
+        pulls = []
         for token, slot in runs:
             inputs, outer = route.x.index_select(0, token), gradient.index_select(0, token)
             gate = experts.multiplier * route.gates[token, slot, None]
@@ -37,11 +42,26 @@ def expert_sums(
             with torch.enable_grad():
                 h = experts.activate(inner)
             dh = outer @ expert.down
-            (dinner,) = torch.autograd.grad(h, inner, dh * gate)
-            energy = up.add(inputs, dinner)
             if back:
                 pull = (dh * h).sum(-1) + (0 if expert.down_bias is None else outer @ expert.down_bias)
-                back.gates[token, slot], back.energy[token, slot] = experts.multiplier * pull, energy
-                back.x.index_add_(0, token, dinner @ expert.up)
-            down.add(h.detach(), outer.mul_(gate))
-        yield up, down
+                back.gates[token, slot] = experts.multiplier * pull
+            (dinner,) = torch.autograd.grad(h, inner, dh.mul_(gate))
+            if back:
+                pulls.append((token, dinner @ expert.up))
+            energy = up.add(inputs, dinner, spend=True)
+            if back:
+                back.energy[token, slot] = energy
+            down.add(h.detach(), outer.mul_(gate), spend=True)
+        both = zip(experts.sites, (up, down), strict=True)
+        return {site: sums.finish(len(route.x)) for site, sums in both if site in sites}, pulls
+
+    finished: dict[str, list[Sums]] = {site: [] for site in sites}
+    each = zip(experts.load(part), experts.assignments(route.chosen)[part], strict=True)
+    with overlapped(backward, each, ahead=4) as results:
+        for sums, pulls in results:
+            for site in sites:
+                finished[site].append(sums[site])
+            for token, dx in pulls:
+                assert back
+                back.x.index_add_(0, token, dx)
+    return finished

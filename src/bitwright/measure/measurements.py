@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bitwright.checkpoint.scratch import Saved, save_atomically
+from bitwright.checkpoint.scratch import Journal, Saved, save_atomically
 from bitwright.families.inventory import Inventory
 from bitwright.families.roles import layer_of
 from bitwright.families.weight import Weight
@@ -20,6 +20,7 @@ from bitwright.measure.statistics import Directions, Statistics, row_tiles, stac
 from bitwright.rounding.rows import RowMetric, row_metric
 from bitwright.runner.experts import Route
 from bitwright.runner.model import BlockModel
+from bitwright.runner.threads import HELPERS
 
 #: One layer's expert Hessians are kept up to this size.
 KEPT_HESSIAN_BYTES = 400_000_000
@@ -37,21 +38,25 @@ def keeps_hessians(inventory: Inventory, layer: int) -> bool:
 
 
 class Measurements:
-    def __init__(self, folder: Path, model: BlockModel) -> None:
-        self.folder, self._model = folder, model
+    def __init__(
+        self, folder: Path, model: BlockModel, journal: Journal | None = None, *, own_text: bool = False
+    ) -> None:
+        #: Whether the model wrote any of the text.
+        self.own_text = own_text
+        self.folder, self._model, self._save = folder, model, journal.save if journal else save_atomically
         self._activations = lru_cache(maxsize=1)(lambda path: Saved(path).load_all(model.device))
         #: All the runs of a stack share them.
-        self.row_metrics = lru_cache(maxsize=1)(self._row_metrics)
+        self.row_metrics = lru_cache(maxsize=HELPERS)(self._row_metrics)
 
     def save(self, site: str, matrices: Sequence[dict[str, Tensor]]) -> None:
-        save_atomically(stacked(site, matrices), self._path(site))
+        self._save(stacked(site, matrices), self._path(site))
 
     def save_directions(self, site: str, directions: Directions) -> None:
         for index, tile in enumerate(directions.tiles):
             self.save(f"{site}.rows{index}", [tile.finish(tile.tokens)])
 
     def save_activations(self, experts: str, route: Route, gradient: Tensor) -> None:
-        save_atomically({**route._asdict(), "gradient": gradient}, self._path(experts))
+        self._save({**route._asdict(), "gradient": gradient}, self._path(experts))
 
     def load(self, site: str, part: slice = slice(None)) -> Statistics:
         if self._path(site).exists():
@@ -71,16 +76,14 @@ class Measurements:
         return [self.load(f"{weight.site}.rows{index}") for index in range(len(row_tiles(weight)))]
 
     def _row_metrics(self, weight: Weight) -> tuple[RowMetric, ...]:
-        return tuple(row_metric(tile.H, tile.tokens) for tile in self.directions(weight))
+        return tuple(row_metric(tile.H, tile.tokens, own_text=self.own_text) for tile in self.directions(weight))
 
     @torch.no_grad()
     def _rebuild(self, site: str, part: slice) -> list[dict[str, Tensor]]:
         experts = self._model.experts[layer_of(site) or 0]
         saved = self._activations(self._path(experts.name))
-        route, which = Route(*(saved[field] for field in Route._fields)), experts.sites.index(site)
-        return [
-            sums[which].finish(len(route.x)) for sums in expert_sums(experts, route, saved["gradient"], part, [site])
-        ]
+        route = Route(*(saved[field] for field in Route._fields))
+        return expert_sums(experts, route, saved["gradient"], part, [site])[site]
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"

@@ -1,7 +1,6 @@
 """From saved statistics to the metrics that pricing and rounding use."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -35,12 +34,18 @@ class Batch:
     #: For each tile of rows, where errors are fed back along rows too. `importance` allows for it.
     tiles: tuple[RowMetric, ...] = ()
     _metrics: dict[int, GroupMetric] = field(default_factory=dict, init=False)
+    # Before Python 3.12, a cached property would let only one thread at a time factor.
+    _pivots: list[Tensor] = field(default_factory=list, init=False)
 
     def pivots(self, basis: Basis | None) -> Tensor:
         """What a unit of rounding error costs in each column, after feedback."""
         if self.H is None:
             return self.ones
-        return factor(basis.hessian(self.H)).pivots if basis else self._pivots
+        if basis:
+            return factor(basis.hessian(self.H)).pivots
+        if not self._pivots:
+            self._pivots.append(factor(self.H).pivots)
+        return self._pivots[0]
 
     def metric(self, basis: Basis | None, group: int) -> GroupMetric:
         """Weights that share this input share the metric, unless they differ in basis or group."""
@@ -53,11 +58,6 @@ class Batch:
             self._metrics.clear()  # each is as large as H several times over
             self._metrics[group] = GroupMetric.of(self.H, group, device)
         return self._metrics[group]
-
-    @cached_property
-    def _pivots(self) -> Tensor:
-        assert self.H is not None
-        return factor(self.H).pivots
 
     def subset(self, chosen: list[int]) -> "Batch":
         if len(chosen) == len(self.tokens):
@@ -94,7 +94,8 @@ def load_batch(site: list[Weight], experts: slice, measurements: Measurements | 
     pooling = first.stacked and first.part != "down_proj"
     statistics = measurements.load(first.site, experts)
     worth = (_GATED_WORTH if first.part in ("down_proj", "w2") else 1.0) * (_TEMPERED_WORTH if first.stacked else 1.0)
-    H = regularize(statistics.H, worth * statistics.tokens, measurements.pooled(first.site) if pooling else None)
+    pooled = measurements.pooled(first.site) if pooling else None
+    H = regularize(statistics.H, worth * statistics.tokens, pooled, own_text=measurements.own_text)
     tiles = measurements.row_metrics(first)
     shares = (
         statistics.shares * statistics.magnitude[:, None] * (torch.cat([t.discount for t in tiles]) if tiles else 1)

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bitwright.checkpoint.scratch import Saved, save_atomically
+from bitwright.checkpoint.scratch import Journal, Saved
 from bitwright.families.family import setting
 from bitwright.families.inventory import Inventory
 from bitwright.measure.block import backward_block
@@ -28,35 +28,37 @@ def is_measured(folder: Path) -> bool:
 @torch.no_grad()
 def measure(model: BlockModel, windows: Windows, seed: int, folder: Path, reporter: Reporter) -> Measurements:
     """Gather every site's statistics."""
-    measurements = Measurements(folder, model)
     if is_measured(folder):
-        return measurements
+        return Measurements(folder, model)
     ids, layers, head_cost = windows.calibration, model.inventory.layers, _head_cost(model.inventory)
     # Nothing is predicted from an image's tokens, and they are not looked up.
     image_token = setting(model.inventory.config, "image_token_id", "image_token_index") if windows.images else -1
     is_text = (ids != image_token).to(model.device)[..., None]
-    with reporter.stage("Measuring", layers * (1 + _BACKWARD_COST) + head_cost) as advance:
-        stream = model.start(ids, windows.images)
+    for leftover in folder.glob("*.partial"):
+        leftover.unlink()
+    with reporter.stage("Measuring", layers * (1 + _BACKWARD_COST) + head_cost) as advance, Journal() as journal:
+        measurements, stream = Measurements(folder, model, journal), model.start(ids, windows.images)
         if _state(folder, "gradient").exists():
             advance(layers)
         else:
-            _forward(model, stream, folder, advance)
+            _forward(model, stream, folder, journal, advance)
             gradient, head = backward_head(model, stream.hidden, is_text, seed)
-            save_atomically(head, _state(folder, "head"))
-            _save_gradient(folder, gradient, layers)
+            journal.save(head, _state(folder, "head"))
+            _save_gradient(journal, folder, gradient, layers)
+            journal.wait()
             del gradient
         advance(head_cost)
         chunks = stream.chunks
         del stream
-        gradient = _backward(model, chunks, measurements, advance).mul_(is_text)
+        gradient = _backward(model, chunks, measurements, journal, advance).mul_(is_text)
         backward_embedding(model, ids, chunks, gradient, Saved(_state(folder, "head")).load_all(), measurements)
     (folder / _DONE).touch()
-    for state in (*folder.glob("state-*"), *folder.glob("*.partial")):
+    for state in folder.glob("state-*"):
         state.unlink(missing_ok=True)
-    return measurements
+    return Measurements(folder, model)
 
 
-def _forward(model: BlockModel, stream: Stream, folder: Path, advance: Advance) -> None:
+def _forward(model: BlockModel, stream: Stream, folder: Path, journal: Journal, advance: Advance) -> None:
     """Save each block's input and routing, and take the stream through the last block."""
     layers = model.inventory.layers
     start = max((layer for layer in range(layers) if _state(folder, layer).exists()), default=0)
@@ -66,15 +68,17 @@ def _forward(model: BlockModel, stream: Stream, folder: Path, advance: Advance) 
         advance(start)
     for layer in range(start, layers):
         carried = {} if stream.carried is None else {"carried": stream.carried}
-        save_atomically({"hidden": stream.hidden, **carried}, _state(folder, layer))
+        journal.save({"hidden": stream.hidden, **carried}, _state(folder, layer))
         if route := model.advance(layer, stream):
-            save_atomically(route._asdict(), _state(folder, f"{layer}-route"))
+            journal.save(route._asdict(), _state(folder, f"{layer}-route"))
         del route
         release_memory()
         advance(1)
 
 
-def _backward(model: BlockModel, chunks: list[Chunk], measurements: Measurements, advance: Advance) -> Tensor:
+def _backward(
+    model: BlockModel, chunks: list[Chunk], measurements: Measurements, journal: Journal, advance: Advance
+) -> Tensor:
     """Carry the saved gradient down to the first block's input."""
     folder = measurements.folder
     saved = Saved(_state(folder, "gradient"))
@@ -85,9 +89,9 @@ def _backward(model: BlockModel, chunks: list[Chunk], measurements: Measurements
         route = Route(**Saved(routed).load_all(model.device)) if layer in model.experts else None
         backward_block(model, layer, _load_stream(model, folder, layer, chunks), route, gradient, measurements)
         del route
-        _save_gradient(folder, gradient, layer)
-        _state(folder, layer).unlink()
-        routed.unlink(missing_ok=True)
+        _save_gradient(journal, folder, gradient, layer)
+        journal.remove(_state(folder, layer))
+        journal.remove(routed)
         release_memory()
         advance(_BACKWARD_COST)
     return gradient
@@ -106,5 +110,5 @@ def _load_stream(model: BlockModel, folder: Path, layer: int, chunks: list[Chunk
     return Stream(chunks=chunks, **Saved(_state(folder, layer)).load_all(model.device))
 
 
-def _save_gradient(folder: Path, gradient: Tensor, layer: int) -> None:
-    save_atomically({"gradient": gradient, "layer": torch.tensor(layer)}, _state(folder, "gradient"))
+def _save_gradient(journal: Journal, folder: Path, gradient: Tensor, layer: int) -> None:
+    journal.save({"gradient": gradient, "layer": torch.tensor(layer)}, _state(folder, "gradient"))

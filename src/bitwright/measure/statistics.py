@@ -33,13 +33,17 @@ class Accumulator:
         self.tokens = 0
         self._power, self._weight = power, torch.zeros((), device=device)
 
-    def add(self, x: Tensor, g: Tensor) -> Tensor:
-        """Add tokens with inputs x [..., columns] and output gradients g [..., rows]. Returns each one's |g|²."""
-        energy = g.flatten(0, -2).square()
+    def add(self, x: Tensor, g: Tensor, *, spend: bool = False) -> Tensor:
+        """Add tokens with inputs x [..., columns] and output gradients g [..., rows]. Returns each one's |g|².
+
+        With `spend`, both are overwritten, which saves copying them.
+        """
+        x, g = x.flatten(0, -2), g.flatten(0, -2)
+        energy = torch.mul(g, g, out=g if spend else None)
         per_token = energy.sum(-1)
         if len(self.lower):
             weights = per_token**self._power
-            self.add_vectors(x.flatten(0, -2) * weights.sqrt()[:, None])
+            self.add_vectors(torch.mul(x, weights.sqrt()[:, None], out=x if spend else None))
             self._weight += weights.sum()
         self.energy += energy.sum(0)
         self.tokens += len(energy)

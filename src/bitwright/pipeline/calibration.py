@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import torch
+from torch import Tensor
+
 from bitwright.allocate.plan import CalibrationRecord
 from bitwright.checkpoint.locate import HUB_ID, Location
 from bitwright.checkpoint.scratch import Saved, save_atomically
@@ -21,6 +24,10 @@ from bitwright.runner.model import Images
 
 DEFAULT_DATASET = "NeelNanda/pile-10k"
 
+#: At max effort, the model adds so many windows of its own to each one that is given.
+ADDED_SHARE = 0.25
+
+_PASSAGE = 128  # tokens of added text from one prompt: many short ones are quicker to write than a few long ones
 _FILE_SUFFIXES = (".txt", ".raw", ".json", ".jsonl", ".gz", ".parquet", ".csv", ".tsv", ".md")
 
 
@@ -30,19 +37,61 @@ class Calibration:
     record: CalibrationRecord
 
 
+def with_added(tokens: int) -> int:
+    return tokens + int(tokens * ADDED_SHARE)
+
+
 class Calibrator:
     """Text that is read is read on construction, so that bad text fails at once. Writing text waits for `get`."""
 
-    def __init__(self, source: Source, settings: Settings, work: Path, reporter: Reporter) -> None:
+    def __init__(
+        self, source: Source, settings: Settings, work: Path, reporter: Reporter, *, widens: bool = False
+    ) -> None:
         self._source, self._settings, self._work, self._reporter = source, settings, work, reporter
         self.tokens = settings.tokens or default_tokens(source.inventory)
         #: The calibration, if it can be had without running the model.
         self.ready = self._planned(settings.planned) if settings.planned else self._found()
+        self._widens = widens and self.ready is not None and self.ready.record.kind != "self-written"
+        if self._widens and not sampling.fits_in_memory(source.inventory, source.resources.memory):
+            self._widens = False
+            reporter.notice("The model is too large to add text of its own to the calibration, as --effort max would.")
+
+    @property
+    def most_tokens(self) -> int:
+        return with_added(self.tokens) if self._widens else self.tokens
 
     def get(self) -> Calibration:
         self.ready = self.ready or self._write()
         _save(self.ready.windows, self._path(self.ready.record.sha256))
         return self.ready
+
+    def widened(self) -> Windows:
+        """The calibration's windows. If it widens, also some that the model writes, on all kinds of subjects."""
+        given = self.get().windows
+        if self._widens and not self._added_path(given).exists():
+            count, length = given.calibration.shape
+            tokens = int(count * ADDED_SHARE) * length
+            passage = min(length, _PASSAGE)
+            written = self._written((-(-tokens // passage), passage)) if tokens else given.calibration
+            _save(Windows(written.flatten()[:tokens].view(-1, length)), self._added_path(given))
+        return self.widened_already() or given
+
+    def widened_already(self) -> Windows | None:
+        """The same, if it can be had without running the model."""
+        if not (self.ready and self._widens):
+            return self.ready.windows if self.ready else None
+        given = self.ready.windows
+        if not self._added_path(given).exists():
+            return None
+        added = _load(self._added_path(given)).calibration
+        images = (*given.images, *({} for _ in added)) if given.images else ()
+        return Windows(torch.cat([given.calibration, added]), given.held_out, images)
+
+    def _added_path(self, given: Windows) -> Path:
+        source = self._source
+        return self._path(
+            source.key("added", given.calibration.shape, self._settings.seed, source.tokenizer.fingerprint)
+        )
 
     def _planned(self, record: CalibrationRecord) -> Calibration | None:
         """The tokens that a plan was measured on."""
@@ -102,11 +151,12 @@ class Calibrator:
         shape = window_shape(self.tokens, source.inventory.longest(sampling.LENGTH))
         path = self._path(source.key(shape, seed, source.tokenizer.fingerprint))
         if not path.exists():
-            memory = source.resources.memory
-            _save(
-                Windows(sampling.write_text(source.model, source.tokenizer, shape, seed, memory, self._reporter)), path
-            )
+            _save(Windows(self._written(shape)), path)
         return self._described(_load(path), "self-written", None)
+
+    def _written(self, shape: tuple[int, int]) -> Tensor:
+        source, seed = self._source, self._settings.seed
+        return sampling.write_text(source.model, source.tokenizer, shape, seed, source.resources.memory, self._reporter)
 
     def _path(self, key: str) -> Path:
         return self._work / f"tokens-{key[:20]}.safetensors"

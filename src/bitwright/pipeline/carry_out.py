@@ -16,7 +16,7 @@ from bitwright.families.weight import Weight
 from bitwright.formats.format import Contents, Outcome, Writer
 from bitwright.formats.scheme import FLOAT
 from bitwright.pipeline.job import Job
-from bitwright.pipeline.workshop import Task, read_notes, round_task
+from bitwright.pipeline.workshop import Task, read_notes
 from bitwright.runner.memory import release_memory
 
 
@@ -26,7 +26,7 @@ def write_model(job: Job, plan: Plan, folder: Path) -> tuple[dict[str, list[Outc
     schemes = {entry.name: schemes_of(target, entry) for entry in plan.tensors}
     rounded = {name: own for name, own in schemes.items() if own != (FLOAT,) or weights[name].stacked}
     tasks: dict[str, list[Task]] = defaultdict(list)
-    for task in job.run("Rounding", round_task, rounded, per_matrix=True):
+    for task in job.round(rounded):
         for name in task.schemes:
             tasks[name].append(task)
     writer, outcomes = target.writer(folder), {}

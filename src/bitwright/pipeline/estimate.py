@@ -18,6 +18,7 @@ OVERHEAD = 2.0
 _BASE_BYTES = 750_000_000  # Python, torch, Transformers and the compiled kernels
 _LOGIT_BYTES, _LOGIT_BYTES_PER_ROW = 500_000_000, 12_000
 _SOLVER_COPIES, _HESSIAN_COPIES = 20, 12
+_REGRESSION_COPIES = 8
 _BLOCK = 128  # triangles are computed in blocks, which overhang the diagonal
 _PROBE = 2048
 
@@ -47,6 +48,23 @@ def memory_bytes(inventory: Inventory, tokens: int) -> int:
             blocks, (4 if inventory.experts else 2) * state + sums + _block_bytes(weights, min(tokens, CHUNK_TOKENS), 3)
         )
     return _BASE_BYTES + max(rounding, blocks, 2 * state + table + _logit_bytes(inventory))
+
+
+def correction_bytes(inventory: Inventory, tokens: int) -> int:
+    """The peak while blocks make up for each other: a second copy of a block, and the two streams and their errors."""
+    state, chunk = 4 * tokens * inventory.hidden, min(tokens, CHUNK_TOKENS)
+    blocks = max(2 * _block_bytes(weights, chunk, 1) for weights in _blocks(inventory).values())
+    shapes = [
+        weight.shape[-2:] for weight in inventory.weights.values() if weight.quantizable and weight.layer is not None
+    ]
+    fit = max(4 * (_REGRESSION_COPIES * columns * (columns + rows)) for rows, columns in shapes)
+    return max(_BASE_BYTES + 4 * state + blocks + fit, memory_bytes(inventory, tokens) + state)
+
+
+def correction_disk_bytes(inventory: Inventory, tokens: int) -> int:
+    """The two streams, twice, and the values and shifts of the tables and of one block."""
+    block = max(sum(weight.parameters for weight in weights) for weights in _blocks(inventory).values())
+    return 16 * tokens * inventory.hidden + 4 * (block + inventory.vocabulary * inventory.hidden)
 
 
 def comparison_bytes(inventory: Inventory, tokens: int) -> int:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,14 +19,22 @@ from bitwright.formats.format import Format
 from bitwright.formats.scheme import FLOAT, Scheme
 from bitwright.measure.metrics import expert_runs
 from bitwright.measure.passes import is_measured, measure
-from bitwright.measure.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, default_tokens
-from bitwright.pipeline.calibration import Calibration, Calibrator
-from bitwright.pipeline.estimate import comparison_bytes, disk_bytes, memory_bytes
+from bitwright.measure.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, Windows, default_tokens
+from bitwright.pipeline.calibration import Calibration, Calibrator, with_added
+from bitwright.pipeline.estimate import (
+    comparison_bytes,
+    correction_bytes,
+    correction_disk_bytes,
+    disk_bytes,
+    memory_bytes,
+)
+from bitwright.pipeline.in_order import Perform, round_in_order
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.workers import Work, Workers, open_workers
-from bitwright.pipeline.workshop import Task, Workshop, price_task, read_notes
+from bitwright.pipeline.workshop import Task, Workshop, price_task, read_notes, round_task
 from bitwright.progress import Reporter
+from bitwright.sizes import format_size
 
 _SOFTWARE = ("bitwright", "torch", "transformers", "numba")
 
@@ -40,6 +48,8 @@ class Job:
     reporter: Reporter
     calibrator: Calibrator | None = None
     workers: Workers = Workers()  # noqa: RUF009 - it has no state
+    #: Whether each block makes up for the errors before it.
+    corrects: bool = False
 
     def check(self, output: Path | None, nbytes: int) -> None:
         """Refuse damaged weights, and a disk without room for the work and an output of `nbytes`."""
@@ -52,11 +62,12 @@ class Job:
         check_space(needs)
         self.source.check_values(self.target)
         if self.calibrator:
-            ready = self.calibrator.ready
+            inventory, ready = self.source.inventory, self.calibrator.widened_already()
+            tokens = ready.calibration.numel() if ready else self.calibrator.most_tokens
+            needed = correction_disk_bytes(inventory, tokens) if output and self.corrects else 0
             if not ready or not is_measured(self._measured(ready)):
-                held = _size(self._measured(ready), "*") if ready else 0
-                needed = disk_bytes(self.source.inventory, ready.record.tokens if ready else self.calibrator.tokens)
-                check_space(needs | {self.work: needs.get(self.work, 0) + max(0, needed - held)})
+                needed += max(0, disk_bytes(inventory, tokens) - (_size(self._measured(ready), "*") if ready else 0))
+            check_space(needs | {self.work: needs.get(self.work, 0) + needed})
         self.workers.check_sees(Path(self.source.local.checkpoint.store.locate("")), self.work)
 
     @cached_property
@@ -64,12 +75,28 @@ class Job:
         return self.calibrator.get() if self.calibrator else None
 
     @cached_property
+    def windows(self) -> Windows | None:
+        """What is measured on: the calibration text and, at max effort, what the model adds to it."""
+        return self.calibrator.widened() if self.calibrator else None
+
+    @property
+    def added_tokens(self) -> int:
+        return (
+            self.windows.calibration.numel() - self.calibration.record.tokens
+            if self.windows and self.calibration
+            else 0
+        )
+
+    @cached_property
     def workshop(self) -> Workshop:
-        folder = self._measured(self.calibration).absolute() if self.calibration else None
-        if folder and self.calibration:
+        folder = self._measured(self.windows).absolute() if self.windows else None
+        if folder and self.windows:
             folder.mkdir(exist_ok=True)
-            measure(self.source.model, self.calibration.windows, self.settings.seed, folder, self.reporter)
-        return Workshop(self.source.weights, self.target, folder, self.settings.effort)
+            measure(self.source.model, self.windows, self.settings.seed, folder, self.reporter)
+        written = bool(self.calibration and self.calibration.record.kind == "self-written")
+        return Workshop(
+            self.source.weights, self.target, folder, self.settings.effort, written or self.added_tokens > 0
+        )
 
     def prices(self, candidates: Candidates) -> Prices:
         weights = self.source.inventory.weights
@@ -77,7 +104,10 @@ class Job:
         if not self.calibrator:
             return prior_prices(self.source.inventory, wanted)
         found = defaultdict(list)
-        for task in self.run("Pricing", price_task, wanted, per_matrix=False):
+        tasks = self._tasks(self._folder("priced"), wanted, lambda own, _: own)
+        with self._stage("Pricing", price_task, tasks) as perform:
+            perform(tasks)
+        for task in tasks:
             for name, figures in read_notes(Saved(task.result)).items():
                 found[name].append(figures)
         return {
@@ -88,45 +118,61 @@ class Job:
             for name, runs in found.items()
         }
 
-    def run(self, title: str, work: Work, schemes: Mapping[str, Sequence[Scheme]], *, per_matrix: bool) -> list[Task]:
-        """Split the work into tasks, and run those whose results are not in the work folder yet."""
-        workshop, weights = self.workshop, self.source.inventory.weights
-        depends = (
-            workshop.measured and workshop.measured.name,
-            self.target.name,
-            self.target.options.model_dump(),
-            software(),
-        )
-        key = self.source.key(*depends, str(self.target.scale_dtype), workshop.effort if per_matrix else None)
-        folder = self.work.absolute() / f"{'rounded' if per_matrix else 'priced'}-{key}"
+    def round(self, schemes: Candidates) -> list[Task]:
+        """Round each matrix to its scheme. Returns the tasks, whose results hold the stored tensors."""
+        # Where blocks make up for each other, every result depends on the whole plan.
+        folder = self._folder("rounded", self.settings.effort, repr(schemes) if self.corrects else None)
+        tasks = [task._replace(followed=self.corrects) for task in self._tasks(folder, schemes, _of_run)]
+        with self._stage("Rounding", round_task, tasks) as perform:
+            if self.corrects and self.windows and not all(task.result.exists() for task in tasks):
+                round_in_order(self.source.model, self.windows, tasks, perform)
+            perform(tasks)
+        return tasks
+
+    def _folder(self, kind: str, *more: object) -> Path:
+        measured, target = self.workshop.measured, self.target
+        depends = measured and measured.name, target.name, target.options.model_dump(), software()
+        folder = self.work.absolute() / f"{kind}-{self.source.key(*depends, str(target.scale_dtype), *more)}"
         folder.mkdir(exist_ok=True)
         for leftover in folder.glob("*.partial"):
             leftover.unlink(missing_ok=True)
+        return folder
+
+    def _tasks(
+        self, folder: Path, schemes: Candidates, of_run: Callable[[Sequence[Scheme], slice], Sequence[Scheme]]
+    ) -> list[Task]:
+        weights, tasks = self.source.inventory.weights, []
         sites: dict[str, list[Weight]] = defaultdict(list)
         for name in schemes:
             sites[weights[name].site].append(weights[name])
-        tasks = []
         for site, members in sites.items():
             for run in expert_runs(members):
-                own = {w.name: _of_run(schemes[w.name], run) if per_matrix else schemes[w.name] for w in members}
-                tasks.append(
-                    Task(site, run, own, folder / hashlib.sha256(repr((site, run, own)).encode()).hexdigest()[:20])
-                )
-
-        def size(task: Task) -> int:
-            return int(task.experts.stop - task.experts.start) * sum(
-                weights[n].parameters // weights[n].matrices for n in task.schemes
-            )
-
-        if left := [task for task in tasks if not task.result.exists()]:
-            with self.reporter.stage(title, sum(map(size, left))) as advance:
-                for task in self.workers.run(work, workshop, left):
-                    advance(size(task))
+                own = {weight.name: of_run(schemes[weight.name], run) for weight in members}
+                name = hashlib.sha256(repr((site, run, own)).encode()).hexdigest()[:20]
+                tasks.append(Task(site, run, own, folder / name))
         return tasks
 
-    def _measured(self, calibration: Calibration) -> Path:
-        record = calibration.record
-        return self.work / f"measured-{self.source.key(record.sha256, record.length, self.settings.seed)}"
+    @contextmanager
+    def _stage(self, title: str, work: Work, tasks: Sequence[Task]) -> Iterator[Perform]:
+        """Gives a function that runs tasks, unless their results are in the work folder already."""
+        weights = self.source.inventory.weights
+
+        def size(task: Task) -> int:
+            each = sum(weights[name].parameters // weights[name].matrices for name in task.schemes)
+            return int(task.experts.stop - task.experts.start) * each
+
+        def left(some: Sequence[Task]) -> list[Task]:
+            return [task for task in some if not task.result.exists()]
+
+        if not left(tasks):
+            yield lambda _: None
+            return
+        with self.reporter.stage(title, sum(map(size, left(tasks)))) as advance:
+            yield lambda some: self.workers.run(work, self.workshop, left(some), lambda task: advance(size(task)))
+
+    def _measured(self, windows: Windows) -> Path:
+        key = self.source.key(windows.sha256, windows.calibration.shape[1], self.settings.seed)
+        return self.work / f"measured-{key}"
 
 
 @contextmanager
@@ -137,10 +183,21 @@ def open_job(
     inventory = source.inventory
     tokens = (settings.tokens or default_tokens(inventory)) if settings.calibrated else 0
     needed = max(memory_bytes(inventory, tokens), comparison_bytes(inventory, HELD_OUT_WINDOWS * HELD_OUT_LENGTH))
+    corrects, limit = settings.effort == "max", source.resources.max_memory
+    if corrects:
+        more = max(needed, *(figure(inventory, with_added(tokens)) for figure in (memory_bytes, correction_bytes)))
+        if limit is not None and needed <= limit < more:
+            corrects = False
+            reporter.notice(
+                f"Most of what --effort max gains needs about {format_size(more)} of memory. Under this --max-memory "
+                "it only tries more grids."
+            )
+        else:
+            needed = more
     with source.resources.claimed(needed, ", or ask for fewer --tokens" if tokens else ""):
-        calibrator = Calibrator(source, settings, work, reporter) if settings.calibrated else None
+        calibrator = Calibrator(source, settings, work, reporter, widens=corrects) if settings.calibrated else None
         with open_workers(ray, source.resources.device) as workers:
-            yield Job(source, target, settings, work, reporter, calibrator, workers)
+            yield Job(source, target, settings, work, reporter, calibrator, workers, corrects)
 
 
 def software() -> dict[str, str]:

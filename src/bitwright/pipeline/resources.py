@@ -9,6 +9,7 @@ import torch
 from bitwright.errors import BitwrightError
 from bitwright.runner.matmul import fast_matmul
 from bitwright.runner.memory import managed_heap, total_memory
+from bitwright.runner.threads import HELPERS, overlapping
 from bitwright.sizes import as_bytes, format_size
 
 _RETAINED_BYTES = 2_000_000_000  # up to this size, the process keeps freed pages for reuse
@@ -40,8 +41,10 @@ class Resources:
                 f"This job needs about {format_size(needed)} of memory, and --max-memory is "
                 f"{format_size(self.max_memory)}. Raise the limit{remedy}."
             )
-        roomy = max(needed, _RETAINED_BYTES) + _FRAGMENTATION_BYTES <= (self.max_memory or total_memory())
-        with fast_matmul(), managed_heap(_RETAINED_BYTES if roomy else 0):
+        room = (self.max_memory or total_memory()) - _FRAGMENTATION_BYTES
+        retained = _RETAINED_BYTES if max(needed, _RETAINED_BYTES) <= room else 0
+        overlaps = self.device.type == "cpu" and bool(retained) and (1 + HELPERS) * needed <= room
+        with fast_matmul(), managed_heap(retained), overlapping(overlaps):
             try:
                 yield
             except torch.OutOfMemoryError as error:

@@ -13,22 +13,24 @@ from bitwright.errors import BitwrightError
 from bitwright.pipeline.workshop import Task, Workshop
 from bitwright.runner.matmul import fast_matmul
 from bitwright.runner.memory import release_memory
+from bitwright.runner.threads import overlapped, threads_per_item
 
 Work = Callable[[Workshop, Task], None]
 
 RETRIES = 5  # of a task whose worker died
 
 _CONNECT_SECONDS = 10
+_TASKS_AHEAD = 64  # so that a long task holds up no others
 _received: dict[str, Workshop] = {}
 
 
 class Workers:
-    def run(self, work: Work, workshop: Workshop, tasks: Sequence[Task]) -> Iterator[Task]:
-        """Yield each task once its result is on disk."""
-        for task in tasks:
-            work(workshop, task)
-            release_memory()
-            yield task
+    def run(self, work: Work, workshop: Workshop, tasks: Sequence[Task], done: Callable[[Task], None]) -> None:
+        """`done` hears of each task once its result is on disk."""
+        with overlapped(work, ((workshop, task) for task in tasks), _TASKS_AHEAD) as results:
+            for task, _ in zip(tasks, results, strict=True):
+                release_memory()
+                done(task)
 
     def check_sees(self, *folders: Path) -> None:
         """Refuse workers that cannot see these folders."""
@@ -36,7 +38,8 @@ class Workers:
 
 class _RayWorkers(Workers):
     def __init__(self, ray: Any, device: torch.device) -> None:
-        self._ray, self._threads = ray, torch.get_num_threads()
+        self._ray, self._threads = ray, threads_per_item()
+        self._shared: list[Any] = []
         needs = "GPU" if device.type == "cuda" else "CPU"
         self._nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(needs)]
         if not self._nodes:
@@ -44,14 +47,15 @@ class _RayWorkers(Workers):
         cpus = min(self._threads, *(int(node["Resources"].get("CPU", 0)) for node in self._nodes))
         self._remote = ray.remote(num_cpus=cpus, num_gpus=int(needs == "GPU"), max_retries=RETRIES)(_run_remotely)
 
-    def run(self, work: Work, workshop: Workshop, tasks: Sequence[Task]) -> Iterator[Task]:
-        shared = [self._ray.put(workshop)]  # in a list, so that Ray does not unpack it again for every task
-        pending = {self._remote.remote(work, shared, task, self._threads): task for task in tasks}
+    def run(self, work: Work, workshop: Workshop, tasks: Sequence[Task], done: Callable[[Task], None]) -> None:
+        # In a list, so that Ray does not unpack it again for every task. A job has only one.
+        self._shared = self._shared or [self._ray.put(workshop)]
+        pending = {self._remote.remote(work, self._shared, task, self._threads): task for task in tasks}
         try:
             while pending:
-                (done,), _ = self._ray.wait(list(pending))
-                self._ray.get(done)
-                yield pending.pop(done)
+                (finished,), _ = self._ray.wait(list(pending))
+                self._ray.get(finished)
+                done(pending.pop(finished))
         except self._ray.exceptions.RayError as error:
             if isinstance(cause := getattr(error, "cause", None), BitwrightError | OSError):
                 raise cause from error
@@ -119,7 +123,7 @@ def _unreachable(address: str) -> BitwrightError:
 
 
 def _run_remotely(work: Work, shared: list[Any], task: Task, threads: int) -> None:
-    """With the driver's thread count, since that decides the order of sums."""
+    """With as many threads as the driver would give it, since that decides the order of sums."""
     import ray
 
     key = shared[0].hex()

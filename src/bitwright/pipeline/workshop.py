@@ -27,7 +27,7 @@ from bitwright.runner.model import BlockModel
 from bitwright.runner.weights import Weights
 
 #: The solver's descents and trials.
-EFFORTS = {"quick": (0, 0), "standard": (2, 16), "max": (6, 128)}
+EFFORTS = {"quick": (0, 0), "standard": (2, 16), "max": (4, 48)}
 
 _NOTES = "notes"
 _UNMEASURED = "calibration does not reach it: rounded on searched grids alone"
@@ -41,6 +41,18 @@ class Task(NamedTuple):
     #: Per weight: the schemes to price, or the scheme of each matrix of the run.
     schemes: Mapping[str, Sequence[Scheme]]
     result: Path
+    #: Whether later blocks are fitted to this one, so that its `values` are needed.
+    followed: bool = False
+
+    @property
+    def shift(self) -> Path:
+        """If this file is there, it holds what to add to the weights before rounding them."""
+        return self.result.with_suffix(".shift")
+
+    @property
+    def values(self) -> Path:
+        """What the rounded weights stand for, in bfloat16."""
+        return self.result.with_suffix(".values")
 
 
 @dataclass
@@ -51,13 +63,15 @@ class Workshop:
     target: Format
     measured: Path | None
     effort: Effort
+    #: Whether the model wrote any of the text that was measured.
+    own_text: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "measurements"}
 
     @cached_property
     def measurements(self) -> Measurements | None:
-        return Measurements(self.measured, BlockModel(self.weights)) if self.measured else None
+        return Measurements(self.measured, BlockModel(self.weights), own_text=self.own_text) if self.measured else None
 
     def batch(self, task: Task) -> Batch:
         inventory = self.weights.inventory
@@ -88,16 +102,24 @@ def price_task(workshop: Workshop, task: Task) -> None:
 
 def round_task(workshop: Workshop, task: Task) -> None:
     batch, notes = workshop.batch(task), {}
+    shifts = Saved(task.shift).load_all() if task.shift.exists() else {}
     tensors: Tensors = {}
+    values: Tensors = {}
     for name, schemes in task.schemes.items():
         weight = workshop.weights.inventory.weights[name]
         outcomes: dict[int, Outcome] = {}
+        if task.followed:
+            values[name] = workshop.stored(weight, task.experts).to(torch.bfloat16, copy=True)
         for scheme in dict.fromkeys(schemes):
             chosen = [index for index, own in enumerate(schemes) if own == scheme]
-            packed, results = _Run(workshop, weight, scheme, task.experts, chosen).write(batch)
+            run = _Run(workshop, weight, scheme, task.experts, chosen, shifts.get(name), values.get(name))
+            packed, results = run.write(batch)
             tensors |= packed
             outcomes |= dict(zip(chosen, results, strict=True))
         notes[name] = [asdict(outcomes[index]) for index in range(len(schemes))]
+    if values:
+        weights = workshop.weights.inventory.weights
+        save_atomically({name: own if weights[name].stacked else own[0] for name, own in values.items()}, task.values)
     _save(task, tensors, notes)
 
 
@@ -110,6 +132,9 @@ class _Run:
     scheme: Scheme
     experts: slice
     chosen: list[int]
+    #: Of all the task's matrices: what to add before rounding, and where to put what they then stand for.
+    shift: Tensor | None
+    values: Tensor | None
 
     def write(self, batch: Batch) -> tuple[Tensors, list[Outcome]]:
         target, weight = self.workshop.target, self.weight
@@ -154,10 +179,14 @@ class _Run:
         pieces, sums = [], torch.zeros(len(stored), 3, dtype=torch.float64)
         for rows, tile in _row_runs(stored, batch.tiles):
             W = stored[:, rows].to(workshop.weights.device).float().contiguous()
-            target = basis.forward(W) if basis else W
+            target = W if self.shift is None else W + self.shift[self.chosen, rows].to(W.device)
+            target = basis.forward(target) if basis else target
             rounded, loss = solve_rows(target, tile, solver) if tile else solver(target)
             pieces.append(rounded.map(Tensor.cpu))
-            sums[:, 0] += _squared_norms((basis.backward(rounded.decode()) if basis else rounded.decode()).sub_(W))
+            decoded = basis.backward(rounded.decode()) if basis else rounded.decode()
+            if self.values is not None:
+                self.values[self.chosen, rows] = decoded.to("cpu", self.values.dtype)
+            sums[:, 0] += _squared_norms(decoded.sub_(W))
             sums[:, 1] += _squared_norms(W)
             sums[:, 2] += 0 if importance is None else (loss.cpu().double() * importance[:, rows]).sum(-1)
         unmeasured = _UNMEASURED if workshop.measured and importance is None else None

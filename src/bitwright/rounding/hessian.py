@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-#: However many tokens H saw, the model will meet other kinds of text.
-MIN_SHRINKAGE = 0.12
+#: However many tokens H saw, the model will meet other kinds of text. Fewer are new if it wrote some of those tokens.
+MIN_SHRINKAGE, MIN_SHRINKAGE_OF_OWN_TEXT = 0.25, 0.12
 DAMPING = 0.003
 #: The diagonal is pulled toward its mean by this share of the shrinkage.
 FLATTENING = 0.3
 
 _MOST_POOLED_SHRINKAGE = 0.3
+_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Metric:
     failed: Tensor
 
 
-def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None) -> Tensor:
+def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, *, own_text: bool = False) -> Tensor:
     """Shrink H [matrices, columns, columns] toward a `pooled` Hessian, if any, then toward its diagonal, and damp it.
 
     The result has a mean diagonal near 1, so that float32 serves whatever the scale of the gradients. A matrix that
@@ -43,7 +44,7 @@ def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None) -> Tenso
         weight = weight.clamp_max(_MOST_POOLED_SHRINKAGE)
     diagonal = H.diagonal(dim1=-2, dim2=-1)
     flattened = diagonal + FLATTENING * weight[:, 0] * (1 - diagonal) + DAMPING
-    H *= 1 - weight.clamp_min(MIN_SHRINKAGE)
+    H *= 1 - weight.clamp_min(MIN_SHRINKAGE_OF_OWN_TEXT if own_text else MIN_SHRINKAGE)
     diagonal.copy_(flattened)
     return H
 
@@ -58,16 +59,39 @@ def factor(H: Tensor, group: int = 1) -> Metric:
     groups = activity.sum(-1).argsort(dim=-1, descending=True, stable=True)[..., None]
     inside = activity.argsort(dim=-1, descending=True, stable=True).gather(1, groups.expand_as(activity))
     order = (group * groups + inside).flatten(1)
-    feedback, pivots, failed = torch.empty_like(H), H.new_empty(H.shape[:2]), torch.zeros(len(H), dtype=torch.bool)
-    ordered = torch.stack([h.index_select(0, own).gather(1, own.expand_as(h)) for h, own in zip(H, order, strict=True)])
-    for m, backwards in enumerate(order.flip(-1)):
-        C, info = torch.linalg.cholesky_ex(ordered[m].flip(0, 1).T)  # symmetric, and LAPACK wants it column-major
-        if info or not C.diagonal().isfinite().all():
-            diagonal = ordered[m].diagonal().nan_to_num(1.0, 1.0, 1.0).clamp_min(DAMPING)
-            ordered[m], C, failed[m] = diagonal.diag(), diagonal.flip(0).sqrt().diag(), True
-        feedback[m] = (C.T / C.diagonal()[:, None]).flip(0, 1).fill_diagonal_(0)
-        pivots[m, backwards] = C.diagonal().square()
-    return Metric(ordered, order, feedback, pivots, failed)
+    ordered = torch.empty_like(H)
+    for h, own, out in zip(H, order, ordered, strict=True):
+        torch.gather(h.index_select(0, own), 1, own.expand_as(h), out=out)
+    C, failed = _root(ordered)
+    for m in failed.nonzero()[:, 0].tolist():
+        diagonal = ordered[m].diagonal().nan_to_num(1.0, 1.0, 1.0).clamp_min(DAMPING)
+        ordered[m], C[m] = diagonal.diag(), diagonal.sqrt().diag()
+    roots = C.diagonal(dim1=-2, dim2=-1).clone()
+    C.div_(roots[..., None]).diagonal(dim1=-2, dim2=-1).zero_()
+    return Metric(ordered, order, C, torch.empty_like(roots).scatter_(1, order, roots.square()), failed)
+
+
+def _root(H: Tensor) -> tuple[Tensor, Tensor]:
+    """The lower triangular C with H = Cᵀ C, and for which matrices there is none.
+
+    A block of rows at a time, so that nearly all the work is matmuls. LAPACK takes three times as long on some CPUs.
+    """
+    C, failed = torch.zeros_like(H), torch.zeros(len(H), dtype=torch.bool, device=H.device)
+    for start in reversed(range(0, H.shape[1], _BLOCK)):
+        stop = min(H.shape[1], start + _BLOCK)
+        rest = H[:, start:stop, :stop] - C[:, stop:, start:stop].mT @ C[:, stop:, :stop]
+        corner, info = torch.linalg.cholesky_ex(rest[..., start:].flip(1, 2))
+        corner = corner.mT.flip(1, 2)
+        failed |= (info != 0) | ~corner.diagonal(dim1=-2, dim2=-1).isfinite().all(-1)
+        C[:, start:stop, start:stop] = corner
+        C[:, start:stop, :start] = _inverse(corner).mT @ rest[..., :start]
+    return C, failed.cpu()
+
+
+def _inverse(lower: Tensor) -> Tensor:
+    identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device).expand_as(lower)
+    inverse: Tensor = torch.linalg.solve_triangular(lower, identity, upper=False)
+    return inverse
 
 
 def between_blocks(metric: Metric, size: int) -> tuple[Tensor, list[Tensor]]:
@@ -80,8 +104,7 @@ def between_blocks(metric: Metric, size: int) -> tuple[Tensor, list[Tensor]]:
         own = slice(start, start + size)
         L = metric.feedback[:, own, own].clone()
         L.diagonal(dim1=-2, dim2=-1).fill_(1)
-        inverse = torch.linalg.solve_triangular(L, torch.eye(L.shape[1], device=L.device).expand_as(L), upper=False)
-        shift[:, own, :start] = inverse @ metric.feedback[:, own, :start]
+        shift[:, own, :start] = _inverse(L) @ metric.feedback[:, own, :start]
         within.append(L.mT @ (L * pivots[:, own, None]))
     return shift, within
 

@@ -1,12 +1,14 @@
 """A block's routed experts, run one at a time over all their tokens, so that they are never in memory together."""
 
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from bitwright.families.weight import Weight
+from bitwright.runner.threads import overlapped, overlapping
 from bitwright.runner.weights import Weights
 
 CHUNK_TOKENS = 2048
@@ -20,6 +22,10 @@ class Route(NamedTuple):
     x: Tensor  # [tokens, hidden]
     chosen: Tensor  # [tokens, k]
     gates: Tensor  # [tokens, k]
+
+
+#: Some of an expert's tokens, and the slot in which each chose it.
+Run = tuple[Tensor, Tensor]
 
 
 class Expert(NamedTuple):
@@ -51,7 +57,7 @@ class Experts:
             for index, matrices in enumerate(zip(*stacks, strict=True), first):
                 yield Expert(*matrices, *(None if bias is None else bias[index] for bias in biases))
 
-    def assignments(self, chosen: Tensor) -> list[list[tuple[Tensor, Tensor]]]:
+    def assignments(self, chosen: Tensor) -> list[list[Run]]:
         """Per expert, the tokens and slots that chose it, in runs of at most CHUNK_TOKENS."""
         counts = torch.bincount(chosen.flatten(), minlength=self._weights.inventory.experts).tolist()
         order = chosen.flatten().argsort(stable=True)
@@ -63,13 +69,18 @@ class Experts:
     def activate(self, inner: Tensor) -> Tensor:
         return self._gate(inner.unflatten(-1, (2, -1)).mT.flatten(-2) if self._interleaved else inner)
 
-    def add_output(self, total: Tensor, route: Route, scale: float, resident: list[Expert] | None = None) -> Tensor:
+    def add_output(self, total: Tensor, route: Route, scale: float, experts: Iterable[Expert]) -> Tensor:
         """Add `scale` times the experts' output to total [tokens, hidden]."""
-        for expert, runs in zip(resident or self.load(), self.assignments(route.chosen), strict=True):
-            for token, slot in runs:
-                inner = nn.functional.linear(route.x.index_select(0, token), expert.up, expert.up_bias)
-                output = nn.functional.linear(self.activate(inner), expert.down, expert.down_bias)
-                total.index_add_(0, token, output.mul_(scale * route.gates[token, slot, None]))
+
+        def output(expert: Expert, run: Run) -> tuple[Tensor, Tensor]:
+            inner = nn.functional.linear(route.x.index_select(0, run[0]), expert.up, expert.up_bias)
+            outer = nn.functional.linear(self.activate(inner), expert.down, expert.down_bias)
+            return run[0], outer.mul_(scale * route.gates[run][:, None])
+
+        each = zip(experts, self.assignments(route.chosen), strict=True)
+        with overlapped(output, ((expert, run) for expert, runs in each for run in runs), ahead=4) as outputs:
+            for token, outer in outputs:
+                total.index_add_(0, token, outer)
         return total
 
     def _bias(self, weight: Weight | None) -> Tensor | None:
@@ -83,8 +94,18 @@ class ExpertTap(nn.Module):
     depends on its value.
     """
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._noted = threading.local()
+
+    @property
+    def route(self) -> Route:
+        """What this thread last gave them."""
+        route: Route = self._noted.route
+        return route
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        self.route = Route(hidden_states, top_k_index, top_k_weights)
+        self._noted.route = Route(hidden_states, top_k_index, top_k_weights)
         return torch.zeros_like(hidden_states)
 
 
@@ -97,4 +118,5 @@ class ResidentExperts(ExpertTap):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         zeros = super().forward(hidden_states, top_k_index, top_k_weights)
-        return self.experts.add_output(zeros, self.route, 1.0, self.resident)
+        with overlapping(allowed=False):  # a few tokens are not worth starting threads for
+            return self.experts.add_output(zeros, self.route, 1.0, self.resident)

@@ -9,10 +9,11 @@ from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
-_RETAINING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4  # from glibc's malloc.h
+# Other threads have heaps of 64 MiB, which are unmapped when empty unless the padding is as large.
+_RETAINING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1, _M_TOP_PAD: 1 << 26}
 # 32 MiB is the most that glibc takes from its heap by itself. Batches are sized to stay below it.
-_TIGHT = {_M_MMAP_MAX: 65_536, _M_MMAP_THRESHOLD: 1 << 25, _M_TRIM_THRESHOLD: 1 << 28}
+_TIGHT = {_M_MMAP_MAX: 65_536, _M_MMAP_THRESHOLD: 1 << 25, _M_TRIM_THRESHOLD: 1 << 28, _M_TOP_PAD: 1 << 17}
 _USUAL = _TIGHT | {_M_TRIM_THRESHOLD: 1 << 26}
 _SLACK_BYTES = 1_000_000_000
 

@@ -13,8 +13,10 @@ from torch.utils._pytree import tree_leaves
 from bitwright.families.registry import unsupported
 from bitwright.families.roles import TOWERS, Role, role_of
 from bitwright.families.weight import Weight
+from bitwright.runner.attention import MatmulAttention
 from bitwright.runner.experts import CHUNK_TOKENS, Experts, ExpertTap, ResidentExperts, Route
 from bitwright.runner.skeleton import build_skeleton
+from bitwright.runner.threads import overlapped
 from bitwright.runner.weights import Weights
 
 Part = int | Literal["entry", "exit", "towers"]
@@ -157,30 +159,35 @@ class BlockModel:
         """Take a stream through a block, in place. `steer` may overwrite the routing before the experts run."""
         experts, tap, route, carried = self.experts.get(layer), ExpertTap(), None, []
         length, tokens = stream.hidden.shape[1], stream.hidden.flatten(0, 1)
-        with self.loaded(layer), self.standing_in(experts, tap):
-            for chunk in stream.chunks:
-                output, handed = self.run_block(layer, stream, chunk, stream.hidden[chunk.windows])
-                stream.hidden[chunk.windows] = output + chunk.additions[layer] if layer in chunk.additions else output
+
+        def run(chunk: Chunk) -> tuple[Chunk, Tensor | None, Route | None]:
+            output, handed = self.run_block(layer, stream, chunk, stream.hidden[chunk.windows])
+            stream.hidden[chunk.windows] = output + chunk.additions[layer] if layer in chunk.additions else output
+            return chunk, handed, tap.route if experts else None
+
+        with self.loaded(layer), self.standing_in(experts, tap), overlapped(run, zip(stream.chunks)) as results:
+            for chunk, handed, routed in results:
                 carried += [] if handed is None else [handed]
-                if experts:
-                    route = route or Route(*(field.new_empty(len(tokens), field.shape[1]) for field in tap.route))
-                    for whole, piece in zip(route, tap.route, strict=True):
+                if routed:
+                    route = route or Route(*(field.new_empty(len(tokens), field.shape[1]) for field in routed))
+                    for whole, piece in zip(route, routed, strict=True):
                         whole[chunk.windows.start * length : chunk.windows.stop * length] = piece
         stream.carried = torch.cat(carried) if carried else None
         if experts and route:
             if steer:
                 steer(route)
-            experts.add_output(tokens, route, experts.multiplier)
+            experts.add_output(tokens, route, experts.multiplier, experts.load())
         return route
 
     def run_block(self, layer: int, stream: Stream, chunk: Chunk, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
         """A block's output, and what else it hands on. Needs `loaded(layer)` and a stand-in for its experts."""
         args, kwargs = chunk.arguments[layer]
         block = self.module.get_submodule(f"{self.family.blocks}.{layer}")
-        if self.family.carried is None:
-            return block(hidden, *args, **kwargs), None
-        handed = None if stream.carried is None else stream.carried[chunk.windows]
-        output, handed = block(hidden, *args, **kwargs | {self.family.carried: handed})
+        with MatmulAttention():
+            if self.family.carried is None:
+                return block(hidden, *args, **kwargs), None
+            handed = None if stream.carried is None else stream.carried[chunk.windows]
+            output, handed = block(hidden, *args, **kwargs | {self.family.carried: handed})
         return output, handed
 
     def leave(self, hidden: Tensor) -> Tensor:

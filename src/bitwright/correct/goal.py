@@ -1,0 +1,23 @@
+"""What a block of the rounded model aims at."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_LEAST = 0.5  # of the median size of a hidden state
+
+
+@dataclass(frozen=True)
+class Goal:
+    #: [windows, length, hidden]: the source's output of the block.
+    hidden: Tensor
+    #: [windows, length, 1]: what each token's inputs and errors are multiplied by.
+    weights: Tensor
+
+    @classmethod
+    def of(cls, hidden: Tensor) -> "Goal":
+        """Later blocks normalize a hidden state, so its error counts relative to its size."""
+        sizes = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
+        typical = sizes.median().clamp_min(1e-30)
+        return cls(hidden, (sizes / typical).clamp_min(_LEAST).reciprocal())
