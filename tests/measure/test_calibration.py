@@ -112,3 +112,16 @@ def test_a_model_too_large_to_sample_uses_the_named_data_set(dense, text, out, m
     monkeypatch.setattr(calibration, "fetch_dataset", lambda *_: text)
     record = bitwright.plan(dense, bpw=6, tokens=512).calibration
     assert (record.kind, record.name) == ("dataset", calibration.DEFAULT_DATASET)
+
+
+def test_a_template_that_prints_the_date_gets_a_fixed_one(dense):
+    tokenizer = open_source(dense).tokenizer
+    tokenizer.backend.chat_template = """{{ "On " + strftime_now('%B %d, %Y') }}, {{ strftime_now("%d %b") }}"""
+    assert tokenizer.render_chat(CHAT) == "On January 01, 2025, 01 Jan"
+
+
+def test_a_template_that_refuses_a_lone_question_leaves_plain_prompts(dense):
+    refusing, plain = (open_source(dense).tokenizer for _ in range(2))
+    refusing.backend.chat_template, plain.backend.chat_template = "{{ raise_exception('no system message') }}", None
+    found, expected = (list(itertools.islice(sampling._prompts(own, 0), 20)) for own in (refusing, plain))
+    assert found == expected

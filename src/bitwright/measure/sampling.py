@@ -5,11 +5,13 @@ import random
 import tomllib
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.resources import files
 
 import torch
 from torch import Tensor
 
+from bitwright.errors import BitwrightError
 from bitwright.families.cache import cache_layers
 from bitwright.families.inventory import Inventory
 from bitwright.progress import Advance, Reporter
@@ -122,7 +124,10 @@ def _prompts(tokenizer: Tokenizer, seed: int) -> Iterator[list[int]]:
     opening = tokenizer.opening
     for kind in itertools.cycle(kinds["turns"]):
         text = next(cycles[kind])
+        prompt = opening + tokenizer.encode(text).tolist()
         if kind == "chat" and tokenizer.can_chat:
-            yield tokenizer.encode(tokenizer.render_chat([{"role": "user", "content": text}], prompt=True)).tolist()
-        else:
-            yield opening + tokenizer.encode(text).tolist()
+            with suppress(BitwrightError):  # a template that wants more than one question must not stop the job
+                prompt = tokenizer.encode(
+                    tokenizer.render_chat([{"role": "user", "content": text}], prompt=True)
+                ).tolist()
+        yield prompt

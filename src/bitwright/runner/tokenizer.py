@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from datetime import date
 from typing import Any
 
@@ -17,6 +18,7 @@ from bitwright.families.inventory import Inventory
 
 # Some templates print today's date, which would make the same seed give other tokens tomorrow.
 _TEMPLATE_DATE = date(2025, 1, 1)
+_TODAY = re.compile(r"""\bstrftime_now\(\s*(["'][^"']*["'])\s*\)""")
 
 
 class Tokenizer:
@@ -76,8 +78,9 @@ class Tokenizer:
         if not self.can_chat:
             return "".join(f"{message['role']}: {message['content']}\n" for message in messages)
         try:
+            template = _TODAY.sub(lambda call: _TEMPLATE_DATE.strftime(call[1]), self.backend.get_chat_template())
             text: str = self.backend.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=prompt, strftime_now=_TEMPLATE_DATE.strftime
+                messages, chat_template=template, tokenize=False, add_generation_prompt=prompt
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise BitwrightError(
