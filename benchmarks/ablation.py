@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import bitwright
 from bitwright.measure.measurements import Measurements
-from bitwright.pipeline import output
+from bitwright.pipeline import job, output
 from bitwright.pipeline.workshop import EFFORTS
 from bitwright.rounding import hessian
 
@@ -37,7 +37,9 @@ def main() -> None:
     runs = {name: (change, {"plan": plan, **common}) for name, change in LEFT_OUT.items()}
     runs["With priors in place of prices"] = nullcontext(), {"plan": priors, **common}
     runs["Quick"] = nullcontext(), {"plan": priors}
-    runs["Max"] = nullcontext(), {"plan": plan, "effort": "max", **common}
+    most = {"bpw": given.bpw, "effort": "max", **common}
+    runs["Max"] = nullcontext(), most
+    runs["Max, without shifts"] = patch.object(job, "round_in_order", lambda *_: None), most
     folders = [given.folder / str(index) for index in range(len(runs))]
     for folder, (change, settings) in zip(folders, runs.values(), strict=True):
         with change, patch.object(output, "_closing_comparison", lambda *_: None):

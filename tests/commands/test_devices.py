@@ -60,9 +60,13 @@ def run(func, args, kwargs):
     return tree_map_only(torch.Tensor, OnDevice, result) if there else result
 
 
-@pytest.mark.parametrize(("family", "to"), [("granitemoe", "mlx"), ("llama", "autoround"), ("lfm2_moe", "cactus")])
-def test_every_stage_keeps_to_its_device(source_of, family, to, tmp_path, monkeypatch):
-    source, settings = source_of(family), {"to": to, "bpw": 16 if to == "autoround" else 5, "tokens": 128}
+@pytest.mark.parametrize(
+    ("family", "to", "effort"),
+    [("granitemoe", "mlx", "standard"), ("llama", "autoround", "standard"), ("lfm2_moe", "cactus", "max")],
+)
+def test_every_stage_keeps_to_its_device(source_of, family, to, effort, tmp_path, monkeypatch):
+    source = source_of(family)
+    settings = {"to": to, "bpw": 16 if to == "autoround" else 5, "tokens": 128, "effort": effort}
     expected = bitwright.quantize(source, tmp_path / "cpu", device="cpu", **settings)
     monkeypatch.setattr(resources, "_device", lambda _: DEVICE)
     make = torch.tensor
@@ -81,7 +85,7 @@ def test_every_stage_keeps_to_its_device(source_of, family, to, tmp_path, monkey
     [*((family, "mlx") for family in ("granitemoe", "qwen3_5_moe", "gpt_oss")), ("llama", "gguf"), ("lfm2", "cactus")],
 )
 def test_cuda_repeats_itself_and_loses_what_the_cpu_does(source_of, family, to, tmp_path):
-    source, settings = source_of(family), {"to": to, "bpw": 6, "tokens": 1024}
+    source, settings = source_of(family), {"to": to, "bpw": 6, "tokens": 1024, "effort": "max"}
     expected, found, again = (
         bitwright.quantize(source, tmp_path / str(run), device=device, **settings)
         for run, device in enumerate(("cpu", "cuda", "cuda"))

@@ -2,20 +2,125 @@
 
 import pytest
 import tiny
+from running import Listener
 
 import bitwright
+from bitwright.measure import metrics, sampling
+from bitwright.pipeline import in_order, job, workshop
 
 
 def kl(result):
     return result.comparison.artifacts[0].kl
 
 
-@pytest.mark.parametrize("family", ["llama", "granitemoe", "gemma3_text"])
-def test_every_family_ends_closer_than_at_standard_effort(source_of, family, text, tmp_path):
-    settings = {"bits": 3, "calibration": text, "tokens": 4096}
-    standard, best = (
-        bitwright.quantize(source_of(family), tmp_path / effort, effort=effort, **settings)
-        for effort in ("standard", "max")
-    )
-    print(family, kl(standard), kl(best))
-    assert kl(best) < kl(standard)
+def drift(result):
+    return result.comparison.artifacts[0].drift_by_layer[-1]
+
+
+def weights(result):
+    return (result.output / "model.safetensors").read_bytes()
+
+
+def tokens_seen(result):
+    (tensor,) = (own for own in result.manifest.tensors if own.name == "model.layers.0.self_attn.q_proj.weight")
+    return tensor.parts[0].tokens[0]
+
+
+def with_and_without_shifts(source, folder, monkeypatch, **settings):
+    settings |= {"effort": "max", "work_dir": folder / "work"}
+    shifted = bitwright.quantize(source, folder / "shifted", **settings)
+    monkeypatch.setattr(job, "round_in_order", lambda *_: None)
+    return shifted, bitwright.quantize(source, folder / "plain", **settings)
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "helium"])
+def test_shifts_bring_every_family_closer(source_of, family, text, tmp_path, monkeypatch):
+    settings = {"bits": 3, "calibration": text, "tokens": 3072}
+    shifted, plain = with_and_without_shifts(source_of(family), tmp_path, monkeypatch, **settings)
+    assert drift(shifted) < drift(plain)
+    # With random weights, Qwen 3.5's hidden state ends over 80% off, and its KL no longer follows the drift.
+    assert kl(shifted) < kl(plain) or family.startswith("qwen3_5")
+    assert shifted.manifest.bytes == plain.manifest.bytes
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"to": "gguf", "bits": 4}),
+        ("lfm2_moe", {"to": "cactus", "bpw": 3.5}),
+        ("granitemoe", {"to": "autoround", "bits": 4}),
+        ("glm_shared", {"to": "autoround", "bits": 4}),
+        ("granitemoe", {"bits": 3, "pins": ["*.0.*down_proj*=float", "*.1.*up_proj*=float"]}),
+    ],
+)
+def test_shifts_serve_every_kind_of_grid(source_of, family, settings, text, tmp_path, monkeypatch):
+    settings |= {"calibration": text, "tokens": 3072}
+    shifted, plain = with_and_without_shifts(source_of(family), tmp_path, monkeypatch, **settings)
+    assert kl(shifted) < kl(plain)
+
+
+def test_the_model_adds_a_quarter_to_given_text_only(dense, tmp_path, calibrated):
+    given = bitwright.quantize(dense, tmp_path / "given", bits=4, effort="max", **calibrated)
+    own = bitwright.quantize(dense, tmp_path / "own", bits=4, effort="max", tokens=256)
+    assert (given.manifest.calibration.tokens, tokens_seen(given), tokens_seen(own)) == (2048, 2560, 256)
+
+
+def test_a_single_window_is_enough(moe, out, text):
+    assert tokens_seen(bitwright.quantize(moe, out, bits=4, effort="max", calibration=text, tokens=16)) == 16
+
+
+def test_its_plan_gives_the_same_bytes_again(moe, tmp_path, calibrated):
+    plan = bitwright.plan(moe, bpw=5, effort="max", **calibrated)
+    direct = bitwright.quantize(moe, tmp_path / "direct", bpw=5, effort="max", **calibrated)
+    assert weights(bitwright.quantize(moe, tmp_path / "planned", plan=plan)) == weights(direct)
+
+
+def test_a_model_too_large_to_write_is_still_shifted(dense, out, calibrated, monkeypatch):
+    monkeypatch.setattr(sampling, "fits_in_memory", lambda *_: False)
+    shifts, listener, shift = [], Listener(), in_order.linear_shift
+    monkeypatch.setattr(in_order, "linear_shift", lambda *a, **k: shifts.append(a) or shift(*a, **k))
+    result = bitwright.quantize(dense, out, bits=4, effort="max", reporter=listener, **calibrated)
+    assert shifts and tokens_seen(result) == 2048 and "none is added" in " ".join(listener.notices)
+
+
+def test_a_limit_that_only_standard_effort_meets_costs_the_shifts_and_not_the_run(dense, out, calibrated, monkeypatch):
+    monkeypatch.setattr(job, "correction_bytes", lambda *_: 3 * 10**9)
+    monkeypatch.setattr(job, "round_in_order", None)
+    listener = Listener()
+    bitwright.quantize(dense, out, bits=4, effort="max", max_memory="2GB", reporter=listener, **calibrated)
+    assert "only tries more grids" in " ".join(listener.notices)
+
+
+def test_interruptions_at_every_save_end_in_the_same_bytes(moe, tmp_path, out, calibrated, monkeypatch):
+    monkeypatch.setattr(metrics, "BATCH_ELEMENTS", 3 * 96 * 96)  # several tasks to a stack
+    settings = {"bits": 4, "effort": "max", "work_dir": tmp_path / "work", **calibrated}
+    expected, save, runs = weights(bitwright.quantize(moe, tmp_path / "clean", **settings)), workshop.save_atomically, 0
+
+    def interrupting(tensors, path):
+        save(tensors, path)
+        if path not in saved or path.name == "streams":
+            saved.add(path)
+            raise KeyboardInterrupt
+
+    saved = set()
+    for module in (workshop, in_order):
+        monkeypatch.setattr(module, "save_atomically", interrupting)
+    while not out.exists():
+        runs += 1
+        try:
+            result = bitwright.quantize(moe, out, **settings)
+        except KeyboardInterrupt:
+            continue
+    assert runs > 10 and weights(result) == expected
+
+
+def test_trials_of_other_sizes_leave_nothing_stale(dense, tmp_path, calibrated):
+    found = bitwright.quantize(dense, tmp_path / "found", max_kl=0.01, effort="max", **calibrated)
+    again = bitwright.quantize(dense, tmp_path / "again", plan=found.plan, **calibrated)
+    assert kl(found) <= 0.01 and weights(found) == weights(again)
+
+
+def test_ray_gives_the_same_bytes(moe, tmp_path, calibrated):
+    settings = {"bits": 4, "effort": "max", "work_dir": tmp_path / "work", **calibrated}
+    alone, spread = (bitwright.quantize(moe, tmp_path / str(ray), ray=ray, **settings) for ray in (None, "local"))
+    assert weights(alone) == weights(spread)

@@ -27,15 +27,10 @@ def test_calibration_beats_priors(dense, tmp_path, calibrated):
     unseen = tmp_path / "unseen.txt"
     unseen.write_text(tiny.words(1000, seed=9))
     bitwright.quantize(dense, tmp_path / "quick", bpw=5, effort="quick")
-    losses = {
-        effort: bitwright.quantize(dense, tmp_path / effort, bpw=5, effort=effort, **calibrated).manifest
-        for effort in ("standard", "max")
-    }
+    manifest = bitwright.quantize(dense, tmp_path / "standard", bpw=5, **calibrated).manifest
     quick, standard = bitwright.compare(dense, [tmp_path / "quick", tmp_path / "standard"], text=unseen).artifacts
-    predicted = {effort: sum(part.predicted_loss for part in parts(m)) for effort, m in losses.items()}
     assert standard.kl < 0.85 * quick.kl
-    assert 0.5 < predicted["standard"] / standard.kl < 2
-    assert predicted["max"] < predicted["standard"]
+    assert 0.5 < sum(part.predicted_loss for part in parts(manifest)) / standard.kl < 2
 
 
 def test_the_manifest_accounts_for_every_source_tensor(model, out, calibrated):

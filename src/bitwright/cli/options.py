@@ -28,7 +28,11 @@ Pins = Annotated[
 ]
 Effort = Annotated[
     Literal["quick", "standard", "max"] | None,
-    Option(help="quick uses no calibration; max rounds longer.", show_default="standard", rich_help_panel=_QUALITY),
+    Option(
+        help="quick uses no calibration; max is closer, and takes about three times as long.",
+        show_default="standard",
+        rich_help_panel=_QUALITY,
+    ),
 ]
 Calibration = Annotated[
     str | None,

@@ -18,9 +18,7 @@ from bitwright.runner.experts import ExpertTap
 from bitwright.runner.model import BlockModel, Chunk, Stream
 from bitwright.runner.threads import overlapped
 
-_PROPORTIONAL = (
-    1e-2  # the most by which what a linear adds to the hidden state may differ from a multiple of its output
-)
+_TOLERANCE = 1e-2  # relative, in telling whether one tensor is a multiple of another
 
 
 class _Reached(Exception):
@@ -74,10 +72,8 @@ def linear_shift(
             (rounded_linear, "rounded", True),
         ):
             stack.enter_context(module.register_forward_pre_hook(note_input(key, stop=stop), with_kwargs=True))
-        inputs, kinds = (
-            Accumulator(1, columns, device),
-            [Products(columns, rows, device) for _ in range(2 if gain else 1)],
-        )
+        inputs = Accumulator(1, columns, device)
+        kinds = [Products(columns, rows, device) for _ in range(2 if gain else 1)]
         for chunk, x, errors in stack.enter_context(overlapped(terms, zip(stream.chunks))):
             inputs.add_vectors(x.flatten(0, 1))
             for index in range(len(x)):
@@ -102,4 +98,4 @@ def _gain(model: BlockModel, layer: int, linear: nn.Module, stream: Stream) -> f
     if len(added) != len(output):
         return 0.0
     gain = (added * output).sum() / output.square().sum()
-    return float(gain) if (added - gain * output).norm() < _PROPORTIONAL * added.norm() else 0.0
+    return float(gain) if (added - gain * output).norm() < _TOLERANCE * added.norm() else 0.0

@@ -51,10 +51,11 @@ class Calibrator:
         self.tokens = settings.tokens or default_tokens(source.inventory)
         #: The calibration, if it can be had without running the model.
         self.ready = self._planned(settings.planned) if settings.planned else self._found()
-        self._widens = widens and self.ready is not None and self.ready.record.kind != "self-written"
-        if self._widens and not sampling.fits_in_memory(source.inventory, source.resources.memory):
-            self._widens = False
-            reporter.notice("The model is too large to add text of its own to the calibration, as --effort max would.")
+        self._widens = widens and self._can_widen()
+
+    @property
+    def has_own_text(self) -> bool:
+        return self._widens or self.get().record.kind == "self-written"
 
     @property
     def most_tokens(self) -> int:
@@ -69,11 +70,10 @@ class Calibrator:
         """The calibration's windows. If it widens, also some that the model writes, on all kinds of subjects."""
         given = self.get().windows
         if self._widens and not self._added_path(given).exists():
-            count, length = given.calibration.shape
-            tokens = int(count * ADDED_SHARE) * length
+            count, length = _added_shape(given)
             passage = min(length, _PASSAGE)
-            written = self._written((-(-tokens // passage), passage)) if tokens else given.calibration
-            _save(Windows(written.flatten()[:tokens].view(-1, length)), self._added_path(given))
+            written = self._written((-(-count * length // passage), passage))
+            _save(Windows(written.flatten()[: count * length].view(count, length)), self._added_path(given))
         return self.widened_already() or given
 
     def widened_already(self) -> Windows | None:
@@ -86,6 +86,16 @@ class Calibrator:
         added = _load(self._added_path(given)).calibration
         images = (*given.images, *({} for _ in added)) if given.images else ()
         return Windows(torch.cat([given.calibration, added]), given.held_out, images)
+
+    def _can_widen(self) -> bool:
+        if not self.ready or self.ready.record.kind == "self-written" or not _added_shape(self.ready.windows)[0]:
+            return False
+        fits = sampling.fits_in_memory(self._source.inventory, self._source.resources.memory)
+        if not fits:
+            self._reporter.notice(
+                "The model is too large to add text of its own in the memory that it has, so none is added."
+            )
+        return fits
 
     def _added_path(self, given: Windows) -> Path:
         source = self._source
@@ -173,6 +183,10 @@ class Calibrator:
             sha256=windows.sha256,
         )
         return Calibration(windows, record)
+
+
+def _added_shape(given: Windows) -> tuple[int, int]:
+    return int(len(given.calibration) * ADDED_SHARE), given.calibration.shape[1]
 
 
 def _save(windows: Windows, path: Path) -> None:

@@ -36,8 +36,7 @@ def round_in_order(source: BlockModel, windows: Windows, tasks: Sequence[Task], 
     weights, saved = source.inventory.weights, tasks[0].result.with_name("streams")
     blocks: dict[int | None, list[Task]] = defaultdict(list)
     for task in tasks:
-        weight = weights[next(iter(task.schemes))]
-        blocks[None if weight.role is Role.MTP else weight.layer].append(task)
+        blocks[weights[next(iter(task.schemes))].layer].append(task)
     perform(blocks[None])
     block = _Block(source, perform)
     original = source.start(windows.calibration, windows.images)
@@ -45,7 +44,7 @@ def round_in_order(source: BlockModel, windows: Windows, tasks: Sequence[Task], 
         start, original, rounded = _load(saved, original)
     else:
         block.settled.include(blocks[None])
-        start, rounded = 0, block.before.start(windows.calibration, windows.images)
+        start, rounded = 0, Stream(block.before.start(windows.calibration, windows.images).hidden, original.chunks)
     for layer in range(start, source.inventory.layers):
         source.advance(layer, original)
         block.round(layer, blocks[layer], rounded, Goal.of(original.hidden))
@@ -104,9 +103,9 @@ class _Block:
 def _save(path: Path, layer: int, *streams: Stream) -> None:
     tensors = {"layer": torch.tensor(layer)}
     for index, stream in enumerate(streams):
-        tensors |= {f"hidden{index}": stream.hidden} | (
-            {} if stream.carried is None else {f"carried{index}": stream.carried}
-        )
+        tensors[f"hidden{index}"] = stream.hidden
+        if stream.carried is not None:
+            tensors[f"carried{index}"] = stream.carried
     save_atomically(tensors, path)
 
 

@@ -79,24 +79,14 @@ class Job:
         """What is measured on: the calibration text and, at max effort, what the model adds to it."""
         return self.calibrator.widened() if self.calibrator else None
 
-    @property
-    def added_tokens(self) -> int:
-        return (
-            self.windows.calibration.numel() - self.calibration.record.tokens
-            if self.windows and self.calibration
-            else 0
-        )
-
     @cached_property
     def workshop(self) -> Workshop:
-        folder = self._measured(self.windows).absolute() if self.windows else None
-        if folder and self.windows:
-            folder.mkdir(exist_ok=True)
-            measure(self.source.model, self.windows, self.settings.seed, folder, self.reporter)
-        written = bool(self.calibration and self.calibration.record.kind == "self-written")
-        return Workshop(
-            self.source.weights, self.target, folder, self.settings.effort, written or self.added_tokens > 0
-        )
+        if not (self.calibrator and self.windows):
+            return Workshop(self.source.weights, self.target, None, self.settings.effort)
+        folder = self._measured(self.windows).absolute()
+        folder.mkdir(exist_ok=True)
+        measure(self.source.model, self.windows, self.settings.seed, folder, self.reporter)
+        return Workshop(self.source.weights, self.target, folder, self.settings.effort, self.calibrator.has_own_text)
 
     def prices(self, candidates: Candidates) -> Prices:
         weights = self.source.inventory.weights

@@ -58,8 +58,6 @@ class Manifest(Record):
     #: The effort, calibration and seed of the rounding, which need not be those of the plan.
     effort: Effort
     calibration: CalibrationRecord | None
-    #: The tokens that the model wrote and added to those of `calibration`, at max effort.
-    added_tokens: int = 0
     seed: int
     software: dict[str, str]
     bytes: int

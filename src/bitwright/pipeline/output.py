@@ -53,7 +53,6 @@ def write_output(job: Job, plan: Plan, folder: Path, output: Path) -> Quantized:
         source=source.record,
         effort=job.settings.effort,
         calibration=_publishable(job.calibration.record if job.calibration else None),
-        added_tokens=job.added_tokens,
         seed=job.settings.seed,
         software=software(),
         bytes=nbytes,
