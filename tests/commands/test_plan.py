@@ -9,6 +9,7 @@ from running import Listener, cli, cli_json
 
 import bitwright
 from bitwright.checkpoint.tensors import StoredTensors
+from bitwright.rounding import hessian
 
 Q = "model.layers.0.self_attn.q_proj.weight"
 
@@ -54,6 +55,19 @@ def test_bits_go_where_they_matter(dense, tmp_path, calibrated):
     assert (
         chosen["model.layers.0.mlp.up_proj.weight"][0] == "2" and chosen["model.layers.1.mlp.up_proj.weight"][0] > "4"
     )
+
+
+def test_wariness_of_given_text_changes_the_rounding_but_not_the_plan(dense, tmp_path, calibrated, monkeypatch):
+    def run(name):
+        settings = {"work_dir": tmp_path / f"{name}-work", **calibrated}
+        plan = bitwright.plan(dense, bpw=5, **settings)
+        bitwright.quantize(dense, tmp_path / name, plan=plan, **settings)
+        return plan.tensors, (tmp_path / name / "model.safetensors").read_bytes()
+
+    tensors, written = run("usual")
+    monkeypatch.setattr(hessian, "WARY_SHRINKAGE", 0.9)
+    warier_tensors, warier_written = run("warier")
+    assert warier_tensors == tensors and warier_written != written
 
 
 @pytest.mark.parametrize("keep_work", [True, False])

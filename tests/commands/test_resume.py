@@ -113,10 +113,11 @@ def test_pieces_of_a_few_experts_join_up(moe, tmp_path, monkeypatch, to):
     assert weights(bitwright.quantize(moe, tmp_path / "pieces", to=to, bits=4, effort="quick").output) == weights(whole)
 
 
-def test_two_ray_nodes_give_the_same_bytes_though_a_worker_is_killed(moe, out, expected):
+def test_two_ray_nodes_give_the_same_bytes_though_a_worker_is_killed(moe, tmp_path, out, calibrated):
     import psutil
     from ray.cluster_utils import Cluster
 
+    expected = weights(bitwright.quantize(moe, tmp_path / "local", bpw=5, **calibrated).output)
     node = {"num_cpus": torch.get_num_threads(), "node_ip_address": "127.0.0.1", "object_store_memory": 10**8}
     cluster, killed = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False}), []
 
@@ -133,7 +134,7 @@ def test_two_ray_nodes_give_the_same_bytes_though_a_worker_is_killed(moe, out, e
     try:
         cluster.add_node(**node)
         threading.Thread(target=kill_a_busy_worker, daemon=True).start()
-        bitwright.quantize(moe, out, ray=cluster.address, **SETTINGS)
+        bitwright.quantize(moe, out, ray=cluster.address, bpw=5, **calibrated)
     finally:
         killed.append(None)
         cluster.shutdown()

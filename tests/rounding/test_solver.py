@@ -25,7 +25,7 @@ def problem(matrices=3, rows=20, columns=96, tokens=400, seed=0):
     torch.manual_seed(seed)
     mixing = torch.randn(matrices, columns, columns) * torch.rand(matrices, 1, columns).add(0.2)
     x = torch.randn(matrices, tokens, columns) @ mixing
-    return torch.randn(matrices, rows, columns), regularize(x.mT @ x, torch.full((matrices,), tokens), own_text=True)
+    return torch.randn(matrices, rows, columns), regularize(x.mT @ x, torch.full((matrices,), tokens))
 
 
 def loss(W, H, rounded):
@@ -137,10 +137,10 @@ def test_regularizing_shrinks_by_the_tokens_seen():
     assert regularize(0 * H, torch.tensor([0]), pooled=H[0])[0, 0, 1] == pytest.approx(0.5 * 0.7)
 
 
-@pytest.mark.parametrize(("own_text", "kept"), [(False, 0.75), (True, 0.88)])
-def test_many_tokens_still_shrink_and_more_so_if_all_were_given(own_text, kept):
+@pytest.mark.parametrize(("wary", "kept"), [(True, 0.75), (False, 0.88)])
+def test_many_tokens_still_shrink_and_more_so_if_wary(wary, kept):
     H = torch.tensor([[[3.0, 1.0], [1.0, 1.0]]])
-    assert regularize(H, torch.tensor([10**6]), own_text=own_text)[0, 0, 1] == pytest.approx(0.5 * kept)
+    assert regularize(H, torch.tensor([10**6]), wary=wary)[0, 0, 1] == pytest.approx(0.5 * kept)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

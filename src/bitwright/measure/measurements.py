@@ -38,11 +38,9 @@ def keeps_hessians(inventory: Inventory, layer: int) -> bool:
 
 
 class Measurements:
-    def __init__(
-        self, folder: Path, model: BlockModel, journal: Journal | None = None, *, own_text: bool = False
-    ) -> None:
-        #: Whether the model wrote any of the text.
-        self.own_text = own_text
+    def __init__(self, folder: Path, model: BlockModel, journal: Journal | None = None, *, wary: bool = False) -> None:
+        #: Whether the text may be of one kind alone, so that the Hessians are shrunk more.
+        self.wary = wary
         self.folder, self._model, self._save = folder, model, journal.save if journal else save_atomically
         self._activations = lru_cache(maxsize=1)(lambda path: Saved(path).load_all(model.device))
         #: All the runs of a stack share them.
@@ -76,7 +74,7 @@ class Measurements:
         return [self.load(f"{weight.site}.rows{index}") for index in range(len(row_tiles(weight)))]
 
     def _row_metrics(self, weight: Weight) -> tuple[RowMetric, ...]:
-        return tuple(row_metric(tile.H, tile.tokens, own_text=self.own_text) for tile in self.directions(weight))
+        return tuple(row_metric(tile.H, tile.tokens, wary=self.wary) for tile in self.directions(weight))
 
     @torch.no_grad()
     def _rebuild(self, site: str, part: slice) -> list[dict[str, Tensor]]:

@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -86,7 +86,8 @@ class Job:
         folder = self._measured(self.windows).absolute()
         folder.mkdir(exist_ok=True)
         measure(self.source.model, self.windows, self.settings.seed, folder, self.reporter)
-        return Workshop(self.source.weights, self.target, folder, self.settings.effort, self.calibrator.has_own_text)
+        wary = not self.calibrator.has_own_text
+        return Workshop(self.source.weights, self.target, folder, self.settings.effort, wary)
 
     def prices(self, candidates: Candidates) -> Prices:
         weights = self.source.inventory.weights
@@ -95,7 +96,8 @@ class Job:
             return prior_prices(self.source.inventory, wanted)
         found = defaultdict(list)
         tasks = self._tasks(self._folder("priced"), wanted, lambda own, _: own)
-        with self._stage("Pricing", price_task, tasks) as perform:
+        # Shrinking H overprices the matrices that error feedback helps most, such as the head.
+        with self._stage("Pricing", price_task, replace(self.workshop, wary=False), tasks) as perform:
             perform(tasks)
         for task in tasks:
             for name, figures in read_notes(Saved(task.result)).items():
@@ -113,7 +115,7 @@ class Job:
         # Where blocks make up for each other, every result depends on the whole plan.
         folder = self._folder("rounded", self.settings.effort, repr(schemes) if self.corrects else None)
         tasks = [task._replace(followed=self.corrects) for task in self._tasks(folder, schemes, _of_run)]
-        with self._stage("Rounding", round_task, tasks) as perform:
+        with self._stage("Rounding", round_task, self.workshop, tasks) as perform:
             if self.corrects and self.windows and not all(task.result.exists() for task in tasks):
                 round_in_order(self.source.model, self.windows, tasks, perform)
             perform(tasks)
@@ -143,7 +145,7 @@ class Job:
         return tasks
 
     @contextmanager
-    def _stage(self, title: str, work: Work, tasks: Sequence[Task]) -> Iterator[Perform]:
+    def _stage(self, title: str, work: Work, workshop: Workshop, tasks: Sequence[Task]) -> Iterator[Perform]:
         """Gives a function that runs tasks, unless their results are in the work folder already."""
         weights = self.source.inventory.weights
 
@@ -158,7 +160,7 @@ class Job:
             yield lambda _: None
             return
         with self.reporter.stage(title, sum(map(size, left(tasks)))) as advance:
-            yield lambda some: self.workers.run(work, self.workshop, left(some), lambda task: advance(size(task)))
+            yield lambda some: self.workers.run(work, workshop, left(some), lambda task: advance(size(task)))
 
     def _measured(self, windows: Windows) -> Path:
         key = self.source.key(windows.sha256, windows.calibration.shape[1], self.settings.seed)

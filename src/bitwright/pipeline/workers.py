@@ -39,6 +39,7 @@ class Workers:
 class _RayWorkers(Workers):
     def __init__(self, ray: Any, device: torch.device) -> None:
         self._ray, self._threads = ray, threads_per_item()
+        self._workshop: Workshop | None = None
         self._shared: list[Any] = []
         needs = "GPU" if device.type == "cuda" else "CPU"
         self._nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(needs)]
@@ -48,8 +49,9 @@ class _RayWorkers(Workers):
         self._remote = ray.remote(num_cpus=cpus, num_gpus=int(needs == "GPU"), max_retries=RETRIES)(_run_remotely)
 
     def run(self, work: Work, workshop: Workshop, tasks: Sequence[Task], done: Callable[[Task], None]) -> None:
-        # In a list, so that Ray does not unpack it again for every task. A job has only one.
-        self._shared = self._shared or [self._ray.put(workshop)]
+        if workshop is not self._workshop:
+            # In a list, so that Ray does not unpack it again for every task.
+            self._workshop, self._shared = workshop, [self._ray.put(workshop)]
         pending = {self._remote.remote(work, self._shared, task, self._threads): task for task in tasks}
         try:
             while pending:

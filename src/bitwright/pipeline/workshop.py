@@ -63,15 +63,15 @@ class Workshop:
     target: Format
     measured: Path | None
     effort: Effort
-    #: Whether the model wrote any of the text that was measured.
-    own_text: bool = False
+    #: As for `Measurements`.
+    wary: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "measurements"}
 
     @cached_property
     def measurements(self) -> Measurements | None:
-        return Measurements(self.measured, BlockModel(self.weights), own_text=self.own_text) if self.measured else None
+        return Measurements(self.measured, BlockModel(self.weights), wary=self.wary) if self.measured else None
 
     def batch(self, task: Task) -> Batch:
         inventory = self.weights.inventory
