@@ -27,5 +27,5 @@ lint: .venv/installed-dev
 .venv/installed-dev: .venv/installed tests/loaders.txt
 	$(PIP) -c constraints.txt -e '.[dev]'
 	$(PIP) --no-deps -r tests/loaders.txt
-	$(PIP) --no-deps --upgrade --target .venv/vmlx mlx-lm==0.31.3
+	$(PIP) --no-deps --upgrade --target .venv/vmlx mlx-lm==0.31.3 mlx-vlm==0.5.0
 	touch $@

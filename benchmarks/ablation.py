@@ -8,8 +8,8 @@ from unittest.mock import patch
 import bitwright
 from bitwright.measure.measurements import Measurements
 from bitwright.pipeline import job, output
-from bitwright.pipeline.workshop import EFFORTS
-from bitwright.rounding import hessian
+from bitwright.round.tasks import EFFORTS
+from bitwright.solver import hessian
 
 DESCENTS, TRIALS = EFFORTS["standard"]
 LEFT_OUT = {

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import bitwright
 from bitwright.allocate.priors import distortion
-from bitwright.formats.scheme import parse_scheme
+from bitwright.codecs.scheme import parse_scheme
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from bitwright.checkpoint.writer import ShardWriter
+from bitwright.store.writer import ShardWriter
 
 TOKENIZER, VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152
 

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import bitwright
+from bitwright.backend.matmul import fast_matmul
+from bitwright.backend.resources import Resources
 from bitwright.pipeline import estimate
-from bitwright.pipeline.resources import Resources
 from bitwright.pipeline.source import Source
 from bitwright.progress import Advance
-from bitwright.runner.matmul import fast_matmul
 
 
 class Stopwatch(bitwright.Reporter):

@@ -6,14 +6,14 @@ import tiny
 import torch
 from typer.testing import CliRunner
 
+from bitwright.backend.resources import Resources
 from bitwright.cli.main import app
 from bitwright.evaluate.divergence import trace
 from bitwright.formats.artifact import open_artifact
-from bitwright.pipeline.resources import Resources
+from bitwright.model.blocks import BlockModel
+from bitwright.model.weights import Weights
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
-from bitwright.runner.model import BlockModel
-from bitwright.runner.weights import Weights
 
 
 class Listener(Reporter):

@@ -2,8 +2,8 @@
 
 import torch
 
-from bitwright.rounding import solver
-from bitwright.rounding.groups import GroupMetric
+from bitwright.solver import solver
+from bitwright.solver.groups import GroupMetric
 
 
 def solve(W, H, order, grid, descents):

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import bitwright
-from bitwright.formats.packing import pack_bits
+from bitwright.codecs.packing import pack_bits
 
 
 def trits(shape):

@@ -12,8 +12,8 @@ import tiny
 from running import cli
 from typer.main import get_command
 
+from bitwright.calibrate import windows
 from bitwright.cli.main import app
-from bitwright.measure import windows
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

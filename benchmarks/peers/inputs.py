@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 import bitwright
+from bitwright.backend.resources import Resources
 from bitwright.pipeline.calibration import Calibrator
-from bitwright.pipeline.resources import Resources
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 

@@ -8,8 +8,8 @@ import sparse
 from running import cli, cli_json
 
 import bitwright
-from bitwright.checkpoint.floats import encode, through
 from bitwright.formats import patterns
+from bitwright.store.floats import encode, through
 
 ROUTER, DENSE, ATTENTION = "model.layers.1.mlp.gate", "model.layers.0.mlp", "model.layers.0.self_attn"
 BIAS, EXPERT = f"{ROUTER}.e_score_correction_bias", "model.layers.1.mlp.experts.3.down_proj"

@@ -12,7 +12,7 @@ from running import cli, cli_json
 import bitwright
 from bitwright.auditing.precision import aggregate
 from bitwright.auditing.results import BiasAudit
-from bitwright.checkpoint.floats import through
+from bitwright.store.floats import through
 
 BIAS = "model.layers.3.mlp.gate.e_score_correction_bias"
 CONFIG = {"model_type": "glm_moe_dsa", "num_experts_per_tok": 8}

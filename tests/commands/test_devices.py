@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import bitwright
-from bitwright.pipeline import resources
+from bitwright.backend import resources
 
 DEVICE = torch.device("meta")
 aten = torch.ops.aten

@@ -14,9 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer, Idefics3ImageProcessor, Idefics3Processor
 
 import bitwright
-from bitwright.families.cache import cache_layers
+from bitwright.backend import resources
 from bitwright.measure import measurements
-from bitwright.pipeline import output, resources
+from bitwright.model.cache import cache_layers
+from bitwright.pipeline import output
 
 DOWN, UP = (f"model.layers.0.mlp.{part}_proj.weight" for part in ("down", "up"))
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}

@@ -5,8 +5,11 @@ import tiny
 from running import Listener
 
 import bitwright
-from bitwright.measure import metrics, sampling
-from bitwright.pipeline import in_order, job, workshop
+from bitwright.calibrate import sampling
+from bitwright.measure import metrics
+from bitwright.pipeline import job
+from bitwright.round import in_order
+from bitwright.round import tasks as workshop
 
 
 def kl(result):

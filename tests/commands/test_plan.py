@@ -8,8 +8,8 @@ import tiny
 from running import Listener, cli, cli_json
 
 import bitwright
-from bitwright.checkpoint.tensors import StoredTensors
-from bitwright.rounding import hessian
+from bitwright.solver import hessian
+from bitwright.store.tensors import StoredTensors
 
 Q = "model.layers.0.self_attn.q_proj.weight"
 

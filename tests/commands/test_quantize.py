@@ -5,9 +5,9 @@ import tiny
 from running import Listener, cli, cli_json, parts
 
 import bitwright
-from bitwright.checkpoint.staging import staged_folder
-from bitwright.pipeline import carry_out
-from bitwright.pipeline.work import work_folder
+from bitwright.pipeline import writing as carry_out
+from bitwright.store.staging import staged_folder
+from bitwright.store.work import work_folder
 
 
 def files(folder):

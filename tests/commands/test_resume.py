@@ -15,8 +15,8 @@ import torch
 from running import Listener
 
 import bitwright
-from bitwright.checkpoint import scratch, writer
 from bitwright.measure import measurements, metrics
+from bitwright.store import scratch, writer
 
 SETTINGS = {"bpw": 6, "tokens": 512}
 # Forks a run for each line that it reads, which saves importing torch again. The run is killed at a random moment

@@ -11,7 +11,7 @@ import tiny
 from running import cli
 
 import bitwright
-from bitwright.measure.documents import read_documents
+from bitwright.calibrate.documents import read_documents
 
 SAVED = {
     "mark": lambda text: text.encode("utf-8-sig"),

@@ -8,15 +8,15 @@ from running import block_model, cli, decoded, logits
 from safetensors.torch import load_file
 
 import bitwright
-from bitwright.families.inventory import take_inventory
+from bitwright.codecs.scheme import FLOAT
 from bitwright.formats.cactus.codec import decode_file, encode_cq
 from bitwright.formats.cactus.format import Cactus
 from bitwright.formats.cactus.layout import DENSE_ROTATION, INTERLEAVED, Layout
 from bitwright.formats.cactus.names import ADAPTERS, file_name
 from bitwright.formats.options import Options
-from bitwright.formats.scheme import FLOAT
-from bitwright.rounding.basis import Basis, hadamard, random_signs
-from bitwright.rounding.grid import Rounded
+from bitwright.model.inventory import take_inventory
+from bitwright.solver.basis import Basis, hadamard, random_signs
+from bitwright.solver.grid import Rounded
 
 BIAS = "model.layers.1.feed_forward.expert_bias"
 
@@ -123,7 +123,7 @@ def test_the_samples_decode(samples):
 
 
 def test_the_samples_names_roles_and_sizes(samples):
-    from bitwright.checkpoint.header import TensorInfo
+    from bitwright.store.header import TensorInfo
 
     sample = json.loads((samples / "cactus/conversion_manifest.json").read_text())
     config = {"model_type": "lfm2_moe", "num_hidden_layers": 24, "num_experts": 32, "num_experts_per_tok": 4}

@@ -20,15 +20,15 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 import bitwright
+from bitwright.codecs.scheme import GGUF_TYPES
 from bitwright.evaluate.contest import Entrant
 from bitwright.evaluate.divergence import trace
 from bitwright.formats.artifact import open_any
 from bitwright.formats.gguf.blocks import grid_of, pack_blocks
 from bitwright.formats.gguf.names import ARCHITECTURES
-from bitwright.formats.scheme import GGUF_TYPES
-from bitwright.rounding.groups import GroupMetric
-from bitwright.rounding.hessian import regularize
-from bitwright.rounding.solver import solve
+from bitwright.solver.groups import GroupMetric
+from bitwright.solver.hessian import regularize
+from bitwright.solver.solver import solve
 
 TYPES = [scheme.name for scheme in GGUF_TYPES]
 MIXED = "Café naïve 中文 😀 def f(x):\n\treturn 12345 + 0.5  # it's   done"

@@ -13,9 +13,9 @@ from running import Listener, cli, decoded, logits, parts
 from safetensors.torch import load_file
 
 import bitwright
-from bitwright.formats.packing import pack_trits, unpack_bits, unpack_trits
-from bitwright.rounding.basis import Basis, hadamard
-from bitwright.rounding.grid import Rounded
+from bitwright.codecs.packing import pack_trits, unpack_bits, unpack_trits
+from bitwright.solver.basis import Basis, hadamard
+from bitwright.solver.grid import Rounded
 
 MIXED = ["*q_proj=2/64", "*k_proj=4/32", "*v_proj=8/32", "*down_proj=3/32"]
 TEXT = ["llama", "qwen3_moe", "qwen3_5_text", "lfm2_moe", "glm4_moe", "granitemoe"]

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bitwright.formats.packing import pack_bits, unpack_bits
+from bitwright.codecs.packing import pack_bits, unpack_bits
 
 
 @st.composite

@@ -9,7 +9,7 @@ import torch
 from running import Listener, cli, decoded, logits
 
 import bitwright
-from bitwright.formats.packing import pack_bits
+from bitwright.codecs.packing import pack_bits
 
 FAMILIES = [family for family in (*tiny.FAMILIES, "glm_shared") if family != "gpt_oss"]
 CASES = [(to, family) for to in ("autoround", "compressed-tensors") for family in (*FAMILIES, "low_bits")]

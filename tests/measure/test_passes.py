@@ -7,12 +7,12 @@ import tiny
 import torch
 from running import block_model, logits
 
+from bitwright.calibrate.windows import Windows
 from bitwright.measure import block, measurements, passes
 from bitwright.measure.statistics import TEMPERING
 from bitwright.measure.tables import sign_offsets, sign_table
-from bitwright.measure.windows import Windows
+from bitwright.model.blocks import BlockModel
 from bitwright.progress import Reporter
-from bitwright.runner.model import BlockModel
 
 WINDOWS = torch.randint(2, tiny.IMAGE, (40, 64), generator=torch.Generator().manual_seed(2))  # two chunks
 

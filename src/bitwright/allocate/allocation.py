@@ -7,10 +7,10 @@ from bitwright.allocate.knapsack import Option, choose, frontier
 from bitwright.allocate.plan import PlannedTensor
 from bitwright.allocate.prices import Prices
 from bitwright.allocate.units import Unit
+from bitwright.codecs.scheme import ANY_GROUP, FLOAT, Scheme, parse_scheme
 from bitwright.errors import BitwrightError
-from bitwright.families.weight import Weight
 from bitwright.formats.format import Format
-from bitwright.formats.scheme import ANY_GROUP, FLOAT, Scheme, parse_scheme
+from bitwright.model.weight import Weight
 from bitwright.sizes import format_size
 
 _CURVE_POINTS = 64

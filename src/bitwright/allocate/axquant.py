@@ -9,14 +9,14 @@ from typing import get_args
 
 from bitwright.allocate.allocation import check_entries, planned, schemes_of
 from bitwright.allocate.plan import CalibrationRecord, Plan, PlannedTensor
+from bitwright.codecs.scheme import FLOAT, MXFP4, Scheme
 from bitwright.errors import BitwrightError
-from bitwright.families.roles import Role
-from bitwright.families.weight import Weight
 from bitwright.formats.axquant import schema
 from bitwright.formats.axquant.rules import average_bits, axquant_role, distribution, target_class
 from bitwright.formats.axquant.schema import Assignment, AxPlan
 from bitwright.formats.format import Format
-from bitwright.formats.scheme import FLOAT, MXFP4, Scheme
+from bitwright.model.roles import Role
+from bitwright.model.weight import Weight
 
 _ONLY_KL = (
     "output_kl is Bitwright's {} of the KL per token that a tensor adds. No other metric was measured: each is "

@@ -2,9 +2,9 @@
 
 import math
 
-from bitwright.families.cache import KV_GROUP, CacheLayer, cache_layers
-from bitwright.families.inventory import Inventory
 from bitwright.formats.axquant.schema import KvCache, KvLayer
+from bitwright.model.cache import KV_GROUP, CacheLayer, cache_layers
+from bitwright.model.inventory import Inventory
 
 #: The cache stays at 16 bits up to the first share of the memory, and at 8 up to the second.
 SHARES = 0.15, 0.35

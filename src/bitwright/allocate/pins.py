@@ -5,11 +5,11 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from bitwright.allocate.request import SizeRequest
+from bitwright.codecs.scheme import ANY_GROUP, FLOAT, Scheme, parse_scheme
 from bitwright.errors import BitwrightError
-from bitwright.families.roles import TOWERS
-from bitwright.families.weight import Weight
 from bitwright.formats.format import Format
-from bitwright.formats.scheme import ANY_GROUP, FLOAT, Scheme, parse_scheme
+from bitwright.model.roles import TOWERS
+from bitwright.model.weight import Weight
 
 
 class Pin(NamedTuple):

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from bitwright.families.weight import Weight
+from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Format
-from bitwright.formats.scheme import FLOAT, Scheme
 from bitwright.measure.metrics import Batch
-from bitwright.rounding.groups import GroupMetric
-from bitwright.rounding.solver import solve
+from bitwright.model.weight import Weight
+from bitwright.solver.groups import GroupMetric
+from bitwright.solver.solver import solve
 
 SAMPLE_ELEMENTS = 1 << 16  # per weight
 MIN_SAMPLE_ROWS = 32

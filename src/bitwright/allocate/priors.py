@@ -3,10 +3,10 @@
 import math
 
 from bitwright.allocate.prices import Candidates, Price, Prices
-from bitwright.families.inventory import Inventory
-from bitwright.families.roles import Role
-from bitwright.families.weight import NUMBERED, Weight
-from bitwright.formats.scheme import FLOAT, TERNARY, Scheme
+from bitwright.codecs.scheme import FLOAT, TERNARY, Scheme
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import Role
+from bitwright.model.weight import NUMBERED, Weight
 
 # The predicted KL of rounding every weight of a kind to 4/64: the geometric mean over SmolLM2-135M and Granite 3.1
 # 1B-A400M, from `benchmarks/priors.py`. A dense MLP and a layer's experts count as one kind.

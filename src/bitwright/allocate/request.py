@@ -7,12 +7,12 @@ from fractions import Fraction
 
 from bitwright.allocate.cache import plan_cache
 from bitwright.allocate.plan import MemoryPlan
+from bitwright.codecs.scheme import ANY_GROUP, Scheme, parse_scheme
 from bitwright.errors import BitwrightError
-from bitwright.families.family import count
-from bitwright.families.inventory import Inventory
 from bitwright.formats.axquant.schema import KvCache
 from bitwright.formats.gguf.presets import check_preset, preset_bytes
-from bitwright.formats.scheme import ANY_GROUP, Scheme, parse_scheme
+from bitwright.model.inventory import Inventory
+from bitwright.model.settings import count
 from bitwright.sizes import as_bytes
 
 POLICIES = ("axquant",)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 from bitwright.allocate.pins import Pin, check_scheme, resolve_pins
 from bitwright.allocate.request import SizeRequest
+from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.errors import BitwrightError
-from bitwright.families.roles import Role
-from bitwright.families.selection import selection_rule
-from bitwright.families.weight import Weight
 from bitwright.formats.axquant.rules import is_expressible, role_floor
 from bitwright.formats.format import Format
-from bitwright.formats.scheme import FLOAT, Scheme
+from bitwright.model.roles import Role
+from bitwright.model.selection import selection_rule
+from bitwright.model.weight import Weight
 from bitwright.sizes import format_size
 
 LOSSLESS = "repacked without loss"

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitwright.checkpoint.floats import Floats, decode
-from bitwright.checkpoint.header import FLOAT_DTYPES, TensorInfo
-from bitwright.checkpoint.layout import CONCURRENT_READS, Checkpoint
-from bitwright.checkpoint.store import Span
 from bitwright.errors import BitwrightError
-from bitwright.families.roles import Role, layer_of, role_of
+from bitwright.model.roles import Role, layer_of, role_of
+from bitwright.store.files import Span
+from bitwright.store.floats import Floats, decode
+from bitwright.store.header import FLOAT_DTYPES, TensorInfo
+from bitwright.store.layout import CONCURRENT_READS, Checkpoint
 
 MAX_EXPERTS = 16_384
 MAX_BIASES = 2_000

@@ -13,13 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from bitwright.auditing.biases import read_biases
 from bitwright.auditing.results import Finding, Result, finding
-from bitwright.checkpoint.floats import Floats
-from bitwright.checkpoint.layout import read_checkpoint
-from bitwright.checkpoint.locate import Location
 from bitwright.errors import BitwrightError
-from bitwright.families.family import count
-from bitwright.families.roles import Role, is_mtp, layer_of, role_of
-from bitwright.families.selection import SelectionRule, selection_rule
+from bitwright.model.roles import Role, is_mtp, layer_of, role_of
+from bitwright.model.selection import SelectionRule, selection_rule
+from bitwright.model.settings import count
+from bitwright.store.floats import Floats
+from bitwright.store.layout import read_checkpoint
+from bitwright.store.locate import Location
 
 #: Near-ties fall either way in any dtype. Above this share of tokens, other experts are a finding.
 TOLERATED_SHARE = 0.05

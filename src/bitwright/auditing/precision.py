@@ -10,11 +10,11 @@ import numpy as np
 
 from bitwright.auditing.biases import Bias
 from bitwright.auditing.results import Aggregate, BiasAudit, CheckpointAudit, Rerouting, Simulation
-from bitwright.checkpoint.floats import Floats, through
-from bitwright.checkpoint.layout import Checkpoint
-from bitwright.families.family import count
-from bitwright.families.roles import is_mtp, layer_of
-from bitwright.families.selection import SelectionRule
+from bitwright.model.roles import is_mtp, layer_of
+from bitwright.model.selection import SelectionRule
+from bitwright.model.settings import count
+from bitwright.store.floats import Floats, through
+from bitwright.store.layout import Checkpoint
 
 TOKENS = 2048
 SEED = 0

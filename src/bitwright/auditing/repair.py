@@ -9,12 +9,12 @@ import numpy as np
 
 from bitwright.auditing.biases import Bias
 from bitwright.auditing.results import Repair, Rerouting
-from bitwright.checkpoint.floats import decode, encode
-from bitwright.checkpoint.layout import Checkpoint
-from bitwright.checkpoint.staging import check_space, staged_folder
 from bitwright.errors import BitwrightError
-from bitwright.families.selection import SelectionRule
+from bitwright.model.selection import SelectionRule
 from bitwright.progress import Reporter
+from bitwright.store.floats import decode, encode
+from bitwright.store.layout import Checkpoint
+from bitwright.store.staging import check_space, staged_folder
 from bitwright.textfiles import write_json
 
 REPAIR_FILE = "bitwright_repair.json"

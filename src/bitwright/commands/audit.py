@@ -13,17 +13,17 @@ from bitwright.auditing.gate import Evidence, decide, load_evidence
 from bitwright.auditing.precision import audit_precision
 from bitwright.auditing.repair import repair
 from bitwright.auditing.results import Audit, Receipt
-from bitwright.checkpoint.layout import Checkpoint, read_checkpoint, read_checkpoint_in
-from bitwright.checkpoint.locate import Location
-from bitwright.checkpoint.staging import check_new, new_file, write_new
 from bitwright.errors import BitwrightError
-from bitwright.families.selection import selection_rule
 from bitwright.formats.gguf.container import GgufModel, open_either
 from bitwright.formats.gguf.view import as_checkpoint
 from bitwright.formats.survey import take_survey
 from bitwright.inspecting.checkpoint import checkpoint_items
 from bitwright.inspecting.gguf import gguf_items
+from bitwright.model.selection import selection_rule
 from bitwright.progress import Reporter
+from bitwright.store.layout import Checkpoint, read_checkpoint, read_checkpoint_in
+from bitwright.store.locate import Location
+from bitwright.store.staging import check_new, new_file, write_new
 
 # llama.cpp loads no other file, and never casts a bias.
 _NOT_IN_GGUF = ("shard-surplus", "bias-fragile")

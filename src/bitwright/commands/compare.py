@@ -5,26 +5,26 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bitwright.allocate.plan import parse_record
-from bitwright.checkpoint.locate import Location
-from bitwright.checkpoint.staging import new_file, write_new
+from bitwright.backend.resources import Resources
+from bitwright.calibrate.documents import read_documents
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.contest import Entrant, run_contest
 from bitwright.evaluate.results import Comparison
 from bitwright.evaluate.text import BUILT_IN, LENGTH, built_in_text, spread_windows
-from bitwright.families.inventory import Inventory
 from bitwright.formats.artifact import Artifact, open_any
 from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.survey import take_survey
 from bitwright.inspecting.checkpoint import checkpoint_items
 from bitwright.inspecting.gguf import gguf_items
-from bitwright.measure.documents import read_documents
+from bitwright.model.inventory import Inventory
+from bitwright.model.tokenizer import Tokenizer
 from bitwright.pipeline.estimate import comparison_bytes
 from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest
-from bitwright.pipeline.resources import Resources
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.report.html.comparison import Breakdown, comparison_page
-from bitwright.runner.tokenizer import Tokenizer
+from bitwright.store.locate import Location
+from bitwright.store.staging import new_file, write_new
 from bitwright.textfiles import parse_json_object
 
 

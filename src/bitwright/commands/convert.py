@@ -7,28 +7,28 @@ from pathlib import Path
 from bitwright.allocate.pins import Pin
 from bitwright.allocate.request import SizeRequest
 from bitwright.allocate.units import LOSSLESS, lay_out
-from bitwright.checkpoint.layout import read_checkpoint
-from bitwright.checkpoint.locate import Location
-from bitwright.checkpoint.side_files import copy_side_files
-from bitwright.checkpoint.staging import check_new, check_space, staged_folder
+from bitwright.backend.resources import Resources
+from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
-from bitwright.families.weight import Weight
 from bitwright.formats.format import Format
 from bitwright.formats.options import Options
 from bitwright.formats.plain import write_plain
 from bitwright.formats.registry import format_named
-from bitwright.formats.scheme import FLOAT
-from bitwright.pipeline.exact import already_ternary, entries_of, exact_scheme, stored_scheme
+from bitwright.model.weight import Weight
 from bitwright.pipeline.job import open_job
 from bitwright.pipeline.output import Quantized, write_output
 from bitwright.pipeline.planning import give_notices, make_plan
-from bitwright.pipeline.resources import Resources
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
-from bitwright.pipeline.work import beside, work_folder
 from bitwright.progress import Reporter
 from bitwright.report.card import command_line, inherited_terms
 from bitwright.report.documents import write_documents
+from bitwright.round.exact import already_ternary, entries_of, exact_scheme, stored_scheme
+from bitwright.store.layout import read_checkpoint
+from bitwright.store.locate import Location
+from bitwright.store.side_files import copy_side_files
+from bitwright.store.staging import check_new, check_space, staged_folder
+from bitwright.store.work import beside, work_folder
 
 _INSTEAD = "Use --to float, or quantize the original model to this format"
 

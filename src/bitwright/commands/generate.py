@@ -6,13 +6,13 @@ from collections.abc import Callable
 import torch
 from pydantic import BaseModel
 
-from bitwright.checkpoint.locate import Location
+from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
-from bitwright.pipeline.resources import Resources
+from bitwright.model.decoding import Decoder
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
-from bitwright.runner.decoding import Decoder
 from bitwright.sizes import format_size
+from bitwright.store.locate import Location
 
 
 class Generation(BaseModel):

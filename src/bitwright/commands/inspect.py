@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from bitwright.allocate.plan import Plan, parse_record
-from bitwright.checkpoint.layout import read_checkpoint_in
-from bitwright.checkpoint.locate import Location, is_url, open_store
 from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan, is_axquant
 from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST, Rows
@@ -21,6 +19,8 @@ from bitwright.inspecting.gguf import inspect_gguf
 from bitwright.inspecting.jang import inspect_jang
 from bitwright.inspecting.plan import inspect_plan
 from bitwright.inspecting.summary import Inspection, total
+from bitwright.store.layout import read_checkpoint_in
+from bitwright.store.locate import Location, is_url, open_store
 from bitwright.textfiles import InvalidFileError, parse_json, validate
 
 

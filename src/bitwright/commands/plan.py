@@ -9,18 +9,18 @@ from tempfile import TemporaryDirectory
 from bitwright.allocate.axquant import to_axquant
 from bitwright.allocate.plan import Effort, Plan
 from bitwright.allocate.request import SizeRequest
-from bitwright.checkpoint.locate import Location
-from bitwright.checkpoint.staging import new_file, write_new
+from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.formats.options import Options
 from bitwright.formats.registry import format_named
 from bitwright.pipeline.job import Job, open_job
 from bitwright.pipeline.planning import give_notices, make_plan, preview, units_for
-from bitwright.pipeline.resources import Resources
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
-from bitwright.pipeline.work import beside, work_folder
 from bitwright.progress import Reporter
+from bitwright.store.locate import Location
+from bitwright.store.staging import new_file, write_new
+from bitwright.store.work import beside, work_folder
 from bitwright.textfiles import json_text
 
 

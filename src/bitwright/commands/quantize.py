@@ -8,8 +8,7 @@ from pathlib import Path
 from bitwright.allocate.axquant import from_axquant
 from bitwright.allocate.plan import PLAN_FILE, Effort, Plan, parse_record
 from bitwright.allocate.request import SizeRequest
-from bitwright.checkpoint.locate import Location
-from bitwright.checkpoint.staging import check_new, staged_folder
+from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan, is_axquant
 from bitwright.formats.options import Options
@@ -18,13 +17,14 @@ from bitwright.inspecting.axquant import inspect_axquant
 from bitwright.pipeline.job import open_job
 from bitwright.pipeline.output import Quantized, write_output
 from bitwright.pipeline.planning import adopt_plan, give_notices, make_plan, new_plan, units_for
-from bitwright.pipeline.resources import Resources
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
-from bitwright.pipeline.work import beside, is_work_folder, work_folder
 from bitwright.progress import Reporter
 from bitwright.report.card import command_line, inherited_terms
 from bitwright.report.documents import write_documents
+from bitwright.store.locate import Location
+from bitwright.store.staging import check_new, staged_folder
+from bitwright.store.work import beside, is_work_folder, work_folder
 from bitwright.textfiles import parse_json_object, read_bytes, validate
 
 

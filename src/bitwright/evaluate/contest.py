@@ -7,13 +7,13 @@ from torch import Tensor
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.divergence import score, trace, work_units
 from bitwright.evaluate.results import Comparison
-from bitwright.families.roles import TOWERS, Role
 from bitwright.formats.artifact import Artifact
 from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.reading import GgufTensors
+from bitwright.model.blocks import BlockModel
+from bitwright.model.roles import TOWERS, Role
+from bitwright.model.weights import Weights
 from bitwright.progress import Reporter
-from bitwright.runner.model import BlockModel
-from bitwright.runner.weights import Weights
 
 
 @dataclass(frozen=True)

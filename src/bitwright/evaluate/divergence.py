@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bitwright.backend.memory import release_memory
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.results import Score
-from bitwright.families.inventory import Inventory
-from bitwright.families.roles import Role
+from bitwright.model.blocks import BlockModel
+from bitwright.model.experts import Route
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import Role
 from bitwright.progress import Advance
-from bitwright.runner.experts import Route
-from bitwright.runner.memory import release_memory
-from bitwright.runner.model import BlockModel
 
 _HEAD_LOGITS = 8_000_000
 _RESAMPLES = 2000

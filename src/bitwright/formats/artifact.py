@@ -6,11 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from bitwright.checkpoint.header import TensorInfo
-from bitwright.checkpoint.layout import Checkpoint, read_checkpoint_in
-from bitwright.checkpoint.locate import Location
+from bitwright.codecs.scheme import FLOAT, MXFP4
 from bitwright.errors import BitwrightError
-from bitwright.families.registry import family_of
 from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST
 from bitwright.formats.cactus.reading import cactus_checkpoint, cactus_entries
 from bitwright.formats.declaration import mapping
@@ -20,8 +17,11 @@ from bitwright.formats.gguf.container import GgufModel, open_either
 from bitwright.formats.jang.config import JANG_CONFIG
 from bitwright.formats.jang.rotation import with_rotation
 from bitwright.formats.mlx.layout import from_mlx
-from bitwright.formats.scheme import FLOAT, MXFP4
 from bitwright.formats.survey import take_survey
+from bitwright.model.registry import family_of
+from bitwright.store.header import TensorInfo
+from bitwright.store.layout import Checkpoint, read_checkpoint_in
+from bitwright.store.locate import Location
 
 
 @dataclass(frozen=True)

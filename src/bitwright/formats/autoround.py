@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 
-from bitwright.checkpoint.layout import CONFIG
-from bitwright.families.inventory import Inventory
-from bitwright.families.roles import TOWERS, Role
-from bitwright.families.weight import Weight
+from bitwright.codecs.packing import pack_bits
+from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Contents, Tensors
 from bitwright.formats.options import Options
-from bitwright.formats.packing import pack_bits
-from bitwright.formats.scheme import FLOAT, Scheme
 from bitwright.formats.served import Served
-from bitwright.rounding.basis import Basis
-from bitwright.rounding.grid import Rounded
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import TOWERS, Role
+from bitwright.model.weight import Weight
+from bitwright.solver.basis import Basis
+from bitwright.solver.grid import Rounded
+from bitwright.store.layout import CONFIG
 from bitwright.textfiles import write_json
 
 _IN_FLOAT = {"bits": 16, "data_type": "float"}

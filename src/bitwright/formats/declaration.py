@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from bitwright.families.roles import Role, role_of
+from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.patterns import BadPatternError, Names, Pattern
-from bitwright.formats.scheme import FLOAT, Scheme
+from bitwright.model.roles import Role, role_of
 
 #: The group of a scheme with one scale for a whole row.
 WHOLE_ROW = -1

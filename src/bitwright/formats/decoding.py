@@ -7,16 +7,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bitwright.checkpoint.header import FLOAT_DTYPES, TensorInfo
-from bitwright.checkpoint.tensors import StoredTensors
+from bitwright.codecs.floats import E4M3, decode_e2m1, decode_e4m3, decode_e8m0
+from bitwright.codecs.packing import unpack_bits, unpack_trits
+from bitwright.codecs.scheme import MXFP4, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.entry import Entries, Entry
-from bitwright.formats.floats import E4M3, decode_e2m1, decode_e4m3, decode_e8m0
-from bitwright.formats.packing import unpack_bits, unpack_trits
-from bitwright.formats.scheme import MXFP4, Scheme
 from bitwright.formats.survey import Stored, Survey
-from bitwright.rounding.grid import Rounded
-from bitwright.rounding.scaled import E2M1
+from bitwright.solver.grid import Rounded
+from bitwright.solver.scaled import E2M1
+from bitwright.store.header import FLOAT_DTYPES, TensorInfo
+from bitwright.store.tensors import StoredTensors
 
 _ALL = slice(None)
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight columns lies in its word

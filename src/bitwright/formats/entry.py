@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from bitwright.checkpoint.header import TensorInfo
-from bitwright.formats.scheme import FLOAT, Scheme
-from bitwright.rounding.basis import Basis
-from bitwright.rounding.grid import Rounded
+from bitwright.codecs.scheme import FLOAT, Scheme
+from bitwright.solver.basis import Basis
+from bitwright.solver.grid import Rounded
+from bitwright.store.header import TensorInfo
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,21 +11,21 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from bitwright.checkpoint.header import DTYPE_BITS, FLOAT_DTYPES
-from bitwright.checkpoint.tensors import TORCH_DTYPES
-from bitwright.checkpoint.writer import ShardWriter
+from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.errors import BitwrightError
-from bitwright.families.architecture import resolve_config
-from bitwright.families.family import MTP_COUNT
-from bitwright.families.inventory import Inventory
-from bitwright.families.roles import Role
-from bitwright.families.weight import Weight
 from bitwright.formats.options import Options
-from bitwright.formats.scheme import FLOAT, Scheme
-from bitwright.rounding.basis import Basis
-from bitwright.rounding.grid import Grid, Rounded
-from bitwright.runner.tokenizer import Tokenizer
-from bitwright.runner.weights import Weights
+from bitwright.model.architecture import resolve_config
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import Role
+from bitwright.model.settings import MTP_COUNT
+from bitwright.model.tokenizer import Tokenizer
+from bitwright.model.weight import Weight
+from bitwright.model.weights import Weights
+from bitwright.solver.basis import Basis
+from bitwright.solver.grid import Grid, Rounded
+from bitwright.store.header import DTYPE_BITS, FLOAT_DTYPES
+from bitwright.store.tensors import TORCH_DTYPES
+from bitwright.store.writer import ShardWriter
 
 Tensors = dict[str, Tensor]
 

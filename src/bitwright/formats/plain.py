@@ -6,14 +6,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bitwright.checkpoint.layout import CONFIG
-from bitwright.checkpoint.tensors import TORCH_DTYPES
-from bitwright.checkpoint.writer import ShardWriter
-from bitwright.families.inventory import parameter_groups
-from bitwright.families.weight import Weight
 from bitwright.formats.format import plain_config
+from bitwright.model.inventory import parameter_groups
+from bitwright.model.weight import Weight
+from bitwright.model.weights import Weights
 from bitwright.progress import Advance
-from bitwright.runner.weights import Weights
+from bitwright.store.layout import CONFIG
+from bitwright.store.tensors import TORCH_DTYPES
+from bitwright.store.writer import ShardWriter
 from bitwright.textfiles import write_json
 
 _PIECE_ELEMENTS = 1 << 24

@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import ClassVar
 
-from bitwright.families.inventory import Inventory
-from bitwright.families.roles import TOWERS, Role, layer_of
-from bitwright.families.weight import Weight
+from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Contents, Format
 from bitwright.formats.fusion import fused_set
 from bitwright.formats.options import Options
-from bitwright.formats.scheme import FLOAT, Scheme
-from bitwright.rounding.grid import Grid
-from bitwright.rounding.scaled import ScaledGrid
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import TOWERS, Role, layer_of
+from bitwright.model.weight import Weight
+from bitwright.solver.grid import Grid
+from bitwright.solver.scaled import ScaledGrid
 
 WORD = 32
 

@@ -5,16 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from bitwright.checkpoint.header import DTYPE_BITS, FLOAT_DTYPES, TensorInfo
-from bitwright.checkpoint.layout import Checkpoint
+from bitwright.codecs.scheme import TERNARY_BYTES, TERNARY_GROUP, Scheme
 from bitwright.formats.declaration import WHOLE_ROW, Declaration, Rule, declaration_of
 from bitwright.formats.jang.config import JANG_CONFIG
 from bitwright.formats.patterns import Names
-from bitwright.formats.scheme import Scheme
+from bitwright.store.header import DTYPE_BITS, FLOAT_DTYPES, TensorInfo
+from bitwright.store.layout import Checkpoint
 
 Packing = Literal["float", "integer", "fp8", "mlx", "ternary", "gptq", "awq", "compressed", "mxfp4", "other"]
-
-TERNARY_GROUP, TERNARY_BYTES = 128, 26
 
 _MAIN_LEAVES = ("weight", "qweight", "weight_packed")
 _FP8_SCALES = ("weight_scale_inv", "weight_scale", "scale", "scale_weight")

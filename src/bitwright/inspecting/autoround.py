@@ -3,11 +3,11 @@
 import re
 from typing import Any
 
-from bitwright.families.roles import Role, layer_of, role_of
+from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.declaration import WHOLE_ROW, Rule, declaration_in
 from bitwright.formats.patterns import BadPatternError, Names
-from bitwright.formats.scheme import FLOAT, Scheme
 from bitwright.inspecting.summary import Inspection, Item, problem, summarize
+from bitwright.model.roles import Role, layer_of, role_of
 
 _PACKINGS = (
     "auto_round",

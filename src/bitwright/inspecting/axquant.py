@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from bitwright.families.roles import role_of
 from bitwright.formats.axquant.rules import average_bits, distribution, floor
 from bitwright.formats.axquant.schema import Assignment, AxPlan, Share
 from bitwright.inspecting.summary import Inspection, Item, Total, problem, summarize, total
+from bitwright.model.roles import role_of
 
 _SLACK = 1e-6
 

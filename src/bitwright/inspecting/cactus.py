@@ -3,10 +3,10 @@
 import math
 from collections import Counter
 
-from bitwright.families.roles import Role, role_of
 from bitwright.formats.cactus.layout import DENSE_ROTATION, STOCK_GROUP, Layout
 from bitwright.formats.cactus.manifest import Row
 from bitwright.inspecting.summary import Inspection, Item, problem, summarize, total
+from bitwright.model.roles import Role, role_of
 
 _GROUPS = (STOCK_GROUP, 32, 64, 256)
 _MATRICES = (Role.ATTENTION, Role.MLP, Role.EXPERT, Role.SHARED_EXPERT, Role.HEAD)

@@ -1,11 +1,11 @@
 """A checkpoint, from its headers."""
 
-from bitwright.checkpoint.layout import Checkpoint
-from bitwright.families.family import EXPERT_COUNT, TOP_K, count
-from bitwright.families.roles import Role, is_mtp, role_of
 from bitwright.formats.declaration import mapping
 from bitwright.formats.survey import Stored, Survey, take_survey
 from bitwright.inspecting.summary import Inspection, Item, Total, problem, summarize, total
+from bitwright.model.roles import Role, is_mtp, role_of
+from bitwright.model.settings import EXPERT_COUNT, TOP_K, count
+from bitwright.store.layout import Checkpoint
 
 
 def inspect_checkpoint(checkpoint: Checkpoint) -> Inspection:

@@ -2,11 +2,11 @@
 
 import math
 
-from bitwright.families.roles import role_of
 from bitwright.formats.declaration import mapping
 from bitwright.formats.jang.config import TERNARY, TRUSTED_METHODS, Entry, JangConfig
 from bitwright.formats.survey import TERNARY_BYTES, TERNARY_GROUP
 from bitwright.inspecting.summary import Inspection, Item, problem, summarize, total
+from bitwright.model.roles import role_of
 
 _FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 

@@ -8,14 +8,14 @@ from threading import get_ident
 import torch
 from torch import Tensor, nn
 
-from bitwright.families.roles import Role
+from bitwright.backend.threads import overlapped, together
 from bitwright.measure.experts import Pull, expert_sums
 from bitwright.measure.measurements import Measurements, keeps_hessians
 from bitwright.measure.rerouting import add_rerouting
 from bitwright.measure.statistics import Accumulator, Directions
-from bitwright.runner.experts import CHUNK_TOKENS, ExpertTap, Route
-from bitwright.runner.model import BlockModel, Chunk, Stream
-from bitwright.runner.threads import overlapped, together
+from bitwright.model.blocks import BlockModel, Chunk, Stream
+from bitwright.model.experts import CHUNK_TOKENS, ExpertTap, Route
+from bitwright.model.roles import Role
 
 
 @torch.no_grad()

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bitwright.backend.threads import overlapped
 from bitwright.measure.statistics import TEMPERING, Accumulator
-from bitwright.runner.experts import Expert, Experts, Route, Run
-from bitwright.runner.threads import overlapped
+from bitwright.model.experts import Expert, Experts, Route, Run
 
 Sums = dict[str, Tensor]
 

@@ -11,16 +11,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bitwright.checkpoint.scratch import Journal, Saved, save_atomically
-from bitwright.families.inventory import Inventory
-from bitwright.families.roles import layer_of
-from bitwright.families.weight import Weight
+from bitwright.backend.threads import HELPERS
 from bitwright.measure.experts import expert_sums
 from bitwright.measure.statistics import Directions, Statistics, row_tiles, stacked, symmetric
-from bitwright.rounding.rows import RowMetric, row_metric
-from bitwright.runner.experts import Route
-from bitwright.runner.model import BlockModel
-from bitwright.runner.threads import HELPERS
+from bitwright.model.blocks import BlockModel
+from bitwright.model.experts import Route
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import layer_of
+from bitwright.model.weight import Weight
+from bitwright.solver.rows import RowMetric, row_metric
+from bitwright.store.scratch import Journal, Saved, save_atomically
 
 #: One layer's expert Hessians are kept up to this size.
 KEPT_HESSIAN_BYTES = 400_000_000

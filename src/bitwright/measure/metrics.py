@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from bitwright.families.weight import Weight
 from bitwright.measure.measurements import Measurements
-from bitwright.rounding.basis import Basis
-from bitwright.rounding.groups import GroupMetric
-from bitwright.rounding.hessian import factor, regularize
-from bitwright.rounding.placement import solver_device
-from bitwright.rounding.rows import RowMetric
+from bitwright.model.weight import Weight
+from bitwright.solver.basis import Basis
+from bitwright.solver.groups import GroupMetric
+from bitwright.solver.hessian import factor, regularize
+from bitwright.solver.placement import solver_device
+from bitwright.solver.rows import RowMetric
 
 BATCH_ELEMENTS = 1 << 22
 

@@ -5,17 +5,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bitwright.checkpoint.scratch import Journal, Saved
-from bitwright.families.family import setting
-from bitwright.families.inventory import Inventory
+from bitwright.backend.memory import release_memory
+from bitwright.calibrate.windows import Windows
 from bitwright.measure.block import backward_block
 from bitwright.measure.measurements import Measurements
 from bitwright.measure.tables import backward_embedding, backward_head
-from bitwright.measure.windows import Windows
+from bitwright.model.blocks import BlockModel, Chunk, Stream
+from bitwright.model.experts import Route
+from bitwright.model.inventory import Inventory
+from bitwright.model.settings import setting
 from bitwright.progress import Advance, Reporter
-from bitwright.runner.experts import Route
-from bitwright.runner.memory import release_memory
-from bitwright.runner.model import BlockModel, Chunk, Stream
+from bitwright.store.scratch import Journal, Saved
 
 _DONE = "complete"
 _BACKWARD_COST = 2.5  # of a block, relative to its forward pass

@@ -9,7 +9,7 @@ slope in v.
 import torch
 from torch import Tensor
 
-from bitwright.runner.experts import CHUNK_TOKENS, Route
+from bitwright.model.experts import CHUNK_TOKENS, Route
 
 
 def add_rerouting(gradient: Tensor, router: Tensor, route: Route, gate_gradients: Tensor, seed: int) -> None:

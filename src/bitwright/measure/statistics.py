@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bitwright.errors import BitwrightError
-from bitwright.families.weight import Weight
+from bitwright.model.weight import Weight
 
 TILE_ROWS = 2048
 #: An expert sees few tokens, and a tenth of them would carry its H. So its weights |g|² are raised to this power.

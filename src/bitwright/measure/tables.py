@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from bitwright.measure.measurements import Measurements
 from bitwright.measure.statistics import Accumulator
-from bitwright.runner.decoding import probabilities
-from bitwright.runner.model import BlockModel, Chunk
+from bitwright.model.blocks import BlockModel, Chunk
+from bitwright.model.decoding import probabilities
 
 _HEAD_LOGITS = 8_000_000  # a token's logits are as large as many hidden states
 _HEAD_TOKENS = 512

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from bitwright.allocate.plan import CalibrationRecord
-from bitwright.checkpoint.locate import HUB_ID, Location
-from bitwright.checkpoint.scratch import Saved, save_atomically
+from bitwright.calibrate import sampling
+from bitwright.calibrate.documents import Pictured, fetch_dataset, read_documents
+from bitwright.calibrate.images import with_images
+from bitwright.calibrate.windows import WINDOW, Windows, cut_windows, default_tokens, window_shape
 from bitwright.errors import BitwrightError, UnreachableError
-from bitwright.measure import sampling
-from bitwright.measure.documents import Pictured, fetch_dataset, read_documents
-from bitwright.measure.images import with_images
-from bitwright.measure.windows import WINDOW, Windows, cut_windows, default_tokens, window_shape
+from bitwright.model.blocks import Images
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
-from bitwright.runner.model import Images
+from bitwright.store.locate import HUB_ID, Location
+from bitwright.store.scratch import Saved, save_atomically
 
 DEFAULT_DATASET = "NeelNanda/pile-10k"
 

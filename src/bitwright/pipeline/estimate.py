@@ -5,12 +5,12 @@ from collections import defaultdict
 
 import torch
 
-from bitwright.families.inventory import Inventory
-from bitwright.families.weight import Weight
 from bitwright.measure.measurements import hessian_bytes, keeps_hessians
 from bitwright.measure.metrics import BATCH_ELEMENTS
 from bitwright.measure.statistics import row_tiles
-from bitwright.runner.experts import CHUNK_TOKENS
+from bitwright.model.experts import CHUNK_TOKENS
+from bitwright.model.inventory import Inventory
+from bitwright.model.weight import Weight
 
 #: A run takes about this many times as long as its matmuls alone would at the device's peak rate.
 OVERHEAD = 2.0

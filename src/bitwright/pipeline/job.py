@@ -11,15 +11,13 @@ from pathlib import Path
 
 from bitwright.allocate.prices import Candidates, Price, Prices
 from bitwright.allocate.priors import prior_prices
-from bitwright.checkpoint.scratch import Saved
-from bitwright.checkpoint.staging import check_space
-from bitwright.checkpoint.writer import SHARD_BYTES
-from bitwright.families.weight import Weight
+from bitwright.backend.workers import Work, Workers, open_workers
+from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, Windows, default_tokens
+from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Format
-from bitwright.formats.scheme import FLOAT, Scheme
 from bitwright.measure.metrics import expert_runs
 from bitwright.measure.passes import is_measured, measure
-from bitwright.measure.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, Windows, default_tokens
+from bitwright.model.weight import Weight
 from bitwright.pipeline.calibration import Calibration, Calibrator, with_added
 from bitwright.pipeline.estimate import (
     comparison_bytes,
@@ -28,13 +26,15 @@ from bitwright.pipeline.estimate import (
     disk_bytes,
     memory_bytes,
 )
-from bitwright.pipeline.in_order import Perform, round_in_order
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
-from bitwright.pipeline.workers import Work, Workers, open_workers
-from bitwright.pipeline.workshop import Task, Workshop, price_task, read_notes, round_task
 from bitwright.progress import Reporter
+from bitwright.round.in_order import Perform, round_in_order
+from bitwright.round.tasks import Task, Workshop, price_task, read_notes, round_task
 from bitwright.sizes import format_size
+from bitwright.store.scratch import Saved
+from bitwright.store.staging import check_space
+from bitwright.store.writer import SHARD_BYTES
 
 _SOFTWARE = ("bitwright", "torch", "transformers", "numba")
 

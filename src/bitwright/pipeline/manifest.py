@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Literal
 
 from bitwright.allocate.plan import CalibrationRecord, Effort, Plan, Record, SourceRecord, load_record
+from bitwright.codecs.scheme import FLOAT
 from bitwright.evaluate.results import Comparison
-from bitwright.families.weight import Weight
 from bitwright.formats.format import Outcome
-from bitwright.formats.scheme import FLOAT
+from bitwright.model.weight import Weight
 from bitwright.pipeline.source import Source
 
 MANIFEST_VERSION = 1

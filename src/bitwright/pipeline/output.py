@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bitwright.allocate.plan import PLAN_FILE, CalibrationRecord, Plan
+from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS
+from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.contest import Entrant, run_contest
 from bitwright.evaluate.results import Comparison
 from bitwright.evaluate.text import BUILT_IN, built_in_text, spread_windows
 from bitwright.formats.artifact import open_any, open_artifact
-from bitwright.formats.scheme import FLOAT
-from bitwright.measure.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS
-from bitwright.pipeline.carry_out import write_model
-from bitwright.pipeline.exact import check_repacked
+from bitwright.model.weights import Weights
 from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest, account
-from bitwright.runner.weights import Weights
+from bitwright.pipeline.writing import write_model
+from bitwright.round.exact import check_repacked
 from bitwright.textfiles import write_json
 
 _QUICK_WINDOWS = 2

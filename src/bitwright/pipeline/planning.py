@@ -12,21 +12,21 @@ from bitwright.allocate.units import Unit, centres, lay_out
 from bitwright.auditing.biases import read_biases
 from bitwright.auditing.checks.routing import TOLERATED_SHARE
 from bitwright.auditing.precision import audit_precision
+from bitwright.backend.matmul import fast_matmul
+from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, default_tokens
+from bitwright.codecs.scheme import MXFP4, TERNARY
 from bitwright.errors import BitwrightError
-from bitwright.families.roles import Role
-from bitwright.families.selection import selection_rule
 from bitwright.formats.format import Format
-from bitwright.formats.scheme import MXFP4, TERNARY
-from bitwright.measure.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, default_tokens
+from bitwright.model.roles import Role
+from bitwright.model.selection import selection_rule
 from bitwright.pipeline import estimate
-from bitwright.pipeline.exact import already_ternary, stored_scheme
 from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.threshold import smallest_plan
 from bitwright.progress import Reporter
-from bitwright.rounding.placement import cuda_failure
-from bitwright.runner.matmul import fast_matmul
+from bitwright.round.exact import already_ternary, stored_scheme
 from bitwright.sizes import format_size
+from bitwright.solver.placement import cuda_failure
 
 TOWERS_BESIDE_TERNARY = "6/128"
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import get_args
 
 from bitwright.allocate.plan import CalibrationRecord, Effort, Plan
-from bitwright.checkpoint.locate import Location
+from bitwright.calibrate.windows import MIN_TOKENS
 from bitwright.errors import BitwrightError
-from bitwright.measure.windows import MIN_TOKENS
+from bitwright.store.locate import Location
 
 
 @dataclass(frozen=True)

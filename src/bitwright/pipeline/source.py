@@ -8,19 +8,19 @@ from functools import cached_property
 import torch
 
 from bitwright.allocate.plan import SourceRecord
-from bitwright.checkpoint.layout import CONFIG
-from bitwright.checkpoint.locate import Location
-from bitwright.checkpoint.store import LocalStore
-from bitwright.checkpoint.tensors import TORCH_DTYPES
+from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
-from bitwright.families.inventory import take_inventory
 from bitwright.formats.artifact import Artifact, open_artifact
 from bitwright.formats.format import Format
-from bitwright.pipeline.resources import Resources
+from bitwright.model.blocks import BlockModel
+from bitwright.model.inventory import take_inventory
+from bitwright.model.tokenizer import Tokenizer
+from bitwright.model.weights import Weights
 from bitwright.progress import Reporter
-from bitwright.runner.model import BlockModel
-from bitwright.runner.tokenizer import Tokenizer
-from bitwright.runner.weights import Weights
+from bitwright.store.files import LocalStore
+from bitwright.store.layout import CONFIG
+from bitwright.store.locate import Location
+from bitwright.store.tensors import TORCH_DTYPES
 
 _SCAN_ELEMENTS = 1 << 22
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from bitwright.allocate.plan import Plan
 from bitwright.errors import BitwrightError
-from bitwright.pipeline.carry_out import write_model
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.output import compare_output
+from bitwright.pipeline.writing import write_model
 from bitwright.sizes import format_size
 
 #: The search ends when a plan this much smaller has been measured to miss.

@@ -8,15 +8,15 @@ from typing import Any
 import yaml
 
 from bitwright.allocate.plan import PLAN_FILE, Plan, SourceRecord
-from bitwright.checkpoint.layout import Checkpoint
-from bitwright.checkpoint.locate import HUB_ID
 from bitwright.errors import BitwrightError
-from bitwright.families.roles import TOWERS
+from bitwright.model.roles import TOWERS
 from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest
 from bitwright.report.comparison import figure_rows, scored_on
 from bitwright.report.html.output import REPORT_FILE
 from bitwright.report.plan import evidence_of
 from bitwright.sizes import format_size
+from bitwright.store.layout import Checkpoint
+from bitwright.store.locate import HUB_ID
 from bitwright.textfiles import decode_text
 
 CARD_FILE = "README.md"

@@ -4,9 +4,9 @@ import re
 from collections import Counter, defaultdict
 
 from bitwright.auditing.results import Finding, finding
-from bitwright.families.family import EXPERT_COUNT, MTP_COUNT, count, setting
-from bitwright.families.roles import TOWERS, Role, is_mtp, layer_of, role_of
 from bitwright.formats.survey import Stored, Survey
+from bitwright.model.roles import TOWERS, Role, is_mtp, layer_of, role_of
+from bitwright.model.settings import EXPERT_COUNT, MTP_COUNT, count, setting
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.(.*)")
 _REMEDY = "Restore the config that belongs to these weights, or export the model again."

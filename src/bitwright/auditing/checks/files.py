@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from bitwright.auditing.results import Finding, finding
-from bitwright.checkpoint.layout import INDEX, Checkpoint
-from bitwright.families.roles import TOWERS, role_of
 from bitwright.formats.declaration import mapping
+from bitwright.model.roles import TOWERS, role_of
+from bitwright.store.layout import INDEX, Checkpoint
 
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")

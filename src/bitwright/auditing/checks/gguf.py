@@ -1,9 +1,9 @@
 """The faults that a GGUF file can have, beside those of its shards and biases."""
 
 from bitwright.auditing.results import Finding, finding
-from bitwright.checkpoint.header import FLOAT_DTYPES
-from bitwright.families.roles import Role, layer_of, role_of
 from bitwright.formats.gguf.container import GgufModel
+from bitwright.model.roles import Role, layer_of, role_of
+from bitwright.store.header import FLOAT_DTYPES
 
 _CONVERT = "Convert the model again."
 

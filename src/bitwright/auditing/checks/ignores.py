@@ -1,11 +1,11 @@
 """Ignore patterns that catch too much, or nothing."""
 
 from bitwright.auditing.results import Finding, finding
-from bitwright.families.roles import Role, role_of
+from bitwright.codecs.scheme import FLOAT
 from bitwright.formats.declaration import Rule
 from bitwright.formats.patterns import BadPatternError, Names
-from bitwright.formats.scheme import FLOAT
 from bitwright.formats.survey import Survey
+from bitwright.model.roles import Role, role_of
 
 # Configs name modules as they are in memory, which is not always as they are on disk.
 _SPELLINGS = (

@@ -8,10 +8,10 @@ import numpy as np
 from bitwright.auditing.biases import Bias
 from bitwright.auditing.precision import SEED, changed_shares
 from bitwright.auditing.results import BiasAudit, Finding, finding
-from bitwright.checkpoint.floats import Floats
-from bitwright.families.roles import Role, role_of
-from bitwright.families.selection import SelectionRule
 from bitwright.formats.survey import Survey
+from bitwright.model.roles import Role, role_of
+from bitwright.model.selection import SelectionRule
+from bitwright.store.floats import Floats
 
 #: A cast that reroutes more than this share of synthetic tokens is fragile if it may happen, and damage if it has.
 TOLERATED_SHARE = 0.05

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from bitwright.auditing.results import Finding, finding
-from bitwright.families.family import count
-from bitwright.families.roles import Role, is_mtp, role_of
+from bitwright.codecs.scheme import FLOAT
 from bitwright.formats.declaration import WHOLE_ROW, mapping
 from bitwright.formats.fusion import fused_set
-from bitwright.formats.scheme import FLOAT
 from bitwright.formats.survey import Stored, Survey
+from bitwright.model.roles import Role, is_mtp, role_of
+from bitwright.model.settings import count
 
 _LINEARS = (Role.ATTENTION, Role.MLP, Role.EXPERT, Role.SHARED_EXPERT)
 _EXPORT = "Export the model again, or restore the config that was written with it."

@@ -6,7 +6,7 @@ import struct
 import torch
 from torch import Tensor
 
-from bitwright.checkpoint.tensors import raw_bytes
+from bitwright.codecs.packing import pack_bits, unpack_bits
 from bitwright.errors import BitwrightError
 from bitwright.formats.cactus.layout import (
     ALIGNMENT,
@@ -19,9 +19,9 @@ from bitwright.formats.cactus.layout import (
     Layout,
     aligned,
 )
-from bitwright.formats.packing import pack_bits, unpack_bits
-from bitwright.rounding.basis import Basis, hadamard
-from bitwright.rounding.grid import Rounded
+from bitwright.solver.basis import Basis, hadamard
+from bitwright.solver.grid import Rounded
+from bitwright.store.tensors import raw_bytes
 
 _LEGACY = 8
 

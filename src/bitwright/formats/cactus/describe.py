@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from bitwright.checkpoint.layout import CONFIG, TOKENIZERS
-from bitwright.checkpoint.tensors import TORCH_DTYPES
-from bitwright.families.roles import TOWERS, Role
-from bitwright.families.weight import NUMBERED, Weight
+from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.cactus.layout import Layout
 from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST, Row
 from bitwright.formats.cactus.names import ADAPTERS
 from bitwright.formats.cactus.tokenizer import write_tokenizer
 from bitwright.formats.format import Contents, Format
-from bitwright.formats.scheme import FLOAT, Scheme
+from bitwright.model.roles import TOWERS, Role
+from bitwright.model.weight import NUMBERED, Weight
+from bitwright.store.layout import CONFIG, TOKENIZERS
+from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.textfiles import write_json
 
 _FOR_GRAPHS = {"source_name", "hf_name", "adapter_name", "shape", "precision", "status", "component", "scale_factor"}

@@ -9,21 +9,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bitwright.checkpoint.header import FLOAT_DTYPES
-from bitwright.checkpoint.tensors import raw_bytes
-from bitwright.families.inventory import Inventory
-from bitwright.families.roles import Role
-from bitwright.families.weight import Weight
+from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.cactus.codec import encode_cq, encode_file
 from bitwright.formats.cactus.describe import describe_bundle
 from bitwright.formats.cactus.layout import DENSE_ROTATION, INT8_SCALES, INTERLEAVED, STOCK_GROUP, Layout
 from bitwright.formats.cactus.names import ADAPTERS, file_name
 from bitwright.formats.format import Contents, Format, Tensors, Writer
 from bitwright.formats.options import Options
-from bitwright.formats.scheme import FLOAT, Scheme
-from bitwright.rounding.basis import Basis, hadamard, random_signs
-from bitwright.rounding.grid import Grid, Rounded
-from bitwright.rounding.scaled import ScaledGrid
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import Role
+from bitwright.model.weight import Weight
+from bitwright.solver.basis import Basis, hadamard, random_signs
+from bitwright.solver.grid import Grid, Rounded
+from bitwright.solver.scaled import ScaledGrid
+from bitwright.store.header import FLOAT_DTYPES
+from bitwright.store.tensors import raw_bytes
 
 # The positive Lloyd-Max levels of a normal variable, as integers up to 127: the engine rounds its codebook to those.
 _LEVELS = {1: (127,), 2: (38, 127), 3: (14, 45, 79, 127), 4: (6, 18, 31, 44, 58, 75, 96, 127)}

@@ -2,8 +2,8 @@
 
 import re
 
-from bitwright.families.family import Family
-from bitwright.families.weight import NUMBERED, Weight
+from bitwright.model.settings import Family
+from bitwright.model.weight import NUMBERED, Weight
 
 #: Cactus's name for each family that it converts.
 ADAPTERS = {

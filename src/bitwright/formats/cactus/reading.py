@@ -7,15 +7,15 @@ from pathlib import Path
 
 from torch import Tensor
 
-from bitwright.checkpoint.header import TensorInfo
-from bitwright.checkpoint.layout import CONFIG, Checkpoint
-from bitwright.checkpoint.store import Store, is_inside
+from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
 from bitwright.formats.cactus.codec import decode_file, read_layout
 from bitwright.formats.cactus.layout import DATA_START
 from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST, Row, Rows
 from bitwright.formats.entry import Entries, Entry
-from bitwright.formats.scheme import FLOAT
+from bitwright.store.files import Store, is_inside
+from bitwright.store.header import TensorInfo
+from bitwright.store.layout import CONFIG, Checkpoint
 from bitwright.textfiles import parse_json, parse_json_object, read_bytes, validate
 
 _EXPERT = re.compile(r"_moe_expert_(\d+)_(w[123])\.")

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bitwright.formats.packing import pack_bits
-from bitwright.rounding.affine import AffineGrid
-from bitwright.rounding.grid import Grid, Rounded, reciprocal
-from bitwright.rounding.nested import BLOCK, NestedGrid
-from bitwright.rounding.scaled import ScaledGrid
+from bitwright.codecs.packing import pack_bits
+from bitwright.solver.affine import AffineGrid
+from bitwright.solver.grid import Grid, Rounded, reciprocal
+from bitwright.solver.nested import BLOCK, NestedGrid
+from bitwright.solver.scaled import ScaledGrid
 
 _HALF = torch.float16
 _IQ4 = tuple(map(float, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)))

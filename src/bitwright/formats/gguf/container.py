@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from bitwright.checkpoint.header import MAX_HEADER_BYTES
-from bitwright.checkpoint.layout import MAX_SHARDS, MAX_TENSORS
-from bitwright.checkpoint.locate import Location, is_url, open_store
-from bitwright.checkpoint.store import Store, is_inside
 from bitwright.errors import BitwrightError
+from bitwright.store.files import Store, is_inside
+from bitwright.store.header import MAX_HEADER_BYTES
+from bitwright.store.layout import MAX_SHARDS, MAX_TENSORS
+from bitwright.store.locate import Location, is_url, open_store
 
 SUFFIX = ".gguf"
 

@@ -10,11 +10,8 @@ import torch
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFValueType, GGUFWriter, LlamaFileType
 from torch import Tensor
 
-from bitwright.checkpoint.tensors import raw_bytes
+from bitwright.codecs.scheme import FLOAT, GGUF_TYPES, Scheme
 from bitwright.errors import BitwrightError
-from bitwright.families.inventory import Inventory
-from bitwright.families.roles import TOWERS, Role
-from bitwright.families.weight import Weight
 from bitwright.formats.format import Contents, Format, Tensors, Writer
 from bitwright.formats.gguf.blocks import grid_of, pack_blocks
 from bitwright.formats.gguf.container import GgufModel, open_either
@@ -24,11 +21,14 @@ from bitwright.formats.gguf.reading import GgufTensors, on_disk, read_rows
 from bitwright.formats.gguf.sizes import fits, type_bytes
 from bitwright.formats.gguf.vocabulary import add_vocabulary, splitting_rule
 from bitwright.formats.options import Options
-from bitwright.formats.scheme import FLOAT, GGUF_TYPES, Scheme
-from bitwright.rounding.basis import Basis
-from bitwright.rounding.grid import Grid, Rounded
-from bitwright.runner.tokenizer import Tokenizer
-from bitwright.runner.weights import Weights
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import TOWERS, Role
+from bitwright.model.tokenizer import Tokenizer
+from bitwright.model.weight import Weight
+from bitwright.model.weights import Weights
+from bitwright.solver.basis import Basis
+from bitwright.solver.grid import Grid, Rounded
+from bitwright.store.tensors import raw_bytes
 
 FILE = "model.gguf"
 

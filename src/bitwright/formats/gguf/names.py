@@ -7,10 +7,10 @@ from gguf.constants import MODEL_ARCH_NAMES
 from gguf.tensor_mapping import TensorNameMap
 from torch import Tensor
 
-from bitwright.families.family import count
-from bitwright.families.inventory import Inventory
-from bitwright.families.roles import TOWERS
-from bitwright.families.weight import Weight
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import TOWERS
+from bitwright.model.settings import count
+from bitwright.model.weight import Weight
 
 #: The architecture of each family whose metadata is written from its own config.
 ARCHITECTURES = {

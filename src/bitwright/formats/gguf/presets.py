@@ -1,11 +1,11 @@
 """About the size that one of llama.cpp's presets gives a model, by the main rules of its quantizer."""
 
 from bitwright.errors import BitwrightError
-from bitwright.families.family import count
-from bitwright.families.inventory import Inventory
-from bitwright.families.roles import Role
-from bitwright.families.weight import Weight
 from bitwright.formats.gguf.sizes import fits, type_bytes
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import Role
+from bitwright.model.settings import count
+from bitwright.model.weight import Weight
 
 PRESETS = (
     "Q2_K",

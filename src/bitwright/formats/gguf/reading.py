@@ -8,13 +8,13 @@ from gguf.constants import GGMLQuantizationType
 from gguf.quants import dequantize
 from torch import Tensor
 
-from bitwright.checkpoint.header import FLOAT_DTYPES, TensorInfo
 from bitwright.errors import BitwrightError
-from bitwright.families.roles import TOWERS, Role
-from bitwright.families.weight import Weight
 from bitwright.formats.gguf.container import GgufModel, GgufTensor
 from bitwright.formats.gguf.names import ARCHITECTURES, gguf_name, row_order
-from bitwright.runner.weights import Weights
+from bitwright.model.roles import TOWERS, Role
+from bitwright.model.weight import Weight
+from bitwright.model.weights import Weights
+from bitwright.store.header import FLOAT_DTYPES, TensorInfo
 
 _UNRELATED = 0.9  # even two bits leave a matrix closer to its source than this
 _SAMPLE_ELEMENTS = 1 << 20

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from bitwright.checkpoint.header import FLOAT_DTYPES, TensorInfo
-from bitwright.checkpoint.layout import Checkpoint, Shard
 from bitwright.formats.gguf.container import GgufModel
+from bitwright.store.header import FLOAT_DTYPES, TensorInfo
+from bitwright.store.layout import Checkpoint, Shard
 
 _MODEL_TYPES = {"deepseek2": "deepseek_v3", "glm4moe": "glm4_moe", "glm-dsa": "glm_moe_dsa", "lfm2moe": "lfm2_moe"}
 _MODEL_TYPES |= {"gpt-oss": "gpt_oss", "minimax-m2": "minimax_m2", "ernie4_5-moe": "ernie4_5_moe"}

@@ -6,7 +6,7 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from bitwright.errors import BitwrightError
-from bitwright.runner.tokenizer import Tokenizer
+from bitwright.model.tokenizer import Tokenizer
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"

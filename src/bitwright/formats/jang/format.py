@@ -7,24 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitwright.checkpoint.header import DTYPE_BITS
-from bitwright.checkpoint.layout import CONFIG, INDEX
-from bitwright.checkpoint.tensors import TORCH_DTYPES
+from bitwright.codecs.packing import pack_trits
+from bitwright.codecs.scheme import FLOAT, MXFP4, TERNARY, TERNARY_BYTES, Scheme
 from bitwright.errors import BitwrightError
-from bitwright.families.inventory import Inventory
-from bitwright.families.roles import TOWERS, Role
-from bitwright.families.weight import Weight
 from bitwright.formats.format import Contents, Tensors
 from bitwright.formats.jang import config as jang
 from bitwright.formats.jang.hints import serving_hints
 from bitwright.formats.mlx.format import Mlx
 from bitwright.formats.options import Options
-from bitwright.formats.packing import pack_trits
-from bitwright.formats.scheme import FLOAT, MXFP4, TERNARY, Scheme
-from bitwright.formats.survey import TERNARY_BYTES
-from bitwright.rounding.basis import Basis, hadamard, random_signs
-from bitwright.rounding.grid import Grid, Rounded
-from bitwright.rounding.scaled import TernaryGrid
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import TOWERS, Role
+from bitwright.model.weight import Weight
+from bitwright.solver.basis import Basis, hadamard, random_signs
+from bitwright.solver.grid import Grid, Rounded
+from bitwright.solver.scaled import TernaryGrid
+from bitwright.store.header import DTYPE_BITS
+from bitwright.store.layout import CONFIG, INDEX
+from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.textfiles import parse_json_object, read_bytes, write_json
 
 _VISION_PATH = "vMLX does that only for vision-language models"

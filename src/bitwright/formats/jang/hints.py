@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from bitwright.families.cache import cache_layers
-from bitwright.families.family import count
-from bitwright.families.inventory import Inventory
-from bitwright.families.roles import Role
+from bitwright.model.cache import cache_layers
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import Role
+from bitwright.model.settings import count
 from bitwright.textfiles import parse_json_object, read_bytes, read_text
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty")

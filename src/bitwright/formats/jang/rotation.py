@@ -10,14 +10,14 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from bitwright.checkpoint.layout import Checkpoint
-from bitwright.checkpoint.tensors import StoredTensors
 from bitwright.errors import BitwrightError
-from bitwright.families.family import Family
 from bitwright.formats.declaration import mapping
 from bitwright.formats.entry import Entries, Entry
 from bitwright.formats.jang.config import CONTRACT, JANG_CONFIG, SIDECAR, SIDECAR_PREFIX, Hadamard
-from bitwright.rounding.basis import Basis, hadamard
+from bitwright.model.settings import Family
+from bitwright.solver.basis import Basis, hadamard
+from bitwright.store.layout import Checkpoint
+from bitwright.store.tensors import StoredTensors
 from bitwright.textfiles import validate
 
 

@@ -6,22 +6,22 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from bitwright.checkpoint.layout import CONFIG
-from bitwright.checkpoint.tensors import TORCH_DTYPES
-from bitwright.families.inventory import Inventory
-from bitwright.families.roles import Role
-from bitwright.families.weight import Weight
-from bitwright.formats.floats import encode_e2m1, encode_e8m0
+from bitwright.codecs.floats import encode_e2m1, encode_e8m0
+from bitwright.codecs.packing import pack_bits
+from bitwright.codecs.scheme import FLOAT, MXFP4, Scheme
 from bitwright.formats.format import Contents, Format, Tensors
 from bitwright.formats.mlx.config import mlx_config
 from bitwright.formats.mlx.layout import is_shifted_norm, mlx_name, to_mlx
 from bitwright.formats.options import Options
-from bitwright.formats.packing import pack_bits
-from bitwright.formats.scheme import FLOAT, MXFP4, Scheme
-from bitwright.rounding.affine import AffineGrid
-from bitwright.rounding.basis import Basis
-from bitwright.rounding.grid import Grid, Rounded
-from bitwright.rounding.scaled import E2M1, PowerGrid
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import Role
+from bitwright.model.weight import Weight
+from bitwright.solver.affine import AffineGrid
+from bitwright.solver.basis import Basis
+from bitwright.solver.grid import Grid, Rounded
+from bitwright.solver.scaled import E2M1, PowerGrid
+from bitwright.store.layout import CONFIG
+from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.textfiles import write_json
 
 _BARE_ROUTERS = ("deepseek_v3", "glm4_moe", "glm_moe_dsa")

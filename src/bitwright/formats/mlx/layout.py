@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitwright.families.family import Family, count
-from bitwright.families.inventory import Inventory
-from bitwright.families.roles import Role, role_of
-from bitwright.families.weight import NUMBERED, Weight
 from bitwright.formats.entry import Entries, derived
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import Role, role_of
+from bitwright.model.settings import Family, count
+from bitwright.model.weight import NUMBERED, Weight
 
 _SHIFTED = (".input_layernorm", ".post_attention_layernorm", "model.norm", ".q_norm", ".k_norm")
 _LFM2_MLP = {numbered: named for named, numbered in NUMBERED.items()}

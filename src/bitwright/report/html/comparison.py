@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from bitwright.evaluate.results import Comparison
-from bitwright.families.roles import role_of
 from bitwright.inspecting.summary import Item
+from bitwright.model.roles import role_of
 from bitwright.pipeline.manifest import Manifest
 from bitwright.report.comparison import figure_rows, scored_on
 from bitwright.report.html.charts import Series, chart

@@ -6,8 +6,8 @@ from collections import defaultdict
 import numpy as np
 
 from bitwright.allocate.plan import Plan
-from bitwright.families.roles import Role
 from bitwright.inspecting.summary import Item
+from bitwright.model.roles import Role
 from bitwright.pipeline.manifest import Manifest
 from bitwright.report.html.charts import Series, chart
 from bitwright.report.html.comparison import Breakdown, figures_section, layers_section, maps_section

@@ -1,0 +1,1 @@
+"""Each way to store weights: its bytes, search, encoding and decoding."""

@@ -1,0 +1,34 @@
+"""The small float types of MXFP4, NVFP4, MXFP8 and block-scaled FP8."""
+
+import torch
+from torch import Tensor
+
+from bitwright.solver.scaled import E2M1
+
+#: The value of each byte.
+E4M3 = tuple(torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().tolist())
+
+_ZERO = E2M1.index(0.0)
+_SIGN = 8
+
+
+def encode_e2m1(codes: Tensor) -> Tensor:
+    """From places among the ascending values to sign and magnitude."""
+    return torch.where(codes < _ZERO, _SIGN + _ZERO - codes, codes - _ZERO)
+
+
+def decode_e2m1(nibbles: Tensor) -> Tensor:
+    return torch.where(nibbles < _SIGN, _ZERO + nibbles, _ZERO + _SIGN - nibbles)
+
+
+def encode_e8m0(scales: Tensor) -> Tensor:
+    return (scales.log2().round() + 127).to(torch.uint8)
+
+
+def decode_e8m0(stored: Tensor) -> Tensor:
+    return torch.exp2(stored.view(torch.uint8).float() - 127)
+
+
+def decode_e4m3(stored: Tensor) -> Tensor:
+    """By table, which is several times faster than torch's cast on a CPU."""
+    return torch.tensor(E4M3).index_select(0, stored.view(torch.uint8).flatten().int()).view(stored.shape)

@@ -1,0 +1,60 @@
+"""Generate a token at a time. This is the one thing that needs the whole model in memory."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from bitwright.model.blocks import BlockModel
+
+
+def probabilities(logits: Tensor) -> Tensor:
+    """Softmax, but never so small as to be subnormal when squared: a CPU multiplies those a hundred times slower."""
+    return (logits - logits.amax(-1, keepdim=True)).clamp_min_(-28.0).softmax(-1)
+
+
+def draw(p: Tensor, uniform: Tensor) -> Tensor:
+    """One token [n, 1] from each distribution [n, vocabulary]."""
+    cumulative = p.cumsum(-1)
+    chosen = torch.searchsorted(cumulative, uniform.to(p.device)[:, None] * cumulative[:, -1:])
+    return chosen.clamp_max_(cumulative.shape[1] - 1)
+
+
+class Decoder:
+    """Rows of at most `length` tokens, in lockstep. Needs `model.whole()`."""
+
+    def __init__(self, model: BlockModel, length: int, temperature: float, generator: torch.Generator) -> None:
+        self._model, self._temperature, self._generator = model, temperature, generator
+        self._cache = DynamicCache(config=model.module.config)
+        layers = self._cache.layers
+        layers[:] = [_ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in layers]
+
+    def step(self, ids: Tensor) -> list[int]:
+        """Take in ids [rows, new tokens], and sample each row's next."""
+        inputs = {"input_ids": ids.to(self._model.device), "cache": self._cache, "use_cache": True, "logits_to_keep": 1}
+        logits = self._model.module(**inputs).logits[:, -1]
+        uniform = torch.rand(len(ids), generator=self._generator)
+        chosen = (
+            draw(probabilities(logits / self._temperature), uniform)[:, 0] if self._temperature else logits.argmax(-1)
+        )
+        return list(chosen.tolist())
+
+
+class _ReservedLayer(DynamicLayer):  # type: ignore[misc]
+    """A cache that grows within a buffer. The ordinary one copies all of itself for every token."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self.length = length
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        start, states = self.get_seq_length(), (key_states, value_states)
+        if not start:
+            self.lazy_initialization(*states)
+            self.buffers = [new.new_empty(*new.shape[:2], self.length, new.shape[3]) for new in states]
+        end = start + key_states.shape[2]
+        for buffer, new in zip(self.buffers, states, strict=True):
+            buffer[:, :, start:end] = new
+        self.keys, self.values = (buffer[:, :, :end] for buffer in self.buffers)
+        return self.keys, self.values

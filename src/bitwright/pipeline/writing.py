@@ -1,0 +1,69 @@
+"""Round each weight as planned, and put the pieces together into the files that the runtime loads."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from bitwright.allocate.allocation import schemes_of
+from bitwright.allocate.plan import Plan
+from bitwright.allocate.units import centres
+from bitwright.backend.memory import release_memory
+from bitwright.codecs.scheme import FLOAT
+from bitwright.formats.format import Contents, Outcome, Writer
+from bitwright.model.selection import selection_rule
+from bitwright.model.weight import Weight
+from bitwright.pipeline.job import Job
+from bitwright.round.tasks import Task, read_notes
+from bitwright.store.scratch import Saved
+from bitwright.store.side_files import copy_side_files
+
+
+def write_model(job: Job, plan: Plan, folder: Path) -> tuple[dict[str, list[Outcome]], tuple[str, ...]]:
+    """Returns what became of each weight, and the side files that were copied."""
+    target, weights = job.target, job.source.inventory.weights
+    schemes = {entry.name: schemes_of(target, entry) for entry in plan.tensors}
+    rounded = {name: own for name, own in schemes.items() if own != (FLOAT,) or weights[name].stacked}
+    tasks: dict[str, list[Task]] = defaultdict(list)
+    for task in job.round(rounded):
+        for name in task.schemes:
+            tasks[name].append(task)
+    writer, outcomes = target.writer(folder), {}
+    with job.reporter.stage("Writing", plan.bytes) as advance:
+        for entry in plan.tensors:
+            weight = weights[entry.name]
+            outcomes[entry.name] = (
+                _assemble(writer, weight, tasks[entry.name]) if entry.name in tasks else [_keep(job, writer, weight)]
+            )
+            release_memory()
+            advance(entry.bytes)
+        writer.finish()
+    side_files = copy_side_files(job.source.local.checkpoint, folder)
+    target.describe(Contents(folder, job.source.name, schemes, outcomes, lambda: job.source.tokenizer))
+    return outcomes, side_files
+
+
+def _keep(job: Job, writer: Writer, weight: Weight) -> Outcome:
+    values = job.source.weights.load(weight)
+    if centres(job.target, weight):
+        values = values - selection_rule(job.source.inventory.config).centre(values.numpy())
+    tensors = job.target.keep(weight, values, None)
+    writer.add({name: [tensor] for name, tensor in tensors.items()})
+    return Outcome(str(FLOAT), tuple(tensors), sum(tensor.nbytes for tensor in tensors.values()))
+
+
+def _assemble(writer: Writer, weight: Weight, tasks: Sequence[Task]) -> list[Outcome]:
+    outcomes: list[Outcome] = []
+    holders: dict[str, list[Saved]] = defaultdict(list)
+    for saved in (Saved(task.result) for task in tasks):
+        own = [Outcome(**noted | {"stored_as": tuple(noted["stored_as"])}) for noted in read_notes(saved)[weight.name]]
+        for name in dict.fromkeys(name for outcome in own for name in outcome.stored_as):
+            holders[name].append(saved)
+        outcomes += own
+    writer.add({name: _pieces(name, files) for name, files in holders.items()})
+    return outcomes
+
+
+def _pieces(name: str, files: list[Saved]) -> Iterator[Tensor]:
+    return (saved.load(name) for saved in files)

@@ -1,0 +1,104 @@
+"""Weights that a format can hold as they are, so that they are repacked and not rounded again."""
+
+from functools import cache
+from typing import cast
+
+import torch
+
+from bitwright.allocate.pins import Pin
+from bitwright.allocate.units import LOSSLESS
+from bitwright.codecs.scheme import FLOAT, TERNARY, Scheme
+from bitwright.errors import BitwrightError
+from bitwright.formats.artifact import Artifact
+from bitwright.formats.entry import Entry
+from bitwright.formats.format import Format
+from bitwright.measure.metrics import expert_runs
+from bitwright.model.weight import Weight
+from bitwright.model.weights import Weights
+from bitwright.progress import Reporter
+from bitwright.solver.basis import Basis
+from bitwright.solver.grid import Rounded
+from bitwright.solver.scaled import as_ternary
+
+_TWO_BITS = Scheme(TERNARY.bits, TERNARY.group)
+
+
+def entries_of(weights: Weights, weight: Weight) -> list[Entry]:
+    return [cast(Artifact, weights.source).entries[name] for name in weight.sources]
+
+
+def stored_scheme(weights: Weights, weight: Weight) -> Scheme | None:
+    """The one scheme of all a weight's stored tensors. None if they differ, or can only be decoded."""
+    schemes = {entry.scheme for entry in entries_of(weights, weight)}
+    return schemes.pop() if len(schemes) == 1 else None
+
+
+def exact_form(
+    weights: Weights, target: Format, weight: Weight, experts: slice, scheme: Scheme
+) -> tuple[Rounded, Basis | None] | None:
+    """A run of a weight's matrices under `scheme` without loss, if that is possible."""
+    stored, part = stored_scheme(weights, weight), experts if weight.stacked else slice(None)
+    basis, rounded = entries_of(weights, weight)[0].basis, None
+    if stored == (_TWO_BITS if scheme == TERNARY else scheme):
+        rounded = _gather(weights, weight, part)
+    elif stored == FLOAT and scheme in (TERNARY, _TWO_BITS) and not target.rotates(weight):
+        rounded = as_ternary(weights.load(weight, part), scheme.group)
+    if rounded is None or not target.grid(scheme).holds(rounded) or bool(basis) != target.rotates(weight):
+        return None
+    return rounded if weight.stacked else rounded[None], basis() if basis else None
+
+
+def exact_scheme(weights: Weights, target: Format, weight: Weight) -> Scheme | None:
+    """The smallest of the format's schemes that holds all of a weight without loss."""
+    stored, legal = stored_scheme(weights, weight), target.schemes(weight)
+    for scheme in (TERNARY, _TWO_BITS) if stored in (FLOAT, _TWO_BITS) else (stored,):
+        if (
+            scheme
+            and scheme in legal
+            and all(exact_form(weights, target, weight, run, scheme) for run in expert_runs([weight]))
+        ):
+            return scheme
+    return None
+
+
+def already_ternary(weights: Weights, target: Format) -> dict[str, Pin]:
+    """One row rules out almost every matrix, so an ordinary model costs next to nothing."""
+    found = {}
+    for weight in weights.inventory.weights.values():
+        possible = (
+            weight.quantizable and _TWO_BITS in target.schemes(weight) and stored_scheme(weights, weight) == FLOAT
+        )
+        looks = possible and as_ternary(weights.load(weight, slice(0, 1)), TERNARY.group)
+        if looks and (scheme := exact_scheme(weights, target, weight)) and weights.load(weight).any():
+            found[weight.name] = Pin(scheme, f"already ternary: {LOSSLESS}")
+    return found
+
+
+def check_repacked(source: Weights, output: Weights, names: list[str], reporter: Reporter) -> None:
+    """Read back what was to be repacked without loss, and compare every value."""
+    with reporter.stage("Checking the repacked weights", len(names)) as advance:
+        for name in names:
+            ours, theirs = output.inventory.weights[name], source.inventory.weights[name]
+            if not all(
+                torch.equal(output.load(ours, run).float(), source.load(theirs, run).float())
+                for run in ours.runs(1 << 26)
+            ):
+                raise BitwrightError(f"{name} reads back with other values than it was written with. Check the disk.")
+            advance(1)
+
+
+def _gather(weights: Weights, weight: Weight, part: slice) -> Rounded:
+    entries = cast(Artifact, weights.source).entries
+
+    @cache
+    def read(name: str, start: int | None, stop: int | None) -> Rounded:
+        rounded = entries[name].rounded
+        assert rounded
+        found.append(rounded(slice(start, stop)))
+        return found[-1]
+
+    def field(name: str) -> torch.Tensor:
+        return weights.gather(weight, part, lambda stored, run: getattr(read(stored, run.start, run.stop), name))
+
+    found: list[Rounded] = []
+    return Rounded(field("codes"), field("scales"), field("biases"), found[0].levels)

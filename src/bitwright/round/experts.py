@@ -1,0 +1,62 @@
+"""The shifts of the down projections of a block's routed experts."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from bitwright.backend.threads import overlapped
+from bitwright.measure.statistics import Accumulator
+from bitwright.model.blocks import BlockModel, Stream
+from bitwright.model.experts import Expert, Run
+from bitwright.round.goal import Goal
+from bitwright.round.regression import Products, Regression
+
+#: Some of an expert's tokens, all from one half of the windows: that half, the tokens, and their weighted inputs.
+Piece = tuple[int, Tensor, Tensor]
+
+
+def expert_shifts(
+    before: BlockModel, after: BlockModel, layer: int, stream: Stream, goal: Goal, take: Callable[[Tensor], None]
+) -> None:
+    """Hand over what to add to each down projection in turn. `before` has the experts in float, and `after` rounded.
+
+    As in a linear, one part undoes the rounding of gate and up, and another takes up the errors of earlier sublayers.
+    A token's experts share those errors, so each is fitted to what the experts before it have left.
+    """
+    experts, ahead = before.experts[layer], replace(stream, hidden=stream.hidden.clone())
+    route = before.advance(layer, ahead)
+    assert route
+    left = ahead.hidden.neg_().add_(goal.hidden).mul_(goal.weights).flatten(0, 1)
+    scales, length = experts.multiplier * route.gates * goal.weights.flatten(0, 1), stream.hidden.shape[1]
+
+    def own_part(exact: Expert, rounded: Expert, runs: list[Run]) -> tuple[Tensor, Regression, list[Piece]]:
+        width, pieces = exact.down.shape[1], []
+        inputs, products = Accumulator(1, width, left.device), Products(width, width, left.device)
+        for token, slot in runs:
+            odd = token // length % 2
+            order, even = odd.argsort(stable=True), len(odd) - int(odd.sum())
+            token, slot = token[order], slot[order]
+            x = route.x.index_select(0, token)
+            error, h = (
+                experts.activate(nn.functional.linear(x, one.up, one.up_bias)).mul_(scales[token, slot, None])
+                for one in (exact, rounded)
+            )
+            error.sub_(h)
+            inputs.add_vectors(h)
+            for half, part in enumerate((slice(even), slice(even, None))):
+                products.add(half, h[part], error[part])
+                pieces.append((half, token[part], h[part]))
+        regression = Regression(inputs)
+        return regression.fit(products.through(exact.down)), regression, pieces
+
+    each = zip(experts.load(), after.experts[layer].load(), experts.assignments(route.chosen), strict=True)
+    with overlapped(own_part, each) as results:
+        for own, regression, pieces in results:
+            products = Products(own.shape[1], len(own), left.device)
+            for half, token, h in pieces:
+                products.add(half, h, left.index_select(0, token))
+            shared = regression.fit(products)
+            for _, token, h in pieces:
+                left.index_add_(0, token, h @ -shared.T)
+            take(own + shared)

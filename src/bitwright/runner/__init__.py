@@ -1,1 +1,0 @@
-"""Run a Transformers model one block at a time, in float32, from lazily loaded weights."""

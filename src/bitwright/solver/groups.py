@@ -1,0 +1,62 @@
+"""A metric in the form in which the solver takes it: a group of columns at a time."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bitwright.solver.hessian import between_blocks, factor
+
+
+class Coupling(NamedTuple):
+    """How each group's loss depends on the other groups."""
+
+    #: [matrices, columns, columns]: what each column's target takes of their errors.
+    shift: Tensor
+    #: [matrices, groups, group, group]: what missing that target costs.
+    blocks: Tensor
+
+
+@dataclass(frozen=True)
+class GroupMetric:
+    """Everything is in `order`, which keeps each group's columns together. A diagonal metric has only `pivots`."""
+
+    #: [matrices, columns]
+    pivots: Tensor
+    #: Per matrix, whether its Hessian could not be factored and only the diagonal is used.
+    failed: Tensor
+    order: Tensor | None = None
+    #: [matrices, groups, group, group]: what each column takes of earlier errors in its own group.
+    feedback: Tensor | None = None
+    #: With earlier groups, once later ones have made up for what they can.
+    forward: Coupling | None = None
+    #: With all other groups held.
+    around: Coupling | None = None
+
+    @classmethod
+    def diagonal(cls, weights: Tensor) -> "GroupMetric":
+        """Of column weights [matrices, columns] alone."""
+        return cls(weights, torch.zeros(len(weights), dtype=torch.bool))
+
+    @classmethod
+    def of(cls, H: Tensor, group: int, device: torch.device | None = None) -> "GroupMetric":
+        metric = factor(H, group)
+        shift, within = between_blocks(metric, group)
+        blocks = _blocks(metric.H, group).contiguous()
+        around = (torch.linalg.inv(blocks) @ metric.H.unflatten(1, (-1, group))).flatten(1, 2)
+        _blocks(around, group).zero_()
+        return cls(
+            metric.pivots.gather(1, metric.order).to(device),
+            metric.failed,
+            metric.order.to(device),
+            _blocks(metric.feedback, group).contiguous().to(device),
+            Coupling(shift.to(device), torch.stack(within, 1).to(device)),
+            Coupling(around.to(device), blocks.to(device)),
+        )
+
+
+def _blocks(square: Tensor, size: int) -> Tensor:
+    """A view of the blocks on the diagonal."""
+    tiled: Tensor = square.unflatten(2, (-1, size)).unflatten(1, (-1, size))
+    return tiled.diagonal(dim1=1, dim2=3).permute(0, 3, 1, 2)

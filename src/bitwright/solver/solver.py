@@ -1,0 +1,149 @@
+"""Round a batch of matrices W so that the error e = W − Ŵ of each row has a small e H eᵀ.
+
+Error feedback follows GPTQ (Frantar et al., arXiv 2210.17323). Errors travel between panels of columns by matmul, and
+the kernel does all that happens inside a panel. Rows are independent of each other throughout.
+"""
+
+from dataclasses import replace
+from functools import lru_cache
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from bitwright.solver.grid import Grid, Rounded
+from bitwright.solver.groups import Coupling, GroupMetric
+from bitwright.solver.kernels.lanes import LANES
+from bitwright.solver.kernels.work import DESCENT, NEAREST, SCRATCH, SWEEP, Work
+from bitwright.solver.nested import BLOCK, NestedGrid
+
+_PANEL = 128
+
+
+def solve(W: Tensor, metric: GroupMetric, grid: Grid, descents: int = 0, trials: int = 0) -> tuple[Rounded, Tensor]:
+    """Round W [matrices, rows, columns], on the metric's device. Also returns each row's e H eᵀ.
+
+    Each group is rounded on its searched grid and on `trials` around it, and keeps the best. Each of `descents`
+    revisits every group's codes and grid, and never raises the loss.
+    """
+    state = _State(W.to(metric.pivots.device), metric, grid)
+    outer = None
+    if isinstance(grid, NestedGrid):
+        state.run(NEAREST, grid.unnested, trials=0)
+        outer = grid.outer(*state.lines())
+        state.nest(outer)
+    state.run(NEAREST if metric.forward is None else SWEEP, grid, trials)
+    for _ in range(descents if metric.around else 0):
+        state.run(DESCENT, grid, trials=0)
+    rounded = replace(state.rounded(), outer=outer).map(lambda field: field.to(W.device))
+    return rounded, state.loss[:, : W.shape[1]].clamp_min(0).to(W.device)
+
+
+class _State:
+    """The matrices as the kernel takes them: transposed, in the metric's order, and padded to whole lanes."""
+
+    def __init__(self, W: Tensor, metric: GroupMetric, grid: Grid) -> None:
+        (matrices, self.rows, columns), self.metric, self.grid = W.shape, metric, grid
+        # The kernel checks no bounds.
+        assert metric.pivots.shape == (matrices, columns) and not columns % grid.group and not grid.group % 4
+        assert metric.feedback is None or metric.feedback.shape[-1] == grid.group
+        padded = -(-self.rows // LANES) * LANES
+        self.W = (W.new_empty if padded == self.rows else W.new_zeros)(matrices, columns, padded)
+        for own, w in zip(self.W, W, strict=True):
+            own[:, : self.rows] = w.T
+        self.W = self.W if metric.order is None else _take(self.W, metric.order)
+        self.E, self.levels = self.W if metric.order is None else torch.empty_like(self.W), torch.empty_like(self.W)
+        self.grids, self.loss = W.new_zeros(matrices, columns // grid.group, 4, padded), W.new_zeros(matrices, padded)
+        self.programs = matrices * padded // LANES
+        self.scratch = W.new_empty(self.programs, SCRATCH, grid.group, LANES)
+
+    def nest(self, outer: Tensor) -> None:
+        units = (outer * outer.new_tensor([1, -1])).permute(0, 2, 3, 1).repeat_interleave(BLOCK // self.grid.group, 1)
+        order = self.metric.order
+        self.grids[:, :, 2:, : self.rows] = units if order is None else _take(units, self._of_groups(order))
+
+    def run(self, step: int, grid: Grid, trials: int) -> None:
+        """Take one step over all the groups."""
+        W, E, columns = self.W, self.E, self.W.shape[1]
+        coupling = {SWEEP: self.metric.forward, DESCENT: self.metric.around}.get(step)
+        panel = min(columns, grid.group * max(1, _PANEL // grid.group)) if coupling else columns
+        targets = W.new_empty(len(W), panel, W.shape[2]) if coupling else W
+        if step != DESCENT:
+            self.loss.zero_()
+        work = self._work(step, grid, trials, targets, coupling or Coupling(W[:0], W[:0, :, :, None]))
+        launch = import_module(f"bitwright.solver.kernels.{W.device.type}").launcher(work, self.programs)
+        for start in range(0, columns, panel):
+            stop = min(columns, start + panel)
+            if coupling:
+                own = torch.baddbmm(W[:, start:stop], coupling.shift[:, start:stop, :start], E[:, :start])
+                if step == DESCENT:
+                    own.baddbmm_(coupling.shift[:, start:stop, stop:], E[:, stop:])
+                targets[:, : stop - start] = own
+            launch(start, stop)
+
+    def lines(self) -> tuple[Tensor, Tensor]:
+        """The scales and biases, as a `Rounded` holds them."""
+        grids, order = self.grids[:, :, :2, : self.rows], self.metric.order
+        if order is not None:
+            grids = _take(grids, self._of_groups(order).argsort(-1))
+        return grids[:, :, 0].mT.contiguous(), grids[:, :, 1].mT.contiguous()
+
+    def rounded(self) -> Rounded:
+        levels = self.levels
+        if self.grid.levels:
+            levels = torch.bucketize(levels, levels.new_tensor(self.grid.levels), out_int32=True)
+        codes = levels.to(torch.uint8)
+        if self.metric.order is not None:
+            codes = _take(codes, self.metric.order.argsort(-1))
+        codes = torch.stack([own[:, : self.rows].T.contiguous() for own in codes])
+        return Rounded(codes, *self.lines(), self.grid.levels)
+
+    def _of_groups(self, order: Tensor) -> Tensor:
+        return order[:, :: self.grid.group] // self.grid.group
+
+    def _work(self, step: int, grid: Grid, trials: int, targets: Tensor, coupling: Coupling) -> Work:
+        starts, tried, codebook = _tables(grid, trials, self.W.device)
+        return Work(
+            W=self.W,
+            E=self.E,
+            levels=self.levels,
+            targets=targets,
+            grids=self.grids,
+            loss=self.loss,
+            pivots=self.metric.pivots.contiguous(),
+            feedback=coupling.blocks if self.metric.feedback is None else self.metric.feedback,
+            shift=coupling.shift,
+            blocks=coupling.blocks,
+            totals=coupling.blocks.sum((2, 3)),
+            starts=starts,
+            trials=tried,
+            codebook=codebook,
+            scratch=self.scratch,
+            step=step,
+            rows=self.W.shape[2],
+            columns=self.W.shape[1],
+            panel=targets.shape[1],
+            group=grid.group,
+            start_count=len(starts),
+            trial_count=len(tried),
+            level_count=len(codebook),
+            free=grid.anchor is None,
+            mirrors=grid.mirrors,
+            nested=isinstance(grid, NestedGrid),
+            top=grid.top,
+            centre=grid.top / 2 if grid.anchor is None else grid.anchor,
+            **grid.storage()._asdict(),
+        )
+
+
+@lru_cache(maxsize=64)
+def _tables(grid: Grid, trials: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    levels = torch.tensor(grid.levels or ())
+    codebook = torch.stack([levels, (levels + levels.roll(1)) / 2], 1)
+    return grid.starts().to(device), grid.trials(trials).to(device), codebook.to(device)
+
+
+def _take(stack: Tensor, order: Tensor) -> Tensor:
+    """Reorder the second axis, each matrix in its own way."""
+    places = order + stack.shape[1] * torch.arange(len(stack), device=order.device)[:, None]
+    return stack.flatten(0, 1).index_select(0, places.flatten()).view(stack.shape)

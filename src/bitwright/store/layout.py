@@ -1,0 +1,191 @@
+"""What a checkpoint consists of, from its config, index and shard headers."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from bitwright.errors import BitwrightError
+from bitwright.store.files import Store, is_inside
+from bitwright.store.header import DamagedError, TensorInfo, header_length, parse_header
+from bitwright.store.locate import Location, open_store
+from bitwright.textfiles import parse_json_object
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+CONCURRENT_READS = 16
+MAX_SHARDS = 10_000
+MAX_TENSORS = 2_000_000
+
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_SIDE_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken")
+_SIDE_PREFIXES = ("licen", "notice", "use_policy", "copying", "merges.txt", "vocab.txt")
+# These describe the source's weights or their training, and would be wrong beside other weights.
+_STALE_PARTS = (
+    ".index.json",
+    "quant",
+    "bitwright_",
+    "trainer_state",
+    "_results.json",
+    "jang_config",
+    "hadamard",
+    "_manifest.json",
+    "conversion_summary",
+    "hf_config.json",
+    "hessian_",
+)
+
+
+@dataclass(frozen=True)
+class Shard:
+    size: int
+    expected_size: int
+    header_length: int = 0
+    header_sha256: str = ""
+    tensors: dict[str, TensorInfo] = field(default_factory=dict)
+
+    @property
+    def truncated(self) -> bool:
+        return self.size < self.expected_size
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint as found, which may be incomplete; `require_complete` refuses one that is."""
+
+    store: Store
+    config: dict[str, Any]
+    index: dict[str, Any] | None
+    shards: dict[str, Shard]
+    missing_shards: list[str]
+    tensors: dict[str, TensorInfo]
+    receipts: dict[str, tuple[int, str]]  # size and SHA-256 of the small files that were read
+
+    @property
+    def nbytes(self) -> int:
+        return sum(info.nbytes for info in self.tensors.values())
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(self.store.exists(file) for file in TOKENIZERS)
+
+    def require_complete(self) -> "Checkpoint":
+        remedy = "The download is unfinished: fetch the model again."
+        if self.missing_shards:
+            raise BitwrightError(f"{self.store.name} lacks {self.missing_shards[0]}, which its index lists. {remedy}")
+        for file, shard in self.shards.items():
+            if shard.truncated:
+                raise BitwrightError(
+                    f"{self.store.locate(file)} has {shard.size:,} of at least {shard.expected_size:,} bytes. {remedy}"
+                )
+        if repeated := self.repeated_tensors():
+            raise BitwrightError(f"{repeated[0]} is in two shards of {self.store.name}. Remove the stale shard.")
+        return self
+
+    def repeated_tensors(self) -> list[str]:
+        return [name for file, s in self.shards.items() for name in s.tensors if self.tensors[name].file != file]
+
+    def side_object(self, file: str) -> dict[str, Any] | None:
+        """A JSON file beside the config, if there is one."""
+        return _read_object(self.store, file, self.receipts) if self.store.exists(file) else None
+
+    def side_files(self) -> list[str]:
+        """Tokenizer, template, processor and licence files: all that a runtime needs beside config and weights."""
+        return [
+            file
+            for file in self.store.listing() or ()
+            if file != CONFIG
+            and not file.startswith(".")
+            and (file.lower().endswith(_SIDE_SUFFIXES) or file.lower().startswith(_SIDE_PREFIXES))
+            and not any(part in file.lower() for part in _STALE_PARTS)
+        ]
+
+    def on_disk(self, *, weights: bool = True) -> "Checkpoint":
+        """The same checkpoint in a local folder, downloading what is not there yet."""
+        files = [CONFIG, INDEX, *self.receipts, *self.side_files(), *(self.shards if weights else ())]
+        return replace(self, store=self.store.on_disk(files))
+
+
+def read_checkpoint(model: Location) -> Checkpoint:
+    """Read a checkpoint's config, index and headers, and none of its weights."""
+    return read_checkpoint_in(open_store(model))
+
+
+def read_checkpoint_in(store: Store) -> Checkpoint:
+    receipts: dict[str, tuple[int, str]] = {}
+    config = _read_object(store, CONFIG, receipts)
+    if config is None:
+        raise BitwrightError(f"There is no {store.locate(CONFIG)}. Name the folder of a Hugging Face checkpoint.")
+    index = _read_object(store, INDEX, receipts)
+    files = _shard_files(store, index)
+    with ThreadPoolExecutor(CONCURRENT_READS) as pool:
+        try:
+            found = dict(zip(files, pool.map(lambda file: _read_shard(store, file), files), strict=True))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    shards = {file: shard for file, shard in found.items() if shard}
+    if not shards and index is None:
+        raise BitwrightError(_no_weights(store))
+    tensors = {name: info for shard in shards.values() for name, info in shard.tensors.items()}
+    if len(tensors) > MAX_TENSORS:
+        raise BitwrightError(f"{store.name} has over {MAX_TENSORS:,} tensors. Check that it is genuine.")
+    return Checkpoint(store, config, index, shards, [file for file in files if file not in shards], tensors, receipts)
+
+
+def _read_object(store: Store, file: str, receipts: dict[str, tuple[int, str]]) -> dict[str, Any] | None:
+    data = store.read(file)
+    if data is None:
+        return None
+    receipts[file] = len(data), hashlib.sha256(data).hexdigest()
+    return parse_json_object(data, store.locate(file))
+
+
+def _shard_files(store: Store, index: dict[str, Any] | None) -> list[str]:
+    listed = [file for file in store.listing() or () if file.endswith(".safetensors")]
+    unindexed = [SINGLE] if SINGLE in listed else [file for file in listed if file.startswith("model")] or listed
+    if index is None:
+        return unindexed or [SINGLE]
+    weight_map = index.get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
+        raise BitwrightError(f"{store.locate(INDEX)} has no weight_map of file names. Fetch or export it again.")
+    files = sorted(set(weight_map.values()))
+    if len(files) > MAX_SHARDS:
+        raise BitwrightError(f"{store.locate(INDEX)} names over {MAX_SHARDS:,} shards. Check that it is genuine.")
+    for file in files:
+        if not is_inside(file):
+            raise BitwrightError(
+                f"{store.locate(INDEX)} names a shard outside its folder: {file!r}. Do not load this checkpoint."
+            )
+    # An index left over from another export names none of the files that are here.
+    stale = unindexed and not set(files) & set(listed) and not any("/" in file for file in files)
+    return unindexed if stale else files
+
+
+def _read_shard(store: Store, file: str) -> Shard | None:
+    prefix = store.read_range(file, 0, 8)
+    if prefix is None:
+        return None
+    if len(prefix.data) < 8:
+        return Shard(prefix.file_size, expected_size=8)
+    length = header_length(prefix.data, store.locate(file))
+    if 8 + length > prefix.file_size:
+        return Shard(prefix.file_size, expected_size=8 + length)
+    header = store.read_range(file, 8, length)
+    if header is None:
+        return None
+    tensors = parse_header(header.data, file)
+    end = 8 + length + sum(info.nbytes for info in tensors.values())
+    if end < prefix.file_size:
+        raise DamagedError(file, f"it accounts for {end:,} of the file's {prefix.file_size:,} bytes")
+    return Shard(prefix.file_size, end, length, hashlib.sha256(header.data).hexdigest(), tensors)
+
+
+def _no_weights(store: Store) -> str:
+    if any(store.exists(file) for file in _PICKLES):
+        return (
+            f"{store.name} has only pickled weights, which can run code when loaded. "
+            "If you trust it, load it in Transformers and save it again as safetensors."
+        )
+    return f"{store.name} has no safetensors weights. Check the name, or finish the download."

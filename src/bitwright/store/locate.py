@@ -1,0 +1,47 @@
+"""From what the user typed to a store."""
+
+import os
+import re
+from pathlib import Path
+
+from bitwright.errors import BitwrightError
+from bitwright.store.files import LocalStore, Store
+
+Location = str | os.PathLike[str]
+
+HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@(\S+))?", re.ASCII)
+
+
+def is_url(text: str) -> bool:
+    return text.lower().startswith(("http://", "https://"))
+
+
+def open_store(model: Location) -> Store:
+    """Open a folder, a Hub id with an optional `@revision`, or the URL of a folder."""
+    text = os.fspath(model)
+    if is_url(text):
+        return _open_url(text)
+    path = Path(text).expanduser()
+    if os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, this survives an over-long name
+        return LocalStore(path)
+    if os.path.exists(path):  # noqa: PTH110
+        raise BitwrightError(f"{text} is a file. Name the folder that holds config.json and the weights.")
+    found = HUB_ID.fullmatch(text) if isinstance(model, str) else None
+    if not found:
+        raise BitwrightError(f"{text} is not a folder. Check the path, or name a Hub model as owner/name.")
+    from bitwright.store.hub import open_hub
+
+    return open_hub(found[1], found[2])
+
+
+def _open_url(url: str) -> Store:
+    from huggingface_hub import constants
+
+    from bitwright.store.http import HttpStore
+    from bitwright.store.hub import open_hub
+
+    page = re.fullmatch(
+        rf"{re.escape(constants.ENDPOINT)}/([\w.-]+/[\w.-]+)(?:/(?:tree|resolve)/([\w.-]+))?/?", url, re.ASCII
+    )
+    on_hub = page and (page[2] or constants.ENDPOINT == "https://huggingface.co")
+    return open_hub(page[1], page[2]) if page and on_hub else HttpStore(url)

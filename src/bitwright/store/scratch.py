@@ -1,0 +1,100 @@
+"""Files of tensors in the work folder: whole or absent, and read without a memory map."""
+
+import os
+import secrets
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from threading import Lock
+
+import torch
+from torch import Tensor
+
+from bitwright.store.header import TensorInfo, encode_header, header_length, parse_header
+from bitwright.store.tensors import DTYPE_NAMES, raw_bytes, read_tensor
+
+_MOST_PENDING = 3  # a slow disk holds the work up, and does not fill with files that wait to be removed
+
+
+def save_atomically(tensors: dict[str, Tensor], path: Path) -> None:
+    """Two writers of one path, such as a worker and its replacement, each finish a whole file."""
+    _commit(_draft(tensors, path), path)
+
+
+class Journal:
+    """Saves and removals that reach the disk in order, while the work goes on. After one fails, none is made."""
+
+    def __init__(self) -> None:
+        self._pool, self._lock = ThreadPoolExecutor(1), Lock()
+        self._steps: deque[Future[None]] = deque()
+        self._failed = False
+
+    def __enter__(self) -> "Journal":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._pool.shutdown()
+        if not failure:
+            self.wait()
+
+    def save(self, tensors: dict[str, Tensor], path: Path) -> None:
+        """The tensors may be changed as soon as this returns."""
+        self._then(partial(_commit, _draft(tensors, path), path))
+
+    def remove(self, path: Path) -> None:
+        self._then(partial(path.unlink, missing_ok=True))
+
+    def wait(self, pending: int = 0) -> None:
+        """Until at most so many steps are left."""
+        with self._lock:
+            while len(self._steps) > pending:
+                self._steps.popleft().result()
+
+    def _then(self, step: Callable[[], None]) -> None:
+        def take() -> None:
+            if not self._failed:
+                self._failed = True
+                step()
+                self._failed = False
+
+        self.wait(_MOST_PENDING)
+        self._steps.append(self._pool.submit(take))
+
+
+def _draft(tensors: dict[str, Tensor], path: Path) -> Path:
+    tensors = dict(sorted(tensors.items(), key=lambda pair: -pair[1].element_size()))
+    infos = {name: TensorInfo(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for name, tensor in tensors.items()}
+    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with draft.open("wb") as file:
+            file.write(encode_header(infos, {}))
+            for tensor in tensors.values():
+                file.write(raw_bytes(tensor.detach().cpu().contiguous()))
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+    return draft
+
+
+def _commit(draft: Path, path: Path) -> None:
+    try:
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())  # or a power cut could leave the name without the data
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+class Saved:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb") as file:
+            self.tensors = parse_header(file.read(header_length(file.read(8), str(path))), str(path))
+
+    def load(self, name: str, part: slice = slice(None)) -> Tensor:
+        return read_tensor(self.path, name, self.tensors[name], part)
+
+    def load_all(self, device: torch.device | None = None) -> dict[str, Tensor]:
+        return {name: self.load(name).to(device) for name in self.tensors}

@@ -1,0 +1,32 @@
+"""Copy what a runtime needs beside the config and weights."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from bitwright.store.layout import CONFIG, Checkpoint
+from bitwright.textfiles import has_mark, read_text
+
+
+def copy_side_files(checkpoint: Checkpoint, folder: Path, *more: str) -> tuple[str, ...]:
+    """Returns their names. Text with a byte-order mark becomes plain UTF-8, which is all that runtimes read."""
+    root = Path(checkpoint.store.locate(""))
+    templates = sorted(path.relative_to(root).as_posix() for path in root.glob("additional_chat_templates/*.jinja"))
+    files = (*checkpoint.side_files(), *templates, *more)
+    for file in files:
+        (folder / file).parent.mkdir(exist_ok=True)
+        if file.endswith((".json", ".jinja", ".txt")) and has_mark(root / file):
+            (folder / file).write_text(read_text(root / file), encoding="utf-8")
+        else:
+            shutil.copyfile(root / file, folder / file)
+    return files
+
+
+@contextmanager
+def plain_side_files(checkpoint: Checkpoint) -> Iterator[str]:
+    """A temporary folder from which Transformers can load the tokenizer or processor."""
+    with TemporaryDirectory(prefix="bitwright-") as folder:
+        copy_side_files(checkpoint, Path(folder), CONFIG)
+        yield folder

@@ -1,0 +1,76 @@
+"""Tensors from a checkpoint on disk, read one at a time."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from bitwright.errors import BitwrightError
+from bitwright.store.header import TensorInfo
+from bitwright.store.layout import Checkpoint
+
+TORCH_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "U32": torch.uint32,
+    "I64": torch.int64,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+
+
+class TensorSource(Protocol):
+    """Named float tensors, whether stored as they are or decoded on demand."""
+
+    @property
+    def config(self) -> dict[str, Any]: ...
+
+    @property
+    def tensors(self) -> Mapping[str, TensorInfo]: ...
+
+    def load(self, name: str, part: slice = ...) -> Tensor:
+        """A tensor, or a run of its first axis."""
+
+
+class StoredTensors:
+    """Reads with plain file I/O: pages of a memory map would count against the process until unmapped."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.config = checkpoint.config
+        self.tensors = checkpoint.tensors
+
+    def load(self, name: str, part: slice = slice(None)) -> Tensor:
+        info = self.tensors[name]
+        return read_tensor(Path(self.checkpoint.store.locate(info.file)), name, info, part)
+
+
+def read_tensor(path: Path, name: str, info: TensorInfo, part: slice) -> Tensor:
+    if info.dtype not in TORCH_DTYPES:
+        raise BitwrightError(f"{name} is stored as {info.dtype}, which cannot be read. Use a float checkpoint.")
+    shape, skipped = info.shape, 0
+    if shape and shape[0]:
+        first, last, _ = part.indices(shape[0])
+        shape, skipped = (last - first, *shape[1:]), first * (info.nbytes // shape[0])
+    tensor = torch.empty(shape, dtype=TORCH_DTYPES[info.dtype])
+    with path.open("rb") as handle:
+        handle.seek(info.start + skipped)
+        if handle.readinto(raw_bytes(tensor)) != tensor.nbytes:
+            raise BitwrightError(f"{path} ends within {name}. Fetch it again.")
+    return tensor
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """A contiguous CPU tensor's own memory."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data

@@ -1,0 +1,71 @@
+"""Safetensors shards, written a tensor at a time."""
+
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+from torch import Tensor
+
+from bitwright.store.header import DTYPE_BITS, TensorInfo, encode_header
+from bitwright.store.layout import INDEX, SINGLE
+from bitwright.store.tensors import DTYPE_NAMES, raw_bytes
+from bitwright.textfiles import write_json
+
+SHARD_BYTES = 4_000_000_000  # a shard ends with the module that takes it past this
+
+
+class ShardWriter:
+    """Spools tensors to disk as they come, and puts a header before them when a shard is full."""
+
+    def __init__(self, folder: Path, metadata: dict[str, str], shard_bytes: int = SHARD_BYTES) -> None:
+        self._folder, self._metadata, self._shard_bytes = folder, metadata, shard_bytes
+        self._shards: list[dict[str, TensorInfo]] = []
+        self._pending: dict[str, TensorInfo] = {}
+        self._pending_bytes = 0
+
+    def add(self, tensors: Mapping[str, Iterable[Tensor]]) -> None:
+        """Write one weight's tensors, each given as pieces of its first axis. A module's tensors share a shard."""
+        module = None
+        for name, pieces in tensors.items():
+            if name.rpartition(".")[0] != module and self._pending_bytes >= self._shard_bytes:
+                self._close_shard()
+            module = name.rpartition(".")[0]
+            for piece in pieces:
+                before = self._pending.get(name)
+                shape = (before.shape[0] + len(piece), *piece.shape[1:]) if before else tuple(piece.shape)
+                self._pending[name] = TensorInfo(DTYPE_NAMES[piece.dtype], shape)
+                self._pending_bytes += piece.nbytes
+                with self._spool(8 * piece.element_size()).open("ab") as spool:
+                    spool.write(raw_bytes(piece.cpu().contiguous()))
+
+    def finish(self) -> None:
+        self._close_shard()
+        count = len(self._shards)
+        weight_map: dict[str, str] = {}
+        for number, tensors in enumerate(self._shards, 1):
+            file = SINGLE if count == 1 else f"model-{number:05d}-of-{count:05d}.safetensors"
+            (self._folder / f"shard-{number}").rename(self._folder / file)
+            weight_map |= dict.fromkeys(tensors, file)
+        total = sum(info.nbytes for tensors in self._shards for info in tensors.values())
+        metadata = {"total_size": total}
+        write_json(self._folder / INDEX, {"metadata": metadata, "weight_map": dict(sorted(weight_map.items()))})
+
+    def _spool(self, bits: int) -> Path:
+        return self._folder / f"spool-{bits}"
+
+    def _close_shard(self) -> None:
+        # The format allows no padding, so only putting the widest types first keeps every tensor aligned.
+        tensors = dict(sorted(self._pending.items(), key=lambda pair: -DTYPE_BITS[pair[1].dtype]))
+        self._shards.append(tensors)
+        with (self._folder / f"shard-{len(self._shards)}").open("wb") as shard:
+            shard.write(encode_header(tensors, self._metadata))
+            for bits in dict.fromkeys(DTYPE_BITS[info.dtype] for info in tensors.values()):
+                self._drain(self._spool(bits), shard)
+        self._pending, self._pending_bytes = {}, 0
+
+    @staticmethod
+    def _drain(spool: Path, shard: BinaryIO) -> None:
+        with spool.open("rb") as data:
+            shutil.copyfileobj(data, shard, 1 << 22)
+        spool.unlink()

@@ -1,0 +1,127 @@
+import gzip
+import itertools
+import json
+
+import pyarrow
+import pytest
+import tiny
+import torch
+from pyarrow import parquet
+from running import Listener, open_source
+
+import bitwright
+from bitwright.calibrate import sampling
+from bitwright.calibrate.documents import read_documents
+from bitwright.calibrate.windows import cut_windows, default_tokens
+from bitwright.pipeline import calibration
+from bitwright.progress import Reporter
+
+CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "héllo"}]
+RENDERED = "<|start|>user\nhi<|end|><|start|>assistant\nhéllo<|end|>"
+
+
+@pytest.fixture(scope="module")
+def source(moe):
+    return open_source(moe)
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"text": "a\u2028b"}, "a\u2028b"),
+        ({"messages": CHAT}, RENDERED),
+        (CHAT, RENDERED),
+        ({"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "héllo"}]}, RENDERED),
+        ({"prompt": "hi", "completion": "héllo"}, RENDERED),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_lines(source, tmp_path, record, expected, encoding):
+    line = json.dumps(record, ensure_ascii=False)
+    (tmp_path / "a.jsonl").write_bytes(f"{line}\r\n\r\n{line}\r\n".encode(encoding))
+    assert read_documents(tmp_path / "a.jsonl", source.tokenizer.render_chat) == [expected] * 2
+
+
+def test_parquet_and_gzip(tmp_path):
+    parquet.write_table(pyarrow.table({"text": ["one", None, "two"]}), tmp_path / "a.parquet")
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "one"}\n{"text": "two"}'))
+    assert read_documents(tmp_path / "a.parquet", str) == read_documents(tmp_path / "a.jsonl.gz", str) == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b'{"text": "a"}\n{"tex', "Line 2"), (b'{"text": "a"}\n{"body": "b"}', "line 2 has no text"), (b"\xe9a", "UTF-8")],
+)
+def test_bad_files_name_the_place(tmp_path, content, message):
+    (tmp_path / "a.jsonl").write_bytes(content)
+    with pytest.raises(bitwright.BitwrightError, match=message):
+        read_documents(tmp_path / "a.jsonl", str)
+
+
+def test_held_out_windows_are_not_calibrated_on(source):
+    windows = cut_windows([tiny.words(3000)], source.tokenizer, 1024, 64, exact=True)
+    assert windows.calibration.shape == (16, 64) and len(windows.held_out) == 8
+    assert not {tuple(w) for w in windows.calibration.tolist()} & {tuple(w) for w in windows.held_out.tolist()}
+
+
+def test_too_little_text(dense, text, out):
+    with pytest.raises(bitwright.BitwrightError, match=r"only [\d,]+ of 100,000 tokens"):
+        bitwright.quantize(dense, out, bpw=6, calibration=text, tokens=100_000)
+    listener = Listener()
+    assert bitwright.plan(dense, bpw=6, calibration=text, reporter=listener).calibration.tokens < 32768
+    assert "fewer than the usual" in listener.notices[0]
+
+
+def test_default_tokens_grow_with_sparsity(dense, tmp_path):
+    sparse = tiny.make(tmp_path / "sparse", "granitemoe", num_local_experts=32, num_hidden_layers=1)
+    assert [default_tokens(open_source(m).inventory) for m in (dense, sparse)] == [32_768, 131_072]
+
+
+def test_self_written_text_is_seeded(source):
+    def write(seed):
+        return sampling.write_text(source.model, source.tokenizer, (16, 64), seed, 10**10, Reporter())
+
+    first = write(0)
+    assert first.shape == (16, 64) and first.equal(write(0)) and not first.equal(write(1))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "glm_moe_dsa", "lfm2_moe", "qwen3_5_moe", "gemma3"])
+def test_cold_sampling_follows_the_whole_models_predictions(source_of, family, monkeypatch):
+    dense = source_of(family)
+    monkeypatch.setattr(sampling, "TOP_UP_SHARE", 0)
+    monkeypatch.setattr(sampling, "TEMPERATURE", 1e-6)
+    monkeypatch.setattr(sampling, "_prompts", lambda *_: ([first] for first in itertools.count(2)))
+    source = open_source(dense)
+    written = sampling.write_text(source.model, source.tokenizer, (8, 32), 0, 10**10, Reporter())
+    follows = tiny.whole(dense)(written).logits[:, :-1].argmax(-1) == written[:, 1:]
+    assert (follows | (written[:, :-1] == source.tokenizer.backend.eos_token_id)).all()
+
+
+def test_the_top_up_picks_passages_that_reach_starved_experts():
+    windows, chosen = torch.arange(400).view(4, 100), torch.arange(400).remainder(3).view(1, 4, 100, 1)
+    assert sampling.starving_spans(windows, chosen, 3, 2) == []
+    chosen[0, 2, 50:55] = 3
+    (span,) = sampling.starving_spans(windows, chosen, 4, 2)
+    assert set(range(250, 255)) <= set(span)
+
+
+def test_a_model_too_large_to_sample_uses_the_named_data_set(dense, text, out, monkeypatch):
+    monkeypatch.setattr(sampling, "fits_in_memory", lambda *_: False)
+    with pytest.raises(bitwright.BitwrightError, match=r"pile-10k, cannot be reached. Give --calibration"):
+        bitwright.quantize(dense, out, bpw=6)
+    monkeypatch.setattr(calibration, "fetch_dataset", lambda *_: text)
+    record = bitwright.plan(dense, bpw=6, tokens=512).calibration
+    assert (record.kind, record.name) == ("dataset", calibration.DEFAULT_DATASET)
+
+
+def test_a_template_that_prints_the_date_gets_a_fixed_one(dense):
+    tokenizer = open_source(dense).tokenizer
+    tokenizer.backend.chat_template = """{{ "On " + strftime_now('%B %d, %Y') }}, {{ strftime_now("%d %b") }}"""
+    assert tokenizer.render_chat(CHAT) == "On January 01, 2025, 01 Jan"
+
+
+def test_a_template_that_refuses_a_lone_question_leaves_plain_prompts(dense):
+    refusing, plain = (open_source(dense).tokenizer for _ in range(2))
+    refusing.backend.chat_template, plain.backend.chat_template = "{{ raise_exception('no system message') }}", None
+    found, expected = (list(itertools.islice(sampling._prompts(own, 0), 20)) for own in (refusing, plain))
+    assert found == expected

@@ -1,0 +1,33 @@
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from bitwright.model.attention import LONGEST, MatmulAttention
+
+
+def attend(heads, shared, length, width, **options):
+    torch.manual_seed(0)
+    inputs = [
+        torch.randn(2, length, count, size).transpose(1, 2).requires_grad_()
+        for count, size in ((heads, 16), (shared, 16), (shared, width))
+    ]
+    output = scaled_dot_product_attention(*inputs, enable_gqa=heads != shared, **options)
+    return output, *torch.autograd.grad(output, inputs, torch.randn(output.shape))
+
+
+@pytest.mark.parametrize("shape", [(4, 4, 128, 16), (6, 2, 300, 16), (3, 1, 5, 24)])
+@pytest.mark.parametrize("scale", [None, 3.0])
+def test_values_and_gradients_equal_torchs(shape, scale):
+    with MatmulAttention():
+        ours = attend(*shape, is_causal=True, scale=scale)
+    assert "_Attention" in ours[0].grad_fn.name()
+    torch.testing.assert_close(ours, attend(*shape, is_causal=True, scale=scale), atol=5e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("length", "options"), [(8, {}), (8, {"attn_mask": torch.eye(8).bool()}), (LONGEST + 1, {"is_causal": True})]
+)
+def test_all_else_is_left_to_torch(length, options):
+    with MatmulAttention():
+        ours = attend(2, 2, length, 16, **options)
+    assert ours[0].equal(attend(2, 2, length, 16, **options)[0])

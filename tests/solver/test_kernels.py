@@ -1,0 +1,40 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+SOLVE = """
+import hashlib, torch
+from bitwright.solver.affine import AffineGrid
+from bitwright.solver.groups import GroupMetric
+from bitwright.solver.scaled import E2M1, ScaledGrid
+from bitwright.solver.solver import solve
+
+torch.manual_seed(0)
+torch.set_num_threads(1)
+W, x = torch.randn(1, 256, 128), torch.randn(1, 400, 128)
+for grid in (AffineGrid(4, 64, torch.float32), ScaledGrid(4, 32, torch.float32, E2M1)):
+    rounded, _ = solve(W, GroupMetric.of(x.mT @ x, grid.group), grid, 1, 8)
+    print(hashlib.sha256(rounded.decode().numpy()).hexdigest())
+assert torch.get_num_threads() == 1
+"""
+
+
+def test_the_run_that_compiles_the_kernels_gives_the_same_bytes_as_later_ones(tmp_path):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    first, later = (subprocess.check_output([sys.executable, "-c", SOLVE], env=environment) for _ in range(2))
+    assert list(tmp_path.rglob("*.nbc"))
+    assert first == later
+
+
+def test_the_kernel_compiles_for_cuda():
+    """This needs Triton, but no GPU."""
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from bitwright.solver.kernels.cuda import KERNEL
+
+    source = triton.compiler.ASTSource(KERNEL, {"table": "*fp64", "start": "i32", "stop": "i32"})
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 1})
+    assert "st.global" in compiled.asm["ptx"] and "bar.sync" not in compiled.asm["ptx"]
