@@ -55,8 +55,8 @@ def decoded(folder, name):
 def logits(folder, ids=tiny.IDS):
     model = block_model(folder)
     (run,) = trace(model, ids, lambda _: None)
-    with model.loaded("exit"):
-        return model.leave(run.hidden)
+    with model.loaded("head"):
+        return model.head(run.features)[1]
 
 
 def parts(manifest):

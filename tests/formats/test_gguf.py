@@ -21,7 +21,7 @@ from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 import bitwright
 from bitwright.codecs.scheme import GGUF_TYPES
-from bitwright.evaluate.contest import Entrant
+from bitwright.evaluate.comparison import Compared
 from bitwright.evaluate.divergence import trace
 from bitwright.formats.artifact import open_any
 from bitwright.formats.gguf.blocks import grid_of, pack_blocks
@@ -112,7 +112,7 @@ def test_llama_cpp_predicts_as_our_reader_does(file_of, family, llama_cpp, text,
     rows = np.frombuffer(data, "<u2", offset=20 + 4 * 32).reshape(15, -1)
     scale, lowest = np.hsplit(rows[:, :4].copy().view("<f4"), 2)
     theirs = torch.tensor(rows[:, 4:] * scale + lowest)
-    model = Entrant.of(open_any(file), "", open_source(source).weights).model
+    model = Compared.of(open_any(file), "", open_source(source).weights).model
     hidden = trace(model, ids, lambda _: None)[0].hidden
     with model.loaded("exit"), torch.no_grad():
         ours = model.leave(hidden)[0, 16:31]

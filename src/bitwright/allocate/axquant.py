@@ -15,6 +15,7 @@ from bitwright.formats.axquant import schema
 from bitwright.formats.axquant.rules import average_bits, axquant_role, distribution, target_class
 from bitwright.formats.axquant.schema import Assignment, AxPlan
 from bitwright.formats.format import Format
+from bitwright.model.names import bare_name
 from bitwright.model.roles import Role
 from bitwright.model.weight import Weight
 
@@ -91,13 +92,13 @@ def to_axquant(plan: Plan, target: Format, sizes: dict[str, int]) -> AxPlan:
 def from_axquant(plan: AxPlan, target: Format) -> list[PlannedTensor]:
     """What the format cannot quantize stays in float, and says so."""
     family, inventory = target.family, target.inventory
-    assigned = {family.disk_name(entry.tensor): entry for entry in plan.assignments}
-    sources = {family.disk_name(name) for weight in inventory.weights.values() for name in weight.sources}
-    if odd := sorted((assigned.keys() ^ sources) - set(map(family.disk_name, inventory.left_out)) - {family.head}):
+    assigned = {bare_name(entry.tensor): entry for entry in plan.assignments}
+    sources = {bare_name(name) for weight in inventory.weights.values() for name in weight.sources}
+    if odd := sorted((assigned.keys() ^ sources) - set(map(bare_name, inventory.left_out)) - {bare_name(family.head)}):
         raise BitwrightError(f"{odd[0]} is in only one of the plan and the model. Name the model that it was made for.")
     entries = []
     for weight in inventory.weights.values():
-        found = [assigned.get(family.disk_name(name)) for name in weight.sources]
+        found = [assigned.get(bare_name(name)) for name in weight.sources]
         schemes = [_scheme(entry) if entry else FLOAT for entry in found]
         reason = f"from an AXQuant plan: {found[0].reason if found[0] else 'not listed'}"
         if set(schemes) != {FLOAT} and (obstacle := target.obstacle(weight)):

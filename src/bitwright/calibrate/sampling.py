@@ -15,7 +15,6 @@ from bitwright.errors import BitwrightError
 from bitwright.model.blocks import BlockModel
 from bitwright.model.cache import cache_layers
 from bitwright.model.decoding import Decoder
-from bitwright.model.experts import ResidentExperts
 from bitwright.model.inventory import Inventory
 from bitwright.model.tokenizer import Tokenizer
 from bitwright.progress import Advance, Reporter
@@ -49,8 +48,8 @@ def write_text(
     count, length = shape
     inventory = model.inventory
     reserve = int(count * TOP_UP_SHARE) if inventory.experts else 0
-    with reporter.stage("Writing calibration text", count * length) as advance, model.whole() as residents:
-        writer = _Writer(model, residents, tokenizer, (_batch_size(inventory, memory), length), seed, advance)
+    with reporter.stage("Writing calibration text", count * length) as advance, model.whole():
+        writer = _Writer(model, tokenizer, (_batch_size(inventory, memory), length), seed, advance)
         windows, chosen = writer.write([], count - reserve)
         if not reserve:
             return windows
@@ -77,13 +76,12 @@ class _Writer:
     def __init__(
         self,
         model: BlockModel,
-        residents: list[ResidentExperts],
         tokenizer: Tokenizer,
         batch: tuple[int, int],
         seed: int,
         advance: Advance,
     ) -> None:
-        self.model, self.residents, self.advance = model, residents, advance
+        self.model, self.advance = model, advance
         self.rows, self.length = batch
         self.prompts = _prompts(tokenizer, seed)
         self.stops = tokenizer.stops
@@ -100,7 +98,7 @@ class _Writer:
         forced = [deque(prompt) for prompt in prompts]
         decoder = Decoder(self.model, self.length, TEMPERATURE, self.generator)
         windows = torch.empty(len(prompts), self.length, dtype=torch.long)
-        chosen = torch.empty(len(self.residents), *windows.shape, self.model.inventory.top_k, dtype=torch.int16)
+        chosen = torch.zeros(len(self.model.experts), *windows.shape, self.model.inventory.top_k, dtype=torch.int16)
         sampled = [0] * len(prompts)
         for position in range(self.length):
             for row, queue in enumerate(forced):
@@ -110,8 +108,9 @@ class _Writer:
                     queue.extend(next(self.prompts))
             windows[:, position] = torch.tensor(sampled)
             sampled = decoder.step(windows[:, position, None])
-            for layer, resident in enumerate(self.residents):
-                chosen[layer, :, position] = resident.route.chosen
+            for layer, experts in enumerate(self.model.experts.values()):
+                latest = experts.noted.route.chosen.unflatten(0, (len(prompts), -1))[:, -1]
+                chosen[layer, :, position, : latest.shape[1]] = latest
             self.advance(len(prompts))
         return windows, chosen
 

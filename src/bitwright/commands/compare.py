@@ -8,7 +8,7 @@ from bitwright.allocate.plan import parse_record
 from bitwright.backend.resources import Resources
 from bitwright.calibrate.documents import read_documents
 from bitwright.errors import BitwrightError
-from bitwright.evaluate.contest import Entrant, run_contest
+from bitwright.evaluate.comparison import Compared, compare_models
 from bitwright.evaluate.results import Comparison
 from bitwright.evaluate.text import BUILT_IN, LENGTH, built_in_text, spread_windows
 from bitwright.formats.artifact import Artifact, open_any
@@ -73,11 +73,11 @@ def compare(
                 "Name the model that it was made from."
             )
     with resources.claimed(comparison_bytes(inventory, ids.numel()), ", or ask for fewer --windows"):
-        entrants = [
-            Entrant.of(other, os.fspath(name), original.weights) for name, other in zip(names, others, strict=True)
+        compared = [
+            Compared.of(other, os.fspath(name), original.weights) for name, other in zip(names, others, strict=True)
         ]
-        result = run_contest(
-            Entrant(os.fspath(source), original.checkpoint.nbytes, original.model), entrants, ids, label, reporter
+        result = compare_models(
+            Compared(os.fspath(source), original.checkpoint.nbytes, original.model), compared, ids, label, reporter
         )
     for score in result.artifacts:
         if min_quality_retention is not None and not score.quality_retention >= min_quality_retention:
@@ -85,7 +85,7 @@ def compare(
         if max_size_ratio is not None and not score.size_ratio <= max_size_ratio:
             score.failures.append(f"size ratio {score.size_ratio:.4f} is above {max_size_ratio}")
     if page:
-        breakdowns = {entrant.name: _breakdown(other) for entrant, other in zip(entrants, others, strict=True)}
+        breakdowns = {one.name: _breakdown(other) for one, other in zip(compared, others, strict=True)}
         write_new(page, comparison_page(result, breakdowns))
     return result
 

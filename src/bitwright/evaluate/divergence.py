@@ -24,12 +24,12 @@ _DRIFT_TOKENS = 64
 
 @dataclass(frozen=True)
 class Trace:
-    """A pass through the blocks: the last one's output, and each routed layer's experts and gates [tokens, k]."""
+    """A pass through the blocks: the head's input, and each routed layer's experts and gates [tokens, k]."""
 
-    hidden: Tensor
+    features: Tensor
     routes: dict[int, tuple[Tensor, Tensor]]
-    #: Each block's output for a few tokens, [layers, tokens, hidden].
-    samples: Tensor
+    #: Each block's output for a few tokens, [tokens, hidden].
+    samples: list[Tensor]
 
 
 def work_units(source: BlockModel, artifacts: int) -> int:
@@ -46,9 +46,9 @@ def _head_units(model: BlockModel) -> int:
 def trace(model: BlockModel, windows: Tensor, advance: Advance, leader: Trace | None = None) -> list[Trace]:
     """Run the model as it is and, given a `leader`, once more under that one's routing."""
     runs, tokens = 2 if leader else 1, windows.numel()
-    stream = model.start(windows.repeat(runs, 1))
+    stream = model.start(model.record(windows.repeat(runs, 1)))
     routes, step = {}, -(-tokens // _DRIFT_TOKENS) | 1  # odd, so as not to land on the start of every window
-    samples = torch.empty(model.inventory.layers, len(range(1, tokens, step)), model.inventory.hidden)
+    samples = []
 
     def steer(layer: int, route: Route) -> None:
         routes[layer] = route.chosen[:tokens].clone(), route.gates[:tokens].clone()
@@ -57,10 +57,10 @@ def trace(model: BlockModel, windows: Tensor, advance: Advance, leader: Trace | 
 
     for layer in range(model.inventory.layers):
         model.advance(layer, stream, partial(steer, layer))
-        samples[layer] = stream.hidden.flatten(0, 1)[1:tokens:step]
+        samples.append(torch.cat(stream.results(layer)).flatten(0, 1)[1:tokens:step].cpu().clone())
         release_memory()
         advance(runs)
-    return [Trace(hidden, routes, samples) for hidden in stream.hidden.chunk(runs)]
+    return [Trace(features, routes, samples) for features in model.leave(stream).chunk(runs)]
 
 
 @torch.no_grad()
@@ -76,7 +76,7 @@ def score(
     free, *forced = trace(artifact, windows, advance, reference if reference.routes else None)
     following = windows.roll(-1, 1).reshape(-1, 1).to(source.device)
     figures = torch.zeros(5, windows.numel(), dtype=torch.float64)
-    with source.loaded("exit"), artifact.loaded("exit"):
+    with source.loaded("head"), artifact.loaded("head"):
         for part in _parts(windows.numel(), _HEAD_LOGITS // source.inventory.vocabulary):
             p = _log_probabilities(source, reference, part)
             q, *others = (_log_probabilities(artifact, run, part) for run in (free, *forced))
@@ -122,7 +122,7 @@ def _parts(tokens: int, step: int) -> Iterator[slice]:
 
 
 def _log_probabilities(model: BlockModel, run: Trace, part: slice) -> Tensor:
-    return model.leave(run.hidden.flatten(0, 1)[None, part])[0].log_softmax(-1)
+    return model.head(run.features.flatten(0, 1)[None, part])[1][0].log_softmax(-1)
 
 
 def _kl(p: Tensor, q: Tensor) -> Tensor:

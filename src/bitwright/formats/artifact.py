@@ -18,7 +18,7 @@ from bitwright.formats.jang.config import JANG_CONFIG
 from bitwright.formats.jang.rotation import with_rotation
 from bitwright.formats.mlx.layout import from_mlx
 from bitwright.formats.survey import take_survey
-from bitwright.model.registry import family_of
+from bitwright.model.skeleton import architecture_of
 from bitwright.store.header import TensorInfo
 from bitwright.store.layout import Checkpoint, read_checkpoint_in
 from bitwright.store.locate import Location
@@ -35,9 +35,8 @@ class Artifact:
         checkpoint = self.checkpoint
         if not checkpoint.shards:
             return cactus_entries(checkpoint)
-        family = family_of(checkpoint.config)
-        entries = with_rotation(decode_entries(take_survey(checkpoint)), checkpoint, family)
-        return from_mlx(entries, family, checkpoint.config, jang=checkpoint.store.exists(JANG_CONFIG))
+        entries = with_rotation(decode_entries(take_survey(checkpoint)), checkpoint)
+        return from_mlx(entries, architecture_of(checkpoint.config), jang=checkpoint.store.exists(JANG_CONFIG))
 
     @cached_property
     def tensors(self) -> dict[str, TensorInfo]:

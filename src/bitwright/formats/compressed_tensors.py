@@ -28,7 +28,9 @@ class CompressedTensors(Served):
     )
 
     def module(self, weight: Weight, expert: int | None) -> str:
-        return weight.module if expert is None else weight.expert_module(expert, numbered=self.family.numbered_experts)
+        return (
+            weight.module if expert is None else weight.expert_module(expert, numbered=self.inventory.numbered_experts)
+        )
 
     def unit(self, weight: Weight) -> str:
         """Transformers decodes all of a model's experts with one scheme."""

@@ -14,10 +14,10 @@ from torch import Tensor
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.options import Options
-from bitwright.model.architecture import resolve_config
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
 from bitwright.model.settings import MTP_COUNT
+from bitwright.model.skeleton import resolve_config
 from bitwright.model.tokenizer import Tokenizer
 from bitwright.model.weight import Weight
 from bitwright.model.weights import Weights
@@ -179,7 +179,7 @@ class Format(ABC):
 
     @cached_property
     def architecture(self) -> Any:
-        return resolve_config(self.inventory)
+        return resolve_config(self.inventory.config)
 
     def base_config(self) -> dict[str, Any]:
         return plain_config(self.inventory)

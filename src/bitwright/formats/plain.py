@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from bitwright.formats.format import plain_config
-from bitwright.model.inventory import parameter_groups
 from bitwright.model.weight import Weight
 from bitwright.model.weights import Weights
 from bitwright.progress import Advance
@@ -22,8 +20,11 @@ _PIECE_ELEMENTS = 1 << 24
 def write_plain(weights: Weights, folder: Path, advance: Advance) -> None:
     """In float32, the one dtype that holds every format's decoded values."""
     inventory, writer = weights.inventory, ShardWriter(folder, {"format": "pt"})
-    for name, group in parameter_groups(inventory).items():
-        writer.add({inventory.family.memory_name(name): _pieces(weights, group)})
+    mtp = {weight.name: [weight] for weight in inventory.weights.values() if not weight.fills}
+    groups = {name: own for name, own in inventory.filling.items() if name not in inventory.conversions}
+    groups |= {w.published or w.name: [w] for name in inventory.conversions for w in inventory.filling[name]}
+    for name, group in (groups | mtp).items():
+        writer.add({name: _pieces(weights, group)})
         advance(sum(weight.parameters for weight in group))
     writer.finish()
     config = plain_config(inventory)
@@ -38,7 +39,8 @@ def _pieces(weights: Weights, group: list[Weight]) -> Iterator[Tensor]:
         if not first.stacked:
             values = weights.load(first, part)
             yield values.float() if TORCH_DTYPES[first.dtype].is_floating_point else values
-        elif weights.inventory.family.interleaved:
-            yield torch.stack([weights.load(weight, part).float().mT for weight in group], -1).flatten(-2)
         else:
-            yield weights.load_site(group, part)
+            experts = weights.inventory.graph.experts[first.layer or 0]
+            stack = weights.load_site(group, part)
+            stack = stack.unflatten(1, (len(group), -1)).transpose(1, 2).flatten(1, 2) if experts.interleaved else stack
+            yield stack.mT if experts.transposed else stack

@@ -18,6 +18,10 @@ from bitwright.solver.scaled import ScaledGrid
 WORD = 32
 
 
+def _in_memory(weight: Weight) -> str:
+    return f"{weight.fills[0].rpartition('.')[0]}.{weight.part}.weight" if weight.stacked else weight.fills[0]
+
+
 class Served(Format):
     """Symmetric integers, each expert a linear of its own, and one scheme for whatever the servers fuse."""
 
@@ -33,7 +37,8 @@ class Served(Format):
             self.notices.append("Transformers runs 2 and 3 bits in this format, but vLLM and SGLang do not.")
         if self.family.model_type in self.broken:
             raise self.refuse(
-                self.broken[self.family.model_type], f"Use --to {'mlx' if self.family.interleaved else 'autoround'}"
+                self.broken[self.family.model_type],
+                f"Use --to {'mlx' if self.family.model_type == 'gpt_oss' else 'autoround'}",
             )
         for weight in inventory.weights.values():
             if weight.stacked and (obstacle := self.obstacle(weight)):
@@ -70,7 +75,7 @@ class Served(Format):
             if weight.stacked or (
                 len(weight.shape) == 2 and name.endswith(".weight") and not table and weight.role is not Role.MTP
             ):
-                for spelling in dict.fromkeys((self.family.memory_name(name), name)):
+                for spelling in dict.fromkeys((_in_memory(weight), name)):
                     module = spelling.removesuffix(".weight")
                     yield weight, module.rpartition(".")[0] if weight.stacked else module, scheme
 

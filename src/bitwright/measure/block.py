@@ -1,4 +1,4 @@
-"""The backward pass through one block."""
+"""The backward pass through one stage."""
 
 from collections import defaultdict
 from contextlib import ExitStack
@@ -9,68 +9,138 @@ import torch
 from torch import Tensor, nn
 
 from bitwright.backend.threads import overlapped, together
-from bitwright.measure.experts import Pull, expert_sums
+from bitwright.measure.experts import ExpertGradients, Sums, expert_sums
 from bitwright.measure.measurements import Measurements, keeps_hessians
 from bitwright.measure.rerouting import add_rerouting
 from bitwright.measure.statistics import Accumulator, Directions
-from bitwright.model.blocks import BlockModel, Chunk, Stream
-from bitwright.model.experts import CHUNK_TOKENS, ExpertTap, Route
-from bitwright.model.roles import Role
+from bitwright.model.blocks import BlockModel, Chunk, Routing, Stream
+from bitwright.model.experts import CHUNK_TOKENS, Route
+from bitwright.model.lookups import Lookup
+from bitwright.model.tape import ENTRY, State
+from bitwright.model.weight import Weight
+
+#: Each time that a linear ran, its input and its output; for a table, the ids and their rows. Or the latter's gradient.
+Calls = dict[str, list[tuple[Tensor, Tensor]]]
 
 
 @torch.no_grad()
-def backward_block(
-    model: BlockModel, layer: int, stream: Stream, route: Route | None, gradient: Tensor, measurements: Measurements
-) -> None:
-    """Save the block's statistics, and turn `gradient`, in place, from that of its output into that of its input."""
-    shape, tap = stream.hidden.shape[:2], ExpertTap()
-    pull = _backward_experts(model, layer, route, gradient.flatten(0, 1), measurements) if route else None
+def backward_stage(
+    model: BlockModel, stage: int, stream: Stream, routing: Routing | None, gradients: list[State], saving: Measurements
+) -> dict[str, Sums]:
+    """The sums of the stage's linears and tables. Its experts' sums and all directions are saved on the way.
+
+    `gradients` holds, for each chunk, those of what this and earlier stages give. Its own are passed on to what it reads.
+    """
+    layer = None if stage == ENTRY else stage
     sites = {site: ws for site, ws in model.inventory.sites().items() if ws[0].layer == layer and not ws[0].stacked}
+    sites = {site: weights for site, weights in sites.items() if weights[0].name != model.graph.head}
     sums = {site: Accumulator(sum(w.shape[0] for w in ws), ws[0].shape[1], model.device) for site, ws in sites.items()}
     directions = {site: Directions(weights[0], model.device) for site, weights in sites.items()}
-    linears = [weight.module for weights in sites.values() for weight in weights]
-    seen: dict[int, dict[str, tuple[Tensor, Tensor]]] = defaultdict(dict)  # per thread
+    linears = {name for weights in sites.values() for weight in weights if weight.writer for name in weight.fills}
+    seen: dict[int, Calls] = defaultdict(lambda: defaultdict(list))  # per thread
 
-    def note(name: str, _module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        seen[get_ident()][name] = inputs[0].detach(), output
+    def note(name: str, _module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        seen[get_ident()][name].append(
+            (inputs[0].detach(), output if output.requires_grad else output.requires_grad_())
+        )
+        return output.clone()  # the model may overwrite it
 
-    def backward(chunk: Chunk) -> dict[str, tuple[Tensor, Tensor]]:
-        """Each linear's input and output gradient."""
-        part = chunk.windows
-        x = stream.hidden[part].requires_grad_()
+    def backward(chunk: Chunk, state: State, gradient: State) -> Calls:
+        read = {key: state[key].detach().requires_grad_() for key in sorted(state) if state[key].is_floating_point()}
+        routed, lookups = (
+            None if not routing or routing.output is None else routing.output[chunk.tokens],
+            list[Lookup](),
+        )
         with torch.enable_grad():
-            # A copy, since autograd hands this very tensor on to the last projection, and it is overwritten below.
-            outputs, seeds = [model.run_block(layer, stream, chunk, x)[0]], [gradient[part].clone()]
-        if pull:
-            outputs += [tap.route.x, tap.route.gates]
-            seeds += [whole.unflatten(0, shape)[part].flatten(0, 1) for whole in (pull.x, pull.gates)]
-        own = seen.pop(get_ident(), {})
-        gradient[part], *found = torch.autograd.grad(outputs, [x, *(own[name][1] for name in linears)], seeds)
-        return {name: (own[name][0], g) for name, g in zip(linears, found, strict=True)}
+            given = model.run(stage, chunk, state | read, routed, lookups)
+        seeds = [(given[key], gradient.pop(key)) for key in given if key in gradient]
+        if back:
+            route = model.experts[stage].noted.route
+            seeds += [(route.x, back.x[chunk.tokens]), (route.gates, back.gates[chunk.tokens])]
+        calls = [(name, *call) for name, own in seen.pop(get_ident(), {}).items() for call in own] + [*lookups]
+        found = _gradients(seeds, [*read.values(), *(output for _, _, output in calls)])
+        for key, g in zip(read, found, strict=False):
+            if g is not None:
+                gradient[key] = gradient[key] + g if key in gradient else g
+        results: Calls = defaultdict(list)
+        for (name, x, output), g in zip(calls, found[len(read) :], strict=True):
+            results[name].append((x, torch.zeros_like(output) if g is None else g))
+        return results
 
-    with model.loaded(layer), model.standing_in(model.experts.get(layer), tap), ExitStack() as stack:
+    with model.loaded(stage), ExitStack() as stack:
+        back = None
+        if routing:
+            gradient = _routed_gradient(model, stage, stream, routing, gradients)
+            back = _backward_experts(model, stage, routing.route, gradient, saving)
+            del gradient
         for name in linears:
-            module = model.module.get_submodule(model.family.memory_name(name))
+            module = model.module.get_submodule(name.removesuffix(".weight"))
             stack.enter_context(module.register_forward_hook(partial(note, name)))
-        for found in stack.enter_context(overlapped(backward, zip(stream.chunks))):
+        each = zip(stream.chunks, stream.states, gradients, strict=True)
+        for calls in stack.enter_context(overlapped(backward, each)):
             for site, weights in sites.items():
-                inputs, gs = zip(*(found.pop(weight.module) for weight in weights), strict=True)
-                sums[site].add(inputs[0], torch.cat(gs, -1) if len(gs) > 1 else gs[0])
-                directions[site].add(gs[0])
+                _add(model, weights, calls, sums[site], directions[site])
+            calls.clear()
     for site in sites:
-        measurements.save(site, [sums.pop(site).finish(shape.numel())])
-        measurements.save_directions(site, directions.pop(site))
+        saving.save_directions(site, directions.pop(site))
+    return {site: sums.pop(site).finish(stream.chunks[-1].tokens.stop) for site in sites}
 
 
-def _backward_experts(model: BlockModel, layer: int, route: Route, gradient: Tensor, saving: Measurements) -> Pull:
+def _gradients(seeds: list[tuple[Tensor, Tensor]], of: list[Tensor]) -> tuple[Tensor | None, ...]:
+    seeds = [(output, seed) for output, seed in seeds if output.requires_grad]
+    if not seeds or not of:
+        return (None,) * len(of)
+    return torch.autograd.grad([output for output, _ in seeds], of, [seed for _, seed in seeds], allow_unused=True)
+
+
+def _add(model: BlockModel, site: list[Weight], calls: Calls, sums: Accumulator, directions: Directions) -> None:
+    parameters = list(dict.fromkeys(name for weight in site for name in weight.fills))
+    joined = [weight for name in parameters for weight in model.inventory.filling.get(name, ())]
+    for call in zip(*(calls[name] for name in parameters), strict=True):
+        x, gs = call[0][0], [g for _, g in call]
+        if site[0].is_table:  # it may be one of several that are joined into a table
+            sums.add_lookups(x - sum(weight.shape[0] for weight in joined[: joined.index(site[0])]), gs[0])
+            continue
+        g = torch.cat(gs, -1) if len(gs) > 1 else gs[0]
+        if joined != site:  # the linear has its rows in another order
+            rows = dict(zip(joined, g.split([weight.shape[0] for weight in joined], -1), strict=True))
+            g = torch.cat([rows[weight] for weight in site], -1)
+        sums.add(x, g)
+        directions.add(g)
+
+
+def _routed_gradient(model: BlockModel, layer: int, stream: Stream, routing: Routing, gradients: list[State]) -> Tensor:
+    """The gradient [tokens, hidden] where the experts' output is added."""
+    total = torch.zeros_like(routing.route.x)
+
+    def find(chunk: Chunk, state: State, gradient: State) -> None:
+        own = total[chunk.tokens]
+        if routing.output is None:
+            key = chunk.stages[layer].result or 0
+            gradient[key] = own.view_as(gradient[key]).copy_(gradient[key])  # so that it is held once
+            return
+        routed = routing.output[chunk.tokens].requires_grad_()
+        with torch.enable_grad():
+            given = model.run(layer, chunk, state, routed)
+        (found,) = _gradients([(given[key], gradient[key]) for key in given if key in gradient], [routed])
+        if found is not None:
+            own.copy_(found)
+
+    with overlapped(find, zip(stream.chunks, stream.states, gradients, strict=True)) as results:
+        list(results)
+    return total
+
+
+def _backward_experts(
+    model: BlockModel, layer: int, route: Route, gradient: Tensor, saving: Measurements
+) -> ExpertGradients:
     experts, tokens, keep = model.experts[layer], len(route.x), keeps_hessians(model.inventory, layer)
-    pull = Pull(torch.zeros_like(route.x), torch.zeros_like(route.gates), torch.zeros_like(route.gates))
-    finished = expert_sums(experts, route, gradient, slice(None), experts.sites if keep else (), pull)
+    back = ExpertGradients(torch.zeros_like(route.x), torch.zeros_like(route.gates), torch.zeros_like(route.gates))
+    finished = expert_sums(experts, route, gradient, slice(None), experts.sites if keep else (), back)
 
     def reroute() -> None:
-        for weight in model.inventory.weights.values():
-            if weight.layer == layer and weight.role is Role.ROUTER and weight.shape[1:] == route.x.shape[1:]:
-                add_rerouting(pull.x, model.weights.load(weight).to(model.device).float(), route, pull.gates, layer)
+        if router := experts.traced.router:
+            add_rerouting(back.x, model.module.get_parameter(router), route, back.gates, layer)
 
     def save_sums() -> None:
         for site, matrices in finished.items():
@@ -80,7 +150,7 @@ def _backward_experts(model: BlockModel, layer: int, route: Route, gradient: Ten
 
     def save_pooled() -> None:
         pooled = Accumulator(1, route.x.shape[1], model.device)
-        for x, energy in zip(route.x.split(CHUNK_TOKENS), pull.energy.split(CHUNK_TOKENS), strict=True):
+        for x, energy in zip(route.x.split(CHUNK_TOKENS), back.energy.split(CHUNK_TOKENS), strict=True):
             pooled.add(x, energy.sum(-1, keepdim=True).sqrt())
         saving.save(f"{experts.sites[0]}.pooled", [pooled.finish(tokens)])
 
@@ -91,4 +161,4 @@ def _backward_experts(model: BlockModel, layer: int, route: Route, gradient: Ten
         saving.save_directions(experts.sites[1], directions)
 
     together(save_pooled, save_directions, save_sums, reroute)
-    return pull
+    return back

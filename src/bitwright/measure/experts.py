@@ -13,7 +13,7 @@ from bitwright.model.experts import Expert, Experts, Route, Run
 Sums = dict[str, Tensor]
 
 
-class Pull(NamedTuple):
+class ExpertGradients(NamedTuple):
     """What the experts hand back to the rest of their block."""
 
     x: Tensor  # [tokens, hidden]: the gradient of their input
@@ -22,9 +22,14 @@ class Pull(NamedTuple):
 
 
 def expert_sums(
-    experts: Experts, route: Route, gradient: Tensor, part: slice, sites: Collection[str], back: Pull | None = None
+    experts: Experts,
+    route: Route,
+    gradient: Tensor,
+    part: slice,
+    sites: Collection[str],
+    back: ExpertGradients | None = None,
 ) -> dict[str, list[Sums]]:
-    """The finished sums at `sites` of each expert of `part`, given the block's output gradient.
+    """The finished sums at `sites` of each expert of `part`, given the gradient where their output is added.
 
     `back` is filled in along the way.
     """
@@ -34,34 +39,47 @@ def expert_sums(
             Accumulator(len(matrix), matrix.shape[1], gradient.device, hessian=name in sites, power=TEMPERING)
             for matrix, name in zip(expert[:2], experts.sites, strict=True)
         )
-        pulls = []
+        inputs_gradients = []
         for token, slot in runs:
-            inputs, outer = route.x.index_select(0, token), gradient.index_select(0, token)
-            gate = experts.multiplier * route.gates[token, slot, None]
+            (inputs, gate), outer = experts.inputs(route, (token, slot)), gradient.index_select(0, token)
+            gate = experts.multiplier * gate
             inner = nn.functional.linear(inputs, expert.up, expert.up_bias).requires_grad_()
             with torch.enable_grad():
                 h = experts.activate(inner)
+            if experts.traced.normed:
+                dgate, outer = _through_norm(experts, expert, h.detach(), outer)
             dh = outer @ expert.down
-            if back:
-                pull = (dh * h).sum(-1) + (0 if expert.down_bias is None else outer @ expert.down_bias)
-                back.gates[token, slot] = experts.multiplier * pull
+            if not experts.traced.normed:
+                dgate = (dh * h).sum(-1) + (0 if expert.down_bias is None else outer @ expert.down_bias)
             (dinner,) = torch.autograd.grad(h, inner, dh.mul_(gate))
             if back:
-                pulls.append((token, dinner @ expert.up))
-            energy = up.add(inputs, dinner, spend=True)
+                dx, dgate = dinner @ expert.up, experts.multiplier * dgate
+                if experts.traced.scales_input:
+                    dx, dgate = dx * route.gates[token, slot, None], (dx * route.x[token]).sum(-1)
+                back.gates[token, slot] = dgate
+                inputs_gradients.append((token, dx))
+            energy = up.add(inputs, dinner, overwrite=True)
             if back:
                 back.energy[token, slot] = energy
-            down.add(h.detach(), outer.mul_(gate), spend=True)
+            down.add(h.detach(), outer.mul_(gate), overwrite=True)
         both = zip(experts.sites, (up, down), strict=True)
-        return {site: sums.finish(len(route.x)) for site, sums in both if site in sites}, pulls
+        return {site: sums.finish(len(route.x)) for site, sums in both if site in sites}, inputs_gradients
 
     finished: dict[str, list[Sums]] = {site: [] for site in sites}
     each = zip(experts.load(part), experts.assignments(route.chosen)[part], strict=True)
     with overlapped(backward, each, ahead=4) as results:
-        for sums, pulls in results:
+        for sums, inputs_gradients in results:
             for site in sites:
                 finished[site].append(sums[site])
-            for token, dx in pulls:
+            for token, dx in inputs_gradients:
                 assert back
                 back.x.index_add_(0, token, dx)
     return finished
+
+
+def _through_norm(experts: Experts, expert: Expert, h: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """For an expert whose output is normalized: the gradients of its gates, and of that output before the norm."""
+    outer = nn.functional.linear(h, expert.down, expert.down_bias).requires_grad_()
+    with torch.enable_grad():
+        normalized = experts.normalize(expert, outer)
+    return (normalized * gradient).sum(-1), torch.autograd.grad(normalized, outer, gradient)[0]

@@ -17,7 +17,6 @@ from bitwright.measure.statistics import Directions, Statistics, row_tiles, stac
 from bitwright.model.blocks import BlockModel
 from bitwright.model.experts import Route
 from bitwright.model.inventory import Inventory
-from bitwright.model.roles import layer_of
 from bitwright.model.weight import Weight
 from bitwright.solver.rows import RowMetric, row_metric
 from bitwright.store.scratch import Journal, Saved, save_atomically
@@ -34,7 +33,9 @@ def hessian_bytes(inventory: Inventory, layer: int | None, *, experts: bool) -> 
 
 
 def keeps_hessians(inventory: Inventory, layer: int) -> bool:
-    return hessian_bytes(inventory, layer, experts=True) <= KEPT_HESSIAN_BYTES
+    """Experts with a norm of their own cannot be run without the rest of their block."""
+    normed = layer in inventory.graph.experts and inventory.graph.experts[layer].normed
+    return normed or hessian_bytes(inventory, layer, experts=True) <= KEPT_HESSIAN_BYTES
 
 
 class Measurements:
@@ -78,7 +79,8 @@ class Measurements:
 
     @torch.no_grad()
     def _rebuild(self, site: str, part: slice) -> list[dict[str, Tensor]]:
-        experts = self._model.experts[layer_of(site) or 0]
+        layer = self._model.inventory.sites()[site][0].layer or 0
+        experts = self._model.experts[layer]
         saved = self._activations(self._path(experts.name))
         route = Route(*(saved[field] for field in Route._fields))
         return expert_sums(experts, route, saved["gradient"], part, [site])[site]

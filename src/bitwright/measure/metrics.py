@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from bitwright.measure.measurements import Measurements
+from bitwright.model.roles import Role
 from bitwright.model.weight import Weight
 from bitwright.solver.basis import Basis
 from bitwright.solver.groups import GroupMetric
@@ -91,9 +92,10 @@ def load_batch(site: list[Weight], experts: slice, measurements: Measurements | 
     if measurements is None or not first.quantizable:
         return Batch(None, ones, {}, torch.zeros(count, dtype=torch.long))
     # All experts read the same residual stream, so their pooled Hessian is a better guess than a diagonal.
-    pooling = first.stacked and first.part != "down_proj"
+    pooling = first.stacked and not first.writes
     statistics = measurements.load(first.site, experts)
-    worth = (_GATED_WORTH if first.part in ("down_proj", "w2") else 1.0) * (_TEMPERED_WORTH if first.stacked else 1.0)
+    gated = first.writes and first.role is not Role.ATTENTION
+    worth = (_GATED_WORTH if gated else 1.0) * (_TEMPERED_WORTH if first.stacked else 1.0)
     pooled = measurements.pooled(first.site) if pooling else None
     H = regularize(statistics.H, worth * statistics.tokens, pooled, wary=measurements.wary)
     tiles = measurements.row_metrics(first)

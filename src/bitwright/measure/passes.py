@@ -7,15 +7,19 @@ from torch import Tensor
 
 from bitwright.backend.memory import release_memory
 from bitwright.calibrate.windows import Windows
-from bitwright.measure.block import backward_block
+from bitwright.measure.block import backward_stage
+from bitwright.measure.head import backward_head, tied_sums
 from bitwright.measure.measurements import Measurements
-from bitwright.measure.tables import backward_embedding, backward_head
-from bitwright.model.blocks import BlockModel, Chunk, Stream
+from bitwright.model.blocks import BlockModel, Chunk, Routing, Stream, pack_states, unpack_states
 from bitwright.model.experts import Route
 from bitwright.model.inventory import Inventory
 from bitwright.model.settings import setting
+from bitwright.model.tape import ENTRY, State
 from bitwright.progress import Advance, Reporter
 from bitwright.store.scratch import Journal, Saved
+
+#: Raised whenever the same tokens would give other statistics, so that saved ones are not used.
+METHOD = 2
 
 _DONE = "complete"
 _BACKWARD_COST = 2.5  # of a block, relative to its forward pass
@@ -31,70 +35,79 @@ def measure(model: BlockModel, windows: Windows, seed: int, folder: Path, report
     if is_measured(folder):
         return Measurements(folder, model)
     ids, layers, head_cost = windows.calibration, model.inventory.layers, _head_cost(model.inventory)
-    # Nothing is predicted from an image's tokens, and they are not looked up.
+    # Nothing is predicted from an image's tokens.
     image_token = setting(model.inventory.config, "image_token_id", "image_token_index") if windows.images else -1
     is_text = (ids != image_token).to(model.device)[..., None]
     for leftover in folder.glob("*.partial"):
         leftover.unlink()
     with reporter.stage("Measuring", layers * (1 + _BACKWARD_COST) + head_cost) as advance, Journal() as journal:
-        measurements, stream = Measurements(folder, model, journal), model.start(ids, windows.images)
+        measurements, chunks = Measurements(folder, model, journal), model.record(ids, windows.images)
         if _state(folder, "gradient").exists():
             advance(layers)
         else:
-            _forward(model, stream, folder, journal, advance)
-            gradient, head = backward_head(model, stream.hidden, is_text, seed)
+            features = model.leave(_forward(model, chunks, folder, journal, advance))
+            gradient, head = backward_head(model, features, is_text, seed)
             journal.save(head, _state(folder, "head"))
-            _save_gradient(journal, folder, gradient, layers)
+            gradients = [{chunk.stages[layers].result or 0: gradient[chunk.windows]} for chunk in chunks]
+            _save_gradients(journal, folder, gradients, layers + 1)
             journal.wait()
-            del gradient
+            del features, gradient, gradients
         advance(head_cost)
-        chunks = stream.chunks
-        del stream
-        gradient = _backward(model, chunks, measurements, journal, advance).mul_(is_text)
-        backward_embedding(model, ids, chunks, gradient, Saved(_state(folder, "head")).load_all(), measurements)
+        _backward(model, chunks, measurements, journal, advance)
     (folder / _DONE).touch()
     for state in folder.glob("state-*"):
         state.unlink(missing_ok=True)
     return Measurements(folder, model)
 
 
-def _forward(model: BlockModel, stream: Stream, folder: Path, journal: Journal, advance: Advance) -> None:
-    """Save each block's input and routing, and take the stream through the last block."""
+def _forward(model: BlockModel, chunks: list[Chunk], folder: Path, journal: Journal, advance: Advance) -> Stream:
+    """Take the windows through the last block, saving what each stage gives and how it routes."""
     layers = model.inventory.layers
-    start = max((layer for layer in range(layers) if _state(folder, layer).exists()), default=0)
-    if start:
-        saved = _load_stream(model, folder, start, stream.chunks)
-        stream.hidden, stream.carried = saved.hidden, saved.carried
-        advance(start)
-    for layer in range(start, layers):
-        carried = {} if stream.carried is None else {"carried": stream.carried}
-        journal.save({"hidden": stream.hidden, **carried}, _state(folder, layer))
-        if route := model.advance(layer, stream):
-            journal.save(route._asdict(), _state(folder, f"{layer}-route"))
-        del route
+    done = max((stage for stage in range(ENTRY, layers) if _state(folder, stage).exists()), default=ENTRY - 1)
+    stream = _load(model, folder, chunks, [chunk.stages[done].live if done >= ENTRY else set() for chunk in chunks])
+    advance(max(0, done + 1))
+    for stage in range(done + 1, layers):
+        if routing := model.advance(stage, stream):
+            output = {} if routing.output is None else {"output": routing.output}
+            journal.save(routing.route._asdict() | output, _state(folder, f"{stage}-route"))
+            del routing, output
+        each = zip(chunks, stream.states, strict=True)
+        given = pack_states([{key: state[key] for key in chunk.stages[stage].gives} for chunk, state in each])
+        journal.save(given, _state(folder, stage))
+        del given
         release_memory()
-        advance(1)
+        advance(stage != ENTRY)
+    journal.wait()
+    return stream
 
 
 def _backward(
     model: BlockModel, chunks: list[Chunk], measurements: Measurements, journal: Journal, advance: Advance
-) -> Tensor:
-    """Carry the saved gradient down to the first block's input."""
-    folder = measurements.folder
-    saved = Saved(_state(folder, "gradient"))
-    gradient, remaining = saved.load("gradient").to(model.device), int(saved.load("layer"))
-    advance((model.inventory.layers - remaining) * _BACKWARD_COST)
-    for layer in reversed(range(remaining)):
-        routed = _state(folder, f"{layer}-route")
-        route = Route(**Saved(routed).load_all(model.device)) if layer in model.experts else None
-        backward_block(model, layer, _load_stream(model, folder, layer, chunks), route, gradient, measurements)
-        del route
-        _save_gradient(journal, folder, gradient, layer)
-        journal.remove(_state(folder, layer))
-        journal.remove(routed)
+) -> None:
+    """Carry the saved gradients down to the tables."""
+    folder, graph = measurements.folder, model.graph
+    saved = Saved(_state(folder, "gradient")).load_all(model.device)
+    done, gradients = int(saved.pop("stage")), unpack_states(saved, len(chunks))
+    del saved
+    advance(max(0, graph.layers - done) * _BACKWARD_COST)
+    for stage in reversed(range(ENTRY, done)):
+        stream = _load(model, folder, chunks, [chunk.stages[stage].reads for chunk in chunks])
+        sums = backward_stage(model, stage, stream, _load_routing(model, folder, stage), gradients, measurements)
+        del stream
+        if stage == ENTRY:
+            head, table = Saved(_state(folder, "head")).load_all(), graph.embedding.removesuffix(".weight")
+            if model.inventory.tied:
+                sums[table] = tied_sums(head, sums[table], model.inventory.hidden)
+            else:
+                sums[graph.head.removesuffix(".weight")] = head
+        for site in list(sums):
+            measurements.save(site, [sums.pop(site)])
+        if stage != ENTRY:
+            _save_gradients(journal, folder, gradients, stage)
+            journal.remove(_state(folder, stage - 1))
+            journal.remove(_state(folder, f"{stage}-route"))
         release_memory()
-        advance(_BACKWARD_COST)
-    return gradient
+        advance(_BACKWARD_COST * (0 <= stage < graph.layers))
 
 
 def _head_cost(inventory: Inventory) -> float:
@@ -106,9 +119,22 @@ def _state(folder: Path, name: int | str) -> Path:
     return folder / f"state-{name}.safetensors"
 
 
-def _load_stream(model: BlockModel, folder: Path, layer: int, chunks: list[Chunk]) -> Stream:
-    return Stream(chunks=chunks, **Saved(_state(folder, layer)).load_all(model.device))
+def _load(model: BlockModel, folder: Path, chunks: list[Chunk], wanted: list[set[int]]) -> Stream:
+    """Each variable is in the file of the stage that gave it."""
+    tensors: dict[str, Tensor] = {}
+    for stage in chunks[0].stages:
+        if names := [f"{i}.{key}" for i, chunk in enumerate(chunks) for key in chunk.stages[stage].gives & wanted[i]]:
+            saved = Saved(_state(folder, stage))
+            tensors |= {name: saved.load(name).to(model.device) for name in names}
+    return Stream(chunks, unpack_states(tensors, len(chunks)))
 
 
-def _save_gradient(journal: Journal, folder: Path, gradient: Tensor, layer: int) -> None:
-    journal.save({"gradient": gradient, "layer": torch.tensor(layer)}, _state(folder, "gradient"))
+def _load_routing(model: BlockModel, folder: Path, stage: int) -> Routing | None:
+    if stage not in model.experts:
+        return None
+    saved = Saved(_state(folder, f"{stage}-route")).load_all(model.device)
+    return Routing(Route(*(saved[field] for field in Route._fields)), saved.get("output"))
+
+
+def _save_gradients(journal: Journal, folder: Path, gradients: list[State], stage: int) -> None:
+    journal.save(pack_states(gradients) | {"stage": torch.tensor(stage)}, _state(folder, "gradient"))

@@ -33,21 +33,30 @@ class Accumulator:
         self.tokens = 0
         self._power, self._weight = power, torch.zeros((), device=device)
 
-    def add(self, x: Tensor, g: Tensor, *, spend: bool = False) -> Tensor:
+    def add(self, x: Tensor, g: Tensor, *, overwrite: bool = False) -> Tensor:
         """Add tokens with inputs x [..., columns] and output gradients g [..., rows]. Returns each one's |g|².
 
-        With `spend`, both are overwritten, which saves copying them.
+        With `overwrite`, both are overwritten, which saves copying them.
         """
         x, g = x.flatten(0, -2), g.flatten(0, -2)
-        energy = torch.mul(g, g, out=g if spend else None)
+        energy = torch.mul(g, g, out=g if overwrite else None)
         per_token = energy.sum(-1)
         if len(self.lower):
             weights = per_token**self._power
-            self.add_vectors(torch.mul(x, weights.sqrt()[:, None], out=x if spend else None))
+            self.add_vectors(torch.mul(x, weights.sqrt()[:, None], out=x if overwrite else None))
             self._weight += weights.sum()
-        self.energy += energy.sum(0)
+        self.energy += energy.reshape(-1, len(self.energy)).sum(0)  # a grouped linear has an input for each run of rows
         self.tokens += len(energy)
         return per_token
+
+    def add_lookups(self, ids: Tensor, g: Tensor) -> None:
+        """Add the gradients g [..., columns] of a table's rows. A row's error meets them directly, so H is Σ g gᵀ."""
+        ids, g = ids.flatten(), g.flatten(0, -2)
+        inside = (ids >= 0) & (ids < len(self.energy))
+        ids, g = ids[inside], g[inside]
+        self.add_vectors(g)
+        self.energy.index_add_(0, ids, g.square().sum(-1))
+        self.tokens += len(g)
 
     def add_vectors(self, v: Tensor) -> None:
         """Add vᵀ v to H."""
@@ -71,7 +80,7 @@ def row_tiles(weight: Weight) -> list[int]:
 
     The gate leaves the gradients of an MLP's channels all but uncorrelated, and a table has too many rows.
     """
-    if weight.layer is None or not weight.quantizable or weight.site != weight.module:
+    if not weight.writer or weight.site != weight.module or (weight.stacked and not weight.writes):
         return []
     rows = weight.shape[-2]
     count = -(-rows // TILE_ROWS)
@@ -87,8 +96,9 @@ class Directions:
 
     def add(self, g: Tensor) -> None:
         if self.tiles:
+            g = g.reshape(-1, sum(self._sizes))
             norms = torch.linalg.vector_norm(g, dim=-1, keepdim=True)
-            unit = (g / norms.clamp_min(_NOISE * norms.median() + 1e-30)).flatten(0, -2)
+            unit = g / norms.clamp_min(_NOISE * norms.median() + 1e-30)
             for tile, part in zip(self.tiles, unit.split(self._sizes, dim=1), strict=True):
                 tile.add_vectors(part)
                 tile.tokens += len(part)

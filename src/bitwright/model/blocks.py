@@ -1,242 +1,290 @@
-"""A model cut into entry, blocks and exit, of which only the part in use holds weights."""
+"""A model that runs a stage at a time, of which only the part in use holds weights."""
 
+import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import Tensor
 
 from bitwright.backend.threads import overlapped
 from bitwright.model.attention import MatmulAttention
-from bitwright.model.experts import CHUNK_TOKENS, Experts, ExpertTap, ResidentExperts, Route
-from bitwright.model.registry import unsupported
-from bitwright.model.roles import TOWERS, Role, role_of
-from bitwright.model.skeleton import build_skeleton
-from bitwright.model.weight import Weight
+from bitwright.model.experts import CHUNK_TOKENS, Experts, Route
+from bitwright.model.lookups import Lookup, Lookups
+from bitwright.model.roles import TOWERS
+from bitwright.model.routed import find_experts
+from bitwright.model.skeleton import build_skeleton, hollow, set_tensor, unsupported
+from bitwright.model.tape import ENTRY, Recorder, Stage, State
 from bitwright.model.weights import Weights
 
-Part = int | Literal["entry", "exit", "towers"]
+#: A stage, the output head, the towers, or the few parameters between blocks, which are always held.
+Part = int | Literal["head", "towers", "between"]
 #: What the processor made of one window's images. Empty for a window of text.
 Images = dict[str, Tensor]
 
 _LOAD_ELEMENTS = 1 << 22
 
 
-@contextmanager
-def replaced(owner: nn.Module, name: str, stand_in: nn.Module) -> Iterator[None]:
-    """Put another module in the place of a submodule for a while."""
-    original = owner.get_submodule(name)
-    owner.set_submodule(name, stand_in)
-    try:
-        yield
-    finally:
-        owner.set_submodule(name, original)
-
-
 @dataclass(frozen=True)
 class Chunk:
-    """A run of windows that are computed together, and what the model passes to each block for them."""
+    """A run of windows that are computed together, and what the model does with them around its blocks."""
 
     windows: slice
-    arguments: list[tuple[Any, Any]]
-    #: What the model adds to a block's output before the next: a vision tower's deeper features.
-    additions: dict[int, Tensor]
+    length: int
+    stages: dict[int, Stage]
+
+    @property
+    def tokens(self) -> slice:
+        return slice(self.windows.start * self.length, self.windows.stop * self.length)
+
+    def result(self, stage: int, state: State) -> Tensor:
+        """The last hidden state [windows, length, width] up to a stage. Several residual streams lie side by side."""
+        key = next(key for index in range(stage, ENTRY - 1, -1) if (key := self.stages[index].result) in state)
+        shape = self.windows.stop - self.windows.start, self.length
+        return (state[key].movedim(0, -2) if state[key].shape[1:-1] == shape else state[key]).reshape(*shape, -1)
 
 
 @dataclass
 class Stream:
     """Windows on their way through the blocks."""
 
-    hidden: Tensor  # [windows, length, hidden]
     chunks: list[Chunk]
-    #: What a block hands to the next besides the hidden state, in families that do so.
-    carried: Tensor | None = None
+    states: list[State]
+
+    def results(self, stage: int) -> list[Tensor]:
+        return [chunk.result(stage, state) for chunk, state in zip(self.chunks, self.states, strict=True)]
 
 
-class _Entered(Exception):
-    """The last block has been reached."""
+@dataclass(frozen=True)
+class Routing:
+    """What a block's experts were given and, unless it was simply added to the block's, their output."""
+
+    route: Route
+    output: Tensor | None
 
 
-class _Relay(nn.Module):
-    """Stands in for a block: notes what the model passes to it, and returns zeros, or `output` if there is one."""
-
-    def __init__(self, output: Tensor | None, paired: bool) -> None:
-        super().__init__()
-        self.output, self.paired, self.stops, self.calls = output, paired, False, 0
-
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self.received, self.arguments, self.calls = hidden_states, (args, kwargs), self.calls + 1
-        if self.stops:
-            raise _Entered
-        if self.output is None:
-            self.output = hidden_states.new_zeros(()).expand_as(hidden_states)
-        return (self.output, None) if self.paired else self.output
+class _Reached(Exception):
+    """The head has its input."""
 
 
 class BlockModel:
-    """The model's own forward pass does whatever comes before and after the blocks, with relays in their place."""
-
     def __init__(self, weights: Weights) -> None:
-        self.weights, self.device = weights, weights.device
-        self.inventory = weights.inventory
-        self.family = weights.inventory.family
-        self.module = build_skeleton(self.inventory, self.device)
-        for name, parameter in list(self.module.named_parameters()):
-            self._unload(name, parameter.shape)
-        self._parts: dict[Part, list[Weight]] = {}
-        for weight in self.inventory.weights.values():
-            for part in self._parts_of(weight):
-                self._parts.setdefault(part, []).append(weight)
-        self.experts = {layer: found for layer in range(self.inventory.layers) if (found := self._experts(layer))}
+        self.weights, self.device, self.inventory = weights, weights.device, weights.inventory
+        self.graph = graph = weights.inventory.graph
+        self.module = build_skeleton(self.inventory.config, self.device)
+        find_experts(self.module, graph.blocks)
+        self.experts = {
+            layer: Experts(weights, traced, self.module.get_submodule(traced.module))
+            for layer, traced in graph.experts.items()
+        }
+        self._dtypes = {name: tensor.dtype for name, tensor in self.module.state_dict().items()}
+        self._parts: dict[Part, list[str]] = defaultdict(list)
+        read_in_parts = {*graph.tables} - {graph.embedding} | {n for e in graph.experts.values() for n in e.parameters}
+        for name in (*self.inventory.filling, *self.inventory.ties):
+            first = self.inventory.ties.get(name, name)
+            if name not in read_in_parts and first in self.inventory.filling:
+                self._parts[self._part_of(name, first)].append(first)
+        self._load(self._parts["between"])
 
     @contextmanager
     def loaded(self, *parts: Part) -> Iterator[None]:
         """Hold the weights of these parts. A block's routed experts are not among them."""
-        weights = dict.fromkeys(weight for part in parts for weight in self._parts.get(part, ()))
+        names = list(dict.fromkeys(name for part in parts for name in self._parts[part]))
         try:
-            for weight in weights:
-                self._set(self.family.memory_name(weight.name), self._load(weight))
+            self._load(names)
             yield
         finally:
-            for weight in weights:
-                self._unload(self.family.memory_name(weight.name), weight.shape)
+            for name in (own for first in names for own in self.inventory.filling[first][0].fills):
+                if name not in self._parts["between"] and name in self._dtypes:
+                    self._set(name, hollow(self.graph.shapes[name], self._dtypes[name], self.device))
 
     @contextmanager
-    def whole(self) -> Iterator[list[ResidentExperts]]:
+    def whole(self) -> Iterator[None]:
         """Hold all of the language model, so that `module` runs as any other."""
-        residents = [ResidentExperts(experts) for experts in self.experts.values()]
-        with self.loaded("entry", *range(self.inventory.layers), "exit"), ExitStack() as stack:
-            for resident in residents:
-                stack.enter_context(self.standing_in(resident.experts, resident))
-            yield residents
+        try:
+            with self.loaded(*range(ENTRY, self.graph.layers), "head"):
+                for experts in self.experts.values():
+                    experts.resident = list(experts.load())
+                with Lookups(self.module, self.weights) if len(self.graph.tables) > 1 else nullcontext():
+                    yield
+        finally:
+            for experts in self.experts.values():
+                experts.resident = None
 
-    @contextmanager
-    def standing_in(self, experts: Experts | None, tap: ExpertTap) -> Iterator[None]:
-        with ExitStack() as stack:
-            if experts:
-                stack.enter_context(replaced(self.module, self.family.memory_name(experts.name), tap))
-            yield
-
-    def start(self, windows: Tensor, images: Sequence[Images] = ()) -> Stream:
-        """The first block's input for token ids [windows, length]."""
+    def record(self, windows: Tensor, images: Sequence[Images] = ()) -> list[Chunk]:
+        """Cut token ids [windows, length] into chunks."""
         step = 1 if any(images) else max(1, CHUNK_TOKENS // windows.shape[1])
-        hidden = torch.empty(*windows.shape, self.inventory.hidden, device=self.device)
-        chunks: list[Chunk] = []
-        shared: dict[int, list[tuple[Any, Any]]] = {}
-        with self.loaded("entry", *(("towers",) if any(images) else ())):
-            for first in range(0, len(windows), step):
-                part, seen = slice(first, first + step), images[first] if any(images) else {}
-                relays = self._enter(windows[part], seen)
-                hidden[part], arguments = relays[0].received, [relay.arguments for relay in relays]
-                added = {i: b.received for i, (a, b) in enumerate(pairwise(relays)) if b.received is not a.output}
-                if (added and not seen) or any(relay.calls != 1 for relay in relays):
-                    raise unsupported(self.family.model_type, "its blocks do not simply follow one another")
-                chunks.append(
-                    Chunk(part, arguments if seen else shared.setdefault(len(hidden[part]), arguments), added)
+        parts = [slice(first, min(len(windows), first + step)) for first in range(0, len(windows), step)]
+        constants: list[Tensor] = []
+        with self.loaded("towers") if any(images) else nullcontext():
+            return [
+                Chunk(
+                    part,
+                    windows.shape[1],
+                    self._tape(windows[part], images[part.start] if any(images) else {}, constants),
                 )
-        return Stream(hidden, chunks)
+                for part in parts
+            ]
 
-    @torch.no_grad()
-    def check_blocks_are_independent(self) -> None:
-        """For an unfamiliar model: its blocks must see the tokens only through the hidden state, and return only it."""
-        first, second = (self.start(torch.full((1, 2), token)) for token in (0, 1))
-        for ours, theirs in zip(*(tree_leaves(s.chunks[0].arguments) for s in (first, second)), strict=True):
-            if not (ours.equal(theirs) if isinstance(ours, Tensor) else isinstance(ours, int | float | str | None)):
-                raise unsupported(self.family.model_type, "its blocks share state besides the hidden state")
-        with self.loaded(0):
-            if not isinstance(self.run_block(0, first, first.chunks[0], first.hidden)[0], Tensor):
-                raise unsupported(self.family.model_type, "its blocks return more than the hidden state")
+    def start(self, chunks: list[Chunk]) -> Stream:
+        """The first block's input."""
+        stream = Stream(chunks, [{} for _ in chunks])
+        self.advance(ENTRY, stream)
+        return stream
 
-    def embed(self, windows: Tensor) -> Tensor:
-        """The first block's input for one chunk of text. Needs `loaded("entry")`."""
-        return self._enter(windows, {})[0].received
-
-    def advance(self, layer: int, stream: Stream, steer: Callable[[Route], None] | None = None) -> Route | None:
-        """Take a stream through a block, in place. `steer` may overwrite the routing before the experts run."""
-        experts, tap, route, carried = self.experts.get(layer), ExpertTap(), None, []
-        length, tokens = stream.hidden.shape[1], stream.hidden.flatten(0, 1)
-
-        def run(chunk: Chunk) -> tuple[Chunk, Tensor | None, Route | None]:
-            output, handed = self.run_block(layer, stream, chunk, stream.hidden[chunk.windows])
-            stream.hidden[chunk.windows] = output + chunk.additions[layer] if layer in chunk.additions else output
-            return chunk, handed, tap.route if experts else None
-
-        with self.loaded(layer), self.standing_in(experts, tap), overlapped(run, zip(stream.chunks)) as results:
-            for chunk, handed, routed in results:
-                carried += [] if handed is None else [handed]
-                if routed:
-                    route = route or Route(*(field.new_empty(len(tokens), field.shape[1]) for field in routed))
-                    for whole, piece in zip(route, routed, strict=True):
-                        whole[chunk.windows.start * length : chunk.windows.stop * length] = piece
-        stream.carried = torch.cat(carried) if carried else None
-        if experts and route:
+    def advance(self, stage: int, stream: Stream, steer: Callable[[Route], None] | None = None) -> Routing | None:
+        """Take a stream through a stage. `steer` may overwrite the routing before the experts run."""
+        with self.loaded(stage):
+            if stage not in self.experts:
+                self._run_all(stage, stream, None)
+                return None
+            experts = self.experts[stage]
+            route, total = self._route(stage, stream)
             if steer:
                 steer(route)
-            experts.add_output(tokens, route, experts.multiplier, experts.load())
-        return route
+            experts.add_output(total, route, experts.multiplier, experts.load())
+            if not experts.traced.gain:
+                self._run_all(stage, stream, total)
+        return Routing(route, None if experts.traced.gain else total)
 
-    def run_block(self, layer: int, stream: Stream, chunk: Chunk, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
-        """A block's output, and what else it hands on. Needs `loaded(layer)` and a stand-in for its experts."""
-        args, kwargs = chunk.arguments[layer]
-        block = self.module.get_submodule(f"{self.family.blocks}.{layer}")
-        with MatmulAttention():
-            if self.family.carried is None:
-                return block(hidden, *args, **kwargs), None
-            handed = None if stream.carried is None else stream.carried[chunk.windows]
-            output, handed = block(hidden, *args, **kwargs | {self.family.carried: handed})
-        return output, handed
+    def run(
+        self, stage: int, chunk: Chunk, state: State, routed: Tensor | None = None, noted: list[Lookup] | None = None
+    ) -> State:
+        """What a stage gives for one chunk, if its experts' output is `routed`, or else zero. Needs `loaded(stage)`."""
+        if stage in self.experts:
+            self.experts[stage].noted.output = routed
+        looks_up = stage not in self.graph.returns or len(self.graph.tables) > 1
+        try:
+            with MatmulAttention(), Lookups(self.module, self.weights, noted) if looks_up else nullcontext():
+                return chunk.stages[stage].run(self.module, state)
+        finally:
+            if stage in self.experts:
+                self.experts[stage].noted.output = None
 
-    def leave(self, hidden: Tensor) -> Tensor:
-        """The logits for the last block's output. Needs `loaded("exit")`."""
-        with replaced(self.module, self.family.blocks, nn.ModuleList(self._relays(hidden))):
-            logits: Tensor = self.module(inputs_embeds=hidden.detach().clone(), use_cache=False).logits
-        return logits
+    def leave(self, stream: Stream) -> Tensor:
+        """The head's input [windows, length, width], for a stream that has passed every block."""
+        self.advance(self.graph.layers, stream)
+        return torch.cat(stream.results(self.graph.layers))
 
-    def _relays(self, output: Tensor | None) -> list[_Relay]:
-        return [_Relay(output, self.family.carried is not None) for _ in range(self.inventory.layers)]
+    def head(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The head's output for its input [1, tokens, width], and the logits. Needs `loaded("head")`."""
+        output = self.module.get_submodule(self.graph.head.removesuffix(".weight"))(features)
+        tail = self._tail
+        return output, tail.run(self.module, dict.fromkeys(tail.reads, output)).get(tail.result or 0, output)
 
-    def _enter(self, windows: Tensor, images: Images) -> list[_Relay]:
-        relays = self._relays(None)
-        relays[-1].stops = True
-        inputs = {name: value.to(self.device) for name, value in {"input_ids": windows, **images}.items()}
-        with replaced(self.module, self.family.blocks, nn.ModuleList(relays)), suppress(_Entered):
-            self.module(**inputs, use_cache=False)
-        return relays
+    def _run_all(self, stage: int, stream: Stream, routed: Tensor | None) -> None:
+        def run(index: int, chunk: Chunk) -> None:
+            given = self.run(stage, chunk, stream.states[index], None if routed is None else routed[chunk.tokens])
+            _hand_on(stage, stream, index, given)
 
-    def _parts_of(self, weight: Weight) -> tuple[Part, ...]:
-        if weight.role in (Role.MTP, Role.EXPERT):
-            return ()
-        if weight.layer is not None or weight.role in TOWERS:
-            return ("towers",) if weight.layer is None else (weight.layer,)
-        if weight.name == self.family.embedding and not self.inventory.tied:
-            return ("entry",)
-        return ("exit",) if weight.name == self.family.head else ("entry", "exit")
+        with overlapped(run, enumerate(stream.chunks)) as results:
+            list(results)
 
-    def _experts(self, layer: int) -> Experts | None:
-        name, setting = f"{self.family.blocks}.{layer}.{self.family.moe}.experts", self.family.residual_multiplier
-        if f"{name}.down_proj.weight" not in self.inventory.weights:
-            return None
-        gate = self.module.get_submodule(self.family.memory_name(name))._apply_gate
-        return Experts(self.weights, name, gate, getattr(self.module.config, setting) if setting else 1.0)
+    def _route(self, stage: int, stream: Stream) -> tuple[Route, Tensor]:
+        """Every token's route, and what the experts' output is to be added to: the block's own, or zeros."""
+        experts, tokens, route = self.experts[stage], stream.chunks[-1].tokens.stop, None
+        total = torch.zeros(tokens, experts.traced.hidden, device=self.device)
 
-    def _load(self, weight: Weight) -> Tensor:
-        tensor = torch.empty(weight.shape, device=self.device)
-        for part in weight.runs(_LOAD_ELEMENTS):
-            tensor[part if weight.shape else ...] = self.weights.load(weight, part)
-        return tensor
+        def run(index: int, chunk: Chunk) -> tuple[Chunk, Route]:
+            given, key = self.run(stage, chunk, stream.states[index]), chunk.stages[stage].result or 0
+            if experts.traced.gain:
+                given[key] = total[chunk.tokens].view_as(given[key]).copy_(given[key])
+                _hand_on(stage, stream, index, given)
+            return chunk, experts.noted.route
 
-    def _unload(self, name: str, shape: Sequence[int]) -> None:
-        """A model may take its device from its first parameter, which is a tower's, so those stay on the device."""
-        device = self.device if role_of(name) in TOWERS else "meta"
-        self._set(name, torch.full((), torch.nan, device=device).expand(tuple(shape)))
+        with overlapped(run, enumerate(stream.chunks)) as results:
+            for chunk, own in results:
+                route = route or Route(*(field.new_empty(tokens, field.shape[1]) for field in own))
+                for whole, piece in zip(route, own, strict=True):
+                    whole[chunk.tokens] = piece
+        assert route
+        return route, total
+
+    @cached_property
+    def _tail(self) -> Stage:
+        """What the model does to its head's output, such as capping it."""
+        return self._tape(torch.tensor([[3, 4]]), {}, [], to_the_end=True)[self.graph.layers + 1]
+
+    @torch.no_grad()
+    def _tape(
+        self, windows: Tensor, images: Images, constants: list[Tensor], *, to_the_end: bool = False
+    ) -> dict[int, Stage]:
+        graph, recorder = self.graph, Recorder(self.module, self.graph.tables, constants)
+        blocks, head = self.module.get_submodule(graph.blocks), self.module.get_submodule(graph.head[: -len(".weight")])
+
+        def relay(layer: int, /, *args: Any, **kwargs: Any) -> Any:
+            if layer not in graph.returns:
+                raise unsupported(graph.model_type, f"block {layer} runs only for images, so calibrate on text alone")
+            return recorder.block(layer, f"{graph.blocks}.{layer}", graph.returns[layer], *args, **kwargs)
+
+        def reach(features: Tensor) -> Tensor:
+            recorder.end(graph.layers, features)
+            if not to_the_end:
+                raise _Reached
+            return recorder.fresh(features, graph.shapes[graph.head][0])
+
+        inputs = {name: value.to(self.device) for name, value in {"input_ids": windows.clone(), **images}.items()}
+        try:
+            head.forward = reach
+            for layer, block in enumerate(blocks):
+                block.forward = partial(relay, layer)
+            with suppress(_Reached), recorder:
+                recorder.end(graph.layers + 1, self.module(**inputs, use_cache=False).logits)
+        finally:
+            for module in (head, *blocks):
+                del module.forward
+        return recorder.finish(graph.layers + to_the_end)
+
+    def _part_of(self, name: str, first: str) -> Part:
+        if (layer := self.graph.layer_of(name)) is not None:
+            return layer
+        if name == self.graph.head or first == self.graph.embedding:
+            return "head" if name == self.graph.head else ENTRY
+        return "towers" if self.inventory.filling[first][0].role in TOWERS else "between"
+
+    def _load(self, parameters: list[str]) -> None:
+        for name in parameters:
+            tensors = []
+            for weight in self.inventory.filling[name]:
+                tensors.append(torch.empty(weight.shape, dtype=self._dtypes[name], device=self.device))
+                for part in weight.runs(_LOAD_ELEMENTS):
+                    tensors[-1][part if weight.shape else ...] = self.weights.load(weight, part)
+            for own, tensor in self._converted(name, tensors).items():
+                self._set(own, tensor)
+
+    def _converted(self, name: str, tensors: list[Tensor]) -> dict[str, Tensor]:
+        if name not in self.inventory.conversions:
+            return {name: tensors[0]}
+        conversion = self.inventory.conversions[name]
+        rule = copy.deepcopy(conversion.rule)
+        for source, pattern, tensor in zip(conversion.sources, conversion.patterns, tensors, strict=True):
+            rule.add_tensor(name, source, pattern, lambda tensor=tensor: tensor)
+        converted = rule.convert(name, model=self.module, config=self.module.config)
+        return {own: value[0] if isinstance(value, list) else value for own, value in converted.items()}
 
     def _set(self, name: str, tensor: Tensor) -> None:
-        parameter = nn.Parameter(tensor, requires_grad=False)
-        tied = self.inventory.tied and name == self.family.embedding
-        for target in (name, self.family.head) if tied else (name,):
-            owner, _, leaf = target.rpartition(".")
-            setattr(self.module.get_submodule(owner), leaf, parameter)
+        set_tensor(self.module, name, tensor)
+        for alias in (alias for alias, first in self.inventory.ties.items() if first == name):
+            set_tensor(self.module, alias, self.module.get_parameter(name))
+
+
+def _hand_on(stage: int, stream: Stream, index: int, given: State) -> None:
+    live = stream.chunks[index].stages[stage].live
+    stream.states[index] = {key: value for key, value in stream.states[index].items() if key in live} | given
+
+
+def pack_states(states: list[State]) -> dict[str, Tensor]:
+    """The states of some chunks, as they are saved."""
+    return {f"{index}.{key}": value for index, state in enumerate(states) for key, value in state.items()}
+
+
+def unpack_states(tensors: dict[str, Tensor], chunks: int) -> list[State]:
+    states: list[State] = [{} for _ in range(chunks)]
+    for name, value in tensors.items():
+        index, key = map(int, name.split("."))
+        states[index][key] = value
+    return states

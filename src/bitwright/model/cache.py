@@ -1,11 +1,16 @@
-"""What each layer keeps per sequence while generating, worked out from the config and the tensors' shapes."""
+"""What each layer keeps per sequence while generating, as the model's own cache shows it after a few tokens."""
 
+import json
 from dataclasses import dataclass
-from typing import Literal
+from functools import lru_cache, partial
+from typing import Any, Literal
 
+from bitwright.errors import BitwrightError
+from bitwright.model.graph import PROBE_TOKENS, graph_of, note_experts, run_hollow
 from bitwright.model.inventory import Inventory
-from bitwright.model.settings import count, setting
-from bitwright.model.weight import Weight
+from bitwright.model.routed import find_experts
+from bitwright.model.skeleton import architecture_of, build_skeleton
+from bitwright.model.trees import leaves
 
 KV_GROUP = 64
 
@@ -26,34 +31,37 @@ class CacheLayer:
 
 
 def cache_layers(inventory: Inventory) -> list[CacheLayer]:
-    blocks: list[dict[str, Weight]] = [{} for _ in range(inventory.layers)]
-    for weight in inventory.weights.values():
-        if weight.layer is not None and weight.name.endswith(".weight"):
-            blocks[weight.layer][weight.part] = weight
-    return [_layer(inventory, layer, parts) for layer, parts in enumerate(blocks)]
+    """One for each block. A block that keeps nothing, or reads another's keys, takes no bytes."""
+    found = observed_cache(inventory)[1]
+    return [*found, *[CacheLayer("recurrent")] * inventory.layers][: max(inventory.layers, len(found))]
 
 
-def _layer(inventory: Inventory, layer: int, parts: dict[str, Weight]) -> CacheLayer:
-    config = inventory.config
-    if convolution := parts.get("conv1d") or parts.get("conv"):
-        # Linear attention also holds a float32 matrix of keys by values for each head.
-        recurrent = (count(config, "linear_key_head_dim") or 0) * parts["out_proj"].shape[1]
-        return CacheLayer("recurrent", state_bytes=2 * convolution.parameters + 4 * recurrent)
-    if "kv_a_proj_with_mqa" in parts:
-        return CacheLayer("latent", sum(parts[name].shape[0] for name in ("kv_a_proj_with_mqa", "wk") if name in parts))
-    heads = count(config, "num_attention_heads") or 1
-    fused = (
-        2 * (count(config, "num_key_value_heads") or heads) * (count(config, "head_dim") or inventory.hidden // heads)
-    )
-    per_token = sum(parts[name].shape[0] for name in ("k_proj", "v_proj") if name in parts) or fused
-    window = count(config, "sliding_window") if _slides(inventory, layer) else None
-    return CacheLayer("sliding" if window else "full", per_token, window)
+def observed_cache(inventory: Inventory) -> tuple[type | None, list[CacheLayer]]:
+    """The class of the cache that the model returns, if it returns one, and its layers."""
+    return _observe(json.dumps(architecture_of(inventory.config), sort_keys=True))
 
 
-def _slides(inventory: Inventory, layer: int) -> bool:
-    config = inventory.config
-    if isinstance(types := setting(config, "layer_types"), list) and layer < len(types):
-        return bool(types[layer] == "sliding_attention")
-    if inventory.family.model_type.startswith("gemma3"):
-        return (layer + 1) % (count(config, "sliding_window_pattern") or 6) != 0
-    return inventory.family.model_type in ("mistral", "mixtral")
+@lru_cache(maxsize=4)
+def _observe(settings: str) -> tuple[type | None, list[CacheLayer]]:
+    config = json.loads(settings)
+    model = build_skeleton(config)
+    for layer, experts in find_experts(model, graph_of(config).blocks).items():
+        model.get_submodule(experts.module).forward = partial(note_experts, {}, layer, experts.module)
+    try:
+        cache = run_hollow(model, use_cache=True)[0].get("cache")
+    except BitwrightError:
+        cache = None
+    return None if cache is None else type(cache), [_layer(layer) for layer in getattr(cache, "layers", ())]
+
+
+def _layer(layer: Any) -> CacheLayer:
+    """Runtimes hold keys and values in 16 bits, and recurrent state in 32."""
+    held = {name: [tensor for tensor in leaves(value) if tensor.dim() > 1] for name, value in vars(layer).items()}
+    sizes = {name: sum(tensor.numel() for tensor in own) for name, own in held.items()}
+    state = 2 * sizes.get("conv_states", 0) + 4 * sizes.get("recurrent_states", 0)
+    per_token = sum(size for name, size in sizes.items() if name.endswith(("keys", "values"))) // PROBE_TOKENS
+    if not held.get("keys"):
+        return CacheLayer("recurrent", state_bytes=state)
+    window = getattr(layer, "sliding_window", None)
+    latent = layer.keys.shape[1] == 1 and layer.keys.shape != layer.values.shape
+    return CacheLayer("sliding" if window else "latent" if latent else "full", per_token, window, state)

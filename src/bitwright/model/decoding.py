@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from bitwright.model.blocks import BlockModel
+from bitwright.model.cache import observed_cache
 
 
 def probabilities(logits: Tensor) -> Tensor:
@@ -26,14 +27,17 @@ class Decoder:
 
     def __init__(self, model: BlockModel, length: int, temperature: float, generator: torch.Generator) -> None:
         self._model, self._temperature, self._generator = model, temperature, generator
-        self._cache = DynamicCache(config=model.module.config)
-        layers = self._cache.layers
+        self._kind, self._seen = observed_cache(model.inventory)[0], list[Tensor]()
+        self._cache = DynamicCache(config=model.module.config) if self._kind is DynamicCache else None
+        layers = self._cache.layers if self._cache is not None else []
         layers[:] = [_ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in layers]
 
     def step(self, ids: Tensor) -> list[int]:
-        """Take in ids [rows, new tokens], and sample each row's next."""
-        inputs = {"input_ids": ids.to(self._model.device), "cache": self._cache, "use_cache": True, "logits_to_keep": 1}
-        logits = self._model.module(**inputs).logits[:, -1]
+        """Take in ids [rows, new tokens], and sample each row's next. A model without a cache reads them all again."""
+        self._seen = [*([] if self._kind else self._seen), ids.to(self._model.device)]
+        options = {"cache": self._cache, "use_cache": True} if self._kind else {"use_cache": False}
+        output = self._model.module(input_ids=torch.cat(self._seen, 1), logits_to_keep=1, **options)
+        logits, self._cache = output.logits[:, -1], output.get("cache")
         uniform = torch.rand(len(ids), generator=self._generator)
         chosen = (
             draw(probabilities(logits / self._temperature), uniform)[:, 0] if self._temperature else logits.argmax(-1)

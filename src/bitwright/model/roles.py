@@ -1,4 +1,4 @@
-"""A tensor's role, decided once, from its name."""
+"""A tensor's role, and a guess at it from its name, for the commands that read only headers."""
 
 import re
 from enum import StrEnum
@@ -23,7 +23,7 @@ class Role(StrEnum):
     OTHER = "other"
 
 
-#: Roles whose matrices are measured and rounded. Everything else keeps its source values unless the user insists.
+#: Roles whose matrices are measured and rounded.
 QUANTIZABLE = frozenset({Role.EMBEDDING, Role.HEAD, Role.ATTENTION, Role.MLP, Role.EXPERT, Role.SHARED_EXPERT})
 TOWERS = frozenset({Role.VISION, Role.AUDIO})
 

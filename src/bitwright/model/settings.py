@@ -1,75 +1,8 @@
-"""The declaration of an architecture."""
+"""Settings of a config.json, under whichever of their names it uses."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 from bitwright.errors import BitwrightError
-
-
-@dataclass(frozen=True)
-class Family:
-    """What Bitwright must know to run and quantize one `model_type`. Module names are relative to a block."""
-
-    model_type: str
-    #: The block's mixture-of-experts module, which holds `experts` in Transformers. None for a dense model.
-    moe: str | None = None
-    #: The setting by which a block multiplies its experts' output before adding it to the residual stream.
-    residual_multiplier: str | None = None
-    #: Parts of tensor names on disk that Transformers spells differently in memory.
-    renames: dict[str, str] = field(default_factory=dict)
-    #: Whether Transformers ties the output head to the embedding when the config is silent.
-    tied_by_default: bool = False
-    #: The module that holds the language model's embedding and blocks.
-    prefix: str = "model"
-    #: How MLX spells the start of a name, where it differs.
-    mlx_prefixes: dict[str, str] = field(default_factory=dict)
-    #: Other starts of names that checkpoints use, each with the usual one.
-    aliases: dict[str, str] = field(default_factory=dict)
-    #: The keyword under which a block receives the second output of the block before it.
-    carried: str | None = None
-    #: Whether fused experts alternate the rows of gate and up, and are held transposed.
-    interleaved: bool = False
-    #: Whether its checkpoints call an expert's projections w1, w3 and w2.
-    numbered_experts: bool = False
-    #: Whether the block norms store γ − 1.
-    zero_centred_norms: bool = False
-    #: Whether all this is only assumed, for an unfamiliar type.
-    generic: bool = False
-    head: str = "lm_head.weight"
-
-    @property
-    def blocks(self) -> str:
-        return f"{self.prefix}.layers"
-
-    @property
-    def embedding(self) -> str:
-        return f"{self.prefix}.embed_tokens.weight"
-
-    @property
-    def sees(self) -> bool:
-        """Whether the language model is one part of a vision-language model."""
-        return self.prefix != "model"
-
-    def memory_name(self, name: str) -> str:
-        for on_disk, in_memory in self.renames.items():
-            name = name.replace(on_disk, in_memory)
-        return name
-
-    def disk_name(self, name: str) -> str:
-        """The usual name of a tensor, however it was spelled."""
-        name = self.memory_name(
-            _respelled(name, {mlx: usual for usual, mlx in self.mlx_prefixes.items()} | self.aliases)
-        )
-        for on_disk, in_memory in self.renames.items():
-            name = name.replace(in_memory, on_disk)
-        return name
-
-    def mlx_name(self, name: str) -> str:
-        return _respelled(name, self.mlx_prefixes)
-
-
-def _respelled(name: str, starts: dict[str, str]) -> str:
-    return next((new + name.removeprefix(old) for old, new in starts.items() if name.startswith(old)), name)
 
 
 def setting(config: dict[str, Any], *keys: str) -> Any:

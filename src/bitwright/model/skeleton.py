@@ -1,29 +1,115 @@
 """A Transformers model without its weights."""
 
+import copy
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from huggingface_hub.errors import StrictDataclassError
+from torch import Tensor, nn
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as SEEING
 
 from bitwright.errors import BitwrightError
-from bitwright.model.architecture import rejections_explained, resolve_config
-from bitwright.model.inventory import Inventory, parameter_groups
-from bitwright.model.registry import unsupported
-from bitwright.model.roles import TOWERS, Role, role_of
+
+Config = dict[str, Any]
+
+CPU = torch.device("cpu")
+#: What a model's own code raises on a config that it cannot build or run.
+MODEL_ERRORS = (StrictDataclassError, ValueError, TypeError, LookupError, AssertionError, ArithmeticError)
+MODEL_ERRORS += (AttributeError, RuntimeError, ImportError)  # type: ignore[assignment]
+
+_NOT_ARCHITECTURE = ("quantization", "quantization_config", "compression_config", "auto_map", "dtype", "torch_dtype")
+_ALIASES = {"prism_hadamard_qwen35": "qwen3_5", "kimi_k2": "deepseek_v3"}
 
 
-def build_skeleton(inventory: Inventory, device: torch.device) -> Any:
-    """Build the model on the meta device, and check that the inventory fills it exactly."""
-    config = resolve_config(inventory)
-    builder = AutoModelForImageTextToText if inventory.family.sees else AutoModelForCausalLM
-    with rejections_explained(), torch.device("meta"):
-        model = builder.from_config(config, dtype=torch.float32, experts_implementation="eager")
-    _compute_buffers(model, model, device)
-    _check_filled(model, inventory)
-    if inventory.family.generic:
-        _check_ordinary(model, inventory)
-    return model.eval().requires_grad_(False)
+def unsupported(model_type: str, reason: str) -> BitwrightError:
+    return BitwrightError(
+        f"This model of type {model_type!r} cannot be run or quantized: {reason}. "
+        "Name a decoder that Transformers runs; docs/formats.md has the rule and its exceptions."
+    )
+
+
+def first_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+
+
+def architecture_of(config: Config) -> Config:
+    """The settings that decide what a model computes, under the model type that Transformers knows them by."""
+    settings = {key: value for key, value in copy.deepcopy(config).items() if key not in _NOT_ARCHITECTURE}
+    model_type = _ALIASES.get(str(config.get("model_type")), str(config.get("model_type")))
+    if not config.keys() & {"text_config", "vision_config"} and f"{model_type}_text" in CAUSAL:
+        model_type += "_text"
+    if model_type not in CONFIG_MAPPING:
+        raise BitwrightError(
+            f"This model of type {model_type!r} cannot be run: Transformers does not know it, and code from a "
+            "checkpoint is never run. Upgrade transformers."
+        )
+    if model_type not in CAUSAL and model_type not in SEEING:
+        raise unsupported(model_type, "it is neither a causal language model nor an image-text model")
+    for place in (settings, settings.get("text_config")):
+        if isinstance(place, dict) and place.get("rope_parameters"):
+            place.pop("rope_scaling", None)  # the same again, for older readers
+    return settings | {"model_type": model_type}
+
+
+def resolve_config(config: Config) -> Any:
+    """Transformers' own config, with every default filled in."""
+    settings = architecture_of(config)
+    kind = CONFIG_MAPPING[settings["model_type"]]
+    try:
+        return AutoConfig.for_model(**kind._decode_special_floats(settings))
+    except MODEL_ERRORS as error:
+        raise _rejected(error) from error
+
+
+def build_skeleton(config: Config, device: torch.device = CPU) -> Any:
+    """The model, with `hollow` tensors for all that a checkpoint stores. Tied ones are the same object."""
+    resolved = resolve_config(config)
+    if resolved.is_encoder_decoder:
+        raise unsupported(resolved.model_type, "it has an encoder as well as a decoder")
+    builder = AutoModelForImageTextToText if architecture_of(config)["model_type"] in SEEING else AutoModelForCausalLM
+    try:
+        with torch.device("meta"):
+            model = builder.from_config(resolved, dtype=torch.float32, experts_implementation="eager")
+        _compute_buffers(model, model, device)
+    except MODEL_ERRORS as error:
+        raise _rejected(error) from error
+    stand_ins: dict[int, Tensor] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        set_tensor(model, name, stand_ins.setdefault(id(tensor), hollow(tensor.shape, tensor.dtype, device)))
+    return model.eval()
+
+
+def hollow(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> nn.Parameter:
+    """One value, repeated in no memory. In float it is NaN, so that a weight cannot be used unloaded and unnoticed."""
+    value = torch.full((), torch.nan if dtype.is_floating_point else 1, dtype=dtype, device=device)
+    return nn.Parameter(value.expand(shape), requires_grad=False)
+
+
+def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    owner, _, leaf = name.rpartition(".")
+    parameter = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=False)
+    setattr(model.get_submodule(owner), leaf, parameter)
+
+
+def find_blocks(model: Any, embedding: str) -> str:
+    """The name of the list of decoder blocks. A tower has such a list too, but farther from the embedding."""
+    lists = {name: own for name, own in model.named_modules() if isinstance(own, nn.ModuleList) and len(own)}
+    layers = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", None)
+
+    def rank(name: str) -> tuple[int, bool, int]:
+        shared = sum(name.startswith(embedding[: i + 1]) for i, letter in enumerate(embedding) if letter == ".")
+        return shared, len(lists[name]) == layers, sum(p.numel() for p in lists[name].parameters())
+
+    outermost = [name for name in lists if not any(name.startswith(f"{other}.") for other in lists)]
+    if not outermost:
+        raise unsupported(model.config.model_type, "it has no list of blocks")
+    return str(max(outermost, key=rank))
+
+
+def _rejected(error: Exception) -> BitwrightError:
+    return BitwrightError(f"Transformers rejects config.json: {first_line(error)}. Restore the original file.")
 
 
 def _compute_buffers(module: Any, owner: Any, device: torch.device) -> None:
@@ -31,38 +117,8 @@ def _compute_buffers(module: Any, owner: Any, device: torch.device) -> None:
     owner = module if hasattr(module, "_init_weights") else owner
     if module._non_persistent_buffers_set:
         for name in module._non_persistent_buffers_set:
-            if module._buffers[name] is not None:
+            if module._buffers.get(name) is not None:
                 module._buffers[name] = torch.zeros_like(module._buffers[name], device=device)
         owner._init_weights(module)
     for child in module.children():
         _compute_buffers(child, owner, device)
-
-
-def _check_filled(model: Any, inventory: Inventory) -> None:
-    family = inventory.family
-    needed = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    if inventory.tied:
-        needed.pop(family.head, None)
-    remedy = "Check that config.json belongs to these weights."
-    for name, group in parameter_groups(inventory).items():
-        first, stored = group[0], group[0].sources[0]
-        if first.role is Role.MTP:
-            continue
-        found = (first.shape[0], sum(w.shape[1] for w in group), first.shape[2]) if first.stacked else first.shape
-        found = (found[0], found[2], found[1]) if first.stacked and family.interleaved else found
-        shape = needed.pop(family.memory_name(name), None)
-        if shape is None:
-            raise BitwrightError(f"{stored} has no place in a {family.model_type} model. {remedy}")
-        if shape != found:
-            raise BitwrightError(f"{stored} has shape {list(found)}, not {list(shape)}. {remedy}")
-    # mlx-lm's converter drops the towers, and what is left still runs on text.
-    if lacking := [name for name in needed if inventory.has_towers or role_of(name) not in TOWERS]:
-        raise BitwrightError(f"The checkpoint lacks {lacking[0]}. {remedy}")
-
-
-def _check_ordinary(model: Any, inventory: Inventory) -> None:
-    for weight in inventory.weights.values():
-        module = model.get_submodule(weight.name.rpartition(".")[0])
-        ordinary = isinstance(module, nn.Embedding) if weight.role is Role.EMBEDDING else type(module) is nn.Linear
-        if (weight.quantizable and not ordinary) or (weight.layer is not None and len(weight.shape) > 2):
-            raise unsupported(inventory.family.model_type, f"{weight.name} is not an ordinary linear's")

@@ -4,54 +4,65 @@ import re
 from collections.abc import Mapping
 
 from bitwright.errors import BitwrightError
+from bitwright.model.names import Target
 from bitwright.model.roles import Role
+from bitwright.model.routed import RoutedExperts
 from bitwright.model.weight import NUMBERED, Weight
 from bitwright.store.header import TensorInfo
 
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-
-_ALIASES = {numbered: named for named, numbered in NUMBERED.items()}
-_ALIASES |= {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
-_STORED = re.compile(
-    r"(?:experts\.|switch_mlp\.)?(?:(?P<expert>\d{1,6})\.)?"
-    r"(?P<projection>(?:gate_up|gate|up|down)_proj|w[123]|(?:input|output)_linear)(?:\.weight)?"
-)
+_KINDS = {numbered: named for named, numbered in NUMBERED.items()}
+_KINDS |= {kind: kind for kind in (*NUMBERED, "gate_up_proj")}
+_STORED = re.compile(r"(?:\.experts\.(?P<expert>\d{1,6}))?\.(?P<projection>\w+?)(?:\.weight)?$")
 
 
 def stack_experts(
-    parent: str, layer: int, stored: Mapping[str, TensorInfo], count: int, hidden: int, interleaved: bool
+    name: str, layer: int, experts: RoutedExperts, stored: Mapping[str, Target], tensors: Mapping[str, TensorInfo]
 ) -> list[Weight]:
-    """Gate, up and down stacks from the expert tensors under `parent`: per expert, stacked, or fused either way."""
+    """The stacks `name`.gate_proj, up_proj and down_proj, from tensors per expert, stacked, or fused either way."""
     found: dict[str, dict[int | None, str]] = {}
-    for name in stored:
-        match = _STORED.fullmatch(name.partition(f".{layer}.")[2].partition(".")[2])
-        if not match:
-            raise BitwrightError(f"{name} is not in a known expert layout. Save the model with Transformers.")
-        expert = int(match["expert"]) if match["expert"] else None
-        found.setdefault(_ALIASES.get(match["projection"], match["projection"]), {})[expert] = name
-    fused = "gate_up_proj" in found
-    expected = ("gate_up_proj", "down_proj") if fused else PROJECTIONS
-    sources = {kind: _in_order(parent, kind, found.get(kind, {}), count) for kind in expected}
+    for source, target in stored.items():
+        match = _STORED.search(source)
+        kind = match and (_KINDS.get(match["projection"]) or _KINDS.get(target.parameter.rpartition(".")[2]))
+        if not match or not kind:
+            raise BitwrightError(f"{source} is not in a known expert layout. Save the model with Transformers.")
+        found.setdefault(kind, {})[int(match["expert"]) if match["expert"] else None] = source
+    count, hidden, width = experts.count, experts.hidden, experts.width
+    kinds, fused = list(NUMBERED)[not experts.gated :], "gate_up_proj" in found
+    plain = dict.fromkeys(["gate_up_proj"] if fused else kinds, (width * (1 + fused), hidden))
+    plain["down_proj"] = hidden, width
+    sources = {kind: _in_order(name, kind, found.get(kind, {}), count) for kind in plain}
     if sum(map(len, sources.values())) != len(stored):
-        raise BitwrightError(f"{parent} stores some experts twice. Remove the stale tensors or shard.")
-    shapes = {kind: _stack_shape(names, stored, count) for kind, names in sources.items()}
-
-    # One of the two can be square, but never both, so together they settle the order of the axes.
-    width = shapes["down_proj"][0] * shapes["down_proj"][1] // hidden
-    plain = dict.fromkeys(expected, (width * (2 if fused else 1), hidden)) | {"down_proj": (hidden, width)}
+        raise BitwrightError(f"{name} stores some experts twice. Remove the stale tensors or shard.")
+    # One of the fused two can be square, but never both, so together they settle the order of the axes.
+    shapes = {kind: _stack_shape(names, tensors, count) for kind, names in sources.items()}
     transposed = shapes != plain
     if transposed and shapes != {kind: shape[::-1] for kind, shape in plain.items()}:
-        raise BitwrightError(f"The experts of {parent} do not fit a hidden size of {hidden}. Restore config.json.")
+        raise BitwrightError(
+            f"The experts of {name} do not fit a hidden size of {hidden} and a width of {width}. Restore config.json."
+        )
 
     def stack(kind: str) -> Weight:
-        names = sources.get(kind) or sources["gate_up_proj"]
-        shape = (count, hidden, width) if kind == "down_proj" else (count, width, hidden)
-        step = 2 if fused and interleaved and kind != "down_proj" else 1
-        first_row = (1 if interleaved else width) if fused and kind == "up_proj" else 0
-        name = f"{parent}.experts.{kind}.weight"
-        return Weight(name, Role.EXPERT, layer, shape, stored[names[0]].dtype, names, transposed, first_row, step)
+        names, down = sources.get(kind) or sources["gate_up_proj"], kind == "down_proj"
+        rule = stored[names[0]].converter
+        reordered = bool(rule) and any(type(step).__name__ == "Interleave" for step in rule.operations)
+        alternate = fused and not down and experts.interleaved != reordered
+        return Weight(
+            f"{name}.{kind}.weight",
+            Role.EXPERT,
+            layer,
+            (count, hidden, width) if down else (count, width, hidden),
+            tensors[names[0]].dtype,
+            names,
+            fills=(experts.down if down else experts.up,),
+            quantizable=True,
+            shared_site=f"{name}.gate_up_proj" if experts.gated and not down else None,
+            writer=f"{name}.down_proj",
+            transposed=transposed,
+            first_row=(1 if alternate else width) if fused and kind == "up_proj" else 0,
+            row_step=1 + alternate,
+        )
 
-    return [stack(kind) for kind in PROJECTIONS]
+    return [stack(kind) for kind in kinds]
 
 
 def _in_order(parent: str, kind: str, names: dict[int | None, str], count: int) -> tuple[str, ...]:

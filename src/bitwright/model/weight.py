@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from bitwright.model.roles import QUANTIZABLE, TOWERS, Role
+from bitwright.model.roles import TOWERS, Role
 
 #: What some families call an MLP's projections.
 NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
@@ -20,6 +20,15 @@ class Weight:
     dtype: str
     #: The stored tensors: one, or one per expert.
     sources: tuple[str, ...]
+    #: The parameters of the graph that it fills: one, unless Transformers splits it.
+    fills: tuple[str, ...] = ()
+    #: Whether it is measured and rounded. Everything else keeps its values unless the user insists.
+    quantizable: bool = False
+    #: Its name in the checkpoints that the model's makers publish. Stacks have none.
+    published: str | None = None
+    shared_site: str | None = None
+    #: The site that ends its sublayer, by writing to the residual stream.
+    writer: str | None = None
     #: Whether the stored tensor has its last two axes the other way round.
     transposed: bool = False
     #: Where this projection's rows start in a stored tensor that fuses gate and up, and how far apart they lie.
@@ -41,15 +50,19 @@ class Weight:
 
     @property
     def stacked(self) -> bool:
-        return self.role is Role.EXPERT and len(self.shape) == 3
+        return self.quantizable and len(self.shape) == 3
 
     @property
     def matrices(self) -> int:
         return self.shape[0] if self.stacked else 1
 
     @property
-    def quantizable(self) -> bool:
-        return self.role in QUANTIZABLE and self.name.endswith(".weight") and (len(self.shape) == 2 or self.stacked)
+    def is_table(self) -> bool:
+        return self.quantizable and self.role is Role.EMBEDDING
+
+    @property
+    def writes(self) -> bool:
+        return self.writer == self.site
 
     @property
     def roundable(self) -> bool:
@@ -70,6 +83,4 @@ class Weight:
     @property
     def site(self) -> str:
         """The name of the Hessian that judges this weight. Gate and up share one."""
-        if self.quantizable and self.part in ("gate_proj", "up_proj", "w1", "w3"):
-            return f"{self.module.rpartition('.')[0]}.gate_up_proj"
-        return self.module
+        return self.shared_site or self.module

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bitwright.model.inventory import Inventory, take_inventory
+from bitwright.model.binding import take_inventory
+from bitwright.model.inventory import Inventory
+from bitwright.model.skeleton import CPU
 from bitwright.model.weight import Weight
 from bitwright.store.tensors import TensorSource
-
-CPU = torch.device("cpu")
 
 
 class Weights:

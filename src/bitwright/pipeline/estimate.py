@@ -101,7 +101,7 @@ def operations(inventory: Inventory, tokens: int) -> tuple[int, int]:
         elif not first.stacked:
             measuring += 3 * product + hessian
         else:
-            measuring += product * (2 if first.part == "down_proj" else 3)
+            measuring += product * (2 if first.writes else 3)
             if keeps_hessians(inventory, first.layer):
                 measuring += hessian
             else:

@@ -7,7 +7,7 @@ from bitwright.allocate.plan import PLAN_FILE, CalibrationRecord, Plan
 from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS
 from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
-from bitwright.evaluate.contest import Entrant, run_contest
+from bitwright.evaluate.comparison import Compared, compare_models
 from bitwright.evaluate.results import Comparison
 from bitwright.evaluate.text import BUILT_IN, built_in_text, spread_windows
 from bitwright.formats.artifact import open_any, open_artifact
@@ -81,9 +81,9 @@ def compare_output(job: Job, folder: Path, name: str) -> Comparison:
         ids, text = source.tokenizer.encode(built_in_text()), BUILT_IN
         most = HELD_OUT_WINDOWS if job.calibration else _QUICK_WINDOWS
         windows = spread_windows(ids, None, source.inventory.longest(HELD_OUT_LENGTH), text, most)
-    original = Entrant(source.name, source.checkpoint.nbytes, source.model)
-    written = Entrant.of(open_any(folder), name, source.weights)
-    return run_contest(original, [written], windows, text, job.reporter)
+    original = Compared(source.name, source.checkpoint.nbytes, source.model)
+    written = Compared.of(open_any(folder), name, source.weights)
+    return compare_models(original, [written], windows, text, job.reporter)
 
 
 def _closing_comparison(job: Job, folder: Path, name: str) -> Comparison | None:

@@ -17,6 +17,7 @@ from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, defau
 from bitwright.codecs.scheme import MXFP4, TERNARY
 from bitwright.errors import BitwrightError
 from bitwright.formats.format import Format
+from bitwright.model.inventory import LeftOut
 from bitwright.model.roles import Role
 from bitwright.model.selection import selection_rule
 from bitwright.pipeline import estimate
@@ -105,9 +106,10 @@ def adopt_plan(plan: Plan, target: Format, reporter: Reporter) -> Plan:
 
 def give_notices(source: Source, target: Format, reporter: Reporter) -> None:
     """What the user should hear before the long work."""
-    if source.inventory.family.generic:
+    if unexpected := [name for name, reason in source.inventory.left_out.items() if reason is LeftOut.UNEXPECTED]:
         reporter.notice(
-            f"{target.family.model_type!r} is not a declared family, so it is treated as an ordinary decoder."
+            f"The model has no place for {len(unexpected)} stored tensors, such as {unexpected[0]}. Transformers "
+            "ignores them, and so they are left out."
         )
     if source.resources.device.type == "cuda" and (failure := cuda_failure(source.resources.device)):
         reporter.notice(

@@ -12,9 +12,11 @@ from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.formats.artifact import Artifact, open_artifact
 from bitwright.formats.format import Format
+from bitwright.model.binding import take_inventory
 from bitwright.model.blocks import BlockModel
-from bitwright.model.inventory import take_inventory
+from bitwright.model.inventory import LeftOut
 from bitwright.model.tokenizer import Tokenizer
+from bitwright.model.twin import check_twin
 from bitwright.model.weights import Weights
 from bitwright.progress import Reporter
 from bitwright.store.files import LocalStore
@@ -86,6 +88,7 @@ class Source:
 
     def check_values(self, target: Format) -> None:
         """Build the model and read every weight once, so that a bad one stops the job now and not hours in."""
+        check_twin(self.inventory.config)
         weights = self.model.weights
         target.check_source(weights, lambda: self.tokenizer)
         with self._reporter.stage("Checking the weights", self.inventory.parameters) as advance:
@@ -101,8 +104,6 @@ class Source:
                 advance(weight.parameters)
         self._check_tie()
         self._checked = True
-        if self.inventory.family.generic:
-            self.model.check_blocks_are_independent()
 
     def check_same(self, planned: SourceRecord) -> None:
         """Refuse to carry out a plan on other files than those it was made for."""
@@ -114,8 +115,8 @@ class Source:
                 )
 
     def _check_tie(self) -> None:
-        family, stored = self.inventory.family, self.local
-        head = next((name for name in self.inventory.left_out if family.disk_name(name) == family.head), None)
+        family, stored = self.inventory.graph, self.local
+        head = next((name for name, reason in self.inventory.left_out.items() if reason is LeftOut.TIED), None)
         if head and not stored.load(head).equal(self.weights.load(self.inventory.weights[family.embedding])):
             raise BitwrightError(
                 f"config.json ties {family.head} to the embedding, but their values differ. "

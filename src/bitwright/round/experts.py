@@ -1,8 +1,8 @@
 """The shifts of the down projections of a block's routed experts."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from bitwright.backend.threads import overlapped
@@ -24,11 +24,16 @@ def expert_shifts(
     As in a linear, one part undoes the rounding of gate and up, and another takes up the errors of earlier sublayers.
     A token's experts share those errors, so each is fitted to what the experts before it have left.
     """
-    experts, ahead = before.experts[layer], replace(stream, hidden=stream.hidden.clone())
-    route = before.advance(layer, ahead)
-    assert route
-    left = ahead.hidden.neg_().add_(goal.hidden).mul_(goal.weights).flatten(0, 1)
-    scales, length = experts.multiplier * route.gates * goal.weights.flatten(0, 1), stream.hidden.shape[1]
+    experts, ahead = before.experts[layer], Stream(stream.chunks, list(stream.states))
+    routing = before.advance(layer, ahead)
+    assert routing
+    route, length, weights = routing.route, stream.chunks[0].length, goal.weights.flatten(0, 1)
+    # Earlier errors can be taken up only where the block simply adds the experts' output.
+    left = torch.zeros_like(route.x)
+    for chunk, output, aim in zip(stream.chunks, ahead.results(layer), goal.hidden, strict=True):
+        if experts.traced.gain and not experts.traced.normed:
+            left[chunk.tokens] = (aim - output).flatten(0, 1) * weights[chunk.tokens]
+    del ahead, routing
 
     def own_part(exact: Expert, rounded: Expert, runs: list[Run]) -> tuple[Tensor, Regression, list[Piece]]:
         width, pieces = exact.down.shape[1], []
@@ -37,10 +42,10 @@ def expert_shifts(
             odd = token // length % 2
             order, even = odd.argsort(stable=True), len(odd) - int(odd.sum())
             token, slot = token[order], slot[order]
-            x = route.x.index_select(0, token)
+            x, gates = experts.inputs(route, (token, slot))
+            scales = experts.multiplier * gates * weights[token]
             error, h = (
-                experts.activate(nn.functional.linear(x, one.up, one.up_bias)).mul_(scales[token, slot, None])
-                for one in (exact, rounded)
+                experts.activate(nn.functional.linear(x, one.up, one.up_bias)).mul_(scales) for one in (exact, rounded)
             )
             error.sub_(h)
             inputs.add_vectors(h)

@@ -6,7 +6,6 @@ each block, so a rerun continues from there.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from torch import Tensor
 from bitwright.backend.memory import release_memory
 from bitwright.calibrate.windows import Windows
 from bitwright.codecs.scheme import FLOAT
-from bitwright.model.blocks import BlockModel, Stream
+from bitwright.model.blocks import BlockModel, Stream, pack_states, unpack_states
 from bitwright.model.roles import Role
 from bitwright.model.weight import Weight
 from bitwright.round.experts import expert_shifts
@@ -27,9 +26,6 @@ from bitwright.store.scratch import Saved, save_atomically
 #: Runs those of some tasks that have no result yet.
 Perform = Callable[[Sequence[Task]], None]
 
-_LAST_PARTS = ("o_proj", "out_proj", "down_proj", "w2")
-_ORDER = (Role.ATTENTION, Role.SHARED_EXPERT, Role.MLP, Role.EXPERT)
-
 
 @torch.no_grad()
 def round_in_order(source: BlockModel, windows: Windows, tasks: Sequence[Task], perform: Perform) -> None:
@@ -39,17 +35,20 @@ def round_in_order(source: BlockModel, windows: Windows, tasks: Sequence[Task], 
         blocks[weights[next(iter(task.schemes))].layer].append(task)
     perform(blocks[None])
     block = _Block(source, perform)
-    original = source.start(windows.calibration, windows.images)
+    chunks = source.record(windows.calibration, windows.images)
     if saved.exists():
-        start, original, rounded = _load(saved, original)
+        tensors = Saved(saved).load_all(source.device)
+        start, states = int(tensors.pop("layer")), unpack_states(tensors, 2 * len(chunks))
+        original, rounded = Stream(chunks, states[: len(chunks)]), Stream(chunks, states[len(chunks) :])
+        del tensors, states
     else:
         block.settled.include(blocks[None])
-        start, rounded = 0, Stream(block.before.start(windows.calibration, windows.images).hidden, original.chunks)
+        start, original, rounded = 0, source.start(chunks), block.before.start(chunks)
     for layer in range(start, source.inventory.layers):
         source.advance(layer, original)
-        block.round(layer, blocks[layer], rounded, Goal.of(original.hidden))
+        block.round(layer, blocks[layer], rounded, Goal.of(original.results(layer)))
         block.before.advance(layer, rounded)
-        _save(saved, layer + 1, original, rounded)
+        save_atomically(pack_states(original.states + rounded.states) | {"layer": torch.tensor(layer + 1)}, saved)
         for task in (*blocks[layer], *blocks[None]):
             task.values.unlink(missing_ok=True)
             task.shift.unlink(missing_ok=True)
@@ -65,17 +64,19 @@ class _Block:
         self.before, self.after = BlockModel(self.settled), BlockModel(self._begun)
 
     def round(self, layer: int, tasks: Sequence[Task], stream: Stream, goal: Goal) -> None:
-        last = [task for task in tasks if self._weight(task).part in _LAST_PARTS and self._weight(task).role in _ORDER]
+        last = [task for task in tasks if self._weight(task).writes and len(task.schemes) == 1]
         first = [task for task in tasks if task not in last]
         self._perform(first)
         self._begun.include(first)
         waiting = list(tasks)
-        for weight in sorted(dict.fromkeys(map(self._weight, last)), key=lambda weight: _ORDER.index(weight.role)):
+        order = {name: index for index, name in enumerate(self.before.graph.linears)}  # routed experts come last
+        for weight in sorted(dict.fromkeys(map(self._weight, last)), key=lambda w: order.get(w.fills[0], len(order))):
             own = [task for task in last if weight.name in task.schemes]
             if any(not task.result.exists() and set(task.schemes[weight.name]) != {FLOAT} for task in own):
                 self._shift(layer, weight, own, stream, goal)
             self._perform(own)
-            sublayer = [task for task in waiting if task.site.startswith(weight.module.removesuffix(weight.part))]
+            self._begun.include(own)
+            sublayer = [task for task in waiting if self._weight(task).writer == weight.site]
             self.settled.include(sublayer)
             waiting = [task for task in waiting if task not in sublayer]
         self.settled.include(waiting)
@@ -93,23 +94,10 @@ class _Block:
         if weight.stacked:
             expert_shifts(self.before, self.after, layer, stream, goal, take)
         else:
-            ends_block = weight.role is Role.MLP and layer not in self.before.experts
-            take(linear_shift(self.before, self.after, weight, stream, goal, ends_block=ends_block))
+            graph = self.before.graph
+            final = [name for name in graph.linears if graph.layer_of(name) == layer][-1]
+            gain = graph.linears[final].gain if weight.role is Role.MLP and weight.fills == (final,) else None
+            take(linear_shift(self.before, self.after, weight, stream, goal, gain))
 
     def _weight(self, task: Task) -> Weight:
         return self.before.inventory.weights[next(iter(task.schemes))]
-
-
-def _save(path: Path, layer: int, *streams: Stream) -> None:
-    tensors = {"layer": torch.tensor(layer)}
-    for index, stream in enumerate(streams):
-        tensors[f"hidden{index}"] = stream.hidden
-        if stream.carried is not None:
-            tensors[f"carried{index}"] = stream.carried
-    save_atomically(tensors, path)
-
-
-def _load(path: Path, started: Stream) -> tuple[int, Stream, Stream]:
-    tensors = Saved(path).load_all(started.hidden.device)
-    original, rounded = (Stream(tensors[f"hidden{i}"], started.chunks, tensors.get(f"carried{i}")) for i in range(2))
-    return int(tensors["layer"]), original, rounded

@@ -64,7 +64,7 @@ def _rows(target: Format, contents: Contents, layout: Callable[[Weight, Scheme],
         for index, outcome in enumerate(contents.outcomes[weight.name]):
             scheme = schemes[index % len(schemes)]
             stored, kept = layout(weight, scheme), scheme == FLOAT
-            numbered = target.family.numbered_experts
+            numbered = target.inventory.numbered_experts
             name = f"{weight.expert_module(index, numbered=numbered)}.weight" if weight.stacked else weight.name
             table = weight.role in (Role.EMBEDDING, Role.HEAD)
             yield Row(
@@ -93,7 +93,7 @@ def _rows(target: Format, contents: Contents, layout: Callable[[Weight, Scheme],
 
 def _aliases(target: Format, weight: Weight, expert: int) -> list[str]:
     """The name under which Cactus's graph builder looks for a Qwen expert."""
-    if not weight.stacked or target.family.numbered_experts:
+    if not weight.stacked or target.inventory.numbered_experts:
         return []
     return [f"model.layers.{weight.layer}.mlp.{NUMBERED[weight.part]}_weights.{expert}"]
 

@@ -2,7 +2,7 @@
 
 import re
 
-from bitwright.model.settings import Family
+from bitwright.model.graph import Graph
 from bitwright.model.weight import NUMBERED, Weight
 
 #: Cactus's name for each family that it converts.
@@ -43,7 +43,7 @@ _TOWER = (
 )
 
 
-def file_name(family: Family, weight: Weight, expert: int | None) -> str:
+def file_name(family: Graph, weight: Weight, expert: int | None) -> str:
     name = weight.name
     if expert is not None:
         return f"layer_{weight.layer}_moe_expert_{expert}_{NUMBERED[weight.part]}.weights"

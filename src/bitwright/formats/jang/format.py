@@ -14,6 +14,7 @@ from bitwright.formats.format import Contents, Tensors
 from bitwright.formats.jang import config as jang
 from bitwright.formats.jang.hints import serving_hints
 from bitwright.formats.mlx.format import Mlx
+from bitwright.formats.mlx.layout import has_shifted_norms
 from bitwright.formats.options import Options
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import TOWERS, Role
@@ -120,7 +121,7 @@ class Jang(Mlx):
         default.pop("storage_bits", None)
         contract = self._contract(manifest)
         config |= contract | (
-            {"jang_norms_pre_shifted": True} if self.shifts_norms and self.family.zero_centred_norms else {}
+            {"jang_norms_pre_shifted": True} if self.shifts_norms and has_shifted_norms(self.family.model_type) else {}
         )
         write_json(contents.folder / CONFIG, config)
         classes, floats = self._size_report(contents)

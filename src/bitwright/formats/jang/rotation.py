@@ -14,7 +14,7 @@ from bitwright.errors import BitwrightError
 from bitwright.formats.declaration import mapping
 from bitwright.formats.entry import Entries, Entry
 from bitwright.formats.jang.config import CONTRACT, JANG_CONFIG, SIDECAR, SIDECAR_PREFIX, Hadamard
-from bitwright.model.settings import Family
+from bitwright.model.names import bare_name
 from bitwright.solver.basis import Basis, hadamard
 from bitwright.store.layout import Checkpoint
 from bitwright.store.tensors import StoredTensors
@@ -32,15 +32,15 @@ class _Signs(BaseModel):
         return torch.tensor(self.sign_values[starts[width] : starts[width] + width] if width in starts else [])
 
 
-def with_rotation(entries: Entries, checkpoint: Checkpoint, family: Family) -> Entries:
+def with_rotation(entries: Entries, checkpoint: Checkpoint) -> Entries:
     """Entries that load unrotated. A rotation that cannot be applied is refused, never ignored."""
     name = checkpoint.store.name
     contract, shared = _declared(checkpoint)
-    listed = {_key(family, module) for module in contract.modules} if contract else set()
+    listed = {_key(module) for module in contract.modules} if contract else set()
     rotated = {}
     for stored, entry in entries.items():
         signs = next((origin for origin in entry.origins if origin.endswith(".signs")), None)
-        if contract and (key := _key(family, stored)) in listed:
+        if contract and (key := _key(stored)) in listed:
             listed.remove(key)
             if len(entry.info.shape) != 2 or entry.info.shape[1] % contract.block_size:
                 raise _refusal(name, f"its block size does not divide the width of {stored}")
@@ -54,8 +54,8 @@ def with_rotation(entries: Entries, checkpoint: Checkpoint, family: Family) -> E
     return entries | rotated
 
 
-def _key(family: Family, module: str) -> str:
-    return family.disk_name(f"{module.removesuffix('.weight')}.weight")
+def _key(module: str) -> str:
+    return bare_name(f"{module.removesuffix('.weight')}.weight")
 
 
 def _declared(checkpoint: Checkpoint) -> tuple[Hadamard | None, _Signs]:

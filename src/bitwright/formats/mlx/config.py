@@ -26,7 +26,10 @@ def mlx_config(target: Format) -> Config:
     if target.inventory.experts:
         text["num_experts"] = target.inventory.experts
         text.setdefault("head_dim", target.inventory.hidden // text["num_attention_heads"])
-    if not target.family.generic and text.get("hidden_act", "silu") not in ("silu", "swish"):
+    if target.family.model_type in ("llama", "mistral", "qwen2", "qwen3") and text.get("hidden_act", "silu") not in (
+        "silu",
+        "swish",
+    ):
         raise target.refuse(f"MLX would ignore its activation, {text['hidden_act']}", _INSTEAD)
     _rope(target, text, known.get("rope_parameters") or {})
     if adjust := _BY_FAMILY.get(target.family.model_type.removesuffix("_text")):

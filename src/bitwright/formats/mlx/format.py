@@ -42,8 +42,6 @@ class Mlx(Format):
     def __init__(self, inventory: Inventory, options: Options) -> None:
         super().__init__(inventory, options)
         self._config = mlx_config(self)
-        if self.family.generic:
-            self.notices.append(f"The output loads only if mlx-lm has a model of type {self.family.model_type!r}.")
 
     def obstacle(self, weight: Weight) -> str | None:
         if weight.part == "kv_b_proj":
@@ -72,7 +70,7 @@ class Mlx(Format):
         """mlx-vlm's Gemma has no tied head, so there the table is stored twice."""
         twice = self.family.model_type == "gemma3" and self.inventory.tied and weight.name == self.family.embedding
         names = (weight.name, self.family.head) if twice else (weight.name,)
-        return [mlx_name(self.family, name).removesuffix(".weight") for name in names]
+        return [mlx_name(self.family.model_type, name).removesuffix(".weight") for name in names]
 
     def pack(
         self, weight: Weight, scheme: Scheme, rounded: Rounded, basis: Basis | None, expert: int | None
@@ -91,7 +89,7 @@ class Mlx(Format):
         }
 
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
-        if self.shifts_norms and is_shifted_norm(self.family, weight.name):
+        if self.shifts_norms and is_shifted_norm(self.family.model_type, weight.name):
             values = values.float() + 1
         values = values.to(TORCH_DTYPES[self.float_dtype(weight)])
         copies = {f"{module}.weight": values for module in self.modules(weight)[1:]}

@@ -10,26 +10,47 @@ from torch import Tensor
 from bitwright.formats.entry import Entries, derived
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role, role_of
-from bitwright.model.settings import Family, count
+from bitwright.model.settings import count
 from bitwright.model.weight import NUMBERED, Weight
 
 _SHIFTED = (".input_layernorm", ".post_attention_layernorm", "model.norm", ".q_norm", ".k_norm")
 _LFM2_MLP = {numbered: named for named, numbered in NUMBERED.items()}
 
 
-def is_shifted_norm(family: Family, name: str) -> bool:
-    return family.zero_centred_norms and name.removesuffix(".weight").endswith(_SHIFTED)
+_LANGUAGE = {"model.language_model.": "language_model.model.", "lm_head.": "language_model.lm_head."}
+_PREFIXES = {
+    "gemma3": _LANGUAGE
+    | {"model.vision_tower.": "vision_tower.vision_model.", "model.multi_modal_projector.": "multi_modal_projector."},
+    "idefics3": {"lm_head.": "language_model.lm_head.", "model.text_model.": "language_model.", "model.": ""},
+    **dict.fromkeys(("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _LANGUAGE | {"model.visual.": "vision_tower."}),
+    **dict.fromkeys(
+        ("qwen3_5_text", "qwen3_5_moe_text"), {"model.": "language_model.model.", "lm_head.": "language_model.lm_head."}
+    ),
+}
 
 
-def mlx_name(family: Family, name: str) -> str:
-    if family.model_type == "lfm2_moe":
+def has_shifted_norms(model_type: str) -> bool:
+    return model_type.startswith("qwen3_5")
+
+
+def is_shifted_norm(model_type: str, name: str) -> bool:
+    return has_shifted_norms(model_type) and name.removesuffix(".weight").endswith(_SHIFTED)
+
+
+def mlx_prefixed(model_type: str, name: str) -> str:
+    starts = _PREFIXES.get(model_type, {})
+    return next((new + name.removeprefix(old) for old, new in starts.items() if name.startswith(old)), name)
+
+
+def mlx_name(model_type: str, name: str) -> str:
+    if model_type == "lfm2_moe":
         name = re.sub(r"(?<=\.)w[123](?=\.)", lambda found: _LFM2_MLP[found[0]], name)
-    return family.mlx_name(name if family.interleaved else name.replace(".experts.", ".switch_mlp."))
+    return mlx_prefixed(model_type, name if model_type == "gpt_oss" else name.replace(".experts.", ".switch_mlp."))
 
 
 def to_mlx(inventory: Inventory, weight: Weight, values: Tensor) -> dict[str, Tensor]:
     """The tensors that stand for one in float."""
-    name = mlx_name(inventory.family, weight.name)
+    name = mlx_name(inventory.graph.model_type, weight.name)
     parent = name.removesuffix(".weight").rpartition(".")[0]
     if weight.part == "kv_b_proj":
         width, heads = count(inventory.config, "qk_nope_head_dim"), count(inventory.config, "num_attention_heads")
@@ -42,9 +63,9 @@ def to_mlx(inventory: Inventory, weight: Weight, values: Tensor) -> dict[str, Te
     return {name: values.movedim(1, -1) if _is_convolution(weight.name, weight.shape) else values}
 
 
-def from_mlx(entries: Entries, family: Family, config: dict[str, Any], jang: bool) -> Entries:
+def from_mlx(entries: Entries, config: dict[str, Any], jang: bool) -> Entries:
     """Undo whichever of MLX's layouts the shapes and names show. The inventory undoes prefixes and `switch_mlp`."""
-    entries = dict(entries)
+    entries, model_type = dict(entries), config["model_type"]
 
     def join(name: str, parts: list[str], shape: tuple[int, ...], how: Callable[..., Tensor]) -> None:
         entries[name] = derived([entries.pop(part) for part in parts], shape, how)
@@ -63,13 +84,13 @@ def from_mlx(entries: Entries, family: Family, config: dict[str, Any], jang: boo
             join(f"{parent}.gate_up_proj_bias", [name, other], whole, lambda *both: torch.stack(both, -1).flatten(1))
         elif name.endswith(".experts.down_proj.bias"):
             entries[f"{parent}.down_proj_bias"] = entries.pop(name)
-        elif family.model_type == "lfm2_moe" and parent.endswith(".feed_forward"):
+        elif model_type == "lfm2_moe" and parent.endswith(".feed_forward"):
             for usual, mlx in _LFM2_MLP.items():
                 if name == f"{parent}.{mlx}.weight":
                     entries[f"{parent}.{usual}.weight"] = entries.pop(name)
     # mlx-lm takes the convolutions' layout as the sign that norms hold γ. JANG goes by its own stamp.
-    if config.get("jang_norms_pre_shifted") and not family.sees if jang else moved:
-        for name in [name for name in entries if is_shifted_norm(family, name)]:
+    if config.get("jang_norms_pre_shifted") and "text_config" not in config if jang else moved:
+        for name in [name for name in entries if is_shifted_norm(model_type, name)]:
             join(name, [name], entries[name].info.shape, lambda values: values.float() - 1)
     return entries
 

@@ -11,13 +11,13 @@ from bitwright.formats.artifact import Artifact
 from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.reading import GgufTensors
 from bitwright.model.blocks import BlockModel
-from bitwright.model.roles import TOWERS, Role
+from bitwright.model.twin import check_twin
 from bitwright.model.weights import Weights
 from bitwright.progress import Reporter
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Compared:
     """A checkpoint on disk in any readable format, ready to run."""
 
     name: str
@@ -25,16 +25,17 @@ class Entrant:
     model: BlockModel
 
     @classmethod
-    def of(cls, artifact: Artifact | GgufModel, name: str, source: Weights) -> "Entrant":
+    def of(cls, artifact: Artifact | GgufModel, name: str, source: Weights) -> "Compared":
         if isinstance(artifact, GgufModel):
             tensors = GgufTensors(artifact, source).check_related()
             return cls(name, artifact.nbytes, BlockModel(Weights(tensors, device=source.device)))
         return cls(name, artifact.checkpoint.nbytes, BlockModel(Weights(artifact.on_disk(), device=source.device)))
 
 
-def run_contest(
-    source: Entrant, artifacts: list[Entrant], windows: Tensor, text: str, reporter: Reporter
+def compare_models(
+    source: Compared, artifacts: list[Compared], windows: Tensor, text: str, reporter: Reporter
 ) -> Comparison:
+    check_twin(source.model.inventory.config)
     for artifact in artifacts:
         _check_same_model(source, artifact)
     with reporter.stage("Comparing", work_units(source.model, len(artifacts))) as advance:
@@ -43,14 +44,10 @@ def run_contest(
     return Comparison(source=source.name, text=text, windows=len(windows), length=windows.shape[1], artifacts=scores)
 
 
-def _check_same_model(source: Entrant, artifact: Entrant) -> None:
+def _check_same_model(source: Compared, artifact: Compared) -> None:
     ours, theirs = (
         {"experts per token": (inventory.top_k,)}
-        | {
-            name: weight.shape
-            for name, weight in inventory.weights.items()
-            if weight.role not in (Role.HEAD, Role.MTP, *TOWERS)
-        }
+        | {name: inventory.graph.shapes[name] for name in inventory.graph.used - {inventory.graph.head}}
         for inventory in (source.model.inventory, artifact.model.inventory)
     )
     if ours != theirs:

@@ -1,0 +1,69 @@
+"""From the name of a stored tensor to the parameter that it fills, by Transformers' own rules."""
+
+import re
+from typing import Any, NamedTuple
+
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from bitwright.model.graph import Graph
+
+_WRAPPERS = re.compile(r"(?:(?:model|language_model|text_model|backbone|transformer)\.)*")
+_TOWER = re.compile(r"(?:(?:visual|vision_tower|vision_model)\.)+")
+_STACKED = re.compile(r"\.(?:switch_mlp|experts\.switch_glu)\.")
+_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+
+
+def bare_name(name: str) -> str:
+    """A name, less what tools and releases spell differently: the modules that wrap a model, and MLX's experts."""
+    name = _STACKED.sub(".experts.", _WRAPPERS.sub("", name, count=1))
+    return _TOWER.sub("vision.", name, count=1) if _TOWER.match(name) else name
+
+
+class Target(NamedTuple):
+    parameter: str
+    #: The stored name in the spelling that Transformers' rules know.
+    spelling: str
+    #: The rule that rearranges it, if one does, and the pattern of that rule that it matches.
+    converter: Any = None
+    pattern: str | None = None
+
+
+class Names:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, rules = graph, graph.conversions
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._reversed = [rule.reverse_transform() for rule in self._renamings[::-1] if "LayerNorm" not in repr(rule)]
+        self._experts = tuple(f"{experts.module}." for experts in graph.experts.values())
+        self._found: dict[str, Target | None] = {}
+        self._bare = {bare_name(s): name for name in graph.shapes for s in (self.published(name), name)}
+        blocks = (f"{graph.blocks}.0.x", self.published(f"{graph.blocks}.0.x"))
+        self._starts = [*dict.fromkeys(name.removesuffix(bare_name(name)) for name in blocks), ""]
+
+    @property
+    def numbered_experts(self) -> bool:
+        """Whether this model's checkpoints call an expert's projections w1, w3 and w2."""
+        return any(".w1." in pattern for rule in self._converters for pattern in rule.source_patterns)
+
+    def published(self, parameter: str) -> str:
+        """The name under which Transformers would save a parameter that no rule rearranges."""
+        return str(rename_source_key(parameter, self._reversed, [])[0])
+
+    def target(self, stored: str) -> Target | None:
+        """All of a layer's experts have the same."""
+        name = _EXPERT.sub("0", stored, count=1)
+        if name not in self._found:
+            self._found[name] = self._find(name)
+        found = self._found[name]
+        return found if name == stored or (found and found.parameter.startswith(self._experts)) else self._find(stored)
+
+    def _find(self, stored: str) -> Target | None:
+        shapes, bare = self._graph.shapes, bare_name(stored)
+        for name in (stored, *(start + bare for start in self._starts)):
+            key, pattern = rename_source_key(name, self._renamings, self._converters, self._graph.base_prefix, shapes)
+            if key in shapes:
+                rule = next((rule for rule in self._converters[::-1] if pattern in rule.source_patterns), None)
+                return Target(key, name, rule, pattern)
+            if name in shapes or key.startswith(self._experts):
+                return Target(name if name in shapes else key, name)
+        return Target(self._bare[bare], self._bare[bare]) if bare in self._bare else None

@@ -1,0 +1,157 @@
+"""Check that running a model block by block computes what the whole model does, on a shrunken twin of it."""
+
+import json
+import re
+import zlib
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitwright.errors import BitwrightError
+from bitwright.model.blocks import BlockModel
+from bitwright.model.graph import graph_of
+from bitwright.model.skeleton import (
+    MODEL_ERRORS,
+    Config,
+    architecture_of,
+    build_skeleton,
+    first_line,
+    resolve_config,
+    set_tensor,
+    unsupported,
+)
+from bitwright.model.trees import leaves
+from bitwright.model.weights import Weights
+from bitwright.store.header import TensorInfo
+from bitwright.store.tensors import DTYPE_NAMES
+
+#: Of the median token's relative error. Another order of summation gives 1e-6.
+TOLERANCE = 1e-3
+
+_VOCABULARY, _WIDTH, _SPAN = 512, 64, 8
+_WINDOWS = 2, 19
+
+Shrink = Callable[[str, int, Config], int]
+
+
+def check_twin(config: Config) -> None:
+    """Refuse a model whose twin gives other logits block by block than whole."""
+    _check(json.dumps(architecture_of(config), sort_keys=True))
+
+
+class RandomTensors:
+    """Any matrix is a view of one short run of random numbers, so a twin that could not be shrunk still fits."""
+
+    def __init__(self, config: Config, model: Any) -> None:
+        self.config, ties = config, graph_of(config).ties
+        self._like = {name: tensor for name, tensor in model.state_dict().items() if name not in ties}
+        self.tensors = {name: TensorInfo(DTYPE_NAMES[t.dtype], tuple(t.shape)) for name, t in self._like.items()}
+
+    def load(self, name: str, part: slice = slice(None)) -> Tensor:
+        like = self._like[name]
+        if like.is_floating_point():
+            strides = [7**axis for axis in reversed(range(like.dim()))]
+            count = 1 + sum(size * stride for size, stride in zip(like.shape, strides, strict=True))
+            pool = torch.randn(count, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+            pool = pool * max(like.shape[-2:]) ** -0.5 if like.dim() > 1 else 0.5 + 0.1 * pool
+            like = pool.as_strided(like.shape, strides)
+        return like[part] if like.dim() else like
+
+
+@lru_cache(maxsize=16)
+@torch.no_grad()
+def _check(settings: str) -> None:
+    config = json.loads(settings)
+    full, model_type = resolve_config(config).to_dict() | config, config["model_type"]
+    for kept in reversed(range(len(_SHRINKS) + 1)):  # a setting may depend on another in ways that only the model knows
+        try:
+            source, ids, expected = _run_whole(_shrunk(full, _SHRINKS[:kept]) if kept else config)
+            break
+        except (BitwrightError, *MODEL_ERRORS) as error:
+            if not kept:
+                raise unsupported(model_type, f"Transformers fails to run it: {first_line(error)}") from error
+    model, where = BlockModel(Weights(source)), "its first steps"
+    try:
+        stream = model.start(model.record(ids))
+        for layer in model.graph.returns:
+            where = f"block {layer}"
+            model.advance(layer, stream)
+            _compare(stream.states[0][stream.chunks[0].stages[layer].result or 0], expected[layer])
+        where, features = "its logits", model.leave(stream)
+        with model.loaded("head"):
+            _compare(model.head(features.flatten(0, 1)[None])[1], expected[None])
+    except MODEL_ERRORS as error:
+        reason = f"run block by block, a shrunken copy departs from Transformers at {where}: {first_line(error)}"
+        raise unsupported(model_type, reason) from error
+
+
+def _run_whole(config: Config) -> tuple[RandomTensors, Tensor, dict[int | None, Tensor]]:
+    """The twin's weights, some tokens, and for those each block's output and the logits."""
+    model, graph, outputs = build_skeleton(config), graph_of(config), dict[int | None, Tensor]()
+    source = RandomTensors(config, model)
+    for name in graph.shapes:
+        set_tensor(model, name, source.load(graph.ties.get(name, name)))
+
+    def note(layer: int, _module: Any, _inputs: Any, output: Any) -> None:
+        outputs[layer] = leaves(output)[0].clone()
+
+    for layer, block in enumerate(model.get_submodule(graph.blocks)):
+        block.register_forward_hook(partial(note, layer))
+    ids = torch.randint(
+        3, min(200, graph.shapes[graph.embedding][0]), _WINDOWS, generator=torch.Generator().manual_seed(0)
+    )
+    outputs[None] = model(input_ids=ids.clone(), use_cache=False).logits
+    if not outputs[None].isfinite().all():
+        raise ArithmeticError("its logits are not finite")
+    return source, ids, outputs
+
+
+def _compare(found: Tensor, expected: Tensor) -> None:
+    """A near tie may send a token to other experts, so the median is judged."""
+    found, expected = found.flatten(0, -2), expected.flatten(0, -2)
+    error = float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)).median())
+    if not error <= TOLERANCE:
+        raise ArithmeticError(f"the relative error is {error:.2g}")
+
+
+def _shrunk(config: Config, shrinks: tuple[Shrink, ...]) -> Config:
+    """Every layer is kept, since each may be of its own kind. Towers never run, and stay as they are."""
+    small = dict(config)
+    for key, value in config.items():
+        if key == "text_config" and value:
+            small[key] = _shrunk(value, shrinks)
+        elif type(value) is int and value > 0:
+            small[key] = min((shrink(key, value, config) for shrink in shrinks), default=value)
+    return small
+
+
+def _vocabulary(key: str, value: int, _config: Config) -> int:
+    if key.endswith(("token_id", "token_index")) and value >= _VOCABULARY:
+        return _VOCABULARY - 1 - value % 256
+    return min(value, _VOCABULARY) if "vocab_size" in key else value
+
+
+def _widths(key: str, value: int, _config: Config) -> int:
+    return min(value, _WIDTH) if re.search(r"intermediate_size|ffn_dim|ffn_hidden|n_inner|expert_dim", key) else value
+
+
+def _spans(key: str, value: int, _config: Config) -> int:
+    """So that a window of a few tokens outgrows them."""
+    return min(value, _SPAN) if re.search(r"sliding_window$|chunk_size|index_topk$", key) else value
+
+
+def _experts(key: str, value: int, config: Config) -> int:
+    return min(value, 16 * (config.get("n_group") or 1)) if re.fullmatch(r"(n|num)_(\w+_)?experts", key) else value
+
+
+def _heads(key: str, value: int, config: Config) -> int:
+    """Fewer heads of the same size, and a residual stream narrower by the same factor."""
+    heads = config.get("num_attention_heads") or 1
+    factor = heads // next(kept for kept in (*range(2, heads), heads) if heads % kept == 0)
+    return max(1, value // factor) if re.search(r"^hidden_size$|heads$|^n_groups$", key) else value
+
+
+_SHRINKS: tuple[Shrink, ...] = (_vocabulary, _widths, _experts, _spans, _heads)
