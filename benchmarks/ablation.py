@@ -17,8 +17,8 @@ LEFT_OUT = {
     "Without trials": patch.dict(EFFORTS, standard=(DESCENTS, 0)),
     "Without descents": patch.dict(EFFORTS, standard=(0, TRIALS)),
     "Without feedback along rows": patch.object(Measurements, "directions", lambda *_: []),
-    "Without any error feedback": patch.object(hessian, "WARY_SHRINKAGE", 1.0),
-    "Without the least shrinkage": patch.object(hessian, "WARY_SHRINKAGE", 0.0),
+    "Without any error feedback": patch.object(hessian, "NARROW_SHRINKAGE", 1.0),
+    "Without the least shrinkage": patch.object(hessian, "NARROW_SHRINKAGE", 0.0),
 }
 
 

@@ -65,7 +65,7 @@ def test_wariness_of_given_text_changes_the_rounding_but_not_the_plan(dense, tmp
         return plan.tensors, (tmp_path / name / "model.safetensors").read_bytes()
 
     tensors, written = run("usual")
-    monkeypatch.setattr(hessian, "WARY_SHRINKAGE", 0.9)
+    monkeypatch.setattr(hessian, "NARROW_SHRINKAGE", 0.9)
     warier_tensors, warier_written = run("warier")
     assert warier_tensors == tensors and warier_written != written
 

@@ -8,7 +8,8 @@ SOLVE = """
 import hashlib, torch
 from bitwright.solver.affine import AffineGrid
 from bitwright.solver.groups import GroupMetric
-from bitwright.solver.scaled import E2M1, ScaledGrid
+from bitwright.codecs.floats import E2M1
+from bitwright.solver.scaled import ScaledGrid
 from bitwright.solver.solver import solve
 
 torch.manual_seed(0)

@@ -2,6 +2,7 @@ import pytest
 import slow
 import torch
 
+from bitwright.codecs.floats import E2M1
 from bitwright.formats.gguf.blocks import grid_of
 from bitwright.solver.affine import AffineGrid
 from bitwright.solver.basis import Basis, hadamard, random_signs
@@ -9,7 +10,7 @@ from bitwright.solver.groups import GroupMetric
 from bitwright.solver.hessian import DAMPING, FLATTENING, factor, regularize
 from bitwright.solver.placement import cuda_failure, solver_device
 from bitwright.solver.rows import row_metric, solve_rows
-from bitwright.solver.scaled import E2M1, PowerGrid, ScaledGrid, TernaryGrid
+from bitwright.solver.scaled import PowerGrid, ScaledGrid, TernaryGrid
 from bitwright.solver.solver import solve
 
 GRIDS = {
@@ -137,10 +138,10 @@ def test_regularizing_shrinks_by_the_tokens_seen():
     assert regularize(0 * H, torch.tensor([0]), pooled=H[0])[0, 0, 1] == pytest.approx(0.5 * 0.7)
 
 
-@pytest.mark.parametrize(("wary", "kept"), [(True, 0.75), (False, 0.88)])
-def test_many_tokens_still_shrink_and_more_so_if_wary(wary, kept):
+@pytest.mark.parametrize(("shrink_more", "kept"), [(True, 0.75), (False, 0.88)])
+def test_many_tokens_still_shrink_and_more_so_on_request(shrink_more, kept):
     H = torch.tensor([[[3.0, 1.0], [1.0, 1.0]]])
-    assert regularize(H, torch.tensor([10**6]), wary=wary)[0, 0, 1] == pytest.approx(0.5 * kept)
+    assert regularize(H, torch.tensor([10**6]), shrink_more=shrink_more)[0, 0, 1] == pytest.approx(0.5 * kept)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from bitwright.solver.scaled import E2M1
-
+E2M1 = (-6.0, -4.0, -3.0, -2.0, -1.5, -1.0, -0.5, 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 #: The value of each byte.
 E4M3 = tuple(torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().tolist())
 

@@ -7,14 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bitwright.codecs.floats import E4M3, decode_e2m1, decode_e4m3, decode_e8m0
+from bitwright.codecs.floats import E2M1, E4M3, decode_e2m1, decode_e4m3, decode_e8m0
 from bitwright.codecs.packing import unpack_bits, unpack_trits
 from bitwright.codecs.scheme import MXFP4, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.entry import Entries, Entry
 from bitwright.formats.survey import Stored, Survey
 from bitwright.solver.grid import Rounded
-from bitwright.solver.scaled import E2M1
 from bitwright.store.header import FLOAT_DTYPES, TensorInfo
 from bitwright.store.tensors import StoredTensors
 

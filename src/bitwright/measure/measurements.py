@@ -74,7 +74,7 @@ class Measurements:
         return [self.load(f"{weight.site}.rows{index}") for index in range(len(row_tiles(weight)))]
 
     def _row_metrics(self, weight: Weight) -> tuple[RowMetric, ...]:
-        return tuple(row_metric(tile.H, tile.tokens, wary=self.wary) for tile in self.directions(weight))
+        return tuple(row_metric(tile.H, tile.tokens, shrink_more=self.wary) for tile in self.directions(weight))
 
     @torch.no_grad()
     def _rebuild(self, site: str, part: slice) -> list[dict[str, Tensor]]:

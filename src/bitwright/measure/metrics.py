@@ -95,7 +95,7 @@ def load_batch(site: list[Weight], experts: slice, measurements: Measurements | 
     statistics = measurements.load(first.site, experts)
     worth = (_GATED_WORTH if first.part in ("down_proj", "w2") else 1.0) * (_TEMPERED_WORTH if first.stacked else 1.0)
     pooled = measurements.pooled(first.site) if pooling else None
-    H = regularize(statistics.H, worth * statistics.tokens, pooled, wary=measurements.wary)
+    H = regularize(statistics.H, worth * statistics.tokens, pooled, shrink_more=measurements.wary)
     tiles = measurements.row_metrics(first)
     shares = (
         statistics.shares * statistics.magnitude[:, None] * (torch.cat([t.discount for t in tiles]) if tiles else 1)

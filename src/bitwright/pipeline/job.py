@@ -30,7 +30,7 @@ from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.round.in_order import Perform, round_in_order
-from bitwright.round.tasks import Task, Workshop, price_task, read_notes, round_task
+from bitwright.round.tasks import Quantizer, Task, price_task, read_notes, round_task
 from bitwright.sizes import format_size
 from bitwright.store.scratch import Saved
 from bitwright.store.staging import check_space
@@ -80,14 +80,14 @@ class Job:
         return self.calibrator.widened() if self.calibrator else None
 
     @cached_property
-    def workshop(self) -> Workshop:
+    def workshop(self) -> Quantizer:
         if not (self.calibrator and self.windows):
-            return Workshop(self.source.weights, self.target, None, self.settings.effort)
+            return Quantizer(self.source.weights, self.target, None, self.settings.effort)
         folder = self._measured(self.windows).absolute()
         folder.mkdir(exist_ok=True)
         measure(self.source.model, self.windows, self.settings.seed, folder, self.reporter)
         wary = not self.calibrator.has_own_text
-        return Workshop(self.source.weights, self.target, folder, self.settings.effort, wary)
+        return Quantizer(self.source.weights, self.target, folder, self.settings.effort, wary)
 
     def prices(self, candidates: Candidates) -> Prices:
         weights = self.source.inventory.weights
@@ -97,7 +97,7 @@ class Job:
         found = defaultdict(list)
         tasks = self._tasks(self._folder("priced"), wanted, lambda own, _: own)
         # Shrinking H overprices the matrices that error feedback helps most, such as the head.
-        with self._stage("Pricing", price_task, replace(self.workshop, wary=False), tasks) as perform:
+        with self._stage("Pricing", price_task, replace(self.workshop, shrink_more=False), tasks) as perform:
             perform(tasks)
         for task in tasks:
             for name, figures in read_notes(Saved(task.result)).items():
@@ -145,7 +145,7 @@ class Job:
         return tasks
 
     @contextmanager
-    def _stage(self, title: str, work: Work, workshop: Workshop, tasks: Sequence[Task]) -> Iterator[Perform]:
+    def _stage(self, title: str, work: Work, workshop: Quantizer, tasks: Sequence[Task]) -> Iterator[Perform]:
         """Gives a function that runs tasks, unless their results are in the work folder already."""
         weights = self.source.inventory.weights
 

@@ -56,7 +56,7 @@ class Task(NamedTuple):
 
 
 @dataclass
-class Workshop:
+class Quantizer:
     """All that a task needs. It can be sent to another process."""
 
     weights: Weights
@@ -64,14 +64,14 @@ class Workshop:
     measured: Path | None
     effort: Effort
     #: As for `Measurements`.
-    wary: bool = False
+    shrink_more: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "measurements"}
 
     @cached_property
     def measurements(self) -> Measurements | None:
-        return Measurements(self.measured, BlockModel(self.weights), wary=self.wary) if self.measured else None
+        return Measurements(self.measured, BlockModel(self.weights), wary=self.shrink_more) if self.measured else None
 
     def batch(self, task: Task) -> Batch:
         inventory = self.weights.inventory
@@ -92,33 +92,33 @@ def _save(task: Task, tensors: Tensors, notes: Any) -> None:
     save_atomically(tensors | {_NOTES: text}, task.result)
 
 
-def price_task(workshop: Workshop, task: Task) -> None:
-    batch, notes = workshop.batch(task), {}
+def price_task(quantizer: Quantizer, task: Task) -> None:
+    batch, notes = quantizer.batch(task), {}
     for name, schemes in task.schemes.items():
-        weight = workshop.weights.inventory.weights[name]
-        notes[name] = price_batch(workshop.target, weight, schemes, workshop.stored(weight, task.experts), batch)
+        weight = quantizer.weights.inventory.weights[name]
+        notes[name] = price_batch(quantizer.target, weight, schemes, quantizer.stored(weight, task.experts), batch)
     _save(task, {}, notes)
 
 
-def round_task(workshop: Workshop, task: Task) -> None:
-    batch, notes = workshop.batch(task), {}
+def round_task(quantizer: Quantizer, task: Task) -> None:
+    batch, notes = quantizer.batch(task), {}
     shifts = Saved(task.shift).load_all() if task.shift.exists() else {}
     tensors: Tensors = {}
     values: Tensors = {}
     for name, schemes in task.schemes.items():
-        weight = workshop.weights.inventory.weights[name]
+        weight = quantizer.weights.inventory.weights[name]
         outcomes: dict[int, Outcome] = {}
         if task.followed:
-            values[name] = workshop.stored(weight, task.experts).to(torch.bfloat16, copy=True)
+            values[name] = quantizer.stored(weight, task.experts).to(torch.bfloat16, copy=True)
         for scheme in dict.fromkeys(schemes):
             chosen = [index for index, own in enumerate(schemes) if own == scheme]
-            run = _Run(workshop, weight, scheme, task.experts, chosen, shifts.get(name), values.get(name))
+            run = _Run(quantizer, weight, scheme, task.experts, chosen, shifts.get(name), values.get(name))
             packed, results = run.write(batch)
             tensors |= packed
             outcomes |= dict(zip(chosen, results, strict=True))
         notes[name] = [asdict(outcomes[index]) for index in range(len(schemes))]
     if values:
-        weights = workshop.weights.inventory.weights
+        weights = quantizer.weights.inventory.weights
         save_atomically({name: own if weights[name].stacked else own[0] for name, own in values.items()}, task.values)
     _save(task, tensors, notes)
 
@@ -127,7 +127,7 @@ def round_task(workshop: Workshop, task: Task) -> None:
 class _Run:
     """The matrices of a task that have one weight and one scheme."""
 
-    workshop: Workshop
+    quantizer: Quantizer
     weight: Weight
     scheme: Scheme
     experts: slice
@@ -137,13 +137,13 @@ class _Run:
     values: Tensor | None
 
     def write(self, batch: Batch) -> tuple[Tensors, list[Outcome]]:
-        target, weight = self.workshop.target, self.weight
+        target, weight = self.quantizer.target, self.weight
         figures: list[dict[str, Any]] = [{} for _ in self.chosen]
         if self.scheme == FLOAT:
             stored = self._stored()
             packed = [target.keep(weight, stored[index], expert) for index, expert in self._parts()]
         else:
-            found = exact_form(self.workshop.weights, target, weight, self.experts, self.scheme)
+            found = exact_form(self.quantizer.weights, target, weight, self.experts, self.scheme)
             rounded, basis = found or self._solve(batch.subset(self.chosen), figures)
             packed = [
                 target.pack(weight, self.scheme, rounded[index], basis and basis[index], expert)
@@ -157,28 +157,28 @@ class _Run:
 
     def _parts(self) -> list[tuple[int | slice, int | None]]:
         """What is packed together, and which expert that is."""
-        if self.weight.stacked and self.workshop.target.splits_experts:
+        if self.weight.stacked and self.quantizer.target.splits_experts:
             return [(index, self.experts.start + place) for index, place in enumerate(self.chosen)]
         return [(slice(None) if self.weight.stacked else 0, None)]
 
     def _stored(self) -> Tensor:
-        stored = self.workshop.stored(self.weight, self.experts)
+        stored = self.quantizer.stored(self.weight, self.experts)
         return stored if len(self.chosen) == len(stored) else stored[self.chosen]
 
     def _solve(self, batch: Batch, figures: list[dict[str, Any]]) -> tuple[Rounded, Basis | None]:
         """Fills in `figures`. A tall matrix goes a run of rows at a time."""
-        workshop, stored = self.workshop, self._stored()
+        quantizer, stored = self.quantizer, self._stored()
         grid, basis = (
-            workshop.target.grid(self.scheme),
-            workshop.target.basis(self.weight, self.scheme, stored, batch.H),
+            quantizer.target.grid(self.scheme),
+            quantizer.target.basis(self.weight, self.scheme, stored, batch.H),
         )
         metric = batch.metric(basis, grid.group)
         importance = batch.importance.get(self.weight.name)
-        descents, trials = EFFORTS[workshop.effort]
+        descents, trials = EFFORTS[quantizer.effort]
         solver = partial(solve, metric=metric, grid=grid, descents=descents, trials=trials)
         pieces, sums = [], torch.zeros(len(stored), 3, dtype=torch.float64)
         for rows, tile in _row_runs(stored, batch.tiles):
-            W = stored[:, rows].to(workshop.weights.device).float().contiguous()
+            W = stored[:, rows].to(quantizer.weights.device).float().contiguous()
             target = W if self.shift is None else W + self.shift[self.chosen, rows].to(W.device)
             target = basis.forward(target) if basis else target
             rounded, loss = solve_rows(target, tile, solver) if tile else solver(target)
@@ -189,7 +189,7 @@ class _Run:
             sums[:, 0] += _squared_norms(decoded.sub_(W))
             sums[:, 1] += _squared_norms(W)
             sums[:, 2] += 0 if importance is None else (loss.cpu().double() * importance[:, rows]).sum(-1)
-        unmeasured = _UNMEASURED if workshop.measured and importance is None else None
+        unmeasured = _UNMEASURED if quantizer.measured and importance is None else None
         each = zip(figures, sums.tolist(), batch.tokens.tolist(), batch.fallbacks(metric), strict=True)
         for own, (error, norm, predicted), tokens, fallback in each:
             own.update(tokens=tokens, squared_error=error, squared_norm=norm, fallback=fallback or unmeasured)

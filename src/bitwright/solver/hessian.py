@@ -8,7 +8,7 @@ from torch import Tensor
 #: However many tokens H saw, the model will meet other kinds of text.
 MIN_SHRINKAGE = 0.12
 #: The same for an H that may have seen one kind alone.
-WARY_SHRINKAGE = 0.25
+NARROW_SHRINKAGE = 0.25
 DAMPING = 0.003
 #: The diagonal is pulled toward its mean by this share of the shrinkage.
 FLATTENING = 0.3
@@ -33,7 +33,7 @@ class Metric:
     failed: Tensor
 
 
-def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, *, wary: bool = False) -> Tensor:
+def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, *, shrink_more: bool = False) -> Tensor:
     """Shrink H [matrices, columns, columns] toward a `pooled` Hessian, if any, then toward its diagonal, and damp it.
 
     The result has a mean diagonal near 1, so that float32 serves whatever the scale of the gradients. A matrix that
@@ -46,7 +46,7 @@ def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, *, wary:
         weight = weight.clamp_max(_MOST_POOLED_SHRINKAGE)
     diagonal = H.diagonal(dim1=-2, dim2=-1)
     flattened = diagonal + FLATTENING * weight[:, 0] * (1 - diagonal) + DAMPING
-    H *= 1 - weight.clamp_min(WARY_SHRINKAGE if wary else MIN_SHRINKAGE)
+    H *= 1 - weight.clamp_min(NARROW_SHRINKAGE if shrink_more else MIN_SHRINKAGE)
     diagonal.copy_(flattened)
     return H
 

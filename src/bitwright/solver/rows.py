@@ -29,9 +29,9 @@ class RowMetric:
     discount: Tensor
 
 
-def row_metric(G: Tensor, tokens: Tensor, *, wary: bool = False) -> RowMetric:
+def row_metric(G: Tensor, tokens: Tensor, *, shrink_more: bool = False) -> RowMetric:
     """From a measured G [1, rows, rows]."""
-    metric = factor(regularize(G, tokens, wary=wary))
+    metric = factor(regularize(G, tokens, shrink_more=shrink_more))
     order, block = metric.order[0], LANES * max(1, round(G.shape[1] / BLOCKS / LANES))
     shift, within = between_blocks(metric, block)
     left = torch.cat([own[0].diagonal() for own in within])

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from bitwright.solver.grid import Grid, Rounded, Storage
 
-E2M1 = (-6.0, -4.0, -3.0, -2.0, -1.5, -1.0, -0.5, 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 #: How far a trial moves the grid's ends, in mean steps.
 REACH = 0.8
 

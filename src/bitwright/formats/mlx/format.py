@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from bitwright.codecs.floats import encode_e2m1, encode_e8m0
+from bitwright.codecs.floats import E2M1, encode_e2m1, encode_e8m0
 from bitwright.codecs.packing import pack_bits
 from bitwright.codecs.scheme import FLOAT, MXFP4, Scheme
 from bitwright.formats.format import Contents, Format, Tensors
@@ -19,7 +19,7 @@ from bitwright.model.weight import Weight
 from bitwright.solver.affine import AffineGrid
 from bitwright.solver.basis import Basis
 from bitwright.solver.grid import Grid, Rounded
-from bitwright.solver.scaled import E2M1, PowerGrid
+from bitwright.solver.scaled import PowerGrid
 from bitwright.store.layout import CONFIG
 from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.textfiles import write_json
