@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import bitwright
 from bitwright.codecs.scheme import FLOAT
-from bitwright.formats.cactus.codec import decode_file, encode_cq
+from bitwright.formats.cactus.codec import Codebook, decode_file, encode_cq
 from bitwright.formats.cactus.format import Cactus
 from bitwright.formats.cactus.layout import DENSE_ROTATION, INTERLEAVED, Layout
 from bitwright.formats.cactus.names import ADAPTERS, file_name
@@ -38,10 +38,10 @@ def test_files_follow_the_layouts_formulae(bits, flags):
     torch.manual_seed(bits)
     group = 64 if flags == DENSE_ROTATION else 32
     codes, norms = torch.randint(1 << bits, (8, 64), dtype=torch.uint8), torch.randn(8, 64 // group).half().float()
-    rounded = Rounded(codes, norms, 0 * norms, tuple(range(-3, (1 << bits) - 3)))
     basis = Basis((torch.rand(64) + 0.5).half().float(), random_signs(group)[:, None] * hadamard(group))
     layout = Layout(f"CQ{bits}", (8, 64), group, flags)
-    content = encode_cq(layout, rounded, basis).numpy().tobytes()
+    rounded = Rounded(codes, norms, 0 * norms, Codebook.of(layout).levels)
+    content = encode_cq(layout, Codebook.of(layout).encode(rounded), basis).numpy().tobytes()
     stream = int.from_bytes(content[-layout.data_bytes :], "little")
     for n, k in torch.cartesian_prod(torch.arange(8), torch.arange(64)).tolist():
         j, r, start = k % group, n % 4, 4 * group * (n // 4 * (64 // group) + k // group)

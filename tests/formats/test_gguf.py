@@ -20,11 +20,11 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 import bitwright
+from bitwright.codecs.ggml import ggml_codec
 from bitwright.codecs.scheme import GGUF_TYPES
 from bitwright.evaluate.contest import Entrant
 from bitwright.evaluate.divergence import trace
 from bitwright.formats.artifact import open_any
-from bitwright.formats.gguf.blocks import grid_of, pack_blocks
 from bitwright.formats.gguf.names import ARCHITECTURES
 from bitwright.solver.groups import GroupMetric
 from bitwright.solver.hessian import regularize
@@ -76,11 +76,11 @@ def test_bytes_decode_to_exactly_what_the_solver_chose(kind, seed, size, feedbac
     W, x = size * torch.randn(2, 6, 512) * torch.rand(512), torch.randn(2, 600, 512)
     W[0, 0], W[0, 1], W[0, 2, :32] = 0, W[0, 1].abs() + size, size
     H = regularize(x.mT @ x, torch.tensor([600, 600]))
-    metric = GroupMetric.of(H, grid_of(kind).group) if feedback else GroupMetric.diagonal(torch.rand(2, 512))
-    rounded, _ = solve(W, metric, grid_of(kind), descents=1)
-    decoded = gguf.dequantize(pack_blocks(kind, rounded).numpy(), gguf.GGMLQuantizationType[kind])
+    metric = GroupMetric.of(H, ggml_codec(kind).group) if feedback else GroupMetric.diagonal(torch.rand(2, 512))
+    rounded, _ = solve(W, metric, ggml_codec(kind), descents=1)
+    decoded = gguf.dequantize(ggml_codec(kind).encode(rounded)["blocks"].numpy(), gguf.GGMLQuantizationType[kind])
     assert np.array_equal(decoded, rounded.decode().numpy())
-    assert size < 1e-3 or tiny.distance(rounded.decode()[1], W[1]) < 2.2 * 2.0 ** -grid_of(kind).bits
+    assert size < 1e-3 or tiny.distance(rounded.decode()[1], W[1]) < 2.2 * 2.0 ** -ggml_codec(kind).bits
 
 
 @pytest.mark.parametrize("family", ARCHITECTURES)

@@ -2,23 +2,21 @@ import pytest
 import slow
 import torch
 
-from bitwright.codecs.floats import E2M1
-from bitwright.formats.gguf.blocks import grid_of
-from bitwright.solver.affine import AffineGrid
+from bitwright.codecs.ggml import ggml_codec
+from bitwright.codecs.scalar import Mxfp4, Scalar, Ternary
 from bitwright.solver.basis import Basis, hadamard, random_signs
 from bitwright.solver.groups import GroupMetric
 from bitwright.solver.hessian import DAMPING, FLATTENING, factor, regularize
 from bitwright.solver.placement import cuda_failure, solver_device
 from bitwright.solver.rows import row_metric, solve_rows
-from bitwright.solver.scaled import PowerGrid, ScaledGrid, TernaryGrid
 from bitwright.solver.solver import solve
 
 GRIDS = {
-    "symmetric": ScaledGrid(4, 32, torch.float16, zero=8),
-    "ternary": TernaryGrid(2, 32, torch.float16),
-    "codebook": ScaledGrid(2, 32, torch.float16, (-127.0, -38.0, 38.0, 127.0)),
-    "mxfp4": PowerGrid(4, 32, torch.float32, E2M1),
-    "affine": AffineGrid(3, 32, torch.bfloat16),
+    "symmetric": Scalar(4, 32, torch.float16, anchor=8),
+    "ternary": Ternary(2, 32, torch.float16),
+    "codebook": Scalar(2, 32, torch.float16, (-127.0, -38.0, 38.0, 127.0), anchor=0),
+    "mxfp4": Mxfp4(),
+    "affine": Scalar(3, 32, torch.bfloat16),
 }
 
 
@@ -41,7 +39,7 @@ def plain(W, grid):
 @pytest.mark.parametrize("descents", [0, 2])
 @pytest.mark.parametrize(
     "grid",
-    [*(AffineGrid(bits, 32, torch.bfloat16) for bits in (2, 3, 4, 6)), GRIDS["symmetric"], GRIDS["codebook"]],
+    [*(Scalar(bits, 32, torch.bfloat16) for bits in (2, 3, 4, 6)), GRIDS["symmetric"], GRIDS["codebook"]],
     ids=lambda grid: f"{type(grid).__name__}{grid.bits}",
 )
 def test_the_solver_equals_a_slow_one(grid, descents):
@@ -63,7 +61,7 @@ def test_pivots_price_a_column_after_feedback():
 
 def test_each_step_lowers_the_loss_that_is_reported():
     W, H = problem(tokens=1600)
-    grid, metric = AffineGrid(3, 32, torch.bfloat16), GroupMetric.of(H, 32)
+    grid, metric = Scalar(3, 32, torch.bfloat16), GroupMetric.of(H, 32)
     (_, swept), (solved, reported) = (solve(W, metric, grid, descents) for descents in (0, 2))
     torch.testing.assert_close(reported.double(), loss(W, H, solved), rtol=1e-3, atol=0)
     assert swept.sum() < 0.8 * loss(W, H, plain(W, grid)).sum()
@@ -72,7 +70,7 @@ def test_each_step_lowers_the_loss_that_is_reported():
 
 def test_a_row_does_not_depend_on_its_batch():
     W, H = problem(matrices=3, rows=3000, columns=64)
-    grid = AffineGrid(4, 32, torch.float16)
+    grid = Scalar(4, 32, torch.float16)
     alone, _ = solve(W[1:2, 7:100], GroupMetric.of(H[1:2], 32), grid, 1, 8)
     assert solve(W, GroupMetric.of(H, 32), grid, 1, 8)[0].codes[1:2, 7:100].equal(alone.codes)
 
@@ -80,7 +78,7 @@ def test_a_row_does_not_depend_on_its_batch():
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_search_beats_the_plain_range(bits):
     W, _ = problem()
-    grid, weights = AffineGrid(bits, 32, torch.float32), torch.rand(3, 96) ** 4
+    grid, weights = Scalar(bits, 32, torch.float32), torch.rand(3, 96) ** 4
     groups = W.unflatten(-1, (-1, 32))
     low, high = groups.aminmax(dim=-1, keepdim=True)
     step = (high - low) / grid.top
@@ -115,7 +113,7 @@ def test_singular_hessians_still_give_close_weights(spoil):
     torch.manual_seed(0)
     x, W = spoil(torch.randn(500, 64)), torch.randn(1, 16, 64)
     metric = GroupMetric.of(regularize((x.T @ x)[None], torch.tensor([len(x)])), 32)
-    rounded, _ = solve(W, metric, AffineGrid(4, 32, torch.bfloat16))
+    rounded, _ = solve(W, metric, Scalar(4, 32, torch.bfloat16))
     assert not metric.failed.any()
     assert (rounded.decode() - W).norm() < 0.15 * W.norm()
 
@@ -126,7 +124,7 @@ def test_an_indefinite_hessian_falls_back_alone():
     metric = GroupMetric.of(H, 32)
     assert metric.failed.tolist() == [False, True]
     assert not metric.feedback[1].any() and metric.feedback[0].any()
-    assert (solve(W, metric, AffineGrid(4, 32, torch.float32))[0].decode() - W).norm() < 0.15 * W.norm()
+    assert (solve(W, metric, Scalar(4, 32, torch.float32))[0].decode() - W).norm() < 0.15 * W.norm()
 
 
 def test_regularizing_shrinks_by_the_tokens_seen():
@@ -151,7 +149,7 @@ def test_degenerate_groups(dtype, bits, feedback):
     _, H = problem(matrices=1, columns=32)
     W = torch.stack([torch.zeros(32), torch.full((32,), -0.375), 1e-9 * torch.randn(32), torch.rand(32) + 5])[None]
     metric = GroupMetric.of(H, 32) if feedback else GroupMetric.diagonal(torch.ones(1, 32))
-    rounded, losses = solve(W, metric, AffineGrid(bits, 32, dtype))
+    rounded, losses = solve(W, metric, Scalar(bits, 32, dtype))
     found = rounded.decode()[0]
     assert rounded.scales.isfinite().all() and losses.isfinite().all()
     assert found[:2].equal(W[0, :2])
@@ -181,7 +179,7 @@ def test_every_grid_gives_values_that_it_can_store(grid):
 def test_cuda_rounds_as_the_cpu_does(name, feedback):
     W, H = problem(rows=300, columns=256)
     W[0, 0], W[0, 1], W[0, 2] = 0, 0.375, 1e-9 * W[0, 2]
-    grid = GRIDS.get(name) or grid_of(name)
+    grid = GRIDS.get(name) or ggml_codec(name)
 
     def on(device):
         there = H.to(device)
@@ -217,13 +215,13 @@ def test_trying_more_grids_lowers_the_loss_and_stays_storable(grid):
     (first, before), (tried, after) = (solve(W, metric, grid, trials=trials) for trials in (0, 25))
     assert grid.holds(first) and grid.holds(tried) and not tried.decode()[0, 0].any()
     torch.testing.assert_close(after.double(), loss(W, H, tried), rtol=1e-3, atol=1e-12)
-    assert after.sum() < (1.001 if isinstance(grid, PowerGrid) else 0.98) * before.sum()
+    assert after.sum() < (1.001 if isinstance(grid, Mxfp4) else 0.98) * before.sum()
 
 
 def test_feedback_along_rows_lowers_the_two_sided_loss_by_its_discount():
     W, H = problem(matrices=2, rows=400)
     g = torch.randn(4000, 40) @ torch.randn(40, 400) + torch.randn(4000, 400)
-    G, grid, metric = (g.T @ g)[None], AffineGrid(4, 32, torch.float16), GroupMetric.of(H, 32)
+    G, grid, metric = (g.T @ g)[None], Scalar(4, 32, torch.float16), GroupMetric.of(H, 32)
     rows, judge = row_metric(G, torch.tensor([4000])), regularize(G, torch.tensor([4000]))
 
     def two_sided(rounded):

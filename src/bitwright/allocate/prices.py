@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from bitwright.codecs.codec import Codec
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Format
 from bitwright.measure.metrics import Batch
 from bitwright.model.weight import Weight
 from bitwright.solver.groups import GroupMetric
-from bitwright.solver.solver import solve
 
 SAMPLE_ELEMENTS = 1 << 16  # per weight
 MIN_SAMPLE_ROWS = 32
@@ -61,13 +61,22 @@ def price_batch(
         return_counts=True
     )
     stands_for = importance.flatten()[drawn] * repeats / (count * chance[drawn])
-    matrices, counts = (drawn // stored.shape[1]).unique(return_counts=True)
-    rows, stands_for = (
-        pad_sequence(list(own.split(counts.tolist())), batch_first=True)
-        for own in (stored[drawn // stored.shape[1], drawn % stored.shape[1]].float(), stands_for)
+    places = drawn // stored.shape[1], drawn % stored.shape[1]
+    matrices, counts = places[0].unique(return_counts=True)
+
+    def padded(sample: Tensor) -> Tensor:
+        return pad_sequence(list(sample.split(counts.tolist())), batch_first=True)
+
+    rows, stands_for, metric = (
+        padded(stored[places].float()),
+        padded(stands_for),
+        GroupMetric.diagonal(pivots[matrices]),
     )
-    rows, metric = basis[matrices].forward(rows) if basis else rows, GroupMetric.diagonal(pivots[matrices])
-    losses = [
-        0.0 if s == FLOAT else float((solve(rows, metric, target.grid(s))[1] * stands_for).sum()) for s in schemes
-    ]
-    return losses, likely.sum(-1).tolist()
+    rows = basis[matrices].forward(rows) if basis else rows
+
+    def loss(codec: Codec) -> float:
+        return float(
+            (codec.search(rows, padded(codec.outer_scales(stored)[places]), metric=metric)[1] * stands_for).sum()
+        )
+
+    return [0.0 if s == FLOAT else loss(target.codec(weight, s)) for s in schemes], likely.sum(-1).tolist()

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
+from bitwright.codecs.codec import Tensors
 from bitwright.codecs.packing import pack_bits
 from bitwright.codecs.scheme import FLOAT, Scheme
-from bitwright.formats.format import Contents, Tensors
+from bitwright.formats.format import Contents
 from bitwright.formats.options import Options
 from bitwright.formats.served import Served
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import TOWERS, Role
 from bitwright.model.weight import Weight
 from bitwright.solver.basis import Basis
-from bitwright.solver.grid import Rounded
 from bitwright.store.layout import CONFIG
 from bitwright.textfiles import write_json
 
@@ -28,19 +28,16 @@ class AutoRound(Served):
         super().__init__(inventory, options)
         self.scale_dtype = torch.float16
 
-    def packed_bytes(self, weight: Weight, scheme: Scheme) -> int:
-        groups = weight.parameters // scheme.group
-        return (weight.parameters + groups) * scheme.bits // 8 + 2 * groups
+    def extra_bytes(self, weight: Weight, scheme: Scheme) -> int:
+        return weight.parameters // scheme.group * scheme.bits // 8
 
-    def pack(
-        self, weight: Weight, scheme: Scheme, rounded: Rounded, basis: Basis | None, expert: int | None
-    ) -> Tensors:
-        module, scales = self.module(weight, expert), rounded.scales.T
+    def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
+        module, scales = self.module(weight, expert), parts["scales"].T
         zeros = torch.full(scales.shape, (1 << (scheme.bits - 1)) - 1, dtype=torch.uint8)  # stored less one
         return {
-            f"{module}.qweight": pack_bits(rounded.codes, scheme.bits).view(torch.int32).T,
+            f"{module}.qweight": parts["codes"].view(torch.int32).T,
             f"{module}.qzeros": pack_bits(zeros, scheme.bits).view(torch.int32),
-            f"{module}.scales": scales.to(self.scale_dtype),
+            f"{module}.scales": scales,
         }
 
     def describe(self, contents: Contents) -> None:

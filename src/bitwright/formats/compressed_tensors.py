@@ -6,13 +6,12 @@ from typing import Any, ClassVar
 
 import torch
 
-from bitwright.codecs.packing import pack_bits
+from bitwright.codecs.codec import Tensors
 from bitwright.codecs.scheme import FLOAT, Scheme
-from bitwright.formats.format import Contents, Tensors
+from bitwright.formats.format import Contents
 from bitwright.formats.served import Served
 from bitwright.model.weight import Weight
 from bitwright.solver.basis import Basis
-from bitwright.solver.grid import Rounded
 from bitwright.store.layout import CONFIG
 from bitwright.textfiles import write_json
 
@@ -34,18 +33,15 @@ class CompressedTensors(Served):
         """Transformers decodes all of a model's experts with one scheme."""
         return "experts" if weight.stacked else super().unit(weight)
 
-    def packed_bytes(self, weight: Weight, scheme: Scheme) -> int:
-        scales = self.scale_dtype.itemsize * weight.parameters // scheme.group
-        return weight.parameters * scheme.bits // 8 + scales + _SHAPE_BYTES * weight.matrices
+    def extra_bytes(self, weight: Weight, scheme: Scheme) -> int:
+        return _SHAPE_BYTES * weight.matrices
 
-    def pack(
-        self, weight: Weight, scheme: Scheme, rounded: Rounded, basis: Basis | None, expert: int | None
-    ) -> Tensors:
+    def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
         module = self.module(weight, expert)
         return {
-            f"{module}.weight_packed": pack_bits(rounded.codes, scheme.bits).view(torch.int32),
-            f"{module}.weight_scale": rounded.scales.to(self.scale_dtype),
-            f"{module}.weight_shape": torch.tensor(rounded.codes.shape),
+            f"{module}.weight_packed": parts["codes"].view(torch.int32),
+            f"{module}.weight_scale": parts["scales"],
+            f"{module}.weight_shape": torch.tensor(weight.shape[-2:]),
         }
 
     def describe(self, contents: Contents) -> None:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
+from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.options import Options
@@ -22,12 +23,9 @@ from bitwright.model.tokenizer import Tokenizer
 from bitwright.model.weight import Weight
 from bitwright.model.weights import Weights
 from bitwright.solver.basis import Basis
-from bitwright.solver.grid import Grid, Rounded
 from bitwright.store.header import DTYPE_BITS, FLOAT_DTYPES
 from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.store.writer import ShardWriter
-
-Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -94,17 +92,15 @@ class Format(ABC):
         return "multi-token-prediction block: dropped on request" if options.drop_mtp else cls.no_mtp
 
     @abstractmethod
-    def packed_bytes(self, weight: Weight, scheme: Scheme) -> int:
-        """Exactly the bytes of what `pack` returns for the whole weight."""
+    def codec(self, weight: Weight, scheme: Scheme) -> Codec: ...
 
     @abstractmethod
-    def grid(self, scheme: Scheme) -> Grid: ...
+    def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
+        """Name a codec's parts: of a matrix, of a run of a stack's experts or, with `splits_experts`, of `expert`."""
 
-    @abstractmethod
-    def pack(
-        self, weight: Weight, scheme: Scheme, rounded: Rounded, basis: Basis | None, expert: int | None
-    ) -> Tensors:
-        """The stored tensors of a matrix, of a run of a stack's experts or, with `splits_experts`, of that `expert`."""
+    def extra_bytes(self, weight: Weight, scheme: Scheme) -> int:
+        """Of what `pack` adds to the codec's parts."""
+        return 0
 
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
         """Likewise for values that stay in float."""
@@ -175,7 +171,7 @@ class Format(ABC):
     def nbytes(self, weight: Weight, scheme: Scheme) -> int:
         if scheme == FLOAT:
             return weight.parameters * DTYPE_BITS[self.float_dtype(weight)] // 8
-        return self.packed_bytes(weight, scheme)
+        return self.codec(weight, scheme).nbytes(weight.shape) + self.extra_bytes(weight, scheme)
 
     @cached_property
     def architecture(self) -> Any:

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import ClassVar
 
+from bitwright.codecs.codec import Codec
+from bitwright.codecs.scalar import Scalar
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Contents, Format
 from bitwright.formats.fusion import fused_set
@@ -12,8 +14,6 @@ from bitwright.formats.options import Options
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import TOWERS, Role, layer_of
 from bitwright.model.weight import Weight
-from bitwright.solver.grid import Grid
-from bitwright.solver.scaled import ScaledGrid
 
 WORD = 32
 
@@ -56,8 +56,8 @@ class Served(Format):
     def unit(self, weight: Weight) -> str:
         return fused_set(weight.module) or weight.name
 
-    def grid(self, scheme: Scheme) -> Grid:
-        return ScaledGrid(scheme.bits, scheme.group, self.scale_dtype, zero=1 << (scheme.bits - 1))
+    def codec(self, weight: Weight, scheme: Scheme) -> Codec:
+        return Scalar(scheme.bits, scheme.group, self.scale_dtype, anchor=1 << (scheme.bits - 1))
 
     def module(self, weight: Weight, expert: int | None) -> str:
         return weight.module if expert is None else weight.expert_module(expert, numbered=False)

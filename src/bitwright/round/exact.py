@@ -7,6 +7,7 @@ import torch
 
 from bitwright.allocate.pins import Pin
 from bitwright.allocate.units import LOSSLESS
+from bitwright.codecs.scalar import as_ternary
 from bitwright.codecs.scheme import FLOAT, TERNARY, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.artifact import Artifact
@@ -18,7 +19,6 @@ from bitwright.model.weights import Weights
 from bitwright.progress import Reporter
 from bitwright.solver.basis import Basis
 from bitwright.solver.grid import Rounded
-from bitwright.solver.scaled import as_ternary
 
 _TWO_BITS = Scheme(TERNARY.bits, TERNARY.group)
 
@@ -43,7 +43,7 @@ def exact_form(
         rounded = _gather(weights, weight, part)
     elif stored == FLOAT and scheme in (TERNARY, _TWO_BITS) and not target.rotates(weight):
         rounded = as_ternary(weights.load(weight, part), scheme.group)
-    if rounded is None or not target.grid(scheme).holds(rounded) or bool(basis) != target.rotates(weight):
+    if rounded is None or not target.codec(weight, scheme).holds(rounded) or bool(basis) != target.rotates(weight):
         return None
     return rounded if weight.stacked else rounded[None], basis() if basis else None
 

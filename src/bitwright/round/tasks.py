@@ -12,8 +12,9 @@ from torch import Tensor
 
 from bitwright.allocate.plan import Effort
 from bitwright.allocate.prices import price_batch
+from bitwright.codecs.codec import Tensors
 from bitwright.codecs.scheme import FLOAT, Scheme
-from bitwright.formats.format import Format, Outcome, Tensors
+from bitwright.formats.format import Format, Outcome
 from bitwright.measure.measurements import Measurements
 from bitwright.measure.metrics import BATCH_ELEMENTS, Batch, load_batch
 from bitwright.model.blocks import BlockModel
@@ -23,7 +24,6 @@ from bitwright.round.exact import exact_form
 from bitwright.solver.basis import Basis
 from bitwright.solver.grid import Rounded
 from bitwright.solver.rows import RowMetric, solve_rows
-from bitwright.solver.solver import solve
 from bitwright.store.scratch import Saved, save_atomically
 
 #: The solver's descents and trials.
@@ -145,8 +145,9 @@ class _Run:
         else:
             found = exact_form(self.quantizer.weights, target, weight, self.experts, self.scheme)
             rounded, basis = found or self._solve(batch.subset(self.chosen), figures)
+            encode = target.codec(weight, self.scheme).encode
             packed = [
-                target.pack(weight, self.scheme, rounded[index], basis and basis[index], expert)
+                target.pack(weight, self.scheme, encode(rounded[index]), basis and basis[index], expert)
                 for index, expert in self._parts()
             ]
         nbytes = sum(tensor.nbytes for part in packed for tensor in part.values()) // len(self.chosen)
@@ -168,20 +169,19 @@ class _Run:
     def _solve(self, batch: Batch, figures: list[dict[str, Any]]) -> tuple[Rounded, Basis | None]:
         """Fills in `figures`. A tall matrix goes a run of rows at a time."""
         quantizer, stored = self.quantizer, self._stored()
-        grid, basis = (
-            quantizer.target.grid(self.scheme),
-            quantizer.target.basis(self.weight, self.scheme, stored, batch.H),
-        )
-        metric = batch.metric(basis, grid.group)
+        codec = quantizer.target.codec(self.weight, self.scheme)
+        basis = quantizer.target.basis(self.weight, self.scheme, stored, batch.H)
+        metric, outer = batch.metric(basis, codec.group), codec.outer_scales(stored)
         importance = batch.importance.get(self.weight.name)
         descents, trials = EFFORTS[quantizer.effort]
-        solver = partial(solve, metric=metric, grid=grid, descents=descents, trials=trials)
+        solver = partial(codec.search, metric=metric, descents=descents, trials=trials)
         pieces, sums = [], torch.zeros(len(stored), 3, dtype=torch.float64)
         for rows, tile in _row_runs(stored, batch.tiles):
             W = stored[:, rows].to(quantizer.weights.device).float().contiguous()
             target = W if self.shift is None else W + self.shift[self.chosen, rows].to(W.device)
             target = basis.forward(target) if basis else target
-            rounded, loss = solve_rows(target, tile, solver) if tile else solver(target)
+            shared = outer[:, rows].to(W.device)
+            rounded, loss = solve_rows(target, tile, solver, shared) if tile else solver(target, shared)
             pieces.append(rounded.map(Tensor.cpu))
             decoded = basis.backward(rounded.decode()) if basis else rounded.decode()
             if self.values is not None:
@@ -194,7 +194,7 @@ class _Run:
         for own, (error, norm, predicted), tokens, fallback in each:
             own.update(tokens=tokens, squared_error=error, squared_norm=norm, fallback=fallback or unmeasured)
             own.update(loss=None if importance is None else predicted)
-        return Rounded.join(pieces, 1), basis
+        return Rounded.join(pieces), basis
 
 
 def _row_runs(stored: Tensor, tiles: Sequence[RowMetric]) -> Iterator[tuple[slice, RowMetric | None]]:

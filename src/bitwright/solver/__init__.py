@@ -1,1 +1,1 @@
-"""Grids and the solver: tensors in, tensors out. Nothing here knows an architecture or a file format."""
+"""The solver: tensors in, tensors out. Nothing here knows an architecture or a file format."""

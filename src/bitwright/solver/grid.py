@@ -1,49 +1,59 @@
 """What the solver needs from a grid, and what it returns."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+#: How far each end of a group's range is pulled in, in steps of the grid that spans it all.
+INSETS = (-0.25, 0.1, 0.45, 0.8, 1.2)
+#: How far a trial moves each end of a grid with a free bias, and of one with an anchor, in mean steps.
+REACH, ANCHORED_REACH = 0.6, 0.8
+
+_ANCHORED_STARTS = 10
+_GOLDEN = 0.6180339887498949  # its multiples cover an interval evenly, however many are taken
+_PLASTIC = 1.324717957244746  # those of its inverse powers cover a square
+
 
 @dataclass(frozen=True)
 class Rounded:
-    """w = scale · level + bias, with one scale and bias per group of consecutive columns."""
+    """w = scale · level + bias, with one scale and bias per group of consecutive columns.
 
-    codes: Tensor  # uint8 [..., rows, columns]
-    scales: Tensor  # float32 [..., rows, groups], exactly representable in the stored dtype
+    A codec may subclass it. Every tensor must be [..., rows, any], so that rows can be split, reordered and joined.
+    """
+
+    codes: Tensor  # any integer dtype [..., rows, columns / the length of a level]
+    scales: Tensor  # float32 [..., rows, groups], exactly representable as stored
     biases: Tensor  # likewise
-    #: The level of each code. None where it is the code itself.
-    levels: tuple[float, ...] | None = None
-    #: Of a nested grid: the floats of which scales and biases are whole multiples, [..., rows, blocks, 2].
+    #: The level of each code: a number, or a vector for consecutive columns. None where it is the code itself.
+    levels: tuple[float, ...] | tuple[tuple[float, ...], ...] | None = None
+    #: The scales of the scales, where they have any.
     outer: Tensor | None = None
 
-    @classmethod
-    def join(cls, pieces: Sequence["Rounded"], dim: int) -> "Rounded":
-        fields = zip(*((piece.codes, piece.scales, piece.biases) for piece in pieces), strict=True)
-        codes, scales, biases = (torch.cat(field, dim) if len(field) > 1 else field[0] for field in fields)
-        outers = [piece.outer for piece in pieces if piece.outer is not None]
-        return cls(codes, scales, biases, pieces[0].levels, torch.cat(outers, dim) if outers else None)
+    @staticmethod
+    def join(pieces: Sequence["Rounded"]) -> "Rounded":
+        """Runs of rows, one above the other."""
+        if len(pieces) == 1:
+            return pieces[0]
+        return pieces[0]._with(lambda name: torch.cat([getattr(piece, name) for piece in pieces], 1))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Rounded":
-        outer = None if self.outer is None else change(self.outer)
-        return Rounded(change(self.codes), change(self.scales), change(self.biases), self.levels, outer)
+        return self._with(lambda name: change(getattr(self, name)))
+
+    def _with(self, field: Callable[[str], Any]) -> "Rounded":
+        return replace(self, **{name: field(name) for name, own in vars(self).items() if isinstance(own, Tensor)})
 
     def __getitem__(self, index: int | slice | None) -> "Rounded":
         return self.map(lambda field: field[index])
 
-    def values(self, columns: slice = slice(None)) -> Tensor:
-        """The levels, before scale and bias."""
-        codes = self.codes[..., columns]
-        if self.levels is None:
-            return codes.float()
-        return self.scales.new_tensor(self.levels).index_select(0, codes.flatten().int()).view(codes.shape)
-
     def decode(self) -> Tensor:
-        groups: Tensor = self.values().unflatten(-1, (self.scales.shape[-1], -1))
+        if self.levels is None:
+            values = self.codes.float()
+        else:
+            values = self.scales.new_tensor(self.levels).index_select(0, self.codes.flatten().int())
+        groups = values.reshape(*self.scales.shape, -1)
         return groups.mul_(self.scales[..., None]).add_(self.biases[..., None]).flatten(-2)
 
 
@@ -57,51 +67,67 @@ class Storage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Grid(ABC):
-    """Codes 0 to `top`, with the scales and biases that a format can store."""
+class Grid:
+    """What the kernel searches: codes 0 to `top`, with the scales and biases that can be stored."""
 
     bits: int
     group: int
     dtype: torch.dtype
     #: Ascending. None for evenly spaced levels, which are the codes themselves.
     levels: tuple[float, ...] | None = None
+    #: The level whose value is always zero, so that bias = −anchor · scale. None where the bias is free.
+    anchor: int | None = None
+    #: Whether a scale may be negative.
+    signed: bool = True
+    #: How many codes there are, where some go unused.
+    size: int | None = None
 
     @property
     def top(self) -> int:
-        return (len(self.levels) if self.levels else 1 << self.bits) - 1
+        return (self.size or 1 << self.bits) - 1
 
     @property
-    def anchor(self) -> int | None:
-        """The level whose value is always zero. None where the bias is free."""
+    def ends(self) -> list[float]:
+        """The outermost levels, from the anchor. Two only where a negative scale gives another grid."""
+        levels = self.levels or range(self.top + 1)
+        high, low = (level - (self.anchor or 0) for level in (levels[-1], levels[0]))
+        return [high, low] if self.anchor is not None and self.signed and high != -low else [high]
+
+    @property
+    def unnested(self) -> "Grid | None":
+        """Where scales and biases are whole multiples of `units`: the same levels with a float for each."""
         return None
 
-    @property
-    def mirrors(self) -> bool:
-        """Whether a negative scale gives another grid, and may be searched for."""
-        return False
+    def units(self, scales: Tensor, biases: Tensor) -> Tensor:
+        """Those units [matrices, rows, blocks, 2], given the scales and biases of the unnested grid."""
+        raise NotImplementedError
 
     def storage(self) -> Storage:
         floats = torch.finfo(self.dtype)
-        return Storage(floats.eps, max(floats.tiny * floats.eps, 2.0**-126), -floats.max, floats.max)
+        return Storage(floats.eps, max(floats.tiny * floats.eps, 2.0**-126), -floats.max * self.signed, floats.max)
 
-    @abstractmethod
     def starts(self) -> Tensor:
         """Where the search starts: slopes and offsets [count, 2] that take a group to its levels, less their centre.
 
         With a free bias, the group is given in steps from the middle of its range. Otherwise its extreme is 1.
         """
+        if self.anchor is not None:
+            places = torch.linspace(1 - 1.2 / (self.top + 1), 1 + 4.5 / (self.top + 1), _ANCHORED_STARTS)
+            slopes = torch.cat([end * places for end in self.ends])
+            return torch.stack([slopes, torch.zeros_like(slopes)], 1)
+        insets = torch.tensor(INSETS) * min(1.0, self.top / 5)
+        below, above = torch.cartesian_prod(insets, insets).unbind(1)
+        slope = self.top / (self.top - below - above)
+        return torch.stack([slope, (above - below) / 2 * slope], 1)
 
-    @abstractmethod
     def trials(self, count: int) -> Tensor:
         """About `count` grids around a searched one, itself first: a stretch, and a move in steps [count, 2]."""
-
-    @abstractmethod
-    def holds(self, rounded: Rounded) -> bool:
-        """Whether these very codes, scales and biases can be stored."""
-
-    def has_codes(self, rounded: Rounded) -> bool:
-        same_groups = rounded.codes.shape[-1] == self.group * rounded.scales.shape[-1]
-        return same_groups and rounded.levels == self.levels and int(rounded.codes.max()) <= self.top
+        if self.anchor is not None:
+            changes = (2 * ((0.5 + torch.arange(count) * _GOLDEN) % 1) - 1) * min(0.3, 2 * ANCHORED_REACH / self.top)
+            return torch.stack([1 + changes, torch.zeros(count)], 1)
+        points = (0.5 + torch.arange(count)[:, None] / torch.tensor([_PLASTIC, _PLASTIC**2])) % 1
+        low, high = ((2 * points - 1) * REACH * min(1.0, self.top / 5)).unbind(1)
+        return torch.stack([1 + (high - low) / self.top, (high + low) / 2], 1)
 
     def store(self, values: Tensor) -> Tensor:
         """The nearest values that the stored dtype holds."""

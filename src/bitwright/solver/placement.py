@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from bitwright.solver.affine import AffineGrid
+from bitwright.solver.grid import Grid
 from bitwright.solver.groups import GroupMetric
 from bitwright.solver.solver import solve
 
@@ -23,7 +23,7 @@ def cuda_failure(device: torch.device) -> str | None:
 
     def loss(place: torch.device) -> float:
         metric = GroupMetric.of(x.mT @ x, 32, place)
-        E = W - solve(W, metric, AffineGrid(4, 32, torch.bfloat16), descents=1, trials=4)[0].decode()
+        E = W - solve(W, metric, Grid(4, 32, torch.bfloat16), descents=1, trials=4)[0].decode()
         return float((E @ x.mT).square().sum())
 
     try:

@@ -38,17 +38,22 @@ def row_metric(G: Tensor, tokens: Tensor, *, shrink_more: bool = False) -> RowMe
     return RowMetric(order, block, shift[0], (left / metric.H[0].diagonal())[order.argsort()])
 
 
-def solve_rows(W: Tensor, rows: RowMetric, solve: Callable[[Tensor], tuple[Rounded, Tensor]]) -> tuple[Rounded, Tensor]:
+def solve_rows(
+    W: Tensor, rows: RowMetric, solve: Callable[..., tuple[Rounded, Tensor]], *beside: Tensor
+) -> tuple[Rounded, Tensor]:
     """Round W [matrices, rows, columns] with `solve`, each block of rows taking up the errors of those before it.
 
+    `solve` also gets the block's rows of each tensor `beside` W.
     Also returns each row's loss against its shifted target, which its discount turns into its part of the whole.
     """
     E, pieces, losses = W[:, rows.order], [], []
     for start in range(0, W.shape[1], rows.block):
         own = slice(start, start + rows.block)
-        rounded, loss = solve(E[:, own] + rows.shift[own, :start] @ E[:, :start])
+        rounded, loss = solve(
+            E[:, own] + rows.shift[own, :start] @ E[:, :start], *(x[:, rows.order[own]] for x in beside)
+        )
         E[:, own] -= rounded.decode()
         pieces.append(rounded)
         losses.append(loss)
     back = rows.order.argsort()
-    return Rounded.join(pieces, 1).map(lambda field: field[:, back]), torch.cat(losses, 1)[:, back]
+    return Rounded.join(pieces).map(lambda field: field[:, back]), torch.cat(losses, 1)[:, back]

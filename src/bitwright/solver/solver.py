@@ -15,7 +15,6 @@ from bitwright.solver.grid import Grid, Rounded
 from bitwright.solver.groups import Coupling, GroupMetric
 from bitwright.solver.kernels.lanes import LANES
 from bitwright.solver.kernels.work import DESCENT, NEAREST, SCRATCH, SWEEP, Work
-from bitwright.solver.nested import BLOCK, NestedGrid
 
 _PANEL = 128
 
@@ -28,9 +27,9 @@ def solve(W: Tensor, metric: GroupMetric, grid: Grid, descents: int = 0, trials:
     """
     state = _State(W.to(metric.pivots.device), metric, grid)
     outer = None
-    if isinstance(grid, NestedGrid):
+    if grid.unnested:
         state.run(NEAREST, grid.unnested, trials=0)
-        outer = grid.outer(*state.lines())
+        outer = grid.units(*state.lines())
         state.nest(outer)
     state.run(NEAREST if metric.forward is None else SWEEP, grid, trials)
     for _ in range(descents if metric.around else 0):
@@ -58,8 +57,8 @@ class _State:
         self.scratch = W.new_empty(self.programs, SCRATCH, grid.group, LANES)
 
     def nest(self, outer: Tensor) -> None:
-        units = (outer * outer.new_tensor([1, -1])).permute(0, 2, 3, 1).repeat_interleave(BLOCK // self.grid.group, 1)
-        order = self.metric.order
+        order, groups = self.metric.order, self.grids.shape[1] // outer.shape[2]
+        units = (outer * outer.new_tensor([1, -1])).permute(0, 2, 3, 1).repeat_interleave(groups, 1)
         self.grids[:, :, 2:, : self.rows] = units if order is None else _take(units, self._of_groups(order))
 
     def run(self, step: int, grid: Grid, trials: int) -> None:
@@ -128,8 +127,8 @@ class _State:
             trial_count=len(tried),
             level_count=len(codebook),
             free=grid.anchor is None,
-            mirrors=grid.mirrors,
-            nested=isinstance(grid, NestedGrid),
+            mirrors=len(grid.ends) > 1,
+            nested=grid.unnested is not None,
             top=grid.top,
             centre=grid.top / 2 if grid.anchor is None else grid.anchor,
             **grid.storage()._asdict(),

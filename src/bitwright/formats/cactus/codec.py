@@ -2,11 +2,14 @@
 
 import math
 import struct
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from bitwright.codecs.packing import pack_bits, unpack_bits
+from bitwright.codecs.codec import Tensors
+from bitwright.codecs.packing import unpack_bits
+from bitwright.codecs.scalar import Scalar
 from bitwright.errors import BitwrightError
 from bitwright.formats.cactus.layout import (
     ALIGNMENT,
@@ -23,7 +26,26 @@ from bitwright.solver.basis import Basis, hadamard
 from bitwright.solver.grid import Rounded
 from bitwright.store.tensors import raw_bytes
 
+# The positive Lloyd-Max levels of a normal variable, as integers up to 127: the engine rounds its codebook to those.
+_LEVELS = {1: (127,), 2: (38, 127), 3: (14, 45, 79, 127), 4: (6, 18, 31, 44, 58, 75, 96, 127)}
 _LEGACY = 8
+
+
+@dataclass(frozen=True)
+class Codebook(Scalar):
+    anchor: int = 0
+    interleaved: bool = False
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Codebook":
+        levels = tuple(sorted(sign * level for level in _LEVELS[layout.bits] for sign in (-1.0, 1.0)))
+        return cls(layout.bits, layout.group, torch.float16, levels, interleaved=bool(layout.flags & INTERLEAVED))
+
+    def encode(self, rounded: Rounded) -> Tensors:
+        codes, norms = rounded.codes, rounded.scales
+        if self.interleaved:
+            codes, norms = _interleave(codes, self.bits), norms.view(-1, 4, norms.shape[1]).mT
+        return super().encode(replace(rounded, codes=codes, scales=norms))
 
 
 def encode_file(layout: Layout, metadata: list[Tensor], data: Tensor) -> Tensor:
@@ -37,12 +59,9 @@ def encode_file(layout: Layout, metadata: list[Tensor], data: Tensor) -> Tensor:
     return torch.cat([head, data.contiguous().flatten().view(torch.uint8)])
 
 
-def encode_cq(layout: Layout, rounded: Rounded, basis: Basis) -> Tensor:
+def encode_cq(layout: Layout, parts: Tensors, basis: Basis) -> Tensor:
     """`basis.R` must be `hadamard` with signs on its rows, unless the layout is dense."""
-    codes, norms, s = rounded.codes, rounded.scales, basis.s.flatten().cpu()
-    if layout.flags & INTERLEAVED:
-        codes, norms = _interleave(codes, layout), norms.view(-1, 4, norms.shape[1]).mT
-    rotation = [basis.R.half()]
+    s, rotation = basis.s.flatten().cpu(), [basis.R.half()]
     if not layout.flags & DENSE_ROTATION:
         size = layout.group
         rotation = [
@@ -50,8 +69,9 @@ def encode_cq(layout: Layout, rounded: Rounded, basis: Basis) -> Tensor:
             torch.ones(size, dtype=torch.int8),
             torch.arange(size, dtype=torch.int32),
         ]
-    metadata = [torch.tensor(rounded.levels).half(), s.half(), (1 / s).half(), norms.half(), *rotation]
-    return encode_file(layout, metadata, pack_bits(codes.reshape(1, -1), layout.bits))
+    levels = torch.tensor(Codebook.of(layout).levels)
+    metadata = [levels.half(), s.half(), (1 / s).half(), parts["scales"], *rotation]
+    return encode_file(layout, metadata, parts["codes"])
 
 
 def read_layout(start: bytes, size: int, name: str) -> Layout:
@@ -94,15 +114,15 @@ def decode_file(content: bytes, name: str, rows: slice = slice(None)) -> Tensor:
         R = left[:, None] * (hadamard(size) * right)[:, order.clamp(0, size - 1)]
     codes = unpack_bits(data[None], layout.bits).view(height, width)
     if layout.flags & INTERLEAVED:
-        codes, norms = _interleave(codes, layout, undo=True), norms.view(height // 4, -1, 4).mT
+        codes, norms = _interleave(codes, layout.bits, undo=True), norms.view(height // 4, -1, 4).mT
     norms = norms.reshape(height, -1)[rows]
     return Basis(s, R).backward(Rounded(codes[rows], norms, torch.zeros_like(norms), tuple(levels.tolist())).decode())
 
 
-def _interleave(codes: Tensor, layout: Layout, *, undo: bool = False) -> Tensor:
+def _interleave(codes: Tensor, bits: int, *, undo: bool = False) -> Tensor:
     """Four rows are stored together, a few columns at a time. At 4 bits, columns j and j + 4 also share a byte."""
-    height, width = layout.shape
-    halves, run = {4: (2, 4), 1: (1, 8)}.get(layout.bits, (1, 4))
+    height, width = codes.shape
+    halves, run = {4: (2, 4), 1: (1, 8)}.get(bits, (1, 4))
     if undo:
         return codes.view(height // 4, -1, 4, run, halves).permute(0, 2, 1, 4, 3).reshape(height, width)
     return codes.reshape(height // 4, 4, -1, halves, run).permute(0, 2, 1, 4, 3).reshape(height, width)

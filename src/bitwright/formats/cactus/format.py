@@ -9,24 +9,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scheme import FLOAT, Scheme
-from bitwright.formats.cactus.codec import encode_cq, encode_file
+from bitwright.formats.cactus.codec import Codebook, encode_cq, encode_file
 from bitwright.formats.cactus.describe import describe_bundle
 from bitwright.formats.cactus.layout import DENSE_ROTATION, INT8_SCALES, INTERLEAVED, STOCK_GROUP, Layout
 from bitwright.formats.cactus.names import ADAPTERS, file_name
-from bitwright.formats.format import Contents, Format, Tensors, Writer
+from bitwright.formats.format import Contents, Format, Writer
 from bitwright.formats.options import Options
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
 from bitwright.model.weight import Weight
 from bitwright.solver.basis import Basis, hadamard, random_signs
-from bitwright.solver.grid import Grid, Rounded
-from bitwright.solver.scaled import ScaledGrid
 from bitwright.store.header import FLOAT_DTYPES
 from bitwright.store.tensors import raw_bytes
 
-# The positive Lloyd-Max levels of a normal variable, as integers up to 127: the engine rounds its codebook to those.
-_LEVELS = {1: (127,), 2: (38, 127), 3: (14, 45, 79, 127), 4: (6, 18, 31, 44, 58, 75, 96, 127)}
 #: Input scales go as (activation size)^α / (weight size)^(1 − α), within this factor of 1.
 ALPHA, SCALE_RANGE = 0.35, 16.0
 
@@ -81,16 +78,11 @@ class Cactus(Format):
         interleaved = shape[0] % 4 == 0 and (scheme.bits == 4 or not dense)
         return Layout(f"CQ{scheme.bits}", shape, scheme.group, dense * DENSE_ROTATION | interleaved * INTERLEAVED)
 
-    def packed_bytes(self, weight: Weight, scheme: Scheme) -> int:
+    def nbytes(self, weight: Weight, scheme: Scheme) -> int:
         return weight.matrices * self.layout(weight, scheme).file_bytes
 
-    def nbytes(self, weight: Weight, scheme: Scheme) -> int:
-        return self.packed_bytes(weight, scheme)
-
-    def grid(self, scheme: Scheme) -> Grid:
-        half = _LEVELS[scheme.bits]
-        levels = tuple(map(float, (*(-level for level in reversed(half)), *half)))
-        return ScaledGrid(scheme.bits, scheme.group, self.scale_dtype, levels)
+    def codec(self, weight: Weight, scheme: Scheme) -> Codec:
+        return Codebook.of(self.layout(weight, scheme))
 
     def rotates(self, weight: Weight) -> bool:
         return True
@@ -110,11 +102,9 @@ class Cactus(Format):
             s, _dense_rotation(size) if weight.role in _TABLES else random_signs(size)[:, None] * hadamard(size)
         )
 
-    def pack(
-        self, weight: Weight, scheme: Scheme, rounded: Rounded, basis: Basis | None, expert: int | None
-    ) -> Tensors:
+    def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
         assert basis
-        return {file_name(self.family, weight, expert): encode_cq(self.layout(weight, scheme), rounded, basis)}
+        return {file_name(self.family, weight, expert): encode_cq(self.layout(weight, scheme), parts, basis)}
 
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
         layout, file = self.layout(weight, FLOAT), file_name(self.family, weight, expert)

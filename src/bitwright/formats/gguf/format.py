@@ -10,15 +10,15 @@ import torch
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFValueType, GGUFWriter, LlamaFileType
 from torch import Tensor
 
+from bitwright.codecs.codec import Codec, Tensors
+from bitwright.codecs.ggml import fits, ggml_codec, type_bytes
 from bitwright.codecs.scheme import FLOAT, GGUF_TYPES, Scheme
 from bitwright.errors import BitwrightError
-from bitwright.formats.format import Contents, Format, Tensors, Writer
-from bitwright.formats.gguf.blocks import grid_of, pack_blocks
+from bitwright.formats.format import Contents, Format, Writer
 from bitwright.formats.gguf.container import GgufModel, open_either
 from bitwright.formats.gguf.metadata import add_settings, check_describable, rope_divisors
 from bitwright.formats.gguf.names import ARCHITECTURES, gguf_name, row_order
 from bitwright.formats.gguf.reading import GgufTensors, on_disk, read_rows
-from bitwright.formats.gguf.sizes import fits, type_bytes
 from bitwright.formats.gguf.vocabulary import add_vocabulary, splitting_rule
 from bitwright.formats.options import Options
 from bitwright.model.inventory import Inventory
@@ -27,7 +27,6 @@ from bitwright.model.tokenizer import Tokenizer
 from bitwright.model.weight import Weight
 from bitwright.model.weights import Weights
 from bitwright.solver.basis import Basis
-from bitwright.solver.grid import Grid, Rounded
 from bitwright.store.tensors import raw_bytes
 
 FILE = "model.gguf"
@@ -123,16 +122,11 @@ class Gguf(Format):
         own = super().nbytes(weight, scheme) if weight.name in self._names else 0
         return own + sum(type_bytes(kind, torch.Size(shape).numel()) for kind, shape in extras)
 
-    def packed_bytes(self, weight: Weight, scheme: Scheme) -> int:
-        return type_bytes(scheme.name, weight.parameters)
+    def codec(self, weight: Weight, scheme: Scheme) -> Codec:
+        return ggml_codec(scheme.name)
 
-    def grid(self, scheme: Scheme) -> Grid:
-        return grid_of(scheme.name)
-
-    def pack(
-        self, weight: Weight, scheme: Scheme, rounded: Rounded, basis: Basis | None, expert: int | None
-    ) -> Tensors:
-        return self._stored(weight, pack_blocks(scheme.name, rounded))
+    def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
+        return self._stored(weight, parts["blocks"])
 
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
         own = (

@@ -1,7 +1,7 @@
 """About the size that one of llama.cpp's presets gives a model, by the main rules of its quantizer."""
 
+from bitwright.codecs.ggml import fits, type_bytes
 from bitwright.errors import BitwrightError
-from bitwright.formats.gguf.sizes import fits, type_bytes
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
 from bitwright.model.settings import count

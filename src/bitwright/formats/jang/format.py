@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitwright.codecs.packing import pack_trits
-from bitwright.codecs.scheme import FLOAT, MXFP4, TERNARY, TERNARY_BYTES, Scheme
+from bitwright.codecs.codec import Codec, Tensors
+from bitwright.codecs.scalar import Ternary
+from bitwright.codecs.scheme import FLOAT, MXFP4, TERNARY, Scheme
 from bitwright.errors import BitwrightError
-from bitwright.formats.format import Contents, Tensors
+from bitwright.formats.format import Contents
 from bitwright.formats.jang import config as jang
 from bitwright.formats.jang.hints import serving_hints
 from bitwright.formats.mlx.format import Mlx
@@ -19,8 +20,6 @@ from bitwright.model.inventory import Inventory
 from bitwright.model.roles import TOWERS, Role
 from bitwright.model.weight import Weight
 from bitwright.solver.basis import Basis, hadamard, random_signs
-from bitwright.solver.grid import Grid, Rounded
-from bitwright.solver.scaled import TernaryGrid
 from bitwright.store.header import DTYPE_BITS
 from bitwright.store.layout import CONFIG, INDEX
 from bitwright.store.tensors import TORCH_DTYPES
@@ -88,24 +87,20 @@ class Jang(Mlx):
         """Beside float16 scales, bfloat16 would make MLX compute in float32."""
         return "F16" if weight.dtype == "BF16" else weight.dtype
 
-    def packed_bytes(self, weight: Weight, scheme: Scheme) -> int:
-        signs = 4 * weight.shape[-1] if weight.name in self.rotated else 0
-        if scheme == TERNARY:
-            return signs + weight.parameters // scheme.group * (TERNARY_BYTES + 2)
-        return signs + super().packed_bytes(weight, scheme)
+    def extra_bytes(self, weight: Weight, scheme: Scheme) -> int:
+        return 4 * weight.shape[-1] if self.rotates(weight) else 0
 
-    def grid(self, scheme: Scheme) -> Grid:
-        return TernaryGrid(scheme.bits, scheme.group, self.scale_dtype) if scheme == TERNARY else super().grid(scheme)
+    def codec(self, weight: Weight, scheme: Scheme) -> Codec:
+        return (
+            Ternary(scheme.bits, scheme.group, self.scale_dtype) if scheme == TERNARY else super().codec(weight, scheme)
+        )
 
     def basis(self, weight: Weight, scheme: Scheme, W: Tensor, H: Tensor | None) -> Basis | None:
         block = self.options.hadamard
         return Basis(random_signs(weight.shape[-1]), hadamard(block)) if block and weight.name in self.rotated else None
 
-    def leaves(self, scheme: Scheme, rounded: Rounded, basis: Basis | None) -> Tensors:
-        signs = {"signs": basis.s} if basis else {}
-        if scheme == TERNARY:
-            return {"weight": pack_trits(rounded.codes), "scales": rounded.scales.to(self.scale_dtype), **signs}
-        return super().leaves(scheme, rounded, basis) | signs
+    def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
+        return super().pack(weight, scheme, parts | ({"signs": basis.s} if basis else {}), basis, expert)
 
     def entry(self, scheme: Scheme) -> dict[str, Any]:
         return super().entry(scheme) | ({"storage_bits": 1} if scheme.bits == 1 else {})
@@ -206,7 +201,7 @@ class Jang(Mlx):
                 classes[f"{tower}_float{bits}"] += nbytes
                 floats += 8 * nbytes // bits
             else:
-                signs = 4 * weight.shape[-1] if name in self.rotated else 0
+                signs = self.extra_bytes(weight, scheme)
                 classes += {f"{tower}_packed": nbytes - signs, f"{tower}_signs": signs}
         return classes, floats
 

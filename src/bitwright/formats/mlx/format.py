@@ -6,20 +6,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from bitwright.codecs.floats import E2M1, encode_e2m1, encode_e8m0
-from bitwright.codecs.packing import pack_bits
-from bitwright.codecs.scheme import FLOAT, MXFP4, Scheme
-from bitwright.formats.format import Contents, Format, Tensors
+from bitwright.codecs.codec import Codec, Tensors
+from bitwright.codecs.scalar import Mxfp4, Scalar
+from bitwright.codecs.scheme import FLOAT, MXFP4, TERNARY, Scheme
+from bitwright.formats.format import Contents, Format
 from bitwright.formats.mlx.config import mlx_config
 from bitwright.formats.mlx.layout import is_shifted_norm, mlx_name, to_mlx
 from bitwright.formats.options import Options
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
 from bitwright.model.weight import Weight
-from bitwright.solver.affine import AffineGrid
 from bitwright.solver.basis import Basis
-from bitwright.solver.grid import Grid, Rounded
-from bitwright.solver.scaled import PowerGrid
 from bitwright.store.layout import CONFIG
 from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.textfiles import write_json
@@ -59,14 +56,8 @@ class Mlx(Format):
     def nbytes(self, weight: Weight, scheme: Scheme) -> int:
         return super().nbytes(weight, scheme) * len(self.modules(weight))
 
-    def packed_bytes(self, weight: Weight, scheme: Scheme) -> int:
-        per_group = 1 if scheme == MXFP4 else 2 * self.scale_dtype.itemsize
-        return weight.parameters * scheme.bits // 8 + per_group * weight.parameters // scheme.group
-
-    def grid(self, scheme: Scheme) -> Grid:
-        if scheme == MXFP4:
-            return PowerGrid(scheme.bits, scheme.group, torch.float32, E2M1)
-        return AffineGrid(scheme.bits, scheme.group, self.scale_dtype)
+    def codec(self, weight: Weight, scheme: Scheme) -> Codec:
+        return Mxfp4() if scheme == MXFP4 else Scalar(scheme.bits, scheme.group, self.scale_dtype)
 
     def modules(self, weight: Weight) -> list[str]:
         """mlx-vlm's Gemma has no tied head, so there the table is stored twice."""
@@ -74,21 +65,10 @@ class Mlx(Format):
         names = (weight.name, self.family.head) if twice else (weight.name,)
         return [mlx_name(self.family, name).removesuffix(".weight") for name in names]
 
-    def pack(
-        self, weight: Weight, scheme: Scheme, rounded: Rounded, basis: Basis | None, expert: int | None
-    ) -> Tensors:
-        leaves = self.leaves(scheme, rounded, basis)
+    def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
+        codes = parts.pop("codes")
+        leaves = {"weight": codes if scheme == TERNARY else codes.view(torch.uint32), **parts}
         return {f"{module}.{leaf}": tensor for module in self.modules(weight) for leaf, tensor in leaves.items()}
-
-    def leaves(self, scheme: Scheme, rounded: Rounded, basis: Basis | None) -> Tensors:
-        if scheme == MXFP4:
-            words = pack_bits(encode_e2m1(rounded.codes), 4).view(torch.uint32)
-            return {"weight": words, "scales": encode_e8m0(rounded.scales)}
-        return {
-            "weight": pack_bits(rounded.codes, scheme.bits).view(torch.uint32),
-            "scales": rounded.scales.to(self.scale_dtype),
-            "biases": rounded.biases.to(self.scale_dtype),
-        }
 
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
         if self.shifts_norms and is_shifted_norm(self.family, weight.name):

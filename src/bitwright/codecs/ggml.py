@@ -1,0 +1,150 @@
+"""GGUF's block types: legacy types with a float per group, and K-quants with one per block of groups."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+from torch import Tensor
+
+from bitwright.codecs.codec import Tensors
+from bitwright.codecs.packing import pack_bits
+from bitwright.codecs.scalar import Scalar
+from bitwright.solver.grid import Grid, Rounded, Storage, reciprocal
+
+_HALF = torch.float16
+_LEAST_TRIALS = 8  # of a K-quant, whose nearest integers are often not the best
+_IQ4 = tuple(map(float, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)))
+
+
+def fits(kind: str, shape: tuple[int, ...]) -> bool:
+    return shape[-1] % int(GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0]) == 0
+
+
+def type_bytes(kind: str, parameters: int) -> int:
+    block, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+    return int(parameters // block * size)
+
+
+@dataclass(frozen=True)
+class Ggml(Scalar):
+    """Its one part is uint8 [..., rows, bytes per row]."""
+
+    name: str = field(default="", kw_only=True)
+
+    @property
+    def block(self) -> int:
+        return int(GGML_QUANT_SIZES[GGMLQuantizationType[self.name]][0])
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        return type_bytes(self.name, math.prod(shape))
+
+    def encode(self, rounded: Rounded) -> Tensors:
+        q = rounded.codes.reshape(-1, self.block)
+        scales, biases = rounded.scales.reshape(len(q), -1), rounded.biases.reshape(len(q), -1)
+        d, offset = (scales, biases) if rounded.outer is None else rounded.outer.reshape(len(q), 2).split(1, 1)
+        i, j = (
+            (values * reciprocal(unit)).round().to(torch.int8).view(torch.uint8)
+            for values, unit in ((scales, d), (-biases, offset))
+        )
+        d, offset = (unit.half().contiguous().view(-1).view(torch.uint8).view(-1, 2) for unit in (d, offset))
+        parts = _TYPES[self.name][1](_Fields(q, d, offset, i, j))
+        return {"blocks": torch.cat(parts, 1).view(*rounded.codes.shape[:-1], -1)}
+
+
+@dataclass(frozen=True)
+class _KQuant(Ggml):
+    """scale = d · i, with a float d for each block of groups, and i from `lowest` to `highest`.
+
+    Without an anchor, bias = −d′ · j, with j in the same range.
+    """
+
+    lowest: int = 0
+    highest: int = 63
+
+    @property
+    def unnested(self) -> Grid:
+        return Grid(self.bits, self.group, torch.float32, self.levels, self.anchor)
+
+    def storage(self) -> Storage:
+        return super().storage()._replace(lowest=self.lowest, highest=self.highest)
+
+    def trials(self, count: int) -> Tensor:
+        return super().trials(max(count, _LEAST_TRIALS))
+
+    def holds(self, rounded: Rounded) -> bool:
+        return False
+
+    def units(self, scales: Tensor, biases: Tensor) -> Tensor:
+        d = self._unit(scales)
+        return torch.stack([d, self._unit(-biases) if self.anchor is None else 0 * d], -1)
+
+    def _unit(self, values: Tensor) -> Tensor:
+        """The float that takes each block's extreme to the far end of the integers."""
+        blocks: Tensor = values.unflatten(-1, (-1, self.block // self.group))
+        extreme = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))[..., 0]
+        unit = self.store(extreme / (self.lowest or self.highest)).half()
+        # One bit of the float goes unused, so that d · i · level is exact in float32 however a decoder orders it.
+        return (unit.view(torch.int16) & ~1).view(torch.float16).float()
+
+
+@dataclass(frozen=True)
+class _Fields:
+    """Of each block: its codes, its floats as bytes, and its groups' integer scales and biases."""
+
+    q: Tensor
+    d: Tensor
+    offset: Tensor
+    i: Tensor
+    j: Tensor
+
+
+def _planes(fields: Tensor, bits: int, run: int) -> Tensor:
+    """Pack so that a byte holds fields which lie `run` apart, the first lowest."""
+    return pack_bits((fields & ((1 << bits) - 1)).view(len(fields), -1, 8 // bits, run).mT.flatten(1), bits)
+
+
+def _six_bit_pairs(i: Tensor, j: Tensor) -> list[Tensor]:
+    tops = [own[:, :4] | (own[:, 4:] >> 4 << 6) for own in (i, j)]
+    return [*tops, (i[:, 4:] & 15) | (j[:, 4:] << 4)]
+
+
+#: Per type: its grid, and the parts of a block in order.
+_TYPES: dict[str, tuple[Ggml, Callable[[_Fields], list[Tensor]]]] = {
+    "Q4_0": (Ggml(4, 32, _HALF, anchor=8), lambda f: [f.d, _planes(f.q, 4, 16)]),
+    "Q4_1": (Ggml(4, 32, _HALF), lambda f: [f.d, f.offset, _planes(f.q, 4, 16)]),
+    "Q5_0": (Ggml(5, 32, _HALF, anchor=16), lambda f: [f.d, _planes(f.q >> 4, 1, 1), _planes(f.q, 4, 16)]),
+    "Q5_1": (Ggml(5, 32, _HALF), lambda f: [f.d, f.offset, _planes(f.q >> 4, 1, 1), _planes(f.q, 4, 16)]),
+    # From −127 to 127: some kernels negate a code, which −128 would not survive.
+    "Q8_0": (Ggml(8, 32, _HALF, anchor=127, size=255), lambda f: [f.d, f.q - 127]),
+    "IQ4_NL": (Ggml(4, 32, _HALF, _IQ4, anchor=0), lambda f: [f.d, _planes(f.q, 4, 16)]),
+    "Q2_K": (_KQuant(2, 16, _HALF, highest=15), lambda f: [f.i | (f.j << 4), _planes(f.q, 2, 32), f.d, f.offset]),
+    "Q3_K": (
+        _KQuant(3, 16, _HALF, lowest=-32, highest=31, anchor=4),
+        lambda f: [
+            _planes(f.q >> 2, 1, 32),
+            _planes(f.q, 2, 32),
+            _planes(f.i + 32, 4, 8),
+            _planes((f.i + 32) >> 4, 2, 4),
+            f.d,
+        ],
+    ),
+    "Q4_K": (_KQuant(4, 32, _HALF), lambda f: [f.d, f.offset, *_six_bit_pairs(f.i, f.j), _planes(f.q, 4, 32)]),
+    "Q5_K": (
+        _KQuant(5, 32, _HALF),
+        lambda f: [f.d, f.offset, *_six_bit_pairs(f.i, f.j), _planes(f.q >> 4, 1, 32), _planes(f.q, 4, 32)],
+    ),
+    "Q6_K": (
+        _KQuant(6, 16, _HALF, lowest=-128, highest=127, anchor=32),
+        lambda f: [_planes(f.q, 4, 64), _planes(f.q >> 4, 2, 32), f.i, f.d],
+    ),
+    "IQ4_XS": (
+        _KQuant(4, 32, _HALF, _IQ4, lowest=-32, highest=31, anchor=0),
+        lambda f: [f.d, _planes((f.i + 32) >> 4, 2, 1), _planes(f.i + 32, 4, 1), _planes(f.q, 4, 16)],
+    ),
+}
+
+
+def ggml_codec(name: str) -> Ggml:
+    return replace(_TYPES[name][0], name=name)

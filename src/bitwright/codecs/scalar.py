@@ -1,0 +1,93 @@
+"""Types that give each weight a code of its own, which the solver's kernel searches."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bitwright.codecs.codec import Codec, Tensors
+from bitwright.codecs.floats import E2M1, encode_e2m1, encode_e8m0
+from bitwright.codecs.packing import pack_bits, pack_trits
+from bitwright.codecs.scheme import TERNARY_BYTES
+from bitwright.solver.grid import Grid, Rounded, Storage
+from bitwright.solver.groups import GroupMetric
+from bitwright.solver.solver import solve
+
+
+class Scalar(Grid, Codec):
+    """Affine integers or, with an anchor, symmetric ones. Other types differ in their levels and their bytes."""
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        return math.prod(shape) // self.group * self.group_bytes
+
+    @property
+    def group_bytes(self) -> int:
+        return self.group * self.bits // 8 + self.dtype.itemsize * (2 if self.anchor is None else 1)
+
+    def search(
+        self, W: Tensor, outer: Tensor, *, metric: GroupMetric, descents: int = 0, trials: int = 0
+    ) -> tuple[Rounded, Tensor]:
+        return solve(W, metric, self, descents, trials)
+
+    def encode(self, rounded: Rounded) -> Tensors:
+        parts = {"codes": pack_bits(rounded.codes, self.bits), "scales": rounded.scales.to(self.dtype)}
+        return parts | ({"biases": rounded.biases.to(self.dtype)} if self.anchor is None else {})
+
+    def holds(self, rounded: Rounded) -> bool:
+        scales, codes = self.store(rounded.scales.clamp_min(self.storage().lowest)), rounded.codes
+        biases = self.store(rounded.biases) if self.anchor is None else -self.anchor * scales
+        same_grid = codes.shape[-1] == self.group * scales.shape[-1] and rounded.levels == self.levels
+        return (
+            same_grid and int(codes.max()) <= self.top and scales.equal(rounded.scales) and biases.equal(rounded.biases)
+        )
+
+
+@dataclass(frozen=True)
+class Ternary(Scalar):
+    anchor: int = 1
+    signed: bool = False
+    size: int = 3
+
+    @property
+    def group_bytes(self) -> int:
+        return TERNARY_BYTES + self.dtype.itemsize
+
+    def encode(self, rounded: Rounded) -> Tensors:
+        return {"codes": pack_trits(rounded.codes), "scales": rounded.scales.to(self.dtype)}
+
+
+@dataclass(frozen=True)
+class Mxfp4(Scalar):
+    """Four-bit floats, with scales that are powers of two."""
+
+    bits: int = 4
+    group: int = 32
+    dtype: torch.dtype = torch.uint8
+    levels: tuple[float, ...] = E2M1
+    anchor: int = 0
+    signed: bool = False
+    size: int = len(E2M1)
+
+    def encode(self, rounded: Rounded) -> Tensors:
+        return {"codes": pack_bits(encode_e2m1(rounded.codes), self.bits), "scales": encode_e8m0(rounded.scales)}
+
+    def storage(self) -> Storage:
+        return Storage(1, 2.0**-126, 2.0**-126, 2.0**126)
+
+    def trials(self, count: int) -> Tensor:
+        return torch.tensor([[1, 0], [0.5, 0], [2, 0]])
+
+    def store(self, values: Tensor) -> Tensor:
+        return values.clamp(2.0**-126, 2.0**126).log2().round().exp2()
+
+
+def as_ternary(W: Tensor, group: int) -> Rounded | None:
+    """W as codes 0, 1, 2 with bias −scale, if each of its groups holds only −s, 0 and s."""
+    if W.shape[-1] % group:
+        return None
+    groups = W.float().unflatten(-1, (-1, group))
+    scales = groups.abs().amax(-1)
+    if not (groups.sign() * scales[..., None]).equal(groups):
+        return None
+    return Rounded((W.sign() + 1).to(torch.uint8), scales, -scales)
