@@ -134,7 +134,7 @@ def test_the_samples_names_roles_and_sizes(samples):
         for index, name in enumerate(weight.sources):
             layout = target.layout(weight, scheme)
             ours[name] = (
-                file_name(target.family, weight, index if weight.stacked else None),
+                file_name(target.graph, weight, index if weight.stacked else None),
                 layout.precision,
                 layout.file_bytes,
             )

@@ -69,8 +69,8 @@ def assert_statistics_equal(folder, work, windows, seen):
         return (x * weights).T @ x * g.square().sum() / weights.sum() / (2 * tokens)
 
     for site, weights in ours.inventory.sites().items():
-        found, name = measured.load(site), ours.family.memory_name(site)
-        if weights[0].name == ours.family.embedding:
+        found, name = measured.load(site), ours.graph.memory_name(site)
+        if weights[0].name == ours.graph.embedding:
             g = seen[name, 0][1]
             as_head = hessian(*seen["lm_head", 0]) if ours.inventory.tied else 0
             scale = getattr(ours.module.get_submodule(name), "scalar_embed_scale", 1)

@@ -91,7 +91,7 @@ def to_axquant(plan: Plan, target: Format, sizes: dict[str, int]) -> AxPlan:
 
 def from_axquant(plan: AxPlan, target: Format) -> list[PlannedTensor]:
     """What the format cannot quantize stays in float, and says so."""
-    family, inventory = target.family, target.inventory
+    family, inventory = target.graph, target.inventory
     assigned = {bare_name(entry.tensor): entry for entry in plan.assignments}
     sources = {bare_name(name) for weight in inventory.weights.values() for name in weight.sources}
     if odd := sorted((assigned.keys() ^ sources) - set(map(bare_name, inventory.left_out)) - {bare_name(family.head)}):

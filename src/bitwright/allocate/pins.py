@@ -33,7 +33,7 @@ def resolve_pins(target: Format, request: SizeRequest, settled: Collection[str])
             raise BitwrightError(f"--set {pin} is not GLOB=BITS[/GROUP]. Write it like --set '*.down_proj=6/32'.")
         matched = [weight for weight in free if _matches(target, weight, pattern.strip())]
         if not matched:
-            example = next((weight.name for weight in reversed(free) if weight.roundable), target.family.embedding)
+            example = next((weight.name for weight in reversed(free) if weight.roundable), target.graph.embedding)
             still = " that is still in float" if settled else ""
             raise BitwrightError(
                 f"--set {pin} matches no tensor{still}. Names look like {example}; * matches any part."
@@ -71,5 +71,5 @@ def _pinned(target: Format, matched: list[Weight], scheme: Scheme, option: str, 
 
 
 def _matches(target: Format, weight: Weight, pattern: str) -> bool:
-    names = (weight.name, mlx_prefixed(target.family.model_type, weight.name), *weight.sources)
+    names = (weight.name, mlx_prefixed(target.graph.model_type, weight.name), *weight.sources)
     return any(fnmatchcase(name, pattern) or fnmatchcase(name.removesuffix(".weight"), pattern) for name in names)

@@ -47,7 +47,7 @@ class AutoRound(Served):
                 "quant_method": "auto-round",
                 "packing_format": "auto_round:auto_gptq",
                 **_entry(default),
-                "block_name_to_quantize": self.family.blocks,
+                "block_name_to_quantize": self.graph.blocks,
                 "extra_config": self._exceptions(contents, default),
             }
             write_json(contents.folder / "quantization_config.json", block)

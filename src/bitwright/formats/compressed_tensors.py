@@ -53,7 +53,7 @@ class CompressedTensors(Served):
             targets[scheme].append(
                 rf"re:.*\.{parent}\.experts\.\d+\.(gate_proj|up_proj|down_proj|w[123])$" if weight.stacked else module
             )
-        ignored = [*targets.pop(FLOAT, ()), self.family.head.removesuffix(".weight")]
+        ignored = [*targets.pop(FLOAT, ()), self.graph.head.removesuffix(".weight")]
         config, default = self.base_config(), self.commonest(contents)
         if default:
             # The class name comes last in precedence, so it covers only what no other group names.

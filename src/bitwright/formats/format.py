@@ -82,7 +82,7 @@ class Format(ABC):
     other_scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = ()
 
     def __init__(self, inventory: Inventory, options: Options) -> None:
-        self.inventory, self.family, self.options = inventory, inventory.family, options
+        self.inventory, self.graph, self.options = inventory, inventory.graph, options
         self.scale_dtype: torch.dtype = TORCH_DTYPES[inventory.dtype]
         #: What the user should know about this model in this format.
         self.notices: list[str] = []
@@ -186,14 +186,14 @@ class Format(ABC):
 
     def refuse(self, reason: str, instead: str) -> BitwrightError:
         return BitwrightError(
-            f"This {self.family.model_type} model cannot be written as {self.name}: {reason}. {instead}."
+            f"This {self.graph.model_type} model cannot be written as {self.name}: {reason}. {instead}."
         )
 
 
 def plain_config(inventory: Inventory) -> dict[str, Any]:
     """The source's config, less whatever it says about tensors that an output does not have."""
     stale = ("quantization", "quantization_config", "compression_config", "hadamard", "jang_norms_pre_shifted")
-    config: dict[str, Any] = copy.deepcopy(inventory.config) | {"model_type": inventory.family.model_type}
+    config: dict[str, Any] = copy.deepcopy(inventory.config) | {"model_type": inventory.graph.model_type}
     predicts = any(weight.role is Role.MTP for weight in inventory.weights.values())
     for place in (config, config.get("text_config") or {}):
         for key in stale:

@@ -35,10 +35,10 @@ class Served(Format):
         self.bit_widths = (2, 3, 4, 8) if options.low_bits else (4, 8)
         if options.low_bits:
             self.notices.append("Transformers runs 2 and 3 bits in this format, but vLLM and SGLang do not.")
-        if self.family.model_type in self.broken:
+        if self.graph.model_type in self.broken:
             raise self.refuse(
-                self.broken[self.family.model_type],
-                f"Use --to {'mlx' if self.family.model_type == 'gpt_oss' else 'autoround'}",
+                self.broken[self.graph.model_type],
+                f"Use --to {'mlx' if self.graph.model_type == 'gpt_oss' else 'autoround'}",
             )
         for weight in inventory.weights.values():
             if weight.stacked and (obstacle := self.obstacle(weight)):
@@ -82,7 +82,7 @@ class Served(Format):
     def mtp_patterns(self) -> list[str]:
         names = [weight.name for weight in self.inventory.weights.values() if weight.role is Role.MTP]
         blocks = (
-            f"{self.family.blocks}.{layer_of(n)}" if n.startswith(self.family.blocks) else n.partition("mtp")[0] + "mtp"
+            f"{self.graph.blocks}.{layer_of(n)}" if n.startswith(self.graph.blocks) else n.partition("mtp")[0] + "mtp"
             for n in names
         )
         return [

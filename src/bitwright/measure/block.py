@@ -29,7 +29,7 @@ def backward_stage(
 ) -> dict[str, Sums]:
     """The sums of the stage's linears and tables. Its experts' sums and all directions are saved on the way.
 
-    `gradients` holds, for each chunk, those of what this and earlier stages give. Its own are passed on to what it reads.
+    `gradients` holds each chunk's, by variable. Those of what the stage gives are passed on to what it reads.
     """
     layer = None if stage == ENTRY else stage
     sites = {site: ws for site, ws in model.inventory.sites().items() if ws[0].layer == layer and not ws[0].stacked}

@@ -42,10 +42,6 @@ class Inventory:
     numbered_experts: bool
 
     @property
-    def family(self) -> Graph:
-        return self.graph
-
-    @property
     def layers(self) -> int:
         return self.graph.layers
 

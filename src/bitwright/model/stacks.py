@@ -33,9 +33,10 @@ def stack_experts(
     sources = {kind: _in_order(name, kind, found.get(kind, {}), count) for kind in plain}
     if sum(map(len, sources.values())) != len(stored):
         raise BitwrightError(f"{name} stores some experts twice. Remove the stale tensors or shard.")
-    # One of the fused two can be square, but never both, so together they settle the order of the axes.
     shapes = {kind: _stack_shape(names, tensors, count) for kind, names in sources.items()}
-    transposed = shapes != plain
+    # The shapes settle the order of the axes, unless all are square. Then only a bare parameter is as it is in memory.
+    as_in_memory = experts.transposed and not sources["down_proj"][0].endswith(".weight")
+    transposed = shapes != plain or (as_in_memory and width == hidden and not fused)
     if transposed and shapes != {kind: shape[::-1] for kind, shape in plain.items()}:
         raise BitwrightError(
             f"The experts of {name} do not fit a hidden size of {hidden} and a width of {width}. Restore config.json."

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from bitwright.model.trees import containers, leaves, mapped
 
-#: The stage before the first block. Stage n is block n with the steps before it; the last two lead to and from the head.
+#: The stage before the first block. Stage n is block n with the steps before it. The last leads to the head.
 ENTRY = -1
 
 #: The values of variables.

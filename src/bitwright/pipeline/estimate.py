@@ -97,7 +97,7 @@ def operations(inventory: Inventory, tokens: int) -> tuple[int, int]:
         solving += first.matrices * columns * sum(size**2 for size in row_tiles(first))
         measuring += sum(tokens * size * (size + _BLOCK) for size in row_tiles(first))
         if first.layer is None:
-            measuring += hessian + (2 * product if inventory.tied or first.name == inventory.family.head else 0)
+            measuring += hessian + (2 * product if inventory.tied or first.name == inventory.graph.head else 0)
         elif not first.stacked:
             measuring += 3 * product + hessian
         else:

@@ -77,7 +77,7 @@ class Source:
         return SourceRecord(
             name=self.name,
             revision=store.revision,
-            model_type=self.inventory.family.model_type,
+            model_type=self.inventory.graph.model_type,
             parameters=self.inventory.parameters,
             sha256=hashes,
         )
@@ -115,11 +115,11 @@ class Source:
                 )
 
     def _check_tie(self) -> None:
-        family, stored = self.inventory.graph, self.local
+        graph, stored = self.inventory.graph, self.local
         head = next((name for name, reason in self.inventory.left_out.items() if reason is LeftOut.TIED), None)
-        if head and not stored.load(head).equal(self.weights.load(self.inventory.weights[family.embedding])):
+        if head and not stored.load(head).equal(self.weights.load(self.inventory.weights[graph.embedding])):
             raise BitwrightError(
-                f"config.json ties {family.head} to the embedding, but their values differ. "
+                f"config.json ties {graph.head} to the embedding, but their values differ. "
                 "Set tie_word_embeddings to false, or remove the stale tensor."
             )
 

@@ -22,7 +22,7 @@ _FOR_GRAPHS |= {"adapter_family", "source_names", "transform", "qdq_restore"}
 
 
 def describe_bundle(target: Format, contents: Contents, layout: Callable[[Weight, Scheme], Layout]) -> None:
-    folder, adapter = contents.folder, ADAPTERS[target.family.model_type]
+    folder, adapter = contents.folder, ADAPTERS[target.graph.model_type]
     rows = list(_rows(target, contents, layout))
     write_json(folder / CONVERSION_MANIFEST, [row.model_dump() for row in rows])
     bindings = [row.model_dump(include=_FOR_GRAPHS) | {"output_name": row.output_file} for row in rows]
@@ -85,7 +85,7 @@ def _rows(target: Format, contents: Contents, layout: Callable[[Weight, Scheme],
                 gptq_used=bool(outcome.tokens) and not outcome.fallback,
                 hessian_samples=outcome.tokens or 0,
                 hessian_missing_reason=outcome.fallback if not outcome.tokens else None,
-                adapter_family=ADAPTERS[target.family.model_type],
+                adapter_family=ADAPTERS[target.graph.model_type],
                 transform="none",
                 qdq_restore="hf_key",
             )

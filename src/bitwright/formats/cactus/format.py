@@ -42,9 +42,9 @@ class Cactus(Format):
     def __init__(self, inventory: Inventory, options: Options) -> None:
         super().__init__(inventory, options)
         self.scale_dtype = torch.float16
-        if self.family.model_type not in ADAPTERS:
+        if self.graph.model_type not in ADAPTERS:
             raise self.refuse(f"Cactus has graphs only for {', '.join(ADAPTERS)}", "Use --to mlx")
-        if inventory.experts and self.family.model_type != "lfm2_moe":
+        if inventory.experts and self.graph.model_type != "lfm2_moe":
             self.notices.append(
                 "Cactus's own converter leaves Qwen's experts in FP16; its graphs may not take them as CQ."
             )
@@ -104,10 +104,10 @@ class Cactus(Format):
 
     def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
         assert basis
-        return {file_name(self.family, weight, expert): encode_cq(self.layout(weight, scheme), parts, basis)}
+        return {file_name(self.graph, weight, expert): encode_cq(self.layout(weight, scheme), parts, basis)}
 
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
-        layout, file = self.layout(weight, FLOAT), file_name(self.family, weight, expert)
+        layout, file = self.layout(weight, FLOAT), file_name(self.graph, weight, expert)
         if layout.precision == "FP16":
             return {file: encode_file(layout, [], values.half())}
         scales = (values.float().abs().amax(-1, keepdim=True) / _INT8_TOP).half()

@@ -50,11 +50,11 @@ class Gguf(Format):
     def __init__(self, inventory: Inventory, options: Options) -> None:
         super().__init__(inventory, options)
         self.scale_dtype, self._donor = torch.float16, _open_donor(options.metadata_from)
-        if not self._donor and self.family.model_type not in ARCHITECTURES:
+        if not self._donor and self.graph.model_type not in ARCHITECTURES:
             raise self.refuse("Bitwright does not write its metadata", "Name a float GGUF of it with --metadata-from")
         if not self._donor:
             check_describable(self)
-        self._architecture = self._donor.architecture if self._donor else ARCHITECTURES[self.family.model_type]
+        self._architecture = self._donor.architecture if self._donor else ARCHITECTURES[self.graph.model_type]
         named = {name: gguf_name(inventory, self._architecture, w) for name, w in inventory.weights.items()}
         self._names = {name: stored for name, stored in named.items() if stored and self._writes(name, stored)}
         #: Tensors that stand for no one weight. They go, and count, with the final norm.

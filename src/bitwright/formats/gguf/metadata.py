@@ -14,7 +14,7 @@ _INSTEAD = "Name a float GGUF of it with --metadata-from"
 
 def check_describable(target: Format) -> None:
     """Refuse what llama.cpp's graph for the architecture would silently do otherwise."""
-    config, model_type = target.architecture, target.family.model_type
+    config, model_type = target.architecture, target.graph.model_type
     if config.hidden_act not in ("silu", "swish"):
         raise target.refuse(f"llama.cpp would ignore its activation, {config.hidden_act}", "Use --to autoround")
     if config.rope_parameters["rope_type"] not in ("default", "linear", "yarn", "llama3"):

@@ -31,7 +31,7 @@ def gguf_name(inventory: Inventory, architecture: str, weight: Weight) -> str | 
         return None
     if weight.stacked:
         return f"blk.{weight.layer}.ffn_{weight.part.removesuffix('_proj')}_exps.weight"
-    name = weight.name.replace(f"{inventory.family.prefix}.", "model.", 1)
+    name = weight.name.replace(f"{inventory.graph.prefix}.", "model.", 1)
     if name.endswith(("e_score_correction_bias", "expert_bias")):
         return f"blk.{weight.layer}.exp_probs_b.bias"
     names = _name_map(architecture, inventory.layers)

@@ -45,7 +45,7 @@ class GgufTensors:
         self._weights = {name: w for name, w in inventory.weights.items() if w.role not in (*TOWERS, Role.MTP)}
         self.config = inventory.config
         if inventory.tied and "output.weight" in model.tensors:
-            head = replace(inventory.weights[inventory.family.embedding], name=inventory.family.head, role=Role.HEAD)
+            head = replace(inventory.weights[inventory.graph.embedding], name=inventory.graph.head, role=Role.HEAD)
             self._weights[head.name], self.config = head, self.config | {"tie_word_embeddings": False}
         self.tensors = {name: TensorInfo("F32", weight.shape) for name, weight in self._weights.items()}
         self._stored = {name: found for name, weight in self._weights.items() if (found := self._find(weight))}
@@ -81,7 +81,7 @@ class GgufTensors:
 
     def _find(self, weight: Weight) -> GgufTensor | None:
         inventory = self._source.inventory
-        if not weight.quantizable and inventory.family.model_type not in ARCHITECTURES:
+        if not weight.quantizable and inventory.graph.model_type not in ARCHITECTURES:
             return None
         tensor = self._model.tensors.get(gguf_name(inventory, self._model.architecture, weight) or "")
         if tensor and tensor.shape == weight.shape:

@@ -37,7 +37,7 @@ class Jang(Mlx):
     def __init__(self, inventory: Inventory, options: Options) -> None:
         super().__init__(inventory, options)
         self.scale_dtype = torch.float16
-        self._sees = self.family.sees and inventory.has_towers
+        self._sees = self.graph.sees and inventory.has_towers
         self.shifts_norms = not self._sees  # vMLX's vision-language path always adds the 1 itself
         self.bit_widths = (1, *Mlx.bit_widths) if self._sees else Mlx.bit_widths
         if options.hadamard is not None and options.hadamard not in jang.HADAMARD_BLOCKS:
@@ -48,7 +48,7 @@ class Jang(Mlx):
             raise self.refuse(f"it would be rotated, and {_VISION_PATH}", "Drop --hadamard")
         if options.hadamard and not self.rotated:
             raise self.refuse(f"{options.hadamard} divides the width of none of its matrices", "Drop --hadamard")
-        if self.family.model_type == "lfm2_moe":
+        if self.graph.model_type == "lfm2_moe":
             self.notices.append(
                 "vMLX 1.6.81 needs mlx-lm 0.31 for quantized experts, and that release routes this family by the "
                 "wrong rule. Use a vMLX that runs on mlx-lm 0.32 or later, or use --to mlx."
@@ -116,7 +116,7 @@ class Jang(Mlx):
         default.pop("storage_bits", None)
         contract = self._contract(manifest)
         config |= contract | (
-            {"jang_norms_pre_shifted": True} if self.shifts_norms and has_shifted_norms(self.family.model_type) else {}
+            {"jang_norms_pre_shifted": True} if self.shifts_norms and has_shifted_norms(self.graph.model_type) else {}
         )
         write_json(contents.folder / CONFIG, config)
         classes, floats = self._size_report(contents)

@@ -26,13 +26,13 @@ def mlx_config(target: Format) -> Config:
     if target.inventory.experts:
         text["num_experts"] = target.inventory.experts
         text.setdefault("head_dim", target.inventory.hidden // text["num_attention_heads"])
-    if target.family.model_type in ("llama", "mistral", "qwen2", "qwen3") and text.get("hidden_act", "silu") not in (
+    if target.graph.model_type in ("llama", "mistral", "qwen2", "qwen3") and text.get("hidden_act", "silu") not in (
         "silu",
         "swish",
     ):
         raise target.refuse(f"MLX would ignore its activation, {text['hidden_act']}", _INSTEAD)
     _rope(target, text, known.get("rope_parameters") or {})
-    if adjust := _BY_FAMILY.get(target.family.model_type.removesuffix("_text")):
+    if adjust := _BY_FAMILY.get(target.graph.model_type.removesuffix("_text")):
         adjust(target, config, text)
     return config
 
@@ -102,7 +102,7 @@ def _gemma3(target: Format, config: Config, text: Config) -> None:
 
 
 def _qwen_tower(target: Format, config: Config, text: Config) -> None:
-    config["model_type"] = target.family.model_type.removesuffix("_text")
+    config["model_type"] = target.graph.model_type.removesuffix("_text")
     if "vision_config" in config:
         config["vision_config"]["model_type"] = config["model_type"]
 

@@ -43,7 +43,7 @@ class Mlx(Format):
     def obstacle(self, weight: Weight) -> str | None:
         if weight.part == "kv_b_proj":
             return "MLX holds it as two halves, one of them transposed, and would round it again"
-        if weight.role is Role.ROUTER and self.family.model_type in _BARE_ROUTERS:
+        if weight.role is Role.ROUTER and self.graph.model_type in _BARE_ROUTERS:
             return "MLX cannot quantize this family's routers"
         return super().obstacle(weight)
 
@@ -59,9 +59,9 @@ class Mlx(Format):
 
     def modules(self, weight: Weight) -> list[str]:
         """mlx-vlm's Gemma has no tied head, so there the table is stored twice."""
-        twice = self.family.model_type == "gemma3" and self.inventory.tied and weight.name == self.family.embedding
-        names = (weight.name, self.family.head) if twice else (weight.name,)
-        return [mlx_name(self.family.model_type, name).removesuffix(".weight") for name in names]
+        twice = self.graph.model_type == "gemma3" and self.inventory.tied and weight.name == self.graph.embedding
+        names = (weight.name, self.graph.head) if twice else (weight.name,)
+        return [mlx_name(self.graph.model_type, name).removesuffix(".weight") for name in names]
 
     def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
         codes = parts.pop("codes")
@@ -69,7 +69,7 @@ class Mlx(Format):
         return {f"{module}.{leaf}": tensor for module in self.modules(weight) for leaf, tensor in leaves.items()}
 
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
-        if self.shifts_norms and is_shifted_norm(self.family.model_type, weight.name):
+        if self.shifts_norms and is_shifted_norm(self.graph.model_type, weight.name):
             values = values.float() + 1
         values = values.to(TORCH_DTYPES[self.float_dtype(weight)])
         copies = {f"{module}.weight": values for module in self.modules(weight)[1:]}
