@@ -2,9 +2,9 @@
 
 import math
 
+from bitwright.codecs.scheme import TERNARY_BYTES, TERNARY_GROUP
 from bitwright.formats.declaration import mapping
 from bitwright.formats.jang.config import TERNARY, TRUSTED_METHODS, Entry, JangConfig
-from bitwright.formats.survey import TERNARY_BYTES, TERNARY_GROUP
 from bitwright.inspecting.summary import Inspection, Item, problem, summarize, total
 from bitwright.model.roles import role_of
 

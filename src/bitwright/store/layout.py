@@ -1,11 +1,12 @@
 """What a checkpoint consists of, from its config, index and shard headers."""
 
 import hashlib
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from bitwright.errors import BitwrightError
+from bitwright.errors import BitwrightError, UnreachableError
 from bitwright.store.files import Store, is_inside
 from bitwright.store.header import DamagedError, TensorInfo, header_length, parse_header
 from bitwright.store.locate import Location, open_store
@@ -20,11 +21,16 @@ MAX_TENSORS = 2_000_000
 
 TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_ADAPTER = "adapter_"
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+# Second copies of the weights, which Transformers does not load: Mistral's own layout, and variants such as fp16.
+_SPARE = re.compile(r"consolidated|model\.(?!safetensors)\w+[-.]")
 _SIDE_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken")
 _SIDE_PREFIXES = ("licen", "notice", "use_policy", "copying", "merges.txt", "vocab.txt")
 # These describe the source's weights or their training, and would be wrong beside other weights.
 _STALE_PARTS = (
-    ".index.json",
+    ".index.",
+    _ADAPTER,
     "quant",
     "bitwright_",
     "trainer_state",
@@ -57,6 +63,7 @@ class Checkpoint:
 
     store: Store
     config: dict[str, Any]
+    #: It may be stale, and name other files than `shards`.
     index: dict[str, Any] | None
     shards: dict[str, Shard]
     missing_shards: list[str]
@@ -87,6 +94,10 @@ class Checkpoint:
     def repeated_tensors(self) -> list[str]:
         return [name for file, s in self.shards.items() for name in s.tensors if self.tensors[name].file != file]
 
+    def surplus_shards(self) -> list[str]:
+        """Files that are named as the model's weights, and are not among those read."""
+        return [file for file in _weight_files(self.store) if file.startswith("model") and file not in self.shards]
+
     def side_object(self, file: str) -> dict[str, Any] | None:
         """A JSON file beside the config, if there is one."""
         return _read_object(self.store, file, self.receipts) if self.store.exists(file) else None
@@ -104,7 +115,7 @@ class Checkpoint:
 
     def on_disk(self, *, weights: bool = True) -> "Checkpoint":
         """The same checkpoint in a local folder, downloading what is not there yet."""
-        files = [CONFIG, INDEX, *self.receipts, *self.side_files(), *(self.shards if weights else ())]
+        files = [CONFIG, *self.receipts, *self.side_files(), *(self.shards if weights else ())]
         return replace(self, store=self.store.on_disk(files))
 
 
@@ -117,9 +128,11 @@ def read_checkpoint_in(store: Store) -> Checkpoint:
     receipts: dict[str, tuple[int, str]] = {}
     config = _read_object(store, CONFIG, receipts)
     if config is None:
+        if any(store.exists(file) for file in _ADAPTER_FILES):
+            raise BitwrightError(_no_weights(store))
         raise BitwrightError(f"There is no {store.locate(CONFIG)}. Name the folder of a Hugging Face checkpoint.")
-    index = _read_object(store, INDEX, receipts)
-    files = _shard_files(store, index)
+    # The key is taken out, since an output that inherited it would name a file that it does not have.
+    files, index = _choose_files(store, config.pop("transformers_weights", None), receipts)
     with ThreadPoolExecutor(CONCURRENT_READS) as pool:
         try:
             found = dict(zip(files, pool.map(lambda file: _read_shard(store, file), files), strict=True))
@@ -142,25 +155,65 @@ def _read_object(store: Store, file: str, receipts: dict[str, tuple[int, str]]) 
     return parse_json_object(data, store.locate(file))
 
 
-def _shard_files(store: Store, index: dict[str, Any] | None) -> list[str]:
-    listed = [file for file in store.listing() or () if file.endswith(".safetensors")]
-    unindexed = [SINGLE] if SINGLE in listed else [file for file in listed if file.startswith("model")] or listed
+def _choose_files(
+    store: Store, named: Any, receipts: dict[str, tuple[int, str]]
+) -> tuple[list[str], dict[str, Any] | None]:
+    """The weight files and the index, in Transformers' order: what the config names, the single file, the index."""
+    if named is not None:
+        return _named_files(store, named, receipts)
+    listed = _weight_files(store)
+    usual = [file for file in listed if not _SPARE.match(file)]
+    unindexed = [file for file in usual if file.startswith("model")] or usual
+    if store.exists(SINGLE):
+        try:
+            index = _read_object(store, INDEX, receipts) if store.exists(INDEX) else None
+            files = _indexed_files(INDEX, index) if index else []
+        except UnreachableError:
+            raise
+        except BitwrightError:
+            return [SINGLE], {}  # an index that nothing is loaded by may be broken
+        # An index that names the single file adds to it, as exporters do for the MTP block.
+        return files if SINGLE in files and all(map(store.exists, files)) else [SINGLE], index
+    index = _read_object(store, INDEX, receipts)
     if index is None:
-        return unindexed or [SINGLE]
-    weight_map = index.get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
-        raise BitwrightError(f"{store.locate(INDEX)} has no weight_map of file names. Fetch or export it again.")
-    files = sorted(set(weight_map.values()))
-    if len(files) > MAX_SHARDS:
-        raise BitwrightError(f"{store.locate(INDEX)} names over {MAX_SHARDS:,} shards. Check that it is genuine.")
-    for file in files:
-        if not is_inside(file):
-            raise BitwrightError(
-                f"{store.locate(INDEX)} names a shard outside its folder: {file!r}. Do not load this checkpoint."
-            )
+        return unindexed or [file for file in listed if file.startswith("model")] or listed, None
+    files = _indexed_files(store.locate(INDEX), index)
     # An index left over from another export names none of the files that are here.
     stale = unindexed and not set(files) & set(listed) and not any("/" in file for file in files)
-    return unindexed if stale else files
+    return unindexed if stale else files, index
+
+
+def _named_files(
+    store: Store, named: Any, receipts: dict[str, tuple[int, str]]
+) -> tuple[list[str], dict[str, Any] | None]:
+    setting = f"transformers_weights in {store.locate(CONFIG)} names {named!r}"
+    if not isinstance(named, str) or not is_inside(named) or not _is_weights(named.removesuffix(".index.json")):
+        raise BitwrightError(f"{setting}, not a model's safetensors file or index in its folder. Correct or remove it.")
+    if not store.read_range(named, 0, 1):
+        raise BitwrightError(f"{setting}, which is not there. Fetch the model again, or remove the setting.")
+    index = _read_object(store, named, receipts) if named.endswith(".json") else None
+    return [named] if index is None else _indexed_files(store.locate(named), index), index
+
+
+def _is_weights(file: str) -> bool:
+    return file.endswith(".safetensors") and not file.rpartition("/")[2].startswith(_ADAPTER)
+
+
+def _weight_files(store: Store) -> list[str]:
+    return list(filter(_is_weights, store.listing() or ()))
+
+
+def _indexed_files(place: str, index: dict[str, Any]) -> list[str]:
+    weight_map = index.get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
+        raise BitwrightError(f"{place} has no weight_map of file names. Fetch or export it again.")
+    files = sorted(set(weight_map.values()))
+    if len(files) > MAX_SHARDS:
+        raise BitwrightError(f"{place} names over {MAX_SHARDS:,} shards. Check that it is genuine.")
+    for file in files:
+        if not is_inside(file):
+            raise BitwrightError(f"{place} names a shard outside its folder: {file!r}. Do not load this checkpoint.")
+    return files
 
 
 def _read_shard(store: Store, file: str) -> Shard | None:
@@ -188,4 +241,6 @@ def _no_weights(store: Store) -> str:
             f"{store.name} has only pickled weights, which can run code when loaded. "
             "If you trust it, load it in Transformers and save it again as safetensors."
         )
+    if any(store.exists(file) for file in _ADAPTER_FILES):
+        return f"{store.name} holds an adapter, but no model. Name its base model, and give --adapter."
     return f"{store.name} has no safetensors weights. Check the name, or finish the download."

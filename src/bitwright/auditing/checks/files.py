@@ -6,7 +6,7 @@ from typing import Any
 from bitwright.auditing.results import Finding, finding
 from bitwright.formats.declaration import mapping
 from bitwright.model.roles import TOWERS, role_of
-from bitwright.store.layout import INDEX, Checkpoint
+from bitwright.store.layout import INDEX, SINGLE, Checkpoint
 
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
@@ -17,16 +17,21 @@ _COPY = "Copy the file from the original model."
 def check_shards(checkpoint: Checkpoint) -> list[Finding]:
     again = "Fetch or upload these files again."
     truncated = (file for file, shard in checkpoint.shards.items() if shard.truncated)
-    listed: dict[str, str] = mapping(mapping(checkpoint.index).get("weight_map"))
+    surplus = checkpoint.surplus_shards()
+    listed = {name: str(file) for name, file in mapping(mapping(checkpoint.index).get("weight_map")).items()}
     unread = {*checkpoint.missing_shards, *(file for file, shard in checkpoint.shards.items() if not shard.tensors)}
     misplaced = [
         name
         for name, file in listed.items()
         if file not in unread and (name not in checkpoint.tensors or checkpoint.tensors[name].file != file)
     ]
-    misplaced += [name for name in checkpoint.tensors if listed and name not in listed]
-    files = checkpoint.store.listing() or ()
-    surplus = [f for f in files if f.startswith("model") and f.endswith(".safetensors") and f not in checkpoint.shards]
+    misplaced += [name for name in checkpoint.tensors if checkpoint.index is not None and name not in listed]
+    left_over = "The index leaves these files out, but loaders that ignore it, such as mlx-lm, will load them."
+    remedy = "Remove them."
+    if SINGLE in checkpoint.shards and listed and set(listed.values()) <= set(surplus):
+        misplaced, surplus = [], [*checkpoint.shards, *surplus]
+        left_over = f"There are two sets of weights. Transformers loads {SINGLE}, and other loaders the shards or both."
+        remedy = f"Remove the older set: either {SINGLE}, or the shards and their index."
     return [
         *finding("shard-missing", "error", checkpoint.missing_shards, "Shards that should be here are not.", again),
         *finding("shard-truncated", "error", truncated, "Shards are shorter than their headers say.", again),
@@ -44,13 +49,7 @@ def check_shards(checkpoint: Checkpoint) -> list[Finding]:
             "Tensors are in more than one shard, and loaders differ in which they take.",
             "Remove the stale shard.",
         ),
-        *finding(
-            "shard-surplus",
-            "warning",
-            surplus,
-            "The index leaves these files out, but loaders that ignore it, such as mlx-lm, will load them.",
-            "Remove them.",
-        ),
+        *finding("shard-surplus", "warning", surplus, left_over, remedy),
     ]
 
 
