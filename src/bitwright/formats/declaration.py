@@ -1,6 +1,6 @@
 """What a config says about its quantization, whichever tool wrote it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,6 +35,14 @@ class Declaration:
     #: Whether loaders take the bits of a module that no rule names from its shapes, as JANG's do.
     guesses: bool = False
 
+    @property
+    def blocks(self) -> list[tuple[int, int]]:
+        """The rows and columns that share an FP8 scale, for each size that is declared."""
+        groups = mapping(self.settings.get("config_groups")).values()
+        stated = [mapping(mapping(group).get("weights")).get("block_structure") for group in groups]
+        pairs = (b for b in (self.settings.get("weight_block_size"), *stated) if isinstance(b, list) and len(b) == 2)
+        return [(high, wide) for high, wide in pairs if type(high) is type(wide) is int and min(high, wide) > 0]
+
     def matches(self, rule: Rule, names: Names) -> list[str]:
         """To AutoRound's loader, a key that names a linear is exact, and every other key is a regex."""
         exact = self.method == "auto-round" and rule.pattern.text in names and not _is_router(rule.pattern.text)
@@ -49,6 +57,12 @@ class Declaration:
             except BadPatternError:
                 continue
         return governing
+
+
+def block_of(shape: Sequence[int], grid: Sequence[int], blocks: Iterable[tuple[int, int]]) -> tuple[int, int] | None:
+    """The first of these blocks that cuts a matrix into this grid of scales. Those at the edges may be smaller."""
+    fitting = (b for b in blocks if [-(-n // size) for n, size in zip(shape[-2:], b, strict=False)] == list(grid[-2:]))
+    return next(fitting, None)
 
 
 def _is_router(name: str) -> bool:

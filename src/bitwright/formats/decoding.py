@@ -1,6 +1,5 @@
 """Decode the weights of any safetensors checkpoint, whichever tool packed them."""
 
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -11,6 +10,7 @@ from bitwright.codecs.floats import E4M3, decode_e2m1, decode_e4m3, decode_e8m0
 from bitwright.codecs.packing import unpack_bits, unpack_trits
 from bitwright.codecs.scheme import MXFP4, Scheme
 from bitwright.errors import BitwrightError
+from bitwright.formats.declaration import block_of
 from bitwright.formats.entry import Entries, Entry
 from bitwright.formats.survey import Stored, Survey
 from bitwright.solver.grid import Rounded
@@ -21,6 +21,7 @@ from bitwright.store.tensors import StoredTensors
 _ALL = slice(None)
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight columns lies in its word
 _NVFP4_RANGE = 6 * 448
+_USUAL_BLOCK = (128, 128)
 
 
 def decode_entries(survey: Survey) -> Entries:
@@ -33,9 +34,8 @@ class _Decoder:
     def __init__(self, survey: Survey) -> None:
         self._survey, self._stored = survey, StoredTensors(survey.checkpoint)
         self._settings = survey.declaration.settings if survey.declaration else {}
-        floats = Counter(
-            self._stored.tensors[w.tensors[0]].dtype for w in survey.weights.values() if w.packing == "float"
-        )
+        self._blocks = (survey.declaration.blocks if survey.declaration else []) or [_USUAL_BLOCK]
+        floats = {self._stored.tensors[w.tensors[0]].dtype for w in survey.weights.values() if w.packing == "float"}
         self._dtype = min(floats, key=FLOAT_DTYPES.index, default="BF16")
 
     def entry(self, weight: Stored) -> Entry:
@@ -56,6 +56,8 @@ class _Decoder:
         if weight.packing == "fp8":
             return Entry(info, weight.tensors, partial(self._fp8, weight), None)
         rounded = partial(readers[weight.packing], weight)
+        if weight.packing == "mxfp4" and weight.scales and self._stored.tensors[weight.scales].dtype in FLOAT_DTYPES:
+            return Entry(info, weight.tensors, lambda part: rounded(part).decode(), None)  # maybe not powers of two
         return Entry(info, weight.tensors, lambda part: rounded(part).decode(), self._scheme(weight), rounded)
 
     def _check(self, weight: Stored, readable: bool) -> None:
@@ -103,10 +105,16 @@ class _Decoder:
         scales = self._needed(weight, ".scales", part=part).float()
         return Rounded(unpack_trits(self._stored.load(weight.tensors[0], part), weight.name), scales, -scales)
 
+    def _scales(self, weight: Stored, part: slice = _ALL) -> Tensor:
+        if weight.scales is None:
+            raise BitwrightError(f"{weight.name} lacks its scales. Fetch or export the model again.")
+        scales = self._stored.load(weight.scales, part)
+        return decode_e8m0(scales) if scales.dtype in (torch.uint8, torch.float8_e8m0fnu) else scales.float()
+
     def _mxfp4(self, weight: Stored, part: slice) -> Rounded:
-        codes = decode_e2m1(unpack_bits(self._stored.load(weight.tensors[0], part).flatten(-2), 4))
-        scales = decode_e8m0(self._needed(weight, "_scales", part=part))
-        return Rounded(codes, scales, torch.zeros_like(scales), E2M1)
+        stored = self._stored.load(weight.tensors[0], part).flatten(len(weight.shape) - 1)
+        scales = self._scales(weight, part)
+        return Rounded(decode_e2m1(unpack_bits(stored, 4)), scales, torch.zeros_like(scales), E2M1)
 
     def _gptq(self, weight: Stored, part: slice) -> Rounded:
         words, zeros = self._stored.load(weight.tensors[0]), unpack_bits(self._needed(weight, ".qzeros"), weight.bits)
@@ -142,23 +150,30 @@ class _Decoder:
         return _grouped(weight, codes, scales, zeros, self._side(weight, ".weight_g_idx"))
 
     def _fp8(self, weight: Stored, part: slice) -> Tensor:
-        """With the configured block size: the shapes alone mislead where it does not divide them."""
-        stored = self._stored.load(weight.tensors[0], part)
+        """A scale for a tensor, an expert, a row or a group is a block of that shape."""
+        stored, scales = self._stored.load(weight.tensors[0], part), self._scales(weight)
         values = decode_e4m3(stored) if stored.dtype == torch.float8_e4m3fn else stored.float()
-        scales = self._needed(weight, "_scale_inv", "weight_scale", "_proj_scale", ".scale", ".scale_weight")
-        scales = decode_e8m0(scales) if scales.element_size() == 1 else scales.float()
-        rows, columns = weight.shape[-2:]
         if scales.numel() == 1:
             return values.mul_(scales.flatten())
-        if scales.dim() < len(weight.shape) or scales.shape[-2:] == (rows, 1):
-            return values.mul_(scales.view(*scales.shape, *[1] * (len(weight.shape) - scales.dim()))[part])
-        high, wide = self._settings.get("weight_block_size") or (128, 128)
-        if scales.shape[-2:] != (-(-rows // high), -(-columns // wide)):
-            raise BitwrightError(
-                f"The scales of {weight.name} do not fit blocks of {high} x {wide}. Restore config.json."
-            )
-        per_row = scales.repeat_interleave(high, -2)[..., :rows, :][part]
-        return values.mul_(per_row.repeat_interleave(wide, -1)[..., :columns])
+        scales = scales.view(*scales.shape, *[1] * (len(weight.shape) - scales.dim()))
+        if scales.shape == weight.shape:
+            return values.mul_(scales[part])
+        if len(weight.shape) == 3 and scales.shape[1:] == (weight.shape[2], 1) != (weight.shape[1], 1):
+            scales = scales.mT  # FBGEMM holds experts transposed, but not the scales of their down projections
+        high, wide = self._block(weight, scales.shape)
+        rows, columns = (torch.arange(length) for length in weight.shape[-2:])
+        per_row = scales[rows[part] // high] if len(weight.shape) == 2 else scales[part][..., rows // high, :]
+        return values.mul_(per_row if wide == len(columns) else per_row[..., columns // wide])
+
+    def _block(self, weight: Stored, grid: torch.Size) -> tuple[int, int]:
+        """The configured size comes first: the shapes alone mislead where it does not divide them."""
+        blocks = list(self._blocks)
+        if len(grid) == len(weight.shape) > 1 and grid[:-2] == weight.shape[:-2] and grid.numel():
+            blocks.append((max(1, weight.shape[-2] // grid[-2]), max(1, weight.shape[-1] // grid[-1])))
+            if block := block_of(weight.shape, grid, blocks):
+                return block
+        high, wide = blocks[0]
+        raise BitwrightError(f"The scales of {weight.name} do not fit blocks of {high} x {wide}. Restore config.json.")
 
 
 def _grouped(weight: Stored, codes: Tensor, scales: Tensor, zeros: Tensor, order: Tensor | None) -> Rounded:

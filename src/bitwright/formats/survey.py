@@ -1,11 +1,12 @@
 """From headers alone: which stored tensors make up each weight, and how it is packed."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from bitwright.codecs.scheme import TERNARY_BYTES, TERNARY_GROUP, Scheme
+from bitwright.codecs.scheme import MXFP4, TERNARY_BYTES, TERNARY_GROUP, Scheme
 from bitwright.formats.declaration import WHOLE_ROW, Declaration, Rule, declaration_of
 from bitwright.formats.jang.config import JANG_CONFIG
 from bitwright.formats.patterns import Names
@@ -15,16 +16,26 @@ from bitwright.store.layout import Checkpoint
 Packing = Literal["float", "integer", "fp8", "mlx", "ternary", "gptq", "awq", "compressed", "mxfp4", "other"]
 
 _MAIN_LEAVES = ("weight", "qweight", "weight_packed")
-_FP8_SCALES = ("weight_scale_inv", "weight_scale", "scale", "scale_weight")
+_SCALES = ("weight_scale_inv", "weight_scale", "scale", "scale_weight", "qscale_weight")
+_INPUT_SCALES = (
+    "input_scale",
+    "input_zero_point",
+    "input_global_scale",
+    "activation_scale",
+    "scale_input",
+    "qscale_act",
+)
 _SIDE_LEAVES = frozenset(
     (
-        *_FP8_SCALES,
-        *("scales", "biases", "qzeros", "g_idx", "signs", "awq_scales", "global_scale", "input_scale", "SCB"),
+        *_SCALES,
+        *_INPUT_SCALES,
+        *("scales", "biases", "qzeros", "g_idx", "signs", "awq_scales", "global_scale", "SCB", "weight_format"),
         *("weight_shape", "weight_zero_point", "weight_g_idx", "weight_scale_2", "weight_global_scale"),
-        *("input_zero_point", "input_global_scale", "activation_scale", "weight_format"),
     )
 )
-_JOINED_SUFFIXES = ("_scale_inv", "_scale", "_scales")  # of fused experts, which are bare parameters
+# Fused experts are bare parameters, so the names of their scales are joined to their own.
+_JOINED = re.compile(r"(.+?)(?:_weight|(_input|_activation))?_scale(?:_inv|s)?")
+_ACTIVATION_SCALE = re.compile(rf"(?:[qkv]|kv|prob|output)_(?:scale|zero_point)|{'|'.join(_INPUT_SCALES)}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +52,8 @@ class Stored:
     nbytes: int
     #: Why no loader could decode it, if so.
     fault: str | None = None
+    #: Of FP8 and MXFP4: the tensor that holds the weight's scales.
+    scales: str | None = None
 
     @property
     def module(self) -> str:
@@ -78,8 +91,13 @@ class Survey:
 def take_survey(checkpoint: Checkpoint) -> Survey:
     tensors, declaration = checkpoint.tensors, declaration_of(checkpoint.config, checkpoint.side_object(JANG_CONFIG))
     groups: dict[str, list[str]] = {}
+    activation_scales = []
+    quantized = declaration is not None or any(info.dtype.startswith("F8") for info in tensors.values())
     for name in tensors:
         owner = _owner(name, tensors)
+        if quantized and owner == name and _ACTIVATION_SCALE.fullmatch(name.rpartition(".")[2]):
+            activation_scales.append(name)
+            continue
         members = groups.setdefault(owner, [owner])
         if name != owner:
             members.append(name)
@@ -93,10 +111,31 @@ def take_survey(checkpoint: Checkpoint) -> Survey:
         sides = {member.rpartition(".")[2]: tensors[member] for member in members[1:]}
         if declaration and declaration.guesses and declared and name.removesuffix(".weight") not in rules:
             declared = _guessed(tensors[main], sides.get("scales"), declared)
-        shape, packing, bits, group, fault = _unpack(main, tensors[main], sides, declared)
+        scales = next(filter(_is_weight_scale, members[1:]), None)
+        shape, packing, bits, group, fault = _unpack(main, tensors[main], sides, scales, declared)
         nbytes = sum(tensors[member].nbytes for member in members)
-        weights[name] = Stored(name, tuple(members), shape, packing, bits, group, nbytes, fault)
+        weights[name] = Stored(name, tuple(members), shape, packing, bits, group, nbytes, fault, scales)
+    _attach(activation_scales, weights, tensors)
     return Survey(checkpoint, declaration, weights, matrices, rules)
+
+
+def _attach(scales: list[str], weights: dict[str, Stored], tensors: Mapping[str, TensorInfo]) -> None:
+    """Scales of the cache and of activations serve only the source's kernels. Each counts with the nearest matrix."""
+    if not scales:
+        return
+    under = {parent: name for name, w in weights.items() if len(w.shape) > 1 for parent in parents(name)}
+    for scale in scales:
+        if name := next((under[parent] for parent in parents(scale) if parent in under), None):
+            weight = weights[name]
+            weights[name] = replace(
+                weight, tensors=(*weight.tensors, scale), nbytes=weight.nbytes + tensors[scale].nbytes
+            )
+
+
+def parents(name: str) -> Iterator[str]:
+    """The modules around a tensor, from its own out to the model, whose name is empty."""
+    while name:
+        yield (name := name.rpartition(".")[0])
 
 
 def _declared(declaration: Declaration | None, rules: dict[str, Rule], module: str) -> Scheme | None:
@@ -116,13 +155,18 @@ def _owner(name: str, tensors: Mapping[str, TensorInfo]) -> str:
     module, _, leaf = name.rpartition(".")
     if leaf in _SIDE_LEAVES:
         owners = [f"{module}.{main}" for main in _MAIN_LEAVES]
-    elif leaf.endswith(_JOINED_SUFFIXES):
-        owners = [name.rpartition("_scale")[0] + ending for ending in ("", "_blocks")]
+    elif "_scale" in leaf and (joined := _JOINED.fullmatch(leaf)):
+        owners = [f"{module}.{joined[1]}{ending}" for ending in ("", "_weight", "_blocks")]
     elif ".weight." in name:  # bitsandbytes
         owners = [name.partition(".weight.")[0] + ".weight"]
     else:
         return name
     return next((owner for owner in owners if owner in tensors and tensors[owner].dtype not in FLOAT_DTYPES), name)
+
+
+def _is_weight_scale(name: str) -> bool:
+    leaf = name.rpartition(".")[2]
+    return leaf in _SCALES if leaf in _SIDE_LEAVES else bool((joined := _JOINED.fullmatch(leaf)) and not joined[2])
 
 
 def _logical_name(main: str, members: list[str]) -> str:
@@ -135,13 +179,14 @@ def _logical_name(main: str, members: list[str]) -> str:
 _Unpacked = tuple[tuple[int, ...], Packing, int, int | None, str | None]
 
 
-def _unpack(name: str, main: TensorInfo, sides: dict[str, TensorInfo], declared: Scheme | None) -> _Unpacked:
+def _unpack(
+    name: str, main: TensorInfo, sides: dict[str, TensorInfo], scales: str | None, declared: Scheme | None
+) -> _Unpacked:
     bits, leaf = DTYPE_BITS[main.dtype], name.rpartition(".")[2]
     if main.dtype in FLOAT_DTYPES:
         return main.shape, "float", bits, None, None
     if main.dtype.startswith("F8") and leaf not in _SIDE_LEAVES:
-        scaled = any(side in _FP8_SCALES or side.endswith(_JOINED_SUFFIXES) for side in sides)
-        return main.shape, "fp8", bits, None, None if scaled else "it has no scale"
+        return main.shape, "fp8", bits, None, None if scales else "it has no scale"
     if len(main.shape) < 2 or not main.count or (not sides and leaf not in _MAIN_LEAVES):
         return main.shape, "integer", bits, None, None
     if leaf == "qweight":
@@ -156,9 +201,17 @@ def _unpack(name: str, main: TensorInfo, sides: dict[str, TensorInfo], declared:
         return (*groups[:-1], groups[-1] * TERNARY_GROUP), "ternary", 2, TERNARY_GROUP, fault
     if leaf.endswith("_blocks"):
         return (*main.shape[:-2], 2 * main.shape[-2] * main.shape[-1]), "mxfp4", 4, 2 * main.shape[-1], None
+    if scales and _is_mxfp4(main, sides[scales.rpartition(".")[2]], scales):
+        return (*main.shape[:-1], 2 * main.shape[-1]), "mxfp4", MXFP4.bits, MXFP4.group, None
     if main.dtype == "U8" and sides:  # two codes to a byte: NVFP4, bitsandbytes
         return (*main.shape[:-1], 2 * main.shape[-1]), "other", 4, None, None
     return main.shape, "other", bits, None, None if sides else "it has no scale"
+
+
+def _is_mxfp4(codes: TensorInfo, scales: TensorInfo, name: str) -> bool:
+    """Two codes to a byte. Float scales mean integer codes, but under the name that only FP8 loaders use."""
+    fits = scales.shape == (*codes.shape[:-1], 2 * codes.shape[-1] / MXFP4.group)
+    return fits and codes.dtype in ("U8", "I8") and (scales.dtype in ("U8", "F8_E8M0") or name.endswith("_scale_inv"))
 
 
 def _by_rows(packing: Packing, codes: TensorInfo, scales: TensorInfo | None, declared: Scheme | None) -> _Unpacked:

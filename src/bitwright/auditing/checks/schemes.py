@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from bitwright.auditing.results import Finding, finding
 from bitwright.codecs.scheme import FLOAT
-from bitwright.formats.declaration import WHOLE_ROW, mapping
+from bitwright.formats.declaration import WHOLE_ROW, block_of, mapping
 from bitwright.formats.fusion import fused_set
 from bitwright.formats.survey import Stored, Survey
 from bitwright.model.roles import Role, is_mtp, role_of
@@ -83,14 +83,12 @@ def _check_floats(survey: Survey) -> list[Finding]:
 
 
 def _check_fp8(survey: Survey, weights: list[Stored]) -> list[Finding]:
-    block = survey.declaration.settings.get("weight_block_size") if survey.declaration else None
-    valid = isinstance(block, list) and len(block) == 2 and all(type(size) is int and size > 0 for size in block)
-    misfits = []
-    for weight in weights if valid and block else ():
-        scale = survey.checkpoint.tensors.get(f"{weight.name}_scale_inv")
-        expected = tuple(-(-length // size) for length, size in zip(weight.shape[-2:], block or (), strict=False))
-        if scale and scale.count > 1 and scale.shape[-2:] != expected:
-            misfits.append(weight.name)
+    blocks = survey.declaration.blocks if survey.declaration else []
+    grids = {w: survey.checkpoint.tensors.get(f"{w.name}_scale_inv") for w in weights if blocks}
+    misfits = [
+        w.name for w, grid in grids.items() if grid and grid.count > 1 and not block_of(w.shape, grid.shape, blocks)
+    ]
+    block = " or ".join(str(list(block)) for block in blocks)
     return [
         *finding(
             "fp8-scale-missing",
