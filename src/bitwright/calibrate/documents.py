@@ -1,10 +1,11 @@
-"""Documents from the user's own file or from a Hub data set."""
+"""Documents from the user's own file or Python objects, or from a Hub data set."""
 
 import gzip
 import json
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -53,9 +54,39 @@ def read_documents(path: Path, render_chat: RenderChat, pictured: list[Pictured]
             records = _json_records(text, path)
         else:
             return [text]
+    return _documents(((f"{path}, {place}", record) for place, record in records), path.parent, render_chat, pictured)
+
+
+def documents_in(records: Iterable[Any], render_chat: RenderChat, pictured: list[Pictured] | None = None) -> list[str]:
+    """Strings, conversations or record dicts, read as the lines of a JSON Lines file in the current folder would be."""
+    if isinstance(records, str | bytes | Mapping) or not isinstance(records, Iterable):
+        raise BitwrightError(f"The text is a single {type(records).__name__}. Give a list of strings or conversations.")
+    placed = ((f"The item at index {index}", record) for index, record in enumerate(records))
+    return _documents(((place, _as_json(record, place)) for place, record in placed), Path(), render_chat, pictured)
+
+
+def _as_json(record: Any, place: str) -> Any:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Path | date):
+            return str(value)
+        if hasattr(value, "tolist"):  # a data frame holds a conversation as an array
+            return value.tolist()
+        if isinstance(value, Mapping):
+            return dict(value)
+        raise TypeError(f"it holds an object of type {type(value).__name__}")
+
+    try:
+        return json.loads(json.dumps(record, default=plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BitwrightError(f"{place} cannot be read: {error}. Give text as strings, and images as paths.") from error
+
+
+def _documents(
+    records: Iterable[tuple[str, Any]], folder: Path, render_chat: RenderChat, pictured: list[Pictured] | None
+) -> list[str]:
     documents = []
-    for place, record in ((f"{path}, {place}", record) for place, record in records):
-        found = _pictured(record, place, path.parent)
+    for place, record in records:
+        found = _pictured(record, place, folder)
         if found and pictured is not None:
             pictured.append(found)
         documents.append(_document(found.messages if found else record, place, render_chat))
