@@ -1,6 +1,5 @@
 """Text and JSON as editors save them: with byte-order marks, in UTF-16, with any line ending."""
 
-import codecs
 import json
 import re
 from itertools import chain
@@ -15,13 +14,6 @@ Model = TypeVar("Model", bound=BaseModel)
 
 MAX_NESTING = 100
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NUMBERS = re.compile(r"\[\n([-+.,\deE\s]+)\]")  # a string cannot hold a raw line break
 
 
@@ -36,15 +28,15 @@ def read_bytes(path: Path) -> bytes:
         raise BitwrightError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def has_mark(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4).startswith((codecs.BOM_UTF8, *(mark for mark, _ in _MARKS)))
+def marked_encoding(data: bytes) -> str | None:
+    """The encoding that a byte-order mark names. Without a mark it would be a guess."""
+    found = json.detect_encoding(data)
+    return found if found in ("utf-8-sig", "utf-16", "utf-32") else None
 
 
 def decode_text(data: bytes, name: str) -> str:
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(marked_encoding(data) or "utf-8")
     except UnicodeDecodeError as error:
         raise BitwrightError(f"{name} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
     if "\0" in text:
@@ -59,17 +51,13 @@ def read_text(path: Path) -> str:
 def parse_json(data: bytes, name: str) -> Any:
     try:
         value = json.loads(decode_text(data, name))
+        if _depth(value) <= MAX_NESTING:
+            return value
     except ValueError as error:
         raise BitwrightError(f"{name} is not valid JSON: {error}. Repair it or fetch it again.") from error
-    except RecursionError as error:
-        raise _too_deep(name) from error
-    if _depth(value) > MAX_NESTING:
-        raise _too_deep(name)
-    return value
-
-
-def _too_deep(name: str) -> BitwrightError:
-    return BitwrightError(f"{name} is nested too deeply to be genuine: over {MAX_NESTING} levels. Fetch it again.")
+    except RecursionError:
+        pass
+    raise BitwrightError(f"{name} is nested too deeply to be genuine: over {MAX_NESTING} levels. Fetch it again.")
 
 
 def _depth(value: Any) -> int:

@@ -11,18 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from bitwright.auditing.biases import read_biases
+from bitwright.auditing.biases import Bias, read_biases
+from bitwright.auditing.checks.routing import TOLERATED_SHARE
 from bitwright.auditing.results import Finding, Result, finding
 from bitwright.errors import BitwrightError
 from bitwright.model.roles import Role, is_mtp, layer_of, role_of
 from bitwright.model.selection import SelectionRule, selection_rule
 from bitwright.model.settings import count
-from bitwright.store.floats import Floats
 from bitwright.store.layout import read_checkpoint
 from bitwright.store.locate import Location
-
-#: Near-ties fall either way in any dtype. Above this share of tokens, other experts are a finding.
-TOLERATED_SHARE = 0.05
 
 _SAME_VALUES = frozenset(
     ("to", "type", "type_as", "float", "half", "bfloat16", "double", "cpu", "cuda", "clone", "detach", "contiguous")
@@ -60,8 +57,7 @@ class _Watched:
     router: nn.Module
     bias_name: str | None = None
     bias: Tensor | None = None
-    stored: Floats | None = None
-    stored_dtype: str | None = None
+    stored: Bias | None = None
     used_as: list[torch.dtype] = field(default_factory=list)
     changed: list[bool] = field(default_factory=list)
 
@@ -126,7 +122,7 @@ def _add_stored(layers: dict[int, _Watched], location: Location) -> None:
                 f"{watched.bias_name} is offloaded, or is not in {checkpoint.store.name}. "
                 "Keep it in memory, and name the model's own files with checkpoint=."
             )
-        watched.stored, watched.stored_dtype = stored[layer].values, stored[layer].info.dtype
+        watched.stored = stored[layer]
 
 
 def _compare(watched: _Watched, rule: SelectionRule, router: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
@@ -135,7 +131,7 @@ def _compare(watched: _Watched, rule: SelectionRule, router: Any, inputs: tuple[
     if chosen is None:
         raise BitwrightError(f"{watched.name} does not return its choice of experts. Load the model in Transformers.")
     logits = inputs[0].flatten(0, -2).cpu().float() @ router.weight.cpu().float().T
-    biased = rule.scores(logits.numpy()) + (0 if watched.stored is None else watched.stored)
+    biased = rule.scores(logits.numpy()) + (0 if watched.stored is None else watched.stored.values)
     actual = chosen.flatten(0, -2).cpu().numpy()
     expected = replace(rule, top_k=actual.shape[1]).select(biased)
     watched.changed += [not row.all() for row in np.take_along_axis(expected, actual, -1)]
@@ -174,10 +170,10 @@ def _routing(layer: int, watched: _Watched) -> LayerRouting:
         layer=layer,
         router=watched.name,
         bias=watched.bias_name,
-        stored_dtype=watched.stored_dtype,
+        stored_dtype=stored.info.dtype if stored else None,
         loaded_dtype=None if bias is None else _name(bias.dtype),
         router_dtype=_name(narrowest) if narrowest else None,
-        values_match=None if bias is None or stored is None else bias.flatten().tolist() == stored.tolist(),
+        values_match=None if bias is None or stored is None else bias.flatten().tolist() == stored.values.tolist(),
         tokens=len(watched.changed),
         changed_share=float(np.mean(watched.changed)) if watched.changed else 0.0,
     )

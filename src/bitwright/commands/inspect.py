@@ -20,7 +20,7 @@ from bitwright.inspecting.jang import inspect_jang
 from bitwright.inspecting.plan import inspect_plan
 from bitwright.inspecting.summary import Inspection, total
 from bitwright.store.layout import read_checkpoint_in
-from bitwright.store.locate import Location, is_url, open_store
+from bitwright.store.locate import Location, open_file
 from bitwright.textfiles import InvalidFileError, parse_json, validate
 
 
@@ -37,8 +37,8 @@ def inspect(path: Location) -> Inspection:
     if is_file and local.suffix.lower() != SUFFIX:
         if local.suffix == ".safetensors":
             raise BitwrightError(f"{text} is one shard. Name the folder that holds it and config.json.")
-        folder, _, file = text.rpartition("/")
-        data = open_store(folder).read(file) if is_url(text) else open_store(local.parent).read(local.name)
+        folder, file = open_file(text)
+        data = folder.read(file)
         if data is None:
             raise BitwrightError(f"There is no {text}. Check the path.")
         return _inspect_document(parse_json(data, text), local.name)

@@ -45,8 +45,9 @@ class Declaration:
 
     def matches(self, rule: Rule, names: Names) -> list[str]:
         """To AutoRound's loader, a key that names a linear is exact, and every other key is a regex."""
-        exact = self.method == "auto-round" and rule.pattern.text in names and not _is_router(rule.pattern.text)
-        return [rule.pattern.text] if exact else names.matching(rule.pattern)
+        text = rule.pattern.text
+        exact = self.method == "auto-round" and text in names and role_of(text) is not Role.ROUTER
+        return [text] if exact else names.matching(rule.pattern)
 
     def resolve(self, names: Names) -> dict[str, Rule]:
         """The rule that governs each module that any rule matches."""
@@ -63,10 +64,6 @@ def block_of(shape: Sequence[int], grid: Sequence[int], blocks: Iterable[tuple[i
     """The first of these blocks that cuts a matrix into this grid of scales. Those at the edges may be smaller."""
     fitting = (b for b in blocks if [-(-n // size) for n, size in zip(shape[-2:], b, strict=False)] == list(grid[-2:]))
     return next(fitting, None)
-
-
-def _is_router(name: str) -> bool:
-    return role_of(name) is Role.ROUTER
 
 
 def declaration_of(config: dict[str, Any], jang: dict[str, Any] | None) -> Declaration | None:
@@ -113,7 +110,7 @@ def mapping(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _strings(value: Any) -> Iterable[str]:
+def _strings(value: Any) -> list[str]:
     return [item for item in value if isinstance(item, str)] if isinstance(value, list) else []
 
 

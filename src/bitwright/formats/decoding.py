@@ -76,14 +76,14 @@ class _Decoder:
             return MXFP4 if (weight.bits, weight.group) == (MXFP4.bits, MXFP4.group) else None
         return Scheme(weight.bits, weight.group or weight.shape[-1])
 
-    def _side(self, weight: Stored, *endings: str, part: slice = _ALL) -> Tensor | None:
-        name = next((name for name in weight.tensors[1:] if name.endswith(endings)), None)
+    def _side(self, weight: Stored, ending: str, part: slice = _ALL) -> Tensor | None:
+        name = next((name for name in weight.tensors[1:] if name.endswith(ending)), None)
         return None if name is None else self._stored.load(name, part)
 
-    def _needed(self, weight: Stored, *endings: str, part: slice = _ALL) -> Tensor:
-        found = self._side(weight, *endings, part=part)
+    def _needed(self, weight: Stored, ending: str, part: slice = _ALL) -> Tensor:
+        found = self._side(weight, ending, part=part)
         if found is None:
-            raise BitwrightError(f"{weight.name} lacks its {endings[0].strip('._')}. Fetch or export the model again.")
+            raise BitwrightError(f"{weight.name} lacks its {ending.strip('._')}. Fetch or export the model again.")
         return found
 
     def _mlx(self, weight: Stored, part: slice) -> Rounded:
@@ -93,11 +93,8 @@ class _Decoder:
             return Rounded(codes, scales.float(), self._needed(weight, ".biases", part=part).float())
         scales = decode_e4m3(scales) if weight.group == 16 else decode_e8m0(scales)
         if (whole := self._side(weight, ".global_scale")) is not None:
-            scales = (
-                scales
-                * (whole[part] if whole.numel() > 1 else whole).float().view(-1, *[1] * (scales.dim() - 1))
-                / _NVFP4_RANGE
-            )
+            whole = (whole[part] if whole.numel() > 1 else whole).float()
+            scales = scales * whole.view(-1, *[1] * (scales.dim() - 1)) / _NVFP4_RANGE
         codes, levels = (codes, E4M3) if weight.bits == 8 else (decode_e2m1(codes), E2M1)
         return Rounded(codes, scales, torch.zeros_like(scales), levels)
 
@@ -106,9 +103,7 @@ class _Decoder:
         return Rounded(unpack_trits(self._stored.load(weight.tensors[0], part), weight.name), scales, -scales)
 
     def _scales(self, weight: Stored, part: slice = _ALL) -> Tensor:
-        if weight.scales is None:
-            raise BitwrightError(f"{weight.name} lacks its scales. Fetch or export the model again.")
-        scales = self._stored.load(weight.scales, part)
+        scales = self._needed(weight, weight.scales or "_scales", part=part)
         return decode_e8m0(scales) if scales.dtype in (torch.uint8, torch.float8_e8m0fnu) else scales.float()
 
     def _mxfp4(self, weight: Stored, part: slice) -> Rounded:
@@ -139,10 +134,8 @@ class _Decoder:
 
     def _compressed(self, weight: Stored, part: slice) -> Rounded:
         codes = unpack_bits(self._stored.load(weight.tensors[0], part), weight.bits)[..., : weight.shape[-1]]
-        scales, zeros = (
-            self._needed(weight, ".weight_scale", part=part).float(),
-            self._side(weight, ".weight_zero_point"),
-        )
+        scales = self._needed(weight, ".weight_scale", part=part).float()
+        zeros = self._side(weight, ".weight_zero_point")
         if zeros is None:
             zeros = torch.tensor(1 << (weight.bits - 1))
         else:

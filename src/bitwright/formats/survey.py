@@ -123,16 +123,16 @@ def _attach(scales: list[str], weights: dict[str, Stored], tensors: Mapping[str,
     """Scales of the cache and of activations serve only the source's kernels. Each counts with the nearest matrix."""
     if not scales:
         return
-    under = {parent: name for name, w in weights.items() if len(w.shape) > 1 for parent in parents(name)}
+    under = {parent: name for name, w in weights.items() if len(w.shape) > 1 for parent in _parents(name)}
     for scale in scales:
-        if name := next((under[parent] for parent in parents(scale) if parent in under), None):
+        if name := next((under[parent] for parent in _parents(scale) if parent in under), None):
             weight = weights[name]
             weights[name] = replace(
                 weight, tensors=(*weight.tensors, scale), nbytes=weight.nbytes + tensors[scale].nbytes
             )
 
 
-def parents(name: str) -> Iterator[str]:
+def _parents(name: str) -> Iterator[str]:
     """The modules around a tensor, from its own out to the model, whose name is empty."""
     while name:
         yield (name := name.rpartition(".")[0])

@@ -13,17 +13,11 @@ _SLACK = 1e-6
 
 def inspect_axquant(plan: AxPlan) -> Inspection:
     entries = plan.assignments
-    items = [
-        Item(
-            e.role,
-            f"{e.bits}-bit/{e.group_size}" if e.bits < 16 else "BF16",
-            e.parameters,
-            e.parameters * e.storage_bpw / 8,
-        )
-        for e in entries
-    ]
     result = summarize(
-        plan.schema_version, plan.source_model.model_id, plan.architecture_profile.config_model_type, items
+        plan.schema_version,
+        plan.source_model.model_id,
+        plan.architecture_profile.config_model_type,
+        map(_item, entries),
     )
     nominal, effective = average_bits(entries)
     result.totals = [
@@ -35,6 +29,11 @@ def inspect_axquant(plan: AxPlan) -> Inspection:
     result.problems = _plan_problems(plan, effective) + _entry_problems(plan)
     result.notes = _notes(plan)
     return result
+
+
+def _item(entry: Assignment) -> Item:
+    scheme = f"{entry.bits}-bit/{entry.group_size}" if entry.bits < 16 else "BF16"
+    return Item(entry.role, scheme, entry.parameters, entry.parameters * entry.storage_bpw / 8)
 
 
 def _shares(name: str, stated: dict[str, Share], entries: Sequence[Assignment]) -> list[Total]:

@@ -90,12 +90,9 @@ def problem(rule: str, breaches: Iterable[str]) -> list[str]:
 
 
 def _role(role: str, items: list[Item]) -> RoleSummary:
-    counts, sizes = (
-        [i.parameters for i in items if i.parameters is not None],
-        [i.nbytes for i in items if i.nbytes is not None],
-    )
-    parameters = sum(counts) if items and len(counts) == len(items) else None
-    nbytes = math.fsum(sizes) if items and len(sizes) == len(items) else None
+    counts, sizes = [item.parameters for item in items], [item.nbytes for item in items]
+    parameters = sum(filter(None, counts)) if items and None not in counts else None
+    nbytes = math.fsum(filter(None, sizes)) if items and None not in sizes else None
     return RoleSummary(
         role=role,
         tensors=len(items),

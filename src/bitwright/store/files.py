@@ -37,9 +37,9 @@ class Store(ABC):
         self.bytes_read = 0
         self._lock = threading.Lock()
 
-    @abstractmethod
     def listing(self) -> list[str] | None:
         """The files at the top level, or None where they cannot be listed."""
+        return None
 
     @abstractmethod
     def read_range(self, file: str, start: int, length: int) -> Span | None:
@@ -54,8 +54,7 @@ class Store(ABC):
         """A file's path or URL."""
 
     def exists(self, file: str) -> bool:
-        files = self.listing()
-        return file in files if files is not None else self.read_range(file, 0, 1) is not None
+        return file in (self.listing() or ())
 
     def sha256(self, file: str) -> str | None:
         """A whole file's hash, where it can be had without a download."""

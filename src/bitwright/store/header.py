@@ -1,4 +1,7 @@
-"""The safetensors header, parsed without trusting it."""
+"""The safetensors header, parsed without trusting it.
+
+The safetensors library opens only whole local files; an audit also reads remote and truncated ones, and byte ranges.
+"""
 
 import json
 import math

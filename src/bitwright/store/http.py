@@ -1,9 +1,14 @@
-"""Range reads from a folder on a web server."""
+"""Range reads from a folder on a web server.
+
+HfFileSystem reads a whole shard from a server that ignores Range, and neither it nor fsspec checks that a 206
+holds the bytes that were asked for.
+"""
 
 import random
 import re
 import time
 from collections.abc import Callable
+from contextlib import closing
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -31,10 +36,6 @@ class _TransientError(Exception):
         self.wait = wait
 
 
-def _origin(url: httpx2.URL) -> tuple[str, str, int | None]:
-    return url.scheme, url.host, url.port
-
-
 def _public(url: httpx2.URL) -> str:
     """The URL without its password or signature."""
     return str(url.copy_with(userinfo=b"", query=None, fragment=None))
@@ -52,9 +53,6 @@ class HttpStore(Store):
         self._token = token
         self._client = httpx2.Client(timeout=httpx2.Timeout(60.0, connect=10.0))
         self._sizes: dict[str, int] = {}
-
-    def listing(self) -> list[str] | None:
-        return None
 
     def locate(self, file: str) -> str:
         return _public(self._url(file))
@@ -125,14 +123,11 @@ class HttpStore(Store):
         while True:
             attempt += 1
             try:
-                response = self._open(url, headers)
-                try:
+                with closing(self._open(url, headers)) as response:
                     if response.status_code in absent:
                         return None
                     self._check_status(url, response)
                     return consume(response)
-                finally:
-                    response.close()
             except (_TransientError, httpx2.RequestError) as error:
                 refused = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
                 if attempt >= (CONNECT_ATTEMPTS if refused else ATTEMPTS):
@@ -147,7 +142,7 @@ class HttpStore(Store):
     def _open(self, url: httpx2.URL, headers: dict[str, str]) -> httpx2.Response:
         """Follow redirects by hand, so that each hop decides anew whether it may have the token."""
         for _ in range(MAX_REDIRECTS):
-            trusted = self._token and _origin(url) == _origin(self._base)
+            trusted = self._token and (url.scheme, url.netloc) == (self._base.scheme, self._base.netloc)
             credentials = {"Authorization": f"Bearer {self._token}"} if trusted else {}
             request = self._client.build_request("GET", url, headers=headers | credentials)
             response = self._client.send(request, stream=True)

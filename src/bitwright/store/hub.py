@@ -52,7 +52,6 @@ class HubStore(HttpStore):
             raise BitwrightError(f"The Hub named no commit for {model_id}. Check HF_ENDPOINT.")
         self._base = httpx2.URL(f"{constants.ENDPOINT}/{model_id}/resolve/{self.revision}")
         self._files = {entry["rfilename"]: entry for entry in info.get("siblings") or ()}
-        self._templates = [file for file in self._files if file.startswith("additional_chat_templates/")]
 
     def listing(self) -> list[str] | None:
         return sorted(name for name in self._files if "/" not in name and is_inside(name)) or None
@@ -71,16 +70,14 @@ class HubStore(HttpStore):
         from huggingface_hub import snapshot_download, try_to_load_from_cache
 
         files = [file for file in files if file in self._files or not self._files]
-        cached = [
-            try_to_load_from_cache(self.name, file, revision=self.revision) for file in (*files, *self._templates)
-        ]
+        files += [file for file in self._files if file.startswith("additional_chat_templates/")]
+        cached = [try_to_load_from_cache(self.name, file, revision=self.revision) for file in files]
         if all(isinstance(path, str) for path in cached):
             return LocalStore(Path(str(cached[0])).parent, self.name, self.revision)
         absent = (file for file, path in zip(files, cached, strict=False) if not isinstance(path, str))
         check_space({Path(constants.HF_HUB_CACHE): sum(self._sizes.get(file, 0) for file in absent)})
-        patterns = [escape(file) for file in (*files, *self._templates)]
         try:
-            folder = snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
+            folder = snapshot_download(self.name, revision=self.revision, allow_patterns=list(map(escape, files)))
         except (HfHubHTTPError, LocalEntryNotFoundError, httpx2.RequestError, OSError) as error:
             raise BitwrightError(
                 f"Downloading {self.name} failed: {str(error).strip().splitlines()[0]}. "

@@ -2,9 +2,11 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 from bitwright.errors import BitwrightError, UnreachableError
 from bitwright.store.files import Store, is_inside
@@ -44,13 +46,12 @@ _STALE_PARTS = (
 )
 
 
-@dataclass(frozen=True)
-class Shard:
+class Shard(NamedTuple):
     size: int
     expected_size: int
     header_length: int = 0
     header_sha256: str = ""
-    tensors: dict[str, TensorInfo] = field(default_factory=dict)
+    tensors: Mapping[str, TensorInfo] = {}
 
     @property
     def truncated(self) -> bool:
@@ -134,11 +135,7 @@ def read_checkpoint_in(store: Store) -> Checkpoint:
     # The key is taken out, since an output that inherited it would name a file that it does not have.
     files, index = _choose_files(store, config.pop("transformers_weights", None), receipts)
     with ThreadPoolExecutor(CONCURRENT_READS) as pool:
-        try:
-            found = dict(zip(files, pool.map(lambda file: _read_shard(store, file), files), strict=True))
-        finally:
-            pool.shutdown(cancel_futures=True)
-    shards = {file: shard for file, shard in found.items() if shard}
+        shards = {file: s for file, s in zip(files, pool.map(partial(_read_shard, store), files), strict=True) if s}
     if not shards and index is None:
         raise BitwrightError(_no_weights(store))
     tensors = {name: info for shard in shards.values() for name, info in shard.tensors.items()}

@@ -34,6 +34,13 @@ def open_store(model: Location) -> Store:
     return open_hub(found[1], found[2])
 
 
+def open_file(text: str) -> tuple[Store, str]:
+    """The folder of a file that is named by path or URL, and its name there."""
+    folder, _, file = text.rpartition("/")
+    local = Path(text).expanduser()
+    return (open_store(folder), file) if is_url(text) else (open_store(local.parent), local.name)
+
+
 def _open_url(url: str) -> Store:
     from huggingface_hub import constants
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bitwright.store.layout import CONFIG, Checkpoint
-from bitwright.textfiles import has_mark, read_text
+from bitwright.textfiles import marked_encoding, read_text
 
 
 def copy_side_files(checkpoint: Checkpoint, folder: Path, *more: str) -> tuple[str, ...]:
@@ -17,7 +17,9 @@ def copy_side_files(checkpoint: Checkpoint, folder: Path, *more: str) -> tuple[s
     files = (*checkpoint.side_files(), *templates, *more)
     for file in files:
         (folder / file).parent.mkdir(exist_ok=True)
-        if file.endswith((".json", ".jinja", ".txt")) and has_mark(root / file):
+        with (root / file).open("rb") as start:
+            marked = marked_encoding(start.read(4))
+        if marked and file.endswith((".json", ".jinja", ".txt")):
             (folder / file).write_text(read_text(root / file), encoding="utf-8")
         else:
             shutil.copyfile(root / file, folder / file)

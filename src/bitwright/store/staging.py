@@ -50,15 +50,12 @@ def check_space(needs: dict[Path, int]) -> None:
 @contextmanager
 def locked(lock_file: Path, complaint: str) -> Iterator[None]:
     """Hold a lock against other runs. The system releases it when a run is killed."""
-    lock = FileLock(lock_file)
     try:
-        lock.acquire(blocking=False)
+        held = FileLock(lock_file).acquire(blocking=False)
     except Timeout as error:
         raise BitwrightError(complaint) from error
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 @contextmanager

@@ -46,7 +46,10 @@ class TensorSource(Protocol):
 
 
 class StoredTensors:
-    """Reads with plain file I/O: pages of a memory map would count against the process until unmapped."""
+    """Reads with plain file I/O: pages of a memory map would count against the process until unmapped.
+
+    The `pread` back end of safetensors 0.8 reads a whole tensor for each slice: 99 ms against 0.9 for one expert of 64.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

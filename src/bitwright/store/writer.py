@@ -1,9 +1,8 @@
-"""Safetensors shards, written a tensor at a time."""
+"""Safetensors shards, written a tensor at a time. The safetensors library needs a whole shard in memory."""
 
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import BinaryIO
 
 from torch import Tensor
 
@@ -48,8 +47,8 @@ class ShardWriter:
             (self._folder / f"shard-{number}").rename(self._folder / file)
             weight_map |= dict.fromkeys(tensors, file)
         total = sum(info.nbytes for tensors in self._shards for info in tensors.values())
-        metadata = {"total_size": total}
-        write_json(self._folder / INDEX, {"metadata": metadata, "weight_map": dict(sorted(weight_map.items()))})
+        index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
+        write_json(self._folder / INDEX, index)
 
     def _spool(self, bits: int) -> Path:
         return self._folder / f"spool-{bits}"
@@ -61,11 +60,7 @@ class ShardWriter:
         with (self._folder / f"shard-{len(self._shards)}").open("wb") as shard:
             shard.write(encode_header(tensors, self._metadata))
             for bits in dict.fromkeys(DTYPE_BITS[info.dtype] for info in tensors.values()):
-                self._drain(self._spool(bits), shard)
+                with self._spool(bits).open("rb") as data:
+                    shutil.copyfileobj(data, shard, 1 << 22)
+                self._spool(bits).unlink()
         self._pending, self._pending_bytes = {}, 0
-
-    @staticmethod
-    def _drain(spool: Path, shard: BinaryIO) -> None:
-        with spool.open("rb") as data:
-            shutil.copyfileobj(data, shard, 1 << 22)
-        spool.unlink()

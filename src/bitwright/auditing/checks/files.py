@@ -1,12 +1,11 @@
 """Files that are missing, cut short or left over."""
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from bitwright.auditing.results import Finding, finding
 from bitwright.formats.declaration import mapping
 from bitwright.model.roles import TOWERS, role_of
-from bitwright.store.layout import INDEX, SINGLE, Checkpoint
+from bitwright.store.layout import INDEX, SINGLE, TOKENIZERS, Checkpoint
 
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
@@ -59,27 +58,20 @@ def check_side_files(checkpoint: Checkpoint) -> list[Finding]:
         role_of(name) in TOWERS for name in checkpoint.tensors
     )
     with ThreadPoolExecutor() as pool:
-        has_tokenizer = pool.submit(lambda: checkpoint.has_tokenizer)
-        present = dict(
-            zip((*_TEMPLATES, *_PROCESSORS), pool.map(store.exists, (*_TEMPLATES, *_PROCESSORS)), strict=True)
+        has_tokenizer, has_template, has_processor = pool.map(
+            lambda files: any(map(store.exists, files)), (TOKENIZERS, _TEMPLATES, _PROCESSORS)
         )
     findings = []
-    if not has_tokenizer.result():
+    if not has_tokenizer:
         findings += finding("tokenizer-missing", "warning", ["tokenizer.json"], "There is no tokenizer.", _COPY)
-    if not any(present[file] for file in _TEMPLATES):
-        findings += _check_template(checkpoint.side_object("tokenizer_config.json") or {}, store.name)
-    if sees and not any(present[file] for file in _PROCESSORS):
+    if not has_template and not (checkpoint.side_object("tokenizer_config.json") or {}).get("chat_template"):
+        if any(word in store.name.rpartition("/")[2].lower() for word in _CHAT_WORDS):
+            message = "There is no chat template, though the name is that of a chat model."
+            findings += finding("template-missing", "warning", _TEMPLATES[:1], message, _COPY)
+        else:
+            remedy = f"For a chat model: {_COPY}"
+            findings += finding("template-missing", "info", _TEMPLATES[:1], "There is no chat template.", remedy)
+    if sees and not has_processor:
         message = "The model has a vision or audio tower, but no processor config to prepare its input."
         findings += finding("processor-missing", "warning", _PROCESSORS[:1], message, _COPY)
     return findings
-
-
-def _check_template(tokenizer_config: dict[str, Any], name: str) -> list[Finding]:
-    if tokenizer_config.get("chat_template"):
-        return []
-    if any(word in name.rpartition("/")[2].lower() for word in _CHAT_WORDS):
-        message = "There is no chat template, though the name is that of a chat model."
-        return finding("template-missing", "warning", _TEMPLATES[:1], message, _COPY)
-    return finding(
-        "template-missing", "info", _TEMPLATES[:1], "There is no chat template.", f"For a chat model: {_COPY}"
-    )

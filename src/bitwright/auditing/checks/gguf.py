@@ -16,20 +16,15 @@ def check_gguf(model: GgufModel) -> list[Finding]:
     present = {layer_of(name) for name in model.tensors} - {None}
     wrong = type(layers) is int and len(present) != layers and not model.missing
     whole = "general.architecture" in model.fields  # the first part holds the metadata
-    absent = {
-        key: [key] if whole and model.get(key) is None else []
+    no_tokens, no_template = (
+        [key] if whole and model.get(key) is None else []
         for key in ("tokenizer.ggml.tokens", "tokenizer.chat_template")
-    }
+    )
+    counted = f"It declares {layers} blocks, and has {len(present)}."
     return [
         *finding("router-quantized", "error", quantized, "Routers are quantized.", remedy),
         *finding("router-narrowed", "warning", narrowed, "Routers are stored in 16 bits.", remedy),
-        *finding(
-            "config-mismatch",
-            "error",
-            ["block_count"] * wrong,
-            f"It declares {layers} blocks, and has {len(present)}.",
-            _CONVERT,
-        ),
-        *finding("tokenizer-missing", "warning", absent["tokenizer.ggml.tokens"], "There is no tokenizer.", _CONVERT),
-        *finding("template-missing", "info", absent["tokenizer.chat_template"], "There is no chat template.", _CONVERT),
+        *finding("config-mismatch", "error", ["block_count"] * wrong, counted, _CONVERT),
+        *finding("tokenizer-missing", "warning", no_tokens, "There is no tokenizer.", _CONVERT),
+        *finding("template-missing", "info", no_template, "There is no chat template.", _CONVERT),
     ]

@@ -22,18 +22,13 @@ _RESTORE = "Copy them from the original checkpoint, in its dtype."
 
 def check_routers(survey: Survey) -> list[Finding]:
     routing = [w for w in survey.weights.values() if role_of(w.name) in (Role.ROUTER, Role.SELECTION_BIAS)]
-    routing = [
-        weight for weight in routing if "shared_expert_gate" not in weight.name
-    ]  # it scales, and selects nothing
+    routing = [w for w in routing if "shared_expert_gate" not in w.name]  # it scales, and selects nothing
     coarse = [w.name for w in routing if w.quantized and (w.bits < 8 or w.packing == "fp8" or len(w.shape) < 2)]
     fine = [w.name for w in routing if w.quantized and w.name not in coarse]
     floats = [w for w in routing if w.packing == "float" and role_of(w.name) is Role.ROUTER and len(w.shape) == 2]
-    widest = max((weight.bits for weight in floats), default=0)
-    if survey.checkpoint.config.get("moe_router_dtype", survey.checkpoint.config.get("router_dtype")) in (
-        "float32",
-        "fp32",
-    ):
-        widest = 32
+    config = survey.checkpoint.config
+    declared_wide = config.get("moe_router_dtype", config.get("router_dtype")) in ("float32", "fp32")
+    widest = 32 if declared_wide else max((weight.bits for weight in floats), default=0)
     remedy = "Keep routers in float: they are a tiny part of the size, and their errors send tokens to other experts."
     return [
         *finding("router-quantized", "error", coarse, "Routers are quantized to FP8 or below 8 bits.", remedy),

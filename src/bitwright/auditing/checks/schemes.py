@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from bitwright.auditing.results import Finding, finding
 from bitwright.codecs.scheme import FLOAT
-from bitwright.formats.declaration import WHOLE_ROW, block_of, mapping
+from bitwright.formats.declaration import WHOLE_ROW, Declaration, block_of, mapping
 from bitwright.formats.fusion import fused_set
 from bitwright.formats.survey import Stored, Survey
 from bitwright.model.roles import Role, is_mtp, role_of
@@ -22,7 +22,7 @@ def check_schemes(survey: Survey) -> list[Finding]:
     if survey.declaration is None:
         names = [weight.name for weight in quantized]
         return findings + _mismatch(names, "These tensors are quantized, but config.json declares no quantization.")
-    if not quantized and not survey.checkpoint.missing_shards and _packs_weights(survey):
+    if not quantized and not survey.checkpoint.missing_shards and _packs_weights(survey.declaration):
         return _mismatch(["quantization_config"], "config.json declares quantization, but every tensor is in float.")
     by_fault = defaultdict(list)
     for weight in quantized:
@@ -30,17 +30,18 @@ def check_schemes(survey: Survey) -> list[Finding]:
             by_fault[fault].append(weight.name)
     for fault, names in by_fault.items():
         findings += _mismatch(names, f"A loader cannot decode such a tensor: {fault}.")
-    return findings + _check_floats(survey) + _check_fused(survey)
+    method = survey.declaration.method
+    return (
+        findings + _check_floats(survey, method) + ([] if method == "mlx" else _check_fused(survey))
+    )  # MLX fuses none
 
 
 def _mismatch(names: Iterable[str], message: str) -> list[Finding]:
     return finding("config-mismatch", "error", names, message, _EXPORT)
 
 
-def _packs_weights(survey: Survey) -> bool:
+def _packs_weights(declaration: Declaration) -> bool:
     """Some configs only quantize activations or the cache."""
-    declaration = survey.declaration
-    assert declaration
     if declaration.method == "compressed-tensors":
         return declaration.settings.get("format") != "dense" and bool(declaration.settings.get("config_groups"))
     return declaration.method in ("mlx", "auto-round", "gptq", "awq", "fp8")
@@ -59,10 +60,9 @@ def _fault(survey: Survey, weight: Stored) -> str | None:
     return None
 
 
-def _check_floats(survey: Survey) -> list[Finding]:
+def _check_floats(survey: Survey, method: str) -> list[Finding]:
     """Loaders of these formats make a packed module of every linear that the config does not exempt."""
-    assert survey.declaration
-    method, layers = survey.declaration.method, count(survey.checkpoint.config, "num_hidden_layers")
+    layers = count(survey.checkpoint.config, "num_hidden_layers")
     undeclared = [
         weight
         for weight in survey.weights.values()
@@ -102,8 +102,6 @@ def _check_fp8(survey: Survey, weights: list[Stored]) -> list[Finding]:
 
 
 def _check_fused(survey: Survey) -> list[Finding]:
-    if survey.declaration and survey.declaration.method == "mlx":  # it fuses nothing
-        return []
     sets: dict[str, list[Stored]] = defaultdict(list)
     for weight in survey.weights.values():
         if len(weight.shape) > 1 and role_of(weight.name) in _LINEARS and (name := fused_set(weight.module)):
@@ -129,7 +127,8 @@ def check_rotation(survey: Survey) -> list[Finding]:
     checkpoint = survey.checkpoint
     jang = checkpoint.side_object("jang_config.json") or {}
     contract = mapping(checkpoint.config.get("hadamard") or jang.get("hadamard"))
-    listed = {str(m) for key in ("forward_modules", "inverse_modules") for m in _items(contract.get(key))}
+    lists = (contract.get(key) for key in ("forward_modules", "inverse_modules"))
+    listed = {str(module) for modules in lists if isinstance(modules, list) for module in modules}
     signed = {name.removesuffix(".signs") for name in checkpoint.tensors if name.endswith(".signs")}
     unapplied = [name for name in checkpoint.tensors if name.endswith(".awq_scales")]
     if mapping(jang.get("quantization")).get("hadamard_rotation"):
@@ -156,7 +155,3 @@ def check_rotation(survey: Survey) -> list[Finding]:
             "Declare each rotated module under the prism.hadamard.v1 contract, with its signs, or export it plain.",
         ),
     ]
-
-
-def _items(value: object) -> list[object]:
-    return value if isinstance(value, list) else []

@@ -1,4 +1,7 @@
-"""The header of a GGUF file, or of each part of a split one, read by range and without trusting it."""
+"""The header of a GGUF file, or of each part of a split one, read by range and without trusting it.
+
+gguf's own reader needs a whole local file, and takes 12 s against 0.7 for a vocabulary of 150,000 tokens and merges.
+"""
 
 import hashlib
 import math
@@ -14,8 +17,8 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from bitwright.errors import BitwrightError
 from bitwright.store.files import Store, is_inside
 from bitwright.store.header import MAX_HEADER_BYTES
-from bitwright.store.layout import MAX_SHARDS, MAX_TENSORS
-from bitwright.store.locate import Location, is_url, open_store
+from bitwright.store.layout import MAX_SHARDS, MAX_TENSORS, Shard
+from bitwright.store.locate import Location, is_url, open_file, open_store
 
 SUFFIX = ".gguf"
 
@@ -40,19 +43,12 @@ class Field(NamedTuple):
     item_kind: int | None = None
 
 
-class Part(NamedTuple):
-    size: int
-    expected_size: int
-    header_length: int
-    header_sha256: str
-
-
 @dataclass(frozen=True)
 class GgufModel:
     store: Store
     fields: dict[str, Field]
     tensors: dict[str, GgufTensor]
-    parts: dict[str, Part]
+    parts: dict[str, Shard]
     missing: list[str]
 
     @property
@@ -65,7 +61,7 @@ class GgufModel:
 
     @property
     def truncated(self) -> list[str]:
-        return [file for file, part in self.parts.items() if part.size < part.expected_size]
+        return [file for file, part in self.parts.items() if part.truncated]
 
     def get(self, key: str) -> Any:
         """A key that starts with a dot is the architecture's own."""
@@ -73,38 +69,22 @@ class GgufModel:
         return field.value if field else None
 
 
-def _named_file(location: Location) -> tuple[Store, str] | None:
-    """The GGUF file that a location names: a path, a URL, or owner/name/file on the Hub."""
+def open_either(location: Location) -> GgufModel | Store:
+    """A GGUF model, or the store of whatever else is there. A file is a path, a URL, or owner/name/file on the Hub."""
     text = os.fspath(location)
     local = Path(text).expanduser()
     if text.lower().endswith(SUFFIX) and not os.path.isdir(local):  # noqa: PTH112
-        folder, _, file = text.rpartition("/")
-        if is_url(text):
-            return open_store(folder), file
-        on_hub = None if os.path.isdir(local.parent) else _HUB_FILE.fullmatch(text)  # noqa: PTH112
-        return (open_store(on_hub[1]), on_hub[2]) if on_hub else (open_store(local.parent), local.name)
-    return None
-
-
-def _only_model(store: Store) -> str | None:
+        on_hub = None if is_url(text) or os.path.isdir(local.parent) else _HUB_FILE.fullmatch(text)  # noqa: PTH112
+        return read_gguf(open_store(on_hub[1]), on_hub[2]) if on_hub else read_gguf(*open_file(text))
+    store = open_store(location)
     files = store.listing() or ()
     models = {_PART.sub(r"\1", file): file for file in files if file.endswith(SUFFIX) and "mmproj" not in file}
     if not models or any(file.endswith(".safetensors") for file in files):
-        return None
+        return store
+    first = min(models.values())
     if len(models) > 1:
-        raise BitwrightError(
-            f"{store.name} holds {len(models)} GGUF models. Name one, such as .../{min(models.values())}."
-        )
-    return next(iter(models.values()))
-
-
-def open_either(location: Location) -> GgufModel | Store:
-    """A GGUF model, or the store of whatever else is there."""
-    if named := _named_file(location):
-        return read_gguf(*named)
-    store = open_store(location)
-    file = _only_model(store)
-    return read_gguf(store, file) if file else store
+        raise BitwrightError(f"{store.name} holds {len(models)} GGUF models. Name one, such as .../{first}.")
+    return read_gguf(store, first)
 
 
 def read_gguf(store: Store, file: str) -> GgufModel:
@@ -144,7 +124,7 @@ class _Parser:
             end = start + tensor.start + tensor.nbytes
         self._model.fields.update(fields | self._model.fields)
         digest = hashlib.sha256(self._data[: self._position]).hexdigest()
-        self._model.parts[self._file] = Part(self._size, end if listed else 0, self._position, digest)
+        self._model.parts[self._file] = Shard(self._size, end if listed else 0, self._position, digest)
 
     def _tensor(self) -> tuple[str, GgufTensor]:
         name, rank = self._string(), self._number("I")

@@ -48,10 +48,8 @@ def place_of(name: str, role: str) -> Place:
     layer = None if role in (Role.VISION, Role.AUDIO, Role.MTP) else layer_of(name)
     if role not in QUANTIZABLE or layer is None:
         return layer, role
-    return (
-        layer,
-        f"{role} {_ABBREVIATED.sub('', name.removesuffix('.weight').removesuffix('.bias').rpartition('.')[2])}",
-    )
+    part = name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
+    return layer, f"{role} {_ABBREVIATED.sub('', part)}"
 
 
 def bits_map(title: str, items: Iterable[Item]) -> LayerMap | None:

@@ -56,14 +56,8 @@ def _curve(plan: Plan) -> Section | None:
         if sizes[0] <= nbytes <= sizes[-1]:
             loss = plan.predicted_loss if nbytes == plan.bytes else math.exp(np.interp(nbytes, sizes, np.log(losses)))
             change = f"{'+' if nbytes > plan.bytes else '−'}{format_size(abs(nbytes - plan.bytes))}"
-            rows.append(
-                (
-                    "This plan" if nbytes == plan.bytes else change,
-                    format_size(nbytes),
-                    f"{loss:.3g}",
-                    f"{loss / plan.predicted_loss:.2f}",
-                )
-            )
+            label = "This plan" if nbytes == plan.bytes else change
+            rows.append((label, format_size(nbytes), f"{loss:.3g}", f"{loss / plan.predicted_loss:.2f}"))
     source = "measurements" if plan.evidence == "measured" else "priors by role"
     return Section(
         "What another size would buy",

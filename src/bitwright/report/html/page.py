@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -27,26 +26,21 @@ class Section:
     panels: Sequence[Table | Chart | LayerMap | ExpertMap | None] = ()
 
 
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    finalize=printable,
+)
+
+
 def render_page(title: str, summary: str, figures: dict[str, str], sections: Sequence[Section | None]) -> str:
-    return (
-        _environment()
-        .get_template("page.html")
-        .render(title=title, summary=summary, figures=figures, sections=filter(None, sections))
-    )
+    page = _TEMPLATES.get_template("page.html")
+    return page.render(title=title, summary=summary, figures=figures, sections=filter(None, sections))
 
 
 def render_chart(chart: Chart) -> str:
     """A chart as an SVG file of its own."""
-    return _environment().get_template("chart.svg").render(panel=chart, standalone=True)
-
-
-@cache
-def _environment() -> Environment:
-    return Environment(
-        loader=PackageLoader(__package__),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=printable,
-    )
+    return _TEMPLATES.get_template("chart.svg").render(panel=chart, standalone=True)
