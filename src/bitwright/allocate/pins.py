@@ -8,7 +8,7 @@ from bitwright.allocate.request import SizeRequest
 from bitwright.codecs.scheme import ANY_GROUP, FLOAT, Scheme, parse_scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.format import Format
-from bitwright.formats.mlx.layout import mlx_prefixed
+from bitwright.formats.mlx.names import mlx_prefixed
 from bitwright.model.roles import TOWERS
 from bitwright.model.weight import Weight
 
@@ -71,5 +71,5 @@ def _pinned(target: Format, matched: list[Weight], scheme: Scheme, option: str, 
 
 
 def _matches(target: Format, weight: Weight, pattern: str) -> bool:
-    names = (weight.name, mlx_prefixed(target.graph.model_type, weight.name), *weight.sources)
+    names = (weight.name, mlx_prefixed(target.graph, weight), *weight.sources)
     return any(fnmatchcase(name, pattern) or fnmatchcase(name.removesuffix(".weight"), pattern) for name in names)

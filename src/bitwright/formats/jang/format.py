@@ -160,7 +160,7 @@ class Jang(Mlx):
         _stamp_index(contents.folder / INDEX, files)
 
     def _stored_parameters(self) -> int:
-        return sum(weight.parameters * len(self.modules(weight)) for weight in self.inventory.weights.values())
+        return sum(weight.parameters * self.copies(weight) for weight in self.inventory.weights.values())
 
     def _manifest(self, contents: Contents) -> dict[str, dict[str, Any]]:
         manifest = {}
@@ -170,7 +170,8 @@ class Jang(Mlx):
                 storage = (
                     {"storage": jang.TERNARY, "runtime_bits": 2} if scheme == TERNARY else {"storage_bits": scheme.bits}
                 )
-                scales_shape = [*weight.shape[:-1], weight.shape[-1] // scheme.group]
+                height = weight.shape[0] * self.copies(weight) // len(self.modules(weight))
+                scales_shape = [height, *weight.shape[1:-1], weight.shape[-1] // scheme.group]
                 manifest[module] = self.entry(scheme) | storage | {"source_tensor": name, "scales_shape": scales_shape}
                 if name in self.rotated:
                     direction = "inverse" if weight.role is Role.EMBEDDING else "forward"

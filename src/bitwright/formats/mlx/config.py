@@ -48,7 +48,7 @@ def _rope(target: Format, text: Config, parameters: Config) -> None:
     """Most of mlx-lm does not look inside rope_parameters, and would use a base of 10000."""
     if parameters:
         text["rope_parameters"] = parameters
-    rope = dict(parameters.get("full_attention", parameters))
+    rope = dict(parameters.get("full_attention", parameters) or parameters.get("sliding_attention") or {})
     if rope.get("rope_type", "default") not in _ROPE_TYPES:
         raise target.refuse(f"MLX has no rotary embedding of type {rope['rope_type']}", _INSTEAD)
     text |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
@@ -72,7 +72,7 @@ def _no_window(target: Format, config: Config, text: Config) -> None:
 
 def _grouped(target: Format, config: Config, text: Config) -> None:
     text |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
-    text["q_lora_rank"] = getattr(target.architecture, "q_lora_rank", None)
+    text["q_lora_rank"] = text.get("q_lora_rank")
     weights = target.inventory.weights.values()
     routed = sorted({weight.layer or 0 for weight in weights if weight.stacked})
     text["first_k_dense_replace"] = target.inventory.layers - len(routed)
@@ -81,7 +81,9 @@ def _grouped(target: Format, config: Config, text: Config) -> None:
     if text.get("rope_interleave") is False:
         raise target.refuse("mlx-lm assumes interleaved rotary pairs", _INSTEAD)
     if "shared" in text.get("indexer_types", ()):
-        raise target.refuse("some of its layers share an indexer, and mlx-lm needs one in every layer", _INSTEAD)
+        target.notices.append(
+            "Some layers share an indexer: mlx-vlm 0.8.6 runs that, and mlx-lm 0.32.2 cannot load it."
+        )
 
 
 def _lfm2(target: Format, config: Config, text: Config) -> None:
@@ -125,11 +127,13 @@ def _idefics3(target: Format, config: Config, text: Config) -> None:
 
 
 _BY_FAMILY: dict[str, Callable[[Format, Config, Config], None]] = {
-    **dict.fromkeys(("deepseek_v3", "glm4_moe", "glm_moe_dsa"), _grouped),
+    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "kimi_k25"), _grouped),
     **dict.fromkeys(("lfm2", "lfm2_moe"), _lfm2),
     **dict.fromkeys(("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"), _no_window),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _qwen3_5),
     "gemma3": _gemma3,
     "idefics3": _idefics3,
+    "minimax_m3_vl": lambda target, config, text: text.update(pack_shared_expert=False),
+    "qwen3_vl": _qwen_tower,
     "qwen3_vl_moe": _qwen3_vl,
 }

@@ -11,7 +11,8 @@ from bitwright.codecs.scalar import Mxfp4, Scalar
 from bitwright.codecs.scheme import FLOAT, MXFP4, TERNARY, Scheme
 from bitwright.formats.format import Contents, Format
 from bitwright.formats.mlx.config import mlx_config
-from bitwright.formats.mlx.layout import is_shifted_norm, mlx_name, to_mlx
+from bitwright.formats.mlx.layout import WHOLE_LATENT, is_shifted_norm, to_mlx
+from bitwright.formats.mlx.names import loaded_as, mlx_name
 from bitwright.formats.options import Options
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
@@ -21,7 +22,8 @@ from bitwright.store.layout import CONFIG
 from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.textfiles import write_json
 
-_BARE_ROUTERS = ("deepseek_v3", "glm4_moe", "glm_moe_dsa")
+#: The loaders that have no tied head, so that a tied table is stored twice.
+_NEVER_TIED = ("gemma3", "glm4v", "idefics2", "idefics3", "llama4", "llava_next", "mllama", "smolvlm")
 
 
 class Mlx(Format):
@@ -41,9 +43,10 @@ class Mlx(Format):
         self._config = mlx_config(self)
 
     def obstacle(self, weight: Weight) -> str | None:
-        if weight.part == "kv_b_proj":
+        if weight.part == "kv_b_proj" and self.graph.model_type not in WHOLE_LATENT:
             return "MLX holds it as two halves, one of them transposed, and would round it again"
-        if weight.role is Role.ROUTER and self.graph.model_type in _BARE_ROUTERS:
+        beside = (f"{weight.module}.{leaf}" for leaf in ("e_score_correction_bias", "expert_bias", "tid2eid"))
+        if weight.role is Role.ROUTER and any(name in self.inventory.weights for name in beside):
             return "MLX cannot quantize this family's routers"
         return super().obstacle(weight)
 
@@ -51,29 +54,42 @@ class Mlx(Format):
         affine = super().schemes(weight)
         return [*affine, MXFP4] if affine else []
 
+    def unit(self, weight: Weight) -> str:
+        return loaded_as(self.graph.model_type, mlx_name(self.graph, weight))
+
     def nbytes(self, weight: Weight, scheme: Scheme) -> int:
-        return super().nbytes(weight, scheme) * len(self.modules(weight))
+        return super().nbytes(weight, scheme) * self.copies(weight)
 
     def codec(self, weight: Weight, scheme: Scheme) -> Codec:
         return Mxfp4() if scheme == MXFP4 else Scalar(scheme.bits, scheme.group, self.scale_dtype)
 
+    def copies(self, weight: Weight) -> int:
+        return 1 + (
+            weight.name == self.graph.embedding and self.inventory.tied and self.graph.model_type in _NEVER_TIED
+        )
+
     def modules(self, weight: Weight) -> list[str]:
-        """mlx-vlm's Gemma has no tied head, so there the table is stored twice."""
-        twice = self.graph.model_type == "gemma3" and self.inventory.tied and weight.name == self.graph.embedding
-        names = (weight.name, self.graph.head) if twice else (weight.name,)
-        return [mlx_name(self.graph.model_type, name).removesuffix(".weight") for name in names]
+        """Where there are two, they are copies of it, or else its halves."""
+        module = mlx_name(self.graph, weight).removesuffix(".weight")
+        if weight.part == "input_linear" and module.endswith("gate_up_proj"):
+            return [module.replace("gate_up", half) for half in ("gate", "up")]
+        return [module, "language_model.lm_head"][: self.copies(weight)]
+
+    def _spread(self, weight: Weight, leaves: Tensors) -> Tensors:
+        modules, copies = self.modules(weight), self.copies(weight)
+        pieces = {leaf: tensor.chunk(len(modules) // copies) * copies for leaf, tensor in leaves.items()}
+        return {f"{module}.{leaf}": pieces[leaf][index] for index, module in enumerate(modules) for leaf in leaves}
 
     def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
         codes = parts.pop("codes")
-        leaves = {"weight": codes if scheme == TERNARY else codes.view(torch.uint32), **parts}
-        return {f"{module}.{leaf}": tensor for module in self.modules(weight) for leaf, tensor in leaves.items()}
+        return self._spread(weight, {"weight": codes if scheme == TERNARY else codes.view(torch.uint32), **parts})
 
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
         if self.shifts_norms and is_shifted_norm(self.graph.model_type, weight.name):
             values = values.float() + 1
         values = values.to(TORCH_DTYPES[self.float_dtype(weight)])
-        copies = {f"{module}.weight": values for module in self.modules(weight)[1:]}
-        return to_mlx(self.inventory, weight, values) | copies
+        several = len(self.modules(weight)) > 1
+        return self._spread(weight, {"weight": values}) if several else to_mlx(self.inventory, weight, values)
 
     def config(self, contents: Contents) -> dict[str, Any]:
         parameters: Counter[Scheme] = Counter()
@@ -82,7 +98,8 @@ class Mlx(Format):
             weight = self.inventory.weights[name]
             if scheme != FLOAT:
                 parameters[scheme] += weight.parameters
-                modules |= dict.fromkeys(self.modules(weight), self.entry(scheme))
+                loaded = [loaded_as(self.graph.model_type, module) for module in self.modules(weight)]
+                modules |= dict.fromkeys(self.modules(weight) + loaded, self.entry(scheme))
             elif len(weight.shape) > 1:
                 stored = contents.outcomes[name][0].stored_as
                 modules |= {name.removesuffix(".weight"): False for name in stored if name.endswith(".weight")}
