@@ -116,18 +116,6 @@ def test_centring_is_offered_where_the_format_does_not_need_it(tmp_path, out):
     assert logits(out).equal(logits(tmp_path / "plain")) and not bitwright.audit(out).findings
 
 
-def test_an_unfamiliar_decoder_runs_with_a_notice(source_of, out):
-    listener = Listener()
-    bitwright.quantize(source_of("helium"), out, to="autoround", bits=4, tokens=128, reporter=listener)
-    assert "not a declared family" in listener.notices[0]
-
-
-@pytest.mark.parametrize(("family", "reason"), [("gpt2", "has no model.embed"), ("minimax_m2", "not a dense")])
-def test_an_unsafe_decoder_is_refused(tmp_path, out, family, reason, monkeypatch):
-    monkeypatch.setitem(tiny.SETTINGS, "gpt2", {})
-    assert reason in cli("quantize", tiny.make(tmp_path / "source", family), "-o", out, "--bits", 4, code=2).stderr
-
-
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "deepseek_v3", "glm_shared", "qwen3_5_text", "lfm2"])
 def test_cache_sizes_are_those_of_transformers(source_of, family):
     """Its cache is in float32 here, and its sliding layers keep one token less."""

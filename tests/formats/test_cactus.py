@@ -14,7 +14,7 @@ from bitwright.formats.cactus.format import Cactus
 from bitwright.formats.cactus.layout import DENSE_ROTATION, INTERLEAVED, Layout
 from bitwright.formats.cactus.names import ADAPTERS, file_name
 from bitwright.formats.options import Options
-from bitwright.model.inventory import take_inventory
+from bitwright.model.binding import take_inventory
 from bitwright.solver.basis import Basis, hadamard, random_signs
 from bitwright.solver.grid import Rounded
 
@@ -127,8 +127,9 @@ def test_the_samples_names_roles_and_sizes(samples):
 
     sample = json.loads((samples / "cactus/conversion_manifest.json").read_text())
     config = {"model_type": "lfm2_moe", "num_hidden_layers": 24, "num_experts": 32, "num_experts_per_tok": 4}
+    config["layer_types"] = ["full_attention" if i in (2, 6, 10, 14, 18, 21) else "conv" for i in range(24)]
     tensors = {row["source_name"]: TensorInfo("BF16", tuple(row["shape"])) for row in sample}
-    target, ours = Cactus(take_inventory(config | {"hidden_size": 2048}, tensors), Options()), {}
+    target, ours = Cactus(take_inventory(config, tensors), Options()), {}
     for weight in target.inventory.weights.values():
         scheme = target.candidates(weight)[-1] if weight.quantizable else FLOAT
         for index, name in enumerate(weight.sources):

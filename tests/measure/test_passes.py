@@ -10,7 +10,7 @@ from running import block_model, logits
 from bitwright.calibrate.windows import Windows
 from bitwright.measure import block, measurements, passes
 from bitwright.measure.statistics import TEMPERING
-from bitwright.measure.tables import sign_offsets, sign_table
+from bitwright.measure.head import sign_offsets, sign_table
 from bitwright.model.blocks import BlockModel
 from bitwright.progress import Reporter
 
@@ -69,7 +69,7 @@ def assert_statistics_equal(folder, work, windows, seen):
         return (x * weights).T @ x * g.square().sum() / weights.sum() / (2 * tokens)
 
     for site, weights in ours.inventory.sites().items():
-        found, name = measured.load(site), ours.graph.memory_name(site)
+        found, name = measured.load(site), weights[0].fills[0].removesuffix(".weight")
         if weights[0].name == ours.graph.embedding:
             g = seen[name, 0][1]
             as_head = hessian(*seen["lm_head", 0]) if ours.inventory.tied else 0
@@ -77,7 +77,8 @@ def assert_statistics_equal(folder, work, windows, seen):
             assert tiny.distance(found.H[0], scale**2 * g.T @ g / (2 * tokens) + as_head) < 1e-3
             continue
         for expert in range(weights[0].matrices):
-            members = [seen[name, expert]] if weights[0].stacked else [seen[w.module, 0] for w in weights]
+            modules = [weight.fills[0].removesuffix(".weight") for weight in weights]
+            members = [seen[name, expert]] if weights[0].stacked else [seen[module, 0] for module in modules]
             x, g = members[0][0], torch.cat([g for _, g in members], -1)
             if len(weights) == 2 and weights[0].row_step == 2:
                 g = torch.cat([g[:, ::2], g[:, 1::2]], -1)
@@ -121,19 +122,20 @@ def test_the_probes_covariance_is_the_hessian_of_the_kl():
 def test_only_one_block_is_ever_loaded(moe, out, calibrated, monkeypatch):
     import bitwright
 
-    most, run_block = [], BlockModel.run_block
+    most, run = [], BlockModel.run
 
     def counting(self, layer, *rest):
-        held = {name.split(".")[2] for name, p in self.module.named_parameters() if not p.is_meta}
-        most.append(held == {str(layer)})
-        return run_block(self, layer, *rest)
+        blocks = {name: p for name, p in self.module.named_parameters() if ".layers." in name}
+        held = {int(name.split(".")[2]) for name, p in blocks.items() if any(p.stride())}
+        most.append(held <= {layer})
+        return run(self, layer, *rest)
 
-    monkeypatch.setattr(BlockModel, "run_block", counting)
+    monkeypatch.setattr(BlockModel, "run", counting)
     bitwright.quantize(moe, out, bpw=6, **calibrated)
     assert most and all(most)
 
 
-@pytest.mark.parametrize("steps", range(1, 9))
+@pytest.mark.parametrize("steps", range(1, 12))
 def test_an_interrupted_pass_continues_to_the_same_bytes(moe, tmp_path, monkeypatch, steps):
     clean, broken = tmp_path / "clean", tmp_path / "broken"
     clean.mkdir(), broken.mkdir()

@@ -4,7 +4,6 @@ import torch
 from running import block_model
 
 from bitwright.measure.statistics import Accumulator
-from bitwright.round.linears import _gain
 from bitwright.round.regression import Products, Regression
 
 CPU = torch.device("cpu")
@@ -49,10 +48,6 @@ def test_dead_or_overflowing_inputs_shift_nothing(data, inputs):
     assert not fitted(x * inputs, noise).any()
 
 
-@pytest.mark.parametrize(("family", "expected"), [("llama", 1.0), ("gemma3_text", 0.0)])
-@torch.no_grad()
+@pytest.mark.parametrize(("family", "expected"), [("llama", 1.0), ("gemma3_text", None)])
 def test_a_norm_behind_the_last_linear_is_noticed(source_of, family, expected):
-    model = block_model(source_of(family))
-    linear, stream = model.module.get_submodule("model.layers.0.mlp.down_proj"), model.start(tiny.IDS)
-    with model.loaded(0):
-        assert _gain(model, 0, linear, stream) == pytest.approx(expected, abs=1e-4)
+    assert block_model(source_of(family)).graph.linears["model.layers.0.mlp.down_proj.weight"].gain == expected
