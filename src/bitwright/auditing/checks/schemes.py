@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 
 from bitwright.auditing.results import Finding, finding
 from bitwright.codecs.scheme import FLOAT
@@ -84,10 +85,9 @@ def _check_floats(survey: Survey, method: str) -> list[Finding]:
 
 def _check_fp8(survey: Survey, weights: list[Stored]) -> list[Finding]:
     blocks = survey.declaration.blocks if survey.declaration else []
-    grids = {w: survey.checkpoint.tensors.get(f"{w.name}_scale_inv") for w in weights if blocks}
-    misfits = [
-        w.name for w, grid in grids.items() if grid and grid.count > 1 and not block_of(w.shape, grid.shape, blocks)
-    ]
+    fits = cache(lambda shape, grid: block_of(shape, grid, blocks))  # 60,000 experts share a few shapes
+    grids = ((w, survey.checkpoint.tensors.get(f"{w.name}_scale_inv")) for w in weights if blocks)
+    misfits = [w.name for w, grid in grids if grid and grid.count > 1 and not fits(w.shape, grid.shape)]
     block = " or ".join(str(list(block)) for block in blocks)
     return [
         *finding(
