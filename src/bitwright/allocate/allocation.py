@@ -25,6 +25,8 @@ def allocate(
     for unit, priced, index in zip(units, options, chosen, strict=True):
         trade = _trade(unit.schemes, priced, index) if unit.expert is None else "each expert by its own loss"
         reason = unit.reason or f"{evidence}: {trade}"
+        if unit.schemes[index] in unit.exact and not unit.reason:
+            reason += "; its weights are on this grid already"
         if len(unit.weights) > 1:
             reason += (
                 f"; one scheme for {', '.join(dict.fromkeys(w.part for w in unit.weights))}, which the runtime fuses"
@@ -48,7 +50,7 @@ def priced_options(target: Format, units: list[Unit], prices: Prices) -> list[li
 
 
 def _loss(prices: Prices, unit: Unit, weight: Weight, scheme: Scheme) -> float:
-    return prices[weight.name].loss(scheme, unit.expert) if weight.name in prices else 0.0
+    return prices[weight.name].loss(scheme, unit.expert) if weight.name in prices and scheme not in unit.exact else 0.0
 
 
 def check_entries(target: Format, entries: Sequence[PlannedTensor]) -> list[PlannedTensor]:

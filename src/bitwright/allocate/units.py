@@ -1,7 +1,7 @@
 """What there is to choose: the weights that take a scheme together, and the schemes open to them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from bitwright.allocate.pins import Pin, check_scheme, resolve_pins
@@ -14,8 +14,6 @@ from bitwright.model.roles import Role
 from bitwright.model.selection import selection_rule
 from bitwright.model.weight import Weight
 from bitwright.sizes import format_size
-
-LOSSLESS = "repacked without loss"
 
 _KEPT = {
     Role.ROUTER: "router: kept, so that tokens reach the same experts",
@@ -36,27 +34,27 @@ class Unit:
     reason: str | None = None
     #: Set where the unit is one expert of a stack.
     expert: int | None = None
+    #: The schemes that it may take if its weights turn out to be on their grid, and those known to lose nothing.
+    legal: tuple[Scheme, ...] = ()
+    exact: tuple[Scheme, ...] = ()
 
     @property
     def lossless(self) -> bool:
-        return self.schemes == (FLOAT,) or LOSSLESS in (self.reason or "")
+        return set(self.schemes) <= {FLOAT, *self.exact}
+
+    def on_grids(self, schemes: Collection[Scheme]) -> "Unit":
+        """Those of `schemes` that are legal join the choice, at no loss."""
+        exact = (*self.exact, *(scheme for scheme in self.legal if scheme in schemes))
+        return replace(self, schemes=tuple(dict.fromkeys((*self.schemes, *exact))), exact=exact)
 
     def nbytes(self, target: Format, scheme: Scheme) -> int:
         return sum(target.nbytes(w, scheme) // (1 if self.expert is None else w.matrices) for w in self.weights)
 
 
 def lay_out(
-    target: Format,
-    request: SizeRequest,
-    settled: Mapping[str, Pin],
-    *,
-    stored: Mapping[str, Scheme],
-    for_axquant: bool = False,
+    target: Format, request: SizeRequest, settled: Mapping[str, Pin], *, for_axquant: bool = False
 ) -> list[Unit]:
-    """Every weight in a unit. Refuses a request that cannot be met.
-
-    `settled` schemes hold whatever was asked. `stored` ones are the source's own, and join the choice.
-    """
+    """Every weight in a unit. Refuses a request that cannot be met. `settled` schemes lose nothing, and always hold."""
     pins = resolve_pins(target, request, settled) | dict(settled)
     if request.uniform:
         check_scheme(
@@ -75,7 +73,8 @@ def lay_out(
             raise target.refuse(
                 f"it fuses {weights[0].name} with tensors of which only some are quantized", "Use --to mlx"
             )
-        unit = _unit(target, weights, request, pins, stored, for_axquant)
+        unit = _unit(target, weights, request, pins, for_axquant)
+        unit = unit.on_grids([settled[weight.name].scheme for weight in weights if weight.name in settled])
         split = target.mixes_experts and weights[0].stacked and len(unit.schemes) > 1
         units += [replace(unit, expert=expert) for expert in range(weights[0].matrices)] if split else [unit]
     _check_budget(target, request, units, constrained=bool(pins or request.policy))
@@ -89,12 +88,7 @@ def centres(target: Format, weight: Weight) -> bool:
 
 
 def _unit(
-    target: Format,
-    weights: tuple[Weight, ...],
-    request: SizeRequest,
-    pins: Mapping[str, Pin],
-    stored: Mapping[str, Scheme],
-    for_axquant: bool,
+    target: Format, weights: tuple[Weight, ...], request: SizeRequest, pins: Mapping[str, Pin], for_axquant: bool
 ) -> Unit:
     first = weights[0]
     asked = {pins[weight.name].scheme: pins[weight.name] for weight in weights if weight.name in pins}
@@ -115,9 +109,9 @@ def _unit(
     pin = pin or (Pin(request.uniform, f"--bits {request.bits}") if request.uniform else None)
     if pin:
         return _kept(target, weights, pin.reason) if pin.scheme == FLOAT else _nearest(target, weights, pin, legal)
-    offered = [*target.candidates(first), stored.get(first.name)]
+    offered = target.candidates(first)
     floats = (FLOAT,) if all(map(target.may_float, weights)) else ()
-    return Unit(weights, (*(scheme for scheme in legal if scheme in offered), *floats))
+    return Unit(weights, (*(scheme for scheme in legal if scheme in offered), *floats), legal=tuple(legal))
 
 
 def _kept(target: Format, weights: tuple[Weight, ...], reason: str) -> Unit:
@@ -132,18 +126,16 @@ def _kept(target: Format, weights: tuple[Weight, ...], reason: str) -> Unit:
 
 def _nearest(target: Format, weights: tuple[Weight, ...], pin: Pin, legal: list[Scheme]) -> Unit:
     """The scheme asked for, or else the closest that these weights can have."""
-    if pin.scheme in legal:
-        return Unit(weights, (pin.scheme,), pin.reason)
-    bits, group = pin.scheme.bits, pin.scheme.group or target.default_group
-    scheme = min(
-        legal, key=lambda s: (bool(s.name), s.bits < bits, abs(s.bits - bits), s.group > group, abs(s.group - group))
-    )
-    nearest = (
-        ""
-        if (scheme.bits, scheme.group) == (bits, group) and not pin.scheme.name
-        else f"; {scheme} is the nearest that it can have"
-    )
-    return Unit(weights, (scheme,), pin.reason + nearest)
+    scheme, reason = pin
+    if scheme not in legal:
+        bits, group = scheme.bits, scheme.group or target.default_group
+        scheme = min(
+            legal,
+            key=lambda s: (bool(s.name), s.bits < bits, abs(s.bits - bits), s.group > group, abs(s.group - group)),
+        )
+        if (scheme.bits, scheme.group) != (bits, group) or pin.scheme.name:
+            reason += f"; {scheme} is the nearest that it can have"
+    return Unit(weights, (scheme,), reason, legal=(scheme,))
 
 
 def _check_budget(target: Format, request: SizeRequest, units: list[Unit], *, constrained: bool) -> None:

@@ -34,6 +34,10 @@ class Codec(ABC):
     def encode(self, rounded: Rounded) -> Tensors:
         """The stored parts, for a format to name."""
 
+    def recover(self, W: Tensor) -> Rounded | None:
+        """W [..., columns] as it is, if it is on one of this type's grids already. Ruling that out must be cheap."""
+        return None
+
     def holds(self, rounded: Rounded) -> bool:
         """Whether these very codes, scales and biases can be stored."""
         return False

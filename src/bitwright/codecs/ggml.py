@@ -73,9 +73,6 @@ class _KQuant(Ggml):
     def trials(self, count: int) -> Tensor:
         return super().trials(max(count, _LEAST_TRIALS))
 
-    def holds(self, rounded: Rounded) -> bool:
-        return False
-
     def units(self, scales: Tensor, biases: Tensor) -> Tensor:
         d = self._unit(scales)
         return torch.stack([d, self._unit(-biases) if self.anchor is None else 0 * d], -1)

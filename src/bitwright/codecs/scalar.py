@@ -9,6 +9,7 @@ from torch import Tensor
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.floats import E2M1, encode_e2m1, encode_e8m0
 from bitwright.codecs.packing import pack_bits, pack_trits
+from bitwright.codecs.recovery import recover
 from bitwright.codecs.scheme import TERNARY_BYTES
 from bitwright.solver.grid import Grid, Rounded, Storage
 from bitwright.solver.groups import GroupMetric
@@ -34,13 +35,15 @@ class Scalar(Grid, Codec):
         parts = {"codes": pack_bits(rounded.codes, self.bits), "scales": rounded.scales.to(self.dtype)}
         return parts | ({"biases": rounded.biases.to(self.dtype)} if self.anchor is None else {})
 
+    def recover(self, W: Tensor) -> Rounded | None:
+        return None if self.unnested else recover(W, self)
+
     def holds(self, rounded: Rounded) -> bool:
         scales, codes = self.store(rounded.scales.clamp_min(self.storage().lowest)), rounded.codes
         biases = self.store(rounded.biases) if self.anchor is None else -self.anchor * scales
         same_grid = codes.shape[-1] == self.group * scales.shape[-1] and rounded.levels == self.levels
-        return (
-            same_grid and int(codes.max()) <= self.top and scales.equal(rounded.scales) and biases.equal(rounded.biases)
-        )
+        same_lines = scales.equal(rounded.scales) and biases.equal(rounded.biases)
+        return same_grid and same_lines and int(codes.max()) <= self.top and not self.unnested
 
 
 @dataclass(frozen=True)

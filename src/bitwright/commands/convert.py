@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bitwright.allocate.pins import Pin
 from bitwright.allocate.request import SizeRequest
-from bitwright.allocate.units import LOSSLESS, lay_out
+from bitwright.allocate.units import lay_out
 from bitwright.backend.resources import Resources
 from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
@@ -23,7 +23,7 @@ from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.report.card import command_line, inherited_terms
 from bitwright.report.documents import write_documents
-from bitwright.round.exact import already_ternary, entries_of, exact_scheme, stored_scheme
+from bitwright.round.exact import LOSSLESS, already_ternary, entries_of, exact_scheme, stored_scheme
 from bitwright.store.layout import read_checkpoint
 from bitwright.store.locate import Location
 from bitwright.store.side_files import copy_side_files
@@ -76,7 +76,7 @@ def convert(
     )
     if not settled and not pins:
         raise BitwrightError(f"{source.name} has no quantized tensors to repack. Use `bitwright quantize`.")
-    units = lay_out(target, request, settled, stored={})
+    units = lay_out(target, request, settled)
     with (
         work_folder(beside(path), named=False, keep=False) as work,
         staged_folder(path) as folder,

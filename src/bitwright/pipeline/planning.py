@@ -6,7 +6,6 @@ from typing import Any, Literal
 from bitwright.allocate.allocation import allocate, check_entries, priced_options, size_curve
 from bitwright.allocate.pins import Pin
 from bitwright.allocate.plan import Estimate, Plan, PlannedTensor
-from bitwright.allocate.prices import Price
 from bitwright.allocate.request import SizeRequest
 from bitwright.allocate.units import Unit, centres, lay_out
 from bitwright.auditing.biases import read_biases
@@ -24,7 +23,7 @@ from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.threshold import smallest_plan
 from bitwright.progress import Reporter
-from bitwright.round.exact import already_ternary, stored_scheme
+from bitwright.round.exact import already_ternary, find_grids, stored_scheme
 from bitwright.sizes import format_size
 from bitwright.solver.placement import cuda_failure
 
@@ -38,21 +37,23 @@ def units_for(
     settled: dict[str, Pin] = {}
     if target.packs_ternary and reads_weights:
         if not source.inventory.has_towers:  # then ternary is no smaller than 2 bits, and the headers can refuse
-            lay_out(target, request, {}, stored={})
+            lay_out(target, request, {})
         settled = already_ternary(source.weights, target)
     if settled and source.inventory.has_towers and request.towers is None:
         request = replace(request, towers=TOWERS_BESIDE_TERNARY)
-    stored = {name: MXFP4 for name, w in source.inventory.weights.items() if stored_scheme(source.headers, w) == MXFP4}
-    return lay_out(target, request, settled, stored=stored, for_axquant=for_axquant)
+    units = [
+        unit.on_grids({MXFP4}) if all(stored_scheme(source.headers, w) == MXFP4 for w in unit.weights) else unit
+        for unit in lay_out(target, request, settled, for_axquant=for_axquant)
+    ]
+    return units if reads_weights else [replace(unit, legal=()) for unit in units]
 
 
 def make_plan(job: Job, units: list[Unit], request: SizeRequest) -> Plan:
     source, budget = job.source, request.budget(job.source.inventory)
+    if any(unit.legal for unit in units):
+        units = find_grids(source.weights, job.target, units)
     lossless = {w.name for unit in units for w in unit.weights if unit.lossless}
     prices = job.prices({w.name: unit.schemes for unit in units for w in unit.weights if w.name not in lossless})
-    for name, price in prices.items():
-        if stored_scheme(source.headers, source.inventory.weights[name]) == MXFP4:  # it is repacked as it is
-            prices[name] = Price(price.losses | {MXFP4: 0.0}, price.matrices)
     memory, kv_cache = request.memory(source.inventory) or (None, None)
     options = priced_options(job.target, units, prices)
     curve = size_curve(options)

@@ -6,8 +6,8 @@ from typing import cast
 import torch
 
 from bitwright.allocate.pins import Pin
-from bitwright.allocate.units import LOSSLESS
-from bitwright.codecs.scalar import as_ternary
+from bitwright.allocate.units import Unit
+from bitwright.codecs.scalar import Scalar, as_ternary
 from bitwright.codecs.scheme import FLOAT, TERNARY, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.artifact import Artifact
@@ -20,6 +20,11 @@ from bitwright.progress import Reporter
 from bitwright.solver.basis import Basis
 from bitwright.solver.grid import Rounded
 
+LOSSLESS = "repacked without loss"
+
+_SAMPLE_ELEMENTS = 1 << 13
+#: Every grid that a codec can recover is part of one of these.
+_ANY_GRID = Scalar(8, 32, torch.float32)
 _TWO_BITS = Scheme(TERNARY.bits, TERNARY.group)
 
 
@@ -72,6 +77,27 @@ def already_ternary(weights: Weights, target: Format) -> dict[str, Pin]:
         if looks and (scheme := exact_scheme(weights, target, weight)) and weights.load(weight).any():
             found[weight.name] = Pin(scheme, f"already ternary: {LOSSLESS}")
     return found
+
+
+def find_grids(weights: Weights, target: Format, units: list[Unit]) -> list[Unit]:
+    """Each unit with the schemes whose grid it is on, as far as its first, middle and last rows show."""
+
+    def sample(weight: Weight, place: float) -> torch.Tensor:
+        runs = weight.runs(_SAMPLE_ELEMENTS)
+        rows = weights.load(weight, runs[round(place * (len(runs) - 1))])
+        return (rows[0] if weight.stacked else rows)[: -(-_SAMPLE_ELEMENTS // weight.shape[-1])]
+
+    @cache
+    def grids(weight: Weight, legal: tuple[Scheme, ...]) -> set[Scheme]:
+        if not legal or target.rotates(weight) or not _ANY_GRID.recover(middle := sample(weight, 0.5)):
+            return set()
+        rows = torch.cat([middle, sample(weight, 0), sample(weight, 1)])
+        return {scheme for scheme in legal if target.codec(weight, scheme).recover(rows)}
+
+    return [
+        unit if unit.exact else unit.on_grids(set.intersection(*(grids(w, unit.legal) for w in unit.weights)))
+        for unit in units
+    ]
 
 
 def check_repacked(source: Weights, output: Weights, names: list[str], reporter: Reporter) -> None:

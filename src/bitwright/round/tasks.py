@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bitwright.allocate.plan import Effort
 from bitwright.allocate.prices import price_batch
-from bitwright.codecs.codec import Tensors
+from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Format, Outcome
 from bitwright.measure.measurements import Measurements
@@ -143,11 +143,11 @@ class _Run:
             stored = self._stored()
             packed = [target.keep(weight, stored[index], expert) for index, expert in self._parts()]
         else:
+            codec = target.codec(weight, self.scheme)
             found = exact_form(self.quantizer.weights, target, weight, self.experts, self.scheme)
-            rounded, basis = found or self._solve(batch.subset(self.chosen), figures)
-            encode = target.codec(weight, self.scheme).encode
+            rounded, basis = found or self._round(codec, batch.subset(self.chosen), figures)
             packed = [
-                target.pack(weight, self.scheme, encode(rounded[index]), basis and basis[index], expert)
+                target.pack(weight, self.scheme, codec.encode(rounded[index]), basis and basis[index], expert)
                 for index, expert in self._parts()
             ]
         nbytes = sum(tensor.nbytes for part in packed for tensor in part.values()) // len(self.chosen)
@@ -166,12 +166,24 @@ class _Run:
         stored = self.quantizer.stored(self.weight, self.experts)
         return stored if len(self.chosen) == len(stored) else stored[self.chosen]
 
-    def _solve(self, batch: Batch, figures: list[dict[str, Any]]) -> tuple[Rounded, Basis | None]:
-        """Fills in `figures`. A tall matrix goes a run of rows at a time."""
-        quantizer, stored = self.quantizer, self._stored()
-        codec = quantizer.target.codec(self.weight, self.scheme)
-        basis = quantizer.target.basis(self.weight, self.scheme, stored, batch.H)
-        metric, outer = batch.metric(basis, codec.group), codec.outer_scales(stored)
+    def _round(self, codec: Codec, batch: Batch, figures: list[dict[str, Any]]) -> tuple[Rounded, Basis | None]:
+        """Fills in `figures`. Weights that are on the grid already keep their places, whatever their shift."""
+        stored = self._stored()
+        basis = self.quantizer.target.basis(self.weight, self.scheme, stored, batch.H)
+        if basis or (kept := codec.recover(stored)) is None:
+            return self._solve(codec, stored, basis, batch, figures), basis
+        sums = torch.zeros(len(stored), 2, dtype=torch.float64)
+        for rows, _ in _row_runs(stored, ()):
+            sums += _squared_norms(kept[:, rows].decode(), stored[:, rows].float())
+        for own, (error, norm), tokens in zip(figures, sums.tolist(), batch.tokens.tolist(), strict=True):
+            own.update(tokens=tokens, squared_error=error, squared_norm=norm)
+        return kept, None
+
+    def _solve(
+        self, codec: Codec, stored: Tensor, basis: Basis | None, batch: Batch, figures: list[dict[str, Any]]
+    ) -> Rounded:
+        """A tall matrix goes a run of rows at a time."""
+        quantizer, metric, outer = self.quantizer, batch.metric(basis, codec.group), codec.outer_scales(stored)
         importance = batch.importance.get(self.weight.name)
         descents, trials = EFFORTS[quantizer.effort]
         solver = partial(codec.search, metric=metric, descents=descents, trials=trials)
@@ -186,15 +198,14 @@ class _Run:
             decoded = basis.backward(rounded.decode()) if basis else rounded.decode()
             if self.values is not None:
                 self.values[self.chosen, rows] = decoded.to("cpu", self.values.dtype)
-            sums[:, 0] += _squared_norms(decoded.sub_(W))
-            sums[:, 1] += _squared_norms(W)
+            sums[:, :2] += _squared_norms(decoded, W)
             sums[:, 2] += 0 if importance is None else (loss.cpu().double() * importance[:, rows]).sum(-1)
         unmeasured = _UNMEASURED if quantizer.measured and importance is None else None
         each = zip(figures, sums.tolist(), batch.tokens.tolist(), batch.fallbacks(metric), strict=True)
         for own, (error, norm, predicted), tokens, fallback in each:
             own.update(tokens=tokens, squared_error=error, squared_norm=norm, fallback=fallback or unmeasured)
             own.update(loss=None if importance is None else predicted)
-        return Rounded.join(pieces), basis
+        return Rounded.join(pieces)
 
 
 def _row_runs(stored: Tensor, tiles: Sequence[RowMetric]) -> Iterator[tuple[slice, RowMetric | None]]:
@@ -207,6 +218,7 @@ def _row_runs(stored: Tensor, tiles: Sequence[RowMetric]) -> Iterator[tuple[slic
         first += count
 
 
-def _squared_norms(W: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(W, dim=-1)
+def _squared_norms(decoded: Tensor, W: Tensor) -> Tensor:
+    """Of each matrix's error and of its weights [matrices, 2]. `decoded` is overwritten."""
+    norms = torch.stack([torch.linalg.vector_norm(own, dim=-1) for own in (decoded.sub_(W), W)], 1)
     return norms.cpu().double().square().sum(-1)

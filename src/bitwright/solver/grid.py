@@ -45,7 +45,7 @@ class Rounded:
     def _with(self, field: Callable[[str], Any]) -> "Rounded":
         return replace(self, **{name: field(name) for name, own in vars(self).items() if isinstance(own, Tensor)})
 
-    def __getitem__(self, index: int | slice | None) -> "Rounded":
+    def __getitem__(self, index: int | slice | tuple[slice, slice] | None) -> "Rounded":
         return self.map(lambda field: field[index])
 
     def decode(self) -> Tensor:
