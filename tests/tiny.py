@@ -128,6 +128,27 @@ VARIANTS = {
     "glm_shared": ("glm_moe_dsa", {"indexer_types": ["full", "shared"], "index_topk": 8}),
     "wide_vl": ("qwen3_5", {"hidden_size": 512, "intermediate_size": 512, "dtype": torch.float16}),
 }
+_GEMMA4 = _DENSE | _SLIDING | {"global_head_dim": 32, "vocab_size_per_layer_input": VOCABULARY, "num_hidden_layers": 4}
+_GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "hidden_size_per_layer_input": 32}
+_MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 32, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 8}
+_STREAMS = {"head_dim": 32, "num_key_value_heads": 1, "q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2}
+_STREAMS |= {"index_n_heads": 2, "index_head_dim": 32, "sliding_window": 8, "partial_rotary_factor": 0.5}
+SETTINGS |= {
+    "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64},
+    "gemma4_text": _GEMMA4 | {"num_kv_shared_layers": 2, "final_logit_softcapping": 3.0},
+    "llama4_text": _DENSE | {"head_dim": 16, "intermediate_size_mlp": 128, "num_local_experts": 8},
+    "nemotron_h": _GROUPED | _MAMBA | {"hybrid_override_pattern": "ME*", "num_hidden_layers": 3, "head_dim": 16},
+    "deepseek_v4": _STREAMS | {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
+    "ergo": _EXPERTS | {"num_experts": 8, "head_dim": 16, "mlp_layer_types": ["dense", "sparse"]},
+}
+SETTINGS["nemotron_h"] |= {"moe_shared_expert_intermediate_size": 64}
+SETTINGS["deepseek_v4"] |= {"compress_ratios": [0, 4], "num_hash_layers": 0}
+VARIANTS["gemma4_moe"] = (
+    "gemma4_text",
+    {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 96},
+)
+#: Shared keys, per-layer tables, experts behind a norm or without a gate, several residual streams, and the like.
+UNUSUAL = ["opt", "gemma4_text", "gemma4_moe", "llama4_text", "nemotron_h", "deepseek_v4", "ergo"]
 IDS = torch.randint(IMAGE, (2, 24), generator=torch.Generator().manual_seed(1))
 
 

@@ -7,7 +7,7 @@ from running import Listener
 import bitwright
 from bitwright.calibrate import sampling
 from bitwright.measure import metrics
-from bitwright.pipeline import job
+from bitwright.pipeline import job, stages
 from bitwright.round import in_order
 from bitwright.round import tasks as workshop
 
@@ -32,7 +32,7 @@ def tokens_seen(result):
 def with_and_without_shifts(source, folder, monkeypatch, **settings):
     settings |= {"effort": "max", "work_dir": folder / "work"}
     shifted = bitwright.quantize(source, folder / "shifted", **settings)
-    monkeypatch.setattr(job, "round_in_order", lambda *_: None)
+    monkeypatch.setattr(stages, "round_in_order", lambda *_: None)
     return shifted, bitwright.quantize(source, folder / "plain", **settings)
 
 
@@ -88,7 +88,7 @@ def test_a_model_too_large_to_write_is_still_shifted(dense, out, calibrated, mon
 
 def test_a_limit_that_only_standard_effort_meets_costs_the_shifts_and_not_the_run(dense, out, calibrated, monkeypatch):
     monkeypatch.setattr(job, "correction_bytes", lambda *_: 3 * 10**9)
-    monkeypatch.setattr(job, "round_in_order", None)
+    monkeypatch.setattr(stages, "round_in_order", None)
     listener = Listener()
     bitwright.quantize(dense, out, bits=4, effort="max", max_memory="2GB", reporter=listener, **calibrated)
     assert "only tries more grids" in " ".join(listener.notices)

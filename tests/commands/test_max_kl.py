@@ -4,7 +4,7 @@ import pytest
 from running import cli, cli_json
 
 import bitwright
-from bitwright.pipeline.threshold import MAX_TRIALS, search
+from bitwright.pipeline.choosing import MAX_TRIALS, search
 
 
 def test_the_output_meets_the_kl_and_a_smaller_one_does_not(dense, calibrated, tmp_path):

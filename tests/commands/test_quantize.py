@@ -5,7 +5,7 @@ import tiny
 from running import Listener, cli, cli_json, parts
 
 import bitwright
-from bitwright.pipeline import writing as carry_out
+from bitwright.pipeline import writing
 from bitwright.store.staging import staged_folder
 from bitwright.store.work import work_folder
 
@@ -70,7 +70,7 @@ def test_a_failed_run_leaves_no_output_and_keeps_its_measurements(dense, out, te
 
     arguments = "quantize", dense, "-o", out, "--bpw", 5, "--calibration", text, "--tokens", 512
     with monkeypatch.context() as patch:
-        patch.setattr(carry_out, "copy_side_files", full)
+        patch.setattr(writing, "copy_side_files", full)
         assert "No space left" in cli(*arguments, code=2).stderr
     assert [path.name for path in out.parent.iterdir()] == ["out.work"]
     assert not {"Measuring:", "Pricing:", "Rounding:"} & set(cli(*arguments).stderr.split())

@@ -113,9 +113,9 @@ def test_llama_cpp_predicts_as_our_reader_does(file_of, family, llama_cpp, text,
     scale, lowest = np.hsplit(rows[:, :4].copy().view("<f4"), 2)
     theirs = torch.tensor(rows[:, 4:] * scale + lowest)
     model = Compared.of(open_any(file), "", open_source(source).weights).model
-    hidden = trace(model, ids, lambda _: None)[0].hidden
-    with model.loaded("exit"), torch.no_grad():
-        ours = model.leave(hidden)[0, 16:31]
+    features = trace(model, ids, lambda _: None)[0].features
+    with model.loaded("head"), torch.no_grad():
+        ours = model.head(features)[1][0, 16:31]
     ours, theirs = (x - x.mean(-1, keepdim=True) for x in (ours, theirs))
     assert ((ours - theirs).norm(dim=-1) / ours.norm(dim=-1)).median() < 0.05
 

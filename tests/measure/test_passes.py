@@ -9,8 +9,8 @@ from running import block_model, logits
 
 from bitwright.calibrate.windows import Windows
 from bitwright.measure import block, measurements, passes
-from bitwright.measure.statistics import TEMPERING
 from bitwright.measure.head import sign_offsets, sign_table
+from bitwright.measure.statistics import TEMPERING
 from bitwright.model.blocks import BlockModel
 from bitwright.progress import Reporter
 
@@ -18,32 +18,45 @@ WINDOWS = torch.randint(2, tiny.IMAGE, (40, 64), generator=torch.Generator().man
 
 
 def spell_out_experts(module, name, note):
-    transposed = hasattr(module, "down_proj_bias")
+    transposed, gated = getattr(module, "is_transposed", True), hasattr(module, "gate_up_proj")
 
     def project(kind, expert, x):
-        matrix = getattr(module, kind)[expert]
-        y = x @ matrix + getattr(module, f"{kind}_bias")[expert] if transposed else x @ matrix.T
+        matrix, bias = getattr(module, kind)[expert], getattr(module, f"{kind}_bias", None)
+        y = x @ (matrix if transposed else matrix.T) + (0 if bias is None else bias[expert])
         return note((f"{name}.{kind}", expert), x, y)
 
     def forward(x, chosen, gates):
         total = torch.zeros_like(x)
         for expert in range(len(module.down_proj)):
             token, slot = (chosen == expert).nonzero().unbind(1)
-            y = project("down_proj", expert, module._apply_gate(project("gate_up_proj", expert, x[token])))
+            inner = project("gate_up_proj" if gated else "up_proj", expert, x[token])
+            y = project("down_proj", expert, module._apply_gate(inner) if gated else module.act_fn(inner))
+            y = module._apply_post_expert_norm(y, torch.full_like(token, expert)) if module.has_post_expert_norm else y
             total = total.index_add(0, token, y * gates[token, slot, None])
         return total
 
-    module.forward = forward
+    def forward_of_llama4(scaled):
+        """Every expert is given every token, times a weight that is zero unless it was chosen."""
+        outputs = []
+        for expert, x in enumerate(scaled.chunk(len(module.down_proj))):
+            (token,) = x.any(-1).nonzero().unbind(1)
+            gate, up = project("gate_up_proj", expert, x[token]).chunk(2, -1)
+            outputs.append(
+                torch.zeros_like(x).index_add(0, token, project("down_proj", expert, module.act_fn(gate) * up))
+            )
+        return torch.cat(outputs)
+
+    module.forward = forward if hasattr(module, "is_transposed") else forward_of_llama4
 
 
 def inputs_and_gradients(folder, windows, **images):
     model, seen = tiny.whole(folder), {}
 
     def note(key, x, y):
-        if y.requires_grad:
+        if isinstance(y, torch.Tensor) and y.requires_grad:
             y.retain_grad()
             seen[key] = x.detach(), y
-        return y
+        return y.clone() if isinstance(y, torch.Tensor) else y
 
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
@@ -62,7 +75,8 @@ def assert_statistics_equal(folder, work, windows, seen):
     ours, tokens = block_model(folder), windows.calibration.numel()
     with mock.patch.object(block, "add_rerouting") as rerouting:  # it is no gradient of the model
         measured = passes.measure(ours, windows, 5, work, Reporter())
-    assert sum(len(call.args[1]) == ours.inventory.experts for call in rerouting.call_args_list) == len(ours.experts)
+    routers = [experts.router for experts in ours.graph.experts.values() if "gemma4" not in ours.graph.model_type]
+    assert sum(len(call.args[1]) == ours.inventory.experts for call in rerouting.call_args_list) == len(routers)
 
     def hessian(x, g, power=1):
         weights = g.square().sum(-1, keepdim=True) ** power
@@ -70,9 +84,11 @@ def assert_statistics_equal(folder, work, windows, seen):
 
     for site, weights in ours.inventory.sites().items():
         found, name = measured.load(site), weights[0].fills[0].removesuffix(".weight")
-        if weights[0].name == ours.graph.embedding:
+        if weights[0].is_table:
             g = seen[name, 0][1]
-            as_head = hessian(*seen["lm_head", 0]) if ours.inventory.tied else 0
+            as_head = (
+                hessian(*seen["lm_head", 0]) if ours.inventory.tied and weights[0].name == ours.graph.embedding else 0
+            )
             scale = getattr(ours.module.get_submodule(name), "scalar_embed_scale", 1)
             assert tiny.distance(found.H[0], scale**2 * g.T @ g / (2 * tokens) + as_head) < 1e-3
             continue
@@ -83,16 +99,18 @@ def assert_statistics_equal(folder, work, windows, seen):
             if len(weights) == 2 and weights[0].row_step == 2:
                 g = torch.cat([g[:, ::2], g[:, 1::2]], -1)
             assert found.tokens[expert] == len(x)
+            shares = g.reshape(-1, found.shares.shape[1]).square().sum(0) / g.square().sum()
             if len(x):
                 power = TEMPERING if weights[0].stacked else 1
                 assert tiny.distance(found.H[expert], hessian(x, g, power)) < 1e-3, site
-                assert tiny.distance(found.shares[expert], g.square().sum(0) / g.square().sum()) < 1e-3, site
+                assert tiny.distance(found.shares[expert], shares) < 1e-3, site
         if (tiles := measured.directions(weights[0])) and not weights[0].stacked:
+            g = g.reshape(tokens, -1)
             unit = torch.nn.functional.normalize(g, dim=-1, eps=1e-3 * g.norm(dim=-1).median())
             assert tiny.distance(tiles[0].H[0], unit.T @ unit / (2 * tokens)) < 1e-2, site
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "glm_shared", "helium"])
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "glm_shared", "helium", *tiny.UNUSUAL])
 def test_logits_and_statistics_equal_the_whole_models(source_of, family, tmp_path):
     folder, windows = source_of(family), WINDOWS[: 40 if family in ("granitemoe", "glm_shared") else 4]
     assert tiny.distance(logits(folder), tiny.whole(folder)(tiny.IDS).logits.detach()) < 1e-5

@@ -16,6 +16,7 @@ PLAN_VERSION = 1
 PLAN_FILE = "bitwright_plan.json"
 
 Effort = Literal["quick", "standard", "max"]
+TextKind = Literal["self-written", "file", "dataset", "list"]
 
 
 class Record(BaseModel):
@@ -34,10 +35,12 @@ class SourceRecord(Record):
     parameters: PositiveInt
     #: Of config.json and each weight file. Null for one that was neither read nor hashed by its server.
     sha256: dict[str, str | None]
+    #: The LoRA adapter that was merged into it.
+    adapter: str | None = None
 
 
 class CalibrationRecord(Record):
-    kind: Literal["self-written", "file", "dataset"]
+    kind: TextKind
     #: The file or data set, as it was named.
     name: str | None
     #: What `--tokens` asked for, if it was given.

@@ -72,91 +72,37 @@ def _root(
 
 
 @app.command()
-def quantize(
-    model: options.Model,
-    output: options.Output,
-    to: options.To = None,
-    bpw: options.Bpw = None,
-    size: options.Size = None,
-    bits: options.Bits = None,
-    group_size: options.GroupSize = None,
-    fit: options.Fit = None,
-    context: options.Context = None,
-    like: options.Like = None,
-    max_kl: options.MaxKl = None,
-    plan: options.PlanFile = None,
-    pins: options.Pins = None,
-    towers: options.Towers = None,
-    policy: options.Policy = None,
-    low_bits: options.LowBits = False,
-    hadamard: options.Hadamard = None,
-    centre_biases: options.CentreBiases = False,
-    drop_mtp: options.DropMtp = False,
-    metadata_from: options.MetadataFrom = None,
-    effort: options.Effort = None,
-    calibration: options.Calibration = None,
-    tokens: options.Tokens = None,
-    seed: options.Seed = None,
-    work_dir: options.WorkDir = None,
-    max_memory: options.MaxMemory = None,
-    device: options.Device = None,
-    ray: options.Ray = None,
-    json: options.Json = False,
-) -> None:
+@options.with_job_options
+def quantize(model: options.Model, output: options.Output, plan: options.PlanFile = None, **given: Any) -> None:
     """Measure a model, quantize it to a size, and compare the result with it."""
-    given = _given(locals())
     from bitwright.report.quantized import show_quantized, summarize
 
     with _running() as reporter:
-        result = bitwright.quantize(**given, reporter=reporter)
-    _print_json(summarize(result)) if json else show_quantized(result)
+        result = bitwright.quantize(model, output, plan=plan, **_given(given), reporter=reporter)
+    _print_json(summarize(result)) if given["json"] else show_quantized(result)
 
 
 @app.command()
+@options.with_job_options
 def plan(
     model: options.Model,
     output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="A new file for the plan.")] = None,
     as_: Annotated[str | None, Option("--as", metavar="TOOL", help="Write another tool's plan: axquant.")] = None,
-    to: options.To = None,
-    bpw: options.Bpw = None,
-    size: options.Size = None,
-    bits: options.Bits = None,
-    group_size: options.GroupSize = None,
-    fit: options.Fit = None,
-    context: options.Context = None,
-    like: options.Like = None,
-    max_kl: options.MaxKl = None,
-    pins: options.Pins = None,
-    towers: options.Towers = None,
-    policy: options.Policy = None,
-    low_bits: options.LowBits = False,
-    hadamard: options.Hadamard = None,
-    centre_biases: options.CentreBiases = False,
-    drop_mtp: options.DropMtp = False,
-    metadata_from: options.MetadataFrom = None,
-    effort: options.Effort = None,
-    calibration: options.Calibration = None,
-    tokens: options.Tokens = None,
-    seed: options.Seed = None,
-    work_dir: options.WorkDir = None,
-    max_memory: options.MaxMemory = None,
-    device: options.Device = None,
-    ray: options.Ray = None,
-    json: options.Json = False,
+    **given: Any,
 ) -> None:
     """Decide each tensor's bits, as a file to read, edit and give to quantize --plan."""
-    given = _given(locals())
     from bitwright.report.plan import show_plan
 
     with _running() as reporter:
-        result = bitwright.plan(**given, reporter=reporter)
-    _print_json(result) if json else show_plan(result)
+        result = bitwright.plan(model, output, as_=as_, **_given(given), reporter=reporter)
+    _print_json(result) if given["json"] else show_plan(result)
 
 
 @app.command()
 def compare(
     source: Annotated[str, Argument(metavar="SOURCE", help="The original model.")],
     artifacts: Annotated[list[str], Argument(metavar="ARTIFACT...", help="Quantized models made from it.")],
+    adapter: options.Adapter = None,
     text: Annotated[str | None, Option(metavar="FILE", help="Text to score on.", show_default="built in")] = None,
     windows: Annotated[int | None, Option(help="How many windows of the text.", show_default="up to 16")] = None,
     length: Annotated[int | None, Option(help="Tokens per window.", show_default="256")] = None,

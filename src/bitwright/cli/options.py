@@ -1,102 +1,76 @@
 """Arguments and options that several commands share."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable
+from functools import partial
+from inspect import Parameter, signature
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 FORMATS = "mlx, jang, autoround, compressed-tensors, cactus, gguf"
 
-_SIZE, _QUALITY, _TENSORS, _RUN = "Size (give one)", "Quality", "Particular tensors", "Running"
+_size, _quality, _tensors, _run = (
+    partial(Option, rich_help_panel=panel) for panel in ("Size (give one)", "Quality", "Particular tensors", "Running")
+)
+_Text = str | None
+_Count = int | None
+_EFFORT = "quick uses no calibration; max is closer, and takes about three times as long."
+_CALIBRATION = "Text, JSON Lines, CSV, Parquet or a Hub data set. By default the model writes its own text."
+_LOW_BITS = "Admit 2 and 3 bits for vLLM's formats, and 1 bit and ternary for JANG."
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A folder, or a Hub id with an optional @revision.")]
-To = Annotated[str | None, Option(metavar="FORMAT", help=f"The runtime's format: {FORMATS}.", show_default="mlx")]
-Bpw = Annotated[float | None, Option(help="At most this many bits per weight, all in.", rich_help_panel=_SIZE)]
-Size = Annotated[
-    str | None, Option("--size", metavar="SIZE", help="At most this large, such as 700MB.", rich_help_panel=_SIZE)
-]
-Bits = Annotated[
-    str | None,
-    Option("--bits", metavar="BITS", help="One width for every matrix; or ternary, or mxfp4.", rich_help_panel=_SIZE),
-]
-GroupSize = Annotated[int | None, Option(help="Columns per scale, with --bits.", rich_help_panel=_SIZE)]
-PlanFile = Annotated[
-    str | None, Option("--plan", metavar="FILE", help="Carry out this plan file.", rich_help_panel=_SIZE)
-]
-Pins = Annotated[
-    list[str] | None,
-    Option("--set", metavar="GLOB=BITS[/GROUP]", help="Pin tensors by hand. Repeatable.", rich_help_panel=_TENSORS),
-]
-Effort = Annotated[
-    Literal["quick", "standard", "max"] | None,
-    Option(
-        help="quick uses no calibration; max is closer, and takes about three times as long.",
-        show_default="standard",
-        rich_help_panel=_QUALITY,
-    ),
-]
-Calibration = Annotated[
-    str | None,
-    Option(
-        metavar="FILE",
-        help="Text, JSON Lines, CSV, Parquet or a Hub data set. By default the model writes its own text.",
-        rich_help_panel=_QUALITY,
-    ),
-]
-Tokens = Annotated[
-    int | None, Option(help="Calibration tokens: 32768, or more for many experts.", rich_help_panel=_QUALITY)
-]
-Seed = Annotated[
-    int | None, Option(help="For sampled text and gradient probes.", show_default="0", rich_help_panel=_RUN)
-]
-WorkDir = Annotated[
-    str | None, Option(metavar="FOLDER", help="Keep measurements here, to reuse for other sizes.", rich_help_panel=_RUN)
-]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Html = Annotated[str | None, Option(metavar="FILE", help="Also write a report for the browser to this new file.")]
-MaxKl = Annotated[
-    float | None, Option(help="The smallest size measured to have at most this KL.", rich_help_panel=_SIZE)
-]
 Output = Annotated[str, Option("--output", "-o", metavar="FOLDER", help="A new folder for the result.")]
-Fit = Annotated[
-    str | None, Option(metavar="SIZE", help="The weights and the KV cache fit in this memory.", rich_help_panel=_SIZE)
+Adapter = Annotated[_Text, Option(metavar="FOLDER", help="A LoRA adapter to merge into the source.")]
+PlanFile = Annotated[_Text, _size("--plan", metavar="FILE", help="Carry out this plan file.")]
+Pins = Annotated[
+    list[str] | None, _tensors("--set", metavar="GLOB=BITS[/GROUP]", help="Pin tensors by hand. Repeatable.")
 ]
-Context = Annotated[
-    int | None, Option(help="Tokens of KV cache, with --fit.", show_default="8192", rich_help_panel=_SIZE)
-]
-Towers = Annotated[
-    str | None, Option(metavar="BITS[/GROUP]", help="Quantize vision and audio towers too.", rich_help_panel=_TENSORS)
-]
-Policy = Annotated[str | None, Option(metavar="NAME", help="Floors by role: axquant.", rich_help_panel=_TENSORS)]
-LowBits = Annotated[
-    bool,
-    Option(
-        "--low-bits",
-        help="Admit 2 and 3 bits for vLLM's formats, and 1 bit and ternary for JANG.",
-        rich_help_panel=_TENSORS,
-    ),
-]
-Hadamard = Annotated[
-    int | None, Option(metavar="BLOCK", help="Rotate JANG weights in blocks of 512 to 4096.", rich_help_panel=_TENSORS)
-]
-CentreBiases = Annotated[
-    bool,
-    Option("--centre-biases", help="Shift selection biases so that they survive a cast.", rich_help_panel=_TENSORS),
-]
-DropMtp = Annotated[
-    bool, Option("--drop-mtp", help="Leave out multi-token-prediction blocks.", rich_help_panel=_TENSORS)
-]
-MaxMemory = Annotated[str | None, Option(metavar="SIZE", help="Stay within this much memory.", rich_help_panel=_RUN)]
-Device = Annotated[
-    str | None,
-    Option("--device", metavar="DEVICE", help="cpu, cuda or mps.", show_default="the fastest", rich_help_panel=_RUN),
-]
-Ray = Annotated[
-    str | None,
-    Option(metavar="ADDRESS", help="Price and round on this Ray cluster, or on `local`.", rich_help_panel=_RUN),
-]
-Like = Annotated[
-    str | None, Option(metavar="PRESET", help="As large as llama.cpp's preset, such as Q4_K_M.", rich_help_panel=_SIZE)
-]
-MetadataFrom = Annotated[
-    str | None, Option(metavar="FILE", help="A float GGUF of this model, for other families.", rich_help_panel=_TENSORS)
-]
+LowBits = Annotated[bool, _tensors("--low-bits", help=_LOW_BITS)]
+Seed = Annotated[_Count, _run(help="For sampled text and gradient probes.", show_default="0")]
+MaxMemory = Annotated[_Text, _run(metavar="SIZE", help="Stay within this much memory.")]
+Device = Annotated[_Text, _run("--device", metavar="DEVICE", help="cpu, cuda or mps.", show_default="the fastest")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Html = Annotated[_Text, Option(metavar="FILE", help="Also write a report for the browser to this new file.")]
+
+#: The options of both `quantize` and `plan`, by the names of those functions' arguments.
+_JOB: dict[str, Any] = {
+    "to": Annotated[_Text, Option(metavar="FORMAT", help=f"The runtime's format: {FORMATS}.", show_default="mlx")],
+    "adapter": Adapter,
+    "bpw": Annotated[float | None, _size(help="At most this many bits per weight, all in.")],
+    "size": Annotated[_Text, _size("--size", metavar="SIZE", help="At most this large, such as 700MB.")],
+    "bits": Annotated[_Text, _size("--bits", metavar="BITS", help="One width for every matrix; or ternary, or mxfp4.")],
+    "group_size": Annotated[_Count, _size(help="Columns per scale, with --bits.")],
+    "fit": Annotated[_Text, _size(metavar="SIZE", help="The weights and the KV cache fit in this memory.")],
+    "context": Annotated[_Count, _size(help="Tokens of KV cache, with --fit.", show_default="8192")],
+    "like": Annotated[_Text, _size(metavar="PRESET", help="As large as llama.cpp's preset, such as Q4_K_M.")],
+    "max_kl": Annotated[float | None, _size(help="The smallest size measured to have at most this KL.")],
+    "pins": Pins,
+    "towers": Annotated[_Text, _tensors(metavar="BITS[/GROUP]", help="Quantize vision and audio towers too.")],
+    "policy": Annotated[_Text, _tensors(metavar="NAME", help="Floors by role: axquant.")],
+    "low_bits": LowBits,
+    "hadamard": Annotated[_Count, _tensors(metavar="BLOCK", help="Rotate JANG weights in blocks of 512 to 4096.")],
+    "centre_biases": Annotated[bool, _tensors("--centre-biases", help="Shift selection biases to survive a cast.")],
+    "drop_mtp": Annotated[bool, _tensors("--drop-mtp", help="Leave out multi-token-prediction blocks.")],
+    "metadata_from": Annotated[_Text, _tensors(metavar="FILE", help="A float GGUF of this model, for other families.")],
+    "effort": Annotated[Literal["quick", "standard", "max"] | None, _quality(help=_EFFORT, show_default="standard")],
+    "calibration": Annotated[_Text, _quality(metavar="FILE", help=_CALIBRATION)],
+    "tokens": Annotated[_Count, _quality(help="Calibration tokens: 32768, or more for many experts.")],
+    "seed": Seed,
+    "work_dir": Annotated[_Text, _run(metavar="FOLDER", help="Keep measurements here, to reuse for other sizes.")],
+    "max_memory": MaxMemory,
+    "device": Device,
+    "ray": Annotated[_Text, _run(metavar="ADDRESS", help="Price and round on this Ray cluster, or on `local`.")],
+    "json": Json,
+}
+
+
+def with_job_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads a command's options from its signature, so those that `**given` receives are put there."""
+    *own, _ = signature(command).parameters.values()
+    shared = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=False if kind.__origin__ is bool else None, annotation=kind)
+        for name, kind in _JOB.items()
+    ]
+    command.__signature__ = signature(command).replace(parameters=[*own, *shared])  # type: ignore[attr-defined]
+    command.__annotations__ |= _JOB
+    return command

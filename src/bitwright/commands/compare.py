@@ -32,6 +32,7 @@ def compare(
     source: Location,
     artifacts: Location | Sequence[Location],
     *,
+    adapter: Location | None = None,
     text: Location | None = None,
     windows: int | None = None,
     length: int | None = None,
@@ -47,6 +48,7 @@ def compare(
     Args:
         source: The original model: a folder, or a Hub id with an optional `@revision`.
         artifacts: One or more quantized models, named likewise.
+        adapter: A LoRA adapter that was merged into the source.
         text: A file of text or conversations. By default a short built-in sample, which calibration never uses.
         windows: How many windows, spread evenly over the text. By default up to 16.
         length: Tokens per window. By default 256.
@@ -59,7 +61,7 @@ def compare(
     if (windows is not None and windows < 1) or (length is not None and length < 2):
         raise BitwrightError("A comparison needs at least one window of two tokens. Raise --windows or --length.")
     reporter, resources, page = reporter or Reporter(), Resources.of(device, max_memory), new_file(html)
-    original, others = Source(source, reporter, resources), [open_any(name) for name in names]
+    original, others = Source(source, reporter, resources, adapter=adapter), [open_any(name) for name in names]
     inventory, tokenizer = original.inventory, original.tokenizer
     if text is None:
         label, content = BUILT_IN, built_in_text()

@@ -15,11 +15,14 @@ from bitwright.formats.options import Options
 from bitwright.formats.plain import write_plain
 from bitwright.formats.registry import format_named
 from bitwright.model.weight import Weight
+from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.job import open_job
-from bitwright.pipeline.output import Quantized, write_output
-from bitwright.pipeline.planning import give_notices, make_plan
+from bitwright.pipeline.output import Quantized, record_output
+from bitwright.pipeline.planning import check_job, choices_among, price_model
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
+from bitwright.pipeline.stages import round_model
+from bitwright.pipeline.writing import write_model
 from bitwright.progress import Reporter
 from bitwright.report.card import command_line, inherited_terms
 from bitwright.report.documents import write_documents
@@ -82,9 +85,11 @@ def convert(
         staged_folder(path) as folder,
         open_job(source, target, Settings("quick"), work, None, reporter) as job,
     ):
-        give_notices(source, target, reporter)
-        job.check(path, sum(unit.nbytes(target, unit.schemes[0]) for unit in units))
-        result = write_output(job, make_plan(job, units, request), folder, path)
+        choices = choices_among(units, target, request)
+        check_job(job, choices, path)
+        plan = choose_plan(job, None, price_model(job, None, choices))
+        written = write_model(job, plan, round_model(job, None, plan), folder)
+        result = record_output(job, None, plan, written, folder, path)
         command = command_line("convert", result.manifest.source, {"to": to, "pins": pins, "low_bits": low_bits})
         write_documents(result, folder, command, inherited_terms(source.checkpoint))
     return Converted(path, to, result.manifest.bytes, result)

@@ -1,23 +1,26 @@
 """`bitwright plan`."""
 
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
+
+from torch import nn
 
 from bitwright.allocate.axquant import to_axquant
 from bitwright.allocate.plan import Effort, Plan
-from bitwright.allocate.request import SizeRequest
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
-from bitwright.formats.options import Options
-from bitwright.formats.registry import format_named
+from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.job import Job, open_job
-from bitwright.pipeline.planning import give_notices, make_plan, preview, units_for
-from bitwright.pipeline.settings import Settings
+from bitwright.pipeline.planning import check_job, give_notices, list_choices, preview, price_model
+from bitwright.pipeline.request import Request
+from bitwright.pipeline.settings import Text
 from bitwright.pipeline.source import Source
+from bitwright.pipeline.stages import measure_model
 from bitwright.progress import Reporter
+from bitwright.store.loaded import as_location
 from bitwright.store.locate import Location
 from bitwright.store.staging import new_file, write_new
 from bitwright.store.work import beside, work_folder
@@ -25,11 +28,13 @@ from bitwright.textfiles import json_text
 
 
 def plan(
-    model: Location,
+    model: Location | nn.Module,
     output: Location | None = None,
     *,
     to: str = "mlx",
     as_: str | None = None,
+    adapter: Location | None = None,
+    tokenizer: Any = None,
     bpw: float | None = None,
     size: int | str | None = None,
     bits: int | str | None = None,
@@ -47,7 +52,7 @@ def plan(
     drop_mtp: bool = False,
     metadata_from: Location | None = None,
     effort: Effort = "standard",
-    calibration: Location | None = None,
+    calibration: Text | None = None,
     tokens: int | None = None,
     seed: int = 0,
     work_dir: Location | None = None,
@@ -64,30 +69,31 @@ def plan(
     Args:
         as_: With `"axquant"`, the plan keeps within AXQuant's rules, and the file is an `axquant.plan.v1`.
     """
-    reporter, path = reporter or Reporter(), new_file(output)
     if as_ is not None and (as_, to) != ("axquant", "mlx"):
         raise BitwrightError("--as writes only AXQuant's plans, which are for MLX. Use --as axquant with --to mlx.")
-    request = SizeRequest(bpw, size, bits, group_size, fit, context, pins, towers, as_ or policy, like, max_kl)
-    donor = None if metadata_from is None else os.fspath(metadata_from)
-    options = Options(
-        low_bits=low_bits, hadamard=hadamard, centre_biases=centre_biases, drop_mtp=drop_mtp, metadata_from=donor
-    )
-    settings, kind = Settings(effort, calibration, tokens, seed), format_named(to, options)
+    request, reporter, path = Request.of(locals() | {"policy": as_ or policy}), reporter or Reporter(), new_file(output)
+    settings = request.settings
     if max_kl is not None and not settings.calibrated:
         raise BitwrightError("plan --effort quick reads no weights, so it cannot measure --max-kl. Drop one of them.")
-    # AXQuant keeps multi-token prediction in a file of its own, and counts it.
-    source = Source(model, reporter, Resources.of(device, max_memory), None if as_ else kind.why_no_mtp(options))
-    target = kind(source.require_original().inventory, options)
-    units = units_for(source, target, request, reads_weights=settings.calibrated, for_axquant=bool(as_))
     with ExitStack() as stack:
+        location, resources = stack.enter_context(as_location(model, tokenizer, path)), Resources.of(device, max_memory)
+        # AXQuant keeps multi-token prediction in a file of its own, and counts it.
+        source = Source(location, reporter, resources, None if as_ else request.no_mtp, adapter)
+        target = request.format(source.require_original().inventory, request.options)
+        choices = list_choices(
+            source, target, request.size, reporter, reads_weights=settings.calibrated, for_axquant=bool(as_)
+        )
         work = beside(path) if path else Path(stack.enter_context(TemporaryDirectory(prefix="bitwright-")))
         job = Job(source, target, settings, work if work_dir is None else Path(work_dir).expanduser(), reporter)
         if settings.calibrated:
             stack.enter_context(work_folder(job.work, named=work_dir is not None))
             job = stack.enter_context(open_job(source, target, settings, job.work, ray, reporter))
-            job.check(None, 0)
-        give_notices(source, target, reporter)
-        result = make_plan(job, units, request)
+            check_job(job, choices, None)
+        else:
+            give_notices(source, target, reporter)
+        text = job.calibrate()
+        measure_model(job, text)
+        result = choose_plan(job, text, price_model(job, text, choices))
     if not settings.calibrated:
         result = result.model_copy(update={"estimate": preview(source, tokens, result.bytes)})
     if path:

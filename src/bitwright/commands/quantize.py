@@ -1,38 +1,42 @@
 """`bitwright quantize`."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from bitwright.allocate.axquant import from_axquant
-from bitwright.allocate.plan import PLAN_FILE, Effort, Plan, parse_record
+from torch import nn
+
+from bitwright.allocate.plan import PLAN_FILE, Effort, Plan
 from bitwright.allocate.request import SizeRequest
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
-from bitwright.formats.axquant.schema import AxPlan, is_axquant
-from bitwright.formats.options import Options
-from bitwright.formats.registry import format_named
-from bitwright.inspecting.axquant import inspect_axquant
+from bitwright.formats.axquant.schema import AxPlan
+from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.job import open_job
-from bitwright.pipeline.output import Quantized, write_output
-from bitwright.pipeline.planning import adopt_plan, give_notices, make_plan, new_plan, units_for
-from bitwright.pipeline.settings import Settings
+from bitwright.pipeline.output import Quantized, record_output
+from bitwright.pipeline.planning import Choices, check_job, list_choices, price_model
+from bitwright.pipeline.request import Request
+from bitwright.pipeline.settings import Settings, Text
 from bitwright.pipeline.source import Source
+from bitwright.pipeline.stages import measure_model, round_model
+from bitwright.pipeline.writing import write_model
 from bitwright.progress import Reporter
 from bitwright.report.card import command_line, inherited_terms
 from bitwright.report.documents import write_documents
+from bitwright.store.loaded import as_location
 from bitwright.store.locate import Location
 from bitwright.store.staging import check_new, staged_folder
 from bitwright.store.work import beside, is_work_folder, work_folder
-from bitwright.textfiles import parse_json_object, read_bytes, validate
 
 
 def quantize(
-    model: Location,
+    model: Location | nn.Module,
     output: Location,
     *,
     to: str | None = None,
+    adapter: Location | None = None,
+    tokenizer: Any = None,
     bpw: float | None = None,
     size: int | str | None = None,
     bits: int | str | None = None,
@@ -51,7 +55,7 @@ def quantize(
     drop_mtp: bool = False,
     metadata_from: Location | None = None,
     effort: Effort | None = None,
-    calibration: Location | None = None,
+    calibration: Text | None = None,
     tokens: int | None = None,
     seed: int | None = None,
     work_dir: Location | None = None,
@@ -65,72 +69,54 @@ def quantize(
     Each argument is the option of the same name in docs/commands.md; `pins` is `--set`.
 
     Args:
-        model: A folder, or a Hub id with an optional `@revision`.
+        model: A folder, a Hub id with an optional `@revision`, or a loaded Transformers or PEFT model.
+        tokenizer: That of a loaded model. By default, the one where the model was loaded from.
         to: The format. By default the plan's, or `mlx`.
         bpw, size, bits, fit, like, max_kl, plan: The size, in one way. `size` and `fit` take bytes, or `"700MB"`.
         effort, calibration, tokens, seed: By default the plan's; without one, standard effort on text that the
-            model writes itself, with seed 0.
+            model writes itself, with seed 0. `calibration` may be a list of strings or conversations.
         work_dir: Where measurements are kept for later runs. By default they go beside `output`, and are removed
             once it is complete.
 
     Raises:
         BitwrightError: For unusable input, before the long work starts.
     """
-    reporter, path = reporter or Reporter(), Path(output).expanduser()
-    sizing = bpw, size, bits, group_size, fit, context, pins, towers, policy, like, max_kl
-    if plan is not None and any(value not in (None, (), []) for value in sizing):
-        raise BitwrightError("--plan already fixes every scheme. Drop the other size options and --set, or edit it.")
-    request = SizeRequest(*sizing) if plan is None else None
-    given = plan if plan is None or isinstance(plan, Plan | AxPlan) else _read_plan(Path(plan).expanduser())
-    stored = given if isinstance(given, Plan) else None
-    donor = None if metadata_from is None else os.fspath(metadata_from)
-    options = Options(
-        low_bits=low_bits, hadamard=hadamard, centre_biases=centre_biases, drop_mtp=drop_mtp, metadata_from=donor
-    )
-    if stored:
-        options = stored.options.model_copy(update=options.model_dump(exclude_defaults=True))
-    settings = Settings.resolve(stored, effort, calibration, tokens, seed)
-    kind = format_named(to or (stored.format if stored else "mlx"), options)
+    request, reporter, path = Request.of(locals()), reporter or Reporter(), Path(output).expanduser()
     check_new(path, folder=True)
     work = _work_path(path, plan, work_dir)
+    with as_location(model, tokenizer, path) as location:
+        source = Source(location, reporter, Resources.of(device, max_memory), request.no_mtp, adapter)
+        target = request.format(source.require_original().inventory, request.options)
+        choices = list_choices(source, target, request.size, reporter)
+        with (
+            work_folder(work, named=work_dir is not None, keep=work_dir is not None or work != beside(path)),
+            staged_folder(path) as folder,
+            open_job(source, target, _settings(request, choices, reporter), work, ray, reporter) as job,
+        ):
+            check_job(job, choices, path)
+            text = job.calibrate()
+            measure_model(job, text)
+            chosen = choose_plan(job, text, price_model(job, text, choices))
+            rounded = round_model(job, text, chosen)
+            written = write_model(job, chosen, rounded, folder)
+            result = record_output(job, text, chosen, written, folder, path)
+            write_documents(result, folder, _command(result, request), inherited_terms(source.checkpoint))
+    return result
 
-    source = Source(model, reporter, Resources.of(device, max_memory), kind.why_no_mtp(options)).require_original()
-    target, terms = kind(source.inventory, options), inherited_terms(source.checkpoint)
-    units = units_for(source, target, request, reads_weights=True) if request else []
-    stored = adopt_plan(stored, target, reporter).model_copy(update={"options": options}) if stored else None
-    imported = from_axquant(given, target) if isinstance(given, AxPlan) else []
-    largest = sum(max(unit.nbytes(target, scheme) for scheme in unit.schemes) for unit in units)
-    nbytes = (
-        min(largest, request.budget(source.inventory) or largest)
-        if request
-        else sum(t.bytes for t in (stored.tensors if stored else imported))
-    )
-    if units and all(unit.lossless for unit in units if unit.weights[0].quantizable):
-        settings = replace(settings, effort="quick")  # there is nothing that calibration could improve
-    elif not settings.calibrated and (calibration or tokens):
+
+def _settings(request: Request, choices: Choices, reporter: Reporter) -> Settings:
+    settings = request.settings
+    if not settings.calibrated and not settings.planned and (settings.calibration is not None or settings.tokens):
         reporter.notice("--effort quick uses no calibration, so --calibration and --tokens have no effect.")
-
-    with (
-        work_folder(work, named=work_dir is not None, keep=work_dir is not None or work != beside(path)),
-        staged_folder(path) as folder,
-        open_job(source, target, settings, work, ray, reporter) as job,
-    ):
-        give_notices(source, target, reporter)
-        job.check(path, nbytes)
-        if stored:
-            source.check_same(stored.source)
-        chosen = make_plan(job, units, request) if request else stored or new_plan(job, imported, "imported")
-        result = write_output(job, chosen, folder, path)
-        write_documents(result, folder, _command(result, request), terms)
-        return result
+    return replace(settings, effort="quick") if choices.lossless else settings
 
 
-def _command(result: Quantized, request: SizeRequest | None) -> str:
+def _command(result: Quantized, request: Request) -> str:
     """With only what decides the output, and no path of this machine."""
     made, text = result.manifest, result.manifest.calibration
     options = {
         "to": made.format,
-        **(asdict(request) if request else {"plan": PLAN_FILE}),
+        **(asdict(request.size) if isinstance(request.size, SizeRequest) else {"plan": PLAN_FILE}),
         **result.plan.options.model_dump(),
         "effort": made.effort,
         "calibration": text and text.name,
@@ -138,16 +124,6 @@ def _command(result: Quantized, request: SizeRequest | None) -> str:
         "seed": made.seed or None,
     }
     return command_line("quantize", made.source, options)
-
-
-def _read_plan(path: Path) -> Plan | AxPlan:
-    stored = parse_json_object(read_bytes(path), str(path))
-    if not is_axquant(stored):
-        return parse_record(Plan, stored, str(path))
-    plan = validate(AxPlan, stored, str(path))
-    if problems := inspect_axquant(plan).problems:
-        raise BitwrightError(f"{path} breaks AXQuant's rules. {problems[0]} See `bitwright inspect` for the rest.")
-    return plan
 
 
 def _work_path(output: Path, plan: Plan | AxPlan | Location | None, work_dir: Location | None) -> Path:

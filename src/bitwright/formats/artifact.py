@@ -1,27 +1,35 @@
 """A model in any readable format, as the float tensors that it stands for."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bitwright.codecs.scheme import FLOAT, MXFP4
 from bitwright.errors import BitwrightError
 from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST
 from bitwright.formats.cactus.reading import cactus_checkpoint, cactus_entries
-from bitwright.formats.declaration import mapping
 from bitwright.formats.decoding import decode_entries
-from bitwright.formats.entry import Entries
+from bitwright.formats.entry import Entries, Entry
 from bitwright.formats.gguf.container import GgufModel, open_either
 from bitwright.formats.jang.config import JANG_CONFIG
 from bitwright.formats.jang.rotation import with_rotation
 from bitwright.formats.mlx.layout import from_mlx
 from bitwright.formats.survey import take_survey
+from bitwright.model.adapter import Adapter, Update
+from bitwright.model.binding import take_inventory
+from bitwright.model.inventory import Inventory, LeftOut
 from bitwright.model.skeleton import architecture_of
+from bitwright.store.files import Store
 from bitwright.store.header import TensorInfo
-from bitwright.store.layout import Checkpoint, read_checkpoint_in
-from bitwright.store.locate import Location
+from bitwright.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, read_checkpoint_in
+from bitwright.store.locate import Location, open_store
+from bitwright.store.tensors import TORCH_DTYPES
+from bitwright.textfiles import parse_json_object
+
+_UNTIED = {"tie_word_embeddings": False}
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,22 @@ class Artifact:
 
     @cached_property
     def entries(self) -> Entries:
+        return self._merged[0]
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self._merged[1]
+
+    @cached_property
+    def _merged(self) -> tuple[Entries, dict[str, Any]]:
+        """A quantized head beside a tied table is what runs, and may have been rounded otherwise."""
+        entries, config, store = self._stored, self.checkpoint.config, self.checkpoint.adapter
+        own_head = any(name.endswith("lm_head.weight") and entry.rounded for name, entry in entries.items())
+        config = config | _UNTIED if own_head and any(n.endswith("embed_tokens.weight") for n in entries) else config
+        return _with_adapter(entries, config, store) if store else (entries, config)
+
+    @cached_property
+    def _stored(self) -> Entries:
         checkpoint = self.checkpoint
         if not checkpoint.shards:
             return cactus_entries(checkpoint)
@@ -42,23 +66,13 @@ class Artifact:
     def tensors(self) -> dict[str, TensorInfo]:
         return {name: entry.info for name, entry in self.entries.items()}
 
-    @cached_property
-    def config(self) -> dict[str, Any]:
-        """A quantized head beside a tied table is what runs, and may have been rounded otherwise."""
-        own_head = any(name.endswith("lm_head.weight") and e.rounded for name, e in self.entries.items())
-        has_table = any(name.endswith("embed_tokens.weight") for name in self.entries)
-        return self.checkpoint.config | ({"tie_word_embeddings": False} if own_head and has_table else {})
-
     @property
     def is_original(self) -> bool:
         """In float, or in one of the float formats that models are released in: FP8 and MXFP4."""
-        released = mapping(self.checkpoint.config.get("quantization_config")).get("quant_method")
-        kinds = {(entry.scheme, entry.rounded is None) for entry in self.entries.values()}
-        return bool(self.checkpoint.shards) and kinds <= {
-            (FLOAT, True),
-            (None, True),
-            (MXFP4 if released == "mxfp4" else FLOAT, False),
-        }
+        config = self.checkpoint.config
+        kinds = {(entry.scheme, entry.rounded is None) for entry in self._stored.values()}
+        released = {(FLOAT, True), (None, True), *([] if "quantization" in config else [(MXFP4, False)])}
+        return bool(self.checkpoint.shards) and kinds <= released
 
     def load(self, name: str, part: slice = slice(None)) -> Tensor:
         return self.entries[name].load(part)
@@ -71,8 +85,60 @@ class Artifact:
         return Artifact, (self.checkpoint,)
 
 
+def _with_adapter(entries: Entries, config: dict[str, Any], store: Store) -> tuple[Entries, dict[str, Any]]:
+    """An adapter may change a tied table's two uses differently. Then the model has two tables."""
+
+    def bound(own: Entries, settings: dict[str, Any]) -> Inventory:
+        return take_inventory(settings, {name: entry.info for name, entry in own.items()})
+
+    base = bound(entries, config)
+    table, head = base.filling[base.graph.embedding][0].sources[0], base.graph.head
+    untied, apart = entries, config
+    if base.tied:
+        untied = {name: e for name, e in entries.items() if base.left_out.get(name) is not LeftOut.TIED}
+        untied[head], apart = entries[table], config | _UNTIED
+        apart |= {"text_config": config["text_config"] | _UNTIED} if config.get("text_config") else {}
+    updates = Adapter(store, bound(untied, apart)).updates
+    entries, config = (untied, apart) if updates.keys() & {table, head} else (entries, config)
+    merged = {name: partial(_updated, entries[name], own) for name, own in updates.items()}
+    return entries | {name: Entry(entries[name].info, entries[name].origins, merged[name]) for name in merged}, config
+
+
+def _updated(entry: Entry, updates: list[Update], part: slice) -> Tensor:
+    values = entry.load(part).to(torch.float32, copy=True)
+    for update in updates:
+        update(values, part)
+    return values.to(TORCH_DTYPES[entry.info.dtype])
+
+
+def open_source(location: Location, adapter: Location | None) -> Artifact:
+    """A model with its adapter: the one named, or one at `location`, beside the weights or naming its base."""
+    store = open_either(location)
+    if isinstance(store, GgufModel) or not (adapter or store.exists(ADAPTER_CONFIG) or store.exists(ADAPTER_WEIGHTS)):
+        return _checkpoint_only(_open(store), location)
+    own = store if adapter is None else open_store(adapter)
+    if missing := [file for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if not own.exists(file)]:
+        raise BitwrightError(f"The adapter {own.name} has no {missing[0]}. Save it with PEFT, as safetensors.")
+    if own.locate("") != store.locate("") and store.exists(ADAPTER_CONFIG):
+        raise BitwrightError(f"{store.name} has an adapter of its own. Name its base model, or drop --adapter.")
+    if not any(file.endswith(".safetensors") and file != ADAPTER_WEIGHTS for file in store.listing() or ()):
+        named = parse_json_object(own.read(ADAPTER_CONFIG) or b"", ADAPTER_CONFIG).get("base_model_name_or_path")
+        try:
+            store = open_store(str(named))
+        except BitwrightError as error:
+            raise BitwrightError(
+                f"{own.name} is a LoRA adapter, and its base model, {named}, cannot be found. "
+                f"Name the base model, and give --adapter {location}."
+            ) from error
+    checkpoint, files = read_checkpoint_in(store).require_complete(), Checkpoint.of_side_files(own).side_files()
+    return Artifact(replace(checkpoint, adapter=own.on_disk([ADAPTER_CONFIG, ADAPTER_WEIGHTS, *files])))
+
+
 def open_any(location: Location) -> Artifact | GgufModel:
-    found = open_either(location)
+    return _open(open_either(location))
+
+
+def _open(found: Store | GgufModel) -> Artifact | GgufModel:
     if isinstance(found, GgufModel):
         return found
     is_cactus = found.exists(CONVERSION_MANIFEST) and found.exists("config.txt")
@@ -80,7 +146,10 @@ def open_any(location: Location) -> Artifact | GgufModel:
 
 
 def open_artifact(location: Location) -> Artifact:
-    found = open_any(location)
+    return _checkpoint_only(open_any(location), location)
+
+
+def _checkpoint_only(found: Artifact | GgufModel, location: Location) -> Artifact:
     if isinstance(found, GgufModel):
         raise BitwrightError(
             f"{location} is a GGUF model, which can be compared, inspected and audited here, and is run by llama.cpp. "

@@ -39,9 +39,11 @@ def keeps_hessians(inventory: Inventory, layer: int) -> bool:
 
 
 class Measurements:
-    def __init__(self, folder: Path, model: BlockModel, journal: Journal | None = None, *, wary: bool = False) -> None:
+    def __init__(
+        self, folder: Path, model: BlockModel, journal: Journal | None = None, *, shrink_more: bool = False
+    ) -> None:
         #: Whether the text may be of one kind alone, so that the Hessians are shrunk more.
-        self.wary = wary
+        self.shrink_more = shrink_more
         self.folder, self._model, self._save = folder, model, journal.save if journal else save_atomically
         self._activations = lru_cache(maxsize=1)(lambda path: Saved(path).load_all(model.device))
         #: All the runs of a stack share them.
@@ -75,7 +77,7 @@ class Measurements:
         return [self.load(f"{weight.site}.rows{index}") for index in range(len(row_tiles(weight)))]
 
     def _row_metrics(self, weight: Weight) -> tuple[RowMetric, ...]:
-        return tuple(row_metric(tile.H, tile.tokens, shrink_more=self.wary) for tile in self.directions(weight))
+        return tuple(row_metric(tile.H, tile.tokens, shrink_more=self.shrink_more) for tile in self.directions(weight))
 
     @torch.no_grad()
     def _rebuild(self, site: str, part: slice) -> list[dict[str, Tensor]]:

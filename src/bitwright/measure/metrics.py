@@ -97,7 +97,7 @@ def load_batch(site: list[Weight], experts: slice, measurements: Measurements | 
     gated = first.writes and first.role is not Role.ATTENTION
     worth = (_GATED_WORTH if gated else 1.0) * (_TEMPERED_WORTH if first.stacked else 1.0)
     pooled = measurements.pooled(first.site) if pooling else None
-    H = regularize(statistics.H, worth * statistics.tokens, pooled, shrink_more=measurements.wary)
+    H = regularize(statistics.H, worth * statistics.tokens, pooled, shrink_more=measurements.shrink_more)
     tiles = measurements.row_metrics(first)
     shares = (
         statistics.shares * statistics.magnitude[:, None] * (torch.cat([t.discount for t in tiles]) if tiles else 1)

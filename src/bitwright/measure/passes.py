@@ -21,12 +21,12 @@ from bitwright.store.scratch import Journal, Saved
 #: Raised whenever the same tokens would give other statistics, so that saved ones are not used.
 METHOD = 2
 
-_DONE = "complete"
+_DONE, _STAMP = "complete", f"method-{METHOD}"
 _BACKWARD_COST = 2.5  # of a block, relative to its forward pass
 
 
 def is_measured(folder: Path) -> bool:
-    return (folder / _DONE).exists()
+    return (folder / _DONE).exists() and (folder / _STAMP).exists()
 
 
 @torch.no_grad()
@@ -38,8 +38,12 @@ def measure(model: BlockModel, windows: Windows, seed: int, folder: Path, report
     # Nothing is predicted from an image's tokens.
     image_token = setting(model.inventory.config, "image_token_id", "image_token_index") if windows.images else -1
     is_text = (ids != image_token).to(model.device)[..., None]
-    for leftover in folder.glob("*.partial"):
+    stale = not (folder / _STAMP).exists() and any(folder.iterdir())
+    if stale:
+        reporter.notice("The saved measurements are from another version of the method, so they are made again.")
+    for leftover in folder.glob("*" if stale else "*.partial"):
         leftover.unlink()
+    (folder / _STAMP).touch()
     with reporter.stage("Measuring", layers * (1 + _BACKWARD_COST) + head_cost) as advance, Journal() as journal:
         measurements, chunks = Measurements(folder, model, journal), model.record(ids, windows.images)
         if _state(folder, "gradient").exists():

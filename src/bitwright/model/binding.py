@@ -43,7 +43,7 @@ def take_inventory(config: Config, tensors: Mapping[str, TensorInfo], no_mtp: st
             left_out |= dict.fromkeys(filling.pop(alias), LeftOut.TIED if alias == graph.head else LeftOut.SHARED)
         elif alias in filling:
             filling[first] = {stored: Target(first, first) for stored in filling.pop(alias)}
-    conversions = {}
+    conversions: dict[str, Conversion] = {}
     for parameter, stored_ones in filling.items():
         if (layer := routed.get(parameter)) is not None:
             name = _in_block(graph, layer, names.published(f"{parameter}.x")).removesuffix(".x")
@@ -86,7 +86,7 @@ def _bind(
     rule, layer = next(iter(stored.values())).converter, graph.layer_of(parameter)
     if len(stored) > 1 and not all(target.converter for target in stored.values()):
         raise BitwrightError(f"{parameter} is stored under two names. Remove the stale tensor or shard.")
-    fills, order = (parameter,), list(stored)
+    fills, order = tuple[str, ...]([parameter]), list(stored)
     if rule:
         fills = tuple(parameter.replace(rule.target_patterns[0], other) for other in rule.target_patterns)
         order.sort(key=lambda name: (rule.source_patterns.index(stored[name].pattern), dot_natural_key(name)))

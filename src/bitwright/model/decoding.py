@@ -28,7 +28,7 @@ class Decoder:
     def __init__(self, model: BlockModel, length: int, temperature: float, generator: torch.Generator) -> None:
         self._model, self._temperature, self._generator = model, temperature, generator
         self._kind, self._seen = observed_cache(model.inventory)[0], list[Tensor]()
-        self._cache = DynamicCache(config=model.module.config) if self._kind is DynamicCache else None
+        self._cache = DynamicCache(config=model.module.config) if self._kind == DynamicCache else None
         layers = self._cache.layers if self._cache is not None else []
         layers[:] = [_ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in layers]
 

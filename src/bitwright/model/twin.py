@@ -51,7 +51,7 @@ class RandomTensors:
         self.tensors = {name: TensorInfo(DTYPE_NAMES[t.dtype], tuple(t.shape)) for name, t in self._like.items()}
 
     def load(self, name: str, part: slice = slice(None)) -> Tensor:
-        like = self._like[name]
+        like: Tensor = self._like[name]
         if like.is_floating_point():
             strides = [7**axis for axis in reversed(range(like.dim()))]
             count = 1 + sum(size * stride for size, stride in zip(like.shape, strides, strict=True))

@@ -4,22 +4,21 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from bitwright.allocate.plan import CalibrationRecord
+from bitwright.allocate.plan import CalibrationRecord, TextKind
 from bitwright.calibrate import sampling
-from bitwright.calibrate.documents import Pictured, fetch_dataset, read_documents
+from bitwright.calibrate.documents import Pictured, documents_in, fetch_dataset, read_documents
 from bitwright.calibrate.images import with_images
 from bitwright.calibrate.windows import WINDOW, Windows, cut_windows, default_tokens, window_shape
 from bitwright.errors import BitwrightError, UnreachableError
 from bitwright.model.blocks import Images
-from bitwright.pipeline.settings import Settings
+from bitwright.pipeline.settings import LIST_NEEDED, Settings, Text
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
-from bitwright.store.locate import HUB_ID, Location
+from bitwright.store.locate import HUB_ID
 from bitwright.store.scratch import Saved, save_atomically
 
 DEFAULT_DATASET = "NeelNanda/pile-10k"
@@ -35,6 +34,8 @@ _FILE_SUFFIXES = (".txt", ".raw", ".json", ".jsonl", ".gz", ".parquet", ".csv", 
 class Calibration:
     windows: Windows
     record: CalibrationRecord
+    #: Whether the model wrote some of the text, which is then of many kinds.
+    has_own_text: bool = False
 
 
 def with_added(tokens: int) -> int:
@@ -42,7 +43,7 @@ def with_added(tokens: int) -> int:
 
 
 class Calibrator:
-    """Text that is read is read on construction, so that bad text fails at once. Writing text waits for `get`."""
+    """Text that is read is read on construction, so that bad text fails at once. Writing text waits for `calibrate`."""
 
     def __init__(
         self, source: Source, settings: Settings, work: Path, reporter: Reporter, *, widens: bool = False
@@ -54,30 +55,23 @@ class Calibrator:
         self._widens = widens and self._can_widen()
 
     @property
-    def has_own_text(self) -> bool:
-        return self._widens or self.get().record.kind == "self-written"
-
-    @property
     def most_tokens(self) -> int:
         return with_added(self.tokens) if self._widens else self.tokens
 
-    def get(self) -> Calibration:
+    def calibrate(self) -> Calibration:
+        """The windows to measure on. If it widens, also some that the model writes, on all kinds of subjects."""
         self.ready = self.ready or self._write()
-        _save(self.ready.windows, self._path(self.ready.record.sha256))
-        return self.ready
-
-    def widened(self) -> Windows:
-        """The calibration's windows. If it widens, also some that the model writes, on all kinds of subjects."""
-        given = self.get().windows
+        given, record = self.ready.windows, self.ready.record
+        _save(given, self._path(record.sha256))
         if self._widens and not self._added_path(given).exists():
             count, length = _added_shape(given)
             passage = min(length, _PASSAGE)
             written = self._written((-(-count * length // passage), passage))
             _save(Windows(written.flatten()[: count * length].view(count, length)), self._added_path(given))
-        return self.widened_already() or given
+        return Calibration(self.widened_already() or given, record, self._widens or record.kind == "self-written")
 
     def widened_already(self) -> Windows | None:
-        """The same, if it can be had without running the model."""
+        """Those windows, if they can be had without running the model."""
         if not (self.ready and self._widens):
             return self.ready.windows if self.ready else None
         given = self.ready.windows
@@ -107,6 +101,8 @@ class Calibrator:
         """The tokens that a plan was measured on."""
         if self._path(record.sha256).exists():
             return Calibration(_load(self._path(record.sha256)), record)
+        if record.kind == "list":
+            raise BitwrightError(LIST_NEEDED)
         if record.kind == "file" and not Path(record.name or "").expanduser().is_file():
             raise BitwrightError(f"The plan's calibration text, {record.name}, is not here. Give --calibration FILE.")
         found = self._found()
@@ -133,15 +129,18 @@ class Calibrator:
         self._reporter.notice(f"{too_large}, so {DEFAULT_DATASET} is used.")
         return found
 
-    def _read(self, text: Location) -> Calibration:
-        name, tokenizer = os.fspath(text), self._source.tokenizer
-        path = Path(name).expanduser()
-        is_file = not isinstance(text, str) or name.lower().endswith(_FILE_SUFFIXES) or path.exists()
-        dataset = None if is_file else HUB_ID.fullmatch(name)
-        pictured: list[Pictured] = []
-        documents = read_documents(
-            fetch_dataset(*dataset.groups()) if dataset else path, tokenizer.render_chat, pictured
-        )
+    def _read(self, text: Text) -> Calibration:
+        tokenizer, pictured = self._source.tokenizer, list[Pictured]()
+        kind: TextKind
+        if isinstance(text, str | os.PathLike):
+            name = os.fspath(text)
+            path = Path(name).expanduser()
+            is_file = not isinstance(text, str) or name.lower().endswith(_FILE_SUFFIXES) or path.exists()
+            dataset = None if is_file else HUB_ID.fullmatch(name)
+            kind, path = ("dataset", fetch_dataset(*dataset.groups())) if dataset else ("file", path)
+            documents = read_documents(path, tokenizer.render_chat, pictured)
+        else:
+            kind, name, documents = "list", "the list", documents_in(text, tokenizer.render_chat, pictured)
         longest, exact = self._source.inventory.longest(WINDOW), self._settings.tokens is not None
         documents = [re.sub(r"\A\s*\n", "", text).rstrip() for text in documents]  # editors differ in blank ends
         windows = cut_windows(documents, tokenizer, self.tokens, longest, exact=exact)
@@ -154,7 +153,7 @@ class Calibrator:
                 f"{name} gives {windows.calibration.numel():,} tokens, fewer than the usual {self.tokens:,}. "
                 "More text would give a closer model."
             )
-        return self._described(windows, "dataset" if dataset else "file", name)
+        return self._described(windows, kind, None if kind == "list" else name)
 
     def _write(self) -> Calibration:
         source, seed = self._source, self._settings.seed
@@ -171,9 +170,7 @@ class Calibrator:
     def _path(self, key: str) -> Path:
         return self._work / f"tokens-{key[:20]}.safetensors"
 
-    def _described(
-        self, windows: Windows, kind: Literal["self-written", "file", "dataset"], name: str | None
-    ) -> Calibration:
+    def _described(self, windows: Windows, kind: TextKind, name: str | None) -> Calibration:
         record = CalibrationRecord(
             kind=kind,
             name=name,

@@ -5,17 +5,15 @@ from pathlib import Path
 
 from bitwright.allocate.plan import PLAN_FILE, CalibrationRecord, Plan
 from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS
-from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.comparison import Compared, compare_models
 from bitwright.evaluate.results import Comparison
 from bitwright.evaluate.text import BUILT_IN, built_in_text, spread_windows
-from bitwright.formats.artifact import open_any, open_artifact
-from bitwright.model.weights import Weights
+from bitwright.formats.artifact import open_any
+from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest, account
-from bitwright.pipeline.writing import write_model
-from bitwright.round.exact import check_repacked
+from bitwright.pipeline.writing import Written
 from bitwright.textfiles import write_json
 
 _QUICK_WINDOWS = 2
@@ -36,14 +34,11 @@ class Quantized:
         return self.manifest.comparison
 
 
-def write_output(job: Job, plan: Plan, folder: Path, output: Path) -> Quantized:
-    """Fill `folder`, which is to become `output`."""
-    source = job.source
-    outcomes, side_files = write_model(job, plan, folder)
-    quantized = {name: own[0] for name, own in outcomes.items() if own[0].scheme != str(FLOAT)}
-    repacked = [name for name, outcome in quantized.items() if outcome.tokens is None]
-    if repacked:
-        check_repacked(source.weights, Weights(open_artifact(folder)), repacked, job.reporter)
+def record_output(
+    job: Job, calibration: Calibration | None, plan: Plan, written: Written, folder: Path, output: Path
+) -> Quantized:
+    """Compare the written model with its source, and add its plan and manifest to `folder`, which becomes `output`."""
+    source, (outcomes, side_files) = job.source, written
     nbytes = sum(outcome.nbytes for own in outcomes.values() for outcome in own)
     donor = plan.options.metadata_from and Path(plan.options.metadata_from).name
     options = plan.options.model_copy(update={"metadata_from": donor})
@@ -52,12 +47,12 @@ def write_output(job: Job, plan: Plan, folder: Path, output: Path) -> Quantized:
         format=job.target.name,
         source=source.record,
         effort=job.settings.effort,
-        calibration=_publishable(job.calibration.record if job.calibration else None),
+        calibration=_publishable(calibration.record if calibration else None),
         seed=job.settings.seed,
         software=software(),
         bytes=nbytes,
         bpw=8 * nbytes / source.inventory.parameters,
-        comparison=_closing_comparison(job, folder, output.absolute().name),
+        comparison=_closing_comparison(job, calibration, folder, output.absolute().name),
         side_files=side_files,
         tensors=account(source, plan, outcomes),
     )
@@ -73,23 +68,23 @@ def _publishable(record: CalibrationRecord | None) -> CalibrationRecord | None:
     return record
 
 
-def compare_output(job: Job, folder: Path, name: str) -> Comparison:
+def compare_output(job: Job, calibration: Calibration | None, folder: Path, name: str) -> Comparison:
     """The written files against the source, on text that calibration never saw."""
     source = job.source
-    windows, text = job.calibration.windows.held_out if job.calibration else None, "held-out calibration text"
+    windows, text = calibration.windows.held_out if calibration else None, "held-out calibration text"
     if windows is None:
         ids, text = source.tokenizer.encode(built_in_text()), BUILT_IN
-        most = HELD_OUT_WINDOWS if job.calibration else _QUICK_WINDOWS
+        most = HELD_OUT_WINDOWS if calibration else _QUICK_WINDOWS
         windows = spread_windows(ids, None, source.inventory.longest(HELD_OUT_LENGTH), text, most)
     original = Compared(source.name, source.checkpoint.nbytes, source.model)
-    written = Compared.of(open_any(folder), name, source.weights)
-    return compare_models(original, [written], windows, text, job.reporter)
+    artifact = Compared.of(open_any(folder), name, source.weights)
+    return compare_models(original, [artifact], windows, text, job.reporter)
 
 
-def _closing_comparison(job: Job, folder: Path, name: str) -> Comparison | None:
+def _closing_comparison(job: Job, calibration: Calibration | None, folder: Path, name: str) -> Comparison | None:
     """A failure here costs the figures, never the finished weights."""
     try:
-        return compare_output(job, folder, name)
+        return compare_output(job, calibration, folder, name)
     except BitwrightError as error:
         job.reporter.notice(f"The output was not compared with its source. {error}")
         return None

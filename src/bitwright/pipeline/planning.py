@@ -1,9 +1,12 @@
 """From a request to a plan, and from a stored plan to one that fits the model."""
 
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from bitwright.allocate.allocation import allocate, check_entries, priced_options, size_curve
+from bitwright.allocate.axquant import from_axquant
 from bitwright.allocate.pins import Pin
 from bitwright.allocate.plan import Estimate, Plan, PlannedTensor
 from bitwright.allocate.request import SizeRequest
@@ -13,16 +16,18 @@ from bitwright.auditing.checks.routing import TOLERATED_SHARE
 from bitwright.auditing.precision import audit_precision
 from bitwright.backend.matmul import fast_matmul
 from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, default_tokens
-from bitwright.codecs.scheme import MXFP4, TERNARY
+from bitwright.codecs.scheme import MXFP4
 from bitwright.errors import BitwrightError
+from bitwright.formats.axquant.schema import AxPlan
 from bitwright.formats.format import Format
 from bitwright.model.inventory import LeftOut
 from bitwright.model.roles import Role
 from bitwright.model.selection import selection_rule
 from bitwright.pipeline import estimate
+from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.source import Source
-from bitwright.pipeline.threshold import smallest_plan
+from bitwright.pipeline.stages import price_schemes
 from bitwright.progress import Reporter
 from bitwright.round.exact import already_ternary, find_grids, stored_scheme
 from bitwright.sizes import format_size
@@ -31,8 +36,50 @@ from bitwright.solver.placement import cuda_failure
 TOWERS_BESIDE_TERNARY = "6/128"
 
 
-def units_for(
-    source: Source, target: Format, request: SizeRequest, *, reads_weights: bool, for_axquant: bool = False
+@dataclass(frozen=True)
+class Choices:
+    """What is left to decide: the schemes of some units, or nothing, where a plan exists."""
+
+    size: SizeRequest | Plan | list[PlannedTensor]
+    #: The most that the output can take.
+    nbytes: int
+    units: list[Unit] = field(default_factory=list)
+
+    @property
+    def lossless(self) -> bool:
+        """Whether there is nothing that calibration could improve."""
+        return bool(self.units) and all(unit.lossless for unit in self.units if unit.weights[0].quantizable)
+
+
+class Frontier(NamedTuple):
+    """The best plan within any budget, and their sizes in bytes, each with its predicted loss."""
+
+    plan_for: Callable[[int | None], Plan]
+    curve: tuple[tuple[int, float], ...] = ()
+    budget: int | None = None
+    max_kl: float | None = None
+    lossless: frozenset[str] | None = None
+
+
+def list_choices(
+    source: Source, target: Format, size: SizeRequest | Plan | AxPlan, reporter: Reporter, **how: bool
+) -> Choices:
+    if isinstance(size, SizeRequest):
+        return choices_among(_units(source, target, size, **how), target, size)
+    if isinstance(size, Plan):
+        adopted = _adopt(size, target, reporter)
+        return Choices(adopted, adopted.bytes)
+    imported = from_axquant(size, target)
+    return Choices(imported, sum(tensor.bytes for tensor in imported))
+
+
+def choices_among(units: list[Unit], target: Format, size: SizeRequest) -> Choices:
+    largest = sum(max(unit.nbytes(target, scheme) for scheme in unit.schemes) for unit in units)
+    return Choices(size, min(largest, size.budget(target.inventory) or largest), units)
+
+
+def _units(
+    source: Source, target: Format, request: SizeRequest, *, reads_weights: bool = True, for_axquant: bool = False
 ) -> list[Unit]:
     """What there is to choose. For a format that packs ternary, a job that reads the weights first looks for it."""
     settled: dict[str, Pin] = {}
@@ -49,34 +96,35 @@ def units_for(
     return units if reads_weights else [replace(unit, legal=()) for unit in units]
 
 
-def make_plan(job: Job, units: list[Unit], request: SizeRequest) -> Plan:
-    source, budget = job.source, request.budget(job.source.inventory)
+def price_model(job: Job, calibration: Calibration | None, choices: Choices) -> Frontier:
+    source, request, units = job.source, choices.size, choices.units
+    if not isinstance(request, SizeRequest):
+        fixed = request if isinstance(request, Plan) else _new_plan(job, calibration, request, "imported")
+        return Frontier(lambda _: fixed)
     if any(unit.legal for unit in units):
         units = find_grids(source.weights, job.target, units)
-    lossless = {w.name for unit in units for w in unit.weights if unit.lossless}
-    prices = job.prices({w.name: unit.schemes for unit in units for w in unit.weights if w.name not in lossless})
+    lossless = frozenset(w.name for unit in units for w in unit.weights if unit.lossless)
+    prices = price_schemes(
+        job, calibration, {w.name: unit.schemes for unit in units for w in unit.weights if w.name not in lossless}
+    )
     memory, kv_cache = request.memory(source.inventory) or (None, None)
     options = priced_options(job.target, units, prices)
     curve = size_curve(options)
 
     def plan_for(budget: int | None) -> Plan:
-        tensors = allocate(job.target, units, prices, options, budget, "measured" if job.calibrator else "prior")
+        tensors = allocate(job.target, units, prices, options, budget, "measured" if calibration else "prior")
         details = {"budget_bytes": budget, "memory": memory, "kv_cache": kv_cache, "curve": curve}
-        return new_plan(job, tensors, "measured" if job.calibrator else "priors", **details)
+        return _new_plan(job, calibration, tensors, "measured" if calibration else "priors", **details)
 
-    plan = plan_for(budget) if request.max_kl is None else smallest_plan(job, curve, plan_for, request.max_kl)
-    if budget and plan.bytes < 0.99 * budget:
-        job.reporter.notice(f"No scheme makes use of the budget's last {format_size(budget - plan.bytes)}.")
-    if coarse := [t for t in plan.tensors if t.name not in lossless and t.scheme == str(TERNARY)]:
-        job.reporter.notice(
-            f"{len(coarse)} tensors that are not ternary will be rounded to it, at a predicted KL of "
-            f"{sum(t.predicted_loss or 0 for t in coarse):.2g} or more. A model not trained for that is usually ruined."
-        )
-    return plan
+    return Frontier(plan_for, curve, request.budget(source.inventory), request.max_kl, lossless)
 
 
-def new_plan(
-    job: Job, tensors: list[PlannedTensor], evidence: Literal["measured", "priors", "imported"], **more: Any
+def _new_plan(
+    job: Job,
+    calibration: Calibration | None,
+    tensors: list[PlannedTensor],
+    evidence: Literal["measured", "priors", "imported"],
+    **more: Any,
 ) -> Plan:
     return Plan(
         format=job.target.name,
@@ -84,7 +132,7 @@ def new_plan(
         effort=job.settings.effort,
         evidence=evidence,
         source=job.source.record,
-        calibration=job.calibration.record if job.calibration else None,
+        calibration=calibration.record if calibration else None,
         seed=job.settings.seed,
         software=software(),
         left_out=job.source.inventory.left_out,
@@ -92,11 +140,13 @@ def new_plan(
     )
 
 
-def adopt_plan(plan: Plan, target: Format, reporter: Reporter) -> Plan:
+def _adopt(plan: Plan, target: Format, reporter: Reporter) -> Plan:
     """A stored plan, checked against the model's headers, with its totals brought up to date after any edits."""
     if plan.format != target.name:
         raise BitwrightError(f"The plan is for {plan.format}, not {target.name}. Use --to {plan.format}.")
-    adopted = plan.model_copy(update=_totals(target, check_entries(target, plan.tensors)) | {"estimate": None})
+    adopted = plan.model_copy(
+        update=_totals(target, check_entries(target, plan.tensors)) | {"estimate": None, "options": target.options}
+    )
     if plan.budget_bytes is not None and adopted.bytes > plan.budget_bytes:
         reporter.notice(
             f"As edited, the plan takes {format_size(adopted.bytes)}, "
@@ -105,8 +155,18 @@ def adopt_plan(plan: Plan, target: Format, reporter: Reporter) -> Plan:
     return adopted
 
 
+def check_job(job: Job, choices: Choices, output: Path | None) -> None:
+    """All that can be said or refused before the long work."""
+    give_notices(job.source, job.target, job.reporter)
+    job.check(output, choices.nbytes)
+    if isinstance(choices.size, Plan):
+        job.source.check_same(choices.size.source)
+
+
 def give_notices(source: Source, target: Format, reporter: Reporter) -> None:
     """What the user should hear before the long work."""
+    if surplus := source.checkpoint.surplus_shards():
+        reporter.notice(f"{source.name} has more weights than Transformers would load. {surplus[0]} is not read.")
     if unexpected := [name for name, reason in source.inventory.left_out.items() if reason is LeftOut.UNEXPECTED]:
         reporter.notice(
             f"The model has no place for {len(unexpected)} stored tensors, such as {unexpected[0]}. Transformers "

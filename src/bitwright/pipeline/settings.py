@@ -1,18 +1,24 @@
 """How hard a job tries, and on what text."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 from bitwright.allocate.plan import CalibrationRecord, Effort, Plan
 from bitwright.calibrate.windows import MIN_TOKENS
 from bitwright.errors import BitwrightError
 from bitwright.store.locate import Location
 
+#: A file or a Hub data set; or strings, conversations or records.
+Text = Location | Iterable[Any]
+
+LIST_NEEDED = "The plan was measured on a list of texts, which is not here. Give it again as `calibration`."
+
 
 @dataclass(frozen=True)
 class Settings:
     effort: Effort = "standard"
-    calibration: Location | None = None
+    calibration: Text | None = None
     tokens: int | None = None
     seed: int = 0
     #: The calibration that these settings are expected to reproduce, when they come from a plan.
@@ -35,7 +41,7 @@ class Settings:
         cls,
         plan: Plan | None,
         effort: Effort | None,
-        calibration: Location | None,
+        calibration: Text | None,
         tokens: int | None,
         seed: int | None,
     ) -> "Settings":
@@ -49,5 +55,7 @@ class Settings:
         if record is None:
             return cls(effort, calibration, tokens, seed)
         unchanged = not asks_for_text and (seed == plan.seed or record.kind != "self-written")
+        if record.kind == "list" and calibration is None and not unchanged:
+            raise BitwrightError(LIST_NEEDED)
         text = record.name if calibration is None else calibration
         return cls(effort, text, record.asked_tokens if tokens is None else tokens, seed, record if unchanged else None)

@@ -10,7 +10,7 @@ import torch
 from bitwright.allocate.plan import SourceRecord
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
-from bitwright.formats.artifact import Artifact, open_artifact
+from bitwright.formats.artifact import Artifact, open_source
 from bitwright.formats.format import Format
 from bitwright.model.binding import take_inventory
 from bitwright.model.blocks import BlockModel
@@ -20,7 +20,7 @@ from bitwright.model.twin import check_twin
 from bitwright.model.weights import Weights
 from bitwright.progress import Reporter
 from bitwright.store.files import LocalStore
-from bitwright.store.layout import CONFIG
+from bitwright.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from bitwright.store.locate import Location
 from bitwright.store.tensors import TORCH_DTYPES
 
@@ -28,12 +28,21 @@ _SCAN_ELEMENTS = 1 << 22
 
 
 class Source:
-    def __init__(self, model: Location, reporter: Reporter, resources: Resources, no_mtp: str | None = None) -> None:
+    def __init__(
+        self,
+        model: Location,
+        reporter: Reporter,
+        resources: Resources,
+        no_mtp: str | None = None,
+        adapter: Location | None = None,
+    ) -> None:
         self.location, self.resources, self._reporter = os.fspath(model), resources, reporter
-        self.artifact = open_artifact(model)
+        self.artifact = open_source(model, adapter)
         self.checkpoint, self.name = self.artifact.checkpoint, self.artifact.checkpoint.store.name
         self.inventory = take_inventory(self.artifact.config, self.artifact.tensors, no_mtp)
         self._checked = False
+        if self.checkpoint.adapter and adapter is None:
+            reporter.notice(f"The LoRA adapter in {self.checkpoint.adapter.name} is merged into {self.name}.")
         #: For asking how weights are stored, which needs no download.
         self.headers = Weights(self.artifact, self.inventory)
 
@@ -74,12 +83,15 @@ class Source:
                     advance(shard.size)
         else:
             hashes |= {file: None if isinstance(store, LocalStore) else store.sha256(file) for file in shards}
+        if adapter := self.checkpoint.adapter:
+            hashes |= {file: adapter.sha256(file) for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
         return SourceRecord(
             name=self.name,
             revision=store.revision,
             model_type=self.inventory.graph.model_type,
             parameters=self.inventory.parameters,
             sha256=hashes,
+            adapter=adapter.name if adapter else None,
         )
 
     def key(self, *settings: object) -> str:
@@ -106,7 +118,9 @@ class Source:
         self._checked = True
 
     def check_same(self, planned: SourceRecord) -> None:
-        """Refuse to carry out a plan on other files than those it was made for."""
+        """Refuse to follow a plan on other files than those it was made for."""
+        if planned.adapter and planned.sha256 and not self.checkpoint.adapter:
+            raise BitwrightError(f"The plan was made with the adapter {planned.adapter}. Give it with --adapter.")
         for file, digest in planned.sha256.items():
             if digest is not None and self.record.sha256.get(file) != digest:
                 raise BitwrightError(

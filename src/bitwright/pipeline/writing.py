@@ -1,8 +1,9 @@
-"""Round each weight as planned, and put the pieces together into the files that the runtime loads."""
+"""Put the rounded pieces together into the files that the runtime loads."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,22 +12,29 @@ from bitwright.allocate.plan import Plan
 from bitwright.allocate.units import centres
 from bitwright.backend.memory import release_memory
 from bitwright.codecs.scheme import FLOAT
+from bitwright.formats.artifact import open_artifact
 from bitwright.formats.format import Contents, Outcome, Writer
 from bitwright.model.selection import selection_rule
 from bitwright.model.weight import Weight
+from bitwright.model.weights import Weights
 from bitwright.pipeline.job import Job
+from bitwright.round.exact import check_repacked
 from bitwright.round.tasks import Task, read_notes
 from bitwright.store.scratch import Saved
 from bitwright.store.side_files import copy_side_files
 
 
-def write_model(job: Job, plan: Plan, folder: Path) -> tuple[dict[str, list[Outcome]], tuple[str, ...]]:
-    """Returns what became of each weight, and the side files that were copied."""
+class Written(NamedTuple):
+    #: What became of each weight.
+    outcomes: dict[str, list[Outcome]]
+    side_files: tuple[str, ...]
+
+
+def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path) -> Written:
     target, weights = job.target, job.source.inventory.weights
     schemes = {entry.name: schemes_of(target, entry) for entry in plan.tensors}
-    rounded = {name: own for name, own in schemes.items() if own != (FLOAT,) or weights[name].stacked}
     tasks: dict[str, list[Task]] = defaultdict(list)
-    for task in job.round(rounded):
+    for task in rounded:
         for name in task.schemes:
             tasks[name].append(task)
     writer, outcomes = target.writer(folder), {}
@@ -41,7 +49,10 @@ def write_model(job: Job, plan: Plan, folder: Path) -> tuple[dict[str, list[Outc
         writer.finish()
     side_files = copy_side_files(job.source.local.checkpoint, folder)
     target.describe(Contents(folder, job.source.name, schemes, outcomes, lambda: job.source.tokenizer))
-    return outcomes, side_files
+    repacked = [name for name, own in outcomes.items() if own[0].scheme != str(FLOAT) and own[0].tokens is None]
+    if repacked:
+        check_repacked(job.source.weights, Weights(open_artifact(folder)), repacked, job.reporter)
+    return Written(outcomes, side_files)
 
 
 def _keep(job: Job, writer: Writer, weight: Weight) -> Outcome:

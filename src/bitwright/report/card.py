@@ -44,7 +44,7 @@ _RUN = {
 
 def command_line(verb: str, source: SourceRecord, options: Mapping[str, Any]) -> str:
     words = ["bitwright", verb, f"{source.name}@{source.revision}" if source.revision else source.name]
-    for name, given in options.items():
+    for name, given in {"adapter": source.adapter if source.adapter != source.name else None, **options}.items():
         flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")
         for value in given if isinstance(given, list | tuple) else [given]:
             if value is not None and value is not False:
@@ -72,8 +72,9 @@ def model_card(plan: Plan, manifest: Manifest, command: str, terms: Mapping[str,
     source, kind = manifest.source, manifest.format
     sees = kind != "gguf" and any(tensor.role in TOWERS for tensor in plan.tensors)
     task = "image-text-to-text" if sees else "text-generation"
+    base = HUB_ID.fullmatch(source.adapter or source.name)
     front = {
-        **({"base_model": source.name, "base_model_relation": "quantized"} if HUB_ID.fullmatch(source.name) else {}),
+        **({"base_model": base[0], "base_model_relation": "quantized"} if base else {}),
         **terms,
         **({"library_name": _LIBRARIES[kind]} if kind in _LIBRARIES else {}),
         "pipeline_tag": task,
@@ -83,6 +84,7 @@ def model_card(plan: Plan, manifest: Manifest, command: str, terms: Mapping[str,
         source=shlex.quote(source.name), transformers=_TRANSFORMERS.format(task=task, text="text=" * sees)
     )
     pinned = f" at revision {_escaped(source.revision)}" if source.revision else ""
+    pinned += f" with the adapter {_escaped(source.adapter)} merged in" if source.adapter else ""
     paragraphs = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"# {_escaped(source.name)}, {manifest.bpw:.2f} bits per weight, {kind}",

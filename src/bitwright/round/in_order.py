@@ -19,7 +19,7 @@ from bitwright.model.weight import Weight
 from bitwright.round.experts import expert_shifts
 from bitwright.round.goal import Goal
 from bitwright.round.linears import linear_shift
-from bitwright.round.partly import RoundedSoFar
+from bitwright.round.partly import PartlyRounded
 from bitwright.round.tasks import Task
 from bitwright.store.scratch import Saved, save_atomically
 
@@ -60,7 +60,7 @@ class _Block:
     """Rounds a block's sublayers in turn. `before` holds those that are finished, and `after` also the one begun."""
 
     def __init__(self, source: BlockModel, perform: Perform) -> None:
-        self.settled, self._begun, self._perform = RoundedSoFar(source.weights), RoundedSoFar(source.weights), perform
+        self.settled, self._begun, self._perform = PartlyRounded(source.weights), PartlyRounded(source.weights), perform
         self.before, self.after = BlockModel(self.settled), BlockModel(self._begun)
 
     def round(self, layer: int, tasks: Sequence[Task], stream: Stream, goal: Goal) -> None:

@@ -12,7 +12,7 @@ from bitwright.round.tasks import Task
 from bitwright.store.scratch import Saved
 
 
-class RoundedSoFar(Weights):
+class PartlyRounded(Weights):
     """The source's weights, but for those whose tasks it has been told of."""
 
     def __init__(self, source: Weights) -> None:

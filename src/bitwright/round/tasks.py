@@ -71,7 +71,11 @@ class Quantizer:
 
     @cached_property
     def measurements(self) -> Measurements | None:
-        return Measurements(self.measured, BlockModel(self.weights), wary=self.shrink_more) if self.measured else None
+        return (
+            Measurements(self.measured, BlockModel(self.weights), shrink_more=self.shrink_more)
+            if self.measured
+            else None
+        )
 
     def batch(self, task: Task) -> Batch:
         inventory = self.weights.inventory

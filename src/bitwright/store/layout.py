@@ -24,7 +24,7 @@ MAX_TENSORS = 2_000_000
 TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _ADAPTER = "adapter_"
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 # Second copies of the weights, which Transformers does not load: Mistral's own layout, and variants such as fp16.
 _SPARE = re.compile(r"consolidated|model\.(?!safetensors)\w+[-.]")
 _SIDE_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken")
@@ -70,6 +70,14 @@ class Checkpoint:
     missing_shards: list[str]
     tensors: dict[str, TensorInfo]
     receipts: dict[str, tuple[int, str]]  # size and SHA-256 of the small files that were read
+    #: A LoRA adapter that is merged into it.
+    adapter: Store | None = None
+
+    @classmethod
+    def of_side_files(cls, store: Store) -> "Checkpoint":
+        """Only the tokenizer and the like of a folder, on disk."""
+        bare = cls(store, {}, None, {}, [], {}, {})
+        return replace(bare, store=store.on_disk(bare.side_files()))
 
     @property
     def nbytes(self) -> int:
@@ -77,7 +85,7 @@ class Checkpoint:
 
     @property
     def has_tokenizer(self) -> bool:
-        return any(self.store.exists(file) for file in TOKENIZERS)
+        return any(store.exists(file) for store in (self.store, self.adapter) if store for file in TOKENIZERS)
 
     def require_complete(self) -> "Checkpoint":
         remedy = "The download is unfinished: fetch the model again."

@@ -23,7 +23,11 @@ def copy_side_files(checkpoint: Checkpoint, folder: Path, *more: str) -> tuple[s
             (folder / file).write_text(read_text(root / file), encoding="utf-8")
         else:
             shutil.copyfile(root / file, folder / file)
-    return files
+    if checkpoint.adapter and checkpoint.adapter is not checkpoint.store:  # a fine-tune may have its own template
+        if checkpoint.adapter.exists("tokenizer_config.json"):
+            (folder / "chat_template.jinja").unlink(missing_ok=True)
+        files += copy_side_files(Checkpoint.of_side_files(checkpoint.adapter), folder)
+    return tuple(file for file in dict.fromkeys(files) if (folder / file).exists())
 
 
 @contextmanager

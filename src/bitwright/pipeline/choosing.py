@@ -1,4 +1,4 @@
-"""`--max-kl`: the smallest plan that is measured to meet a KL."""
+"""Choose a plan: the best within the budget or, for `--max-kl`, the smallest that is measured to meet a KL."""
 
 import math
 import shutil
@@ -8,9 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from bitwright.allocate.plan import Plan
+from bitwright.codecs.scheme import TERNARY
 from bitwright.errors import BitwrightError
+from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.output import compare_output
+from bitwright.pipeline.planning import Frontier
+from bitwright.pipeline.stages import round_model
 from bitwright.pipeline.writing import write_model
 from bitwright.sizes import format_size
 
@@ -27,20 +31,28 @@ class Trial(NamedTuple):
     kl: float
 
 
-def smallest_plan(job: Job, curve: Curve, plan_for: Callable[[int], Plan], max_kl: float) -> Plan:
-    """`plan_for` gives the best plan within a budget."""
-
+def choose_plan(job: Job, calibration: Calibration | None, frontier: Frontier) -> Plan:
     def measured(plan: Plan) -> float:
         folder = job.work / f"rounded-{job.source.key('trial')}"
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        write_model(job, plan, folder)
-        kl = compare_output(job, folder, "the trial").artifacts[0].kl
+        write_model(job, plan, round_model(job, calibration, plan), folder)
+        kl = compare_output(job, calibration, folder, "the trial").artifacts[0].kl
         shutil.rmtree(folder)
         job.reporter.notice(f"At {format_size(plan.bytes)} ({plan.bpw:.3f} bpw) the KL is {kl:.4g}.")
         return kl
 
-    return search(curve, plan_for, measured, max_kl)
+    plan_for, curve, budget, max_kl, lossless = frontier
+    plan = plan_for(budget) if max_kl is None else search(curve, plan_for, measured, max_kl)
+    if budget and plan.bytes < 0.99 * budget:
+        job.reporter.notice(f"No scheme makes use of the budget's last {format_size(budget - plan.bytes)}.")
+    coarse = [t for t in plan.tensors if lossless is not None and t.name not in lossless and t.scheme == str(TERNARY)]
+    if coarse:
+        job.reporter.notice(
+            f"{len(coarse)} tensors that are not ternary will be rounded to it, at a predicted KL of "
+            f"{sum(t.predicted_loss or 0 for t in coarse):.2g} or more. A model not trained for that is usually ruined."
+        )
+    return plan
 
 
 def search(curve: Curve, plan_for: Callable[[int], Plan], measured: Callable[[Plan], float], max_kl: float) -> Plan:

@@ -1,0 +1,123 @@
+"""Measuring, pricing and rounding, each of which keeps its results in the work folder and continues from them."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from bitwright.allocate.allocation import schemes_of
+from bitwright.allocate.plan import Plan
+from bitwright.allocate.prices import Candidates, Price, Prices
+from bitwright.allocate.priors import prior_prices
+from bitwright.backend.workers import Work
+from bitwright.codecs.scheme import FLOAT, Scheme
+from bitwright.measure.metrics import expert_runs
+from bitwright.measure.passes import METHOD, measure
+from bitwright.model.weight import Weight
+from bitwright.pipeline.calibration import Calibration
+from bitwright.pipeline.job import Job, software
+from bitwright.round.in_order import Perform, round_in_order
+from bitwright.round.tasks import Quantizer, Task, price_task, read_notes, round_task
+from bitwright.store.scratch import Saved
+
+
+def measure_model(job: Job, calibration: Calibration | None) -> None:
+    if calibration:
+        folder = job.measured(calibration.windows)
+        folder.mkdir(exist_ok=True)
+        measure(job.source.model, calibration.windows, job.settings.seed, folder, job.reporter)
+
+
+def price_schemes(job: Job, calibration: Calibration | None, candidates: Candidates) -> Prices:
+    """The loss of each weight at each of its candidate schemes."""
+    weights = job.source.inventory.weights
+    wanted = {name: own for name, own in candidates.items() if weights[name].quantizable and tuple(own) != (FLOAT,)}
+    if not calibration:
+        return prior_prices(job.source.inventory, wanted)
+    # Shrinking H overprices the matrices that error feedback helps most, such as the head.
+    quantizer, found = replace(_quantizer(job, calibration), shrink_more=False), defaultdict(list)
+    tasks = _tasks(job, _folder(job, quantizer, "priced"), wanted, lambda own, _: own)
+    with _running(job, "Pricing", price_task, quantizer, tasks) as perform:
+        perform(tasks)
+    for task in tasks:
+        for name, figures in read_notes(Saved(task.result)).items():
+            found[name].append(figures)
+    return {
+        name: Price(
+            {scheme: sum(losses[i] for losses, _ in runs) for i, scheme in enumerate(wanted[name])},
+            [part for _, parts in runs for part in parts],
+        )
+        for name, runs in found.items()
+    }
+
+
+def round_model(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
+    """Round each matrix to its scheme. The tasks' results hold the tensors to be stored."""
+    weights, quantizer = job.source.inventory.weights, _quantizer(job, calibration)
+    schemes = {entry.name: schemes_of(job.target, entry) for entry in plan.tensors}
+    schemes = {name: own for name, own in schemes.items() if own != (FLOAT,) or weights[name].stacked}
+    # Where blocks make up for each other, every result depends on the whole plan.
+    folder = _folder(job, quantizer, "rounded", job.settings.effort, repr(schemes) if job.corrects else None)
+    tasks = [task._replace(followed=job.corrects) for task in _tasks(job, folder, schemes, _of_run)]
+    with _running(job, "Rounding", round_task, quantizer, tasks) as perform:
+        if job.corrects and calibration and not all(task.result.exists() for task in tasks):
+            round_in_order(job.source.model, calibration.windows, tasks, perform)
+        perform(tasks)
+    return tasks
+
+
+def _quantizer(job: Job, calibration: Calibration | None) -> Quantizer:
+    measured = job.measured(calibration.windows) if calibration else None
+    shrink_more = bool(calibration and not calibration.has_own_text)
+    return Quantizer(job.source.weights, job.target, measured, job.settings.effort, shrink_more)
+
+
+def _folder(job: Job, quantizer: Quantizer, kind: str, *more: object) -> Path:
+    measured, target = quantizer.measured, job.target
+    depends = measured and measured.name, METHOD, target.name, target.options.model_dump(), software()
+    folder = job.work.absolute() / f"{kind}-{job.source.key(*depends, str(target.scale_dtype), *more)}"
+    folder.mkdir(exist_ok=True)
+    for leftover in folder.glob("*.partial"):
+        leftover.unlink(missing_ok=True)
+    return folder
+
+
+def _tasks(
+    job: Job, folder: Path, schemes: Candidates, of_run: Callable[[Sequence[Scheme], slice], Sequence[Scheme]]
+) -> list[Task]:
+    weights, tasks = job.source.inventory.weights, []
+    sites: dict[str, list[Weight]] = defaultdict(list)
+    for name in schemes:
+        sites[weights[name].site].append(weights[name])
+    for site, members in sites.items():
+        for run in expert_runs(members):
+            own = {weight.name: of_run(schemes[weight.name], run) for weight in members}
+            tasks.append(
+                Task(site, run, own, folder / hashlib.sha256(repr((site, run, own)).encode()).hexdigest()[:20])
+            )
+    return tasks
+
+
+def _of_run(schemes: Sequence[Scheme], run: slice) -> Sequence[Scheme]:
+    return schemes[run] if len(schemes) > 1 else (schemes[0],) * (run.stop - run.start)
+
+
+@contextmanager
+def _running(job: Job, title: str, work: Work, quantizer: Quantizer, tasks: Sequence[Task]) -> Iterator[Perform]:
+    """Gives a function that runs tasks, unless their results are in the work folder already."""
+    weights = job.source.inventory.weights
+
+    def size(task: Task) -> int:
+        each = sum(weights[name].parameters // weights[name].matrices for name in task.schemes)
+        return int(task.experts.stop - task.experts.start) * each
+
+    def left(some: Sequence[Task]) -> list[Task]:
+        return [task for task in some if not task.result.exists()]
+
+    if not left(tasks):
+        yield lambda _: None
+        return
+    with job.reporter.stage(title, sum(map(size, left(tasks)))) as advance:
+        yield lambda some: job.workers.run(work, quantizer, left(some), lambda task: advance(size(task)))

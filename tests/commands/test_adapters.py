@@ -1,0 +1,156 @@
+"""Fine-tunes as people have them: LoRA adapters, loaded models, and text in a list."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import tiny
+import torch
+from running import Listener, cli, logits
+from transformers import AutoTokenizer
+
+import bitwright
+from bitwright.formats.artifact import open_source
+from bitwright.model.blocks import BlockModel
+from bitwright.model.weights import Weights
+
+EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+CASES = {
+    "plain": ("llama", {"target_modules": "all-linear"}),
+    "scaled": (
+        "llama",
+        {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"1.self_attn.q_proj": 3}},
+    ),
+    "dora": ("llama", {"use_dora": True}),
+    "tables": ("llama", {"target_modules": ["embed_tokens", "lm_head", "up_proj"]}),
+    "whole modules": ("qwen2", {"modules_to_save": ["lm_head", "input_layernorm"], "bias": "all"}),
+    "tied": ("gemma3_text", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+    "vision": ("gemma3", {"target_modules": ["q_proj", "down_proj"]}),
+    "experts": ("qwen3_moe", EXPERTS),
+    "fused experts": ("granitemoe", EXPERTS),
+    "interleaved experts": ("gpt_oss", EXPERTS),
+}
+
+
+def tuned(source, **settings):
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": ["q_proj", "v_proj"]} | settings
+    model = peft.get_peft_model(tiny.whole(source), peft.LoraConfig(**settings))
+    torch.manual_seed(3)
+    with torch.no_grad():
+        for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+            parameter.add_(0.05 * torch.randn_like(parameter))
+    return model.eval()
+
+
+@torch.no_grad()
+def merged_logits(source, adapter):
+    model = BlockModel(Weights(open_source(source, adapter)))
+    stream = model.start(model.record(tiny.IDS))
+    for layer in range(model.inventory.layers):
+        model.advance(layer, stream)
+    with model.loaded("head"):
+        return model.head(model.leave(stream))[1]
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def adapter(dense, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters") / "tuned"
+    tuned(dense).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("case", CASES)
+def test_a_saved_or_loaded_adapter_gives_the_logits_of_peft(source_of, case, tmp_path, out):
+    source = source_of(CASES[case][0])
+    model = tuned(source, **CASES[case][1])
+    expected = model(input_ids=tiny.IDS).logits.detach()
+    model.save_pretrained(tmp_path / "adapter")
+    assert tiny.distance(logits(source), expected) > 0.03
+    assert tiny.distance(merged_logits(source, tmp_path / "adapter"), expected) < 1e-4
+    bitwright.quantize(source, out, adapter=tmp_path / "adapter", bits=8, effort="quick")
+    bitwright.quantize(model, tmp_path / "loaded", bits=8, effort="quick")
+    assert logits(tmp_path / "loaded").equal(logits(out)) and model(input_ids=tiny.IDS).logits.equal(expected)
+
+
+def test_an_adapter_is_found_beside_the_weights_or_finds_its_base(dense, adapter, tmp_path, out):
+    beside = shutil.copytree(adapter, shutil.copytree(dense, tmp_path / "beside"), dirs_exist_ok=True)
+    cli("quantize", dense, "--adapter", adapter, "-o", out, "--bits", 4, "--effort", "quick")
+    for source in (beside, adapter):
+        listener, own = Listener(), tmp_path / f"{source.name}-out"
+        bitwright.quantize(source, own, bits=4, effort="quick", reporter=listener)
+        assert weights(own) == weights(out) and "is merged" in listener.notices[0]
+        assert not list(own.glob("adapter*"))
+    assert "--adapter tuned" in (out / "README.md").read_text()
+    with_it, without = (
+        bitwright.compare(dense, out, adapter=own, windows=1).artifacts[0].kl for own in (adapter, None)
+    )
+    assert with_it < without
+
+
+def test_an_adapters_own_template_is_published(dense, adapter, tmp_path, out):
+    own, tokenizer = shutil.copytree(adapter, tmp_path / "own"), AutoTokenizer.from_pretrained(dense)
+    tokenizer.chat_template = "tuned: " + tiny.TEMPLATE
+    tokenizer.save_pretrained(own)
+    bitwright.quantize(dense, out, adapter=own, bits=4, effort="quick")
+    assert AutoTokenizer.from_pretrained(out).chat_template.startswith("tuned: ")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"peft_type": "IA3"}, "not a plain LoRA"),
+        ({"init_lora_weights": "pissa_niter_4"}, "had changed"),
+        ({"base_model_name_or_path": "/nowhere"}, "give --adapter"),
+    ],
+)
+def test_an_adapter_that_cannot_be_merged_is_refused(adapter, tmp_path, out, settings, message):
+    file = shutil.copytree(adapter, tmp_path / "own") / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+    assert message in " ".join(cli("quantize", file.parent, "-o", out, "--bits", 4, code=2).stderr.split())
+
+
+def test_an_adapter_of_another_model_is_refused(adapter, source_of, out):
+    with pytest.raises(bitwright.BitwrightError, match="model that it was trained on"):
+        bitwright.quantize(source_of("qwen3"), out, adapter=adapter, bits=4)
+
+
+def test_measurements_and_plans_belong_to_their_adapter(dense, adapter, tmp_path, out, calibrated):
+    listener, work = Listener(), tmp_path / "work"
+    bitwright.plan(dense, bpw=5, work_dir=work, **calibrated)
+    plan = bitwright.plan(dense, adapter=adapter, bpw=5, work_dir=work, reporter=listener, **calibrated)
+    assert "Measuring" in listener.stages
+    with pytest.raises(bitwright.BitwrightError, match="--adapter"):
+        bitwright.quantize(dense, out, plan=plan)
+
+
+def test_a_merged_adapter_is_not_merged_twice(dense, adapter, tmp_path, out):
+    model = tuned(dense)
+    model.merge_adapter()
+    bitwright.quantize(model, out, bits=8, effort="quick")
+    assert tiny.distance(logits(out), merged_logits(dense, adapter)) < 0.03
+
+
+def test_a_loaded_model_and_a_list_give_what_their_files_do(model, tmp_path, out):
+    records = [tiny.words(400), [{"role": "user", "content": tiny.words(400, 1)}], tiny.words(400, 2)]
+    lines = [{"text": one} if isinstance(one, str) else {"messages": one} for one in records]
+    (tmp_path / "text.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    bitwright.quantize(model, tmp_path / "files", bpw=5, calibration=tmp_path / "text.jsonl", tokens=512)
+    result = bitwright.quantize(tiny.whole(model), out, bpw=5, calibration=records, tokens=512)
+    assert weights(out) == weights(tmp_path / "files") and (out / "tokenizer.json").exists()
+    assert {path.name for path in tmp_path.iterdir()} == {"text.jsonl", "files", "out"}
+    with pytest.raises(bitwright.BitwrightError, match="list of texts"):
+        bitwright.quantize(model, tmp_path / "again", plan=result.plan)
+
+
+def test_a_model_from_nowhere_takes_a_tokenizer(dense, out):
+    model = tiny.whole(dense)
+    model.name_or_path = ""
+    with pytest.raises(bitwright.BitwrightError, match="no tokenizer"):
+        bitwright.quantize(model, out, bits=4, tokens=64)
+    assert bitwright.quantize(model, out, tokenizer=AutoTokenizer.from_pretrained(dense), bits=4, tokens=64).comparison

@@ -1,0 +1,57 @@
+"""What release 0.3.0 stored: a plan with its work folder, an output, and a repair record."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from running import Listener
+
+import bitwright
+from bitwright.auditing.results import Repair
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "stored" / "0.3.0", tmp_path / "stored")
+
+
+def holds(found, stored):
+    """Whether nothing that was stored is lost or changed."""
+    if isinstance(stored, dict):
+        return all(holds(found[key], value) for key, value in stored.items())
+    return found == stored
+
+
+@pytest.mark.parametrize(
+    ("file", "load"),
+    [
+        ("plan.json", bitwright.load_plan),
+        ("output/bitwright_manifest.json", bitwright.load_manifest),
+        ("bitwright_repair.json", lambda path: Repair.model_validate_json(path.read_text())),
+    ],
+)
+def test_a_record_opens_whole(stored, file, load):
+    assert holds(load(stored / file).model_dump(mode="json"), json.loads((stored / file).read_text()))
+
+
+def test_a_plan_is_followed_on_its_saved_tokens_and_new_measurements(stored, tmp_path):
+    first, second = Listener(), Listener()
+    tokens = {path: path.read_bytes() for path in stored.glob("plan.json.work/tokens-*")}
+    result = bitwright.quantize(stored / "source", tmp_path / "a", plan=stored / "plan.json", reporter=first)
+    before = bitwright.load_manifest(stored / "output")
+    assert result.plan.tensors == bitwright.load_plan(stored / "plan.json").tensors
+    assert (result.manifest.bytes, result.manifest.calibration) == (before.bytes, before.calibration)
+    assert result.comparison.artifacts[0].kl == pytest.approx(before.comparison.artifacts[0].kl, rel=0.2)
+    assert "Measuring" in first.stages and "Writing calibration text" not in first.stages
+    assert "another version of the method" in first.notices[0]
+    assert tokens and all(path.read_bytes() == data for path, data in tokens.items())
+    bitwright.quantize(
+        stored / "source", tmp_path / "b", bpw=7, tokens=128, work_dir=stored / "plan.json.work", reporter=second
+    )
+    assert not {"Measuring", "Writing calibration text"} & set(second.stages) and not second.notices
+
+
+def test_an_output_is_read_as_it_was_measured(stored):
+    (score,) = bitwright.compare(stored / "source", stored / "output", windows=8).artifacts
+    assert score.kl == pytest.approx(bitwright.load_manifest(stored / "output").comparison.artifacts[0].kl, rel=1e-3)
