@@ -35,8 +35,8 @@ CASES = {
 
 def tuned(source, **settings):
     settings = {"r": 4, "lora_alpha": 6, "target_modules": ["q_proj", "v_proj"]} | settings
-    model = peft.get_peft_model(tiny.whole(source), peft.LoraConfig(**settings))
     torch.manual_seed(3)
+    model = peft.get_peft_model(tiny.whole(source), peft.LoraConfig(**settings))
     with torch.no_grad():
         for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
             parameter.add_(0.05 * torch.randn_like(parameter))

@@ -76,7 +76,7 @@ def _split(model: Any, base: Any, folder: Path) -> tuple[dict[str, Tensor], dict
             own, found = re.subn(
                 rf"(\.lora_\w+|\.trainable_tokens_\w+)\.{name}(?=\.|$)|\.modules_to_save\.{name}(?=\.)", r"\1", key
             )
-            if found and (".lora_" not in own or not any(layer.merged for layer in layers)):
+            if found and (".lora_" not in own or not any(layer.merged_adapters for layer in layers)):
                 lora[own] = tensor
         elif (tensor.data_ptr(), tensor.shape) not in seen:
             seen.add((tensor.data_ptr(), tensor.shape))
