@@ -28,9 +28,8 @@ def allocate(
         if unit.schemes[index] in unit.exact and not unit.reason:
             reason += "; its weights are on this grid already"
         if len(unit.weights) > 1:
-            reason += (
-                f"; one scheme for {', '.join(dict.fromkeys(w.part for w in unit.weights))}, which the runtime fuses"
-            )
+            parts = ", ".join(dict.fromkeys(weight.part for weight in unit.weights))
+            reason += f"; one scheme for {parts}, which the runtime fuses"
         for weight in unit.weights:
             choices[weight].append((unit.schemes[index], _loss(prices, unit, weight, unit.schemes[index])))
             reasons[weight] = reason

@@ -31,9 +31,8 @@ def to_axquant(plan: Plan, target: Format, sizes: dict[str, int]) -> AxPlan:
     for entry in plan.tensors:
         weight, (scheme,) = inventory.weights[entry.name], schemes_of(target, entry)
         for name in weight.sources:
-            loss = (entry.predicted_loss or 0.0) / len(weight.sources) + (
-                by_source[name].predicted_loss if name in by_source else 0
-            )
+            before = by_source[name].predicted_loss if name in by_source else 0
+            loss = before + (entry.predicted_loss or 0.0) / len(weight.sources)
             by_source[name] = _assignment(name, weight, sizes[name], scheme, loss, entry.reason)
     entries = list(by_source.values())
     nominal, effective = average_bits(entries)
@@ -95,17 +94,18 @@ def from_axquant(plan: AxPlan, target: Format) -> list[PlannedTensor]:
     sources = {family.disk_name(name) for weight in inventory.weights.values() for name in weight.sources}
     if odd := sorted((assigned.keys() ^ sources) - set(map(family.disk_name, inventory.left_out)) - {family.head}):
         raise BitwrightError(f"{odd[0]} is in only one of the plan and the model. Name the model that it was made for.")
-    entries = []
+    entries, spared = [], []
     for weight in inventory.weights.values():
         found = [assigned.get(family.disk_name(name)) for name in weight.sources]
         schemes = [_scheme(entry) if entry else FLOAT for entry in found]
         reason = f"from an AXQuant plan: {found[0].reason if found[0] else 'not listed'}"
         if set(schemes) != {FLOAT} and (obstacle := target.obstacle(weight)):
             schemes, reason = [FLOAT], f"kept in float, against the AXQuant plan: {obstacle}"
+            spared.append(weight.name)
         entries.append(planned(target, weight, schemes, None, reason))
     if routers := sum(entry.role is Role.ROUTER and entry.scheme != str(FLOAT) for entry in entries):
         target.notices.append(f"The plan quantizes {routers} routers, which changes the experts that tokens reach.")
-    if spared := [entry.name for entry in entries if entry.reason.startswith("kept")]:
+    if spared:
         target.notices.append(f"{target.name} cannot quantize {len(spared)} tensors of the plan, such as {spared[0]}.")
     return check_entries(target, entries)
 
@@ -123,9 +123,8 @@ def _calibration(record: CalibrationRecord) -> schema.Calibration:
 
 
 def _scheme(entry: Assignment) -> Scheme:
-    return (
-        FLOAT if entry.bits == 16 else MXFP4 if entry.method == "mxfp4" else Scheme(entry.bits, entry.group_size or 0)
-    )
+    named = FLOAT if entry.bits == 16 else MXFP4 if entry.method == "mxfp4" else None
+    return named or Scheme(entry.bits, entry.group_size or 0)
 
 
 def _assignment(name: str, weight: Weight, parameters: int, scheme: Scheme, loss: float, reason: str) -> Assignment:

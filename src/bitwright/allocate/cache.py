@@ -13,14 +13,8 @@ SHARES = 0.15, 0.35
 def plan_cache(inventory: Inventory, memory: int, context: int) -> tuple[KvCache, int]:
     """A precision for each layer's cache, and the bytes that one sequence then takes. These are priors."""
     layers = cache_layers(inventory)
-    bits = next(
-        (
-            b
-            for b, share in zip((16, 8), SHARES, strict=True)
-            if sum(c.nbytes(context, b) for c in layers) <= share * memory
-        ),
-        4,
-    )
+    shares = zip((16, 8), SHARES, strict=True)
+    bits = next((b for b, share in shares if sum(c.nbytes(context, b) for c in layers) <= share * memory), 4)
     edge = math.ceil(len(layers) / 10)
     chosen = [_precision(layer, bits, not edge <= index < len(layers) - edge) for index, layer in enumerate(layers)]
     block = KvCache(

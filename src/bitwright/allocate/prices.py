@@ -50,16 +50,14 @@ def price_batch(
     basis = target.basis(weight, next(scheme for scheme in schemes if scheme != FLOAT), stored, batch.H)
     pivots, importance = batch.pivots(basis).cpu(), batch.importance[weight.name].double()
     pieces = stored.split(max(1, _PIECE_ELEMENTS // stored[:, 0].numel()), dim=1)
-    norms = torch.cat(
-        [torch.linalg.vector_norm(piece.float() * basis.s if basis else piece.float(), dim=-1) for piece in pieces], 1
-    )
+    scaled = (piece.float() * basis.s if basis else piece.float() for piece in pieces)
+    norms = torch.cat([torch.linalg.vector_norm(piece, dim=-1) for piece in scaled], 1)
     likely = importance * norms.double().square() * pivots.mean(-1, keepdim=True)
     count = -(-max(MIN_SAMPLE_ROWS, SAMPLE_ELEMENTS // stored.shape[2]) * len(stored) // weight.matrices)
     chance = (likely / likely.sum() if likely.sum() > 0 else torch.ones_like(likely) / likely.numel()).flatten()
     # Evenly spaced draws vary less than random ones, and need no seed.
-    drawn, repeats = torch.searchsorted(chance.cumsum(0), (torch.arange(count) + 0.5) / count).unique(
-        return_counts=True
-    )
+    draws = torch.searchsorted(chance.cumsum(0), (torch.arange(count) + 0.5) / count)
+    drawn, repeats = draws.unique(return_counts=True)
     stands_for = importance.flatten()[drawn] * repeats / (count * chance[drawn])
     places = drawn // stored.shape[1], drawn % stored.shape[1]
     matrices, counts = places[0].unique(return_counts=True)
@@ -67,16 +65,11 @@ def price_batch(
     def padded(sample: Tensor) -> Tensor:
         return pad_sequence(list(sample.split(counts.tolist())), batch_first=True)
 
-    rows, stands_for, metric = (
-        padded(stored[places].float()),
-        padded(stands_for),
-        GroupMetric.diagonal(pivots[matrices]),
-    )
-    rows = basis[matrices].forward(rows) if basis else rows
+    rows, metric = padded(stored[places].float()), GroupMetric.diagonal(pivots[matrices])
+    rows, stands_for = basis[matrices].forward(rows) if basis else rows, padded(stands_for)
 
     def loss(codec: Codec) -> float:
-        return float(
-            (codec.search(rows, padded(codec.outer_scales(stored)[places]), metric=metric)[1] * stands_for).sum()
-        )
+        outer = padded(codec.outer_scales(stored)[places])
+        return float((codec.search(rows, outer, metric=metric)[1] * stands_for).sum())
 
     return [0.0 if s == FLOAT else loss(target.codec(weight, s)) for s in schemes], likely.sum(-1).tolist()

@@ -1,6 +1,7 @@
 """What a scheme is likely to cost a weight that was never measured, from its role alone."""
 
 import math
+from collections.abc import Sequence
 
 from bitwright.allocate.prices import Candidates, Price, Prices
 from bitwright.codecs.scheme import FLOAT, TERNARY, Scheme
@@ -25,23 +26,18 @@ _GROUP_EXPONENT = 0.3  # a wider group spans a wider range
 
 
 def prior_prices(inventory: Inventory, candidates: Candidates) -> Prices:
-    return {
-        name: Price(
-            {scheme: _sensitivity(inventory, weight) * distortion(scheme) for scheme in candidates[name]},
-            [1.0] * weight.matrices,
-        )
-        for name, weight in inventory.weights.items()
-        if name in candidates
-    }
+    def price(weight: Weight, schemes: Sequence[Scheme]) -> Price:
+        return Price({s: _sensitivity(inventory, weight) * distortion(s) for s in schemes}, [1.0] * weight.matrices)
+
+    return {name: price(inventory.weights[name], schemes) for name, schemes in candidates.items()}
 
 
 def _sensitivity(inventory: Inventory, weight: Weight) -> float:
     if weight.layer is None:
         return _TABLE * (_LOOKUP_SHARE if weight.role is Role.EMBEDDING and not inventory.tied else 1.0)
     part = next((named for named, numbered in NUMBERED.items() if numbered == weight.part), weight.part)
-    return (
-        _AT_4_BITS.get(part, _AT_4_BITS["o_proj" if weight.role is Role.ATTENTION else "down_proj"]) / inventory.layers
-    )
+    otherwise = _AT_4_BITS["o_proj" if weight.role is Role.ATTENTION else "down_proj"]
+    return _AT_4_BITS.get(part, otherwise) / inventory.layers
 
 
 def distortion(scheme: Scheme) -> float:

@@ -66,18 +66,14 @@ class SizeRequest:
         if self.bits is None:
             return None
         scheme = parse_scheme(str(self.bits))
-        return (
-            parse_scheme(f"{scheme.bits}/{self.group_size}")
-            if self.group_size is not None and scheme.group == ANY_GROUP
-            else scheme
-        )
+        grouped = self.group_size is not None and scheme.group == ANY_GROUP
+        return parse_scheme(f"{scheme.bits}/{self.group_size}") if grouped else scheme
 
     def memory(self, inventory: Inventory) -> tuple[MemoryPlan, KvCache] | None:
         if (fit := as_bytes(self.fit)) is None:
             return None
-        context = self.context or min(
-            DEFAULT_CONTEXT, count(inventory.config, "max_position_embeddings") or DEFAULT_CONTEXT
-        )
+        longest = count(inventory.config, "max_position_embeddings") or DEFAULT_CONTEXT
+        context = self.context or min(DEFAULT_CONTEXT, longest)
         cache, nbytes = plan_cache(inventory, fit, context)
         return MemoryPlan(fit_bytes=fit, context=context, cache_bytes=nbytes), cache
 

@@ -57,11 +57,8 @@ def lay_out(
     """Every weight in a unit. Refuses a request that cannot be met. `settled` schemes lose nothing, and always hold."""
     pins = resolve_pins(target, request, settled) | dict(settled)
     if request.uniform:
-        check_scheme(
-            target,
-            request.uniform,
-            f"--bits {request.bits}" + (f" (group {request.group_size})" if request.group_size else ""),
-        )
+        group = f" (group {request.group_size})" if request.group_size else ""
+        check_scheme(target, request.uniform, f"--bits {request.bits}{group}")
     fused: dict[str, list[Weight]] = {}
     for weight in target.inventory.weights.values():
         # AXQuant gives each stored tensor one scheme, and one may hold both gate and up.
@@ -147,10 +144,8 @@ def _check_budget(target: Format, request: SizeRequest, units: list[Unit], *, co
     remedy = f"ask for --bpw {math.ceil(8000 * smallest / parameters) / 1000} or more"
     if memory := request.memory(target.inventory):
         asked = f"--fit {request.fit}, of which the cache takes {format_size(memory[0].cache_bytes)},"
-        remedy = (
-            "ask for a shorter --context, or --fit "
-            f"{format_size(1.01 * (smallest + memory[0].cache_bytes)).replace(' ', '')}"
-        )
+        enough = format_size(1.01 * (smallest + memory[0].cache_bytes)).replace(" ", "")
+        remedy = f"ask for a shorter --context, or --fit {enough}"
     raise BitwrightError(
         f"{asked} cannot be met. The smallest {target.name} file of this model"
         f"{' under these constraints' if constrained else ''} has {smallest:,} bytes ({format_size(smallest)}): "

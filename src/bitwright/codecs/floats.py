@@ -20,10 +20,6 @@ def decode_e2m1(nibbles: Tensor) -> Tensor:
     return torch.where(nibbles < _SIGN, _ZERO + nibbles, _ZERO + _SIGN - nibbles)
 
 
-def encode_e8m0(scales: Tensor) -> Tensor:
-    return (scales.log2().round() + 127).to(torch.uint8)
-
-
 def decode_e8m0(stored: Tensor) -> Tensor:
     return torch.exp2(stored.view(torch.uint8).float() - 127)
 

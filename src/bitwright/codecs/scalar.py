@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from bitwright.codecs.codec import Codec, Tensors
-from bitwright.codecs.floats import E2M1, encode_e2m1, encode_e8m0
+from bitwright.codecs.floats import E2M1, encode_e2m1
 from bitwright.codecs.packing import pack_bits, pack_trits
 from bitwright.codecs.recovery import recover
-from bitwright.codecs.scheme import TERNARY_BYTES
+from bitwright.codecs.scheme import TERNARY_BYTES, TERNARY_GROUP
 from bitwright.solver.grid import Grid, Rounded, Storage
 from bitwright.solver.groups import GroupMetric
 from bitwright.solver.solver import solve
@@ -73,7 +73,8 @@ class Mxfp4(Scalar):
     size: int = len(E2M1)
 
     def encode(self, rounded: Rounded) -> Tensors:
-        return {"codes": pack_bits(encode_e2m1(rounded.codes), self.bits), "scales": encode_e8m0(rounded.scales)}
+        exponents = (rounded.scales.log2().round() + 127).to(torch.uint8)
+        return {"codes": pack_bits(encode_e2m1(rounded.codes), self.bits), "scales": exponents}
 
     def storage(self) -> Storage:
         return Storage(1, 2.0**-126, 2.0**-126, 2.0**126)
@@ -85,11 +86,9 @@ class Mxfp4(Scalar):
         return values.clamp(2.0**-126, 2.0**126).log2().round().exp2()
 
 
-def as_ternary(W: Tensor, group: int) -> Rounded | None:
-    """W as codes 0, 1, 2 with bias −scale, if each of its groups holds only −s, 0 and s."""
-    if W.shape[-1] % group:
-        return None
-    groups = W.float().unflatten(-1, (-1, group))
+def as_ternary(W: Tensor) -> Rounded | None:
+    """W as codes 0, 1, 2 with bias −scale, if each of its groups holds exactly −s, 0 and s alone."""
+    groups = W.float().unflatten(-1, (-1, TERNARY_GROUP))
     scales = groups.abs().amax(-1)
     if not (groups.sign() * scales[..., None]).equal(groups):
         return None

@@ -78,6 +78,7 @@ def account(source: Source, plan: Plan, outcomes: Mapping[str, Sequence[Outcome]
     entries, stored = source.artifact.entries, source.checkpoint.tensors
     parts: dict[str, list[Part]] = {name: [] for name in stored}
     reasons = {origin: reason for name, reason in source.inventory.left_out.items() for origin in entries[name].origins}
+    merged: set[str] = set()
     for entry in plan.tensors:
         weight = source.inventory.weights[entry.name]
         count = len(outcomes[entry.name]) // len(weight.sources)
@@ -85,12 +86,13 @@ def account(source: Source, plan: Plan, outcomes: Mapping[str, Sequence[Outcome]
             main, *others = entries[name].origins
             parts[main].append(_part(weight, outcomes[entry.name][index * count : (index + 1) * count], index * count))
             reasons |= {main: reasons.get(main, entry.reason)} | dict.fromkeys(others, f"read as part of {main}")
+            merged.update(others)
     return tuple(
         SourceTensor(
             name=name,
             dtype=info.dtype,
             shape=info.shape,
-            action=_action(parts[name], reasons[name]),
+            action=_action(parts[name], merged=name in merged),
             reason=reasons[name],
             bytes=sum(part.bytes for part in parts[name]),
             parts=tuple(parts[name]),
@@ -99,9 +101,9 @@ def account(source: Source, plan: Plan, outcomes: Mapping[str, Sequence[Outcome]
     )
 
 
-def _action(parts: list[Part], reason: str) -> Action:
+def _action(parts: list[Part], *, merged: bool) -> Action:
     if not parts:
-        return "merged" if reason.startswith("read as") else "left_out"
+        return "merged" if merged else "left_out"
     if all(part.scheme == str(FLOAT) for part in parts):
         return "copied"
     return "quantized" if any(part.tokens for part in parts) else "repacked"

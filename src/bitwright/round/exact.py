@@ -23,7 +23,7 @@ from bitwright.solver.grid import Rounded
 LOSSLESS = "repacked without loss"
 
 _SAMPLE_ELEMENTS = 1 << 13
-#: Every grid that a codec can recover is part of one of these.
+#: Every grid that a codec can recover is part of this one, so it rules them all out at once.
 _ANY_GRID = Scalar(8, 32, torch.float32)
 _TWO_BITS = Scheme(TERNARY.bits, TERNARY.group)
 
@@ -47,7 +47,7 @@ def exact_form(
     if stored == (_TWO_BITS if scheme == TERNARY else scheme):
         rounded = _gather(weights, weight, part)
     elif stored == FLOAT and scheme in (TERNARY, _TWO_BITS) and not target.rotates(weight):
-        rounded = as_ternary(weights.load(weight, part), scheme.group)
+        rounded = as_ternary(weights.load(weight, part))
     if rounded is None or not target.codec(weight, scheme).holds(rounded) or bool(basis) != target.rotates(weight):
         return None
     return rounded if weight.stacked else rounded[None], basis() if basis else None
@@ -57,11 +57,8 @@ def exact_scheme(weights: Weights, target: Format, weight: Weight) -> Scheme | N
     """The smallest of the format's schemes that holds all of a weight without loss."""
     stored, legal = stored_scheme(weights, weight), target.schemes(weight)
     for scheme in (TERNARY, _TWO_BITS) if stored in (FLOAT, _TWO_BITS) else (stored,):
-        if (
-            scheme
-            and scheme in legal
-            and all(exact_form(weights, target, weight, run, scheme) for run in expert_runs([weight]))
-        ):
+        runs = expert_runs([weight])
+        if scheme and scheme in legal and all(exact_form(weights, target, weight, run, scheme) for run in runs):
             return scheme
     return None
 
@@ -70,10 +67,8 @@ def already_ternary(weights: Weights, target: Format) -> dict[str, Pin]:
     """One row rules out almost every matrix, so an ordinary model costs next to nothing."""
     found = {}
     for weight in weights.inventory.weights.values():
-        possible = (
-            weight.quantizable and _TWO_BITS in target.schemes(weight) and stored_scheme(weights, weight) == FLOAT
-        )
-        looks = possible and as_ternary(weights.load(weight, slice(0, 1)), TERNARY.group)
+        possible = weight.quantizable and _TWO_BITS in target.schemes(weight)
+        looks = possible and stored_scheme(weights, weight) == FLOAT and as_ternary(weights.load(weight, slice(0, 1)))
         if looks and (scheme := exact_scheme(weights, target, weight)) and weights.load(weight).any():
             found[weight.name] = Pin(scheme, f"already ternary: {LOSSLESS}")
     return found
@@ -105,10 +100,8 @@ def check_repacked(source: Weights, output: Weights, names: list[str], reporter:
     with reporter.stage("Checking the repacked weights", len(names)) as advance:
         for name in names:
             ours, theirs = output.inventory.weights[name], source.inventory.weights[name]
-            if not all(
-                torch.equal(output.load(ours, run).float(), source.load(theirs, run).float())
-                for run in ours.runs(1 << 26)
-            ):
+            runs = ours.runs(1 << 26)
+            if not all(output.load(ours, run).float().equal(source.load(theirs, run).float()) for run in runs):
                 raise BitwrightError(f"{name} reads back with other values than it was written with. Check the disk.")
             advance(1)
 

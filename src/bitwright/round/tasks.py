@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -107,19 +108,17 @@ def round_task(quantizer: Quantizer, task: Task) -> None:
     values: Tensors = {}
     for name, schemes in task.schemes.items():
         weight = quantizer.weights.inventory.weights[name]
+        own = quantizer.stored(weight, task.experts).to(torch.bfloat16, copy=True) if task.followed else None
         outcomes: dict[int, Outcome] = {}
-        if task.followed:
-            values[name] = quantizer.stored(weight, task.experts).to(torch.bfloat16, copy=True)
         for scheme in dict.fromkeys(schemes):
-            chosen = [index for index, own in enumerate(schemes) if own == scheme]
-            run = _Run(quantizer, weight, scheme, task.experts, chosen, shifts.get(name), values.get(name))
-            packed, results = run.write(batch)
-            tensors |= packed
-            outcomes |= dict(zip(chosen, results, strict=True))
+            chosen = [index for index, other in enumerate(schemes) if other == scheme]
+            run = _Run(quantizer, weight, scheme, task.experts, chosen, shifts.get(name), own)
+            outcomes |= zip(chosen, run.write(batch, tensors), strict=True)
         notes[name] = [asdict(outcomes[index]) for index in range(len(schemes))]
+        if own is not None:
+            values[name] = own if weight.stacked else own[0]
     if values:
-        weights = quantizer.weights.inventory.weights
-        save_atomically({name: own if weights[name].stacked else own[0] for name, own in values.items()}, task.values)
+        save_atomically(values, task.values)
     _save(task, tensors, notes)
 
 
@@ -136,7 +135,8 @@ class _Run:
     shift: Tensor | None
     values: Tensor | None
 
-    def write(self, batch: Batch) -> tuple[Tensors, list[Outcome]]:
+    def write(self, batch: Batch, tensors: Tensors) -> list[Outcome]:
+        """Adds what is stored to `tensors`."""
         target, weight = self.quantizer.target, self.weight
         figures: list[dict[str, Any]] = [{} for _ in self.chosen]
         if self.scheme == FLOAT:
@@ -150,11 +150,9 @@ class _Run:
                 target.pack(weight, self.scheme, codec.encode(rounded[index]), basis and basis[index], expert)
                 for index, expert in self._parts()
             ]
+        tensors.update(item for part in packed for item in part.items())
         nbytes = sum(tensor.nbytes for part in packed for tensor in part.values()) // len(self.chosen)
-        outcomes = [
-            Outcome(str(self.scheme), tuple(packed[i % len(packed)]), nbytes, **own) for i, own in enumerate(figures)
-        ]
-        return {name: tensor for part in packed for name, tensor in part.items()}, outcomes
+        return [Outcome(str(self.scheme), tuple(part), nbytes, **own) for own, part in zip(figures, cycle(packed))]
 
     def _parts(self) -> list[tuple[int | slice, int | None]]:
         """What is packed together, and which expert that is."""
@@ -170,42 +168,38 @@ class _Run:
         """Fills in `figures`. Weights that are on the grid already keep their places, whatever their shift."""
         stored = self._stored()
         basis = self.quantizer.target.basis(self.weight, self.scheme, stored, batch.H)
-        if basis or (kept := codec.recover(stored)) is None:
-            return self._solve(codec, stored, basis, batch, figures), basis
-        sums = torch.zeros(len(stored), 2, dtype=torch.float64)
-        for rows, _ in _row_runs(stored, ()):
-            sums += _squared_norms(kept[:, rows].decode(), stored[:, rows].float())
-        for own, (error, norm), tokens in zip(figures, sums.tolist(), batch.tokens.tolist(), strict=True):
-            own.update(tokens=tokens, squared_error=error, squared_norm=norm)
-        return kept, None
+        if basis or (rounded := codec.recover(stored)) is None:
+            rounded, norms = self._solve(codec, stored, basis, batch, figures)
+        else:
+            norms = [_squared_norms(rounded[:, rows].decode(), stored[:, rows]) for rows, _ in _row_runs(stored, ())]
+        for own, (error, norm), tokens in zip(figures, torch.stack(norms).sum(0), batch.tokens, strict=True):
+            own.update(tokens=int(tokens), squared_error=float(error), squared_norm=float(norm))
+        return rounded, basis
 
     def _solve(
         self, codec: Codec, stored: Tensor, basis: Basis | None, batch: Batch, figures: list[dict[str, Any]]
-    ) -> Rounded:
-        """A tall matrix goes a run of rows at a time."""
+    ) -> tuple[Rounded, list[Tensor]]:
+        """A tall matrix goes a run of rows at a time. Also returns each run's squared norms."""
         quantizer, metric, outer = self.quantizer, batch.metric(basis, codec.group), codec.outer_scales(stored)
         importance = batch.importance.get(self.weight.name)
         descents, trials = EFFORTS[quantizer.effort]
         solver = partial(codec.search, metric=metric, descents=descents, trials=trials)
-        pieces, sums = [], torch.zeros(len(stored), 3, dtype=torch.float64)
+        pieces, norms, losses = [], [], torch.zeros(len(stored), dtype=torch.float64)
         for rows, tile in _row_runs(stored, batch.tiles):
-            W = stored[:, rows].to(quantizer.weights.device).float().contiguous()
+            W, shared = stored[:, rows].to(quantizer.weights.device).float().contiguous(), outer[:, rows]
             target = W if self.shift is None else W + self.shift[self.chosen, rows].to(W.device)
-            target = basis.forward(target) if basis else target
-            shared = outer[:, rows].to(W.device)
+            target, shared = basis.forward(target) if basis else target, shared.to(W.device)
             rounded, loss = solve_rows(target, tile, solver, shared) if tile else solver(target, shared)
             pieces.append(rounded.map(Tensor.cpu))
             decoded = basis.backward(rounded.decode()) if basis else rounded.decode()
             if self.values is not None:
                 self.values[self.chosen, rows] = decoded.to("cpu", self.values.dtype)
-            sums[:, :2] += _squared_norms(decoded, W)
-            sums[:, 2] += 0 if importance is None else (loss.cpu().double() * importance[:, rows]).sum(-1)
+            norms.append(_squared_norms(decoded, W))
+            losses += 0 if importance is None else (loss.cpu().double() * importance[:, rows]).sum(-1)
         unmeasured = _UNMEASURED if quantizer.measured and importance is None else None
-        each = zip(figures, sums.tolist(), batch.tokens.tolist(), batch.fallbacks(metric), strict=True)
-        for own, (error, norm, predicted), tokens, fallback in each:
-            own.update(tokens=tokens, squared_error=error, squared_norm=norm, fallback=fallback or unmeasured)
-            own.update(loss=None if importance is None else predicted)
-        return Rounded.join(pieces)
+        for own, predicted, fallback in zip(figures, losses.tolist(), batch.fallbacks(metric), strict=True):
+            own.update(loss=None if importance is None else predicted, fallback=fallback or unmeasured)
+        return Rounded.join(pieces), norms
 
 
 def _row_runs(stored: Tensor, tiles: Sequence[RowMetric]) -> Iterator[tuple[slice, RowMetric | None]]:
@@ -220,5 +214,5 @@ def _row_runs(stored: Tensor, tiles: Sequence[RowMetric]) -> Iterator[tuple[slic
 
 def _squared_norms(decoded: Tensor, W: Tensor) -> Tensor:
     """Of each matrix's error and of its weights [matrices, 2]. `decoded` is overwritten."""
-    norms = torch.stack([torch.linalg.vector_norm(own, dim=-1) for own in (decoded.sub_(W), W)], 1)
+    norms = torch.stack([torch.linalg.vector_norm(own, dim=-1) for own in (decoded.sub_(W), W.float())], 1)
     return norms.cpu().double().square().sum(-1)

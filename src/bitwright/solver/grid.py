@@ -53,7 +53,7 @@ class Rounded:
             values = self.codes.float()
         else:
             values = self.scales.new_tensor(self.levels).index_select(0, self.codes.flatten().int())
-        groups = values.reshape(*self.scales.shape, -1)
+        groups = values.reshape(*self.codes.shape[:-1], self.scales.shape[-1], -1)
         return groups.mul_(self.scales[..., None]).add_(self.biases[..., None]).flatten(-2)
 
 

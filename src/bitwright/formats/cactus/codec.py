@@ -63,12 +63,8 @@ def encode_cq(layout: Layout, parts: Tensors, basis: Basis) -> Tensor:
     """`basis.R` must be `hadamard` with signs on its rows, unless the layout is dense."""
     s, rotation = basis.s.flatten().cpu(), [basis.R.half()]
     if not layout.flags & DENSE_ROTATION:
-        size = layout.group
-        rotation = [
-            basis.R[:, 0].sign().to(torch.int8),
-            torch.ones(size, dtype=torch.int8),
-            torch.arange(size, dtype=torch.int32),
-        ]
+        left, order = basis.R[:, 0].sign().to(torch.int8), torch.arange(layout.group, dtype=torch.int32)
+        rotation = [left, torch.ones_like(left), order]
     levels = torch.tensor(Codebook.of(layout).levels)
     metadata = [levels.half(), s.half(), (1 / s).half(), parts["scales"], *rotation]
     return encode_file(layout, metadata, parts["codes"])
@@ -78,11 +74,8 @@ def read_layout(start: bytes, size: int, name: str) -> Layout:
     try:
         magic, flags, _, rank, *dims, precision, data, metadata, group, _, _ = HEADER.unpack_from(start)
         layout = Layout(PRECISIONS[precision], tuple(dims[:rank]), group, flags)
-        sound = magic == MAGIC and (metadata, data, size) == (
-            layout.metadata_bytes,
-            layout.data_bytes,
-            layout.file_bytes,
-        )
+        sizes = layout.metadata_bytes, layout.data_bytes, layout.file_bytes
+        sound = magic == MAGIC and (metadata, data, size) == sizes
     except (struct.error, IndexError, ZeroDivisionError):
         sound = False
     if not sound or flags & _LEGACY:

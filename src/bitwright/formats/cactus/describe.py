@@ -9,7 +9,7 @@ from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.cactus.layout import Layout
 from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST, Row
 from bitwright.formats.cactus.names import ADAPTERS
-from bitwright.formats.cactus.tokenizer import write_tokenizer
+from bitwright.formats.cactus.tokenizer import write_lines, write_tokenizer
 from bitwright.formats.format import Contents, Format
 from bitwright.model.roles import TOWERS, Role
 from bitwright.model.weight import NUMBERED, Weight
@@ -44,18 +44,12 @@ def describe_bundle(target: Format, contents: Contents, layout: Callable[[Weight
 
 def write_settings(path: Path, settings: dict[str, Any]) -> None:
     def text(value: Any) -> str:
-        return (
-            ",".join(map(text, value))
-            if isinstance(value, list)
-            else str(value).lower()
-            if isinstance(value, bool)
-            else str(value)
-        )
+        if isinstance(value, list):
+            return ",".join(map(text, value))
+        return str(value).lower() if isinstance(value, bool) else str(value)
 
-    lines = (
-        f"{key}={text(value)}" for key, value in settings.items() if value is not None and not isinstance(value, dict)
-    )
-    path.write_text("".join(f"{line}\n" for line in lines if "\n" not in line), encoding="utf-8", newline="\n")
+    lines = (f"{key}={text(value)}" for key, value in settings.items() if not isinstance(value, dict | None))
+    write_lines(path, (line for line in lines if "\n" not in line))
 
 
 def _rows(target: Format, contents: Contents, layout: Callable[[Weight, Scheme], Layout]) -> Iterator[Row]:
@@ -102,14 +96,8 @@ def _settings(target: Format) -> dict[str, Any]:
     inventory, whole = target.inventory, target.architecture.to_dict()
     text = whole.get("text_config", whole)
     heads, rope = text["num_attention_heads"], text.get("rope_parameters") or {}
-    widths = [
-        weight.shape[-2]
-        for weight in inventory.weights.values()
-        if weight.role is Role.MLP and weight.part in ("up_proj", "w3")
-    ]
-    settings = {
-        key: value for key, value in (text | whole).items() if not key.startswith("_") and not isinstance(value, dict)
-    }
+    widths = [w.shape[-2] for w in inventory.weights.values() if w.role is Role.MLP and w.part in ("up_proj", "w3")]
+    settings = {key: value for key, value in (text | whole).items() if not (key[0] == "_" or isinstance(value, dict))}
     settings |= {
         "vocab_size": inventory.vocabulary,
         "hidden_dim": inventory.hidden,

@@ -90,17 +90,13 @@ class Cactus(Format):
     def basis(self, weight: Weight, scheme: Scheme, W: Tensor, H: Tensor | None) -> Basis:
         s = torch.ones(len(W), 1, W.shape[2])
         if H is not None:
-            sizes = (
-                torch.linalg.vector_norm(W, dim=1, dtype=torch.float32).cpu(),
-                H.diagonal(dim1=1, dim2=2).sqrt().cpu(),
-            )
+            sizes = torch.linalg.vector_norm(W, dim=1, dtype=torch.float32).cpu(), H.diagonal(0, 1, 2).sqrt().cpu()
             weights, activations = (size.clamp_min(1e-3 * size.mean() + 1e-30).log() for size in sizes)
             log = ALPHA * activations - (1 - ALPHA) * weights
             s = (log - log.mean(-1, keepdim=True)).exp().clamp(1 / SCALE_RANGE, SCALE_RANGE).half().float()[:, None]
-        size = scheme.group
-        return Basis(
-            s, _dense_rotation(size) if weight.role in _TABLES else random_signs(size)[:, None] * hadamard(size)
-        )
+        if weight.role in _TABLES:
+            return Basis(s, _dense_rotation(scheme.group))
+        return Basis(s, random_signs(scheme.group)[:, None] * hadamard(scheme.group))
 
     def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
         assert basis

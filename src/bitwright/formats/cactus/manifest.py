@@ -33,5 +33,4 @@ class Row(BaseModel):
     qdq_restore: str | None = None
 
 
-class Rows(RootModel[list[Row]]):
-    pass
+Rows = RootModel[list[Row]]

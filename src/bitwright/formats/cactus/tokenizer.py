@@ -13,8 +13,8 @@ def write_tokenizer(folder: Path, tokenizer: Any) -> dict[str, Any]:
     described = json.loads(tokenizer.backend_tokenizer.to_str())
     model, vocabulary = described["model"], {i: token for token, i in tokenizer.get_vocab().items()}
     merges = (merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", ()))
-    _write_lines(folder / "vocab.txt", (f"{i}\t{vocabulary[i]}" for i in sorted(vocabulary)))
-    _write_lines(folder / "merges.txt", ("#version: 0.2", *merges))
+    write_lines(folder / "vocab.txt", (f"{i}\t{vocabulary[i]}" for i in sorted(vocabulary)))
+    write_lines(folder / "merges.txt", ("#version: 0.2", *merges))
     template = tokenizer.chat_template
     template = template.get("default") if isinstance(template, dict) else template
     if template:
@@ -40,5 +40,5 @@ def write_tokenizer(folder: Path, tokenizer: Any) -> dict[str, Any]:
     }
 
 
-def _write_lines(path: Path, lines: Iterable[str]) -> None:
+def write_lines(path: Path, lines: Iterable[str]) -> None:
     path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8", newline="\n")

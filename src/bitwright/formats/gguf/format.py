@@ -93,21 +93,17 @@ class Gguf(Format):
             return "llama.cpp takes towers from a file of their own"
         if weight.roundable and (not weight.quantizable or weight.name not in self._names):
             return "GGUF holds it in float"
-        return (
-            f"32 does not divide its width of {weight.shape[-1]}"
-            if weight.roundable and weight.shape[-1] % 32
-            else super().obstacle(weight)
-        )
+        if weight.roundable and weight.shape[-1] % 32:
+            return f"32 does not divide its width of {weight.shape[-1]}"
+        return super().obstacle(weight)
 
     def schemes(self, weight: Weight) -> list[Scheme]:
         return [] if self.obstacle(weight) else [scheme for scheme in GGUF_TYPES if fits(scheme.name, weight.shape)]
 
     def candidates(self, weight: Weight) -> list[Scheme]:
         """Where 256 divides the width, the older types are never better."""
-        legal = self.schemes(weight)
-        return [
-            scheme for scheme in legal if not fits("Q4_K", weight.shape) or scheme.name.endswith(("K", "XS", "8_0"))
-        ]
+        narrow = not fits("Q4_K", weight.shape)
+        return [scheme for scheme in self.schemes(weight) if narrow or scheme.name.endswith(("K", "XS", "8_0"))]
 
     def float_dtype(self, weight: Weight) -> str:
         return weight.dtype if weight.quantizable and weight.dtype in ("BF16", "F16") else "F32"
@@ -129,11 +125,9 @@ class Gguf(Format):
         return self._stored(weight, parts["blocks"])
 
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
-        own = (
-            self._stored(weight, super().keep(weight, values, expert)[weight.name])
-            if weight.name in self._names
-            else {}
-        )
+        own = {}
+        if weight.name in self._names:
+            own = self._stored(weight, super().keep(weight, values, expert)[weight.name])
         return own | {name: self._extra(name) for name in (self._extras if weight.name == self._carrier else ())}
 
     def _extra(self, name: str) -> Tensor:

@@ -69,12 +69,10 @@ def rope_divisors(config: Any) -> Tensor | None:
     rope, head = config.rope_parameters, _head_size(config)
     if rope["rope_type"] != "llama3":
         return None
-    turns = (
-        rope["original_max_position_embeddings"] * rope["rope_theta"] ** (-torch.arange(0, head, 2) / head) / math.tau
-    )
-    kept: Tensor = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(
-        0, 1
-    )
+    frequencies = rope["rope_theta"] ** (-torch.arange(0, head, 2) / head)
+    turns = rope["original_max_position_embeddings"] * frequencies / math.tau
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept: Tensor = ((turns - low) / (high - low)).clamp(0, 1)
     return kept.add((1 - kept) / float(rope["factor"])).reciprocal()
 
 

@@ -44,11 +44,8 @@ def row_order(inventory: Inventory, architecture: str, weight: Weight) -> Tensor
     if architecture not in _PAIRS_ADJACENT or part not in ("q_proj", "k_proj"):
         return None
     keys = ("num_key_value_heads",) if part == "k_proj" else ()
-    return (
-        torch.arange(weight.shape[0])
-        .view(count(inventory.config, *keys, "num_attention_heads") or 1, 2, -1)
-        .mT.flatten()
-    )
+    heads = count(inventory.config, *keys, "num_attention_heads") or 1
+    return torch.arange(weight.shape[0]).view(heads, 2, -1).mT.flatten()
 
 
 @lru_cache(maxsize=2)

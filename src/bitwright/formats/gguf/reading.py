@@ -57,13 +57,12 @@ class GgufTensors:
         order = row_order(self._source.inventory, self._model.architecture, weight)
         data = read_rows(self._model, tensor, part if order is None else slice(None)).numpy()
         try:
-            values = torch.from_numpy(np.array(dequantize(data, GGMLQuantizationType[tensor.kind]))).view(
-                -1, *tensor.shape[1:]
-            )
+            decoded = np.array(dequantize(data, GGMLQuantizationType[tensor.kind]))
         except NotImplementedError as error:
             raise BitwrightError(
                 f"{name} is of type {tensor.kind}, which cannot be decoded. Use another file."
             ) from error
+        values = torch.from_numpy(decoded).view(-1, *tensor.shape[1:])
         return values if order is None else values[order.argsort()][part]
 
     def distance(self, weight: Weight) -> float:

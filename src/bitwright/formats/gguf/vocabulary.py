@@ -70,12 +70,9 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
         if index is not None and index < size:
             writer.add_uint32(f"tokenizer.ggml.{kind}_token_id", index)
     if template := backend.chat_template:
-        named = (
-            [{"name": name, "template": text} for name, text in template.items()]
-            if isinstance(template, dict)
-            else None
-        )
-        writer.add_chat_template(named or template)
+        if isinstance(template, dict):
+            template = [{"name": name, "template": text} for name, text in template.items()]
+        writer.add_chat_template(template)
 
 
 def _described(tokenizer: Tokenizer) -> Any:

@@ -1,7 +1,6 @@
 """JANG 2.0 bundles: MLX's tensors, with 1-bit, packed ternary and a Hadamard rotation besides."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,13 +54,7 @@ class Jang(Mlx):
 
     def _can_rotate(self, weight: Weight) -> bool:
         block, tied = self.options.hadamard, self.inventory.tied and weight.role is Role.EMBEDDING
-        return (
-            block is not None
-            and weight.quantizable
-            and not weight.stacked
-            and not tied
-            and weight.shape[-1] % block == 0
-        )
+        return bool(block and weight.quantizable and not (weight.stacked or tied or weight.shape[-1] % block))
 
     def rotates(self, weight: Weight) -> bool:
         return weight.name in self.rotated
@@ -91,9 +84,9 @@ class Jang(Mlx):
         return 4 * weight.shape[-1] if self.rotates(weight) else 0
 
     def codec(self, weight: Weight, scheme: Scheme) -> Codec:
-        return (
-            Ternary(scheme.bits, scheme.group, self.scale_dtype) if scheme == TERNARY else super().codec(weight, scheme)
-        )
+        if scheme == TERNARY:
+            return Ternary(scheme.bits, scheme.group, self.scale_dtype)
+        return super().codec(weight, scheme)
 
     def basis(self, weight: Weight, scheme: Scheme, W: Tensor, H: Tensor | None) -> Basis | None:
         block = self.options.hadamard
@@ -114,13 +107,14 @@ class Jang(Mlx):
         default["bits"] = max(2, default["bits"])
         default.pop("storage_bits", None)
         contract = self._contract(manifest)
-        config |= contract | (
-            {"jang_norms_pre_shifted": True} if self.shifts_norms and self.family.zero_centred_norms else {}
-        )
+        config |= contract
+        if self.shifts_norms and self.family.zero_centred_norms:
+            config["jang_norms_pre_shifted"] = True
         write_json(contents.folder / CONFIG, config)
         classes, floats = self._size_report(contents)
         ternary, total = any("storage" in entry for entry in manifest.values()), classes.total()
         files = sum(file.stat().st_size for file in contents.folder.glob("*.safetensors"))
+        parameters = sum(weight.parameters * len(self.modules(weight)) for weight in self.inventory.weights.values())
         described = {
             "format": "jang",
             "format_version": "2.0",
@@ -133,7 +127,7 @@ class Jang(Mlx):
                 "mode": "affine",
                 "quantization_backend": "bitwright",
                 "bit_widths_used": sorted({entry["bits"] for entry in manifest.values()}),
-                "effective_bits_per_parameter": round(8 * total / self._stored_parameters(), 4),
+                "effective_bits_per_parameter": round(8 * total / parameters, 4),
                 "passthrough_parameter_count": floats,
                 "tensor_quantization_manifest_schema": 2,
                 "tensor_quantization_manifest_count": len(manifest),
@@ -156,10 +150,8 @@ class Jang(Mlx):
             **serving_hints(self.inventory, config, contents.folder),
         }
         write_json(contents.folder / jang.JANG_CONFIG, described)
-        _stamp_index(contents.folder / INDEX, files)
-
-    def _stored_parameters(self) -> int:
-        return sum(weight.parameters * len(self.modules(weight)) for weight in self.inventory.weights.values())
+        index, metadata = contents.folder / INDEX, {"format": "jang", "format_version": "2.0", "total_size": files}
+        write_json(index, parse_json_object(read_bytes(index), str(index)) | {"metadata": metadata})
 
     def _manifest(self, contents: Contents) -> dict[str, dict[str, Any]]:
         manifest = {}
@@ -204,8 +196,3 @@ class Jang(Mlx):
                 signs = self.extra_bytes(weight, scheme)
                 classes += {f"{tower}_packed": nbytes - signs, f"{tower}_signs": signs}
         return classes, floats
-
-
-def _stamp_index(path: Path, total_size: int) -> None:
-    metadata = {"format": "jang", "format_version": "2.0", "total_size": total_size}
-    write_json(path, parse_json_object(read_bytes(path), str(path)) | {"metadata": metadata})

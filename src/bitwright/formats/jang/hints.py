@@ -20,10 +20,8 @@ _TOOL_PARSERS = {
 
 
 def serving_hints(inventory: Inventory, config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    roles, kinds = (
-        {weight.role for weight in inventory.weights.values()},
-        {layer.kind for layer in cache_layers(inventory)},
-    )
+    roles = {weight.role for weight in inventory.weights.values()}
+    kinds = {layer.kind for layer in cache_layers(inventory)}
     generation, template = _object(folder / "generation_config.json"), _template(folder)
     sees, thinks = Role.VISION in roles, "<think>" in template
     capabilities = {
@@ -65,6 +63,5 @@ def _object(path: Path) -> dict[str, Any]:
 def _template(folder: Path) -> str:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
-    return str(
-        (_object(folder / "tokenizer_config.json") | _object(folder / "chat_template.json")).get("chat_template") or ""
-    )
+    settings = _object(folder / "tokenizer_config.json") | _object(folder / "chat_template.json")
+    return str(settings.get("chat_template") or "")
