@@ -123,7 +123,8 @@ def _trace(settings: str) -> Graph:
     rows = graph.shapes[graph.embedding][0]
     graph.tables = [name for name in dict.fromkeys(seen.tables) if 2 * graph.shapes[name][0] >= rows]
     graph.returns, graph.experts = watch.returns, {k: v for k, v in graph.experts.items() if k in watch.routes}
-    graph.used = seen.used | {name for experts in graph.experts.values() for name in experts.parameters}
+    routed = tuple(f"{experts.module}." for experts in graph.experts.values())
+    graph.used = seen.used | {name for name in graph.shapes if name.startswith(routed)}
     for layer in watch.order:
         _read_block(graph, layer, watch, seen.inputs)
     _check_quantizable(graph)
