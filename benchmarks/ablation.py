@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import bitwright
 from bitwright.measure.measurements import Measurements
-from bitwright.pipeline import job, output
+from bitwright.pipeline import output, stages
 from bitwright.round.tasks import EFFORTS
 from bitwright.solver import hessian
 
@@ -39,7 +39,7 @@ def main() -> None:
     runs["Quick"] = nullcontext(), {"plan": priors}
     most = {"bpw": given.bpw, "effort": "max", **common}
     runs["Max"] = nullcontext(), most
-    runs["Max, without shifts"] = patch.object(job, "round_in_order", lambda *_: None), most
+    runs["Max, without shifts"] = patch.object(stages, "round_in_order", lambda *_: None), most
     folders = [given.folder / str(index) for index in range(len(runs))]
     for folder, (change, settings) in zip(folders, runs.values(), strict=True):
         with change, patch.object(output, "_closing_comparison", lambda *_: None):

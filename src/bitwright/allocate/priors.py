@@ -33,8 +33,9 @@ def prior_prices(inventory: Inventory, candidates: Candidates) -> Prices:
 
 
 def _sensitivity(inventory: Inventory, weight: Weight) -> float:
-    if weight.layer is None:
-        return _TABLE * (_LOOKUP_SHARE if weight.role is Role.EMBEDDING and not inventory.tied else 1.0)
+    if not weight.writer:
+        is_head = weight.role is Role.HEAD or (inventory.tied and weight.name == inventory.graph.embedding)
+        return _TABLE * (1.0 if is_head else _LOOKUP_SHARE)
     part = next((named for named, numbered in NUMBERED.items() if numbered == weight.part), weight.part)
     otherwise = _AT_4_BITS["o_proj" if weight.role is Role.ATTENTION else "down_proj"]
     return _AT_4_BITS.get(part, otherwise) / inventory.layers

@@ -121,7 +121,8 @@ def open_source(location: Location, adapter: Location | None) -> Artifact:
         raise BitwrightError(f"The adapter {own.name} has no {missing[0]}. Save it with PEFT, as safetensors.")
     if own.locate("") != store.locate("") and store.exists(ADAPTER_CONFIG):
         raise BitwrightError(f"{store.name} has an adapter of its own. Name its base model, or drop --adapter.")
-    if not any(file.endswith(".safetensors") and file != ADAPTER_WEIGHTS for file in store.listing() or ()):
+    files = store.listing() or ()
+    if ADAPTER_CONFIG in files and not any(file.endswith(".safetensors") and file != ADAPTER_WEIGHTS for file in files):
         named = parse_json_object(own.read(ADAPTER_CONFIG) or b"", ADAPTER_CONFIG).get("base_model_name_or_path")
         try:
             store = open_store(str(named))
@@ -130,8 +131,8 @@ def open_source(location: Location, adapter: Location | None) -> Artifact:
                 f"{own.name} is a LoRA adapter, and its base model, {named}, cannot be found. "
                 f"Name the base model, and give --adapter {location}."
             ) from error
-    checkpoint, files = read_checkpoint_in(store).require_complete(), Checkpoint.of_side_files(own).side_files()
-    return Artifact(replace(checkpoint, adapter=own.on_disk([ADAPTER_CONFIG, ADAPTER_WEIGHTS, *files])))
+    checkpoint, side = read_checkpoint_in(store).require_complete(), Checkpoint.of_side_files(own).side_files()
+    return Artifact(replace(checkpoint, adapter=own.on_disk([ADAPTER_CONFIG, ADAPTER_WEIGHTS, *side])))
 
 
 def open_any(location: Location) -> Artifact | GgufModel:

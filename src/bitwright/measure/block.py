@@ -4,9 +4,11 @@ from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
 from threading import get_ident
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from bitwright.backend.threads import overlapped, together
 from bitwright.measure.experts import ExpertGradients, Sums, expert_sums
@@ -19,7 +21,7 @@ from bitwright.model.lookups import Lookup
 from bitwright.model.tape import ENTRY, State
 from bitwright.model.weight import Weight
 
-#: Each time that a linear ran, its input and its output; for a table, the ids and their rows. Or the latter's gradient.
+#: Each time that a linear ran, its input and its output's gradient; for a table, the ids and their rows' gradient.
 Calls = dict[str, list[tuple[Tensor, Tensor]]]
 
 
@@ -37,13 +39,12 @@ def backward_stage(
     sums = {site: Accumulator(sum(w.shape[0] for w in ws), ws[0].shape[1], model.device) for site, ws in sites.items()}
     directions = {site: Directions(weights[0], model.device) for site, weights in sites.items()}
     linears = {name for weights in sites.values() for weight in weights if weight.writer for name in weight.fills}
-    seen: dict[int, Calls] = defaultdict(lambda: defaultdict(list))  # per thread
+    seen: dict[int, list[tuple[str, Tensor, GradientEdge]]] = defaultdict(list)  # per thread
 
-    def note(name: str, _module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        seen[get_ident()][name].append(
-            (inputs[0].detach(), output if output.requires_grad else output.requires_grad_())
-        )
-        return output.clone()  # the model may overwrite it
+    def note(name: str, _module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        """The edge leads to this output's gradient even if the model overwrites it."""
+        if output.requires_grad:
+            seen[get_ident()].append((name, inputs[0].detach(), get_gradient_edge(output)))
 
     def backward(chunk: Chunk, state: State, gradient: State) -> Calls:
         read = {key: state[key].detach().requires_grad_() for key in sorted(state) if state[key].is_floating_point()}
@@ -57,14 +58,14 @@ def backward_stage(
         if back:
             route = model.experts[stage].noted.route
             seeds += [(route.x, back.x[chunk.tokens]), (route.gates, back.gates[chunk.tokens])]
-        calls = [(name, *call) for name, own in seen.pop(get_ident(), {}).items() for call in own] + [*lookups]
+        calls = seen.pop(get_ident(), []) + [(table, ids, get_gradient_edge(rows)) for table, ids, rows in lookups]
         found = _gradients(seeds, [*read.values(), *(output for _, _, output in calls)])
         for key, g in zip(read, found, strict=False):
             if g is not None:
                 gradient[key] = gradient[key] + g if key in gradient else g
         results: Calls = defaultdict(list)
-        for (name, x, output), g in zip(calls, found[len(read) :], strict=True):
-            results[name].append((x, torch.zeros_like(output) if g is None else g))
+        for (name, x, _), g in zip(calls, found[len(read) :], strict=True):
+            results[name] += [] if g is None else [(x, g)]
         return results
 
     with model.loaded(stage), ExitStack() as stack:
@@ -86,7 +87,7 @@ def backward_stage(
     return {site: sums.pop(site).finish(stream.chunks[-1].tokens.stop) for site in sites}
 
 
-def _gradients(seeds: list[tuple[Tensor, Tensor]], of: list[Tensor]) -> tuple[Tensor | None, ...]:
+def _gradients(seeds: list[tuple[Tensor, Tensor]], of: list[Any]) -> tuple[Tensor | None, ...]:
     seeds = [(output, seed) for output, seed in seeds if output.requires_grad]
     if not seeds or not of:
         return (None,) * len(of)

@@ -66,6 +66,8 @@ class Graph:
     experts: dict[int, RoutedExperts] = field(default_factory=dict)
     #: What each block hands on. A block that text never reaches has none.
     returns: dict[int, Returns] = field(default_factory=dict)
+    #: The most values of one token that pass between blocks.
+    state_width: int = 0
 
     @property
     def prefix(self) -> str:
@@ -125,6 +127,8 @@ def _trace(settings: str) -> Graph:
     graph.returns, graph.experts = watch.returns, {k: v for k, v in graph.experts.items() if k in watch.routes}
     routed = tuple(f"{experts.module}." for experts in graph.experts.values())
     graph.used = seen.used | {name for name in graph.shapes if name.startswith(routed)}
+    inputs = (name for name in graph.tables if name != graph.embedding and graph.layer_of(name) is None)
+    graph.state_width = watch.width + sum(graph.shapes[name][1] for name in inputs)
     for layer in watch.order:
         _read_block(graph, layer, watch, seen.inputs)
     _check_quantizable(graph)
@@ -163,6 +167,7 @@ class _Watch:
 
     def __init__(self) -> None:
         self.order: list[int] = []
+        self.width = 0
         self.returns: dict[int, Returns] = {}
         #: Per block: the origins of its hidden state and of whatever else it hands on.
         self.outputs: dict[int, tuple[Origin, Origin]] = {}
@@ -173,6 +178,8 @@ class _Watch:
         given = leaves((args, kwargs))
         for tensor in given:
             mark(tensor, {TOKENS: None} if TOKENS in origin(tensor) else {})
+        state = {id(tensor): tensor.numel() for tensor in given if origin(tensor) and tensor.is_floating_point()}
+        self.width = max(self.width, sum(state.values()) // PROBE_TOKENS)
         result = forward(*args, **kwargs)
         hidden, *others = leaves(result)
         self.order.append(layer)

@@ -124,7 +124,7 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.__name__
         looks_up = name == "embedding" and id(args[1]) in self._tables
-        if not looks_up and not any(hasattr(tensor, "variable") for tensor in leaves((args, kwargs))):
+        if not any(hasattr(tensor, "variable") or id(tensor) in self._tables for tensor in leaves((args, kwargs))):
             return func(*args, **kwargs)
         in_place = name in ("__setitem__", "__iadd__", "__imul__") or (name.endswith("_") and not name.endswith("__"))
         arguments = mapped(self._named, (args, kwargs))

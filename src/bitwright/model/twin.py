@@ -79,6 +79,7 @@ def _check(settings: str) -> None:
         for layer in model.graph.returns:
             where = f"block {layer}"
             model.advance(layer, stream)
+            stream.results(layer)  # it must have a state for each token
             _compare(stream.states[0][stream.chunks[0].stages[layer].result or 0], expected[layer])
         where, features = "its logits", model.leave(stream)
         with model.loaded("head"):

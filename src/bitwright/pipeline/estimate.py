@@ -25,7 +25,7 @@ _PROBE = 2048
 
 def memory_bytes(inventory: Inventory, tokens: int) -> int:
     """The peak of a run with so many calibration tokens; with none, of one at quick effort."""
-    state, sites = 4 * tokens * inventory.hidden, [site[0] for site in inventory.sites().values()]
+    state, sites = 4 * tokens * inventory.graph.state_width, [site[0] for site in inventory.sites().values()]
     table = 4 * inventory.vocabulary * inventory.hidden
     rounding = max(
         4 * _SOLVER_COPIES * min(BATCH_ELEMENTS, first.parameters)
@@ -44,19 +44,17 @@ def memory_bytes(inventory: Inventory, tokens: int) -> int:
     for layer, weights in _blocks(inventory).items():
         kept = hessian_bytes(inventory, layer, experts=True) if keeps_hessians(inventory, layer) else 0
         sums = 3 * hessian_bytes(inventory, layer, experts=False) + 2 * kept
-        blocks = max(
-            blocks, (4 if inventory.experts else 2) * state + sums + _block_bytes(weights, min(tokens, CHUNK_TOKENS), 3)
-        )
+        routed = inventory.graph.experts.get(layer)
+        copies = 2 if not routed else 4 if routed.gain else 6
+        blocks = max(blocks, copies * state + sums + _block_bytes(weights, min(tokens, CHUNK_TOKENS), 3))
     return _BASE_BYTES + max(rounding, blocks, 2 * state + table + _logit_bytes(inventory))
 
 
 def correction_bytes(inventory: Inventory, tokens: int) -> int:
     """The peak while blocks make up for each other: a second copy of a block, and the two streams and their errors."""
-    state, chunk = 4 * tokens * inventory.hidden, min(tokens, CHUNK_TOKENS)
+    state, chunk = 4 * tokens * inventory.graph.state_width, min(tokens, CHUNK_TOKENS)
     blocks = max(2 * _block_bytes(weights, chunk, 1) for weights in _blocks(inventory).values())
-    shapes = [
-        weight.shape[-2:] for weight in inventory.weights.values() if weight.quantizable and weight.layer is not None
-    ]
+    shapes = [weight.shape[-2:] for weight in inventory.weights.values() if weight.writer]
     fit = max(4 * (_REGRESSION_COPIES * columns * (columns + rows)) for rows, columns in shapes)
     return max(_BASE_BYTES + 4 * state + blocks + fit, memory_bytes(inventory, tokens) + state)
 
@@ -64,19 +62,19 @@ def correction_bytes(inventory: Inventory, tokens: int) -> int:
 def correction_disk_bytes(inventory: Inventory, tokens: int) -> int:
     """The two streams, twice, and the values and shifts of the tables and of one block."""
     block = max(sum(weight.parameters for weight in weights) for weights in _blocks(inventory).values())
-    return 16 * tokens * inventory.hidden + 4 * (block + inventory.vocabulary * inventory.hidden)
+    return 16 * tokens * inventory.graph.state_width + 4 * (block + inventory.vocabulary * inventory.hidden)
 
 
 def comparison_bytes(inventory: Inventory, tokens: int) -> int:
     """The peak of a comparison on so many tokens."""
     blocks = max(_block_bytes(weights, min(tokens, CHUNK_TOKENS), 1) for weights in _blocks(inventory).values())
     tables = 8 * inventory.vocabulary * inventory.hidden + _logit_bytes(inventory)
-    return _BASE_BYTES + 20 * tokens * inventory.hidden + max(blocks, tables)
+    return _BASE_BYTES + 20 * tokens * inventory.graph.state_width + max(blocks, tables)
 
 
 def disk_bytes(inventory: Inventory, tokens: int) -> int:
     """The most that measuring puts in the work folder. A block's statistics replace its saved input."""
-    state, total = 4 * tokens * inventory.hidden, hessian_bytes(inventory, None, experts=False)
+    state, total = 4 * tokens * inventory.graph.state_width, hessian_bytes(inventory, None, experts=False)
     for layer in range(inventory.layers):
         experts = hessian_bytes(inventory, layer, experts=True)
         kept = hessian_bytes(inventory, layer, experts=False) + (
@@ -96,7 +94,7 @@ def operations(inventory: Inventory, tokens: int) -> tuple[int, int]:
         solving += first.matrices * (2 * columns**3 // 3 + 5 * rows * columns**2)
         solving += first.matrices * columns * sum(size**2 for size in row_tiles(first))
         measuring += sum(tokens * size * (size + _BLOCK) for size in row_tiles(first))
-        if first.layer is None:
+        if first.layer is None or first.is_table:
             measuring += hessian + (2 * product if inventory.tied or first.name == inventory.graph.head else 0)
         elif not first.stacked:
             measuring += 3 * product + hessian
@@ -126,7 +124,7 @@ def _logit_bytes(inventory: Inventory) -> int:
 def _blocks(inventory: Inventory) -> dict[int, list[Weight]]:
     blocks = defaultdict(list)
     for weight in inventory.weights.values():
-        if weight.layer is not None:
+        if weight.layer is not None and not weight.is_table:
             blocks[weight.layer].append(weight)
     return blocks
 
