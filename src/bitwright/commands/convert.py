@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bitwright.allocate.pins import Pin
 from bitwright.allocate.request import SizeRequest
-from bitwright.allocate.units import LOSSLESS, lay_out
+from bitwright.allocate.units import lay_out
 from bitwright.backend.resources import Resources
 from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
@@ -15,15 +15,18 @@ from bitwright.formats.options import Options
 from bitwright.formats.plain import write_plain
 from bitwright.formats.registry import format_named
 from bitwright.model.weight import Weight
+from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.job import open_job
-from bitwright.pipeline.output import Quantized, write_output
-from bitwright.pipeline.planning import give_notices, make_plan
+from bitwright.pipeline.output import Quantized, record_output
+from bitwright.pipeline.planning import check_job, choices_among, price_model
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
+from bitwright.pipeline.stages import round_model
+from bitwright.pipeline.writing import write_model
 from bitwright.progress import Reporter
 from bitwright.report.card import command_line, inherited_terms
 from bitwright.report.documents import write_documents
-from bitwright.round.exact import already_ternary, entries_of, exact_scheme, stored_scheme
+from bitwright.round.exact import LOSSLESS, already_ternary, entries_of, exact_scheme, stored_scheme
 from bitwright.store.layout import read_checkpoint
 from bitwright.store.locate import Location
 from bitwright.store.side_files import copy_side_files
@@ -76,15 +79,17 @@ def convert(
     )
     if not settled and not pins:
         raise BitwrightError(f"{source.name} has no quantized tensors to repack. Use `bitwright quantize`.")
-    units = lay_out(target, request, settled, stored={})
+    units = lay_out(target, request, settled)
     with (
         work_folder(beside(path), named=False, keep=False) as work,
         staged_folder(path) as folder,
         open_job(source, target, Settings("quick"), work, None, reporter) as job,
     ):
-        give_notices(source, target, reporter)
-        job.check(path, sum(unit.nbytes(target, unit.schemes[0]) for unit in units))
-        result = write_output(job, make_plan(job, units, request), folder, path)
+        choices = choices_among(units, target, request)
+        check_job(job, choices, path)
+        plan = choose_plan(job, None, price_model(job, None, choices))
+        written = write_model(job, plan, round_model(job, None, plan), folder)
+        result = record_output(job, None, plan, written, folder, path)
         command = command_line("convert", result.manifest.source, {"to": to, "pins": pins, "low_bits": low_bits})
         write_documents(result, folder, command, inherited_terms(source.checkpoint))
     return Converted(path, to, result.manifest.bytes, result)

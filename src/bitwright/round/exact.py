@@ -6,8 +6,8 @@ from typing import cast
 import torch
 
 from bitwright.allocate.pins import Pin
-from bitwright.allocate.units import LOSSLESS
-from bitwright.codecs.scalar import as_ternary
+from bitwright.allocate.units import Unit
+from bitwright.codecs.scalar import Scalar, as_ternary
 from bitwright.codecs.scheme import FLOAT, TERNARY, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.artifact import Artifact
@@ -20,6 +20,11 @@ from bitwright.progress import Reporter
 from bitwright.solver.basis import Basis
 from bitwright.solver.grid import Rounded
 
+LOSSLESS = "repacked without loss"
+
+_SAMPLE_ELEMENTS = 1 << 13
+#: Every grid that a codec can recover is part of this one, so it rules them all out at once.
+_ANY_GRID = Scalar(8, 32, torch.float32)
 _TWO_BITS = Scheme(TERNARY.bits, TERNARY.group)
 
 
@@ -42,7 +47,7 @@ def exact_form(
     if stored == (_TWO_BITS if scheme == TERNARY else scheme):
         rounded = _gather(weights, weight, part)
     elif stored == FLOAT and scheme in (TERNARY, _TWO_BITS) and not target.rotates(weight):
-        rounded = as_ternary(weights.load(weight, part), scheme.group)
+        rounded = as_ternary(weights.load(weight, part))
     if rounded is None or not target.codec(weight, scheme).holds(rounded) or bool(basis) != target.rotates(weight):
         return None
     return rounded if weight.stacked else rounded[None], basis() if basis else None
@@ -52,11 +57,8 @@ def exact_scheme(weights: Weights, target: Format, weight: Weight) -> Scheme | N
     """The smallest of the format's schemes that holds all of a weight without loss."""
     stored, legal = stored_scheme(weights, weight), target.schemes(weight)
     for scheme in (TERNARY, _TWO_BITS) if stored in (FLOAT, _TWO_BITS) else (stored,):
-        if (
-            scheme
-            and scheme in legal
-            and all(exact_form(weights, target, weight, run, scheme) for run in expert_runs([weight]))
-        ):
+        runs = expert_runs([weight])
+        if scheme and scheme in legal and all(exact_form(weights, target, weight, run, scheme) for run in runs):
             return scheme
     return None
 
@@ -65,13 +67,32 @@ def already_ternary(weights: Weights, target: Format) -> dict[str, Pin]:
     """One row rules out almost every matrix, so an ordinary model costs next to nothing."""
     found = {}
     for weight in weights.inventory.weights.values():
-        possible = (
-            weight.quantizable and _TWO_BITS in target.schemes(weight) and stored_scheme(weights, weight) == FLOAT
-        )
-        looks = possible and as_ternary(weights.load(weight, slice(0, 1)), TERNARY.group)
+        possible = weight.quantizable and _TWO_BITS in target.schemes(weight)
+        looks = possible and stored_scheme(weights, weight) == FLOAT and as_ternary(weights.load(weight, slice(0, 1)))
         if looks and (scheme := exact_scheme(weights, target, weight)) and weights.load(weight).any():
             found[weight.name] = Pin(scheme, f"already ternary: {LOSSLESS}")
     return found
+
+
+def find_grids(weights: Weights, target: Format, units: list[Unit]) -> list[Unit]:
+    """Each unit with the schemes whose grid it is on, as far as its first, middle and last rows show."""
+
+    def sample(weight: Weight, place: float) -> torch.Tensor:
+        runs = weight.runs(_SAMPLE_ELEMENTS)
+        rows = weights.load(weight, runs[round(place * (len(runs) - 1))])
+        return (rows[0] if weight.stacked else rows)[: -(-_SAMPLE_ELEMENTS // weight.shape[-1])]
+
+    @cache
+    def grids(weight: Weight, legal: tuple[Scheme, ...]) -> set[Scheme]:
+        if not legal or target.rotates(weight) or not _ANY_GRID.recover(middle := sample(weight, 0.5)):
+            return set()
+        rows = torch.cat([middle, sample(weight, 0), sample(weight, 1)])
+        return {scheme for scheme in legal if target.codec(weight, scheme).recover(rows)}
+
+    return [
+        unit if unit.exact else unit.on_grids(set.intersection(*(grids(w, unit.legal) for w in unit.weights)))
+        for unit in units
+    ]
 
 
 def check_repacked(source: Weights, output: Weights, names: list[str], reporter: Reporter) -> None:
@@ -79,10 +100,8 @@ def check_repacked(source: Weights, output: Weights, names: list[str], reporter:
     with reporter.stage("Checking the repacked weights", len(names)) as advance:
         for name in names:
             ours, theirs = output.inventory.weights[name], source.inventory.weights[name]
-            if not all(
-                torch.equal(output.load(ours, run).float(), source.load(theirs, run).float())
-                for run in ours.runs(1 << 26)
-            ):
+            runs = ours.runs(1 << 26)
+            if not all(output.load(ours, run).float().equal(source.load(theirs, run).float()) for run in runs):
                 raise BitwrightError(f"{name} reads back with other values than it was written with. Check the disk.")
             advance(1)
 
