@@ -3,6 +3,7 @@
 They require some keys that Transformers leaves out, have other defaults for others, and silently ignore the rest.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,22 @@ Config = dict[str, Any]
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 _NOT_SETTINGS = ("_", "output_", "return_dict", "chunk_size", "id2label", "label2id", "is_encoder", "transformers_")
 _INSTEAD = "Use --to autoround"
+#: The types of Transformers that mlx-lm or mlx-vlm has a model for.
+_LOADED = """afmoe apertus aya_vision bailing_hybrid bert bitnet cohere cohere2 cohere2_moe cohere2_vision
+cohere_compass dbrx deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 diffusion_gemma dots1 ergo ernie4_5 ernie4_5_moe
+exaone exaone4 exaone_moe falcon_h1 falcon_mamba flint florence2 gemma gemma2 gemma3 gemma3_text gemma3n gemma4
+gemma4_text gemma4_unified glm glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe glm5_next glm_moe_dsa glm_ocr gpt2
+gpt_bigcode gpt_neox gpt_oss gptj granite granite4_vision granite_docling granitemoe granitemoehybrid helium hrm_text
+hunyuan_v1_dense hunyuan_vl hy_v4 idefics2 idefics3 inkling2 inkling2_loop inkling_mm_model internlm3 internvl
+iquestcoder jamba kimi_k25 kimi_linear kolibri1 laguna lfm2 lfm2_moe lfm2_vl lfm3 lfm3_vl llama llama4 llama4_text llava
+llava_next llava_onevision longcat_flash mamba mamba2 mellum mimo_v2_flash minicpm3 minicpm5_moe minicpm_ocr minicpmv4_6
+minicpmv4_7 minimax minimax_m2 minimax_m3_vl ministral3 mistral mistral3 mistral4 mistral_large4 mixtral mllama molmo2
+molmo3 muse_glimmer muse_spark nanochat nemotron nemotron_h nemotron_h_omni olmo olmo2 olmo3 olmo_hybrid olmoe
+paddleocr_vl paligemma phi phi3 phimoe qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_5 qwen3_5_moe qwen3_5_moe_text
+qwen3_5_text qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe qwen4_moe_text qwen4_text
+recurrent_gemma seed_oss smollm3 smolvlm solar_open stablelm starcoder2 step3p7 unlimited_ocr""".split()  # noqa: SIM905
+_MIXED = {"gemma3_text": ["full_attention'[],]"], "jamba": ["self_attn", r"\.mamba"], "lfm2": ["self_attn", r"\.conv"]}
+_PUBLISHED = {"bailing_hybrid": "BailingMoeV3", "kimi_linear": "kda_layers", "mimo_v2_flash": "hybrid_layer_pattern"}
 
 
 def mlx_config(target: Format) -> Config:
@@ -26,15 +43,37 @@ def mlx_config(target: Format) -> Config:
     if target.inventory.experts:
         text["num_experts"] = target.inventory.experts
         text.setdefault("head_dim", target.inventory.hidden // text["num_attention_heads"])
-    if target.graph.model_type in ("llama", "mistral", "qwen2", "qwen3") and text.get("hidden_act", "silu") not in (
-        "silu",
-        "swish",
-    ):
-        raise target.refuse(f"MLX would ignore its activation, {text['hidden_act']}", _INSTEAD)
     _rope(target, text, known.get("rope_parameters") or {})
-    if adjust := _BY_FAMILY.get(target.graph.model_type.removesuffix("_text")):
+    if (kind := target.graph.model_type) not in _LOADED:
+        target.notices.append(f"mlx-lm 0.32.2 and mlx-vlm 0.8.6 lack {kind}. The output loads only once MLX has it.")
+        return config
+    _check(target, kind, text)
+    if kind in ("ergo", "exaone4", "glm_ocr", "internvl"):
+        text.setdefault("head_dim", target.inventory.hidden // text["num_attention_heads"])
+    text |= _SETTINGS[kind](text) if kind in _SETTINGS else {}
+    if adjust := _BY_FAMILY.get(kind.removesuffix("_text")):
         adjust(target, config, text)
     return config
+
+
+def _check(target: Format, kind: str, text: Config) -> None:
+    """Each is a fault that the loader also has with the unquantized model."""
+    usual = getattr(type(target.architecture.get_text_config()), "hidden_act", None)
+    names, act = "\n".join(target.inventory.weights), text.get("hidden_act")
+    faults = {
+        f"would ignore its activation, {act}": usual == "silu" and act not in ("silu", "swish"),
+        "has a different model under that name": kind in ("bert", "bitnet", "minimax", "nanochat", "olmo"),
+        "has no experts in it": kind == "llama4_text" and target.inventory.experts,
+        "drops its routers' selection bias": kind == "ernie4_5_moe",
+        "ignores its partial rotary embedding": kind == "glm" and text.get("partial_rotary_factor", 1) != 1,
+        "needs biases on its attention and head": kind == "phimoe" and "lm_head.bias" not in names,
+        "needs a single key-value head": kind == "recurrent_gemma" and text["num_key_value_heads"] != 1,
+        "has no place for its tower's pooling head": "vision_tower.head." in names and kind != "llava_onevision",
+        "needs layers of both kinds": kind in _MIXED and not all(re.search(x, f"{names}{text}") for x in _MIXED[kind]),
+        f"needs {_PUBLISHED.get(kind)}, as in its makers' config.json": _PUBLISHED.get(kind, "") not in str(text),
+    }
+    if fault := next((fault for fault, found in faults.items() if found), None):
+        raise target.refuse(f"MLX {fault}", _INSTEAD)
 
 
 def _spelled_out(stated: Config, resolved: Config) -> Config:
@@ -87,7 +126,7 @@ def _grouped(target: Format, config: Config, text: Config) -> None:
 
 
 def _lfm2(target: Format, config: Config, text: Config) -> None:
-    width = target.inventory.weights.get("model.layers.0.feed_forward.w1.weight")
+    width = target.inventory.weights.get(f"{target.graph.blocks}.0.feed_forward.w1.weight")
     if width and not target.inventory.experts:
         text |= dict.fromkeys(("block_ff_dim", "intermediate_size"), width.shape[0])
         text |= {"block_dim": target.inventory.hidden, "block_auto_adjust_ff_dim": False}
@@ -103,37 +142,45 @@ def _gemma3(target: Format, config: Config, text: Config) -> None:
     config |= {"vocab_size": text["vocab_size"], "hidden_size": text["hidden_size"]}
 
 
-def _qwen_tower(target: Format, config: Config, text: Config) -> None:
+def _tower(target: Format, config: Config, text: Config) -> None:
     config["model_type"] = target.graph.model_type.removesuffix("_text")
     if "vision_config" in config:
         config["vision_config"]["model_type"] = config["model_type"]
 
 
 def _qwen3_5(target: Format, config: Config, text: Config) -> None:
-    _qwen_tower(target, config, text)
+    _tower(target, config, text)
     _interval(target, text, "full_attention_interval")
     text["rope_parameters"] = {"mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25} | text["rope_parameters"]
 
 
-def _qwen3_vl(target: Format, config: Config, text: Config) -> None:
-    _qwen_tower(target, config, text)
-    text["norm_topk_prob"] = True
+def _lfm3(target: Format, config: Config, text: Config) -> None:
+    """What Transformers calls proportional is this loader's default, and its only kind."""
+    for rope in text["rope_parameters"].values():
+        rope["rope_type"] = rope["rope_type"].replace("proportional", "default")
 
 
-def _idefics3(target: Format, config: Config, text: Config) -> None:
-    config["vision_config"]["model_type"] = "idefics3"
-    if target.inventory.tied:
-        raise target.refuse("mlx-vlm needs this family's output head untied", _INSTEAD)
-
-
+_SETTINGS: dict[str, Callable[[Config], Config]] = {
+    "apertus": lambda text: {"mlp_bias": False, "post_norm": False, "qk_norm": True},
+    "exaone": lambda text: {"num_layers": text["num_hidden_layers"], "layer_norm_epsilon": text["rms_norm_eps"]},
+    "exaone_moe": lambda text: {"is_moe_layer": [kind == "sparse" for kind in text["mlp_layer_types"]]},
+    "flint": lambda text: {"no_rope_layer_indices": [i for i, x in enumerate(text["layer_types"]) if "full" in x]},
+    "glm4v": lambda text: {"eos_token_id": text.get("eos_token_id")},
+    "glm4v_moe": lambda text: {"use_qk_norm": False},
+    "gpt_neox": lambda text: {"rotary_emb_base": text["rope_theta"], "rotary_pct": text["partial_rotary_factor"]},
+    "minicpm3": lambda text: {"rope_scaling": text["rope_scaling"] or {}},
+    "minimax_m3_vl": lambda text: {"pack_shared_expert": False},
+    "qwen3_vl_moe": lambda text: {"norm_topk_prob": True},
+    "solar_open": lambda text: {"intermediate_size": 0, "partial_rotary_factor": 1.0} | text,
+}
+_GROUPED = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "kimi_k25")
 _BY_FAMILY: dict[str, Callable[[Format, Config, Config], None]] = {
-    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "kimi_k25"), _grouped),
-    **dict.fromkeys(("lfm2", "lfm2_moe"), _lfm2),
+    **dict.fromkeys((*_GROUPED, "minicpm5_moe", "solar_open"), _grouped),
+    **dict.fromkeys(("lfm2", "lfm2_moe", "lfm2_vl"), _lfm2),
+    **dict.fromkeys(("lfm3", "lfm3_vl"), _lfm3),
     **dict.fromkeys(("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"), _no_window),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), lambda target, config, text: config.update(text | config)),
+    **dict.fromkeys(("idefics3", "qwen3_vl", "qwen3_vl_moe"), _tower),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _qwen3_5),
     "gemma3": _gemma3,
-    "idefics3": _idefics3,
-    "minimax_m3_vl": lambda target, config, text: text.update(pack_shared_expert=False),
-    "qwen3_vl": _qwen_tower,
-    "qwen3_vl_moe": _qwen3_vl,
 }

@@ -45,6 +45,8 @@ class Mlx(Format):
     def obstacle(self, weight: Weight) -> str | None:
         if weight.part == "kv_b_proj" and self.graph.model_type not in WHOLE_LATENT:
             return "MLX holds it as two halves, one of them transposed, and would round it again"
+        if weight.role is Role.HEAD and self.graph.model_type == "ergo":
+            return "mlx-vlm multiplies by this family's head as if it were in float"
         beside = (f"{weight.module}.{leaf}" for leaf in ("e_score_correction_bias", "expert_bias", "tid2eid"))
         if weight.role is Role.ROUTER and any(name in self.inventory.weights for name in beside):
             return "MLX cannot quantize this family's routers"

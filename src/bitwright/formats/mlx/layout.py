@@ -22,7 +22,7 @@ WHOLE_LATENT = ("deepseek_v2", "minicpm3")
 
 
 def has_shifted_norms(model_type: str) -> bool:
-    return model_type.startswith(("qwen3_5", "qwen3_next", "minicpmv4_"))
+    return model_type.startswith(("qwen3_5", "qwen3_next", "minicpmv4_", "minicpm_ocr"))
 
 
 def is_shifted_norm(model_type: str, name: str) -> bool:

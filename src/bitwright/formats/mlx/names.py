@@ -14,6 +14,7 @@ _SYNONYMS = {
     **{kind: {"switch_mlp": "experts"} for kind in ("afmoe", "gpt_oss", "llama4")},
     **{f"gemma4{kind}": {"switch_mlp": "experts.switch_glu"} for kind in ("", "_text", "_unified")},
     **{kind: {"language_model.model": "language_model"} for kind in ("idefics2", "idefics3", "smolvlm")},
+    "bailing_hybrid": {"embed_tokens": "word_embeddings"},
     "ergo": {"switch_mlp": "experts", "attention.wqkv": "self_attn.qkv_proj", "attention.wo": "self_attn.o_proj"}
     | {f"feed_forward.{x}": f"mlp.{x}_proj" for x in ("up", "down")},
     "exaone": {"model": "transformer", "layers": "h", "embed_tokens": "wte", "norm": "ln_f"},
