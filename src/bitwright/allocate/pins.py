@@ -8,7 +8,7 @@ from bitwright.allocate.request import SizeRequest
 from bitwright.codecs.scheme import ANY_GROUP, FLOAT, Scheme, parse_scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.format import Format
-from bitwright.formats.mlx.names import mlx_prefixed
+from bitwright.formats.mlx.layout import mlx_prefixed
 from bitwright.model.roles import TOWERS
 from bitwright.model.weight import Weight
 

@@ -3,7 +3,7 @@
 They require some keys that Transformers leaves out, have other defaults for others, and silently ignore the rest.
 """
 
-import re
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -28,12 +28,11 @@ molmo3 muse_glimmer muse_spark nanochat nemotron nemotron_h nemotron_h_omni olmo
 paddleocr_vl paligemma phi phi3 phimoe qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_5 qwen3_5_moe qwen3_5_moe_text
 qwen3_5_text qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe qwen4_moe_text qwen4_text
 recurrent_gemma seed_oss smollm3 smolvlm solar_open stablelm starcoder2 step3p7 unlimited_ocr""".split()  # noqa: SIM905
-_MIXED = {"gemma3_text": ["full_attention'[],]"], "jamba": ["self_attn", r"\.mamba"], "lfm2": ["self_attn", r"\.conv"]}
 _PUBLISHED = {"bailing_hybrid": "BailingMoeV3", "kimi_linear": "kda_layers", "mimo_v2_flash": "hybrid_layer_pattern"}
 
 
 def mlx_config(target: Format) -> Config:
-    config, resolved = target.base_config(), target.architecture.to_dict()
+    kind, config, resolved = target.graph.model_type, target.base_config(), target.architecture.to_dict()
     for key in ("text_config", "vision_config"):
         if key in resolved:
             config[key] = _spelled_out(config.get(key) or {}, resolved[key])
@@ -42,14 +41,15 @@ def mlx_config(target: Format) -> Config:
     config["tie_word_embeddings"] = text["tie_word_embeddings"] = target.inventory.tied
     if target.inventory.experts:
         text["num_experts"] = target.inventory.experts
+    if (target.inventory.experts or kind in ("exaone4", "glm_ocr", "internvl")) and kind in _LOADED:
         text.setdefault("head_dim", target.inventory.hidden // text["num_attention_heads"])
     _rope(target, text, known.get("rope_parameters") or {})
-    if (kind := target.graph.model_type) not in _LOADED:
+    if kind not in _LOADED:
         target.notices.append(f"mlx-lm 0.32.2 and mlx-vlm 0.8.6 lack {kind}. The output loads only once MLX has it.")
         return config
     _check(target, kind, text)
-    if kind in ("ergo", "exaone4", "glm_ocr", "internvl"):
-        text.setdefault("head_dim", target.inventory.hidden // text["num_attention_heads"])
+    if kind == "gemma4_unified" and config.get("vision_config"):
+        config["vision_config"]["model_patch_size"] = target.architecture.vision_config.model_patch_size
     text |= _SETTINGS[kind](text) if kind in _SETTINGS else {}
     if adjust := _BY_FAMILY.get(kind.removesuffix("_text")):
         adjust(target, config, text)
@@ -57,19 +57,23 @@ def mlx_config(target: Format) -> Config:
 
 
 def _check(target: Format, kind: str, text: Config) -> None:
-    """Each is a fault that the loader also has with the unquantized model."""
     usual = getattr(type(target.architecture.get_text_config()), "hidden_act", None)
-    names, act = "\n".join(target.inventory.weights), text.get("hidden_act")
+    names, act, width = "\n".join(target.inventory.weights), text.get("hidden_act"), text.get("intermediate_size")
     faults = {
         f"would ignore its activation, {act}": usual == "silu" and act not in ("silu", "swish"),
         "has a different model under that name": kind in ("bert", "bitnet", "minimax", "nanochat", "olmo"),
         "has no experts in it": kind == "llama4_text" and target.inventory.experts,
         "drops its routers' selection bias": kind == "ernie4_5_moe",
+        "renormalizes its routing weights": kind == "jamba" and target.inventory.experts,
+        "leaves the logits of a tied head unscaled": kind == "minicpm3" and target.inventory.tied,
+        "applies its multipliers only to weights in float": kind == "falcon_h1",
+        "needs its MLP four times as wide as the model": kind == "gpt_neox" and width != 4 * target.inventory.hidden,
+        "has it only with a Qwen3 inside": kind == "internvl" and text["model_type"] != "qwen3",
         "ignores its partial rotary embedding": kind == "glm" and text.get("partial_rotary_factor", 1) != 1,
         "needs biases on its attention and head": kind == "phimoe" and "lm_head.bias" not in names,
         "needs a single key-value head": kind == "recurrent_gemma" and text["num_key_value_heads"] != 1,
         "has no place for its tower's pooling head": "vision_tower.head." in names and kind != "llava_onevision",
-        "needs layers of both kinds": kind in _MIXED and not all(re.search(x, f"{names}{text}") for x in _MIXED[kind]),
+        "needs layers of both kinds": kind in ("jamba", "lfm2") and names.count("q_proj.w") in (0, target.graph.layers),
         f"needs {_PUBLISHED.get(kind)}, as in its makers' config.json": _PUBLISHED.get(kind, "") not in str(text),
     }
     if fault := next((fault for fault, found in faults.items() if found), None):
@@ -77,10 +81,8 @@ def _check(target: Format, kind: str, text: Config) -> None:
 
 
 def _spelled_out(stated: Config, resolved: Config) -> Config:
-    defaults = {
-        key: value for key, value in resolved.items() if value is not None and not key.startswith(_NOT_SETTINGS)
-    }
-    return stated | {key: value for key, value in defaults.items() if stated.get(key) is None}
+    unset = [key for key in resolved if stated.get(key) is None and not key.startswith(_NOT_SETTINGS)]
+    return stated | {key: resolved[key] for key in unset if resolved[key] is not None}
 
 
 def _rope(target: Format, text: Config, parameters: Config) -> None:
@@ -98,7 +100,7 @@ def _rope(target: Format, text: Config, parameters: Config) -> None:
 def _interval(target: Format, text: Config, key: str) -> None:
     """MLX takes every so-manyth layer to be of full attention, whatever layer_types says."""
     full = [kind == "full_attention" for kind in text["layer_types"]]
-    text[key] = full.index(True) + 1 if any(full) else len(full) + 1
+    text[key] = full.index(True) + 1 if any(full) else len(full)
     if full != [(layer + 1) % text[key] == 0 for layer in range(len(full))]:
         raise target.refuse("its full-attention layers are not evenly spaced, as MLX assumes", _INSTEAD)
 
@@ -112,17 +114,14 @@ def _no_window(target: Format, config: Config, text: Config) -> None:
 def _grouped(target: Format, config: Config, text: Config) -> None:
     text |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
     text["q_lora_rank"] = text.get("q_lora_rank")
-    weights = target.inventory.weights.values()
-    routed = sorted({weight.layer or 0 for weight in weights if weight.stacked})
+    routed = sorted(target.graph.experts)
     text["first_k_dense_replace"] = target.inventory.layers - len(routed)
     if routed != list(range(text["first_k_dense_replace"], target.inventory.layers)):
         raise target.refuse("its dense layers do not all come first, as mlx-lm assumes", _INSTEAD)
     if text.get("rope_interleave") is False:
         raise target.refuse("mlx-lm assumes interleaved rotary pairs", _INSTEAD)
     if "shared" in text.get("indexer_types", ()):
-        target.notices.append(
-            "Some layers share an indexer: mlx-vlm 0.8.6 runs that, and mlx-lm 0.32.2 cannot load it."
-        )
+        target.notices.append("Some layers share an indexer. Load it with mlx-vlm 0.8.6: mlx-lm 0.32.2 cannot.")
 
 
 def _lfm2(target: Format, config: Config, text: Config) -> None:
@@ -146,6 +145,8 @@ def _tower(target: Format, config: Config, text: Config) -> None:
     config["model_type"] = target.graph.model_type.removesuffix("_text")
     if "vision_config" in config:
         config["vision_config"]["model_type"] = config["model_type"]
+    if config["model_type"].startswith("qwen2"):  # these read the language model's settings from the top level
+        config |= text | config
 
 
 def _qwen3_5(target: Format, config: Config, text: Config) -> None:
@@ -154,21 +155,26 @@ def _qwen3_5(target: Format, config: Config, text: Config) -> None:
     text["rope_parameters"] = {"mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25} | text["rope_parameters"]
 
 
-def _lfm3(target: Format, config: Config, text: Config) -> None:
-    """What Transformers calls proportional is this loader's default, and its only kind."""
-    for rope in text["rope_parameters"].values():
-        rope["rope_type"] = rope["rope_type"].replace("proportional", "default")
+def _lfm3(text: Config) -> Config:
+    """What Transformers calls proportional is this loader's default."""
+    return {"rope_parameters": json.loads(json.dumps(text["rope_parameters"]).replace("proportional", "default"))}
 
 
 _SETTINGS: dict[str, Callable[[Config], Config]] = {
+    **dict.fromkeys(("lfm3", "lfm3_vl"), _lfm3),
+    **dict.fromkeys(("aya_vision", "cohere2_vision"), lambda text: {"logit_scale": 1.0}),  # Transformers applies none
     "apertus": lambda text: {"mlp_bias": False, "post_norm": False, "qk_norm": True},
     "exaone": lambda text: {"num_layers": text["num_hidden_layers"], "layer_norm_epsilon": text["rms_norm_eps"]},
+    "exaone4": lambda t: {
+        "sliding_window_pattern": t.get("sliding_window") and "".join("GL"["slid" in x] for x in t["layer_types"])
+    },
     "exaone_moe": lambda text: {"is_moe_layer": [kind == "sparse" for kind in text["mlp_layer_types"]]},
     "flint": lambda text: {"no_rope_layer_indices": [i for i, x in enumerate(text["layer_types"]) if "full" in x]},
-    "glm4v": lambda text: {"eos_token_id": text.get("eos_token_id")},
+    "glm4v": lambda text: {"eos_token_id": None, "partial_rotary_factor": 1.0} | text,
     "glm4v_moe": lambda text: {"use_qk_norm": False},
     "gpt_neox": lambda text: {"rotary_emb_base": text["rope_theta"], "rotary_pct": text["partial_rotary_factor"]},
-    "minicpm3": lambda text: {"rope_scaling": text["rope_scaling"] or {}},
+    "granitemoehybrid": lambda t: {} if t.get("num_experts") else {"intermediate_size": t["shared_intermediate_size"]},
+    "minicpm5_moe": lambda text: {"use_gated_attention": True},
     "minimax_m3_vl": lambda text: {"pack_shared_expert": False},
     "qwen3_vl_moe": lambda text: {"norm_topk_prob": True},
     "solar_open": lambda text: {"intermediate_size": 0, "partial_rotary_factor": 1.0} | text,
@@ -177,10 +183,9 @@ _GROUPED = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe
 _BY_FAMILY: dict[str, Callable[[Format, Config, Config], None]] = {
     **dict.fromkeys((*_GROUPED, "minicpm5_moe", "solar_open"), _grouped),
     **dict.fromkeys(("lfm2", "lfm2_moe", "lfm2_vl"), _lfm2),
-    **dict.fromkeys(("lfm3", "lfm3_vl"), _lfm3),
     **dict.fromkeys(("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"), _no_window),
-    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), lambda target, config, text: config.update(text | config)),
-    **dict.fromkeys(("idefics3", "qwen3_vl", "qwen3_vl_moe"), _tower),
+    **dict.fromkeys(("idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), _tower),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _qwen3_5),
     "gemma3": _gemma3,
+    "aya_vision": lambda target, config, text: config.setdefault("alignment_intermediate_size", text["hidden_size"]),
 }

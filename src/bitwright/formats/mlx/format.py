@@ -11,8 +11,7 @@ from bitwright.codecs.scalar import Mxfp4, Scalar
 from bitwright.codecs.scheme import FLOAT, MXFP4, TERNARY, Scheme
 from bitwright.formats.format import Contents, Format
 from bitwright.formats.mlx.config import mlx_config
-from bitwright.formats.mlx.layout import WHOLE_LATENT, is_shifted_norm, to_mlx
-from bitwright.formats.mlx.names import loaded_as, mlx_name
+from bitwright.formats.mlx.layout import WHOLE_LATENT, is_shifted_norm, loaded_as, mlx_name, to_mlx
 from bitwright.formats.options import Options
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
@@ -45,8 +44,8 @@ class Mlx(Format):
     def obstacle(self, weight: Weight) -> str | None:
         if weight.part == "kv_b_proj" and self.graph.model_type not in WHOLE_LATENT:
             return "MLX holds it as two halves, one of them transposed, and would round it again"
-        if weight.role is Role.HEAD and self.graph.model_type == "ergo":
-            return "mlx-vlm multiplies by this family's head as if it were in float"
+        if self.graph.model_type == "ergo" and weight.part in ("lm_head", "wo"):
+            return "mlx-vlm casts activations to the dtype of this matrix"
         beside = (f"{weight.module}.{leaf}" for leaf in ("e_score_correction_bias", "expert_bias", "tid2eid"))
         if weight.role is Role.ROUTER and any(name in self.inventory.weights for name in beside):
             return "MLX cannot quantize this family's routers"
@@ -66,9 +65,8 @@ class Mlx(Format):
         return Mxfp4() if scheme == MXFP4 else Scalar(scheme.bits, scheme.group, self.scale_dtype)
 
     def copies(self, weight: Weight) -> int:
-        return 1 + (
-            weight.name == self.graph.embedding and self.inventory.tied and self.graph.model_type in _NEVER_TIED
-        )
+        twice = self.inventory.tied and self.graph.model_type in _NEVER_TIED
+        return 2 if twice and weight.name == self.graph.embedding else 1
 
     def modules(self, weight: Weight) -> list[str]:
         """Where there are two, they are copies of it, or else its halves."""
