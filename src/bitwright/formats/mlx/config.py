@@ -162,8 +162,8 @@ def _lfm3(text: Config) -> Config:
 
 _SETTINGS: dict[str, Callable[[Config], Config]] = {
     **dict.fromkeys(("lfm3", "lfm3_vl"), _lfm3),
-    **dict.fromkeys(("aya_vision", "cohere2_vision"), lambda text: {"logit_scale": 1.0}),  # Transformers applies none
     "apertus": lambda text: {"mlp_bias": False, "post_norm": False, "qk_norm": True},
+    "cohere2_vision": lambda text: {"logit_scale": 1.0},  # Transformers applies none
     "exaone": lambda text: {"num_layers": text["num_hidden_layers"], "layer_norm_epsilon": text["rms_norm_eps"]},
     "exaone4": lambda t: {
         "sliding_window_pattern": t.get("sliding_window") and "".join("GL"["slid" in x] for x in t["layer_types"])
