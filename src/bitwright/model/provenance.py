@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -24,6 +25,8 @@ _SUMS = {"add", "add_", "__add__", "__radd__", "__iadd__"}
 _SCALINGS = {"mul", "mul_", "__mul__", "__rmul__", "__imul__"}
 _SAME_VALUES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "contiguous", "clone", "dropout"}
 _SAME_VALUES |= {"to", "type", "type_as", "float", "squeeze", "unsqueeze"}
+# A scan pads a few tokens to a whole chunk, and then works on millions of values, which are skipped likewise.
+_COSTLY, _LARGE = {"add", "sub", "mul", "exp", "sum", "cumsum", "masked_fill", *_PRODUCTS}, 1 << 18
 
 
 def origin(*tensors: Tensor) -> Origin:
@@ -65,8 +68,10 @@ class Provenance(TorchFunctionMode):
             elif active:
                 self.tables.append(matrix)
             found: Origin = dict.fromkeys([*fixed, *([TOKENS] if active else [])]) | {matrix: 1.0}
-            return mark(torch.zeros(_shape(func, args, kwargs), device="cpu"), found)
-        result = func(*args, **kwargs)
+            return mark(_zeros(func, args, kwargs), found)
+        sizes = [tensor.numel() if tensor.is_floating_point() else 0 for tensor in active]
+        skipped = name in _COSTLY and max(sizes, default=0) > _LARGE
+        result = _zeros(func, args, kwargs) if skipped else func(*args, **kwargs)
         if outputs := [args[0]] if name == "__setitem__" else leaves(result):
             self.used.update(fixed)
             found = _combined(name, args, kwargs, tensors)
@@ -96,10 +101,13 @@ def _chosen(key: str) -> str:
     return key if key == TOKENS or key.startswith(CHOICE) else CHOICE + key
 
 
-def _shape(func: Callable[..., Any], args: Any, kwargs: Any) -> tuple[int, ...]:
+def _zeros(func: Callable[..., Any], args: Any, kwargs: Any) -> Tensor:
+    """In the shape of an operation's result. NumPy's take no memory until they are written."""
     if func.__name__ == "embedding":
-        return (*args[0].shape, args[1].shape[1])
-    if func.__name__ == "linear" and len(args) > 1:
-        return (*args[0].shape[:-1], args[1].shape[0])
-    args, kwargs = mapped(lambda tensor: tensor.to("meta"), (args, kwargs))
-    return tuple(func(*args, **kwargs).shape)
+        shape = (*args[0].shape, args[1].shape[1])
+    elif func.__name__ == "linear" and len(args) > 1:
+        shape = (*args[0].shape[:-1], args[1].shape[0])
+    else:
+        args, kwargs = mapped(lambda tensor: tensor.to("meta"), (args, kwargs))
+        shape = func(*args, **kwargs).shape
+    return torch.from_numpy(np.zeros(shape, np.float32))

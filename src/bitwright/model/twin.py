@@ -4,6 +4,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -66,9 +67,14 @@ class RandomTensors:
 def _check(settings: str) -> None:
     config = json.loads(settings)
     full, model_type = resolve_config(config).to_dict() | config, config["model_type"]
-    for kept in reversed(range(len(_SHRINKS) + 1)):  # a setting may depend on another in ways that only the model knows
+    shrinks: tuple[Shrink, ...] = ()
+    for shrink in _SHRINKS:  # a setting may depend on another in ways that only the model knows
+        with suppress(BitwrightError):
+            resolve_config(_shrunk(full, (*shrinks, shrink)))
+            shrinks += (shrink,)
+    for kept in reversed(range(len(shrinks) + 1)):
         try:
-            source, ids, expected = _run_whole(_shrunk(full, _SHRINKS[:kept]) if kept else config)
+            source, ids, expected = _run_whole(_shrunk(full, shrinks[:kept]) if kept else config)
             break
         except (BitwrightError, *MODEL_ERRORS) as error:
             if not kept:
@@ -80,7 +86,9 @@ def _check(settings: str) -> None:
             where = f"block {layer}"
             model.advance(layer, stream)
             stream.results(layer)  # it must have a state for each token
-            _compare(stream.states[0][stream.chunks[0].stages[layer].result or 0], expected[layer])
+            hidden = stream.chunks[0].stages[layer].result or 0
+            _compare(stream.states[0][hidden], expected[layer])
+            stream.states[0][hidden] = expected[layer]  # a deep random model would amplify the order of summation
         where, features = "its logits", model.leave(stream)
         with model.loaded("head"):
             _compare(model.head(features.flatten(0, 1)[None])[1], expected[None])
@@ -155,4 +163,4 @@ def _heads(key: str, value: int, config: Config) -> int:
     return max(1, value // factor) if re.search(r"^hidden_size$|heads$|^n_groups$", key) else value
 
 
-_SHRINKS: tuple[Shrink, ...] = (_vocabulary, _widths, _experts, _spans, _heads)
+_SHRINKS: tuple[Shrink, ...] = (_vocabulary, _widths, _experts, _heads, _spans)
