@@ -123,10 +123,13 @@ def _trace(settings: str) -> Graph:
     if graph.head not in watch.inputs:
         raise unsupported(graph.model_type, "its logits do not come from a linear head")
     rows = graph.shapes[graph.embedding][0]
-    graph.tables = [name for name in dict.fromkeys(seen.tables) if 2 * graph.shapes[name][0] >= rows]
+    tables = dict.fromkeys(graph.ties.get(name, name) for name in seen.tables)
+    graph.tables = [name for name in tables if 2 * graph.shapes[name][0] >= rows]
     graph.returns, graph.experts = watch.returns, {k: v for k, v in graph.experts.items() if k in watch.routes}
     routed = tuple(f"{experts.module}." for experts in graph.experts.values())
-    graph.used = seen.used | {name for name in graph.shapes if name.startswith(routed)}
+    graph.used = {graph.ties.get(name, name) for name in seen.used} | {
+        name for name in graph.shapes if name.startswith(routed)
+    }
     inputs = (name for name in graph.tables if name != graph.embedding and graph.layer_of(name) is None)
     graph.state_width = watch.width + sum(graph.shapes[name][1] for name in inputs)
     for layer in watch.order:
