@@ -1,14 +1,18 @@
 """Structure that is read from a traced pass, and the twin that checks it."""
 
+import json
+
 import pytest
 import tiny
 import torch
 from running import Listener, block_model, logits
+from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import bitwright
 from bitwright.model import twin
 from bitwright.model.roles import Role
+from bitwright.model.tape import Returns, placed
 
 
 def roles(folder, layer):
@@ -41,6 +45,18 @@ def test_what_a_block_does_with_its_experts_output_is_seen(source_of, family, ga
 def test_unusual_structures_run_at_max_effort_on_their_own_text(source_of, family, out):
     settings = {"bits": 8, "group_size": 32, "effort": "max", "tokens": 64}
     assert bitwright.quantize(source_of(family), out, **settings).comparison.artifacts[0].kl < 0.02
+
+
+def test_state_is_passed_on_whether_or_not_a_mask_comes_before_it():
+    hidden, keys, longer = torch.ones(1, 5, 8), torch.ones(1, 2, 5, 4), torch.ones(3, 2, 20, 4)
+    traced = {"mask": None, "shared": {"0": keys}}
+    returns = Returns.of(hidden + 1, (hidden,), traced, placed((hidden,), traced))
+    given = {"mask": torch.ones(20, 20), "shared": {"0": longer}}
+    assert returns.imitate((torch.ones(3, 20, 8),), given)[0].shape == (3, 20, 8) and given["shared"]["0"] is longer
+
+
+def test_a_deep_model_that_amplifies_rounding_passes():
+    twin.check_twin(json.loads(AutoConfig.for_model("gemma4").to_json_string()))
 
 
 def test_names_without_their_prefix_are_read(dense, tmp_path):

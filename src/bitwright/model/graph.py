@@ -23,7 +23,7 @@ from bitwright.model.skeleton import (
     first_line,
     unsupported,
 )
-from bitwright.model.tape import Returns
+from bitwright.model.tape import Returns, placed
 from bitwright.model.trees import leaves
 
 PROBE_TOKENS = 5
@@ -178,10 +178,10 @@ class _Watch:
         self.routes: dict[int, list[Origin]] = {}
 
     def block(self, layer: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = leaves((args, kwargs))
-        for tensor in given:
+        given = placed(args, kwargs)
+        for tensor in given.values():
             mark(tensor, {TOKENS: None} if TOKENS in origin(tensor) else {})
-        state = {id(tensor): tensor.numel() for tensor in given if origin(tensor) and tensor.is_floating_point()}
+        state = {id(own): own.numel() for own in given.values() if origin(own) and own.is_floating_point()}
         self.width = max(self.width, sum(state.values()) // PROBE_TOKENS)
         result = forward(*args, **kwargs)
         hidden, *others = leaves(result)
@@ -203,7 +203,8 @@ def _read_block(graph: Graph, layer: int, watch: _Watch, inputs: dict[str, Origi
         _read_experts(graph, layer, watch.routes[layer], own, output, handed)
     shared = {*graph.ties, *graph.ties.values()}
     linears = [name for name in own if name in watch.inputs and name not in graph.choosers and name not in shared]
-    linears = [name for name in linears if role_of(name) in (*QUANTIZABLE, Role.OTHER)]  # a name may only protect
+    # A name may only protect a linear.
+    linears = [name for name in linears if role_of(name.removeprefix(start)) in (*QUANTIZABLE, Role.OTHER)]
     writers = [name for name in linears if name in output and own[name].keys() & own.keys() - output.keys()]
     writers = writers or [name for name in linears if name in output]
     for writer in writers:

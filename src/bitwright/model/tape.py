@@ -20,6 +20,13 @@ ENTRY = -1
 
 #: The values of variables.
 State = dict[int, Tensor]
+#: An argument's position or keyword, and which of its tensors. Another argument, such as a mask, may come and go.
+Place = tuple[int | str, int]
+
+
+def placed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Place, Tensor]:
+    each: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    return {(key, index): tensor for key, value in each for index, tensor in enumerate(leaves(value))}
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,7 @@ class _Output:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    like: int | None
+    like: Place | None
     same: bool
 
 
@@ -39,22 +46,23 @@ class Returns:
     form: Any
 
     @classmethod
-    def of(cls, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any], given: list[Tensor]) -> "Returns":
+    def of(cls, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any], given: dict[Place, Tensor]) -> "Returns":
         def described(output: Tensor) -> _Output:
-            same = [i for i, tensor in enumerate(given) if tensor is output and output is not leaves(result)[0]]
-            like = same or [i for i, tensor in enumerate(given) if tensor.shape == output.shape]
+            same = [at for at, tensor in given.items() if tensor is output and output is not leaves(result)[0]]
+            like = same or [at for at, tensor in given.items() if tensor.shape == output.shape]
             return _Output(tuple(output.shape), output.dtype, like[0] if like else None, bool(same))
 
         return cls(mapped(described, (result, containers(args, kwargs))))
 
     def imitate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor | None]]:
         """A result of no value, and the tensors in it and in the containers: None for those only passed on."""
-        given, made = leaves((args, kwargs)), list[Tensor | None]()
+        given, made = placed(args, kwargs), list[Tensor | None]()
+        hidden = next(iter(given.values()))
 
-        def stand_in(output: _Output) -> Tensor:
-            like: Tensor = given[output.like or 0]
-            make = like.new_empty if output.dtype.is_floating_point else like.new_zeros
-            new = None if output.same else make(output.shape if output.like is None else like.shape, dtype=output.dtype)
+        def stand_in(output: _Output) -> Tensor | None:
+            like = given[output.like] if output.like and output.like in given else None
+            make = hidden.new_empty if output.dtype.is_floating_point else hidden.new_zeros
+            new = None if output.same else make(output.shape if like is None else like.shape, dtype=output.dtype)
             made.append(new)
             return like if new is None else new
 

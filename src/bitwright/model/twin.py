@@ -14,6 +14,7 @@ from torch import Tensor
 from bitwright.errors import BitwrightError
 from bitwright.model.blocks import BlockModel
 from bitwright.model.graph import graph_of
+from bitwright.model.settings import count
 from bitwright.model.skeleton import (
     MODEL_ERRORS,
     Config,
@@ -24,7 +25,7 @@ from bitwright.model.skeleton import (
     set_tensor,
     unsupported,
 )
-from bitwright.model.trees import leaves
+from bitwright.model.trees import leaves, mapped
 from bitwright.model.weights import Weights
 from bitwright.store.header import TensorInfo
 from bitwright.store.tensors import DTYPE_NAMES
@@ -55,8 +56,8 @@ class RandomTensors:
         like: Tensor = self._like[name]
         if like.is_floating_point():
             strides = [7**axis for axis in reversed(range(like.dim()))]
-            count = 1 + sum(size * stride for size, stride in zip(like.shape, strides, strict=True))
-            pool = torch.randn(count, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+            length = 1 + sum(size * stride for size, stride in zip(like.shape, strides, strict=True))
+            pool = torch.randn(length, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
             pool = pool * max(like.shape[-2:]) ** -0.5 if like.dim() > 1 else 0.5 + 0.1 * pool
             like = pool.as_strided(like.shape, strides)
         return like[part] if like.dim() else like
@@ -128,12 +129,16 @@ def _compare(found: Tensor, expected: Tensor) -> None:
 
 def _shrunk(config: Config, shrinks: tuple[Shrink, ...]) -> Config:
     """Every layer is kept, since each may be of its own kind. Towers never run, and stay as they are."""
+
+    def least(key: str, value: int) -> int:
+        return min(shrink(key, value, config) for shrink in shrinks) if value > 1 else value
+
     small = dict(config)
     for key, value in config.items():
         if key == "text_config" and value:
             small[key] = _shrunk(value, shrinks)
-        elif type(value) is int and value > 0:
-            small[key] = min((shrink(key, value, config) for shrink in shrinks), default=value)
+        elif isinstance(value, int | list):
+            small[key] = mapped(partial(least, key), value, int)
     return small
 
 
@@ -158,9 +163,13 @@ def _experts(key: str, value: int, config: Config) -> int:
 
 def _heads(key: str, value: int, config: Config) -> int:
     """Fewer heads of the same size, and a residual stream narrower by the same factor."""
-    heads = config.get("num_attention_heads") or 1
+    heads = count(config, "num_attention_heads", "n_head", "n_heads") or 1
     factor = heads // next(kept for kept in (*range(2, heads), heads) if heads % kept == 0)
-    return max(1, value // factor) if re.search(r"^hidden_size$|heads$|^n_groups$", key) else value
+    return (
+        max(1, value // factor)
+        if re.search(r"^(hidden_size|n_embd|d_model|n_head|n_groups|mamba_d_ssm)$|heads$", key)
+        else value
+    )
 
 
 _SHRINKS: tuple[Shrink, ...] = (_vocabulary, _widths, _experts, _heads, _spans)
