@@ -35,7 +35,9 @@ def _call_vlm(model, ids, images=None):
     from mlx_vlm.models.cache import make_prompt_cache
 
     def run(row, **inputs):
-        return model(row, **{"pixel_values": None, "cache": make_prompt_cache(model.language_model)} | inputs)
+        return model(
+            row, **{"pixel_values": None, "mask": None, "cache": make_prompt_cache(model.language_model)} | inputs
+        )
 
     return torch.cat([_call(run, row[None], images) for row in ids])
 

@@ -1,15 +1,21 @@
-"""Our files in the real mlx-lm."""
+"""Our files in the real mlx-lm and mlx-vlm."""
+
+from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
+import mlx_vlm.utils
 import numpy as np
 import pytest
 import tiny
 import torch
 from loaders import mlx_logits, vlm_logits
-from running import Listener, cli, decoded, logits
+from mlx.utils import tree_flatten
+from running import Listener, decoded, logits
+from transformers.models.auto import modeling_auto as auto
 
 import bitwright
+from bitwright.formats.mlx.config import _LOADED
 
 MIXED = ["*embed_tokens=8/32", "*q_proj=2/32", "*k_proj=3/64", "*v_proj=5/32", "*gate_proj=6/64", "*0*o_proj=float"]
 
@@ -107,8 +113,14 @@ def test_an_image_matches_in_mlx_vlm_with_the_tower_quantized(source_of, family,
     assert tiny.distance(vlm_logits(out, ids, images | {"pixel_values": -images["pixel_values"]}), expected) > 0.05
 
 
-def test_shared_indexers_are_refused_early_with_a_target_that_works(source_of, out):
-    assert "--to autoround" in cli("quantize", source_of("glm_shared"), "-o", out, "--bits", 4, code=2).stderr
+def test_shared_indexers_run_in_the_loader_that_the_notice_names(make, out):
+    """With few heads, many positions score exactly zero, and the two libraries break the ties differently."""
+    source, listener = make("glm_moe_dsa", **tiny.VARIANTS["glm_shared"][1], index_n_heads=32), Listener()
+    bitwright.quantize(source, out, bits=8, effort="quick", reporter=listener)
+    assert any("Load it with mlx-vlm" in notice for notice in listener.notices)
+    assert tiny.distance(vlm_logits(out), logits(out)) < 2e-4
+    with pytest.raises(ValueError, match="indexer"):
+        mlx_logits(out)
 
 
 def test_a_sliding_window_that_mlx_lm_ignores_is_mentioned(tmp_path):
@@ -144,3 +156,111 @@ def test_we_read_mlx_lms_layouts(source_of, family, out, tmp_path):
     mlx_lm.convert(str(tmp_path / "float"), str(out), quantize=True, q_bits=4, q_group_size=32)
     assert tiny.distance(logits(out), mlx_logits(out)) < 2e-4
     assert bitwright.compare(source_of(family), out, windows=1).artifacts[0].kl > 0
+
+
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 32, "layer_types": ["mamba", "attention"]}
+_DELTA = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 2, "head_dim": 32}
+_DELTA |= {"linear_num_value_heads": 4, "layer_types": ["linear_attention", "full_attention"]}
+_KDA = {"linear_head_dim": 32, "linear_num_heads": 2, "qk_rope_head_dim": 0, "mlp_layer_types": ["dense", "sparse"]}
+_ROUTED = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "intermediate_size": 128}
+_LFM3 = {"intermediate_size": 128, "head_dim": 16, "layer_types": ["conv", "full_attention"]}
+_QWEN, _SIGLIP = tiny.TOWERS["qwen3_vl_moe"], tiny.TOWERS["idefics3"][1]
+_GLM_TOWER = {"depth": 1, "hidden_size": 64, "num_heads": 2, "intermediate_size": 64, "patch_size": 4}
+#: What tiny.make lacks: language models, and vision-language families.
+_LANGUAGES = {
+    "qwen3_next": _ROUTED | _DELTA | {"shared_expert_intermediate_size": 64},
+    "granitemoehybrid": _MAMBA | {"num_local_experts": 0, "shared_intermediate_size": 96, "intermediate_size": 128},
+    "glm5_next_text": tiny.SETTINGS["glm_moe_dsa"] | _KDA | {"layer_types": ["linear_attention", "full_attention"]},
+    "qwen3_vl_text": {"intermediate_size": 128, "head_dim": 16, "rope_parameters": {"mrope_section": [4, 2, 2]}},
+    "lfm3": _LFM3,
+    "arcee": {"intermediate_size": 128},
+}
+_SEEING = {
+    "qwen3_vl": ("qwen3_vl_text", *_QWEN[1:]),
+    "glm5_next": ("glm5_next_text", _GLM_TOWER | {"projection_intermediate_size": 64}, {}),
+    "llava": ("llama", _SIGLIP | {"model_type": "clip_vision_model"}, {"image_token_index": tiny.IMAGE}),
+}
+QUIRKS = {
+    "qwen3_next": {},
+    "granitemoehybrid": {"attention_multiplier": 0.2},
+    "glm5_next": {"pad_token_id": 1},
+    "llava": {},
+    "lfm3": {"pad_token_id": 1},
+    "nemotron_h": {"ssm_state_size": 32},
+    "gemma4_text": tiny.VARIANTS["gemma4_moe"][1],
+    "deepseek_v4": {"rope_parameters": _YARN},
+    "ergo": {},
+}
+
+
+@pytest.fixture
+def make(monkeypatch, tmp_path):
+    monkeypatch.setattr(tiny, "SETTINGS", tiny.SETTINGS | _LANGUAGES)
+    monkeypatch.setattr(tiny, "TOWERS", tiny.TOWERS | _SEEING)
+    return lambda family, **settings: tiny.make(tmp_path / "source", family, **settings)
+
+
+def loader_of(family):
+    return mlx_logits if family in ("qwen3_next", "granitemoehybrid", "nemotron_h") else vlm_logits
+
+
+@pytest.mark.parametrize("family", QUIRKS)
+def test_a_loaders_quirks_are_met_with_mixed_schemes(make, family, out):
+    source = make(family, **QUIRKS[family])
+    if family == "deepseek_v4":  # Transformers saves these two under names of its own
+        source = tiny.edited(source, out.with_name("published"), compress_ratios=[0, 4], num_hash_layers=0)
+    bitwright.quantize(source, out, bits="float", effort="quick")
+    assert tiny.distance(loader_of(family)(out), tiny.whole(source)(tiny.IDS).logits.detach()) < 2e-3
+    mixed = out.with_name("mixed")
+    result = bitwright.quantize(source, mixed, bits=4, pins=["*.0.*=6/32", "*.1.*=8/32"], effort="quick")
+    assert result.comparison and bitwright.audit(mixed).passed
+    assert result.plan.bytes == sum(tensor.nbytes for tensor in tiny.tensors(mixed).values())
+    assert tiny.distance(loader_of(family)(mixed), logits(mixed)) < 2e-3
+
+
+def test_matrices_that_a_loader_joins_share_a_scheme_and_are_read_back_joined(make, out):
+    source = make("glm5_next", **QUIRKS["glm5_next"])
+    plan = bitwright.quantize(source, out, bits=4, pins=["*.0.*k_proj=8/32"], effort="quick").plan
+    schemes = {tensor.name.rpartition("layers.")[2]: tensor.scheme for tensor in plan.tensors}
+    assert {schemes[f"0.self_attn.{x}_proj.weight"] for x in "qkv"} == {"8/32"}
+    joined = tiny.edited(out, out.with_name("joined"))
+    mx.save_safetensors(
+        str(joined / "model.safetensors"), dict(tree_flatten(mlx_vlm.utils.load_model(out).parameters()))
+    )
+    assert any("fbg_a_proj" in name for name in tiny.tensors(joined))
+    assert tiny.distance(logits(joined), logits(out)) < 1e-5
+
+
+def test_an_image_matches_in_a_dense_qwen3_vl(make, out):
+    source, (ids, images) = make("qwen3_vl"), tiny.qwen_image()
+    bitwright.quantize(source, out, bits="float", effort="quick")
+    assert tiny.distance(vlm_logits(out, ids, images), tiny.whole(source)(ids, **images).logits.detach()) < 2e-3
+
+
+def test_a_type_that_mlx_lacks_is_written_with_a_notice(make, out):
+    listener = Listener()
+    assert bitwright.quantize(make("arcee"), out, bits=8, effort="quick", reporter=listener).comparison
+    assert any("only once MLX has it" in notice for notice in listener.notices)
+
+
+def test_the_list_of_types_is_what_the_installed_loaders_have():
+    kinds = {*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+    found = set()
+    for loader in (mlx_lm.utils, mlx_vlm.utils):
+        models = {file.stem for file in Path(loader.__file__).with_name("models").iterdir()}
+        found |= {kind for kind in kinds if loader.MODEL_REMAPPING.get(kind, kind) in models}
+    assert found == set(_LOADED)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "cause"),
+    [
+        ("mixtral", {"hidden_act": "gelu"}, "gelu"),
+        ("ernie4_5_moe", {}, "selection bias"),
+        ("llama4_text", {}, "experts"),
+    ],
+)
+def test_what_mlx_would_get_wrong_is_refused(make, out, family, settings, cause):
+    with pytest.raises(bitwright.BitwrightError, match=f"{cause}.*--to autoround"):
+        bitwright.quantize(make(family, **settings), out, bits=4, effort="quick")

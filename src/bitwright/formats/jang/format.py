@@ -14,7 +14,7 @@ from bitwright.formats.format import Contents
 from bitwright.formats.jang import config as jang
 from bitwright.formats.jang.hints import serving_hints
 from bitwright.formats.mlx.format import Mlx
-from bitwright.formats.mlx.layout import has_shifted_norms
+from bitwright.formats.mlx.layout import is_shifted_norm
 from bitwright.formats.options import Options
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import TOWERS, Role
@@ -109,7 +109,7 @@ class Jang(Mlx):
         default.pop("storage_bits", None)
         contract = self._contract(manifest)
         config |= contract
-        if self.shifts_norms and has_shifted_norms(self.graph.model_type):
+        if self.shifts_norms and is_shifted_norm(self.graph.model_type, "model.norm"):
             config["jang_norms_pre_shifted"] = True
         write_json(contents.folder / CONFIG, config)
         classes, floats = self._size_report(contents)

@@ -3,7 +3,6 @@
 They require some keys that Transformers leaves out, have other defaults for others, and silently ignore the rest.
 """
 
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +28,7 @@ paddleocr_vl paligemma phi phi3 phimoe qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3
 qwen3_5_text qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe qwen4_moe_text qwen4_text
 recurrent_gemma seed_oss smollm3 smolvlm solar_open stablelm starcoder2 step3p7 unlimited_ocr""".split()  # noqa: SIM905
 _PUBLISHED = {"bailing_hybrid": "BailingMoeV3", "kimi_linear": "kda_layers", "mimo_v2_flash": "hybrid_layer_pattern"}
+_PUBLISHED |= {"deepseek_v4": "compress_ratios", "minimax_m3_vl": "sparse_attention"}
 
 
 def mlx_config(target: Format) -> Config:
@@ -87,9 +87,12 @@ def _spelled_out(stated: Config, resolved: Config) -> Config:
 
 def _rope(target: Format, text: Config, parameters: Config) -> None:
     """Most of mlx-lm does not look inside rope_parameters, and would use a base of 10000."""
-    if parameters:
-        text["rope_parameters"] = parameters
-    rope = dict(parameters.get("full_attention", parameters) or parameters.get("sliding_attention") or {})
+    text |= {"rope_parameters": parameters} if parameters else {}
+    if target.graph.model_type.startswith("lfm3") and "proportional" in str(parameters.get("full_attention")):
+        parameters["full_attention"]["type"] = parameters["full_attention"].pop("rope_type")  # MLX refuses that key
+    if parameters and "rope_type" not in parameters and not target.graph.model_type.startswith(("gemma3", "olmo3")):
+        return  # settings per kind of layer, which Transformers would overwrite with the flat ones
+    rope = dict(parameters.get("full_attention", parameters))
     if rope.get("rope_type", "default") not in _ROPE_TYPES:
         raise target.refuse(f"MLX has no rotary embedding of type {rope['rope_type']}", _INSTEAD)
     text |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
@@ -143,8 +146,7 @@ def _gemma3(target: Format, config: Config, text: Config) -> None:
 
 def _tower(target: Format, config: Config, text: Config) -> None:
     config["model_type"] = target.graph.model_type.removesuffix("_text")
-    if "vision_config" in config:
-        config["vision_config"]["model_type"] = config["model_type"]
+    (config.get("vision_config") or {})["model_type"] = config["model_type"]
     if config["model_type"].startswith("qwen2"):  # these read the language model's settings from the top level
         config |= text | config
 
@@ -155,25 +157,26 @@ def _qwen3_5(target: Format, config: Config, text: Config) -> None:
     text["rope_parameters"] = {"mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25} | text["rope_parameters"]
 
 
-def _lfm3(text: Config) -> Config:
-    """What Transformers calls proportional is this loader's default."""
-    return {"rope_parameters": json.loads(json.dumps(text["rope_parameters"]).replace("proportional", "default"))}
+def _granite(target: Format, config: Config, text: Config) -> None:
+    text["layer_types"] = ["mamba" if x in ("mamba", "linear_attention") else "attention" for x in text["layer_types"]]
+    text["position_embedding_type"] = text.get("position_embedding_type") or "nope"
+    text |= {} if target.inventory.experts else {"intermediate_size": text["shared_intermediate_size"]}
 
 
 _SETTINGS: dict[str, Callable[[Config], Config]] = {
-    **dict.fromkeys(("lfm3", "lfm3_vl"), _lfm3),
     "apertus": lambda text: {"mlp_bias": False, "post_norm": False, "qk_norm": True},
     "cohere2_vision": lambda text: {"logit_scale": 1.0},  # Transformers applies none
+    "deepseek_v4": lambda text: {"rope_scaling": text["rope_parameters"]["compress"]},
+    "ergo": lambda text: {"rope_theta": text["rope_parameters"]["sliding_attention"]["rope_theta"]},
     "exaone": lambda text: {"num_layers": text["num_hidden_layers"], "layer_norm_epsilon": text["rms_norm_eps"]},
-    "exaone4": lambda t: {
-        "sliding_window_pattern": t.get("sliding_window") and "".join("GL"["slid" in x] for x in t["layer_types"])
+    "exaone4": lambda text: {
+        "sliding_window_pattern": text.get("sliding_window") and "".join("GL"["slid" in x] for x in text["layer_types"])
     },
     "exaone_moe": lambda text: {"is_moe_layer": [kind == "sparse" for kind in text["mlp_layer_types"]]},
     "flint": lambda text: {"no_rope_layer_indices": [i for i, x in enumerate(text["layer_types"]) if "full" in x]},
     "glm4v": lambda text: {"eos_token_id": None, "partial_rotary_factor": 1.0} | text,
     "glm4v_moe": lambda text: {"use_qk_norm": False},
     "gpt_neox": lambda text: {"rotary_emb_base": text["rope_theta"], "rotary_pct": text["partial_rotary_factor"]},
-    "granitemoehybrid": lambda t: {} if t.get("num_experts") else {"intermediate_size": t["shared_intermediate_size"]},
     "minicpm5_moe": lambda text: {"use_gated_attention": True},
     "minimax_m3_vl": lambda text: {"pack_shared_expert": False},
     "qwen3_vl_moe": lambda text: {"norm_topk_prob": True},
@@ -187,5 +190,7 @@ _BY_FAMILY: dict[str, Callable[[Format, Config, Config], None]] = {
     **dict.fromkeys(("idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), _tower),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _qwen3_5),
     "gemma3": _gemma3,
+    "granitemoehybrid": _granite,
+    "qwen3_next": lambda target, config, text: _interval(target, text, "full_attention_interval"),
     "aya_vision": lambda target, config, text: config.setdefault("alignment_intermediate_size", text["hidden_size"]),
 }

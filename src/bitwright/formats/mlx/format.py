@@ -65,8 +65,7 @@ class Mlx(Format):
         return Mxfp4() if scheme == MXFP4 else Scalar(scheme.bits, scheme.group, self.scale_dtype)
 
     def copies(self, weight: Weight) -> int:
-        twice = self.inventory.tied and self.graph.model_type in _NEVER_TIED
-        return 2 if twice and weight.name == self.graph.embedding else 1
+        return 1 + (self.graph.model_type in _NEVER_TIED and weight.name == self.inventory.ties.get(self.graph.head))
 
     def modules(self, weight: Weight) -> list[str]:
         """Where there are two, they are copies of it, or else its halves."""

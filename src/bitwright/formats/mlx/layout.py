@@ -15,24 +15,25 @@ from bitwright.model.inventory import Inventory
 from bitwright.model.settings import count
 from bitwright.model.weight import NUMBERED, Weight
 
+_SHIFTING = ("qwen3_5", "qwen3_next", "minicpmv4_", "minicpm_ocr")
 _SHIFTED = (".input_layernorm", ".post_attention_layernorm", "model.norm", ".q_norm", ".k_norm")
 #: The loaders that keep latent attention's kv_b_proj in one piece.
 WHOLE_LATENT = ("deepseek_v2", "minicpm3")
 _NESTED_TOWERS = ("aya_", "cohere2", "gemma3", "llava", "minimax_m3", "mistral", "paligemma")
 _CONVOLUTIONS = {f"{x}_conv1d": f"{x}_conv.conv" for x in "qkv"}
-_STREAMS = ("fn", "base", "scale")
 #: Parts of a name, replaced in order. A model's own rules read these back.
 _SYNONYMS = {
     **{kind: {"switch_mlp": "experts"} for kind in ("afmoe", "dots1", "gpt_oss", "llama4")},
     **{f"gemma4{kind}": {"switch_mlp": "experts.switch_glu"} for kind in ("", "_text", "_unified")},
     **{kind: {"language_model.model": "language_model"} for kind in ("idefics2", "idefics3", "smolvlm")},
     "bailing_hybrid": {"embed_tokens": "word_embeddings"},
+    "deepseek_v4": {"attn.norm": "attn.kv_norm"},
     "ergo": {"switch_mlp": "experts", "attention.wqkv": "self_attn.qkv_proj", "attention.wo": "self_attn.o_proj"}
     | {f"feed_forward.{x}": f"mlp.{x}_proj" for x in ("up", "down")},
     "exaone": {"model": "transformer", "layers": "h", "embed_tokens": "wte", "norm": "ln_f"},
     "hy_v4": {f"hc_pre.hc_{x}_layer": f"hc_{x}_layer.hc_pre" for x in ("attn", "mlp")}
     | {f"{x}.linear_gate": f"{x}.gate_proj" for x in ("mlp", "shared_experts")}
-    | {f"hc_head.hc_{x}": f"hc_head.hc_head_{x}" for x in _STREAMS},
+    | {f"hc_head.hc_{x}": f"hc_head.hc_head_{x}" for x in ("fn", "base", "scale")},
     "kimi_linear": {"block_sparse_moe": "mlp"},
     "mllama": {"vision_model": "vision_tower"},
     "nemotron_h": {"model": "backbone"},
@@ -40,7 +41,7 @@ _SYNONYMS = {
 }
 #: Likewise, but MLX's alone, so `from_mlx` undoes them.
 _OWN = {
-    "deepseek_v4": {f"hc_head.hc_{x}": f"hc_head.{x}" for x in _STREAMS}
+    "deepseek_v4": {f"hc_head.hc_{x}": f"hc_head.{x}" for x in ("fn", "base", "scale")}
     | {f"shared_experts.{w}": f"shared_experts.{named}" for named, w in NUMBERED.items()},
     "glm5_next": _CONVOLUTIONS,
     "gpt_neox": {"gpt_neox.layers": "model.h", "lm_head": "model.embed_out"}
@@ -99,12 +100,8 @@ def _replaced(name: str, pairs: Iterable[tuple[str, str]]) -> str:
     return name
 
 
-def has_shifted_norms(model_type: str) -> bool:
-    return model_type.startswith(("qwen3_5", "qwen3_next", "minicpmv4_", "minicpm_ocr"))
-
-
 def is_shifted_norm(model_type: str, name: str) -> bool:
-    return has_shifted_norms(model_type) and name.removesuffix(".weight").endswith(_SHIFTED)
+    return model_type.startswith(_SHIFTING) and name.removesuffix(".weight").endswith(_SHIFTED)
 
 
 def to_mlx(inventory: Inventory, weight: Weight, values: Tensor) -> dict[str, Tensor]:
@@ -119,8 +116,7 @@ def to_mlx(inventory: Inventory, weight: Weight, values: Tensor) -> dict[str, Te
         return {f"{parent}.gate_proj.bias": values[..., ::2], f"{parent}.up_proj.bias": values[..., 1::2]}
     if weight.part == "down_proj_bias":
         return {f"{parent}.down_proj.bias": values}
-    moves = _is_convolution(name, shape) and kind != "minimax_m3_vl"
-    return {name: values.movedim(1, -1) if moves else values}
+    return {name: values.movedim(1, -1) if _is_convolution(name, shape) and kind != "minimax_m3_vl" else values}
 
 
 def from_mlx(entries: Entries, config: dict[str, Any], jang: bool) -> Entries:
