@@ -71,5 +71,5 @@ def _pinned(target: Format, matched: list[Weight], scheme: Scheme, option: str, 
 
 
 def _matches(target: Format, weight: Weight, pattern: str) -> bool:
-    names = (weight.name, mlx_prefixed(target.graph.model_type, weight.name), *weight.sources)
+    names = (weight.name, mlx_prefixed(target.graph, weight), *weight.sources)
     return any(fnmatchcase(name, pattern) or fnmatchcase(name.removesuffix(".weight"), pattern) for name in names)

@@ -115,7 +115,7 @@ class Jang(Mlx):
         classes, floats = self._size_report(contents)
         ternary, total = any("storage" in entry for entry in manifest.values()), classes.total()
         files = sum(file.stat().st_size for file in contents.folder.glob("*.safetensors"))
-        parameters = sum(weight.parameters * len(self.modules(weight)) for weight in self.inventory.weights.values())
+        parameters = sum(weight.parameters * self.copies(weight) for weight in self.inventory.weights.values())
         described = {
             "format": "jang",
             "format_version": "2.0",
@@ -162,7 +162,8 @@ class Jang(Mlx):
                 storage = (
                     {"storage": jang.TERNARY, "runtime_bits": 2} if scheme == TERNARY else {"storage_bits": scheme.bits}
                 )
-                scales_shape = [*weight.shape[:-1], weight.shape[-1] // scheme.group]
+                height = weight.shape[0] * self.copies(weight) // len(self.modules(weight))
+                scales_shape = [height, *weight.shape[1:-1], weight.shape[-1] // scheme.group]
                 manifest[module] = self.entry(scheme) | storage | {"source_tensor": name, "scales_shape": scales_shape}
                 if name in self.rotated:
                     direction = "inverse" if weight.role is Role.EMBEDDING else "forward"
