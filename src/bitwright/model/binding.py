@@ -53,7 +53,8 @@ def take_inventory(config: Config, tensors: Mapping[str, TensorInfo], no_mtp: st
         weights += own
         conversions |= {parameter: conversion} if conversion else {}
     _check_filled(graph, weights, ties)
-    weights = sorted(_with_sites(graph, weights), key=lambda weight: _position(weight, graph))
+    weights = _with_sites(graph, _with_published_stacks(graph, weights))
+    weights.sort(key=lambda weight: _position(weight, graph))
     by_name = {weight.name: weight for weight in weights}
     return Inventory(graph, config, by_name, left_out, ties, conversions, names.numbered_experts)
 
@@ -106,6 +107,8 @@ def _bind(
             name = _in_block(graph, layer, published)
         role, quantizable = _role(graph, parameter, name)
         quantizable = quantizable and by_rows and all(_role(graph, other, name)[1] for other in fills)
+        if not (names.moved or rule) and (role not in TOWERS or parameter.endswith(spelling)):
+            published = name  # whatever wrappers this checkpoint adds or omits
         info = tensors[source]
         weights.append(Weight(name, role, layer, info.shape, info.dtype, (source,), fills, quantizable, published))
     return weights, Conversion(rule, tuple(stored[source].pattern for source in order), tuple(order)) if rule else None
@@ -128,6 +131,13 @@ def _role(graph: Graph, parameter: str, name: str) -> tuple[Role, bool]:
         return Role.AUDIO if label is Role.AUDIO or "audio" in name else Role.VISION, False
     matrix = len(graph.shapes[parameter]) > 1 and not name.endswith("bias")
     return Role.OTHER if label in TOWERS or (label in QUANTIZABLE and matrix) else label, False
+
+
+def _with_published_stacks(graph: Graph, weights: list[Weight]) -> list[Weight]:
+    """Experts lie under the same prefix as the rest of their block."""
+    other = next(weight for weight in weights if weight.layer is not None and weight.published)
+    blocks = str(other.published).removesuffix(other.name.removeprefix(graph.blocks))
+    return [replace(w, published=blocks + w.name.removeprefix(graph.blocks)) if w.stacked else w for w in weights]
 
 
 def _with_sites(graph: Graph, weights: list[Weight]) -> list[Weight]:

@@ -3,7 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
 
 from bitwright.model.graph import Graph
 
@@ -33,12 +34,17 @@ class Names:
         self._graph, rules = graph, graph.conversions
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-        self._reversed = [rule.reverse_transform() for rule in self._renamings[::-1] if "LayerNorm" not in repr(rule)]
+        # Transformers accepts these other spellings, but does not save under them.
+        legacy = [rule.source_patterns for rule in get_checkpoint_conversion_mapping("legacy")]
+        saved = [r for r in self._renamings if not isinstance(r, PrefixChange) and r.source_patterns not in legacy]
+        self._reversed = [rule.reverse_transform() for rule in saved[::-1]]
         self._experts = tuple(f"{experts.module}." for experts in graph.experts.values())
         self._found: dict[str, Target | None] = {}
         self._bare = {bare_name(s): name for name in graph.shapes for s in (self.published(name), name)}
         blocks = (f"{graph.blocks}.0.x", self.published(f"{graph.blocks}.0.x"))
         self._starts = [*dict.fromkeys(name.removesuffix(bare_name(name)) for name in blocks), ""]
+        #: Whether its makers publish the language model under other prefixes than those of the graph.
+        self.moved = any(self.published(name) != name for name in (graph.embedding, graph.head, f"{graph.blocks}.0.x"))
 
     @property
     def numbered_experts(self) -> bool:

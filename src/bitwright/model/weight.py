@@ -24,7 +24,7 @@ class Weight:
     fills: tuple[str, ...] = ()
     #: Whether it is measured and rounded. Everything else keeps its values unless the user insists.
     quantizable: bool = False
-    #: Its name in the checkpoints that the model's makers publish. Stacks have none.
+    #: Its name in the checkpoints that the model's makers publish.
     published: str | None = None
     shared_site: str | None = None
     #: The site that ends its sublayer, by writing to the residual stream.
