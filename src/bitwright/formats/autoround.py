@@ -1,17 +1,18 @@
 """AutoRound's `auto_round:auto_gptq` packing."""
 
 import re
+from functools import partial
 from typing import Any
 
 import torch
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from bitwright.codecs.codec import Tensors
 from bitwright.codecs.packing import pack_bits
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Contents
-from bitwright.formats.options import Options
-from bitwright.formats.served import Served
-from bitwright.model.inventory import Inventory
+from bitwright.formats.served import ServingFormat, as_one
+from bitwright.model.graph import note_experts, run_hollow
 from bitwright.model.roles import TOWERS, Role
 from bitwright.model.weight import Weight
 from bitwright.solver.basis import Basis
@@ -21,12 +22,36 @@ from bitwright.textfiles import write_json
 _IN_FLOAT = {"bits": 16, "data_type": "float"}
 
 
-class AutoRound(Served):
-    name = "autoround"
+class _Unread(torch.nn.Linear):
+    """A linear until something else reads its weight. Then it is an ordinary one again."""
 
-    def __init__(self, inventory: Inventory, options: Options) -> None:
-        super().__init__(inventory, options)
-        self.scale_dtype = torch.float16
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(x, next(self.parameters()))
+
+    def __getattr__(self, name: str) -> Any:
+        self.__class__ = torch.nn.Linear if name == "weight" else _Unread
+        return torch.nn.Linear.__getattr__(self, name)
+
+
+class AutoRound(ServingFormat):
+    name = "autoround"
+    fixed_scale_dtype = torch.float16
+
+    def unpackable(self, model: Any) -> dict[str, str]:
+        for layer, own in self.graph.experts.items():
+            if own.interleaved or own.biased or own.normed or own.scales_input:
+                return {own.up: "its loader runs every expert as a plain MLP, which these are not"}
+            model.get_submodule(own.module).forward = partial(note_experts, {}, layer, own.module)
+        for module in (module for module in model.modules() if type(module) is torch.nn.Linear):
+            module.__class__ = _Unread
+        run_hollow(model, use_cache=False)
+        others = (f"{name}.weight" for name, module in model.named_modules() if type(module) is not _Unread)
+        return dict.fromkeys(others, "its loader packs only plain linears whose weight no other code reads")
+
+    def drops(self, rule: Any) -> bool:
+        """Those of the model's own type, unless a model inside it has them too."""
+        rules = get_checkpoint_conversion_mapping(self.graph.model_type) or (), self.graph.conversions
+        return all([other.source_patterns for other in own].count(rule.source_patterns) == 1 for own in rules)
 
     def extra_bytes(self, weight: Weight, scheme: Scheme) -> int:
         return weight.parameters // scheme.group * scheme.bits // 8
@@ -43,11 +68,13 @@ class AutoRound(Served):
     def describe(self, contents: Contents) -> None:
         config, default = self.base_config(), self.commonest(contents)
         if default:
+            first = next(weight for weight in self.inventory.weights.values() if weight.layer is not None)
+            stored = self.stored(first).removesuffix(first.name.removeprefix(self.graph.blocks))
             config["quantization_config"] = block = {
                 "quant_method": "auto-round",
                 "packing_format": "auto_round:auto_gptq",
                 **_entry(default),
-                "block_name_to_quantize": self.graph.blocks,
+                "block_name_to_quantize": ",".join(dict.fromkeys((self.graph.blocks, stored))),
                 "extra_config": self._exceptions(contents, default),
             }
             write_json(contents.folder / "quantization_config.json", block)
@@ -56,11 +83,14 @@ class AutoRound(Served):
     def _exceptions(self, contents: Contents, default: Scheme) -> dict[str, Any]:
         """Any key that is not a linear's name is searched for as a regex, so `mlp.gate` would catch `gate_proj`."""
         extra: dict[str, Any] = dict.fromkeys(self.mtp_patterns(), _IN_FLOAT)
-        for weight, module, scheme in self.linears(contents):
+        for weight, names, scheme in self.linears(contents):
+            pattern = as_one(names) if scheme == FLOAT else None
             if weight.role is Role.ROUTER:
-                extra[f"^{re.escape(module)}$".replace(rf"\.{weight.layer}\.", r"\.\d+\.")] = _IN_FLOAT
+                keys = [pattern] if pattern else [f"^{re.escape(name)}$" for name in names]
+                extra |= {key.replace(rf"\.{weight.layer}\.", r"\.\d+\."): _IN_FLOAT for key in keys}
             elif scheme != (FLOAT if weight.role in (*TOWERS, Role.HEAD) else default):
-                extra[module] = _IN_FLOAT if scheme == FLOAT else _entry(scheme)
+                keys = [pattern, names[-1]] if pattern else names
+                extra |= dict.fromkeys(keys, _IN_FLOAT if scheme == FLOAT else _entry(scheme))
         return extra
 
 

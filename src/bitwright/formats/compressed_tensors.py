@@ -2,14 +2,14 @@
 
 import re
 from collections import defaultdict
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
 from bitwright.codecs.codec import Tensors
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Contents
-from bitwright.formats.served import Served
+from bitwright.formats.served import ServingFormat, as_one
 from bitwright.model.weight import Weight
 from bitwright.solver.basis import Basis
 from bitwright.store.layout import CONFIG
@@ -19,17 +19,29 @@ _FORMAT = "pack-quantized"
 _SHAPE_BYTES = 16
 
 
-class CompressedTensors(Served):
+class CompressedTensors(ServingFormat):
     name = "compressed-tensors"
     other_scale_dtypes = (torch.float16, torch.float32)
-    broken: ClassVar[dict[str, str]] = Served.broken | dict.fromkeys(
-        ("granitemoe", "qwen3_vl_moe"), "Transformers silently drops this family's packed experts"
-    )
 
-    def module(self, weight: Weight, expert: int | None) -> str:
-        return (
-            weight.module if expert is None else weight.expert_module(expert, numbered=self.inventory.numbered_experts)
-        )
+    def unpackable(self, model: Any) -> dict[str, str]:
+        names = {own: f"{name}.weight" for name, own in model.to("meta").named_modules()}
+        absent, reasons = {own: own._parameters.pop("weight") for own in names if isinstance(own, torch.nn.Linear)}, {}
+        for own in names:
+            own._is_hf_initialized = False
+        while not model._is_hf_initialized:
+            try:
+                model.initialize_weights()  # as after loading; it resumes where it failed
+            except AttributeError as error:
+                error.obj.weight = absent.pop(error.obj)  # type: ignore[attr-defined]
+                reasons[names[error.obj]] = "Transformers reads its weight on loading, and a packed linear has none"
+        merged = any(".experts.*." in f".{key}" for rule in self.graph.conversions for key in rule.source_patterns)
+        # Llama 4's, the only ones that scale their input, are rebuilt as linears for this format.
+        lost = [experts.up for experts in self.graph.experts.values() if not (merged or experts.scales_input)]
+        return reasons | dict.fromkeys(lost, "Transformers silently drops this family's packed experts")
+
+    def drops(self, rule: Any) -> bool:
+        """Transformers takes any rule for weights to be one for packed experts, and loses what is in float."""
+        return all(pattern.endswith(".weight") for pattern in rule._original_source_patterns)
 
     def unit(self, weight: Weight) -> str:
         """Transformers decodes all of a model's experts with one scheme."""
@@ -39,7 +51,7 @@ class CompressedTensors(Served):
         return _SHAPE_BYTES * weight.matrices
 
     def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
-        module = self.module(weight, expert)
+        module = self.module(weight, expert, numbered=self.inventory.numbered_experts)
         return {
             f"{module}.weight_packed": parts["codes"].view(torch.int32),
             f"{module}.weight_scale": parts["scales"],
@@ -48,11 +60,11 @@ class CompressedTensors(Served):
 
     def describe(self, contents: Contents) -> None:
         targets: dict[Scheme, list[str]] = defaultdict(list)
-        for weight, module, scheme in self.linears(contents):
-            parent = re.escape(module.rpartition(".")[0].rpartition(".")[2])
-            targets[scheme].append(
-                rf"re:.*\.{parent}\.experts\.\d+\.(gate_proj|up_proj|down_proj|w[123])$" if weight.stacked else module
-            )
+        for weight, names, scheme in self.linears(contents):
+            if weight.stacked:
+                parents = (re.escape(name.split(".")[-2]) for name in names)
+                names = [rf"re:.*\.{own}\.experts\.\d+\.(gate_proj|up_proj|down_proj|w[123])$" for own in parents]
+            targets[scheme] += [f"re:{one}", names[-1]] if scheme == FLOAT and (one := as_one(names)) else names
         ignored = [*targets.pop(FLOAT, ()), self.graph.head.removesuffix(".weight")]
         config, default = self.base_config(), self.commonest(contents)
         if default:

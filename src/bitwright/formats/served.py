@@ -1,55 +1,77 @@
 """What the formats for Transformers, vLLM and SGLang have in common."""
 
+import copy
 import re
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any
 
-from bitwright.codecs.codec import Codec
+import torch
+
+from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scalar import Scalar
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Contents, Format
 from bitwright.formats.fusion import fused_set
 from bitwright.formats.options import Options
 from bitwright.model.inventory import Inventory
-from bitwright.model.roles import TOWERS, Role, layer_of
-from bitwright.model.weight import Weight
+from bitwright.model.roles import Role
+from bitwright.model.skeleton import build_skeleton
+from bitwright.model.weight import NUMBERED, Weight
 
 WORD = 32
 
 
-def _in_memory(weight: Weight) -> str:
-    return f"{weight.fills[0].rpartition('.')[0]}.{weight.part}.weight" if weight.stacked else weight.fills[0]
+def as_one(names: list[str]) -> str | None:
+    """A pattern for a module's names, where the first is so unlike the stored one that alone it looks like a slip."""
+    alike = any(name.startswith(names[0]) for name in (names[-1], names[-1].replace(".block_sparse_moe.", ".mlp.")))
+    return None if alike else f"^(?:{'|'.join(map(re.escape, names))})$"
 
 
-class Served(Format):
+class ServingFormat(Format):
     """Symmetric integers, each expert a linear of its own, and one scheme for whatever the servers fuse."""
 
     default_group = 128
     splits_experts = True
-    #: Families whose experts its loader is known to drop or misread, with what happens.
-    broken: ClassVar[dict[str, str]] = {"gpt_oss": "its loaders expect this family's experts in MXFP4"}
+    fixed_scale_dtype: torch.dtype | None = None
 
     def __init__(self, inventory: Inventory, options: Options) -> None:
         super().__init__(inventory, options)
         self.bit_widths = (2, 3, 4, 8) if options.low_bits else (4, 8)
+        self.scale_dtype = self.fixed_scale_dtype or self.scale_dtype
         if options.low_bits:
             self.notices.append("Transformers runs 2 and 3 bits in this format, but vLLM and SGLang do not.")
-        if self.graph.model_type in self.broken:
-            raise self.refuse(
-                self.broken[self.graph.model_type],
-                f"Use --to {'mlx' if self.graph.model_type == 'gpt_oss' else 'autoround'}",
-            )
-        for weight in inventory.weights.values():
-            if weight.stacked and (obstacle := self.obstacle(weight)):
-                raise self.refuse(f"its loaders need packed experts, and for {weight.name} {obstacle}", "Use --to mlx")
+        model, self._waiting = build_skeleton(inventory.config), dict[str, torch.Tensor]()
+        self._tables = {f"{name}.weight" for name, own in model.named_modules() if isinstance(own, torch.nn.Embedding)}
+        self._rearranged = [name for name, found in inventory.conversions.items() if self.drops(found.rule)]
+        self.notices += [f"vLLM and SGLang may not know {n}, which Transformers needs." for n in self._rearranged[:1]]
+        self._unpackable = self.unpackable(model)
+        blocks = [w for w in inventory.weights.values() if w.quantizable and w.layer is not None and not w.is_table]
+        stuck = [weight for weight in blocks if weight.fills[0] in self._unpackable]
+        most = 2 * sum(weight.parameters for weight in stuck) > sum(weight.parameters for weight in blocks)
+        for weight in [w for w in blocks if w.stacked and self.obstacle(w)] or (stuck if most else []):
+            odd = any(own.interleaved or own.biased or own.normed for own in self.graph.experts.values())
+            other = "compressed-tensors" if self.name == "autoround" else "autoround"
+            remedy = f"Use --to {other if weight in stuck and not odd else 'mlx'}"
+            raise self.refuse(f"{weight.name} has to be packed, but {self.obstacle(weight)}", remedy)
+
+    @abstractmethod
+    def unpackable(self, model: Any) -> dict[str, str]:
+        """The parameters of a skeleton that the loader cannot take packed, each with the reason."""
+
+    @abstractmethod
+    def drops(self, rule: Any) -> bool:
+        """Whether the loader disables a rule of Transformers, whose result must then be stored instead."""
 
     def obstacle(self, weight: Weight) -> str | None:
         if weight.role in (Role.EMBEDDING, Role.HEAD, Role.ROUTER):
             return f"{self.name} loaders expect the {weight.role} in float"
+        if weight.roundable and weight.fills[0] in self.inventory.conversions:
+            return "Transformers joins or splits it on loading, which it cannot do to a packed tensor"
         if weight.roundable and weight.shape[-2] % WORD:
             return f"its {weight.shape[-2]} rows are not a multiple of {WORD}"
-        return super().obstacle(weight)
+        return super().obstacle(weight) or self._unpackable.get(weight.fills[0])
 
     def why_not(self, scheme: Scheme) -> str | None:
         served = self.options.low_bits or scheme.name or scheme.bits not in (2, 3)
@@ -64,31 +86,42 @@ class Served(Format):
     def codec(self, weight: Weight, scheme: Scheme) -> Codec:
         return Scalar(scheme.bits, scheme.group, self.scale_dtype, anchor=1 << (scheme.bits - 1))
 
-    def module(self, weight: Weight, expert: int | None) -> str:
-        return weight.module if expert is None else weight.expert_module(expert, numbered=False)
+    def stored(self, weight: Weight) -> str:
+        """Its published name, but for Gemma 3, whose files are in use under the graph's."""
+        return weight.name if self.graph.model_type == "gemma3" else weight.published or weight.name
 
-    def linears(self, contents: Contents) -> Iterator[tuple[Weight, str, Scheme]]:
-        """Every matrix but the lookup tables, under each name that a loader knows it by. Experts give their parent."""
+    def module(self, weight: Weight, expert: int | None, *, numbered: bool = False) -> str:
+        parent, _, part = (module := self.stored(weight).removesuffix(".weight")).rpartition(".")
+        return module if expert is None else f"{parent}.{expert}.{NUMBERED[part] if numbered else part}"
+
+    def keep(self, weight: Weight, values: torch.Tensor, expert: int | None) -> Tensors:
+        if not weight.fills or weight.fills[0] not in self._rearranged:
+            return {self.stored(weight): values}
+        name, self._waiting[weight.sources[0]] = weight.fills[0], values
+        rule, patterns, sources = copy.deepcopy(self.inventory.conversions[name])
+        if not self._waiting.keys() >= set(sources):
+            return {}
+        for source, pattern in zip(sources, patterns, strict=True):
+            rule.add_tensor(name, source, pattern, self._waiting.pop(source))
+        found = rule.convert(name, config=self.architecture)
+        return {own: value[0] if isinstance(value, list) else value for own, value in found.items()}
+
+    def linears(self, contents: Contents) -> Iterator[tuple[Weight, list[str], Scheme]]:
+        """Every matrix but the lookup tables, with its names in memory, then on disk. Experts give their parent."""
         for name, (scheme,) in contents.schemes.items():
             weight = self.inventory.weights[name]
-            table = weight.role is Role.EMBEDDING or (weight.role in TOWERS and "embed" in weight.part)
-            if weight.stacked or (
-                len(weight.shape) == 2 and name.endswith(".weight") and not table and weight.role is not Role.MTP
-            ):
-                for spelling in dict.fromkeys((_in_memory(weight), name)):
-                    module = spelling.removesuffix(".weight")
-                    yield weight, module.rpartition(".")[0] if weight.stacked else module, scheme
+            own = [n for n in weight.fills if n.endswith(".weight") and len(self.graph.shapes[n]) == 2]
+            if weight.stacked:
+                own = [weight.fills[0], self.module(weight, None)]
+            elif own and own[0] not in self._rearranged:
+                own.append(self.stored(weight))
+            if own and own[0] not in self._tables and weight.role is not Role.EMBEDDING:
+                yield weight, list(dict.fromkeys(name.rpartition(".")[0] for name in own)), scheme
 
     def mtp_patterns(self) -> list[str]:
         names = [weight.name for weight in self.inventory.weights.values() if weight.role is Role.MTP]
-        blocks = (
-            f"{self.graph.blocks}.{layer_of(n)}" if n.startswith(self.graph.blocks) else n.partition("mtp")[0] + "mtp"
-            for n in names
-        )
-        return [
-            rf"^{re.escape(block)}.*$" if block.endswith("mtp") else rf"^{re.escape(block)}\..*$"
-            for block in dict.fromkeys(blocks)
-        ]
+        blocks = (n.partition("mtp")[0] + "mtp" if "mtp" in n else re.sub(r"(?<=\d\.).*", "", n) for n in names)
+        return [f"^{re.escape(block)}.*$" for block in dict.fromkeys(blocks)]
 
     def commonest(self, contents: Contents) -> Scheme | None:
         parameters: Counter[Scheme] = Counter()
