@@ -12,7 +12,7 @@ from bitwright.codecs.packing import pack_bits
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Contents
 from bitwright.formats.served import ServingFormat, as_one
-from bitwright.model.graph import note_experts, run_hollow
+from bitwright.model.graph import Graph, note_experts, run_hollow
 from bitwright.model.roles import TOWERS, Role
 from bitwright.model.weight import Weight
 from bitwright.solver.basis import Basis
@@ -37,16 +37,22 @@ class AutoRound(ServingFormat):
     name = "autoround"
     fixed_scale_dtype = torch.float16
 
-    def unpackable(self, model: Any) -> dict[str, str]:
-        for layer, own in self.graph.experts.items():
+    @staticmethod
+    def unpackable(graph: Graph, model: Any) -> dict[str, str]:
+        if "mimo" in type(model).__name__.lower():
+            return dict.fromkeys(graph.shapes, "its loader breaks the attention of any model named MiMo")
+        for layer, own in graph.experts.items():
             if own.interleaved or own.biased or own.normed or own.scales_input:
-                return {own.up: "its loader runs every expert as a plain MLP, which these are not"}
+                return dict.fromkeys(own.parameters, "its loader runs every expert as a plain MLP, which these are not")
             model.get_submodule(own.module).forward = partial(note_experts, {}, layer, own.module)
-        for module in (module for module in model.modules() if type(module) is torch.nn.Linear):
-            module.__class__ = _Unread
+        # The loader never initializes the parent of a packed linear, so that one must have no buffers to compute.
+        for child in [
+            c for parent in model.modules() if not parent._non_persistent_buffers_set for c in parent.children()
+        ]:
+            child.__class__ = _Unread if type(child) is torch.nn.Linear else type(child)
         run_hollow(model, use_cache=False)
         others = (f"{name}.weight" for name, module in model.named_modules() if type(module) is not _Unread)
-        return dict.fromkeys(others, "its loader packs only plain linears whose weight no other code reads")
+        return dict.fromkeys(others, "its loader packs only a plain linear, in a module that does no more than call it")
 
     def drops(self, rule: Any) -> bool:
         """Those of the model's own type, unless a model inside it has them too."""

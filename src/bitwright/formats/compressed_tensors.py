@@ -10,6 +10,7 @@ from bitwright.codecs.codec import Tensors
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Contents
 from bitwright.formats.served import ServingFormat, as_one
+from bitwright.model.graph import Graph
 from bitwright.model.weight import Weight
 from bitwright.solver.basis import Basis
 from bitwright.store.layout import CONFIG
@@ -23,7 +24,10 @@ class CompressedTensors(ServingFormat):
     name = "compressed-tensors"
     other_scale_dtypes = (torch.float16, torch.float32)
 
-    def unpackable(self, model: Any) -> dict[str, str]:
+    @staticmethod
+    def unpackable(graph: Graph, model: Any) -> dict[str, str]:
+        if any(len(rule.target_patterns) > 1 and CompressedTensors.drops(rule) for rule in graph.conversions):
+            return dict.fromkeys(graph.shapes, "Transformers fails in this format if it has a rule to split a weight")
         names = {own: f"{name}.weight" for name, own in model.to("meta").named_modules()}
         absent, reasons = {own: own._parameters.pop("weight") for own in names if isinstance(own, torch.nn.Linear)}, {}
         for own in names:
@@ -34,12 +38,13 @@ class CompressedTensors(ServingFormat):
             except AttributeError as error:
                 error.obj.weight = absent.pop(error.obj)  # type: ignore[attr-defined]
                 reasons[names[error.obj]] = "Transformers reads its weight on loading, and a packed linear has none"
-        merged = any(".experts.*." in f".{key}" for rule in self.graph.conversions for key in rule.source_patterns)
+        merged = any(".experts.*." in f".{key}" for rule in graph.conversions for key in rule.source_patterns)
         # Llama 4's, the only ones that scale their input, are rebuilt as linears for this format.
-        lost = [experts.up for experts in self.graph.experts.values() if not (merged or experts.scales_input)]
+        lost = [experts.up for experts in graph.experts.values() if not (merged or experts.scales_input)]
         return reasons | dict.fromkeys(lost, "Transformers silently drops this family's packed experts")
 
-    def drops(self, rule: Any) -> bool:
+    @staticmethod
+    def drops(rule: Any) -> bool:
         """Transformers takes any rule for weights to be one for packed experts, and loses what is in float."""
         return all(pattern.endswith(".weight") for pattern in rule._original_source_patterns)
 
@@ -81,11 +86,6 @@ class CompressedTensors(ServingFormat):
 
 
 def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
-    weights = {
-        "num_bits": scheme.bits,
-        "type": "int",
-        "symmetric": True,
-        "strategy": "group",
-        "group_size": scheme.group,
-    }
+    weights = {"num_bits": scheme.bits, "type": "int", "symmetric": True, "strategy": "group"}
+    weights["group_size"] = scheme.group
     return {"targets": list(dict.fromkeys(targets)), "format": _FORMAT, "weights": weights}

@@ -30,6 +30,8 @@ def write_plain(weights: Weights, folder: Path, advance: Advance) -> None:
     config = plain_config(inventory)
     for place in (config, config.get("text_config", {}), config.get("vision_config", {})):
         place |= {key: "float32" for key in ("dtype", "torch_dtype") if key in place}
+        if any(isinstance(kind, dict) for kind in (place.get("rope_parameters") or {}).values()):
+            place.pop("rope_scaling", None)  # MLX's copy for one kind of layer, which would replace them all
     write_json(folder / CONFIG, config)
 
 

@@ -15,6 +15,7 @@ from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Contents, Format
 from bitwright.formats.fusion import fused_set
 from bitwright.formats.options import Options
+from bitwright.model.graph import Graph
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
 from bitwright.model.skeleton import build_skeleton
@@ -42,22 +43,28 @@ class ServingFormat(Format):
         self.scale_dtype = self.fixed_scale_dtype or self.scale_dtype
         if options.low_bits:
             self.notices.append("Transformers runs 2 and 3 bits in this format, but vLLM and SGLang do not.")
-        model, self._waiting = build_skeleton(inventory.config), dict[str, torch.Tensor]()
-        self._tables = {f"{name}.weight" for name, own in model.named_modules() if isinstance(own, torch.nn.Embedding)}
+        self._waiting: Tensors = {}
         self._rearranged = [name for name, found in inventory.conversions.items() if self.drops(found.rule)]
         self.notices += [f"vLLM and SGLang may not know {n}, which Transformers needs." for n in self._rearranged[:1]]
-        self._unpackable = self.unpackable(model)
+        self._unpackable = self.unpackable(self.graph, model := build_skeleton(inventory.config))
+        self._tables = {f"{name}.weight" for name, own in model.named_modules() if isinstance(own, torch.nn.Embedding)}
         blocks = [w for w in inventory.weights.values() if w.quantizable and w.layer is not None and not w.is_table]
-        stuck = [weight for weight in blocks if weight.fills[0] in self._unpackable]
-        most = 2 * sum(weight.parameters for weight in stuck) > sum(weight.parameters for weight in blocks)
-        for weight in [w for w in blocks if w.stacked and self.obstacle(w)] or (stuck if most else []):
-            odd = any(own.interleaved or own.biased or own.normed for own in self.graph.experts.values())
-            other = "compressed-tensors" if self.name == "autoround" else "autoround"
-            remedy = f"Use --to {other if weight in stuck and not odd else 'mlx'}"
-            raise self.refuse(f"{weight.name} has to be packed, but {self.obstacle(weight)}", remedy)
+        stuck = [w for w in blocks if w.fills[0] in self._unpackable or (w.stacked and self.obstacle(w))]
+        if any(w.stacked for w in stuck) or 2 * sum(w.parameters for w in stuck) > sum(w.parameters for w in blocks):
+            weight = max(stuck, key=lambda weight: (weight.stacked, weight.parameters))
+            kinds = ServingFormat.__subclasses__() if weight.fills[0] in self._unpackable else []
+            able = (
+                k.name
+                for k in kinds
+                if weight.fills[0] not in k.unpackable(self.graph, build_skeleton(inventory.config))
+            )
+            raise self.refuse(
+                f"{weight.name} must be packed, but {self.obstacle(weight)}", f"Use --to {next(able, 'mlx')}"
+            )
 
+    @staticmethod
     @abstractmethod
-    def unpackable(self, model: Any) -> dict[str, str]:
+    def unpackable(graph: Graph, model: Any) -> dict[str, str]:
         """The parameters of a skeleton that the loader cannot take packed, each with the reason."""
 
     @abstractmethod
@@ -103,7 +110,7 @@ class ServingFormat(Format):
             return {}
         for source, pattern in zip(sources, patterns, strict=True):
             rule.add_tensor(name, source, pattern, self._waiting.pop(source))
-        found = rule.convert(name, config=self.architecture)
+        found = rule.convert(name, model=build_skeleton(self.inventory.config), config=self.architecture)
         return {own: value[0] if isinstance(value, list) else value for own, value in found.items()}
 
     def linears(self, contents: Contents) -> Iterator[tuple[Weight, list[str], Scheme]]:
