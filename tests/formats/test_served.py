@@ -15,6 +15,23 @@ FAMILIES = [family for family in (*tiny.FAMILIES, "glm_shared") if family != "gp
 CASES = [(to, family) for to in ("autoround", "compressed-tensors") for family in (*FAMILIES, "low_bits")]
 CASES = [case for case in CASES if case[0] == "autoround" or case[1] not in ("granitemoe", "qwen3_vl_moe")]
 MIXED = ["*.0.*o_proj=8/32", "*.1.*o_proj=float", "*.0.*down_proj=8/32"]
+_SMALL = {"intermediate_size": 128, "head_dim": 16, "pad_token_id": 1}
+_DELTA = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 2}
+#: Each meets another limit of a loader.
+AWKWARD = {
+    # Published under other names than Transformers has in memory, with experts that have no gate.
+    "nemotron_h": _SMALL
+    | {"layers_block_type": ["attention", "moe"], "n_routed_experts": 4, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 64},
+    # Three stored convolutions are joined by a rule that the loaders disable.
+    "olmo_hybrid": _SMALL
+    | _DELTA
+    | {"linear_num_value_heads": 2, "layer_types": ["linear_attention", "full_attention"]},
+    # Its initialization reads the weight of o_proj.
+    "nanochat": _SMALL,
+    # Its attention computes a mask as it is initialized.
+    "gpt_neo": {"intermediate_size": 128, "attention_types": [[["global", "local"], 1]], "window_size": 8},
+}
 UP = "model.layers.0.mlp.up_proj"
 
 
@@ -42,6 +59,39 @@ def test_transformers_loads_every_key_and_matches(outputs, to, family):
     assert ((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).median() < 0.02
     assert not [finding for finding in bitwright.audit(folder).findings if finding.code != "processor-missing"]
     assert bitwright.load_manifest(folder).bytes == sum(tensor.nbytes for tensor in tiny.tensors(folder).values())
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    root = tmp_path_factory.mktemp("awkward")
+    for family, settings in AWKWARD.items():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(tiny.SETTINGS, family, settings)
+            source = tiny.make(root / "source" / family, family)
+        pins = ["*.0.*[qkv]_proj=float"] if family == "nemotron_h" else ["*.1.mlp.*=8/32"]
+        for to in ("autoround", "compressed-tensors"):
+            bitwright.quantize(source, root / to / family, to=to, bits=4, group_size=32, effort="quick", pins=pins)
+    for to in ("autoround", "compressed-tensors"):
+        loaders.run_apart(loaders.transformers, (root / to).iterdir())
+    return root
+
+
+@pytest.mark.parametrize("family", AWKWARD)
+@pytest.mark.parametrize("to", ["autoround", "compressed-tensors"])
+def test_families_at_the_limits_of_a_loader_load_and_match(awkward, to, family):
+    test_transformers_loads_every_key_and_matches(awkward, to, family)
+
+
+@pytest.mark.parametrize("to", ["autoround", "compressed-tensors"])
+def test_published_names_are_kept(awkward, to):
+    source, output = (tiny.tensors(awkward / folder / "nemotron_h") for folder in ("source", to))
+    assert {name.rpartition(".")[0] for name in output} == {name.rpartition(".")[0] for name in source}
+
+
+def test_what_only_one_loader_needs_in_float_is_packed_for_the_other(awkward):
+    module = "model.layers.0.self_attn.o_proj"
+    assert f"{module}.weight" in tiny.tensors(awkward / "compressed-tensors/nanochat")
+    assert f"{module}.qweight" in tiny.tensors(awkward / "autoround/nanochat")
 
 
 @pytest.mark.parametrize("to", ["autoround", "compressed-tensors"])
@@ -74,7 +124,9 @@ def test_a_fused_set_with_a_member_missing_is_still_one_set():
     ("family", "arguments", "message"),
     [
         ("granitemoe", ["--to", "compressed-tensors", "--bits", 4], "drops this family's packed experts"),
-        ("gpt_oss", ["--to", "autoround", "--bits", 4], "MXFP4"),
+        ("granitemoe", ["--to", "compressed-tensors", "--bits", 4], "Use --to autoround"),
+        ("gpt_oss", ["--to", "autoround", "--bits", 4], "plain MLP"),
+        ("gpt_oss", ["--to", "compressed-tensors", "--bits", 4], "Use --to mlx"),
         ("llama", ["--to", "autoround", "--bits", 3], "--low-bits"),
         ("llama", ["--to", "autoround", "--bits", 4, "--set", "*q_proj=4", "--set", "*v_proj=8"], "fuses them"),
         ("olmoe", ["--to", "autoround", "--bits", 4, "--set", "*experts*=float"], "need it packed"),

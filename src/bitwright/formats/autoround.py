@@ -1,7 +1,6 @@
 """AutoRound's `auto_round:auto_gptq` packing."""
 
 import re
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from bitwright.codecs.packing import pack_bits
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Contents
 from bitwright.formats.served import ServingFormat, as_one
-from bitwright.model.graph import Graph, note_experts, run_hollow
+from bitwright.model.graph import Graph
 from bitwright.model.roles import TOWERS, Role
 from bitwright.model.weight import Weight
 from bitwright.solver.basis import Basis
@@ -20,17 +19,6 @@ from bitwright.store.layout import CONFIG
 from bitwright.textfiles import write_json
 
 _IN_FLOAT = {"bits": 16, "data_type": "float"}
-
-
-class _Unread(torch.nn.Linear):
-    """A linear until something else reads its weight. Then it is an ordinary one again."""
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.linear(x, next(self.parameters()))
-
-    def __getattr__(self, name: str) -> Any:
-        self.__class__ = torch.nn.Linear if name == "weight" else _Unread
-        return torch.nn.Linear.__getattr__(self, name)
 
 
 class AutoRound(ServingFormat):
@@ -41,18 +29,13 @@ class AutoRound(ServingFormat):
     def unpackable(graph: Graph, model: Any) -> dict[str, str]:
         if "mimo" in type(model).__name__.lower():
             return dict.fromkeys(graph.shapes, "its loader breaks the attention of any model named MiMo")
-        for layer, own in graph.experts.items():
-            if own.interleaved or own.biased or own.normed or own.scales_input:
-                return dict.fromkeys(own.parameters, "its loader runs every expert as a plain MLP, which these are not")
-            model.get_submodule(own.module).forward = partial(note_experts, {}, layer, own.module)
         # The loader never initializes the parent of a packed linear, so that one must have no buffers to compute.
-        for child in [
-            c for parent in model.modules() if not parent._non_persistent_buffers_set for c in parent.children()
-        ]:
-            child.__class__ = _Unread if type(child) is torch.nn.Linear else type(child)
-        run_hollow(model, use_cache=False)
-        others = (f"{name}.weight" for name, module in model.named_modules() if type(module) is not _Unread)
-        return dict.fromkeys(others, "its loader packs only a plain linear, in a module that does no more than call it")
+        parents = (module for module in model.modules() if not module._non_persistent_buffers_set)
+        plain = {child for parent in parents for child in parent.children() if type(child) is torch.nn.Linear}
+        others = (f"{name}.weight" for name, module in model.named_modules() if module not in plain)
+        odd = (e.up for e in graph.experts.values() if e.interleaved or e.biased or e.normed or e.scales_input)
+        reasons = dict.fromkeys(others, "its loader takes only plain linears, in modules without computed buffers")
+        return reasons | dict.fromkeys(odd, "its loader runs every expert as a plain MLP, which these are not")
 
     def drops(self, rule: Any) -> bool:
         """Those of the model's own type, unless a model inside it has them too."""

@@ -53,14 +53,9 @@ class ServingFormat(Format):
         if any(w.stacked for w in stuck) or 2 * sum(w.parameters for w in stuck) > sum(w.parameters for w in blocks):
             weight = max(stuck, key=lambda weight: (weight.stacked, weight.parameters))
             kinds = ServingFormat.__subclasses__() if weight.fills[0] in self._unpackable else []
-            able = (
-                k.name
-                for k in kinds
-                if weight.fills[0] not in k.unpackable(self.graph, build_skeleton(inventory.config))
-            )
-            raise self.refuse(
-                f"{weight.name} must be packed, but {self.obstacle(weight)}", f"Use --to {next(able, 'mlx')}"
-            )
+            limits = {kind.name: kind.unpackable(self.graph, build_skeleton(inventory.config)) for kind in kinds}
+            able = next((name for name, own in limits.items() if weight.fills[0] not in own), "mlx")
+            raise self.refuse(f"{weight.name} must be packed, but {self.obstacle(weight)}", f"Use --to {able}")
 
     @staticmethod
     @abstractmethod
