@@ -126,7 +126,13 @@ def test_the_samples_names_roles_and_sizes(samples):
     from bitwright.store.header import TensorInfo
 
     sample = json.loads((samples / "cactus/conversion_manifest.json").read_text())
-    config = {"model_type": "lfm2_moe", "num_hidden_layers": 24, "num_experts": 32, "num_experts_per_tok": 4}
+    config = {
+        "model_type": "lfm2_moe",
+        "vocab_size": 128000,
+        "num_hidden_layers": 24,
+        "num_experts": 32,
+        "num_experts_per_tok": 4,
+    }
     config["layer_types"] = ["full_attention" if i in (2, 6, 10, 14, 18, 21) else "conv" for i in range(24)]
     tensors = {row["source_name"]: TensorInfo("BF16", tuple(row["shape"])) for row in sample}
     target, ours = Cactus(take_inventory(config, tensors), Options()), {}

@@ -44,6 +44,7 @@ def test_what_a_block_does_with_its_experts_output_is_seen(source_of, family, ga
 @pytest.mark.parametrize("family", tiny.UNUSUAL)
 def test_unusual_structures_run_at_max_effort_on_their_own_text(source_of, family, out):
     settings = {"bits": 8, "group_size": 32, "effort": "max", "tokens": 64}
+    settings["to"] = "compressed-tensors" if family == "llama4_text" else "mlx"
     assert bitwright.quantize(source_of(family), out, **settings).comparison.artifacts[0].kl < 0.02
 
 

@@ -1,6 +1,7 @@
 """What each layer keeps per sequence while generating, as the model's own cache shows it after a few tokens."""
 
 import json
+import re
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, Literal
@@ -14,6 +15,8 @@ from bitwright.model.trees import leaves
 
 KV_GROUP = 64
 
+_COMPRESSED_SPAN = 256  # tokens: enough for a cache that keeps one entry for every so many
+
 
 @dataclass(frozen=True)
 class CacheLayer:
@@ -23,10 +26,12 @@ class CacheLayer:
     window: int | None = None
     #: Bytes that do not grow with the context: convolution and recurrent state.
     state_bytes: int = 0
+    #: More values for each token, which no window bounds: an indexer's keys, or compressed ones.
+    compressed: float = 0.0
 
     def nbytes(self, context: int, bits: int = 16) -> int:
         """Below 16 bits, each group of values also has a 16-bit scale and bias."""
-        values = self.per_token * min(context, self.window or context)
+        values = self.per_token * min(context, self.window or context) + int(self.compressed * context)
         return self.state_bytes + values * bits // 8 + (4 * -(-values // KV_GROUP) if bits < 16 else 0)
 
 
@@ -47,21 +52,23 @@ def _observe(settings: str) -> tuple[type | None, list[CacheLayer]]:
     model = build_skeleton(config)
     for layer, experts in find_experts(model, graph_of(config).blocks).items():
         model.get_submodule(experts.module).forward = partial(note_experts, {}, layer, experts.module)
+    tokens = _COMPRESSED_SPAN if re.search("compress|kpool", settings) else PROBE_TOKENS
     try:
-        cache = run_hollow(model, use_cache=True)[0].get("cache")
+        cache = run_hollow(model, tokens, use_cache=True)[0].get("cache")
     except BitwrightError:
         cache = None
-    return None if cache is None else type(cache), [_layer(layer) for layer in getattr(cache, "layers", ())]
+    return None if cache is None else type(cache), [_layer(layer, tokens) for layer in getattr(cache, "layers", ())]
 
 
-def _layer(layer: Any) -> CacheLayer:
+def _layer(layer: Any, tokens: int) -> CacheLayer:
     """Runtimes hold keys and values in 16 bits, and recurrent state in 32."""
     held = {name: [tensor for tensor in leaves(value) if tensor.dim() > 1] for name, value in vars(layer).items()}
     sizes = {name: sum(tensor.numel() for tensor in own) for name, own in held.items()}
     state = 2 * sizes.get("conv_states", 0) + 4 * sizes.get("recurrent_states", 0)
-    per_token = sum(size for name, size in sizes.items() if name.endswith(("keys", "values"))) // PROBE_TOKENS
     if not held.get("keys"):
         return CacheLayer("recurrent", state_bytes=state)
+    per_token = (sizes["keys"] + sizes["values"]) // layer.keys.shape[-2]
     window = getattr(layer, "sliding_window", None)
     latent = layer.keys.shape[1] == 1 and layer.keys.shape != layer.values.shape
-    return CacheLayer("sliding" if window else "latent" if latent else "full", per_token, window, state)
+    compressed = sizes.get("compressed_states", 0) / tokens
+    return CacheLayer("sliding" if window else "latent" if latent else "full", per_token, window, state, compressed)

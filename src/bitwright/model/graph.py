@@ -84,9 +84,9 @@ def graph_of(config: Config) -> Graph:
 
 
 @torch.no_grad()
-def run_hollow(model: Any, **options: Any) -> tuple[Any, Provenance]:
+def run_hollow(model: Any, tokens: int = PROBE_TOKENS, **options: Any) -> tuple[Any, Provenance]:
     """A skeleton's output for a few tokens."""
-    ids, provenance = torch.arange(PROBE_TOKENS)[None] + 3, Provenance(dict(model.named_parameters()))
+    ids, provenance = torch.arange(tokens)[None] % PROBE_TOKENS + 3, Provenance(dict(model.named_parameters()))
     for parameter in model.parameters():
         if parameter.is_floating_point() and parameter.numel():
             parameter.as_strided((), ()).fill_(1)
