@@ -59,6 +59,7 @@ def mlx_config(target: Format) -> Config:
 def _check(target: Format, kind: str, text: Config) -> None:
     usual = getattr(type(target.architecture.get_text_config()), "hidden_act", None)
     names, act, width = "\n".join(target.inventory.weights), text.get("hidden_act"), text.get("intermediate_size")
+    rows = {weight.part: weight.shape[:1] for weight in target.inventory.weights.values()}
     faults = {
         f"would ignore its activation, {act}": usual == "silu" and act not in ("silu", "swish"),
         "has a different model under that name": kind in ("bert", "bitnet", "minimax", "nanochat", "olmo"),
@@ -69,6 +70,7 @@ def _check(target: Format, kind: str, text: Config) -> None:
         "applies its multipliers only to weights in float": kind == "falcon_h1",
         "needs its MLP four times as wide as the model": kind == "gpt_neox" and width != 4 * target.inventory.hidden,
         "has it only with a Qwen3 inside": kind == "internvl" and text["model_type"] != "qwen3",
+        "needs its convolutions split by head": kind == "olmo_hybrid" and rows.get("v_conv1d") != rows.get("g_proj"),
         "ignores its partial rotary embedding": kind == "glm" and text.get("partial_rotary_factor", 1) != 1,
         "needs biases on its attention and head": kind == "phimoe" and "lm_head.bias" not in names,
         "needs a single key-value head": kind == "recurrent_gemma" and text["num_key_value_heads"] != 1,
@@ -105,7 +107,7 @@ def _interval(target: Format, text: Config, key: str) -> None:
     full = [kind == "full_attention" for kind in text["layer_types"]]
     text[key] = full.index(True) + 1 if any(full) else len(full)
     if full != [(layer + 1) % text[key] == 0 for layer in range(len(full))]:
-        raise target.refuse("its full-attention layers are not evenly spaced, as MLX assumes", _INSTEAD)
+        raise target.refuse("its full-attention layers are missing or unevenly spaced, unlike MLX's", _INSTEAD)
 
 
 def _no_window(target: Format, config: Config, text: Config) -> None:
@@ -116,9 +118,8 @@ def _no_window(target: Format, config: Config, text: Config) -> None:
 
 def _grouped(target: Format, config: Config, text: Config) -> None:
     text |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
-    text["q_lora_rank"] = text.get("q_lora_rank")
     routed = sorted(target.graph.experts)
-    text["first_k_dense_replace"] = target.inventory.layers - len(routed)
+    text |= {"q_lora_rank": text.get("q_lora_rank"), "first_k_dense_replace": target.inventory.layers - len(routed)}
     if routed != list(range(text["first_k_dense_replace"], target.inventory.layers)):
         raise target.refuse("its dense layers do not all come first, as mlx-lm assumes", _INSTEAD)
     if text.get("rope_interleave") is False:

@@ -44,8 +44,7 @@ _OWN = {
     "deepseek_v4": {f"hc_head.hc_{x}": f"hc_head.{x}" for x in ("fn", "base", "scale")}
     | {f"shared_experts.{w}": f"shared_experts.{named}" for named, w in NUMBERED.items()},
     "glm5_next": _CONVOLUTIONS,
-    "gpt_neox": {"gpt_neox.layers": "model.h", "lm_head": "model.embed_out"}
-    | {f"gpt_neox.{x}": f"model.{x}" for x in ("embed_in", "final_layer_norm")},
+    "gpt_neox": {"lm_head": "model.embed_out", "gpt_neox": "model", "layers": "h"},
     "granitemoehybrid": {"shared_mlp.input_linear": "mlp.gate_up_proj", "shared_mlp.output_linear": "mlp.down_proj"},
     "kimi_k25": {f"vision_tower.encoder.{x}": f"vision_tower.{x}" for x in ("blocks", "final_layernorm")}
     | {x: f"attn.{x}" for x in ("wqkv", "wo")},
