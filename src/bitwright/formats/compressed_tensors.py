@@ -36,7 +36,7 @@ class CompressedTensors(ServingFormat):
             try:
                 model.initialize_weights()  # as after loading; it resumes where it failed
             except AttributeError as error:
-                error.obj.weight = absent.pop(error.obj)  # type: ignore[attr-defined]
+                error.obj.weight = absent.pop(error.obj)  # type: ignore[attr-defined, call-overload]
                 reasons[names[error.obj]] = "Transformers reads its weight on loading, and a packed linear has none"
         merged = any(".experts.*." in f".{key}" for rule in graph.conversions for key in rule.source_patterns)
         # Llama 4's, the only ones that scale their input, are rebuilt as linears for this format.
