@@ -26,6 +26,19 @@ def test_a_model_whose_names_say_nothing_is_understood(source_of):
     assert {name for name, weight in found.items() if weight.writes} == {"self_attn.out_proj.weight", "fc2.weight"}
 
 
+def test_a_rotary_embedding_in_complex_numbers_is_no_choice(source_of):
+    assert all(weight.quantizable for name, weight in roles(source_of("llama4_text"), 0).items() if "_proj" in name)
+
+
+def test_what_a_runtime_gets_wrong_is_on_the_card(source_of, out):
+    bitwright.quantize(source_of("glm_shared"), out, bits=4, effort="quick")
+    assert "Some layers share an indexer" in (out / "README.md").read_text()
+
+
+def test_a_table_of_experts_by_token_is_no_fault(tmp_path):
+    assert bitwright.audit(tiny.make(tmp_path / "source", "deepseek_v4", num_hash_layers=1)).passed
+
+
 def test_routers_biases_and_indexers_are_found_by_what_they_choose(source_of):
     graph = block_model(source_of("glm_moe_dsa")).graph
     found = {name.removeprefix("model.layers.1."): role for name, role in graph.choosers.items() if ".1." in name}

@@ -91,7 +91,7 @@ def convert(
         written = write_model(job, plan, round_model(job, None, plan), folder)
         result = record_output(job, None, plan, written, folder, path)
         command = command_line("convert", result.manifest.source, {"to": to, "pins": pins, "low_bits": low_bits})
-        write_documents(result, folder, command, inherited_terms(source.checkpoint))
+        write_documents(result, folder, command, inherited_terms(source.checkpoint), target.notices)
     return Converted(path, to, result.manifest.bytes, result)
 
 

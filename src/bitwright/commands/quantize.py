@@ -100,7 +100,8 @@ def quantize(
             rounded = round_model(job, text, chosen)
             written = write_model(job, chosen, rounded, folder)
             result = record_output(job, text, chosen, written, folder, path)
-            write_documents(result, folder, _command(result, request), inherited_terms(source.checkpoint))
+            terms = inherited_terms(source.checkpoint)
+            write_documents(result, folder, _command(result, request), terms, target.notices)
     return result
 
 

@@ -78,7 +78,8 @@ class Provenance(TorchFunctionMode):
             if active and (name in _MIXERS or (name in _PRODUCTS and len(active) > 1)):
                 found[MIXING] = None
             for output in outputs:
-                mark(output, found if output.is_floating_point() else {_chosen(key): None for key in found})
+                continuous = output.is_floating_point() or output.is_complex()
+                mark(output, found if continuous else {_chosen(key): None for key in found})
                 if output._base is not None and args and output is args[0] and name.endswith("_"):
                     mark(output._base, origin(output._base, output))
         return result

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -68,7 +68,9 @@ def inherited_terms(checkpoint: Checkpoint) -> dict[str, Any]:
     return terms
 
 
-def model_card(plan: Plan, manifest: Manifest, command: str, terms: Mapping[str, Any]) -> str:
+def model_card(
+    plan: Plan, manifest: Manifest, command: str, terms: Mapping[str, Any], notes: Sequence[str] = ()
+) -> str:
     source, kind = manifest.source, manifest.format
     sees = kind != "gguf" and any(tensor.role in TOWERS for tensor in plan.tensors)
     task = "image-text-to-text" if sees else "text-generation"
@@ -93,6 +95,7 @@ def model_card(plan: Plan, manifest: Manifest, command: str, terms: Mapping[str,
         *_measured(manifest),
         "## Running it\n\nIn this folder:",
         _code(run),
+        *map(_escaped, notes),
         "## How it was made",
         _code(command),
         f"{_escaped(evidence_of(plan))} Bitwright {manifest.software['bitwright']} wrote `{PLAN_FILE}`, which has each "

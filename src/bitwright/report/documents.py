@@ -9,6 +9,6 @@ from bitwright.report.card import CARD_FILE, model_card
 from bitwright.report.html.output import REPORT_FILE, output_page
 
 
-def write_documents(result: Quantized, folder: Path, command: str, terms: Mapping[str, Any]) -> None:
+def write_documents(result: Quantized, folder: Path, command: str, terms: Mapping[str, Any], notes: list[str]) -> None:
     (folder / REPORT_FILE).write_text(output_page(result.plan, result.manifest), encoding="utf-8")
-    (folder / CARD_FILE).write_text(model_card(result.plan, result.manifest, command, terms), encoding="utf-8")
+    (folder / CARD_FILE).write_text(model_card(result.plan, result.manifest, command, terms, notes), encoding="utf-8")

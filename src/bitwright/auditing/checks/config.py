@@ -47,6 +47,9 @@ def _check_shapes(survey: Survey, weights: list[Stored]) -> list[Finding]:
             ]
             # Some architectures widen a few layers by a rule of their own, so one that agrees clears the rest.
             excused = "intermediate" in key and any(weight.shape[axis] == value for weight in found)
+            # Others give the embedding a few more rows than the head, for tokens that are only read.
+            agrees = any(w.name.endswith(tables[1]) and w.shape[0] == value for w in found)
+            excused |= key == "vocab_size" and agrees and all(0 <= w.shape[0] - value <= 8 for w in found)
             wrong = [] if excused else [weight for weight in found if weight.shape[axis] != value]
             if wrong:
                 message = f"config.json has {key} = {value}, but these tensors have {wrong[0].shape[axis]}."
@@ -96,8 +99,9 @@ def _check_experts(survey: Survey, weights: list[Stored]) -> list[Finding]:
         elif role is Role.EXPERT and len(weight.shape) == 3 and weight.shape[0] != experts:
             wrong.append(weight.name)
         elif role is Role.ROUTER and len(weight.shape) == 2 and "shared_expert" not in weight.name:
-            outputs = experts + (count(config, "zero_expert_num") or 0)
-            wrong += [weight.name] if outputs not in weight.shape and weight.packing != "other" else []
+            outputs = {experts + (count(config, key) or 0) for key in ("zero_expert_num", "n_shared_experts")}
+            judged = weight.packing not in ("other", "integer")  # a table from tokens to experts is in integers
+            wrong += [weight.name] if judged and outputs.isdisjoint(weight.shape) else []
     wrong += [f"{parent}.*.{part}" for parent, parts in members.items() for part, n in parts.items() if n != experts]
     return _mismatch(wrong, f"config.json declares {experts} experts, and these tensors hold another number.")
 
