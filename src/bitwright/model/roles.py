@@ -47,7 +47,7 @@ _PATTERNS = (
     (Role.ATTENTION, r"self_attn|linear_attn|attn|attention|conv|mixer|mamba|(?:attn|ssm)_\w{1,12}|shortconv"),
     (Role.MLP, r"mlp|feed_forward|ffn|ffn_(?:gate|up|down)"),
     (Role.EMBEDDING, r"embed_tokens|tok_embeddings|word_embeddings|wte|token_embd|embeddings"),
-    (Role.HEAD, r"lm_head|shared_head|(?<=^\.)output"),
+    (Role.HEAD, r"lm_head|shared_head|(?<=^\.)(?:output|(?:model\.)?head)"),
 )
 _RULES = [(role, re.compile(rf"\.(?:{pattern})\.", re.ASCII)) for role, pattern in _PATTERNS]
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks|blk)\.(\d{1,6})(?:\.|$)", re.ASCII)
