@@ -1,6 +1,7 @@
 """How much memory there is, and when to give it back."""
 
 import ctypes
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -40,6 +41,18 @@ def managed_heap(retained: int) -> Iterator[None]:
         _retained.reset(token)
         _configure(_USUAL)
         release_memory(0)
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """Importing torch, or reading large headers, makes a million objects that the collector would visit many times."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _configure(options: dict[int, int]) -> None:

@@ -1,5 +1,6 @@
 """The commands. Anything slow to import is imported inside them, so that help comes at once."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ app = typer.Typer(
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice is about serving, which this is not
+    gc.set_threshold(700, 10, 100)  # a full collection visits all of torch, and every header of a large model
     app(prog_name="bitwright")
 
 

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache, partial
 
 from transformers.core_model_loading import dot_natural_key
 
@@ -27,10 +28,11 @@ def take_inventory(config: Config, tensors: Mapping[str, TensorInfo], no_mtp: st
     names, weights, left_out = Names(graph), list[Weight](), dict[str, str]()
     filling: dict[str, dict[str, Target]] = defaultdict(dict)
     routed = {experts.module: layer for layer, experts in graph.experts.items()}
+    place = cache(partial(_place, graph))
     for stored, info in tensors.items():
         target = names.target(stored)
         if target and (target.parameter in graph.used or not is_mtp(target.parameter, None)):
-            filling[_place(graph, target.parameter)][stored] = target
+            filling[place(target.parameter)][stored] = target
         elif not is_mtp(stored, graph.layers):
             left_out[stored] = LeftOut.COMPUTED if stored.endswith(_COMPUTED) else LeftOut.UNEXPECTED
         elif no_mtp:

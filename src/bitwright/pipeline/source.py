@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 
 from bitwright.allocate.plan import SourceRecord
+from bitwright.backend.memory import collection_paused
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.formats.artifact import Artifact, open_source
@@ -28,6 +29,7 @@ _SCAN_ELEMENTS = 1 << 22
 
 
 class Source:
+    @collection_paused()
     def __init__(
         self,
         model: Location,
