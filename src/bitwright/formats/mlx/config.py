@@ -6,6 +6,8 @@ They require some keys that Transformers leaves out, have other defaults for oth
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from bitwright.formats.format import Format
 
 Config = dict[str, Any]
@@ -27,8 +29,9 @@ molmo3 muse_glimmer muse_spark nanochat nemotron nemotron_h nemotron_h_omni olmo
 paddleocr_vl paligemma phi phi3 phimoe qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_5 qwen3_5_moe qwen3_5_moe_text
 qwen3_5_text qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe qwen4_moe_text qwen4_text
 recurrent_gemma seed_oss smollm3 smolvlm solar_open stablelm starcoder2 step3p7 unlimited_ocr""".split()  # noqa: SIM905
-_PUBLISHED = {"bailing_hybrid": "BailingMoeV3", "kimi_linear": "kda_layers", "mimo_v2_flash": "hybrid_layer_pattern"}
-_PUBLISHED |= {"deepseek_v4": "compress_ratios", "minimax_m3_vl": "sparse_attention"}
+_HYBRIDS = ("bailing_hybrid", "kimi_linear", "lfm2_vl", "mimo_v2_flash")
+_MOONVIT = {"depth": "num_hidden_layers", "embed_dim": "hidden_size", "num_heads": "num_attention_heads"}
+_MOONVIT |= {f"init_pos_emb_{side}": f"pos_emb_{side}" for side in ("height", "width")}
 
 
 def mlx_config(target: Format) -> Config:
@@ -41,7 +44,7 @@ def mlx_config(target: Format) -> Config:
     config["tie_word_embeddings"] = text["tie_word_embeddings"] = target.inventory.tied
     if target.inventory.experts:
         text["num_experts"] = target.inventory.experts
-    if (target.inventory.experts or kind in ("exaone4", "glm_ocr", "internvl")) and kind in _LOADED:
+    if (target.inventory.experts or kind in ("exaone4", "falcon_h1", "glm_ocr", "internvl")) and kind in _LOADED:
         text.setdefault("head_dim", target.inventory.hidden // text["num_attention_heads"])
     _rope(target, text, known.get("rope_parameters") or {})
     if kind not in _LOADED:
@@ -50,33 +53,44 @@ def mlx_config(target: Format) -> Config:
     _check(target, kind, text)
     if kind == "gemma4_unified" and config.get("vision_config"):
         config["vision_config"]["model_patch_size"] = target.architecture.vision_config.model_patch_size
+    if pooling_head(target):
+        config["vision_config"]["vision_use_head"] = False
+        target.notices.append("The vision tower's pooling head is left out: this model never runs it.")
     text |= _SETTINGS[kind](text) if kind in _SETTINGS else {}
     if adjust := _BY_FAMILY.get(kind.removesuffix("_text")):
         adjust(target, config, text)
     return config
 
 
+def pooling_head(target: Format) -> set[str]:
+    """SigLIP's, where MLX has no place for it. These models take the tower's hidden states from before it."""
+    lacks = target.graph.model_type in _LOADED and target.graph.model_type != "llava_onevision"
+    return {name for name in target.inventory.weights if lacks and "vision_tower.head." in name}
+
+
 def _check(target: Format, kind: str, text: Config) -> None:
     usual = getattr(type(target.architecture.get_text_config()), "hidden_act", None)
     names, act, width = "\n".join(target.inventory.weights), text.get("hidden_act"), text.get("intermediate_size")
     rows = {weight.part: weight.shape[:1] for weight in target.inventory.weights.values()}
+    biased = {name.split(".")[-2] for name in target.inventory.weights if name.endswith(".bias")}
+    uniform = len(set(text.get("layer_types") or ())) == 1 and kind in _HYBRIDS
+    uniform |= kind in ("jamba", "lfm2") and names.count("q_proj.w") in (0, target.graph.layers)
+    factors = {x for key, own in text.items() if kind == "falcon_h1" and "_multiplier" in key for x in np.ravel(own)}
     faults = {
         f"would ignore its activation, {act}": usual == "silu" and act not in ("silu", "swish"),
         "has a different model under that name": kind in ("bert", "bitnet", "minimax", "nanochat", "olmo"),
         "has no experts in it": kind == "llama4_text" and target.inventory.experts,
-        "drops its routers' selection bias": kind == "ernie4_5_moe",
         "renormalizes its routing weights": kind == "jamba" and target.inventory.experts,
         "leaves the logits of a tied head unscaled": kind == "minicpm3" and target.inventory.tied,
-        "applies its multipliers only to weights in float": kind == "falcon_h1",
+        "applies its multipliers only to weights in float": factors - {1},
         "needs its MLP four times as wide as the model": kind == "gpt_neox" and width != 4 * target.inventory.hidden,
         "has it only with a Qwen3 inside": kind == "internvl" and text["model_type"] != "qwen3",
         "needs its convolutions split by head": kind == "olmo_hybrid" and rows.get("v_conv1d") != rows.get("g_proj"),
         "ignores its partial rotary embedding": kind == "glm" and text.get("partial_rotary_factor", 1) != 1,
-        "needs biases on its attention and head": kind == "phimoe" and "lm_head.bias" not in names,
-        "needs a single key-value head": kind == "recurrent_gemma" and text["num_key_value_heads"] != 1,
-        "has no place for its tower's pooling head": "vision_tower.head." in names and kind != "llava_onevision",
-        "needs layers of both kinds": kind in ("jamba", "lfm2") and names.count("q_proj.w") in (0, target.graph.layers),
-        f"needs {_PUBLISHED.get(kind)}, as in its makers' config.json": _PUBLISHED.get(kind, "") not in str(text),
+        "needs biases on its attention and head": kind == "phimoe" and not {"lm_head", "q_proj"} <= biased,
+        "needs a single key-value head": kind in ("gpt_bigcode", "recurrent_gemma") and text["num_key_value_heads"] != 1,
+        "needs rotary scaling": kind == "minicpm3" and not text["rope_scaling"],
+        "needs layers of both kinds": uniform,
     }
     if fault := next((fault for fault, found in faults.items() if found), None):
         raise target.refuse(f"MLX {fault}", _INSTEAD)
@@ -164,33 +178,120 @@ def _granite(target: Format, config: Config, text: Config) -> None:
     text |= {} if target.inventory.experts else {"intermediate_size": text["shared_intermediate_size"]}
 
 
+def _flags(text: Config, key: str, kind: str) -> list[int]:
+    return [int(own == kind) for own in text[key]]
+
+
+def _leading(target: Format, text: Config, kind: str) -> int:
+    """How many layers have this kind of MLP. MLX takes them to be the first."""
+    flags = _flags(text, "mlp_layer_types", kind)
+    if flags != sorted(flags, reverse=True):
+        raise target.refuse(f"its {kind} layers do not all come first, as MLX assumes", _INSTEAD)
+    return sum(flags)
+
+
+def _deepseek_v4(target: Format, config: Config, text: Config) -> None:
+    text["compress_ratios"] = [text["compress_rates"].get(kind, 0) for kind in text["layer_types"]]
+    text |= {"num_hash_layers": _leading(target, text, "hash_moe"), "rope_scaling": text["rope_parameters"]["compress"]}
+
+
+def _kimi_linear(target: Format, config: Config, text: Config) -> None:
+    kinds = {"kda_layers": "linear_attention", "full_attn_layers": "full_attention"}
+    linear = {key: [i for i, x in enumerate(text["layer_types"], 1) if x == kind] for key, kind in kinds.items()}
+    linear |= {"num_heads": text["linear_num_heads"], "head_dim": text["linear_head_dim"]}
+    text["linear_attn_config"] = linear | {"short_conv_kernel_size": text["linear_conv_kernel_dim"]}
+    text |= {"first_k_dense_replace": _leading(target, text, "dense"), "rope_theta": text.get("rope_theta", 1e4)}
+
+
+def _bailing(target: Format, config: Config, text: Config) -> None:
+    known = target.architecture
+    _interval(target, text, "layer_group_size")
+    if text["layer_types"][-1] != "full_attention" or any(known.swiglu_limits + known.swiglu_limits_shared):
+        raise target.refuse("mlx-lm ends this family with full attention, and never clips its experts", _INSTEAD)
+    text |= {key: getattr(known, key) for key in ("n_group", "num_experts_per_tok", "q_lora_rank")}
+    text |= {"architectures": ["BailingMoeV3ForCausalLM"], "first_k_dense_replace": _leading(target, text, "dense")}
+    text |= {"head_dim": known.linear_head_dim, "moe_shared_expert_intermediate_size": known.moe_intermediate_size}
+
+
+def _mimo(text: Config) -> Config:
+    sliding = {f"swa_{key}": text[key] for key in ("num_attention_heads", "head_dim", "v_head_dim")}
+    sliding |= {"swa_num_key_value_heads": 2 * text["num_key_value_heads"], "add_swa_attention_sink_bias": True}
+    sliding |= {"swa_rope_theta": text["rope_parameters"]["sliding_attention"]["rope_theta"]}
+    full = {key: text["rope_parameters"]["full_attention"][key] for key in ("rope_theta", "partial_rotary_factor")}
+    return (
+        full
+        | sliding
+        | {"add_full_attention_sink_bias": False, "layernorm_epsilon": text["rms_norm_eps"]}
+        | {
+            "hybrid_layer_pattern": _flags(text, "layer_types", "sliding_attention"),
+            "moe_layer_freq": _flags(text, "mlp_layer_types", "sparse"),
+            "sliding_window_size": text["sliding_window"],
+            "topk_method": "noaux_tc",
+            "scoring_func": "sigmoid",
+            "n_shared_experts": None,
+        }
+    )
+
+
+def _gemma4(text: Config) -> Config:
+    full = text | next(iter((text.get("per_layer_config") or {}).values()), {})
+    return {"global_head_dim": full["head_dim"], "num_global_key_value_heads": full["num_key_value_heads"]}
+
+
+def _kimi_k25(target: Format, config: Config, text: Config) -> None:
+    _grouped(target, config, text)
+    tower = config["vision_config"]
+    tower |= {key: tower[own] for key, own in _MOONVIT.items()} | {"model_type": "moonvit"}
+    config.setdefault("media_placeholder_token_id", config["image_token_id"])
+
+
+def _llama4(target: Format, config: Config, text: Config) -> None:
+    if tower := config.get("vision_config"):
+        tower |= {"vision_feature_layer": -1} | tower | {"rope_theta": tower["rope_parameters"]["rope_theta"]}
+
+
+_UNSCALED = {"rope_type": "yarn", "type": "yarn", "factor": 1.0}
 _SETTINGS: dict[str, Callable[[Config], Config]] = {
     "apertus": lambda text: {"mlp_bias": False, "post_norm": False, "qk_norm": True},
     "cohere2_vision": lambda text: {"logit_scale": 1.0},  # Transformers applies none
-    "deepseek_v4": lambda text: {"rope_scaling": text["rope_parameters"]["compress"]},
+    "deepseek_v2": lambda text: {"rope_scaling": text["rope_scaling"] or _UNSCALED},  # mlx-lm always applies YaRN
     "ergo": lambda text: {"rope_theta": text["rope_parameters"]["sliding_attention"]["rope_theta"]},
     "exaone": lambda text: {"num_layers": text["num_hidden_layers"], "layer_norm_epsilon": text["rms_norm_eps"]},
     "exaone4": lambda text: {
         "sliding_window_pattern": text.get("sliding_window") and "".join("GL"["slid" in x] for x in text["layer_types"])
     },
     "exaone_moe": lambda text: {"is_moe_layer": [kind == "sparse" for kind in text["mlp_layer_types"]]},
+    "falcon_h1": lambda text: {"mamba_d_ssm": text.get("mamba_d_ssm") or text["mamba_expand"] * text["hidden_size"]},
+    **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified"), _gemma4),
     "flint": lambda text: {"no_rope_layer_indices": [i for i, x in enumerate(text["layer_types"]) if "full" in x]},
     "glm4v": lambda text: {"eos_token_id": None, "partial_rotary_factor": 1.0} | text,
     "glm4v_moe": lambda text: {"use_qk_norm": False},
+    "gpt_bigcode": lambda text: {"n_inner": text.get("n_inner") or 4 * text["n_embd"]},
     "gpt_neox": lambda text: {"rotary_emb_base": text["rope_theta"], "rotary_pct": text["partial_rotary_factor"]},
+    "mamba2": lambda text: {"intermediate_size": text["expand"] * text["hidden_size"]},
+    "mimo_v2_flash": _mimo,
     "minicpm5_moe": lambda text: {"use_gated_attention": True},
-    "minimax_m3_vl": lambda text: {"pack_shared_expert": False},
+    "minimax_m3_vl": lambda text: {
+        "pack_shared_expert": False,
+        "sparse_attention_config": text.get("sparse_attention_config")
+        or {"use_sparse_attention": True, "sparse_attention_freq": _flags(text, "layer_types", "indexed_attention")},
+    },
     "qwen3_vl_moe": lambda text: {"norm_topk_prob": True},
     "solar_open": lambda text: {"intermediate_size": 0, "partial_rotary_factor": 1.0} | text,
 }
-_GROUPED = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "kimi_k25")
+_GROUPED = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa")
 _BY_FAMILY: dict[str, Callable[[Format, Config, Config], None]] = {
     **dict.fromkeys((*_GROUPED, "minicpm5_moe", "solar_open"), _grouped),
     **dict.fromkeys(("lfm2", "lfm2_moe", "lfm2_vl"), _lfm2),
     **dict.fromkeys(("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"), _no_window),
     **dict.fromkeys(("idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), _tower),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _qwen3_5),
+    "bailing_hybrid": _bailing,
+    "deepseek_v4": _deepseek_v4,
     "gemma3": _gemma3,
+    "kimi_k25": _kimi_k25,
+    "kimi_linear": _kimi_linear,
+    "llama4": _llama4,
     "granitemoehybrid": _granite,
     "qwen3_next": lambda target, config, text: _interval(target, text, "full_attention_interval"),
     "aya_vision": lambda target, config, text: config.setdefault("alignment_intermediate_size", text["hidden_size"]),

@@ -1,6 +1,7 @@
 """MLX's affine and MXFP4 formats, as mlx-lm and mlx-vlm load them."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -10,12 +11,14 @@ from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scalar import Mxfp4, Scalar
 from bitwright.codecs.scheme import FLOAT, MXFP4, TERNARY, Scheme
 from bitwright.formats.format import Contents, Format
-from bitwright.formats.mlx.config import mlx_config
+from bitwright.formats.mlx.config import mlx_config, pooling_head
 from bitwright.formats.mlx.layout import WHOLE_LATENT, is_shifted_norm, loaded_as, mlx_name, to_mlx
 from bitwright.formats.options import Options
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
+from bitwright.model.tokenizer import Tokenizer
 from bitwright.model.weight import Weight
+from bitwright.model.weights import Weights
 from bitwright.solver.basis import Basis
 from bitwright.store.layout import CONFIG
 from bitwright.store.tensors import TORCH_DTYPES
@@ -39,9 +42,16 @@ class Mlx(Format):
 
     def __init__(self, inventory: Inventory, options: Options) -> None:
         super().__init__(inventory, options)
-        self._config = mlx_config(self)
+        self._config, self._unused = mlx_config(self), pooling_head(self)
+
+    def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:
+        biases = (weight for name, weight in self.inventory.weights.items() if name.endswith("e_score_correction_bias"))
+        if self.graph.model_type == "ernie4_5_moe" and any(weights.load(bias).any() for bias in biases):
+            raise self.refuse("MLX drops its routers' selection bias", "Use --to autoround")
 
     def obstacle(self, weight: Weight) -> str | None:
+        if weight.name in self._unused:
+            return "left out: the model never runs its tower's pooling head, and MLX has no place for it"
         if weight.part == "kv_b_proj" and self.graph.model_type not in WHOLE_LATENT:
             return "MLX holds it as two halves, one of them transposed, and would round it again"
         if self.graph.model_type == "ergo" and weight.part in ("lm_head", "wo"):
@@ -65,6 +75,8 @@ class Mlx(Format):
         return Mxfp4() if scheme == MXFP4 else Scalar(scheme.bits, scheme.group, self.scale_dtype)
 
     def copies(self, weight: Weight) -> int:
+        if weight.name in self._unused:
+            return 0
         return 1 + (self.graph.model_type in _NEVER_TIED and weight.name == self.inventory.ties.get(self.graph.head))
 
     def modules(self, weight: Weight) -> list[str]:
@@ -84,6 +96,8 @@ class Mlx(Format):
         return self._spread(weight, {"weight": codes if scheme == TERNARY else codes.view(torch.uint32), **parts})
 
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
+        if weight.name in self._unused:
+            return {}
         if self.shifts_norms and is_shifted_norm(self.graph.model_type, weight.name):
             values = values.float() + 1
         values = values.to(TORCH_DTYPES[self.float_dtype(weight)])

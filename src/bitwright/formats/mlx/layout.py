@@ -85,6 +85,8 @@ def mlx_prefixed(graph: Graph, weight: Weight) -> str:
 def mlx_name(graph: Graph, weight: Weight) -> str:
     kind, name = graph.model_type, mlx_prefixed(graph, weight)
     name = name.replace(".experts.", ".switch_mlp.") if weight.stacked else name
+    if kind == "bailing_hybrid" and f"{graph.blocks}.{weight.layer}.self_attn.kv_b_proj.weight" not in graph.shapes:
+        name = name.replace("attention.dense", "attention.o_proj")
     own = {} if kind == "granitemoehybrid" and graph.experts else _OWN.get(kind, {})
     return _replaced(name, [*_SYNONYMS.get(kind, {}).items(), *own.items()])
 
