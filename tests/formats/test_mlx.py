@@ -167,6 +167,9 @@ _ROUTED = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 
 _LFM3 = {"intermediate_size": 128, "head_dim": 16, "layer_types": ["conv", "full_attention"]}
 _QWEN, _SIGLIP = tiny.TOWERS["qwen3_vl_moe"], tiny.TOWERS["idefics3"][1]
 _GLM_TOWER = {"depth": 1, "hidden_size": 64, "num_heads": 2, "intermediate_size": 64, "patch_size": 4}
+_LINEAR = _ROUTED | {"layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 4, "pad_token_id": 1}
+_LINEAR |= {"kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32, "topk_group": 1}
+_LINEAR |= {"linear_head_dim": 32, "linear_num_heads": 4, "num_expert_group": 1}
 #: What tiny.make lacks: language models, and vision-language families.
 _LANGUAGES = {
     "qwen3_next": _ROUTED | _DELTA | {"shared_expert_intermediate_size": 64},
@@ -175,11 +178,19 @@ _LANGUAGES = {
     "qwen3_vl_text": {"intermediate_size": 128, "head_dim": 16, "rope_parameters": {"mrope_section": [4, 2, 2]}},
     "lfm3": _LFM3,
     "arcee": {"intermediate_size": 128},
+    "kimi_linear": _LINEAR,
+    "bailing_hybrid": _LINEAR | {"head_dim": 32, "num_nextn_predict_layers": 0},
+    "mimo_v2_flash": tiny.SETTINGS["glm4_moe"] | {"head_dim": 48, "v_head_dim": 32, "num_key_value_heads": 1},
+    "deepseek_v2": tiny.SETTINGS["deepseek_v3"],
+    "mamba2": {"num_heads": 4, "head_dim": 32, "state_size": 32, "n_groups": 1},
+    "gpt_bigcode": {"num_key_value_heads": 1},
+    "falcon_h1": {"intermediate_size": 128, "mamba_d_ssm": 128, "mamba_n_heads": 4, "mamba_d_state": 32},
 }
 _SEEING = {
     "qwen3_vl": ("qwen3_vl_text", *_QWEN[1:]),
     "glm5_next": ("glm5_next_text", _GLM_TOWER | {"projection_intermediate_size": 64}, {}),
     "llava": ("llama", _SIGLIP | {"model_type": "clip_vision_model"}, {"image_token_index": tiny.IMAGE}),
+    "lfm2_vl": ("lfm2", _SIGLIP | {"model_type": "siglip2_vision_model"}, {"projector_hidden_size": 64}),
 }
 QUIRKS = {
     "qwen3_next": {},
@@ -208,8 +219,6 @@ def loader_of(family):
 @pytest.mark.parametrize("family", QUIRKS)
 def test_a_loaders_quirks_are_met_with_mixed_schemes(make, family, out):
     source = make(family, **QUIRKS[family])
-    if family == "deepseek_v4":  # Transformers saves these two under names of its own
-        source = tiny.edited(source, out.with_name("published"), compress_ratios=[0, 4], num_hash_layers=0)
     bitwright.quantize(source, out, bits="float", effort="quick")
     assert tiny.distance(loader_of(family)(out), tiny.whole(source)(tiny.IDS).logits.detach()) < 2e-3
     mixed = out.with_name("mixed")
@@ -217,6 +226,30 @@ def test_a_loaders_quirks_are_met_with_mixed_schemes(make, family, out):
     assert result.comparison and bitwright.audit(mixed).passed
     assert result.plan.bytes == sum(tensor.nbytes for tensor in tiny.tensors(mixed).values())
     assert tiny.distance(loader_of(family)(mixed), logits(mixed)) < 2e-3
+
+
+RESAVED = {
+    **{family: {} for family in ("kimi_linear", "bailing_hybrid", "deepseek_v2", "mamba2", "gpt_bigcode", "falcon_h1")},
+    "gemma4_text": tiny.VARIANTS["gemma4_moe"][1] | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "mimo_v2_flash": {"sliding_window": 8},
+    "ernie4_5_moe": {"bias": (0, 0)},
+}
+
+
+@pytest.mark.parametrize("family", RESAVED)
+def test_a_config_saved_by_transformers_gets_the_keys_that_mlx_lm_needs(make, family, out):
+    source = make(family, **RESAVED[family])
+    assert bitwright.quantize(source, out, bits="float", effort="quick").comparison
+    assert tiny.distance(mlx_logits(out), tiny.whole(source)(tiny.IDS).logits.detach()) < 2e-3
+
+
+def test_a_towers_pooling_head_is_left_out(make, out):
+    source, listener = make("lfm2_vl"), Listener()
+    result = bitwright.quantize(source, out, bits=8, towers=8, effort="quick", reporter=listener)
+    assert result.comparison and bitwright.audit(out).passed
+    assert any("pooling head" in notice for notice in listener.notices)
+    assert result.plan.bytes == sum(tensor.nbytes for tensor in tiny.tensors(out).values())
+    assert tiny.distance(vlm_logits(out), logits(out)) < 2e-3
 
 
 def test_matrices_that_a_loader_joins_share_a_scheme_and_are_read_back_joined(make, out):
@@ -259,6 +292,9 @@ def test_the_list_of_types_is_what_the_installed_loaders_have():
         ("mixtral", {"hidden_act": "gelu"}, "gelu"),
         ("ernie4_5_moe", {}, "selection bias"),
         ("llama4_text", {}, "experts"),
+        ("falcon_h1", {"mlp_multipliers": [1.0, 0.5]}, "multipliers"),
+        ("mamba2", {"n_groups": 2}, "groups"),
+        ("bailing_hybrid", {"expert_swiglu_limit_list": [0, 4]}, "clips"),
     ],
 )
 def test_what_mlx_would_get_wrong_is_refused(make, out, family, settings, cause):

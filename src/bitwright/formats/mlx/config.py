@@ -29,7 +29,7 @@ molmo3 muse_glimmer muse_spark nanochat nemotron nemotron_h nemotron_h_omni olmo
 paddleocr_vl paligemma phi phi3 phimoe qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_5 qwen3_5_moe qwen3_5_moe_text
 qwen3_5_text qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe qwen4_moe_text qwen4_text
 recurrent_gemma seed_oss smollm3 smolvlm solar_open stablelm starcoder2 step3p7 unlimited_ocr""".split()  # noqa: SIM905
-_HYBRIDS = ("bailing_hybrid", "kimi_linear", "lfm2_vl", "mimo_v2_flash")
+_COUNTING = ("bailing_hybrid", "deepseek_v4", "kimi_linear")
 _MOONVIT = {"depth": "num_hidden_layers", "embed_dim": "hidden_size", "num_heads": "num_attention_heads"}
 _MOONVIT |= {f"init_pos_emb_{side}": f"pos_emb_{side}" for side in ("height", "width")}
 
@@ -53,6 +53,8 @@ def mlx_config(target: Format) -> Config:
     _check(target, kind, text)
     if kind == "gemma4_unified" and config.get("vision_config"):
         config["vision_config"]["model_patch_size"] = target.architecture.vision_config.model_patch_size
+    if kind == "llama4" and (tower := config.get("vision_config")):
+        tower |= {"vision_feature_layer": -1} | tower | {"rope_theta": tower["rope_parameters"]["rope_theta"]}
     if pooling_head(target):
         config["vision_config"]["vision_use_head"] = False
         target.notices.append("The vision tower's pooling head is left out: this model never runs it.")
@@ -73,7 +75,10 @@ def _check(target: Format, kind: str, text: Config) -> None:
     names, act, width = "\n".join(target.inventory.weights), text.get("hidden_act"), text.get("intermediate_size")
     rows = {weight.part: weight.shape[:1] for weight in target.inventory.weights.values()}
     biased = {name.split(".")[-2] for name in target.inventory.weights if name.endswith(".bias")}
-    uniform = len(set(text.get("layer_types") or ())) == 1 and kind in _HYBRIDS
+    layers, mlps = text.get("layer_types") or [], text.get("mlp_layer_types") or []
+    scaling = (text.get("rope_scaling") or _UNSCALED).get("type")
+    clips = any(any(limits or ()) for key, limits in text.items() if key.endswith("swiglu_limit_list"))
+    uniform = kind in ("kimi_linear", "lfm2_vl", "mimo_v2_flash") and len(set(layers)) == 1
     uniform |= kind in ("jamba", "lfm2") and names.count("q_proj.w") in (0, target.graph.layers)
     factors = {x for key, own in text.items() if kind == "falcon_h1" and "_multiplier" in key for x in np.ravel(own)}
     faults = {
@@ -88,8 +93,15 @@ def _check(target: Format, kind: str, text: Config) -> None:
         "needs its convolutions split by head": kind == "olmo_hybrid" and rows.get("v_conv1d") != rows.get("g_proj"),
         "ignores its partial rotary embedding": kind == "glm" and text.get("partial_rotary_factor", 1) != 1,
         "needs biases on its attention and head": kind == "phimoe" and not {"lm_head", "q_proj"} <= biased,
-        "needs a single key-value head": kind in ("gpt_bigcode", "recurrent_gemma") and text["num_key_value_heads"] != 1,
+        "needs a single key-value head": kind in ("gpt_bigcode", "recurrent_gemma")
+        and text["num_key_value_heads"] != 1,
+        f"has no {scaling} rotary scaling for it": kind == "deepseek_v2" and scaling != "yarn",
         "needs rotary scaling": kind == "minicpm3" and not text["rope_scaling"],
+        "needs its dense or hashed layers to come first": kind in _COUNTING and mlps != sorted(mlps),
+        "ends it with full attention": kind == "bailing_hybrid" and layers[-1] != "full_attention",
+        "never clips its experts": kind == "bailing_hybrid" and clips,
+        "always renormalizes its routing weights": kind == "bailing_hybrid" and not text["moe_renormalize"],
+        "normalizes all its groups as one": kind == "mamba2" and text["n_groups"] > 1,
         "needs layers of both kinds": uniform,
     }
     if fault := next((fault for fault, found in faults.items() if found), None):
@@ -178,59 +190,33 @@ def _granite(target: Format, config: Config, text: Config) -> None:
     text |= {} if target.inventory.experts else {"intermediate_size": text["shared_intermediate_size"]}
 
 
-def _flags(text: Config, key: str, kind: str) -> list[int]:
-    return [int(own == kind) for own in text[key]]
-
-
-def _leading(target: Format, text: Config, kind: str) -> int:
-    """How many layers have this kind of MLP. MLX takes them to be the first."""
-    flags = _flags(text, "mlp_layer_types", kind)
-    if flags != sorted(flags, reverse=True):
-        raise target.refuse(f"its {kind} layers do not all come first, as MLX assumes", _INSTEAD)
-    return sum(flags)
-
-
-def _deepseek_v4(target: Format, config: Config, text: Config) -> None:
-    text["compress_ratios"] = [text["compress_rates"].get(kind, 0) for kind in text["layer_types"]]
-    text |= {"num_hash_layers": _leading(target, text, "hash_moe"), "rope_scaling": text["rope_parameters"]["compress"]}
-
-
-def _kimi_linear(target: Format, config: Config, text: Config) -> None:
+def _kimi_linear(text: Config) -> Config:
     kinds = {"kda_layers": "linear_attention", "full_attn_layers": "full_attention"}
     linear = {key: [i for i, x in enumerate(text["layer_types"], 1) if x == kind] for key, kind in kinds.items()}
     linear |= {"num_heads": text["linear_num_heads"], "head_dim": text["linear_head_dim"]}
-    text["linear_attn_config"] = linear | {"short_conv_kernel_size": text["linear_conv_kernel_dim"]}
-    text |= {"first_k_dense_replace": _leading(target, text, "dense"), "rope_theta": text.get("rope_theta", 1e4)}
+    linear |= {"short_conv_kernel_size": text["linear_conv_kernel_dim"]}
+    dense = text["mlp_layer_types"].count("dense")
+    return {"linear_attn_config": linear, "first_k_dense_replace": dense, "rope_theta": 1e4}  # required, never used
 
 
 def _bailing(target: Format, config: Config, text: Config) -> None:
-    known = target.architecture
     _interval(target, text, "layer_group_size")
-    if text["layer_types"][-1] != "full_attention" or any(known.swiglu_limits + known.swiglu_limits_shared):
-        raise target.refuse("mlx-lm ends this family with full attention, and never clips its experts", _INSTEAD)
-    text |= {key: getattr(known, key) for key in ("n_group", "num_experts_per_tok", "q_lora_rank")}
-    text |= {"architectures": ["BailingMoeV3ForCausalLM"], "first_k_dense_replace": _leading(target, text, "dense")}
-    text |= {"head_dim": known.linear_head_dim, "moe_shared_expert_intermediate_size": known.moe_intermediate_size}
+    text |= {key: getattr(target.architecture, key) for key in ("n_group", "num_experts_per_tok", "q_lora_rank")}
+    text |= {"architectures": ["BailingMoeV3ForCausalLM"], "head_dim": text["linear_head_dim"]}
+    text["first_k_dense_replace"] = text["mlp_layer_types"].count("dense")
+    text["moe_shared_expert_intermediate_size"] = text["moe_intermediate_size"]
 
 
-def _mimo(text: Config) -> Config:
-    sliding = {f"swa_{key}": text[key] for key in ("num_attention_heads", "head_dim", "v_head_dim")}
-    sliding |= {"swa_num_key_value_heads": 2 * text["num_key_value_heads"], "add_swa_attention_sink_bias": True}
-    sliding |= {"swa_rope_theta": text["rope_parameters"]["sliding_attention"]["rope_theta"]}
-    full = {key: text["rope_parameters"]["full_attention"][key] for key in ("rope_theta", "partial_rotary_factor")}
-    return (
-        full
-        | sliding
-        | {"add_full_attention_sink_bias": False, "layernorm_epsilon": text["rms_norm_eps"]}
-        | {
-            "hybrid_layer_pattern": _flags(text, "layer_types", "sliding_attention"),
-            "moe_layer_freq": _flags(text, "mlp_layer_types", "sparse"),
-            "sliding_window_size": text["sliding_window"],
-            "topk_method": "noaux_tc",
-            "scoring_func": "sigmoid",
-            "n_shared_experts": None,
-        }
-    )
+def _mimo(target: Format, config: Config, text: Config) -> None:
+    full, sliding = (text["rope_parameters"][f"{kind}_attention"] for kind in ("full", "sliding"))
+    text |= {f"swa_{key}": text[key] for key in ("num_attention_heads", "head_dim", "v_head_dim")}
+    text |= {"swa_num_key_value_heads": 2 * text["num_key_value_heads"], "swa_rope_theta": sliding["rope_theta"]}
+    text |= {"rope_theta": full["rope_theta"], "partial_rotary_factor": full["partial_rotary_factor"]}
+    text |= {"add_swa_attention_sink_bias": True, "add_full_attention_sink_bias": False, "n_shared_experts": None}
+    text |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "layernorm_epsilon": text["rms_norm_eps"]}
+    text["hybrid_layer_pattern"] = [int(kind == "sliding_attention") for kind in text["layer_types"]]
+    text["moe_layer_freq"] = [int(kind == "sparse") for kind in text["mlp_layer_types"]]
+    text["sliding_window_size"] = target.architecture.sliding_window  # MLX counts the query in it; the makers do not
 
 
 def _gemma4(text: Config) -> Config:
@@ -245,16 +231,17 @@ def _kimi_k25(target: Format, config: Config, text: Config) -> None:
     config.setdefault("media_placeholder_token_id", config["image_token_id"])
 
 
-def _llama4(target: Format, config: Config, text: Config) -> None:
-    if tower := config.get("vision_config"):
-        tower |= {"vision_feature_layer": -1} | tower | {"rope_theta": tower["rope_parameters"]["rope_theta"]}
-
-
 _UNSCALED = {"rope_type": "yarn", "type": "yarn", "factor": 1.0}
 _SETTINGS: dict[str, Callable[[Config], Config]] = {
+    **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified"), _gemma4),
     "apertus": lambda text: {"mlp_bias": False, "post_norm": False, "qk_norm": True},
     "cohere2_vision": lambda text: {"logit_scale": 1.0},  # Transformers applies none
     "deepseek_v2": lambda text: {"rope_scaling": text["rope_scaling"] or _UNSCALED},  # mlx-lm always applies YaRN
+    "deepseek_v4": lambda text: {
+        "rope_scaling": text["rope_parameters"]["compress"],
+        "compress_ratios": [text["compress_rates"].get(kind, 0) for kind in text["layer_types"]],
+        "num_hash_layers": text["mlp_layer_types"].count("hash_moe"),
+    },
     "ergo": lambda text: {"rope_theta": text["rope_parameters"]["sliding_attention"]["rope_theta"]},
     "exaone": lambda text: {"num_layers": text["num_hidden_layers"], "layer_norm_epsilon": text["rms_norm_eps"]},
     "exaone4": lambda text: {
@@ -262,19 +249,18 @@ _SETTINGS: dict[str, Callable[[Config], Config]] = {
     },
     "exaone_moe": lambda text: {"is_moe_layer": [kind == "sparse" for kind in text["mlp_layer_types"]]},
     "falcon_h1": lambda text: {"mamba_d_ssm": text.get("mamba_d_ssm") or text["mamba_expand"] * text["hidden_size"]},
-    **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified"), _gemma4),
     "flint": lambda text: {"no_rope_layer_indices": [i for i, x in enumerate(text["layer_types"]) if "full" in x]},
     "glm4v": lambda text: {"eos_token_id": None, "partial_rotary_factor": 1.0} | text,
     "glm4v_moe": lambda text: {"use_qk_norm": False},
     "gpt_bigcode": lambda text: {"n_inner": text.get("n_inner") or 4 * text["n_embd"]},
     "gpt_neox": lambda text: {"rotary_emb_base": text["rope_theta"], "rotary_pct": text["partial_rotary_factor"]},
+    "kimi_linear": _kimi_linear,
     "mamba2": lambda text: {"intermediate_size": text["expand"] * text["hidden_size"]},
-    "mimo_v2_flash": _mimo,
     "minicpm5_moe": lambda text: {"use_gated_attention": True},
     "minimax_m3_vl": lambda text: {
         "pack_shared_expert": False,
         "sparse_attention_config": text.get("sparse_attention_config")
-        or {"use_sparse_attention": True, "sparse_attention_freq": _flags(text, "layer_types", "indexed_attention")},
+        or {"use_sparse_attention": True, "sparse_attention_freq": [int("full" not in x) for x in text["layer_types"]]},
     },
     "qwen3_vl_moe": lambda text: {"norm_topk_prob": True},
     "solar_open": lambda text: {"intermediate_size": 0, "partial_rotary_factor": 1.0} | text,
@@ -287,11 +273,9 @@ _BY_FAMILY: dict[str, Callable[[Format, Config, Config], None]] = {
     **dict.fromkeys(("idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), _tower),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _qwen3_5),
     "bailing_hybrid": _bailing,
-    "deepseek_v4": _deepseek_v4,
     "gemma3": _gemma3,
     "kimi_k25": _kimi_k25,
-    "kimi_linear": _kimi_linear,
-    "llama4": _llama4,
+    "mimo_v2_flash": _mimo,
     "granitemoehybrid": _granite,
     "qwen3_next": lambda target, config, text: _interval(target, text, "full_attention_interval"),
     "aya_vision": lambda target, config, text: config.setdefault("alignment_intermediate_size", text["hidden_size"]),
