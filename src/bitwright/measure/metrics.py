@@ -24,9 +24,9 @@ _TEMPERED_WORTH = 2.0  # an expert's tokens are weighted more evenly, so each te
 class Batch:
     """Some of a site's experts, or its one matrix."""
 
-    #: Regularized [matrices, columns, columns]. Without calibration, None; `ones` [matrices, columns] stands in.
+    #: Regularized [matrices, columns, columns]. Without calibration, None; `diagonal` [matrices, columns] stands in.
     H: Tensor | None
-    ones: Tensor
+    diagonal: Tensor
     #: Per weight [matrices, rows]: the KL that a unit of each row's e H eᵀ adds. Empty without calibration.
     importance: dict[str, Tensor]
     tokens: Tensor
@@ -41,7 +41,7 @@ class Batch:
     def pivots(self, basis: Basis | None) -> Tensor:
         """What a unit of rounding error costs in each column, after feedback."""
         if self.H is None:
-            return self.ones
+            return self.diagonal
         if basis:
             return factor(basis.hessian(self.H)).pivots
         if not self._pivots:
@@ -50,9 +50,9 @@ class Batch:
 
     def metric(self, basis: Basis | None, group: int) -> GroupMetric:
         """Weights that share this input share the metric, unless they differ in basis or group."""
-        device = solver_device(self.ones.device)
-        if self.H is None:
-            return GroupMetric.diagonal(self.ones.to(device))
+        device = solver_device(self.diagonal.device)
+        if self.H is None:  # a rotation spreads each channel over many
+            return GroupMetric.diagonal((torch.ones_like(self.diagonal) if basis else self.diagonal).to(device))
         if basis:
             return GroupMetric.of(basis.hessian(self.H), group, device)
         if group not in self._metrics:
@@ -66,7 +66,7 @@ class Batch:
         index = torch.tensor(chosen)
         importance = {name: rows[index] for name, rows in self.importance.items()}
         H = None if self.H is None else self.H[index]
-        return Batch(H, self.ones[index], importance, self.tokens[index], self.pooling, self.tiles)
+        return Batch(H, self.diagonal[index], importance, self.tokens[index], self.pooling, self.tiles)
 
     def fallbacks(self, metric: GroupMetric) -> list[str | None]:
         """Per matrix, how it departs from the full recipe, if it does."""
@@ -86,11 +86,13 @@ def expert_runs(site: list[Weight]) -> list[slice]:
     return [slice(start, min(start + step, matrices)) for start in range(0, matrices, step)]
 
 
-def load_batch(site: list[Weight], experts: slice, measurements: Measurements | None, device: torch.device) -> Batch:
+def load_batch(
+    site: list[Weight], experts: slice, measurements: Measurements | None, probed: Tensor | None, device: torch.device
+) -> Batch:
     first, count = site[0], experts.stop - experts.start
-    ones = torch.ones(count, first.shape[-1], device=device)
+    diagonal = (torch.ones(count, first.shape[-1]) if probed is None else probed).to(device)
     if measurements is None or not first.quantizable:
-        return Batch(None, ones, {}, torch.zeros(count, dtype=torch.long))
+        return Batch(None, diagonal, {}, torch.zeros(count, dtype=torch.long))
     # All experts read the same residual stream, so their pooled Hessian is a better guess than a diagonal.
     pooling = first.stacked and not first.writes
     statistics = measurements.load(first.site, experts)
@@ -103,7 +105,7 @@ def load_batch(site: list[Weight], experts: slice, measurements: Measurements | 
         statistics.shares * statistics.magnitude[:, None] * (torch.cat([t.discount for t in tiles]) if tiles else 1)
     )
     importance = dict(zip((w.name for w in site), shares.cpu().split([w.shape[-2] for w in site], dim=1), strict=True))
-    return Batch(H, ones, importance, statistics.tokens, pooling, tiles)
+    return Batch(H, diagonal, importance, statistics.tokens, pooling, tiles)
 
 
 def _fallback(tokens: int, starved: bool, failed: bool, pooling: bool) -> str | None:

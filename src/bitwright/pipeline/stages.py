@@ -15,9 +15,11 @@ from bitwright.backend.workers import Work
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.measure.metrics import expert_runs
 from bitwright.measure.passes import METHOD, measure
+from bitwright.measure.probe import probe
 from bitwright.model.weight import Weight
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job, software
+from bitwright.round.exact import stored_scheme
 from bitwright.round.in_order import Perform, round_in_order
 from bitwright.round.tasks import Quantizer, Task, price_task, read_notes, round_task
 from bitwright.store.scratch import Saved
@@ -61,11 +63,27 @@ def round_model(job: Job, calibration: Calibration | None, plan: Plan) -> list[T
     # Where blocks make up for each other, every result depends on the whole plan.
     folder = _folder(job, quantizer, "rounded", job.settings.effort, repr(schemes) if job.corrects else None)
     tasks = [task._replace(followed=job.corrects) for task in _tasks(job, folder, schemes, _of_run)]
+    tasks = tasks if calibration else _probed(job, tasks)
     with _running(job, "Rounding", round_task, quantizer, tasks) as perform:
         if job.corrects and calibration and not all(task.result.exists() for task in tasks):
             round_in_order(job.source.model, calibration.windows, tasks, perform)
         perform(tasks)
     return tasks
+
+
+def _probed(job: Job, tasks: list[Task]) -> list[Task]:
+    """The model is not run if its weights are only to be repacked, or have been rounded already."""
+    weights, inventory = job.source.weights, job.source.inventory
+    left = (
+        (inventory.weights[n], own) for task in tasks if not task.result.exists() for n, own in task.schemes.items()
+    )
+    if not any(weight.quantizable and set(own) - {FLOAT, stored_scheme(weights, weight)} for weight, own in left):
+        return tasks
+    with job.reporter.stage("Probing", inventory.layers) as advance:
+        found = probe(job.source.model, advance)
+    return [
+        task._replace(probed=found[task.site][task.experts].clone()) if task.site in found else task for task in tasks
+    ]
 
 
 def _quantizer(job: Job, calibration: Calibration | None) -> Quantizer:

@@ -44,6 +44,8 @@ class Task(NamedTuple):
     result: Path
     #: Whether later blocks are fitted to this one, so that its `values` are needed.
     followed: bool = False
+    #: Without calibration: what the probe found for these matrices.
+    probed: Tensor | None = None
 
     @property
     def shift(self) -> Path:
@@ -81,7 +83,7 @@ class Quantizer:
     def batch(self, task: Task) -> Batch:
         inventory = self.weights.inventory
         site = inventory.sites().get(task.site) or [inventory.weights[name] for name in task.schemes]
-        return load_batch(site, task.experts, self.measurements, self.weights.device)
+        return load_batch(site, task.experts, self.measurements, task.probed, self.weights.device)
 
     def stored(self, weight: Weight, experts: slice) -> Tensor:
         """[matrices, rows, columns], on the CPU and not yet widened."""
