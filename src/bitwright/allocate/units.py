@@ -1,7 +1,8 @@
 """What there is to choose: the weights that take a scheme together, and the schemes open to them."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from bitwright.allocate.pins import Pin, check_scheme, resolve_pins
@@ -55,6 +56,15 @@ def lay_out(
     target: Format, request: SizeRequest, settled: Mapping[str, Pin], *, for_axquant: bool = False
 ) -> list[Unit]:
     """Every weight in a unit. Refuses a request that cannot be met. `settled` schemes lose nothing, and always hold."""
+    units = _units(target, request, settled, for_axquant)
+    budget = request.budget(target.inventory)
+    if budget is not None and budget < _smallest(target, units):
+        savings = _savings(target, request, settled, for_axquant, units)
+        raise BitwrightError(" ".join([_too_small(target, request, budget, _smallest(target, units)), *savings]))
+    return units
+
+
+def _units(target: Format, request: SizeRequest, settled: Mapping[str, Pin], for_axquant: bool) -> list[Unit]:
     pins = resolve_pins(target, request, settled) | dict(settled)
     if request.uniform:
         group = f" (group {request.group_size})" if request.group_size else ""
@@ -74,7 +84,6 @@ def lay_out(
         unit = unit.on_grids([settled[weight.name].scheme for weight in weights if weight.name in settled])
         split = target.mixes_experts and weights[0].stacked and len(unit.schemes) > 1
         units += [replace(unit, expert=expert) for expert in range(weights[0].matrices)] if split else [unit]
-    _check_budget(target, request, units, constrained=bool(pins or request.policy))
     return units
 
 
@@ -91,7 +100,9 @@ def _unit(
     asked = {pins[weight.name].scheme: pins[weight.name] for weight in weights if weight.name in pins}
     if len(asked) > 1:
         names = " and ".join(weight.name for weight in weights if weight.name in pins)
-        raise BitwrightError(f"{names} would have different schemes, but {target.name} fuses them. Give them one.")
+        raise BitwrightError(
+            f"{names} would have different schemes, but {target.name} fuses them. Give them one with --set."
+        )
     pin = next(iter(asked.values()), None)
     if not first.quantizable and not pin:
         return _kept(target, weights, _KEPT.get(first.role, "not a weight matrix: kept"))
@@ -115,7 +126,7 @@ def _kept(target: Format, weights: tuple[Weight, ...], reason: str) -> Unit:
     first = weights[0]
     if not target.may_float(first):
         raise BitwrightError(
-            f"{first.name} would stay in float, and {target.name} loaders need it packed. Pin it to bits."
+            f"{first.name} would stay in float, and {target.name} loaders need it packed. Give it bits with --set."
         )
     changes = "centred, which changes no token's experts" if centres(target, first) else None, target.why_changed(first)
     return Unit(weights, (FLOAT,), "; ".join(filter(None, (reason, *changes))))
@@ -135,18 +146,44 @@ def _nearest(target: Format, weights: tuple[Weight, ...], pin: Pin, legal: list[
     return Unit(weights, (scheme,), reason, legal=(scheme,))
 
 
-def _check_budget(target: Format, request: SizeRequest, units: list[Unit], *, constrained: bool) -> None:
-    parameters, budget = target.inventory.parameters, request.budget(target.inventory)
-    smallest = sum(min(unit.nbytes(target, scheme) for scheme in unit.schemes) for unit in units)
-    if budget is None or budget >= smallest:
-        return
+def _smallest(target: Format, units: list[Unit]) -> int:
+    return sum(min(unit.nbytes(target, scheme) for scheme in unit.schemes) for unit in units)
+
+
+def _savings(
+    target: Format, request: SizeRequest, settled: Mapping[str, Pin], for_axquant: bool, units: list[Unit]
+) -> Iterator[str]:
+    """A sentence for each change of options that allows a smaller file."""
+    smallest, parameters = _smallest(target, units), target.inventory.parameters
+    lower = type(target)(target.inventory, target.options.model_copy(update={"low_bits": True}))
+    changes = {
+        "With --towers 4": (target, replace(request, towers=4)),
+        "With --low-bits": (lower, request),
+        "Without --set": (target, replace(request, pins=())),
+        "Without --policy": (target, replace(request, policy=request.policy if for_axquant else None)),
+    }
+    sizes = {}
+    for change, (other, asked) in changes.items():
+        with suppress(BitwrightError):  # it does not apply to this model or format
+            sizes[change] = _smallest(other, _units(other, asked, settled, for_axquant)), parameters
+    mtp = [unit for unit in units if unit.weights[0].role is Role.MTP and not for_axquant]
+    dropped = sum(weight.parameters for weight in {weight for unit in mtp for weight in unit.weights})
+    sizes["With --drop-mtp"] = smallest - _smallest(target, mtp), parameters - dropped
+    for change, (nbytes, count) in sizes.items():
+        if nbytes < smallest:
+            yield f"{change} it has {format_size(nbytes)} ({math.ceil(8000 * nbytes / count) / 1000} bpw)."
+
+
+def _too_small(target: Format, request: SizeRequest, budget: int, smallest: int) -> str:
+    parameters = target.inventory.parameters
+    constrained = request.pins or request.policy or request.towers is not None
     asked = f"A budget of {format_size(budget)} ({8 * budget / parameters:.3f} bpw)"
     remedy = f"ask for --bpw {math.ceil(8000 * smallest / parameters) / 1000} or more"
     if memory := request.memory(target.inventory):
         asked = f"--fit {request.fit}, of which the cache takes {format_size(memory[0].cache_bytes)},"
         enough = format_size(1.01 * (smallest + memory[0].cache_bytes)).replace(" ", "")
         remedy = f"ask for a shorter --context, or --fit {enough}"
-    raise BitwrightError(
+    return (
         f"{asked} cannot be met. The smallest {target.name} file of this model"
         f"{' under these constraints' if constrained else ''} has {smallest:,} bytes ({format_size(smallest)}): "
         f"{remedy}."

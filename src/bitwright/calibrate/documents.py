@@ -95,23 +95,20 @@ def _documents(
 
 def fetch_dataset(dataset: str, revision: str | None) -> Path:
     """Download the first data file of a Hub data set's training split."""
-    import httpx2
-    from huggingface_hub import HfApi, hf_hub_download
-    from huggingface_hub.errors import HfHubHTTPError
+    from bitwright.store.hub import open_hub
 
     try:
-        info = HfApi().dataset_info(dataset, revision=revision, timeout=30)
-        files = [entry.rfilename for entry in info.siblings or () if entry.rfilename.endswith(_DATA_SUFFIXES)]
-        files = [file for file in files if "dataset_info" not in file]
-        if not files:
-            raise BitwrightError(f"The data set {dataset} has no Parquet, JSON or text file. Give --calibration FILE.")
-        first = min(files, key=lambda file: ("train" not in file, file))
-        return Path(str(hf_hub_download(dataset, first, repo_type="dataset", revision=info.sha)))
-    except (HfHubHTTPError, httpx2.RequestError, OSError, ValueError) as error:
+        store = open_hub(dataset, revision, "dataset")
+        files = [file for file in store.all_files() if file.endswith(_DATA_SUFFIXES) and "dataset_info" not in file]
+        first = min(files, key=lambda file: ("train" not in file, file), default=None)
+        if first:
+            return store.on_disk([first]).folder / first
+    except BitwrightError as error:
         raise UnreachableError(
-            f"{dataset} is not a file, and no such data set can be reached on the Hub ({type(error).__name__}). "
-            "Give --calibration FILE with your own text."
+            f"{dataset} is not a file, and no such data set can be reached on the Hub. "
+            f"Give --calibration FILE with your own text. ({error})"
         ) from error
+    raise BitwrightError(f"The data set {dataset} has no Parquet, JSON or text file. Give --calibration FILE.")
 
 
 def _unzipped(path: Path) -> bytes:

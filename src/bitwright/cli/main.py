@@ -1,6 +1,8 @@
 """The commands. Anything slow to import is imported inside them, so that help comes at once."""
 
 import gc
+import io
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -25,14 +27,18 @@ app = typer.Typer(
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice is about serving, which this is not
     gc.set_threshold(700, 10, 100)  # a full collection visits all of torch, and every header of a large model
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does with what its encoding lacks
     app(prog_name="bitwright")
 
 
 @contextmanager
 def _running() -> Iterator["bitwright.Reporter"]:
     """Show progress, and turn an expected failure into one message and an exit code."""
-    from bitwright.report.terminal import TerminalReporter, say
+    from bitwright.report.terminal import LoggedNotices, TerminalReporter, say
 
+    notices = LoggedNotices(logging.WARNING)
+    logging.getLogger("bitwright").addHandler(notices)
     try:
         yield TerminalReporter()
     except BitwrightError as error:
@@ -45,6 +51,8 @@ def _running() -> Iterator["bitwright.Reporter"]:
     except KeyboardInterrupt as error:
         say("Interrupted. The same command continues from the saved work.")
         raise typer.Exit(130) from error
+    finally:
+        logging.getLogger("bitwright").removeHandler(notices)
 
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from bitwright.measure.statistics import Directions, Statistics, row_tiles, stac
 from bitwright.model.blocks import BlockModel
 from bitwright.model.experts import Route
 from bitwright.model.inventory import Inventory
+from bitwright.model.tape import ENTRY
 from bitwright.model.weight import Weight
 from bitwright.solver.rows import RowMetric, row_metric
 from bitwright.store.scratch import Journal, Saved, save_atomically
@@ -36,6 +37,20 @@ def keeps_hessians(inventory: Inventory, layer: int) -> bool:
     """Experts with a norm of their own cannot be run without the rest of their block."""
     normed = layer in inventory.graph.experts and inventory.graph.experts[layer].normed
     return normed or hessian_bytes(inventory, layer, experts=True) <= KEPT_HESSIAN_BYTES
+
+
+def lacking_stages(inventory: Inventory, folder: Path) -> set[int]:
+    """The stages of which some statistics are not in the folder."""
+    stages = set()
+    for site, (weight, *_) in inventory.sites().items():
+        stage = ENTRY if weight.layer is None else weight.layer
+        rebuilt = weight.stacked and not keeps_hessians(inventory, stage)
+        names = [site.rpartition(".")[0]] * weight.writes if rebuilt else [site]  # the experts' activations, once
+        names += [f"{site}.rows{index}" for index in range(len(row_tiles(weight)))]
+        names += [f"{site}.pooled"] if weight.stacked and not weight.writes else []
+        if not all((folder / f"{name}.safetensors").exists() for name in names):
+            stages.add(stage)
+    return stages
 
 
 class Measurements:

@@ -9,13 +9,14 @@ from bitwright.backend.memory import release_memory
 from bitwright.calibrate.windows import Windows
 from bitwright.measure.block import backward_stage
 from bitwright.measure.head import backward_head, tied_sums
-from bitwright.measure.measurements import Measurements
+from bitwright.measure.measurements import Measurements, lacking_stages
 from bitwright.model.blocks import BlockModel, Chunk, Routing, Stream, pack_states, unpack_states
 from bitwright.model.experts import Route
 from bitwright.model.inventory import Inventory
 from bitwright.model.settings import setting
 from bitwright.model.tape import ENTRY, State
 from bitwright.progress import Advance, Reporter
+from bitwright.store.damage import discard_damaged
 from bitwright.store.scratch import Journal, Saved
 
 #: Raised whenever the same tokens would give other statistics, so that saved ones are not used.
@@ -31,24 +32,46 @@ def is_measured(folder: Path) -> bool:
 
 @torch.no_grad()
 def measure(model: BlockModel, windows: Windows, seed: int, folder: Path, reporter: Reporter) -> Measurements:
-    """Gather every site's statistics."""
-    if is_measured(folder):
-        return Measurements(folder, model)
-    ids, layers, head_cost = windows.calibration, model.inventory.layers, _head_cost(model.inventory)
-    # Nothing is predicted from an image's tokens.
-    image_token = setting(model.inventory.config, "image_token_id", "image_token_index") if windows.images else -1
-    is_text = (ids != image_token).to(model.device)[..., None]
+    """Gather the statistics that the folder lacks."""
+    _clear(folder, reporter)
+    if lacking := lacking_stages(model.inventory, folder):
+        # Gradients only go down, so saved ones serve if all that is lacking lies below them.
+        gradient = _state(folder, "gradient")
+        reached = int(Saved(gradient).load("stage")) if gradient.exists() else None
+        resumes = reached is not None and max(lacking) < reached and _state(folder, "head").exists()
+        if (folder / _DONE).exists() or (reached is not None and not resumes):
+            reporter.notice("Some saved measurements are missing, so they are made again.")
+        (folder / _DONE).unlink(missing_ok=True)
+        _run(model, windows, seed, folder, reached if resumes else None, min(lacking), reporter)
+    (folder / _DONE).touch()
+    for state in folder.glob("state-*"):
+        state.unlink(missing_ok=True)
+    return Measurements(folder, model)
+
+
+def _clear(folder: Path, reporter: Reporter) -> None:
+    """Remove what cannot be used: another method's files, unfinished ones and damaged ones."""
     stale = not (folder / _STAMP).exists() and any(folder.iterdir())
     if stale:
         reporter.notice("The saved measurements are from another version of the method, so they are made again.")
     for leftover in folder.glob("*" if stale else "*.partial"):
         leftover.unlink()
     (folder / _STAMP).touch()
-    with reporter.stage("Measuring", layers * (1 + _BACKWARD_COST) + head_cost) as advance, Journal() as journal:
+    discard_damaged(folder.glob("[!.]*.safetensors"), reporter)
+
+
+def _run(
+    model: BlockModel, windows: Windows, seed: int, folder: Path, reached: int | None, lowest: int, reporter: Reporter
+) -> None:
+    """Both passes, down to the `lowest` stage. The backward one may have `reached` some stage already."""
+    ids, layers, head_cost = windows.calibration, model.inventory.layers, _head_cost(model.inventory)
+    # Nothing is predicted from an image's tokens.
+    image_token = setting(model.inventory.config, "image_token_id", "image_token_index") if windows.images else -1
+    is_text = (ids != image_token).to(model.device)[..., None]
+    total = layers + head_cost + (layers - max(0, lowest)) * _BACKWARD_COST
+    with reporter.stage("Measuring", total) as advance, Journal() as journal:
         measurements, chunks = Measurements(folder, model, journal), model.record(ids, windows.images)
-        if _state(folder, "gradient").exists():
-            advance(layers)
-        else:
+        if reached is None:
             features = model.leave(_forward(model, chunks, folder, journal, advance))
             gradient, head = backward_head(model, features, is_text, seed)
             journal.save(head, _state(folder, "head"))
@@ -56,18 +79,30 @@ def measure(model: BlockModel, windows: Windows, seed: int, folder: Path, report
             _save_gradients(journal, folder, gradients, layers + 1)
             journal.wait()
             del features, gradient, gradients
+        elif _passed(model, folder) < reached - 2 or not _has_route(model, folder, reached - 1):
+            reporter.notice("Some saved hidden states are missing, so they are made again.")
+            _forward(model, chunks, folder, journal, advance)
+        else:
+            advance(layers)
         advance(head_cost)
-        _backward(model, chunks, measurements, journal, advance)
-    (folder / _DONE).touch()
-    for state in folder.glob("state-*"):
-        state.unlink(missing_ok=True)
-    return Measurements(folder, model)
+        _backward(model, chunks, measurements, journal, lowest, advance)
+
+
+def _passed(model: BlockModel, folder: Path) -> int:
+    """The last stage up to which all of the forward pass is saved."""
+    stage = ENTRY
+    while _state(folder, stage).exists() and _has_route(model, folder, stage):
+        stage += 1
+    return stage - 1
+
+
+def _has_route(model: BlockModel, folder: Path, stage: int) -> bool:
+    return stage not in model.experts or _state(folder, f"{stage}-route").exists()
 
 
 def _forward(model: BlockModel, chunks: list[Chunk], folder: Path, journal: Journal, advance: Advance) -> Stream:
     """Take the windows through the last block, saving what each stage gives and how it routes."""
-    layers = model.inventory.layers
-    done = max((stage for stage in range(ENTRY, layers) if _state(folder, stage).exists()), default=ENTRY - 1)
+    layers, done = model.inventory.layers, _passed(model, folder)
     stream = _load(model, folder, chunks, [chunk.stages[done].live if done >= ENTRY else set() for chunk in chunks])
     advance(max(0, done + 1))
     for stage in range(done + 1, layers):
@@ -86,15 +121,15 @@ def _forward(model: BlockModel, chunks: list[Chunk], folder: Path, journal: Jour
 
 
 def _backward(
-    model: BlockModel, chunks: list[Chunk], measurements: Measurements, journal: Journal, advance: Advance
+    model: BlockModel, chunks: list[Chunk], measurements: Measurements, journal: Journal, lowest: int, advance: Advance
 ) -> None:
-    """Carry the saved gradients down to the tables."""
+    """Carry the saved gradients down to the `lowest` stage."""
     folder, graph = measurements.folder, model.graph
     saved = Saved(_state(folder, "gradient")).load_all(model.device)
     done, gradients = int(saved.pop("stage")), unpack_states(saved, len(chunks))
     del saved
     advance(max(0, graph.layers - done) * _BACKWARD_COST)
-    for stage in reversed(range(ENTRY, done)):
+    for stage in reversed(range(lowest, done)):
         stream = _load(model, folder, chunks, [chunk.stages[stage].reads for chunk in chunks])
         sums = backward_stage(model, stage, stream, _load_routing(model, folder, stage), gradients, measurements)
         del stream

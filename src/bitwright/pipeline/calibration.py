@@ -62,7 +62,8 @@ class Calibrator:
         """The windows to measure on. If it widens, also some that the model writes, on all kinds of subjects."""
         self.ready = self.ready or self._write()
         given, record = self.ready.windows, self.ready.record
-        _save(given, self._path(record.sha256))
+        if not (self._settings.planned and self._path(record.sha256).exists()):
+            _save(given, self._path(record.sha256))
         if self._widens and not self._added_path(given).exists():
             count, length = _added_shape(given)
             passage = min(length, _PASSAGE)
@@ -99,7 +100,7 @@ class Calibrator:
 
     def _planned(self, record: CalibrationRecord) -> Calibration | None:
         """The tokens that a plan was measured on."""
-        if self._path(record.sha256).exists():
+        if self._path(record.sha256).exists() and _load(self._path(record.sha256)).sha256 == record.sha256:
             return Calibration(_load(self._path(record.sha256)), record)
         if record.kind == "list":
             raise BitwrightError(LIST_NEEDED)

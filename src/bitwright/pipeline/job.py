@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.sizes import format_size
+from bitwright.store.damage import discard_damaged_tokens
 from bitwright.store.staging import check_space
 from bitwright.store.writer import SHARD_BYTES
 
@@ -39,6 +40,8 @@ class Job:
     workers: Workers = Workers()  # noqa: RUF009 - it has no state
     #: Whether each block makes up for the errors before it.
     corrects: bool = False
+    #: The folders of prices and rounded pieces that this job has searched for damage.
+    searched: set[Path] = field(default_factory=set)
 
     def check(self, output: Path | None, nbytes: int) -> None:
         """Refuse damaged weights, and a disk without room for the work and an output of `nbytes`."""
@@ -56,7 +59,8 @@ class Job:
             needed = correction_disk_bytes(inventory, tokens) if output and self.corrects else 0
             if not ready or not is_measured(self.measured(ready)):
                 needed += max(0, disk_bytes(inventory, tokens) - (_size(self.measured(ready), "*") if ready else 0))
-            check_space(needs | {self.work: needs.get(self.work, 0) + needed})
+            needs[self.work] = needs.get(self.work, 0) + needed
+            check_space(needs, ", or ask for fewer --tokens or --effort quick")
         self.workers.check_sees(Path(self.source.local.checkpoint.store.locate("")), self.work)
 
     def calibrate(self) -> Calibration | None:
@@ -87,7 +91,9 @@ def open_job(
             )
         else:
             needed = more
-    with source.resources.claimed(needed, ", or ask for fewer --tokens" if tokens else ""):
+    with source.resources.claimed(needed, ", or ask for fewer --tokens or --effort quick" if tokens else ""):
+        if settings.calibrated:
+            discard_damaged_tokens(work, reporter)
         calibrator = Calibrator(source, settings, work, reporter, widens=corrects) if settings.calibrated else None
         with open_workers(ray, source.resources.device) as workers:
             yield Job(source, target, settings, work, reporter, calibrator, workers, corrects)

@@ -18,8 +18,10 @@ from bitwright.measure.passes import METHOD, measure
 from bitwright.model.weight import Weight
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job, software
+from bitwright.pipeline.rewind import rewind
 from bitwright.round.in_order import Perform, round_in_order
 from bitwright.round.tasks import Quantizer, Task, price_task, read_notes, round_task
+from bitwright.store.damage import discard_damaged
 from bitwright.store.scratch import Saved
 
 
@@ -61,9 +63,10 @@ def round_model(job: Job, calibration: Calibration | None, plan: Plan) -> list[T
     # Where blocks make up for each other, every result depends on the whole plan.
     folder = _folder(job, quantizer, "rounded", job.settings.effort, repr(schemes) if job.corrects else None)
     tasks = [task._replace(followed=job.corrects) for task in _tasks(job, folder, schemes, _of_run)]
+    in_order = rewind(job.source.inventory, tasks, job.reporter) if job.corrects else []
     with _running(job, "Rounding", round_task, quantizer, tasks) as perform:
-        if job.corrects and calibration and not all(task.result.exists() for task in tasks):
-            round_in_order(job.source.model, calibration.windows, tasks, perform)
+        if in_order and calibration:
+            round_in_order(job.source.model, calibration.windows, in_order, perform)
         perform(tasks)
     return tasks
 
@@ -81,6 +84,9 @@ def _folder(job: Job, quantizer: Quantizer, kind: str, *more: object) -> Path:
     folder.mkdir(exist_ok=True)
     for leftover in folder.glob("*.partial"):
         leftover.unlink(missing_ok=True)
+    if folder not in job.searched:
+        discard_damaged(folder.glob("[!.]*"), job.reporter)
+        job.searched.add(folder)
     return folder
 
 

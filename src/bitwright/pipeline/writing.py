@@ -12,6 +12,7 @@ from bitwright.allocate.plan import Plan
 from bitwright.allocate.units import centres
 from bitwright.backend.memory import release_memory
 from bitwright.codecs.scheme import FLOAT
+from bitwright.errors import BitwrightError
 from bitwright.formats.artifact import open_artifact
 from bitwright.formats.format import Contents, Outcome, Writer
 from bitwright.model.selection import selection_rule
@@ -20,7 +21,7 @@ from bitwright.model.weights import Weights
 from bitwright.pipeline.job import Job
 from bitwright.round.exact import check_repacked
 from bitwright.round.tasks import Task, read_notes
-from bitwright.store.scratch import Saved
+from bitwright.store.scratch import Saved, is_intact
 from bitwright.store.side_files import copy_side_files
 
 
@@ -35,6 +36,11 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path) -> 
     schemes = {entry.name: schemes_of(target, entry) for entry in plan.tensors}
     tasks: dict[str, list[Task]] = defaultdict(list)
     for task in rounded:
+        if not is_intact(task.result):  # it may have lain there for hours
+            raise BitwrightError(
+                f"{task.result} was damaged while the job ran. Check the disk, or name another with --work-dir; "
+                "the same command rounds that piece again."
+            )
         for name in task.schemes:
             tasks[name].append(task)
     writer, outcomes = target.writer(folder), {}

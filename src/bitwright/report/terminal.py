@@ -1,5 +1,6 @@
 """Results on stdout, progress and messages on stderr. Names from a checkpoint never become markup or escapes."""
 
+import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -50,6 +51,13 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, lef
         table.add_row(*map(plain, row))
     _console().print(table)
     show()
+
+
+class LoggedNotices(logging.Handler):
+    """Shows the notices of code that has no reporter at hand, such as a request that waits."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"Note: {record.getMessage()}")
 
 
 class TerminalReporter(Reporter):

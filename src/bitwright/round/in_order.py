@@ -44,7 +44,7 @@ def round_in_order(source: BlockModel, windows: Windows, tasks: Sequence[Task], 
     else:
         block.settled.include(blocks[None])
         start, original, rounded = 0, source.start(chunks), block.before.start(chunks)
-    for layer in range(start, source.inventory.layers):
+    for layer in range(start, 1 + max(layer or 0 for layer in blocks)):
         source.advance(layer, original)
         block.round(layer, blocks[layer], rounded, Goal.of(original.results(layer)))
         block.before.advance(layer, rounded)

@@ -1,6 +1,7 @@
 """A folder of files that can be read by byte range."""
 
 import hashlib
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 from bitwright.errors import BitwrightError
 
 MAX_SMALL_FILE_BYTES = 256_000_000  # configs, indexes, tokenizers
+
+_IN_HUB_CACHE = re.compile(r"/models--([^/]+)/snapshots/([^/]+)(/.+)?$")
 
 
 class Span(NamedTuple):
@@ -40,6 +43,10 @@ class Store(ABC):
     def listing(self) -> list[str] | None:
         """The files at the top level, or None where they cannot be listed."""
         return None
+
+    def all_files(self) -> list[str]:
+        """The files at any depth, where they can be listed."""
+        return []
 
     @abstractmethod
     def read_range(self, file: str, start: int, length: int) -> Span | None:
@@ -79,8 +86,8 @@ class Store(ABC):
 class LocalStore(Store):
     def __init__(self, folder: Path, name: str | None = None, revision: str | None = None) -> None:
         resolved = folder.resolve()
-        if name is None and resolved.parent.name == "snapshots" and resolved.parents[1].name.startswith("models--"):
-            name, revision = "/".join(resolved.parents[1].name.split("--")[1:]), resolved.name
+        if name is None and (cached := _IN_HUB_CACHE.search(resolved.as_posix())):
+            name, revision = cached[1].replace("--", "/") + (cached[3] or ""), cached[2]
         super().__init__(name or resolved.name, revision)
         self.folder = folder
 
@@ -89,6 +96,9 @@ class LocalStore(Store):
 
     def listing(self) -> list[str]:
         return sorted(path.name for path in self.folder.iterdir() if path.is_file())
+
+    def all_files(self) -> list[str]:
+        return sorted(path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file())
 
     def read_range(self, file: str, start: int, length: int) -> Span | None:
         path = self.folder / file

@@ -4,11 +4,13 @@ HfFileSystem reads a whole shard from a server that ignores Range, and neither i
 holds the bytes that were asked for.
 """
 
+import logging
 import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from time import monotonic
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -22,10 +24,16 @@ Result = TypeVar("Result")
 ATTEMPTS = 6
 CONNECT_ATTEMPTS = 3  # a host that takes no connection at all is rarely back within seconds
 FIRST_WAIT_SECONDS = 0.25
-LONGEST_WAIT_SECONDS = 60.0
+LONGEST_WAIT_SECONDS = 600.0  # the Hub counts requests over five minutes
+#: How long each try waits for a silent server. The first is short, so that the user hears of it soon.
+SILENT_SECONDS = (10.0, 10.0, 60.0)
+SLOWEST_BYTES_PER_SECOND = 200
+NOTICED_WAIT_SECONDS = 5.0
 MAX_REDIRECTS = 10
 
+_ABSENT_OR_DENIED = (403, 404)  # object stores answer 403 for an absent key when listing is forbidden
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,20})-(\d{1,20})|\*)/(\d{1,20})")
+_log = logging.getLogger("bitwright")
 
 
 class _TransientError(Exception):
@@ -41,8 +49,21 @@ def _public(url: httpx2.URL) -> str:
     return str(url.copy_with(userinfo=b"", query=None, fragment=None))
 
 
+def _asked_wait(response: httpx2.Response) -> float:
+    """The seconds in Retry-After, or else in the Hub's RateLimit."""
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    if (asked := response.headers.get("Retry-After", "")).isdecimal():
+        return float(asked)
+    limit = parse_ratelimit_headers(response.headers) if response.status_code == 429 else None
+    return limit.reset_in_seconds + 1.0 if limit else 0.0
+
+
 class HttpStore(Store):
     """Files under a base URL. A `token` goes to that URL's own scheme, host and port, and nowhere else."""
+
+    #: The statuses that mean that a file is absent, once the server has given out another.
+    _absent_once_open: tuple[int, ...] = _ABSENT_OR_DENIED
 
     def __init__(self, base: str, name: str | None = None, token: str | None = None) -> None:
         try:
@@ -51,7 +72,10 @@ class HttpStore(Store):
             raise BitwrightError(f"{base!r} is not a valid URL: {error}. Check it.") from error
         super().__init__(name or _public(self._base).rstrip("/"))
         self._token = token
-        self._client = httpx2.Client(timeout=httpx2.Timeout(60.0, connect=10.0))
+        self._client = httpx2.Client()
+        self._absent: tuple[int, ...] = (404,)
+        self._quiet_until = 0.0
+        self._unreachable: UnreachableError | None = None
         self._sizes: dict[str, int] = {}
 
     def locate(self, file: str) -> str:
@@ -60,8 +84,7 @@ class HttpStore(Store):
     def exists(self, file: str) -> bool:
         if self.listing() is not None:
             return super().exists(file)
-        # Object stores answer 403 for an absent key when listing is forbidden.
-        return self.read_range(file, 0, 1, absent=(403, 404)) is not None
+        return self.read_range(file, 0, 1, absent=_ABSENT_OR_DENIED) is not None
 
     def read(self, file: str) -> bytes | None:
         return self._fetch(self._url(file), {}, lambda response: self._whole(file, response))
@@ -74,10 +97,19 @@ class HttpStore(Store):
         folder = self._base.raw_path.decode().partition("?")[0].rstrip("/")
         return self._base.copy_with(path=f"{folder}/{quote(file)}")
 
+    def _received(self, response: httpx2.Response, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        """A trickle never trips the timeout, so it is caught here."""
+        deadline = monotonic() + response.request.extensions["timeout"]["read"]
+        for chunk in chunks:
+            deadline += len(chunk) / SLOWEST_BYTES_PER_SECOND
+            if monotonic() > deadline:
+                raise httpx2.ReadTimeout("it trickles")
+            yield self._count(chunk)
+
     def _whole(self, file: str, response: httpx2.Response) -> bytes:
         data = bytearray()
-        for chunk in response.iter_bytes():
-            data += self._count(chunk)
+        for chunk in self._received(response, response.iter_bytes()):
+            data += chunk
             self._check_small(file, len(data))
         return bytes(data)
 
@@ -103,8 +135,8 @@ class HttpStore(Store):
         if self._sizes.setdefault(file, size) != size:
             raise BitwrightError(f"{self.locate(file)} changed while it was being read. Try again once it is stable.")
         data, expected = bytearray(), last + 1 - start
-        for chunk in response.iter_raw():
-            data += self._count(chunk)
+        for chunk in self._received(response, response.iter_raw()):
+            data += chunk
             if len(data) > expected:
                 raise BitwrightError(f"{self.locate(file)} sent more than its Content-Range. Check the server.")
         if len(data) < expected:
@@ -119,32 +151,52 @@ class HttpStore(Store):
         absent: tuple[int, ...] = (404,),
     ) -> Result | None:
         """Ask until there is an answer, backing off in between. None means that there is no such file."""
-        attempt = 0
-        while True:
+        attempt = stalls = 0
+        while not self._unreachable:  # once one thread has given up, the others do not wait as long again
             attempt += 1
             try:
-                with closing(self._open(url, headers)) as response:
-                    if response.status_code in absent:
+                with closing(self._open(url, headers, SILENT_SECONDS[stalls])) as response:
+                    if response.status_code in (*absent, *self._absent):
                         return None
                     self._check_status(url, response)
+                    self._absent = self._absent_once_open
                     return consume(response)
             except (_TransientError, httpx2.RequestError) as error:
-                refused = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
-                if attempt >= (CONNECT_ATTEMPTS if refused else ATTEMPTS):
-                    raise UnreachableError(
-                        f"Cannot reach {_public(url)} after {attempt} tries: {error}. "
-                        "Check the address and the network, or name a local folder."
-                    ) from error
-                wait = FIRST_WAIT_SECONDS * 2 ** (attempt - 1) * random.uniform(1.0, 1.5)
+                stalled = isinstance(error, httpx2.TimeoutException)
+                stalls += stalled
+                reason = "the server does not answer in time" if stalled else str(error).rstrip(".")
                 asked = error.wait if isinstance(error, _TransientError) else 0.0
-                time.sleep(min(max(wait, asked), LONGEST_WAIT_SECONDS))
+                most = CONNECT_ATTEMPTS if isinstance(error, httpx2.ConnectError) else ATTEMPTS
+                if asked > LONGEST_WAIT_SECONDS:
+                    self._unreachable = UnreachableError(
+                        f"Cannot read {_public(url)}: {reason}. Try again in {asked:.0f} seconds, as the server asks."
+                    )
+                elif attempt >= most or stalls == len(SILENT_SECONDS):
+                    self._unreachable = UnreachableError(
+                        f"Cannot reach {_public(url)} after {attempt} tries: {reason}. "
+                        "Check the address and the network, or name a local folder."
+                    )
+                else:
+                    wait = max(asked, FIRST_WAIT_SECONDS * 2 ** (attempt - 1) * random.uniform(1.0, 1.5))
+                    if stalled or wait >= NOTICED_WAIT_SECONDS:
+                        self._tell(f"Waiting for {_public(url)}: {reason}. The next try is in {wait:.0f} s.")
+                    time.sleep(wait)
+        raise self._unreachable
 
-    def _open(self, url: httpx2.URL, headers: dict[str, str]) -> httpx2.Response:
+    def _tell(self, message: str) -> None:
+        """Once for all the threads that wait together."""
+        with self._lock:
+            if monotonic() >= self._quiet_until:
+                self._quiet_until = monotonic() + NOTICED_WAIT_SECONDS
+                _log.warning(message)
+
+    def _open(self, url: httpx2.URL, headers: dict[str, str], patience: float) -> httpx2.Response:
         """Follow redirects by hand, so that each hop decides anew whether it may have the token."""
+        timeout = httpx2.Timeout(patience, connect=SILENT_SECONDS[0])
         for _ in range(MAX_REDIRECTS):
             trusted = self._token and (url.scheme, url.netloc) == (self._base.scheme, self._base.netloc)
             credentials = {"Authorization": f"Bearer {self._token}"} if trusted else {}
-            request = self._client.build_request("GET", url, headers=headers | credentials)
+            request = self._client.build_request("GET", url, headers=headers | credentials, timeout=timeout)
             response = self._client.send(request, stream=True)
             if response.next_request is None:
                 return response
@@ -155,12 +207,13 @@ class HttpStore(Store):
     def _check_status(self, url: httpx2.URL, response: httpx2.Response) -> None:
         status = response.status_code
         if status in (408, 429) or status >= 500:
-            asked = response.headers.get("Retry-After", "")
-            raise _TransientError(f"HTTP {status}", float(asked) if asked.isdecimal() else 0.0)
+            reason = "it limits the rate of requests (HTTP 429)" if status == 429 else f"HTTP {status}"
+            raise _TransientError(reason, _asked_wait(response))
         if status in (401, 403):
             raise BitwrightError(self._denied(url, status))
         if status not in (200, 206) and not (status == 416 and "Range" in response.request.headers):
             raise BitwrightError(f"{_public(url)} answered with HTTP {status}. Check the address.")
 
     def _denied(self, url: httpx2.URL, status: int) -> str:
-        return f"Access to {_public(url)} was denied (HTTP {status}). Check the address and its permissions."
+        absent = ", or it is not there" if status == 403 else ""
+        return f"Access to {_public(url)} was denied (HTTP {status}){absent}. Check the address and its permissions."

@@ -1,14 +1,15 @@
-"""A model on the Hugging Face Hub, pinned to one commit."""
+"""A folder of a model or a data set on the Hugging Face Hub, pinned to one commit."""
 
+import logging
 import re
 from collections.abc import Iterable
-from glob import escape
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
 import httpx2
 from huggingface_hub import constants, get_token
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 from bitwright.errors import BitwrightError, UnreachableError
 from bitwright.store.files import LocalStore, Span, Store, is_inside
@@ -16,45 +17,83 @@ from bitwright.store.http import HttpStore
 from bitwright.store.staging import check_space
 from bitwright.textfiles import parse_json_object
 
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_CONCURRENT_DOWNLOADS = 8
+_log = logging.getLogger("bitwright")
 
-def open_hub(model_id: str, revision: str | None) -> Store:
-    """Open a Hub model. Offline, or where the Hub cannot be reached, a copy in the Hub's cache serves."""
+
+def open_hub(name: str, revision: str | None, kind: str = "model") -> Store:
+    """Open owner/name, or a folder below it. Offline, or where the Hub cannot be reached, its cache serves."""
+    revision, offline = revision or "main", constants.is_offline_mode()
     try:
-        if constants.is_offline_mode():
+        if offline:
             raise UnreachableError(
-                f"{model_id} is not a folder and is not in the Hub cache, and offline mode is on. "
-                "Unset HF_HUB_OFFLINE, or name a local folder."
+                f"{name} is not a folder, the Hub cache does not have it at revision {revision!r}, and offline mode "
+                "is on. Unset HF_HUB_OFFLINE, or name a local folder."
             )
-        return HubStore(model_id, revision or "main")
-    except UnreachableError:
-        from huggingface_hub import try_to_load_from_cache
+        return HubStore(name, revision, kind)
+    except UnreachableError as error:
+        repository, folder = _split(name)
+        cache = _cache(repository, kind)
+        commit = _cached_commit(cache / "refs" / revision) or revision
+        if (cached := cache / "snapshots" / commit / folder).is_dir():
+            if not offline:
+                _log.warning(f"The Hub cannot be reached, so {name} is read from its cache.")
+            return LocalStore(cached, name, commit)
+        if others := sorted(path.name for path in cache.glob("snapshots/*") if (path / folder).is_dir()):
+            raise UnreachableError(f"{error} The cache has {name}@{others[0]}.") from error
+        raise
 
-        config = try_to_load_from_cache(model_id, "config.json", revision=revision)
-        if not isinstance(config, str):
-            raise
-        return LocalStore(Path(config).parent)
+
+def _split(name: str) -> tuple[str, str]:
+    """The repository, and the folder in it."""
+    parts = name.split("/")
+    return "/".join(parts[:2]), "/".join(parts[2:])
+
+
+def _cache(repository: str, kind: str) -> Path:
+    return Path(constants.HF_HUB_CACHE).expanduser() / f"{kind}s--{repository.replace('/', '--')}"
+
+
+def _cached_commit(ref: Path) -> str | None:
+    return ref.read_text(encoding="utf-8").strip() if ref.is_file() else None
 
 
 class HubStore(HttpStore):
-    def __init__(self, model_id: str, revision: str) -> None:
+    _absent_once_open = (404,)  # anyone may read the description of a gated model
+
+    def __init__(self, name: str, revision: str, kind: str) -> None:
         token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
-        super().__init__(constants.ENDPOINT, model_id, token)
-        address = f"{constants.ENDPOINT}/api/models/{model_id}/revision/{quote(revision, safe='')}?blobs=true"
+        super().__init__(constants.ENDPOINT, name, token)
+        (self._repository, folder), self._kind, self._asked = _split(name), kind, revision
+        address = f"{constants.ENDPOINT}/api/{kind}s/{self._repository}/revision/{quote(revision, safe='')}?blobs=true"
         answer = self._fetch(httpx2.URL(address), {}, lambda response: self._whole("its description", response))
         if answer is None:
             raise BitwrightError(
-                f"{model_id} is not a folder, and the Hub has no such model at revision {revision!r}. "
-                "Check the spelling; for a private model, run `hf auth login`."
+                f"{name} is not a folder, and the Hub has no such {kind} at revision {revision!r}. "
+                f"Check the spelling; for a private {kind}, run `hf auth login`."
             )
-        info = parse_json_object(answer, f"The Hub's description of {model_id}")
-        self.revision = str(info.get("sha"))
-        if not re.fullmatch(r"[0-9a-f]{40}", self.revision):
-            raise BitwrightError(f"The Hub named no commit for {model_id}. Check HF_ENDPOINT.")
-        self._base = httpx2.URL(f"{constants.ENDPOINT}/{model_id}/resolve/{self.revision}")
-        self._files = {entry["rfilename"]: entry for entry in info.get("siblings") or ()}
+        info = parse_json_object(answer, f"The Hub's description of {name}")
+        self.revision = self._commit = str(info.get("sha"))
+        if not _COMMIT.fullmatch(self._commit):
+            raise BitwrightError(f"The Hub named no commit for {name}. Check HF_ENDPOINT.")
+        self._prefix = f"{folder}/" if folder else ""
+        page = f"{constants.ENDPOINT}/{'' if kind == 'model' else f'{kind}s/'}{self._repository}"
+        self._base = httpx2.URL(f"{page}/resolve/{self._commit}/{quote(folder)}")
+        entries = {entry["rfilename"]: entry for entry in info.get("siblings") or ()}
+        self._files = {
+            file.removeprefix(self._prefix): entry
+            for file, entry in entries.items()
+            if file.startswith(self._prefix) and is_inside(file)
+        }
+        if entries and not self._files:
+            raise BitwrightError(f"{self._repository} has no folder {folder} on the Hub. Check the spelling.")
+
+    def all_files(self) -> list[str]:
+        return sorted(self._files)
 
     def listing(self) -> list[str] | None:
-        return sorted(name for name in self._files if "/" not in name and is_inside(name)) or None
+        return sorted(name for name in self._files if "/" not in name) or None
 
     def read(self, file: str) -> bytes | None:
         return None if self._files and file not in self._files else super().read(file)
@@ -67,26 +106,40 @@ class HubStore(HttpStore):
         return digest if isinstance(digest, str) else None
 
     def on_disk(self, files: Iterable[str]) -> LocalStore:
-        from huggingface_hub import snapshot_download, try_to_load_from_cache
+        wanted = {file for file in files if file in self._files or not self._files}
+        # With the card in the cache, a rerun offline still finds the licence.
+        wanted |= {file for file in self._files if file == "README.md" or file.startswith("additional_chat_templates/")}
+        cache = _cache(self._repository, self._kind)
+        folder = cache / "snapshots" / self._commit / self._prefix
+        if absent := sorted(file for file in wanted if not (folder / file).is_file()):
+            check_space(
+                {cache: sum(self._files.get(file, {}).get("size") or self._sizes.get(file, 0) for file in absent)}
+            )
+            with ThreadPoolExecutor(_CONCURRENT_DOWNLOADS) as pool:
+                list(pool.map(self._download, absent))
+        ref = cache / "refs" / self._asked
+        if is_inside(self._asked) and self._commit not in (self._asked, _cached_commit(ref)):
+            # A download by commit leaves no ref, and offline the ref is the only way to it.
+            with suppress(OSError):  # a shared cache may be read-only
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                ref.write_text(self._commit, encoding="utf-8")
+        return LocalStore(folder, self.name, self.revision)
 
-        files = [file for file in files if file in self._files or not self._files]
-        files += [file for file in self._files if file.startswith("additional_chat_templates/")]
-        cached = [try_to_load_from_cache(self.name, file, revision=self.revision) for file in files]
-        if all(isinstance(path, str) for path in cached):
-            return LocalStore(Path(str(cached[0])).parent, self.name, self.revision)
-        absent = (file for file, path in zip(files, cached, strict=False) if not isinstance(path, str))
-        check_space({Path(constants.HF_HUB_CACHE): sum(self._sizes.get(file, 0) for file in absent)})
+    def _download(self, file: str) -> None:
+        """Not by `snapshot_download`, which waits without end for a silent server."""
+        from huggingface_hub import hf_hub_download
+
         try:
-            folder = snapshot_download(self.name, revision=self.revision, allow_patterns=list(map(escape, files)))
-        except (HfHubHTTPError, LocalEntryNotFoundError, httpx2.RequestError, OSError) as error:
+            hf_hub_download(self._repository, self._prefix + file, repo_type=self._kind, revision=self._commit)
+        except (httpx2.HTTPError, OSError, RuntimeError) as error:  # Xet raises the last
+            reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
             raise BitwrightError(
-                f"Downloading {self.name} failed: {str(error).strip().splitlines()[0]}. "
+                f"Downloading {file} of {self.name} failed: {reason}. "
                 "Check the network and the free disk space, then run the command again to continue."
             ) from error
-        return LocalStore(Path(str(folder)), self.name, self.revision)
 
     def _denied(self, url: httpx2.URL, status: int) -> str:
         return (
             f"{self.name} is not a folder, and the Hub denied access to it (HTTP {status}). Check the spelling; "
-            "for a gated or private model, accept its terms on the Hub and run `hf auth login`."
+            f"for a gated or private {self._kind}, accept its terms on the Hub and run `hf auth login`."
         )

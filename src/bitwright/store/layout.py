@@ -139,7 +139,13 @@ def read_checkpoint_in(store: Store) -> Checkpoint:
     if config is None:
         if any(store.exists(file) for file in _ADAPTER_FILES):
             raise BitwrightError(_no_weights(store))
-        raise BitwrightError(f"There is no {store.locate(CONFIG)}. Name the folder of a Hugging Face checkpoint.")
+        files = store.all_files() if store.revision else []  # a local folder may be a whole disk
+        below = (file for file in files if file.endswith((f"/{CONFIG}", ".gguf")))
+        found = next(below, "").removesuffix(f"/{CONFIG}")
+        example = f", such as {store.name}/{found}" if found else ""
+        raise BitwrightError(
+            f"There is no {store.locate(CONFIG)}. Name the folder of a Hugging Face checkpoint{example}."
+        )
     # The key is taken out, since an output that inherited it would name a file that it does not have.
     files, index = _choose_files(store, config.pop("transformers_weights", None), receipts)
     with ThreadPoolExecutor(CONCURRENT_READS) as pool:

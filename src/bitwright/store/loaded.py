@@ -15,7 +15,7 @@ from bitwright.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Chec
 from bitwright.store.locate import Location, open_store
 from bitwright.store.scratch import save_atomically
 from bitwright.store.side_files import copy_side_files
-from bitwright.store.staging import check_space
+from bitwright.store.staging import OURS, check_space
 from bitwright.store.writer import ShardWriter
 
 
@@ -27,8 +27,8 @@ def as_location(model: Location | nn.Module, tokenizer: Any, near: Path | None) 
             raise BitwrightError("A folder or a Hub model brings its own tokenizer. Drop the argument `tokenizer`.")
         yield model
         return
-    parent = next((folder for folder in near.absolute().parents if folder.is_dir()), None) if near else None
-    with TemporaryDirectory(prefix=".bitwright-", dir=parent) as temporary:
+    parent = next((folder for folder in (near, *near.absolute().parents) if folder.is_dir()), None) if near else None
+    with TemporaryDirectory(prefix=OURS, dir=parent) as temporary:
         yield _save(model, tokenizer, Path(temporary))
 
 

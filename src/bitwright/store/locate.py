@@ -10,6 +10,7 @@ from bitwright.store.files import LocalStore, Store
 Location = str | os.PathLike[str]
 
 HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@(\S+))?", re.ASCII)
+_HUB_FOLDER = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95}(?:/\w[\w.+-]*)+)/?(?:@(\S+))?", re.ASCII)
 
 
 def is_url(text: str) -> bool:
@@ -17,7 +18,7 @@ def is_url(text: str) -> bool:
 
 
 def open_store(model: Location) -> Store:
-    """Open a folder, a Hub id with an optional `@revision`, or the URL of a folder."""
+    """Open a folder, a Hub id with an optional `/folder` and `@revision`, or the URL of a folder."""
     text = os.fspath(model)
     if is_url(text):
         return _open_url(text)
@@ -26,8 +27,9 @@ def open_store(model: Location) -> Store:
         return LocalStore(path)
     if os.path.exists(path):  # noqa: PTH110
         raise BitwrightError(f"{text} is a file. Name the folder that holds config.json and the weights.")
-    found = HUB_ID.fullmatch(text) if isinstance(model, str) else None
-    if not found:
+    found = HUB_ID.fullmatch(text) or _HUB_FOLDER.fullmatch(text)
+    mistyped = found and found.re is _HUB_FOLDER and Path(path.parts[0]).is_dir()
+    if not found or mistyped or not isinstance(model, str):
         raise BitwrightError(f"{text} is not a folder. Check the path, or name a Hub model as owner/name.")
     from bitwright.store.hub import open_hub
 
@@ -48,7 +50,9 @@ def _open_url(url: str) -> Store:
     from bitwright.store.hub import open_hub
 
     page = re.fullmatch(
-        rf"{re.escape(constants.ENDPOINT)}/([\w.-]+/[\w.-]+)(?:/(?:tree|resolve)/([\w.-]+))?/?", url, re.ASCII
+        rf"{re.escape(constants.ENDPOINT)}/([\w.-]+/[\w.-]+)(?:/(?:tree|resolve|blob)/([\w.-]+)((?:/\w[\w.+-]*)*))?/?",
+        url,
+        re.ASCII,
     )
     on_hub = page and (page[2] or constants.ENDPOINT == "https://huggingface.co")
-    return open_hub(page[1], page[2]) if page and on_hub else HttpStore(url)
+    return open_hub(page[1] + (page[3] or ""), page[2]) if page and on_hub else HttpStore(url)

@@ -1,4 +1,4 @@
-"""Files of tensors in the work folder: whole or absent, and read without a memory map."""
+"""Files of tensors in the work folder: whole or absent, with a checksum, and read without a memory map."""
 
 import os
 import secrets
@@ -10,17 +10,32 @@ from pathlib import Path
 from threading import Lock
 
 import torch
+import xxhash
 from torch import Tensor
 
 from bitwright.store.header import TensorInfo, encode_header, header_length, parse_header
 from bitwright.store.tensors import DTYPE_NAMES, raw_bytes, read_tensor
 
 _MOST_PENDING = 3  # a slow disk holds the work up, and does not fill with files that wait to be removed
+# The checksum is the header's first value. It covers the file's name and all its other bytes.
+_CHECKSUM, _DIGITS = "xxh3", 16
+_CHECKSUM_AT = 8 + len(f'{{"__metadata__":{{"{_CHECKSUM}":"')
+_READ_BYTES = 1 << 20
 
 
 def save_atomically(tensors: dict[str, Tensor], path: Path) -> None:
     """Two writers of one path, such as a worker and its replacement, each finish a whole file."""
     _commit(_draft(tensors, path), path)
+
+
+def is_intact(path: Path) -> bool:
+    """Whether a file holds what was saved under its name."""
+    with path.open("rb") as file:
+        digest = xxhash.xxh3_64(path.name.encode() + file.read(_CHECKSUM_AT))
+        stated = file.read(_DIGITS)
+        while data := file.read(_READ_BYTES):
+            digest.update(data)
+    return stated == digest.hexdigest().encode()
 
 
 class Journal:
@@ -67,11 +82,17 @@ def _draft(tensors: dict[str, Tensor], path: Path) -> Path:
     tensors = dict(sorted(tensors.items(), key=lambda pair: -pair[1].element_size()))
     infos = {name: TensorInfo(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for name, tensor in tensors.items()}
     draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+    header = encode_header(infos, {_CHECKSUM: "0" * _DIGITS})
+    digest = xxhash.xxh3_64(path.name.encode() + header[:_CHECKSUM_AT] + header[_CHECKSUM_AT + _DIGITS :])
     try:
         with draft.open("wb") as file:
-            file.write(encode_header(infos, {}))
+            file.write(header)
             for tensor in tensors.values():
-                file.write(raw_bytes(tensor.detach().cpu().contiguous()))
+                data = raw_bytes(tensor.detach().cpu().contiguous())
+                digest.update(data)
+                file.write(data)
+            file.seek(_CHECKSUM_AT)
+            file.write(digest.hexdigest().encode())
     except BaseException:
         draft.unlink(missing_ok=True)
         raise

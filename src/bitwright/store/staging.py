@@ -12,17 +12,24 @@ from filelock import FileLock, Timeout
 from bitwright.errors import BitwrightError
 from bitwright.sizes import format_size
 
+#: How the names start of what Bitwright keeps within an unfinished output.
+OURS = ".bitwright-"
+_SYSTEM_FILES = ("lost+found", ".DS_Store")
+
 
 def check_new(path: Path, *, folder: bool) -> None:
     """Refuse an output path that is taken or cannot be written. An empty folder may become the output folder."""
-    empty = folder and path.is_dir() and not path.is_symlink() and not any(path.iterdir())
-    if empty and path.samefile("."):
-        raise BitwrightError(f"The output cannot be the current folder. Name a new one, such as {path / 'model'}.")
-    if os.path.lexists(path) and not empty:
+    if os.path.lexists(path) and not (folder and _is_empty(path)):
         raise BitwrightError(f"{path} already exists, and Bitwright overwrites nothing. Name a new output.")
-    parent = _nearest_existing(path.absolute().parent)
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise BitwrightError(f"Cannot create {path}: {parent} is not a writable folder. Name another output.")
+    if not is_writable(path):
+        place = _nearest_existing(path.absolute())
+        raise BitwrightError(f"Cannot create {path}: {place} is not a writable folder. Name another output.")
+
+
+def is_writable(folder: Path) -> bool:
+    """Whether files can be put in a folder, once it is made."""
+    place = _nearest_existing(folder.absolute())
+    return place.is_dir() and os.access(place, os.W_OK)
 
 
 def new_file(name: str | os.PathLike[str] | None) -> Path | None:
@@ -33,7 +40,7 @@ def new_file(name: str | os.PathLike[str] | None) -> Path | None:
     return path
 
 
-def check_space(needs: dict[Path, int]) -> None:
+def check_space(needs: dict[Path, int], remedy: str = "") -> None:
     """Refuse a job whose files, summed per disk, would not fit."""
     totals: dict[int, int] = {}
     for path, nbytes in needs.items():
@@ -43,7 +50,7 @@ def check_space(needs: dict[Path, int]) -> None:
         if totals[disk] > (free := shutil.disk_usage(place).free):
             raise BitwrightError(
                 f"This job needs {format_size(totals[disk])} on the disk of {place}, which has {format_size(free)} "
-                "free. Make room, or put the output, --work-dir or HF_HOME on another disk."
+                "free. Make room, or put the output, --work-dir or HF_HOME on another disk{remedy}."
             )
 
 
@@ -60,9 +67,13 @@ def locked(lock_file: Path, complaint: str) -> Iterator[None]:
 
 @contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
-    """Yield a scratch folder beside `path`, and give it that name if the block succeeds."""
+    """Yield a scratch folder, whose files appear at `path` if the block succeeds.
+
+    A folder that is there already is filled from within: it may be a mount point, a link or someone's current folder.
+    """
     path = path.absolute()
-    stage = path.with_name(f".{path.name}.bitwright-partial")
+    within = path.is_dir()
+    stage = path / f"{OURS}partial" if within else path.with_name(f".{path.name}.bitwright-partial")
     scratch = stage / "output"
     stage.mkdir(parents=True, exist_ok=True)
     with locked(stage / "lock", f"Another run is writing {path}. Wait for it, or name another output."):
@@ -70,7 +81,7 @@ def staged_folder(path: Path) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)  # what a killed run left
             scratch.mkdir()
             yield scratch
-            _publish(scratch, path)
+            (_fill if within else _publish)(scratch, path)
         finally:
             shutil.rmtree(stage, ignore_errors=True)
 
@@ -95,6 +106,19 @@ def _publish(scratch: Path, path: Path) -> None:
     except OSError as error:
         aside = scratch.rename(_aside(path))
         raise BitwrightError(f"{path} appeared while the job ran. The finished output is {aside}.") from error
+
+
+def _fill(scratch: Path, path: Path) -> None:
+    if not _is_empty(path):
+        aside = scratch.rename(_aside(path / "output"))
+        raise BitwrightError(f"Other files appeared in {path} while the job ran. The finished output is {aside}.")
+    # Loaders start from the config, so it comes last.
+    for file in sorted(scratch.iterdir(), key=lambda file: file.stem == "config"):
+        file.rename(path / file.name)
+
+
+def _is_empty(path: Path) -> bool:
+    return path.is_dir() and all(file.name.startswith(OURS) or file.name in _SYSTEM_FILES for file in path.iterdir())
 
 
 def _aside(path: Path) -> Path:

@@ -1,28 +1,34 @@
 """The work folder: tokens, measurements, prices and rounded pieces, kept so that no step is taken twice."""
 
+import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bitwright.errors import BitwrightError
-from bitwright.store.staging import locked
+from bitwright.store.staging import OURS, is_writable, locked
 from bitwright.textfiles import parse_json_object, read_bytes, write_json
 
 WORK_VERSION = 1
 MARKER = "bitwright_work.json"
 _LOCK = "bitwright_work.lock"
+_ALL_KINDS = "rounded|priced|measured|tokens"
 
 
 def beside(path: Path) -> Path:
-    """The default work folder of an output or a plan."""
+    """The default work folder of an output or a plan. It lies in the output where the parent is no place for it."""
     path = path.absolute()
-    return path.with_name(f"{path.name}.work")
+    outer, inner = path.with_name(f"{path.name}.work"), path / f"{OURS}work"
+    if is_work_folder(outer) or not path.is_dir():
+        return outer
+    apart = os.path.ismount(path) or path.is_symlink() or path.samefile(".") or not is_writable(path.parent)
+    return inner if apart or inner.exists() else outer
 
 
 def is_work_folder(folder: Path) -> bool:
-    return (folder / MARKER).exists()
+    return folder.is_dir() and ((folder / MARKER).exists() or bool(_saved(folder, _ALL_KINDS)))
 
 
 @contextmanager
@@ -31,32 +37,35 @@ def work_folder(folder: Path, *, named: bool, keep: bool = True) -> Iterator[Pat
 
     Only a folder that the user `named` may already hold other things.
     """
-    marker = folder / MARKER
-    if folder.exists() and not (folder.is_dir() and (named or marker.exists() or not any(folder.iterdir()))):
+    if folder.exists() and not (folder.is_dir() and (named or is_work_folder(folder) or not any(folder.iterdir()))):
         raise BitwrightError(f"{folder} exists and is not a work folder. Move it, or name another with --work-dir.")
+    if not is_writable(folder):
+        raise BitwrightError(f"The work folder {folder} cannot be written. Name another with --work-dir.")
     created = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder / _LOCK, f"Another run is using {folder}. Wait for it, or name another --work-dir."):
         try:
-            _stamp(marker)
+            _stamp(folder / MARKER)
             yield folder
-            _remove(folder, "rounded" if keep else "rounded|priced|measured|tokens")
+            for saved in _saved(folder, "rounded" if keep else _ALL_KINDS):
+                shutil.rmtree(saved) if saved.is_dir() else saved.unlink()
         finally:
             if (created or not keep) and {path.name for path in folder.iterdir()} <= {MARKER, _LOCK}:
-                shutil.rmtree(folder)
+                shutil.rmtree(folder, ignore_errors=True)  # a mount point stays, as does a held lock on Windows
 
 
-def _remove(folder: Path, kinds: str) -> None:
-    for saved in folder.iterdir():
-        if re.fullmatch(rf"({kinds})-[0-9a-f]{{20}}(\.safetensors.*)?", saved.name):
-            shutil.rmtree(saved) if saved.is_dir() else saved.unlink()
+def _saved(folder: Path, kinds: str) -> list[Path]:
+    pattern = rf"({kinds})-[0-9a-f]{{20}}(\.safetensors.*)?"
+    return [path for path in folder.iterdir() if re.fullmatch(pattern, path.name)]
 
 
 def _stamp(marker: Path) -> None:
-    if not marker.exists() or not marker.stat().st_size:
+    version = None
+    with suppress(BitwrightError):  # an absent or damaged marker is written anew, since each file has its checksum
+        version = parse_json_object(read_bytes(marker), str(marker)).get("version")
+    if version is None:
         write_json(marker, {"kind": "bitwright.work", "version": WORK_VERSION})
-    version = parse_json_object(read_bytes(marker), str(marker)).get("version")
-    if version != WORK_VERSION:
+    elif version != WORK_VERSION:
         raise BitwrightError(
             f"{marker.parent} has work-folder version {version}, and this release reads {WORK_VERSION}. "
             "Upgrade Bitwright, or name another --work-dir."

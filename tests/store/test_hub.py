@@ -1,0 +1,172 @@
+"""Servers that stall, limit or deny, and the Hub's cache. Every server is on loopback."""
+
+import hashlib
+import json
+import shutil
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import pytest
+import serving
+import sparse
+from huggingface_hub import constants
+from running import cli
+from serving import COMMIT, serve
+
+import bitwright
+from bitwright.calibrate.documents import fetch_dataset
+from bitwright.store import http
+from bitwright.store.locate import open_store
+
+QUICK = {"bits": 4, "effort": "quick"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return sparse.write(tmp_path_factory.mktemp("remote") / "model", *sparse.small_moe())
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    waits = []
+    monkeypatch.setattr(http, "time", type("Clock", (), {"sleep": waits.append}))
+    return waits
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Serves a folder as the repository owner/model, for download too. Afterwards, offline mode is on."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(serving.Handler, "do_HEAD", serving.Handler.do_GET, raising=False)
+
+    @contextmanager
+    def open_hub(root, interfere=lambda _: False):
+        def answer(request):
+            path = unquote(urlsplit(request.path).path)
+            if interfere(request):
+                return True
+            if path.startswith("/api/"):
+                names = [{"rfilename": file.relative_to(root).as_posix()} for file in root.rglob("*") if file.is_file()]
+                return request.reply(200, json.dumps({"sha": COMMIT, "siblings": names}).encode())
+            if "Range" in request.headers:
+                return False
+            data = (root / path.partition(f"/resolve/{COMMIT}/")[2]).read_bytes()
+            headers = {"X_Repo_Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest(), "Content_Length": len(data)}
+            return request.reply(200, b"" if request.command == "HEAD" else data, **headers)
+
+        with serve(root, answer) as server, monkeypatch.context() as patch:
+            patch.setattr(constants, "ENDPOINT", server.url)
+            patch.setattr(
+                constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+            )
+            patch.setattr(constants, "HF_HUB_OFFLINE", False)
+            patch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+            yield server
+
+    return open_hub
+
+
+@pytest.mark.parametrize(("below", "revision"), [("", ""), ("/bf16/chat", "@refs/pr/1")])
+def test_a_rerun_offline_gives_the_same_files(dense, hub, tmp_path, below, revision):
+    source = shutil.copytree(dense, f"{tmp_path}/repository{below}")
+    Path(source, "README.md").write_text("---\nlicense: mit\n---\n")
+    name = f"owner/model{below}{revision}"
+    with hub(tmp_path / "repository"):
+        online = bitwright.quantize(name, tmp_path / "online", **QUICK)
+    offline = bitwright.quantize(name, tmp_path / "offline", **QUICK)
+    assert (offline.plan.source.name, offline.plan.source.revision) == (f"owner/model{below}", COMMIT)
+    for file in ("model.safetensors", "README.md"):
+        assert (online.output / file).read_bytes() == (offline.output / file).read_bytes()
+    with pytest.raises(bitwright.BitwrightError, match=f"The cache has owner/model{below}@{COMMIT}"):
+        bitwright.audit(f"owner/model{below}@other")
+
+
+def test_a_data_set_is_found_offline(hub, tmp_path):
+    (data := tmp_path / "repository" / "data").mkdir(parents=True)
+    for split in ("test", "train"):
+        (data / f"{split}.txt").write_text(split)
+    with hub(data.parent) as server:
+        online = fetch_dataset("owner/model", None)
+    assert all("/datasets/" in path for path, _ in server.requests)
+    assert online.read_text() == "train" and fetch_dataset("owner/model", None) == online
+
+
+def test_a_gguf_in_a_subfolder_online_cached_and_offline(dense, hub, tmp_path):
+    made = bitwright.quantize(dense, tmp_path / "repository/Q8", to="gguf", bits="Q8_0", effort="quick")
+
+    def kl(name):
+        return bitwright.compare(dense, name, windows=2).artifacts[0].kl
+
+    with hub(made.output.parent) as server:
+        found = [kl("owner/model/Q8/model.gguf"), kl("owner/model/Q8/model.gguf")]
+        found.append(kl(f"{server.url}/owner/model/tree/main/Q8"))
+    assert {*found, kl("owner/model/Q8/model.gguf"), kl("owner/model/Q8")} == {kl(made.output)}
+
+
+def test_the_wrong_folder_of_a_repository(folder, hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with hub(folder.parent) as server:
+        with pytest.raises(bitwright.BitwrightError, match="Check the path"):
+            bitwright.audit(f"{(tmp_path / 'local').mkdir() or 'local'}/mistyped/folder")
+        assert not server.requests
+        for name, message in (("owner/model", "such as owner/model/model"), ("owner/model/x", "has no folder x")):
+            with pytest.raises(bitwright.BitwrightError, match=message):
+                bitwright.audit(name)
+
+
+def test_a_failure_of_xet_is_one_error(folder, hub, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("Data processing error: CAS service error\nand a trace")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
+    with hub(folder), pytest.raises(bitwright.BitwrightError, match=r"CAS service error\. Check the network"):
+        open_store("owner/model").on_disk(["config.json"])
+
+
+def test_the_hubs_rate_limit_is_waited_out_aloud(folder, hub, waits):
+    with hub(folder, lambda request: not waits and request.reply(429, RateLimit='"api";r=0;t=240')):
+        assert "limits the rate" in cli("audit", "owner/model").stderr
+    assert waits == [241]
+
+
+def test_a_wait_of_hours_is_refused(folder, waits):
+    with serve(folder, lambda request: request.reply(429, Retry_After=7200)) as server:
+        assert "Try again in 7200 seconds" in cli("audit", server.url, code=2).stderr
+    assert not waits
+
+
+def test_a_gated_models_files_are_denied_and_not_absent(folder, hub):
+    with hub(folder, lambda request: "/resolve/" in request.path and request.reply(403)):
+        assert "hf auth login" in cli("audit", "owner/model", code=2).stderr
+
+
+def test_403_for_absent_files_gives_the_result_of_404(folder, tmp_path):
+    partial = shutil.copytree(folder, tmp_path / "partial")
+    max(partial.glob("*.safetensors")).unlink()
+
+    def findings(status):
+        with serve(partial, lambda request: not (partial / request.path[1:]).exists() and request.reply(status)) as own:
+            return [finding.code for finding in bitwright.audit(own.url).findings]
+
+    assert findings(403) == findings(404) != []
+    with serve(folder, lambda request: request.reply(403)) as server:
+        assert "denied" in cli("audit", server.url, code=2).stderr
+
+
+@pytest.mark.parametrize("manner", ["silent", "stops", "trickles"])
+def test_a_stalled_server_is_told_of_and_given_up(folder, waits, monkeypatch, manner):
+    def stall(request):
+        if manner != "silent":
+            request.reply(200, Content_Length=1000)
+        for _ in range(100):
+            time.sleep(0.02)
+            request.wfile.write(b" " * (manner == "trickles"))
+        return True
+
+    monkeypatch.setattr(http, "SILENT_SECONDS", (0.1, 0.1, 0.1))
+    with serve(folder, stall) as server:
+        said = cli("audit", server.url, code=2).stderr
+    assert said.startswith("Note: Waiting for") and "after 3 tries: the server does not answer in time" in said
