@@ -15,6 +15,7 @@ from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.options import Options
+from bitwright.formats.runtime import Runtime
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
 from bitwright.model.settings import MTP_COUNT
@@ -86,6 +87,8 @@ class Format(ABC):
         self.scale_dtype: torch.dtype = TORCH_DTYPES[inventory.dtype]
         #: What the user should know about this model in this format.
         self.notices: list[str] = []
+        #: Whether a notice says that the runtime differs from Transformers even on a short text.
+        self.departs = False
 
     @classmethod
     def why_no_mtp(cls, options: Options) -> str | None:
@@ -112,6 +115,10 @@ class Format(ABC):
 
     def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:  # noqa: B027
         """Refuse, before the long work, what the headers could not show."""
+
+    def runtimes(self) -> list[Runtime]:
+        """The installed ones that a twin can be tried in, the usual one first."""
+        return []
 
     def writer(self, folder: Path) -> Writer:
         return ShardWriter(folder, self.metadata)

@@ -35,6 +35,7 @@ TOLERANCE = 1e-3
 
 _VOCABULARY, _WIDTH, _SPAN = 512, 64, 8
 _WINDOWS = 2, 19
+_SPANS = r"sliding_window$|chunk_size|index_topk$"
 
 Shrink = Callable[[str, int, Config], int]
 
@@ -44,11 +45,38 @@ def check_twin(config: Config) -> None:
     _check(json.dumps(architecture_of(config), sort_keys=True))
 
 
+def twin_configs(config: Config, wanted: tuple[Shrink, ...]) -> list[Config]:
+    """From the smallest twin to the model itself. A setting may depend on another in ways that only the model knows."""
+    full, twins = resolve_config(config).to_dict() | config, [config]
+    shrinks: tuple[Shrink, ...] = ()
+    for shrink in wanted:
+        with suppress(BitwrightError):
+            resolve_config(twin := _shrunk(full, (*shrinks, shrink)))
+            shrinks += (shrink,)
+            twins.insert(0, twin)
+    return twins
+
+
+def stored_twins(config: Config, tokens: int) -> list[Config]:
+    """Twins to be written out: their towers are shrunk too, and so many tokens fit every window."""
+    twins = twin_configs(config, (*_SHRINKS, _ranks))
+    for twin in twins:
+        text = twin.get("text_config") or twin
+        text |= {key: max(tokens, span) for key in text if re.search(_SPANS, key) and (span := count(text, key))}
+        for key in ("vision_config", "audio_config"):
+            if twin.get(key):
+                small = twin | {key: _shrunk(twin[key], (_depth, _heads, _widths))}
+                with suppress(BitwrightError):
+                    resolve_config(small)
+                    twin |= small
+    return twins
+
+
 class RandomTensors:
     """Any matrix is a view of one short run of random numbers, so a twin that could not be shrunk still fits."""
 
-    def __init__(self, config: Config, model: Any) -> None:
-        self.config, ties = config, graph_of(config).ties
+    def __init__(self, config: Config, model: Any, norms: float = 0.5) -> None:
+        self.config, self._norms, ties = config, norms, graph_of(config).ties
         self._like = {name: tensor for name, tensor in model.state_dict().items() if name not in ties}
         self.tensors = {name: TensorInfo(DTYPE_NAMES[t.dtype], tuple(t.shape)) for name, t in self._like.items()}
 
@@ -58,7 +86,7 @@ class RandomTensors:
             strides = [7**axis for axis in reversed(range(like.dim()))]
             length = 1 + sum(size * stride for size, stride in zip(like.shape, strides, strict=True))
             pool = torch.randn(length, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-            pool = pool * max(like.shape[-2:]) ** -0.5 if like.dim() > 1 else 0.5 + 0.1 * pool
+            pool = pool * max(like.shape[-2:]) ** -0.5 if like.dim() > 1 else self._norms + 0.1 * pool
             like = pool.as_strided(like.shape, strides)
         return like[part] if like.dim() else like
 
@@ -67,18 +95,13 @@ class RandomTensors:
 @torch.no_grad()
 def _check(settings: str) -> None:
     config = json.loads(settings)
-    full, model_type = resolve_config(config).to_dict() | config, config["model_type"]
-    shrinks: tuple[Shrink, ...] = ()
-    for shrink in _SHRINKS:  # a setting may depend on another in ways that only the model knows
-        with suppress(BitwrightError):
-            resolve_config(_shrunk(full, (*shrinks, shrink)))
-            shrinks += (shrink,)
-    for kept in reversed(range(len(shrinks) + 1)):
+    model_type, twins = config["model_type"], twin_configs(config, (*_SHRINKS, _spans))
+    for twin in twins:
         try:
-            source, ids, expected = _run_whole(_shrunk(full, shrinks[:kept]) if kept else config)
+            source, ids, expected = _run_whole(twin)
             break
         except (BitwrightError, *MODEL_ERRORS) as error:
-            if not kept:
+            if twin is twins[-1]:
                 raise unsupported(model_type, f"Transformers fails to run it: {first_line(error)}") from error
     model, where = BlockModel(Weights(source)), "its first steps"
     try:
@@ -128,7 +151,7 @@ def _compare(found: Tensor, expected: Tensor) -> None:
 
 
 def _shrunk(config: Config, shrinks: tuple[Shrink, ...]) -> Config:
-    """Every layer is kept, since each may be of its own kind. Towers never run, and stay as they are."""
+    """Every layer is kept, since each may be of its own kind. Towers stay as they are."""
 
     def least(key: str, value: int) -> int:
         return min(shrink(key, value, config) for shrink in shrinks) if value > 1 else value
@@ -154,16 +177,25 @@ def _widths(key: str, value: int, _config: Config) -> int:
 
 def _spans(key: str, value: int, _config: Config) -> int:
     """So that a window of a few tokens outgrows them."""
-    return min(value, _SPAN) if re.search(r"sliding_window$|chunk_size|index_topk$", key) else value
+    return min(value, _SPAN) if re.search(_SPANS, key) else value
 
 
 def _experts(key: str, value: int, config: Config) -> int:
-    return min(value, 16 * (config.get("n_group") or 1)) if re.fullmatch(r"(n|num)_(\w+_)?experts", key) else value
+    most = max(16, 4 * (config.get("n_group") or 1))
+    return min(value, most) if re.fullmatch(r"(n|num)_(\w+_)?experts", key) else value
+
+
+def _ranks(key: str, value: int, _config: Config) -> int:
+    return min(value, _WIDTH) if key.endswith("lora_rank") else value
+
+
+def _depth(key: str, value: int, _config: Config) -> int:
+    return 1 if key in ("depth", "num_hidden_layers") else value
 
 
 def _heads(key: str, value: int, config: Config) -> int:
     """Fewer heads of the same size, and a residual stream narrower by the same factor."""
-    heads = count(config, "num_attention_heads", "n_head", "n_heads") or 1
+    heads = count(config, "num_attention_heads", "n_head", "n_heads", "num_heads") or 1
     factor = heads // next(kept for kept in (*range(2, heads), heads) if heads % kept == 0)
     return (
         max(1, value // factor)
@@ -172,4 +204,4 @@ def _heads(key: str, value: int, config: Config) -> int:
     )
 
 
-_SHRINKS: tuple[Shrink, ...] = (_vocabulary, _widths, _experts, _heads, _spans)
+_SHRINKS: tuple[Shrink, ...] = (_vocabulary, _widths, _experts, _heads)

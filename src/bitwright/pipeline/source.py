@@ -19,6 +19,7 @@ from bitwright.model.inventory import LeftOut
 from bitwright.model.tokenizer import Tokenizer
 from bitwright.model.twin import check_twin
 from bitwright.model.weights import Weights
+from bitwright.pipeline.trial import check_runtime
 from bitwright.progress import Reporter
 from bitwright.store.files import LocalStore
 from bitwright.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
@@ -105,6 +106,9 @@ class Source:
         check_twin(self.inventory.config)
         weights = self.model.weights
         target.check_source(weights, lambda: self.tokenizer)
+        for notice in check_runtime(target):
+            target.notices.append(notice)
+            self._reporter.notice(notice)
         with self._reporter.stage("Checking the weights", self.inventory.parameters) as advance:
             for weight in self.inventory.weights.values():
                 dtypes = (

@@ -19,8 +19,10 @@ from bitwright.formats.gguf.container import GgufModel, open_either
 from bitwright.formats.gguf.metadata import add_settings, check_describable, rope_divisors
 from bitwright.formats.gguf.names import ARCHITECTURES, gguf_name, row_order
 from bitwright.formats.gguf.reading import GgufTensors, on_disk, read_rows
+from bitwright.formats.gguf.runtime import add_letters, installed
 from bitwright.formats.gguf.vocabulary import add_vocabulary, splitting_rule
 from bitwright.formats.options import Options
+from bitwright.formats.runtime import Runtime
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import TOWERS, Role
 from bitwright.model.tokenizer import Tokenizer
@@ -87,6 +89,9 @@ class Gguf(Format):
                 raise BitwrightError(
                     f"{self.options.metadata_from} has other values for {name}. Convert it from this model."
                 )
+
+    def runtimes(self) -> list[Runtime]:
+        return [] if self._donor else installed(_GgufTwin, FILE)
 
     def obstacle(self, weight: Weight) -> str | None:
         if weight.role in TOWERS:
@@ -176,6 +181,14 @@ class Gguf(Format):
         writer.add_name(contents.source)
         add_settings(writer, self)
         add_vocabulary(writer, contents.tokenizer(), self.inventory.vocabulary)
+
+
+class _GgufTwin(Gguf):
+    """A twin has too few embeddings for the model's own tokenizer."""
+
+    def _add_metadata(self, writer: GGUFWriter, contents: Contents) -> None:
+        add_settings(writer, self)
+        add_letters(writer, self.inventory.vocabulary)
 
 
 class _Spool:

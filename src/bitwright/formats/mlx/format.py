@@ -13,7 +13,9 @@ from bitwright.codecs.scheme import FLOAT, MXFP4, TERNARY, Scheme
 from bitwright.formats.format import Contents, Format
 from bitwright.formats.mlx.config import mlx_config, pooling_head
 from bitwright.formats.mlx.layout import WHOLE_LATENT, is_shifted_norm, loaded_as, mlx_name, to_mlx
+from bitwright.formats.mlx.runtime import installed
 from bitwright.formats.options import Options
+from bitwright.formats.runtime import Runtime
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
 from bitwright.model.tokenizer import Tokenizer
@@ -48,6 +50,10 @@ class Mlx(Format):
         biases = (weight for name, weight in self.inventory.weights.items() if name.endswith("e_score_correction_bias"))
         if self.graph.model_type == "ernie4_5_moe" and any(weights.load(bias).any() for bias in biases):
             raise self.refuse("MLX drops its routers' selection bias", "Use --to autoround")
+
+    def runtimes(self) -> list[Runtime]:
+        shares = "shared" in self._config.get("indexer_types", ())
+        return installed(("mlx-vlm",) if self.inventory.has_towers or shares else ("mlx-lm", "mlx-vlm"), Mlx)
 
     def obstacle(self, weight: Weight) -> str | None:
         if weight.name in self._unused:

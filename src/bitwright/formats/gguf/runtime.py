@@ -1,0 +1,56 @@
+"""llama.cpp, whose llama-perplexity can save its log-probabilities."""
+
+import random
+import re
+import shutil
+from functools import partial
+from pathlib import Path
+from string import ascii_letters
+
+import numpy as np
+import torch
+from gguf import GGUFWriter
+from torch import Tensor
+
+from bitwright.formats.format import Format
+from bitwright.formats.runtime import TOKENS, RejectedError, Runtime, UntriedError, run_program
+
+_BUILD = 9222
+_HEADER_BYTES = 20
+
+
+def installed(kind: type[Format], file: str) -> list[Runtime]:
+    program = shutil.which("llama-perplexity")
+    return [Runtime("llama.cpp", kind, partial(_run, program, file), partial(_is_old, program))] if program else []
+
+
+def add_letters(writer: GGUFWriter, size: int) -> None:
+    """A vocabulary in which each letter is a token."""
+    tokens = ["<unk>", "<s>", "</s>", "<0x0A>", *ascii_letters]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens + [f"[{index}]" for index in range(len(tokens), size)])
+    writer.add_add_space_prefix(False)
+
+
+def _is_old(program: str) -> bool:
+    """A build made without llama.cpp's history calls itself 0 or 1."""
+    build = re.search(r"^version: (\d+) ", run_program([program, "--version"]).stderr, re.MULTILINE)
+    return build is not None and 1 < int(build[1]) < _BUILD
+
+
+def _run(program: str, file: str, folder: Path) -> tuple[Tensor, Tensor]:
+    saved, text = folder / "logits", "".join(random.Random(0).choices(ascii_letters, k=3 * TOKENS))
+    options = {"-m": folder / file, "-p": text, "-c": TOKENS, "-b": TOKENS, "--chunks": 1, "-t": 1, "-dev": "none"}
+    options |= {"-ctk": "f32", "-ctv": "f32", "-fa": "off", "--kl-divergence-base": saved}
+    done = run_program([program, "--no-warmup", *(word for option in options.items() for word in option)])
+    if failure := re.search(r"error loading model: (.*)", done.stderr):
+        raise (UntriedError if "unknown model architecture" in failure[1] else RejectedError)(failure[1])
+    if done.returncode or not saved.exists():
+        raise UntriedError(f"llama-perplexity ended with status {done.returncode}")
+    data = saved.read_bytes()
+    vocabulary, ids = int(np.frombuffer(data, "<i4", 1, 12)[0]), np.frombuffer(data, "<i4", TOKENS, _HEADER_BYTES)
+    # It scores the second half. A row is a float32 step and minimum, and then 16 bits for each token.
+    rows = np.frombuffer(data, "<u2", offset=_HEADER_BYTES + ids.nbytes).reshape(TOKENS // 2 - 1, -1)
+    step, lowest = np.hsplit(rows[:, :4].copy().view("<f4"), 2)
+    ids = np.concatenate([[1], ids[1:]])  # it starts each window with BOS
+    return torch.tensor(ids), torch.tensor(rows[:, 4 : 4 + vocabulary] * step + lowest)

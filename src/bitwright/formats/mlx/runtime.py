@@ -1,0 +1,48 @@
+"""mlx-lm and mlx-vlm, each in a process of its own, since importing them alters Transformers and the process's limits."""
+
+import re
+import sys
+from functools import partial
+from importlib.metadata import distributions
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bitwright.formats.format import Format
+from bitwright.formats.runtime import TOKENS, RejectedError, Runtime, UntriedError, run_program
+
+RELEASES = {"mlx-lm": "0.32.2", "mlx-vlm": "0.8.6"}
+
+_SCRIPT = Path(__file__).with_name("run_model.py")
+_LOADING = "loading"
+
+
+def installed(loaders: tuple[str, ...], kind: type[Format]) -> list[Runtime]:
+    versions = {name: found.version for name in loaders for found in list(distributions(name=name))[:1]}
+    return [
+        Runtime(f"{name} {version}", kind, partial(_run, name), partial(_precedes, version, RELEASES[name]))
+        for name, version in versions.items()
+    ]
+
+
+def _precedes(version: str, other: str) -> bool:
+    return [*map(int, re.findall(r"\d+", version))] < [*map(int, re.findall(r"\d+", other))]
+
+
+def _run(loader: str, folder: Path) -> tuple[Tensor, Tensor]:
+    ids = torch.randint(3, 64, (TOKENS,), generator=torch.Generator().manual_seed(0))
+    np.save(folder / "ids.npy", ids.numpy())
+    done = run_program([sys.executable, "-P", _SCRIPT, loader.replace("-", "_"), folder])
+    if not done.returncode:
+        return ids, torch.from_numpy(np.load(folder / "logits.npy"))[:-1]
+    errors = re.findall(r"^[\w.]*(?:Error|Exception)\b.*(?:\n.+)?", done.stderr, re.MULTILINE)
+    if not errors:
+        raise UntriedError(f"it ended with status {done.returncode}")
+    reason = " ".join(errors[-1].split())[:200].rstrip(".,")
+    if re.search(r"Model type \S+ not supported", reason):
+        raise UntriedError("it lacks this type of model")
+    if _LOADING not in done.stdout or re.match(r"(Import|ModuleNotFound|Memory|Runtime)Error", reason):
+        raise UntriedError(reason)
+    raise RejectedError(reason)

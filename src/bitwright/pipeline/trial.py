@@ -1,0 +1,150 @@
+"""Try a shrunken twin of the model in the format's own runtime, since every other comparison runs in Transformers."""
+
+import json
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from bitwright.codecs.scheme import FLOAT
+from bitwright.errors import BitwrightError
+from bitwright.formats.format import Contents, Format, Outcome
+from bitwright.formats.options import Options
+from bitwright.formats.runtime import TOKENS, RejectedError, Runtime, UntriedError
+from bitwright.model.graph import graph_of
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import TOWERS
+from bitwright.model.skeleton import MODEL_ERRORS, Config, architecture_of, build_skeleton, first_line, set_tensor
+from bitwright.model.twin import RandomTensors, stored_twins
+from bitwright.model.weights import Weights
+from bitwright.store.header import TensorInfo
+from bitwright.store.tensors import DTYPE_NAMES
+
+#: Of the median token's relative error. Float32 gives 1e-6, and an approximated GELU 1e-3.
+SLIGHT, CLEAR = 0.01, 0.05
+
+_MOST_PARAMETERS = 100_000_000
+_INSTEAD = "Use --to autoround"
+
+
+class Verdict(NamedTuple):
+    #: What the runtime does, if it does not follow Transformers.
+    finding: str | None = None
+    refuses: bool = False
+
+
+_verdicts: dict[str, Verdict] = {}
+
+
+def check_runtime(target: Format) -> list[str]:
+    """Refuse a model that its installed runtimes clearly get wrong. Lesser findings are returned, as notices."""
+    findings: list[Verdict] = []
+    for runtime in target.runtimes():
+        key = json.dumps([runtime.name, target.inventory.tied, target.inventory.config], sort_keys=True)
+        if key not in _verdicts:
+            _verdicts[key] = _try(runtime, target.inventory)
+        if not (verdict := _verdicts[key]).finding:
+            return [f"{earlier.finding}. Load it with {runtime.name}." for earlier in findings]
+        findings.append(verdict)
+    if clear := next((verdict.finding for verdict in findings if verdict.refuses), None):
+        raise target.refuse(clear, _INSTEAD)
+    return [f"{verdict.finding}." for verdict in findings[:1]]
+
+
+def write_float(target: Format, weights: Weights, folder: Path) -> None:
+    writer, outcomes = target.writer(folder), {}
+    for name, weight in weights.inventory.weights.items():
+        tensors = target.keep(weight, weights.load(weight), None)
+        writer.add({stored: [tensor] for stored, tensor in tensors.items()})
+        outcomes[name] = [Outcome(str(FLOAT), tuple(tensors), 0)]
+    writer.finish()
+    target.describe(Contents(folder, "twin", dict.fromkeys(outcomes, (FLOAT,)), outcomes, _no_tokenizer))
+
+
+def _no_tokenizer() -> Any:
+    raise NotImplementedError("a twin has no tokenizer")
+
+
+def _try(runtime: Runtime, inventory: Inventory) -> Verdict:
+    try:
+        model, weights = _twin(inventory)
+        target = runtime.format(weights.inventory, Options())
+        with tempfile.TemporaryDirectory(prefix="bitwright-twin-") as folder:
+            write_float(target, weights, Path(folder))
+            del weights
+            ids, found = runtime.run(Path(folder))
+        error = 0 if target.departs else _error(found, _logits(model, ids)[-len(found) - 1 : -1])
+    except RejectedError as failure:
+        verdict = Verdict(f"{runtime.name} fails on a shrunken copy of the model ({failure})", True)
+    except (UntriedError, BitwrightError, OSError) as failure:
+        return Verdict(f"The model was not tried in {runtime.name}: {first_line(failure)}")
+    else:
+        if error <= SLIGHT:
+            return Verdict()
+        finding = f"{runtime.name} departs from Transformers on a shrunken copy of the model, by {error:.0%} of the logits"
+        verdict = Verdict(f"{finding}, so it ignores a setting of config.json", not error < CLEAR)
+    if verdict.refuses and runtime.is_old():
+        return Verdict(f"{verdict.finding}. That release is old, and a later one may run it")
+    return verdict
+
+
+@dataclass
+class _Saved:
+    """Tensors as Transformers would save them."""
+
+    config: Config
+    values: dict[str, Tensor]
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorInfo]:
+        return {name: TensorInfo(DTYPE_NAMES[value.dtype], tuple(value.shape)) for name, value in self.values.items()}
+
+    def load(self, name: str, part: slice = slice(None)) -> Tensor:
+        return self.values[name][part] if self.values[name].dim() else self.values[name]
+
+
+def _twin(inventory: Inventory) -> tuple[Any, Weights]:
+    """The smallest twin that Transformers runs, and its weights."""
+    config = architecture_of(inventory.config)
+    for place in (config, config.get("text_config") or {}):
+        place["tie_word_embeddings"] = inventory.tied
+    for twin in stored_twins(config, TOKENS):
+        try:
+            model, graph = build_skeleton(twin), graph_of(twin)
+            if sum(parameter.numel() for parameter in model.parameters()) > _MOST_PARAMETERS:
+                break
+            source = RandomTensors(twin, model, norms=1.0)
+            # Some runtimes drop these, and are judged by the model's own in `check_source`.
+            values = {name: source.load(name) for name in source.tensors}
+            values |= {name: 0 * value for name, value in values.items() if name.endswith("e_score_correction_bias")}
+            for name in graph.shapes:
+                set_tensor(model, name, values[graph.ties.get(name, name)])
+            finite = _logits(model, torch.arange(3, 3 + TOKENS)).isfinite().all()
+            weights = Weights(_Saved(twin, revert_weight_conversion(model, values)))
+        except (BitwrightError, *MODEL_ERRORS):
+            continue
+        if finite and _language(weights.inventory) == _language(inventory):
+            return model, weights
+        break
+    raise UntriedError("no small copy of it can be made")
+
+
+def _language(inventory: Inventory) -> Iterable[str]:
+    return {name for name, weight in inventory.weights.items() if weight.fills and weight.role not in TOWERS}
+
+
+@torch.no_grad()
+def _logits(model: Any, ids: Tensor) -> Tensor:
+    return model(input_ids=ids[None].clone(), use_cache=False).logits[0]  # type: ignore[no-any-return]
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    """A near tie may send a token to other experts, so the median is judged."""
+    found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, expected))
+    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
