@@ -25,10 +25,10 @@ def _call(model, ids, images=None):
     return torch.from_numpy(np.array(getattr(output, "logits", output).astype(mx.float32)))
 
 
-def mlx_logits(folder):
+def mlx_logits(folder, ids=tiny.IDS):
     from mlx_lm.utils import load_model
 
-    return _call(load_model(folder)[0], tiny.IDS)
+    return _call(load_model(folder)[0], ids)
 
 
 def _call_vlm(model, ids, images=None):

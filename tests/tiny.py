@@ -174,8 +174,14 @@ def save_tokenizer(folder, seed=0):
     tokenizer.save_pretrained(folder)
 
 
-def make(folder, family="llama", dtype=torch.float32, seed=0, bias=(-0.1, 0.14), **settings):
-    """Save a random model. Its weights are large and its norms uneven, so that every tensor moves the logits."""
+def make(folder, family="llama", dtype=torch.float32, **settings):
+    build(family, **settings).to(dtype).save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+def build(family, seed=0, bias=(-0.1, 0.14), **settings):
+    """A random model. Its weights are large and its norms uneven, so that every tensor moves the logits."""
     torch.manual_seed(seed)
     language, tower, outer = TOWERS.get(family, (family, None, {}))
     text = copy.deepcopy(COMMON | SETTINGS[language] | settings)
@@ -197,9 +203,7 @@ def make(folder, family="llama", dtype=torch.float32, seed=0, bias=(-0.1, 0.14),
         for name, value in model.state_dict().items():
             if name.endswith(("e_score_correction_bias", "expert_bias")):
                 value.uniform_(*bias)
-    model.to(dtype).save_pretrained(folder)
-    save_tokenizer(folder)
-    return folder
+    return model
 
 
 def tensors(folder):

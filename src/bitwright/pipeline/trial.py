@@ -79,7 +79,7 @@ def _try(runtime: Runtime, inventory: Inventory) -> Verdict:
             write_float(target, weights, Path(folder))
             del weights
             ids, found = runtime.run(Path(folder))
-        error = 0 if target.departs else _error(found, _logits(model, ids)[-len(found) - 1 : -1])
+        error = 0 if target.departs else median_error(found, _logits(model, ids)[-len(found) - 1 : -1])
     except RejectedError as failure:
         verdict = Verdict(f"{runtime.name} fails on a shrunken copy of the model ({failure})", True)
     except (UntriedError, BitwrightError, OSError) as failure:
@@ -95,7 +95,7 @@ def _try(runtime: Runtime, inventory: Inventory) -> Verdict:
 
 
 @dataclass
-class _Saved:
+class Saved:
     """Tensors as Transformers would save them."""
 
     config: Config
@@ -126,7 +126,7 @@ def _twin(inventory: Inventory) -> tuple[Any, Weights]:
             for name in graph.shapes:
                 set_tensor(model, name, values[graph.ties.get(name, name)])
             finite = _logits(model, torch.arange(3, 3 + TOKENS)).isfinite().all()
-            weights = Weights(_Saved(twin, revert_weight_conversion(model, values)))
+            weights = Weights(Saved(twin, revert_weight_conversion(model, values)))
         except (BitwrightError, *MODEL_ERRORS):
             continue
         if finite and _language(weights.inventory) == _language(inventory):
@@ -144,7 +144,7 @@ def _logits(model: Any, ids: Tensor) -> Tensor:
     return model(input_ids=ids[None].clone(), use_cache=False).logits[0]  # type: ignore[no-any-return]
 
 
-def _error(found: Tensor, expected: Tensor) -> float:
+def median_error(found: Tensor, expected: Tensor) -> float:
     """A near tie may send a token to other experts, so the median is judged."""
     found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, expected))
     return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median())

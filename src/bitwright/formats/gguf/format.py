@@ -91,7 +91,7 @@ class Gguf(Format):
                 )
 
     def runtimes(self) -> list[Runtime]:
-        return [] if self._donor else installed(_GgufTwin, FILE)
+        return [] if self._donor else installed(GgufTwin, FILE)
 
     def obstacle(self, weight: Weight) -> str | None:
         if weight.role in TOWERS:
@@ -183,7 +183,7 @@ class Gguf(Format):
         add_vocabulary(writer, contents.tokenizer(), self.inventory.vocabulary)
 
 
-class _GgufTwin(Gguf):
+class GgufTwin(Gguf):
     """A twin has too few embeddings for the model's own tokenizer."""
 
     def _add_metadata(self, writer: GGUFWriter, contents: Contents) -> None:

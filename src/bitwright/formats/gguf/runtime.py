@@ -21,7 +21,7 @@ _HEADER_BYTES = 20
 
 def installed(kind: type[Format], file: str) -> list[Runtime]:
     program = shutil.which("llama-perplexity")
-    return [Runtime("llama.cpp", kind, partial(_run, program, file), partial(_is_old, program))] if program else []
+    return [Runtime("llama.cpp", kind, partial(run_twin, program, file), partial(_is_old, program))] if program else []
 
 
 def add_letters(writer: GGUFWriter, size: int) -> None:
@@ -38,7 +38,7 @@ def _is_old(program: str) -> bool:
     return build is not None and 1 < int(build[1]) < _BUILD
 
 
-def _run(program: str, file: str, folder: Path) -> tuple[Tensor, Tensor]:
+def run_twin(program: str, file: str, folder: Path) -> tuple[Tensor, Tensor]:
     saved, text = folder / "logits", "".join(random.Random(0).choices(ascii_letters, k=3 * TOKENS))
     options = {"-m": folder / file, "-p": text, "-c": TOKENS, "-b": TOKENS, "--chunks": 1, "-t": 1, "-dev": "none"}
     options |= {"-ctk": "f32", "-ctv": "f32", "-fa": "off", "--kl-divergence-base": saved}

@@ -1,0 +1,134 @@
+"""Change each setting of a config in turn, and see whether the real runtime follows Transformers.
+
+`python tests/changing.py FORMAT FAMILY...` tries every change, and prints those that it does not follow.
+"""
+
+import copy
+import json
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import tiny
+import torch
+from loaders import mlx_logits, vlm_logits
+from transformers import AutoConfig, logging
+from transformers.core_model_loading import revert_weight_conversion
+
+from bitwright import BitwrightError
+from bitwright.formats.gguf.runtime import run_twin
+from bitwright.formats.gguf.format import FILE, GgufTwin
+from bitwright.formats.mlx.format import Mlx
+from bitwright.formats.options import Options
+from bitwright.model.weights import Weights
+from bitwright.pipeline.trial import Saved, median_error, write_float
+
+LIMIT = 3e-3
+IDS = tiny.IDS[:1]
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+_LONG = {"rope_type": "longrope", "original_max_position_embeddings": 32}
+ROPES = {
+    "theta": {"rope_theta": 500.0},
+    "partial": {"partial_rotary_factor": 0.75},
+    "linear": {"rope_type": "linear", "factor": 4.0},
+    "dynamic": {"rope_type": "dynamic", "factor": 4.0},
+    "llama3": _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "proportional": {"rope_type": "proportional", "partial_rotary_factor": 0.5},
+    "longrope": _LONG,
+    "yarn": _YARN,
+    "yarn attention_factor": _YARN | {"attention_factor": 0.8},
+    "yarn mscale": _YARN | {"mscale": 2.0},
+    "yarn mscale_all_dim": _YARN | {"mscale": 2.0, "mscale_all_dim": 0.5},
+    "yarn betas": _YARN | {"beta_fast": 2.0, "beta_slow": 0.25},
+    "yarn truncate": _YARN | {"truncate": False},
+    "yarn no factor": _YARN | {"factor": None},
+}
+#: Settings of training and of the interface, and the sizes that every test changes.
+_SKIPPED = r"^_|output_|return_dict|label|problem|architectures|dtype|version|model_type|token_id|use_cache|drop|init"
+_SKIPPED += r"|loss|is_encoder|feed_forward$|pretraining|jitter|rope_parameters|^(vocab|hidden)_size|num_hidden_layers"
+
+
+def settings_of(family):
+    language = tiny.TOWERS.get(family, (family,))[0]
+    return AutoConfig.for_model(language, **copy.deepcopy(tiny.COMMON | tiny.SETTINGS[language]))
+
+
+def changes(family):
+    """Each a label, and the settings to make the family with."""
+    config = settings_of(family)
+    found = {"nothing": {}}
+    for key, value in config.to_dict().items():
+        for other in () if re.search(_SKIPPED, key) else _others(key, value):
+            found[f"{key}={other}"] = {key: other}
+    if hasattr(config, "use_sliding_window"):
+        found["window"] = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+    rope = getattr(config, "rope_parameters", None) or {}
+    for kind in [None] if "rope_type" in rope else rope:
+        for label, change in ROPES.items():
+            own = {k: v for k, v in rope.get(kind, rope).items() if re.search("theta|partial|mrope", k)}
+            own |= {"rope_type": "default"} | change
+            if label == "longrope":
+                head = getattr(config, "head_dim", None) or 16
+                pairs = int(head * own.get("partial_rotary_factor", 1)) // 2
+                own |= {"short_factor": [1.5] * pairs, "long_factor": [4.0] * pairs}
+            found[f"{kind or 'rope'} {label}"] = {"rope_parameters": rope | {kind: own} if kind else own}
+    return found
+
+
+def _others(key, value):
+    if isinstance(value, bool):
+        return [not value]
+    if key.endswith("sliding_window"):
+        return [4]
+    if isinstance(value, float):
+        return [0.1 if "eps" in key else 1.5 if "capping" in key or "limit" in key else value / 2 or 0.5] + [None] * (
+            "capping" in key
+        )
+    if isinstance(value, int):
+        return [2 * value or 1] + [0] * (value == 1) + [None] * ("lora" in key)
+    if isinstance(value, str):
+        return ["relu"] if "act" in key else []
+    if isinstance(value, list):
+        return [value[::-1]] if value != value[::-1] else []
+    return [1.5, 2, True] if value is None else []
+
+
+@torch.no_grad()
+def outcome(to, family, settings, folder):
+    """ "agrees", "invalid" to Transformers, or "refused", "notice", "wrong" or "fails" with the details."""
+    try:
+        model = tiny.build(family, **settings).eval()
+        model.set_experts_implementation("eager")
+        assert model(IDS, use_cache=False).logits.isfinite().all()
+    except Exception:  # noqa: BLE001 - whatever Transformers raises
+        return "invalid"
+    ties = model.all_tied_weights_keys
+    values = revert_weight_conversion(model, {k: v for k, v in model.state_dict().items() if k not in ties})
+    try:
+        weights = Weights(Saved(json.loads(model.config.to_json_string()), values))
+        target = {"mlx": Mlx, "gguf": GgufTwin}[to](weights.inventory, Options())
+        write_float(target, weights, folder)
+    except BitwrightError as error:
+        return f"refused: {error}"
+    try:
+        if to == "gguf":
+            ids, found = run_twin("llama-perplexity", FILE, folder)
+        else:
+            ids, found = IDS[0], (vlm_logits if target.inventory.has_towers else mlx_logits)(folder, IDS)[0, :-1]
+    except Exception as error:  # noqa: BLE001 - whatever the runtime raises
+        return f"fails: {error!r}"
+    error = median_error(found[-12:], model(ids[None], use_cache=False).logits[0, -13:-1])
+    if error < LIMIT:
+        return f"needless notice: {target.notices}" if target.notices else "agrees"
+    return f"notice: {target.notices}" if target.notices else f"wrong: by {error:.3f}"
+
+
+if __name__ == "__main__":
+    logging.set_verbosity(logging.CRITICAL)
+    for name in sys.argv[2:]:
+        for label, change in changes(name).items():
+            with tempfile.TemporaryDirectory() as temporary:
+                result = outcome(sys.argv[1], name, change, Path(temporary))
+            if result not in ("agrees", "invalid"):
+                print(name, label, " ".join(result.split())[:200], sep=" | ", flush=True)
