@@ -4,17 +4,22 @@ import hashlib
 import json
 import re
 from datetime import date
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from bitwright.errors import BitwrightError
 from bitwright.model.inventory import Inventory
+from bitwright.model.settings import setting
+from bitwright.model.turns import Turns, turns_of
 from bitwright.store.layout import Checkpoint
-from bitwright.store.side_files import plain_side_files
+from bitwright.store.side_files import GENERATION_CONFIG, plain_side_files, side_settings, token_ids
+from bitwright.textfiles import write_json
 
 # Some templates print today's date, which would make the same seed give other tokens tomorrow.
 _TEMPLATE_DATE = date(2025, 1, 1)
@@ -27,17 +32,79 @@ class Tokenizer:
         remedy = "Copy the tokenizer files of the original model into its folder."
         if not checkpoint.has_tokenizer:
             raise BitwrightError(f"{store.name} has no tokenizer. {remedy}")
-        try:
-            with plain_side_files(checkpoint) as folder:
-                self.backend: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # noqa: BLE001, RUF100 - the tokenizers library raises a bare Exception
-            reason = " ".join(str(error).split())
-            raise BitwrightError(f"The tokenizer of {store.name} does not load: {reason}. {remedy}") from error
-        stated = (checkpoint.side_object("generation_config.json") or {}).get("eos_token_id")
-        ends = (self.backend.eos_token_id, *(stated if isinstance(stated, list) else [stated]))
-        #: The tokens that end an answer.
-        self.stops: list[int] = list(dict.fromkeys(end for end in ends if isinstance(end, int)))
-        self._embeddings = inventory.vocabulary
+        with plain_side_files(checkpoint) as location:
+            folder = Path(location)
+            # A model's own class rebuilds the tokenizer, and may drop steps that tokenizer.json has.
+            loader = PreTrainedTokenizerFast if (folder / "tokenizer.json").exists() else AutoTokenizer
+            try:
+                self.backend: Any = loader.from_pretrained(folder, trust_remote_code=False)
+            except Exception as error:  # noqa: BLE001, RUF100 - the tokenizers library raises a bare Exception
+                reason = " ".join(str(error).split())
+                if loader is AutoTokenizer and (folder / "tokenizer.model").exists():
+                    reason = f"sentencepiece cannot read its tokenizer.model, and nor can other readers ({reason})"
+                raise BitwrightError(f"The tokenizer of {store.name} does not load: {reason}. {remedy}") from error
+            self._generation = side_settings(folder, GENERATION_CONFIG)
+            self._settings = side_settings(folder, "tokenizer_config.json")
+            named = side_settings(folder, "special_tokens_map.json")
+        self._config, self._embeddings = checkpoint.config, inventory.vocabulary
+        #: The tokens that are found in text before it is split.
+        self.added: dict[str, int] = {str(token): i for i, token in self.backend.added_tokens_decoder.items()}
+        for key in ("bos_token", "eos_token"):
+            if getattr(self.backend, key) is None and key not in self._settings:
+                setattr(self.backend, key, self._named_elsewhere(key, named.get(key)))
+
+    def _named_elsewhere(self, key: str, entry: Any) -> str | None:
+        """A special token, by its entry in special_tokens_map.json or else by its id in a config."""
+        name = entry.get("content") if isinstance(entry, dict) else entry
+        ids = token_ids(f"{key}_id", self._generation, self._config, self._config.get("text_config"))
+        found = [token for token, index in self.added.items() if (token == name if name else index in ids[:1])]
+        return next(iter(found), None)
+
+    @cached_property
+    def stops(self) -> list[int]:
+        """The tokens that end an answer."""
+        stated = token_ids("eos_token_id", self._generation)
+        others = token_ids("eos_token_id", self._config, self._config.get("text_config"))
+        # Beside generation_config.json, config.json may hold its class's default, which is an ordinary token.
+        stated += [index for index in others if not stated or index in self.added.values()]
+        ends = [i for i in (self.backend.eos_token_id, *stated) if i is not None and i < self._embeddings]
+        specials = {token: index for token, index in self.added.items() if token.strip() and index < self._embeddings}
+        missed = self.turns.missed_stop(specials, self.backend.convert_ids_to_tokens(ends))
+        return list(dict.fromkeys([*ends, *([specials[missed]] if missed else [])]))
+
+    @property
+    def template(self) -> str | None:
+        """The chat template, or the default among several."""
+        template = self.backend.chat_template
+        return template.get("default") if isinstance(template, dict) else template or None
+
+    @property
+    def turns(self) -> Turns:
+        bos, eos = self.backend.bos_token or "", self.backend.eos_token or ""
+        return turns_of(self.template, bos, eos) if self.template else Turns()
+
+    @property
+    def overruled(self) -> list[str]:
+        """The settings of tokenizer_config.json that say otherwise than tokenizer.json."""
+        done = {"add_bos_token": bool(self.opening), "add_eos_token": bool(self.closing)}
+        return [key for key, value in done.items() if self._settings.get(key) is (not value)]
+
+    def describe(self) -> dict[str, Any]:
+        """As tokenizer.json does."""
+        if not hasattr(self.backend, "backend_tokenizer"):
+            raise BitwrightError(
+                f"This format cannot hold a {type(self.backend).__name__}. Add a tokenizer.json, or use --to mlx."
+            )
+        return dict(json.loads(self.backend.backend_tokenizer.to_str()))
+
+    def complete_stops(self, folder: Path) -> tuple[str, ...]:
+        """mlx-lm and vLLM take stop ids from the tokenizer and one config. Name the file that must add to those."""
+        read = token_ids("eos_token_id", self._generation) or token_ids("eos_token_id", self._config)
+        if set(self.stops) <= {self.backend.eos_token_id, *read}:
+            return ()
+        ids = {key: setting(self._config, key) for key in ("bos_token_id", "pad_token_id")}
+        write_json(folder / GENERATION_CONFIG, (self._generation or ids) | {"eos_token_id": self.stops})
+        return (GENERATION_CONFIG,)
 
     @property
     def fingerprint(self) -> str:
@@ -52,8 +119,18 @@ class Tokenizer:
     @property
     def opening(self) -> list[int]:
         """The tokens that this tokenizer puts before every document."""
-        bos = self.backend.bos_token_id
-        return [bos] if bos is not None and self.backend("a").input_ids[:1] == [bos] else []
+        return self._around[0]
+
+    @property
+    def closing(self) -> list[int]:
+        """Those that it puts after."""
+        return self._around[1]
+
+    @property
+    def _around(self) -> tuple[list[int], list[int]]:
+        bare, whole = (self.backend("a", add_special_tokens=add).input_ids for add in (False, True))
+        start = next((i for i in range(len(whole)) if whole[i : i + len(bare)] == bare), 0)
+        return whole[:start], whole[start + len(bare) :]
 
     @property
     def vocabulary(self) -> dict[int, str]:

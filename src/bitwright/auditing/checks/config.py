@@ -3,6 +3,8 @@
 import re
 from collections import Counter, defaultdict
 
+from bitwright.auditing.checks.files import absent_shards
+from bitwright.auditing.checks.missing import check_missing
 from bitwright.auditing.results import Finding, finding
 from bitwright.formats.survey import Stored, Survey
 from bitwright.model.roles import TOWERS, Role, is_mtp, layer_of, role_of
@@ -18,10 +20,11 @@ def check_config(survey: Survey) -> list[Finding]:
     text = [weight for weight in survey.weights.values() if role_of(weight.name) not in TOWERS]
     findings = _check_shapes(survey, text)
     # Absence means nothing while a shard is missing, and that has its own finding.
-    if not checkpoint.missing_shards and all(
+    if not absent_shards(checkpoint) and all(
         shard.tensors or not shard.truncated for shard in checkpoint.shards.values()
     ):
         findings += _check_layers(survey, text) + _check_experts(survey, text) + _check_head(survey, text)
+        findings = findings or _check_missing(survey)
     return findings
 
 
@@ -114,3 +117,13 @@ def _check_head(survey: Survey, weights: list[Stored]) -> list[Finding]:
     if untied and generates and embeds and not any(role_of(weight.name) is Role.HEAD for weight in weights):
         return _mismatch(["lm_head.weight"], "config.json does not tie the output head, and there is none.")
     return []
+
+
+def _check_missing(survey: Survey) -> list[Finding]:
+    config = survey.checkpoint.config
+    return check_missing(
+        survey.weights,
+        layers=count(config, "num_hidden_layers", "n_layer"),
+        shares_keys=any(setting(config, key) for key in ("num_kv_shared_layers", "attention_k_eq_v", "use_cla")),
+        uneven=bool(setting(config, "block_configs")),
+    )

@@ -1,16 +1,29 @@
 """Files that are missing, cut short or left over."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 from bitwright.auditing.results import Finding, finding
 from bitwright.formats.declaration import mapping
 from bitwright.model.roles import TOWERS, role_of
-from bitwright.store.layout import INDEX, SINGLE, TOKENIZERS, Checkpoint
+from bitwright.store.layout import INDEX, MAX_SHARDS, SINGLE, TOKENIZERS, Checkpoint
+from bitwright.store.side_files import TEMPLATE, TEMPLATE_HOLDERS
 
-_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+_NUMBERED = re.compile(r"(.*-)(\d{5,6})(-of-(\d{5,6})\.safetensors)")
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _CHAT_WORDS = ("instruct", "chat", "-it", "thinking")
 _COPY = "Copy the file from the original model."
+
+
+def absent_shards(checkpoint: Checkpoint) -> list[str]:
+    """Those that the index lists or, without one, that the others' names count. Some exporters count from 0."""
+    numbered = [found for file in checkpoint.shards if (found := _NUMBERED.fullmatch(file))]
+    if checkpoint.missing_shards or checkpoint.index is not None or not numbered:
+        return checkpoint.missing_shards
+    start, number, end, total = numbered[0].groups()
+    first = min(1, *(int(found[2]) for found in numbered))
+    files = (f"{start}{n:0{len(number)}d}{end}" for n in range(first, first + min(int(total), MAX_SHARDS)))
+    return [file for file in files if file not in checkpoint.shards]
 
 
 def check_shards(checkpoint: Checkpoint) -> list[Finding]:
@@ -32,7 +45,7 @@ def check_shards(checkpoint: Checkpoint) -> list[Finding]:
         left_over = f"There are two sets of weights. Transformers loads {SINGLE}, and other loaders the shards or both."
         remedy = f"Remove the older set: either {SINGLE}, or the shards and their index."
     return [
-        *finding("shard-missing", "error", checkpoint.missing_shards, "Shards that should be here are not.", again),
+        *finding("shard-missing", "error", absent_shards(checkpoint), "Shards that should be here are not.", again),
         *finding("shard-truncated", "error", truncated, "Shards are shorter than their headers say.", again),
         *finding(
             "index-stale",
@@ -59,18 +72,18 @@ def check_side_files(checkpoint: Checkpoint) -> list[Finding]:
     )
     with ThreadPoolExecutor() as pool:
         has_tokenizer, has_template, has_processor = pool.map(
-            lambda files: any(map(store.exists, files)), (TOKENIZERS, _TEMPLATES, _PROCESSORS)
+            lambda files: any(map(store.exists, files)), (TOKENIZERS, [TEMPLATE], _PROCESSORS)
         )
     findings = []
     if not has_tokenizer:
         findings += finding("tokenizer-missing", "warning", ["tokenizer.json"], "There is no tokenizer.", _COPY)
-    if not has_template and not (checkpoint.side_object("tokenizer_config.json") or {}).get("chat_template"):
+    if not has_template and not any(mapping(checkpoint.side_object(file)).get("chat_template") for file in TEMPLATE_HOLDERS):
         if any(word in store.name.rpartition("/")[2].lower() for word in _CHAT_WORDS):
             message = "There is no chat template, though the name is that of a chat model."
-            findings += finding("template-missing", "warning", _TEMPLATES[:1], message, _COPY)
+            findings += finding("template-missing", "warning", [TEMPLATE], message, _COPY)
         else:
             remedy = f"For a chat model: {_COPY}"
-            findings += finding("template-missing", "info", _TEMPLATES[:1], "There is no chat template.", remedy)
+            findings += finding("template-missing", "info", [TEMPLATE], "There is no chat template.", remedy)
     if sees and not has_processor:
         message = "The model has a vision or audio tower, but no processor config to prepare its input."
         findings += finding("processor-missing", "warning", _PROCESSORS[:1], message, _COPY)
