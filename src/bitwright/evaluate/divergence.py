@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bitwright.backend.memory import release_memory
 from bitwright.errors import BitwrightError
+from bitwright.evaluate.interval import mean_interval
 from bitwright.evaluate.results import Score
 from bitwright.model.blocks import BlockModel
 from bitwright.model.experts import Route
@@ -18,7 +19,6 @@ from bitwright.model.roles import Role
 from bitwright.progress import Advance
 
 _HEAD_LOGITS = 8_000_000
-_RESAMPLES = 2000
 _DRIFT_TOKENS = 64
 
 
@@ -94,7 +94,7 @@ def score(
         bytes=nbytes,
         bpw=8 * nbytes / _parameters(source.inventory, artifact.inventory),
         kl=kl.mean(),
-        kl_interval=_interval(kl.mean(1)),
+        kl_interval=mean_interval(kl, windows.cpu().numpy()),
         kl_median=np.median(kl),
         kl_p99=np.quantile(kl, 0.99),
         top1=top1.mean(),
@@ -136,12 +136,3 @@ def _drift(source: Tensor, artifact: Tensor) -> float:
 def _agreement(a: Tensor, b: Tensor) -> float:
     """The mean share of a token's experts that both chose."""
     return float((a[:, :, None] == b[:, None, :]).any(-1).cpu().double().mean())
-
-
-def _interval(means: np.typing.NDArray[np.float64]) -> tuple[float, float] | None:
-    """Tokens of one window are far from independent, so whole windows are resampled."""
-    if len(means) < 2:
-        return None
-    resampled = np.random.default_rng(0).choice(means, (_RESAMPLES, len(means))).mean(1)
-    low, high = np.quantile(resampled, [0.025, 0.975])
-    return float(low), float(high)

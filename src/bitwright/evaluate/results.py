@@ -10,7 +10,7 @@ class Score(BaseModel):
     bytes: int
     bpw: float
     kl: float
-    #: 95%, by resampling whole windows. None when there is only one.
+    #: 95%, for text of this kind. None where the windows are too few, or overlap.
     kl_interval: tuple[float, float] | None
     kl_median: float
     kl_p99: float
