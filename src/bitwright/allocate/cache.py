@@ -1,39 +1,119 @@
-"""Share a machine's memory between the weights and the KV cache."""
+"""Share a machine's memory between the weights, the KV cache and the runtime's buffers."""
 
 import math
+from dataclasses import replace
+from typing import NamedTuple
 
+from bitwright.allocate.plan import MemoryPlan
+from bitwright.allocate.runtimes import Precision, Runtime, runtime_of
 from bitwright.formats.axquant.schema import KvCache, KvLayer
-from bitwright.model.cache import KV_GROUP, CacheLayer, cache_layers
+from bitwright.formats.format import Format
 from bitwright.model.inventory import Inventory
+from bitwright.model.settings import count
 
-#: The cache stays at 16 bits up to the first share of the memory, and at 8 up to the second.
-SHARES = 0.15, 0.35
+#: The cache keeps so many bits while it takes at most this share of the memory, or leaves the weights this bpw.
+KEPT_WHILE = {16: (0.15, 6.0), 8: (0.35, 3.5), 4: (1.0, 0.0)}
+#: A prompt is read in smaller batches where the buffers would take more of the memory than this.
+BUFFER_SHARE = 0.1
+
+_REASONS = {
+    "full": "keys and values, at the runtime's one setting for all layers",
+    "sliding": "keys and values of a sliding layer, at the runtime's one setting for all layers",
+    "latent": "a latent cache, which is compressed already",
+    "recurrent": "nothing in it grows with the context",
+}
 
 
-def plan_cache(inventory: Inventory, memory: int, context: int) -> tuple[KvCache, int]:
-    """A precision for each layer's cache, and the bytes that one sequence then takes. These are priors."""
-    layers = cache_layers(inventory)
-    shares = zip((16, 8), SHARES, strict=True)
-    bits = next((b for b, share in shares if sum(c.nbytes(context, b) for c in layers) <= share * memory), 4)
-    edge = math.ceil(len(layers) / 10)
-    chosen = [_precision(layer, bits, not edge <= index < len(layers) - edge) for index, layer in enumerate(layers)]
-    block = KvCache(
-        allocation_basis="architecture-prior",
-        default_bits=bits,
-        default_group_size=KV_GROUP,
-        warnings=["These precisions are priors: the effect of quantizing the cache was not measured."],
-        layers=[KvLayer(layer_index=i, bits=b, group_size=KV_GROUP, reason=why) for i, (b, why) in enumerate(chosen)],
+class Setup(NamedTuple):
+    """One way to start the runtime, and the bytes that it then needs beside the weights."""
+
+    precision: Precision
+    batch: int
+    cache: int
+    buffers: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.cache + self.buffers
+
+
+def weight_budget(target: Format, memory: int, context: int, smallest: int) -> int:
+    """The bytes that the weights may take. It is less than `smallest` only if no set-up leaves them that."""
+    runtime = runtime_of(target)
+    setups = _setups(runtime, target.inventory, context)
+    for setup in setups:
+        room, (share, bpw) = memory - setup.nbytes, KEPT_WHILE[setup.precision.bits]
+        modest = setup.buffers <= BUFFER_SHARE * memory or setup.batch == runtime.batches[-1]
+        cheap = setup.cache <= share * memory or 8 * room >= bpw * target.inventory.parameters
+        if room >= smallest and modest and (cheap or setup.precision == runtime.precisions[-1]):
+            return room
+    return memory - setups[-1].nbytes
+
+
+def plan_memory(target: Format, memory: int, context: int, weights: int) -> tuple[MemoryPlan, KvCache]:
+    """The most exact cache, and then the largest batch, that weights of so many bytes leave room for."""
+    runtime = runtime_of(target)
+    setups = _setups(runtime, target.inventory, context)
+    precision, batch, cache, buffers = next((s for s in setups if weights + s.nbytes <= memory), setups[-1])
+    command = runtime.command and f"{runtime.command.format(context=context, batch=batch)} {precision.flags}".strip()
+    positions = target.inventory.longest(context)
+    warnings = {
+        "That does not fit: make a new plan with --fit.": weights + cache + buffers > memory,
+        "Quantizing the cache adds a loss that was not measured.": precision.bits < 16,
+        "The cache of this type of model is unknown, and is not counted.": not cache,
+        f"The model's config gives it only {positions:,} positions.": positions < context,
+        runtime.advice or "": runtime.advice,
+    }
+    layers = [
+        KvLayer(layer_index=index, bits=precision.bits, group_size=precision.group, reason=_REASONS[layer.kind])
+        if layer.per_token
+        else KvLayer(layer_index=index, bits=16, group_size=None, reason=_REASONS[layer.kind])
+        for index, layer in enumerate(runtime.layers)
+    ]
+    return (
+        MemoryPlan(
+            fit_bytes=memory,
+            context=context,
+            cache_bytes=cache,
+            buffer_bytes=buffers,
+            runtime=runtime.name,
+            command=command,
+        ),
+        KvCache(
+            allocation_basis="architecture-prior",
+            default_bits=precision.bits,
+            default_group_size=precision.group or 64,
+            warnings=[warning for warning, applies in warnings.items() if applies],
+            layers=layers,
+        ),
     )
-    return block, sum(layer.nbytes(context, b) for layer, (b, _) in zip(layers, chosen, strict=True))
 
 
-def _precision(layer: CacheLayer, bits: int, outer: bool) -> tuple[int, str]:
-    if layer.kind == "recurrent":
-        return 16, "recurrent state, which does not grow with the context"
-    if layer.kind == "sliding":
-        return 16, "a sliding window, which bounds the cache"
-    if bits == 4 and layer.kind == "latent":
-        return 8, "a latent cache is compressed already, so it keeps 8 bits"
-    if bits == 4 and outer:
-        return 8, "the first and last tenth of the layers keep 8 bits"
-    return bits, f"{layer.kind} attention, at the precision that leaves the weights most of the memory"
+def _setups(runtime: Runtime, inventory: Inventory, context: int) -> list[Setup]:
+    """From the largest to the smallest."""
+    return [
+        Setup(p, batch, _cache_bytes(runtime, context, batch, p), _buffer_bytes(runtime, inventory, context, batch))
+        for p in runtime.precisions
+        for batch in runtime.batches
+    ]
+
+
+def _cache_bytes(runtime: Runtime, context: int, batch: int, precision: Precision) -> int:
+    """A sliding layer holds the batch that is being read as well as its window."""
+    layers = (replace(c, window=c.window and _allocated(runtime, c.window + batch)) for c in runtime.layers)
+    return sum(layer.nbytes(_allocated(runtime, context), precision.stored) for layer in layers)
+
+
+def _buffer_bytes(runtime: Runtime, inventory: Inventory, context: int, batch: int) -> int:
+    """An estimate: a batch's logits, activations, mask and scores, and one layer's cache as it is decoded or grown."""
+    blocks = (w for w in inventory.weights.values() if w.quantizable and w.layer is not None)
+    widest = max((max(w.shape[-2:]) * (inventory.top_k if w.stacked else 1) for w in blocks), default=0)
+    tokens, width = _allocated(runtime, context), runtime.precisions[0].stored
+    heads = count(inventory.config, "num_attention_heads", "n_head", "n_heads") or 1
+    activations = 4 * (inventory.vocabulary + 4 * widest + 8 * inventory.hidden)
+    attention = tokens * (6 + runtime.holds_scores * 2 * heads * int(width) // 8)
+    return min(batch, context) * (activations + attention) + max(c.nbytes(tokens, width) for c in runtime.layers)
+
+
+def _allocated(runtime: Runtime, tokens: int) -> int:
+    return math.ceil(tokens / runtime.step) * runtime.step

@@ -16,6 +16,7 @@ PLAN_VERSION = 1
 PLAN_FILE = "bitwright_plan.json"
 
 Effort = Literal["quick", "standard", "max"]
+Evidence = Literal["measured", "priors", "imported"]
 TextKind = Literal["self-written", "file", "dataset", "list"]
 
 
@@ -62,14 +63,30 @@ class PlannedTensor(Record):
     #: KL per token that this tensor's rounding is expected to add. Null once its scheme was edited.
     predicted_loss: float | None
     reason: str
+    #: Of the scheme and loss as they were planned, which shows an edit. Plans of release 0.3.0 have none.
+    checksum: str | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
 class MemoryPlan(Record):
-    """What `--fit` was asked to hold: the weights, and the cache of one sequence of `context` tokens."""
+    """What `--fit` was asked to hold: the weights, the cache of one sequence of `context` tokens, and buffers."""
 
     fit_bytes: NonNegativeInt
     context: PositiveInt
     cache_bytes: NonNegativeInt
+    buffer_bytes: NonNegativeInt = 0
+    runtime: str | None = None
+    #: What starts the runtime so, in the output folder. It is made anew when a plan is carried out.
+    command: str | None = None
+
+
+class KlSearch(Record):
+    """What `--max-kl` asked for, and the KL of the plan on the windows that it was chosen on."""
+
+    max_kl: float
+    kl: float
+    text: str
+    windows: PositiveInt
+    length: PositiveInt
 
 
 class Estimate(Record):
@@ -92,7 +109,7 @@ class Plan(Record):
     options: Options = Options()
     effort: Effort
     #: Whether the predicted losses were measured on this model or are priors by role, or another tool made the plan.
-    evidence: Literal["measured", "priors", "imported"]
+    evidence: Evidence
     source: SourceRecord
     calibration: CalibrationRecord | None
     seed: NonNegativeInt
@@ -105,6 +122,7 @@ class Plan(Record):
     curve: tuple[tuple[NonNegativeInt, float], ...] = ()
     memory: MemoryPlan | None = None
     kv_cache: KvCache | None = None
+    kl_search: KlSearch | None = None
     estimate: Estimate | None = None
     tensors: tuple[PlannedTensor, ...]
     #: Source tensors that the output will not hold, each with the reason.

@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from bitwright.allocate.cache import plan_cache
-from bitwright.allocate.plan import MemoryPlan
+from bitwright.allocate.cache import weight_budget
 from bitwright.codecs.scheme import ANY_GROUP, Scheme, parse_scheme
 from bitwright.errors import BitwrightError
-from bitwright.formats.axquant.schema import KvCache
+from bitwright.formats.format import Format
 from bitwright.formats.gguf.presets import check_preset, preset_bytes
 from bitwright.model.inventory import Inventory
-from bitwright.model.settings import count
 from bitwright.sizes import as_bytes
 
 POLICIES = ("axquant",)
@@ -69,19 +67,16 @@ class SizeRequest:
         grouped = self.group_size is not None and scheme.group == ANY_GROUP
         return parse_scheme(f"{scheme.bits}/{self.group_size}") if grouped else scheme
 
-    def memory(self, inventory: Inventory) -> tuple[MemoryPlan, KvCache] | None:
-        if (fit := as_bytes(self.fit)) is None:
-            return None
-        longest = count(inventory.config, "max_position_embeddings") or DEFAULT_CONTEXT
-        context = self.context or min(DEFAULT_CONTEXT, longest)
-        cache, nbytes = plan_cache(inventory, fit, context)
-        return MemoryPlan(fit_bytes=fit, context=context, cache_bytes=nbytes), cache
+    def tokens(self, inventory: Inventory) -> int:
+        """The context that `fit` makes room for."""
+        return self.context or inventory.longest(DEFAULT_CONTEXT)
 
-    def budget(self, inventory: Inventory) -> int | None:
-        """The most tensor bytes that may be written."""
+    def budget(self, target: Format, smallest: int) -> int | None:
+        """The most tensor bytes that may be written, of a model that cannot take fewer than `smallest`."""
         if self.bpw is not None:
-            return int(Fraction(str(self.bpw)) * inventory.parameters / 8)
+            return int(Fraction(str(self.bpw)) * target.inventory.parameters / 8)
         if self.like is not None:
-            return preset_bytes(inventory, self.like)
-        memory = self.memory(inventory)
-        return memory[0].fit_bytes - memory[0].cache_bytes if memory else as_bytes(self.size)
+            return preset_bytes(target.inventory, self.like)
+        if (fit := as_bytes(self.fit)) is not None:
+            return weight_budget(target, fit, self.tokens(target.inventory), smallest)
+        return as_bytes(self.size)

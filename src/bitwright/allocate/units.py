@@ -13,7 +13,7 @@ from bitwright.formats.format import Format
 from bitwright.model.roles import Role
 from bitwright.model.selection import selection_rule
 from bitwright.model.weight import Weight
-from bitwright.sizes import format_size
+from bitwright.sizes import as_bytes, format_size
 
 _KEPT = {
     Role.ROUTER: "router: kept, so that tokens reach the same experts",
@@ -136,15 +136,15 @@ def _nearest(target: Format, weights: tuple[Weight, ...], pin: Pin, legal: list[
 
 
 def _check_budget(target: Format, request: SizeRequest, units: list[Unit], *, constrained: bool) -> None:
-    parameters, budget = target.inventory.parameters, request.budget(target.inventory)
     smallest = sum(min(unit.nbytes(target, scheme) for scheme in unit.schemes) for unit in units)
+    parameters, budget = target.inventory.parameters, request.budget(target, smallest)
     if budget is None or budget >= smallest:
         return
     asked = f"A budget of {format_size(budget)} ({8 * budget / parameters:.3f} bpw)"
     remedy = f"ask for --bpw {math.ceil(8000 * smallest / parameters) / 1000} or more"
-    if memory := request.memory(target.inventory):
-        asked = f"--fit {request.fit}, of which the cache takes {format_size(memory[0].cache_bytes)},"
-        enough = format_size(1.01 * (smallest + memory[0].cache_bytes)).replace(" ", "")
+    if (fit := as_bytes(request.fit)) is not None:
+        asked = f"--fit {request.fit}, of which the cache and buffers take {format_size(fit - budget)},"
+        enough = format_size(1.01 * (smallest + fit - budget)).replace(" ", "")
         remedy = f"ask for a shorter --context, or --fit {enough}"
     raise BitwrightError(
         f"{asked} cannot be met. The smallest {target.name} file of this model"

@@ -1,6 +1,7 @@
 """What each layer keeps per sequence while generating, as the model's own cache shows it after a few tokens."""
 
 import json
+import math
 import re
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -12,8 +13,6 @@ from bitwright.model.inventory import Inventory
 from bitwright.model.routed import find_experts
 from bitwright.model.skeleton import architecture_of, build_skeleton
 from bitwright.model.trees import leaves
-
-KV_GROUP = 64
 
 _COMPRESSED_SPAN = 256  # tokens: enough for a cache that keeps one entry for every so many
 
@@ -28,11 +27,12 @@ class CacheLayer:
     state_bytes: int = 0
     #: More values for each token, which no window bounds: an indexer's keys, or compressed ones.
     compressed: float = 0.0
+    #: The greatest width that divides both a head's keys and its values.
+    head: int = 0
 
-    def nbytes(self, context: int, bits: int = 16) -> int:
-        """Below 16 bits, each group of values also has a 16-bit scale and bias."""
+    def nbytes(self, context: int, bits: float = 16) -> int:
         values = self.per_token * min(context, self.window or context) + int(self.compressed * context)
-        return self.state_bytes + values * bits // 8 + (4 * -(-values // KV_GROUP) if bits < 16 else 0)
+        return self.state_bytes + math.ceil(values * bits / 8)
 
 
 def cache_layers(inventory: Inventory) -> list[CacheLayer]:
@@ -71,4 +71,7 @@ def _layer(layer: Any, tokens: int) -> CacheLayer:
     window = getattr(layer, "sliding_window", None)
     latent = layer.keys.shape[1] == 1 and layer.keys.shape != layer.values.shape
     compressed = sizes.get("compressed_states", 0) / tokens
-    return CacheLayer("sliding" if window else "latent" if latent else "full", per_token, window, state, compressed)
+    head = math.gcd(layer.keys.shape[-1], layer.values.shape[-1])
+    return CacheLayer(
+        "sliding" if window else "latent" if latent else "full", per_token, window, state, compressed, head
+    )

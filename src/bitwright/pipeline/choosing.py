@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitwright.allocate.plan import Plan
+from bitwright.allocate.plan import KlSearch, Plan
 from bitwright.codecs.scheme import TERNARY
 from bitwright.errors import BitwrightError
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job
-from bitwright.pipeline.output import compare_output
+from bitwright.pipeline.output import CHOOSING, compare_output
 from bitwright.pipeline.planning import Frontier
 from bitwright.pipeline.stages import round_model
 from bitwright.pipeline.writing import write_model
@@ -32,18 +32,8 @@ class Trial(NamedTuple):
 
 
 def choose_plan(job: Job, calibration: Calibration | None, frontier: Frontier) -> Plan:
-    def measured(plan: Plan) -> float:
-        folder = job.work / f"rounded-{job.source.key('trial')}"
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        write_model(job, plan, round_model(job, calibration, plan), folder)
-        kl = compare_output(job, calibration, folder, "the trial").artifacts[0].kl
-        shutil.rmtree(folder)
-        job.reporter.notice(f"At {format_size(plan.bytes)} ({plan.bpw:.3f} bpw) the KL is {kl:.4g}.")
-        return kl
-
     plan_for, curve, budget, max_kl, lossless = frontier
-    plan = plan_for(budget) if max_kl is None else search(curve, plan_for, measured, max_kl)
+    plan = plan_for(budget) if max_kl is None else _meet(job, calibration, curve, plan_for, max_kl)
     if budget and plan.bytes < 0.99 * budget:
         job.reporter.notice(f"No scheme makes use of the budget's last {format_size(budget - plan.bytes)}.")
     coarse = [t for t in plan.tensors if lossless is not None and t.name not in lossless and t.scheme == str(TERNARY)]
@@ -53,6 +43,27 @@ def choose_plan(job: Job, calibration: Calibration | None, frontier: Frontier) -
             f"{sum(t.predicted_loss or 0 for t in coarse):.2g} or more. A model not trained for that is usually ruined."
         )
     return plan
+
+
+def _meet(
+    job: Job, calibration: Calibration | None, curve: Curve, plan_for: Callable[[int], Plan], max_kl: float
+) -> Plan:
+    trials: dict[int, KlSearch] = {}
+
+    def measured(plan: Plan) -> float:
+        folder = job.work / f"rounded-{job.source.key('trial')}"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        write_model(job, plan, round_model(job, calibration, plan), folder)
+        trial = compare_output(job, calibration, folder, "the trial", CHOOSING)
+        shutil.rmtree(folder)
+        kl = trial.artifacts[0].kl
+        trials[plan.bytes] = KlSearch(max_kl=max_kl, kl=kl, text=trial.text, windows=trial.windows, length=trial.length)
+        job.reporter.notice(f"At {format_size(plan.bytes)} ({plan.bpw:.3f} bpw) the KL is {kl:.4g}.")
+        return kl
+
+    plan = search(curve, plan_for, measured, max_kl)
+    return plan.model_copy(update={"kl_search": trials[plan.bytes]})
 
 
 def search(curve: Curve, plan_for: Callable[[int], Plan], measured: Callable[[Plan], float], max_kl: float) -> Plan:

@@ -8,13 +8,16 @@ from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.comparison import Compared, compare_models
 from bitwright.evaluate.results import Comparison
-from bitwright.evaluate.text import BUILT_IN, built_in_text, spread_windows
+from bitwright.evaluate.text import BUILT_IN, WINDOWS, built_in_text, spread_windows
 from bitwright.formats.artifact import open_any
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest, account
 from bitwright.pipeline.writing import Written
 from bitwright.textfiles import write_json
+
+#: `--max-kl` chooses on every other window, and its output is scored on the rest.
+CHOOSING, REPORTING = slice(0, None, 2), slice(1, None, 2)
 
 _QUICK_WINDOWS = 2
 
@@ -52,7 +55,7 @@ def record_output(
         software=software(),
         bytes=nbytes,
         bpw=8 * nbytes / source.inventory.parameters,
-        comparison=_closing_comparison(job, calibration, folder, output.absolute().name),
+        comparison=_closing_comparison(job, calibration, plan, folder, output.absolute().name),
         side_files=side_files,
         tensors=account(source, plan, outcomes),
     )
@@ -68,23 +71,27 @@ def _publishable(record: CalibrationRecord | None) -> CalibrationRecord | None:
     return record
 
 
-def compare_output(job: Job, calibration: Calibration | None, folder: Path, name: str) -> Comparison:
-    """The written files against the source, on text that calibration never saw."""
+def compare_output(
+    job: Job, calibration: Calibration | None, folder: Path, name: str, half: slice | None
+) -> Comparison:
+    """The written files against the source, on text that calibration never saw, or on half of that."""
     source = job.source
     windows, text = calibration.windows.held_out if calibration else None, "held-out calibration text"
     if windows is None:
         ids, text = source.tokenizer.encode(built_in_text()), BUILT_IN
-        most = HELD_OUT_WINDOWS if calibration else _QUICK_WINDOWS
+        most = WINDOWS if half else HELD_OUT_WINDOWS if calibration else _QUICK_WINDOWS
         windows = spread_windows(ids, None, source.inventory.longest(HELD_OUT_LENGTH), text, most)
     original = Compared(source.name, source.checkpoint.nbytes, source.model)
     artifact = Compared.of(open_any(folder), name, source.weights)
-    return compare_models(original, [artifact], windows, text, job.reporter)
+    return compare_models(original, [artifact], windows[half] if half else windows, text, job.reporter)
 
 
-def _closing_comparison(job: Job, calibration: Calibration | None, folder: Path, name: str) -> Comparison | None:
+def _closing_comparison(
+    job: Job, calibration: Calibration | None, plan: Plan, folder: Path, name: str
+) -> Comparison | None:
     """A failure here costs the figures, never the finished weights."""
     try:
-        return compare_output(job, calibration, folder, name)
+        return compare_output(job, calibration, folder, name, REPORTING if plan.kl_search else None)
     except BitwrightError as error:
         job.reporter.notice(f"The output was not compared with its source. {error}")
         return None

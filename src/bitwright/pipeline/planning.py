@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from bitwright.allocate.allocation import allocate, check_entries, priced_options, size_curve
 from bitwright.allocate.axquant import from_axquant
+from bitwright.allocate.cache import plan_memory
 from bitwright.allocate.pins import Pin
-from bitwright.allocate.plan import Estimate, Plan, PlannedTensor
+from bitwright.allocate.plan import Estimate, Evidence, Plan, PlannedTensor
 from bitwright.allocate.request import SizeRequest
 from bitwright.allocate.units import Unit, centres, lay_out
 from bitwright.auditing.biases import read_biases
@@ -30,7 +31,7 @@ from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import price_schemes
 from bitwright.progress import Reporter
 from bitwright.round.exact import already_ternary, find_grids, stored_scheme
-from bitwright.sizes import format_size
+from bitwright.sizes import as_bytes, format_size
 from bitwright.solver.placement import cuda_failure
 
 TOWERS_BESIDE_TERNARY = "6/128"
@@ -75,7 +76,11 @@ def list_choices(
 
 def choices_among(units: list[Unit], target: Format, size: SizeRequest) -> Choices:
     largest = sum(max(unit.nbytes(target, scheme) for scheme in unit.schemes) for unit in units)
-    return Choices(size, min(largest, size.budget(target.inventory) or largest), units)
+    return Choices(size, min(largest, _budget(units, target, size) or largest), units)
+
+
+def _budget(units: list[Unit], target: Format, size: SizeRequest) -> int | None:
+    return size.budget(target, sum(min(unit.nbytes(target, scheme) for scheme in unit.schemes) for unit in units))
 
 
 def _units(
@@ -107,24 +112,26 @@ def price_model(job: Job, calibration: Calibration | None, choices: Choices) -> 
     prices = price_schemes(
         job, calibration, {w.name: unit.schemes for unit in units for w in unit.weights if w.name not in lossless}
     )
-    memory, kv_cache = request.memory(source.inventory) or (None, None)
     options = priced_options(job.target, units, prices)
     curve = size_curve(options)
 
     def plan_for(budget: int | None) -> Plan:
         tensors = allocate(job.target, units, prices, options, budget, "measured" if calibration else "prior")
-        details = {"budget_bytes": budget, "memory": memory, "kv_cache": kv_cache, "curve": curve}
-        return _new_plan(job, calibration, tensors, "measured" if calibration else "priors", **details)
+        evidence: Evidence = "measured" if calibration else "priors"
+        plan = _new_plan(job, calibration, tensors, evidence, budget_bytes=budget, curve=curve)
+        fit = as_bytes(request.fit)
+        return plan if fit is None else _fitted(plan, job.target, fit, request.tokens(source.inventory))
 
-    return Frontier(plan_for, curve, request.budget(source.inventory), request.max_kl, lossless)
+    return Frontier(plan_for, curve, _budget(units, job.target, request), request.max_kl, lossless)
+
+
+def _fitted(plan: Plan, target: Format, fit: int, context: int) -> Plan:
+    memory, kv_cache = plan_memory(target, fit, context, plan.bytes)
+    return plan.model_copy(update={"memory": memory, "kv_cache": kv_cache})
 
 
 def _new_plan(
-    job: Job,
-    calibration: Calibration | None,
-    tensors: list[PlannedTensor],
-    evidence: Literal["measured", "priors", "imported"],
-    **more: Any,
+    job: Job, calibration: Calibration | None, tensors: list[PlannedTensor], evidence: Evidence, **more: Any
 ) -> Plan:
     return Plan(
         format=job.target.name,
@@ -152,7 +159,7 @@ def _adopt(plan: Plan, target: Format, reporter: Reporter) -> Plan:
             f"As edited, the plan takes {format_size(adopted.bytes)}, "
             f"which is over the {format_size(plan.budget_bytes)} that it was made for."
         )
-    return adopted
+    return _fitted(adopted, target, plan.memory.fit_bytes, plan.memory.context) if plan.memory else adopted
 
 
 def check_job(job: Job, choices: Choices, output: Path | None) -> None:

@@ -21,6 +21,8 @@ _FIGURES: dict[str, Callable[[Score], str]] = {
 }
 _LAYERS_PER_ROW = 6
 
+HOW_RUN = "Bitwright decoded the files and ran them in Transformers' graph, in float32, not in their own runtime."
+
 
 def figure_rows(scores: Sequence[Score]) -> list[tuple[str, ...]]:
     rows = ((title, *map(figure, scores)) for title, figure in _FIGURES.items())
@@ -41,6 +43,7 @@ def show_comparison(comparison: Comparison) -> None:
         rows.append((f"  in layers {run[0]}-{run[-1]}, %", *cells))
     show(f"Against {comparison.source}, {scored_on(comparison)}:\n")
     show_table(("", *(score.artifact for score in scores)), rows)
+    show(HOW_RUN)
     for score in scores:
         for failure in score.failures:
             show(f"Failed: {score.artifact}: {failure}.")

@@ -10,5 +10,5 @@ from bitwright.report.html.output import REPORT_FILE, output_page
 
 
 def write_documents(result: Quantized, folder: Path, command: str, terms: Mapping[str, Any], notes: list[str]) -> None:
-    (folder / REPORT_FILE).write_text(output_page(result.plan, result.manifest), encoding="utf-8")
+    (folder / REPORT_FILE).write_text(output_page(result.plan, result.manifest, notes), encoding="utf-8")
     (folder / CARD_FILE).write_text(model_card(result.plan, result.manifest, command, terms, notes), encoding="utf-8")

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from bitwright.allocate.plan import Plan, PlannedTensor
 from bitwright.model.roles import QUANTIZABLE
+from bitwright.report.statements import evidence_of, memory_of
 from bitwright.report.terminal import show, show_table
 from bitwright.report.text import fold_numbers
 from bitwright.sizes import format_size
@@ -18,38 +19,24 @@ def show_plan(plan: Plan) -> None:
         part = tensor.name.removesuffix(".weight").rpartition(".")[2]
         kinds[tensor.role, part if tensor.role in QUANTIZABLE and tensor.layer is not None else ""].append(tensor)
     rows = [(f"{role} {part}".strip(), *_columns(tensors, plan)) for (role, part), tensors in sorted(kinds.items())]
-    show_table(("Role", "Size", "bpw", "Loss", "Scheme: layers"), rows, left=(0, 4))
+    loss = "Guessed loss" if plan.evidence == "priors" else "Predicted loss"
+    show_table(("Role", "Size", "bpw", loss, "Scheme: layers"), rows, left=(0, 4))
     budget = f" of {format_size(plan.budget_bytes)} allowed" if plan.budget_bytes else ""
     show(f"{plan.source.name} as {plan.format}: {format_size(plan.bytes)}{budget}, {plan.bpw:.3f} bpw.")
     if evidence := evidence_of(plan):
         show(evidence)
     if plan.left_out:
         show(f"Source tensors left out: {len(plan.left_out)}. The plan gives the reasons.")
-    if plan.memory and plan.kv_cache:
-        layers = plan.kv_cache.layers
-        widths = (
-            f"{bits} bits in layers {fold_numbers(c.layer_index for c in layers if c.bits == bits)}"
-            for bits in sorted({c.bits for c in layers})
-        )
-        show(
-            f"The cache for {plan.memory.context:,} tokens takes {format_size(plan.memory.cache_bytes)} of the "
-            f"{format_size(plan.memory.fit_bytes)}, if the runtime holds it at {'; '.join(widths)} (priors)."
-        )
+    if plan.memory:
+        show(memory_of(plan))
+        if plan.memory.command:
+            show(f"To run it so, in the output folder: {plan.memory.command}")
     if needs := plan.estimate:
         show(
             f"Estimate for standard effort on {needs.tokens:,} tokens: {format_size(needs.disk_bytes)} of disk beside "
             f"the {format_size(needs.source_bytes)} source, {format_size(needs.memory_bytes)} of memory, and "
             f"{timedelta(seconds=needs.seconds)} on this {needs.device}."
         )
-
-
-def evidence_of(plan: Plan) -> str:
-    if plan.evidence == "imported":
-        return "The schemes are those of another tool's plan."
-    if plan.calibration:
-        text = plan.calibration.name or "text that the model wrote"
-        return f"Losses were measured on {plan.calibration.tokens:,} tokens of {text}."
-    return "" if plan.predicted_loss == 0 else "Losses are priors by role: nothing was measured on this model."
 
 
 def _columns(tensors: Sequence[PlannedTensor], plan: Plan) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from bitwright.evaluate.results import Comparison
 from bitwright.inspecting.summary import Item
 from bitwright.model.roles import role_of
 from bitwright.pipeline.manifest import Manifest
-from bitwright.report.comparison import figure_rows, scored_on
+from bitwright.report.comparison import HOW_RUN, figure_rows, scored_on
 from bitwright.report.html.charts import Series, chart
 from bitwright.report.html.maps import Place, bits_map, loss_map, place_of
 from bitwright.report.html.page import Section, Table, render_page
@@ -42,7 +42,9 @@ def comparison_page(comparison: Comparison, breakdowns: Mapping[str, Breakdown])
         layers_section(comparison, breakdowns),
         *(maps_section(f"Inside {name}", breakdown) for name, breakdown in breakdowns.items()),
     ]
-    return render_page(f"Comparison with {comparison.source}", f"Closest: {scores[0].artifact}.", {}, sections)
+    return render_page(
+        f"Comparison with {comparison.source}", f"Lowest KL on this text: {scores[0].artifact}.", {}, sections
+    )
 
 
 def figures_section(comparison: Comparison) -> Section:
@@ -50,7 +52,7 @@ def figures_section(comparison: Comparison) -> Section:
     rows = figure_rows(scores)
     if not comparison.passed:
         rows.append(("Limits missed", *("; ".join(score.failures) for score in scores)))
-    note = f"Measured from the written files, {scored_on(comparison)}. KL is in nats per token."
+    note = f"Measured {scored_on(comparison)}. {HOW_RUN} KL is in nats per token."
     return Section("What was lost", note, [Table(("", *(score.artifact for score in scores)), rows)])
 
 
@@ -71,7 +73,7 @@ def layers_section(comparison: Comparison | None, breakdowns: Mapping[str, Break
 
 def maps_section(title: str, breakdown: Breakdown) -> Section:
     panels = [bits_map("Bits per weight", breakdown.items), loss_map("Share of the predicted KL, %", breakdown.losses)]
-    return Section(title, "" if panels[1] else "No loss was measured for single tensors.", panels)
+    return Section(title, "" if panels[1] else "There are no figures for the loss of single tensors.", panels)
 
 
 def _by_layer(losses: Iterable[tuple[Place, float]]) -> list[tuple[float, float]]:

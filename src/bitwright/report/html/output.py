@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from bitwright.report.html.charts import Series, chart
 from bitwright.report.html.comparison import Breakdown, figures_section, layers_section, maps_section
 from bitwright.report.html.maps import ExpertMap
 from bitwright.report.html.page import Section, Table, render_page
-from bitwright.report.plan import evidence_of
+from bitwright.report.statements import caveats, evidence_of, memory_of, rounding_of
 from bitwright.report.text import fold_numbers
 from bitwright.sizes import format_size
 
@@ -22,7 +23,7 @@ REPORT_FILE = "bitwright_report.html"
 _STEPS = (-2, -1, 0, 1, 2, 5)
 
 
-def output_page(plan: Plan, manifest: Manifest) -> str:
+def output_page(plan: Plan, manifest: Manifest, notes: Sequence[str] = ()) -> str:
     comparison = manifest.comparison
     figures = {"Size": format_size(manifest.bytes), "Bits per weight": f"{manifest.bpw:.3f}"}
     if comparison:
@@ -32,13 +33,23 @@ def output_page(plan: Plan, manifest: Manifest) -> str:
     breakdown = Breakdown([Item(t.role, t.scheme, math.prod(t.shape), t.bytes, t.name) for t in plan.tensors], manifest)
     sections = [
         figures_section(comparison) if comparison else None,
+        Section("Caveats", " ".join(said)) if (said := [*caveats(plan, manifest), *notes]) else None,
+        _memory(plan),
         _curve(plan),
         layers_section(comparison, {comparison.artifacts[0].artifact if comparison else "": breakdown}),
         maps_section("Where the bits and the loss are", breakdown),
         _experts(plan, manifest),
         _fallbacks(manifest),
     ]
-    return render_page(f"{manifest.source.name} as {manifest.format}", evidence_of(plan), figures, sections)
+    summary = f"{evidence_of(plan)} {rounding_of(manifest)}"
+    return render_page(f"{manifest.source.name} as {manifest.format}", summary, figures, sections)
+
+
+def _memory(plan: Plan) -> Section | None:
+    if not plan.memory:
+        return None
+    command = Table(("To run it so, in this folder",), [(plan.memory.command,)]) if plan.memory.command else None
+    return Section("Memory", memory_of(plan), [command])
 
 
 def _curve(plan: Plan) -> Section | None:
@@ -58,15 +69,12 @@ def _curve(plan: Plan) -> Section | None:
             change = f"{'+' if nbytes > plan.bytes else '−'}{format_size(abs(nbytes - plan.bytes))}"
             label = "This plan" if nbytes == plan.bytes else change
             rows.append((label, format_size(nbytes), f"{loss:.3g}", f"{loss / plan.predicted_loss:.2f}"))
-    source = "measurements" if plan.evidence == "measured" else "priors by role"
-    return Section(
-        "What another size would buy",
-        f"Predicted from {source}. The ratios are more reliable than the values.",
-        [
-            chart("", f"Size, {name}", "Predicted KL", series, log=True),
-            Table(("", "Size", "Predicted KL", "Ratio"), rows),
-        ],
-    )
+    if plan.evidence == "measured":
+        kl, note = "Predicted KL", "Predicted from measurements. The ratios are more reliable than the values."
+    else:
+        kl, note = "Guessed KL", "Guessed from priors by role, not measured. The values can be several times off."
+    panels = chart("", f"Size, {name}", kl, series, log=True), Table(("", "Size", kl, "Ratio"), rows)
+    return Section("What another size would buy", note, panels)
 
 
 def _experts(plan: Plan, manifest: Manifest) -> Section | None:

@@ -1,0 +1,127 @@
+"""How each format's runtime holds a model's KV cache, and the command that sets it up."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from bitwright.formats.format import Format
+from bitwright.formats.mlx.layout import WHOLE_LATENT
+from bitwright.model.cache import CacheLayer, cache_layers
+from bitwright.model.settings import count
+
+#: Model types whose sliding layers keep only their window. In others the cache is counted for the whole context.
+WINDOWED = ("gemma3", "gemma3n", "gemma4", "gpt_oss", "cohere2")
+MLX_WINDOWED = (*WINDOWED, "afmoe", "exaone4", "exaone_moe", "olmo3")
+#: Model types whose attention in MLX can read a quantized cache.
+MLX_QUANTIZED = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+
+
+@dataclass(frozen=True)
+class Precision:
+    """One setting of the cache. It holds for the keys and values of every layer."""
+
+    bits: int
+    #: Bits for each value, with its share of the scales.
+    stored: float
+    group: int | None = None
+    flags: str = ""
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: str
+    #: To be run in the output folder, with `context` and `batch` filled in.
+    command: str | None
+    layers: list[CacheLayer]
+    #: From the most exact.
+    precisions: tuple[Precision, ...] = (Precision(16, 16),)
+    #: How many tokens of a prompt it may be told to read at once, from the fastest.
+    batches: tuple[int, ...] = (512, 256, 128, 64)
+    #: The cache is allocated in whole steps of so many tokens.
+    step: int = 256
+    #: Whether attention may hold the scores of all heads, for a batch against the whole context.
+    holds_scores: bool = False
+    advice: str | None = None
+
+
+def runtime_of(target: Format) -> Runtime:
+    return _RUNTIMES[target.name](target)
+
+
+def _llama_cpp(target: Format) -> Runtime:
+    """Only metadata from llama.cpp's own converter names a window. Quantized values need flash attention."""
+    layers = _layers(target, (*WINDOWED, "gemma2") if target.options.metadata_from else ())
+    quantized = [Precision(bits, bits + 0.5, 32, f"-ctk q{bits}_0 -ctv q{bits}_0") for bits in (8, 4)]
+    command = "llama-cli -m model.gguf -c {context} -ub {batch} -fa on"
+    return Runtime("llama.cpp", command, layers, (Precision(16, 16), *(quantized if _in_groups(layers, 32) else ())))
+
+
+def _mlx(target: Format) -> Runtime:
+    """The cache has the dtype of the model. mlx-lm fails on being asked to quantize that of a sliding window."""
+    layers = _layers(target, MLX_WINDOWED, expanded=target.graph.model_type in WHOLE_LATENT)
+    width, group = torch.finfo(target.scale_dtype).bits, 64 if _in_groups(layers, 64) else 32
+    precisions = [Precision(16, width)]
+    if _kind(target) in MLX_QUANTIZED and _in_groups(layers, group) and not any(layer.window for layer in layers):
+        flags = f"--kv-group-size {group} --quantized-kv-start 0"
+        precisions += [Precision(bits, bits + 2 * width / group, group, f"--kv-bits {bits} {flags}") for bits in (8, 4)]
+    package = "mlx_vlm" if target.inventory.has_towers else "mlx_lm"
+    command = f"{package}.generate --model . --prompt Hello --prefill-step-size {{batch}}"
+    return Runtime(package.replace("_", "-"), command, layers, tuple(precisions), holds_scores=True)
+
+
+def _vmlx(target: Format) -> Runtime:
+    """It runs MLX's models, and quantizes only the prefixes that it stores, never the cache in use."""
+    mlx = _mlx(target)
+    command = "vmlx serve . --max-prompt-tokens {context} --prefill-step-size {batch} --disable-prefix-cache"
+    return replace(mlx, name="vMLX", command=command, precisions=mlx.precisions[:1])
+
+
+def _vllm(target: Format) -> Runtime:
+    layers = _layers(target, (*WINDOWED, "gemma2", "mistral"))
+    fp8 = [Precision(8, 8, flags="--kv-cache-dtype fp8")] if _in_groups(layers, 1) else []
+    return Runtime(
+        "vLLM",
+        "vllm serve . --max-model-len {context} --max-num-seqs 1 --max-num-batched-tokens {batch}",
+        layers,
+        (Precision(16, 16), *fp8),
+        batches=(2048,),
+        step=16,
+        advice="vLLM takes only the share of a GPU that --gpu-memory-utilization allows, so that must hold all this.",
+    )
+
+
+def _cactus(target: Format) -> Runtime:
+    advice = "Cactus sets up its own cache, which may be smaller: it is counted here in full."
+    return Runtime("Cactus", None, _layers(target, (), expanded=True), batches=(256,), advice=advice)
+
+
+def _kind(target: Format) -> str:
+    return target.graph.model_type.removesuffix("_text")
+
+
+def _layers(target: Format, windowed: tuple[str, ...], *, expanded: bool = False) -> list[CacheLayer]:
+    """Transformers' layers, less the savings that the runtime does not make: a window, or keeping only the latent."""
+    layers, config = cache_layers(target.inventory), target.inventory.config
+    if _kind(target) not in windowed:
+        layers = [replace(layer, window=None) for layer in layers]
+    if expanded:
+        head = sum(count(config, key) or 0 for key in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+        width = head * (count(config, "num_attention_heads") or 1)
+        layers = [replace(c, per_token=max(width, c.per_token)) if c.kind == "latent" else c for c in layers]
+    return layers
+
+
+def _in_groups(layers: list[CacheLayer], group: int) -> bool:
+    """Whether all that grows is ordinary keys and values, in heads that the group divides."""
+    return all(layer.kind != "latent" and not layer.compressed and layer.head % group == 0 for layer in layers)
+
+
+_RUNTIMES: dict[str, Callable[[Format], Runtime]] = {
+    "gguf": _llama_cpp,
+    "mlx": _mlx,
+    "jang": _vmlx,
+    "autoround": _vllm,
+    "compressed-tensors": _vllm,
+    "cactus": _cactus,
+}

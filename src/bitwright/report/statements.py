@@ -1,0 +1,80 @@
+"""What the terminal, the card and the page all say about an output: what its figures rest on, and leave out."""
+
+from bitwright.allocate.plan import CalibrationRecord, Plan
+from bitwright.codecs.scheme import FLOAT
+from bitwright.model.roles import TOWERS
+from bitwright.pipeline.manifest import Manifest
+from bitwright.sizes import format_size
+
+
+def evidence_of(plan: Plan) -> str:
+    """Where the plan's own figures come from."""
+    if plan.evidence == "imported":
+        return "The schemes are those of another tool's plan."
+    if plan.calibration:
+        said = f"Each tensor's loss is predicted from what was measured on {_text(plan.calibration)}."
+    else:
+        said = "" if plan.predicted_loss == 0 else "Each tensor's loss is a guess, from priors by role."
+    if edited := sum(tensor.predicted_loss is None for tensor in plan.tensors):
+        said += f" The plan was then edited, so it predicts no loss for {edited:,} of them, nor for the whole."
+    if search := plan.kl_search:
+        said += (
+            f" --max-kl {search.max_kl:g} chose the size, at a KL of {search.kl:.4g} on {search.windows} x "
+            f"{search.length} tokens of {search.text}."
+        )
+    return said.strip()
+
+
+def rounding_of(manifest: Manifest) -> str:
+    """A stored plan may be carried out at another effort, or on other text, than it was made with."""
+    if not any(tensor.action == "quantized" for tensor in manifest.tensors):
+        return ""
+    how = f"on {_text(manifest.calibration)}" if manifest.calibration else "without calibration"
+    return f"The weights were rounded at {manifest.effort} effort, {how}."
+
+
+def caveats(plan: Plan, manifest: Manifest) -> list[str]:
+    """What a reader of the closing comparison must also know."""
+    said = []
+    if (search := plan.kl_search) and manifest.comparison:
+        kl = manifest.comparison.artifacts[0].kl
+        said.append(
+            f"The KL is {search.kl:.4g} on the text that chose the size, and {kl:.4g} on this, which chose nothing. "
+            f"That is {'within' if kl <= search.max_kl else 'over'} the {search.max_kl:g} that was asked for."
+        )
+    for role in sorted(TOWERS):
+        schemes = {tensor.scheme for tensor in plan.tensors if tensor.role is role}
+        if quantized := ", ".join(sorted(schemes - {str(FLOAT)})):
+            said.append(
+                f"The {role} tower is quantized to {quantized} without calibration, and was never tested: "
+                "only text was run."
+            )
+        elif schemes:
+            said.append(f"The {role} tower was not tested: only text was run.")
+    if repacked := sum(tensor.action == "repacked" for tensor in manifest.tensors):
+        said.append(
+            f"{repacked:,} tensors were quantized in {manifest.source.name} already, and keep their values. "
+            "What they lost before is not in these figures."
+        )
+    return said
+
+
+def memory_of(plan: Plan) -> str:
+    """What `--fit` counted. It holds only if the runtime is started with the plan's command."""
+    memory, cache = plan.memory, plan.kv_cache
+    if not memory or not cache:
+        return ""
+    held = f"a cache at {cache.default_bits} bits" if cache.default_bits < 16 else "an unquantized cache"
+    total = plan.bytes + memory.cache_bytes + memory.buffer_bytes
+    said = (
+        f"For one sequence of {memory.context:,} tokens, {memory.runtime} needs about {format_size(total)} of the "
+        f"{format_size(memory.fit_bytes)} given: {format_size(plan.bytes)} for the weights, "
+        f"{format_size(memory.cache_bytes)} for {held}, and an estimated "
+        f"{format_size(memory.buffer_bytes)} for buffers."
+    )
+    return " ".join([said, *cache.warnings])
+
+
+def _text(record: CalibrationRecord) -> str:
+    unnamed = "text that the model wrote" if record.kind == "self-written" else "texts given from Python"
+    return f"{record.tokens:,} tokens of {record.name or unnamed}"
