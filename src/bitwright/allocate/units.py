@@ -14,7 +14,7 @@ from bitwright.formats.format import Format
 from bitwright.model.roles import Role
 from bitwright.model.selection import selection_rule
 from bitwright.model.weight import Weight
-from bitwright.sizes import format_size
+from bitwright.sizes import as_bytes, format_size
 
 _KEPT = {
     Role.ROUTER: "router: kept, so that tokens reach the same experts",
@@ -57,10 +57,11 @@ def lay_out(
 ) -> list[Unit]:
     """Every weight in a unit. Refuses a request that cannot be met. `settled` schemes lose nothing, and always hold."""
     units = _units(target, request, settled, for_axquant)
-    budget = request.budget(target.inventory)
-    if budget is not None and budget < _smallest(target, units):
+    smallest = _smallest(target, units)
+    budget = request.budget(target, smallest)
+    if budget is not None and budget < smallest:
         savings = _savings(target, request, settled, for_axquant, units)
-        raise BitwrightError(" ".join([_too_small(target, request, budget, _smallest(target, units)), *savings]))
+        raise BitwrightError(" ".join([_too_small(target, request, budget, smallest), *savings]))
     return units
 
 
@@ -179,9 +180,9 @@ def _too_small(target: Format, request: SizeRequest, budget: int, smallest: int)
     constrained = request.pins or request.policy or request.towers is not None
     asked = f"A budget of {format_size(budget)} ({8 * budget / parameters:.3f} bpw)"
     remedy = f"ask for --bpw {math.ceil(8000 * smallest / parameters) / 1000} or more"
-    if memory := request.memory(target.inventory):
-        asked = f"--fit {request.fit}, of which the cache takes {format_size(memory[0].cache_bytes)},"
-        enough = format_size(1.01 * (smallest + memory[0].cache_bytes)).replace(" ", "")
+    if (fit := as_bytes(request.fit)) is not None:
+        asked = f"--fit {request.fit}, of which the cache and buffers take {format_size(fit - budget)},"
+        enough = format_size(1.01 * (smallest + fit - budget)).replace(" ", "")
         remedy = f"ask for a shorter --context, or --fit {enough}"
     return (
         f"{asked} cannot be met. The smallest {target.name} file of this model"
