@@ -1,7 +1,9 @@
 """Text and JSON as editors save them: with byte-order marks, in UTF-16, with any line ending."""
 
+import io
 import json
 import re
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +15,10 @@ from bitwright.errors import BitwrightError
 Model = TypeVar("Model", bound=BaseModel)
 
 MAX_NESTING = 100
+CHUNK = 2**20  # characters
 
+_COMPRESSED = re.compile(rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd)|(?P<bz2>BZh\d1AY)")
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _NUMBERS = re.compile(r"\[\n([-+.,\deE\s]+)\]")  # a string cannot hold a raw line break
 
 
@@ -39,9 +44,39 @@ def decode_text(data: bytes, name: str) -> str:
         text = data.decode(marked_encoding(data) or "utf-8")
     except UnicodeDecodeError as error:
         raise BitwrightError(f"{name} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
+    _refuse_binary(text, name)
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def _refuse_binary(text: str, name: str) -> None:
     if "\0" in text:
         raise BitwrightError(f"{name} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def read_chunks(path: Path) -> Iterator[str]:
+    """What `read_text` gives, a part at a time, and from a compressed file too."""
+    try:
+        with path.open("rb") as file:
+            stream = file
+            if compressed := _COMPRESSED.match(file.peek()):
+                import pyarrow
+
+                stream = io.BufferedReader(pyarrow.CompressedInputStream(file, compressed.lastgroup))
+            with io.TextIOWrapper(stream, marked_encoding(stream.peek()) or "utf-8") as text:
+                while chunk := text.read(CHUNK):
+                    _refuse_binary(chunk, str(path))
+                    yield chunk
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end]
+        raise BitwrightError(f"{path} is not UTF-8 text (see {str(near)[1:]}). Save it as UTF-8.") from error
+    except OSError as error:
+        remedy = "Check the path" if error.strerror else "Fetch it again"
+        raise BitwrightError(f"Cannot read {path}: {error.strerror or error}. {remedy}.") from error
+
+
+def well_formed(text: str) -> str:
+    """JSON and a command line can hold half a character, which no tokenizer takes."""
+    return text if text.isascii() else _HALF_CHARACTER.sub("\ufffd", text)
 
 
 def read_text(path: Path) -> str:

@@ -1,23 +1,15 @@
-import gzip
 import itertools
-import json
 
-import pyarrow
 import pytest
 import tiny
 import torch
-from pyarrow import parquet
 from running import Listener, open_source
 
 import bitwright
 from bitwright.calibrate import sampling
-from bitwright.calibrate.documents import read_documents
 from bitwright.calibrate.windows import cut_windows, default_tokens
 from bitwright.pipeline import calibration
 from bitwright.progress import Reporter
-
-CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "héllo"}]
-RENDERED = "<|start|>user\nhi<|end|><|start|>assistant\nhéllo<|end|>"
 
 
 @pytest.fixture(scope="module")
@@ -25,41 +17,8 @@ def source(moe):
     return open_source(moe)
 
 
-@pytest.mark.parametrize(
-    ("record", "expected"),
-    [
-        ({"text": "a\u2028b"}, "a\u2028b"),
-        ({"messages": CHAT}, RENDERED),
-        (CHAT, RENDERED),
-        ({"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "héllo"}]}, RENDERED),
-        ({"prompt": "hi", "completion": "héllo"}, RENDERED),
-    ],
-)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_json_lines(source, tmp_path, record, expected, encoding):
-    line = json.dumps(record, ensure_ascii=False)
-    (tmp_path / "a.jsonl").write_bytes(f"{line}\r\n\r\n{line}\r\n".encode(encoding))
-    assert read_documents(tmp_path / "a.jsonl", source.tokenizer.render_chat) == [expected] * 2
-
-
-def test_parquet_and_gzip(tmp_path):
-    parquet.write_table(pyarrow.table({"text": ["one", None, "two"]}), tmp_path / "a.parquet")
-    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "one"}\n{"text": "two"}'))
-    assert read_documents(tmp_path / "a.parquet", str) == read_documents(tmp_path / "a.jsonl.gz", str) == ["one", "two"]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [(b'{"text": "a"}\n{"tex', "Line 2"), (b'{"text": "a"}\n{"body": "b"}', "line 2 has no text"), (b"\xe9a", "UTF-8")],
-)
-def test_bad_files_name_the_place(tmp_path, content, message):
-    (tmp_path / "a.jsonl").write_bytes(content)
-    with pytest.raises(bitwright.BitwrightError, match=message):
-        read_documents(tmp_path / "a.jsonl", str)
-
-
 def test_held_out_windows_are_not_calibrated_on(source):
-    windows = cut_windows([tiny.words(3000)], source.tokenizer, 1024, 64, exact=True)
+    windows = cut_windows(source.tokenizer.encode(tiny.words(3000)), 16, 64, [])
     assert windows.calibration.shape == (16, 64) and len(windows.held_out) == 8
     assert not {tuple(w) for w in windows.calibration.tolist()} & {tuple(w) for w in windows.held_out.tolist()}
 
@@ -112,12 +71,6 @@ def test_a_model_too_large_to_sample_uses_the_named_data_set(dense, text, out, m
     monkeypatch.setattr(calibration, "fetch_dataset", lambda *_: text)
     record = bitwright.plan(dense, bpw=6, tokens=512).calibration
     assert (record.kind, record.name) == ("dataset", calibration.DEFAULT_DATASET)
-
-
-def test_a_template_that_prints_the_date_gets_a_fixed_one(dense):
-    tokenizer = open_source(dense).tokenizer
-    tokenizer.backend.chat_template = """{{ "On " + strftime_now('%B %d, %Y') }}, {{ strftime_now("%d %b") }}"""
-    assert tokenizer.render_chat(CHAT) == "On January 01, 2025, 01 Jan"
 
 
 def test_a_template_that_refuses_a_lone_question_leaves_plain_prompts(dense):

@@ -8,10 +8,10 @@ import sys
 
 import pytest
 import tiny
+from reading import read
 from running import cli
 
 import bitwright
-from bitwright.calibrate.documents import read_documents
 
 SAVED = {
     "mark": lambda text: text.encode("utf-8-sig"),
@@ -30,7 +30,7 @@ def table(rows, delimiter=","):
 
 def documents(path, content):
     path.write_text(content, encoding="utf-8")
-    return read_documents(path, lambda turns: "/".join(turn["content"] for turn in turns))
+    return read(path, "{{ messages | map(attribute='content') | join('/') }}")[0].split("\n\n")
 
 
 @pytest.mark.parametrize("way", SAVED)
@@ -48,10 +48,14 @@ def test_a_model_a_text_and_a_plan_saved_another_way_give_the_same_weights(dense
 
 
 @pytest.mark.parametrize("delimiter", ",;\t|")
-@pytest.mark.parametrize("above", ["", "sep=;\n", "Exported notes\n\n"])
+@pytest.mark.parametrize("above", ["", "sep=;\n", "Exported notes\n\n", "Summary\n"])
 def test_csv_with_any_delimiter_and_title(tmp_path, delimiter, above):
     rows = [("id", " Text ", ""), *((n, text, "") for n, text in enumerate(DOCUMENTS)), ("", "", "")]
     assert documents(tmp_path / "a.csv", above + table(rows, delimiter)) == DOCUMENTS
+
+
+def test_csv_of_one_column_needs_no_quotes(tmp_path):
+    assert documents(tmp_path / "a.csv", 'text\nYes, quite.\n"No; never."\n') == ["Yes, quite.", "No; never."]
 
 
 def test_csv_with_pairs_or_conversations(tmp_path):
@@ -64,7 +68,7 @@ def test_csv_with_pairs_or_conversations(tmp_path):
     ("content", "cause"),
     [
         ("a,b\n1,2\n", "no header that names its text"),
-        ("id,text\n1,one, two\n", "line 2, has more cells"),
+        ("id,text\n1,one, two\n", "line 2 has more cells"),
         ('id,text\n1,"open\n2,more\n', "is not CSV"),
     ],
 )
@@ -84,10 +88,10 @@ def test_a_csv_calibrates_as_its_text_does(dense, tmp_path):
 def test_a_role_is_understood_in_any_case_and_an_unknown_one_is_refused(tmp_path):
     def roles(*written):
         (tmp_path / "a.jsonl").write_text(json.dumps({"messages": [{"role": r, "content": "x"} for r in written]}))
-        return read_documents(tmp_path / "a.jsonl", lambda turns: "/".join(turn["role"] for turn in turns))
+        return read(tmp_path / "a.jsonl")[0]
 
-    assert roles("SYSTEM", " User ", "gpt") == ["system/user/assistant"]
-    with pytest.raises(bitwright.BitwrightError, match="record 1 has a message with the role 'client'"):
+    assert roles("SYSTEM", " User ", "gpt") == "<system>x<user>x<assistant>x"
+    with pytest.raises(bitwright.BitwrightError, match="line 1 has a message with the role 'client'"):
         roles("client", "assistant")
 
 

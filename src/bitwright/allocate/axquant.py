@@ -113,7 +113,7 @@ def from_axquant(plan: AxPlan, target: Format) -> list[PlannedTensor]:
 
 def _calibration(record: CalibrationRecord) -> schema.Calibration:
     return schema.Calibration(
-        dataset_id=Path(record.name).name if record.name else "text written by the model",
+        dataset_id=", ".join(Path(name).name for name in record.arguments) or "text written by the model",
         dataset_sha256=record.sha256,
         samples=record.tokens // record.length,
         domains=["general"],

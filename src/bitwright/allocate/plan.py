@@ -16,7 +16,10 @@ PLAN_VERSION = 1
 PLAN_FILE = "bitwright_plan.json"
 
 Effort = Literal["quick", "standard", "max"]
-TextKind = Literal["self-written", "file", "dataset", "list"]
+TextKind = Literal["self-written", "file", "dataset", "list", "mixed"]
+
+#: What `--calibration` calls the model's own text.
+SELF = "self"
 
 
 class Record(BaseModel):
@@ -41,7 +44,7 @@ class SourceRecord(Record):
 
 class CalibrationRecord(Record):
     kind: TextKind
-    #: The file or data set, as it was named.
+    #: The file, folder or data set, as it was named.
     name: str | None
     #: What `--tokens` asked for, if it was given.
     asked_tokens: PositiveInt | None
@@ -49,6 +52,21 @@ class CalibrationRecord(Record):
     length: PositiveInt
     #: Of the token ids.
     sha256: str = Field(pattern="^[0-9a-f]{64}$")
+    #: What a mixed text is made of.
+    sources: tuple["CalibrationRecord", ...] = ()
+
+    @property
+    def parts(self) -> tuple["CalibrationRecord", ...]:
+        return self.sources or (self,)
+
+    @property
+    def has_own_text(self) -> bool:
+        return any(part.kind == "self-written" for part in self.parts)
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """The values of `--calibration` that give this text."""
+        return tuple(part.name or SELF for part in self.sources) or ((self.name,) if self.name else ())
 
 
 class PlannedTensor(Record):

@@ -1,96 +1,186 @@
-"""Documents from the user's own file or Python objects, or from a Hub data set."""
+"""The text of the user's file, folder or Python objects, or of a Hub data set, as a stream."""
 
-import gzip
 import json
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from bitwright.calibrate.rows import csv_rows, parquet_rows
+from bitwright.calibrate.layouts import TEXT_FIELDS, OddRecordError, read_record
+from bitwright.calibrate.rows import Rows, csv_rows, json_rows, table_rows
 from bitwright.errors import BitwrightError, UnreachableError
-from bitwright.textfiles import decode_text, parse_json, read_bytes
+from bitwright.model.chat import Chat, ChatError, Conversation
+from bitwright.model.tokenizer import Tokenizer
+from bitwright.progress import Reporter
+from bitwright.textfiles import read_chunks, well_formed
 
-RenderChat = Callable[[list[dict[str, Any]]], str]
-
-_TEXT_KEYS = ("text", "content")
-_CHAT_KEYS = ("messages", "conversations", "conversation")
-_PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("instruction", "output"))
-_ROLES = ("user", "assistant", "system", "developer", "tool", "function", "ipython")
-_SYNONYMS = {
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function_response"), "tool"),
-}
 _DATA_SUFFIXES = (".parquet", ".jsonl", ".jsonl.gz", ".json.gz", ".json", ".txt")
-_COLUMNS = (*((key,) for key in (*_CHAT_KEYS, *_TEXT_KEYS)), *_PAIRS)
+_NOT_DATA = re.compile(
+    r"(^|/)(\.|__MACOSX/)|(^|/)(readme\.md|dataset_(infos?|dict)\.json|state\.json|desktop\.ini|thumbs\.db)$"
+    r"|\.(png|jpe?g|gif|webp|bmp|tiff?)$",
+    re.IGNORECASE,
+)
+_TRAINING, _TESTING = (
+    re.compile(rf"(^|[-_./ ])({names})[-_./ \d]", re.IGNORECASE)
+    for names in ("train|training", "test|testing|val|valid|validation|dev|eval")
+)
+_BYTES_PER_CHARACTER = 64  # of a record, as it is parsed, copied and rendered
+_NAMED = 3
 
 
 @dataclass(frozen=True)
 class Pictured:
-    """A conversation about images."""
+    """A conversation about images, whose names lead from `folder`."""
 
     place: str
-    messages: list[dict[str, Any]]
-    images: list[Path]
+    conversation: Conversation
+    images: list[Any]
+    folder: Path
 
 
-def read_documents(path: Path, render_chat: RenderChat, pictured: list[Pictured] | None = None) -> list[str]:
-    """Plain text is one document. In JSON Lines, JSON, CSV and Parquet each record is one: text, or a conversation.
+class Reader:
+    """Reads one source of text. What it passes over, it reports."""
 
-    Records with images are also added to `pictured`.
-    """
-    name = path.name.lower().removesuffix(".gz")
-    if name.endswith(".parquet"):
-        records = parquet_rows(path)
-    else:
-        data = _unzipped(path)
-        text = decode_text(data, str(path))
-        if name.endswith((".csv", ".tsv")):
-            records = csv_rows(text, path, _COLUMNS)
-        elif name.endswith((".json", ".jsonl", ".ndjson")) or _starts_with_record(text):
-            records = _json_records(text, path)
+    def __init__(
+        self, tokenizer: Tokenizer, reporter: Reporter, memory: int, *, trim: bool = False, pictures: int = 0
+    ) -> None:
+        """`trim` drops the blank ends of documents, in which editors differ."""
+        self._chat, self._reporter, self._longest = Chat(tokenizer.backend), reporter, memory // _BYTES_PER_CHARACTER
+        self._trim, self._pictures = trim, pictures
+        self._unread = Counter[str]()
+        #: The first records with images, up to `pictures` of them.
+        self.pictured: list[Pictured] = []
+
+    def read(self, source: Path | Iterable[Any]) -> Iterator[str]:
+        """The text in pieces, with an empty line between documents. Plain text is one document, and so is a record."""
+        if isinstance(source, Path):
+            name, documents = str(source), self._folder(source) if source.is_dir() else self._file(source)
+        elif isinstance(source, str | bytes | Mapping) or not isinstance(source, Iterable):
+            raise BitwrightError(
+                f"The text is a single {type(source).__name__}. Give a list of strings or conversations."
+            )
         else:
-            return [text]
-    return _documents(((f"{path}, {place}", record) for place, record in records), path.parent, render_chat, pictured)
+            items = ((f"the item at index {index}", item) for index, item in enumerate(source))
+            name, documents = "the list", self._records(items, "the list", Path(), plain=True)
+        for index, document in enumerate(documents):
+            yield "\n\n" if index else ""
+            yield from _trimmed(document) if self._trim else document
+        if self._unread:
+            fields = ", ".join(f"{key} ({count:,})" for key, count in self._unread.most_common(8))
+            self._reporter.notice(f"Records of {name} have text in fields that are not read: {fields}.")
+        if self._chat.moved:
+            kinds = ", ".join(f"{kind} ({count:,})" for kind, count in self._chat.moved.items())
+            self._reporter.notice(
+                f"The chat template has no place for some of {name}, which went into ordinary messages: {kinds}."
+            )
+
+    def _folder(self, folder: Path) -> Iterator[Iterable[str]]:
+        names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+        names = [name for name in names if not _NOT_DATA.search(name)]
+        tests = [name for name in names if _TESTING.search(name) and not _TRAINING.search(name)]
+        if tests and any(map(_TRAINING.search, names)):
+            self._reporter.notice(f"{folder} has a training split, so these are not read: {_some(tests, len(tests))}.")
+            names = sorted(set(names) - set(tests))
+        failures = []
+        for name in names:
+            try:
+                yield from self._file(folder / name)
+            except BitwrightError as error:
+                failures.append(str(error))
+        if len(failures) == len(names):
+            raise BitwrightError(f"{folder} has no file of text. {failures[0] if failures else 'Check the path.'}")
+        if failures:
+            self._reporter.notice(f"Skipped {len(failures):,} of {len(names):,} files in {folder}. {failures[0]}")
+
+    def _file(self, path: Path) -> Iterator[Iterable[str]]:
+        name = re.sub(r"\.(gz|bz2|zst)$", "", path.name.lower())
+        if name.endswith((".parquet", ".arrow")):
+            return self._records(table_rows(path), str(path), path.parent, plain=True)
+        chunks = read_chunks(path)
+        head = next(chunks, "")
+        if name.endswith((".csv", ".tsv")):
+            return self._records(csv_rows(chain([head], chunks), path, self._longest), str(path), path.parent)
+        if name.endswith((".json", ".jsonl", ".ndjson")) or _starts_with_record(head):
+            return self._records(json_rows(head, chunks, path, self._longest), str(path), path.parent)
+        return iter([chain([head], chunks)] if head else [])
+
+    def _records(self, rows: Rows, name: str, folder: Path, *, plain: bool = False) -> Iterator[Iterable[str]]:
+        used, skipped, first = 0, 0, list[str]()
+        for place, record in rows:
+            try:
+                text = self._document(_plain(record) if plain else record, f"{name}, {place}", folder)
+            except (OddRecordError, RecursionError) as error:
+                skipped += 1
+                first = [*first, f"{place} {error if isinstance(error, OddRecordError) else 'is nested too deeply'}"][
+                    :_NAMED
+                ]
+                continue
+            if text.strip():
+                used += 1
+                yield [text]
+        counted = f"{skipped:,} of {skipped + used:,} records of {name}"
+        if skipped > used:
+            raise BitwrightError(
+                f"{counted} cannot be used: {first[0]}. "
+                'Give each record a "text" string, or chat "messages" that the model\'s template takes.'
+            )
+        if skipped:
+            self._reporter.notice(f"Skipped {counted}: {_some(first, skipped)}.")
+
+    def _document(self, record: Any, place: str, folder: Path) -> str:
+        if isinstance(record, OddRecordError):
+            raise record
+        example = read_record(record)
+        if isinstance(example.content, str):
+            text = example.content
+        else:
+            try:
+                text = self._chat.render(example.content)
+            except ChatError as error:
+                raise OddRecordError(f"is a conversation, and the chat template {error}") from error
+            if example.images and len(self.pictured) < self._pictures:
+                self.pictured.append(Pictured(place, example.content, example.images, folder))
+        self._unread.update(key for key, prose in example.unread.items() if any(p.strip() not in text for p in prose))
+        return well_formed(text)
 
 
-def documents_in(records: Iterable[Any], render_chat: RenderChat, pictured: list[Pictured] | None = None) -> list[str]:
-    """Strings, conversations or record dicts, read as the lines of a JSON Lines file in the current folder would be."""
-    if isinstance(records, str | bytes | Mapping) or not isinstance(records, Iterable):
-        raise BitwrightError(f"The text is a single {type(records).__name__}. Give a list of strings or conversations.")
-    placed = ((f"The item at index {index}", record) for index, record in enumerate(records))
-    return _documents(((place, _as_json(record, place)) for place, record in placed), Path(), render_chat, pictured)
+def _some(items: list[str], count: int) -> str:
+    return "; ".join(items[:_NAMED]) + (f"; and {count - _NAMED:,} more" if count > _NAMED else "")
 
 
-def _as_json(record: Any, place: str) -> Any:
-    def plain(value: Any) -> Any:
-        if isinstance(value, Path | date):
-            return str(value)
-        if hasattr(value, "tolist"):  # a data frame holds a conversation as an array
-            return value.tolist()
-        if isinstance(value, Mapping):
-            return dict(value)
-        raise TypeError(f"it holds an object of type {type(value).__name__}")
+def _plain(value: Any) -> Any:
+    """As JSON would hold it. A table fills the fields that a row lacks with nulls, and a data frame with NaN."""
+    if isinstance(value, Path | date):
+        return str(value)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        fields = {key: plain for key, item in value.items() if (plain := _plain(item)) is not None}
+        return fields or dict.fromkeys(value)
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and math.isnan(value) else value
 
+
+def _starts_with_record(text: str) -> bool:
     try:
-        return json.loads(json.dumps(record, default=plain))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise BitwrightError(f"{place} cannot be read: {error}. Give text as strings, and images as paths.") from error
+        record = json.loads(text.lstrip().partition("\n")[0])
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(record, dict) and not TEXT_FIELDS.isdisjoint(record)
 
 
-def _documents(
-    records: Iterable[tuple[str, Any]], folder: Path, render_chat: RenderChat, pictured: list[Pictured] | None
-) -> list[str]:
-    documents = []
-    for place, record in records:
-        found = _pictured(record, place, folder)
-        if found and pictured is not None:
-            pictured.append(found)
-        documents.append(_document(found.messages if found else record, place, render_chat))
-    return [document for document in documents if document.strip()]
+def _trimmed(pieces: Iterable[str]) -> Iterator[str]:
+    blank, started = "", False
+    for piece in pieces:
+        text = blank + piece if started else re.sub(r"\A\s*\n", "", blank + piece)
+        body = text.rstrip()
+        blank, started = text[len(body) :], started or bool(body)
+        yield body
 
 
 def fetch_dataset(dataset: str, revision: str | None) -> Path:
@@ -112,98 +202,3 @@ def fetch_dataset(dataset: str, revision: str | None) -> Path:
             f"{dataset} is not a file, and no such data set can be reached on the Hub ({type(error).__name__}). "
             "Give --calibration FILE with your own text."
         ) from error
-
-
-def _unzipped(path: Path) -> bytes:
-    data = read_bytes(path)
-    try:
-        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-    except (OSError, EOFError) as error:
-        raise BitwrightError(f"{path} is a damaged gzip file: {error}. Fetch it again.") from error
-
-
-def _starts_with_record(text: str) -> bool:
-    try:
-        record = json.loads(text.lstrip().partition("\n")[0])
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(record, dict) and any(key in record for key in (*_TEXT_KEYS, *_CHAT_KEYS))
-
-
-def _json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    try:
-        whole = json.loads(text)
-    except (ValueError, RecursionError):
-        for number, line in enumerate(text.split("\n"), 1):
-            if line.strip():
-                yield f"line {number}", parse_json(line.encode(), f"Line {number} of {path}")
-    else:
-        records = whole if isinstance(whole, list) and not _is_chat(whole) else [whole]
-        yield from ((f"record {number}", record) for number, record in enumerate(records, 1))
-
-
-def _is_chat(value: Any) -> bool:
-    turns = value if isinstance(value, list) else []
-    return bool(turns) and all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns)
-
-
-def _document(record: Any, place: str, render_chat: RenderChat) -> str:
-    if isinstance(record, str):
-        return record
-    if _is_chat(record):
-        return render_chat([_turn(turn, place) for turn in record])
-    if isinstance(record, dict):
-        for key in _CHAT_KEYS:
-            turns = record.get(key)
-            if isinstance(turns, str) and turns.lstrip().startswith("["):  # a table's cell holds them as JSON
-                turns = parse_json(turns.encode(), place)
-            if _is_chat(turns):
-                return _document(turns, place, render_chat)
-        for key in _TEXT_KEYS:
-            if key in record and isinstance(record[key], str | None):
-                return record[key] or ""
-        for question, answer in _PAIRS:
-            if isinstance(record.get(question), str) and isinstance(record.get(answer), str):
-                asked = f"{record[question]}\n{record.get('input') or ''}".strip()
-                return render_chat(_exchange(asked, record[answer]))
-    raise BitwrightError(f'{place} has no text. Give each record a "text" string or a list of chat "messages".')
-
-
-def _pictured(record: Any, place: str, folder: Path) -> Pictured | None:
-    """Images are files, named by an `image` or `images` key or by the parts of a message."""
-    fields = record if isinstance(record, dict) else {}
-    turns = next((value for value in (record, *map(fields.get, _CHAT_KEYS)) if _is_chat(value)), None) or []
-    named = fields.get("images", fields.get("image")) or []
-    parts = [part for turn in turns if isinstance(turn.get("content"), list) for part in turn["content"]]
-    named = [*(named if isinstance(named, list) else [named]), *(_image_of(part) for part in parts)]
-    files = [folder / name for name in named if isinstance(name, str)]
-    if not files:
-        return None
-    texts = [_turn(turn, place) for turn in turns] or _exchange("", str(fields.get("text") or ""))
-    messages = [
-        {"role": t["role"], "content": [{"type": "text", "text": t["content"].replace("<image>", "")}]} for t in texts
-    ]
-    asking = next((message for message in messages if message["role"] == "user"), messages[0])
-    asking["content"] = [*({"type": "image"} for _ in files), *asking["content"]]
-    return Pictured(place, messages, files)
-
-
-def _image_of(part: Any) -> Any:
-    is_image = isinstance(part, dict) and part.get("type") == "image"
-    return part.get("image", part.get("path", part.get("url"))) if is_image else None
-
-
-def _exchange(question: str, answer: str) -> list[dict[str, Any]]:
-    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-
-
-def _turn(turn: dict[str, Any], place: str) -> dict[str, Any]:
-    """Many templates silently drop a turn whose role they do not know."""
-    written = str(turn.get("role", turn.get("from")))
-    role = unicodedata.normalize("NFKC", written).strip().lower()
-    if (role := _SYNONYMS.get(role, role)) not in _ROLES:
-        raise BitwrightError(f"{place} has a message with the role {written!r}. Use one of {', '.join(_ROLES)}.")
-    content = turn.get("content", turn.get("value")) or ""
-    if isinstance(content, list):
-        content = "".join(str(part.get("text") or "") if isinstance(part, dict) else str(part) for part in content)
-    return {**turn, "role": role, "content": str(content)}

@@ -1,5 +1,7 @@
 """Calibration windows that open with an image."""
 
+import base64
+import io
 from pathlib import Path
 from typing import Any
 
@@ -7,11 +9,16 @@ import torch
 from torch import Tensor
 
 from bitwright.calibrate.documents import Pictured
+from bitwright.calibrate.layouts import OddRecordError
 from bitwright.calibrate.windows import Windows
 from bitwright.errors import BitwrightError
 from bitwright.model.blocks import Images
+from bitwright.model.chat import Chat, ChatError
+from bitwright.progress import Reporter
 from bitwright.store.layout import Checkpoint
+from bitwright.store.locate import is_url
 from bitwright.store.side_files import plain_side_files
+from bitwright.textfiles import well_formed
 
 #: At most this share of the windows opens with an image, and at most this share of such a window is its record.
 WINDOW_SHARE, TOKEN_SHARE = 0.5, 0.75
@@ -20,18 +27,31 @@ _SIDES = (448, 224, 112)  # an image is shrunk until its tokens fit
 _PER_TOKEN = ("attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
-def with_images(windows: Windows, records: list[Pictured], checkpoint: Checkpoint) -> Windows:
+def with_images(windows: Windows, records: list[Pictured], checkpoint: Checkpoint, reporter: Reporter) -> Windows:
     """Put each record at the start of a window, whose text follows it."""
     processor, ids = _processor(checkpoint), windows.calibration.clone()
     images: list[Images] = [{} for _ in ids]
-    for row, record in zip(range(max(1, int(WINDOW_SHARE * len(ids)))), records, strict=False):
-        inputs = _prepare(processor, record, int(TOKEN_SHARE * ids.shape[1]))
+    row, odd = 0, []
+    for record in records:
+        if row == max(1, int(WINDOW_SHARE * len(ids))):
+            break
+        try:
+            inputs = _prepare(processor, record, int(TOKEN_SHARE * ids.shape[1]))
+        except OddRecordError as error:
+            odd.append(f"{record.place} {error}")
+            continue
         own = inputs.pop("input_ids")[0]
         ids[row] = torch.cat([own, ids[row]])[: ids.shape[1]]
         inputs.pop("attention_mask", None)
         for name in (name for name in _PER_TOKEN if name in inputs):
             inputs[name] = torch.nn.functional.pad(inputs[name], (0, ids.shape[1] - len(own)))
         images[row] = inputs
+        row += 1
+    if odd:
+        failed = f"Cannot read the images of {len(odd):,} of the first {len(odd) + row:,} records with any: {odd[0]}."
+        if len(odd) > row:
+            raise BitwrightError(f"{failed} Name a few files beside the calibration file, or calibrate on text.")
+        reporter.notice(f"{failed} Only their text is used.")
     return Windows(ids, windows.held_out, tuple(images))
 
 
@@ -59,8 +79,13 @@ def _processor(checkpoint: Checkpoint) -> Any:
 
 
 def _prepare(processor: Any, record: Pictured, most: int) -> dict[str, Tensor]:
-    pictures = [_open(path) for path in record.images]
-    prompt = processor.apply_chat_template(record.messages, tokenize=False)
+    pictures = [_open(image, record.folder) for image in record.images]
+    template = processor.chat_template
+    chat = Chat(processor.tokenizer, template["default"] if isinstance(template, dict) else template)
+    try:
+        prompt = well_formed(chat.render(record.conversation, images=len(pictures)))
+    except ChatError as error:
+        raise OddRecordError(f"has images, and the processor's chat template {error}") from error
     for side in _SIDES:
         for picture in pictures:
             picture.thumbnail((side, side))
@@ -73,18 +98,20 @@ def _prepare(processor: Any, record: Pictured, most: int) -> dict[str, Tensor]:
                 for name, value in inputs.items()
                 if isinstance(value, Tensor)
             }
-    raise BitwrightError(
-        f"The images of {record.place} need more than {most} tokens. Give it fewer, or raise --tokens."
-    )
+    raise OddRecordError(f"has images that need more than {most} tokens, which is all that --tokens leaves them")
 
 
-def _open(path: Path) -> Any:
+def _open(image: Any, folder: Path) -> Any:
     from PIL import Image
 
+    if isinstance(image, Image.Image):
+        return image.convert("RGB")
+    if not isinstance(image, str | bytes) or (isinstance(image, str) and is_url(image)):
+        raise OddRecordError("has an image that is no file here")
     try:
-        with Image.open(path) as picture:
+        if isinstance(image, str) and image.startswith("data:"):
+            image = base64.b64decode(image.partition(",")[2])
+        with Image.open(folder / image if isinstance(image, str) else io.BytesIO(image)) as picture:
             return picture.convert("RGB")
-    except (OSError, Image.DecompressionBombError) as error:
-        raise BitwrightError(
-            f"Cannot read the image {path}: {error}. Name a file beside the calibration file."
-        ) from error
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise OddRecordError(f"has an image that cannot be read ({error})") from error

@@ -11,9 +11,9 @@ from importlib.resources import files
 import torch
 from torch import Tensor
 
-from bitwright.errors import BitwrightError
 from bitwright.model.blocks import BlockModel
 from bitwright.model.cache import cache_layers
+from bitwright.model.chat import Chat, ChatError
 from bitwright.model.decoding import Decoder
 from bitwright.model.inventory import Inventory
 from bitwright.model.tokenizer import Tokenizer
@@ -125,8 +125,6 @@ def _prompts(tokenizer: Tokenizer, seed: int) -> Iterator[list[int]]:
         text = next(cycles[kind])
         prompt = opening + tokenizer.encode(text).tolist()
         if kind == "chat" and tokenizer.can_chat:
-            with suppress(BitwrightError):  # a template that wants more than one question must not stop the job
-                prompt = tokenizer.encode(
-                    tokenizer.render_chat([{"role": "user", "content": text}], prompt=True)
-                ).tolist()
+            with suppress(ChatError):  # a template that wants more than one question must not stop the job
+                prompt = tokenizer.encode(Chat(tokenizer.backend).ask(text)).tolist()
         yield prompt

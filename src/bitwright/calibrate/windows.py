@@ -1,12 +1,14 @@
 """Cut text into calibration windows, and hold others out."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from bitwright.errors import BitwrightError
+from bitwright.calibrate.passages import PASSAGE, encode, sample, spread
 from bitwright.model.blocks import Images
 from bitwright.model.inventory import Inventory
 from bitwright.model.tokenizer import Tokenizer
@@ -17,8 +19,6 @@ MIN_DEFAULT_TEXT = 512  # the least that is accepted in place of the default cou
 DEFAULT_TOKENS = 32_768
 TOKENS_PER_EXPERT = 8_192
 HELD_OUT_WINDOWS, HELD_OUT_LENGTH = 8, 256
-
-_PASSAGE = 16_384  # characters
 
 
 @dataclass(frozen=True)
@@ -51,31 +51,39 @@ def window_shape(tokens: int, longest: int) -> tuple[int, int]:
     return count, tokens // count
 
 
-def cut_windows(documents: list[str], tokenizer: Tokenizer, tokens: int, longest: int, *, exact: bool) -> Windows:
-    """Windows spread evenly over the text. Unless `exact`, a shorter text gives what it has."""
-    stream = torch.cat([tokenizer.encode(text) for text in _passages(documents, 64 * max(tokens, DEFAULT_TOKENS))])
-    if len(stream) < (tokens if exact else MIN_DEFAULT_TEXT):
-        fewer = f", or ask for --tokens {len(stream)}" if len(stream) >= MIN_TOKENS else ""
-        raise BitwrightError(f"The calibration text has only {len(stream):,} of {tokens:,} tokens. Give more{fewer}.")
-    count, length = window_shape(min(tokens, len(stream)), longest)
-    pool = stream[: len(stream) // length * length].view(-1, length).clone()
-    if opening := tokenizer.opening:
+def token_stream(text: Iterable[str], tokenizer: Tokenizer, tokens: int, folder: Path | None = None) -> Tensor:
+    """The tokens of a text, or, if it is far longer than is needed for `tokens`, of passages from all over it."""
+    most = 64 * max(tokens, DEFAULT_TOKENS)
+    return torch.cat([encode(tokenizer, part) for part in sample(text, most, most // PASSAGE, folder=folder)])
+
+
+def even_shares(count: int, available: list[int]) -> list[int]:
+    """Windows for each source: equally many, but that the others make up for one that runs out."""
+    shares = [0] * len(available)
+    for left, source in zip(
+        range(len(shares), 0, -1), sorted(range(len(shares)), key=available.__getitem__), strict=True
+    ):
+        shares[source] = min(available[source], (count - sum(shares)) // left)
+    return shares
+
+
+def cut_windows(stream: Tensor, count: int, length: int, opening: list[int]) -> Windows:
+    """Windows spread evenly over the tokens. Too few for one window are repeated."""
+    stream = stream.repeat(-(-length // len(stream)))
+    pool = stream[: len(stream) // length * length].view(-1, length)
+    if opening:
         pool[:, 0] = opening[0]
     used = torch.zeros(len(pool), dtype=torch.bool)
-    used[_spread(len(pool), count)] = True
+    used[spread(len(pool), count)] = True
     spare = pool[~used]
     if len(spare) < HELD_OUT_WINDOWS:
         return Windows(pool[used])
-    return Windows(pool[used], spare[_spread(len(spare), HELD_OUT_WINDOWS), :HELD_OUT_LENGTH].contiguous())
+    return Windows(pool[used], spare[spread(len(spare), HELD_OUT_WINDOWS), :HELD_OUT_LENGTH].contiguous())
 
 
-def _spread(available: int, count: int) -> list[int]:
-    return [(2 * i + 1) * available // (2 * count) for i in range(count)]
-
-
-def _passages(documents: list[str], characters: int) -> list[str]:
-    """The text as one piece, or, if it is far longer than needed, passages from all over it."""
-    text = "\n\n".join(documents)
-    if len(text) <= characters:
-        return [text]
-    return [text[i * _PASSAGE : (i + 1) * _PASSAGE] for i in _spread(len(text) // _PASSAGE, characters // _PASSAGE)]
+def joined(parts: list[Windows]) -> Windows:
+    """The windows of all, and as many held out as one has, from all that have some."""
+    images = tuple(own for part in parts for own in part.images or [{} for _ in part.calibration])
+    spare = [part.held_out for part in parts if part.held_out is not None]
+    held_out = torch.cat(spare)[spread(sum(map(len, spare)), len(spare[0]))] if spare else None
+    return Windows(torch.cat([part.calibration for part in parts]), held_out, images if any(images) else ())

@@ -15,8 +15,19 @@ _size, _quality, _tensors, _run = (
 _Text = str | None
 _Count = int | None
 _EFFORT = "quick uses no calibration; max is closer, and takes about three times as long."
-_CALIBRATION = "Text, JSON Lines, CSV, Parquet or a Hub data set. By default the model writes its own text."
+_CALIBRATION = (
+    "Text, JSON Lines, CSV, Parquet, a folder, a Hub data set, or `self`: the model's own text, which is the default. "
+    "Repeat it to mix them evenly."
+)
 _LOW_BITS = "Admit 2 and 3 bits for vLLM's formats, and 1 bit and ternary for JANG."
+
+
+class _Name(str):
+    """To the Python API, a list of plain strings is the text itself, and a list with a path in it names sources."""
+
+    def __fspath__(self) -> str:
+        return str(self)
+
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A folder, or a Hub id with an optional @revision.")]
 Output = Annotated[str, Option("--output", "-o", metavar="FOLDER", help="A new folder for the result.")]
@@ -53,7 +64,7 @@ _JOB: dict[str, Any] = {
     "drop_mtp": Annotated[bool, _tensors("--drop-mtp", help="Leave out multi-token-prediction blocks.")],
     "metadata_from": Annotated[_Text, _tensors(metavar="FILE", help="A float GGUF of this model, for other families.")],
     "effort": Annotated[Literal["quick", "standard", "max"] | None, _quality(help=_EFFORT, show_default="standard")],
-    "calibration": Annotated[_Text, _quality(metavar="FILE", help=_CALIBRATION)],
+    "calibration": Annotated[list[str] | None, _quality(metavar="FILE", help=_CALIBRATION, parser=_Name)],
     "tokens": Annotated[_Count, _quality(help="Calibration tokens: 32768, or more for many experts.")],
     "seed": Seed,
     "work_dir": Annotated[_Text, _run(metavar="FOLDER", help="Keep measurements here, to reuse for other sizes.")],

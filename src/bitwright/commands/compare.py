@@ -6,11 +6,11 @@ from pathlib import Path
 
 from bitwright.allocate.plan import parse_record
 from bitwright.backend.resources import Resources
-from bitwright.calibrate.documents import read_documents
+from bitwright.calibrate.documents import Reader
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.comparison import Compared, compare_models
 from bitwright.evaluate.results import Comparison
-from bitwright.evaluate.text import BUILT_IN, LENGTH, built_in_text, spread_windows
+from bitwright.evaluate.text import BUILT_IN, LENGTH, built_in_text, text_windows
 from bitwright.formats.artifact import Artifact, open_any
 from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.survey import take_survey
@@ -63,11 +63,9 @@ def compare(
     reporter, resources, page = reporter or Reporter(), Resources.of(device, max_memory), new_file(html)
     original, others = Source(source, reporter, resources, adapter=adapter), [open_any(name) for name in names]
     inventory, tokenizer = original.inventory, original.tokenizer
-    if text is None:
-        label, content = BUILT_IN, built_in_text()
-    else:
-        label, content = os.fspath(text), "\n\n".join(read_documents(Path(text).expanduser(), tokenizer.render_chat))
-    ids = spread_windows(tokenizer.encode(content), windows, length or inventory.longest(LENGTH), label)
+    label, reader = BUILT_IN if text is None else os.fspath(text), Reader(tokenizer, reporter, resources.memory)
+    content = [built_in_text()] if text is None else reader.read(Path(text).expanduser())
+    ids = text_windows(content, tokenizer, windows, length or inventory.longest(LENGTH), label)
     for name, other in zip(names, others, strict=True):
         if not tokenizer.agrees_with(_vocabulary(other, inventory)):
             raise BitwrightError(

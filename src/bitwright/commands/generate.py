@@ -8,11 +8,13 @@ from pydantic import BaseModel
 
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
+from bitwright.model.chat import Chat, ChatError
 from bitwright.model.decoding import Decoder
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.sizes import format_size
 from bitwright.store.locate import Location
+from bitwright.textfiles import well_formed
 
 
 class Generation(BaseModel):
@@ -52,7 +54,10 @@ def generate(
         )
     tokenizer = source.tokenizer
     chats = tokenizer.can_chat and not raw
-    text = tokenizer.render_chat([{"role": "user", "content": prompt}], prompt=True) if chats else prompt
+    try:
+        text = well_formed(Chat(tokenizer.backend).ask(prompt) if chats else prompt)
+    except ChatError as error:
+        raise BitwrightError(f"Given the prompt, the chat template {error}. Use --raw to go without it.") from error
     ids = ([] if chats else tokenizer.opening) + tokenizer.encode(text).tolist()
     answer: list[int] = []
     shown, finished = "", False

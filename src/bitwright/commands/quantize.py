@@ -74,7 +74,7 @@ def quantize(
         to: The format. By default the plan's, or `mlx`.
         bpw, size, bits, fit, like, max_kl, plan: The size, in one way. `size` and `fit` take bytes, or `"700MB"`.
         effort, calibration, tokens, seed: By default the plan's; without one, standard effort on text that the
-            model writes itself, with seed 0. `calibration` may be a list of strings or conversations.
+            model writes itself, with seed 0. `calibration` may be a list of strings or conversations, or of paths.
         work_dir: Where measurements are kept for later runs. By default they go beside `output`, and are removed
             once it is complete.
 
@@ -107,7 +107,7 @@ def quantize(
 
 def _settings(request: Request, choices: Choices, reporter: Reporter) -> Settings:
     settings = request.settings
-    if not settings.calibrated and not settings.planned and (settings.calibration is not None or settings.tokens):
+    if not settings.calibrated and not settings.planned and (settings.sources or settings.tokens):
         reporter.notice("--effort quick uses no calibration, so --calibration and --tokens have no effect.")
     return replace(settings, effort="quick") if choices.lossless else settings
 
@@ -120,7 +120,7 @@ def _command(result: Quantized, request: Request) -> str:
         **(asdict(request.size) if isinstance(request.size, SizeRequest) else {"plan": PLAN_FILE}),
         **result.plan.options.model_dump(),
         "effort": made.effort,
-        "calibration": text and text.name,
+        "calibration": text and text.arguments,
         "tokens": text and text.asked_tokens,
         "seed": made.seed or None,
     }

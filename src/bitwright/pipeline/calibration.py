@@ -1,18 +1,29 @@
 """Decide where calibration text comes from, and turn it into windows of tokens."""
 
 import os
-import re
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from bitwright.allocate.plan import CalibrationRecord, TextKind
+from bitwright.allocate.plan import SELF, CalibrationRecord, TextKind
 from bitwright.calibrate import sampling
-from bitwright.calibrate.documents import Pictured, documents_in, fetch_dataset, read_documents
+from bitwright.calibrate.documents import Pictured, Reader, fetch_dataset
 from bitwright.calibrate.images import with_images
-from bitwright.calibrate.windows import WINDOW, Windows, cut_windows, default_tokens, window_shape
+from bitwright.calibrate.windows import (
+    MIN_DEFAULT_TEXT,
+    MIN_TOKENS,
+    WINDOW,
+    Windows,
+    cut_windows,
+    default_tokens,
+    even_shares,
+    joined,
+    token_stream,
+    window_shape,
+)
 from bitwright.errors import BitwrightError, UnreachableError
 from bitwright.model.blocks import Images
 from bitwright.pipeline.settings import LIST_NEEDED, Settings, Text
@@ -27,7 +38,8 @@ DEFAULT_DATASET = "NeelNanda/pile-10k"
 ADDED_SHARE = 0.25
 
 _PASSAGE = 128  # tokens of added text from one prompt: many short ones are quicker to write than a few long ones
-_FILE_SUFFIXES = (".txt", ".raw", ".json", ".jsonl", ".gz", ".parquet", ".csv", ".tsv", ".md")
+_SPARE_PICTURES = 8  # records with images, in case some cannot be read
+_FILE_SUFFIXES = (".arrow", ".zst", ".txt", ".raw", ".json", ".jsonl", ".gz", ".parquet", ".csv", ".tsv", ".md")
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,20 @@ class Calibration:
     record: CalibrationRecord
     #: Whether the model wrote some of the text, which is then of many kinds.
     has_own_text: bool = False
+
+
+@dataclass(frozen=True)
+class _Text:
+    """One source. It has no tokens if the model is to write them."""
+
+    kind: TextKind
+    name: str | None = None
+    ids: Tensor | None = None
+    pictured: list[Pictured] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        return self.name or "the list"
 
 
 def with_added(tokens: int) -> int:
@@ -50,6 +76,8 @@ class Calibrator:
     ) -> None:
         self._source, self._settings, self._work, self._reporter = source, settings, work, reporter
         self.tokens = settings.tokens or default_tokens(source.inventory)
+        #: Per source its windows, or the shape of those that the model is to write.
+        self._parts: list[tuple[_Text, Windows | tuple[int, int]]] = []
         #: The calibration, if it can be had without running the model.
         self.ready = self._planned(settings.planned) if settings.planned else self._found()
         self._widens = widens and self._can_widen()
@@ -60,15 +88,12 @@ class Calibrator:
 
     def calibrate(self) -> Calibration:
         """The windows to measure on. If it widens, also some that the model writes, on all kinds of subjects."""
-        self.ready = self.ready or self._write()
+        self.ready = self.ready or self._mixed()
         given, record = self.ready.windows, self.ready.record
         _save(given, self._path(record.sha256))
         if self._widens and not self._added_path(given).exists():
-            count, length = _added_shape(given)
-            passage = min(length, _PASSAGE)
-            written = self._written((-(-count * length // passage), passage))
-            _save(Windows(written.flatten()[: count * length].view(count, length)), self._added_path(given))
-        return Calibration(self.widened_already() or given, record, self._widens or record.kind == "self-written")
+            _save(Windows(self._written(_added_shape(given), _PASSAGE)), self._added_path(given))
+        return Calibration(self.widened_already() or given, record, self._widens or record.has_own_text)
 
     def widened_already(self) -> Windows | None:
         """Those windows, if they can be had without running the model."""
@@ -77,12 +102,10 @@ class Calibrator:
         given = self.ready.windows
         if not self._added_path(given).exists():
             return None
-        added = _load(self._added_path(given)).calibration
-        images = (*given.images, *({} for _ in added)) if given.images else ()
-        return Windows(torch.cat([given.calibration, added]), given.held_out, images)
+        return joined([given, _load(self._added_path(given))])
 
     def _can_widen(self) -> bool:
-        if not self.ready or self.ready.record.kind == "self-written" or not _added_shape(self.ready.windows)[0]:
+        if not self.ready or self.ready.record.has_own_text or not _added_shape(self.ready.windows)[0]:
             return False
         fits = sampling.fits_in_memory(self._source.inventory, self._source.resources.memory)
         if not fits:
@@ -103,83 +126,149 @@ class Calibrator:
             return Calibration(_load(self._path(record.sha256)), record)
         if record.kind == "list":
             raise BitwrightError(LIST_NEEDED)
-        if record.kind == "file" and not Path(record.name or "").expanduser().is_file():
-            raise BitwrightError(f"The plan's calibration text, {record.name}, is not here. Give --calibration FILE.")
+        for part in record.parts:
+            if part.kind == "file" and not Path(part.name or "").expanduser().exists():
+                raise BitwrightError(f"The plan's calibration text, {part.name}, is not here. Give --calibration FILE.")
         found = self._found()
-        if found and record.kind != "self-written" and found.record.sha256 != record.sha256:
-            raise BitwrightError(
-                f"{record.name} has changed since the plan was measured on it. "
-                f"Restore it, or give --calibration {record.name} to use it as it is now."
-            )
+        read = [(source, windows) for source, windows in self._parts if isinstance(windows, Windows)]
+        planned = {part.name: part.sha256 for part in record.parts}
+        for source, windows in read:
+            if planned.get(source.name, windows.sha256) != windows.sha256:
+                again = " ".join(f"--calibration {name}" for name in record.arguments)
+                raise BitwrightError(
+                    f"{source.name} has changed since the plan was measured on it. "
+                    f"Restore it, or give {again} to use it as it is now."
+                )
         return found
 
     def _found(self) -> Calibration | None:
-        if self._settings.calibration is not None:
-            return self._read(self._settings.calibration)
-        if sampling.fits_in_memory(self._source.inventory, self._source.resources.memory):
-            return None
+        sources, can_write = (
+            self._settings.sources,
+            sampling.fits_in_memory(self._source.inventory, self._source.resources.memory),
+        )
         too_large = "The model is too large to write its own calibration text in the memory that it has"
-        try:
-            found = self._read(DEFAULT_DATASET)
-        except UnreachableError as error:
-            raise UnreachableError(
-                f"{too_large}, and the default data set, {DEFAULT_DATASET}, cannot be reached. "
-                "Give --calibration FILE with your own text."
-            ) from error
-        self._reporter.notice(f"{too_large}, so {DEFAULT_DATASET} is used.")
-        return found
-
-    def _read(self, text: Text) -> Calibration:
-        tokenizer, pictured = self._source.tokenizer, list[Pictured]()
-        kind: TextKind
-        if isinstance(text, str | os.PathLike):
-            name = os.fspath(text)
-            path = Path(name).expanduser()
-            is_file = not isinstance(text, str) or name.lower().endswith(_FILE_SUFFIXES) or path.exists()
-            dataset = None if is_file else HUB_ID.fullmatch(name)
-            kind, path = ("dataset", fetch_dataset(*dataset.groups())) if dataset else ("file", path)
-            documents = read_documents(path, tokenizer.render_chat, pictured)
+        if not can_write and any(map(_is_self, sources)):
+            raise BitwrightError(f"{too_large}. Drop --calibration {SELF}, or raise --max-memory.")
+        if sources or can_write:
+            self._read(sources or (SELF,))
         else:
-            kind, name, documents = "list", "the list", documents_in(text, tokenizer.render_chat, pictured)
-        longest, exact = self._source.inventory.longest(WINDOW), self._settings.tokens is not None
-        documents = [re.sub(r"\A\s*\n", "", text).rstrip() for text in documents]  # editors differ in blank ends
-        windows = cut_windows(documents, tokenizer, self.tokens, longest, exact=exact)
-        if pictured and self._source.inventory.has_towers:
-            windows = with_images(windows, pictured, self._source.checkpoint.on_disk(weights=False))
-        elif pictured:
-            self._reporter.notice(f"The model has no vision tower, so only the text of {name} is used.")
-        if not exact and windows.calibration.numel() < 0.99 * self.tokens:
+            try:
+                self._read((DEFAULT_DATASET,))
+            except UnreachableError as error:
+                raise UnreachableError(
+                    f"{too_large}, and the default data set, {DEFAULT_DATASET}, cannot be reached. "
+                    "Give --calibration FILE with your own text."
+                ) from error
+            self._reporter.notice(f"{too_large}, so {DEFAULT_DATASET} is used.")
+        return self._mixed() if all(isinstance(windows, Windows) for _, windows in self._parts) else None
+
+    def _read(self, sources: Sequence[Text]) -> None:
+        """Give each source its share of the windows, and cut those that are not the model's to write."""
+        texts = [self._text(source) for source in sources]
+        count, length = self._shape(texts)
+        shares = even_shares(count, [count if text.ids is None else max(1, len(text.ids) // length) for text in texts])
+        for text, share in zip(texts, shares, strict=True):
+            if text.ids is None:
+                self._parts.append((text, (share, length)))
+                continue
+            windows = cut_windows(text.ids, share, length, self._source.tokenizer.opening)
+            if text.pictured and self._source.inventory.has_towers:
+                checkpoint = self._source.checkpoint.on_disk(weights=False)
+                windows = with_images(windows, text.pictured, checkpoint, self._reporter)
+            elif text.pictured:
+                self._reporter.notice(f"The model has no vision tower, so only the text of {text.label} is used.")
+            if len(text.ids) < count // len(texts) * length:
+                self._reporter.notice(f"{text.label} has only {len(text.ids):,} tokens, less than an even share.")
+            self._parts.append((text, windows))
+        if self._settings.tokens is None and sum(shares) * length < 0.99 * self.tokens:
             self._reporter.notice(
-                f"{name} gives {windows.calibration.numel():,} tokens, fewer than the usual {self.tokens:,}. "
-                "More text would give a closer model."
+                f"{' with '.join(text.label for text in texts)} gives {sum(shares) * length:,} tokens, fewer than the "
+                f"usual {self.tokens:,}. More text would give a closer model."
             )
-        return self._described(windows, kind, None if kind == "list" else name)
 
-    def _write(self) -> Calibration:
-        source, seed = self._source, self._settings.seed
-        shape = window_shape(self.tokens, source.inventory.longest(sampling.LENGTH))
-        path = self._path(source.key(shape, seed, source.tokenizer.fingerprint))
+    def _text(self, given: Text) -> _Text:
+        if _is_self(given):
+            return _Text("self-written")
+        content: Path | Iterable[Any]
+        if isinstance(given, str | os.PathLike):
+            name = str(os.fspath(given))
+            path = Path(name).expanduser()
+            is_file = not isinstance(given, str) or name.lower().endswith(_FILE_SUFFIXES) or path.exists()
+            dataset = None if is_file else HUB_ID.fullmatch(name)
+            text = _Text("dataset" if dataset else "file", name)
+            content = fetch_dataset(*dataset.groups()) if dataset else path
+        else:
+            text, content = _Text("list"), given
+        tokenizer, memory = self._source.tokenizer, self._source.resources.memory
+        windows, _ = window_shape(self.tokens, self._source.inventory.longest(WINDOW))
+        reader = Reader(tokenizer, self._reporter, memory, trim=True, pictures=windows + _SPARE_PICTURES)
+        ids = token_stream(reader.read(content), tokenizer, self.tokens, self._work if self._work.is_dir() else None)
+        if not len(ids):
+            raise BitwrightError(f"There is no text in {text.label}. Give --calibration FILE with some.")
+        return replace(text, ids=ids, pictured=reader.pictured)
+
+    def _shape(self, texts: list[_Text]) -> tuple[int, int]:
+        """Of all windows together. Unless --tokens was given, a shorter text gives what it has."""
+        available = sum(self.tokens if text.ids is None else len(text.ids) for text in texts)
+        if available < (self._settings.tokens or MIN_DEFAULT_TEXT):
+            fewer = f", or ask for --tokens {available}" if available >= MIN_TOKENS else ""
+            raise BitwrightError(
+                f"The calibration text has only {available:,} of {self.tokens:,} tokens. Give more{fewer}."
+            )
+        tokens, only_own = min(self.tokens, available), all(text.ids is None for text in texts)
+        if tokens < MIN_TOKENS * len(texts):
+            raise BitwrightError(
+                f"{tokens} tokens are too few for {len(texts)} sources. Raise --tokens, or name a folder."
+            )
+        count, length = window_shape(
+            tokens // len(texts), self._source.inventory.longest(sampling.LENGTH if only_own else WINDOW)
+        )
+        return count * len(texts), length
+
+    def _mixed(self) -> Calibration:
+        """The windows of every source, once the model has written its own."""
+        parts = [(source, part if isinstance(part, Windows) else self._own(part)) for source, part in self._parts]
+        records = tuple(self._record(windows, source) for source, windows in parts)
+        if len(parts) == 1:
+            return Calibration(parts[0][1], records[0])
+        windows = joined([windows for _, windows in parts])
+        return Calibration(windows, self._record(windows, _Text("mixed"), records))
+
+    def _own(self, shape: tuple[int, int]) -> Windows:
+        source = self._source
+        path = self._path(source.key(shape, self._settings.seed, source.tokenizer.fingerprint))
         if not path.exists():
-            _save(Windows(self._written(shape)), path)
-        return self._described(_load(path), "self-written", None)
+            _save(Windows(self._written(shape, sampling.LENGTH)), path)
+        return _load(path)
 
-    def _written(self, shape: tuple[int, int]) -> Tensor:
-        source, seed = self._source, self._settings.seed
-        return sampling.write_text(source.model, source.tokenizer, shape, seed, source.resources.memory, self._reporter)
+    def _written(self, shape: tuple[int, int], longest: int) -> Tensor:
+        """Windows of this shape, made of passages of at most `longest` tokens."""
+        source, tokens, passage = self._source, shape[0] * shape[1], min(shape[1], longest)
+        passages = (-(-tokens // passage), passage)
+        written = sampling.write_text(
+            source.model, source.tokenizer, passages, self._settings.seed, source.resources.memory, self._reporter
+        )
+        return written.flatten()[:tokens].view(shape)
 
     def _path(self, key: str) -> Path:
         return self._work / f"tokens-{key[:20]}.safetensors"
 
-    def _described(self, windows: Windows, kind: TextKind, name: str | None) -> Calibration:
-        record = CalibrationRecord(
-            kind=kind,
-            name=name,
+    def _record(
+        self, windows: Windows, source: _Text, sources: tuple[CalibrationRecord, ...] = ()
+    ) -> CalibrationRecord:
+        return CalibrationRecord(
+            kind=source.kind,
+            name=source.name,
             asked_tokens=self._settings.tokens,
             tokens=windows.calibration.numel(),
             length=windows.calibration.shape[1],
             sha256=windows.sha256,
+            sources=sources,
         )
-        return Calibration(windows, record)
+
+
+def _is_self(source: Text) -> bool:
+    return isinstance(source, str) and source == SELF
 
 
 def _added_shape(given: Windows) -> tuple[int, int]:

@@ -64,8 +64,8 @@ def record_output(
 def _publishable(record: CalibrationRecord | None) -> CalibrationRecord | None:
     """Outputs get uploaded, so they name a calibration file without its folder."""
     if record and record.kind == "file" and record.name:
-        return record.model_copy(update={"name": Path(record.name).name})
-    return record
+        return record.model_copy(update={"name": Path(record.name).name or "."})
+    return record and record.model_copy(update={"sources": tuple(map(_publishable, record.sources))})
 
 
 def compare_output(job: Job, calibration: Calibration | None, folder: Path, name: str) -> Comparison:

@@ -1,15 +1,16 @@
 """How hard a job tries, and on what text."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from bitwright.allocate.plan import CalibrationRecord, Effort, Plan
+from bitwright.allocate.plan import SELF, CalibrationRecord, Effort, Plan
 from bitwright.calibrate.windows import MIN_TOKENS
 from bitwright.errors import BitwrightError
 from bitwright.store.locate import Location
 
-#: A file or a Hub data set; or strings, conversations or records.
+#: A file, a folder, a Hub data set or `self`; a list of such sources; or strings, conversations or records.
 Text = Location | Iterable[Any]
 
 LIST_NEEDED = "The plan was measured on a list of texts, which is not here. Give it again as `calibration`."
@@ -18,7 +19,8 @@ LIST_NEEDED = "The plan was measured on a list of texts, which is not here. Give
 @dataclass(frozen=True)
 class Settings:
     effort: Effort = "standard"
-    calibration: Text | None = None
+    #: The sources of text, to be mixed evenly. With none, the default.
+    sources: tuple[Text, ...] = ()
     tokens: int | None = None
     seed: int = 0
     #: The calibration that these settings are expected to reproduce, when they come from a plan.
@@ -46,16 +48,30 @@ class Settings:
         seed: int | None,
     ) -> "Settings":
         """What the user gave; for the rest, what the plan was made with, or else the defaults."""
-        asks_for_text = calibration is not None or tokens is not None
+        asks_for_text, sources = calibration is not None or tokens is not None, _sources(calibration)
         if plan is None:
-            return cls(effort or "standard", calibration, tokens, seed or 0)
+            return cls(effort or "standard", sources, tokens, seed or 0)
         effort = effort or ("standard" if asks_for_text and plan.effort == "quick" else plan.effort)
         seed = plan.seed if seed is None else seed
         record = plan.calibration
         if record is None:
-            return cls(effort, calibration, tokens, seed)
-        unchanged = not asks_for_text and (seed == plan.seed or record.kind != "self-written")
+            return cls(effort, sources, tokens, seed)
+        unchanged = not asks_for_text and (seed == plan.seed or not record.has_own_text)
         if record.kind == "list" and calibration is None and not unchanged:
             raise BitwrightError(LIST_NEEDED)
-        text = record.name if calibration is None else calibration
-        return cls(effort, text, record.asked_tokens if tokens is None else tokens, seed, record if unchanged else None)
+        tokens = record.asked_tokens if tokens is None else tokens
+        return cls(effort, sources or record.arguments, tokens, seed, record if unchanged else None)
+
+
+def _sources(text: Text | None) -> tuple[Text, ...]:
+    """A list names sources if it holds a path, or only the names of files. Any other list is the text itself."""
+    if not isinstance(text, list | tuple) or not text:
+        return () if text is None else (text,)
+    if not any(isinstance(item, os.PathLike) for item in text):
+        exists = os.path.exists  # unlike Path.exists, it takes any string
+        return (
+            tuple(text) if all(isinstance(item, str) and (item == SELF or exists(item)) for item in text) else (text,)
+        )
+    if not all(isinstance(item, str | os.PathLike) for item in text):
+        raise BitwrightError("`calibration` holds both paths and records. Save the records as a file, and name that.")
+    return tuple(text)

@@ -47,7 +47,7 @@ def evidence_of(plan: Plan) -> str:
     if plan.evidence == "imported":
         return "The schemes are those of another tool's plan."
     if plan.calibration:
-        text = plan.calibration.name or "text that the model wrote"
+        text = " and ".join(part.name or "text that the model wrote" for part in plan.calibration.parts)
         return f"Losses were measured on {plan.calibration.tokens:,} tokens of {text}."
     return "" if plan.predicted_loss == 0 else "Losses are priors by role: nothing was measured on this model."
 

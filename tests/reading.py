@@ -1,0 +1,24 @@
+"""Read calibration text through a chat template, without a model."""
+
+from functools import cache
+from types import SimpleNamespace
+
+from running import Listener
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
+
+from bitwright.calibrate.documents import Reader
+
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+
+
+@cache
+def backend(template):
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), chat_template=template)
+
+
+def read(source, template=TEMPLATE, memory=10**9, **options):
+    """The text, and the notices."""
+    listener = Listener()
+    reader = Reader(SimpleNamespace(backend=backend(template)), listener, memory, **options)
+    return "".join(reader.read(source)), listener.notices
