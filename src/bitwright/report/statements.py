@@ -76,5 +76,5 @@ def memory_of(plan: Plan) -> str:
 
 
 def _text(record: CalibrationRecord) -> str:
-    unnamed = "text that the model wrote" if record.kind == "self-written" else "texts given from Python"
-    return f"{record.tokens:,} tokens of {record.name or unnamed}"
+    unnamed = {"self-written": "text that the model wrote", "list": "texts given from Python"}
+    return f"{record.tokens:,} tokens of {' and '.join(part.name or unnamed[part.kind] for part in record.parts)}"
