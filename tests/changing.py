@@ -8,12 +8,16 @@ import json
 import re
 import sys
 import tempfile
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
+import mlx.core as mx
 import tiny
 import torch
 from loaders import mlx_logits, vlm_logits
-from transformers import AutoConfig, logging
+from mlx_lm.utils import MODEL_REMAPPING
+from transformers import logging
 from transformers.core_model_loading import revert_weight_conversion
 
 from bitwright import BitwrightError
@@ -42,37 +46,33 @@ ROPES = {
     "yarn mscale_all_dim": _YARN | {"mscale": 2.0, "mscale_all_dim": 0.5},
     "yarn betas": _YARN | {"beta_fast": 2.0, "beta_slow": 0.25},
     "yarn truncate": _YARN | {"truncate": False},
-    "yarn no factor": _YARN | {"factor": None},
+    "yarn no_factor": _YARN | {"factor": None},
 }
 #: Settings of training and of the interface, and the sizes that every test changes.
 _SKIPPED = r"^_|output_|return_dict|label|problem|architectures|dtype|version|model_type|token_id|use_cache|drop|init"
 _SKIPPED += r"|loss|is_encoder|feed_forward$|pretraining|jitter|rope_parameters|^(vocab|hidden)_size|num_hidden_layers"
 
 
-def settings_of(family):
-    language = tiny.TOWERS.get(family, (family,))[0]
-    return AutoConfig.for_model(language, **copy.deepcopy(tiny.COMMON | tiny.SETTINGS[language]))
-
-
-def changes(family):
-    """Each a label, and the settings to make the family with."""
-    config = settings_of(family)
-    found = {"nothing": {}}
-    for key, value in config.to_dict().items():
+def changes(config):
+    """Each a label, and the settings of the language model to change."""
+    found, settings = {"nothing": {}}, config.to_dict()
+    for key, value in settings.items():
         for other in () if re.search(_SKIPPED, key) else _others(key, value):
             found[f"{key}={other}"] = {key: other}
     if hasattr(config, "use_sliding_window"):
         found["window"] = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
     rope = getattr(config, "rope_parameters", None) or {}
+    # Transformers scales no rotary embedding whose head_dim is None.
+    stated = {} if settings.get("head_dim", 1) else {"head_dim": config.hidden_size // config.num_attention_heads}
     for kind in [None] if "rope_type" in rope else rope:
         for label, change in ROPES.items():
             own = {k: v for k, v in rope.get(kind, rope).items() if re.search("theta|partial|mrope", k)}
             own |= {"rope_type": "default"} | change
             if label == "longrope":
-                head = getattr(config, "head_dim", None) or 16
+                head = settings.get("head_dim") or config.hidden_size // config.num_attention_heads
                 pairs = int(head * own.get("partial_rotary_factor", 1)) // 2
                 own |= {"short_factor": [1.5] * pairs, "long_factor": [4.0] * pairs}
-            found[f"{kind or 'rope'} {label}"] = {"rope_parameters": rope | {kind: own} if kind else own}
+            found[f"{kind or 'rope'} {label}"] = {"rope_parameters": rope | {kind: own} if kind else own} | stated
     return found
 
 
@@ -86,7 +86,7 @@ def _others(key, value):
             "capping" in key
         )
     if isinstance(value, int):
-        return [2 * value or 1] + [0] * (value == 1) + [None] * ("lora" in key)
+        return [2 * value or 1] + [0] * (value == 1 and "group" not in key) + [None] * ("lora" in key)
     if isinstance(value, str):
         return ["relu"] if "act" in key else []
     if isinstance(value, list):
@@ -95,14 +95,15 @@ def _others(key, value):
 
 
 @torch.no_grad()
-def outcome(to, family, settings, folder):
-    """ "agrees", "invalid" to Transformers, or "refused", "notice", "wrong" or "fails" with the details."""
+def outcome(to, configure, settings, folder):
+    """One word, and the details. The word is "invalid" where Transformers itself does not run the model."""
     try:
-        model = tiny.build(family, **settings).eval()
+        model = tiny.randomized(configure(**copy.deepcopy(settings))).eval()
         model.set_experts_implementation("eager")
-        assert model(IDS, use_cache=False).logits.isfinite().all()
-    except Exception:  # noqa: BLE001 - whatever Transformers raises
-        return "invalid"
+        expected = model(IDS, use_cache=False).logits
+        assert expected.isfinite().all()
+    except Exception as error:  # noqa: BLE001 - whatever Transformers raises
+        return "invalid", repr(error)
     ties = model.all_tied_weights_keys
     values = revert_weight_conversion(model, {k: v for k, v in model.state_dict().items() if k not in ties})
     try:
@@ -110,25 +111,39 @@ def outcome(to, family, settings, folder):
         target = {"mlx": Mlx, "gguf": GgufTwin}[to](weights.inventory, Options())
         write_float(target, weights, folder)
     except BitwrightError as error:
-        return f"refused: {error}"
+        return "refused", str(error)
     try:
         if to == "gguf":
             ids, found = run_twin("llama-perplexity", FILE, folder)
+            expected = model(ids[None], use_cache=False).logits
         else:
-            ids, found = IDS[0], (vlm_logits if target.inventory.has_towers else mlx_logits)(folder, IDS)[0, :-1]
+            found = _mlx(target, folder)[0, :-1]
     except Exception as error:  # noqa: BLE001 - whatever the runtime raises
-        return f"fails: {error!r}"
-    error = median_error(found[-12:], model(ids[None], use_cache=False).logits[0, -13:-1])
-    if error < LIMIT:
-        return f"needless notice: {target.notices}" if target.notices else "agrees"
-    return f"notice: {target.notices}" if target.notices else f"wrong: by {error:.3f}"
+        return "fails", repr(error)
+    error = median_error(found[-12:], expected[0, -13:-1])
+    told = target.departs or any(int(n) < IDS.shape[1] for n in re.findall(r"beyond (\d+)", str(target.notices)))
+    words = ("needless", "agrees") if error < LIMIT else ("notice", "wrong")
+    return words[not told], f"{error:.3f}"
+
+
+def _mlx(target, folder):
+    mx.disable_compile()
+    kind = target.graph.model_type.removesuffix("_text" if "qwen" in target.graph.model_type else "")
+    in_lm = find_spec(f"mlx_lm.models.{MODEL_REMAPPING.get(kind, kind)}") and "Load it with" not in str(target.notices)
+    return (mlx_logits if in_lm and not target.inventory.has_towers else vlm_logits)(folder, IDS)
+
+
+def outcomes(to, configure, pattern=""):
+    """For each change whose label matches, the label and its `outcome`."""
+    for label, change in changes(configure().get_text_config()).items():
+        if re.search(pattern, label):
+            with tempfile.TemporaryDirectory() as folder:
+                yield label, *outcome(to, configure, change, Path(folder))
 
 
 if __name__ == "__main__":
     logging.set_verbosity(logging.CRITICAL)
     for name in sys.argv[2:]:
-        for label, change in changes(name).items():
-            with tempfile.TemporaryDirectory() as temporary:
-                result = outcome(sys.argv[1], name, change, Path(temporary))
-            if result not in ("agrees", "invalid"):
-                print(name, label, " ".join(result.split())[:200], sep=" | ", flush=True)
+        for label, word, details in outcomes(sys.argv[1], partial(tiny.configured, name)):
+            if word not in ("agrees", "invalid"):
+                print(name, label, word, " ".join(details.split())[:200], sep=" | ", flush=True)

@@ -181,16 +181,23 @@ def make(folder, family="llama", dtype=torch.float32, **settings):
 
 
 def build(family, seed=0, bias=(-0.1, 0.14), **settings):
-    """A random model. Its weights are large and its norms uneven, so that every tensor moves the logits."""
-    torch.manual_seed(seed)
+    return randomized(configured(family, **settings), seed, bias)
+
+
+def configured(family, **settings):
     language, tower, outer = TOWERS.get(family, (family, None, {}))
-    text = copy.deepcopy(COMMON | SETTINGS[language] | settings)
+    text = copy.deepcopy(COMMON | SETTINGS.get(language, _DENSE) | settings)
     if tower:
         tower = tower | ({"out_hidden_size": text["hidden_size"]} if "depth" in tower else {})
-        config = AutoConfig.for_model(family, text_config=text | {"model_type": language}, vision_config=tower, **outer)
-    else:
-        config = AutoConfig.for_model(family, **text)
-    model = (AutoModelForImageTextToText if tower else AutoModelForCausalLM).from_config(config)
+        return AutoConfig.for_model(family, text_config=text | {"model_type": language}, vision_config=tower, **outer)
+    return AutoConfig.for_model(family, **text)
+
+
+def randomized(config, seed=0, bias=(-0.1, 0.14)):
+    """A random model. Its weights are large and its norms uneven, so that every tensor moves the logits."""
+    torch.manual_seed(seed)
+    sees = hasattr(config, "vision_config")
+    model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "norm" in name:

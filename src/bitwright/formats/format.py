@@ -191,6 +191,10 @@ class Format(ABC):
         """What the user must still do before the output runs."""
         return None
 
+    def depart(self, notice: str) -> None:
+        self.notices.append(notice)
+        self.departs = True
+
     def refuse(self, reason: str, instead: str) -> BitwrightError:
         return BitwrightError(
             f"This {self.graph.model_type} model cannot be written as {self.name}: {reason}. {instead}."

@@ -35,7 +35,6 @@ FILE = "model.gguf"
 
 _SPOOL = "spool"
 _ALIGNMENT = 32
-_ROPE = "rope_freqs.weight"
 _SAME = 0.01  # a float copy differs from its source by no more than a cast
 _OWN_KEYS = ("general.architecture", "general.file_type", "general.quantization_version", "general.alignment", "split.")
 
@@ -76,8 +75,7 @@ class Gguf(Format):
             return {name: (t.kind, t.shape) for name, t in self._donor.tensors.items() if name not in taken}
         if unnamed := self.inventory.weights.keys() - self._names.keys():
             raise self.refuse(f"llama.cpp has no place for {min(unnamed)}", "Use --to mlx")
-        divisors = rope_divisors(self.architecture)
-        return {} if divisors is None else {_ROPE: ("F32", tuple(divisors.shape))}
+        return {name: ("F32", tuple(divisors.shape)) for name, divisors in rope_divisors(self).items()}
 
     def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:
         if not self._donor:
@@ -136,9 +134,7 @@ class Gguf(Format):
         return own | {name: self._extra(name) for name in (self._extras if weight.name == self._carrier else ())}
 
     def _extra(self, name: str) -> Tensor:
-        values = read_rows(self._donor, self._donor.tensors[name]) if self._donor else rope_divisors(self.architecture)
-        assert values is not None
-        return values
+        return read_rows(self._donor, self._donor.tensors[name]) if self._donor else rope_divisors(self)[name]
 
     def _stored(self, weight: Weight, rows: Tensor) -> Tensors:
         order = row_order(self.inventory, self._architecture, weight)

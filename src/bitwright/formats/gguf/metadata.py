@@ -1,35 +1,59 @@
 """A model's settings as GGUF metadata."""
 
-import math
 from typing import Any
 
 import torch
 from gguf import GGUFWriter, RopeScalingType
 from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from bitwright.formats.format import Format
+from bitwright.formats.positions import Rope, attention_factor, factor_of, note_truncation, note_unscaled, note_window, yarn_gain
 
-_INSTEAD = "Name a float GGUF of it with --metadata-from"
+_INSTEAD = "Use --to autoround"
+#: Those whose graph in llama.cpp takes rotary frequencies as a tensor, and a bias on any projection of attention.
+_LIKE_LLAMA = ("llama", "mistral", "granitemoe")
+_BETAS = 32, 1
+#: The divisor of a pair that does not turn.
+_STILL = 1e30
 
 
 def check_describable(target: Format) -> None:
     """Refuse what llama.cpp's graph for the architecture would silently do otherwise."""
     config, model_type = target.architecture, target.graph.model_type
     if config.hidden_act not in ("silu", "swish"):
-        raise target.refuse(f"llama.cpp would ignore its activation, {config.hidden_act}", "Use --to autoround")
-    if config.rope_parameters["rope_type"] not in ("default", "linear", "yarn", "llama3"):
-        raise target.refuse(f"its rotary type is {config.rope_parameters['rope_type']}", _INSTEAD)
+        raise target.refuse(f"llama.cpp would ignore its activation, {config.hidden_act}", _INSTEAD)
+    if model_type not in _LIKE_LLAMA and any(name.endswith("o_proj.bias") for name in target.inventory.weights):
+        raise target.refuse("llama.cpp has no place for the biases of attention_bias", _INSTEAD)
     if model_type in ("qwen3_moe", "olmoe") and config.norm_topk_prob != (model_type == "qwen3_moe"):
         raise target.refuse(f"llama.cpp would ignore norm_topk_prob = {config.norm_topk_prob}", "Use --to mlx")
     if 0 < sum(weight.stacked for weight in target.inventory.weights.values()) < 3 * target.inventory.layers:
         raise target.refuse("llama.cpp expects experts in every layer", "Use --to mlx")
-    if window := getattr(config, "sliding_window", None):
-        target.notices.append(f"llama.cpp ignores this model's sliding window, so it differs beyond {window} tokens.")
+    note_window(target, "llama.cpp")
+    _check_rope(target, config.rope_parameters)
+
+
+def _check_rope(target: Format, rope: Rope) -> None:
+    kind, divided = rope["rope_type"], rope_divisors(target)
+    if kind not in ("default", "dynamic", "linear", "yarn") and not divided:
+        raise target.refuse(f"llama.cpp has no {kind} rotary scaling for it", _INSTEAD)
+    if kind == "dynamic":
+        note_unscaled(target, "llama.cpp")
+    if kind == "longrope":
+        target.notices.append(
+            "llama.cpp chooses LongRoPE's factors by the size of its context, not by the length of the text. For "
+            f"shorter texts, run it with -c {rope['original_max_position_embeddings']}."
+        )
+    if _other_ramp(rope) and not divided and _betas(rope) != _BETAS:
+        flags = "--yarn-beta-fast {} --yarn-beta-slow {}".format(*_betas(rope))
+        target.depart(f"llama.cpp does not read YaRN's betas from this family's files. Run it with {flags}.")
+    if _other_ramp(rope) and not divided and not rope.get("truncate", True):
+        note_truncation(target, "llama.cpp")
 
 
 def add_settings(writer: GGUFWriter, target: Format) -> None:
     config, inventory = target.architecture, target.inventory
-    rope, head = config.rope_parameters, _head_size(config)
+    head = _head_size(config)
     writer.add_block_count(inventory.layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(inventory.hidden)
@@ -40,14 +64,7 @@ def add_settings(writer: GGUFWriter, target: Format) -> None:
     writer.add_value_length(head)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(inventory.vocabulary)
-    writer.add_rope_dimension_count(head)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    if rope["rope_type"] in ("linear", "yarn"):
-        writer.add_rope_scaling_type(RopeScalingType(rope["rope_type"]))
-        writer.add_rope_scaling_factor(rope["factor"])
-        writer.add_rope_scaling_orig_ctx_len(
-            rope.get("original_max_position_embeddings", config.max_position_embeddings)
-        )
+    _add_rope(writer, target)
     if inventory.experts:
         writer.add_expert_count(inventory.experts)
         writer.add_expert_used_count(inventory.top_k)
@@ -64,16 +81,46 @@ def add_settings(writer: GGUFWriter, target: Format) -> None:
             add(value)
 
 
-def rope_divisors(config: Any) -> Tensor | None:
-    """Llama 3 slows each rotary frequency by a factor of its own, which llama.cpp takes as a tensor."""
+def _add_rope(writer: GGUFWriter, target: Format) -> None:
+    config = target.architecture
+    rope, positions = config.rope_parameters, config.max_position_embeddings
+    kind, gain = rope["rope_type"], 1.0
+    writer.add_rope_dimension_count(_head_size(config))
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if kind in ("linear", "yarn") and not rope_divisors(target):
+        writer.add_rope_scaling_type(RopeScalingType(kind))
+        writer.add_rope_scaling_factor(factor_of(rope, positions))
+        gain = yarn_gain(factor_of(rope, positions))
+    if kind == "longrope":
+        writer.add_rope_scaling_type(RopeScalingType.LONGROPE)
+    if kind in ("linear", "yarn", "longrope"):
+        writer.add_rope_scaling_orig_ctx_len(rope.get("original_max_position_embeddings", positions))
+    if kind in ("yarn", "longrope") and (wanted := attention_factor(rope, positions)) != gain:
+        writer.add_rope_scaling_attn_factors(wanted / gain)
+
+
+def rope_divisors(target: Format) -> dict[str, Tensor]:
+    """Tensors that slow each rotary frequency by a factor of its own, for what no metadata can say."""
+    config = target.architecture
     rope, head = config.rope_parameters, _head_size(config)
-    if rope["rope_type"] != "llama3":
-        return None
-    frequencies = rope["rope_theta"] ** (-torch.arange(0, head, 2) / head)
-    turns = rope["original_max_position_embeddings"] * frequencies / math.tau
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-    kept: Tensor = ((turns - low) / (high - low)).clamp(0, 1)
-    return kept.add((1 - kept) / float(rope["factor"])).reciprocal()
+    kind = rope["rope_type"]
+    if target.graph.model_type not in _LIKE_LLAMA:
+        return {}
+    if kind == "longrope":
+        return {f"rope_factors_{x}.weight": torch.tensor(rope[f"{x}_factor"]).float() for x in ("long", "short")}
+    if kind in ("llama3", "proportional") or _other_ramp(rope):
+        plain = rope["rope_theta"] ** (-torch.arange(0, head, 2) / head)
+        return {"rope_freqs.weight": (plain / ROPE_INIT_FUNCTIONS[kind](config)[0]).clamp_max(_STILL)}
+    return {}
+
+
+def _other_ramp(rope: Rope) -> bool:
+    """Whether YaRN blends other frequencies than llama.cpp's does."""
+    return rope["rope_type"] == "yarn" and (_betas(rope) != _BETAS or not rope.get("truncate", True))
+
+
+def _betas(rope: Rope) -> tuple[float, float]:
+    return rope.get("beta_fast") or _BETAS[0], rope.get("beta_slow") or _BETAS[1]
 
 
 def _head_size(config: Any) -> int:

@@ -3,12 +3,14 @@
 They require some keys that Transformers leaves out, have other defaults for others, and silently ignore the rest.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from bitwright.formats.format import Format
+from bitwright.formats.positions import attention_factor, factor_of, yarn_gain
 
 Config = dict[str, Any]
 
@@ -116,6 +118,9 @@ def _spelled_out(stated: Config, resolved: Config) -> Config:
 def _rope(target: Format, text: Config, parameters: Config) -> None:
     """Most of mlx-lm does not look inside rope_parameters, and would use a base of 10000."""
     text |= {"rope_parameters": parameters} if parameters else {}
+    for own in (parameters, *parameters.values()):
+        if isinstance(own, dict) and own.get("rope_type") == "yarn":
+            _yarn(own, text["max_position_embeddings"])
     if target.graph.model_type.startswith("lfm3") and "proportional" in str(parameters.get("full_attention")):
         parameters["full_attention"]["type"] = parameters["full_attention"].pop("rope_type")  # MLX refuses that key
     if parameters and "rope_type" not in parameters and not target.graph.model_type.startswith(("gemma3", "olmo3")):
@@ -123,9 +128,21 @@ def _rope(target: Format, text: Config, parameters: Config) -> None:
     rope = dict(parameters.get("full_attention", parameters))
     if rope.get("rope_type", "default") not in _ROPE_TYPES:
         raise target.refuse(f"MLX has no rotary embedding of type {rope['rope_type']}", _INSTEAD)
-    text |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    text |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    for key in ("rope_theta",) if rope.get("rope_type") == "proportional" else ("rope_theta", "partial_rotary_factor"):
+        rope.pop(key, None)
     scaled = rope.get("rope_type", "default") != "default" or "mrope_section" in rope
     text["rope_scaling"] = rope | {"type": rope["rope_type"]} if scaled else None
+
+
+def _yarn(rope: Config, positions: int) -> None:
+    """MLX knows no attention_factor, but takes the same from mscale. Transformers prefers the former."""
+    for key in [key for key in rope if rope[key] is None]:
+        del rope[key]
+    factor = rope["factor"] = factor_of(rope, positions)
+    wanted, divisor = attention_factor(rope, positions), yarn_gain(factor, rope.get("mscale_all_dim", 0))
+    if factor > 1 and not math.isclose(wanted * divisor, yarn_gain(factor, rope.get("mscale", 1))):
+        rope |= {"attention_factor": wanted, "mscale": 10 * (wanted * divisor - 1) / math.log(factor)}
 
 
 def _interval(target: Format, text: Config, key: str) -> None:
@@ -256,6 +273,9 @@ _SETTINGS: dict[str, Callable[[Config], Config]] = {
     "gpt_neox": lambda text: {"rotary_emb_base": text["rope_theta"], "rotary_pct": text["partial_rotary_factor"]},
     "kimi_linear": _kimi_linear,
     "mamba2": lambda text: {"intermediate_size": text["expand"] * text["hidden_size"]},
+    "minimax_m2": lambda text: (
+        {"shared_intermediate_size": 0, "rotary_dim": int(text["head_dim"] * text.get("partial_rotary_factor", 1))}
+    ),
     "minicpm5_moe": lambda text: {"use_gated_attention": True},
     "minimax_m3_vl": lambda text: {
         "pack_shared_expert": False,
