@@ -21,8 +21,8 @@ from transformers import logging
 from transformers.core_model_loading import revert_weight_conversion
 
 from bitwright import BitwrightError
-from bitwright.formats.gguf.runtime import run_twin
 from bitwright.formats.gguf.format import FILE, GgufTwin
+from bitwright.formats.gguf.runtime import run_twin
 from bitwright.formats.mlx.format import Mlx
 from bitwright.formats.options import Options
 from bitwright.model.weights import Weights
@@ -31,7 +31,7 @@ from bitwright.pipeline.trial import Saved, median_error, write_float
 LIMIT = 3e-3
 IDS = tiny.IDS[:1]
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
-_LONG = {"rope_type": "longrope", "original_max_position_embeddings": 32}
+_LONG = {"rope_type": "longrope", "original_max_position_embeddings": 256}
 ROPES = {
     "theta": {"rope_theta": 500.0},
     "partial": {"partial_rotary_factor": 0.75},
@@ -50,7 +50,7 @@ ROPES = {
 }
 #: Settings of training and of the interface, and the sizes that every test changes.
 _SKIPPED = r"^_|output_|return_dict|label|problem|architectures|dtype|version|model_type|token_id|use_cache|drop|init"
-_SKIPPED += r"|loss|is_encoder|feed_forward$|pretraining|jitter|rope_parameters|^(vocab|hidden)_size|num_hidden_layers"
+_SKIPPED += r"|^topk_group|^n_group$|loss|is_encoder|feed_forward$|pretraining|jitter|rope_parameters|^(vocab|hidden)_size|num_hidden_layers"
 
 
 def changes(config):
@@ -64,15 +64,18 @@ def changes(config):
     rope = getattr(config, "rope_parameters", None) or {}
     # Transformers scales no rotary embedding whose head_dim is None.
     stated = {} if settings.get("head_dim", 1) else {"head_dim": config.hidden_size // config.num_attention_heads}
-    for kind in [None] if "rope_type" in rope else rope:
+    for kind in [None] if "rope_type" in rope else filter(rope.get, rope):
         for label, change in ROPES.items():
             own = {k: v for k, v in rope.get(kind, rope).items() if re.search("theta|partial|mrope", k)}
             own |= {"rope_type": "default"} | change
-            if label == "longrope":
+            longer = {"max_position_embeddings": 1024} if label == "longrope" else {}
+            if longer:
                 head = settings.get("head_dim") or config.hidden_size // config.num_attention_heads
                 pairs = int(head * own.get("partial_rotary_factor", 1)) // 2
                 own |= {"short_factor": [1.5] * pairs, "long_factor": [4.0] * pairs}
-            found[f"{kind or 'rope'} {label}"] = {"rope_parameters": rope | {kind: own} if kind else own} | stated
+            found[f"{kind or 'rope'} {label}"] = (
+                {"rope_parameters": rope | {kind: own} if kind else own} | stated | longer
+            )
     return found
 
 
@@ -81,16 +84,18 @@ def _others(key, value):
         return [not value]
     if key.endswith("sliding_window"):
         return [4]
+    if key == "head_dim":
+        return [2 * (value or 16)]
     if isinstance(value, float):
         return [0.1 if "eps" in key else 1.5 if "capping" in key or "limit" in key else value / 2 or 0.5] + [None] * (
             "capping" in key
         )
     if isinstance(value, int):
-        return [2 * value or 1] + [0] * (value == 1 and "group" not in key) + [None] * ("lora" in key)
+        return [2 * value or 1] + [0] * (value == 1) + [None] * ("lora" in key)
     if isinstance(value, str):
         return ["relu"] if "act" in key else []
     if isinstance(value, list):
-        return [value[::-1]] if value != value[::-1] else []
+        return [value[::-1]] if value != value[::-1] and "limit" not in key else []
     return [1.5, 2, True] if value is None else []
 
 

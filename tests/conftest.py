@@ -1,4 +1,6 @@
 import os
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -81,6 +83,24 @@ def source_of(tmp_path_factory):
         return root / name if (root / name).exists() else tiny.make(root / name, family, **settings)
 
     return get
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_runtimes(request):
+    """As for a user with none installed. A trial costs seconds, and test_trial.py has those."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.name != "test_trial.py":
+            patch.setattr("bitwright.pipeline.source.check_runtime", lambda _target: [])
+        yield
+
+
+@pytest.fixture(scope="module")
+def llama_cpp_on_path():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(Path(sys.prefix, "llama/bin")), prepend=os.pathsep)
+        if not shutil.which("llama-perplexity"):
+            pytest.skip("llama.cpp is not installed")
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -141,6 +141,8 @@ SETTINGS |= {
     "deepseek_v4": _STREAMS | {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
     "ergo": _EXPERTS | {"num_experts": 8, "head_dim": 16, "mlp_layer_types": ["dense", "sparse"]},
 }
+SETTINGS["phi3"] = _DENSE | {"pad_token_id": 1}
+SETTINGS["gemma2"] = _DENSE | {"head_dim": 16, "query_pre_attn_scalar": 16}
 SETTINGS["ergo"] |= {"first_dense_intermediate_size": 128, "shared_intermediate_size": 64}
 SETTINGS["nemotron_h"] |= {"moe_shared_expert_intermediate_size": 64}
 SETTINGS["deepseek_v4"] |= {"compress_ratios": [0, 4], "num_hash_layers": 0}

@@ -39,7 +39,7 @@ def note_window(target: Format, runtime: str) -> None:
 
 def note_unscaled(target: Format, runtime: str) -> None:
     limit = target.architecture.get_text_config().max_position_embeddings
-    target.notices.append(f"{runtime} ignores this model's dynamic rotary scaling, so it differs beyond {limit} tokens.")
+    target.notices.append(f"{runtime} ignores dynamic rotary scaling, so this model differs beyond {limit} tokens.")
 
 
 def note_truncation(target: Format, runtime: str) -> None:

@@ -48,6 +48,12 @@ class Cactus(Format):
             self.notices.append(
                 "Cactus's own converter leaves Qwen's experts in FP16; its graphs may not take them as CQ."
             )
+        text = self.architecture.get_text_config()
+        if (scaling := text.rope_parameters["rope_type"]) != "default":
+            self.notices.append(
+                f"Cactus's config.txt cannot state {scaling} rotary scaling. Whether the graphs that `cactus convert` "
+                "builds apply it has not been checked."
+            )
 
     def schemes(self, weight: Weight) -> list[Scheme]:
         """A table has one norm per row. The engine multiplies by one only at 4 bits."""

@@ -8,7 +8,15 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from bitwright.formats.format import Format
-from bitwright.formats.positions import Rope, attention_factor, factor_of, note_truncation, note_unscaled, note_window, yarn_gain
+from bitwright.formats.positions import (
+    Rope,
+    attention_factor,
+    factor_of,
+    note_truncation,
+    note_unscaled,
+    note_window,
+    yarn_gain,
+)
 
 _INSTEAD = "Use --to autoround"
 #: Those whose graph in llama.cpp takes rotary frequencies as a tensor, and a bias on any projection of attention.
@@ -40,7 +48,7 @@ def _check_rope(target: Format, rope: Rope) -> None:
     if kind == "dynamic":
         note_unscaled(target, "llama.cpp")
     if kind == "longrope":
-        target.notices.append(
+        target.depart(
             "llama.cpp chooses LongRoPE's factors by the size of its context, not by the length of the text. For "
             f"shorter texts, run it with -c {rope['original_max_position_embeddings']}."
         )

@@ -5,18 +5,12 @@ They require some keys that Transformers leaves out, have other defaults for oth
 
 import math
 from collections.abc import Callable
-from typing import Any
-
-import numpy as np
 
 from bitwright.formats.format import Format
-from bitwright.formats.positions import attention_factor, factor_of, yarn_gain
+from bitwright.formats.mlx.limits import INSTEAD, Config, check_followed, ropes
+from bitwright.formats.positions import attention_factor, factor_of, note_unscaled, yarn_gain
 
-Config = dict[str, Any]
-
-_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 _NOT_SETTINGS = ("_", "output_", "return_dict", "chunk_size", "id2label", "label2id", "is_encoder", "transformers_")
-_INSTEAD = "Use --to autoround"
 #: The types of Transformers that mlx-lm or mlx-vlm has a model for.
 _LOADED = """afmoe apertus aya_vision bailing_hybrid bert bitnet cohere cohere2 cohere2_moe cohere2_vision
 cohere_compass dbrx deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 diffusion_gemma dots1 ergo ernie4_5 ernie4_5_moe
@@ -31,7 +25,11 @@ molmo3 muse_glimmer muse_spark nanochat nemotron nemotron_h nemotron_h_omni olmo
 paddleocr_vl paligemma phi phi3 phimoe qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_5 qwen3_5_moe qwen3_5_moe_text
 qwen3_5_text qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe qwen4_moe_text qwen4_text
 recurrent_gemma seed_oss smollm3 smolvlm solar_open stablelm starcoder2 step3p7 unlimited_ocr""".split()  # noqa: SIM905
-_COUNTING = ("bailing_hybrid", "deepseek_v4", "kimi_linear")
+#: Those that keep dynamic rotary scaling. Of the rest some ignore it, and some fail on it.
+_DYNAMIC = ("granite", "granitemoe", "internlm3", "iquestcoder", "llama", "mistral", "olmo2", "olmoe", "qwen2", "qwen3")
+#: Transformers' defaults, which are in its models and not in its configs.
+_SECTIONS = dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), (16, 24, 24))
+_SECTIONS |= dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), (24, 20, 20))
 _MOONVIT = {"depth": "num_hidden_layers", "embed_dim": "hidden_size", "num_heads": "num_attention_heads"}
 _MOONVIT |= {f"init_pos_emb_{side}": f"pos_emb_{side}" for side in ("height", "width")}
 
@@ -52,11 +50,13 @@ def mlx_config(target: Format) -> Config:
     if kind not in _LOADED:
         target.notices.append(f"mlx-lm 0.32.2 and mlx-vlm 0.8.6 lack {kind}. The output loads only once MLX has it.")
         return config
-    _check(target, kind, text)
+    check_followed(target, text)
     if kind == "gemma4_unified" and config.get("vision_config"):
         config["vision_config"]["model_patch_size"] = target.architecture.vision_config.model_patch_size
     if kind == "llama4" and (tower := config.get("vision_config")):
         tower |= {"vision_feature_layer": -1} | tower | {"rope_theta": tower["rope_parameters"]["rope_theta"]}
+    if kind == "aya_vision":
+        config.setdefault("alignment_intermediate_size", text["hidden_size"])
     if pooling_head(target):
         config["vision_config"]["vision_use_head"] = False
         target.notices.append("The vision tower's pooling head is left out: this model never runs it.")
@@ -72,44 +72,6 @@ def pooling_head(target: Format) -> set[str]:
     return {name for name in target.inventory.weights if lacks and "vision_tower.head." in name}
 
 
-def _check(target: Format, kind: str, text: Config) -> None:
-    usual = getattr(type(target.architecture.get_text_config()), "hidden_act", None)
-    names, act, width = "\n".join(target.inventory.weights), text.get("hidden_act"), text.get("intermediate_size")
-    rows = {weight.part: weight.shape[:1] for weight in target.inventory.weights.values()}
-    biased = {name.split(".")[-2] for name in target.inventory.weights if name.endswith(".bias")}
-    layers, mlps = text.get("layer_types") or [], text.get("mlp_layer_types") or []
-    scaling = (text.get("rope_scaling") or _UNSCALED).get("type")
-    clips = any(any(limits or ()) for key, limits in text.items() if key.endswith("swiglu_limit_list"))
-    uniform = kind in ("kimi_linear", "lfm2_vl", "mimo_v2_flash") and len(set(layers)) == 1
-    uniform |= kind in ("jamba", "lfm2") and names.count("q_proj.w") in (0, target.graph.layers)
-    factors = {x for key, own in text.items() if kind == "falcon_h1" and "_multiplier" in key for x in np.ravel(own)}
-    faults = {
-        f"would ignore its activation, {act}": usual == "silu" and act not in ("silu", "swish"),
-        "has a different model under that name": kind in ("bert", "bitnet", "minimax", "nanochat", "olmo"),
-        "has no experts in it": kind == "llama4_text" and target.inventory.experts,
-        "renormalizes its routing weights": kind == "jamba" and target.inventory.experts,
-        "leaves the logits of a tied head unscaled": kind == "minicpm3" and target.inventory.tied,
-        "applies its multipliers only to weights in float": factors - {1},
-        "needs its MLP four times as wide as the model": kind == "gpt_neox" and width != 4 * target.inventory.hidden,
-        "has it only with a Qwen3 inside": kind == "internvl" and text["model_type"] != "qwen3",
-        "needs its convolutions split by head": kind == "olmo_hybrid" and rows.get("v_conv1d") != rows.get("g_proj"),
-        "ignores its partial rotary embedding": kind == "glm" and text.get("partial_rotary_factor", 1) != 1,
-        "needs biases on its attention and head": kind == "phimoe" and not {"lm_head", "q_proj"} <= biased,
-        "needs a single key-value head": kind in ("gpt_bigcode", "recurrent_gemma")
-        and text["num_key_value_heads"] != 1,
-        f"has no {scaling} rotary scaling for it": kind == "deepseek_v2" and scaling != "yarn",
-        "needs rotary scaling": kind == "minicpm3" and not text["rope_scaling"],
-        "needs its dense or hashed layers to come first": kind in _COUNTING and mlps != sorted(mlps),
-        "ends it with full attention": kind == "bailing_hybrid" and layers[-1] != "full_attention",
-        "never clips its experts": kind == "bailing_hybrid" and clips,
-        "always renormalizes its routing weights": kind == "bailing_hybrid" and not text["moe_renormalize"],
-        "normalizes all its groups as one": kind == "mamba2" and text["n_groups"] > 1,
-        "needs layers of both kinds": uniform,
-    }
-    if fault := next((fault for fault, found in faults.items() if found), None):
-        raise target.refuse(f"MLX {fault}", _INSTEAD)
-
-
 def _spelled_out(stated: Config, resolved: Config) -> Config:
     unset = [key for key in resolved if stated.get(key) is None and not key.startswith(_NOT_SETTINGS)]
     return stated | {key: resolved[key] for key in unset if resolved[key] is not None}
@@ -118,16 +80,21 @@ def _spelled_out(stated: Config, resolved: Config) -> Config:
 def _rope(target: Format, text: Config, parameters: Config) -> None:
     """Most of mlx-lm does not look inside rope_parameters, and would use a base of 10000."""
     text |= {"rope_parameters": parameters} if parameters else {}
-    for own in (parameters, *parameters.values()):
-        if isinstance(own, dict) and own.get("rope_type") == "yarn":
-            _yarn(own, text["max_position_embeddings"])
-    if target.graph.model_type.startswith("lfm3") and "proportional" in str(parameters.get("full_attention")):
+    kind = target.graph.model_type
+    if kind in _SECTIONS:
+        parameters.setdefault("mrope_section", list(_SECTIONS[kind]))
+    for own in ropes(text).values():
+        if own["rope_type"] == "yarn":
+            _yarn(own, text.get("max_position_embeddings", 0))
+        if own["rope_type"] == "dynamic" and kind in _LOADED and kind not in _DYNAMIC and "alpha" not in own:
+            own |= {key: "default" for key in ("type", "rope_type") if key in own}
+            own.pop("factor", None)
+            note_unscaled(target, "MLX")
+    if kind.startswith("lfm3") and "proportional" in str(parameters.get("full_attention")):
         parameters["full_attention"]["type"] = parameters["full_attention"].pop("rope_type")  # MLX refuses that key
-    if parameters and "rope_type" not in parameters and not target.graph.model_type.startswith(("gemma3", "olmo3")):
+    if parameters and "rope_type" not in parameters and not kind.startswith(("gemma3", "olmo3")):
         return  # settings per kind of layer, which Transformers would overwrite with the flat ones
     rope = dict(parameters.get("full_attention", parameters))
-    if rope.get("rope_type", "default") not in _ROPE_TYPES:
-        raise target.refuse(f"MLX has no rotary embedding of type {rope['rope_type']}", _INSTEAD)
     text |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     for key in ("rope_theta",) if rope.get("rope_type") == "proportional" else ("rope_theta", "partial_rotary_factor"):
         rope.pop(key, None)
@@ -150,13 +117,7 @@ def _interval(target: Format, text: Config, key: str) -> None:
     full = [kind == "full_attention" for kind in text["layer_types"]]
     text[key] = full.index(True) + 1 if any(full) else len(full)
     if full != [(layer + 1) % text[key] == 0 for layer in range(len(full))]:
-        raise target.refuse("its full-attention layers are missing or unevenly spaced, unlike MLX's", _INSTEAD)
-
-
-def _no_window(target: Format, config: Config, text: Config) -> None:
-    window = getattr(target.architecture, "sliding_window", None)
-    if window and "sliding_attention" in text.get("layer_types", ["sliding_attention"]):
-        target.notices.append(f"mlx-lm ignores this model's sliding window, so it differs beyond {window} tokens.")
+        raise target.refuse("its full-attention layers are missing or unevenly spaced, unlike MLX's", INSTEAD)
 
 
 def _grouped(target: Format, config: Config, text: Config) -> None:
@@ -164,9 +125,9 @@ def _grouped(target: Format, config: Config, text: Config) -> None:
     routed = sorted(target.graph.experts)
     text |= {"q_lora_rank": text.get("q_lora_rank"), "first_k_dense_replace": target.inventory.layers - len(routed)}
     if routed != list(range(text["first_k_dense_replace"], target.inventory.layers)):
-        raise target.refuse("its dense layers do not all come first, as mlx-lm assumes", _INSTEAD)
+        raise target.refuse("its dense layers do not all come first, as mlx-lm assumes", INSTEAD)
     if text.get("rope_interleave") is False:
-        raise target.refuse("mlx-lm assumes interleaved rotary pairs", _INSTEAD)
+        raise target.refuse("mlx-lm assumes interleaved rotary pairs", INSTEAD)
     if "shared" in text.get("indexer_types", ()):
         target.notices.append("Some layers share an indexer. Load it with mlx-vlm 0.8.6: mlx-lm 0.32.2 cannot.")
 
@@ -176,8 +137,11 @@ def _lfm2(target: Format, config: Config, text: Config) -> None:
     if width and not target.inventory.experts:
         text |= dict.fromkeys(("block_ff_dim", "intermediate_size"), width.shape[0])
         text |= {"block_dim": target.inventory.hidden, "block_auto_adjust_ff_dim": False}
-    if not target.inventory.tied:
-        raise target.refuse("mlx-lm always ties this family's output head", _INSTEAD)
+
+
+def _cohere2(target: Format, config: Config, text: Config) -> None:
+    if "full_attention" in text.get("layer_types", ()):
+        _interval(target, text, "sliding_window_pattern")
 
 
 def _gemma3(target: Format, config: Config, text: Config) -> None:
@@ -256,10 +220,16 @@ _SETTINGS: dict[str, Callable[[Config], Config]] = {
     "deepseek_v2": lambda text: {"rope_scaling": text["rope_scaling"] or _UNSCALED},  # mlx-lm always applies YaRN
     "deepseek_v4": lambda text: {
         "rope_scaling": text["rope_parameters"]["compress"],
+        "rope_theta": text["rope_parameters"]["main"]["rope_theta"],
+        "compress_rope_theta": text["rope_parameters"]["compress"]["rope_theta"],
         "compress_ratios": [text["compress_rates"].get(kind, 0) for kind in text["layer_types"]],
         "num_hash_layers": text["mlp_layer_types"].count("hash_moe"),
     },
-    "ergo": lambda text: {"rope_theta": text["rope_parameters"]["sliding_attention"]["rope_theta"]},
+    "ergo": lambda text: {
+        "rope_theta": text["rope_parameters"]["sliding_attention"]["rope_theta"],
+        "num_dense_blocks": text["mlp_layer_types"].count("dense"),
+        "local_attention_window": text["sliding_window"],
+    },
     "exaone": lambda text: {"num_layers": text["num_hidden_layers"], "layer_norm_epsilon": text["rms_norm_eps"]},
     "exaone4": lambda text: {
         "sliding_window_pattern": text.get("sliding_window") and "".join("GL"["slid" in x] for x in text["layer_types"])
@@ -273,9 +243,10 @@ _SETTINGS: dict[str, Callable[[Config], Config]] = {
     "gpt_neox": lambda text: {"rotary_emb_base": text["rope_theta"], "rotary_pct": text["partial_rotary_factor"]},
     "kimi_linear": _kimi_linear,
     "mamba2": lambda text: {"intermediate_size": text["expand"] * text["hidden_size"]},
-    "minimax_m2": lambda text: (
-        {"shared_intermediate_size": 0, "rotary_dim": int(text["head_dim"] * text.get("partial_rotary_factor", 1))}
-    ),
+    "minimax_m2": lambda text: {
+        "shared_intermediate_size": 0,
+        "rotary_dim": int(text["head_dim"] * text.get("partial_rotary_factor", 1)),
+    },
     "minicpm5_moe": lambda text: {"use_gated_attention": True},
     "minimax_m3_vl": lambda text: {
         "pack_shared_expert": False,
@@ -289,7 +260,7 @@ _GROUPED = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe
 _BY_FAMILY: dict[str, Callable[[Format, Config, Config], None]] = {
     **dict.fromkeys((*_GROUPED, "minicpm5_moe", "solar_open"), _grouped),
     **dict.fromkeys(("lfm2", "lfm2_moe", "lfm2_vl"), _lfm2),
-    **dict.fromkeys(("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"), _no_window),
+    **dict.fromkeys(("aya_vision", "cohere2", "cohere2_vision"), _cohere2),
     **dict.fromkeys(("idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), _tower),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _qwen3_5),
     "bailing_hybrid": _bailing,
@@ -298,5 +269,4 @@ _BY_FAMILY: dict[str, Callable[[Format, Config, Config], None]] = {
     "mimo_v2_flash": _mimo,
     "granitemoehybrid": _granite,
     "qwen3_next": lambda target, config, text: _interval(target, text, "full_attention_interval"),
-    "aya_vision": lambda target, config, text: config.setdefault("alignment_intermediate_size", text["hidden_size"]),
 }

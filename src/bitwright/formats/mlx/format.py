@@ -27,7 +27,9 @@ from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.textfiles import write_json
 
 #: The loaders that have no tied head, so that a tied table is stored twice.
-_NEVER_TIED = ("gemma3", "glm4v", "idefics2", "idefics3", "llama4", "llava_next", "mllama", "smolvlm")
+_NEVER_TIED = """deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 gemma3 glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe
+glm_moe_dsa gpt_oss helium hy_v4 idefics2 idefics3 kimi_k25 llama4 llava_next mimo_v2_flash mistral_large4 mllama
+muse_glimmer phi qwen2_moe smolvlm solar_open stablelm""".split()  # noqa: SIM905
 
 
 class Mlx(Format):
@@ -90,7 +92,8 @@ class Mlx(Format):
         module = mlx_name(self.graph, weight).removesuffix(".weight")
         if weight.part == "input_linear" and module.endswith("gate_up_proj"):
             return [module.replace("gate_up", half) for half in ("gate", "up")]
-        return [module, "language_model.lm_head"][: self.copies(weight)]
+        head = "language_model.lm_head" if module.startswith("language_model.") else "lm_head"
+        return [module, head][: self.copies(weight)]
 
     def _spread(self, weight: Weight, leaves: Tensors) -> Tensors:
         modules, copies = self.modules(weight), self.copies(weight)

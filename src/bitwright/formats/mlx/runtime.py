@@ -1,4 +1,4 @@
-"""mlx-lm and mlx-vlm, each in a process of its own, since importing them alters Transformers and the process's limits."""
+"""mlx-lm and mlx-vlm, each in a process of its own: importing them alters Transformers and the process's limits."""
 
 import re
 import sys

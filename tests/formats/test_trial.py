@@ -1,0 +1,65 @@
+"""The trial of a shrunken twin in the installed runtime. It must find what the tables of limits do not know."""
+
+import pytest
+import tiny
+from running import Listener
+
+import bitwright
+from bitwright.formats.gguf import metadata
+from bitwright.formats.gguf import runtime as llama_cpp
+from bitwright.formats.mlx import limits
+from bitwright.formats.mlx import runtime as mlx
+from bitwright.pipeline import trial
+
+LINEAR = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 37.0}}
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_verdicts(monkeypatch):
+    monkeypatch.setattr(trial, "_verdicts", {})
+
+
+def notices(source, out, to):
+    bitwright.quantize(source, out, to=to, bits=8, effort="quick", reporter=(listener := Listener()))
+    return [notice for notice in listener.notices if "shrunken" in notice or "not tried" in notice]
+
+
+def test_a_model_that_mlx_lm_follows_passes(moe, out):
+    assert notices(moe, out, "mlx") == [] and list(trial._verdicts.values()) == [trial.Verdict()]
+
+
+def test_a_model_that_llama_cpp_follows_passes(llama_cpp_on_path, moe, out):
+    assert notices(moe, out, "gguf") == [] and list(trial._verdicts.values()) == [trial.Verdict()]
+
+
+def test_a_setting_that_mlx_ignores_is_found(monkeypatch, tmp_path, out):
+    monkeypatch.setattr(limits, "_SCALINGS", {})
+    source, listener = tiny.make(tmp_path / "source", "qwen3_moe", **LINEAR), Listener()
+    with pytest.raises(bitwright.BitwrightError, match=r"mlx-lm \S+ departs from Transformers.*--to autoround"):
+        bitwright.quantize(source, out, bits=8, reporter=listener)
+    assert not listener.stages and not out.exists()
+
+
+def test_a_setting_that_never_reaches_llama_cpp_is_found(llama_cpp_on_path, monkeypatch, tmp_path, out):
+    monkeypatch.setattr(metadata, "_add_rope", lambda _writer, _target: None)
+    with pytest.raises(bitwright.BitwrightError, match=r"llama\.cpp departs from Transformers"):
+        notices(tiny.make(tmp_path / "source", **LINEAR), out, "gguf")
+
+
+def test_a_file_that_llama_cpp_rejects_is_refused_unless_its_build_is_old(
+    llama_cpp_on_path, monkeypatch, tmp_path, out
+):
+    monkeypatch.setattr("bitwright.formats.gguf.format.check_describable", lambda _target: None)
+    source = tiny.make(tmp_path / "source", "qwen3", attention_bias=True)
+    with pytest.raises(bitwright.BitwrightError, match=r"llama\.cpp fails on a shrunken copy.*number of tensors"):
+        notices(source, out, "gguf")
+    trial._verdicts.clear()
+    monkeypatch.setattr(llama_cpp, "_is_old", lambda _program: True)
+    assert "That release is old" in notices(source, out, "gguf")[0]
+
+
+def test_a_broken_runtime_costs_only_a_notice(monkeypatch, dense, tmp_path, out):
+    (script := tmp_path / "broken.py").write_text("raise ImportError('libmlx.so is missing')")
+    monkeypatch.setattr(mlx, "_SCRIPT", script)
+    (notice,) = notices(dense, out, "mlx")
+    assert "not tried in mlx-lm" in notice and "is missing" in (out / "README.md").read_text()
