@@ -37,6 +37,8 @@ class Verdict(NamedTuple):
     #: What the runtime does, if it does not follow Transformers.
     finding: str | None = None
     refuses: bool = False
+    #: Whether it runs the model, to other results.
+    silent: bool = False
 
 
 _verdicts: dict[str, Verdict] = {}
@@ -52,6 +54,8 @@ def check_runtime(target: Format) -> list[str]:
         if not (verdict := _verdicts[key]).finding:
             return [f"{earlier.finding}. Load it with {runtime.name}." for earlier in findings]
         findings.append(verdict)
+        if verdict.silent:  # whoever uses the usual loader would never know
+            break
     if clear := next((verdict.finding for verdict in findings if verdict.refuses), None):
         raise target.refuse(clear, _INSTEAD)
     return [f"{verdict.finding}." for verdict in findings[:1]]
@@ -90,7 +94,7 @@ def _try(runtime: Runtime, inventory: Inventory) -> Verdict:
         finding = (
             f"{runtime.name} departs from Transformers on a shrunken copy of the model, by {error:.0%} of the logits"
         )
-        verdict = Verdict(f"{finding}, so it ignores a setting of config.json", not error < CLEAR)
+        verdict = Verdict(f"{finding}, so it ignores a setting of config.json", not error < CLEAR, silent=True)
     if verdict.refuses and runtime.is_old():
         return Verdict(f"{verdict.finding}. That release is old, and a later one may run it")
     return verdict

@@ -37,6 +37,12 @@ def check_describable(target: Format) -> None:
         raise target.refuse(f"llama.cpp would ignore norm_topk_prob = {config.norm_topk_prob}", "Use --to mlx")
     if 0 < sum(weight.stacked for weight in target.inventory.weights.values()) < 3 * target.inventory.layers:
         raise target.refuse("llama.cpp expects experts in every layer", "Use --to mlx")
+    if model_type in ("qwen2", "olmoe") and _head_size(config) * config.num_attention_heads != config.hidden_size:
+        raise target.refuse("llama.cpp would ignore its head_dim", _INSTEAD)
+    if model_type == "olmoe" and config.clip_qkv:
+        raise target.refuse("llama.cpp would ignore clip_qkv", _INSTEAD)
+    if model_type == "olmoe" and (target.inventory.tied or config.num_key_value_heads != config.num_attention_heads):
+        raise target.refuse("llama.cpp needs it untied, with as many key-value heads as query heads", "Use --to mlx")
     note_window(target, "llama.cpp")
     _check_rope(target, config.rope_parameters)
 
@@ -82,7 +88,6 @@ def add_settings(writer: GGUFWriter, target: Format) -> None:
         "embedding_multiplier": writer.add_embedding_scale,
         "residual_multiplier": writer.add_residual_scale,
         "logits_scaling": writer.add_logit_scale,
-        "clip_qkv": writer.add_clamp_kqv,
     }
     for key, add in optional.items():
         if value := getattr(config, key, None):

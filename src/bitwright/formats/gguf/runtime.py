@@ -43,9 +43,12 @@ def run_twin(program: str, file: str, folder: Path) -> tuple[Tensor, Tensor]:
     options = {"-m": folder / file, "-p": text, "-c": TOKENS, "-b": TOKENS, "--chunks": 1, "-t": 1, "-dev": "none"}
     options |= {"-ctk": "f32", "-ctv": "f32", "-fa": "off", "--kl-divergence-base": saved}
     done = run_program([program, "--no-warmup", *(word for option in options.items() for word in option)])
-    if failure := re.search(r"error loading model: (.*)", done.stderr):
-        raise (UntriedError if "unknown model architecture" in failure[1] else RejectedError)(failure[1])
     if done.returncode or not saved.exists():
+        # It may exit before its log is written, which llama-simple never does.
+        simple = run_program([Path(program).with_name("llama-simple"), "-m", folder / file, "-n", 1, "-ngl", 0, "a"])
+        if failure := re.search(r"error loading model: (.*)|GGML_ASSERT.*", simple.stderr):
+            reason = " ".join((failure[1] or failure[0]).split())
+            raise (UntriedError if "unknown model architecture" in reason else RejectedError)(reason)
         raise UntriedError(f"llama-perplexity ended with status {done.returncode}")
     data = saved.read_bytes()
     vocabulary, ids = int(np.frombuffer(data, "<i4", 1, 12)[0]), np.frombuffer(data, "<i4", TOKENS, _HEADER_BYTES)
