@@ -52,6 +52,8 @@ def run(func, args, kwargs):
         tensors = [args[0], *args[2:3]]
     if there and func is not aten.copy_.default:
         assert all(isinstance(tensor, OnDevice) or not tensor.dim() for tensor in tensors), f"{func} mixes devices"
+    if there and func is aten.copy_.default:
+        assert args[0].dtype != torch.float64, "MPS cannot copy into float64"
     if kwargs.get("device") is not None:
         there, kwargs = kwargs["device"] == DEVICE, kwargs | {"device": torch.device("cpu")}
     result = func(*tree_map(unwrap, args), **tree_map(unwrap, kwargs))
@@ -62,11 +64,17 @@ def run(func, args, kwargs):
 
 @pytest.mark.parametrize(
     ("family", "to", "effort"),
-    [("granitemoe", "mlx", "standard"), ("llama", "autoround", "standard"), ("lfm2_moe", "cactus", "max")],
+    [
+        ("granitemoe", "mlx", "quick"),
+        ("granitemoe", "mlx", "standard"),
+        ("llama", "autoround", "standard"),
+        ("lfm2_moe", "cactus", "max"),
+    ],
 )
 def test_every_stage_keeps_to_its_device(source_of, family, to, effort, tmp_path, monkeypatch):
     source = source_of(family)
-    settings = {"to": to, "bpw": 16 if to == "autoround" else 5, "tokens": 128, "effort": effort}
+    settings = {"to": to, "bpw": 16 if to == "autoround" else 5, "effort": effort}
+    settings |= {} if effort == "quick" else {"tokens": 128}
     expected = bitwright.quantize(source, tmp_path / "cpu", device="cpu", **settings)
     monkeypatch.setattr(resources, "_device", lambda _: DEVICE)
     make = torch.tensor

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from bitwright.model import attention
 from bitwright.model.attention import LONGEST, MatmulAttention
 
 
@@ -31,3 +32,27 @@ def test_all_else_is_left_to_torch(length, options):
     with MatmulAttention():
         ours = attend(2, 2, length, 16, **options)
     assert ours[0].equal(attend(2, 2, length, 16, **options)[0])
+
+
+@pytest.mark.parametrize(("heads", "shared", "width"), [(4, 4, 16), (6, 2, 24)])
+@pytest.mark.parametrize("mask", [None, torch.bool, torch.float32])
+@torch.no_grad()
+def test_a_long_window_is_taken_in_strips(heads, shared, width, mask, monkeypatch):
+    torch.manual_seed(0)
+    length, scores = LONGEST + 9, []
+    inputs = [torch.randn(2, count, length, size) for count, size in ((heads, 16), (shared, 16), (shared, width))]
+    options = {"enable_gqa": heads != shared, "scale": 0.4, "is_causal": mask is None}
+    if mask:
+        options["attn_mask"] = (torch.rand(1, heads, length, length) + torch.eye(length) > 0.5).to(mask)
+
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is scaled_dot_product_attention:
+                scores.append(args[0].shape[:3].numel() * args[1].shape[2])
+            return func(*args, **kwargs or {})
+
+    monkeypatch.setattr(attention, "SCORES", 100_000)
+    with Counting(), MatmulAttention():
+        ours = scaled_dot_product_attention(*inputs, **options)
+    assert max(scores) <= 100_000
+    torch.testing.assert_close(ours, scaled_dot_product_attention(*inputs, **options))

@@ -1,5 +1,6 @@
 """Choose the faster of torch's two float32 matmul libraries."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,14 @@ import torch
 
 _PROBE = 256
 _FLOAT32_ERROR = 1e-5  # relative; bfloat16 arithmetic gives about 2e-3
+# oneDNN and torch's wrapper of it each keep code for 1,024 shapes, and every expert has its own number of tokens.
+_CACHES, _CACHED_SHAPES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), 64
+
+
+def bound_kernel_caches() -> None:
+    """Must come before the first matmul or convolution, which reads these settings."""
+    for cache in _CACHES:
+        os.environ.setdefault(cache, str(_CACHED_SHAPES))
 
 
 @contextmanager
@@ -19,6 +28,7 @@ def fast_matmul() -> Iterator[None]:
     """
     backend: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, cpu = backend.fp32_precision, torch.cpu.get_capabilities()
+    bound_kernel_caches()
     try:
         if cpu.get("avx512_bf16") and not cpu.get("amx_bf16"):
             backend.fp32_precision = "bf16"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from bitwright.backend.matmul import fast_matmul
+from bitwright.backend.matmul import bound_kernel_caches, fast_matmul
 from bitwright.backend.memory import managed_heap, total_memory
 from bitwright.backend.threads import HELPERS, overlapping
 from bitwright.errors import BitwrightError
@@ -23,6 +23,7 @@ class Resources:
 
     @classmethod
     def of(cls, device: str | None, max_memory: int | str | None) -> "Resources":
+        bound_kernel_caches()
         return cls(_device(device or "auto"), as_bytes(max_memory))
 
     @property

@@ -18,7 +18,7 @@ from bitwright.inspecting.checkpoint import checkpoint_items
 from bitwright.inspecting.gguf import gguf_items
 from bitwright.model.inventory import Inventory
 from bitwright.model.tokenizer import Tokenizer
-from bitwright.pipeline.estimate import comparison_bytes
+from bitwright.pipeline.estimate import comparison_batch
 from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
@@ -72,13 +72,13 @@ def compare(
                 f"{name} has another tokenizer than {source}, so their predictions cannot be compared. "
                 "Name the model that it was made from."
             )
-    with resources.claimed(comparison_bytes(inventory, ids.numel()), ", or ask for fewer --windows"):
+    at_once, needed = comparison_batch(inventory, ids, len(others), resources)
+    with resources.claimed(needed, ", or ask for a shorter --length"):
         compared = [
             Compared.of(other, os.fspath(name), original.weights) for name, other in zip(names, others, strict=True)
         ]
-        result = compare_models(
-            Compared(os.fspath(source), original.checkpoint.nbytes, original.model), compared, ids, label, reporter
-        )
+        reference = Compared(os.fspath(source), original.checkpoint.nbytes, original.model)
+        result = compare_models(reference, compared, ids, label, reporter, at_once)
     for score in result.artifacts:
         if min_quality_retention is not None and not score.quality_retention >= min_quality_retention:
             score.failures.append(f"quality retention {score.quality_retention:.4f} is below {min_quality_retention}")

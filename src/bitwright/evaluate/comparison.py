@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from bitwright.errors import BitwrightError
-from bitwright.evaluate.divergence import score, trace, work_units
+from bitwright.evaluate.divergence import Tally, parts, sampled, trace, work_units
 from bitwright.evaluate.results import Comparison
 from bitwright.formats.artifact import Artifact
 from bitwright.formats.gguf.container import GgufModel
@@ -33,14 +33,21 @@ class Compared:
 
 
 def compare_models(
-    source: Compared, artifacts: list[Compared], windows: Tensor, text: str, reporter: Reporter
+    source: Compared, artifacts: list[Compared], windows: Tensor, text: str, reporter: Reporter, at_once: int = 0
 ) -> Comparison:
+    """`at_once` windows go through the models together; by default, all."""
     check_twin(source.model.inventory.config)
     for artifact in artifacts:
         _check_same_model(source, artifact)
-    with reporter.stage("Comparing", work_units(source.model, len(artifacts))) as advance:
-        (reference,) = trace(source.model, windows, advance)
-        scores = [score(source.model, reference, a.model, windows, a.name, a.nbytes, advance) for a in artifacts]
+    tallies = [Tally(source.model, artifact.model, windows) for artifact in artifacts]
+    batches = list(parts(len(windows), at_once or len(windows)))
+    with reporter.stage("Comparing", len(batches) * work_units(source.model, len(artifacts))) as advance:
+        for batch in batches:
+            (reference,) = trace(source.model, windows[batch], advance, kept=sampled(windows, batch))
+            for tally in tallies:
+                tally.add(batch, reference, advance)
+            del reference
+    scores = [tally.score(a.name, a.nbytes) for tally, a in zip(tallies, artifacts, strict=True)]
     return Comparison(source=source.name, text=text, windows=len(windows), length=windows.shape[1], artifacts=scores)
 
 

@@ -33,7 +33,7 @@ class Trace:
 
 
 def work_units(source: BlockModel, artifacts: int) -> int:
-    """What `trace` of the source and `score` of so many artifacts report in all."""
+    """What `trace` of the source and `Tally.add` of so many artifacts report for one batch."""
     layers = source.inventory.layers
     return layers + artifacts * (layers * (2 if source.experts else 1) + _head_units(source))
 
@@ -43,12 +43,13 @@ def _head_units(model: BlockModel) -> int:
 
 
 @torch.no_grad()
-def trace(model: BlockModel, windows: Tensor, advance: Advance, leader: Trace | None = None) -> list[Trace]:
+def trace(
+    model: BlockModel, windows: Tensor, advance: Advance, leader: Trace | None = None, kept: slice = slice(0)
+) -> list[Trace]:
     """Run the model as it is and, given a `leader`, once more under that one's routing."""
     runs, tokens = 2 if leader else 1, windows.numel()
     stream = model.start(model.record(windows.repeat(runs, 1)))
-    routes, step = {}, -(-tokens // _DRIFT_TOKENS) | 1  # odd, so as not to land on the start of every window
-    samples = []
+    routes, samples = {}, []
 
     def steer(layer: int, route: Route) -> None:
         routes[layer] = route.chosen[:tokens].clone(), route.gates[:tokens].clone()
@@ -57,58 +58,71 @@ def trace(model: BlockModel, windows: Tensor, advance: Advance, leader: Trace | 
 
     for layer in range(model.inventory.layers):
         model.advance(layer, stream, partial(steer, layer))
-        samples.append(torch.cat(stream.results(layer)).flatten(0, 1)[1:tokens:step].cpu().clone())
+        samples.append(torch.cat(stream.results(layer)).flatten(0, 1)[:tokens][kept].cpu().clone())
         release_memory()
         advance(runs)
     return [Trace(features, routes, samples) for features in model.leave(stream).chunk(runs)]
 
 
-@torch.no_grad()
-def score(
-    source: BlockModel,
-    reference: Trace,
-    artifact: BlockModel,
-    windows: Tensor,
-    name: str,
-    nbytes: int,
-    advance: Advance,
-) -> Score:
-    free, *forced = trace(artifact, windows, advance, reference if reference.routes else None)
-    following = windows.roll(-1, 1).reshape(-1, 1).to(source.device)
-    figures = torch.zeros(5, windows.numel(), dtype=torch.float64)
-    with source.loaded("head"), artifact.loaded("head"):
-        for part in _parts(windows.numel(), _HEAD_LOGITS // source.inventory.vocabulary):
-            p = _log_probabilities(source, reference, part)
-            q, *others = (_log_probabilities(artifact, run, part) for run in (free, *forced))
-            figures[0, part] = _kl(p, q)
-            figures[1, part] = p.argmax(-1) == q.argmax(-1)
-            figures[2, part], figures[3, part] = (-x.gather(1, following[part])[:, 0] for x in (q, p))
-            figures[4, part] = _kl(p, others[0]) if others else 0.0
-            advance(_head_units(source) * len(p) / windows.numel())
-    if not figures.isfinite().all():
-        raise BitwrightError(f"{name} or its source gives NaN or infinite logits. Check their weights for damage.")
-    kl, top1, surprise, source_surprise, forced_kl = figures.view(5, *windows.shape).numpy()
-    routing = {layer: _agreement(chosen, free.routes[layer][0]) for layer, (chosen, _) in reference.routes.items()}
-    return Score(
-        artifact=name,
-        bytes=nbytes,
-        bpw=8 * nbytes / _parameters(source.inventory, artifact.inventory),
-        kl=kl.mean(),
-        kl_interval=mean_interval(kl, windows.cpu().numpy()),
-        kl_median=np.median(kl),
-        kl_p99=np.quantile(kl, 0.99),
-        top1=top1.mean(),
-        ppl=np.exp(surprise[:, :-1].mean()),
-        ppl_source=np.exp(source_surprise[:, :-1].mean()),
-        quality_retention=np.exp((source_surprise - surprise)[:, :-1].mean()),
-        size_ratio=8
-        * nbytes
-        / sum(w.parameters * (4.5 if w.quantizable else 16) for w in source.inventory.weights.values()),
-        drift_by_layer=[_drift(*pair) for pair in zip(reference.samples, free.samples, strict=True)],
-        routing=sum(routing.values()) / len(routing) if routing else None,
-        routing_by_layer=routing or None,
-        kl_forced_routing=forced_kl.mean() if forced else None,
-    )
+class Tally:
+    """One artifact's figures, as batches of the windows come in."""
+
+    def __init__(self, source: BlockModel, artifact: BlockModel, windows: Tensor) -> None:
+        self._source, self._artifact, self._windows = source, artifact, windows
+        #: Per token: KL, whether the top token is the same, both surprises, and KL under the source's routing.
+        self._figures = torch.zeros(5, *windows.shape, dtype=torch.float64)
+        self._drifts: list[Tensor] = []
+        self._agreeing = dict.fromkeys(source.experts, 0.0)
+
+    @torch.no_grad()
+    def add(self, batch: slice, reference: Trace, advance: Advance) -> None:
+        source, artifact, windows = self._source, self._artifact, self._windows[batch]
+        leader = reference if reference.routes else None
+        free, *forced = trace(artifact, windows, advance, leader, sampled(self._windows, batch))
+        following = windows.roll(-1, 1).reshape(-1, 1).to(source.device)
+        with source.loaded("head"), artifact.loaded("head"):
+            for part in parts(windows.numel(), _HEAD_LOGITS // source.inventory.vocabulary):
+                p = _log_probabilities(source, reference, part)
+                q, *others = (_log_probabilities(artifact, run, part) for run in (free, *forced))
+                kl, same = _kl(p, q), (p.argmax(-1) == q.argmax(-1)).float()
+                surprises = (-x.gather(1, following[part])[:, 0] for x in (q, p))
+                figures = torch.stack([kl, same, *surprises, _kl(p, others[0]) if others else kl])
+                self._figures[:, batch].flatten(1)[:, part] = figures.cpu()  # MPS cannot copy into float64
+                advance(_head_units(source) * len(p) / windows.numel())
+        self._drifts.append(torch.stack(list(map(_drift, reference.samples, free.samples))))
+        for layer, (chosen, _) in reference.routes.items():
+            self._agreeing[layer] += _agreement(chosen, free.routes[layer][0]) * (len(windows) / len(self._windows))
+
+    def score(self, name: str, nbytes: int) -> Score:
+        if not self._figures.isfinite().all():
+            raise BitwrightError(f"{name} or its source gives NaN or infinite logits. Check their weights for damage.")
+        kl, top1, surprise, source_surprise, forced_kl = self._figures.numpy()
+        inventory, routing = self._source.inventory, self._agreeing
+        uniform = sum(w.parameters * (4.5 if w.quantizable else 16) for w in inventory.weights.values())
+        return Score(
+            artifact=name,
+            bytes=nbytes,
+            bpw=8 * nbytes / _parameters(inventory, self._artifact.inventory),
+            kl=kl.mean(),
+            kl_interval=mean_interval(kl, self._windows.cpu().numpy()),
+            kl_median=np.median(kl),
+            kl_p99=np.quantile(kl, 0.99),
+            top1=top1.mean(),
+            ppl=np.exp(surprise[:, :-1].mean()),
+            ppl_source=np.exp(source_surprise[:, :-1].mean()),
+            quality_retention=np.exp((source_surprise - surprise)[:, :-1].mean()),
+            size_ratio=8 * nbytes / uniform,
+            drift_by_layer=[round(drift, 5) for drift in torch.cat(self._drifts, 1).mean(1).tolist()],
+            routing=sum(routing.values()) / len(routing) if routing else None,
+            routing_by_layer=routing or None,
+            kl_forced_routing=forced_kl.mean() if routing else None,
+        )
+
+
+def sampled(windows: Tensor, batch: slice) -> slice:
+    """Which of a batch's tokens drift is taken at. They are the same however the windows are batched."""
+    step = -(-windows.numel() // _DRIFT_TOKENS) | 1  # odd, so as not to land on the start of every window
+    return slice((1 - batch.start * windows.shape[1]) % step if batch.start else 1, None, step)
 
 
 def _parameters(source: Inventory, artifact: Inventory) -> int:
@@ -117,8 +131,8 @@ def _parameters(source: Inventory, artifact: Inventory) -> int:
     return sum(weight.parameters for weight in source.weights.values() if weight.role in kept)
 
 
-def _parts(tokens: int, step: int) -> Iterator[slice]:
-    return (slice(first, first + step) for first in range(0, tokens, step))
+def parts(count: int, step: int) -> Iterator[slice]:
+    return (slice(first, first + step) for first in range(0, count, step))
 
 
 def _log_probabilities(model: BlockModel, run: Trace, part: slice) -> Tensor:
@@ -129,8 +143,9 @@ def _kl(p: Tensor, q: Tensor) -> Tensor:
     return (p - q).mul_(p.exp()).sum(-1).clamp_min_(0)
 
 
-def _drift(source: Tensor, artifact: Tensor) -> float:
-    return round(float(((artifact - source).norm(dim=-1) / source.norm(dim=-1).clamp_min(1e-30)).mean()), 5)
+def _drift(source: Tensor, artifact: Tensor) -> Tensor:
+    drift: Tensor = (artifact - source).norm(dim=-1) / source.norm(dim=-1).clamp_min(1e-30)
+    return drift
 
 
 def _agreement(a: Tensor, b: Tensor) -> float:

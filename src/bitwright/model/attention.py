@@ -1,4 +1,8 @@
-"""Causal attention on a CPU as plain matmuls. For short windows, that is over twice as fast as torch's own kernel."""
+"""Attention, a strip of queries at a time.
+
+On a CPU, plain matmuls take short causal windows over twice as fast as torch's own kernel. On long ones, torch holds
+every score at once unless a fused kernel takes the shapes and the mask.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 #: Every window's probabilities are kept for the backward pass, so long ones are left to torch.
 LONGEST = 512
+#: The scores that a long window holds at once.
+SCORES = 1 << 24
 
 _STRIP = 128  # queries at a time, so that little above the diagonal is computed
 _NEGLIGIBLE = 1e-20  # a smaller probability would give subnormal products, which a CPU takes far longer over
@@ -19,16 +25,43 @@ class MatmulAttention(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is nn.functional.scaled_dot_product_attention and len(args) == 3 and _is_plain(*args, **kwargs):
+        if func is nn.functional.scaled_dot_product_attention and len(args) == 3 and args[0].dim() == 4:
             query, key, value = args
-            scale = query.shape[-1] ** -0.5 if kwargs.get("scale") is None else kwargs["scale"]
-            return _Attention.apply(query, key, value, scale)
+            if _is_plain(*args, **kwargs):
+                scale = query.shape[-1] ** -0.5 if kwargs.get("scale") is None else kwargs["scale"]
+                return _Attention.apply(query, key, value, scale)
+            long = query.shape[2] > LONGEST and query.shape[:3].numel() * key.shape[2] > SCORES
+            if long and not torch.is_grad_enabled():
+                return _in_strips(*args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _in_strips(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False, **options: Any
+) -> Tensor:
+    (windows, heads, length, _), sharing = query.shape, query.shape[1] // key.shape[1]
+    output = value.new_empty(windows, length, heads, value.shape[-1]).transpose(1, 2)
+    rows, places = max(1, SCORES // (windows * sharing * key.shape[2])), torch.arange(length, device=query.device)
+    for start in range(0, length, rows):
+        own = slice(start, start + rows)
+        seen = slice(min(length, own.stop) if is_causal else None)
+        mask = places[own, None] >= places[seen] if is_causal else None
+        for shared in range(key.shape[1]):
+            group, keys = (
+                slice(shared * sharing, (shared + 1) * sharing),
+                (slice(None), slice(shared, shared + 1), seen),
+            )
+            if attn_mask is not None:
+                mask = attn_mask.expand(windows, heads, length, -1)[:, group, own]
+            output[:, group, own] = nn.functional.scaled_dot_product_attention(
+                query[:, group, own], key[keys], value[keys], mask, **options
+            )
+    return output
 
 
 def _is_plain(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> bool:
     causal = options.get("is_causal") and options.get("attn_mask") is None and not options.get("dropout_p")
-    shapes = query.dim() == 4 and key.shape[:3] == value.shape[:3] and query.shape[::2] == key.shape[::2]
+    shapes = key.shape[:3] == value.shape[:3] and query.shape[::2] == key.shape[::2]
     return bool(causal and shapes and query.is_cpu and query.shape[2] <= LONGEST)
 
 

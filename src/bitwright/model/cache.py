@@ -4,14 +4,13 @@ import json
 import math
 import re
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, Literal
 
 from bitwright.errors import BitwrightError
-from bitwright.model.graph import PROBE_TOKENS, graph_of, note_experts, run_hollow
+from bitwright.model.graph import PROBE_TOKENS, hollow_model, run_hollow
 from bitwright.model.inventory import Inventory
-from bitwright.model.routed import find_experts
-from bitwright.model.skeleton import architecture_of, build_skeleton
+from bitwright.model.skeleton import architecture_of
 from bitwright.model.trees import leaves
 
 _COMPRESSED_SPAN = 256  # tokens: enough for a cache that keeps one entry for every so many
@@ -48,10 +47,7 @@ def observed_cache(inventory: Inventory) -> tuple[type | None, list[CacheLayer]]
 
 @lru_cache(maxsize=4)
 def _observe(settings: str) -> tuple[type | None, list[CacheLayer]]:
-    config = json.loads(settings)
-    model = build_skeleton(config)
-    for layer, experts in find_experts(model, graph_of(config).blocks).items():
-        model.get_submodule(experts.module).forward = partial(note_experts, {}, layer, experts.module)
+    model = hollow_model(json.loads(settings))
     tokens = _COMPRESSED_SPAN if re.search("compress|kpool", settings) else PROBE_TOKENS
     try:
         cache = run_hollow(model, tokens, use_cache=True)[0].get("cache")

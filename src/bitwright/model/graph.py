@@ -2,12 +2,14 @@
 
 import json
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from bitwright.model.provenance import CHOICE, MIXING, TOKENS, Origin, Provenance, mark, origin
@@ -84,20 +86,30 @@ def graph_of(config: Config) -> Graph:
 
 
 @torch.no_grad()
-def run_hollow(model: Any, tokens: int = PROBE_TOKENS, **options: Any) -> tuple[Any, Provenance]:
+def run_hollow(
+    model: Any, tokens: int = PROBE_TOKENS, watching: TorchFunctionMode | None = None, **options: Any
+) -> tuple[Any, Provenance]:
     """A skeleton's output for a few tokens."""
     ids, provenance = torch.arange(tokens)[None] % PROBE_TOKENS + 3, Provenance(dict(model.named_parameters()))
     for parameter in model.parameters():
         if parameter.is_floating_point() and parameter.numel():
             parameter.as_strided((), ()).fill_(1)
     try:
-        with provenance:
+        with provenance, watching or nullcontext():
             return model(input_ids=mark(ids, {TOKENS: None}), **options), provenance
     except MODEL_ERRORS as error:
         raise unsupported(model.config.model_type, f"Transformers fails on text alone: {first_line(error)}") from error
 
 
-def note_experts(notes: dict[int, list[Origin]], layer: int, name: str, *args: Tensor, **kwargs: Tensor) -> Tensor:
+def hollow_model(config: Config) -> Any:
+    """A skeleton that `run_hollow` can take."""
+    model = build_skeleton(config)
+    for layer, experts in find_experts(model, graph_of(config).blocks).items():
+        model.get_submodule(experts.module).forward = partial(_note_experts, {}, layer, experts.module)
+    return model
+
+
+def _note_experts(notes: dict[int, list[Origin]], layer: int, name: str, *args: Tensor, **kwargs: Tensor) -> Tensor:
     """Stands in for a block's experts in `run_hollow`."""
     x, chosen, gates = *args, *kwargs.values()
     notes.setdefault(layer, []).extend([origin(x), origin(chosen, gates), {"top_k": chosen.shape[-1]}])
@@ -111,7 +123,7 @@ def _trace(settings: str) -> Graph:
     graph, watch = _outline(model, config["model_type"]), _Watch()
     graph.experts = find_experts(model, graph.blocks)
     for layer, experts in graph.experts.items():
-        model.get_submodule(experts.module).forward = partial(note_experts, watch.routes, layer, experts.module)
+        model.get_submodule(experts.module).forward = partial(_note_experts, watch.routes, layer, experts.module)
     for layer, block in enumerate(model.get_submodule(graph.blocks)):
         block.forward = partial(watch.block, layer, block.forward)
     for name, module in model.named_modules():

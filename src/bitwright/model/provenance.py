@@ -26,7 +26,9 @@ _SCALINGS = {"mul", "mul_", "__mul__", "__rmul__", "__imul__"}
 _SAME_VALUES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "contiguous", "clone", "dropout"}
 _SAME_VALUES |= {"to", "type", "type_as", "float", "squeeze", "unsqueeze"}
 # A scan pads a few tokens to a whole chunk, and then works on millions of values, which are skipped likewise.
-_COSTLY, _LARGE = {"add", "sub", "mul", "exp", "sum", "cumsum", "masked_fill", *_PRODUCTS}, 1 << 18
+_COSTLY = {"add", "sub", "mul", "exp", "sum", "cumsum", "masked_fill", "softmax", "scaled_dot_product_attention"}
+_COSTLY |= _PRODUCTS
+_LARGE = 1 << 18
 
 
 def origin(*tensors: Tensor) -> Origin:

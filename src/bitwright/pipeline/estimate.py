@@ -1,15 +1,22 @@
 """What a run needs, from the headers alone."""
 
 import time
+from bisect import bisect_right
 from collections import defaultdict
 
 import torch
+from torch import Tensor
 
+from bitwright.backend.resources import Resources
+from bitwright.calibrate.windows import WINDOW
 from bitwright.measure.measurements import hessian_bytes, keeps_hessians
 from bitwright.measure.metrics import BATCH_ELEMENTS
 from bitwright.measure.statistics import row_tiles
+from bitwright.model.attention import LONGEST, SCORES
+from bitwright.model.cache import cache_layers
 from bitwright.model.experts import CHUNK_TOKENS
 from bitwright.model.inventory import Inventory
+from bitwright.model.temporaries import largest_temporary
 from bitwright.model.weight import Weight
 
 #: A run takes about this many times as long as its matmuls alone would at the device's peak rate.
@@ -19,12 +26,19 @@ _BASE_BYTES = 750_000_000  # Python, torch, Transformers and the compiled kernel
 _LOGIT_BYTES, _LOGIT_BYTES_PER_ROW = 500_000_000, 12_000
 _SOLVER_COPIES, _HESSIAN_COPIES = 20, 12
 _REGRESSION_COPIES = 8
+_TEMPORARIES = 4  # tensors as large as a block's largest that are alive together
+_MASK_COPIES = 4  # bytes for each pair of positions, while a sliding window's mask is made
+_FIGURE_BYTES = 64  # kept for each token and artifact
+_BATCH_SHARE = 3  # more windows at once may take one part in so many of the memory that is left
 _BLOCK = 128  # triangles are computed in blocks, which overhang the diagonal
 _PROBE = 2048
 
 
-def memory_bytes(inventory: Inventory, tokens: int) -> int:
-    """The peak of a run with so many calibration tokens; with none, of one at quick effort."""
+def memory_bytes(inventory: Inventory, tokens: int, *, traced: bool = False) -> int:
+    """The peak of a run with so many calibration tokens; with none, of one at quick effort.
+
+    `traced` takes a few seconds to count what the model's own code makes within a block.
+    """
     state, sites = 4 * tokens * inventory.graph.state_width, [site[0] for site in inventory.sites().values()]
     table = 4 * inventory.vocabulary * inventory.hidden
     rounding = max(
@@ -40,13 +54,14 @@ def memory_bytes(inventory: Inventory, tokens: int) -> int:
     )
     if not tokens:
         return _BASE_BYTES + rounding
-    blocks = 0
+    blocks, chunk, length = 0, min(tokens, CHUNK_TOKENS), inventory.longest(min(tokens, WINDOW))
+    temporary = _temporary_bytes(inventory, chunk // length, length) if traced else 0
     for layer, weights in _blocks(inventory).items():
         kept = hessian_bytes(inventory, layer, experts=True) if keeps_hessians(inventory, layer) else 0
         sums = 3 * hessian_bytes(inventory, layer, experts=False) + 2 * kept
         routed = inventory.graph.experts.get(layer)
         copies = 2 if not routed else 4 if routed.gain else 6
-        blocks = max(blocks, copies * state + sums + _block_bytes(weights, min(tokens, CHUNK_TOKENS), 3))
+        blocks = max(blocks, copies * state + sums + _block_bytes(weights, chunk, 3, 2 * temporary))
     return _BASE_BYTES + max(rounding, blocks, 2 * state + table + _logit_bytes(inventory))
 
 
@@ -65,11 +80,32 @@ def correction_disk_bytes(inventory: Inventory, tokens: int) -> int:
     return 16 * tokens * inventory.graph.state_width + 4 * (block + inventory.vocabulary * inventory.hidden)
 
 
-def comparison_bytes(inventory: Inventory, tokens: int) -> int:
-    """The peak of a comparison on so many tokens."""
-    blocks = max(_block_bytes(weights, min(tokens, CHUNK_TOKENS), 1) for weights in _blocks(inventory).values())
+def comparison_bytes(inventory: Inventory, windows: int, length: int, *, traced: bool = False) -> int:
+    """The peak while so many windows are compared together. A mixture of experts runs each twice."""
+    runs, graph = 2 if inventory.graph.experts else 1, inventory.graph
+    together = min(runs * windows, max(1, CHUNK_TOKENS // length))
+    temporary = _temporary_bytes(inventory, together, length) if traced else 0
+    blocks = max(_block_bytes(weights, together * length, 1, temporary) for weights in _blocks(inventory).values())
     tables = 8 * inventory.vocabulary * inventory.hidden + _logit_bytes(inventory)
-    return _BASE_BYTES + 20 * tokens * inventory.graph.state_width + max(blocks, tables)
+    token = (4 + 16 * runs) * graph.state_width + 24 * len(graph.experts) * inventory.top_k
+    masks = 0
+    if length > LONGEST:
+        blocks += 4 * _TEMPORARIES * SCORES
+        masks = _MASK_COPIES * length**2 * any(0 < (layer.window or 0) <= length for layer in cache_layers(inventory))
+    return _BASE_BYTES + windows * length * token + masks + max(blocks, tables)
+
+
+def comparison_batch(inventory: Inventory, windows: Tensor, artifacts: int, resources: Resources) -> tuple[int, int]:
+    """How many windows to compare together, and the peak then. Each batch reads the weights again."""
+    count, length = windows.shape
+    traced, figures = resources.max_memory is not None or length > LONGEST, _FIGURE_BYTES * artifacts * count * length
+
+    def peak(together: int) -> int:
+        return figures + comparison_bytes(inventory, together, length, traced=traced)
+
+    room = peak(1) + (resources.memory - peak(1)) // _BATCH_SHARE
+    together = max(1, bisect_right(range(1, count + 1), room, key=peak))
+    return together, peak(together)
 
 
 def disk_bytes(inventory: Inventory, tokens: int) -> int:
@@ -129,10 +165,15 @@ def _blocks(inventory: Inventory) -> dict[int, list[Weight]]:
     return blocks
 
 
-def _block_bytes(weights: list[Weight], tokens: int, copies: int) -> int:
+def _temporary_bytes(inventory: Inventory, windows: int, length: int) -> int:
+    return _TEMPORARIES * windows * largest_temporary(inventory, length)
+
+
+def _block_bytes(weights: list[Weight], tokens: int, copies: int, temporary: int = 0) -> int:
     """A block's own weights, a few of its experts, and so many copies of one chunk's activations."""
     held = sum(
         3 * max(w.parameters // w.matrices, min(w.parameters, BATCH_ELEMENTS)) if w.stacked else w.parameters
         for w in weights
     )
-    return 4 * (held + copies * tokens * sum(sum(weight.shape[-2:]) for weight in weights if weight.quantizable))
+    width = sum(sum(weight.shape[-2:]) for weight in weights if weight.quantizable)
+    return 4 * held + max(4 * copies * tokens * width, temporary)

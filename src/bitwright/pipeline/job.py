@@ -79,8 +79,9 @@ def open_job(
     """Checks the memory, the calibration text and the cluster, so that each fails before the long work."""
     inventory = source.inventory
     tokens = (settings.tokens or default_tokens(inventory)) if settings.calibrated else 0
-    needed = max(memory_bytes(inventory, tokens), comparison_bytes(inventory, HELD_OUT_WINDOWS * HELD_OUT_LENGTH))
     corrects, limit = settings.effort == "max", source.resources.max_memory
+    comparing = comparison_bytes(inventory, HELD_OUT_WINDOWS, inventory.longest(HELD_OUT_LENGTH), traced=bool(limit))
+    needed = max(memory_bytes(inventory, tokens, traced=bool(limit)), comparing)
     if corrects:
         more = max(needed, *(figure(inventory, with_added(tokens)) for figure in (memory_bytes, correction_bytes)))
         if limit is not None and needed <= limit < more:

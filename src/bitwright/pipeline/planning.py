@@ -204,7 +204,7 @@ def preview(source: Source, tokens: int | None, nbytes: int) -> Estimate:
     operations = sum(estimate.operations(inventory, tokens))
     with fast_matmul():
         rate = estimate.matmul_rate(source.resources.device)
-    comparing = estimate.comparison_bytes(inventory, HELD_OUT_WINDOWS * HELD_OUT_LENGTH)
+    comparing = estimate.comparison_bytes(inventory, HELD_OUT_WINDOWS, HELD_OUT_LENGTH)
     return Estimate(
         tokens=tokens,
         source_bytes=source.checkpoint.nbytes,
