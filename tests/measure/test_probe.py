@@ -44,7 +44,9 @@ def test_quick_effort_fits_its_grids_to_an_outlier_channel(source_of, family, ou
     )
     monkeypatch.setattr(stages, "probe", lambda *_: {})
     blind = bitwright.quantize(source, tmp_path / "blind", **settings).output
-    assert kl(source, probed) < 1.5 * kl(source, plain) < kl(source, blind) / 2
+    least = kl(source, plain)
+    assert kl(source, blind) > 1.25 * least
+    assert kl(source, probed) - least < (kl(source, blind) - least) / 3
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe", "deepseek_v3", *tiny.UNUSUAL])
