@@ -56,3 +56,11 @@ def test_a_long_window_is_taken_in_strips(heads, shared, width, mask, monkeypatc
         ours = scaled_dot_product_attention(*inputs, **options)
     assert max(scores) <= 100_000
     torch.testing.assert_close(ours, scaled_dot_product_attention(*inputs, **options))
+
+
+def test_keys_that_all_positions_share_are_not_copied():
+    queries, keys = torch.randn(2, 50, 3, 8), torch.randn(2, 1, 8, 50)
+    with MatmulAttention(), torch.profiler.profile(profile_memory=True) as profile:
+        scores = torch.matmul(queries, keys)
+    assert max(event.cpu_memory_usage for event in profile.events()) == scores.nbytes
+    torch.testing.assert_close(scores, queries @ keys)

@@ -9,18 +9,19 @@ from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
 from bitwright.model.weight import NUMBERED, Weight
 
-# The predicted KL of rounding every weight of a kind to 4/64: the geometric mean over SmolLM2-135M and Granite 3.1
+# The measured KL of rounding every weight of a kind to 4/64: the geometric mean over SmolLM2-135M and Granite 3.1
 # 1B-A400M, from `benchmarks/priors.py`. A dense MLP and a layer's experts count as one kind.
 _AT_4_BITS = {
-    "q_proj": 0.0014,
-    "k_proj": 0.0015,
-    "v_proj": 0.0021,
-    "o_proj": 0.0024,
-    "gate_proj": 0.0042,
-    "up_proj": 0.0067,
-    "down_proj": 0.0075,
+    "q_proj": 0.0043,
+    "k_proj": 0.0053,
+    "v_proj": 0.017,
+    "o_proj": 0.012,
+    "gate_proj": 0.014,
+    "up_proj": 0.022,
+    "down_proj": 0.025,
 }
-_TABLE = 0.01
+_TABLE = 0.033
+_LAYERS = 27  # of those two. Deeper models spread a kind's loss over more layers, but shallower ones lose less in all
 _LOOKUP_SHARE = 0.1  # of a table's loss, when it is not also the output head
 _GROUP_EXPONENT = 0.3  # a wider group spans a wider range
 
@@ -38,7 +39,7 @@ def _sensitivity(inventory: Inventory, weight: Weight) -> float:
         return _TABLE * (1.0 if is_head else _LOOKUP_SHARE)
     part = next((named for named, numbered in NUMBERED.items() if numbered == weight.part), weight.part)
     otherwise = _AT_4_BITS["o_proj" if weight.role is Role.ATTENTION else "down_proj"]
-    return _AT_4_BITS.get(part, otherwise) / inventory.layers
+    return _AT_4_BITS.get(part, otherwise) / max(inventory.layers, _LAYERS)
 
 
 def distortion(scheme: Scheme) -> float:

@@ -33,7 +33,14 @@ class MatmulAttention(TorchFunctionMode):
             long = query.shape[2] > LONGEST and query.shape[:3].numel() * key.shape[2] > SCORES
             if long and not torch.is_grad_enabled():
                 return _in_strips(*args, **kwargs)
+        if func is torch.matmul and not kwargs and _shares_keys(*args):
+            return (args[0].flatten(1, 2) @ args[1][:, 0]).unflatten(1, args[0].shape[1:3])
         return func(*args, **kwargs)
+
+
+def _shares_keys(queries: Tensor, keys: Tensor) -> bool:
+    """As an indexer's positions do. Torch would copy the keys for each."""
+    return queries.dim() == keys.dim() == 4 and keys.shape[1] == 1 < queries.shape[1]
 
 
 def _in_strips(
