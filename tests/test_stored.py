@@ -45,6 +45,7 @@ def test_a_plan_is_followed_on_its_saved_tokens_and_new_measurements(stored, tmp
     assert result.comparison.artifacts[0].kl == pytest.approx(before.comparison.artifacts[0].kl, rel=0.2)
     assert "Measuring" in first.stages and "Writing calibration text" not in first.stages
     assert "another version of the method" in first.notices[0]
+    assert "lacks checksums" in (tmp_path / "a/README.md").read_text()
     assert tokens and all(path.read_bytes() == data for path, data in tokens.items())
     bitwright.quantize(
         stored / "source", tmp_path / "b", bpw=7, tokens=128, work_dir=stored / "plan.json.work", reporter=second

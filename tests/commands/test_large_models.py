@@ -129,21 +129,13 @@ def test_cache_sizes_are_those_of_transformers(source_of, family):
         assert ours.nbytes(7 if ours.kind == "sliding" else tiny.IDS.shape[1]) == expected
 
 
-def test_weights_and_cache_fit_together(source_of):
-    source = source_of("qwen3_5_text")
-    short, long = (bitwright.plan(source, fit="200kB", context=context, effort="quick") for context in (32, 512))
-    for plan in (short, long):
-        assert 0.99 * 200_000 < plan.bytes + plan.memory.cache_bytes <= 200_000
-    assert [[layer.bits for layer in plan.kv_cache.layers] for plan in (short, long)] == [[16, 16], [16, 8]]
-    assert "shorter --context" in cli("plan", source, "--fit", "200kB", "--context", 10**6, code=2).stderr
-
-
 def test_a_preview_of_755_gb_reads_only_headers(glm):
     with serve(glm) as server:
         plan = cli_json(
             "plan", server.url, "--to", "autoround", "--fit", "512GB", "--context", 131072, "--effort", "quick"
         )
-    assert server.sent < 30_000_000 and 0.98 * 512e9 < plan["bytes"] + plan["memory"]["cache_bytes"] <= 512e9
+    needed = plan["bytes"] + plan["memory"]["cache_bytes"] + plan["memory"]["buffer_bytes"]
+    assert server.sent < 30_000_000 and 0.98 * 512e9 < needed <= 512e9
     assert plan["memory"]["cache_bytes"] == 2 * 131072 * (78 * 576 + 21 * 128)
     assert plan["estimate"]["tokens"] == 262_144 and min(plan["estimate"][k] for k in ("seconds", "memory_bytes")) > 0
 

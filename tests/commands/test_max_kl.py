@@ -1,19 +1,50 @@
+import json
 from types import SimpleNamespace
 
 import pytest
 from running import cli, cli_json
 
 import bitwright
-from bitwright.pipeline.choosing import MAX_TRIALS, search
+from bitwright.pipeline import output
+from bitwright.pipeline.choosing import AIM, MAX_TRIALS, search
 
 
 def test_the_output_meets_the_kl_and_a_smaller_one_does_not(dense, calibrated, tmp_path):
     shared = calibrated | {"work_dir": tmp_path / "work"}
     result = bitwright.quantize(dense, tmp_path / "out", max_kl=0.02, **shared)
-    assert result.comparison.artifacts[0].kl <= 0.02
-    smaller = bitwright.quantize(dense, tmp_path / "smaller", size=int(0.96 * result.plan.bytes), **shared)
+    assert result.plan.kl_search.kl <= AIM * 0.02 and result.comparison.artifacts[0].kl <= 0.02
+    smaller = bitwright.quantize(dense, tmp_path / "smaller", size=int(0.94 * result.plan.bytes), **shared)
     assert smaller.comparison.artifacts[0].kl > 0.02
     assert bitwright.plan(dense, max_kl=0.02, **shared).tensors == result.plan.tensors
+
+
+@pytest.mark.parametrize("effort", ["quick", "standard"])
+def test_the_reported_kl_is_of_windows_that_chose_nothing(dense, calibrated, tmp_path, out, monkeypatch, effort):
+    def noting(source, artifacts, windows, *more):
+        scored.append({tuple(window) for window in windows.tolist()})
+        return compare_models(source, artifacts, windows, *more)
+
+    scored, compare_models = [], output.compare_models
+    monkeypatch.setattr(output, "compare_models", noting)
+    given = calibrated if effort == "standard" else {}
+    result = bitwright.quantize(dense, out, to="gguf", max_kl=0.02, effort=effort, **given)
+    *trials, reported = scored
+    assert trials and len(reported) >= 4 and not any(reported & trial for trial in trials)
+    chosen, kl, card = result.plan.kl_search.kl, result.comparison.artifacts[0].kl, (out / "README.md").read_text()
+    assert chosen != kl and f"chose the size, at a KL of {chosen:.4g}" in card and f"| KL, mean | {kl:.4g} |" in card
+    assert f"{kl:.4g} is {'within' if kl <= 0.02 else 'over'} the 0.02" in card
+    bitwright.quantize(dense, tmp_path / "again", plan=result.plan, **given)
+    assert scored[-1] == reported
+
+
+def test_a_limit_that_the_output_misses_is_said_to_be_missed(dense, tmp_path, out):
+    bitwright.quantize(dense, tmp_path / "first", to="gguf", max_kl=100, effort="quick")
+    stored = json.loads((tmp_path / "first/bitwright_plan.json").read_text())
+    stored["kl_search"]["max_kl"] = 1e-4
+    (tmp_path / "plan.json").write_text(json.dumps(stored))
+    assert (
+        "is over the 0.0001" in cli_json("quantize", dense, "-o", out, "--plan", tmp_path / "plan.json")["caveats"][0]
+    )
 
 
 def test_a_lax_kl_gives_the_smallest_file(dense, out):

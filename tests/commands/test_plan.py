@@ -93,6 +93,26 @@ def test_an_edited_scheme_is_carried_out(dense, path, out):
     assert "over the" in listener.notices[0]
 
 
+@pytest.mark.parametrize("change", [{"scheme": "IQ4_NL"}, {"predicted_loss": 1e-9}])
+def test_an_edit_of_equal_bytes_loses_its_prediction(dense, path, tmp_path, out, calibrated, change):
+    before = bitwright.plan(dense, path, to="gguf", bits="Q4_0", **calibrated)
+    edit(path, lambda _, entry: entry.update(change))
+    assert "loss of 1 of its tensors is not known" in bitwright.inspect(path).notes[-1]
+    after = bitwright.quantize(dense, out, plan=path).plan
+    (edited,) = set(after.tensors) - set(before.tensors)
+    assert (edited.name, edited.predicted_loss, edited.reason) == (Q, None, "edited in the plan")
+    assert after.bytes == before.bytes and after.predicted_loss is None
+    assert "predicts no loss for 1 of its tensors" in (out / "README.md").read_text()
+    assert "What another size would buy" not in (out / "bitwright_report.html").read_text()
+    assert bitwright.quantize(dense, tmp_path / "again", plan=after, effort="quick").plan.tensors == after.tensors
+
+
+def test_another_spelling_of_a_scheme_is_no_edit(dense, path, out):
+    before = bitwright.plan(dense, path, bits=4, effort="quick")
+    edit(path, lambda _, entry: entry.update(scheme="4"))
+    assert bitwright.quantize(dense, out, plan=path).plan.tensors == before.tensors
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

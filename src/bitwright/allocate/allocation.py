@@ -1,6 +1,5 @@
 """Give every unit its scheme, and say why."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -74,8 +73,8 @@ def check_entries(target: Format, entries: Sequence[PlannedTensor]) -> list[Plan
         if weight.roundable and fused.setdefault(target.unit(weight), schemes) != schemes:
             raise BitwrightError(f"The plan gives {name} another scheme than the tensors fused with it. Give them one.")
         fresh = planned(target, weight, schemes, entry.predicted_loss, entry.reason)
-        edited = fresh.bytes != entry.bytes or entry.checksum not in (None, fresh.checksum)
         kept = fresh.model_copy(update={"checksum": entry.checksum})
+        edited = kept.edited or kept.bytes != entry.bytes
         checked.append(planned(target, weight, schemes, None, "edited in the plan") if edited else kept)
     return checked
 
@@ -93,18 +92,16 @@ def planned(
     target: Format, weight: Weight, schemes: Sequence[Scheme], loss: float | None, reason: str
 ) -> PlannedTensor:
     schemes = schemes if len(set(schemes)) > 1 else schemes[:1]
-    named = ",".join(map(str, schemes))
     return PlannedTensor(
         name=weight.name,
         role=weight.role,
         layer=weight.layer,
         shape=weight.shape,
-        scheme=named,
+        scheme=",".join(map(str, schemes)),
         bytes=sum(target.nbytes(weight, scheme) for scheme in schemes) // len(schemes),
         predicted_loss=loss,
         reason=reason,
-        checksum=f"{zlib.crc32(f'{named} {loss}'.encode()):08x}",
-    )
+    ).signed()
 
 
 def _trade(schemes: Sequence[Scheme], priced: list[tuple[int, float]], index: int) -> str:

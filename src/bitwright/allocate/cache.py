@@ -58,10 +58,11 @@ def plan_memory(target: Format, memory: int, context: int, weights: int) -> tupl
     command = runtime.command and f"{runtime.command.format(context=context, batch=batch)} {precision.flags}".strip()
     positions = target.inventory.longest(context)
     warnings = {
-        "That does not fit: make a new plan with --fit.": weights + cache + buffers > memory,
+        "That does not fit.": weights + cache + buffers > memory,
         "Quantizing the cache adds a loss that was not measured.": precision.bits < 16,
         "The cache of this type of model is unknown, and is not counted.": not cache,
         f"The model's config gives it only {positions:,} positions.": positions < context,
+        "What the towers need to read images or audio is not counted.": target.inventory.has_towers,
         runtime.advice or "": runtime.advice,
     }
     layers = [

@@ -1,6 +1,7 @@
 """The plan: which scheme each tensor gets, and on what evidence. See docs/files.md."""
 
 import os
+import zlib
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -83,6 +84,14 @@ class PlannedTensor(Record):
     reason: str
     #: Of the scheme and loss as they were planned, which shows an edit. Plans of release 0.3.0 have none.
     checksum: str | None = Field(default=None, exclude_if=lambda value: value is None)
+
+    def signed(self) -> "PlannedTensor":
+        checksum = zlib.crc32(f"{self.scheme} {self.predicted_loss}".encode())
+        return self.model_copy(update={"checksum": f"{checksum:08x}"})
+
+    @property
+    def edited(self) -> bool:
+        return self.checksum not in (None, self.signed().checksum)
 
 
 class MemoryPlan(Record):

@@ -13,8 +13,11 @@ from bitwright.model.settings import count
 #: Model types whose sliding layers keep only their window. In others the cache is counted for the whole context.
 WINDOWED = ("gemma3", "gemma3n", "gemma4", "gpt_oss", "cohere2")
 MLX_WINDOWED = (*WINDOWED, "afmoe", "exaone4", "exaone_moe", "olmo3")
-#: Model types whose attention in MLX can read a quantized cache.
-MLX_QUANTIZED = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+#: Model types whose attention in mlx-lm can read a quantized cache.
+MLX_QUANTIZED = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"),
+    *("granitemoe", "olmoe", "glm4_moe", "minimax_m2", "lfm2", "lfm2_moe"),
+)
 
 
 @dataclass(frozen=True)
@@ -50,22 +53,28 @@ def runtime_of(target: Format) -> Runtime:
 
 
 def _llama_cpp(target: Format) -> Runtime:
-    """Only metadata from llama.cpp's own converter names a window. Quantized values need flash attention."""
+    """Only metadata from llama.cpp's own converter names a window. Quantized values need flash attention.
+
+    Unless told not to, it saves gigabytes of earlier prompts, and up to 32 copies of what it cannot rewind.
+    """
     layers = _layers(target, (*WINDOWED, "gemma2") if target.options.metadata_from else ())
     quantized = [Precision(bits, bits + 0.5, 32, f"-ctk q{bits}_0 -ctv q{bits}_0") for bits in (8, 4)]
-    command = "llama-cli -m model.gguf -c {context} -ub {batch} -fa on"
+    command = "llama-cli -m model.gguf -c {context} -ub {batch} -fa on --cache-ram 0"
+    command += " --ctx-checkpoints 0" * any(layer.window or layer.state_bytes for layer in layers)
     return Runtime("llama.cpp", command, layers, (Precision(16, 16), *(quantized if _in_groups(layers, 32) else ())))
 
 
 def _mlx(target: Format) -> Runtime:
-    """The cache has the dtype of the model. mlx-lm fails on being asked to quantize that of a sliding window."""
+    """The cache has the dtype of the model. mlx-lm cannot quantize a sliding one, and mlx-vlm spares some layers."""
+    config = target.inventory.config
+    package = "mlx_vlm" if target.inventory.has_towers or "shared" in (config.get("indexer_types") or ()) else "mlx_lm"
+    slides = "sliding_attention" in (config.get("layer_types") or ())
     layers = _layers(target, MLX_WINDOWED, expanded=target.graph.model_type in WHOLE_LATENT)
     width, group = torch.finfo(target.scale_dtype).bits, 64 if _in_groups(layers, 64) else 32
     precisions = [Precision(16, width)]
-    if _kind(target) in MLX_QUANTIZED and _in_groups(layers, group) and not any(layer.window for layer in layers):
+    if package == "mlx_lm" and _kind(target) in MLX_QUANTIZED and _in_groups(layers, group) and not slides:
         flags = f"--kv-group-size {group} --quantized-kv-start 0"
         precisions += [Precision(bits, bits + 2 * width / group, group, f"--kv-bits {bits} {flags}") for bits in (8, 4)]
-    package = "mlx_vlm" if target.inventory.has_towers else "mlx_lm"
     command = f"{package}.generate --model . --prompt Hello --prefill-step-size {{batch}}"
     return Runtime(package.replace("_", "-"), command, layers, tuple(precisions), holds_scores=True)
 

@@ -51,7 +51,7 @@ _JOB: dict[str, Any] = {
     "size": Annotated[_Text, _size("--size", metavar="SIZE", help="At most this large, such as 700MB.")],
     "bits": Annotated[_Text, _size("--bits", metavar="BITS", help="One width for every matrix; or ternary, or mxfp4.")],
     "group_size": Annotated[_Count, _size(help="Columns per scale, with --bits.")],
-    "fit": Annotated[_Text, _size(metavar="SIZE", help="The weights and the KV cache fit in this memory.")],
+    "fit": Annotated[_Text, _size(metavar="SIZE", help="Weights, KV cache and buffers fit in this memory.")],
     "context": Annotated[_Count, _size(help="Tokens of KV cache, with --fit.", show_default="8192")],
     "like": Annotated[_Text, _size(metavar="PRESET", help="As large as llama.cpp's preset, such as Q4_K_M.")],
     "max_kl": Annotated[float | None, _size(help="The smallest size measured to have at most this KL.")],

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 MIN_WINDOWS = 7
 
-_DRAWS = 2000
+_BATCHES, _DRAWS = 20, 100
 #: A window that was not drawn is allowed for at these multiples of the lowest and the highest that were.
 _UNSEEN = 0.5, 3.0
 
@@ -19,10 +19,9 @@ def mean_interval(kl: NDArray[np.float64], windows: NDArray[np.int64]) -> tuple[
     """
     if len(kl) < MIN_WINDOWS or _overlap(windows[0], windows[1]):
         return None
-    means = kl.mean(1)
-    weights = np.random.default_rng(0).dirichlet(np.ones(len(means) + 1), _DRAWS)
-    low = weights @ np.append(means, _UNSEEN[0] * means.min())
-    high = weights @ np.append(means, _UNSEEN[1] * means.max())
+    means, draw = kl.mean(1), np.random.default_rng(0).dirichlet
+    ends = np.stack([np.append(means, _UNSEEN[0] * means.min()), np.append(means, _UNSEEN[1] * means.max())])
+    low, high = np.hstack([ends @ draw(np.ones(len(means) + 1), _DRAWS).T for _ in range(_BATCHES)])
     return float(np.quantile(low, 0.025)), float(np.quantile(high, 0.975))
 
 

@@ -13,8 +13,13 @@ def inspect_plan(plan: Plan) -> Inspection:
     result.totals = total("bytes", plan.bytes, nbytes) + total(
         "bpw", plan.bpw, 8 * nbytes / plan.source.parameters, 1e-9
     )
-    if plan.calibration:
+    if plan.evidence == "imported":
+        result.notes.append("Its schemes are those of another tool's plan.")
+    elif plan.calibration:
         result.notes.append(f"Its losses were measured on {plan.calibration.tokens:,} tokens.")
     else:
-        result.notes.append("This plan rests on priors by role: nothing was measured on the model.")
+        result.notes.append("Its losses are guesses, from priors by role.")
+    unknown = sum(tensor.edited or tensor.predicted_loss is None for tensor in plan.tensors)
+    if unknown and plan.evidence != "imported":
+        result.notes.append(f"It was then edited, so the loss of {unknown:,} of its tensors is not known.")
     return result

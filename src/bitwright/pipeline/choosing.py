@@ -21,6 +21,8 @@ from bitwright.sizes import format_size
 #: The search ends when a plan this much smaller has been measured to miss.
 CLOSE = 0.01
 MAX_TRIALS = 10
+#: It aims at this share of the limit, since the KL of other text of the same kind differs by about the rest.
+AIM = 0.9
 
 #: Sizes in bytes, each with its predicted loss.
 Curve = tuple[tuple[int, float], ...]
@@ -62,7 +64,7 @@ def _meet(
         job.reporter.notice(f"At {format_size(plan.bytes)} ({plan.bpw:.3f} bpw) the KL is {kl:.4g}.")
         return kl
 
-    plan = search(curve, plan_for, measured, max_kl)
+    plan = search(curve, plan_for, measured, AIM * max_kl)
     return plan.model_copy(update={"kl_search": trials[plan.bytes]})
 
 
@@ -85,7 +87,7 @@ def search(curve: Curve, plan_for: Callable[[int], Plan], measured: Callable[[Pl
         else:
             raise BitwrightError(
                 f"Even the largest {plan.format} file ({plan.bpw:.3f} bpw) has a KL of {trial.kl:.3g}. "
-                "Raise --max-kl above that."
+                f"Raise --max-kl to {1.01 * trial.kl / AIM:.3g} or more."
             )
         ratio = trial.kl / plan.predicted_loss if trial.kl and plan.predicted_loss else ratio
     return met.plan

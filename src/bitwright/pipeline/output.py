@@ -8,7 +8,7 @@ from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.comparison import Compared, compare_models
 from bitwright.evaluate.results import Comparison
-from bitwright.evaluate.text import BUILT_IN, WINDOWS, built_in_text, spread_windows
+from bitwright.evaluate.text import BUILT_IN, built_in_text, spread_windows
 from bitwright.formats.artifact import open_any
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job, software
@@ -79,8 +79,10 @@ def compare_output(
     windows, text = calibration.windows.held_out if calibration else None, "held-out calibration text"
     if windows is None:
         ids, text = source.tokenizer.encode(built_in_text()), BUILT_IN
-        most = WINDOWS if half else HELD_OUT_WINDOWS if calibration else _QUICK_WINDOWS
-        windows = spread_windows(ids, None, source.inventory.longest(HELD_OUT_LENGTH), text, most)
+        most, length = HELD_OUT_WINDOWS if calibration else _QUICK_WINDOWS, HELD_OUT_LENGTH
+        if half:  # shorter windows, so that each half has all the sample's kinds of text
+            most, length = 2 * HELD_OUT_WINDOWS, length // 2
+        windows = spread_windows(ids, None, source.inventory.longest(length), text, most)
     original = Compared(source.name, source.checkpoint.nbytes, source.model)
     artifact = Compared.of(open_any(folder), name, source.weights)
     return compare_models(original, [artifact], windows[half] if half else windows, text, job.reporter)

@@ -159,7 +159,15 @@ def _adopt(plan: Plan, target: Format, reporter: Reporter) -> Plan:
             f"As edited, the plan takes {format_size(adopted.bytes)}, "
             f"which is over the {format_size(plan.budget_bytes)} that it was made for."
         )
-    return _fitted(adopted, target, plan.memory.fit_bytes, plan.memory.context) if plan.memory else adopted
+    if not plan.memory:
+        return adopted
+    adopted = _fitted(adopted, target, plan.memory.fit_bytes, plan.memory.context)
+    if (memory := adopted.memory) and adopted.bytes + memory.cache_bytes + memory.buffer_bytes > memory.fit_bytes:
+        reporter.notice(
+            f"With {memory.runtime}'s cache and buffers, the plan does not fit in the {format_size(memory.fit_bytes)} "
+            "that it was made for. Make a new one with --fit."
+        )
+    return adopted
 
 
 def check_job(job: Job, choices: Choices, output: Path | None) -> None:

@@ -11,7 +11,7 @@ from bitwright.allocate.plan import PLAN_FILE, Plan, SourceRecord
 from bitwright.errors import BitwrightError
 from bitwright.model.roles import Role
 from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest
-from bitwright.report.comparison import HOW_RUN, figure_rows, scored_on
+from bitwright.report.comparison import figure_rows, how_scored, scored_on
 from bitwright.report.html.output import REPORT_FILE
 from bitwright.report.statements import caveats, evidence_of, memory_of, rounding_of
 from bitwright.sizes import format_size
@@ -25,7 +25,7 @@ _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.{0,100000}?)\n---", re.DOTALL)
 _INHERITED = {
     "license": r"[\w.+-]{1,100}",
     "license_name": r"[\w.+ -]{1,100}",
-    "license_link": r"https?://\w[\w.:/%#?=&+~-]{0,500}|(\./)?\w[\w./+-]{0,200}",  # a web page, or a file
+    "license_link": r"https?://\w[\w.,:/%#?=&@+~-]{0,500}|(\./)?\w[\w./+-]{0,200}",  # a web page, or a file
 }
 _FLAGS = {"pins": "--set"}
 _LIBRARIES = {"mlx": "mlx", "jang": "mlx", "autoround": "transformers", "compressed-tensors": "transformers"}
@@ -126,7 +126,7 @@ def _measured(manifest: Manifest) -> list[str]:
     rows = "".join(f"\n| {title} | {value} |" for title, value in figure_rows(comparison.artifacts))
     return [
         "## What was lost",
-        f"Measured against {_escaped(comparison.source)}, {scored_on(comparison)}. {HOW_RUN} "
+        f"Measured against {_escaped(comparison.source)}, {scored_on(comparison)}. {how_scored(comparison)} "
         "KL is in nats per token, and lower is closer. No task was run.",
         f"| Figure | Value |\n|---|---|{rows}",
     ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from bitwright.evaluate.interval import MIN_WINDOWS
 from bitwright.evaluate.results import Comparison, Score
 from bitwright.report.terminal import show, show_table
 from bitwright.sizes import format_size
@@ -21,8 +22,6 @@ _FIGURES: dict[str, Callable[[Score], str]] = {
 }
 _LAYERS_PER_ROW = 6
 
-HOW_RUN = "Bitwright decoded the files and ran them in Transformers' graph, in float32, not in their own runtime."
-
 
 def figure_rows(scores: Sequence[Score]) -> list[tuple[str, ...]]:
     rows = ((title, *map(figure, scores)) for title, figure in _FIGURES.items())
@@ -31,6 +30,13 @@ def figure_rows(scores: Sequence[Score]) -> list[tuple[str, ...]]:
 
 def scored_on(comparison: Comparison) -> str:
     return f"on {comparison.windows} x {comparison.length} tokens of {comparison.text}"
+
+
+def how_scored(comparison: Comparison) -> str:
+    said = "Bitwright decoded the files and ran them in Transformers' graph, in float32, not in their own runtime."
+    if not any(score.kl_interval for score in comparison.artifacts):
+        said += f" Other text may differ: an interval needs {MIN_WINDOWS} or more windows that do not overlap."
+    return said
 
 
 def show_comparison(comparison: Comparison) -> None:
@@ -43,7 +49,7 @@ def show_comparison(comparison: Comparison) -> None:
         rows.append((f"  in layers {run[0]}-{run[-1]}, %", *cells))
     show(f"Against {comparison.source}, {scored_on(comparison)}:\n")
     show_table(("", *(score.artifact for score in scores)), rows)
-    show(HOW_RUN)
+    show(how_scored(comparison))
     for score in scores:
         for failure in score.failures:
             show(f"Failed: {score.artifact}: {failure}.")

@@ -2,9 +2,11 @@
 
 from bitwright.allocate.plan import CalibrationRecord, Plan
 from bitwright.codecs.scheme import FLOAT
-from bitwright.model.roles import TOWERS
+from bitwright.model.roles import TOWERS, Role
 from bitwright.pipeline.manifest import Manifest
 from bitwright.sizes import format_size
+
+_NEVER_RUN = {Role.VISION: "vision tower", Role.AUDIO: "audio tower", Role.MTP: "multi-token-prediction block"}
 
 
 def evidence_of(plan: Plan) -> str:
@@ -15,13 +17,15 @@ def evidence_of(plan: Plan) -> str:
         said = f"Each tensor's loss is predicted from what was measured on {_text(plan.calibration)}."
     else:
         said = "" if plan.predicted_loss == 0 else "Each tensor's loss is a guess, from priors by role."
-    if edited := sum(tensor.predicted_loss is None for tensor in plan.tensors):
-        said += f" The plan was then edited, so it predicts no loss for {edited:,} of them, nor for the whole."
     if search := plan.kl_search:
         said += (
             f" --max-kl {search.max_kl:g} chose the size, at a KL of {search.kl:.4g} on {search.windows} x "
             f"{search.length} tokens of {search.text}."
         )
+    if edited := sum(tensor.predicted_loss is None for tensor in plan.tensors):
+        said += f" The plan was then edited, so it predicts no loss for {edited:,} of its tensors, nor for the whole."
+    if any(tensor.checksum is None for tensor in plan.tensors):
+        said += " The plan lacks checksums, so an edit that kept a tensor's size would not show."
     return said.strip()
 
 
@@ -29,7 +33,8 @@ def rounding_of(manifest: Manifest) -> str:
     """A stored plan may be carried out at another effort, or on other text, than it was made with."""
     if not any(tensor.action == "quantized" for tensor in manifest.tensors):
         return ""
-    how = f"on {_text(manifest.calibration)}" if manifest.calibration else "without calibration"
+    probed = "without calibration text: one pass over random tokens showed which columns matter most"
+    how = f"on {_text(manifest.calibration)}" if manifest.calibration else probed
     return f"The weights were rounded at {manifest.effort} effort, {how}."
 
 
@@ -39,18 +44,15 @@ def caveats(plan: Plan, manifest: Manifest) -> list[str]:
     if (search := plan.kl_search) and manifest.comparison:
         kl = manifest.comparison.artifacts[0].kl
         said.append(
-            f"The KL is {search.kl:.4g} on the text that chose the size, and {kl:.4g} on this, which chose nothing. "
-            f"That is {'within' if kl <= search.max_kl else 'over'} the {search.max_kl:g} that was asked for."
+            f"These windows took no part in choosing the size. Their KL of {kl:.4g} is "
+            f"{'within' if kl <= search.max_kl else 'over'} the {search.max_kl:g} that --max-kl asked for."
         )
-    for role in sorted(TOWERS):
-        schemes = {tensor.scheme for tensor in plan.tensors if tensor.role is role}
+    for role, part in _NEVER_RUN.items():
+        schemes = {tensor.scheme for tensor in plan.tensors if tensor.role is role and tensor.bytes}
         if quantized := ", ".join(sorted(schemes - {str(FLOAT)})):
-            said.append(
-                f"The {role} tower is quantized to {quantized} without calibration, and was never tested: "
-                "only text was run."
-            )
-        elif schemes:
-            said.append(f"The {role} tower was not tested: only text was run.")
+            said.append(f"The {part} is quantized to {quantized}, and was not tested or calibrated: it was never run.")
+        elif schemes and role in TOWERS:
+            said.append(f"The {part} is kept in float, and was not tested: only text was run.")
     if repacked := sum(tensor.action == "repacked" for tensor in manifest.tensors):
         said.append(
             f"{repacked:,} tensors were quantized in {manifest.source.name} already, and keep their values. "

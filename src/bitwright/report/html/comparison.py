@@ -8,7 +8,7 @@ from bitwright.evaluate.results import Comparison
 from bitwright.inspecting.summary import Item
 from bitwright.model.roles import role_of
 from bitwright.pipeline.manifest import Manifest
-from bitwright.report.comparison import HOW_RUN, figure_rows, scored_on
+from bitwright.report.comparison import figure_rows, how_scored, scored_on
 from bitwright.report.html.charts import Series, chart
 from bitwright.report.html.maps import Place, bits_map, loss_map, place_of
 from bitwright.report.html.page import Section, Table, render_page
@@ -52,7 +52,7 @@ def figures_section(comparison: Comparison) -> Section:
     rows = figure_rows(scores)
     if not comparison.passed:
         rows.append(("Limits missed", *("; ".join(score.failures) for score in scores)))
-    note = f"Measured {scored_on(comparison)}. {HOW_RUN} KL is in nats per token."
+    note = f"Measured {scored_on(comparison)}. {how_scored(comparison)} KL is in nats per token."
     return Section("What was lost", note, [Table(("", *(score.artifact for score in scores)), rows)])
 
 
