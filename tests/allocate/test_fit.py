@@ -18,6 +18,8 @@ from running import Listener, cli, cli_json
 
 import bitwright
 from bitwright.formats.gguf.runtime import add_letters
+from bitwright.formats.mlx.format import Mlx
+from bitwright.pipeline import output
 
 LLAMA_CLI = shutil.which("llama-cli", path=f"{Path(sys.prefix, 'llama/bin')}{os.pathsep}{os.environ['PATH']}")
 LONG = {"dtype": torch.float16, "max_position_embeddings": 32768}
@@ -129,7 +131,7 @@ def test_mlx_lm_runs_the_cards_command_within_the_plan(tmp_path, out):
 
 WIDE = {"hidden_size": 128, "head_dim": 32}
 QUANTIZED = ("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "granitemoe")
-QUANTIZED += ("olmoe", "glm4_moe", "minimax_m2", "lfm2", "lfm2_moe")
+QUANTIZED += ("olmoe", "glm4_moe", "lfm2", "lfm2_moe")
 
 
 @pytest.mark.parametrize(
@@ -144,11 +146,14 @@ QUANTIZED += ("olmoe", "glm4_moe", "minimax_m2", "lfm2", "lfm2_moe")
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_mlx_lm_can_hold_the_smallest_cache_that_is_offered(tmp_path, family, settings, bits):
+def test_mlx_lm_can_hold_the_smallest_cache_that_is_offered(tmp_path, out, monkeypatch, family, settings, bits):
+    """The cache of the whole context is extrapolated from two short prompts."""
+    monkeypatch.setattr(Mlx, "runtimes", lambda _: [])
+    monkeypatch.setattr(output, "_closing_comparison", lambda *_: None)
     source = tiny.make(tmp_path / "source", family, **LONG | settings)
     plan = fitted(source, least(source, 32768), 32768)
     assert plan.kv_cache.default_bits == bits
-    model = mlx_model(source)
+    model = mlx_model(bitwright.quantize(source, out, bits=8, effort="quick").output)
     first, second = (mlx_buffers(model, plan, tokens)[0] for tokens in (256, 512))
     grown = first + 127 * (second - first)
     assert grown <= plan.memory.cache_bytes <= (2 if "layer_types" in settings else 1.01) * grown

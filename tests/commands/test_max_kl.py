@@ -13,7 +13,7 @@ def test_the_output_meets_the_kl_and_a_smaller_one_does_not(dense, calibrated, t
     shared = calibrated | {"work_dir": tmp_path / "work"}
     result = bitwright.quantize(dense, tmp_path / "out", max_kl=0.02, **shared)
     assert result.plan.kl_search.kl <= AIM * 0.02 and result.comparison.artifacts[0].kl <= 0.02
-    smaller = bitwright.quantize(dense, tmp_path / "smaller", size=int(0.94 * result.plan.bytes), **shared)
+    smaller = bitwright.quantize(dense, tmp_path / "smaller", size=int(0.96 * result.plan.bytes), **shared)
     assert smaller.comparison.artifacts[0].kl > 0.02
     assert bitwright.plan(dense, max_kl=0.02, **shared).tensors == result.plan.tensors
 

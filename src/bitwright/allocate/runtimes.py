@@ -16,7 +16,7 @@ MLX_WINDOWED = (*WINDOWED, "afmoe", "exaone4", "exaone_moe", "olmo3")
 #: Model types whose attention in mlx-lm can read a quantized cache.
 MLX_QUANTIZED = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"),
-    *("granitemoe", "olmoe", "glm4_moe", "minimax_m2", "lfm2", "lfm2_moe"),
+    *("granitemoe", "olmoe", "glm4_moe", "lfm2", "lfm2_moe"),
 )
 
 

@@ -87,9 +87,7 @@ def _try(runtime: Runtime, inventory: Inventory) -> Verdict:
     else:
         if error <= SLIGHT:
             return Verdict()
-        finding = (
-            f"{runtime.name} departs from Transformers on a shrunken copy of the model, by {error:.0%} of the logits"
-        )
+        finding = f"{runtime.name} departs from Transformers on a shrunken copy of the model, by {error:.0%} of the logits"
         verdict = Verdict(f"{finding}, so it ignores a setting of config.json", not error < CLEAR)
     if verdict.refuses and runtime.is_old():
         return Verdict(f"{verdict.finding}. That release is old, and a later one may run it")

@@ -20,10 +20,7 @@ _TOGETHER = [
     frozenset(parts.split())
     for parts in (
         *("q_proj k_proj v_proj o_proj", "q_proj k_proj v_proj out_proj", "q_proj k_proj v_proj dense"),
-        *(
-            "q_proj kv_a_proj_with_mqa kv_a_layernorm o_proj",
-            "q_a_proj q_b_proj kv_a_proj_with_mqa kv_a_layernorm o_proj",
-        ),
+        *("q_proj kv_a_proj_with_mqa kv_a_layernorm o_proj", "q_a_proj q_b_proj kv_a_proj_with_mqa kv_a_layernorm o_proj"),
         *("gate_proj up_proj down_proj", "w1 w2 w3", "q k v output", "gate_exps up_exps down_exps gate_inp"),
     )
 ]

@@ -115,12 +115,7 @@ def _check_bos(vocabulary: Vocabulary, turns: Turns, described: dict[str, Any], 
     if described and not vocabulary.adds_bos and _opens(mapping(described.get("post_processor"))):
         message = "The tokenizer.json beside it starts every text with a token, and llama.cpp does not."
         return finding("bos-missing", "error", key, message, f"Set it to true {_EDIT}")
-    if (
-        not described
-        and not vocabulary.adds_bos
-        and bos in _STANDARD_BOS
-        and architecture.startswith(("llama", "gemma"))
-    ):
+    if not described and not vocabulary.adds_bos and bos in _STANDARD_BOS and architecture.startswith(("llama", "gemma")):
         message = f"llama.cpp does not start plain text with {bos!r}, which most models of this kind need."
         return finding("bos-missing", "warning", key, message, f"Set it to true {_EDIT}")
     if vocabulary.get("add_eos_token") is True and vocabulary.template:

@@ -32,10 +32,7 @@ def merges_of(described: dict[str, Any]) -> list[tuple[str, ...]]:
 
 def stop_ids(tokenizer: Tokenizer) -> list[int]:
     """In the order of their claim to a key. The first is also what llama.cpp appends, and templates call eos_token."""
-    ends, name = (
-        list(dict.fromkeys([*tokenizer.closing[:1], *tokenizer.stops])),
-        tokenizer.backend.convert_ids_to_tokens,
-    )
+    ends, name = list(dict.fromkeys([*tokenizer.closing[:1], *tokenizer.stops])), tokenizer.backend.convert_ids_to_tokens
     if len(ends) > len(STOP_KEYS):
         ends[1:] = sorted(ends[1:], key=lambda index: name(index) in KNOWN_STOPS)
     return ends
@@ -68,9 +65,7 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
     )
     writer.add_add_bos_token(bool(tokenizer.opening))
     writer.add_add_eos_token(bool(tokenizer.closing))
-    ids = {"bos": [*tokenizer.opening, backend.bos_token_id][0]} | dict(
-        zip(STOP_KEYS, stop_ids(tokenizer), strict=False)
-    )
+    ids = {"bos": [*tokenizer.opening, backend.bos_token_id][0]} | dict(zip(STOP_KEYS, stop_ids(tokenizer), strict=False))
     for kind, index in (ids | {"unknown": backend.unk_token_id, "padding": backend.pad_token_id}).items():
         if index is not None and index < size:
             writer.add_uint32(f"tokenizer.ggml.{kind}_token_id", index)
