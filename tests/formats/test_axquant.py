@@ -22,7 +22,7 @@ def path(tmp_path):
     [
         ("llama", ["--bpw", 11, "--tokens", 256]),
         ("granitemoe", ["--bpw", 5, "--effort", "quick"]),
-        ("qwen3_vl_moe", ["--fit", "1.9MB", "--context", 1024, "--effort", "quick"]),
+        ("qwen3_vl_moe", ["--fit", "5.1MB", "--context", 1024, "--effort", "quick"]),
         ("glm4_moe", ["--bits", 2, "--effort", "quick"]),
     ],
 )

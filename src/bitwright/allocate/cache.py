@@ -65,10 +65,9 @@ def plan_memory(target: Format, memory: int, context: int, weights: int) -> tupl
         "What the towers need to read images or audio is not counted.": target.inventory.has_towers,
         runtime.advice or "": runtime.advice,
     }
+    bits, group = precision.bits, precision.group
     layers = [
-        KvLayer(layer_index=index, bits=precision.bits, group_size=precision.group, reason=_REASONS[layer.kind])
-        if layer.per_token
-        else KvLayer(layer_index=index, bits=16, group_size=None, reason=_REASONS[layer.kind])
+        KvLayer(layer_index=index, bits=bits if layer.per_token else 16, group_size=group, reason=_REASONS[layer.kind])
         for index, layer in enumerate(runtime.layers)
     ]
     return (
@@ -82,8 +81,8 @@ def plan_memory(target: Format, memory: int, context: int, weights: int) -> tupl
         ),
         KvCache(
             allocation_basis="architecture-prior",
-            default_bits=precision.bits,
-            default_group_size=precision.group or 64,
+            default_bits=bits,
+            default_group_size=group,
             warnings=[warning for warning, applies in warnings.items() if applies],
             layers=layers,
         ),

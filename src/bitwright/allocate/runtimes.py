@@ -27,7 +27,8 @@ class Precision:
     bits: int
     #: Bits for each value, with its share of the scales.
     stored: float
-    group: int | None = None
+    #: AXQuant's plans want one even where there are no scales.
+    group: int = 64
     flags: str = ""
 
 
