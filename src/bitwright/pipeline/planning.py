@@ -159,7 +159,15 @@ def _adopt(plan: Plan, target: Format, reporter: Reporter) -> Plan:
             f"As edited, the plan takes {format_size(adopted.bytes)}, "
             f"which is over the {format_size(plan.budget_bytes)} that it was made for."
         )
-    return _fitted(adopted, target, plan.memory.fit_bytes, plan.memory.context) if plan.memory else adopted
+    if not plan.memory:
+        return adopted
+    adopted = _fitted(adopted, target, plan.memory.fit_bytes, plan.memory.context)
+    if (memory := adopted.memory) and adopted.bytes + memory.cache_bytes + memory.buffer_bytes > memory.fit_bytes:
+        reporter.notice(
+            f"With {memory.runtime}'s cache and buffers, the plan does not fit in the {format_size(memory.fit_bytes)} "
+            "that it was made for. Make a new one with --fit."
+        )
+    return adopted
 
 
 def check_job(job: Job, choices: Choices, output: Path | None) -> None:
@@ -204,7 +212,7 @@ def preview(source: Source, tokens: int | None, nbytes: int) -> Estimate:
     operations = sum(estimate.operations(inventory, tokens))
     with fast_matmul():
         rate = estimate.matmul_rate(source.resources.device)
-    comparing = estimate.comparison_bytes(inventory, HELD_OUT_WINDOWS * HELD_OUT_LENGTH)
+    comparing = estimate.comparison_bytes(inventory, HELD_OUT_WINDOWS, HELD_OUT_LENGTH)
     return Estimate(
         tokens=tokens,
         source_bytes=source.checkpoint.nbytes,
