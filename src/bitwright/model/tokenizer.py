@@ -2,14 +2,12 @@
 
 import hashlib
 import json
-import re
-from datetime import date
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -21,32 +19,32 @@ from bitwright.store.layout import Checkpoint
 from bitwright.store.side_files import GENERATION_CONFIG, plain_side_files, side_settings, token_ids
 from bitwright.textfiles import write_json
 
-# Some templates print today's date, which would make the same seed give other tokens tomorrow.
-_TEMPLATE_DATE = date(2025, 1, 1)
-_TODAY = re.compile(r"""\bstrftime_now\(\s*(["'][^"']*["'])\s*\)""")
+_REMEDY = "Copy the tokenizer files of the original model into its folder."
+
+
+def _load(loader: Any, folder: Path, name: str) -> Any:
+    try:
+        return loader.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # noqa: BLE001, RUF100 - the tokenizers library raises a bare Exception
+        reason = " ".join(str(error).split())
+        if loader is AutoTokenizer and (folder / "tokenizer.model").exists():  # the error is the last reader's
+            reason = f"sentencepiece cannot read its tokenizer.model, and nor can other readers ({reason})"
+        raise BitwrightError(f"The tokenizer of {name} does not load: {reason}. {_REMEDY}") from error
 
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, inventory: Inventory) -> None:
-        store = checkpoint.store
-        remedy = "Copy the tokenizer files of the original model into its folder."
         if not checkpoint.has_tokenizer:
-            raise BitwrightError(f"{store.name} has no tokenizer. {remedy}")
+            raise BitwrightError(f"{checkpoint.store.name} has no tokenizer. {_REMEDY}")
         with plain_side_files(checkpoint) as location:
             folder = Path(location)
             # A model's own class rebuilds the tokenizer, and may drop steps that tokenizer.json has.
             loader = PreTrainedTokenizerFast if (folder / "tokenizer.json").exists() else AutoTokenizer
-            try:
-                self.backend: Any = loader.from_pretrained(folder, trust_remote_code=False)
-            except Exception as error:  # noqa: BLE001, RUF100 - the tokenizers library raises a bare Exception
-                reason = " ".join(str(error).split())
-                if loader is AutoTokenizer and (folder / "tokenizer.model").exists():
-                    reason = f"sentencepiece cannot read its tokenizer.model, and nor can other readers ({reason})"
-                raise BitwrightError(f"The tokenizer of {store.name} does not load: {reason}. {remedy}") from error
+            self.backend: Any = _load(loader, folder, checkpoint.store.name)
             self._generation = side_settings(folder, GENERATION_CONFIG)
             self._settings = side_settings(folder, "tokenizer_config.json")
             named = side_settings(folder, "special_tokens_map.json")
-        self._config, self._embeddings = checkpoint.config, inventory.vocabulary
+        self._checkpoint, self._config, self._embeddings = checkpoint, checkpoint.config, inventory.vocabulary
         #: The tokens that are found in text before it is split.
         self.added: dict[str, int] = {str(token): i for i, token in self.backend.added_tokens_decoder.items()}
         for key in ("bos_token", "eos_token"):
@@ -97,19 +95,21 @@ class Tokenizer:
             )
         return dict(json.loads(self.backend.backend_tokenizer.to_str()))
 
-    def complete_stops(self, folder: Path) -> tuple[str, ...]:
-        """mlx-lm and vLLM take stop ids from the tokenizer and one config. Name the file that must add to those."""
+    def complete_stops(self, folder: Path) -> list[int]:
+        """mlx-lm and vLLM take stop ids from the tokenizer and one config. Write down any others, and return them."""
         read = token_ids("eos_token_id", self._generation) or token_ids("eos_token_id", self._config)
-        if set(self.stops) <= {self.backend.eos_token_id, *read}:
-            return ()
-        ids = {key: setting(self._config, key) for key in ("bos_token_id", "pad_token_id")}
-        write_json(folder / GENERATION_CONFIG, (self._generation or ids) | {"eos_token_id": self.stops})
-        return (GENERATION_CONFIG,)
+        if others := [index for index in self.stops if index not in (self.backend.eos_token_id, *read)]:
+            ids = {key: setting(self._config, key) for key in ("bos_token_id", "pad_token_id")}
+            write_json(folder / GENERATION_CONFIG, (self._generation or ids) | {"eos_token_id": self.stops})
+        return others
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
-        """A hash of what decides the tokens of a text or a conversation."""
-        described = [sorted(self.backend.get_vocab().items()), self.backend.chat_template, self.opening]
+        """Text that the model wrote is saved under this hash, so its recipe must not change."""
+        vocabulary = self.backend.get_vocab()
+        with plain_side_files(self._checkpoint) as folder, suppress(BitwrightError):
+            vocabulary = _load(AutoTokenizer, Path(folder), "").get_vocab()  # with its class's default tokens
+        described = [sorted(vocabulary.items()), self.backend.chat_template, self.opening]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
     @property
@@ -126,7 +126,7 @@ class Tokenizer:
         """Those that it puts after."""
         return self._around[1]
 
-    @property
+    @cached_property
     def _around(self) -> tuple[list[int], list[int]]:
         bare, whole = (self.backend("a", add_special_tokens=add).input_ids for add in (False, True))
         start = next((i for i in range(len(whole)) if whole[i : i + len(bare)] == bare), 0)
@@ -149,18 +149,3 @@ class Tokenizer:
                 "Use the tokenizer that belongs to these weights."
             )
         return ids
-
-    def render_chat(self, messages: list[dict[str, Any]], *, prompt: bool = False) -> str:
-        """A conversation in the model's own template, or as plain turns where it has none."""
-        if not self.can_chat:
-            return "".join(f"{message['role']}: {message['content']}\n" for message in messages)
-        try:
-            template = _TODAY.sub(lambda call: _TEMPLATE_DATE.strftime(call[1]), self.backend.get_chat_template())
-            text: str = self.backend.apply_chat_template(
-                messages, chat_template=template, tokenize=False, add_generation_prompt=prompt
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise BitwrightError(
-                f"The model's chat template rejects a conversation: {error}. Use plain text with --calibration."
-            ) from error
-        return text

@@ -104,10 +104,10 @@ class Source:
     def check_values(self, target: Format) -> None:
         """Build the model and read every weight once, so that a bad one stops the job now and not hours in."""
         check_twin(self.inventory.config)
-        weights = self.model.weights
+        weights, given = self.model.weights, len(target.notices)
         target.check_source(weights, lambda: self.tokenizer)
-        for notice in check_runtime(target):
-            target.notices.append(notice)
+        target.notices += check_runtime(target)
+        for notice in target.notices[given:]:
             self._reporter.notice(notice)
         with self._reporter.stage("Checking the weights", self.inventory.parameters) as advance:
             for weight in self.inventory.weights.values():

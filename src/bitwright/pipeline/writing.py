@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from bitwright.pipeline.job import Job
 from bitwright.round.exact import check_repacked
 from bitwright.round.tasks import Task, read_notes
 from bitwright.store.scratch import Saved, is_intact
-from bitwright.store.side_files import copy_side_files
+from bitwright.store.side_files import GENERATION_CONFIG, copy_side_files
 
 
 class Written(NamedTuple):
@@ -54,6 +55,10 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path) -> 
             advance(entry.bytes)
         writer.finish()
     side_files = copy_side_files(job.source.local.checkpoint, folder)
+    with suppress(BitwrightError):  # without a tokenizer, the step that needs one says so
+        if stops := job.source.tokenizer.complete_stops(folder):
+            side_files = tuple(dict.fromkeys((*side_files, GENERATION_CONFIG)))
+            job.reporter.notice(f"{GENERATION_CONFIG} gains the stop ids {stops}, which the source keeps elsewhere.")
     target.describe(Contents(folder, job.source.name, schemes, outcomes, lambda: job.source.tokenizer))
     repacked = [name for name, own in outcomes.items() if own[0].scheme != str(FLOAT) and own[0].tokens is None]
     if repacked:

@@ -21,7 +21,8 @@ CONCURRENT_READS = 16
 MAX_SHARDS = 10_000
 MAX_TENSORS = 2_000_000
 
-TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
+_SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+TOKENIZERS = ("tokenizer.json", *_SENTENCEPIECE, "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _ADAPTER = "adapter_"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")

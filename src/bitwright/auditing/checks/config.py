@@ -4,21 +4,27 @@ import re
 from collections import Counter, defaultdict
 
 from bitwright.auditing.checks.files import absent_shards
-from bitwright.auditing.checks.missing import check_missing
+from bitwright.auditing.checks.missing import Traits, check_missing
 from bitwright.auditing.results import Finding, finding
+from bitwright.formats.declaration import mapping
 from bitwright.formats.survey import Stored, Survey
 from bitwright.model.roles import TOWERS, Role, is_mtp, layer_of, role_of
 from bitwright.model.settings import EXPERT_COUNT, MTP_COUNT, count, setting
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.(.*)")
+#: A shared expert's gate, and the layers of a router that is an MLP.
+_NO_CHOICE = re.compile(r"shared_expert|\.(?:down_proj|router_mlp)\.")
 _REMEDY = "Restore the config that belongs to these weights, or export the model again."
 _MOST_NAMED = 1_000
+#: Modules that have widths of their own: a tower, and a block that takes the embedding beside the hidden state.
+_OWN_WIDTH = re.compile(r"^vit\.|\.shared_transf")
+_SHARES_KEYS = re.compile("kv_shar|kv_source|shared?_kv|k_eq_v|use_cla$")
 
 
 def check_config(survey: Survey) -> list[Finding]:
     checkpoint = survey.checkpoint
     text = [weight for weight in survey.weights.values() if role_of(weight.name) not in TOWERS]
-    findings = _check_shapes(survey, text)
+    findings = _check_shapes(survey, [weight for weight in text if not _OWN_WIDTH.search(weight.name)])
     # Absence means nothing while a shard is missing, and that has its own finding.
     if not absent_shards(checkpoint) and all(
         shard.tensors or not shard.truncated for shard in checkpoint.shards.values()
@@ -66,7 +72,7 @@ def _check_layers(survey: Survey, weights: list[Stored]) -> list[Finding]:
     numbered = {weight.name: layer_of(weight.name) for weight in weights if not is_mtp(weight.name, None)}
     present = {layer for layer in numbered.values() if layer is not None}
     findings = []
-    if layers and present:
+    if layers and present and not count(config, "n_recurrent_layers", "num_layers_per_stack"):  # those run in loops
         absent = [f"layer {layer}" for layer in range(min(layers, len(present) + _MOST_NAMED)) if layer not in present]
         findings += _mismatch(absent, f"config.json declares {layers} layers, and these have no tensors.")
         predictors = {numbered[name] for name in numbered if ".eh_proj" in name}
@@ -91,7 +97,7 @@ def _check_layers(survey: Survey, weights: list[Stored]) -> list[Finding]:
 def _check_experts(survey: Survey, weights: list[Stored]) -> list[Finding]:
     config = survey.checkpoint.config
     experts = count(config, *EXPERT_COUNT)
-    if not experts:
+    if not experts or isinstance(setting(config, "moe_intermediate_size"), list):  # a set for each modality
         return []
     wrong = []
     members: dict[str, Counter[str]] = defaultdict(Counter)
@@ -101,7 +107,7 @@ def _check_experts(survey: Survey, weights: list[Stored]) -> list[Finding]:
             members[found[1]][found[3]] += 1
         elif role is Role.EXPERT and len(weight.shape) == 3 and weight.shape[0] != experts:
             wrong.append(weight.name)
-        elif role is Role.ROUTER and len(weight.shape) == 2 and "shared_expert" not in weight.name:
+        elif role is Role.ROUTER and len(weight.shape) == 2 and not _NO_CHOICE.search(weight.name):
             outputs = {experts + (count(config, key) or 0) for key in ("zero_expert_num", "n_shared_experts")}
             judged = weight.packing not in ("other", "integer")  # a table from tokens to experts is in integers
             wrong += [weight.name] if judged and outputs.isdisjoint(weight.shape) else []
@@ -121,9 +127,15 @@ def _check_head(survey: Survey, weights: list[Stored]) -> list[Finding]:
 
 def _check_missing(survey: Survey) -> list[Finding]:
     config = survey.checkpoint.config
-    return check_missing(
-        survey.weights,
+    settings = mapping(config.get("text_config")) | config
+    traits = Traits(
         layers=count(config, "num_hidden_layers", "n_layer"),
-        shares_keys=any(setting(config, key) for key in ("num_kv_shared_layers", "attention_k_eq_v", "use_cla")),
-        uneven=bool(setting(config, "block_configs")),
+        gated=setting(config, "mlp_hidden_act", "hidden_act") in ("silu", "swish"),
+        shares_keys=any(value and _SHARES_KEYS.search(key) for key, value in settings.items()),
+        uneven=bool(settings.get("block_configs")),
+        untied=settings.get("tie_word_embeddings") is False,
+        vocabulary=count(config, "vocab_size") or 0,
     )
+    # Some exporters give a bias of zeros to each linear that they pack, and to no other.
+    padded = {f"{weight.module}.bias" for weight in survey.weights.values() if weight.packing in ("gptq", "awq")}
+    return check_missing({name: w.shape for name, w in survey.weights.items() if name not in padded}, traits)

@@ -77,7 +77,9 @@ def check_side_files(checkpoint: Checkpoint) -> list[Finding]:
     findings = []
     if not has_tokenizer:
         findings += finding("tokenizer-missing", "warning", ["tokenizer.json"], "There is no tokenizer.", _COPY)
-    if not has_template and not any(mapping(checkpoint.side_object(file)).get("chat_template") for file in TEMPLATE_HOLDERS):
+    if not has_template and not any(
+        mapping(checkpoint.side_object(file)).get("chat_template") for file in TEMPLATE_HOLDERS
+    ):
         if any(word in store.name.rpartition("/")[2].lower() for word in _CHAT_WORDS):
             message = "There is no chat template, though the name is that of a chat model."
             findings += finding("template-missing", "warning", [TEMPLATE], message, _COPY)

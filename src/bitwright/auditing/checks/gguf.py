@@ -1,11 +1,14 @@
 """The faults that a GGUF file can have, beside those of its shards and biases."""
 
+from bitwright.auditing.checks.missing import Traits, check_missing
+from bitwright.auditing.checks.vocabulary import check_vocabulary
 from bitwright.auditing.results import Finding, finding
 from bitwright.formats.gguf.container import GgufModel
 from bitwright.model.roles import Role, layer_of, role_of
 from bitwright.store.header import FLOAT_DTYPES
 
 _CONVERT = "Convert the model again."
+_GATED = ("llama", "qwen2", "qwen3", "qwen3moe", "olmoe", "granite", "granitemoe", "gemma", "gemma2", "gemma3")
 
 
 def check_gguf(model: GgufModel) -> list[Finding]:
@@ -27,4 +30,19 @@ def check_gguf(model: GgufModel) -> list[Finding]:
         *finding("config-mismatch", "error", ["block_count"] * wrong, counted, _CONVERT),
         *finding("tokenizer-missing", "warning", no_tokens, "There is no tokenizer.", _CONVERT),
         *finding("template-missing", "info", no_template, "There is no chat template.", _CONVERT),
+        *(_check_missing(model, layers) if type(layers) is int and not wrong and not model.missing else ()),
+        *check_vocabulary(model),
     ]
+
+
+def _check_missing(model: GgufModel, layers: int) -> list[Finding]:
+    predictors = model.get(".nextn_predict_layers")
+    sizes = (model.get(".attention.head_count"), model.get(".feed_forward_length"))
+    traits = Traits(
+        layers=layers - (predictors if type(predictors) is int else 0),
+        gated=model.architecture in _GATED,
+        shares_keys=model.get(".attention.shared_kv_layers") is not None or model.architecture == "gemma4",
+        uneven=any(isinstance(size, list) and 0 in size for size in sizes),
+        untied=True,
+    )
+    return check_missing({name: tensor.shape for name, tensor in model.tensors.items()}, traits)

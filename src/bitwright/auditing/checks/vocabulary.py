@@ -1,23 +1,27 @@
 """A GGUF whose text llama.cpp will split, start or stop otherwise than the model was trained on."""
 
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import regex
 from gguf.constants import TokenType
 
 from bitwright.auditing.results import Finding, finding
-from bitwright.formats.declaration import mapping
+from bitwright.errors import BitwrightError
 from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.special import KNOWN_STOPS, Vocabulary
 from bitwright.formats.gguf.splitting import RULES, rule_of
 from bitwright.model.turns import Turns, turns_of
 from bitwright.store.files import LocalStore
+from bitwright.store.layout import CONFIG
 from bitwright.store.side_files import GENERATION_CONFIG, side_settings, token_ids
 
 _KEY = "tokenizer.ggml."
 _EDIT = "with gguf-new-metadata, or convert the model again."
+_SET = "with gguf-set-metadata, or convert the model again."
 _MERGES_READ = 20_000  # later ones may have been added to a finished vocabulary
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _BYTES = dict(enumerate(_UNPRINTABLE, 256))
@@ -26,39 +30,53 @@ _STANDARD_BOS = ("<s>", "<bos>", "<|begin_of_text|>")
 _GRANITE = {"<|end_of_text|>", "<fim_prefix>"}
 
 
+class _Source(NamedTuple):
+    """What the original's files say, as far as that is known."""
+
+    rule: str | None = None
+    opens: bool | None = None
+    stops: Sequence[int] = ()
+
+
 def check_vocabulary(model: GgufModel) -> list[Finding]:
     vocabulary = Vocabulary(model)
     if not vocabulary.tokens:
         return []
-    described, generation = _beside(model, vocabulary)
+    source = _beside(model, vocabulary)
     template = vocabulary.template
     turns = turns_of(template, vocabulary.token("bos"), vocabulary.token("eos")) if template else Turns()
     message, remedy = f"The chat template cannot be rendered: {turns.fault}.", f"Replace it {_EDIT}"
     return [
-        *_check_rule(vocabulary, described),
-        *_check_stops(vocabulary, turns, generation),
-        *_check_bos(vocabulary, turns, described, model.architecture),
+        *_check_rule(vocabulary, source.rule),
+        *_check_stops(vocabulary, turns, source.stops),
+        *_check_bos(vocabulary, turns, source.opens, model.architecture),
         *finding("template-invalid", "warning", ["tokenizer.chat_template"] * bool(turns.fault), message, remedy),
     ]
 
 
-def _beside(model: GgufModel, vocabulary: Vocabulary) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The tokenizer.json and generation_config.json in a local GGUF's folder, if they are of its vocabulary."""
-    if not isinstance(model.store, LocalStore):
-        return {}, {}
-    folder = Path(model.store.locate(""))
-    described = side_settings(folder, "tokenizer.json")
-    ids = mapping(mapping(described.get("model")).get("vocab"))
-    if not ids or any(ids.get(token) != index for index, token in enumerate(vocabulary.tokens[: len(ids)])):
-        return {}, {}
-    return described, side_settings(folder, GENERATION_CONFIG)
+def _beside(model: GgufModel, vocabulary: Vocabulary) -> _Source:
+    """From the files in a local GGUF's folder, if they are sound and of its vocabulary."""
+    if isinstance(model.store, LocalStore):
+        folder = Path(model.store.locate(""))
+        with suppress(BitwrightError, LookupError, TypeError, AttributeError):
+            described = side_settings(folder, "tokenizer.json")
+            ids, processor = described["model"]["vocab"], described.get("post_processor") or {}
+            if ids and [ids.get(token) for token in vocabulary.tokens[: len(ids)]] == list(range(len(ids))):
+                steps = processor.get("processors", [processor])
+                opens = any("SpecialToken" in piece for step in steps for piece in step.get("single", ())[:1])
+                disputed = side_settings(folder, "tokenizer_config.json").get("add_bos_token") and not opens
+                stops = token_ids(
+                    "eos_token_id", side_settings(folder, GENERATION_CONFIG) or side_settings(folder, CONFIG)
+                )
+                return _Source(rule_of(described), None if disputed else opens, stops)
+    return _Source()
 
 
-def _check_rule(vocabulary: Vocabulary, described: dict[str, Any]) -> list[Finding]:
+def _check_rule(vocabulary: Vocabulary, original: str | None) -> list[Finding]:
     key, rule = [f"{_KEY}pre"], vocabulary.rule
     if vocabulary.kind != "gpt2":
         return []
-    better = vocabulary.better_rule(described) if described else None
+    better = vocabulary.better_rule(original)
     remedy = f"Set it to {better or 'the rule of tokenizer.json'} {_EDIT}"
     if rule == "default":
         message = "No pre-tokenizer is named, so llama.cpp splits text by a rule that is not the model's."
@@ -66,7 +84,7 @@ def _check_rule(vocabulary: Vocabulary, described: dict[str, Any]) -> list[Findi
     if better:
         message = f"The pre-tokenizer is {rule}, but the tokenizer.json beside it splits text as {better} does."
         return finding("pre-tokenizer-wrong", "error", key, message, remedy)
-    if rule not in RULES or (described and rule_of(described)):
+    if rule not in RULES or original:
         return []
     words, patterns = _merged(vocabulary), [regex.compile(pattern) for pattern in RULES[rule]]
     cut = [word for word in words if any((found := p.search(word)) and found[0] != word for p in patterns)]
@@ -87,7 +105,7 @@ def _merged(vocabulary: Vocabulary) -> list[str]:
     return [word for data in spelled if "\ufffd" not in (word := data[:100].decode(errors="replace"))]
 
 
-def _check_stops(vocabulary: Vocabulary, turns: Turns, generation: dict[str, Any]) -> list[Finding]:
+def _check_stops(vocabulary: Vocabulary, turns: Turns, stops: Sequence[int]) -> list[Finding]:
     if vocabulary.get("eos_token_id") != vocabulary.id_of("eos") and vocabulary.token("eos") not in KNOWN_STOPS:
         message = f"There is no valid EOS token, so llama.cpp stops at {vocabulary.token('eos')!r}."
         return finding("stop-missing", "error", [f"{_KEY}eos_token_id"], message, f"Set it {_EDIT}")
@@ -97,12 +115,12 @@ def _check_stops(vocabulary: Vocabulary, turns: Turns, generation: dict[str, Any
     if missed := turns.missed_stop(specials, vocabulary.stops):
         message = "The chat template ends an answer with this token, and llama.cpp does not stop there."
         return finding("stop-missing", "error", [missed], message, remedy)
-    message = f"The {GENERATION_CONFIG} beside it stops at these tokens, and llama.cpp does not."
-    listed = vocabulary.missed_stops(token_ids("eos_token_id", generation))
+    message = "The config beside it stops at these tokens, and llama.cpp does not."
+    listed = vocabulary.missed_stops(stops)
     return finding("stop-missing", "warning", listed, message, f"Give them as stop strings, or set one {_EDIT}")
 
 
-def _check_bos(vocabulary: Vocabulary, turns: Turns, described: dict[str, Any], architecture: str) -> list[Finding]:
+def _check_bos(vocabulary: Vocabulary, turns: Turns, opens: bool | None, architecture: str) -> list[Finding]:
     bos, key = vocabulary.token("bos"), [f"{_KEY}add_bos_token"]
     used = vocabulary.adds_bos or bool(bos and turns.start.startswith(bos))
     if used and vocabulary.get("bos_token_id") != vocabulary.id_of("bos") and bos not in _STANDARD_BOS:
@@ -112,19 +130,16 @@ def _check_bos(vocabulary: Vocabulary, turns: Turns, described: dict[str, Any], 
     if bos and turns.start.startswith(2 * bos):
         message, remedy = f"The chat template starts with {bos!r} twice.", f"Correct it {_EDIT}"
         return finding("bos-doubled", "error", ["tokenizer.chat_template"], message, remedy)
-    if described and not vocabulary.adds_bos and _opens(mapping(described.get("post_processor"))):
+    if opens and not vocabulary.adds_bos:
         message = "The tokenizer.json beside it starts every text with a token, and llama.cpp does not."
-        return finding("bos-missing", "error", key, message, f"Set it to true {_EDIT}")
-    if not described and not vocabulary.adds_bos and bos in _STANDARD_BOS and architecture.startswith(("llama", "gemma")):
+        return finding("bos-missing", "error", key, message, f"Set it to true {_SET}")
+    if opens is False and vocabulary.adds_bos and not turns.start.startswith(bos):
+        message = f"llama.cpp starts every text with {bos!r}, and the tokenizer.json beside it does not."
+        return finding("bos-unwanted", "warning", key, message, f"Set it to false {_SET}")
+    if opens is None and not used and bos in _STANDARD_BOS and architecture.startswith(("llama", "gemma")):
         message = f"llama.cpp does not start plain text with {bos!r}, which most models of this kind need."
-        return finding("bos-missing", "warning", key, message, f"Set it to true {_EDIT}")
+        return finding("bos-missing", "warning", key, message, f"Set it to true {_SET}")
     if vocabulary.get("add_eos_token") is True and vocabulary.template:
-        message, remedy = "llama.cpp appends the EOS token to every chat prompt.", f"Set it to false {_EDIT}"
+        message, remedy = "llama.cpp appends the EOS token to every chat prompt.", f"Set it to false {_SET}"
         return finding("eos-appended", "warning", [f"{_KEY}add_eos_token"], message, remedy)
     return []
-
-
-def _opens(processor: dict[str, Any]) -> bool:
-    """Whether a post-processor puts a token first."""
-    steps = processor.get("processors", [processor])
-    return any("SpecialToken" in piece for step in steps for piece in step.get("single", ())[:1])

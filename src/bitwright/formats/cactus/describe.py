@@ -38,7 +38,7 @@ def describe_bundle(target: Format, contents: Contents, layout: Callable[[Weight
     write_json(folder / "hf_config.json", settings)
     write_settings(folder / "config.txt", dict(sorted(settings.items())))
     if any((folder / file).exists() for file in TOKENIZERS):
-        tokenizer = write_tokenizer(folder, contents.tokenizer().backend)
+        tokenizer = write_tokenizer(folder, contents.tokenizer())
         write_settings(folder / "tokenizer_config.txt", tokenizer | {"model_type": adapter})
 
 

@@ -1,25 +1,23 @@
 """The tokenizer files that the Cactus engine reads."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from bitwright.model.tokenizer import Tokenizer
 from bitwright.textfiles import write_json
 
 
-def write_tokenizer(folder: Path, tokenizer: Any) -> dict[str, Any]:
+def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
     """Returns the settings of tokenizer_config.txt."""
-    described = json.loads(tokenizer.backend_tokenizer.to_str())
-    model, vocabulary = described["model"], {i: token for token, i in tokenizer.get_vocab().items()}
+    described, backend, template = tokenizer.describe(), tokenizer.backend, tokenizer.template
+    model, vocabulary = described["model"], tokenizer.vocabulary
     merges = (merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", ()))
     write_lines(folder / "vocab.txt", (f"{i}\t{vocabulary[i]}" for i in sorted(vocabulary)))
     write_lines(folder / "merges.txt", ("#version: 0.2", *merges))
-    template = tokenizer.chat_template
-    template = template.get("default") if isinstance(template, dict) else template
     if template:
         (folder / "chat_template.jinja2").write_text(template, encoding="utf-8", newline="\n")
-    ids = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("eos", "pad", "bos", "unk")}
+    ids = {f"{kind}_token_id": getattr(backend, f"{kind}_token_id") for kind in ("eos", "pad", "bos", "unk")}
     sizes = {key: value for key, value in ids.items() if value is not None}
     special = {
         "special_tokens": {str(i): vocabulary[i] for i in sizes.values()},
@@ -27,7 +25,7 @@ def write_tokenizer(folder: Path, tokenizer: Any) -> dict[str, Any]:
             {"token": token["content"], "id": token["id"]} for token in described["added_tokens"]
         ],
     }
-    sizes |= {"vocab_size": len(vocabulary), "model_max_length": min(tokenizer.model_max_length, 2**31 - 1)}
+    sizes |= {"vocab_size": len(vocabulary), "model_max_length": min(backend.model_max_length, 2**31 - 1)}
     write_json(folder / "special_tokens.json", sizes | special | ({"chat_template": template} if template else {}))
     byte_level = "ByteLevel" in str(described.get("decoder"))
     return sizes | {

@@ -1,13 +1,14 @@
 """Where llama.cpp will split, start or stop text otherwise than the source's tokenizer does."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenizers.models import BPE
 
+from bitwright.errors import BitwrightError
 from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.special import KNOWN_STOPS, STOP_KEYS, Vocabulary
-from bitwright.formats.gguf.splitting import IGNORE_MERGES, INEXACT, steps_of
+from bitwright.formats.gguf.splitting import IGNORE_MERGES, INEXACT, rule_of, steps_of
 from bitwright.formats.gguf.vocabulary import merges_of, splitting_rule, stop_ids
 from bitwright.model.tokenizer import Tokenizer
 
@@ -27,12 +28,17 @@ def differences(tokenizer: Tokenizer) -> list[str]:
     return [*found, *_of_added(described), *_of_ends(tokenizer), *_of_stops(tokenizer)]
 
 
-def donor_differences(donor: GgufModel, tokenizer: Tokenizer) -> Iterator[str]:
+def donor_differences(donor: GgufModel, load: Callable[[], Tokenizer]) -> Iterator[str]:
     """Notices for the vocabulary of --metadata-from, which is copied as it is."""
+    try:
+        tokenizer = load()
+    except BitwrightError:
+        yield "The vocabulary is that of the GGUF that gives the metadata. The source has none that loads, to compare."
+        return
     theirs, place = Vocabulary(donor), "The GGUF that gives the metadata"
     if not tokenizer.agrees_with(dict(filter(lambda pair: pair[1] in tokenizer.added, enumerate(theirs.tokens)))):
         yield f"{place} has other special tokens than the source, and the output has them too."
-    if tokenizer.backend.is_fast and (rule := theirs.better_rule(tokenizer.describe())):
+    if tokenizer.backend.is_fast and (rule := theirs.better_rule(rule_of(tokenizer.describe()))):
         yield f"{place} splits text by the rule {theirs.rule}, and so does the output. The source's is {rule}."
     if missed := theirs.missed_stops(tokenizer.stops):
         yield f"{place} does not stop at {_listed(missed)}, and nor does the output. Give it as a stop string."
@@ -79,7 +85,7 @@ def _of_pieces(described: dict[str, Any]) -> Iterator[str]:
 
 def _ignored(steps: list[dict[str, Any]]) -> Iterator[str]:
     if names := ", ".join(dict.fromkeys(step["type"] for step in steps)):
-        yield f"llama.cpp does not normalize or split text as this tokenizer does ({names}). Text that this changes gets other tokens."
+        yield f"llama.cpp skips a step of this tokenizer ({names}), so text that the step changes gets other tokens."
 
 
 def _of_added(described: dict[str, Any]) -> Iterator[str]:

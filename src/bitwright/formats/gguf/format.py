@@ -16,11 +16,12 @@ from bitwright.codecs.scheme import FLOAT, GGUF_TYPES, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.format import Contents, Format, Writer
 from bitwright.formats.gguf.container import GgufModel, open_either
+from bitwright.formats.gguf.differences import differences, donor_differences
 from bitwright.formats.gguf.metadata import add_settings, check_describable, rope_divisors
 from bitwright.formats.gguf.names import ARCHITECTURES, gguf_name, row_order
 from bitwright.formats.gguf.reading import GgufTensors, on_disk, read_rows
 from bitwright.formats.gguf.runtime import add_letters, installed
-from bitwright.formats.gguf.vocabulary import add_vocabulary, splitting_rule
+from bitwright.formats.gguf.vocabulary import add_vocabulary
 from bitwright.formats.options import Options
 from bitwright.formats.runtime import Runtime
 from bitwright.model.inventory import Inventory
@@ -81,8 +82,9 @@ class Gguf(Format):
 
     def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:
         if not self._donor:
-            splitting_rule(tokenizer())
+            self.notices += differences(tokenizer())
             return
+        self.notices += donor_differences(self._donor, tokenizer)
         stored = GgufTensors(self._donor, weights)
         for name in self._names:
             if stored.distance(self.inventory.weights[name]) > _SAME:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from bitwright.formats.gguf.container import GgufModel
-from bitwright.formats.gguf.splitting import RULES, rule_of
+from bitwright.formats.gguf.splitting import RULES
 
 #: A GGUF has a key for each of these, and for no more stop tokens.
 STOP_KEYS = ("eos", "eot", "eom")
@@ -56,8 +56,7 @@ class Vocabulary:
         stops = self.stops
         return [self.tokens[index] for index in ids if index < len(self.tokens) and self.tokens[index] not in stops]
 
-    def better_rule(self, described: dict[str, Any]) -> str | None:
+    def better_rule(self, rule: str | None) -> str | None:
         """The rule of a tokenizer.json, if the file is known to name another."""
-        rule = rule_of(described)
         known = self.kind == "gpt2" and (self.rule in RULES or self.rule == "default")
         return rule if rule and known and RULES.get(self.rule) != RULES[rule] else None

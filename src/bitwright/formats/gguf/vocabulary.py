@@ -32,7 +32,10 @@ def merges_of(described: dict[str, Any]) -> list[tuple[str, ...]]:
 
 def stop_ids(tokenizer: Tokenizer) -> list[int]:
     """In the order of their claim to a key. The first is also what llama.cpp appends, and templates call eos_token."""
-    ends, name = list(dict.fromkeys([*tokenizer.closing[:1], *tokenizer.stops])), tokenizer.backend.convert_ids_to_tokens
+    ends, name = (
+        list(dict.fromkeys([*tokenizer.closing[:1], *tokenizer.stops])),
+        tokenizer.backend.convert_ids_to_tokens,
+    )
     if len(ends) > len(STOP_KEYS):
         ends[1:] = sorted(ends[1:], key=lambda index: name(index) in KNOWN_STOPS)
     return ends
@@ -41,6 +44,7 @@ def stop_ids(tokenizer: Tokenizer) -> list[int]:
 def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
     described, backend, rule = tokenizer.describe(), tokenizer.backend, splitting_rule(tokenizer)
     known, merges = tokenizer.vocabulary, merges_of(described)
+    unknown = described["model"]["vocab"].get(described["model"]["unk_token"], backend.unk_token_id)
     tokens = [known.get(index, f"[PAD{index}]") for index in range(size)]
     kinds = {
         token["id"]: TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
@@ -56,7 +60,7 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
         kinds |= {
             index: TokenType.BYTE for index, token in known.items() if len(token) == 6 and token.startswith("<0x")
         }
-        kinds |= {backend.unk_token_id: TokenType.UNKNOWN}
+        kinds |= {unknown: TokenType.UNKNOWN}
     writer.add_tokenizer_model("gpt2" if rule else "llama")
     writer.add_tokenizer_pre(rule or "default")
     writer.add_token_list(tokens)
@@ -65,8 +69,10 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
     )
     writer.add_add_bos_token(bool(tokenizer.opening))
     writer.add_add_eos_token(bool(tokenizer.closing))
-    ids = {"bos": [*tokenizer.opening, backend.bos_token_id][0]} | dict(zip(STOP_KEYS, stop_ids(tokenizer), strict=False))
-    for kind, index in (ids | {"unknown": backend.unk_token_id, "padding": backend.pad_token_id}).items():
+    ids = {"bos": [*tokenizer.opening, backend.bos_token_id][0]} | dict(
+        zip(STOP_KEYS, stop_ids(tokenizer), strict=False)
+    )
+    for kind, index in (ids | {"unknown": unknown, "padding": backend.pad_token_id}).items():
         if index is not None and index < size:
             writer.add_uint32(f"tokenizer.ggml.{kind}_token_id", index)
     if template := backend.chat_template:
