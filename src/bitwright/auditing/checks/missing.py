@@ -69,6 +69,7 @@ def check_missing(shapes: Mapping[str, tuple[int, ...]], traits: Traits) -> list
         for module, part in absent
         if not (traits.shares_keys and _KEYS.fullmatch(part)) and not (traits.uneven and module[-1].isdigit())
     }
+    names -= {name.rpartition(".")[0] for name in names}
     if any(name.endswith(_EMBEDDING_NORMS) for name in shapes):
         names = {name for name in names if not name.endswith(".0.attn_norm")}
     message, remedy = "These weights are missing.", "Fetch or export the model again."
@@ -112,7 +113,7 @@ def _incomplete(parts: dict[str, set[str]], traits: Traits) -> Iterator[tuple[st
 def _ends(shapes: Mapping[str, tuple[int, ...]], traits: Traits) -> Iterator[str]:
     text = [name for name in shapes if role_of(name) not in TOWERS]
     outer = {name: len(shapes[name]) for name in text if layer_of(name) is None}
-    tables = {role_of(name) for name, rank in outer.items() if rank > 1 and max(shapes[name]) >= traits.vocabulary}
+    tables = {role_of(name) for name, rank in outer.items() if rank > 1 and 2 * max(shapes[name]) > traits.vocabulary}
     if tables <= ({Role.HEAD} if traits.untied else set()) and any(role_of(name) is Role.ATTENTION for name in text):
         yield "the embedding"
     if 1 not in outer.values() and any(name.endswith(_SECOND_NORMS) for name in text):

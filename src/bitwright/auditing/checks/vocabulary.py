@@ -87,7 +87,7 @@ def _check_rule(vocabulary: Vocabulary, original: str | None) -> list[Finding]:
     if rule not in RULES or original:
         return []
     words, patterns = _merged(vocabulary), [regex.compile(pattern) for pattern in RULES[rule]]
-    cut = [word for word in words if any((found := p.search(word)) and found[0] != word for p in patterns)]
+    cut = [word for word in words if any(_cuts(pattern, word) for pattern in patterns)]
     if len(cut) > max(2, len(words) // 1000):
         message = f"The pre-tokenizer, {rule}, cuts through {len(cut)} of the vocabulary's tokens, such as {cut[0]!r}."
         return finding("pre-tokenizer-wrong", "error", key, message, remedy)
@@ -96,6 +96,15 @@ def _check_rule(vocabulary: Vocabulary, original: str | None) -> list[Finding]:
         message = f"No token has two digits, so the model splits digits off first. Its pre-tokenizer, {rule}, does not."
         return finding("pre-tokenizer-wrong", "warning", key, message, f"Set it to smollm {_EDIT}")
     return []
+
+
+def _cuts(pattern: regex.Pattern[str], word: str) -> bool:
+    """A token may be the end of a longer word, such as a contraction, so it gets a few beginnings."""
+    for lead in ("", "a", "."):
+        text = lead + word
+        if not any(len(lead) < edge < len(text) for found in pattern.finditer(text) for edge in found.span()):
+            return False
+    return True
 
 
 def _merged(vocabulary: Vocabulary) -> list[str]:

@@ -52,8 +52,8 @@ def _of_bytes(described: dict[str, Any], rule: str) -> Iterator[str]:
     yield from _ignored(steps_of(described, "normalizer"))
     if rule in INEXACT:
         yield (
-            f"llama.cpp only comes near this tokenizer's splitting rule, {rule}. Words with combining marks, or with "
-            "capitals beyond ASCII inside them, may get other tokens."
+            f"llama.cpp only comes near this tokenizer's splitting rule, {rule}. Words with combining marks, or whose "
+            "case changes beside a letter beyond ASCII, may get other tokens."
         )
     model = described["model"]
     if bool(model.get("ignore_merges")) != (rule in IGNORE_MERGES):

@@ -23,7 +23,7 @@ RULES = {
     "deepseek-v3": (_DIGITS, "[一-龥぀-ゟ゠-ヿ]+", rf"{_DEEPSEEK}| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"),
 }
 _OTHER_NAMES = {
-    "gpt-2": "phi-2 mpt olmo jais gigachat mellum exaone4 trillion granite-docling",
+    "gpt-2": "phi-2 mpt olmo jais gigachat mellum exaone4 trillion",
     "smollm": "starcoder refact command-r codeshell exaone minerva-7b",
     "dbrx": "llama-bpe llama3 llama-v3 lfm2 smaug-bpe glm4 chatglm-bpe",
     "qwen2": "deepseek-r1-qwen stablelm2 hunyuan solar-open megrez",
