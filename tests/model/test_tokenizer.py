@@ -6,9 +6,10 @@ import json
 import pytest
 import vocabularies as v
 from running import Listener, cli, open_source
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Idefics3ImageProcessor
 
 import bitwright
+from bitwright.calibrate import images
 from bitwright.model import turns
 
 
@@ -47,6 +48,25 @@ def test_stops_and_template_go_where_runtimes_look(source, out, to):
     assert any("[3, 2]" in notice for notice in heard.notices)
     assert AutoTokenizer.from_pretrained(out).chat_template == files["chat_template.json"]["chat_template"]
     assert {"generation_config.json", "chat_template.jinja"} <= set(result.manifest.side_files)
+
+
+def test_a_class_that_splits_otherwise_is_named_with_a_remedy_that_works(source, out):
+    made, text, heard = v.byte_level("smollm", crossing=True), "".join(v.texts(300, 2)), Listener()
+    bitwright.quantize(source(made, tokenizer_class="GPT2Tokenizer"), out, bits=8, effort="quick", reporter=heard)
+    assert any("PreTrainedTokenizerFast" in notice for notice in heard.notices)
+    assert "PreTrainedTokenizerFast" in (out / "README.md").read_text()
+    settings = out / "tokenizer_config.json"
+    settings.write_text(settings.read_text().replace("GPT2Tokenizer", "PreTrainedTokenizerFast"))
+    assert AutoTokenizer.from_pretrained(out)(text).input_ids == made.encode(text).ids
+
+
+def test_text_beside_images_is_split_as_tokenizer_json_says(source_of, tmp_path):
+    made, text = v.byte_level("smollm", crossing=True), "".join(v.texts(300, 2))
+    settings = {"tokenizer_class": "GPT2Tokenizer", "processor_class": "Idefics3Processor"}
+    folder = v.source(source_of("idefics3"), tmp_path / "source", made, **settings)
+    Idefics3ImageProcessor().save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(v.TEMPLATE)
+    assert images._processor(open_source(folder).checkpoint).tokenizer(text).input_ids == made.encode(text).ids
 
 
 def test_complete_side_files_are_copied_as_they_are(dense, out):

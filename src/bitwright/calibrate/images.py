@@ -5,6 +5,7 @@ import io
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
 from torch import Tensor
 
@@ -61,6 +62,9 @@ def _processor(checkpoint: Checkpoint) -> Any:
     try:
         with plain_side_files(checkpoint) as folder:
             processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            if (file := Path(folder, "tokenizer.json")).exists():  # the tokenizer's class may drop steps of it
+                true, own = tokenizers.Tokenizer.from_file(str(file)), processor.tokenizer.backend_tokenizer
+                own.normalizer, own.pre_tokenizer = true.normalizer, true.pre_tokenizer
         processor.image_processor  # noqa: B018 - without processor files, a bare tokenizer comes back
     except (ImportError, OSError, ValueError, AttributeError, TypeError) as error:
         reason = " ".join(str(error).split())[:200]

@@ -19,6 +19,7 @@ from bitwright.store.layout import Checkpoint
 from bitwright.store.side_files import GENERATION_CONFIG, plain_side_files, side_settings, token_ids
 from bitwright.textfiles import write_json
 
+_SAMPLE = "It's x = [\n    1,\n    22,\n]  # getURL()\n\n1. Café 12345.5 中文 жук"
 _REMEDY = "Copy the tokenizer files of the original model into its folder."
 
 
@@ -106,11 +107,20 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Text that the model wrote is saved under this hash, so its recipe must not change."""
-        vocabulary = self.backend.get_vocab()
-        with plain_side_files(self._checkpoint) as folder, suppress(BitwrightError):
-            vocabulary = _load(AutoTokenizer, Path(folder), "").get_vocab()  # with its class's default tokens
+        vocabulary = self._of_own_class().get_vocab()  # which may add default tokens
         described = [sorted(vocabulary.items()), self.backend.chat_template, self.opening]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
+    def class_differs(self) -> bool:
+        """Whether AutoTokenizer gives a sample other tokens than tokenizer.json does."""
+        theirs, ours = (own(_SAMPLE, verbose=False).input_ids for own in (self._of_own_class(), self.backend))
+        return bool(theirs != ours)
+
+    def _of_own_class(self) -> Any:
+        """As runtimes load it, unless that needs the checkpoint's code."""
+        with plain_side_files(self._checkpoint) as folder, suppress(BitwrightError):
+            return _load(AutoTokenizer, Path(folder), "")
+        return self.backend
 
     @property
     def can_chat(self) -> bool:

@@ -22,8 +22,14 @@ from bitwright.model.weights import Weights
 from bitwright.pipeline.job import Job
 from bitwright.round.exact import check_repacked
 from bitwright.round.tasks import Task, read_notes
+from bitwright.store.layout import CONFIG
 from bitwright.store.scratch import Saved, is_intact
 from bitwright.store.side_files import GENERATION_CONFIG, copy_side_files
+
+_OTHER_CLASS = (
+    "Transformers' AutoTokenizer, which mlx-lm and vLLM use, splits some text otherwise than tokenizer.json, as it "
+    "does for the source. To avoid that, set tokenizer_class to PreTrainedTokenizerFast in tokenizer_config.json."
+)
 
 
 class Written(NamedTuple):
@@ -55,15 +61,24 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path) -> 
             advance(entry.bytes)
         writer.finish()
     side_files = copy_side_files(job.source.local.checkpoint, folder)
-    with suppress(BitwrightError):  # without a tokenizer, the step that needs one says so
-        if stops := job.source.tokenizer.complete_stops(folder):
-            side_files = tuple(dict.fromkeys((*side_files, GENERATION_CONFIG)))
-            job.reporter.notice(f"{GENERATION_CONFIG} gains the stop ids {stops}, which the source keeps elsewhere.")
     target.describe(Contents(folder, job.source.name, schemes, outcomes, lambda: job.source.tokenizer))
+    if (folder / CONFIG).exists():  # a GGUF holds its own tokenizer
+        with suppress(BitwrightError):  # without a tokenizer, the step that needs one says so
+            side_files = tuple(dict.fromkeys((*side_files, *_complete_tokenizer(job, folder))))
     repacked = [name for name, own in outcomes.items() if own[0].scheme != str(FLOAT) and own[0].tokens is None]
     if repacked:
         check_repacked(job.source.weights, Weights(open_artifact(folder)), repacked, job.reporter)
     return Written(outcomes, side_files)
+
+
+def _complete_tokenizer(job: Job, folder: Path) -> tuple[str, ...]:
+    """For the runtimes that load it through Transformers. Returns the files that changed."""
+    if job.source.tokenizer.class_differs() and _OTHER_CLASS not in job.target.notices:
+        job.target.notices.append(_OTHER_CLASS)
+        job.reporter.notice(_OTHER_CLASS)
+    if stops := job.source.tokenizer.complete_stops(folder):
+        job.reporter.notice(f"{GENERATION_CONFIG} gains the stop ids {stops}, which the source keeps elsewhere.")
+    return (GENERATION_CONFIG,) if stops else ()
 
 
 def _keep(job: Job, writer: Writer, weight: Weight) -> Outcome:
