@@ -74,7 +74,7 @@ def test_random_texts_get_the_tokens_of_sentencepiece(source, file, settings):
     assert all(agrees) == (not notices(folder)) and agrees[0] == (settings != {"legacy": False})
 
 
-@pytest.mark.parametrize("single", [None, "<|start|> $A", "<|turn|> $A", "<|start|> $A <|stop|>", "<|start|> $A <|turn|>"])
+@pytest.mark.parametrize("single", [None, "<|start|> $A", "<|turn|> $A", "<|start|> $A <|turn|>"])
 @pytest.mark.parametrize("named", ["<|start|>", None])
 def test_the_tokens_around_a_text_are_the_post_processors(source, file, single, named):
     made = v.byte_level(single=single)

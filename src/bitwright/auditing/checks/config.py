@@ -138,4 +138,7 @@ def _check_missing(survey: Survey) -> list[Finding]:
     )
     # Some exporters give a bias of zeros to each linear that they pack, and to no other.
     padded = {f"{weight.module}.bias" for weight in survey.weights.values() if weight.packing in ("gptq", "awq")}
-    return check_missing({name: w.shape for name, w in survey.weights.items() if name not in padded}, traits)
+    names = [name for name in survey.weights if name not in padded]
+    if count(config, *EXPERT_COUNT):  # their parts have been counted, so the first stands for all
+        names = [name for name in names if ".experts.0." in name or not _EXPERT.fullmatch(name)]
+    return check_missing({name: survey.weights[name].shape for name in names}, traits)
