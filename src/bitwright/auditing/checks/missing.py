@@ -113,7 +113,7 @@ def _incomplete(parts: dict[str, set[str]], traits: Traits) -> Iterator[tuple[st
 def _ends(shapes: Mapping[str, tuple[int, ...]], traits: Traits) -> Iterator[str]:
     text = [name for name in shapes if role_of(name) not in TOWERS]
     outer = {name: len(shapes[name]) for name in text if layer_of(name) is None}
-    tables = {role_of(name) for name, rank in outer.items() if rank > 1 and 2 * max(shapes[name]) > traits.vocabulary}
+    tables = {role_of(name) for name, rank in outer.items() if rank > 1 and 2 * max(shapes[name]) >= traits.vocabulary}
     if tables <= ({Role.HEAD} if traits.untied else set()) and any(role_of(name) is Role.ATTENTION for name in text):
         yield "the embedding"
     if 1 not in outer.values() and any(name.endswith(_SECOND_NORMS) for name in text):

@@ -26,7 +26,7 @@ def splitting_rule(tokenizer: Tokenizer) -> str | None:
     )
 
 
-def merges_of(described: dict[str, Any]) -> list[tuple[str, ...]]:
+def merges_of(described: dict[str, Any]) -> list[tuple[str, str]]:
     return [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in described["model"]["merges"]]
 
 
