@@ -112,5 +112,5 @@ def test_prompts_reach_the_model_through_a_template_of_parts(dense, tmp_path):
     assert all(next(found) == next(expected) for _ in range(10))
     answers = [bitwright.generate(folder, "river \udcff", max_tokens=4) for folder in (parts, strings)]
     assert answers[0] == answers[1]
-    with pytest.raises(bitwright.BitwrightError, match="leaves out its text. Use --raw"):
+    with pytest.raises(bitwright.BitwrightError, match=r"leaves out its text\. Use --raw"):
         bitwright.generate(deaf, "river")

@@ -64,3 +64,16 @@ def test_a_source_that_cannot_be_had_is_refused(dense, files, monkeypatch):
     assert "Drop --calibration self" in cli(*given, "self", code=2).stderr
     with pytest.raises(bitwright.BitwrightError, match="both paths and records"):
         bitwright.plan(dense, bits=4, calibration=[files[0], {"text": "a"}])
+
+
+def test_a_plan_of_an_earlier_release_is_followed_on_text_that_reads_otherwise(dense, files, out):
+    made, listener = bitwright.plan(dense, bits=4, tokens=32, calibration=files[0]), Listener()
+    record = made.calibration.model_copy(update={"sha256": "0" * 64})
+    earlier = made.model_copy(update={"calibration": record, "software": {"bitwright": "0.3.0"}})
+    used = bitwright.quantize(dense, out, plan=earlier, reporter=listener).manifest.calibration
+    assert used.sha256 == made.calibration.sha256 and "gives other tokens" in listener.notices[0]
+
+
+@pytest.mark.parametrize("flag", ["--text", "--adapter"])
+def test_a_second_input_does_not_replace_the_first(dense, flag):
+    assert "it takes one value" in cli("compare", dense, dense, flag, "a", flag, "b", code=2).stderr

@@ -58,6 +58,10 @@ def test_csv_of_one_column_needs_no_quotes(tmp_path):
     assert documents(tmp_path / "a.csv", 'text\nYes, quite.\n"No; never."\n') == ["Yes, quite.", "No; never."]
 
 
+def test_a_label_in_a_row_is_not_taken_for_the_header(tmp_path):
+    assert documents(tmp_path / "a.csv", "prompt,kind\nWhy?,text\nHow?,chat\n") == ["Why?", "How?"]
+
+
 def test_csv_with_pairs_or_conversations(tmp_path):
     assert documents(tmp_path / "a.csv", table([("prompt", "completion"), ("Why?", "So.")])) == ["Why?/So."]
     chat = json.dumps([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}])

@@ -13,7 +13,7 @@ import pytest
 import serving
 import sparse
 from huggingface_hub import constants
-from running import cli
+from running import Listener, cli
 from serving import COMMIT, serve
 
 import bitwright
@@ -78,6 +78,7 @@ def test_a_rerun_offline_gives_the_same_files(dense, hub, tmp_path, below, revis
         online = bitwright.quantize(name, tmp_path / "online", **QUICK)
     offline = bitwright.quantize(name, tmp_path / "offline", **QUICK)
     assert (offline.plan.source.name, offline.plan.source.revision) == (f"owner/model{below}", COMMIT)
+    assert "base_model: owner/model\n" in (offline.output / "README.md").read_text()
     for file in ("model.safetensors", "README.md"):
         assert (online.output / file).read_bytes() == (offline.output / file).read_bytes()
     with pytest.raises(bitwright.BitwrightError, match=f"The cache has owner/model{below}@{COMMIT}"):
@@ -89,9 +90,20 @@ def test_a_data_set_is_found_offline(hub, tmp_path):
     for split in ("test", "train"):
         (data / f"{split}.txt").write_text(split)
     with hub(data.parent) as server:
-        online = fetch_dataset("owner/model", None)
+        online = fetch_dataset("owner/model", None, listener := Listener())
+    assert "Of the 2 data files of owner/model, only data/train.txt is read" in listener.notices[0]
     assert all("/datasets/" in path for path, _ in server.requests)
-    assert online.read_text() == "train" and fetch_dataset("owner/model", None) == online
+    assert online.read_text() == "train" and fetch_dataset("owner/model", None, listener) == online
+
+
+def test_a_folder_of_a_data_set(dense, hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for language in ("de", "en"):
+        (folder := tmp_path / "repository" / language).mkdir(parents=True)
+        (folder / "train.csv").write_text("text\n" + f"{language} " * 99)
+    with hub(folder.parent):
+        plans = [bitwright.plan(dense, bits=4, tokens=32, calibration=name) for name in ("owner/model/en", folder)]
+    assert plans[0].calibration.kind == "dataset" and plans[0].calibration.sha256 == plans[1].calibration.sha256
 
 
 def test_a_gguf_in_a_subfolder_online_cached_and_offline(dense, hub, tmp_path):

@@ -64,6 +64,11 @@ def test_an_unwritable_work_folder_names_the_flag(dense, out, tmp_path, monkeypa
         bitwright.quantize(dense, out, work_dir=work, **QUICK)
 
 
+def test_a_full_disk_names_what_needs_less(tmp_path):
+    with pytest.raises(bitwright.BitwrightError, match=r"another disk, or ask for less\.$"):
+        staging.check_space({tmp_path: 2**62}, ", or ask for less")
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
 def test_a_narrow_stdout(tmp_path, encoding):
     folder = sparse.write(tmp_path / "模型", *sparse.small_moe())

@@ -20,6 +20,7 @@ from bitwright.progress import Reporter
 from bitwright.textfiles import read_chunks, well_formed
 
 _DATA_SUFFIXES = (".parquet", ".jsonl", ".jsonl.gz", ".json.gz", ".json", ".txt")
+_RARER_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".arrow", ".ndjson", ".jsonl.zst", ".txt.gz")
 _NOT_DATA = re.compile(
     r"(^|/)(\.|__MACOSX/)|(^|/)(readme\.md|dataset_(infos?|dict)\.json|state\.json|desktop\.ini|thumbs\.db)$"
     r"|\.(png|jpe?g|gif|webp|bmp|tiff?)$",
@@ -183,14 +184,20 @@ def _trimmed(pieces: Iterable[str]) -> Iterator[str]:
         yield body
 
 
-def fetch_dataset(dataset: str, revision: str | None) -> Path:
-    """Download the first data file of a Hub data set's training split."""
+def fetch_dataset(dataset: str, revision: str | None, reporter: Reporter) -> Path:
+    """Download the first data file of a Hub data set's training split, since the whole may be terabytes."""
     from bitwright.store.hub import open_hub
 
     try:
         store = open_hub(dataset, revision, "dataset")
-        files = [file for file in store.all_files() if file.endswith(_DATA_SUFFIXES) and "dataset_info" not in file]
-        first = min(files, key=lambda file: ("train" not in file, file), default=None)
+        files = [file for file in store.all_files() if file.endswith(_DATA_SUFFIXES + _RARER_SUFFIXES)]
+        files = [file for file in files if not _NOT_DATA.search(file)]
+        first = min(files, key=lambda file: ("train" not in file, file.endswith(_RARER_SUFFIXES), file), default=None)
+        if len(files) > 1:
+            reporter.notice(
+                f"Of the {len(files):,} data files of {dataset}, only {first} is read. For others, name a folder "
+                f"as {dataset}/FOLDER, or download them."
+            )
         if first:
             return store.on_disk([first]).folder / first
     except BitwrightError as error:
@@ -198,4 +205,4 @@ def fetch_dataset(dataset: str, revision: str | None) -> Path:
             f"{dataset} is not a file, and no such data set can be reached on the Hub. "
             f"Give --calibration FILE with your own text. ({error})"
         ) from error
-    raise BitwrightError(f"The data set {dataset} has no Parquet, JSON or text file. Give --calibration FILE.")
+    raise BitwrightError(f"The data set {dataset} has no Parquet, JSON, CSV or text file. Give --calibration FILE.")

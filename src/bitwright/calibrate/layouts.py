@@ -1,5 +1,6 @@
 """The text of one record, in the layouts that fine-tuning libraries use. See docs/calibration.md."""
 
+import ast
 import json
 import unicodedata
 from collections.abc import Iterator
@@ -58,9 +59,9 @@ def is_chat(value: Any) -> bool:
 
 
 def header_rank(names: list[str]) -> int:
-    """How sure it is that these name the columns of a layout. One word such as `summary` may be a table's title."""
+    """How sure it is that these name the columns of a layout. A lone word such as `summary` may be a table's title."""
     known = TEXT_FIELDS.intersection(names)
-    return 2 if len(known) > 1 or known.intersection((*_TEXTS, *_CHATS)) else len(known)
+    return 2 if known and (sum(map(bool, names)) > 1 or known.intersection((*_TEXTS, *_CHATS))) else len(known)
 
 
 def read_record(record: Any) -> Example:
@@ -97,7 +98,8 @@ def _content(fields: Fields, images: list[Any]) -> str | Conversation | None:
     elif messages[-1]["role"] != "assistant":
         messages += _answer(_take(fields, (*_ANSWERS, "choices")), images)
     if not messages:
-        return _text(_take(fields, (*_LONE_TEXTS, *_ANSWERS))) or None
+        written_out = [key for key in _CHATS if isinstance(fields.get(key), str) and fields[key][:2] != "[{"]
+        return _text(_take(fields, (*_LONE_TEXTS, *written_out, *_ANSWERS))) or None
     if isinstance(history := _decoded(fields.get("history")), list):
         messages[:0] = _messages(history, images)
         del fields["history"]
@@ -218,10 +220,10 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _decoded(value: Any, *, chat: bool = False) -> Any:
-    """A table's cell, and a logged call, hold lists and mappings as JSON. With `chat`, other JSON stays text."""
+    """A cell or a logged call holds JSON, or a list as pandas prints it. With `chat`, other values stay text."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError):
-            decoded = json.loads(value)
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError):
+            decoded = ast.literal_eval(value) if value.startswith("[{'") else json.loads(value)
             return decoded if not chat or is_chat(decoded) else value
     return value
 

@@ -57,7 +57,8 @@ def _running() -> Iterator["bitwright.Reporter"]:
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:
     """A command's parameters have the names of its function's, whose defaults hold for the rest."""
-    return {name: value for name, value in arguments.items() if name != "json" and value is not None}
+    given = {name: value for name, value in arguments.items() if name != "json" and value is not None}
+    return given | {name: given[name][0] for name in options.SINGLE if name in given}
 
 
 def _print_json(value: Any) -> None:
@@ -113,7 +114,7 @@ def compare(
     source: Annotated[str, Argument(metavar="SOURCE", help="The original model.")],
     artifacts: Annotated[list[str], Argument(metavar="ARTIFACT...", help="Quantized models made from it.")],
     adapter: options.Adapter = None,
-    text: Annotated[str | None, Option(metavar="FILE", help="Text to score on.", show_default="built in")] = None,
+    text: options.Scored = None,
     windows: Annotated[int | None, Option(help="How many windows of the text.", show_default="up to 16")] = None,
     length: Annotated[int | None, Option(help="Tokens per window.", show_default="256")] = None,
     min_quality_retention: Annotated[float | None, Option(help="Fail if source ppl / artifact ppl is less.")] = None,

@@ -5,7 +5,7 @@ from functools import partial
 from inspect import Parameter, signature
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 FORMATS = "mlx, jang, autoround, compressed-tensors, cactus, gguf"
 
@@ -29,9 +29,20 @@ class _Name(str):
         return str(self)
 
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A folder, or a Hub id with an optional @revision.")]
+def _at_most_one(values: list[str] | None) -> list[str] | None:
+    if values and len(values) > 1:
+        raise BadParameter("it takes one value, and a second would replace the first. Give it once.")
+    return values
+
+
+#: An input that someone may expect to add up when it is repeated. It arrives as a list of one.
+_single = partial(Option, callback=_at_most_one)
+SINGLE = ("adapter", "text")
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A folder, or a Hub id with an optional /folder and @revision.")]
 Output = Annotated[str, Option("--output", "-o", metavar="FOLDER", help="A new folder for the result.")]
-Adapter = Annotated[_Text, Option(metavar="FOLDER", help="A LoRA adapter to merge into the source.")]
+Adapter = Annotated[list[str] | None, _single(metavar="FOLDER", help="A LoRA adapter to merge into the source.")]
+Scored = Annotated[list[str] | None, _single(metavar="FILE", help="Text to score on.", show_default="built in")]
 PlanFile = Annotated[_Text, _size("--plan", metavar="FILE", help="Carry out this plan file.")]
 Pins = Annotated[
     list[str] | None, _tensors("--set", metavar="GLOB=BITS[/GROUP]", help="Pin tensors by hand. Repeatable.")

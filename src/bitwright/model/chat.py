@@ -25,6 +25,7 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 # Some templates print today's date, which would make the same seed give other tokens tomorrow.
 _TEMPLATE_DATE = date(2025, 1, 1)
+_TODAY = re.compile(r"""\bstrftime_now\(\s*(["'][^"']*["'])\s*\)""")
 _TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError, AttributeError)
 _MARK = "80417{:04}3"  # digits survive a template's filters
 
@@ -117,13 +118,14 @@ class Chat:
             messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
             asking = next((message for message in messages if message["role"] == "user"), messages[0])
             asking["content"][:0] = [{"type": "image"}] * images
+        tools = conversation.tools or None
+        template = self._template or self._backend.get_chat_template(tools=tools)
         text: str = self._backend.apply_chat_template(
             messages,
-            tools=conversation.tools or None,
-            chat_template=self._template,
+            tools=tools,
+            chat_template=_TODAY.sub(lambda call: _TEMPLATE_DATE.strftime(call[1]), template),
             tokenize=False,
             add_generation_prompt=prompt,
-            strftime_now=_TEMPLATE_DATE.strftime,
         )
         return text
 

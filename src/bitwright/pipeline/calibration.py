@@ -29,7 +29,7 @@ from bitwright.model.blocks import Images
 from bitwright.pipeline.settings import LIST_NEEDED, Settings, Text
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
-from bitwright.store.locate import HUB_ID
+from bitwright.store.locate import hub_name
 from bitwright.store.scratch import Saved, save_atomically
 
 DEFAULT_DATASET = "NeelNanda/pile-10k"
@@ -134,12 +134,18 @@ class Calibrator:
         read = [(source, windows) for source, windows in self._parts if isinstance(windows, Windows)]
         planned = {part.name: part.sha256 for part in record.parts}
         for source, windows in read:
-            if planned.get(source.name, windows.sha256) != windows.sha256:
+            if planned.get(source.name, windows.sha256) == windows.sha256:
+                continue
+            if not self._settings.planned_earlier:
                 again = " ".join(f"--calibration {name}" for name in record.arguments)
                 raise BitwrightError(
                     f"{source.name} has changed since the plan was measured on it. "
                     f"Restore it, or give {again} to use it as it is now."
                 )
+            self._reporter.notice(
+                f"{source.name} gives other tokens than the plan was measured on: it has changed, or the release "
+                "that made the plan read it otherwise. It is used as it reads now."
+            )
         return found
 
     def _found(self) -> Calibration | None:
@@ -195,9 +201,9 @@ class Calibrator:
             name = str(os.fspath(given))
             path = Path(name).expanduser()
             is_file = not isinstance(given, str) or name.lower().endswith(_FILE_SUFFIXES) or path.exists()
-            dataset = None if is_file else HUB_ID.fullmatch(name)
+            dataset = None if is_file else hub_name(name)
             text = _Text("dataset" if dataset else "file", name)
-            content = fetch_dataset(*dataset.groups()) if dataset else path
+            content = fetch_dataset(*dataset, self._reporter) if dataset else path
         else:
             text, content = _Text("list"), given
         tokenizer, memory = self._source.tokenizer, self._source.resources.memory

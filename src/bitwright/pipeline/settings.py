@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any, get_args
 
 from bitwright.allocate.plan import SELF, CalibrationRecord, Effort, Plan
@@ -25,6 +26,8 @@ class Settings:
     seed: int = 0
     #: The calibration that these settings are expected to reproduce, when they come from a plan.
     planned: CalibrationRecord | None = None
+    #: Whether that plan is another release's, which may have made other tokens of the same text.
+    planned_earlier: bool = False
 
     def __post_init__(self) -> None:
         if self.effort not in get_args(Effort):
@@ -60,7 +63,8 @@ class Settings:
         if record.kind == "list" and calibration is None and not unchanged:
             raise BitwrightError(LIST_NEEDED)
         tokens = record.asked_tokens if tokens is None else tokens
-        return cls(effort, sources or record.arguments, tokens, seed, record if unchanged else None)
+        earlier = plan.software.get("bitwright") != version("bitwright")
+        return cls(effort, sources or record.arguments, tokens, seed, record if unchanged else None, earlier)
 
 
 def _sources(text: Text | None) -> tuple[Text, ...]:

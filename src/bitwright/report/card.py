@@ -83,7 +83,7 @@ def model_card(
     source, kind = manifest.source, manifest.format
     sees = kind != "gguf" and any(tensor.role is Role.VISION for tensor in plan.tensors)
     task = "image-text-to-text" if sees else "text-generation"
-    base = HUB_ID.fullmatch(source.adapter or source.name)
+    base = HUB_ID.match(source.adapter or source.name)
     front = {
         **({"base_model": base[0], "base_model_relation": "quantized"} if base else {}),
         **terms,

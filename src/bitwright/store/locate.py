@@ -17,6 +17,12 @@ def is_url(text: str) -> bool:
     return text.lower().startswith(("http://", "https://"))
 
 
+def hub_name(text: str) -> tuple[str, str | None] | None:
+    """The name and revision on the Hub, unless this is no such name, or more likely a mistyped path."""
+    found = HUB_ID.fullmatch(text) or (not os.path.isdir(text.partition("/")[0]) and _HUB_FOLDER.fullmatch(text))  # noqa: PTH112
+    return (found[1], found[2]) if found else None
+
+
 def open_store(model: Location) -> Store:
     """Open a folder, a Hub id with an optional `/folder` and `@revision`, or the URL of a folder."""
     text = os.fspath(model)
@@ -27,13 +33,11 @@ def open_store(model: Location) -> Store:
         return LocalStore(path)
     if os.path.exists(path):  # noqa: PTH110
         raise BitwrightError(f"{text} is a file. Name the folder that holds config.json and the weights.")
-    found = HUB_ID.fullmatch(text) or _HUB_FOLDER.fullmatch(text)
-    mistyped = found and found.re is _HUB_FOLDER and Path(path.parts[0]).is_dir()
-    if not found or mistyped or not isinstance(model, str):
+    if not isinstance(model, str) or not (found := hub_name(text)):
         raise BitwrightError(f"{text} is not a folder. Check the path, or name a Hub model as owner/name.")
     from bitwright.store.hub import open_hub
 
-    return open_hub(found[1], found[2])
+    return open_hub(*found)
 
 
 def open_file(text: str) -> tuple[Store, str]:

@@ -14,7 +14,11 @@ from bitwright.sizes import format_size
 
 #: How the names start of what Bitwright keeps within an unfinished output.
 OURS = ".bitwright-"
-_SYSTEM_FILES = ("lost+found", ".DS_Store")
+#: What Linux, macOS and Windows put in a fresh volume.
+_SYSTEM_FILES = (
+    *("lost+found", ".DS_Store", ".fseventsd", ".Spotlight-V100", ".Trashes"),
+    *("$RECYCLE.BIN", "System Volume Information"),
+)
 
 
 def check_new(path: Path, *, folder: bool) -> None:
@@ -50,7 +54,7 @@ def check_space(needs: dict[Path, int], remedy: str = "") -> None:
         if totals[disk] > (free := shutil.disk_usage(place).free):
             raise BitwrightError(
                 f"This job needs {format_size(totals[disk])} on the disk of {place}, which has {format_size(free)} "
-                "free. Make room, or put the output, --work-dir or HF_HOME on another disk{remedy}."
+                f"free. Make room, or put the output, --work-dir or HF_HOME on another disk{remedy}."
             )
 
 
