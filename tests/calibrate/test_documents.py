@@ -246,20 +246,29 @@ def test_compressed_files(tmp_path, suffix, pack):
     assert read(tmp_path / f"a.jsonl.{suffix}") == ("one\n\ntwo", [])
 
 
-def test_parquet_and_a_saved_data_set(tmp_path, monkeypatch):
+def test_parquet_and_a_saved_data_set(tmp_path):
     import datasets
 
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     rows = {"text": ["one", None, None], "messages": [None, None, [ASKED, ANSWERED | {"name": "x"}]]}
     parquet.write_table(pyarrow.table(rows), tmp_path / "a [1].parquet")
     splits = {"train": datasets.Dataset.from_dict(rows), "test": datasets.Dataset.from_dict({"text": ["unseen"]})}
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
     assert read(tmp_path / "a [1].parquet") == read(splits["train"]) == (f"one\n\n{RENDERED}", [])
     text, (notice,) = read(tmp_path / "saved")
-    assert text == f"one\n\n{RENDERED}" and "not read: test/" in notice and not (tmp_path / "cache").exists()
+    assert text == f"one\n\n{RENDERED}" and "not read: test/" in notice
     (tmp_path / "cut.parquet").write_bytes((tmp_path / "a [1].parquet").read_bytes()[:-9])
     with pytest.raises(BitwrightError, match="not a readable Parquet"):
         read(tmp_path / "cut.parquet")
+
+
+def test_a_data_set_that_holds_each_message_and_tool_as_json(tmp_path):
+    import datasets
+
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"x": 1}}]}
+    rows = [{"messages": [ASKED, call], "tools": [{"name": "f"}]}]
+    features = datasets.Features(dict.fromkeys(rows[0], datasets.List(datasets.Json())))
+    datasets.Dataset.from_list(rows, features).to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet")[0] == read(rows)[0]
 
 
 def test_a_folder_is_its_files_in_order(tmp_path):

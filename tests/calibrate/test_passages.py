@@ -5,11 +5,13 @@ import re
 import tracemalloc
 from types import SimpleNamespace
 
+import pyarrow
 import pytest
 import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import parquet
 from reading import backend, read
 from running import Listener, open_source
 from tokenizers import Tokenizer, models, normalizers, trainers
@@ -17,6 +19,7 @@ from tokenizers import Tokenizer, models, normalizers, trainers
 from bitwright import textfiles
 from bitwright.calibrate import passages
 from bitwright.calibrate.documents import Reader
+from bitwright.calibrate.rows import table_rows
 from bitwright.evaluate import text as compared
 
 
@@ -84,3 +87,11 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, name, write):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(found) == 4 and peak < (tmp_path / name).stat().st_size / 5
+
+
+def test_a_parquet_file_of_one_group_is_not_held_whole(tmp_path):
+    texts = [f"{n:0500}" for n in range(60_000)]
+    parquet.write_table(pyarrow.table({"text": texts}), file := tmp_path / "a.parquet", compression="none")
+    before = pyarrow.total_allocated_bytes()
+    held = [pyarrow.total_allocated_bytes() - before for _ in table_rows(file)]
+    assert len(held) == len(texts) and max(held) < file.stat().st_size / 4

@@ -106,7 +106,7 @@ def _content(fields: Fields, images: list[Any]) -> str | Conversation | None:
     if messages[0]["role"] != "system" and (system := _text(_take(fields, _SYSTEM))):
         messages.insert(0, {"role": "system", "content": system})
     tools = _listed(_decoded(_take(fields, ("tools", "functions"))))
-    return Conversation(messages, [{"type": "function", "function": _function(tool, "tool")} for tool in tools])
+    return Conversation(messages, [{"type": "function", "function": _function(_decoded(tool), "tool")} for tool in tools])
 
 
 def _asked_and_answered(fields: Fields, images: list[Any]) -> list[Message]:
@@ -144,8 +144,8 @@ def _messages(turns: list[Any], images: list[Any]) -> list[Message]:
     """Each of `turns` is a message, a question with its answer, or the text of the next speaker."""
     messages: list[Message] = []
     for turn in turns:
-        if is_turn(turn):
-            messages.append(_message(_fields(turn), images))
+        if is_turn(decoded := _decoded(turn)):
+            messages.append(_message(_fields(decoded), images))
         elif isinstance(turn, str):
             messages.append({"role": _ROLES[len(messages) % 2], "content": turn})
         elif isinstance(turn, list) and len(turn) == 2:
@@ -179,7 +179,7 @@ def _message(turn: Fields, images: list[Any]) -> Message:
         raise OddRecordError(f"has a message without content in its fields ({', '.join(turn)})")
     message = turn | {"role": role, "content": "".join(texts)}
     message |= dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else {}
-    return message | ({"tool_calls": [_call(call) for call in calls]} if calls else {})
+    return message | ({"tool_calls": [_call(_decoded(call)) for call in calls]} if calls else {})
 
 
 def _call(call: Any) -> dict[str, Any]:

@@ -1,17 +1,15 @@
 """The records of a file, one at a time, each with its place for messages.
 
-Parquet and Arrow stream through `datasets`. Its readers of JSON and CSV do not serve: they stop at the first odd line
-without naming it, hold a JSON array whole, and take a spreadsheet's title for the header.
+The readers of `datasets` do not serve. They stop at the first odd line without naming it, take a spreadsheet's title
+for the header, and hold a JSON array whole, as they do a Parquet file's group of up to a million rows.
 """
 
 import csv
-import glob
 import json
 import re
 from collections.abc import Iterator
 from itertools import chain, count, islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from bitwright.calibrate.layouts import OddRecordError, header_rank, is_turn
@@ -167,19 +165,18 @@ def _cells(reader: Any, names: list[str], header_line: int, path: Path) -> Rows:
 
 def table_rows(path: Path) -> Rows:
     """Of a Parquet or Arrow file. Images stay encoded."""
-    import datasets
     import pyarrow
+    from pyarrow.parquet import ParquetFile
 
     try:
-        # `load_dataset` would report each use to a server, and leave a lock in the user's cache.
-        with TemporaryDirectory(prefix="bitwright-") as cache:
-            if path.suffix.lower() == ".arrow":
-                table = datasets.IterableDataset.from_file(str(path))
+        with pyarrow.OSFile(str(path)) as file:  # a memory map would count against --max-memory
+            if path.suffix.lower() != ".arrow":
+                batches = ParquetFile(file, buffer_size=CHUNK, pre_buffer=False).iter_batches(_BATCH, use_threads=False)
             else:
-                name = glob.escape(str(path.absolute()))
-                table = datasets.IterableDataset.from_parquet(name, cache_dir=cache, batch_size=_BATCH)
-            batches = table.with_format("arrow").iter(_BATCH)
+                batches = pyarrow.ipc.open_stream(file)
             rows = (row for batch in batches for row in batch.to_pylist())
             yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
     except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise BitwrightError(f"{path} is not a readable Parquet or Arrow file: {error}. Fetch it again.") from error
+        raise BitwrightError(
+            f"{path} is not a readable Parquet file or Arrow stream: {error}. Check the path, or fetch it again."
+        ) from error
