@@ -138,6 +138,13 @@ def test_a_failure_of_xet_is_one_error(folder, hub, monkeypatch):
         open_store("owner/model").on_disk(["config.json"])
 
 
+def test_a_rate_limit_that_ends_a_download_is_named(folder, hub, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    limited = hub(folder, lambda request: request.command == "HEAD" and request.reply(429))
+    with limited, pytest.raises(bitwright.BitwrightError, match="429 Too Many Requests"):
+        open_store("owner/model").on_disk(["config.json"])
+
+
 def test_the_hubs_rate_limit_is_waited_out_aloud(folder, hub, waits):
     with hub(folder, lambda request: not waits and request.reply(429, RateLimit='"api";r=0;t=240')):
         assert "limits the rate" in cli("audit", "owner/model").stderr

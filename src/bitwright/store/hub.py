@@ -132,7 +132,8 @@ class HubStore(HttpStore):
         try:
             hf_hub_download(self._repository, self._prefix + file, repo_type=self._kind, revision=self._commit)
         except (httpx2.HTTPError, OSError, RuntimeError) as error:  # Xet raises the last
-            reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+            cause = error.__cause__ or error  # whatever the server said is reported as a miss in the cache
+            reason = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
             raise BitwrightError(
                 f"Downloading {file} of {self.name} failed: {reason}. "
                 "Check the network and the free disk space, then run the command again to continue."
