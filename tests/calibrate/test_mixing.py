@@ -77,3 +77,7 @@ def test_a_plan_of_an_earlier_release_is_followed_on_text_that_reads_otherwise(d
 @pytest.mark.parametrize("flag", ["--text", "--adapter"])
 def test_a_second_input_does_not_replace_the_first(dense, flag):
     assert "it takes one value" in cli("compare", dense, dense, flag, "a", flag, "b", code=2).stderr
+
+
+def test_a_preview_says_that_it_reads_no_text(dense, files):
+    assert "is not read" in cli("plan", dense, "--bits", 4, "--effort", "quick", "--calibration", files[0]).stderr

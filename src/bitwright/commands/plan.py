@@ -91,6 +91,8 @@ def plan(
             check_job(job, choices, None)
         else:
             give_notices(source, target, reporter)
+            if settings.sources:
+                reporter.notice("--effort quick uses no calibration, so --calibration is not read.")
         text = job.calibrate()
         measure_model(job, text)
         result = choose_plan(job, text, price_model(job, text, choices))
