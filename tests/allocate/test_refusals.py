@@ -20,7 +20,7 @@ def with_mtp(source_of, folder):
     [
         ("idefics3", {}, "With --towers 4", {"towers": 4}),
         ("llama", {"to": "autoround"}, "With --low-bits", {"low_bits": True}),
-        ("llama", {"to": "jang"}, "With --low-bits", {"low_bits": True}),
+        ("wide_vl", {"to": "jang"}, "With --low-bits", {"low_bits": True}),
         ("llama", {"pins": ["*down_proj=8"]}, "Without --set", {"pins": []}),
         ("llama", {"policy": "axquant"}, "Without --policy", {"policy": None}),
         ("mtp", {"to": "compressed-tensors"}, "With --drop-mtp", {"drop_mtp": True}),
