@@ -280,3 +280,9 @@ def test_a_folder_is_its_files_in_order(tmp_path):
         (tmp_path / name).write_bytes(content)
     text, (notice,) = read(tmp_path)
     assert text == f"one\n\ntwo\n\n{RENDERED}" and "Skipped 1 of 4 files" in notice and "c.pdf is binary" in notice
+
+
+def test_a_linked_folder_is_read(tmp_path):
+    lines(tmp_path / "texts" / "a.jsonl", ["one"])
+    (tmp_path / "texts" / "more").symlink_to(lines(tmp_path / "elsewhere" / "b.jsonl", ["two"]).parent)
+    assert read(tmp_path / "texts") == ("one\n\ntwo", [])

@@ -1,5 +1,6 @@
 """The text of the user's file, folder or Python objects, or of a Hub data set, as a stream."""
 
+import glob
 import json
 import math
 import re
@@ -81,7 +82,8 @@ class Reader:
             )
 
     def _folder(self, folder: Path) -> Iterator[Iterable[str]]:
-        names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+        found = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207 - Path.rglob skips linked folders
+        names = sorted(Path(name).as_posix() for name in found if (folder / name).is_file())
         names = [name for name in names if not _NOT_DATA.search(name)]
         tests = [name for name in names if _TESTING.search(name) and not _TRAINING.search(name)]
         if tests and any(map(_TRAINING.search, names)):

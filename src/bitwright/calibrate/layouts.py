@@ -105,8 +105,8 @@ def _content(fields: Fields, images: list[Any]) -> str | Conversation | None:
         del fields["history"]
     if messages[0]["role"] != "system" and (system := _text(_take(fields, _SYSTEM))):
         messages.insert(0, {"role": "system", "content": system})
-    tools = _listed(_decoded(_take(fields, ("tools", "functions"))))
-    return Conversation(messages, [{"type": "function", "function": _function(_decoded(tool), "tool")} for tool in tools])
+    tools = map(_decoded, _listed(_decoded(_take(fields, ("tools", "functions")))))
+    return Conversation(messages, [{"type": "function", "function": _function(tool, "tool")} for tool in tools])
 
 
 def _asked_and_answered(fields: Fields, images: list[Any]) -> list[Message]:

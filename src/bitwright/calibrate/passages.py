@@ -29,7 +29,7 @@ def sample(pieces: Iterable[str], most: int, count: int, size: int = PASSAGE, fo
     characters, ever fewer of them do.
     """
     kept, ends, length = list[int](), [0], 0
-    with SpooledTemporaryFile(_IN_MEMORY, dir=folder) as spool:
+    with SpooledTemporaryFile(_IN_MEMORY, dir=str(folder) if folder else None) as spool:
         for index, passage in enumerate(_cut(pieces, size)):
             if index % (1 + length // max(_ALL_KEPT, 2 * most)) == 0:
                 kept.append(index)

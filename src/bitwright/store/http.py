@@ -51,7 +51,7 @@ def _public(url: httpx2.URL) -> str:
 
 def _asked_wait(response: httpx2.Response) -> float:
     """The seconds in Retry-After, or else in the Hub's RateLimit."""
-    from huggingface_hub.utils import parse_ratelimit_headers
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
     if (asked := response.headers.get("Retry-After", "")).isdecimal():
         return float(asked)
