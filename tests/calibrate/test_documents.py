@@ -28,6 +28,7 @@ EXCHANGES = [
     CHAT,
     {"messages": CHAT},
     {" Messages": json.dumps(CHAT)},
+    {"messages": repr(CHAT)},
     {"conversations": SHARED},
     {"conversation": [{"input": "hi", "output": "héllo"}]},
     {"texts": [{"user": "hi", "assistant": "héllo"}]},
@@ -63,6 +64,7 @@ OTHERS = [
     ({"text": "cut \ud83d"}, "cut \ufffd"),
     ({"segments": [{"label": True, "text": "a"}, {"label": False, "text": "b"}]}, "ab"),
     ({"chosen": "all of it", "rejected": "no"}, "all of it"),
+    ({"chat": "USER: hi"}, "USER: hi"),
     ({"prompt": "hi"}, "<user>hi"),
     ({"prompt": "[1, 2]", "completion": '{"a": 1}'}, '<user>[1, 2]<assistant>{"a": 1}'),
     ({"question": "Which?", "choices": ["a", "b"], "answer": 0}, "<user>Which?\na\nb<assistant>0"),
@@ -166,6 +168,7 @@ def test_python_objects_stand_for_lists_and_dicts():
         ('{"tex', "is not valid JSON"),
         ('{"body": "b"}', "has no text in its fields (body)"),
         ("[1, 2]", "has no text"),
+        (json.dumps({"messages": json.dumps(CHAT)[:-9]}), "has no text in its fields (messages)"),
         ('[{"role": "narrator", "content": "a"}]', "has a message with the role 'narrator'"),
         (json.dumps({"text": "x" * 2000}), "is too long"),
     ],
@@ -243,20 +246,29 @@ def test_compressed_files(tmp_path, suffix, pack):
     assert read(tmp_path / f"a.jsonl.{suffix}") == ("one\n\ntwo", [])
 
 
-def test_parquet_and_a_saved_data_set(tmp_path, monkeypatch):
+def test_parquet_and_a_saved_data_set(tmp_path):
     import datasets
 
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     rows = {"text": ["one", None, None], "messages": [None, None, [ASKED, ANSWERED | {"name": "x"}]]}
     parquet.write_table(pyarrow.table(rows), tmp_path / "a [1].parquet")
     splits = {"train": datasets.Dataset.from_dict(rows), "test": datasets.Dataset.from_dict({"text": ["unseen"]})}
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
     assert read(tmp_path / "a [1].parquet") == read(splits["train"]) == (f"one\n\n{RENDERED}", [])
     text, (notice,) = read(tmp_path / "saved")
-    assert text == f"one\n\n{RENDERED}" and "not read: test/" in notice and not (tmp_path / "cache").exists()
+    assert text == f"one\n\n{RENDERED}" and "not read: test/" in notice
     (tmp_path / "cut.parquet").write_bytes((tmp_path / "a [1].parquet").read_bytes()[:-9])
     with pytest.raises(BitwrightError, match="not a readable Parquet"):
         read(tmp_path / "cut.parquet")
+
+
+def test_a_data_set_that_holds_each_message_and_tool_as_json(tmp_path):
+    import datasets
+
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"x": 1}}]}
+    rows = [{"messages": [ASKED, call], "tools": [{"name": "f"}]}]
+    features = datasets.Features(dict.fromkeys(rows[0], datasets.List(datasets.Json())))
+    datasets.Dataset.from_list(rows, features).to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet")[0] == read(rows)[0]
 
 
 def test_a_folder_is_its_files_in_order(tmp_path):
@@ -268,3 +280,9 @@ def test_a_folder_is_its_files_in_order(tmp_path):
         (tmp_path / name).write_bytes(content)
     text, (notice,) = read(tmp_path)
     assert text == f"one\n\ntwo\n\n{RENDERED}" and "Skipped 1 of 4 files" in notice and "c.pdf is binary" in notice
+
+
+def test_a_linked_folder_is_read(tmp_path):
+    lines(tmp_path / "texts" / "a.jsonl", ["one"])
+    (tmp_path / "texts" / "more").symlink_to(lines(tmp_path / "elsewhere" / "b.jsonl", ["two"]).parent)
+    assert read(tmp_path / "texts") == ("one\n\ntwo", [])

@@ -1,5 +1,6 @@
 """The text of the user's file, folder or Python objects, or of a Hub data set, as a stream."""
 
+import glob
 import json
 import math
 import re
@@ -20,6 +21,7 @@ from bitwright.progress import Reporter
 from bitwright.textfiles import read_chunks, well_formed
 
 _DATA_SUFFIXES = (".parquet", ".jsonl", ".jsonl.gz", ".json.gz", ".json", ".txt")
+_RARER_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".arrow", ".ndjson", ".jsonl.zst", ".txt.gz")
 _NOT_DATA = re.compile(
     r"(^|/)(\.|__MACOSX/)|(^|/)(readme\.md|dataset_(infos?|dict)\.json|state\.json|desktop\.ini|thumbs\.db)$"
     r"|\.(png|jpe?g|gif|webp|bmp|tiff?)$",
@@ -80,7 +82,8 @@ class Reader:
             )
 
     def _folder(self, folder: Path) -> Iterator[Iterable[str]]:
-        names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+        found = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207 - Path.rglob skips linked folders
+        names = sorted(Path(name).as_posix() for name in found if (folder / name).is_file())
         names = [name for name in names if not _NOT_DATA.search(name)]
         tests = [name for name in names if _TESTING.search(name) and not _TRAINING.search(name)]
         if tests and any(map(_TRAINING.search, names)):
@@ -183,14 +186,20 @@ def _trimmed(pieces: Iterable[str]) -> Iterator[str]:
         yield body
 
 
-def fetch_dataset(dataset: str, revision: str | None) -> Path:
-    """Download the first data file of a Hub data set's training split."""
+def fetch_dataset(dataset: str, revision: str | None, reporter: Reporter) -> Path:
+    """Download the first data file of a Hub data set's training split, since the whole may be terabytes."""
     from bitwright.store.hub import open_hub
 
     try:
         store = open_hub(dataset, revision, "dataset")
-        files = [file for file in store.all_files() if file.endswith(_DATA_SUFFIXES) and "dataset_info" not in file]
-        first = min(files, key=lambda file: ("train" not in file, file), default=None)
+        files = [file for file in store.all_files() if file.endswith(_DATA_SUFFIXES + _RARER_SUFFIXES)]
+        files = [file for file in files if not _NOT_DATA.search(file)]
+        first = min(files, key=lambda file: ("train" not in file, file.endswith(_RARER_SUFFIXES), file), default=None)
+        if len(files) > 1:
+            reporter.notice(
+                f"Of the {len(files):,} data files of {dataset}, only {first} is read. For others, name a folder "
+                f"as {dataset}/FOLDER, or download them."
+            )
         if first:
             return store.on_disk([first]).folder / first
     except BitwrightError as error:
@@ -198,4 +207,4 @@ def fetch_dataset(dataset: str, revision: str | None) -> Path:
             f"{dataset} is not a file, and no such data set can be reached on the Hub. "
             f"Give --calibration FILE with your own text. ({error})"
         ) from error
-    raise BitwrightError(f"The data set {dataset} has no Parquet, JSON or text file. Give --calibration FILE.")
+    raise BitwrightError(f"The data set {dataset} has no Parquet, JSON, CSV or text file. Give --calibration FILE.")
