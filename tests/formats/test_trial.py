@@ -9,6 +9,7 @@ from bitwright.formats.gguf import metadata
 from bitwright.formats.gguf import runtime as llama_cpp
 from bitwright.formats.mlx import limits
 from bitwright.formats.mlx import runtime as mlx
+from bitwright.model.twin import stored_twins
 from bitwright.pipeline import trial
 
 LINEAR = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 37.0}}
@@ -56,6 +57,13 @@ def test_a_file_that_llama_cpp_rejects_is_refused_unless_its_build_is_old(
     trial._verdicts.clear()
     monkeypatch.setattr(llama_cpp, "_is_old", lambda _program: True)
     assert "That release is old" in notices(source, out, "gguf")[0]
+
+
+def test_a_towers_width_stays_where_another_key_repeats_it():
+    config = tiny.configured("qwen3_5").to_dict()
+    config["vision_config"] |= {"hidden_size": 96, "num_heads": 6}
+    widths = [stored_twins(config | more, 32)[0]["vision_config"]["hidden_size"] for more in ({}, {"projected": 96})]
+    assert widths == [32, 96]
 
 
 def test_a_broken_runtime_costs_only_a_notice(monkeypatch, dense, tmp_path, out):

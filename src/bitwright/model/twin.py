@@ -64,8 +64,10 @@ def stored_twins(config: Config, tokens: int) -> list[Config]:
         text = twin.get("text_config") or twin
         text |= {key: max(tokens, span) for key in text if re.search(_SPANS, key) and (span := count(text, key))}
         for key in ("vision_config", "audio_config"):
-            if twin.get(key):
-                small = twin | {key: _shrunk(twin[key], (_depth, _heads, _widths))}
+            if tower := twin.get(key):
+                # A width that another key repeats must stay, since a runtime may read either.
+                repeated = [*twin.values(), *tower.values()].count(tower.get("hidden_size")) > 1
+                small = twin | {key: _shrunk(tower, (_depth,) if repeated else (_depth, _heads, _widths))}
                 with suppress(BitwrightError):
                     resolve_config(small)
                     twin |= small

@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -141,8 +140,8 @@ def _twin(inventory: Inventory) -> tuple[Any, Weights]:
     raise UntriedError("no small copy of it can be made")
 
 
-def _language(inventory: Inventory) -> Iterable[str]:
-    return {name for name, weight in inventory.weights.items() if weight.fills and weight.role not in TOWERS}
+def _language(inventory: Inventory) -> set[str]:
+    return {name for weight in inventory.weights.values() if weight.role not in TOWERS for name in weight.fills}
 
 
 @torch.no_grad()
