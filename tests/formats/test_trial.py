@@ -59,6 +59,16 @@ def test_a_file_that_llama_cpp_rejects_is_refused_unless_its_build_is_old(
     assert "That release is old" in notices(source, out, "gguf")[0]
 
 
+def test_a_complaint_about_shapes_refuses_only_at_full_width(llama_cpp_on_path, monkeypatch, tmp_path, out):
+    monkeypatch.setattr("bitwright.formats.gguf.format.check_describable", lambda _target: None)
+    source = tiny.make(tmp_path / "source", "qwen2", head_dim=32)
+    with pytest.raises(bitwright.BitwrightError, match="wrong shape"):
+        notices(source, out, "gguf")
+    trial._verdicts.clear()
+    monkeypatch.setattr(trial, "_MOST_PARAMETERS", tiny.whole(source).num_parameters() - 1)
+    assert "perhaps only for its sizes" in notices(source, out, "gguf")[0]
+
+
 def test_a_towers_width_stays_where_another_key_repeats_it():
     config = tiny.configured("qwen3_5").to_dict()
     config["vision_config"] |= {"hidden_size": 96, "num_heads": 6}

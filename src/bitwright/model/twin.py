@@ -201,7 +201,7 @@ def _heads(key: str, value: int, config: Config) -> int:
     factor = heads // next(kept for kept in (*range(2, heads), heads) if heads % kept == 0)
     return (
         max(1, value // factor)
-        if re.search(r"^(hidden_size|n_embd|d_model|n_head|n_groups|mamba_d_ssm)$|heads$", key)
+        if re.search(r"^(hidden_size|n_embd|d_model|n_head|[no]_groups|mamba_d_ssm)$|heads$", key)
         else value
     )
 

@@ -76,13 +76,7 @@ def _no_tokenizer() -> Any:
 
 def _try(runtime: Runtime, inventory: Inventory) -> Verdict:
     try:
-        model, weights = _twin(inventory)
-        target = runtime.format(weights.inventory, Options())
-        with tempfile.TemporaryDirectory(prefix="bitwright-twin-") as folder:
-            write_float(target, weights, Path(folder))
-            del weights
-            ids, found = runtime.run(Path(folder))
-        error = 0 if target.departs else median_error(found, _logits(model, ids)[-len(found) - 1 : -1])
+        error = _confirmed_error(runtime, inventory)
     except RejectedError as failure:
         verdict = Verdict(f"{runtime.name} fails on a shrunken copy of the model ({failure})", True)
     except (UntriedError, BitwrightError, OSError) as failure:
@@ -90,13 +84,38 @@ def _try(runtime: Runtime, inventory: Inventory) -> Verdict:
     else:
         if error <= SLIGHT:
             return Verdict()
-        finding = (
-            f"{runtime.name} departs from Transformers on a shrunken copy of the model, by {error:.0%} of the logits"
-        )
-        verdict = Verdict(f"{finding}, so it ignores a setting of config.json", not error < CLEAR, silent=True)
+        finding = f"{runtime.name} departs from Transformers on a shrunken copy of the model, by {error:.0%} of"
+        verdict = Verdict(f"{finding} the logits, so it ignores a setting of config.json", not error < CLEAR, True)
     if verdict.refuses and runtime.is_old():
         return Verdict(f"{verdict.finding}. That release is old, and a later one may run it")
     return verdict
+
+
+def _confirmed_error(runtime: Runtime, inventory: Inventory) -> float:
+    """Shrinking may itself give sizes that do not fit, so a complaint about shapes counts only at full width."""
+    config = architecture_of(inventory.config)
+    for place in (config, config.get("text_config") or {}):
+        place["tie_word_embeddings"] = inventory.tied
+    twins = stored_twins(config, TOKENS)
+    try:
+        return _error(runtime, inventory, twins)
+    except RejectedError as failure:
+        if "shape" not in str(failure):
+            raise
+        try:
+            return _error(runtime, inventory, twins[-1:])
+        except UntriedError as error:
+            raise UntriedError(f"it rejects a shrunken copy, perhaps only for its sizes ({failure})") from error
+
+
+def _error(runtime: Runtime, inventory: Inventory, twins: list[Config]) -> float:
+    model, weights = _twin(inventory, twins)
+    target = runtime.format(weights.inventory, Options())
+    with tempfile.TemporaryDirectory(prefix="bitwright-twin-") as folder:
+        write_float(target, weights, Path(folder))
+        del weights
+        ids, found = runtime.run(Path(folder))
+    return 0 if target.departs else median_error(found, _logits(model, ids)[-len(found) - 1 : -1])
 
 
 @dataclass
@@ -114,12 +133,9 @@ class Saved:
         return self.values[name][part] if self.values[name].dim() else self.values[name]
 
 
-def _twin(inventory: Inventory) -> tuple[Any, Weights]:
-    """The smallest twin that Transformers runs, and its weights."""
-    config = architecture_of(inventory.config)
-    for place in (config, config.get("text_config") or {}):
-        place["tie_word_embeddings"] = inventory.tied
-    for twin in stored_twins(config, TOKENS):
+def _twin(inventory: Inventory, twins: list[Config]) -> tuple[Any, Weights]:
+    """The first that Transformers runs, and its weights."""
+    for twin in twins:
         try:
             model, graph = build_skeleton(twin), graph_of(twin)
             if sum(parameter.numel() for parameter in model.parameters()) > _MOST_PARAMETERS:

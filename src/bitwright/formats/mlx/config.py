@@ -37,7 +37,7 @@ _MOONVIT |= {f"init_pos_emb_{side}": f"pos_emb_{side}" for side in ("height", "w
 def mlx_config(target: Format) -> Config:
     kind, config, resolved = target.graph.model_type, target.base_config(), target.architecture.to_dict()
     for key in ("text_config", "vision_config"):
-        if key in resolved:
+        if resolved.get(key):
             config[key] = _spelled_out(config.get(key) or {}, resolved[key])
     config = _spelled_out(config, resolved)
     text, known = config.get("text_config", config), resolved.get("text_config", resolved)
