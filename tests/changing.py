@@ -50,7 +50,8 @@ ROPES = {
 }
 #: Settings of training and of the interface, and the sizes that every test changes.
 _SKIPPED = r"^_|output_|return_dict|label|problem|architectures|dtype|version|model_type|token_id|use_cache|drop|init"
-_SKIPPED += r"|^topk_group|^n_group$|loss|is_encoder|feed_forward$|pretraining|jitter|rope_parameters|^(vocab|hidden)_size|num_hidden_layers"
+_SKIPPED += r"|^topk_group|^n_group$|loss|is_encoder|feed_forward$|pretraining|jitter|rope_parameters"
+_SKIPPED += r"|^(vocab|hidden)_size|num_hidden_layers"
 
 
 def changes(config):
