@@ -11,7 +11,6 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub
 import pytest
 import serving
-import sparse
 from huggingface_hub import constants
 from running import Listener, cli
 from serving import COMMIT, serve
@@ -22,18 +21,6 @@ from bitwright.store import http
 from bitwright.store.locate import open_store
 
 QUICK = {"bits": 4, "effort": "quick"}
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return sparse.write(tmp_path_factory.mktemp("remote") / "model", *sparse.small_moe())
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    waits = []
-    monkeypatch.setattr(http, "time", type("Clock", (), {"sleep": waits.append}))
-    return waits
 
 
 @pytest.fixture

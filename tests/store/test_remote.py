@@ -5,24 +5,11 @@ import sys
 from collections import Counter
 
 import pytest
-import sparse
 from huggingface_hub import constants
 from serving import COMMIT, serve
 
 import bitwright
 from bitwright.store import http
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return sparse.write(tmp_path_factory.mktemp("remote") / "model", *sparse.small_moe())
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    waits = []
-    monkeypatch.setattr(http, "time", type("Clock", (), {"sleep": waits.append}))
-    return waits
 
 
 @pytest.fixture

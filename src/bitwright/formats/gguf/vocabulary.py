@@ -27,7 +27,8 @@ def splitting_rule(tokenizer: Tokenizer) -> str | None:
 
 
 def merges_of(described: dict[str, Any]) -> list[tuple[str, str]]:
-    return [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in described["model"]["merges"]]
+    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in described["model"]["merges"])
+    return [(first, second) for first, second in pairs]
 
 
 def stop_ids(tokenizer: Tokenizer) -> list[int]:
