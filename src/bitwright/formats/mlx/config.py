@@ -55,6 +55,8 @@ def mlx_config(target: Format) -> Config:
         config["vision_config"]["model_patch_size"] = target.architecture.vision_config.model_patch_size
     if kind == "llama4" and (tower := config.get("vision_config")):
         tower |= {"vision_feature_layer": -1} | tower | {"rope_theta": tower["rope_parameters"]["rope_theta"]}
+    if kind == "gemma4":
+        config["vocab_size"] = text["vocab_size"]  # mlx-lm puts its own default over the language model's
     if kind == "aya_vision":
         config.setdefault("alignment_intermediate_size", text["hidden_size"])
     if pooling_head(target):
