@@ -19,6 +19,8 @@ _JUDGED = re.compile(
     r"|shared_expert_gate|e_score_correction_bias|expert_bias|exp_probs_b|A_log|D|dt_bias|conv|attn_norm"
     r"|self_attn|linear_attn|attn|attention|mixer|mlp|feed_forward|block_sparse_moe"
 )
+#: Names of one sublayer. A converter may spread it over two of them in some layers.
+_ALIKE = ({"mlp", "feed_forward"}, {"self_attn", "attention"})
 #: Any part counts if so many siblings have it, and just one, past the first layer, does not.
 _MANY = 7
 _ATTENTION = "attn_q attn_k attn_v attn_output"
@@ -99,7 +101,8 @@ def _fewer_than_siblings(parts: dict[str, set[str]]) -> Iterator[tuple[str, str]
         for held, modules in siblings.items():
             fuller = min((other for other in siblings if other > held), key=len, default=held)
             alone = len(modules) == 1 and len(siblings[fuller]) >= _MANY and bool(layer_of(modules[0]))
-            lacking = [part for part in fuller - held if alone or _JUDGED.fullmatch(part)]
+            others = fuller - held - {part for names in _ALIKE if names & held for part in names}
+            lacking = [part for part in others if alone or _JUDGED.fullmatch(part)]
             yield from ((module, part) for part in lacking for module in modules)
 
 
