@@ -8,6 +8,7 @@ import tiny
 from running import Listener, cli, cli_json
 
 import bitwright
+from bitwright.allocate import prices
 from bitwright.solver import hessian
 from bitwright.store.tensors import StoredTensors
 
@@ -164,3 +165,15 @@ def test_an_existing_plan_is_not_overwritten(dense, path):
     path.write_text("mine")
     assert "already exists" in cli("plan", dense, "-o", path, "--bpw", 5, code=2).stderr
     assert path.read_text() == "mine"
+
+
+def test_blocks_are_priced_for_unseen_text_and_tables_are_not(dense, calibrated, tmp_path, monkeypatch):
+    def losses():
+        plan = bitwright.plan(dense, bits=4, work_dir=tmp_path / "work", **calibrated)
+        return {tensor.name: tensor.predicted_loss for tensor in plan.tensors if tensor.predicted_loss}
+
+    usual = losses()
+    monkeypatch.setattr(prices, "UNSEEN_TEXT", 1.0)
+    ratios = {name: usual[name] / loss for name, loss in losses().items()}
+    assert {Q, "lm_head.weight"} < ratios.keys()
+    assert ratios == pytest.approx({name: 1.2 if ".layers." in name else 1.0 for name in usual}, rel=2e-3)

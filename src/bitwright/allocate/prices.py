@@ -16,6 +16,8 @@ from bitwright.solver.groups import GroupMetric
 
 SAMPLE_ELEMENTS = 1 << 16  # per weight
 MIN_SAMPLE_ROWS = 32
+#: On text that H did not see, the blocks' losses grow by about this much more than the tables'.
+UNSEEN_TEXT = 1.2
 
 _PIECE_ELEMENTS = 1 << 23
 _EVEN_SHARE = 0.1  # of a stack's loss is spread evenly, since a cold expert is not cold on all text
@@ -38,6 +40,13 @@ class Price:
 
 
 Prices = dict[str, Price]
+
+
+def measured_price(weight: Weight, schemes: Sequence[Scheme], runs: Sequence[tuple[list[float], list[float]]]) -> Price:
+    """From what `price_batch` gave for each run of the weight's matrices."""
+    unseen = UNSEEN_TEXT if weight.writer else 1.0
+    losses = {scheme: unseen * sum(own[index] for own, _ in runs) for index, scheme in enumerate(schemes)}
+    return Price(losses, [part for _, parts in runs for part in parts])
 
 
 def price_batch(

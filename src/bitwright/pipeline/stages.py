@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bitwright.allocate.allocation import schemes_of
 from bitwright.allocate.plan import Plan
-from bitwright.allocate.prices import Candidates, Price, Prices
+from bitwright.allocate.prices import Candidates, Prices, measured_price
 from bitwright.allocate.priors import prior_prices
 from bitwright.backend.workers import Work
 from bitwright.codecs.scheme import FLOAT, Scheme
@@ -48,13 +48,7 @@ def price_schemes(job: Job, calibration: Calibration | None, candidates: Candida
     for task in tasks:
         for name, figures in read_notes(Saved(task.result)).items():
             found[name].append(figures)
-    return {
-        name: Price(
-            {scheme: sum(losses[i] for losses, _ in runs) for i, scheme in enumerate(wanted[name])},
-            [part for _, parts in runs for part in parts],
-        )
-        for name, runs in found.items()
-    }
+    return {name: measured_price(weights[name], wanted[name], runs) for name, runs in found.items()}
 
 
 def round_model(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
