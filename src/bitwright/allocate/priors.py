@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from bitwright.allocate.prices import Candidates, Price, Prices
-from bitwright.codecs.scheme import FLOAT, TERNARY, Scheme
+from bitwright.codecs.scheme import CODEBOOKS, FLOAT, TERNARY, Scheme
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
 from bitwright.model.weight import NUMBERED, Weight
@@ -24,6 +24,8 @@ _TABLE = 0.033
 _LAYERS = 27  # of those two. Deeper models spread a kind's loss over more layers, but shallower ones lose less in all
 _LOOKUP_SHARE = 0.1  # of a table's loss, when it is not also the output head
 _GROUP_EXPONENT = 0.3  # a wider group spans a wider range
+#: Of types that bits and a group do not describe, from normal weights, and in line with the K-quants'.
+_DISTORTIONS = dict(zip(CODEBOOKS, (30.0, 26.0, 17.0, 13.0, 9.2, 4.9, 2.6), strict=True))
 
 
 def prior_prices(inventory: Inventory, candidates: Candidates) -> Prices:
@@ -44,5 +46,7 @@ def _sensitivity(inventory: Inventory, weight: Weight) -> float:
 
 def distortion(scheme: Scheme) -> float:
     """Squared error relative to 4/64. Each bit halves the step."""
+    if scheme.name in _DISTORTIONS:
+        return _DISTORTIONS[scheme.name]
     bits = math.log2(3) if scheme == TERNARY else scheme.bits
     return 0.0 if scheme == FLOAT else float(4.0 ** (4 - bits) * (scheme.group / 64) ** _GROUP_EXPONENT)

@@ -1,6 +1,7 @@
 """What a number type must provide."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -15,6 +16,8 @@ class Codec(ABC):
 
     #: How many consecutive columns the metric must keep together.
     group: int
+    #: How many of them are rounded as one, and so must keep their order.
+    run: ClassVar[int] = 1
 
     @abstractmethod
     def nbytes(self, shape: tuple[int, ...]) -> int:

@@ -3,14 +3,17 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import torch
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
-from bitwright.codecs.codec import Tensors
+from bitwright.codecs.codebooks import GgmlCodebook
+from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.packing import pack_bits
 from bitwright.codecs.scalar import Scalar
+from bitwright.codecs.scheme import CODEBOOKS
 from bitwright.solver.grid import Grid, Rounded, Storage, reciprocal
 
 _HALF = torch.float16
@@ -107,6 +110,13 @@ def _six_bit_pairs(i: Tensor, j: Tensor) -> list[Tensor]:
     return [*tops, (i[:, 4:] & 15) | (j[:, 4:] << 4)]
 
 
+def _trits(q: Tensor, count: int) -> Tensor:
+    """`count` digits to a byte, the first highest, as a fraction of 256 that is rounded up."""
+    numbers = (q.reshape(len(q), count, -1) * 3 ** torch.arange(4, 4 - count, -1)[:, None]).sum(1)
+    return ((numbers * 256 + 242) // 243).to(torch.uint8)
+
+
+_TERNARY = Ggml(2, 256, _HALF, anchor=1, signed=False, size=3)
 #: Per type: its grid, and the parts of a block in order.
 _TYPES: dict[str, tuple[Ggml, Callable[[_Fields], list[Tensor]]]] = {
     "Q4_0": (Ggml(4, 32, _HALF, anchor=8), lambda f: [f.d, _planes(f.q, 4, 16)]),
@@ -116,6 +126,9 @@ _TYPES: dict[str, tuple[Ggml, Callable[[_Fields], list[Tensor]]]] = {
     # From −127 to 127: some kernels negate a code, which −128 would not survive.
     "Q8_0": (Ggml(8, 32, _HALF, anchor=127, size=255), lambda f: [f.d, f.q - 127]),
     "IQ4_NL": (Ggml(4, 32, _HALF, _IQ4, anchor=0), lambda f: [f.d, _planes(f.q, 4, 16)]),
+    "Q1_0": (Ggml(1, 128, _HALF, (-1.0, 1.0), anchor=0, signed=False), lambda f: [f.d, pack_bits(f.q, 1)]),
+    "TQ2_0": (_TERNARY, lambda f: [_planes(f.q, 2, 32), f.d]),
+    "TQ1_0": (_TERNARY, lambda f: [_trits(f.q[:, :160], 5), _trits(f.q[:, 160:240], 5), _trits(f.q[:, 240:], 4), f.d]),
     "Q2_K": (_KQuant(2, 16, _HALF, highest=15), lambda f: [f.i | (f.j << 4), _planes(f.q, 2, 32), f.d, f.offset]),
     "Q3_K": (
         _KQuant(3, 16, _HALF, lowest=-32, highest=31, anchor=4),
@@ -143,5 +156,6 @@ _TYPES: dict[str, tuple[Ggml, Callable[[_Fields], list[Tensor]]]] = {
 }
 
 
-def ggml_codec(name: str) -> Ggml:
-    return replace(_TYPES[name][0], name=name)
+@cache
+def ggml_codec(name: str) -> Codec:
+    return GgmlCodebook(name) if name in CODEBOOKS else replace(_TYPES[name][0], name=name)

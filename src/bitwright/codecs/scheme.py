@@ -23,11 +23,15 @@ FLOAT = Scheme(0, 0, "float")
 MXFP4 = Scheme(4, 32, "mxfp4")
 TERNARY_GROUP, TERNARY_BYTES = 128, 26
 TERNARY = Scheme(2, TERNARY_GROUP, "ternary")
+CODEBOOKS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 #: Of two with the same bits and group, `--bits` takes the first.
 GGUF_TYPES = (
     *(Scheme(bits, 32 if bits in (4, 5) else 16, f"Q{bits}_K") for bits in range(2, 7)),
     *(Scheme(4, 32, name) for name in ("IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1")),
     *(Scheme(int(name[1]), 32, name) for name in ("Q5_0", "Q5_1", "Q8_0")),
+    *(Scheme(int(name[2]), 256, name) for name in CODEBOOKS),
+    *(Scheme(2, 256, name) for name in ("TQ2_0", "TQ1_0")),
+    Scheme(1, 128, "Q1_0"),
 )
 #: The group of a scheme that was asked for by its bits alone.
 ANY_GROUP = 0

@@ -34,7 +34,7 @@ class Batch:
     pooling: bool = False
     #: For each tile of rows, where errors are fed back along rows too. `importance` allows for it.
     tiles: tuple[RowMetric, ...] = ()
-    _metrics: dict[int, GroupMetric] = field(default_factory=dict, init=False)
+    _metrics: dict[tuple[int, int], GroupMetric] = field(default_factory=dict, init=False)
     # Before Python 3.12, a cached property would let only one thread at a time factor.
     _pivots: list[Tensor] = field(default_factory=list, init=False)
 
@@ -48,17 +48,17 @@ class Batch:
             self._pivots.append(factor(self.H).pivots)
         return self._pivots[0]
 
-    def metric(self, basis: Basis | None, group: int) -> GroupMetric:
+    def metric(self, basis: Basis | None, group: int, run: int = 1) -> GroupMetric:
         """Weights that share this input share the metric, unless they differ in basis or group."""
         device = solver_device(self.diagonal.device)
         if self.H is None:  # a rotation spreads each channel over many
             return GroupMetric.diagonal((torch.ones_like(self.diagonal) if basis else self.diagonal).to(device))
         if basis:
-            return GroupMetric.of(basis.hessian(self.H), group, device)
-        if group not in self._metrics:
+            return GroupMetric.of(basis.hessian(self.H), group, device, run)
+        if (group, run) not in self._metrics:
             self._metrics.clear()  # each is as large as H several times over
-            self._metrics[group] = GroupMetric.of(self.H, group, device)
-        return self._metrics[group]
+            self._metrics[group, run] = GroupMetric.of(self.H, group, device, run)
+        return self._metrics[group, run]
 
     def subset(self, chosen: list[int]) -> "Batch":
         if len(chosen) == len(self.tokens):

@@ -186,7 +186,8 @@ class _Run:
         self, codec: Codec, stored: Tensor, basis: Basis | None, batch: Batch, figures: list[dict[str, Any]]
     ) -> tuple[Rounded, list[Tensor]]:
         """A tall matrix goes a run of rows at a time. Also returns each run's squared norms."""
-        quantizer, metric, outer = self.quantizer, batch.metric(basis, codec.group), codec.outer_scales(stored)
+        quantizer, outer = self.quantizer, codec.outer_scales(stored)
+        metric = batch.metric(basis, codec.group, codec.run)
         importance = batch.importance.get(self.weight.name)
         descents, trials = EFFORTS[quantizer.effort]
         solver = partial(codec.search, metric=metric, descents=descents, trials=trials)

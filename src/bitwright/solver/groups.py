@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bitwright.solver.hessian import between_blocks, factor
+from bitwright.solver.hessian import between_blocks, between_runs, factor
 
 
 class Coupling(NamedTuple):
@@ -16,6 +16,8 @@ class Coupling(NamedTuple):
     shift: Tensor
     #: [matrices, groups, group, group]: what missing that target costs.
     blocks: Tensor
+    #: For a codebook: what each column takes of the misses of its group's earlier runs, and its weight in its own.
+    runs: tuple[Tensor, Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,14 @@ class GroupMetric:
         return cls(weights, torch.zeros(len(weights), dtype=torch.bool))
 
     @classmethod
-    def of(cls, H: Tensor, group: int, device: torch.device | None = None) -> "GroupMetric":
-        metric = factor(H, group)
+    def of(cls, H: Tensor, group: int, device: torch.device | None = None, run: int = 1) -> "GroupMetric":
+        """Where a code stands for a `run` of columns, those of a group stay in their order."""
+
+        def coupling(shift: Tensor, blocks: Tensor) -> Coupling:
+            runs = between_runs(blocks, run) if run > 1 else None
+            return Coupling(shift.to(device), blocks.to(device), runs and (runs[0].to(device), runs[1].to(device)))
+
+        metric = factor(H, group, sort_inside=run == 1)
         shift, within = between_blocks(metric, group)
         blocks = _blocks(metric.H, group).contiguous()
         around = (torch.linalg.inv(blocks) @ metric.H.unflatten(1, (-1, group))).flatten(1, 2)
@@ -51,8 +59,8 @@ class GroupMetric:
             metric.failed,
             metric.order.to(device),
             _blocks(metric.feedback, group).contiguous().to(device),
-            Coupling(shift.to(device), torch.stack(within, 1).to(device)),
-            Coupling(around.to(device), blocks.to(device)),
+            coupling(shift, torch.stack(within, 1)),
+            coupling(around, blocks),
         )
 
 

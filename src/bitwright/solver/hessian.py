@@ -51,7 +51,7 @@ def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, *, shrin
     return H
 
 
-def factor(H: Tensor, group: int = 1) -> Metric:
+def factor(H: Tensor, group: int = 1, *, sort_inside: bool = True) -> Metric:
     """Write H, in activation order, as Lᵀ D L with L unit lower triangular.
 
     This is GPTQ in the form of Chee et al. (LDLQ, arXiv 2307.13304), which needs no inverse. Each `group` of
@@ -59,7 +59,7 @@ def factor(H: Tensor, group: int = 1) -> Metric:
     """
     activity = H.diagonal(dim1=-2, dim2=-1).unflatten(-1, (-1, group))
     groups = activity.sum(-1).argsort(dim=-1, descending=True, stable=True)[..., None]
-    inside = activity.argsort(dim=-1, descending=True, stable=True).gather(1, groups.expand_as(activity))
+    inside = (activity * sort_inside).argsort(dim=-1, descending=True, stable=True).gather(1, groups.expand_as(activity))
     order = (group * groups + inside).flatten(1)
     ordered = torch.empty_like(H)
     for h, own, out in zip(H, order, ordered, strict=True):
@@ -109,6 +109,17 @@ def between_blocks(metric: Metric, size: int) -> tuple[Tensor, list[Tensor]]:
         shift[:, own, :start] = _inverse(L) @ metric.feedback[:, own, :start]
         within.append(L.mT @ (L * pivots[:, own, None]))
     return shift, within
+
+
+def between_runs(blocks: Tensor, run: int) -> tuple[Tensor, Tensor]:
+    """The same inside each of many small `blocks` [matrices, blocks, size, size], but only the diagonal of a run's H."""
+    C, failed = _root(blocks.flatten(0, 1))
+    identity = torch.eye(C.shape[-1], device=C.device)
+    C[failed] = identity
+    place = torch.arange(C.shape[-1], device=C.device) // run
+    own = C * (place[:, None] == place)
+    shift = torch.linalg.solve_triangular(own, C - own, upper=False)
+    return shift.reshape(blocks.shape).contiguous(), own.square().sum(1).view(len(blocks), -1)
 
 
 def _mean_diagonal(H: Tensor) -> Tensor:

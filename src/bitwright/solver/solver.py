@@ -4,9 +4,11 @@ Error feedback follows GPTQ (Frantar et al., arXiv 2210.17323). Errors travel be
 the kernel does all that happens inside a panel. Rows are independent of each other throughout.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import lru_cache
 from importlib import import_module
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,13 +21,24 @@ from bitwright.solver.kernels.work import DESCENT, NEAREST, SCRATCH, SWEEP, Work
 _PANEL = 128
 
 
+class _Grouped(Protocol):
+    @property
+    def group(self) -> int: ...
+
+    @property
+    def levels(self) -> tuple[float, ...] | None: ...
+
+
+Kind = TypeVar("Kind", bound=_Grouped)
+
+
 def solve(W: Tensor, metric: GroupMetric, grid: Grid, descents: int = 0, trials: int = 0) -> tuple[Rounded, Tensor]:
     """Round W [matrices, rows, columns], on the metric's device. Also returns each row's e H eᵀ.
 
     Each group is rounded on its searched grid and on `trials` around it, and keeps the best. Each of `descents`
     revisits every group's codes and grid, and never raises the loss.
     """
-    state = _State(W.to(metric.pivots.device), metric, grid)
+    state = _GridState(W.to(metric.pivots.device), metric, grid)
     outer = None
     if grid.unnested:
         state.run(NEAREST, grid.unnested, trials=0)
@@ -38,10 +51,10 @@ def solve(W: Tensor, metric: GroupMetric, grid: Grid, descents: int = 0, trials:
     return rounded, state.loss[:, : W.shape[1]].clamp_min(0).to(W.device)
 
 
-class _State:
+class State(ABC, Generic[Kind]):
     """The matrices as the kernel takes them: transposed, in the metric's order, and padded to whole lanes."""
 
-    def __init__(self, W: Tensor, metric: GroupMetric, grid: Grid) -> None:
+    def __init__(self, W: Tensor, metric: GroupMetric, grid: Kind) -> None:
         (matrices, self.rows, columns), self.metric, self.grid = W.shape, metric, grid
         # The kernel checks no bounds.
         assert metric.pivots.shape == (matrices, columns) and not columns % grid.group and not grid.group % 4
@@ -54,14 +67,29 @@ class _State:
         self.E, self.levels = self.W if metric.order is None else torch.empty_like(self.W), torch.empty_like(self.W)
         self.grids, self.loss = W.new_zeros(matrices, columns // grid.group, 4, padded), W.new_zeros(matrices, padded)
         self.programs = matrices * padded // LANES
-        self.scratch = W.new_empty(self.programs, SCRATCH, grid.group, LANES)
+        self.scratch = W.new_empty(self.programs, self.room())
+
+    @abstractmethod
+    def room(self) -> int:
+        """The floats of scratch that each program needs."""
+
+    @abstractmethod
+    def work(self, step: int, grid: Kind, trials: int, targets: Tensor, coupling: Coupling) -> Any:
+        """What the kernel is given."""
+
+    def places(self, step: int, targets: Tensor, coupling: Coupling) -> dict[str, Any]:
+        """The fields that every kernel takes."""
+        tensors = {name: getattr(self, name) for name in ("W", "E", "levels", "grids", "loss", "scratch")}
+        sizes = {"rows": self.W.shape[2], "columns": self.W.shape[1], "panel": targets.shape[1]}
+        own = {"targets": targets, "shift": coupling.shift, "blocks": coupling.blocks}
+        return tensors | sizes | own | {"step": step, "group": self.grid.group}
 
     def nest(self, outer: Tensor) -> None:
         order, groups = self.metric.order, self.grids.shape[1] // outer.shape[2]
         units = (outer * outer.new_tensor([1, -1])).permute(0, 2, 3, 1).repeat_interleave(groups, 1)
         self.grids[:, :, 2:, : self.rows] = units if order is None else _take(units, self._of_groups(order))
 
-    def run(self, step: int, grid: Grid, trials: int) -> None:
+    def run(self, step: int, grid: Kind, trials: int) -> None:
         """Take one step over all the groups."""
         W, E, columns = self.W, self.E, self.W.shape[1]
         coupling = {SWEEP: self.metric.forward, DESCENT: self.metric.around}.get(step)
@@ -69,7 +97,7 @@ class _State:
         targets = W.new_empty(len(W), panel, W.shape[2]) if coupling else W
         if step != DESCENT:
             self.loss.zero_()
-        work = self._work(step, grid, trials, targets, coupling or Coupling(W[:0], W[:0, :, :, None]))
+        work = self.work(step, grid, trials, targets, coupling or Coupling(W[:0], W[:0, :, :, None]))
         launch = import_module(f"bitwright.solver.kernels.{W.device.type}").launcher(work, self.programs)
         for start in range(0, columns, panel):
             stop = min(columns, start + panel)
@@ -100,29 +128,21 @@ class _State:
     def _of_groups(self, order: Tensor) -> Tensor:
         return order[:, :: self.grid.group] // self.grid.group
 
-    def _work(self, step: int, grid: Grid, trials: int, targets: Tensor, coupling: Coupling) -> Work:
+
+class _GridState(State[Grid]):
+    def room(self) -> int:
+        return SCRATCH * self.grid.group * LANES
+
+    def work(self, step: int, grid: Grid, trials: int, targets: Tensor, coupling: Coupling) -> Work:
         starts, tried, codebook = _tables(grid, trials, self.W.device)
         return Work(
-            W=self.W,
-            E=self.E,
-            levels=self.levels,
-            targets=targets,
-            grids=self.grids,
-            loss=self.loss,
+            **self.places(step, targets, coupling),
             pivots=self.metric.pivots.contiguous(),
             feedback=coupling.blocks if self.metric.feedback is None else self.metric.feedback,
-            shift=coupling.shift,
-            blocks=coupling.blocks,
             totals=coupling.blocks.sum((2, 3)),
             starts=starts,
             trials=tried,
             codebook=codebook,
-            scratch=self.scratch,
-            step=step,
-            rows=self.W.shape[2],
-            columns=self.W.shape[1],
-            panel=targets.shape[1],
-            group=grid.group,
             start_count=len(starts),
             trial_count=len(tried),
             level_count=len(codebook),

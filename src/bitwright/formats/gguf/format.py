@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.ggml import fits, ggml_codec, type_bytes
-from bitwright.codecs.scheme import FLOAT, GGUF_TYPES, Scheme
+from bitwright.codecs.scheme import CODEBOOKS, FLOAT, GGUF_TYPES, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.format import Contents, Format, Writer
 from bitwright.formats.gguf.container import GgufModel, open_either
@@ -34,6 +34,9 @@ from bitwright.store.tensors import raw_bytes
 
 FILE = "model.gguf"
 
+#: What a budget chooses among. Where 256 divides the width, most older types are neither better nor faster.
+_WIDE = (*CODEBOOKS, "Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
+_NARROW = ("IQ4_NL", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
 _SPOOL = "spool"
 _ALIGNMENT = 32
 _SAME = 0.01  # a float copy differs from its source by no more than a cast
@@ -44,7 +47,7 @@ class Gguf(Format):
     """With `metadata_from`, that file gives the metadata and every tensor that is not one of the source's matrices."""
 
     name = "gguf"
-    bit_widths = (2, 3, 4, 5, 6, 8)
+    bit_widths = (1, 2, 3, 4, 5, 6, 8)
     group_sizes = (16, 32)
     default_group = 32
     no_mtp = "multi-token-prediction block: llama.cpp does not run it"
@@ -106,9 +109,8 @@ class Gguf(Format):
         return [] if self.obstacle(weight) else [scheme for scheme in GGUF_TYPES if fits(scheme.name, weight.shape)]
 
     def candidates(self, weight: Weight) -> list[Scheme]:
-        """Where 256 divides the width, the older types are never better."""
-        narrow = not fits("Q4_K", weight.shape)
-        return [scheme for scheme in self.schemes(weight) if narrow or scheme.name.endswith(("K", "XS", "8_0"))]
+        offered = _WIDE if fits("Q4_K", weight.shape) else _NARROW
+        return [scheme for scheme in self.schemes(weight) if scheme.name in offered]
 
     def float_dtype(self, weight: Weight) -> str:
         return weight.dtype if weight.quantizable and weight.dtype in ("BF16", "F16") else "F32"

@@ -14,13 +14,15 @@ from triton.language.extra import libdevice
 from bitwright.solver.kernels import lanes
 from bitwright.solver.kernels.lanes import Lanes, Pointer
 from bitwright.solver.kernels.panel import settle_panel
-from bitwright.solver.kernels.work import Work
+from bitwright.solver.kernels.vectors import VectorWork, settle_vectors
+from bitwright.solver.kernels.work import Work, addressed
 
 LANES = tl.constexpr(lanes.LANES)
 
 _DTYPES = {Pointer: tl.int64, int: tl.int32, float: tl.float32}
 _FIELDS = tl.constexpr(tuple(_DTYPES[kind] for kind in Work.__annotations__.values()))
-_COUNT = tl.constexpr(len(Work._fields))
+_VECTOR_FIELDS = tl.constexpr(tuple(_DTYPES[kind] for kind in VectorWork.__annotations__.values()))
+_COUNT, _VECTOR_COUNT = tl.constexpr(len(Work._fields)), tl.constexpr(len(VectorWork._fields))
 
 
 def _at(pointer: Pointer) -> Any:
@@ -37,6 +39,18 @@ def _store(pointer: Pointer, value: Lanes) -> None:
 
 def _scalar(pointer: Pointer) -> Any:
     return tl.load(_at(pointer))
+
+
+def _integer(pointer: Pointer) -> Any:
+    return tl.load((pointer * 4).to(tl.pointer_type(tl.int32)))
+
+
+def _tagged(x: Lanes, number: int) -> Lanes:
+    return (x.to(tl.int32, bitcast=True) & -128 | number).to(tl.float32, bitcast=True)
+
+
+def _tag(x: Lanes) -> Lanes:
+    return (x.to(tl.int32, bitcast=True) & 127).to(tl.float32)
 
 
 def _spread(x: float) -> Lanes:
@@ -58,10 +72,20 @@ def _entry(table: Pointer, start: int, stop: int) -> None:
     settle_panel(Work(*fields), tl.program_id(0), start, stop)
 
 
+def _vector_entry(table: Pointer, start: int, stop: int) -> None:
+    fields: Any = ()
+    for index in tl.static_range(_VECTOR_COUNT):
+        fields += (tl.load(table + index).to(_VECTOR_FIELDS[index]),)
+    settle_vectors(VectorWork(*fields), tl.program_id(0), start, stop)
+
+
 _PRIMITIVES = {
     "load": _load,
     "store": _store,
     "scalar": _scalar,
+    "integer": _integer,
+    "tagged": _tagged,
+    "tag": _tag,
     "spread": _spread,
     "rint": _rint,
     "binade": _binade,
@@ -86,16 +110,16 @@ def _translated(function: Any, *varying: str) -> Any:
     return triton.jit(FunctionType(function.__code__, scope), do_not_specialize=varying)
 
 
-KERNEL = _translated(_entry, "start", "stop")
+KERNELS = {Work: _translated(_entry, "start", "stop"), VectorWork: _translated(_vector_entry, "start", "stop")}
 
 
-def launcher(work: Work, programs: int) -> Callable[[int, int], None]:
+def launcher(work: Work | VectorWork, programs: int) -> Callable[[int, int], None]:
     """A function that runs `programs` over the columns from a start to a stop. `work` must outlive it."""
     device = work.W.device
-    table = torch.tensor(work.addressed(), dtype=torch.float64, device=device)  # it holds any address exactly
+    table = torch.tensor(addressed(work), dtype=torch.float64, device=device)  # it holds any address exactly
 
     def launch(start: int, stop: int) -> None:
         with torch.cuda.device(device):
-            KERNEL[(programs,)](table, start, stop, num_warps=1, enable_fp_fusion=True)
+            KERNELS[type(work)][(programs,)](table, start, stop, num_warps=1, enable_fp_fusion=True)
 
     return launch

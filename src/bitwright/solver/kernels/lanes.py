@@ -19,7 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 LANES = 32
 
 _FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
-_EXPONENT = 0x7F800000
+_EXPONENT, _TAG = 0x7F800000, 0x7F
 
 
 class _Vector(types.Type):
@@ -43,9 +43,12 @@ def part(function: Function) -> Function:
 def _widened(context: Any, builder: Any, value: Any, kind: Any) -> Any:
     if isinstance(kind, _Vector):
         return value
-    number = context.cast(builder, value, kind, types.float32)
-    first = builder.insert_element(_FLOATS(ir.Undefined), number, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, _FLOATS(ir.Undefined), _WORDS(None))
+    return _repeated(builder, context.cast(builder, value, kind, types.float32), _FLOATS)
+
+
+def _repeated(builder: Any, number: Any, vector: Any) -> Any:
+    first = builder.insert_element(vector(ir.Undefined), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, vector(ir.Undefined), _WORDS(None))
 
 
 def _elementwise(build: Callable[..., Any], result: _Vector = _LANES) -> Any:
@@ -87,9 +90,26 @@ def _scalar(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any
     return builder.load(_address(builder, arguments[0], ir.FloatType()))
 
 
+def _integer(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+    return builder.sext(builder.load(_address(builder, arguments[0], ir.IntType(32))), ir.IntType(64))
+
+
+def _tagged(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+    number = _repeated(builder, builder.trunc(arguments[1], ir.IntType(32)), _WORDS)
+    return builder.bitcast(builder.or_(_bits(builder, arguments[0], ~_TAG), number), _FLOATS)
+
+
+def _bits(builder: Any, x: Any, mask: int) -> Any:
+    return builder.and_(builder.bitcast(x, _WORDS), _WORDS([mask] * LANES))
+
+
 load: Any = intrinsic(lambda _typing, pointer: (_LANES(types.int64), _load))
 store: Any = intrinsic(lambda _typing, pointer, value: (types.none(types.int64, _LANES), _store))
 scalar: Any = intrinsic(lambda _typing, pointer: (types.float32(types.int64), _scalar))
+integer: Any = intrinsic(lambda _typing, pointer: (types.int64(types.int64), _integer))
+#: A value with a number below 128 in its lowest bits, and that number again.
+tagged: Any = intrinsic(lambda _typing, value, number: (_LANES(_LANES, types.int64), _tagged))
+tag = _elementwise(lambda b, x: b.sitofp(_bits(b, x, _TAG), _FLOATS))
 spread = _elementwise(lambda _, x: x)
 where = _elementwise(lambda b, mask, x, y: b.select(mask, x, y))
 minimum = _elementwise(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y))
@@ -97,7 +117,7 @@ maximum = _elementwise(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y)
 magnitude = _elementwise(_llvm("fabs"))
 rint = _elementwise(_llvm("rint"))
 #: The greatest power of two that is not above the magnitude.
-binade = _elementwise(lambda b, x: b.bitcast(b.and_(b.bitcast(x, _WORDS), _WORDS([_EXPONENT] * LANES)), _FLOATS))
+binade = _elementwise(lambda b, x: b.bitcast(_bits(b, x, _EXPONENT), _FLOATS))
 
 _operator((operator.add, operator.iadd), _elementwise(lambda b, x, y: b.fadd(x, y, flags=["contract"])))
 _operator((operator.sub, operator.isub), _elementwise(lambda b, x, y: b.fsub(x, y, flags=["contract"])))

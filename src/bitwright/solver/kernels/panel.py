@@ -1,6 +1,8 @@
 """The kernel: each program takes `LANES` rows of one matrix through a panel of columns, a group at a time."""
 
-from bitwright.solver.kernels.lanes import LANES, load, part, store
+from typing import Any
+
+from bitwright.solver.kernels.lanes import LANES, Pointer, load, part, store
 from bitwright.solver.kernels.polish import polish
 from bitwright.solver.kernels.products import multiply
 from bitwright.solver.kernels.search import search
@@ -29,7 +31,7 @@ def settle_panel(work: Work, program: int, start: int, stop: int) -> None:
             load(grid + 2 * rows),
             load(grid + 3 * rows),
         )
-        _aim(work, group, matrix, row, first, start, stop)
+        aim(work, group.t, matrix, row, first, start, stop)
         if work.step == DESCENT:
             scale, bias = load(grid), load(grid + rows)
             for j in range(size):
@@ -55,14 +57,14 @@ def settle_panel(work: Work, program: int, start: int, stop: int) -> None:
 
 
 @part
-def _aim(work: Work, group: Group, matrix: int, row: int, first: int, start: int, stop: int) -> None:
+def aim(work: Any, t: Pointer, matrix: int, row: int, first: int, start: int, stop: int) -> None:
     """Put the group's targets in t, with what they take of the errors inside the panel."""
     others = (first - start) * (work.step != NEAREST)
     if work.step == DESCENT:
         others = (stop - start) * (stop - start > work.group)  # a group takes nothing of its own errors
     shift = work.shift + (matrix * work.columns + first) * work.columns + start
     errors = work.E + (matrix * work.columns + start) * work.rows + row
-    multiply(shift, work.group, work.columns, errors, work.rows, others, group.t)
+    multiply(shift, work.group, work.columns, errors, work.rows, others, t)
     targets = work.targets + (matrix * work.panel + first - start) * work.rows + row
     for j in range(work.group):
-        store(group.t + j * LANES, load(group.t + j * LANES) + load(targets + j * work.rows))
+        store(t + j * LANES, load(t + j * LANES) + load(targets + j * work.rows))

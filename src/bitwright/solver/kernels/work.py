@@ -63,10 +63,6 @@ class Work(NamedTuple):
     lowest: float
     highest: float
 
-    def addressed(self) -> "Work":
-        """With each tensor's address in its place. The caller keeps the tensors alive."""
-        return Work(*map(_plain, self, Work.__annotations__.values()))
-
 
 class Group(NamedTuple):
     """One group of columns, for `LANES` rows."""
@@ -87,6 +83,11 @@ class Group(NamedTuple):
     #: Of a nested grid's scales and biases.
     scale_unit: Lanes
     bias_unit: Lanes
+
+
+def addressed(work: Any) -> Any:
+    """With each tensor's address in its place. The caller keeps the tensors alive."""
+    return type(work)(*map(_plain, work, type(work).__annotations__.values()))
 
 
 def _plain(value: Any, kind: Any) -> Any:
