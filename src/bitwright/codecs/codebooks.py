@@ -75,16 +75,17 @@ def _iq1_m(f: _Fields) -> list[Tensor]:
     return [_bytes(f.index), _bytes(_joined(f.index >> 8 | f.signs << 3, 4, 2)), _bytes(scales, 2)]
 
 
-_IQ1 = {"top": 7, "unit": 1.0, "signed": False, "offset": _OFFSET}
+_IQ1 = {"top": 7, "unit": 1.0, "headroom": 0.65, "signed": False, "offset": _OFFSET}
+_IQ2, _IQ3 = {"top": 15, "unit": 1 / 8, "headroom": 1.03}, {"top": 15, "group": 32, "headroom": 1.12}
 #: Per type: what its `Codebook` has beside the codewords, and the parts of a block in order.
 TYPES: dict[str, tuple[dict[str, Any], Callable[[_Fields], list[Tensor]]]] = {
     "IQ1_S": ({"group": 32, "offset_columns": 32, **_IQ1}, _iq1_s),
     "IQ1_M": ({"group": 16, "offset_columns": RUN, **_IQ1}, _iq1_m),
-    "IQ2_XXS": ({"group": 32, "top": 15, "unit": 1 / 8, "even": True}, _iq2_xxs),
-    "IQ2_XS": ({"group": 16, "top": 15, "unit": 1 / 8, "even": True}, _iq2_xs),
-    "IQ2_S": ({"group": 16, "top": 15, "unit": 1 / 8}, _iq2_s),
-    "IQ3_XXS": ({"group": 32, "top": 15, "unit": 1 / 4, "even": True}, _iq3_xxs),
-    "IQ3_S": ({"group": 32, "top": 15, "unit": 1.0}, _iq3_s),
+    "IQ2_XXS": ({"group": 32, "even": True, **_IQ2}, _iq2_xxs),
+    "IQ2_XS": ({"group": 16, "even": True, **_IQ2}, _iq2_xs),
+    "IQ2_S": ({"group": 16, **_IQ2}, _iq2_s),
+    "IQ3_XXS": ({"unit": 1 / 4, "even": True, **_IQ3}, _iq3_xxs),
+    "IQ3_S": ({"unit": 1.0, **_IQ3}, _iq3_s),
 }
 
 
@@ -107,7 +108,7 @@ class GgmlCodebook(Codec):
     def search(
         self, W: Tensor, outer: Tensor, *, metric: GroupMetric, descents: int = 0, trials: int = 0
     ) -> tuple[Rounded, Tensor]:
-        return solve_vectors(W, metric, self.book, descents, trials)
+        return solve_vectors(W, metric, self.book, descents)
 
     def encode(self, rounded: Rounded) -> Tensors:
         book, (count, length) = self.book, self.book.words.shape

@@ -18,11 +18,7 @@ from bitwright.solver.kernels.vectors import ROOM, VectorWork
 from bitwright.solver.kernels.work import DESCENT, NEAREST, SWEEP
 from bitwright.solver.solver import State
 
-LEAST_TRIALS = 4
-DESCENT_TRIALS = 3
-HEADROOM = 1.1
-TYPICAL = 1.0
-PEAK = 0.8
+_DESCENT_TRIALS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +33,8 @@ class Codebook:
     top: int
     #: The unit, where the stored float is 1.
     unit: float
+    #: The largest value that a block can hold, over its largest weight.
+    headroom: float
     #: Whether signs are stored apart, and whether a run must have an even number of negative ones.
     signed: bool = True
     even: bool = False
@@ -54,36 +52,32 @@ class Codebook:
         values = torch.cat([self.values, -self.values]) if self.signed else self.values
         return tuple(torch.cat([values - self.offset, values + self.offset]).unique().tolist())
 
-    @property
-    def typical(self) -> float:
-        """The mean magnitude of weights that a scale of 1 suits."""
-        return float(self.words.abs().mean()) * TYPICAL
-
     def numbers(self, words: Tensor) -> Tensor:
         """Each of `words` [..., length], read as digits."""
         return (torch.bucketize(words.contiguous(), self.values) * len(self.values) ** torch.arange(words.shape[-1])).sum(-1)
 
-    def units(self, W: Tensor, weights: Tensor) -> Tensor:
-        """[matrices, rows, blocks], such that the largest s suits the group that needs most."""
-        sizes, weights = W.abs().unflatten(-1, (-1, self.group)), weights.unflatten(-1, (-1, self.group))[:, None]
-        usual = (sizes * weights).sum(-1) / (weights.sum(-1) * self.typical).clamp_min(1e-30)
-        needed = torch.maximum(usual, sizes.amax(-1) * PEAK / self.levels[-1])
-        stored = needed.unflatten(-1, (-1, self.block // self.group)).amax(-1) * HEADROOM / (2 * self.top + 1) / self.unit
-        halves = torch.finfo(torch.float16)
-        return stored.clamp(halves.tiny * halves.eps, halves.max).half().float() * self.unit * (stored > 0)
+    def units(self, W: Tensor) -> Tensor:
+        """[matrices, rows, blocks]"""
+        reach = self.levels[-1] * (2 * self.top + 1) * self.unit
+        stored = W.unflatten(-1, (-1, self.block)).abs().amax(-1) * (self.headroom / reach)
+        floats = torch.finfo(torch.float16)
+        kept: Tensor = stored.clamp(floats.tiny * floats.eps, floats.max).half().float() * (stored > 0)
+        return kept * self.unit
 
 
 def solve_vectors(
-    W: Tensor, metric: GroupMetric, book: Codebook, descents: int = 0, trials: int = 0
+    W: Tensor, metric: GroupMetric, book: Codebook, descents: int = 0
 ) -> tuple[Rounded, Tensor]:
-    """As `solver.solve` does for a grid. `Rounded.outer` holds the units."""
+    """As `solver.solve` does for a grid. Each group is rounded at every scale. `Rounded.outer` holds the units.
+
+    Descents gain little, so every second one is left out.
+    """
     own = W.to(metric.pivots.device)
-    units = book.units(own, metric.pivots if metric.order is None else metric.pivots.gather(1, metric.order.argsort()))
-    state = _VectorState(own, metric, book)
+    state, units = _VectorState(own, metric, book), book.units(own)
     state.nest(torch.stack([units, units], -1))
-    state.run(NEAREST if metric.forward is None else SWEEP, book, max(LEAST_TRIALS, trials // 2))
-    for _ in range(descents if metric.around else 0):
-        state.run(DESCENT, book, DESCENT_TRIALS)
+    state.run(NEAREST if metric.forward is None else SWEEP, book, book.top + 1)
+    for _ in range(descents // 2 if metric.around else 0):
+        state.run(DESCENT, book, _DESCENT_TRIALS)
     rounded = replace(state.rounded(), outer=units).map(lambda field: field.to(W.device))
     return rounded, state.loss[:, : W.shape[1]].clamp_min(0).to(W.device)
 
@@ -106,14 +100,13 @@ class _VectorState(State[Codebook]):
             value_count=len(values),
             half_count=len(halves),
             length=grid.words.shape[1],
-            trial_count=min(trials, grid.top + 1),
+            trial_count=trials,
             signed=grid.signed,
             even=grid.even,
             group_offsets=1 + (grid.offset_columns == grid.group),
             run_offsets=1 + (0 < grid.offset_columns < grid.group),
             offset=grid.offset,
             top=grid.top,
-            typical=grid.typical,
         )
 
 

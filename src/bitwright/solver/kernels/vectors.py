@@ -57,7 +57,7 @@ class VectorWork(NamedTuple):
     value_count: int
     half_count: int
     length: int
-    #: How many consecutive scales are tried.
+    #: How many consecutive scales are tried, around the one that the group has.
     trial_count: int
     #: Whether signs are stored apart, and whether a run must have an even number of negative ones.
     signed: int
@@ -69,8 +69,6 @@ class VectorWork(NamedTuple):
     offset: float
     #: A scale is unit · (2s + 1), for s from 0 to `top`.
     top: float
-    #: The mean magnitude of weights that a scale of 1 suits.
-    typical: float
 
 
 @part
@@ -83,9 +81,8 @@ def settle_vectors(work: VectorWork, program: int, start: int, stop: int) -> Non
         column = matrix * work.columns + first
         grid, place = work.grids + column // size * 4 * rows + row, column * rows + row
         aim(work, t, matrix, row, first, start, stop)
-        unit, scale, least = load(grid + 2 * rows), _guess(work, t, column), spread(3e38)
+        unit, scale, least = load(grid + 2 * rows), load(grid), spread(3e38)
         if work.step == DESCENT:
-            scale = load(grid)
             for j in range(size):
                 store(kept + j * LANES, load(work.levels + place + j * rows))
                 store(e + j * LANES, load(t + j * LANES) - load(kept + j * LANES) * scale)
@@ -111,15 +108,6 @@ def settle_vectors(work: VectorWork, program: int, start: int, stop: int) -> Non
             if work.step != NEAREST:
                 store(work.E + place + j * rows, load(work.W + place + j * rows) - level * scale)
     store(work.loss + program * LANES, loss)
-
-
-@part
-def _guess(work: VectorWork, t: Pointer, column: int) -> Lanes:
-    total, weight = spread(0.0), spread(0.0)
-    for j in range(work.group):
-        total += magnitude(load(t + j * LANES)) * scalar(work.weights + column + j)
-        weight += scalar(work.weights + column + j)
-    return total * reciprocal(weight * work.typical)
 
 
 @part
