@@ -1,13 +1,10 @@
 """One GGUF file, with a type chosen for each tensor."""
 
-import shutil
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import torch
-from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFValueType, GGUFWriter, LlamaFileType
+from gguf import GGUFValueType, GGUFWriter
 from torch import Tensor
 
 from bitwright.codecs.codec import Codec, Tensors
@@ -22,6 +19,7 @@ from bitwright.formats.gguf.names import ARCHITECTURES, gguf_name, row_order
 from bitwright.formats.gguf.reading import GgufTensors, on_disk, read_rows
 from bitwright.formats.gguf.runtime import add_letters, installed
 from bitwright.formats.gguf.vocabulary import add_vocabulary
+from bitwright.formats.gguf.writing import FILE, SPOOL, Listed, Spool, write_language_model
 from bitwright.formats.options import Options
 from bitwright.formats.runtime import Runtime
 from bitwright.model.inventory import Inventory
@@ -30,12 +28,7 @@ from bitwright.model.tokenizer import Tokenizer
 from bitwright.model.weight import Weight
 from bitwright.model.weights import Weights
 from bitwright.solver.basis import Basis
-from bitwright.store.tensors import raw_bytes
 
-FILE = "model.gguf"
-
-_SPOOL = "spool"
-_ALIGNMENT = 32
 _SAME = 0.01  # a float copy differs from its source by no more than a cast
 _OWN_KEYS = ("general.architecture", "general.file_type", "general.quantization_version", "general.alignment", "split.")
 
@@ -143,32 +136,18 @@ class Gguf(Format):
         return {self._names[weight.name]: rows if order is None else rows[order]}
 
     def writer(self, folder: Path) -> Writer:
-        return _Spool(folder / _SPOOL)
+        return Spool(folder / SPOOL)
 
     def describe(self, contents: Contents) -> None:
-        """The header goes before the spooled tensors, and lists them in the same order."""
-        writer, kinds = GGUFWriter(contents.folder / FILE, self._architecture), Counter[str]()
+        tensors = []
         for name, (scheme,) in contents.schemes.items():
             weight = self.inventory.weights[name]
             own = self.float_dtype(weight) if scheme == FLOAT else scheme.name
-            kinds[own] += weight.parameters
             for stored in contents.outcomes[name][0].stored_as:
-                kind, shape = self._extras.get(stored, (own, weight.shape))
-                nbytes = type_bytes(kind, torch.Size(shape).numel())
-                writer.add_tensor_info(stored, shape, np.dtype("f4"), nbytes, GGMLQuantizationType[kind])
-        commonest = kinds.most_common(1)[0][0]
-        labels = (f"MOSTLY_{commonest}_M", f"MOSTLY_{commonest}", "ALL_F32")
-        writer.add_file_type(next(LlamaFileType[label] for label in labels if label in LlamaFileType.__members__))
-        writer.add_quantization_version(GGML_QUANT_VERSION)
-        self._add_metadata(writer, contents)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        writer.close()
-        with (contents.folder / FILE).open("ab") as file, (contents.folder / _SPOOL).open("rb") as data:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            shutil.copyfileobj(data, file, 1 << 22)
-        (contents.folder / _SPOOL).unlink()
+                tensors.append(Listed(stored, *self._extras.get(stored, (own, weight.shape))))
+        write_language_model(
+            contents, self.inventory, self._architecture, lambda writer: self._add_metadata(writer, contents), tensors
+        )
 
     def _add_metadata(self, writer: GGUFWriter, contents: Contents) -> None:
         if self._donor:
@@ -187,20 +166,6 @@ class GgufTwin(Gguf):
     def _add_metadata(self, writer: GGUFWriter, contents: Contents) -> None:
         add_settings(writer, self)
         add_letters(writer, self.inventory.vocabulary)
-
-
-class _Spool:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def add(self, tensors: Mapping[str, Iterable[Tensor]]) -> None:
-        with self._path.open("ab") as file:
-            for pieces in tensors.values():
-                file.writelines(raw_bytes(piece.contiguous()) for piece in pieces)
-                file.write(bytes(-file.tell() % _ALIGNMENT))
-
-    def finish(self) -> None:
-        pass
 
 
 def _open_donor(location: str | None) -> GgufModel | None:
