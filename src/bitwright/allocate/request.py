@@ -60,6 +60,15 @@ class SizeRequest:
         as_bytes(self.size), as_bytes(self.fit), self.uniform
 
     @property
+    def preset(self) -> str | None:
+        return self.like and check_preset(self.like)
+
+    @property
+    def label(self) -> str | None:
+        """What ends the name of a file of this size."""
+        return self.preset if self.bpw is None else f"{float(self.bpw):.10g}bpw"
+
+    @property
     def uniform(self) -> Scheme | None:
         if self.bits is None:
             return None

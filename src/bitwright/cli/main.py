@@ -84,12 +84,22 @@ def _root(
 
 @app.command()
 @options.with_job_options
-def quantize(model: options.Model, output: options.Output, plan: options.PlanFile = None, **given: Any) -> None:
-    """Measure a model, quantize it to a size, and compare the result with it."""
+def quantize(
+    model: options.Model,
+    output: options.Output,
+    plan: options.PlanFile = None,
+    name: options.Name = None,
+    base_model: options.BaseModel = None,
+    split: options.Split = None,
+    **given: Any,
+) -> None:
+    """Measure a model, quantize it to a size or several, and compare the result with it."""
     from bitwright.report.quantized import show_quantized, summarize
 
     with _running() as reporter:
-        result = bitwright.quantize(model, output, plan=plan, **_given(given), reporter=reporter)
+        result = bitwright.quantize(
+            model, output, plan=plan, name=name, base_model=base_model, split=split, **_given(given), reporter=reporter
+        )
     _print_json(summarize(result)) if given["json"] else show_quantized(result)
 
 

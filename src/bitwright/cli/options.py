@@ -19,6 +19,7 @@ _CALIBRATION = (
     "Text, JSON Lines, CSV, Parquet, a folder, a Hub data set, or `self`: the model's own text, which is the default. "
     "Repeat it to mix them evenly."
 )
+_LIKE = "As large as llama.cpp's preset, such as Q4_K_M. Repeat for a ladder."
 _LOW_BITS = "Admit 2 and 3 bits for vLLM's formats, and 1 bit and ternary for JANG."
 
 
@@ -44,6 +45,10 @@ Output = Annotated[str, Option("--output", "-o", metavar="FOLDER", help="A new f
 Adapter = Annotated[list[str] | None, _single(metavar="FOLDER", help="A LoRA adapter to merge into the source.")]
 Scored = Annotated[list[str] | None, _single(metavar="FILE", help="Text to score on.", show_default="built in")]
 PlanFile = Annotated[_Text, _size("--plan", metavar="FILE", help="Carry out this plan file.")]
+_publishing = partial(Option, rich_help_panel="Publishing")
+Name = Annotated[_Text, _publishing("--name", metavar="NAME", help="The files' stem, as in NAME-Q4_K_M.gguf.")]
+BaseModel = Annotated[_Text, _publishing(metavar="ID", help="The source's Hub id, for the card and the GGUF.")]
+Split = Annotated[_Text, _publishing(metavar="SIZE", help="The largest GGUF part, such as 48GB.")]
 Pins = Annotated[
     list[str] | None, _tensors("--set", metavar="GLOB=BITS[/GROUP]", help="Pin tensors by hand. Repeatable.")
 ]
@@ -58,13 +63,13 @@ Html = Annotated[_Text, Option(metavar="FILE", help="Also write a report for the
 _JOB: dict[str, Any] = {
     "to": Annotated[_Text, Option(metavar="FORMAT", help=f"The runtime's format: {FORMATS}.", show_default="mlx")],
     "adapter": Adapter,
-    "bpw": Annotated[float | None, _size(help="At most this many bits per weight, all in.")],
+    "bpw": Annotated[list[float] | None, _size(help="At most this many bits per weight, all in. Repeat for a ladder.")],
     "size": Annotated[_Text, _size("--size", metavar="SIZE", help="At most this large, such as 700MB.")],
     "bits": Annotated[_Text, _size("--bits", metavar="BITS", help="One width for every matrix; or ternary, or mxfp4.")],
     "group_size": Annotated[_Count, _size(help="Columns per scale, with --bits.")],
     "fit": Annotated[_Text, _size(metavar="SIZE", help="Weights, KV cache and buffers fit in this memory.")],
     "context": Annotated[_Count, _size(help="Tokens of KV cache, with --fit.", show_default="8192")],
-    "like": Annotated[_Text, _size(metavar="PRESET", help="As large as llama.cpp's preset, such as Q4_K_M.")],
+    "like": Annotated[list[str] | None, _size(metavar="PRESET", help=_LIKE)],
     "max_kl": Annotated[float | None, _size(help="The smallest size measured to have at most this KL.")],
     "pins": Pins,
     "towers": Annotated[_Text, _tensors(metavar="BITS[/GROUP]", help="Quantize vision and audio towers too.")],

@@ -11,6 +11,7 @@ from bitwright.backend.resources import Resources
 from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
 from bitwright.formats.format import Format
+from bitwright.formats.labels import Labels
 from bitwright.formats.options import Options
 from bitwright.formats.plain import write_plain
 from bitwright.formats.registry import format_named
@@ -24,7 +25,7 @@ from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import round_model
 from bitwright.pipeline.writing import write_model
 from bitwright.progress import Reporter
-from bitwright.report.card import command_line, inherited_terms
+from bitwright.report.card import command_line
 from bitwright.report.documents import write_documents
 from bitwright.round.exact import LOSSLESS, already_ternary, entries_of, exact_scheme, stored_scheme
 from bitwright.store.layout import read_checkpoint
@@ -88,10 +89,11 @@ def convert(
         choices = choices_among(units, target, request)
         check_job(job, choices, path)
         plan = choose_plan(job, None, price_model(job, None, choices))
-        written = write_model(job, plan, round_model(job, None, plan), folder)
+        labels = Labels().completed(source.checkpoint)
+        written = write_model(job, plan, round_model(job, None, plan), folder, labels)
         result = record_output(job, None, plan, written, folder, path)
         command = command_line("convert", result.manifest.source, {"to": to, "pins": pins, "low_bits": low_bits})
-        write_documents(result, folder, command, inherited_terms(source.checkpoint), target.notices)
+        write_documents(result, folder, command, labels, target.notices)
     return Converted(path, to, result.manifest.bytes, result)
 
 

@@ -73,6 +73,8 @@ def plan(
         raise BitwrightError("--as writes only AXQuant's plans, which are for MLX. Use --as axquant with --to mlx.")
     request, reporter, path = Request.of(locals() | {"policy": as_ or policy}), reporter or Reporter(), new_file(output)
     settings = request.settings
+    if request.rungs:
+        raise BitwrightError("A plan has one size. Give --like or --bpw once, or make a ladder with `quantize`.")
     if max_kl is not None and not settings.calibrated:
         raise BitwrightError("plan --effort quick reads no weights, so it cannot measure --max-kl. Drop one of them.")
     with ExitStack() as stack:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -12,18 +12,22 @@ from bitwright.allocate.request import SizeRequest
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan
+from bitwright.formats.format import Format
+from bitwright.formats.labels import Labels
+from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.choosing import choose_plan
-from bitwright.pipeline.job import open_job
+from bitwright.pipeline.job import Job, open_job
+from bitwright.pipeline.ladder import Ladder
 from bitwright.pipeline.output import Quantized, record_output
-from bitwright.pipeline.planning import Choices, check_job, list_choices, price_model
+from bitwright.pipeline.planning import Choices, check_job, check_split, list_choices, price_model
 from bitwright.pipeline.request import Request
 from bitwright.pipeline.settings import Settings, Text
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import measure_model, round_model
 from bitwright.pipeline.writing import write_model
 from bitwright.progress import Reporter
-from bitwright.report.card import command_line, inherited_terms
-from bitwright.report.documents import write_documents
+from bitwright.report.card import command_line
+from bitwright.report.documents import write_documents, write_ladder_documents
 from bitwright.store.loaded import as_location
 from bitwright.store.locate import Location
 from bitwright.store.staging import check_new, staged_folder
@@ -37,13 +41,13 @@ def quantize(
     to: str | None = None,
     adapter: Location | None = None,
     tokenizer: Any = None,
-    bpw: float | None = None,
+    bpw: float | Sequence[float] | None = None,
     size: int | str | None = None,
     bits: int | str | None = None,
     group_size: int | None = None,
     fit: int | str | None = None,
     context: int | None = None,
-    like: str | None = None,
+    like: str | Sequence[str] | None = None,
     max_kl: float | None = None,
     plan: Plan | AxPlan | Location | None = None,
     pins: Sequence[str] = (),
@@ -54,6 +58,9 @@ def quantize(
     centre_biases: bool = False,
     drop_mtp: bool = False,
     metadata_from: Location | None = None,
+    name: str | None = None,
+    base_model: str | None = None,
+    split: int | str | None = None,
     effort: Effort | None = None,
     calibration: Text | None = None,
     tokens: int | None = None,
@@ -73,6 +80,7 @@ def quantize(
         tokenizer: That of a loaded model. By default, the one where the model was loaded from.
         to: The format. By default the plan's, or `mlx`.
         bpw, size, bits, fit, like, max_kl, plan: The size, in one way. `size` and `fit` take bytes, or `"700MB"`.
+            Several values of `like` and `bpw` make a ladder, whose sizes are the result's `rungs`.
         effort, calibration, tokens, seed: By default the plan's; without one, standard effort on text that the
             model writes itself, with seed 0. `calibration` may be a list of strings or conversations, or of paths.
         work_dir: Where measurements are kept for later runs. By default they go beside `output`, and are removed
@@ -82,43 +90,101 @@ def quantize(
         BitwrightError: For unusable input, before the long work starts.
     """
     request, reporter, path = Request.of(locals()), reporter or Reporter(), Path(output).expanduser()
-    check_new(path, folder=True)
+    ladder = Ladder(path, request, reporter) if request.rungs else None
+    if not ladder:
+        check_new(path, folder=True)
     work = _work_path(path, plan, work_dir)
     with as_location(model, tokenizer, path) as location:
         source = Source(location, reporter, Resources.of(device, max_memory), request.no_mtp, adapter)
         target = request.format(source.require_original().inventory, request.options)
-        choices = list_choices(source, target, request.size, reporter)
+        sizes = [_size(source, target, request, one, reporter) for one in request.rungs or [request.size]]
         with (
             work_folder(work, named=work_dir is not None, keep=work_dir is not None or work != beside(path)),
-            staged_folder(path) as folder,
-            open_job(source, target, _settings(request, choices, reporter), work, ray, reporter) as job,
+            ladder.held() if ladder else staged_folder(path) as folder,
+            open_job(source, target, _settings(request, sizes, reporter), work, ray, reporter) as job,
         ):
+            if ladder:
+                return _climb(job, request, sizes, ladder, folder)
+            ((choices, labels),) = sizes
             check_job(job, choices, path)
             text = job.calibrate()
             measure_model(job, text)
-            chosen = choose_plan(job, text, price_model(job, text, choices))
-            rounded = round_model(job, text, chosen)
-            written = write_model(job, chosen, rounded, folder)
-            result = record_output(job, text, chosen, written, folder, path)
-            terms = inherited_terms(source.checkpoint)
-            write_documents(result, folder, _command(result, request), terms, target.notices)
+            result = _make(job, text, choices, labels, folder, path)
+            write_documents(result, folder, _command(result, request, [request.size]), labels, target.notices)
     return result
 
 
-def _settings(request: Request, choices: Choices, reporter: Reporter) -> Settings:
+class _Size(NamedTuple):
+    choices: Choices
+    labels: Labels
+
+
+def _make(job: Job, text: Calibration | None, choices: Choices, labels: Labels, folder: Path, path: Path) -> Quantized:
+    """All that follows measuring, for one size."""
+    chosen = choose_plan(job, text, price_model(job, text, choices))
+    rounded = round_model(job, text, chosen)
+    written = write_model(job, chosen, rounded, folder, labels)
+    return record_output(job, text, chosen, written, folder, path)
+
+
+def _climb(job: Job, request: Request, sizes: list[_Size], ladder: Ladder, folder: Path) -> Quantized:
+    """Make the rungs that the ladder lacks. Its card is brought up to date after each."""
+    left = [(asked, *size) for asked, size in zip(request.rungs, sizes, strict=True) if ladder.lacks(size.labels.stem)]
+    check_job(job, replace(sizes[0].choices, nbytes=sum(choices.nbytes for _, choices, _ in left)), ladder.path)
+    ladder.check_same({"MODEL": job.source.record.sha256})
+    text = job.calibrate()
+    ladder.check_same({"--calibration": text and text.record.sha256})
+
+    def describe() -> Quantized:
+        result, asked = ladder.finished(job, folder)
+        command = _command(result, request, asked)
+        write_ladder_documents(result, folder, command, sizes[0].labels, ladder.notes, job.target)
+        ladder.publish(folder)
+        return result
+
+    measure_model(job, text if left else None)
+    for asked, choices, labels in left:
+        job.reporter.notice(f"Making {labels.stem}.")
+        rung = _make(job, text, choices, labels, folder, ladder.path / labels.stem)
+        write_documents(rung, folder, _command(rung, request, [asked]), labels, job.target.notices)
+        ladder.add(labels.stem, asked, rung, folder, job.target.notices)
+        result = describe()
+    return result if left else describe()
+
+
+def _size(
+    source: Source, target: Format, request: Request, size: SizeRequest | Plan | AxPlan, reporter: Reporter
+) -> _Size:
+    labels = request.labels.completed(source.checkpoint)
+    preset, label = (size.preset, size.label) if isinstance(size, SizeRequest) else (None, None)
+    stem = "-".join(filter(None, (labels.name, label))) if request.rungs or request.labels.name else labels.stem
+    try:
+        choices = list_choices(source, target, size, reporter)
+        check_split(target, choices, labels.split)
+    except BitwrightError as error:
+        if request.rungs:
+            raise BitwrightError(f"For {label}: {error}") from error
+        raise
+    return _Size(choices, replace(labels, stem=stem, preset=preset))
+
+
+def _settings(request: Request, sizes: list[_Size], reporter: Reporter) -> Settings:
     settings = request.settings
     if not settings.calibrated and not settings.planned and (settings.sources or settings.tokens):
         reporter.notice("--effort quick uses no calibration, so --calibration and --tokens have no effect.")
-    return replace(settings, effort="quick") if choices.lossless else settings
+    return replace(settings, effort="quick") if all(size.choices.lossless for size in sizes) else settings
 
 
-def _command(result: Quantized, request: Request) -> str:
+def _command(result: Quantized, request: Request, sizes: Sequence[SizeRequest | Plan | AxPlan]) -> str:
     """With only what decides the output, and no path of this machine."""
     made, text = result.manifest, result.manifest.calibration
+    asked = [asdict(size) for size in sizes if isinstance(size, SizeRequest)]
+    several = {key: [size[key] for size in asked] for key in ("like", "bpw")}
     options = {
         "to": made.format,
-        **(asdict(request.size) if isinstance(request.size, SizeRequest) else {"plan": PLAN_FILE}),
+        **(asked[0] | several if asked else {"plan": PLAN_FILE}),
         **result.plan.options.model_dump(),
+        **{key: getattr(request.labels, key) for key in ("name", "base_model", "split")},
         "effort": made.effort,
         "calibration": text and text.arguments,
         "tokens": text and text.asked_tokens,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from bitwright.errors import BitwrightError
-from bitwright.evaluate.divergence import Tally, parts, sampled, trace, work_units
+from bitwright.evaluate.divergence import Tally, Trace, parts, sampled, trace, work_units
 from bitwright.evaluate.results import Comparison
 from bitwright.formats.artifact import Artifact
 from bitwright.formats.gguf.container import GgufModel
@@ -33,9 +33,15 @@ class Compared:
 
 
 def compare_models(
-    source: Compared, artifacts: list[Compared], windows: Tensor, text: str, reporter: Reporter, at_once: int = 0
+    source: Compared,
+    artifacts: list[Compared],
+    windows: Tensor,
+    text: str,
+    reporter: Reporter,
+    at_once: int = 0,
+    traces: dict[str, Trace] | None = None,
 ) -> Comparison:
-    """`at_once` windows go through the models together; by default, all."""
+    """`at_once` windows go through the models together; by default, all. `traces` keeps the source's for next time."""
     check_twin(source.model.inventory.config)
     for artifact in artifacts:
         _check_same_model(source, artifact)
@@ -43,7 +49,13 @@ def compare_models(
     batches = list(parts(len(windows), at_once or len(windows)))
     with reporter.stage("Comparing", len(batches) * work_units(source.model, len(artifacts))) as advance:
         for batch in batches:
-            (reference,) = trace(source.model, windows[batch], advance, kept=sampled(windows, batch))
+            key = repr((batch, windows.tolist())) if traces is not None else ""
+            if traces and (reference := traces.get(key)):
+                advance(source.model.inventory.layers)
+            else:
+                (reference,) = trace(source.model, windows[batch], advance, kept=sampled(windows, batch))
+            if traces is not None:
+                traces[key] = reference
             for tally in tallies:
                 tally.add(batch, reference, advance)
             del reference

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -14,6 +14,7 @@ from torch import Tensor
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.errors import BitwrightError
+from bitwright.formats.labels import Labels
 from bitwright.formats.options import Options
 from bitwright.formats.runtime import Runtime
 from bitwright.model.inventory import Inventory
@@ -53,6 +54,9 @@ class Contents:
     schemes: Mapping[str, Sequence[Scheme]]
     outcomes: Mapping[str, Sequence[Outcome]]
     tokenizer: Callable[[], Tokenizer]
+    labels: Labels = field(default_factory=Labels)
+    #: `describe` adds what the user should know.
+    notices: list[str] = field(default_factory=list)
 
 
 class Writer(Protocol):

@@ -4,15 +4,21 @@ import json
 import re
 import subprocess
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from datetime import date
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2 import Template, TemplateError, TemplateSyntaxError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MOST_SECONDS = 10
+#: What templates are told that today is: a date that none of them holds as text.
+PROMPT_DATE = date(2087, 11, 23)
+
+#: Each message's role and text.
+Chat = Sequence[tuple[str, str]]
 
 _QUESTION, _ANSWER, _NEXT = "first-question", "first-answer", "next-question"
 _TURNS = (("user", _QUESTION), ("assistant", _ANSWER), ("user", _NEXT))
@@ -39,30 +45,54 @@ class Turns(NamedTuple):
 
 @lru_cache(maxsize=8)
 def turns_of(template: str, bos: str, eos: str) -> Turns:
-    """A template is a stranger's program, and Jinja's sandbox does not limit its time. So it gets a process."""
-    request = json.dumps([template, bos, eos]).encode()
     try:
-        command = [sys.executable, "-P", __file__]
-        done = subprocess.run(command, input=request, capture_output=True, timeout=MOST_SECONDS, check=True)
+        return Turns(*_run_apart("turns", template, bos, eos))
     except subprocess.TimeoutExpired:
         return Turns(fault=f"it runs for over {MOST_SECONDS} seconds")
     except subprocess.CalledProcessError:
         return Turns()
-    return Turns(*json.loads(done.stdout))
 
 
-def _render(source: str, bos: str, eos: str) -> Turns:
+def prompts_of(template: str, bos: str, eos: str, chats: Sequence[Chat]) -> list[str]:
+    """The text after which the model answers each chat. Empty where the template rejects it."""
+    try:
+        return _run_apart("prompts", template, bos, eos, chats)
+    except subprocess.SubprocessError:
+        return [""] * len(chats)
+
+
+def _run_apart(*request: object) -> list[Any]:
+    """A template is a stranger's program, and Jinja's sandbox does not limit its time. So it gets a process."""
+    command, given = [sys.executable, "-P", __file__], json.dumps(request).encode()
+    done = subprocess.run(command, input=given, capture_output=True, timeout=MOST_SECONDS, check=True)
+    return list(json.loads(done.stdout))
+
+
+def _compile(source: str, bos: str, eos: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    environment.globals |= {"bos_token": bos, "eos_token": eos, "strftime_now": str, "tools": None}
+    environment.globals |= {"bos_token": bos, "eos_token": eos, "strftime_now": PROMPT_DATE.strftime, "tools": None}
+    environment.filters["tojson"] = lambda value, ensure_ascii=False, **how: json.dumps(
+        value, ensure_ascii=ensure_ascii, **how
+    )
+    return environment.from_string(_TRAINING_MARK.sub("", source))
+
+
+def _layouts(chat: Chat) -> tuple[list[dict[str, Any]], ...]:
+    """With each content as a string, and as typed parts."""
+    return (
+        [{"role": role, "content": text} for role, text in chat],
+        [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in chat],
+    )
+
+
+def _turns(source: str, bos: str, eos: str) -> Turns:
     try:
-        template = environment.from_string(_TRAINING_MARK.sub("", source))
+        template = _compile(source, bos, eos)
     except TemplateSyntaxError as error:
         return Turns(fault=f"line {error.lineno}: {error.message}")
-    plain: list[dict[str, Any]] = [{"role": role, "content": text} for role, text in _TURNS]
-    parts = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in _TURNS]
-    for messages in (plain, parts):
+    for messages in _layouts(_TURNS):
         with suppress(TemplateError, TypeError):
             longer, shorter = (template.render(messages=messages[:n], add_generation_prompt=False) for n in (3, 2))
             if _ANSWER in longer:
@@ -71,9 +101,24 @@ def _render(source: str, bos: str, eos: str) -> Turns:
     return Turns()
 
 
+def _prompts(source: str, bos: str, eos: str, chats: Sequence[Chat]) -> list[str]:
+    template = _compile(source, bos, eos)
+
+    def prompt(chat: Chat) -> str:
+        for messages in _layouts(chat):
+            with suppress(TemplateError, TypeError):
+                text = template.render(messages=messages, add_generation_prompt=True)
+                if chat[-1][1] in text and "{'type': 'text'" not in text:
+                    return text
+        return ""
+
+    return list(map(prompt, chats))
+
+
 if __name__ == "__main__":
     if sys.platform == "linux":
         import resource
 
         resource.setrlimit(resource.RLIMIT_DATA, (1 << 28, 1 << 28))
-    json.dump(_render(*json.load(sys.stdin)), sys.stdout)
+    asked, *arguments = json.load(sys.stdin)
+    json.dump(_turns(*arguments) if asked == "turns" else _prompts(*arguments), sys.stdout)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bitwright.backend.workers import Workers, open_workers
 from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, Windows, default_tokens
+from bitwright.evaluate.divergence import Trace
 from bitwright.formats.format import Format
 from bitwright.measure.passes import is_measured
 from bitwright.pipeline.calibration import Calibration, Calibrator, with_added
@@ -42,6 +43,8 @@ class Job:
     corrects: bool = False
     #: The folders of prices and rounded pieces that this job has searched for damage.
     searched: set[Path] = field(default_factory=set)
+    #: The source's side of the comparisons so far.
+    traces: dict[str, Trace] = field(default_factory=dict)
 
     def check(self, output: Path | None, nbytes: int) -> None:
         """Refuse damaged weights, and a disk without room for the work and an output of `nbytes`."""

@@ -1,6 +1,6 @@
 """A finished output: its weights, their comparison with the source, its plan and its manifest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bitwright.allocate.plan import PLAN_FILE, CalibrationRecord, Plan
@@ -10,6 +10,7 @@ from bitwright.evaluate.comparison import Compared, compare_models
 from bitwright.evaluate.results import Comparison
 from bitwright.evaluate.text import BUILT_IN, built_in_text, spread_windows
 from bitwright.formats.artifact import open_any
+from bitwright.formats.gguf.writing import FILE
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest, account
@@ -18,6 +19,8 @@ from bitwright.textfiles import write_json
 
 #: `--max-kl` chooses on every other window, and its output is scored on the rest.
 CHOOSING, REPORTING = slice(0, None, 2), slice(1, None, 2)
+
+WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".weights")
 
 _QUICK_WINDOWS = 2
 
@@ -31,6 +34,24 @@ class Quantized:
     manifest: Manifest
     #: What must still be done before it runs, in formats that need another step.
     next_step: str | None = None
+    #: The files of weights, each with its bytes.
+    files: dict[str, int] = field(default_factory=dict)
+    #: Of a ladder: each size, from the smallest. The plan and manifest above are then those of the first.
+    rungs: tuple["Quantized", ...] = ()
+
+    @property
+    def projector(self) -> str | None:
+        """The GGUF of the towers."""
+        return next((name for name in self.files if "mmproj" in name), None)
+
+    @property
+    def model_files(self) -> list[str]:
+        return [name for name in self.files if name != self.projector]
+
+    @property
+    def file_bytes(self) -> int:
+        """Headers included, and a projector not."""
+        return sum(self.files[name] for name in self.model_files)
 
     @property
     def comparison(self) -> Comparison | None:
@@ -59,9 +80,14 @@ def record_output(
         side_files=side_files,
         tensors=account(source, plan, outcomes),
     )
+    files = {file.name: file.stat().st_size for file in sorted(folder.iterdir()) if file.suffix in WEIGHT_SUFFIXES}
+    result = Quantized(output, plan, manifest, job.target.next_step(source.location, output), files)
+    if plan.memory and plan.memory.command:
+        command = plan.memory.command.replace(FILE, result.model_files[0])
+        plan = plan.model_copy(update={"memory": plan.memory.model_copy(update={"command": command})})
     write_json(folder / PLAN_FILE, plan)
     write_json(folder / MANIFEST_FILE, manifest)
-    return Quantized(output, plan, manifest, job.target.next_step(source.location, output))
+    return replace(result, plan=plan)
 
 
 def _publishable(record: CalibrationRecord | None) -> CalibrationRecord | None:
@@ -85,7 +111,8 @@ def compare_output(
         windows = spread_windows(ids, None, source.inventory.longest(length), text, most)
     original = Compared(source.name, source.checkpoint.nbytes, source.model)
     artifact = Compared.of(open_any(folder), name, source.weights)
-    return compare_models(original, [artifact], windows[half] if half else windows, text, job.reporter)
+    windows = windows[half] if half else windows
+    return compare_models(original, [artifact], windows, text, job.reporter, traces=job.traces)
 
 
 def _closing_comparison(

@@ -178,6 +178,21 @@ def check_job(job: Job, choices: Choices, output: Path | None) -> None:
         job.source.check_same(choices.size.source)
 
 
+def check_split(target: Format, choices: Choices, split: int | None) -> None:
+    """Refuse parts that are smaller than a tensor must be."""
+    if split is None:
+        return
+    size, units = choices.size, choices.units
+    planned = size.tensors if isinstance(size, Plan) else size if isinstance(size, list) else []
+    least = {w.name: min(target.nbytes(w, scheme) for scheme in unit.schemes) for unit in units for w in unit.weights}
+    name, nbytes = max((least | {t.name: t.bytes for t in planned}).items(), key=lambda item: item[1])
+    if nbytes > split:
+        raise BitwrightError(
+            f"A part of {format_size(split)} cannot hold {name}, which takes {format_size(nbytes)} or more. "
+            "Give a larger --split."
+        )
+
+
 def give_notices(source: Source, target: Format, reporter: Reporter) -> None:
     """What the user should hear before the long work."""
     if surplus := source.checkpoint.surplus_shards():

@@ -11,10 +11,12 @@ from bitwright.allocate.request import SizeRequest
 from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan, is_axquant
 from bitwright.formats.format import Format
+from bitwright.formats.labels import Labels
 from bitwright.formats.options import Options
 from bitwright.formats.registry import format_named
 from bitwright.inspecting.axquant import inspect_axquant
 from bitwright.pipeline.settings import Settings
+from bitwright.sizes import as_bytes
 from bitwright.textfiles import parse_json_object, read_bytes, validate
 
 
@@ -25,6 +27,9 @@ class Request:
     format: type[Format]
     options: Options
     settings: Settings
+    labels: Labels
+    #: The sizes of a ladder, of which `size` is the first. Empty for one size.
+    rungs: tuple[SizeRequest, ...] = ()
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Request":
@@ -34,20 +39,35 @@ class Request:
             raise BitwrightError(
                 "--plan already fixes every scheme. Drop the other size options and --set, or edit it."
             )
-        size = SizeRequest(**sizing) if plan is None else plan if isinstance(plan, Plan | AxPlan) else _read_plan(plan)
+        sizes = _sizes(sizing) if plan is None else ()
+        size = sizes[0] if plan is None else plan if isinstance(plan, Plan | AxPlan) else _read_plan(plan)
         stored, donor = size if isinstance(size, Plan) else None, arguments["metadata_from"]
         given = {name: arguments[name] for name in Options.model_fields}
         options = Options(**given | {"metadata_from": donor and os.fspath(donor)})
         if stored:
             options = stored.options.model_copy(update=options.model_dump(exclude_defaults=True))
         settings = Settings.resolve(stored, *(arguments[name] for name in ("effort", "calibration", "tokens", "seed")))
-        return cls(
-            size, format_named(arguments["to"] or (stored.format if stored else "mlx"), options), options, settings
-        )
+        kind = format_named(arguments["to"] or (stored.format if stored else "mlx"), options)
+        labels = Labels(arguments.get("name"), arguments.get("base_model"), as_bytes(arguments.get("split")))
+        if labels.split is not None and kind.name != "gguf":
+            raise BitwrightError(f"--split divides a GGUF file, and {kind.name} has shards of its own. Drop it.")
+        return cls(size, kind, options, settings, labels, sizes if len(sizes) > 1 else ())
 
     @property
     def no_mtp(self) -> str | None:
         return self.format.why_no_mtp(self.options)
+
+
+def _sizes(sizing: Mapping[str, Any]) -> tuple[SizeRequest, ...]:
+    """One for each `like` and each `bpw`."""
+    rest = {**sizing, "like": None, "bpw": None}
+    asked = [
+        SizeRequest(**rest | {key: value})
+        for key in ("like", "bpw")
+        for value in (sizing[key] if isinstance(sizing[key], list | tuple) else [sizing[key]])
+        if value is not None
+    ]
+    return tuple({size.label: size for size in asked}.values()) or (SizeRequest(**rest),)
 
 
 def _read_plan(file: str) -> Plan | AxPlan:

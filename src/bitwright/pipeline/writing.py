@@ -16,6 +16,7 @@ from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
 from bitwright.formats.artifact import open_artifact
 from bitwright.formats.format import Contents, Outcome, Writer
+from bitwright.formats.labels import Labels
 from bitwright.model.selection import selection_rule
 from bitwright.model.weight import Weight
 from bitwright.model.weights import Weights
@@ -38,7 +39,7 @@ class Written(NamedTuple):
     side_files: tuple[str, ...]
 
 
-def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path) -> Written:
+def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, labels: Labels | None = None) -> Written:
     target, weights = job.target, job.source.inventory.weights
     schemes = {entry.name: schemes_of(target, entry) for entry in plan.tensors}
     tasks: dict[str, list[Task]] = defaultdict(list)
@@ -61,7 +62,10 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path) -> 
             advance(entry.bytes)
         writer.finish()
     side_files = copy_side_files(job.source.local.checkpoint, folder)
-    target.describe(Contents(folder, job.source.name, schemes, outcomes, lambda: job.source.tokenizer))
+    contents = Contents(folder, job.source.name, schemes, outcomes, lambda: job.source.tokenizer, labels or Labels())
+    target.describe(contents)
+    for notice in contents.notices:
+        _note(job, notice)
     if (folder / CONFIG).exists():  # a GGUF holds its own tokenizer
         with suppress(BitwrightError):  # without a tokenizer, the step that needs one says so
             side_files = tuple(dict.fromkeys((*side_files, *_complete_tokenizer(job, folder))))
@@ -71,11 +75,16 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path) -> 
     return Written(outcomes, side_files)
 
 
+def _note(job: Job, notice: str) -> None:
+    if notice not in job.target.notices:
+        job.target.notices.append(notice)
+        job.reporter.notice(notice)
+
+
 def _complete_tokenizer(job: Job, folder: Path) -> tuple[str, ...]:
     """For the runtimes that load it through Transformers. Returns the files that changed."""
-    if job.source.tokenizer.class_differs() and _OTHER_CLASS not in job.target.notices:
-        job.target.notices.append(_OTHER_CLASS)
-        job.reporter.notice(_OTHER_CLASS)
+    if job.source.tokenizer.class_differs():
+        _note(job, _OTHER_CLASS)
     if stops := job.source.tokenizer.complete_stops(folder):
         job.reporter.notice(f"{GENERATION_CONFIG} gains the stop ids {stops}, which the source keeps elsewhere.")
     return (GENERATION_CONFIG,) if stops else ()

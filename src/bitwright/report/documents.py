@@ -1,14 +1,25 @@
 """What an output holds for people to read."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from bitwright.formats.format import Format
+from bitwright.formats.labels import CARD_FILE, Labels
 from bitwright.pipeline.output import Quantized
-from bitwright.report.card import CARD_FILE, model_card
+from bitwright.report.card import model_card
 from bitwright.report.html.output import REPORT_FILE, output_page
+from bitwright.report.html.page import render_chart
+from bitwright.report.ladder import CHART_FILE, ladder_card, ladder_chart
 
 
-def write_documents(result: Quantized, folder: Path, command: str, terms: Mapping[str, Any], notes: list[str]) -> None:
+def write_documents(result: Quantized, folder: Path, command: str, labels: Labels, notes: Sequence[str]) -> None:
     (folder / REPORT_FILE).write_text(output_page(result.plan, result.manifest, notes), encoding="utf-8")
-    (folder / CARD_FILE).write_text(model_card(result.plan, result.manifest, command, terms, notes), encoding="utf-8")
+    (folder / CARD_FILE).write_text(model_card(result, command, labels, notes), encoding="utf-8")
+
+
+def write_ladder_documents(
+    result: Quantized, folder: Path, command: str, labels: Labels, notes: Sequence[str], target: Format
+) -> None:
+    if chart := ladder_chart(result, labels, target):
+        (folder / CHART_FILE).write_text(render_chart(chart), encoding="utf-8")
+    (folder / CARD_FILE).write_text(ladder_card(result, command, labels, notes, target), encoding="utf-8")

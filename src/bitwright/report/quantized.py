@@ -3,16 +3,20 @@
 from collections import Counter
 from typing import Any
 
+from bitwright.formats.labels import CARD_FILE
 from bitwright.pipeline.output import Quantized
-from bitwright.report.comparison import show_comparison
+from bitwright.report.comparison import how_scored, scored_on, show_comparison
 from bitwright.report.html.output import REPORT_FILE
+from bitwright.report.ladder import HEADINGS, figures_of, name_of
 from bitwright.report.plan import show_plan
 from bitwright.report.statements import caveats, rounding_of
-from bitwright.report.terminal import show
+from bitwright.report.terminal import show, show_table
 
 
 def summarize(result: Quantized) -> dict[str, Any]:
     """The manifest without its list of tensors, and what the plan says about the whole."""
+    if result.rungs:
+        return {"output": str(result.output), "format": result.plan.format, "rungs": list(map(summarize, result.rungs))}
     figures = result.manifest.model_dump(mode="json", exclude={"kind", "version", "tensors"})
     return {
         "output": str(result.output),
@@ -22,10 +26,14 @@ def summarize(result: Quantized) -> dict[str, Any]:
         "caveats": caveats(result.plan, result.manifest),
         "fallbacks": _fallbacks(result),
         "next_step": result.next_step,
+        "files": result.files,
     }
 
 
 def show_quantized(result: Quantized) -> None:
+    if result.rungs:
+        _show_ladder(result)
+        return
     show_plan(result.plan)
     if rounding := rounding_of(result.manifest):
         show(rounding)
@@ -39,6 +47,20 @@ def show_quantized(result: Quantized) -> None:
     show(f"Wrote {result.output}. Its report is {result.output / REPORT_FILE}.")
     if result.next_step:
         show(result.next_step)
+
+
+def _show_ladder(result: Quantized) -> None:
+    show_table(HEADINGS, [(name_of(rung), *figures_of(rung)) for rung in result.rungs])
+    if result.comparison:
+        show(f"Against {result.comparison.source}, {scored_on(result.comparison)}. {how_scored(result.comparison)}")
+    for said in dict.fromkeys(said for rung in result.rungs for said in caveats(rung.plan, rung.manifest)):
+        show(said)
+    if count := max(sum(_fallbacks(rung).values()) for rung in result.rungs):
+        show(f"Up to {count} matrices of a size needed a fallback. Its manifest names them.")
+    show(f"Wrote {result.output}. Its card is {result.output / CARD_FILE}.")
+    for rung in result.rungs:
+        if rung.next_step:
+            show(rung.next_step)
 
 
 def _fallbacks(result: Quantized) -> dict[str, int]:

@@ -78,14 +78,21 @@ def staged_folder(path: Path) -> Iterator[Path]:
     path = path.absolute()
     within = path.is_dir()
     stage = path / f"{OURS}partial" if within else path.with_name(f".{path.name}.bitwright-partial")
+    with scratch_folder(stage, path) as scratch:
+        yield scratch
+        (_fill if within else _publish)(scratch, path)
+
+
+@contextmanager
+def scratch_folder(stage: Path, output: Path) -> Iterator[Path]:
+    """An empty folder within `stage`, which is held against other runs and removed afterwards."""
     scratch = stage / "output"
     stage.mkdir(parents=True, exist_ok=True)
-    with locked(stage / "lock", f"Another run is writing {path}. Wait for it, or name another output."):
+    with locked(stage / "lock", f"Another run is writing {output}. Wait for it, or name another output."):
         try:
             shutil.rmtree(scratch, ignore_errors=True)  # what a killed run left
             scratch.mkdir()
             yield scratch
-            (_fill if within else _publish)(scratch, path)
         finally:
             shutil.rmtree(stage, ignore_errors=True)
 
@@ -93,7 +100,7 @@ def staged_folder(path: Path) -> Iterator[Path]:
 def write_new(path: Path, text: str) -> None:
     """Create a text file. If its name was taken in the meantime, that file stays and this one goes beside it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = _aside(path)
+    scratch = aside(path)
     try:
         scratch.write_text(text, encoding="utf-8")
     except OSError:
@@ -108,14 +115,14 @@ def _publish(scratch: Path, path: Path) -> None:
     try:
         scratch.rename(path)  # fails rather than replace anything but an empty folder
     except OSError as error:
-        aside = scratch.rename(_aside(path))
-        raise BitwrightError(f"{path} appeared while the job ran. The finished output is {aside}.") from error
+        moved = scratch.rename(aside(path))
+        raise BitwrightError(f"{path} appeared while the job ran. The finished output is {moved}.") from error
 
 
 def _fill(scratch: Path, path: Path) -> None:
     if not _is_empty(path):
-        aside = scratch.rename(_aside(path / "output"))
-        raise BitwrightError(f"Other files appeared in {path} while the job ran. The finished output is {aside}.")
+        moved = scratch.rename(aside(path / "output"))
+        raise BitwrightError(f"Other files appeared in {path} while the job ran. The finished output is {moved}.")
     # Loaders start from the config, so it comes last.
     for file in sorted(scratch.iterdir(), key=lambda file: file.stem == "config"):
         file.rename(path / file.name)
@@ -125,7 +132,7 @@ def _is_empty(path: Path) -> bool:
     return path.is_dir() and all(file.name.startswith(OURS) or file.name in _SYSTEM_FILES for file in path.iterdir())
 
 
-def _aside(path: Path) -> Path:
+def aside(path: Path) -> Path:
     return path.with_name(f"{path.name}-{secrets.token_hex(4)}")
 
 

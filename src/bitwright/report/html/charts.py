@@ -17,6 +17,8 @@ class Series:
     points: Sequence[tuple[float, float]]
     line: bool = True
     dots: bool = False
+    #: Written beside the points, in their order.
+    labels: Sequence[str] = ()
 
 
 class Axis:

@@ -1,0 +1,69 @@
+"""What an output is called and where it comes from, as its files and its card say."""
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import yaml
+
+from bitwright.errors import BitwrightError
+from bitwright.store.layout import Checkpoint
+from bitwright.store.locate import HUB_ID
+from bitwright.textfiles import decode_text
+
+CARD_FILE = "README.md"
+
+_NAME = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.{0,100000}?)\n---", re.DOTALL)
+_INHERITED = {
+    "license": r"[\w.+-]{1,100}",
+    "license_name": r"[\w.+ -]{1,100}",
+    "license_link": r"https?://\w[\w.,:/%#?=&@+~-]{0,500}|(\./)?\w[\w./+-]{0,200}",  # a web page, or a file
+}
+
+
+@dataclass(frozen=True)
+class Labels:
+    #: Safe in a file's name and in a command.
+    name: str | None = None
+    base_model: str | None = None
+    #: The most bytes of one GGUF file.
+    split: int | None = None
+    #: The licence, by the keys of a card.
+    terms: dict[str, Any] = field(default_factory=dict)
+    #: A GGUF's name without its suffix, and the preset whose size it has.
+    stem: str = "model"
+    preset: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.name is not None and (not _NAME.fullmatch(self.name) or re.search(r"mmproj|\.gguf$", self.name)):
+            raise BitwrightError(
+                f"--name {self.name!r} cannot start a model's file name. Use up to 100 letters, digits and ._+- as "
+                "in SmolLM2-135M, without mmproj or .gguf."
+            )
+        if self.base_model is not None and not re.fullmatch(r"[\w.-]+/[\w.-]+", self.base_model, re.ASCII):
+            raise BitwrightError(f"--base-model {self.base_model!r} is not a Hub id. Write it as owner/name.")
+
+    def completed(self, checkpoint: Checkpoint) -> "Labels":
+        """With the source's own for whatever the user did not give."""
+        origin = (checkpoint.adapter or checkpoint.store).name
+        base = self.base_model or ((found := HUB_ID.match(origin)) and found[0]) or None
+        words = re.findall(r"\w[\w.+]*", (base or origin).rpartition("/")[2].replace("mmproj", ""), re.ASCII)
+        name = self.name or "-".join(words)[:100].removesuffix(".gguf") or "model"
+        return replace(self, name=name, base_model=base, terms=_inherited_terms(checkpoint))
+
+
+def _inherited_terms(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The licence in the source's own card. A card that cannot be read gives none."""
+    try:
+        found = _FRONT_MATTER.match(decode_text(checkpoint.store.read(CARD_FILE) or b"", CARD_FILE))
+        front = yaml.load(found[1], yaml.BaseLoader) if found else None
+    except (BitwrightError, yaml.YAMLError, RecursionError):
+        return {}
+    terms = {}
+    for key, pattern in _INHERITED.items():
+        value = front.get(key) if isinstance(front, dict) else None
+        parts = value if isinstance(value, list) else [value]
+        if all(isinstance(part, str) and re.fullmatch(pattern, part) for part in parts):
+            terms[key] = value
+    return terms
