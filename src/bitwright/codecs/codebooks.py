@@ -116,7 +116,9 @@ class GgmlCodebook(Codec):
         codes, units = rounded.codes.reshape(-1, _BLOCK), rounded.outer.reshape(-1, 1)
         levels = torch.tensor(book.levels)
         words, negative = (levels.abs(), levels < 0) if book.signed else (levels.round(), levels < levels.round())
-        digits, negative = (own.byte().numpy()[codes.numpy()] for own in (torch.bucketize(words, book.values), negative))
+        digits, negative = (
+            own.byte().numpy()[codes.numpy()] for own in (torch.bucketize(words, book.values), negative)
+        )
         powers = (len(book.values) ** torch.arange(length)).short()
         numbers = (torch.from_numpy(digits).view(len(codes), -1, length) * powers).sum(-1, dtype=torch.int32)
         places = torch.zeros(len(book.values) ** length, dtype=torch.long)

@@ -59,7 +59,9 @@ def factor(H: Tensor, group: int = 1, *, sort_inside: bool = True) -> Metric:
     """
     activity = H.diagonal(dim1=-2, dim2=-1).unflatten(-1, (-1, group))
     groups = activity.sum(-1).argsort(dim=-1, descending=True, stable=True)[..., None]
-    inside = (activity * sort_inside).argsort(dim=-1, descending=True, stable=True).gather(1, groups.expand_as(activity))
+    inside = (
+        (activity * sort_inside).argsort(dim=-1, descending=True, stable=True).gather(1, groups.expand_as(activity))
+    )
     order = (group * groups + inside).flatten(1)
     ordered = torch.empty_like(H)
     for h, own, out in zip(H, order, ordered, strict=True):
