@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from bitwright.allocate.knapsack import Option, choose, frontier
+from bitwright.allocate.knapsack import Option, frontier
 from bitwright.allocate.plan import PlannedTensor
 from bitwright.allocate.prices import Prices
 from bitwright.allocate.units import Unit
@@ -17,9 +17,8 @@ _CURVE_POINTS = 64
 
 
 def allocate(
-    target: Format, units: list[Unit], prices: Prices, options: list[list[Option]], budget: int | None, evidence: str
+    target: Format, units: list[Unit], prices: Prices, options: list[list[Option]], chosen: list[int], evidence: str
 ) -> list[PlannedTensor]:
-    chosen = [0] * len(units) if budget is None else choose(options, budget)
     choices: dict[Weight, list[tuple[Scheme, float]]] = defaultdict(list)
     reasons = {}
     for unit, priced, index in zip(units, options, chosen, strict=True):

@@ -18,7 +18,7 @@ def choose(units: Sequence[Sequence[Option]], budget: int) -> list[int]:
     Buying the best loss per byte first is optimal until a step no longer fits. What that leaves unspent is settled by
     dynamic programming over the moves that are closest to paying for themselves.
     """
-    chosen, rate = _greedy(units, budget)
+    chosen, rate = greedy(units, budget)
     _exchange(units, chosen, budget, rate)
     _spend_rest(units, chosen, budget)
     return chosen
@@ -65,7 +65,7 @@ def _steps(units: Sequence[Sequence[Option]]) -> tuple[list[int], list[tuple[flo
     return [hull[0] for hull in hulls], sorted(steps, key=lambda step: -step[0])
 
 
-def _greedy(units: Sequence[Sequence[Option]], budget: int) -> tuple[list[int], float]:
+def greedy(units: Sequence[Sequence[Option]], budget: int) -> tuple[list[int], float]:
     """Also returns the loss per byte of the first step that did not fit."""
     chosen, steps = _steps(units)
     spare = _spare(units, chosen, budget)

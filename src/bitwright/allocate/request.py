@@ -34,6 +34,8 @@ class SizeRequest:
     #: One of llama.cpp's presets.
     like: str | None = None
     max_kl: float | None = None
+    #: Whether a GGUF may be slower than the preset of its size.
+    ignore_speed: bool = False
 
     def __post_init__(self) -> None:
         if sum(value is not None for value in (self.bpw, self.size, self.bits, self.fit, self.like, self.max_kl)) != 1:

@@ -74,6 +74,7 @@ _JOB: dict[str, Any] = {
     "pins": Pins,
     "towers": Annotated[_Text, _tensors(metavar="BITS[/GROUP]", help="Quantize vision and audio towers too.")],
     "policy": Annotated[_Text, _tensors(metavar="NAME", help="Floors by role: axquant.")],
+    "ignore_speed": Annotated[bool, _quality("--ignore-speed", help="Choose GGUF types by their loss alone.")],
     "low_bits": LowBits,
     "hadamard": Annotated[_Count, _tensors(metavar="BLOCK", help="Rotate JANG weights in blocks of 512 to 4096.")],
     "centre_biases": Annotated[bool, _tensors("--centre-biases", help="Shift selection biases to survive a cast.")],

@@ -46,6 +46,7 @@ def plan(
     pins: Sequence[str] = (),
     towers: int | str | None = None,
     policy: str | None = None,
+    ignore_speed: bool = False,
     low_bits: bool = False,
     hadamard: int | None = None,
     centre_biases: bool = False,

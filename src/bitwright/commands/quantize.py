@@ -53,6 +53,7 @@ def quantize(
     pins: Sequence[str] = (),
     towers: int | str | None = None,
     policy: str | None = None,
+    ignore_speed: bool = False,
     low_bits: bool = False,
     hadamard: int | None = None,
     centre_biases: bool = False,

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from bitwright.allocate.allocation import allocate, check_entries, priced_options, size_curve
 from bitwright.allocate.axquant import from_axquant
 from bitwright.allocate.cache import plan_memory
+from bitwright.allocate.knapsack import choose
 from bitwright.allocate.pins import Pin
 from bitwright.allocate.plan import Estimate, Evidence, Plan, PlannedTensor
 from bitwright.allocate.request import SizeRequest
+from bitwright.allocate.speed import choose_with_speed
 from bitwright.allocate.units import Unit, centres, lay_out
 from bitwright.auditing.biases import read_biases
 from bitwright.auditing.checks.routing import TOLERATED_SHARE
@@ -21,6 +23,7 @@ from bitwright.codecs.scheme import MXFP4
 from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan
 from bitwright.formats.format import Format
+from bitwright.formats.gguf.format import Gguf
 from bitwright.model.inventory import LeftOut
 from bitwright.model.roles import Role
 from bitwright.model.selection import selection_rule
@@ -116,7 +119,13 @@ def price_model(job: Job, calibration: Calibration | None, choices: Choices) -> 
     curve = size_curve(options)
 
     def plan_for(budget: int | None) -> Plan:
-        tensors = allocate(job.target, units, prices, options, budget, "measured" if calibration else "prior")
+        if budget is None:
+            chosen = [0] * len(units)
+        elif isinstance(job.target, Gguf) and not request.ignore_speed:
+            chosen = choose_with_speed(job.target, units, options, budget, request.preset)
+        else:
+            chosen = choose(options, budget)
+        tensors = allocate(job.target, units, prices, options, chosen, "measured" if calibration else "prior")
         evidence: Evidence = "measured" if calibration else "priors"
         plan = _new_plan(job, calibration, tensors, evidence, budget_bytes=budget, curve=curve)
         fit = as_bytes(request.fit)

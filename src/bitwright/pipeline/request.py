@@ -35,7 +35,7 @@ class Request:
     def of(cls, arguments: Mapping[str, Any]) -> "Request":
         """From a command's arguments, which have the names of the fields that they fill."""
         sizing, plan = {field.name: arguments[field.name] for field in fields(SizeRequest)}, arguments.get("plan")
-        if plan is not None and any(value not in (None, (), []) for value in sizing.values()):
+        if plan is not None and any(value not in (None, (), []) and value is not False for value in sizing.values()):
             raise BitwrightError(
                 "--plan already fixes every scheme. Drop the other size options and --set, or edit it."
             )
@@ -51,6 +51,8 @@ class Request:
         labels = Labels(arguments.get("name"), arguments.get("base_model"), as_bytes(arguments.get("split")))
         if labels.split is not None and kind.name != "gguf":
             raise BitwrightError(f"--split divides a GGUF file, and {kind.name} has shards of its own. Drop it.")
+        if sizing["ignore_speed"] and kind.name != "gguf":
+            raise BitwrightError(f"--ignore-speed is for GGUF, and {kind.name} is chosen by loss alone. Drop it.")
         return cls(size, kind, options, settings, labels, sizes if len(sizes) > 1 else ())
 
     @property

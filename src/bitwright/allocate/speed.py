@@ -1,0 +1,60 @@
+"""Keep a GGUF about as fast as llama.cpp's preset of its size, by adding a price for time to each option's loss."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bitwright.allocate.knapsack import Option, choose, greedy
+from bitwright.allocate.units import Unit
+from bitwright.codecs.scheme import FLOAT, Scheme
+from bitwright.formats.gguf.format import Gguf
+from bitwright.formats.gguf.speeds import Times, preset_times, weight_times
+
+#: The matrices may take this much of the preset's time, in reading a prompt and in generating.
+SLOWEST = 1.03
+#: But no more than this much of the least loss is paid for that.
+DEAREST = 1.5
+
+_FIRST_PRICE = 0.02  # as a share of the loss, for all of the preset's time
+_RISE = 1.12
+_ROUNDS = 80
+
+
+def choose_with_speed(
+    target: Gguf, units: Sequence[Unit], options: Sequence[Sequence[Option]], budget: int, preset: str | None
+) -> list[int]:
+    """As `knapsack.choose`. The price of whichever time is too long rises, until neither is."""
+    limit = np.maximum(SLOWEST * preset_times(target.inventory, preset, budget), 1.0)
+    times = [np.array([_times(target, unit, scheme) for scheme in unit.schemes]) / limit for unit in units]
+
+    def charged(prices: Times) -> list[list[Option]]:
+        extras = (own @ prices for own in times)
+        return [
+            [(size, loss + float(extra)) for (size, loss), extra in zip(own, more, strict=True)]
+            for own, more in zip(options, extras, strict=True)
+        ]
+
+    def loss(chosen: Sequence[int]) -> float:
+        return sum(own[index][1] for own, index in zip(options, chosen, strict=True))
+
+    def too_long(chosen: Sequence[int]) -> Times:
+        return (sum(own[index] for own, index in zip(times, chosen, strict=True)) > 1) * np.ones(2)
+
+    prices, chosen = np.zeros(2), choose(options, budget)
+    rough = greedy(options, budget)[0]
+    least = loss(rough)
+    for _ in range(_ROUNDS):
+        if not (long := too_long(chosen)).any():
+            break
+        # With no loss to weigh it against, any price decides.
+        prices = np.maximum(prices * _RISE**long, _FIRST_PRICE * (least or 1e-9) * long)
+        tried = greedy(charged(prices), budget)[0]
+        if loss(tried) > DEAREST * least:
+            break
+        chosen = tried if too_long(tried).any() else choose(charged(prices), budget)
+    return chosen
+
+
+def _times(target: Gguf, unit: Unit, scheme: Scheme) -> Times:
+    kinds = ((w, target.float_dtype(w) if scheme == FLOAT else scheme.name.upper()) for w in unit.weights)
+    return sum((weight_times(target.inventory, weight, kind) for weight, kind in kinds), np.zeros(2))
