@@ -23,6 +23,7 @@ _AT_4_BITS = {
 _TABLE = 0.033
 _LAYERS = 27  # of those two. Deeper models spread a kind's loss over more layers, but shallower ones lose less in all
 _LOOKUP_SHARE = 0.1  # of a table's loss, when it is not also the output head
+_ROW = 2048  # the group of a scheme with a scale for each row
 _GROUP_EXPONENT = 0.3  # a wider group spans a wider range
 
 
@@ -45,4 +46,4 @@ def _sensitivity(inventory: Inventory, weight: Weight) -> float:
 def distortion(scheme: Scheme) -> float:
     """Squared error relative to 4/64. Each bit halves the step."""
     bits = math.log2(3) if scheme == TERNARY else scheme.bits
-    return 0.0 if scheme == FLOAT else float(4.0 ** (4 - bits) * (scheme.group / 64) ** _GROUP_EXPONENT)
+    return 0.0 if scheme == FLOAT else float(4.0 ** (4 - bits) * ((scheme.group or _ROW) / 64) ** _GROUP_EXPONENT)

@@ -15,6 +15,10 @@ class Codec(ABC):
 
     #: How many consecutive columns the metric must keep together.
     group: int
+    #: Whether the weights of a diagonal metric can change what `search` gives.
+    searches_grids = True
+    #: Whether its outer scale is one for a whole matrix. Matrices that must share it take the least of theirs.
+    has_global_scale = False
 
     @abstractmethod
     def nbytes(self, shape: tuple[int, ...]) -> int:

@@ -73,8 +73,10 @@ class Mxfp4(Scalar):
     size: int = len(E2M1)
 
     def encode(self, rounded: Rounded) -> Tensors:
-        exponents = (rounded.scales.log2().round() + 127).to(torch.uint8)
-        return {"codes": pack_bits(encode_e2m1(rounded.codes), self.bits), "scales": exponents}
+        return {"codes": pack_bits(encode_e2m1(rounded.codes), self.bits), "scales": self.exponents(rounded)}
+
+    def exponents(self, rounded: Rounded) -> Tensor:
+        return (rounded.scales.log2().round() + 127).to(torch.uint8)
 
     def storage(self) -> Storage:
         return Storage(1, 2.0**-126, 2.0**-126, 2.0**126)

@@ -20,7 +20,11 @@ class Scheme:
 
 
 FLOAT = Scheme(0, 0, "float")
-MXFP4 = Scheme(4, 32, "mxfp4")
+MXFP4, MXFP8, NVFP4 = Scheme(4, 32, "mxfp4"), Scheme(8, 32, "mxfp8"), Scheme(4, 16, "nvfp4")
+#: These have a scale for each row, or for each square block.
+FP8, INT8, FP8_BLOCK = Scheme(8, 0, "fp8"), Scheme(8, 0, "int8"), Scheme(8, 128, "fp8-block")
+#: Those that GPUs multiply as they are, with inputs rounded likewise.
+NATIVE = (FP8, FP8_BLOCK, INT8, NVFP4, MXFP4, MXFP8)
 TERNARY_GROUP, TERNARY_BYTES = 128, 26
 TERNARY = Scheme(2, TERNARY_GROUP, "ternary")
 #: Of two with the same bits and group, `--bits` takes the first.
@@ -32,7 +36,7 @@ GGUF_TYPES = (
 #: The group of a scheme that was asked for by its bits alone.
 ANY_GROUP = 0
 
-_NAMED = {scheme.name.lower(): scheme for scheme in (FLOAT, MXFP4, TERNARY, *GGUF_TYPES)} | {"16": FLOAT}
+_NAMED = {scheme.name.lower(): scheme for scheme in (FLOAT, *NATIVE, TERNARY, *GGUF_TYPES)} | {"16": FLOAT}
 
 
 def parse_scheme(text: str) -> Scheme:

@@ -77,6 +77,10 @@ class Artifact:
     def load(self, name: str, part: slice = slice(None)) -> Tensor:
         return self.entries[name].load(part)
 
+    def cache_scales(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """By the stored name of each attention module whose cache is in FP8: the scales of its keys and its values."""
+        return {}
+
     def on_disk(self) -> "Artifact":
         local = self.checkpoint.on_disk()
         return self if local.store is self.checkpoint.store else replace(self, checkpoint=local)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from bitwright.codecs.activations import Activations
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.solver.basis import Basis
 from bitwright.solver.grid import Rounded
@@ -24,6 +25,8 @@ class Entry:
     #: Its codes and grids, where it has a scheme, and the basis that those are in.
     rounded: Callable[[slice], Rounded] | None = None
     basis: Callable[[], Basis] | None = None
+    #: How the runtime rounds its inputs, with the stored scale: one, or one for each expert of a stack.
+    inputs: Callable[[], Activations] | None = None
 
 
 Entries = dict[str, Entry]

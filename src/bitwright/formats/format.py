@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
+from bitwright.codecs.activations import Activations
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.errors import BitwrightError
@@ -101,6 +102,21 @@ class Format(ABC):
     def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
         """Name a codec's parts: of a matrix, of a run of a stack's experts or, with `splits_experts`, of `expert`."""
 
+    def inputs(self, weight: Weight, scheme: Scheme) -> Activations | None:
+        """How the runtime rounds a weight's inputs, if it does. Where that is calibrated, `pack` gets `input_scale`."""
+        return None
+
+    def fused(self, weight: Weight) -> str:
+        """Weights with the same name here share their global scale and their inputs' scale."""
+        return weight.name
+
+    def pack_cache(self, weight: Weight, scales: Tensor) -> Tensors:
+        """Name the FP8 scales [2] of the keys and values in a weight's block, if they are stored beside this weight."""
+        return {}
+
+    def cache_bytes(self, weight: Weight) -> int:
+        return sum(tensor.nbytes for tensor in self.pack_cache(weight, torch.ones(2)).values())
+
     def extra_bytes(self, weight: Weight, scheme: Scheme) -> int:
         """Of what `pack` adds to the codec's parts."""
         return 0
@@ -177,8 +193,12 @@ class Format(ABC):
 
     def nbytes(self, weight: Weight, scheme: Scheme) -> int:
         if scheme == FLOAT:
-            return weight.parameters * DTYPE_BITS[self.float_dtype(weight)] // 8
-        return self.codec(weight, scheme).nbytes(weight.shape) + self.extra_bytes(weight, scheme)
+            return weight.parameters * DTYPE_BITS[self.float_dtype(weight)] // 8 + self.cache_bytes(weight)
+        return (
+            self.codec(weight, scheme).nbytes(weight.shape)
+            + self.extra_bytes(weight, scheme)
+            + self.cache_bytes(weight)
+        )
 
     @cached_property
     def architecture(self) -> Any:

@@ -120,4 +120,5 @@ def _gather(weights: Weights, weight: Weight, part: slice) -> Rounded:
         return weights.gather(weight, part, lambda stored, run: getattr(read(stored, run.start, run.stop), name))
 
     found: list[Rounded] = []
-    return Rounded(field("codes"), field("scales"), field("biases"), found[0].levels)
+    lines = field("codes"), field("scales"), field("biases")
+    return Rounded(*lines, found[0].levels, None if found[0].outer is None else field("outer"))

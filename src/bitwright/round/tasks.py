@@ -85,6 +85,14 @@ class Quantizer:
         site = inventory.sites().get(task.site) or [inventory.weights[name] for name in task.schemes]
         return load_batch(site, task.experts, self.measurements, task.probed, self.weights.device)
 
+    def fused_with(self, weight: Weight) -> list[Weight]:
+        """The others that share its scales. An expert's down projection has its own."""
+        fused, inventory = self.target.fused, self.weights.inventory
+        near = inventory.sites()[weight.site] if weight.stacked else inventory.weights.values()
+        return [
+            w for w in near if w.layer == weight.layer and w != weight and w.roundable and fused(w) == fused(weight)
+        ]
+
     def stored(self, weight: Weight, experts: slice) -> Tensor:
         """[matrices, rows, columns], on the CPU and not yet widened."""
         return self.weights.load(weight, experts) if weight.stacked else self.weights.load(weight)[None]
@@ -152,8 +160,16 @@ class _Run:
             codec = target.codec(weight, self.scheme)
             found = exact_form(self.quantizer.weights, target, weight, self.experts, self.scheme)
             rounded, basis = found or self._round(codec, batch.subset(self.chosen), figures)
+            inputs = target.inputs(weight, self.scheme)
+            scale = {"input_scale": torch.ones(1)} if inputs and inputs.is_calibrated else {}
             packed = [
-                target.pack(weight, self.scheme, codec.encode(rounded[index]), basis and basis[index], expert)
+                target.pack(
+                    weight,
+                    self.scheme,
+                    codec.encode(rounded[index]) | {k: v.clone() for k, v in scale.items()},
+                    basis and basis[index],
+                    expert,
+                )
                 for index, expert in self._parts()
             ]
         tensors.update(item for part in packed for item in part.items())
@@ -169,6 +185,13 @@ class _Run:
     def _stored(self) -> Tensor:
         stored = self.quantizer.stored(self.weight, self.experts)
         return stored if len(self.chosen) == len(stored) else stored[self.chosen]
+
+    def _outer(self, codec: Codec, stored: Tensor) -> Tensor:
+        outer = codec.outer_scales(stored)
+        for other in self.quantizer.fused_with(self.weight) if codec.has_global_scale else ():
+            theirs = codec.outer_scales(self.quantizer.stored(other, self.experts)[self.chosen])
+            outer = outer.minimum(theirs[:, :1])
+        return outer
 
     def _round(self, codec: Codec, batch: Batch, figures: list[dict[str, Any]]) -> tuple[Rounded, Basis | None]:
         """Fills in `figures`. Weights that are on the grid already keep their places, whatever their shift."""
@@ -186,7 +209,7 @@ class _Run:
         self, codec: Codec, stored: Tensor, basis: Basis | None, batch: Batch, figures: list[dict[str, Any]]
     ) -> tuple[Rounded, list[Tensor]]:
         """A tall matrix goes a run of rows at a time. Also returns each run's squared norms."""
-        quantizer, metric, outer = self.quantizer, batch.metric(basis, codec.group), codec.outer_scales(stored)
+        quantizer, metric, outer = self.quantizer, batch.metric(basis, codec.group), self._outer(codec, stored)
         importance = batch.importance.get(self.weight.name)
         descents, trials = EFFORTS[quantizer.effort]
         solver = partial(codec.search, metric=metric, descents=descents, trials=trials)

@@ -1,7 +1,9 @@
 """What the solver needs from a grid, and what it returns."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -94,6 +96,17 @@ class Grid:
         return [high, low] if self.anchor is not None and self.signed and high != -low else [high]
 
     @property
+    def spacing(self) -> tuple[float, float]:
+        """Where the levels are all the values of a small float: its epsilon and its least. Otherwise zeros."""
+        levels = self.levels or (1.0,)
+        if 0 not in levels or levels != tuple(-level for level in reversed(levels)):
+            return 0.0, 0.0
+        upper = levels[levels.index(0) :]
+        epsilon = (upper[-1] - upper[-2]) / _binade(upper[-2])
+        regular = all(b - a == max(upper[1], epsilon * _binade(a)) for a, b in pairwise(upper[1:]))
+        return (epsilon, upper[1]) if regular else (0.0, 0.0)
+
+    @property
     def unnested(self) -> "Grid | None":
         """Where scales and biases are whole multiples of `units`: the same levels with a float for each."""
         return None
@@ -133,6 +146,10 @@ class Grid:
         """The nearest values that the stored dtype holds."""
         largest = torch.finfo(self.dtype).max
         return values.clamp(-largest, largest).to(self.dtype).float()
+
+
+def _binade(x: float) -> float:
+    return math.ldexp(0.5, math.frexp(x)[1])
 
 
 def reciprocal(scale: Tensor) -> Tensor:

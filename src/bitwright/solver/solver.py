@@ -19,17 +19,21 @@ from bitwright.solver.kernels.work import DESCENT, NEAREST, SCRATCH, SWEEP, Work
 _PANEL = 128
 
 
-def solve(W: Tensor, metric: GroupMetric, grid: Grid, descents: int = 0, trials: int = 0) -> tuple[Rounded, Tensor]:
+def solve(
+    W: Tensor, metric: GroupMetric, grid: Grid, descents: int = 0, trials: int = 0, units: Tensor | None = None
+) -> tuple[Rounded, Tensor]:
     """Round W [matrices, rows, columns], on the metric's device. Also returns each row's e H eᵀ.
 
     Each group is rounded on its searched grid and on `trials` around it, and keeps the best. Each of `descents`
-    revisits every group's codes and grid, and never raises the loss.
+    revisits every group's codes and grid, and never raises the loss. Given `units`, as `Grid.units` has them, scales
+    are whole multiples of those.
     """
     state = _State(W.to(metric.pivots.device), metric, grid)
-    outer = None
+    outer = None if units is None else units.to(state.W.device)
     if grid.unnested:
         state.run(NEAREST, grid.unnested, trials=0)
         outer = grid.units(*state.lines())
+    if outer is not None:
         state.nest(outer)
     state.run(NEAREST if metric.forward is None else SWEEP, grid, trials)
     for _ in range(descents if metric.around else 0):
@@ -55,8 +59,10 @@ class _State:
         self.grids, self.loss = W.new_zeros(matrices, columns // grid.group, 4, padded), W.new_zeros(matrices, padded)
         self.programs = matrices * padded // LANES
         self.scratch = W.new_empty(self.programs, SCRATCH, grid.group, LANES)
+        self.nested = False
 
     def nest(self, outer: Tensor) -> None:
+        self.nested = True
         order, groups = self.metric.order, self.grids.shape[1] // outer.shape[2]
         units = (outer * outer.new_tensor([1, -1])).permute(0, 2, 3, 1).repeat_interleave(groups, 1)
         self.grids[:, :, 2:, : self.rows] = units if order is None else _take(units, self._of_groups(order))
@@ -101,7 +107,7 @@ class _State:
         return order[:, :: self.grid.group] // self.grid.group
 
     def _work(self, step: int, grid: Grid, trials: int, targets: Tensor, coupling: Coupling) -> Work:
-        starts, tried, codebook = _tables(grid, trials, self.W.device)
+        starts, tried, codebook, spacing = _tables(grid, trials, self.W.device)
         return Work(
             W=self.W,
             E=self.E,
@@ -128,18 +134,20 @@ class _State:
             level_count=len(codebook),
             free=grid.anchor is None,
             mirrors=len(grid.ends) > 1,
-            nested=grid.unnested is not None,
+            nested=self.nested,
             top=grid.top,
             centre=grid.top / 2 if grid.anchor is None else grid.anchor,
             **grid.storage()._asdict(),
+            level_epsilon=spacing[0],
+            level_least=spacing[1],
         )
 
 
 @lru_cache(maxsize=64)
-def _tables(grid: Grid, trials: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def _tables(grid: Grid, trials: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor, tuple[float, float]]:
     levels = torch.tensor(grid.levels or ())
     codebook = torch.stack([levels, (levels + levels.roll(1)) / 2], 1)
-    return grid.starts().to(device), grid.trials(trials).to(device), codebook.to(device)
+    return grid.starts().to(device), grid.trials(trials).to(device), codebook.to(device), grid.spacing
 
 
 def _take(stack: Tensor, order: Tensor) -> Tensor:

@@ -14,6 +14,10 @@ def reciprocal(x: Lanes) -> Lanes:
 def nearest(work: Work, x: Lanes) -> Lanes:
     if work.level_count == 0:
         level = rint(minimum(maximum(x, 0.0), work.top))
+    elif work.level_least > 0:
+        level = minimum(maximum(x, scalar(work.codebook)), 0.0 - scalar(work.codebook))
+        quantum = maximum(binade(level) * work.level_epsilon, work.level_least)
+        level = rint(level / quantum) * quantum
     else:
         level = spread(scalar(work.codebook))
         for k in range(1, work.level_count):

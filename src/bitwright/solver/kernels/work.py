@@ -62,6 +62,9 @@ class Work(NamedTuple):
     #: The range of a stored float, or of a nested grid's integers.
     lowest: float
     highest: float
+    #: Likewise for a level, where the levels are a small float's. Otherwise zeros.
+    level_epsilon: float
+    level_least: float
 
     def addressed(self) -> "Work":
         """With each tensor's address in its place. The caller keeps the tensors alive."""
