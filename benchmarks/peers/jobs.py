@@ -86,19 +86,38 @@ def auto_round(source: Path, inputs: Path, output: Path, setting: str) -> None:
 
 
 def llm_compressor(source: Path, inputs: Path, output: Path, _setting: str) -> None:
-    from datasets import Dataset
-    from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier
 
-    model, tokenizer, windows = _model(source, inputs)
     weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 64}
     recipe = GPTQModifier(config_groups={"all": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"])
+    _oneshot(source, inputs, output, [recipe])
+    _narrow(source, output)
+
+
+def llm_compressor_preset(source: Path, inputs: Path, output: Path, setting: str) -> None:
+    """`setting` is a preset and any of smooth, awq, imatrix and gptq, joined by +. Its floats stay in float32."""
+    from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
+    from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
+
+    preset, *steps = setting.split("+")
+    observer = "nvfp4_expanded_imatrix" if "NVFP4" in preset else "imatrix_mse"
+    options = {"weight_observer": observer} if "imatrix" in steps else {}
+    recipe = [SmoothQuantModifier(smoothing_strength=0.5 if "NVFP4" in preset else 0.8)] if "smooth" in steps else []
+    recipe += [AWQModifier()] if "awq" in steps else []
+    rounding = GPTQModifier if "gptq" in steps else QuantizationModifier
+    _oneshot(source, inputs, output, [*recipe, rounding(targets="Linear", scheme=preset, ignore=["lm_head"], **options)])
+
+
+def _oneshot(source: Path, inputs: Path, output: Path, recipe: list[Any]) -> None:
+    from datasets import Dataset
+    from llmcompressor import oneshot
+
+    model, tokenizer, windows = _model(source, inputs)
     data = Dataset.from_dict({"input_ids": windows, "attention_mask": [[1] * len(window) for window in windows]})
     sizes = {"max_seq_length": len(windows[0]), "num_calibration_samples": len(windows)}
     oneshot(model=model, processor=tokenizer, dataset=data, recipe=recipe, **sizes)
     model.save_pretrained(output, save_compressed=True)
     tokenizer.save_pretrained(output)
-    _narrow(source, output)
 
 
 def gptqmodel(source: Path, inputs: Path, output: Path, _setting: str) -> None:
