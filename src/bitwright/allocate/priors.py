@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from bitwright.allocate.prices import Candidates, Price, Prices
-from bitwright.codecs.scheme import FLOAT, TERNARY, Scheme
+from bitwright.codecs.scheme import CODEBOOKS, FLOAT, TERNARY, Scheme
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
 from bitwright.model.weight import NUMBERED, Weight
@@ -25,6 +25,8 @@ _LAYERS = 27  # of those two. Deeper models spread a kind's loss over more layer
 _LOOKUP_SHARE = 0.1  # of a table's loss, when it is not also the output head
 _ROW = 2048  # the group of a scheme with a scale for each row
 _GROUP_EXPONENT = 0.3  # a wider group spans a wider range
+#: Of types that bits and a group do not describe, from normal weights, and in line with the K-quants'.
+_DISTORTIONS = dict(zip(CODEBOOKS, (30.0, 26.0, 17.0, 13.0, 9.2, 4.9, 2.6), strict=True))
 
 
 def prior_prices(inventory: Inventory, candidates: Candidates) -> Prices:
@@ -45,5 +47,7 @@ def _sensitivity(inventory: Inventory, weight: Weight) -> float:
 
 def distortion(scheme: Scheme) -> float:
     """Squared error relative to 4/64. Each bit halves the step."""
+    if scheme.name in _DISTORTIONS:
+        return _DISTORTIONS[scheme.name]
     bits = math.log2(3) if scheme == TERNARY else scheme.bits
     return 0.0 if scheme == FLOAT else float(4.0 ** (4 - bits) * ((scheme.group or _ROW) / 64) ** _GROUP_EXPONENT)
