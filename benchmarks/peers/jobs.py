@@ -105,7 +105,9 @@ def llm_compressor_preset(source: Path, inputs: Path, output: Path, setting: str
     recipe = [SmoothQuantModifier(smoothing_strength=0.5 if "NVFP4" in preset else 0.8)] if "smooth" in steps else []
     recipe += [AWQModifier()] if "awq" in steps else []
     rounding = GPTQModifier if "gptq" in steps else QuantizationModifier
-    _oneshot(source, inputs, output, [*recipe, rounding(targets="Linear", scheme=preset, ignore=["lm_head"], **options)])
+    _oneshot(
+        source, inputs, output, [*recipe, rounding(targets="Linear", scheme=preset, ignore=["lm_head"], **options)]
+    )
 
 
 def _oneshot(source: Path, inputs: Path, output: Path, recipe: list[Any]) -> None:

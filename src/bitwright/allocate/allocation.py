@@ -60,6 +60,7 @@ def check_entries(target: Format, entries: Sequence[PlannedTensor]) -> list[Plan
         raise BitwrightError("The plan lists a tensor twice. Remove one of the entries.")
     if odd := sorted(by_name.keys() ^ weights.keys()):
         raise BitwrightError(f"{odd[0]} is in only one of the plan and the model. Make a plan for this model.")
+    target.expect({scheme for entry in entries for scheme in schemes_of(target, entry)})
     checked: list[PlannedTensor] = []
     fused: dict[str, tuple[Scheme, ...]] = {}
     for name, weight in weights.items():

@@ -57,12 +57,12 @@ def check_scheme(target: Format, scheme: Scheme, option: str) -> None:
 
 
 def _pinned(target: Format, matched: list[Weight], scheme: Scheme, option: str, reason: str) -> dict[str, Pin]:
-    """A wide pattern spares what is protected: it reaches towers, and then routers, only if it matches nothing else."""
+    """A wide pattern spares what is protected: it reaches the rest, towers and then routers only if it must."""
     check_scheme(target, scheme, option)
     if scheme != FLOAT:
-        tiers = [w for w in matched if w.quantizable], [w for w in matched if w.roundable and w.role in TOWERS], matched
-        matched = next(tier for tier in tiers if tier)
-        if not any(target.schemes(weight) for weight in matched):
+        rest, towers = [w for w in matched if w.quantizable], [w for w in matched if w.roundable and w.role in TOWERS]
+        matched = [w for w in rest if not target.spares(w, scheme)] or rest or towers or matched
+        if not any(target.substitutes(target.schemes(weight), scheme) for weight in matched):
             raise BitwrightError(
                 f"{option} matches only tensors that stay in float, such as {matched[0].name}: "
                 f"{target.obstacle(matched[0])}. Remove it."

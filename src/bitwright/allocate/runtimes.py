@@ -7,6 +7,7 @@ import torch
 
 from bitwright.formats.format import Format
 from bitwright.formats.mlx.layout import WHOLE_LATENT
+from bitwright.formats.servers import serve_command
 from bitwright.model.cache import CacheLayer, cache_layers
 from bitwright.model.settings import count
 
@@ -90,11 +91,12 @@ def _vmlx(target: Format) -> Runtime:
 def _vllm(target: Format) -> Runtime:
     layers = _layers(target, (*WINDOWED, "gemma2", "mistral"))
     fp8 = [Precision(8, 8, flags="--kv-cache-dtype fp8")] if _in_groups(layers, 1) else []
+    serve = serve_command(".", target.options.model_copy(update={"kv_cache": None}))
     return Runtime(
         "vLLM",
-        "vllm serve . --max-model-len {context} --max-num-seqs 1 --max-num-batched-tokens {batch}",
+        f"{serve} --max-model-len {{context}} --max-num-seqs 1 --max-num-batched-tokens {{batch}}",
         layers,
-        (Precision(16, 16), *fp8),
+        tuple(fp8) if fp8 and target.options.kv_cache else (Precision(16, 16), *fp8),
         batches=(2048,),
         step=16,
         advice="vLLM takes only the share of a GPU that --gpu-memory-utilization allows, so that must hold all this.",

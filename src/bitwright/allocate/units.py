@@ -1,7 +1,7 @@
 """What there is to choose: the weights that take a scheme together, and the schemes open to them."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -70,11 +70,13 @@ def _units(target: Format, request: SizeRequest, settled: Mapping[str, Pin], for
     if request.uniform:
         group = f" (group {request.group_size})" if request.group_size else ""
         check_scheme(target, request.uniform, f"--bits {request.bits}{group}")
+    target.expect({pin.scheme for pin in pins.values()} | ({request.uniform} if request.uniform else set()))
     fused: dict[str, list[Weight]] = {}
     for weight in target.inventory.weights.values():
         # AXQuant gives each stored tensor one scheme, and one may hold both gate and up.
         key = weight.sources[0] if for_axquant else target.unit(weight)
         fused.setdefault(key if weight.roundable else weight.name, []).append(weight)
+    _join_companions(target, fused, pins)
     units = []
     for weights in map(tuple, fused.values()):
         if 0 < sum(weight.name in settled for weight in weights) < len(weights):
@@ -86,6 +88,25 @@ def _units(target: Format, request: SizeRequest, settled: Mapping[str, Pin], for
         split = target.mixes_experts and weights[0].stacked and len(unit.schemes) > 1
         units += [replace(unit, expert=expert) for expert in range(weights[0].matrices)] if split else [unit]
     return units
+
+
+def _join_companions(target: Format, fused: dict[str, list[Weight]], pins: Mapping[str, Pin]) -> None:
+    def pinned(weights: list[Weight]) -> set[Scheme]:
+        return {pins[weight.name].scheme for weight in weights if weight.name in pins}
+
+    for key, weights in list(fused.items()):
+        others = fused.get(target.companion(weights[0]) or "")
+        if (
+            others
+            and pinned(others) == pinned(weights)
+            and set(target.schemes(others[0])) <= set(_legal(target, weights))
+        ):
+            others += fused.pop(key)
+
+
+def _legal(target: Format, weights: Sequence[Weight]) -> list[Scheme]:
+    first, *others = map(target.schemes, weights)
+    return [scheme for scheme in first if all(scheme in own for own in others)]
 
 
 def centres(target: Format, weight: Weight) -> bool:
@@ -107,10 +128,12 @@ def _unit(
     pin = next(iter(asked.values()), None)
     if not first.quantizable and not pin:
         return _kept(target, weights, _KEPT.get(first.role, "not a weight matrix: kept"))
-    legal = [scheme for scheme in target.schemes(first) if all(scheme in target.schemes(w) for w in weights[1:])]
+    legal = target.substitutes(_legal(target, weights), pin.scheme if pin else request.uniform)
     if not legal:
-        blocked = next((weight for weight in weights if not target.schemes(weight)), first)
-        return _kept(target, weights, f"kept in float: {target.obstacle(blocked)}")
+        obstacle = next(filter(None, map(target.obstacle, weights)), "it can have nothing like that scheme")
+        return _kept(target, weights, f"kept in float: {obstacle}")
+    if not pin and (reason := target.spares(first, request.uniform)):
+        return _kept(target, weights, f"kept in float: {reason}")
     floor = role_floor(first.role) if request.policy and (for_axquant or not pin) else 0
     legal = [scheme for scheme in legal if scheme.bits >= floor and (not for_axquant or is_expressible(scheme))]
     if not legal:

@@ -12,6 +12,7 @@ FORMATS = "mlx, jang, autoround, compressed-tensors, cactus, gguf"
 _size, _quality, _tensors, _run = (
     partial(Option, rich_help_panel=panel) for panel in ("Size (give one)", "Quality", "Particular tensors", "Running")
 )
+_serving = partial(Option, rich_help_panel="vLLM and SGLang")
 _Text = str | None
 _Count = int | None
 _EFFORT = "quick uses no calibration; max is closer, and takes about three times as long."
@@ -19,7 +20,8 @@ _CALIBRATION = (
     "Text, JSON Lines, CSV, Parquet, a folder, a Hub data set, or `self`: the model's own text, which is the default. "
     "Repeat it to mix them evenly."
 )
-_LOW_BITS = "Admit 2 and 3 bits for vLLM's formats, and 1 bit and ternary for JANG."
+_HARDWARE = "The GPUs that will serve it, which decide what a budget may mix."
+_LOW_BITS = "Let a budget take 2 and 3 bits for vLLM's formats, and 1 bit and ternary for JANG."
 
 
 class _Name(str):
@@ -60,7 +62,9 @@ _JOB: dict[str, Any] = {
     "adapter": Adapter,
     "bpw": Annotated[float | None, _size(help="At most this many bits per weight, all in.")],
     "size": Annotated[_Text, _size("--size", metavar="SIZE", help="At most this large, such as 700MB.")],
-    "bits": Annotated[_Text, _size("--bits", metavar="BITS", help="One width for every matrix; or ternary, or mxfp4.")],
+    "bits": Annotated[
+        _Text, _size("--bits", metavar="BITS", help="One width for every matrix, or a name: fp8, nvfp4.")
+    ],
     "group_size": Annotated[_Count, _size(help="Columns per scale, with --bits.")],
     "fit": Annotated[_Text, _size(metavar="SIZE", help="Weights, KV cache and buffers fit in this memory.")],
     "context": Annotated[_Count, _size(help="Tokens of KV cache, with --fit.", show_default="8192")],
@@ -74,6 +78,10 @@ _JOB: dict[str, Any] = {
     "centre_biases": Annotated[bool, _tensors("--centre-biases", help="Shift selection biases to survive a cast.")],
     "drop_mtp": Annotated[bool, _tensors("--drop-mtp", help="Leave out multi-token-prediction blocks.")],
     "metadata_from": Annotated[_Text, _tensors(metavar="FILE", help="A float GGUF of this model, for other families.")],
+    "hardware": Annotated[Literal["ampere", "hopper", "blackwell"] | None, _serving(help=_HARDWARE)],
+    "tensor_parallel": Annotated[_Count, _serving(metavar="N", min=1, help="The files must split over so many GPUs.")],
+    "weights_only": Annotated[bool, _serving("--weights-only", help="Leave activations in 16 bits.")],
+    "kv_cache": Annotated[Literal["fp8"] | None, _serving(help="Store scales for a cache of this type.")],
     "effort": Annotated[Literal["quick", "standard", "max"] | None, _quality(help=_EFFORT, show_default="standard")],
     "calibration": Annotated[list[str] | None, _quality(metavar="FILE", help=_CALIBRATION, parser=_Name)],
     "tokens": Annotated[_Count, _quality(help="Calibration tokens: 32768, or more for many experts.")],

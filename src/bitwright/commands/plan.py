@@ -12,6 +12,7 @@ from bitwright.allocate.axquant import to_axquant
 from bitwright.allocate.plan import Effort, Plan
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
+from bitwright.formats.options import Cache, Hardware
 from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.job import Job, open_job
 from bitwright.pipeline.planning import check_job, give_notices, list_choices, preview, price_model
@@ -51,6 +52,10 @@ def plan(
     centre_biases: bool = False,
     drop_mtp: bool = False,
     metadata_from: Location | None = None,
+    hardware: Hardware | None = None,
+    tensor_parallel: int | None = None,
+    weights_only: bool = False,
+    kv_cache: Cache | None = None,
     effort: Effort = "standard",
     calibration: Text | None = None,
     tokens: int | None = None,

@@ -12,6 +12,7 @@ from bitwright.allocate.request import SizeRequest
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan
+from bitwright.formats.options import Cache, Hardware
 from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.job import open_job
 from bitwright.pipeline.output import Quantized, record_output
@@ -54,6 +55,10 @@ def quantize(
     centre_biases: bool = False,
     drop_mtp: bool = False,
     metadata_from: Location | None = None,
+    hardware: Hardware | None = None,
+    tensor_parallel: int | None = None,
+    weights_only: bool = False,
+    kv_cache: Cache | None = None,
     effort: Effort | None = None,
     calibration: Text | None = None,
     tokens: int | None = None,

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitwright.codecs.scheme import FLOAT, MXFP4
+from bitwright.codecs.scheme import FLOAT, FP8, FP8_BLOCK, MXFP4, MXFP8
 from bitwright.errors import BitwrightError
 from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST
 from bitwright.formats.cactus.reading import cactus_checkpoint, cactus_entries
 from bitwright.formats.decoding import decode_entries
 from bitwright.formats.entry import Entries, Entry
 from bitwright.formats.gguf.container import GgufModel, open_either
+from bitwright.formats.inputs import read_cache_scales
 from bitwright.formats.jang.config import JANG_CONFIG
 from bitwright.formats.jang.rotation import with_rotation
 from bitwright.formats.mlx.layout import from_mlx
@@ -29,6 +30,7 @@ from bitwright.store.locate import Location, open_store
 from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.textfiles import parse_json_object
 
+_RELEASED = (FP8, FP8_BLOCK, MXFP4, MXFP8)
 _UNTIED = {"tie_word_embeddings": False}
 
 
@@ -71,7 +73,7 @@ class Artifact:
         """In float, or in one of the float formats that models are released in: FP8 and MXFP4."""
         config = self.checkpoint.config
         kinds = {(entry.scheme, entry.rounded is None) for entry in self._stored.values()}
-        released = {(FLOAT, True), (None, True), *([] if "quantization" in config else [(MXFP4, False)])}
+        released = {(FLOAT, True), (None, True), *([] if "quantization" in config else [(s, False) for s in _RELEASED])}
         return bool(self.checkpoint.shards) and kinds <= released
 
     def load(self, name: str, part: slice = slice(None)) -> Tensor:
@@ -79,7 +81,7 @@ class Artifact:
 
     def cache_scales(self) -> dict[str, tuple[Tensor, Tensor]]:
         """By the stored name of each attention module whose cache is in FP8: the scales of its keys and its values."""
-        return {}
+        return read_cache_scales(take_survey(self.checkpoint)) if self.checkpoint.shards else {}
 
     def on_disk(self) -> "Artifact":
         local = self.checkpoint.on_disk()

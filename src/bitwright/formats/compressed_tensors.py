@@ -1,28 +1,45 @@
-"""compressed-tensors' `pack-quantized` format."""
+"""compressed-tensors: packed integers, and the FP8, INT8 and FP4 that GPUs multiply as they are."""
 
-import re
 from collections import defaultdict
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from bitwright.codecs.codec import Tensors
-from bitwright.codecs.scheme import FLOAT, Scheme
+from bitwright.codecs.activations import INPUTS, Activations
+from bitwright.codecs.codec import Codec, Tensors
+from bitwright.codecs.named import named_codec
+from bitwright.codecs.scheme import FLOAT, FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, NATIVE, NVFP4, Scheme
 from bitwright.formats.format import Contents
+from bitwright.formats.native import FP8_CACHE, config_group
+from bitwright.formats.options import Options
 from bitwright.formats.served import ServingFormat, as_one
+from bitwright.formats.servers import MARLIN_BITS, MULTIPLIES, SGLANG, TRANSFORMERS
+from bitwright.formats.survey import KEY_PARTS
+from bitwright.model.cache import cache_layers
 from bitwright.model.graph import Graph
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import TOWERS, Role
 from bitwright.model.weight import Weight
 from bitwright.solver.basis import Basis
 from bitwright.store.layout import CONFIG
 from bitwright.textfiles import write_json
 
-_FORMAT = "pack-quantized"
-_SHAPE_BYTES = 16
+_SHAPE_BYTES, _SCALE_BYTES = 16, 4
+_ROW_MULTIPLE = 16  # of a row that has one scale, for CUTLASS
+_FP8 = (FP8, FP8_BLOCK)
+_LEAVES = {"scales": "weight_scale", "global_scale": "weight_global_scale", "input_scale": "input_global_scale"}
 
 
 class CompressedTensors(ServingFormat):
     name = "compressed-tensors"
     other_scale_dtypes = (torch.float16, torch.float32)
+
+    def __init__(self, inventory: Inventory, options: Options) -> None:
+        super().__init__(inventory, options)
+        self._by_layer = self.for_servers
+        self._cached = self._attention_writers() if options.kv_cache else set()
 
     @staticmethod
     def unpackable(graph: Graph, model: Any) -> dict[str, str]:
@@ -48,44 +65,161 @@ class CompressedTensors(ServingFormat):
         """Transformers takes any rule for weights to be one for packed experts, and loses what is in float."""
         return all(pattern.endswith(".weight") for pattern in rule._original_source_patterns)
 
+    def expect(self, schemes: Collection[Scheme]) -> None:
+        super().expect(schemes)
+        self._by_layer = self.for_servers or bool(set(schemes) & set(NATIVE))
+
     def unit(self, weight: Weight) -> str:
         """Transformers decodes all of a model's experts with one scheme."""
-        return "experts" if weight.stacked else super().unit(weight)
+        return "experts" if weight.stacked and not self._by_layer else super().unit(weight)
+
+    @property
+    def packs_embedding(self) -> bool:
+        """Its target is a class, so it must be the only table."""
+        return len(self.graph.tables) == 1
+
+    def schemes(self, weight: Weight) -> list[Scheme]:
+        named = () if self.kept_by_loaders(weight) or weight.is_table else NATIVE
+        return [*super().schemes(weight), *(scheme for scheme in named if self._fits(weight, scheme))]
+
+    def _fits(self, weight: Weight, scheme: Scheme) -> bool:
+        if scheme in _FP8 and weight.stacked and self.options.weights_only:
+            return False
+        if scheme == FP8_BLOCK:
+            return weight.role is not Role.HEAD and self.shards.hold_blocks(weight, scheme.group)
+        return self.shards.columns(weight) % (scheme.group or _ROW_MULTIPLE) == 0
+
+    def candidates(self, weight: Weight) -> list[Scheme]:
+        """Integers lose less for their size than floats, but only Blackwell's floats make it faster."""
+        integers, legal, hardware = super().candidates(weight), self.schemes(weight), self.options.hardware
+        if hardware not in ("hopper", "blackwell"):
+            return integers
+        widest = [FP8] if FP8 in legal else [scheme for scheme in integers if scheme.bits == FP8.bits]
+        below = FP8.bits if hardware == "hopper" else NVFP4.bits * self.options.low_bits
+        floats = [NVFP4] if hardware == "blackwell" and NVFP4 in legal else []
+        return [*(scheme for scheme in integers if scheme.bits < below), *floats, *widest]
+
+    def substitutes(self, legal: list[Scheme], asked: Scheme | None) -> list[Scheme]:
+        if asked in NATIVE:
+            return [s for s in (asked, FP8) if s in legal][:1] or [s for s in legal if not s.name and s.bits == 8]
+        return legal if asked == FLOAT or (self.options.hardware and not asked) else [s for s in legal if not s.name]
+
+    def why_not(self, scheme: Scheme) -> str | None:
+        return "its groups or blocks fit no matrix of this model" if scheme in NATIVE else None
+
+    def spares(self, weight: Weight, asked: Scheme | None) -> str | None:
+        if asked in (NVFP4, MXFP4) and weight.part == "kv_b_proj":
+            return "SGLang cannot decode it from FP4; --set quantizes it"
+        if asked and self.options.hardware and self._marlin_refuses(weight, asked):
+            return "SGLang's Marlin kernel has no tile for its shape; --set quantizes it"
+        return super().spares(weight, asked)
+
+    def _marlin_refuses(self, weight: Weight, scheme: Scheme) -> bool:
+        """It pads the rows to a multiple of 64."""
+        if scheme.name or scheme.bits not in MARLIN_BITS or weight.stacked or weight.is_table:
+            return False
+        columns, rows = self.shards.columns(weight), -(-self.shards.fused_rows(weight) // 64) * 64
+        return bool(columns % 64 or (columns % 128 and rows % 128))
+
+    def codec(self, weight: Weight, scheme: Scheme) -> Codec:
+        """A quantized source's scales may be in float32, and then stay exact."""
+        dtype = torch.float32 if self.inventory.config.get("quantization_config") else self.scale_dtype
+        return named_codec(scheme, dtype) if scheme.name else super().codec(weight, scheme)
+
+    def inputs(self, weight: Weight, scheme: Scheme) -> Activations | None:
+        """FP8 experts must declare theirs, even for a GPU that will not round them."""
+        hardware, outside = self.options.hardware, weight.role in (Role.HEAD, *TOWERS)
+        multiplied = not hardware or scheme in MULTIPLIES[hardware] or (weight.stacked and scheme in _FP8)
+        return INPUTS.get(scheme) if multiplied and not (outside or self.options.weights_only) else None
+
+    def _in_words(self, weight: Weight, scheme: Scheme) -> bool:
+        return not scheme.name or (scheme == INT8 and not self.inputs(weight, scheme))
 
     def extra_bytes(self, weight: Weight, scheme: Scheme) -> int:
-        return _SHAPE_BYTES * weight.matrices
+        calibrated = (inputs := self.inputs(weight, scheme)) is not None and inputs.is_calibrated
+        return weight.matrices * (_SHAPE_BYTES * self._in_words(weight, scheme) + _SCALE_BYTES * calibrated)
 
     def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
-        module = self.module(weight, expert, numbered=self.inventory.numbered_experts)
-        return {
-            f"{module}.weight_packed": parts["codes"].view(torch.int32),
-            f"{module}.weight_scale": parts["scales"],
-            f"{module}.weight_shape": torch.tensor(weight.shape[-2:]),
-        }
+        module, codes = self.module(weight, expert, numbered=self.inventory.numbered_experts), parts.pop("codes")
+        leaves = {"weight_packed" if scheme.bits < 8 else "weight": codes}
+        if self._in_words(weight, scheme):
+            words = (codes.view(torch.uint8) ^ 128 if scheme == INT8 else codes).view(torch.int32)
+            leaves = {"weight_packed": words, "weight_shape": torch.tensor(weight.shape[-2:])}
+        leaves |= {_LEAVES[part]: tensor for part, tensor in parts.items()}
+        return {f"{module}.{leaf}": tensor for leaf, tensor in leaves.items()}
 
-    def describe(self, contents: Contents) -> None:
-        targets: dict[Scheme, list[str]] = defaultdict(list)
-        for weight, names, scheme in self.linears(contents):
-            if weight.stacked:
-                parents = (re.escape(name.split(".")[-2]) for name in names)
-                names = [rf"re:.*\.{own}\.experts\.\d+\.(gate_proj|up_proj|down_proj|w[123])$" for own in parents]
-            targets[scheme] += [f"re:{one}", names[-1]] if scheme == FLOAT and (one := as_one(names)) else names
-        ignored = [*targets.pop(FLOAT, ()), self.graph.head.removesuffix(".weight")]
-        config, default = self.base_config(), self.commonest(contents)
-        if default:
-            # The class name comes last in precedence, so it covers only what no other group names.
-            targets[default] = [target for target in targets[default] if target.startswith("re:")] + ["Linear"]
+    def _attention_writers(self) -> set[str]:
+        """The last linear of each attention that keeps keys and values."""
+        layers, weights = cache_layers(self.inventory), self.inventory.weights.values()
+        if any(layer.kind == "latent" or layer.compressed for layer in layers):
+            raise self.refuse("servers read no scales for its kind of cache", "Drop --kv-cache")
+        sites = {w.writer for w in weights if w.part in KEY_PARTS and w.layer is not None and layers[w.layer].per_token}
+        if not (writers := {weight.name for weight in weights if weight.writes and weight.site in sites}):
+            raise self.refuse("it keeps no keys and values", "Drop --kv-cache")
+        return writers
+
+    def pack_cache(self, weight: Weight, scales: Tensor) -> Tensors:
+        if weight.name not in self._cached:
+            return {}
+        attention, (keys, values) = self.module(weight, None).rpartition(".")[0], scales.to(self.scale_dtype).split(1)
+        return {f"{attention}.k_scale": keys.clone(), f"{attention}.v_scale": values.clone()}
+
+    def misread_by(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str | None]:
+        found, experts = super().misread_by(schemes), {scheme for w, scheme in schemes.items() if w.stacked}
+        if refused := next((w for w, scheme in schemes.items() if self._marlin_refuses(w, scheme)), None):
+            found[SGLANG] = found[SGLANG] or (
+                f"its Marlin kernel has no tile for {refused.module}, which a width with --hardware keeps in float"
+            )
+        reasons = {
+            "it silently drops the global scales of NVFP4 experts, and gives nonsense": NVFP4 in experts,
+            "it decodes all experts with one scheme, and these have several": len(experts) > 1,
+            "it cannot decode these experts": bool(experts & {FP8_BLOCK, INT8, MXFP8}),
+            "it cannot load a quantized embedding": any(w.is_table and s != FLOAT for w, s in schemes.items()),
+        }
+        return found | {TRANSFORMERS: found[TRANSFORMERS] or next((r for r, holds in reasons.items() if holds), None)}
+
+    def write_config(self, contents: Contents) -> None:
+        targets, config, head = self._targets(contents), self.base_config(), self.graph.head.removesuffix(".weight")
+        ignored = targets.pop((FLOAT, False), []) + [head] * self.inventory.tied
+        groups = [
+            {"targets": list(dict.fromkeys(names)), **config_group(scheme, rounds_inputs=rounds)}
+            for (scheme, rounds), names in sorted(targets.items())
+        ]
+        if groups or self._cached:
+            formats = {group["format"] for group in groups} or {"dense"}
             config["quantization_config"] = {
                 "quant_method": "compressed-tensors",
-                "format": _FORMAT,
+                "format": formats.pop() if len(formats) == 1 else "mixed-precision",
                 "quantization_status": "compressed",
                 "ignore": [*dict.fromkeys(ignored), *(f"re:{pattern}" for pattern in self.mtp_patterns())],
-                "config_groups": {f"group_{i}": _group(*pair) for i, pair in enumerate(sorted(targets.items()))},
+                "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+                **({"kv_cache_scheme": FP8_CACHE} if self._cached else {}),
             }
         write_json(contents.folder / CONFIG, config)
 
-
-def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
-    weights = {"num_bits": scheme.bits, "type": "int", "symmetric": True, "strategy": "group"}
-    weights["group_size"] = scheme.group
-    return {"targets": list(dict.fromkeys(targets)), "format": _FORMAT, "weights": weights}
+    def _targets(self, contents: Contents) -> dict[tuple[Scheme, bool], list[str]]:
+        """Per scheme, with or without rounded inputs. The class `Linear` covers only what no other group names."""
+        targets: dict[tuple[Scheme, bool], list[str]] = defaultdict(list)
+        linears, commonest = list(self.linears(contents)), self.commonest(contents)
+        kinds = {weight: (scheme, bool(self.inputs(weight, scheme))) for weight, _, scheme in linears}
+        default = max((kind for kind in kinds.values() if kind[0] == commonest), default=None)
+        alike = len({kind for weight, kind in kinds.items() if weight.stacked}) == 1
+        for weight, names, scheme in linears:
+            if weight.stacked:
+                names = [
+                    r"re:.*\.experts\.\d+\.\w+$" if alike else rf"re:.*\.{weight.layer}\.(\w+\.)?experts\.\d+\.\w+$"
+                ]
+            elif weight.role is Role.HEAD and scheme != FLOAT:
+                names = [rf"re:(.*\.)?({'|'.join(dict.fromkeys((weight.part, 'lm_head')))})$"]
+            elif kinds[weight] == default:
+                names = []
+            else:
+                one = as_one(names) if scheme == FLOAT else None
+                names = [*([f"re:{one}", names[-1]] if one else names), *self.served_names(weight, names)]
+            targets[kinds[weight]] += names
+        if default:
+            targets[default].append("Linear")
+        for name, (scheme,) in contents.schemes.items():
+            if scheme != FLOAT and (weight := self.inventory.weights[name]).is_table:
+                targets[scheme, False] += [self.module(weight, None), "Embedding"]  # vLLM may leave it nameless
+        return targets

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.patterns import BadPatternError, Names, Pattern
@@ -14,11 +14,41 @@ WHOLE_ROW = -1
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "llm_int8_skip_modules")
 
 
+class Inputs(NamedTuple):
+    """How a linear's inputs are rounded, in the terms of `Activations`."""
+
+    values: str
+    scales: Literal["float", "mx", "nvfp4", "static"] = "float"
+    group: int = 0
+    symmetric: bool = True
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.scales in ("nvfp4", "static")
+
+    def __str__(self) -> str:
+        per = "one stored scale" if self.scales == "static" else f"a scale for each {self.group or 'token'}"
+        return f"{self.values.upper()} with {per}"
+
+
+#: Each `quant_algo` of NVIDIA's Model Optimizer: its weights and its inputs.
+_MODELOPT = {
+    "FP8": (Scheme(8, WHOLE_ROW), Inputs("e4m3", "static")),
+    "FP8_PER_CHANNEL_PER_TOKEN": (Scheme(8, WHOLE_ROW), Inputs("e4m3")),
+    "FP8_PB_WO": (Scheme(8, WHOLE_ROW), Inputs("e4m3", group=128)),
+    "MXFP8": (Scheme(8, 32), Inputs("e4m3", "mx", 32)),
+    "NVFP4": (Scheme(4, 16), Inputs("e2m1", "nvfp4", 16)),
+    "W4A16_NVFP4": (Scheme(4, 16), None),
+    "W8A8_SQ_PER_CHANNEL": (Scheme(8, WHOLE_ROW), Inputs("int8", "static")),
+}
+
+
 @dataclass(frozen=True)
 class Rule:
     pattern: Pattern
     #: FLOAT for an ignore pattern.
     scheme: Scheme
+    inputs: Inputs | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +64,14 @@ class Declaration:
     settings: dict[str, Any] = field(default_factory=dict)
     #: Whether loaders take the bits of a module that no rule names from its shapes, as JANG's do.
     guesses: bool = False
+    #: Of the quantized linears that no rule names.
+    inputs: Inputs | None = None
+
+    @property
+    def fp8_cache(self) -> bool:
+        stated = mapping(self.settings.get("kv_cache_scheme"))
+        named = (str(self.settings.get(key)).upper() for key in ("kv_cache_scheme", "kv_cache_quant_algo"))
+        return (stated.get("type"), stated.get("num_bits")) == ("float", 8) or "FP8" in named
 
     @property
     def blocks(self) -> list[tuple[int, int]]:
@@ -66,7 +104,8 @@ def block_of(shape: Sequence[int], grid: Sequence[int], blocks: Iterable[tuple[i
     return next(fitting, None)
 
 
-def declaration_of(config: dict[str, Any], jang: dict[str, Any] | None) -> Declaration | None:
+def declaration_of(config: dict[str, Any], jang: dict[str, Any] | None, modelopt: Any = None) -> Declaration | None:
+    """`jang` and `modelopt` are the files that those tools put beside the config."""
     text = mapping(config.get("text_config"))
     mlx = mapping(config.get("quantization"))
     block = mapping(
@@ -78,6 +117,8 @@ def declaration_of(config: dict[str, Any], jang: dict[str, Any] | None) -> Decla
         return replace(_mlx(mapping(stated.get("tensor_quantization_manifest")) | mlx | group), guesses=True)
     if "bits" in mlx or ("bits" in block and "quant_method" not in block):
         return _mlx(mlx or block)
+    if not block and mapping(modelopt):
+        return _modelopt(modelopt)
     return declaration_in(block) if block else None
 
 
@@ -89,6 +130,8 @@ def declaration_in(block: dict[str, Any]) -> Declaration:
         return _auto_round(block)
     if method == "compressed-tensors":
         return _compressed_tensors(block)
+    if method.startswith("modelopt") or (method == "unknown" and "quant_algo" in block):
+        return _modelopt(block)
     default = _scheme(block, None) if method in ("gptq", "awq") else None
     rules = [
         Rule(Pattern(text, "within" if method == "awq" else "parts"), FLOAT)
@@ -102,7 +145,10 @@ def declaration_in(block: dict[str, Any]) -> Declaration:
         scheme = FLOAT if key.startswith("-:") else _scheme(mapping(entry), default)
         if scheme:
             rules.append(Rule(Pattern(key.removeprefix("-:").removeprefix("+:"), "start"), scheme))
-    return Declaration(method, default, rules, settings=block)
+    declared = Declaration(method, default, rules, settings=block)
+    by_blocks = Inputs("e4m3", group=declared.blocks[0][1] if declared.blocks else 0)
+    fp8 = Inputs("e4m3", "static") if block.get("activation_scheme") == "static" else by_blocks
+    return replace(declared, inputs={"fp8": fp8, "fbgemm_fp8": fp8, "mxfp8": _MODELOPT["MXFP8"][1]}.get(method))
 
 
 def mapping(value: Any) -> dict[str, Any]:
@@ -144,17 +190,41 @@ def _auto_round(block: dict[str, Any]) -> Declaration:
 
 
 def _compressed_tensors(block: dict[str, Any]) -> Declaration:
-    def named(targets: Any, scheme: Scheme) -> list[Rule]:
+    def named(targets: Any, scheme: Scheme, inputs: Inputs | None = None) -> list[Rule]:
         """Leaves out class names, such as `Linear`."""
         return [
-            Rule(Pattern(text[3:], "start") if text.startswith("re:") else Pattern(text, "exact"), scheme)
+            Rule(Pattern(text[3:], "start") if text.startswith("re:") else Pattern(text, "exact"), scheme, inputs)
             for text in _strings(targets)
             if not (text[:1].isupper() and "." not in text)
         ]
 
-    default, rules = None, named(block.get("ignore"), FLOAT)
+    default, usual, rules = None, None, named(block.get("ignore"), FLOAT)
     for group in map(mapping, mapping(block.get("config_groups")).values()):
         if scheme := _scheme(mapping(group.get("weights")), None, "num_bits"):
-            rules += named(group.get("targets"), scheme)
-            default = scheme if "Linear" in _strings(group.get("targets")) else default
-    return Declaration("compressed-tensors", default, rules, settings=block)
+            targets, inputs = _strings(group.get("targets")), _inputs(mapping(group.get("input_activations")))
+            rules += named([*targets, *[r"re:.*embed_tokens$"] * ("Embedding" in targets)], scheme, inputs)
+            default, usual = (scheme, inputs) if "Linear" in targets else (default, usual)
+    return Declaration("compressed-tensors", default, rules, settings=block, inputs=usual)
+
+
+def _inputs(stated: dict[str, Any]) -> Inputs | None:
+    if not (scheme := _scheme(stated, None, "num_bits")) or scheme == FLOAT:
+        return None
+    group, floats = max(0, scheme.group), stated.get("type") == "float"
+    values = {4: "e2m1", 8: "e4m3"}.get(scheme.bits, f"fp{scheme.bits}") if floats else f"int{scheme.bits}"
+    if stated.get("strategy") == "tensor_group":
+        return Inputs(values, "nvfp4", group)
+    if floats and (group == 32 or "uint8" in str(stated.get("scale_dtype"))):
+        return Inputs(values, "mx", group)
+    return Inputs(values, "float" if stated.get("dynamic") else "static", group, stated.get("symmetric") is not False)
+
+
+def _modelopt(block: dict[str, Any]) -> Declaration:
+    block = mapping(block.get("quantization")) or block
+    excluded = (text for key in ("exclude_modules", "ignore") for text in _strings(block.get(key)))
+    rules = [Rule(Pattern(text, "glob"), FLOAT) for text in excluded]
+    for module, entry in mapping(block.get("quantized_layers")).items():
+        if known := _MODELOPT.get(str(mapping(entry).get("quant_algo")).upper()):
+            rules.append(Rule(Pattern(module, "parts"), *known))
+    default, inputs = _MODELOPT.get(str(block.get("quant_algo")).upper(), (None, None))
+    return Declaration("modelopt", default, rules, settings=block, inputs=inputs)

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from bitwright.codecs.floats import E2M1, E4M3, decode_e2m1, decode_e4m3, decode_e8m0
 from bitwright.codecs.packing import unpack_bits, unpack_trits
-from bitwright.codecs.scheme import MXFP4, Scheme
+from bitwright.codecs.scheme import FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, NVFP4, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.declaration import block_of
 from bitwright.formats.entry import Entries, Entry
+from bitwright.formats.inputs import read_inputs
 from bitwright.formats.survey import Stored, Survey
 from bitwright.solver.grid import Rounded
 from bitwright.store.header import FLOAT_DTYPES, TensorInfo
@@ -49,20 +50,25 @@ class _Decoder:
             "awq": self._gptq,
             "compressed": self._compressed,
             "mxfp4": self._mxfp4,
+            "nvfp4": self._nvfp4,
+            "int8": self._int8,
+            "fp8": self._fp8_rounded,
         }
-        self._check(weight, weight.packing == "fp8" or weight.packing in readers)
-        info = TensorInfo(self._dtype, weight.shape)
-        if weight.packing == "fp8":
-            return Entry(info, weight.tensors, partial(self._fp8, weight), None)
-        rounded = partial(readers[weight.packing], weight)
-        if weight.packing == "mxfp4" and weight.scales and self._stored.tensors[weight.scales].dtype in FLOAT_DTYPES:
-            return Entry(info, weight.tensors, lambda part: rounded(part).decode(), None)  # maybe not powers of two
-        return Entry(info, weight.tensors, lambda part: rounded(part).decode(), self._scheme(weight), rounded)
+        self._check(weight, weight.packing in readers)
+        rounded, scheme = partial(readers[weight.packing], weight), self._scheme(weight)
+        return Entry(
+            TensorInfo(self._dtype, weight.shape),
+            weight.tensors,
+            partial(self._fp8, weight) if weight.packing == "fp8" else lambda part: rounded(part).decode(),
+            scheme,
+            None if scheme is None and weight.packing in ("fp8", "mxfp4") else rounded,
+            inputs=partial(read_inputs, weight, self._stored) if weight.inputs else None,
+        )
 
     def _check(self, weight: Stored, readable: bool) -> None:
         fault = weight.fault if readable else "its packing is not one that Bitwright knows"
-        if any(name.endswith(".awq_scales") for name in weight.tensors):
-            fault = "it has awq_scales, which the usual loaders do not apply"
+        if found := next((name for name in weight.tensors if name.endswith((".awq_scales", ".pre_quant_scale"))), None):
+            fault = f"it has {found.rpartition('.')[2]}, which the usual loaders do not apply"
         if "float" in str(self._settings.get("format")) and weight.packing == "compressed":
             fault = "its codes are floats"
         if fault:
@@ -70,10 +76,30 @@ class _Decoder:
             raise BitwrightError(f"{weight.name} of {name} cannot be decoded: {fault}. Run `bitwright audit` on it.")
 
     def _scheme(self, weight: Stored) -> Scheme | None:
-        scales = self._stored.tensors.get(f"{weight.module}.scales")
-        if weight.packing == "mxfp4" or (scales and scales.dtype == "U8"):
-            return MXFP4 if (weight.bits, weight.group) == (MXFP4.bits, MXFP4.group) else None
+        scales = self._stored.tensors.get(weight.scales or f"{weight.module}.scales")
+        if weight.packing == "fp8":
+            return self._fp8_scheme(weight, scales) if scales else None
+        if weight.packing == "mxfp4" and scales and scales.dtype in FLOAT_DTYPES:
+            return None  # they may not be powers of two
+        if weight.packing in ("mxfp4", "nvfp4") or (scales and scales.dtype == "U8"):
+            named = (s for s in (MXFP4, NVFP4, MXFP8) if (s.bits, s.group) == (weight.bits, weight.group))
+            return None if f"{weight.module}.global_scale" in weight.tensors else next(named, None)
+        symmetric = f"{weight.module}.weight_zero_point" not in weight.tensors
+        if weight.packing in ("int8", "compressed") and (weight.bits, weight.group) == (8, None) and symmetric:
+            return INT8
         return Scheme(weight.bits, weight.group or weight.shape[-1])
+
+    def _fp8_scheme(self, weight: Stored, scales: TensorInfo) -> Scheme | None:
+        """A scale for a whole matrix is held exactly by one for each row."""
+        (*stack, rows, columns), grid = (1, *weight.shape), _grid(scales.shape)
+        if self._stored.tensors[weight.tensors[0]].dtype != "F8_E4M3" or len(weight.shape) < 2:
+            return None
+        if scales.count == 1 or grid in (weight.shape[:-2], weight.shape[:-1], (*weight.shape[:-1], 1)):
+            return FP8
+        if scales.dtype in ("U8", "F8_E8M0") and grid == (*weight.shape[:-1], columns / MXFP8.group):
+            return MXFP8
+        blocks = (*stack[1:], -(-rows // FP8_BLOCK.group), columns / FP8_BLOCK.group)
+        return FP8_BLOCK if grid == blocks and block_of(weight.shape, grid, self._blocks) == _USUAL_BLOCK else None
 
     def _side(self, weight: Stored, ending: str, part: slice = _ALL) -> Tensor | None:
         name = next((name for name in weight.tensors[1:] if name.endswith(ending)), None)
@@ -110,6 +136,26 @@ class _Decoder:
         scales = self._scales(weight, part)
         return Rounded(decode_e2m1(unpack_bits(stored, 4)), scales, torch.zeros_like(scales), E2M1)
 
+    def _nvfp4(self, weight: Stored, part: slice) -> Rounded:
+        """A fused stack may have a global scale for each expert, or for each expert's gate and its up."""
+        codes = decode_e2m1(unpack_bits(self._stored.load(weight.tensors[0], part), 4))
+        name, stacked = weight.global_scale or "", len(weight.shape) == 3
+        g = self._stored.load(name).float()
+        g = g.view(weight.shape[0], -1, 1)[part] if stacked and g.numel() > 1 else g.view(-1, 1)[:1]
+        g = (1 / g if name.endswith("_2") else g).repeat_interleave(codes.shape[-2] // g.shape[-2], -2)
+        scales = decode_e4m3(self._needed(weight, weight.scales or "", part=part)) / g
+        return Rounded(codes, scales, torch.zeros_like(scales), E2M1, g.expand(*codes.shape[:-1], 1))
+
+    def _int8(self, weight: Stored, part: slice) -> Rounded:
+        def by_rows(values: Tensor) -> Tensor:
+            return values.float().view(len(values) if values.numel() > 1 else 1, -1).expand(weight.shape[0], -1)[part]
+
+        codes, zeros = self._stored.load(weight.tensors[0], part), self._side(weight, ".weight_zero_point")
+        scales = by_rows(self._scales(weight))
+        return Rounded(
+            codes.view(torch.uint8) ^ 128, scales, -scales * (128 + (0 if zeros is None else by_rows(zeros)))
+        )
+
     def _gptq(self, weight: Stored, part: slice) -> Rounded:
         words, zeros = self._stored.load(weight.tensors[0]), unpack_bits(self._needed(weight, ".qzeros"), weight.bits)
         if weight.packing == "awq":
@@ -142,20 +188,28 @@ class _Decoder:
         return _grouped(weight, codes, scales, zeros, self._side(weight, ".weight_g_idx"))
 
     def _fp8(self, weight: Stored, part: slice) -> Tensor:
-        """A scale for a tensor, an expert, a row or a group is a block of that shape."""
-        stored, scales = self._stored.load(weight.tensors[0], part), self._scales(weight)
+        stored, (scales, wide) = self._stored.load(weight.tensors[0], part), self._fp8_scales(weight, part)
         values = decode_e4m3(stored) if stored.dtype == torch.float8_e4m3fn else stored.float()
+        return values.mul_(scales if scales.shape[-1] == 1 else scales[..., torch.arange(weight.shape[-1]) // wide])
+
+    def _fp8_rounded(self, weight: Stored, part: slice) -> Rounded:
+        codes = self._stored.load(weight.tensors[0], part).view(torch.uint8)
+        scales = self._fp8_scales(weight, part)[0].expand(*codes.shape[:-1], -1)
+        return Rounded(codes, scales, torch.zeros_like(scales), E4M3)
+
+    def _fp8_scales(self, weight: Stored, part: slice) -> tuple[Tensor, int]:
+        """Each row's, and the columns under one. A scale for a tensor, an expert or a row is a block of that shape."""
+        scales = self._scales(weight)
         if scales.numel() == 1:
-            return values.mul_(scales.flatten())
-        scales = scales.view(*scales.shape, *[1] * (len(weight.shape) - scales.dim()))
+            return scales.flatten(), 1
+        scales = scales.view(*(grid := _grid(scales.shape)), *[1] * (len(weight.shape) - len(grid)))
         if scales.shape == weight.shape:
-            return values.mul_(scales[part])
+            return scales[part], 1
         if len(weight.shape) == 3 and scales.shape[1:] == (weight.shape[2], 1) != (weight.shape[1], 1):
             scales = scales.mT  # FBGEMM holds experts transposed, but not the scales of their down projections
         high, wide = self._block(weight, scales.shape)
-        rows, columns = (torch.arange(length) for length in weight.shape[-2:])
-        per_row = scales[rows[part] // high] if len(weight.shape) == 2 else scales[part][..., rows // high, :]
-        return values.mul_(per_row if wide == len(columns) else per_row[..., columns // wide])
+        rows = torch.arange(weight.shape[-2])
+        return scales[rows[part] // high] if len(weight.shape) == 2 else scales[part][..., rows // high, :], wide
 
     def _block(self, weight: Stored, grid: torch.Size) -> tuple[int, int]:
         """The configured size comes first: the shapes alone mislead where it does not divide them."""
@@ -166,6 +220,11 @@ class _Decoder:
                 return block
         high, wide = blocks[0]
         raise BitwrightError(f"The scales of {weight.name} do not fit blocks of {high} x {wide}. Restore config.json.")
+
+
+def _grid(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """ModelOpt gives a matrix's block scales an axis of length one after each of theirs."""
+    return shape[::2] if len(shape) == 4 and shape[1] == shape[3] == 1 else shape
 
 
 def _grouped(weight: Stored, codes: Tensor, scales: Tensor, zeros: Tensor, order: Tensor | None) -> Rounded:

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bitwright.codecs.activations import Activations
 from bitwright.codecs.codec import Codec, Tensors
-from bitwright.codecs.scheme import FLOAT, Scheme
+from bitwright.codecs.scheme import FLOAT, NATIVE, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.options import Options
 from bitwright.formats.runtime import Runtime
@@ -88,6 +88,9 @@ class Format(ABC):
         self.scale_dtype: torch.dtype = TORCH_DTYPES[inventory.dtype]
         #: What the user should know about this model in this format.
         self.notices: list[str] = []
+        #: Once the files are written: why each of some runtimes must not load them, and what the card warns of.
+        self.unloadable: dict[str, str] = {}
+        self.cautions: list[str] = []
         #: Whether a notice says that the runtime differs from Transformers even on a short text.
         self.departs = False
 
@@ -143,6 +146,21 @@ class Format(ABC):
         """Weights with the same unit must share a scheme, because the runtime fuses them."""
         return weight.name
 
+    def companion(self, weight: Weight) -> str | None:
+        """Another unit whose scheme this weight's should share, unless `--set` tells them apart."""
+        return None
+
+    def expect(self, schemes: Collection[Scheme]) -> None:  # noqa: B027
+        """Learn which schemes were asked for by name or by width, and refuse a model that cannot have them."""
+
+    def spares(self, weight: Weight, asked: Scheme | None) -> str | None:
+        """Why `--bits`, or with None a budget, leaves in float a weight that `--set` could quantize."""
+        return None
+
+    def substitutes(self, legal: list[Scheme], asked: Scheme | None) -> list[Scheme]:
+        """Those of a weight's schemes that may serve for the one asked for or, with None, under a budget."""
+        return legal
+
     def schemes(self, weight: Weight) -> list[Scheme]:
         """The quantized schemes that the runtime accepts for a weight."""
         groups = [] if self.obstacle(weight) else [g for g in self.group_sizes if weight.shape[-1] % g == 0]
@@ -176,7 +194,7 @@ class Format(ABC):
 
     def why_not(self, scheme: Scheme) -> str | None:
         """Why no weight can have a scheme, where there is more to say than the list of those that it can."""
-        return None
+        return "--to compressed-tensors has it" if scheme in NATIVE else None
 
     def rotates(self, weight: Weight) -> bool:
         return False

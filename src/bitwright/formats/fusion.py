@@ -10,6 +10,8 @@ _SETS = {
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 _MEMBERS = {member: name for name, members in _SETS.items() for member in members}
+#: What one of the two also calls a linear, or the set that it is in.
+_ALIASES = {"w1": "w13", "w2": "down_proj", "q_a_proj": "fused_qkv_a_proj_with_mqa"}
 _EXPERTS = re.compile(r".*\.experts(?=\.)")
 
 
@@ -19,3 +21,9 @@ def fused_set(module: str) -> str | None:
         return found[0]
     parent, _, part = module.rpartition(".")
     return f"{parent}.{_MEMBERS[part]}" if part in _MEMBERS else None
+
+
+def served_names(module: str) -> list[str]:
+    """The other names under which a server looks up a dense linear's scheme."""
+    parent, _, part = module.rpartition(".")
+    return [f"{parent}.{names[part]}" for names in (_MEMBERS, _ALIASES) if part in names]

@@ -1,12 +1,17 @@
 """Choices about an output, other than its size. A plan records them."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveInt
+
+Hardware = Literal["ampere", "hopper", "blackwell"]
+Cache = Literal["fp8"]
 
 
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    #: Admit widths that a format's serving runtimes do not run, or that are rarely worth having.
+    #: Let a budget take widths that only some of a format's runtimes run, or that are rarely worth having.
     low_bits: bool = False
     #: The block size of JANG's Hadamard rotation.
     hadamard: int | None = None
@@ -16,3 +21,10 @@ class Options(BaseModel):
     drop_mtp: bool = False
     #: A float GGUF of the same model, whose metadata a GGUF output takes.
     metadata_from: str | None = None
+    #: The GPUs that vLLM will serve the files on, and how many of them share each matrix.
+    hardware: Hardware | None = None
+    tensor_parallel: PositiveInt | None = None
+    #: Leave activations in 16 bits, whatever the scheme of the weights.
+    weights_only: bool = False
+    #: Store scales for keys and values in this type.
+    kv_cache: Cache | None = None

@@ -9,6 +9,7 @@ from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.jang.format import Jang
 from bitwright.formats.mlx.format import Mlx
 from bitwright.formats.options import Options
+from bitwright.formats.served import ServingFormat
 
 FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (Mlx, Jang, AutoRound, CompressedTensors, Cactus, Gguf)}
 
@@ -22,4 +23,10 @@ def format_named(name: str, options: Options) -> type[Format]:
         raise BitwrightError(f"The runtimes of {name} would ignore the rotation of --hadamard. Use it with --to jang.")
     if options.metadata_from is not None and name != Gguf.name:
         raise BitwrightError("--metadata-from gives a GGUF file its metadata. Use it with --to gguf.")
+    if (options.hardware or options.tensor_parallel) and not issubclass(FORMATS[name], ServingFormat):
+        raise BitwrightError(
+            "--hardware and --tensor-parallel are for vLLM and SGLang. Use --to compressed-tensors or --to autoround."
+        )
+    if options.kv_cache and name != CompressedTensors.name:
+        raise BitwrightError(f"{name} has no place for the scales of --kv-cache. Use it with --to compressed-tensors.")
     return FORMATS[name]

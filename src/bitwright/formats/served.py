@@ -4,17 +4,19 @@ import copy
 import re
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scalar import Scalar
-from bitwright.codecs.scheme import FLOAT, Scheme
+from bitwright.codecs.scheme import FLOAT, NATIVE, Scheme
 from bitwright.formats.format import Contents, Format
-from bitwright.formats.fusion import fused_set
+from bitwright.formats.fusion import fused_set, served_names
 from bitwright.formats.options import Options
+from bitwright.formats.servers import MARLIN_BITS, SGLANG, TRANSFORMERS, Shards, serve_command, sglang_lacks
 from bitwright.model.graph import Graph
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
@@ -31,31 +33,45 @@ def as_one(names: list[str]) -> str | None:
 
 
 class ServingFormat(Format):
-    """Symmetric integers, each expert a linear of its own, and one scheme for whatever the servers fuse."""
+    """Symmetric grids, each expert a linear of its own, and one scheme for whatever the servers fuse."""
 
+    bit_widths = (2, 3, 4, 5, 6, 7, 8)
     default_group = 128
     splits_experts = True
     fixed_scale_dtype: torch.dtype | None = None
 
     def __init__(self, inventory: Inventory, options: Options) -> None:
         super().__init__(inventory, options)
-        self.bit_widths = (2, 3, 4, 8) if options.low_bits else (4, 8)
         self.scale_dtype = self.fixed_scale_dtype or self.scale_dtype
-        if options.low_bits:
-            self.notices.append("Transformers runs 2 and 3 bits in this format, but vLLM and SGLang do not.")
+        self.shards = Shards(inventory, options.tensor_parallel or 1)
+        if options.tensor_parallel and not self.shards.even:
+            heads = f"its {self.shards.heads} heads, with {self.shards.key_heads} of keys,"
+            raise self.refuse(f"{heads} do not split {self.shards.ways} ways", "Give another --tensor-parallel")
+        #: Whether a server comes first where no file can suit both it and Transformers.
+        self.for_servers = bool(options.hardware or options.tensor_parallel)
         self._waiting: Tensors = {}
         self._rearranged = [name for name, found in inventory.conversions.items() if self.drops(found.rule)]
         self.notices += [f"vLLM and SGLang may not know {n}, which Transformers needs." for n in self._rearranged[:1]]
         self._unpackable = self.unpackable(self.graph, model := build_skeleton(inventory.config))
         self._tables = {f"{name}.weight" for name, own in model.named_modules() if isinstance(own, torch.nn.Embedding)}
         blocks = [w for w in inventory.weights.values() if w.quantizable and w.layer is not None and not w.is_table]
-        stuck = [w for w in blocks if w.fills[0] in self._unpackable or (w.stacked and self.obstacle(w))]
+        self._stacks = {(w.layer, w.shape[1:]): w for w in blocks if w.stacked}
+        stuck = [w for w in blocks if w.fills[0] in self._unpackable]
+        #: A weight that must be packed though Transformers cannot take it so, and why.
+        self._stuck: tuple[Weight, str] | None = None
         if any(w.stacked for w in stuck) or 2 * sum(w.parameters for w in stuck) > sum(w.parameters for w in blocks):
             weight = max(stuck, key=lambda weight: (weight.stacked, weight.parameters))
-            kinds = ServingFormat.__subclasses__() if weight.fills[0] in self._unpackable else []
-            limits = {kind.name: kind.unpackable(self.graph, build_skeleton(inventory.config)) for kind in kinds}
+            self._stuck, self._unpackable = (weight, self._unpackable[weight.fills[0]]), {}
+
+    def expect(self, schemes: Collection[Scheme]) -> None:
+        if self._stuck and not (self.for_servers or set(schemes) & set(NATIVE)):
+            (weight, reason), kinds = self._stuck, ServingFormat.__subclasses__()
+            limits = {kind.name: kind.unpackable(self.graph, build_skeleton(self.inventory.config)) for kind in kinds}
             able = next((name for name, own in limits.items() if weight.fills[0] not in own), "mlx")
-            raise self.refuse(f"{weight.name} must be packed, but {self.obstacle(weight)}", f"Use --to {able}")
+            raise self.refuse(f"{weight.name} must be packed, but {reason}", f"Use --to {able}, or --hardware for vLLM")
+        if weight := next((weight for weight in self._stacks.values() if not self.schemes(weight)), None):
+            instead = "Give a smaller --tensor-parallel" if self.shards.ways > 1 else "Use --to mlx"
+            raise self.refuse(f"{weight.name} must be packed, but {self.obstacle(weight)}", instead)
 
     @staticmethod
     @abstractmethod
@@ -67,30 +83,72 @@ class ServingFormat(Format):
         """Whether the loader disables a rule of Transformers, whose result must then be stored instead."""
 
     def obstacle(self, weight: Weight) -> str | None:
-        if weight.role in (Role.EMBEDDING, Role.HEAD, Role.ROUTER):
-            return f"{self.name} loaders expect the {weight.role} in float"
-        if weight.roundable and weight.fills[0] in self.inventory.conversions:
-            return "Transformers joins or splits it on loading, which it cannot do to a packed tensor"
-        if weight.roundable and weight.shape[-2] % WORD:
-            return f"its {weight.shape[-2]} rows are not a multiple of {WORD}"
-        return super().obstacle(weight) or self._unpackable.get(weight.fills[0])
+        if reason := self.kept_by_loaders(weight):
+            return reason
+        if self.shards.ways > 1 and all(self.shards.columns(weight) % group for group in self.group_sizes):
+            return f"no group size divides the {self.shards.columns(weight):g} columns that each GPU would hold"
+        return super().obstacle(weight)
 
-    def why_not(self, scheme: Scheme) -> str | None:
-        served = self.options.low_bits or scheme.name or scheme.bits not in (2, 3)
-        return None if served else "vLLM and SGLang do not run it; --low-bits admits it for Transformers"
+    def kept_by_loaders(self, weight: Weight) -> str | None:
+        """Why a weight stays in float whatever the scheme."""
+        if not weight.roundable:
+            return super().obstacle(weight)
+        if weight.role is Role.EMBEDDING and self.inventory.tied:
+            return f"{self.name} loaders expect a tied embedding in float"
+        if weight.role is Role.ROUTER or (weight.role is Role.EMBEDDING and not self.packs_embedding):
+            return f"{self.name} loaders expect the {weight.role} in float"
+        if weight.fills[0] in self.inventory.conversions:
+            return "Transformers joins or splits it on loading, which it cannot do to a packed tensor"
+        if weight.shape[-2] % WORD:
+            return f"its {weight.shape[-2]} rows are not a multiple of {WORD}"
+        return self._unpackable.get(weight.fills[0])
+
+    @property
+    def packs_embedding(self) -> bool:
+        return False
+
+    def schemes(self, weight: Weight) -> list[Scheme]:
+        """vLLM looks up only codes that do not cross words."""
+        legal = (scheme for scheme in super().schemes(weight) if self.shards.columns(weight) % scheme.group == 0)
+        return [scheme for scheme in legal if not (weight.is_table and WORD % scheme.bits)]
+
+    def candidates(self, weight: Weight) -> list[Scheme]:
+        widths = self.bit_widths if self.options.hardware else (*MARLIN_BITS, *(2, 3) * self.options.low_bits)
+        return [scheme for scheme in super().candidates(weight) if scheme.bits in widths]
+
+    def spares(self, weight: Weight, asked: Scheme | None) -> str | None:
+        if weight.role is Role.EMBEDDING:
+            return "only vLLM takes a quantized embedding; --set quantizes it"
+        if weight.role is Role.HEAD and (asked in NATIVE or not self.options.hardware):
+            return "the head is quantized by --set, or with --hardware by a budget or a width"
+        return None
 
     def may_float(self, weight: Weight) -> bool:
         return not weight.stacked
 
     def unit(self, weight: Weight) -> str:
+        return self.fused(weight)
+
+    def fused(self, weight: Weight) -> str:
         return fused_set(weight.module) or weight.name
 
+    def companion(self, weight: Weight) -> str | None:
+        stack = self._merged_with(weight)
+        return stack and self.unit(stack)
+
+    def _merged_with(self, weight: Weight) -> Weight | None:
+        """SGLang loads a shared expert of the routed ones' shape as one more of them, unless it has a gate."""
+        gated = f"{weight.module.rpartition('.')[0]}_gate.weight" in self.inventory.weights
+        shared = weight.role is Role.SHARED_EXPERT and weight.quantizable and not gated
+        return self._stacks.get((weight.layer, weight.shape)) if shared else None
+
     def codec(self, weight: Weight, scheme: Scheme) -> Codec:
-        return Scalar(scheme.bits, scheme.group, self.scale_dtype, anchor=1 << (scheme.bits - 1))
+        """Marlin with 8-bit activations, which older releases of vLLM offer, misreads a negative scale."""
+        anchor = 1 << (scheme.bits - 1)
+        return Scalar(scheme.bits, scheme.group, self.scale_dtype, anchor=anchor, signed=not self.for_servers)
 
     def stored(self, weight: Weight) -> str:
-        """Its published name, but for Gemma 3, whose files are in use under the graph's."""
-        return weight.name if self.graph.model_type == "gemma3" else weight.published or weight.name
+        return weight.published or weight.name
 
     def module(self, weight: Weight, expert: int | None, *, numbered: bool = False) -> str:
         parent, _, part = (module := self.stored(weight).removesuffix(".weight")).rpartition(".")
@@ -120,10 +178,16 @@ class ServingFormat(Format):
             if own and own[0] not in self._tables and weight.role is not Role.EMBEDDING:
                 yield weight, list(dict.fromkeys(name.rpartition(".")[0] for name in own)), scheme
 
+    def served_names(self, weight: Weight, names: list[str]) -> list[str]:
+        """SGLang looks for a fused linear's own name, and then takes the default before it tries the parts."""
+        return [] if weight.stacked else [other for name in names for other in served_names(name)]
+
     def mtp_patterns(self) -> list[str]:
         names = [weight.name for weight in self.inventory.weights.values() if weight.role is Role.MTP]
         blocks = (n.partition("mtp")[0] + "mtp" if "mtp" in n else re.sub(r"(?<=\d\.).*", "", n) for n in names)
-        return [f"^{re.escape(block)}.*$" for block in dict.fromkeys(blocks)]
+        # SGLang runs a block that is numbered after the others as `model.decoder`.
+        moved = "" if self.graph.blocks.startswith("model.decoder.") else r"|model\.decoder\."
+        return [f"^(?:{re.escape(block)}{moved * ('mtp' not in block)}).*$" for block in dict.fromkeys(blocks)]
 
     def commonest(self, contents: Contents) -> Scheme | None:
         parameters: Counter[Scheme] = Counter()
@@ -131,3 +195,24 @@ class ServingFormat(Format):
             parameters[scheme] += weight.parameters
         del parameters[FLOAT]
         return next((scheme for scheme, _ in parameters.most_common()), None)
+
+    def describe(self, contents: Contents) -> None:
+        schemes = {self.inventory.weights[name]: scheme for name, (scheme,) in contents.schemes.items()}
+        self.unloadable = {runtime: reason for runtime, reason in self.misread_by(schemes).items() if reason}
+        self.cautions = [f"Do not load it in {runtime}: {reason}." for runtime, reason in self.unloadable.items()]
+        if any(schemes[w] != schemes[stack] for w in schemes if (stack := self._merged_with(w))):
+            self.cautions.append("SGLang needs --disable-shared-experts-fusion: shared experts have another scheme.")
+        self.write_config(contents)
+
+    @abstractmethod
+    def write_config(self, contents: Contents) -> None: ...
+
+    def misread_by(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str | None]:
+        lacking = " or ".join(dict.fromkeys(sglang_lacks(schemes, self.options)))
+        return {
+            TRANSFORMERS: self._stuck and self._stuck[1],
+            SGLANG: lacking and f"it has no kernel for {lacking}",
+        }
+
+    def next_step(self, source: str, output: Path) -> str:
+        return " ".join([*self.cautions, f"Serve it with: {serve_command(str(output), self.options)}"])

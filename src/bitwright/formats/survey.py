@@ -6,15 +6,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from bitwright.codecs.scheme import MXFP4, TERNARY_BYTES, TERNARY_GROUP, Scheme
-from bitwright.formats.declaration import WHOLE_ROW, Declaration, Rule, declaration_of
+from bitwright.codecs.scheme import MXFP4, NVFP4, TERNARY_BYTES, TERNARY_GROUP, Scheme
+from bitwright.formats.declaration import WHOLE_ROW, Declaration, Inputs, Rule, declaration_of
 from bitwright.formats.jang.config import JANG_CONFIG
 from bitwright.formats.patterns import Names
+from bitwright.model.roles import TOWERS, role_of
 from bitwright.store.header import DTYPE_BITS, FLOAT_DTYPES, TensorInfo
 from bitwright.store.layout import Checkpoint
 
-Packing = Literal["float", "integer", "fp8", "mlx", "ternary", "gptq", "awq", "compressed", "mxfp4", "other"]
+Packing = Literal[
+    "float", "integer", "fp8", "int8", "mlx", "ternary", "gptq", "awq", "compressed", "mxfp4", "nvfp4", "other"
+]
+MODELOPT_CONFIG = "hf_quant_config.json"
+KEY_PARTS = ("k_proj", "qkv_proj", "query_key_value", "wqkv", "Wqkv")
 
+_NO_GLOBAL = "it has no global scale"
 _MAIN_LEAVES = ("weight", "qweight", "weight_packed")
 _SCALES = ("weight_scale_inv", "weight_scale", "scale", "scale_weight", "qscale_weight")
 _INPUT_SCALES = (
@@ -31,10 +37,11 @@ _SIDE_LEAVES = frozenset(
         *_INPUT_SCALES,
         *("scales", "biases", "qzeros", "g_idx", "signs", "awq_scales", "global_scale", "SCB", "weight_format"),
         *("weight_shape", "weight_zero_point", "weight_g_idx", "weight_scale_2", "weight_global_scale"),
+        "pre_quant_scale",
     )
 )
 # Fused experts are bare parameters, so the names of their scales are joined to their own.
-_JOINED = re.compile(r"(.+?)(?:_weight|(_input|_activation))?_scale(?:_inv|s)?")
+_JOINED = re.compile(r"(.+?)(?:_weight|(_input|_activation))?_scale(?:_inv|s|(_2))?")
 _ACTIVATION_SCALE = re.compile(rf"(?:[qkv]|kv|prob|output)_(?:scale|zero_point)|{'|'.join(_INPUT_SCALES)}")
 
 
@@ -52,8 +59,18 @@ class Stored:
     nbytes: int
     #: Why no loader could decode it, if so.
     fault: str | None = None
-    #: Of FP8 and MXFP4: the tensor that holds the weight's scales.
+    #: Of FP8, INT8 and FP4: the tensor that holds the weight's scales.
     scales: str | None = None
+    inputs: Inputs | None = None
+
+    @property
+    def input_scale(self) -> str | None:
+        own = (name for name in self.tensors[1:] if name.startswith(self.module) and "zero" not in name[-10:])
+        return next((name for name in own if name.endswith(_INPUT_SCALES)), None)
+
+    @property
+    def global_scale(self) -> str | None:
+        return next((name for name in self.tensors if name.endswith(("weight_global_scale", "_scale_2"))), None)
 
     @property
     def module(self) -> str:
@@ -80,16 +97,27 @@ class Survey:
     def declared(self, module: str) -> Scheme | None:
         return _declared(self.declaration, self.rules, module)
 
+    @property
+    def attentions(self) -> list[str]:
+        """The modules of the language model that compute keys."""
+        modules = (weight.module.rpartition(".") for weight in self.weights.values() if len(weight.shape) == 2)
+        return [parent for parent, _, part in modules if part in KEY_PARTS and role_of(parent) not in TOWERS]
+
     def label(self, weight: Stored) -> str:
         """Such as `BF16` or `4-bit/64`."""
-        if weight.packing in ("float", "integer", "fp8"):
+        if weight.packing in ("float", "integer", "fp8", "int8"):
             return self.checkpoint.tensors[weight.tensors[0]].dtype
+        if weight.packing == "nvfp4":
+            return str(NVFP4)
         width = "ternary" if weight.packing == "ternary" else f"{weight.bits}-bit"
         return f"{width}/{weight.group}" if weight.group else width
 
 
 def take_survey(checkpoint: Checkpoint) -> Survey:
-    tensors, declaration = checkpoint.tensors, declaration_of(checkpoint.config, checkpoint.side_object(JANG_CONFIG))
+    tensors, config = checkpoint.tensors, checkpoint.config
+    packed = any(info.dtype in ("F8_E4M3", "I8") for info in tensors.values())  # which spares the others a request
+    modelopt = checkpoint.side_object(MODELOPT_CONFIG) if packed and "quantization_config" not in config else None
+    declaration = declaration_of(config, checkpoint.side_object(JANG_CONFIG), modelopt)
     groups: dict[str, list[str]] = {}
     activation_scales = []
     quantized = declaration is not None or any(info.dtype.startswith("F8") for info in tensors.values())
@@ -114,7 +142,9 @@ def take_survey(checkpoint: Checkpoint) -> Survey:
         scales = next(filter(_is_weight_scale, members[1:]), None)
         shape, packing, bits, group, fault = _unpack(main, tensors[main], sides, scales, declared)
         nbytes = sum(tensors[member].nbytes for member in members)
-        weights[name] = Stored(name, tuple(members), shape, packing, bits, group, nbytes, fault, scales)
+        stating = rules.get(name.removesuffix(".weight"), declaration)
+        inputs = stating.inputs if stating and packing not in ("float", "integer") else None
+        weights[name] = Stored(name, tuple(members), shape, packing, bits, group, nbytes, fault, scales, inputs)
     _attach(activation_scales, weights, tensors)
     return Survey(checkpoint, declaration, weights, matrices, rules)
 
@@ -166,7 +196,11 @@ def _owner(name: str, tensors: Mapping[str, TensorInfo]) -> str:
 
 def _is_weight_scale(name: str) -> bool:
     leaf = name.rpartition(".")[2]
-    return leaf in _SCALES if leaf in _SIDE_LEAVES else bool((joined := _JOINED.fullmatch(leaf)) and not joined[2])
+    return (
+        leaf in _SCALES
+        if leaf in _SIDE_LEAVES
+        else bool((joined := _JOINED.fullmatch(leaf)) and not any(joined.groups()[1:]))
+    )
 
 
 def _logical_name(main: str, members: list[str]) -> str:
@@ -203,7 +237,16 @@ def _unpack(
         return (*main.shape[:-2], 2 * main.shape[-2] * main.shape[-1]), "mxfp4", 4, 2 * main.shape[-1], None
     if scales and _is_mxfp4(main, sides[scales.rpartition(".")[2]], scales):
         return (*main.shape[:-1], 2 * main.shape[-1]), "mxfp4", MXFP4.bits, MXFP4.group, None
-    if main.dtype == "U8" and sides:  # two codes to a byte: NVFP4, bitsandbytes
+    grid = sides[scales.rpartition(".")[2]] if scales else TensorInfo("", ())
+    if (main.dtype, grid.dtype) == ("U8", "F8_E4M3") and grid.shape == (*main.shape[:-1], main.shape[-1] / 8):
+        fault = None if any(side.endswith(("weight_global_scale", "_scale_2")) for side in sides) else _NO_GLOBAL
+        return (*main.shape[:-1], 2 * main.shape[-1]), "nvfp4", NVFP4.bits, NVFP4.group, fault
+    if main.dtype == "I8" and len(main.shape) == 2 and grid.dtype in FLOAT_DTYPES:
+        if grid.count == 1 or grid.shape in (main.shape[:1], (main.shape[0], 1)):
+            return main.shape, "int8", bits, None, None
+        if declared and declared.group > 0 and grid.shape == (main.shape[0], main.shape[1] / declared.group):
+            return main.shape, "int8", bits, declared.group, None
+    if main.dtype == "U8" and sides:  # two codes to a byte, as in bitsandbytes
         return (*main.shape[:-1], 2 * main.shape[-1]), "other", 4, None, None
     return main.shape, "other", bits, None, None if sides else "it has no scale"
 

@@ -17,7 +17,7 @@ from bitwright.auditing.checks.routing import TOLERATED_SHARE
 from bitwright.auditing.precision import audit_precision
 from bitwright.backend.matmul import fast_matmul
 from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, default_tokens
-from bitwright.codecs.scheme import MXFP4
+from bitwright.codecs.scheme import NATIVE
 from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan
 from bitwright.formats.format import Format
@@ -95,7 +95,7 @@ def _units(
     if settled and source.inventory.has_towers and request.towers is None:
         request = replace(request, towers=TOWERS_BESIDE_TERNARY)
     units = [
-        unit.on_grids({MXFP4}) if all(stored_scheme(source.headers, w) == MXFP4 for w in unit.weights) else unit
+        unit.on_grids([s for s in NATIVE if all(stored_scheme(source.headers, w) == s for w in unit.weights)])
         for unit in lay_out(target, request, settled, for_axquant=for_axquant)
     ]
     return units if reads_weights else [replace(unit, legal=()) for unit in units]

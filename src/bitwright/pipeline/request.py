@@ -37,7 +37,7 @@ class Request:
         size = SizeRequest(**sizing) if plan is None else plan if isinstance(plan, Plan | AxPlan) else _read_plan(plan)
         stored, donor = size if isinstance(size, Plan) else None, arguments["metadata_from"]
         given = {name: arguments[name] for name in Options.model_fields}
-        options = Options(**given | {"metadata_from": donor and os.fspath(donor)})
+        options = validate(Options, given | {"metadata_from": donor and os.fspath(donor)}, "The request")
         if stored:
             options = stored.options.model_copy(update=options.model_dump(exclude_defaults=True))
         settings = Settings.resolve(stored, *(arguments[name] for name in ("effort", "calibration", "tokens", "seed")))

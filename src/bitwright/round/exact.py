@@ -35,7 +35,7 @@ def entries_of(weights: Weights, weight: Weight) -> list[Entry]:
 def stored_scheme(weights: Weights, weight: Weight) -> Scheme | None:
     """The one scheme of all a weight's stored tensors. None if they differ, or can only be decoded."""
     schemes = {entry.scheme for entry in entries_of(weights, weight)}
-    return schemes.pop() if len(schemes) == 1 else None
+    return schemes.pop() if len(schemes) == 1 and (FLOAT in schemes or not weight.transposed) else None
 
 
 def exact_form(

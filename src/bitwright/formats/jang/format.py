@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scalar import Ternary
-from bitwright.codecs.scheme import FLOAT, MXFP4, TERNARY, Scheme
+from bitwright.codecs.scheme import FLOAT, TERNARY, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.format import Contents
 from bitwright.formats.jang import config as jang
@@ -66,7 +66,7 @@ class Jang(Mlx):
         self.options, self.rotated = self.options.model_copy(update={"hadamard": block}), names
 
     def schemes(self, weight: Weight) -> list[Scheme]:
-        legal = [scheme for scheme in super().schemes(weight) if scheme != MXFP4]
+        legal = [scheme for scheme in super().schemes(weight) if not scheme.name]
         packs = legal and self._sees and not weight.stacked and weight.shape[-1] % TERNARY.group == 0
         return [*legal, TERNARY] if packs else legal
 

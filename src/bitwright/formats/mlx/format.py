@@ -1,4 +1,4 @@
-"""MLX's affine and MXFP4 formats, as mlx-lm and mlx-vlm load them."""
+"""MLX's affine and float modes, as mlx-lm and mlx-vlm load them."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from bitwright.codecs.codec import Codec, Tensors
-from bitwright.codecs.scalar import Mxfp4, Scalar
-from bitwright.codecs.scheme import FLOAT, MXFP4, TERNARY, Scheme
+from bitwright.codecs.named import named_codec
+from bitwright.codecs.scalar import Scalar
+from bitwright.codecs.scheme import FLOAT, MXFP4, MXFP8, NVFP4, TERNARY, Scheme
 from bitwright.formats.format import Contents, Format
 from bitwright.formats.mlx.config import mlx_config, pooling_head
 from bitwright.formats.mlx.layout import WHOLE_LATENT, is_shifted_norm, loaded_as, mlx_name, to_mlx
@@ -26,6 +27,7 @@ from bitwright.store.layout import CONFIG
 from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.textfiles import write_json
 
+MODES = (MXFP4, NVFP4, MXFP8)
 #: The loaders that have no tied head, so that a tied table is stored twice.
 _NEVER_TIED = """deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 gemma3 glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe
 glm_moe_dsa gpt_oss helium hy_v4 idefics2 idefics3 kimi_k25 llama4 llava_next mimo_v2_flash mistral_large4 mllama
@@ -71,7 +73,7 @@ class Mlx(Format):
 
     def schemes(self, weight: Weight) -> list[Scheme]:
         affine = super().schemes(weight)
-        return [*affine, MXFP4] if affine else []
+        return [*affine, *MODES] if affine else []
 
     def unit(self, weight: Weight) -> str:
         return loaded_as(self.graph.model_type, mlx_name(self.graph, weight))
@@ -80,7 +82,9 @@ class Mlx(Format):
         return super().nbytes(weight, scheme) * self.copies(weight)
 
     def codec(self, weight: Weight, scheme: Scheme) -> Codec:
-        return Mxfp4() if scheme == MXFP4 else Scalar(scheme.bits, scheme.group, self.scale_dtype)
+        if scheme in MODES:  # only experts may have a global scale, and MLX cannot apply it on a CPU
+            return named_codec(scheme, self.scale_dtype, global_scale=False)
+        return Scalar(scheme.bits, scheme.group, self.scale_dtype)
 
     def copies(self, weight: Weight) -> int:
         if weight.name in self._unused:
@@ -102,6 +106,7 @@ class Mlx(Format):
 
     def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
         codes = parts.pop("codes")
+        parts = {"scales": parts["scales"].view(torch.uint8)} if scheme in MODES else parts
         return self._spread(weight, {"weight": codes if scheme == TERNARY else codes.view(torch.uint32), **parts})
 
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
@@ -131,7 +136,7 @@ class Mlx(Format):
         return self._config | {"quantization": block, "quantization_config": block}
 
     def entry(self, scheme: Scheme) -> dict[str, Any]:
-        return {"group_size": scheme.group, "bits": scheme.bits, "mode": "mxfp4" if scheme == MXFP4 else "affine"}
+        return {"group_size": scheme.group, "bits": scheme.bits, "mode": scheme.name if scheme in MODES else "affine"}
 
     def describe(self, contents: Contents) -> None:
         write_json(contents.folder / CONFIG, self.config(contents))

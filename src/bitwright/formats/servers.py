@@ -1,0 +1,83 @@
+"""What vLLM and SGLang run: on which GPUs, split how, and started by which command."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+
+from bitwright.codecs.scheme import FLOAT, FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, NATIVE, NVFP4, Scheme
+from bitwright.formats.fusion import fused_set
+from bitwright.formats.options import Options
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import TOWERS, Role
+from bitwright.model.settings import count
+from bitwright.model.weight import Weight
+
+TRANSFORMERS, VLLM, SGLANG = "Transformers", "vLLM", "SGLang"
+#: The schemes that each multiplies as they are. It runs the others with 16-bit activations.
+MULTIPLIES = {"ampere": (INT8,), "hopper": (INT8, FP8, FP8_BLOCK), "blackwell": NATIVE}
+#: The integer widths of Marlin, which are all that SGLang runs.
+MARLIN_BITS = (4, 8)
+
+_REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa")
+
+
+def serve_command(folder: str, options: Options) -> str:
+    words = ["vllm", "serve", f"./{folder}" if folder.startswith("-") else folder]
+    words += ["--tensor-parallel-size", str(options.tensor_parallel)] if options.tensor_parallel else []
+    return shlex.join(words + (["--kv-cache-dtype", options.kv_cache] if options.kv_cache else []))
+
+
+class Shards:
+    """A model's matrices as each of so many GPUs holds them."""
+
+    def __init__(self, inventory: Inventory, ways: int) -> None:
+        self.ways, self.heads = ways, count(inventory.config, "num_attention_heads", "n_head") or ways
+        self.key_heads = count(inventory.config, "num_key_value_heads") or self.heads
+        self._fused_rows: dict[str, float] = {}
+        for weight in inventory.weights.values():
+            if weight.roundable:
+                name = fused_set(weight.module) or weight.name
+                self._fused_rows[name] = self._fused_rows.get(name, 0) + sum(self.rows(weight))
+
+    @property
+    def even(self) -> bool:
+        """Heads of keys and values are repeated where there are fewer of them than GPUs."""
+        return self.heads % self.ways == 0 and (self.key_heads % self.ways == 0 or self.ways % self.key_heads == 0)
+
+    def columns(self, weight: Weight) -> float:
+        """A linear that ends a sublayer is split along its inputs. In a tower, any may be."""
+        return weight.shape[-1] / (self.ways if weight.writes or weight.role in TOWERS else 1)
+
+    def rows(self, weight: Weight) -> list[float]:
+        """Of each part that it is loaded as."""
+        rows, key_ways = weight.shape[-2], min(self.ways, self.key_heads)
+        if weight.writes or weight.part in _REPLICATED:
+            return [rows]
+        if weight.part == "qkv_proj":
+            head = rows / (self.heads + 2 * self.key_heads)
+            return [head * self.heads / self.ways, *[head * self.key_heads / key_ways] * 2]
+        if weight.part in ("gate_up_proj", "input_linear"):
+            return [rows / 2 / self.ways] * 2
+        return [rows / (key_ways if weight.part in ("k_proj", "v_proj") else self.ways)]
+
+    def fused_rows(self, weight: Weight) -> float:
+        return self._fused_rows[fused_set(weight.module) or weight.name]
+
+    def hold_blocks(self, weight: Weight, side: int) -> bool:
+        """Only the last rows of a linear that is whole on every GPU may end within a block."""
+        whole = (weight.writes and not weight.stacked) or weight.part == _REPLICATED[-1]
+        return self.columns(weight) % side == 0 and (whole or all(rows % side == 0 for rows in self.rows(weight)))
+
+
+def sglang_lacks(schemes: Mapping[Weight, Scheme], options: Options) -> Iterator[str]:
+    """Each thing in a model for which SGLang has no kernel."""
+    for weight, scheme in schemes.items():
+        if scheme != FLOAT and weight.is_table:
+            yield "a quantized embedding"
+        elif not scheme.name and scheme.bits not in MARLIN_BITS:
+            yield "integers of other widths than 4 and 8 bits"
+        elif weight.stacked and scheme in (MXFP8, *[INT8] * (not options.weights_only)):
+            yield f"{scheme} experts"
+        elif scheme in (MXFP8, FP8_BLOCK) and (options.weights_only or weight.role is Role.HEAD):
+            yield f"{scheme} with 16-bit activations"
+        elif scheme in (NVFP4, MXFP4) and weight.part == "kv_b_proj":
+            yield f"kv_b_proj in {scheme}"
