@@ -23,6 +23,7 @@ _AT_4_BITS = {
 _TABLE = 0.033
 _LAYERS = 27  # of those two. Deeper models spread a kind's loss over more layers, but shallower ones lose less in all
 _LOOKUP_SHARE = 0.1  # of a table's loss, when it is not also the output head
+_ROW = 2048  # the group of a scheme with a scale for each row
 _GROUP_EXPONENT = 0.3  # a wider group spans a wider range
 #: Of types that bits and a group do not describe, from normal weights, and in line with the K-quants'.
 _DISTORTIONS = dict(zip(CODEBOOKS, (30.0, 26.0, 17.0, 13.0, 9.2, 4.9, 2.6), strict=True))
@@ -49,4 +50,4 @@ def distortion(scheme: Scheme) -> float:
     if scheme.name in _DISTORTIONS:
         return _DISTORTIONS[scheme.name]
     bits = math.log2(3) if scheme == TERNARY else scheme.bits
-    return 0.0 if scheme == FLOAT else float(4.0 ** (4 - bits) * (scheme.group / 64) ** _GROUP_EXPONENT)
+    return 0.0 if scheme == FLOAT else float(4.0 ** (4 - bits) * ((scheme.group or _ROW) / 64) ** _GROUP_EXPONENT)

@@ -18,6 +18,10 @@ class Codec(ABC):
     group: int
     #: How many of them are rounded as one, and so must keep their order.
     run: ClassVar[int] = 1
+    #: Whether the weights of a diagonal metric can change what `search` gives.
+    searches_grids = True
+    #: Whether its outer scale is one for a whole matrix. Matrices that must share it take the least of theirs.
+    has_global_scale = False
 
     @abstractmethod
     def nbytes(self, shape: tuple[int, ...]) -> int:

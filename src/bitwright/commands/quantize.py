@@ -14,6 +14,7 @@ from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan
 from bitwright.formats.format import Format
 from bitwright.formats.labels import Labels
+from bitwright.formats.options import Cache, Hardware
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.job import Job, open_job
@@ -62,6 +63,10 @@ def quantize(
     name: str | None = None,
     base_model: str | None = None,
     split: int | str | None = None,
+    hardware: Hardware | None = None,
+    tensor_parallel: int | None = None,
+    weights_only: bool = False,
+    kv_cache: Cache | None = None,
     effort: Effort | None = None,
     calibration: Text | None = None,
     tokens: int | None = None,

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,8 +11,9 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
+from bitwright.codecs.activations import Activations
 from bitwright.codecs.codec import Codec, Tensors
-from bitwright.codecs.scheme import FLOAT, Scheme
+from bitwright.codecs.scheme import FLOAT, NATIVE, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.labels import Labels
 from bitwright.formats.options import Options
@@ -91,6 +92,9 @@ class Format(ABC):
         self.scale_dtype: torch.dtype = TORCH_DTYPES[inventory.dtype]
         #: What the user should know about this model in this format.
         self.notices: list[str] = []
+        #: Once the files are written: why each of some runtimes must not load them, and what the card warns of.
+        self.unloadable: dict[str, str] = {}
+        self.cautions: list[str] = []
         #: Whether a notice says that the runtime differs from Transformers even on a short text.
         self.departs = False
 
@@ -104,6 +108,21 @@ class Format(ABC):
     @abstractmethod
     def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
         """Name a codec's parts: of a matrix, of a run of a stack's experts or, with `splits_experts`, of `expert`."""
+
+    def inputs(self, weight: Weight, scheme: Scheme) -> Activations | None:
+        """How the runtime rounds a weight's inputs, if it does. Where that is calibrated, `pack` gets `input_scale`."""
+        return None
+
+    def fused(self, weight: Weight) -> str:
+        """Weights with the same name here share their global scale and their inputs' scale."""
+        return weight.name
+
+    def pack_cache(self, weight: Weight, scales: Tensor) -> Tensors:
+        """Name the FP8 scales [2] of the keys and values in a weight's block, if they are stored beside this weight."""
+        return {}
+
+    def cache_bytes(self, weight: Weight) -> int:
+        return sum(tensor.nbytes for tensor in self.pack_cache(weight, torch.ones(2)).values())
 
     def extra_bytes(self, weight: Weight, scheme: Scheme) -> int:
         """Of what `pack` adds to the codec's parts."""
@@ -130,6 +149,21 @@ class Format(ABC):
     def unit(self, weight: Weight) -> str:
         """Weights with the same unit must share a scheme, because the runtime fuses them."""
         return weight.name
+
+    def companion(self, weight: Weight) -> str | None:
+        """Another unit whose scheme this weight's should share, unless `--set` tells them apart."""
+        return None
+
+    def expect(self, schemes: Collection[Scheme]) -> None:  # noqa: B027
+        """Learn which schemes were asked for by name or by width, and refuse a model that cannot have them."""
+
+    def spares(self, weight: Weight, asked: Scheme | None) -> str | None:
+        """Why `--bits`, or with None a budget, leaves in float a weight that `--set` could quantize."""
+        return None
+
+    def substitutes(self, legal: list[Scheme], asked: Scheme | None) -> list[Scheme]:
+        """Those of a weight's schemes that may serve for the one asked for or, with None, under a budget."""
+        return legal
 
     def schemes(self, weight: Weight) -> list[Scheme]:
         """The quantized schemes that the runtime accepts for a weight."""
@@ -164,7 +198,7 @@ class Format(ABC):
 
     def why_not(self, scheme: Scheme) -> str | None:
         """Why no weight can have a scheme, where there is more to say than the list of those that it can."""
-        return None
+        return "--to compressed-tensors has it" if scheme in NATIVE else None
 
     def rotates(self, weight: Weight) -> bool:
         return False
@@ -181,8 +215,12 @@ class Format(ABC):
 
     def nbytes(self, weight: Weight, scheme: Scheme) -> int:
         if scheme == FLOAT:
-            return weight.parameters * DTYPE_BITS[self.float_dtype(weight)] // 8
-        return self.codec(weight, scheme).nbytes(weight.shape) + self.extra_bytes(weight, scheme)
+            return weight.parameters * DTYPE_BITS[self.float_dtype(weight)] // 8 + self.cache_bytes(weight)
+        return (
+            self.codec(weight, scheme).nbytes(weight.shape)
+            + self.extra_bytes(weight, scheme)
+            + self.cache_bytes(weight)
+        )
 
     @cached_property
     def architecture(self) -> Any:

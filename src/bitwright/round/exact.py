@@ -35,7 +35,7 @@ def entries_of(weights: Weights, weight: Weight) -> list[Entry]:
 def stored_scheme(weights: Weights, weight: Weight) -> Scheme | None:
     """The one scheme of all a weight's stored tensors. None if they differ, or can only be decoded."""
     schemes = {entry.scheme for entry in entries_of(weights, weight)}
-    return schemes.pop() if len(schemes) == 1 else None
+    return schemes.pop() if len(schemes) == 1 and (FLOAT in schemes or not weight.transposed) else None
 
 
 def exact_form(
@@ -120,4 +120,5 @@ def _gather(weights: Weights, weight: Weight, part: slice) -> Rounded:
         return weights.gather(weight, part, lambda stored, run: getattr(read(stored, run.start, run.stop), name))
 
     found: list[Rounded] = []
-    return Rounded(field("codes"), field("scales"), field("biases"), found[0].levels)
+    lines = field("codes"), field("scales"), field("biases")
+    return Rounded(*lines, found[0].levels, None if found[0].outer is None else field("outer"))
