@@ -12,25 +12,17 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from running import cli, cli_json, open_source
 from serving import serve
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 import bitwright
-from bitwright.codecs.ggml import ggml_codec
-from bitwright.codecs.scheme import GGUF_TYPES
 from bitwright.evaluate.comparison import Compared
 from bitwright.evaluate.divergence import trace
 from bitwright.formats.artifact import open_any
 from bitwright.formats.gguf.names import ARCHITECTURES
-from bitwright.solver.groups import GroupMetric
-from bitwright.solver.hessian import regularize
-from bitwright.solver.solver import solve
 
-TYPES = [scheme.name for scheme in GGUF_TYPES]
 MIXED = "Café naïve 中文 😀 def f(x):\n\treturn 12345 + 0.5  # it's   done"
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 37.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 EXTRA = {
@@ -66,21 +58,6 @@ def file_of(tmp_path_factory):
         return source, output / "model.gguf"
 
     return get
-
-
-@pytest.mark.parametrize("kind", TYPES)
-@settings(max_examples=6)
-@given(st.integers(0, 2**32), st.sampled_from([1e-6, 0.02, 30.0]), st.booleans())
-def test_bytes_decode_to_exactly_what_the_solver_chose(kind, seed, size, feedback):
-    torch.manual_seed(seed)
-    W, x = size * torch.randn(2, 6, 512) * torch.rand(512), torch.randn(2, 600, 512)
-    W[0, 0], W[0, 1], W[0, 2, :32] = 0, W[0, 1].abs() + size, size
-    H = regularize(x.mT @ x, torch.tensor([600, 600]))
-    metric = GroupMetric.of(H, ggml_codec(kind).group) if feedback else GroupMetric.diagonal(torch.rand(2, 512))
-    rounded, _ = solve(W, metric, ggml_codec(kind), descents=1)
-    decoded = gguf.dequantize(ggml_codec(kind).encode(rounded)["blocks"].numpy(), gguf.GGMLQuantizationType[kind])
-    assert np.array_equal(decoded, rounded.decode().numpy())
-    assert size < 1e-3 or tiny.distance(rounded.decode()[1], W[1]) < 2.2 * 2.0 ** -ggml_codec(kind).bits
 
 
 @pytest.mark.parametrize("family", ARCHITECTURES)

@@ -28,13 +28,16 @@ def test_the_run_that_compiles_the_kernels_gives_the_same_bytes_as_later_ones(tm
     assert first == later
 
 
-def test_the_kernel_compiles_for_cuda():
+@pytest.mark.parametrize("kernel", [0, 1])
+def test_the_kernels_compile_for_cuda(kernel):
     """This needs Triton, but no GPU."""
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from bitwright.solver.kernels.cuda import KERNEL
+    from bitwright.solver.kernels.cuda import KERNELS
 
-    source = triton.compiler.ASTSource(KERNEL, {"table": "*fp64", "start": "i32", "stop": "i32"})
+    source = triton.compiler.ASTSource(
+        list(KERNELS.values())[kernel], {"table": "*fp64", "start": "i32", "stop": "i32"}
+    )
     compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 1})
     assert "st.global" in compiled.asm["ptx"] and "bar.sync" not in compiled.asm["ptx"]

@@ -1,4 +1,4 @@
-"""GGUF's block types: legacy types with a float per group, and K-quants with one per block of groups."""
+"""GGUF's block types: those with a float per group, K-quants with one per block of groups, and four-bit floats."""
 
 import math
 from collections.abc import Callable
@@ -11,9 +11,11 @@ from torch import Tensor
 
 from bitwright.codecs.codebooks import GgmlCodebook
 from bitwright.codecs.codec import Codec, Tensors
+from bitwright.codecs.floats import encode_e2m1
+from bitwright.codecs.microscaled import Nvfp4
 from bitwright.codecs.packing import pack_bits
-from bitwright.codecs.scalar import Scalar
-from bitwright.codecs.scheme import CODEBOOKS
+from bitwright.codecs.scalar import Mxfp4, Scalar
+from bitwright.codecs.scheme import CODEBOOKS, MXFP4, NVFP4
 from bitwright.solver.grid import Grid, Rounded, Storage, reciprocal
 
 _HALF = torch.float16
@@ -22,11 +24,11 @@ _IQ4 = tuple(map(float, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38
 
 
 def fits(kind: str, shape: tuple[int, ...]) -> bool:
-    return shape[-1] % int(GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0]) == 0
+    return shape[-1] % int(GGML_QUANT_SIZES[GGMLQuantizationType[kind.upper()]][0]) == 0
 
 
 def type_bytes(kind: str, parameters: int) -> int:
-    block, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+    block, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind.upper()]]
     return int(parameters // block * size)
 
 
@@ -87,6 +89,26 @@ class _KQuant(Ggml):
         unit = self.store(extreme / (self.lowest or self.highest)).half()
         # One bit of the float goes unused, so that d · i · level is exact in float32 however a decoder orders it.
         return (unit.view(torch.int16) & ~1).view(torch.float16).float()
+
+
+class _Mxfp4(Mxfp4):
+    def encode(self, rounded: Rounded) -> Tensors:
+        return _four_bit_floats(rounded, self.exponents(rounded).view(-1, 1), self.group)
+
+
+@dataclass(frozen=True)
+class _Nvfp4(Nvfp4):
+    """Without a scale for the whole matrix, which llama.cpp applies in only some architectures."""
+
+    has_global_scale: bool = False
+
+    def encode(self, rounded: Rounded) -> Tensors:
+        return _four_bit_floats(rounded, rounded.scales.to(self.dtype).view(torch.uint8).reshape(-1, 4), self.group)
+
+
+def _four_bit_floats(rounded: Rounded, scales: Tensor, group: int) -> Tensors:
+    nibbles = _planes(encode_e2m1(rounded.codes).reshape(len(scales), -1), 4, group // 2)
+    return {"blocks": torch.cat([scales, nibbles], 1).view(*rounded.codes.shape[:-1], -1)}
 
 
 @dataclass(frozen=True)
@@ -158,4 +180,6 @@ _TYPES: dict[str, tuple[Ggml, Callable[[_Fields], list[Tensor]]]] = {
 
 @cache
 def ggml_codec(name: str) -> Codec:
-    return GgmlCodebook(name) if name in CODEBOOKS else replace(_TYPES[name][0], name=name)
+    if name in _TYPES:
+        return replace(_TYPES[name][0], name=name)
+    return GgmlCodebook(name) if name in CODEBOOKS else {MXFP4.name: _Mxfp4(), NVFP4.name: _Nvfp4()}[name]

@@ -36,6 +36,8 @@ GGUF_TYPES = (
     *(Scheme(int(name[2]), 256, name) for name in CODEBOOKS),
     *(Scheme(2, 256, name) for name in ("TQ2_0", "TQ1_0")),
     Scheme(1, 128, "Q1_0"),
+    MXFP4,
+    NVFP4,
 )
 #: The group of a scheme that was asked for by its bits alone.
 ANY_GROUP = 0

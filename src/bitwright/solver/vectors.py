@@ -54,7 +54,9 @@ class Codebook:
 
     def numbers(self, words: Tensor) -> Tensor:
         """Each of `words` [..., length], read as digits."""
-        return (torch.bucketize(words.contiguous(), self.values) * len(self.values) ** torch.arange(words.shape[-1])).sum(-1)
+        return (
+            torch.bucketize(words.contiguous(), self.values) * len(self.values) ** torch.arange(words.shape[-1])
+        ).sum(-1)
 
     def units(self, W: Tensor) -> Tensor:
         """[matrices, rows, blocks]"""
@@ -65,9 +67,7 @@ class Codebook:
         return kept * self.unit
 
 
-def solve_vectors(
-    W: Tensor, metric: GroupMetric, book: Codebook, descents: int = 0
-) -> tuple[Rounded, Tensor]:
+def solve_vectors(W: Tensor, metric: GroupMetric, book: Codebook, descents: int = 0) -> tuple[Rounded, Tensor]:
     """As `solver.solve` does for a grid. Each group is rounded at every scale. `Rounded.outer` holds the units.
 
     Descents gain little, so every second one is left out.

@@ -144,7 +144,7 @@ class Gguf(Format):
         tensors = []
         for name, (scheme,) in contents.schemes.items():
             weight = self.inventory.weights[name]
-            own = self.float_dtype(weight) if scheme == FLOAT else scheme.name
+            own = self.float_dtype(weight) if scheme == FLOAT else scheme.name.upper()
             for stored in contents.outcomes[name][0].stored_as:
                 tensors.append(Listed(stored, *self._extras.get(stored, (own, weight.shape))))
         write_language_model(
