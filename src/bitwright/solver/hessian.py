@@ -114,7 +114,7 @@ def between_blocks(metric: Metric, size: int) -> tuple[Tensor, list[Tensor]]:
 
 
 def between_runs(blocks: Tensor, run: int) -> tuple[Tensor, Tensor]:
-    """The same inside each of many small `blocks` [matrices, blocks, size, size], but only the diagonal of a run's H."""
+    """The same inside each of `blocks` [matrices, blocks, size, size], with only the diagonal of a run's H."""
     C, failed = _root(blocks.flatten(0, 1))
     identity = torch.eye(C.shape[-1], device=C.device)
     C[failed] = identity
