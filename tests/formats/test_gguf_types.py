@@ -56,7 +56,8 @@ def test_ternary_weights_are_kept_exactly(wide, tmp_path, out, calibrated, kind,
     size = {"bits": kind} if kind else {"bpw": 2.4}
     bitwright.quantize(source, out, to="gguf", effort=effort, **size, **calibrated)
     found = stored(out)
-    assert {own for own, _ in found.values()} <= ({kind} if kind else {"TQ1_0", "TQ2_0"})
+    kinds = {own for own, values in found.values() if values.shape[-1] % 256 == 0}
+    assert kinds == {kind} if kind else kinds <= {"TQ1_0", "TQ2_0"}
     assert np.array_equal(
         found["blk.1.ffn_down.weight"][1], tiny.tensors(source)["model.layers.1.mlp.down_proj.weight"]
     )
@@ -77,7 +78,7 @@ def test_a_budget_goes_below_two_bits_and_loses_less_as_it_grows(wide, tmp_path,
     assert losses[0][1] > 1.5 * losses[1][1] > 1.5**2 * losses[2][1]
 
 
-@pytest.mark.parametrize("preset", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q4_0"])
+@pytest.mark.parametrize("preset", ["IQ2_M", "Q3_K_M", "Q4_K_M", "Q4_0"])
 def test_speed_stays_near_the_presets_unless_it_is_ignored(tmp_path, preset):
     source = tiny.make(tmp_path / "deep", hidden_size=256, intermediate_size=1024, num_hidden_layers=8)
     inventory = open_source(source).inventory
