@@ -6,7 +6,9 @@ import torch
 
 from bitwright.solver.grid import Grid
 from bitwright.solver.groups import GroupMetric
+from bitwright.solver.kernels.vectors import RUN
 from bitwright.solver.solver import solve
+from bitwright.solver.vectors import Codebook, solve_vectors
 
 _CPU = torch.device("cpu")
 _TOLERANCE = 0.05
@@ -18,16 +20,17 @@ def solver_device(device: torch.device) -> torch.device:
 
 @cache
 def cuda_failure(device: torch.device) -> str | None:
-    """Why the kernel cannot be used on this GPU. It must compile there, and round a small matrix as the CPU does."""
+    """Why the kernels cannot be used on this GPU. They must compile, and round a small matrix as the CPU does."""
     W, x = torch.randn(2, 1, 256, 160, generator=torch.Generator().manual_seed(0))
+    book = Codebook(torch.cartesian_prod(*[torch.tensor([1.0, 3.0])] * 4), 32, 32, top=15, unit=1.0, headroom=1.0)
 
-    def loss(place: torch.device) -> float:
-        metric = GroupMetric.of(x.mT @ x, 32, place)
-        E = W - solve(W, metric, Grid(4, 32, torch.bfloat16), descents=1, trials=4)[0].decode()
-        return float((E @ x.mT).square().sum())
+    def loss(place: torch.device) -> torch.Tensor:
+        on_grid = solve(W, GroupMetric.of(x.mT @ x, 32, place), Grid(4, 32, torch.bfloat16), descents=1, trials=4)
+        in_book = solve_vectors(W, GroupMetric.of(x.mT @ x, 32, place, RUN), book, descents=2)
+        return torch.stack([((W - rounded.decode()) @ x.mT).square().sum() for rounded, _ in (on_grid, in_book)])
 
     try:
         found = loss(device)
     except Exception as error:  # noqa: BLE001 - Triton may be missing, or lack a C compiler or Python's headers
         return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    return None if abs(found / loss(_CPU) - 1) < _TOLERANCE else "its result differs from the CPU's"
+    return None if (found / loss(_CPU) - 1).abs().max() < _TOLERANCE else "its result differs from the CPU's"

@@ -94,7 +94,7 @@ class _VectorState(State[Codebook]):
             **self.places(step, targets, coupling),
             inner=inner,
             weights=weights,
-            values=values,
+            alphabet=values,
             halves=halves,
             seconds=seconds,
             value_count=len(values),

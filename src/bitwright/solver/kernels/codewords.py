@@ -30,8 +30,8 @@ TABLE = 81
 class Codewords(NamedTuple):
     """A half is a number whose digits, lowest first, are places among the values."""
 
-    #: [value_count], ascending.
-    values: Pointer
+    #: [value_count]: the values, ascending.
+    alphabet: Pointer
     #: int32 [half_count, 2]: each first half that occurs, and where its codewords end in `seconds`.
     halves: Pointer
     #: int32 [codewords]: their second halves.
@@ -73,7 +73,7 @@ def _tabulate(book: Codewords, u: Pointer, weights: Pointer, offset: float, tabl
         twice = 2.0 * load(u + j * LANES)
         for lower in range(book.value_count):
             digit = book.value_count - 1 - lower  # the entries of digit 0 are read until last
-            value = spread(scalar(book.values + digit)) + offset
+            value = spread(scalar(book.alphabet + digit)) + offset
             cost = (value - twice) * value * scalar(weights + j)
             for index in range(size):
                 number = digit * size + index
@@ -85,8 +85,8 @@ def _tabulate(book: Codewords, u: Pointer, weights: Pointer, offset: float, tabl
 def _spell(book: Codewords, number: Lanes, offset: float, out: Pointer) -> None:
     for j in range(book.length // 2):
         higher = rint((number - (book.value_count - 1) * 0.5) * (1.0 / book.value_count))
-        digit, value = number - higher * book.value_count, spread(scalar(book.values))
+        digit, value = number - higher * book.value_count, spread(scalar(book.alphabet))
         for place in range(1, book.value_count):
-            value = where(digit > place - 0.5, scalar(book.values + place), value)
+            value = where(digit > place - 0.5, scalar(book.alphabet + place), value)
         store(out + j * LANES, value + offset)
         number = higher

@@ -44,7 +44,7 @@ class VectorWork(NamedTuple):
     inner: Pointer
     weights: Pointer
     #: The fields of `Codewords`.
-    values: Pointer
+    alphabet: Pointer
     halves: Pointer
     seconds: Pointer
     scratch: Pointer
@@ -130,7 +130,7 @@ def _round_group(work: VectorWork, t: Pointer, column: int, scale: Lanes, offset
     room, inverse = work.group * LANES, reciprocal(scale)
     q, e, u = t + room, t + 2 * room, t + 4 * room
     signs, other, tables = u + RUN * LANES, u + 2 * RUN * LANES, u + 5 * RUN * LANES
-    book = Codewords(work.values, work.halves, work.seconds, work.value_count, work.half_count, work.length, tables)
+    book = Codewords(work.alphabet, work.halves, work.seconds, work.value_count, work.half_count, work.length, tables)
     for run in range(0, work.group, RUN):
         weights, chosen = work.weights + column + run, q + run * LANES
         multiply(work.inner + (column + run) * work.group, RUN, work.group, e, LANES, run * (work.step != NEAREST), u)
