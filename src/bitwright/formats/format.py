@@ -14,6 +14,7 @@ from torch import Tensor
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.errors import BitwrightError
+from bitwright.formats.artifact import Artifact
 from bitwright.formats.labels import Labels
 from bitwright.formats.options import Options
 from bitwright.formats.runtime import Runtime
@@ -55,8 +56,12 @@ class Contents:
     outcomes: Mapping[str, Sequence[Outcome]]
     tokenizer: Callable[[], Tokenizer]
     labels: Labels = field(default_factory=Labels)
+    #: The source's tensors, with those that the inventory leaves out.
+    original: Artifact | None = None
     #: `describe` adds what the user should know.
     notices: list[str] = field(default_factory=list)
+    #: It also adds any left-out tensors that it puts in a file apart, each with the reason.
+    set_aside: dict[str, str] = field(default_factory=dict)
 
 
 class Writer(Protocol):

@@ -136,16 +136,18 @@ class Ladder:
         """Move the scratch folder's files in. They are recorded first, so that a killed run knows them as its own."""
         store, written = LocalStore(folder), self._record.written
         names = sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
-        for name in names:
-            written[name] = tuple(dict.fromkeys((*written.get(name, ()), store.sha256(name) or "")))
+        digests = {name: store.sha256(name) for name in names}
+        unchanged = {name for name in names if written.get(name, ())[-1:] == (digests[name],)}
+        written |= {name: (*written.get(name, ()), digests[name]) for name in names if name not in unchanged}
         write_json(folder / LADDER_FILE, self._record)
         (folder / LADDER_FILE).replace(self.path / LADDER_FILE)
         for name in sorted(names, key=lambda name: name.endswith(MANIFEST_FILE)):
             place = self.path / name
             place.parent.mkdir(parents=True, exist_ok=True)
-            if self._is_users(name):
-                place = self._beside_users(name)
-            (folder / name).replace(place)
+            if not self._is_users(name):
+                (folder / name).replace(place)
+            elif name not in unchanged:
+                (folder / name).replace(self._beside_users(name))
         shutil.rmtree(folder)
         folder.mkdir()
 

@@ -73,11 +73,15 @@ def load_manifest(path: str | os.PathLike[str]) -> Manifest:
     return load_record(Manifest, Path(path, MANIFEST_FILE) if Path(path).is_dir() else Path(path))
 
 
-def account(source: Source, plan: Plan, outcomes: Mapping[str, Sequence[Outcome]]) -> tuple[SourceTensor, ...]:
+def account(
+    source: Source, plan: Plan, outcomes: Mapping[str, Sequence[Outcome]], set_aside: Mapping[str, str]
+) -> tuple[SourceTensor, ...]:
     """An entry for every tensor of the source. Scales and the like are accounted for with the tensor they belong to."""
     entries, stored = source.artifact.entries, source.checkpoint.tensors
     parts: dict[str, list[Part]] = {name: [] for name in stored}
-    reasons = {origin: reason for name, reason in source.inventory.left_out.items() for origin in entries[name].origins}
+    unplanned = {**source.inventory.left_out, **set_aside}
+    reasons = {origin: reason for name, reason in unplanned.items() for origin in entries[name].origins}
+    copied = {origin for name in set_aside for origin in entries[name].origins}
     merged: set[str] = set()
     for entry in plan.tensors:
         weight = source.inventory.weights[entry.name]
@@ -92,7 +96,7 @@ def account(source: Source, plan: Plan, outcomes: Mapping[str, Sequence[Outcome]
             name=name,
             dtype=info.dtype,
             shape=info.shape,
-            action=_action(parts[name], merged=name in merged),
+            action="copied" if name in copied else _action(parts[name], merged=name in merged),
             reason=reasons[name],
             bytes=sum(part.bytes for part in parts[name]),
             parts=tuple(parts[name]),

@@ -11,6 +11,7 @@ from bitwright.evaluate.results import Comparison
 from bitwright.evaluate.text import BUILT_IN, built_in_text, spread_windows
 from bitwright.formats.artifact import open_any
 from bitwright.formats.gguf.writing import FILE
+from bitwright.formats.mlx.drafter import MTP_FILE
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest, account
@@ -46,11 +47,11 @@ class Quantized:
 
     @property
     def model_files(self) -> list[str]:
-        return [name for name in self.files if name != self.projector]
+        return [name for name in self.files if name not in (self.projector, MTP_FILE)]
 
     @property
     def file_bytes(self) -> int:
-        """Headers included, and a projector not."""
+        """Headers included, and neither a projector nor a drafter."""
         return sum(self.files[name] for name in self.model_files)
 
     @property
@@ -62,7 +63,7 @@ def record_output(
     job: Job, calibration: Calibration | None, plan: Plan, written: Written, folder: Path, output: Path
 ) -> Quantized:
     """Compare the written model with its source, and add its plan and manifest to `folder`, which becomes `output`."""
-    source, (outcomes, side_files) = job.source, written
+    source, (outcomes, side_files, set_aside) = job.source, written
     nbytes = sum(outcome.nbytes for own in outcomes.values() for outcome in own)
     donor = plan.options.metadata_from and Path(plan.options.metadata_from).name
     options = plan.options.model_copy(update={"metadata_from": donor})
@@ -78,7 +79,7 @@ def record_output(
         bpw=8 * nbytes / source.inventory.parameters,
         comparison=_closing_comparison(job, calibration, plan, folder, output.absolute().name),
         side_files=side_files,
-        tensors=account(source, plan, outcomes),
+        tensors=account(source, plan, outcomes, set_aside),
     )
     files = {file.name: file.stat().st_size for file in sorted(folder.iterdir()) if file.suffix in WEIGHT_SUFFIXES}
     result = Quantized(output, plan, manifest, job.target.next_step(source.location, output), files)

@@ -37,6 +37,8 @@ class Written(NamedTuple):
     #: What became of each weight.
     outcomes: dict[str, list[Outcome]]
     side_files: tuple[str, ...]
+    #: Source tensors that are in a file apart from the model, each with the reason.
+    set_aside: dict[str, str]
 
 
 def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, labels: Labels | None = None) -> Written:
@@ -62,7 +64,10 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, lab
             advance(entry.bytes)
         writer.finish()
     side_files = copy_side_files(job.source.local.checkpoint, folder)
-    contents = Contents(folder, job.source.name, schemes, outcomes, lambda: job.source.tokenizer, labels or Labels())
+    source = job.source
+    contents = Contents(
+        folder, source.name, schemes, outcomes, lambda: source.tokenizer, labels or Labels(), source.local
+    )
     target.describe(contents)
     for notice in contents.notices:
         _note(job, notice)
@@ -72,7 +77,7 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, lab
     repacked = [name for name, own in outcomes.items() if own[0].scheme != str(FLOAT) and own[0].tokens is None]
     if repacked:
         check_repacked(job.source.weights, Weights(open_artifact(folder)), repacked, job.reporter)
-    return Written(outcomes, side_files)
+    return Written(outcomes, side_files, contents.set_aside)
 
 
 def _note(job: Job, notice: str) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gguf import GGUFValue, GGUFValueType, LlamaFileType, model_weight_count_rounded_notation
 
-from bitwright.formats.gguf.presets import FLOATS, PRESETS, USUAL, nearest_preset
+from bitwright.formats.gguf.presets import FLOATS, PRESETS, nearest_preset
 from bitwright.formats.labels import Labels
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import TOWERS
@@ -45,11 +45,11 @@ def sampling_of(folder: Path) -> dict[Sampling, float]:
 
 
 def file_type(inventory: Inventory, preset: str | None, kinds: Counter[str], nbytes: int) -> int:
-    """`kinds` has the parameters of each ggml type. A file that is mostly of one unusual type is named for that."""
+    """`kinds` has the parameters of each ggml type. A file that is nearly all of one type is named for that."""
     commonest, parameters = kinds.most_common(1)[0]
     if kinds.keys() <= set(FLOATS):
         return _FILE_TYPES[commonest]
-    if not preset and commonest in PRESETS.keys() - USUAL.keys() and parameters >= 0.95 * kinds.total():
+    if not preset and PRESETS.get(commonest) == commonest and parameters >= 0.95 * kinds.total():
         return _FILE_TYPES[commonest]
     return _FILE_TYPES[preset or nearest_preset(inventory, nbytes)]
 

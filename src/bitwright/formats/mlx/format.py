@@ -12,6 +12,7 @@ from bitwright.codecs.scalar import Mxfp4, Scalar
 from bitwright.codecs.scheme import FLOAT, MXFP4, TERNARY, Scheme
 from bitwright.formats.format import Contents, Format
 from bitwright.formats.mlx.config import mlx_config, pooling_head
+from bitwright.formats.mlx.drafter import NO_MTP, add_drafter
 from bitwright.formats.mlx.layout import WHOLE_LATENT, is_shifted_norm, loaded_as, mlx_name, to_mlx
 from bitwright.formats.mlx.runtime import installed
 from bitwright.formats.options import Options
@@ -39,7 +40,7 @@ class Mlx(Format):
     bit_widths: tuple[int, ...] = (2, 3, 4, 5, 6, 8)
     default_group = 64
     metadata: ClassVar[dict[str, str]] = {"format": "mlx"}
-    no_mtp = "multi-token-prediction block: MLX's loaders never run it, and drop it or refuse the file"
+    no_mtp = NO_MTP
     other_scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.float16, torch.float32)
     #: Whether zero-centred norms are stored with their 1 added.
     shifts_norms = True
@@ -134,4 +135,6 @@ class Mlx(Format):
         return {"group_size": scheme.group, "bits": scheme.bits, "mode": "mxfp4" if scheme == MXFP4 else "affine"}
 
     def describe(self, contents: Contents) -> None:
-        write_json(contents.folder / CONFIG, self.config(contents))
+        config = self.config(contents)
+        add_drafter(contents, self.inventory, config)
+        write_json(contents.folder / CONFIG, config)
