@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from bitwright.allocate.knapsack import Option, choose, frontier
+from bitwright.allocate.knapsack import Option, frontier
 from bitwright.allocate.plan import PlannedTensor
 from bitwright.allocate.prices import Prices
 from bitwright.allocate.units import Unit
@@ -17,9 +17,8 @@ _CURVE_POINTS = 64
 
 
 def allocate(
-    target: Format, units: list[Unit], prices: Prices, options: list[list[Option]], budget: int | None, evidence: str
+    target: Format, units: list[Unit], prices: Prices, options: list[list[Option]], chosen: list[int], evidence: str
 ) -> list[PlannedTensor]:
-    chosen = [0] * len(units) if budget is None else choose(options, budget)
     choices: dict[Weight, list[tuple[Scheme, float]]] = defaultdict(list)
     reasons = {}
     for unit, priced, index in zip(units, options, chosen, strict=True):
@@ -60,6 +59,7 @@ def check_entries(target: Format, entries: Sequence[PlannedTensor]) -> list[Plan
         raise BitwrightError("The plan lists a tensor twice. Remove one of the entries.")
     if odd := sorted(by_name.keys() ^ weights.keys()):
         raise BitwrightError(f"{odd[0]} is in only one of the plan and the model. Make a plan for this model.")
+    target.expect({scheme for entry in entries for scheme in schemes_of(target, entry)})
     checked: list[PlannedTensor] = []
     fused: dict[str, tuple[Scheme, ...]] = {}
     for name, weight in weights.items():
