@@ -18,7 +18,7 @@ MTP_FILE = "mtp.safetensors"
 NO_MTP = "multi-token-prediction block: no part of the model that MLX loads"
 
 #: The types for which mlx-vlm 0.8.6 builds a drafter from a checkpoint's own tensors.
-_DRAFTED = """bailing_hybrid deepseek_v4 glm4_moe_lite glm5_next glm_moe_dsa granite_docling hy_v4 inkling2
+_DRAFTED = """bailing_hybrid deepseek_v4 glm5_next glm_moe_dsa granite_docling hy_v4 inkling2
 inkling2_loop inkling_mm_model mellum mistral_large4 nemotron_h qwen3_5 qwen3_5_moe qwen3_next qwen4_exp
 qwen4_moe""".split()  # noqa: SIM905
 
