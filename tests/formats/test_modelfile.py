@@ -13,6 +13,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 import tiny
+from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
 import bitwright
@@ -34,7 +35,7 @@ TEMPLATES = {
     "default": _OPENS.replace("DEFAULT", "'Be kind.\nBe \"brief\" too.'"),
     "hostile": _OPENS.replace("DEFAULT", json.dumps(HOSTILE, ensure_ascii=False)),
     "dated": _OPENS.replace("DEFAULT", "strftime_now('%B %d, %Y') ~ ' or ' ~ strftime_now('%d %b %Y')"),
-    "optional": "{% set rest = messages %}{{ bos_token }}" + _ROLES,
+    "optional": "{% set rest = messages %}" + _ROLES,
     "first": _SPLIT + _INST.replace("WHICH", "first"),
     "last": _SPLIT + _INST.replace("WHICH", "last"),
 }
@@ -45,7 +46,10 @@ CHATS = [system + TURNS[:count] for system in ([], [{"role": "system", "content"
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     source = tiny.make(tmp_path_factory.mktemp("modelfile") / "source", max_position_embeddings=512)
-    (source / "chat_template.jinja").write_text(TEMPLATES["default"])
+    (source / "chat_template.jinja").write_text("{{ bos_token }}" + TEMPLATES["default"])
+    tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))  # which adds that token too, as Llama 3's does
+    tokenizer.post_processor = processors.TemplateProcessing(single="<|start|> $A", special_tokens=[("<|start|>", 0)])
+    tokenizer.save(str(source / "tokenizer.json"))
     return bitwright.quantize(source, source.parent / "out", to="gguf", like="Q4_K_M", effort="quick").output
 
 
