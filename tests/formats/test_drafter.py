@@ -19,9 +19,6 @@ def with_block(source, folder):
         stored |= {layer + n.partition("layers.1.")[2]: t.clone() for n, t in stored.items() if "layers.1." in n}
         stored |= {f"{own}{norm}.weight": torch.rand(hidden) for norm in norms}
         stored[f"{own}{'fc' if qwen else 'eh_proj'}.weight"] = torch.randn(hidden, 2 * hidden) / 8
-        if not qwen:
-            stored[f"{own}embed_tokens.weight"] = stored["model.embed_tokens.weight"].clone()
-            stored[f"{own}shared_head.head.weight"] = stored["lm_head.weight"].clone()
 
     count = {"mtp_num_hidden_layers" if qwen else "num_nextn_predict_layers": 1}
     return tiny.edited(source, folder, add, **({"text_config": config["text_config"] | count} if qwen else count))
