@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from bitwright.codecs.codec import Codec
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Format
 from bitwright.measure.metrics import Batch
+from bitwright.measure.smoothing import gains_from_smoothing
 from bitwright.model.weight import Weight
 from bitwright.solver.groups import GroupMetric
 
@@ -50,11 +50,12 @@ def measured_price(weight: Weight, schemes: Sequence[Scheme], runs: Sequence[tup
 
 
 def price_batch(
-    target: Format, weight: Weight, schemes: Sequence[Scheme], stored: Tensor, batch: Batch
+    target: Format, weight: Weight, schemes: Sequence[Scheme], stored: Tensor, batch: Batch, smoothing: Tensor | None
 ) -> tuple[list[float], list[float]]:
     """Each scheme's loss, and each matrix's likely part in it, for `stored` [matrices, rows, columns].
 
-    The loss is the rounding error of a sample of rows, each column weighted by its pivot.
+    The loss is the rounding error of a sample of rows, each column weighted by its pivot. `smoothing` is what the
+    columns are multiplied by under the schemes that gain from it.
     """
     basis = target.basis(weight, next(scheme for scheme in schemes if scheme != FLOAT), stored, batch.H)
     pivots, importance = batch.pivots(basis).cpu(), batch.importance[weight.name].double()
@@ -77,8 +78,12 @@ def price_batch(
     rows, metric = padded(stored[places].float()), GroupMetric.diagonal(pivots[matrices])
     rows, stands_for = basis[matrices].forward(rows) if basis else rows, padded(stands_for)
 
-    def loss(codec: Codec) -> float:
+    def loss(scheme: Scheme) -> float:
+        codec = target.codec(weight, scheme)
+        if smoothing is not None and gains_from_smoothing(target.inputs(weight, scheme)):
+            W, scaled = rows * smoothing, GroupMetric.diagonal(metric.pivots / smoothing**2)
+            return float((codec.search(W, codec.outer_scales(W), metric=scaled)[1] * stands_for).sum())
         outer = padded(codec.outer_scales(stored)[places])
         return float((codec.search(rows, outer, metric=metric)[1] * stands_for).sum())
 
-    return [0.0 if s == FLOAT else loss(target.codec(weight, s)) for s in schemes], likely.sum(-1).tolist()
+    return [0.0 if s == FLOAT else loss(s) for s in schemes], likely.sum(-1).tolist()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from bitwright.allocate.prices import Candidates, Price, Prices
 from bitwright.codecs.scheme import CODEBOOKS, FLOAT, TERNARY, Scheme
+from bitwright.formats.format import Format
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
 from bitwright.model.weight import NUMBERED, Weight
@@ -23,15 +24,19 @@ _AT_4_BITS = {
 _TABLE = 0.033
 _LAYERS = 27  # of those two. Deeper models spread a kind's loss over more layers, but shallower ones lose less in all
 _LOOKUP_SHARE = 0.1  # of a table's loss, when it is not also the output head
-_ROW = 2048  # the group of a scheme with a scale for each row
 _GROUP_EXPONENT = 0.3  # a wider group spans a wider range
 #: Of types that bits and a group do not describe, from normal weights, and in line with the K-quants'.
 _DISTORTIONS = dict(zip(CODEBOOKS, (30.0, 26.0, 17.0, 13.0, 9.2, 4.9, 2.6), strict=True))
+_DISTORTIONS |= {"nvfp4": 0.95, "mxfp4": 1.8, "fp8": 0.1, "fp8-block": 0.1, "mxfp8": 0.1, "int8": 0.02}
+_WITH_INPUTS = 2  # inputs that are rounded on the weights' grid lose about as much again
 
 
-def prior_prices(inventory: Inventory, candidates: Candidates) -> Prices:
+def prior_prices(target: Format, candidates: Candidates) -> Prices:
+    inventory = target.inventory
+
     def price(weight: Weight, schemes: Sequence[Scheme]) -> Price:
-        return Price({s: _sensitivity(inventory, weight) * distortion(s) for s in schemes}, [1.0] * weight.matrices)
+        losses = {s: distortion(s) * (_WITH_INPUTS if target.inputs(weight, s) else 1) for s in schemes}
+        return Price({s: _sensitivity(inventory, weight) * own for s, own in losses.items()}, [1.0] * weight.matrices)
 
     return {name: price(inventory.weights[name], schemes) for name, schemes in candidates.items()}
 
@@ -50,4 +55,4 @@ def distortion(scheme: Scheme) -> float:
     if scheme.name in _DISTORTIONS:
         return _DISTORTIONS[scheme.name]
     bits = math.log2(3) if scheme == TERNARY else scheme.bits
-    return 0.0 if scheme == FLOAT else float(4.0 ** (4 - bits) * ((scheme.group or _ROW) / 64) ** _GROUP_EXPONENT)
+    return 0.0 if scheme == FLOAT else float(4.0 ** (4 - bits) * (scheme.group / 64) ** _GROUP_EXPONENT)

@@ -7,6 +7,7 @@ from torch import Tensor
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.divergence import Tally, parts, sampled, trace, work_units
 from bitwright.evaluate.results import Comparison
+from bitwright.evaluate.serving import round_as_served
 from bitwright.formats.artifact import Artifact
 from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.reading import GgufTensors
@@ -29,7 +30,9 @@ class Compared:
         if isinstance(artifact, GgufModel):
             tensors = GgufTensors(artifact, source).check_related()
             return cls(name, artifact.nbytes, BlockModel(Weights(tensors, device=source.device)))
-        return cls(name, artifact.checkpoint.nbytes, BlockModel(Weights(artifact.on_disk(), device=source.device)))
+        model = BlockModel(Weights(local := artifact.on_disk(), device=source.device))
+        round_as_served(model, local)
+        return cls(name, artifact.checkpoint.nbytes, model)
 
 
 def compare_models(

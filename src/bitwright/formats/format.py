@@ -43,6 +43,8 @@ class Outcome:
     squared_norm: float = 0.0
     loss: float | None = 0.0
     fallback: str | None = None
+    #: Whether channel scales were folded into it.
+    smoothed: bool = False
 
 
 @dataclass(frozen=True)

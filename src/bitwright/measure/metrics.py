@@ -1,6 +1,7 @@
 """From saved statistics to the metrics that pricing and rounding use."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -67,6 +68,15 @@ class Batch:
         importance = {name: rows[index] for name, rows in self.importance.items()}
         H = None if self.H is None else self.H[index]
         return Batch(H, self.diagonal[index], importance, self.tokens[index], self.pooling, self.tiles)
+
+    def rescaled(self, columns: Tensor | None, rows: Mapping[str, Tensor]) -> "Batch":
+        """For weights whose columns have been multiplied by `columns`, and whose rows divided by their `rows`."""
+        importance = {name: own * rows[name] ** 2 if name in rows else own for name, own in self.importance.items()}
+        if columns is None:
+            return replace(self, importance=importance)
+        s = columns.to(self.diagonal.device)
+        H = None if self.H is None else self.H.div(s).div_(s[:, None])
+        return replace(self, H=H, diagonal=self.diagonal / s**2, importance=importance)
 
     def fallbacks(self, metric: GroupMetric) -> list[str | None]:
         """Per matrix, how it departs from the full recipe, if it does."""

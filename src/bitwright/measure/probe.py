@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from bitwright.backend.memory import release_memory
 from bitwright.model.blocks import BlockModel
 from bitwright.model.experts import Route
+from bitwright.model.inventory import Inventory
 from bitwright.progress import Advance
 
 _WINDOWS, _LENGTH = 4, 64
@@ -20,13 +21,16 @@ _EXPERT_TOKENS = 32
 _FLOOR = 0.3  # of the median, for channels that only real text wakes
 
 
+def random_tokens(inventory: Inventory) -> Tensor:
+    """The end of a vocabulary holds padding, and the places of images, so it is left out."""
+    shape = _WINDOWS, inventory.longest(_LENGTH)
+    return torch.randint(inventory.vocabulary // 2, shape, generator=torch.Generator().manual_seed(0))
+
+
 @torch.no_grad()
 def probe(model: BlockModel, advance: Advance) -> dict[str, Tensor]:
     """Per site, the weight of each column's squared error [matrices, columns]. A mere lookup table has none."""
     inventory, graph, found = model.inventory, model.graph, dict[str, Tensor]()
-    shape = _WINDOWS, inventory.longest(_LENGTH)
-    # The end of a vocabulary holds padding, and the places of images.
-    ids = torch.randint(inventory.vocabulary // 2, shape, generator=torch.Generator().manual_seed(0))
 
     def note(site: str, _module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         found[site] = _weights(inputs[0])[None]
@@ -44,7 +48,7 @@ def probe(model: BlockModel, advance: Advance) -> dict[str, Tensor]:
             if weight.writer and not weight.stacked:
                 linear = model.module.get_submodule(weight.fills[0].removesuffix(".weight"))
                 hooks.enter_context(linear.register_forward_pre_hook(partial(note, site)))
-        stream = model.start(model.record(ids))
+        stream = model.start(model.record(random_tokens(inventory)))
         for layer in range(inventory.layers):
             model.advance(layer, stream, partial(note_experts, layer))
             release_memory()

@@ -1,7 +1,7 @@
 """A block's routed experts, run one at a time over all their tokens, so that they are never in memory together."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,8 @@ class Route(NamedTuple):
 
 #: Some of an expert's tokens, and the slot in which each chose it.
 Run = tuple[Tensor, Tensor]
+#: Given a matrix's input, and its number if it is an expert's, what the matrix is to read instead.
+Tap = Callable[[Tensor, int | None], Tensor]
 
 
 class Expert(NamedTuple):
@@ -53,6 +55,8 @@ class Experts:
         self.resident: list[Expert] | None = None
         #: This thread's last `route`, and the `output` that it is to be answered with.
         self.noted = threading.local()
+        #: By parameter. `add_output` applies them.
+        self.taps: dict[str, Tap] = {}
         module.forward = self._answer
 
     def load(self, part: slice = slice(None)) -> Iterator[Expert]:
@@ -98,8 +102,9 @@ class Experts:
 
         def output(expert: Expert, run: Run) -> tuple[Tensor, Tensor]:
             x, gates = self.inputs(route, run)
-            inner = nn.functional.linear(x, expert.up, expert.up_bias)
-            outer = nn.functional.linear(self.activate(inner), expert.down, expert.down_bias)
+            up, down = (self.taps.get(name, lambda x, _: x) for name in (self.traced.up, self.traced.down))
+            inner = nn.functional.linear(up(x, expert.number), expert.up, expert.up_bias)
+            outer = nn.functional.linear(down(self.activate(inner), expert.number), expert.down, expert.down_bias)
             return run[0], self.normalize(expert, outer).mul_(scale * gates)
 
         each = zip(experts, self.assignments(route.chosen), strict=True)

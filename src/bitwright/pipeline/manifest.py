@@ -16,7 +16,7 @@ from bitwright.pipeline.source import Source
 MANIFEST_VERSION = 1
 MANIFEST_FILE = "bitwright_manifest.json"
 
-Action = Literal["quantized", "repacked", "copied", "merged", "left_out"]
+Action = Literal["quantized", "repacked", "copied", "rescaled", "merged", "left_out"]
 
 
 class Fallback(Record):
@@ -38,6 +38,8 @@ class Part(Record):
     #: The KL per token that the Hessians predict for the values written. Null without calibration.
     predicted_loss: float | None
     fallbacks: tuple[Fallback, ...]
+    #: Whether channel scales were folded into it, so that it matches the source only together with its neighbours.
+    smoothed: bool = False
 
 
 class SourceTensor(Record):
@@ -105,7 +107,7 @@ def _action(parts: list[Part], *, merged: bool) -> Action:
     if not parts:
         return "merged" if merged else "left_out"
     if all(part.scheme == str(FLOAT) for part in parts):
-        return "copied"
+        return "rescaled" if parts[0].smoothed else "copied"
     return "quantized" if any(part.tokens for part in parts) else "repacked"
 
 
@@ -120,6 +122,7 @@ def _part(weight: Weight, outcomes: Sequence[Outcome], first: int) -> Part:
         tokens=tuple(o.tokens or 0 for o in outcomes) if any(o.tokens is not None for o in outcomes) else (),
         error=float(f"{math.sqrt(error / norm):.4g}") if norm else 0.0,
         predicted_loss=float(f"{sum(losses):.4g}") if len(losses) == len(outcomes) else None,
+        smoothed=outcomes[0].smoothed,
         fallbacks=tuple(
             Fallback(expert=expert if weight.stacked else None, reason=outcome.fallback)
             for expert, outcome in enumerate(outcomes, first)

@@ -14,15 +14,19 @@ from bitwright.allocate.priors import prior_prices
 from bitwright.backend.workers import Work
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.measure.metrics import expert_runs
+from bitwright.measure.observations import Observations, observe
 from bitwright.measure.passes import METHOD, measure
 from bitwright.measure.probe import probe
+from bitwright.measure.smoothing import Smoothed, Smoothing, gains_from_smoothing
+from bitwright.model.blocks import BlockModel
+from bitwright.model.folds import Fold
 from bitwright.model.weight import Weight
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.rewind import rewind
-from bitwright.round.exact import stored_scheme
+from bitwright.round.exact import keeps_values, stored_scheme
 from bitwright.round.in_order import Perform, round_in_order
-from bitwright.round.tasks import Quantizer, Task, price_task, read_notes, round_task
+from bitwright.round.tasks import Quantizer, Task, price_task, round_task
 from bitwright.store.damage import discard_damaged
 from bitwright.store.scratch import Saved
 
@@ -39,42 +43,81 @@ def price_schemes(job: Job, calibration: Calibration | None, candidates: Candida
     weights = job.source.inventory.weights
     wanted = {name: own for name, own in candidates.items() if weights[name].quantizable and tuple(own) != (FLOAT,)}
     if not calibration:
-        return prior_prices(job.source.inventory, wanted)
+        return prior_prices(job.target, wanted)
     # Shrinking H overprices the matrices that error feedback helps most, such as the head.
-    quantizer, found = replace(_quantizer(job, calibration), shrink_more=False), defaultdict(list)
-    tasks = _tasks(job, _folder(job, quantizer, "priced"), wanted, lambda own, _: own)
+    observations = _observe(job, calibration, any(job.target.inputs(weights[n], s) for n in wanted for s in wanted[n]))
+    quantizer, found = replace(_quantizer(job, calibration, observations, {}), shrink_more=False), defaultdict(list)
+    tasks = _tasks(job, _folder(job, quantizer, "priced"), wanted, lambda own, _: own, {})
     with _running(job, "Pricing", price_task, quantizer, tasks) as perform:
         perform(tasks)
     for task in tasks:
-        for name, figures in read_notes(Saved(task.result)).items():
+        for name, figures in Saved(task.result).notes().items():
             found[name].append(figures)
     return {name: measured_price(weights[name], wanted[name], runs) for name, runs in found.items()}
 
 
 def round_model(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
     """Round each matrix to its scheme. The tasks' results hold the tensors to be stored."""
-    weights, quantizer = job.source.inventory.weights, _quantizer(job, calibration)
-    schemes = {entry.name: schemes_of(job.target, entry) for entry in plan.tensors}
-    schemes = {name: own for name, own in schemes.items() if own != (FLOAT,) or weights[name].stacked}
+    weights, target = job.source.inventory.weights, job.target
+    planned = {entry.name: schemes_of(target, entry) for entry in plan.tensors}
+    schemes = {name: own for name, own in planned.items() if own != (FLOAT,) or weights[name].stacked}
+    cached = [name for name in planned if target.cache_bytes(weights[name])]
+    inputs = [
+        rounding for name, own in schemes.items() for s in set(own) if (rounding := target.inputs(weights[name], s))
+    ]
+    needed = bool(cached) or any(rounding.is_calibrated or gains_from_smoothing(rounding) for rounding in inputs)
+    observations = _observe(job, calibration, needed)
+    smoothing = _smoothing(job, observations, planned) if needed else {}
+    quantizer = _quantizer(job, calibration, observations, smoothing)
     # Where blocks make up for each other, every result depends on the whole plan.
     folder = _folder(job, quantizer, "rounded", job.settings.effort, repr(schemes) if job.corrects else None)
-    tasks = [task._replace(followed=job.corrects) for task in _tasks(job, folder, schemes, _of_run)]
+    tasks = [task._replace(followed=job.corrects) for task in _tasks(job, folder, schemes, _of_run, smoothing)]
     in_order = rewind(job.source.inventory, tasks, job.reporter) if job.corrects else []
     tasks = tasks if calibration else _probed(job, tasks)
+    # Those that stay in float, but are not simply copied.
+    others = {name: (FLOAT,) for name in (*quantizer.weights.rows, *cached) if name not in schemes}
+    tasks += [_task(folder, name, slice(0, 1), {name: own}, smoothing) for name, own in others.items()]
     with _running(job, "Rounding", round_task, quantizer, tasks) as perform:
         if in_order and calibration:
-            round_in_order(job.source.model, calibration.windows, in_order, perform)
+            round_in_order(
+                BlockModel(quantizer.weights) if smoothing else job.source.model, calibration.windows, in_order, perform
+            )
         perform(tasks)
     return tasks
 
 
+def _observe(job: Job, calibration: Calibration | None, needed: bool) -> Observations:
+    """Empty unless they are `needed`."""
+    windows = calibration.windows if calibration else None
+    cached = [weight for weight in job.source.inventory.weights.values() if job.target.cache_bytes(weight)]
+    key = job.source.key(windows and job.measured(windows).name, [weight.name for weight in cached], software())
+    folder = job.work.absolute() / f"observed-{key}"
+    return (
+        observe(job.source.model, windows, cached, folder, job.reporter) if needed else Observations(folder / "none", 0)
+    )
+
+
+def _smoothing(job: Job, observations: Observations, planned: Candidates) -> Smoothing:
+    """Wherever a reader gains from it, unless it would change a matrix that was to keep its values."""
+    known, target = job.source.inventory.weights, job.target
+
+    def applies(fold: Fold) -> bool:
+        linears = [known[name] for name in (*fold.readers, *fold.divided) if known[name].quantizable]
+        gains = any(gains_from_smoothing(target.inputs(known[name], planned[name][0])) for name in fold.readers)
+        return gains and not any(keeps_values(job.source.weights, target, w, planned[w.name][0]) for w in linears)
+
+    layers = map(observations.smoothing, range(job.source.inventory.layers))
+    return {fold: scales for own in layers for fold, scales in own.items() if applies(fold)}
+
+
 def _probed(job: Job, tasks: list[Task]) -> list[Task]:
-    """The model is not run if its weights are only to be repacked, or have been rounded already."""
+    """The model is not run if no grid is left to be searched."""
     weights, inventory = job.source.weights, job.source.inventory
     left = (
         (inventory.weights[n], own) for task in tasks if not task.result.exists() for n, own in task.schemes.items()
     )
-    if not any(weight.quantizable and set(own) - {FLOAT, stored_scheme(weights, weight)} for weight, own in left):
+    anew = ((w, s) for w, own in left if w.quantizable for s in set(own) - {FLOAT, stored_scheme(weights, w)})
+    if not any(job.target.codec(weight, scheme).searches_grids for weight, scheme in anew):
         return tasks
     with job.reporter.stage("Probing", inventory.layers) as advance:
         found = probe(job.source.model, advance)
@@ -83,10 +126,13 @@ def _probed(job: Job, tasks: list[Task]) -> list[Task]:
     ]
 
 
-def _quantizer(job: Job, calibration: Calibration | None) -> Quantizer:
+def _quantizer(
+    job: Job, calibration: Calibration | None, observations: Observations, smoothing: Smoothing
+) -> Quantizer:
     measured = job.measured(calibration.windows) if calibration else None
     shrink_more = bool(calibration and not calibration.has_own_text)
-    return Quantizer(job.source.weights, job.target, measured, job.settings.effort, shrink_more)
+    weights = Smoothed(job.source.weights, smoothing)
+    return Quantizer(weights, job.target, measured, job.settings.effort, observations, shrink_more)
 
 
 def _folder(job: Job, quantizer: Quantizer, kind: str, *more: object) -> Path:
@@ -103,7 +149,11 @@ def _folder(job: Job, quantizer: Quantizer, kind: str, *more: object) -> Path:
 
 
 def _tasks(
-    job: Job, folder: Path, schemes: Candidates, of_run: Callable[[Sequence[Scheme], slice], Sequence[Scheme]]
+    job: Job,
+    folder: Path,
+    schemes: Candidates,
+    of_run: Callable[[Sequence[Scheme], slice], Sequence[Scheme]],
+    smoothing: Smoothing,
 ) -> list[Task]:
     weights, tasks = job.source.inventory.weights, []
     sites: dict[str, list[Weight]] = defaultdict(list)
@@ -112,10 +162,17 @@ def _tasks(
     for site, members in sites.items():
         for run in expert_runs(members):
             own = {weight.name: of_run(schemes[weight.name], run) for weight in members}
-            tasks.append(
-                Task(site, run, own, folder / hashlib.sha256(repr((site, run, own)).encode()).hexdigest()[:20])
-            )
+            tasks.append(_task(folder, site, run, own, smoothing))
     return tasks
+
+
+def _task(folder: Path, site: str, run: slice, schemes: Candidates, smoothing: Smoothing) -> Task:
+    """A matrix's global scale may depend on the folds of its neighbours."""
+    near = {name.rsplit(".", 2)[0] for name in schemes}
+    folds = [fold for fold in smoothing if any(name.startswith(tuple(near)) for name in (*fold.readers, *fold.divided))]
+    return Task(
+        site, run, schemes, folder / hashlib.sha256(repr((site, run, schemes, *folds)).encode()).hexdigest()[:20]
+    )
 
 
 def _of_run(schemes: Sequence[Scheme], run: slice) -> Sequence[Scheme]:

@@ -21,7 +21,7 @@ from bitwright.model.weight import Weight
 from bitwright.model.weights import Weights
 from bitwright.pipeline.job import Job
 from bitwright.round.exact import check_repacked
-from bitwright.round.tasks import Task, read_notes
+from bitwright.round.tasks import Task
 from bitwright.store.layout import CONFIG
 from bitwright.store.scratch import Saved, is_intact
 from bitwright.store.side_files import GENERATION_CONFIG, copy_side_files
@@ -94,7 +94,7 @@ def _assemble(writer: Writer, weight: Weight, tasks: Sequence[Task]) -> list[Out
     outcomes: list[Outcome] = []
     holders: dict[str, list[Saved]] = defaultdict(list)
     for saved in (Saved(task.result) for task in tasks):
-        own = [Outcome(**noted | {"stored_as": tuple(noted["stored_as"])}) for noted in read_notes(saved)[weight.name]]
+        own = [Outcome(**noted | {"stored_as": tuple(noted["stored_as"])}) for noted in saved.notes()[weight.name]]
         for name in dict.fromkeys(name for outcome in own for name in outcome.stored_as):
             holders[name].append(saved)
         outcomes += own

@@ -4,9 +4,11 @@ from functools import cache
 from typing import cast
 
 import torch
+from torch import Tensor
 
 from bitwright.allocate.pins import Pin
 from bitwright.allocate.units import Unit
+from bitwright.codecs.activations import Activations
 from bitwright.codecs.scalar import Scalar, as_ternary
 from bitwright.codecs.scheme import FLOAT, TERNARY, Scheme
 from bitwright.errors import BitwrightError
@@ -51,6 +53,28 @@ def exact_form(
     if rounded is None or not target.codec(weight, scheme).holds(rounded) or bool(basis) != target.rotates(weight):
         return None
     return rounded if weight.stacked else rounded[None], basis() if basis else None
+
+
+def stored_input_scale(weights: Weights, weight: Weight, expert: int | None, rounding: Activations) -> Tensor | None:
+    """The scale [1] that the source has for a matrix's inputs, if it rounds them likewise."""
+    entries = entries_of(weights, weight)
+    stated = entries[expert or 0 if len(entries) > 1 else 0].inputs
+    if not stated or (theirs := stated()) != rounding or theirs.scale is None:
+        return None
+    return theirs.scale[expert or 0 if theirs.scale.numel() > 1 else ...].flatten()[:1].float()
+
+
+def stored_cache_scales(weights: Weights, weight: Weight) -> Tensor | None:
+    """The scales [2] that the source has for the keys and values beside a weight."""
+    found = cast(Artifact, weights.source).cache_scales().get(weight.sources[0].rsplit(".", 2)[0])
+    return None if found is None else torch.stack([own.max() for own in found])
+
+
+def keeps_values(weights: Weights, target: Format, weight: Weight, scheme: Scheme) -> bool:
+    """Whether a linear is likely to lose nothing under `scheme`."""
+    if scheme in (FLOAT, stored_scheme(weights, weight)):
+        return True
+    return target.codec(weight, scheme).recover(weights.load(weight, slice(0, 1))) is not None
 
 
 def exact_scheme(weights: Weights, target: Format, weight: Weight) -> Scheme | None:

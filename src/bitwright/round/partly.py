@@ -18,6 +18,7 @@ class PartlyRounded(Weights):
     def __init__(self, source: Weights) -> None:
         super().__init__(source.source, source.inventory, source.device)
         self._tasks: dict[str, list[Task]] = defaultdict(list)
+        self._source = source
 
     def include(self, tasks: Iterable[Task]) -> None:
         """All the tasks of some weights, in order."""
@@ -27,7 +28,7 @@ class PartlyRounded(Weights):
 
     def load(self, weight: Weight, part: slice = slice(None)) -> Tensor:
         if weight.name not in self._tasks:
-            return super().load(weight, part)
+            return self._source.load(weight, part)
         tasks = self._tasks[weight.name]
         if not weight.stacked:
             return Saved(tasks[0].values).load(weight.name, part)

@@ -1,6 +1,5 @@
 """Pricing and rounding as independent tasks. Each reads a few matrices, and leaves its result in a file."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bitwright.allocate.activations import channel_costs
 from bitwright.allocate.plan import Effort
 from bitwright.allocate.prices import price_batch
 from bitwright.codecs.codec import Codec, Tensors
@@ -18,19 +18,19 @@ from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Format, Outcome
 from bitwright.measure.measurements import Measurements
 from bitwright.measure.metrics import BATCH_ELEMENTS, Batch, load_batch
+from bitwright.measure.observations import Observations
+from bitwright.measure.smoothing import Smoothed, gains_from_smoothing
 from bitwright.model.blocks import BlockModel
 from bitwright.model.weight import Weight
-from bitwright.model.weights import Weights
-from bitwright.round.exact import exact_form
+from bitwright.round.exact import exact_form, stored_cache_scales, stored_input_scale
 from bitwright.solver.basis import Basis
 from bitwright.solver.grid import Rounded
 from bitwright.solver.rows import RowMetric, solve_rows
-from bitwright.store.scratch import Saved, save_atomically
+from bitwright.store.scratch import Saved, save_atomically, save_with_notes
 
 #: The solver's descents and trials.
 EFFORTS = {"quick": (0, 0), "standard": (2, 16), "max": (4, 48)}
 
-_NOTES = "notes"
 _UNMEASURED = "calibration does not reach it: rounded on searched grids alone"
 
 
@@ -62,10 +62,11 @@ class Task(NamedTuple):
 class Quantizer:
     """All that a task needs. It can be sent to another process."""
 
-    weights: Weights
+    weights: Smoothed
     target: Format
     measured: Path | None
     effort: Effort
+    observations: Observations
     #: As for `Measurements`.
     shrink_more: bool = False
 
@@ -83,7 +84,8 @@ class Quantizer:
     def batch(self, task: Task) -> Batch:
         inventory = self.weights.inventory
         site = inventory.sites().get(task.site) or [inventory.weights[name] for name in task.schemes]
-        return load_batch(site, task.experts, self.measurements, task.probed, self.weights.device)
+        batch = load_batch(site, task.experts, self.measurements, task.probed, self.weights.device)
+        return batch.rescaled(self.weights.columns.get(site[0].name), self.weights.rows)
 
     def fused_with(self, weight: Weight) -> list[Weight]:
         """The others that share its scales. An expert's down projection has its own."""
@@ -93,26 +95,33 @@ class Quantizer:
             w for w in near if w.layer == weight.layer and w != weight and w.roundable and fused(w) == fused(weight)
         ]
 
+    def cache_scales(self, weight: Weight) -> Tensor:
+        """A source's own are better than those of random tokens."""
+        theirs = None if self.measured else stored_cache_scales(self.weights, weight)
+        return self.observations.cache_scales(weight) if theirs is None else theirs
+
     def stored(self, weight: Weight, experts: slice) -> Tensor:
         """[matrices, rows, columns], on the CPU and not yet widened."""
         return self.weights.load(weight, experts) if weight.stacked else self.weights.load(weight)[None]
-
-
-def read_notes(saved: Saved) -> Any:
-    return json.loads(saved.load(_NOTES).numpy().tobytes())
-
-
-def _save(task: Task, tensors: Tensors, notes: Any) -> None:
-    text = torch.frombuffer(bytearray(json.dumps(notes).encode()), dtype=torch.uint8)
-    save_atomically(tensors | {_NOTES: text}, task.result)
 
 
 def price_task(quantizer: Quantizer, task: Task) -> None:
     batch, notes = quantizer.batch(task), {}
     for name, schemes in task.schemes.items():
         weight = quantizer.weights.inventory.weights[name]
-        notes[name] = price_batch(quantizer.target, weight, schemes, quantizer.stored(weight, task.experts), batch)
-    _save(task, {}, notes)
+        stored, smoothing = quantizer.stored(weight, task.experts), quantizer.observations.smoothing(weight.layer)
+        scales = next((own for fold, own in smoothing.items() if name in fold.readers), None)
+        losses, parts = price_batch(quantizer.target, weight, schemes, stored, batch, scales)
+        roundings = [quantizer.target.inputs(weight, scheme) for scheme in schemes]
+        if any(roundings) and quantizer.measurements and (seen := quantizer.observations.inputs(weight)):
+            site = quantizer.weights.inventory.sites()[weight.site]
+            costs = channel_costs(quantizer.measurements, site, weight, task.experts, stored)
+            noises = (own and seen.noise(own, scales if gains_from_smoothing(own) else None) for own in roundings)
+            losses = [
+                loss + (0 if own is None else float(own @ costs)) for loss, own in zip(losses, noises, strict=True)
+            ]
+        notes[name] = losses, parts
+    save_with_notes({}, notes, task.result)
 
 
 def round_task(quantizer: Quantizer, task: Task) -> None:
@@ -133,7 +142,7 @@ def round_task(quantizer: Quantizer, task: Task) -> None:
             values[name] = own if weight.stacked else own[0]
     if values:
         save_atomically(values, task.values)
-    _save(task, tensors, notes)
+    save_with_notes(tensors, notes, task.result)
 
 
 @dataclass(frozen=True)
@@ -160,18 +169,15 @@ class _Run:
             codec = target.codec(weight, self.scheme)
             found = exact_form(self.quantizer.weights, target, weight, self.experts, self.scheme)
             rounded, basis = found or self._round(codec, batch.subset(self.chosen), figures)
-            inputs = target.inputs(weight, self.scheme)
-            scale = {"input_scale": torch.ones(1)} if inputs and inputs.is_calibrated else {}
+            scales = self._input_scales(repacked=bool(found))
             packed = [
-                target.pack(
-                    weight,
-                    self.scheme,
-                    codec.encode(rounded[index]) | {k: v.clone() for k, v in scale.items()},
-                    basis and basis[index],
-                    expert,
-                )
-                for index, expert in self._parts()
+                target.pack(weight, self.scheme, codec.encode(rounded[index]) | scale, basis and basis[index], expert)
+                for (index, expert), scale in zip(self._parts(), scales, strict=True)
             ]
+        if target.cache_bytes(weight):
+            packed[0] |= target.pack_cache(weight, self.quantizer.cache_scales(weight))
+        for own in figures:
+            own["smoothed"] = weight.name in self.quantizer.weights.columns | self.quantizer.weights.rows
         tensors.update(item for part in packed for item in part.items())
         nbytes = sum(tensor.nbytes for part in packed for tensor in part.values()) // len(self.chosen)
         return [Outcome(str(self.scheme), tuple(part), nbytes, **own) for own, part in zip(figures, cycle(packed))]
@@ -181,6 +187,16 @@ class _Run:
         if self.weight.stacked and self.quantizer.target.splits_experts:
             return [(index, self.experts.start + place) for index, place in enumerate(self.chosen)]
         return [(slice(None) if self.weight.stacked else 0, None)]
+
+    def _input_scales(self, *, repacked: bool) -> list[Tensors]:
+        """For each of the parts. A repacked matrix keeps the one that it came with."""
+        weights, weight = self.quantizer.weights, self.weight
+        rounding, experts = self.quantizer.target.inputs(weight, self.scheme), [expert for _, expert in self._parts()]
+        if not rounding or not rounding.is_calibrated:
+            return [{} for _ in experts]
+        ours = self.quantizer.observations.input_scale(weight, rounding, weights.columns.get(weight.name))
+        theirs = (stored_input_scale(weights, weight, expert, rounding) if repacked else None for expert in experts)
+        return [{"input_scale": (ours if own is None else own).clone()} for own in theirs]
 
     def _stored(self) -> Tensor:
         stored = self.quantizer.stored(self.weight, self.experts)

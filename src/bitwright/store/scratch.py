@@ -1,5 +1,6 @@
 """Files of tensors in the work folder: whole or absent, with a checksum, and read without a memory map."""
 
+import json
 import os
 import secrets
 from collections import deque
@@ -8,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from threading import Lock
+from typing import Any
 
 import torch
 import xxhash
@@ -21,11 +23,18 @@ _MOST_PENDING = 3  # a slow disk holds the work up, and does not fill with files
 _CHECKSUM, _DIGITS = "xxh3", 16
 _CHECKSUM_AT = 8 + len(f'{{"__metadata__":{{"{_CHECKSUM}":"')
 _READ_BYTES = 1 << 20
+_NOTES = "notes"
 
 
 def save_atomically(tensors: dict[str, Tensor], path: Path) -> None:
     """Two writers of one path, such as a worker and its replacement, each finish a whole file."""
     _commit(_draft(tensors, path), path)
+
+
+def save_with_notes(tensors: dict[str, Tensor], notes: Any, path: Path) -> None:
+    """`notes` is anything that JSON holds."""
+    text = torch.frombuffer(bytearray(json.dumps(notes).encode()), dtype=torch.uint8)
+    save_atomically(tensors | {_NOTES: text}, path)
 
 
 def is_intact(path: Path) -> bool:
@@ -116,6 +125,9 @@ class Saved:
 
     def load(self, name: str, part: slice = slice(None)) -> Tensor:
         return read_tensor(self.path, name, self.tensors[name], part)
+
+    def notes(self) -> Any:
+        return json.loads(self.load(_NOTES).numpy().tobytes())
 
     def load_all(self, device: torch.device | None = None) -> dict[str, Tensor]:
         return {name: self.load(name).to(device) for name in self.tensors}

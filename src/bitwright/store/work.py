@@ -14,7 +14,7 @@ from bitwright.textfiles import parse_json_object, read_bytes, write_json
 WORK_VERSION = 1
 MARKER = "bitwright_work.json"
 _LOCK = "bitwright_work.lock"
-_ALL_KINDS = "rounded|priced|measured|tokens"
+_ALL_KINDS = "rounded|priced|measured|observed|tokens"
 
 
 def beside(path: Path) -> Path:
