@@ -10,8 +10,11 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from bitwright.backend.matmul import fast_matmul
+
 
 @torch.no_grad()
+@fast_matmul()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source")
@@ -30,8 +33,8 @@ def main() -> None:
         texts[kind] = [(window, source(window, use_cache=False).logits.log_softmax(-1)) for window in windows]
     for artifact in given.artifacts:
         model, found = AutoModelForCausalLM.from_pretrained(artifact, dtype=torch.float32, device_map="cpu"), {}
-        model(torch.tensor([[0]]))  # it unpacks on its first call, in some schemes to bfloat16
-        model.float()
+        model.hf_quantizer.compressor.decompress_model(model)  # NVFP4 comes out in bfloat16
+        torch.nn.Module.float(model)
         for kind, pairs in texts.items():
             each = [(p.exp() * (p - model(window).logits.log_softmax(-1))).sum(-1).mean() for window, p in pairs]
             found[kind] = round(float(torch.stack(each).mean()), 5)

@@ -98,7 +98,7 @@ def test_compare_runs_a_checkpoint_as_transformers_does(dense, out, calibrated, 
     assert result.plan.bytes == sum(tensor.nbytes for tensor in tiny.tensors(out).values())
     loaded = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32, device_map="cpu")
     with torch.no_grad():
-        loaded(IDS[:, :1]) if "nvfp4" not in asked.values() else None
-        theirs = loaded.float().model(IDS).last_hidden_state
+        loaded.hf_quantizer.compressor.decompress_model(loaded)  # NVFP4 comes out in bfloat16
+        theirs = torch.nn.Module.float(loaded).model(IDS).last_hidden_state
     unrounded = features(BlockModel(Weights(open_artifact(out))))
     assert tiny.distance(features(as_compared(out)), theirs) < 0.3 * tiny.distance(unrounded, theirs)
