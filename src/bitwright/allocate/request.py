@@ -34,6 +34,8 @@ class SizeRequest:
     #: One of llama.cpp's presets.
     like: str | None = None
     max_kl: float | None = None
+    #: Whether a GGUF may be slower than the preset of its size.
+    ignore_speed: bool = False
 
     def __post_init__(self) -> None:
         if sum(value is not None for value in (self.bpw, self.size, self.bits, self.fit, self.like, self.max_kl)) != 1:
@@ -58,6 +60,15 @@ class SizeRequest:
         if self.like is not None:
             check_preset(self.like)
         as_bytes(self.size), as_bytes(self.fit), self.uniform
+
+    @property
+    def preset(self) -> str | None:
+        return self.like and check_preset(self.like)
+
+    @property
+    def label(self) -> str | None:
+        """What ends the name of a file of this size."""
+        return self.preset if self.bpw is None else f"{float(self.bpw):.10g}bpw"
 
     @property
     def uniform(self) -> Scheme | None:

@@ -59,7 +59,9 @@ def factor(H: Tensor, group: int = 1, *, sort_inside: bool = True) -> Metric:
     """
     activity = H.diagonal(dim1=-2, dim2=-1).unflatten(-1, (-1, group))
     groups = activity.sum(-1).argsort(dim=-1, descending=True, stable=True)[..., None]
-    inside = (activity * sort_inside).argsort(dim=-1, descending=True, stable=True).gather(1, groups.expand_as(activity))
+    inside = (
+        (activity * sort_inside).argsort(dim=-1, descending=True, stable=True).gather(1, groups.expand_as(activity))
+    )
     order = (group * groups + inside).flatten(1)
     ordered = torch.empty_like(H)
     for h, own, out in zip(H, order, ordered, strict=True):
@@ -112,7 +114,7 @@ def between_blocks(metric: Metric, size: int) -> tuple[Tensor, list[Tensor]]:
 
 
 def between_runs(blocks: Tensor, run: int) -> tuple[Tensor, Tensor]:
-    """The same inside each of many small `blocks` [matrices, blocks, size, size], but only the diagonal of a run's H."""
+    """The same inside each of `blocks` [matrices, blocks, size, size], with only the diagonal of a run's H."""
     C, failed = _root(blocks.flatten(0, 1))
     identity = torch.eye(C.shape[-1], device=C.device)
     C[failed] = identity
