@@ -113,7 +113,7 @@ class AutoRound(ServingFormat):
                 keys = [pattern] if pattern else [f"^{re.escape(name)}$" for name in names]
                 if (
                     self.graph.sees and weight.layer is not None
-                ):  # vLLM has the language model under a prefix of its own
+                ):  # vLLM gives the language model another prefix
                     keys += [rf"^.*\.{re.escape(name[name.index(f'.{weight.layer}.') + 1 :])}$" for name in names]
                 extra |= {key.replace(rf"\.{weight.layer}\.", r"\.\d+\."): _IN_FLOAT for key in keys}
             elif scheme != (FLOAT if weight.role in (*TOWERS, Role.HEAD) else default):

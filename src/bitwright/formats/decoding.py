@@ -151,9 +151,9 @@ class _Decoder:
             return values.float().view(len(values) if values.numel() > 1 else 1, -1).expand(weight.shape[0], -1)[part]
 
         codes, zeros = self._stored.load(weight.tensors[0], part), self._side(weight, ".weight_zero_point")
-        scales = by_rows(self._scales(weight))
+        scales, zero = by_rows(self._scales(weight)), 128 if zeros is None else 128 + by_rows(zeros)
         return Rounded(
-            codes.view(torch.uint8) ^ 128, scales, -scales * (128 + (0 if zeros is None else by_rows(zeros)))
+            codes.view(torch.uint8) ^ 128, scales, -scales * zero
         )
 
     def _gptq(self, weight: Stored, part: slice) -> Rounded:
