@@ -1,6 +1,7 @@
 """From saved statistics to the metrics that pricing and rounding use."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ class Batch:
     pooling: bool = False
     #: For each tile of rows, where errors are fed back along rows too. `importance` allows for it.
     tiles: tuple[RowMetric, ...] = ()
-    _metrics: dict[int, GroupMetric] = field(default_factory=dict, init=False)
+    _metrics: dict[tuple[int, int], GroupMetric] = field(default_factory=dict, init=False)
     # Before Python 3.12, a cached property would let only one thread at a time factor.
     _pivots: list[Tensor] = field(default_factory=list, init=False)
 
@@ -48,17 +49,17 @@ class Batch:
             self._pivots.append(factor(self.H).pivots)
         return self._pivots[0]
 
-    def metric(self, basis: Basis | None, group: int) -> GroupMetric:
+    def metric(self, basis: Basis | None, group: int, run: int = 1) -> GroupMetric:
         """Weights that share this input share the metric, unless they differ in basis or group."""
         device = solver_device(self.diagonal.device)
         if self.H is None:  # a rotation spreads each channel over many
             return GroupMetric.diagonal((torch.ones_like(self.diagonal) if basis else self.diagonal).to(device))
         if basis:
-            return GroupMetric.of(basis.hessian(self.H), group, device)
-        if group not in self._metrics:
+            return GroupMetric.of(basis.hessian(self.H), group, device, run)
+        if (group, run) not in self._metrics:
             self._metrics.clear()  # each is as large as H several times over
-            self._metrics[group] = GroupMetric.of(self.H, group, device)
-        return self._metrics[group]
+            self._metrics[group, run] = GroupMetric.of(self.H, group, device, run)
+        return self._metrics[group, run]
 
     def subset(self, chosen: list[int]) -> "Batch":
         if len(chosen) == len(self.tokens):
@@ -67,6 +68,15 @@ class Batch:
         importance = {name: rows[index] for name, rows in self.importance.items()}
         H = None if self.H is None else self.H[index]
         return Batch(H, self.diagonal[index], importance, self.tokens[index], self.pooling, self.tiles)
+
+    def rescaled(self, columns: Tensor | None, rows: Mapping[str, Tensor]) -> "Batch":
+        """For weights whose columns have been multiplied by `columns`, and whose rows divided by their `rows`."""
+        importance = {name: own * rows[name] ** 2 if name in rows else own for name, own in self.importance.items()}
+        if columns is None:
+            return replace(self, importance=importance)
+        s = columns.to(self.diagonal.device)
+        H = None if self.H is None else self.H.div(s).div_(s[:, None])
+        return replace(self, H=H, diagonal=self.diagonal / s**2, importance=importance)
 
     def fallbacks(self, metric: GroupMetric) -> list[str | None]:
         """Per matrix, how it departs from the full recipe, if it does."""
