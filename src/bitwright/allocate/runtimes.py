@@ -91,7 +91,7 @@ def _vmlx(target: Format) -> Runtime:
 def _vllm(target: Format) -> Runtime:
     layers = _layers(target, (*WINDOWED, "gemma2", "mistral"))
     fp8 = [Precision(8, 8, flags="--kv-cache-dtype fp8")] if _in_groups(layers, 1) else []
-    serve = serve_command(".", target.options.model_copy(update={"kv_cache": None}))
+    serve = serve_command(target.options.model_copy(update={"kv_cache": None}))
     return Runtime(
         "vLLM",
         f"{serve} --max-model-len {{context}} --max-num-seqs 1 --max-num-batched-tokens {{batch}}",

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from bitwright.auditing.biases import read_biases
+from bitwright.auditing.checks.activations import check_activations
 from bitwright.auditing.checks.config import check_config
 from bitwright.auditing.checks.files import check_shards, check_side_files
 from bitwright.auditing.checks.gguf import check_gguf
@@ -83,7 +84,7 @@ def _audit(checkpoint: Checkpoint, evidence: Evidence | None, gguf: GgufModel | 
         findings = [finding for finding in findings if finding.code not in _NOT_IN_GGUF] + check_gguf(gguf)
     else:
         survey = take_survey(checkpoint)
-        for check in (check_routers, check_config, check_schemes, check_ignores, check_rotation):
+        for check in (check_routers, check_config, check_schemes, check_activations, check_ignores, check_rotation):
             findings += check(survey)
         findings += check_side_files(checkpoint)
     findings.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))

@@ -10,6 +10,7 @@ from bitwright.allocate.units import lay_out
 from bitwright.backend.resources import Resources
 from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
+from bitwright.formats.compressed_tensors import CompressedTensors
 from bitwright.formats.format import Format
 from bitwright.formats.labels import Labels
 from bitwright.formats.options import Options
@@ -106,8 +107,12 @@ def _decode(source: Source, path: Path, reporter: Reporter) -> Converted:
 
 
 def _target(source: Source, kind: type[Format], options: Options) -> Format:
-    """The format, with the source's own rotation if it has one."""
+    """The format, with the source's own rotation, and its rounding of activations and of the cache."""
     weights = source.weights
+    if kind is CompressedTensors:
+        alone = not any(entry.inputs for entry in source.artifact.entries.values())
+        cache = "fp8" if source.local.cache_scales() else None
+        options = options.model_copy(update={"weights_only": alone, "kv_cache": cache})
     rotated = {
         name: basis for name, w in source.inventory.weights.items() if (basis := entries_of(weights, w)[0].basis)
     }

@@ -80,7 +80,7 @@ class AutoRound(ServingFormat):
             f"{module}.scales": scales,
         }
 
-    def write_config(self, contents: Contents) -> None:
+    def describe(self, contents: Contents) -> None:
         config, default = self.base_config(), self.commonest(contents)
         if default:
             first = next(weight for weight in self.inventory.weights.values() if weight.layer is not None)

@@ -28,6 +28,8 @@ from bitwright.textfiles import write_json
 
 _SHAPE_BYTES, _SCALE_BYTES = 16, 4
 _ROW_MULTIPLE = 16  # of a row that has one scale, for CUTLASS
+_MX_ROUNDED = "On Blackwell, vLLM rounds the activations of MXFP4 and MXFP8 even so, which the figures leave out."
+_FP8_EXPERTS = "No server takes FP8 experts with 16-bit activations, so under --weights-only they are 8-bit integers."
 _FP8 = (FP8, FP8_BLOCK)
 _LEAVES = {"scales": "weight_scale", "global_scale": "weight_global_scale", "input_scale": "input_global_scale"}
 
@@ -68,6 +70,16 @@ class CompressedTensors(ServingFormat):
     def expect(self, schemes: Collection[Scheme]) -> None:
         super().expect(schemes)
         self._by_layer = self.for_servers or bool(set(schemes) & set(NATIVE))
+        hardware, alone = self.options.hardware, self.options.weights_only
+        notices = {
+            f"On {hardware}, servers run {scheme} with 16-bit activations, so they are left alone.": not alone
+            and scheme not in MULTIPLIES.get(hardware or "", NATIVE)
+            for scheme in NATIVE
+            if scheme in schemes
+        }
+        notices[_MX_ROUNDED] = alone and hardware in (None, "blackwell") and bool({MXFP4, MXFP8} & set(schemes))
+        notices[_FP8_EXPERTS] = alone and bool(self._stacks) and bool(set(_FP8) & set(schemes))
+        self.notices += [notice for notice, holds in notices.items() if holds and notice not in self.notices]
 
     def unit(self, weight: Weight) -> str:
         """Transformers decodes all of a model's experts with one scheme."""
@@ -178,7 +190,7 @@ class CompressedTensors(ServingFormat):
         }
         return found | {TRANSFORMERS: found[TRANSFORMERS] or next((r for r, holds in reasons.items() if holds), None)}
 
-    def write_config(self, contents: Contents) -> None:
+    def describe(self, contents: Contents) -> None:
         targets, config, head = self._targets(contents), self.base_config(), self.graph.head.removesuffix(".weight")
         ignored = targets.pop((FLOAT, False), []) + [head] * self.inventory.tied
         groups = [

@@ -94,9 +94,6 @@ class Format(ABC):
         self.scale_dtype: torch.dtype = TORCH_DTYPES[inventory.dtype]
         #: What the user should know about this model in this format.
         self.notices: list[str] = []
-        #: Once the files are written: why each of some runtimes must not load them, and what the card warns of.
-        self.unloadable: dict[str, str] = {}
-        self.cautions: list[str] = []
         #: Whether a notice says that the runtime differs from Transformers even on a short text.
         self.departs = False
 
@@ -230,6 +227,10 @@ class Format(ABC):
 
     def base_config(self) -> dict[str, Any]:
         return plain_config(self.inventory)
+
+    def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
+        """For each runtime that must not load an output with these schemes, or not as it is: a sentence saying so."""
+        return {}
 
     def next_step(self, source: str, output: Path) -> str | None:
         """What the user must still do before the output runs."""

@@ -5,7 +5,6 @@ import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from bitwright.codecs.scheme import FLOAT, NATIVE, Scheme
 from bitwright.formats.format import Contents, Format
 from bitwright.formats.fusion import fused_set, served_names
 from bitwright.formats.options import Options
-from bitwright.formats.servers import MARLIN_BITS, SGLANG, TRANSFORMERS, Shards, serve_command, sglang_lacks
+from bitwright.formats.servers import MARLIN_BITS, SGLANG, TRANSFORMERS, Shards, sglang_lacks
 from bitwright.model.graph import Graph
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
@@ -196,16 +195,11 @@ class ServingFormat(Format):
         del parameters[FLOAT]
         return next((scheme for scheme, _ in parameters.most_common()), None)
 
-    def describe(self, contents: Contents) -> None:
-        schemes = {self.inventory.weights[name]: scheme for name, (scheme,) in contents.schemes.items()}
-        self.unloadable = {runtime: reason for runtime, reason in self.misread_by(schemes).items() if reason}
-        self.cautions = [f"Do not load it in {runtime}: {reason}." for runtime, reason in self.unloadable.items()]
-        if any(schemes[w] != schemes[stack] for w in schemes if (stack := self._merged_with(w))):
-            self.cautions.append("SGLang needs --disable-shared-experts-fusion: shared experts have another scheme.")
-        self.write_config(contents)
-
-    @abstractmethod
-    def write_config(self, contents: Contents) -> None: ...
+    def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
+        said = {name: f"Do not load it in {name}: {why}." for name, why in self.misread_by(schemes).items() if why}
+        if any(schemes[weight] != schemes[stack] for weight in schemes if (stack := self._merged_with(weight))):
+            said.setdefault(SGLANG, "SGLang needs --disable-shared-experts-fusion: shared experts have other schemes.")
+        return said
 
     def misread_by(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str | None]:
         lacking = " or ".join(dict.fromkeys(sglang_lacks(schemes, self.options)))
@@ -213,6 +207,3 @@ class ServingFormat(Format):
             TRANSFORMERS: self._stuck and self._stuck[1],
             SGLANG: lacking and f"it has no kernel for {lacking}",
         }
-
-    def next_step(self, source: str, output: Path) -> str:
-        return " ".join([*self.cautions, f"Serve it with: {serve_command(str(output), self.options)}"])

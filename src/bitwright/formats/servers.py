@@ -1,6 +1,5 @@
 """What vLLM and SGLang run: on which GPUs, split how, and started by which command."""
 
-import shlex
 from collections.abc import Iterator, Mapping
 
 from bitwright.codecs.scheme import FLOAT, FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, NATIVE, NVFP4, Scheme
@@ -20,10 +19,10 @@ MARLIN_BITS = (4, 8)
 _REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa")
 
 
-def serve_command(folder: str, options: Options) -> str:
-    words = ["vllm", "serve", f"./{folder}" if folder.startswith("-") else folder]
-    words += ["--tensor-parallel-size", str(options.tensor_parallel)] if options.tensor_parallel else []
-    return shlex.join(words + (["--kv-cache-dtype", options.kv_cache] if options.kv_cache else []))
+def serve_command(options: Options) -> str:
+    """To be run in the output folder."""
+    flags = {"--tensor-parallel-size": options.tensor_parallel, "--kv-cache-dtype": options.kv_cache}
+    return " ".join(["vllm serve .", *(f"{flag} {value}" for flag, value in flags.items() if value)])
 
 
 class Shards:

@@ -51,7 +51,7 @@ def inspect_autoround(block: dict[str, Any], name: str) -> Inspection:
             "gate_proj, which then loads with made-up weights. `audit` checks them against the tensors."
         )
     if block.get("sym") is False or any(scheme and scheme.bits not in (0, 4, 8) for scheme in schemes.values()):
-        result.notes.append("vLLM and SGLang run only symmetric 4 and 8 bits in this packing.")
+        result.notes.append("In this packing SGLang runs only symmetric 4 and 8 bits, and vLLM symmetric 2 to 8.")
     result.notes.append(
         "A config holds no shapes, so it gives no parameters or bytes. Inspect the checkpoint for those."
     )

@@ -1,5 +1,7 @@
 """A checkpoint, from its headers."""
 
+from collections import Counter
+
 from bitwright.formats.declaration import mapping
 from bitwright.formats.survey import Stored, Survey, take_survey
 from bitwright.inspecting.summary import Inspection, Item, Total, problem, summarize, total
@@ -30,6 +32,12 @@ def inspect_checkpoint(checkpoint: Checkpoint) -> Inspection:
         result.notes.append("Routers are quantized, which changes the experts that tokens reach. See `audit`.")
     if any(weight.packing == "other" for weight in survey.weights.values()):
         result.notes.append("Some tensors are in an unfamiliar packing, so their parameters are estimates.")
+    for inputs, linears in Counter(weight.inputs for weight in survey.weights.values() if weight.inputs).items():
+        result.notes.append(f"The inputs of {linears:,} matrices are rounded to {inputs}.")
+    if survey.declaration and survey.declaration.fp8_cache:
+        result.notes.append("Keys and values are cached in FP8.")
+    if any(weight.packing == "nvfp4" and role_of(weight.name) is Role.EXPERT for weight in survey.weights.values()):
+        result.notes.append("Do not load it in Transformers, which silently drops the global scales of NVFP4 experts.")
     if _is_tied(survey):
         result.notes.append("The output head is tied to the embedding, and its parameters count once.")
     return result

@@ -68,6 +68,8 @@ class Manifest(Record):
     comparison: Comparison | None
     side_files: tuple[str, ...]
     tensors: tuple[SourceTensor, ...]
+    #: For each runtime that must not load the output, or not as it is: why.
+    cautions: dict[str, str] = {}
 
 
 def load_manifest(path: str | os.PathLike[str]) -> Manifest:

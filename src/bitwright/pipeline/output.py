@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from bitwright.allocate.allocation import schemes_of
 from bitwright.allocate.plan import PLAN_FILE, CalibrationRecord, Plan
 from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS
 from bitwright.errors import BitwrightError
@@ -62,7 +63,7 @@ def record_output(
     job: Job, calibration: Calibration | None, plan: Plan, written: Written, folder: Path, output: Path
 ) -> Quantized:
     """Compare the written model with its source, and add its plan and manifest to `folder`, which becomes `output`."""
-    source, (outcomes, side_files) = job.source, written
+    source, weights, (outcomes, side_files) = job.source, job.source.inventory.weights, written
     nbytes = sum(outcome.nbytes for own in outcomes.values() for outcome in own)
     donor = plan.options.metadata_from and Path(plan.options.metadata_from).name
     options = plan.options.model_copy(update={"metadata_from": donor})
@@ -79,6 +80,7 @@ def record_output(
         comparison=_closing_comparison(job, calibration, plan, folder, output.absolute().name),
         side_files=side_files,
         tensors=account(source, plan, outcomes),
+        cautions=job.target.cautions({weights[t.name]: schemes_of(job.target, t)[0] for t in plan.tensors}),
     )
     files = {file.name: file.stat().st_size for file in sorted(folder.iterdir()) if file.suffix in WEIGHT_SUFFIXES}
     result = Quantized(output, plan, manifest, job.target.next_step(source.location, output), files)

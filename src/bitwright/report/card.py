@@ -11,6 +11,7 @@ from bitwright.allocate.plan import PLAN_FILE, SourceRecord
 from bitwright.evaluate.results import Comparison
 from bitwright.formats.gguf.modelfile import MODELFILE
 from bitwright.formats.labels import Labels
+from bitwright.formats.servers import TRANSFORMERS, VLLM, serve_command
 from bitwright.model.roles import Role
 from bitwright.pipeline.manifest import MANIFEST_FILE
 from bitwright.pipeline.output import Quantized
@@ -19,6 +20,7 @@ from bitwright.report.html.output import REPORT_FILE
 from bitwright.report.statements import caveats, evidence_of, memory_of, rounding_of
 from bitwright.sizes import format_size
 
+_SERVED = ("autoround", "compressed-tensors")
 _FLAGS = {"pins": "--set"}
 _LIBRARIES = {"mlx": "mlx", "jang": "mlx", "autoround": "transformers", "compressed-tensors": "transformers"}
 _TRANSFORMERS = 'python -c \'import transformers; print(transformers.pipeline("{task}", ".")({text}"Hello"))\''
@@ -34,7 +36,7 @@ _RUN = {
     "mlx": 'mlx_lm.generate --model . --prompt "Hello"',
     "mlx-vlm": 'mlx_vlm.generate --model . --image picture.png --prompt "Describe this."',
     "jang": "vmlx serve .",
-    **dict.fromkeys(("autoround", "compressed-tensors"), "{transformers}\n# or: vllm serve ."),
+    **dict.fromkeys(_SERVED, "{transformers}"),
     "gguf": "llama-cli -m {file}",
     "cactus": "# On ARM, build the engine's graphs first. Never add --reconvert, which deletes these weights.\n"
     "cactus convert {source} .",
@@ -55,10 +57,12 @@ def command_line(verb: str, source: SourceRecord, options: Mapping[str, Any]) ->
 
 def front_matter(result: Quantized, labels: Labels) -> str:
     kind = result.manifest.format
+    misread = any(TRANSFORMERS in own.manifest.cautions for own in (result, *result.rungs))
+    library = "vllm" if misread else _LIBRARIES.get(kind)
     front = {
         **({"base_model": labels.base_model, "base_model_relation": "quantized"} if labels.base_model else {}),
         **labels.terms,
-        **({"library_name": _LIBRARIES[kind]} if kind in _LIBRARIES else {}),
+        **({"library_name": library} if library else {}),
         "pipeline_tag": _task(result),
         "tags": ["bitwright", "quantized", kind],
     }
@@ -81,6 +85,9 @@ def run_lines(result: Quantized, modelfile: str = MODELFILE) -> str:
         file=result.model_files[0],
     )
     install = _INSTALL.get(loader)
+    if kind in _SERVED and VLLM not in result.manifest.cautions:
+        also = "" if TRANSFORMERS in result.manifest.cautions else f"\n# or, in Transformers:\n{install}\n{run}"
+        run, install = serve_command(plan.options) + also, _INSTALL[VLLM]
     if plan.memory and plan.memory.command:
         run, install = plan.memory.command, _INSTALL.get(plan.memory.runtime or "", install)
     if kind == "gguf":

@@ -40,7 +40,7 @@ def rounding_of(manifest: Manifest) -> str:
 
 def caveats(plan: Plan, manifest: Manifest) -> list[str]:
     """What a reader of the closing comparison must also know."""
-    said = []
+    said = list(manifest.cautions.values())
     if (search := plan.kl_search) and manifest.comparison:
         kl = manifest.comparison.artifacts[0].kl
         said.append(

@@ -3,6 +3,7 @@
 from bitwright.auditing.results import Finding, finding
 from bitwright.codecs.scheme import FLOAT
 from bitwright.formats.declaration import Rule
+from bitwright.formats.fusion import served_names
 from bitwright.formats.patterns import BadPatternError, Names
 from bitwright.formats.survey import Survey
 from bitwright.model.roles import Role, role_of
@@ -68,7 +69,8 @@ def check_ignores(survey: Survey) -> list[Finding]:
 def _all_names(survey: Survey) -> Names:
     """Every tensor, module and parent of one. A tied head is a module too, though it stores nothing."""
     names = {"lm_head", "language_model.lm_head"}
-    for name in survey.weights:
+    served = (other for weight in survey.weights.values() for other in served_names(weight.module))
+    for name in (*survey.weights, *served):
         while name and name not in names:
             names.add(name)
             name = name.rpartition(".")[0]

@@ -14,6 +14,7 @@ from bitwright.model.roles import Role, is_mtp, role_of
 from bitwright.model.settings import count
 
 _LINEARS = (Role.ATTENTION, Role.MLP, Role.EXPERT, Role.SHARED_EXPERT)
+_NATIVE = ("fp8", "int8", "nvfp4", "mxfp4")
 _EXPORT = "Export the model again, or restore the config that was written with it."
 
 
@@ -27,7 +28,7 @@ def check_schemes(survey: Survey) -> list[Finding]:
         return _mismatch(["quantization_config"], "config.json declares quantization, but every tensor is in float.")
     by_fault = defaultdict(list)
     for weight in quantized:
-        if weight.packing != "fp8" and survey.declared(weight.module) != FLOAT and (fault := _fault(survey, weight)):
+        if survey.declared(weight.module) != FLOAT and (fault := _fault(survey, weight)):
             by_fault[fault].append(weight.name)
     for fault, names in by_fault.items():
         findings += _mismatch(names, f"A loader cannot decode such a tensor: {fault}.")
@@ -45,13 +46,20 @@ def _packs_weights(declaration: Declaration) -> bool:
     """Some configs only quantize activations or the cache."""
     if declaration.method == "compressed-tensors":
         return declaration.settings.get("format") != "dense" and bool(declaration.settings.get("config_groups"))
+    if declaration.method == "modelopt":
+        return bool(declaration.settings.get("quant_algo"))
     return declaration.method in ("mlx", "auto-round", "gptq", "awq", "fp8")
 
 
 def _fault(survey: Survey, weight: Stored) -> str | None:
     declared = survey.declared(weight.module)
+    if weight.packing in _NATIVE and declared and not weight.fault:
+        stored = (weight.bits, weight.group or declared.group)
+        narrower = weight.packing == "int8" and declared.bits < weight.bits  # such codes may take a byte each
+        fits = narrower or stored == (declared.bits, declared.group)
+        return None if fits else f"it is stored as {survey.label(weight)}, but declared otherwise"
     if weight.fault or weight.packing not in ("gptq", "awq"):
-        return weight.fault
+        return None if weight.packing == "fp8" else weight.fault  # its missing scale has a finding of its own
     if declared is None:
         return "the config leaves it in float"
     columns = weight.shape[-1]
@@ -86,8 +94,9 @@ def _check_floats(survey: Survey, method: str) -> list[Finding]:
 def _check_fp8(survey: Survey, weights: list[Stored]) -> list[Finding]:
     blocks = survey.declaration.blocks if survey.declaration else []
     fits = cache(lambda shape, grid: block_of(shape, grid, blocks))  # 60,000 experts share a few shapes
-    grids = ((w, survey.checkpoint.tensors.get(f"{w.name}_scale_inv")) for w in weights if blocks)
-    misfits = [w.name for w, grid in grids if grid and grid.count > 1 and not fits(w.shape, grid.shape)]
+    by_blocks = (w for w in weights if w.scales and (w.scales.endswith("_inv") or (w.inputs and w.inputs.group > 32)))
+    grids = ((w, survey.checkpoint.tensors[w.scales or ""]) for w in by_blocks if blocks)
+    misfits = [w.name for w, grid in grids if grid.count > 1 and len(grid.shape) < 4 and not fits(w.shape, grid.shape)]
     block = " or ".join(str(list(block)) for block in blocks)
     return [
         *finding(
@@ -120,7 +129,8 @@ def _scheme(survey: Survey, weight: Stored) -> object:
     """A group that spans a row differs from matrix to matrix, but is one scheme."""
     declared = survey.declared(weight.module)
     whole_row = declared and (declared.group == WHOLE_ROW or declared.group >= weight.shape[-1])
-    return (weight.bits, declared.group if whole_row and declared else weight.group) if weight.quantized else None
+    group = declared.group if whole_row and declared else weight.group
+    return (weight.packing, weight.bits, group, weight.inputs) if weight.quantized else None
 
 
 def check_rotation(survey: Survey) -> list[Finding]:
