@@ -3,13 +3,16 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install -q
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint
+.PHONY: demo test test-servers lint
 
 demo: .venv/installed
 	$(BIN)/bitwright quantize $(DEMO_MODEL) --to mlx --bpw 4.5 --tokens 8192 -o out/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+test-servers: .venv/installed-dev .venv/installed-servers
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/servers
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -28,4 +31,12 @@ lint: .venv/installed-dev
 	$(PIP) -c constraints.txt -e '.[dev]'
 	$(PIP) --no-deps -r tests/loaders.txt
 	$(PIP) --no-deps --upgrade --target .venv/vmlx mlx-lm==0.31.3 mlx-vlm==0.5.0
+	touch $@
+
+# vLLM needs an older Transformers, so it has an environment of its own. Of SGLang only a few files are run.
+.venv/installed-servers: tests/servers/requirements.txt | .venv/installed
+	$(PYTHON) -m venv .venv/vllm
+	.venv/vllm/bin/pip install -q torch==2.13.0
+	.venv/vllm/bin/pip install -q --no-compile --no-deps -r tests/servers/requirements.txt
+	$(PIP) --no-compile --no-deps --upgrade --target .venv/sglang sglang==1.0.1
 	touch $@

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from bitwright.backend.resources import Resources
 from bitwright.cli.main import app
 from bitwright.evaluate.divergence import trace
+from bitwright.evaluate.serving import round_as_served
 from bitwright.formats.artifact import open_artifact
 from bitwright.model.blocks import BlockModel
 from bitwright.model.weights import Weights
@@ -54,6 +55,7 @@ def decoded(folder, name):
 @torch.no_grad()
 def logits(folder, ids=tiny.IDS):
     model = block_model(folder)
+    round_as_served(model, model.weights.source)
     (run,) = trace(model, ids, lambda _: None)
     with model.loaded("head"):
         return model.head(run.features)[1]

@@ -4,6 +4,7 @@ It holds the log-probabilities after each token but the last and the layers that
 """
 
 import gc
+import json
 import os
 import sys
 import traceback
@@ -37,7 +38,8 @@ def run(folder, ids):
 
     small = {"max_model_len": 64, "kv_cache_memory_bytes": 1 << 26, "gpu_memory_utilization": 0.05, "max_num_seqs": 2}
     text = {"language_model_only": True, "skip_tokenizer_init": True, "enable_prefix_caching": False}
-    llm = LLM(str(folder), dtype="bfloat16", enforce_eager=True, max_logprobs=-1, **small, **text)
+    dtype = json.loads((folder / "config.json").read_text()).get("dtype", "bfloat16")
+    llm = LLM(str(folder), dtype=dtype, enforce_eager=True, max_logprobs=-1, **small, **text)
     asked = SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False)
     outputs = llm.generate([{"prompt_token_ids": row} for row in ids.tolist()], asked, use_tqdm=False)
     scores = [[[own[token].logprob for token in sorted(own)] for own in out.prompt_logprobs[1:]] for out in outputs]
@@ -56,4 +58,4 @@ if __name__ == "__main__":
             result = {"error": traceback.format_exc()[-2500:]}
         torch.save(result, path / "vllm.pt")
         cleanup_dist_env_and_memory()
-        gc.collect()
+        gc.freeze()  # vLLM collects several times for each model

@@ -10,8 +10,8 @@ _SETS = {
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 _MEMBERS = {member: name for name, members in _SETS.items() for member in members}
-#: What one of the two also calls a linear, or the set that it is in.
-_ALIASES = {"w1": "w13", "w2": "down_proj", "q_a_proj": "fused_qkv_a_proj_with_mqa"}
+#: What one of the two calls the set that a linear is in.
+_ALIASES = {"w1": "w13", "q_a_proj": "fused_qkv_a_proj_with_mqa"}
 _EXPERTS = re.compile(r".*\.experts(?=\.)")
 
 

@@ -116,7 +116,7 @@ class Survey:
 def take_survey(checkpoint: Checkpoint) -> Survey:
     tensors, config = checkpoint.tensors, checkpoint.config
     packed = any(info.dtype in ("F8_E4M3", "I8") for info in tensors.values())  # which spares the others a request
-    modelopt = checkpoint.side_object(MODELOPT_CONFIG) if packed and "quantization_config" not in config else None
+    modelopt = checkpoint.side_object(MODELOPT_CONFIG) if packed and not config.get("quantization_config") else None
     declaration = declaration_of(config, checkpoint.side_object(JANG_CONFIG), modelopt)
     groups: dict[str, list[str]] = {}
     activation_scales = []
