@@ -1,5 +1,7 @@
 """Runtimes that round activations: scales, smoothing, prices, and the same rounding in `compare`."""
 
+import re
+
 import pytest
 import tiny
 import torch
@@ -10,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import bitwright
 from bitwright.codecs.activations import FP8_CACHE, INPUTS
-from bitwright.codecs.scheme import NATIVE, NVFP4
+from bitwright.codecs.scheme import FP8, NATIVE, NVFP4
 from bitwright.evaluate.comparison import Compared
 from bitwright.evaluate.divergence import trace
 from bitwright.formats.artifact import open_artifact
@@ -102,3 +104,89 @@ def test_compare_runs_a_checkpoint_as_transformers_does(dense, out, calibrated, 
         theirs = torch.nn.Module.float(loaded).model(IDS).last_hidden_state
     unrounded = features(BlockModel(Weights(open_artifact(out))))
     assert tiny.distance(features(as_compared(out)), theirs) < 0.3 * tiny.distance(unrounded, theirs)
+
+
+@pytest.fixture(scope="module")
+def outlier(dense, tmp_path_factory):
+    """It computes what `dense` does, with one huge channel into each attention and each down projection."""
+
+    def change(tensors):
+        for layer in ("model.layers.0", "model.layers.1"):
+            tensors[f"{layer}.input_layernorm.weight"][5] *= 200
+            for part in "qkv":
+                tensors[f"{layer}.self_attn.{part}_proj.weight"][:, 5] /= 200
+            tensors[f"{layer}.mlp.up_proj.weight"][9] *= 200
+            tensors[f"{layer}.mlp.down_proj.weight"][:, 9] /= 200
+
+    return tiny.edited(dense, tmp_path_factory.mktemp("outlier") / "model", change)
+
+
+@pytest.mark.parametrize(("bits", "effort"), [("int8", "quick"), ("nvfp4", "standard"), ("int8", "max")])
+def test_a_huge_channel_costs_little_and_smoothing_is_recorded(dense, outlier, tmp_path, calibrated, bits, effort):
+    asked = SERVED | {"bits": bits, "effort": effort} | (calibrated if effort != "quick" else {})
+    plain, found = (bitwright.quantize(source, tmp_path / source.name, **asked) for source in (dense, outlier))
+    assert found.comparison.artifacts[0].kl < 1.5 * plain.comparison.artifacts[0].kl
+    before, after = tiny.tensors(outlier), tiny.tensors(found.output)
+    for tensor in (tensor for tensor in found.manifest.tensors if len(tensor.shape) == 1):
+        assert (tensor.action == "copied") == after[tensor.name].equal(before[tensor.name])
+        assert tensor.action == ("rescaled" if "layernorm" in tensor.name else "copied")
+    assert "Channel scales were folded" in (found.output / "README.md").read_text()
+
+
+def test_a_matrix_kept_in_float_is_not_rescaled(dense, out):
+    bitwright.quantize(dense, out, **SERVED, bits="int8", effort="quick", pins=["*.0.mlp.down_proj*=float"])
+    name = "model.layers.0.mlp.down_proj.weight"
+    assert tiny.tensors(out)[name].equal(tiny.tensors(dense)[name])
+
+
+def test_fused_sets_share_their_scales_and_an_unreached_expert_gets_its_layers(source_of, tmp_path, out, calibrated):
+    def starve(tensors):
+        tensors["model.layers.1.mlp.gate.e_score_correction_bias"][3] = -1e4
+        tensors["model.layers.1.self_attn.k_proj.weight"] *= 8
+        tensors["model.layers.1.mlp.experts.2.up_proj.weight"] *= 8
+
+    source = tiny.edited(source_of("glm4_moe"), tmp_path / "source", starve)
+    result = bitwright.quantize(source, out, **SERVED, bits="nvfp4", **calibrated)
+    stored = tiny.tensors(out)
+
+    def scales(pattern):
+        found = [float(value) for name, value in stored.items() if re.search(rf"layers\.1\.{pattern}_global", name)]
+        assert len(found) > 1 and all(0 < scale < 1e5 for scale in found)
+        return set(found)
+
+    assert [t.parts[0].tokens for t in result.manifest.tensors if "1.mlp.experts.3.down" in t.name] == [(0,)]
+    for shared in (r"self_attn\.[qkv]_proj\.(weight)", r"self_attn\.[qkv]_proj\.input", r"mlp.experts.2.(gate|up)_proj.weight"):
+        assert len(scales(shared)) == 1
+    assert len(scales(r"mlp.experts.\d.(gate|up)_proj.input")) == len(scales(r"mlp.experts.\d.down_proj.input")) == 1
+    assert len(scales(r"mlp.experts.\d.up_proj.weight")) > 1
+
+
+def test_compare_rounds_what_experts_read(moe, out):
+    bitwright.quantize(moe, out, **SERVED, bits="fp8", effort="quick", pins=["*self_attn*=float"])
+    model, rounding = BlockModel(Weights(open_artifact(out))), INPUTS[FP8]
+    unrounded = features(model)
+    for experts in model.experts.values():
+        experts.inputs = lambda route, run, own=experts.inputs: (rounding(own(route, run)[0]), own(route, run)[1])
+        experts.activate = lambda inner, own=experts.activate: rounding(own(inner))
+    assert features(as_compared(out)).equal(features(model)) and not unrounded.equal(features(model))
+
+
+@pytest.mark.parametrize("bits", ["nvfp4", "fp8"])
+def test_a_price_includes_what_rounding_the_inputs_adds(dense, tmp_path, calibrated, bits):
+    asked = SERVED | calibrated | {"bits": bits, "work_dir": tmp_path / "work"}
+    both, alone = (bitwright.quantize(dense, tmp_path / str(only), **asked, weights_only=only) for only in (False, True))
+    measured = both.comparison.artifacts[0].kl - alone.comparison.artifacts[0].kl
+    assert 0.6 < (both.plan.predicted_loss - alone.plan.predicted_loss) / measured < 1.7
+
+
+def test_dynamic_fp8_at_quick_effort_runs_nothing_before_rounding(dense, out, monkeypatch):
+    for step in ("probe", "observe"):
+        monkeypatch.delattr(f"bitwright.pipeline.stages.{step}")
+    assert bitwright.quantize(dense, out, **SERVED, bits="fp8", effort="quick").comparison.artifacts[0].kl < 0.05
+
+
+def test_convert_keeps_the_stored_scales(dense, tmp_path, out, calibrated):
+    bitwright.quantize(dense, tmp_path / "first", **SERVED, bits="nvfp4", kv_cache="fp8", **calibrated)
+    bitwright.convert(tmp_path / "first", out, **SERVED)
+    before, after = tiny.tensors(tmp_path / "first"), tiny.tensors(out)
+    assert before.keys() == after.keys() and all(before[name].float().equal(after[name].float()) for name in before)
