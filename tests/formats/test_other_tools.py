@@ -56,6 +56,8 @@ def test_weights_and_inputs_are_read_as_the_library_reads_them(dense, out, prese
     assert tiny.distance(decoded(folder, f"{Q}.weight"), expected) < 0.004  # it decodes FP4 to bfloat16
     x, g = torch.randn(1, 16, 64, generator=torch.Generator().manual_seed(0)), INPUT_G if preset == "NVFP4" else None
     scale, zero = compute_dynamic_scales_and_zp(x, args, None, g) if args.dynamic else (INPUT_SCALE, None)
+    if preset == "W8A8" and args.symmetric:  # as in vLLM's kernels
+        scale = x.abs().amax(-1, keepdim=True) / 127
     ours = open_artifact(folder).entries[f"{Q}.weight"].inputs()(x)
     assert tiny.distance(ours, fake_quantize(x, scale, zero, args, global_scale=g)) < 1e-3 < tiny.distance(ours, x)
     summary = bitwright.inspect(folder)

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import torch
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
+from vllm import _custom_ops as ops
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig, apply_moe_activation
 from vllm.model_executor.layers.quantization import auto_gptq
@@ -75,6 +76,9 @@ def shared(scales, stacked):
 def rounded(x, stated, g):
     if stated is None:
         return x
+    if stated.type == "int":  # the library's scale is not quite that of vLLM's kernels
+        codes, scales, _ = ops.scaled_int8_quant(x.contiguous())
+        return codes * scales
     x = x.float()[None]
     scale, zero = compute_dynamic_scales_and_zp(x, stated, None, g)
     return fake_quantize(x, scale, zero, stated, global_scale=g)[0]

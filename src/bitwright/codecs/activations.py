@@ -14,7 +14,7 @@ _TINY = 1e-30
 _TYPES = {
     "e2m1": (6.0, nearest_e2m1),
     "e4m3": (E4M3_MAX, nearest_e4m3),
-    "int8": (127.5, lambda x: x.round().clamp_(-128, 127)),
+    "int8": (127.0, lambda x: x.round().clamp_(-128, 127)),
 }
 
 
