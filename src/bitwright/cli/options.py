@@ -47,6 +47,7 @@ PlanFile = Annotated[_Text, _size("--plan", metavar="FILE", help="Carry out this
 Pins = Annotated[
     list[str] | None, _tensors("--set", metavar="GLOB=BITS[/GROUP]", help="Pin tensors by hand. Repeatable.")
 ]
+LlamaCpp = Annotated[_Text, _run(metavar="DIR", help="A llama.cpp checkout, whose converter to use for GGUF.")]
 LowBits = Annotated[bool, _tensors("--low-bits", help=_LOW_BITS)]
 Seed = Annotated[_Count, _run(help="For sampled text and gradient probes.", show_default="0")]
 MaxMemory = Annotated[_Text, _run(metavar="SIZE", help="Stay within this much memory.")]
@@ -73,7 +74,8 @@ _JOB: dict[str, Any] = {
     "hadamard": Annotated[_Count, _tensors(metavar="BLOCK", help="Rotate JANG weights in blocks of 512 to 4096.")],
     "centre_biases": Annotated[bool, _tensors("--centre-biases", help="Shift selection biases to survive a cast.")],
     "drop_mtp": Annotated[bool, _tensors("--drop-mtp", help="Leave out multi-token-prediction blocks.")],
-    "metadata_from": Annotated[_Text, _tensors(metavar="FILE", help="A float GGUF of this model, for other families.")],
+    "metadata_from": Annotated[_Text, _tensors(metavar="FILE", help="A float GGUF of this model, for its metadata.")],
+    "llama_cpp": LlamaCpp,
     "effort": Annotated[Literal["quick", "standard", "max"] | None, _quality(help=_EFFORT, show_default="standard")],
     "calibration": Annotated[list[str] | None, _quality(metavar="FILE", help=_CALIBRATION, parser=_Name)],
     "tokens": Annotated[_Count, _quality(help="Calibration tokens: 32768, or more for many experts.")],

@@ -51,6 +51,7 @@ def plan(
     centre_biases: bool = False,
     drop_mtp: bool = False,
     metadata_from: Location | None = None,
+    llama_cpp: Location | None = None,
     effort: Effort = "standard",
     calibration: Text | None = None,
     tokens: int | None = None,

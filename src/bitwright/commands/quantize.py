@@ -54,6 +54,7 @@ def quantize(
     centre_biases: bool = False,
     drop_mtp: bool = False,
     metadata_from: Location | None = None,
+    llama_cpp: Location | None = None,
     effort: Effort | None = None,
     calibration: Text | None = None,
     tokens: int | None = None,

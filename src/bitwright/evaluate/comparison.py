@@ -9,7 +9,7 @@ from bitwright.evaluate.divergence import Tally, parts, sampled, trace, work_uni
 from bitwright.evaluate.results import Comparison
 from bitwright.formats.artifact import Artifact
 from bitwright.formats.gguf.container import GgufModel
-from bitwright.formats.gguf.reading import GgufTensors
+from bitwright.formats.gguf.reading import read_beside
 from bitwright.model.blocks import BlockModel
 from bitwright.model.twin import check_twin
 from bitwright.model.weights import Weights
@@ -25,9 +25,9 @@ class Compared:
     model: BlockModel
 
     @classmethod
-    def of(cls, artifact: Artifact | GgufModel, name: str, source: Weights) -> "Compared":
+    def of(cls, artifact: Artifact | GgufModel, name: str, source: Weights, llama_cpp: str | None = None) -> "Compared":
         if isinstance(artifact, GgufModel):
-            tensors = GgufTensors(artifact, source).check_related()
+            tensors = read_beside(artifact, source, llama_cpp)
             return cls(name, artifact.nbytes, BlockModel(Weights(tensors, device=source.device)))
         return cls(name, artifact.checkpoint.nbytes, BlockModel(Weights(artifact.on_disk(), device=source.device)))
 

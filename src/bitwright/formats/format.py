@@ -113,6 +113,9 @@ class Format(ABC):
     def describe(self, contents: Contents) -> None:
         """Write config.json, and whatever else tells a loader what the tensors are."""
 
+    def attach(self, weights: Weights) -> None:  # noqa: B027
+        """Take the model's values, where writing needs more than each weight's own. `check_source` does this too."""
+
     def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:  # noqa: B027
         """Refuse, before the long work, what the headers could not show."""
 

@@ -1,6 +1,6 @@
 """Choices about an output, other than its size. A plan records them."""
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class Options(BaseModel):
@@ -16,3 +16,5 @@ class Options(BaseModel):
     drop_mtp: bool = False
     #: A float GGUF of the same model, whose metadata a GGUF output takes.
     metadata_from: str | None = None
+    #: A checkout of llama.cpp, whose converter takes the place of the pinned one. It is this machine's, so not recorded.
+    llama_cpp: str | None = Field(default=None, exclude=True)

@@ -22,4 +22,6 @@ def format_named(name: str, options: Options) -> type[Format]:
         raise BitwrightError(f"The runtimes of {name} would ignore the rotation of --hadamard. Use it with --to jang.")
     if options.metadata_from is not None and name != Gguf.name:
         raise BitwrightError("--metadata-from gives a GGUF file its metadata. Use it with --to gguf.")
+    if options.llama_cpp is not None and name != Gguf.name:
+        raise BitwrightError("--llama-cpp names the converter for GGUF files. Use it with --to gguf.")
     return FORMATS[name]

@@ -11,6 +11,8 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from bitwright.formats.format import Format
+    from bitwright.formats.options import Options
+    from bitwright.model.inventory import Inventory
 
 #: How many tokens a runtime is tried on.
 TOKENS = 32
@@ -30,7 +32,7 @@ class UntriedError(Exception):
 class Runtime:
     name: str
     #: What writes a twin for it.
-    format: type["Format"]
+    format: Callable[["Inventory", "Options"], "Format"]
     #: From a folder to some token ids, and the logits of the last of them but one.
     run: Callable[[Path], tuple[Tensor, Tensor]]
     #: Whether it predates the release that the format is written for, so that a fault may be its own.

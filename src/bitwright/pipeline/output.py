@@ -84,7 +84,7 @@ def compare_output(
             most, length = 2 * HELD_OUT_WINDOWS, length // 2
         windows = spread_windows(ids, None, source.inventory.longest(length), text, most)
     original = Compared(source.name, source.checkpoint.nbytes, source.model)
-    artifact = Compared.of(open_any(folder), name, source.weights)
+    artifact = Compared.of(open_any(folder), name, source.weights, job.target.options.llama_cpp)
     return compare_models(original, [artifact], windows[half] if half else windows, text, job.reporter)
 
 

@@ -37,9 +37,10 @@ class Request:
         size = SizeRequest(**sizing) if plan is None else plan if isinstance(plan, Plan | AxPlan) else _read_plan(plan)
         stored, donor = size if isinstance(size, Plan) else None, arguments["metadata_from"]
         given = {name: arguments[name] for name in Options.model_fields}
-        options = Options(**given | {"metadata_from": donor and os.fspath(donor)})
+        options = Options(**given | {"metadata_from": donor and os.fspath(donor), "llama_cpp": None})
         if stored:
             options = stored.options.model_copy(update=options.model_dump(exclude_defaults=True))
+        options = options.model_copy(update={"llama_cpp": given["llama_cpp"] and os.fspath(given["llama_cpp"])})
         settings = Settings.resolve(stored, *(arguments[name] for name in ("effort", "calibration", "tokens", "seed")))
         return cls(
             size, format_named(arguments["to"] or (stored.format if stored else "mlx"), options), options, settings

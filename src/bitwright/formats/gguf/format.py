@@ -1,24 +1,27 @@
-"""One GGUF file, with a type chosen for each tensor."""
+"""One GGUF model, with a type chosen for each tensor, and a file of its towers."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from gguf import GGUFValueType, GGUFWriter
+from gguf import GGUFWriter
 from torch import Tensor
 
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.ggml import fits, ggml_codec, type_bytes
-from bitwright.codecs.scheme import FLOAT, GGUF_TYPES, Scheme
-from bitwright.errors import BitwrightError
+from bitwright.codecs.scheme import CODEBOOKS, FLOAT, GGUF_TYPES, Scheme
 from bitwright.formats.format import Contents, Format, Writer
-from bitwright.formats.gguf.container import GgufModel, open_either
-from bitwright.formats.gguf.differences import differences, donor_differences
-from bitwright.formats.gguf.metadata import add_settings, check_describable, rope_divisors
-from bitwright.formats.gguf.names import ARCHITECTURES, gguf_name, row_order
-from bitwright.formats.gguf.reading import GgufTensors, on_disk, read_rows
+from bitwright.formats.gguf.checkout import NoConverterError
+from bitwright.formats.gguf.converter import ConverterError
+from bitwright.formats.gguf.decoding import read_rows
+from bitwright.formats.gguf.descriptions import Donated, description_of, tracer_of
+from bitwright.formats.gguf.expressions import Call, evaluate, nodes_of, weights_of
+from bitwright.formats.gguf.joining import Arrivals, Joining
+from bitwright.formats.gguf.layout import Layout, Stored, alike
 from bitwright.formats.gguf.runtime import add_letters, installed
-from bitwright.formats.gguf.vocabulary import add_vocabulary
+from bitwright.formats.gguf.towers import TOWERS_FILE, trace_towers, write_towers
+from bitwright.formats.gguf.tracing import Trace
 from bitwright.formats.gguf.writing import FILE, SPOOL, Listed, Spool, write_language_model
 from bitwright.formats.options import Options
 from bitwright.formats.runtime import Runtime
@@ -28,68 +31,74 @@ from bitwright.model.tokenizer import Tokenizer
 from bitwright.model.weight import Weight
 from bitwright.model.weights import Weights
 from bitwright.solver.basis import Basis
+from bitwright.store.tensors import TORCH_DTYPES
 
-_SAME = 0.01  # a float copy differs from its source by no more than a cast
-_OWN_KEYS = ("general.architecture", "general.file_type", "general.quantization_version", "general.alignment", "split.")
+#: What a budget chooses among. Where 256 divides the width, most older types are neither better nor faster.
+_WIDE = (*CODEBOOKS, "Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
+_NARROW = ("IQ4_NL", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
+_HALVES = ("BF16", "F16")
 
 
 class Gguf(Format):
-    """With `metadata_from`, that file gives the metadata and every tensor that is not one of the source's matrices."""
+    """Rows of matrices are packed and moved into place. Any other tensor is computed, and goes with one weight."""
 
     name = "gguf"
-    bit_widths = (2, 3, 4, 5, 6, 8)
+    bit_widths = (1, 2, 3, 4, 5, 6, 8)
     group_sizes = (16, 32)
     default_group = 32
-    no_mtp = "multi-token-prediction block: llama.cpp does not run it"
 
     def __init__(self, inventory: Inventory, options: Options) -> None:
         super().__init__(inventory, options)
-        self.scale_dtype, self._donor = torch.float16, _open_donor(options.metadata_from)
-        if not self._donor and self.graph.model_type not in ARCHITECTURES:
-            raise self.refuse("Bitwright does not write its metadata", "Name a float GGUF of it with --metadata-from")
-        if not self._donor:
-            check_describable(self)
-        self._architecture = self._donor.architecture if self._donor else ARCHITECTURES[self.graph.model_type]
-        named = {name: gguf_name(inventory, self._architecture, w) for name, w in inventory.weights.items()}
-        self._names = {name: stored for name, stored in named.items() if stored and self._writes(name, stored)}
-        #: Tensors that stand for no one weight. They go, and count, with the final norm.
-        self._carrier = [w.name for w in inventory.weights.values() if w.role is Role.NORM][-1]
-        self._extras = self._list_extras()
-        if inventory.has_towers:
-            self.notices.append("llama.cpp takes the vision tower from a file of its own, which is not written here.")
+        self.scale_dtype, self.description = torch.float16, description_of(self)
+        self._weights: Weights | None = None
+        self._towers: Trace | None = None
+        #: Per weight, the tensors that are not packed rows and are written, and counted, with it.
+        self._carried: dict[str, list[Listed]] = defaultdict(list)
+        norms = {w.layer: w.name for w in inventory.weights.values() if w.role is Role.NORM}
+        carrier = norms.get(None) or [w.name for w in inventory.weights.values() if not w.stacked][-1]
+        for stored in (stored for stored in self.layout.tensors.values() if not stored.parts):
+            read = [inventory.weights[name] for name in weights_of(stored.node)]
+            owners = [w.name for w in read if w.name not in self.layout.places]
+            owner = next(iter(owners), norms.get(read[0].layer, carrier) if read else carrier)
+            self._carried[owner].append(Listed(stored.name, _float_kind(stored, read), stored.shape or (1,)))
+        self._carried[carrier] += [Listed(name, t.kind, t.shape) for name, t in self.description.copied.items()]
 
-    def _writes(self, name: str, stored: str) -> bool:
-        weight = self.inventory.weights[name]
-        theirs = self._donor.tensors.get(stored) if self._donor else None
-        return not self._donor or (weight.quantizable and theirs is not None and theirs.shape == weight.shape)
+    @property
+    def layout(self) -> Layout:
+        return self.description.layout
 
-    def _list_extras(self) -> dict[str, tuple[str, tuple[int, ...]]]:
-        if self._donor:
-            taken = set(self._names.values())
-            return {name: (t.kind, t.shape) for name, t in self._donor.tensors.items() if name not in taken}
-        if unnamed := self.inventory.weights.keys() - self._names.keys():
-            raise self.refuse(f"llama.cpp has no place for {min(unnamed)}", "Use --to mlx")
-        return {name: ("F32", tuple(divisors.shape)) for name, divisors in rope_divisors(self).items()}
+    @classmethod
+    def why_no_mtp(cls, options: Options) -> str | None:
+        donated = "multi-token-prediction block: taken from the float GGUF, if that has it"
+        return super().why_no_mtp(options) or (None if options.metadata_from is None else donated)
+
+    def attach(self, weights: Weights) -> None:
+        self._weights = weights
+        self.description.attach(weights)
 
     def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:
-        if not self._donor:
-            self.notices += differences(tokenizer())
-            return
-        self.notices += donor_differences(self._donor, tokenizer)
-        stored = GgufTensors(self._donor, weights)
-        for name in self._names:
-            if stored.distance(self.inventory.weights[name]) > _SAME:
-                raise BitwrightError(
-                    f"{self.options.metadata_from} has other values for {name}. Convert it from this model."
-                )
+        self.attach(weights)
+        self.notices += self.description.check(weights, tokenizer)
+        try:
+            self._towers = trace_towers(tracer_of(self, weights)) if self.inventory.has_towers else None
+        except (ConverterError, NoConverterError) as error:
+            reason = "cannot be fetched" if isinstance(error, NoConverterError) else f"fails on the towers ({error})"
+            self.notices.append(f"The output takes only text, without an mmproj file: llama.cpp's converter {reason}.")
 
     def runtimes(self) -> list[Runtime]:
-        return [] if self._donor else installed(GgufTwin, FILE)
+        donated = isinstance(self.description, Donated)
+        return [] if donated else installed(lambda inventory, _: GgufTwin(inventory, self.options), FILE)
+
+    def unit(self, weight: Weight) -> str:
+        merged = (place.stored for place in self.layout.places.get(weight.name, ()) if len(place.stored.parts) > 1)
+        return next((stored.parts[0].weight for stored in merged), weight.name)
 
     def obstacle(self, weight: Weight) -> str | None:
         if weight.role in TOWERS:
             return "llama.cpp takes towers from a file of their own"
-        if weight.roundable and (not weight.quantizable or weight.name not in self._names):
+        places = self.layout.places.get(weight.name, [])
+        movable = places and all(not place.stored.kind and alike(place.part, places[0].part) for place in places)
+        if weight.roundable and not movable:
             return "GGUF holds it in float"
         if weight.roundable and weight.shape[-1] % 32:
             return f"32 does not divide its width of {weight.shape[-1]}"
@@ -99,77 +108,100 @@ class Gguf(Format):
         return [] if self.obstacle(weight) else [scheme for scheme in GGUF_TYPES if fits(scheme.name, weight.shape)]
 
     def candidates(self, weight: Weight) -> list[Scheme]:
-        """Where 256 divides the width, the older types are never better."""
-        narrow = not fits("Q4_K", weight.shape)
-        return [scheme for scheme in self.schemes(weight) if narrow or scheme.name.endswith(("K", "XS", "8_0"))]
+        offered = _WIDE if fits("Q4_K", weight.shape) else _NARROW
+        return [scheme for scheme in self.schemes(weight) if scheme.name in offered]
 
     def float_dtype(self, weight: Weight) -> str:
-        return weight.dtype if weight.quantizable and weight.dtype in ("BF16", "F16") else "F32"
+        if places := self.layout.places.get(weight.name):
+            stored = places[0].stored
+            return _float_kind(stored, [self.inventory.weights[part.weight] for part in stored.parts])
+        return "F32"
 
     def why_changed(self, weight: Weight) -> str | None:
         if weight.role in TOWERS:
-            return "not in this file: llama.cpp takes towers from a file of their own"
-        return None if weight.name in self._names else "taken from the float GGUF, and counted with the final norm"
+            return f"not in the model's file or its size, but in {TOWERS_FILE} if there is one"
+        if isinstance(self.description, Donated) and weight.name not in self.layout.places:
+            return "taken from the float GGUF, and counted with the final norm"
+        if self.layout.holds(weight.name):
+            return None
+        return "in the metadata" if weight.name in self.description.read else "not in the file: llama.cpp does not use it"
 
     def nbytes(self, weight: Weight, scheme: Scheme) -> int:
-        extras = self._extras.values() if weight.name == self._carrier else ()
-        own = super().nbytes(weight, scheme) if weight.name in self._names else 0
-        return own + sum(type_bytes(kind, torch.Size(shape).numel()) for kind, shape in extras)
+        rows = weight.matrices * sum(place.part.count for place in self.layout.places.get(weight.name, ()))
+        own = type_bytes(self._kind(weight, scheme), rows * weight.shape[-1]) if rows else 0
+        return own + sum(tensor.nbytes for tensor in self._carried.get(weight.name, ()))
+
+    def _kind(self, weight: Weight, scheme: Scheme) -> str:
+        return self.float_dtype(weight) if scheme == FLOAT else scheme.name.upper()
 
     def codec(self, weight: Weight, scheme: Scheme) -> Codec:
         return ggml_codec(scheme.name)
 
+    def basis(self, weight: Weight, scheme: Scheme, W: Tensor, H: Tensor | None) -> Basis | None:
+        """Groups are formed after the converter has reordered or scaled the columns."""
+        part, width = self.layout.places[weight.name][0].part, weight.shape[-1]
+        if part.columns is None and part.factor == 1:
+            return None
+        order = torch.eye(1) if part.columns is None else torch.eye(width)[:, part.columns]
+        return Basis(torch.full((width,), part.factor), order)
+
     def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
-        return self._stored(weight, parts["blocks"])
+        return {place.key: place.part.take(parts["blocks"]) for place in self.layout.places[weight.name]}
 
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
-        own = {}
-        if weight.name in self._names:
-            own = self._stored(weight, super().keep(weight, values, expert)[weight.name])
-        return own | {name: self._extra(name) for name in (self._extras if weight.name == self._carrier else ())}
+        def load(name: str) -> Tensor:
+            if name == weight.name:
+                return values
+            assert self._weights
+            return self._weights.load(self.inventory.weights[name])
 
-    def _extra(self, name: str) -> Tensor:
-        return read_rows(self._donor, self._donor.tensors[name]) if self._donor else rope_divisors(self)[name]
-
-    def _stored(self, weight: Weight, rows: Tensor) -> Tensors:
-        order = row_order(self.inventory, self._architecture, weight)
-        return {self._names[weight.name]: rows if order is None else rows[order]}
+        tensors: Tensors = {}
+        for place in self.layout.places.get(weight.name, ()):
+            part, rows = place.part, place.part.take(values)
+            rows = rows if part.columns is None else rows[..., part.columns]
+            rows = rows if part.factor == 1 else part.factor * rows.float()
+            tensors[place.key] = rows.to(TORCH_DTYPES[self.float_dtype(weight)])
+        for name, kind, _ in self._carried.get(weight.name, ()):
+            if isinstance(self.description, Donated):
+                tensors[name] = read_rows(self.description.donor, name)
+            else:
+                tensors[name] = evaluate(self.layout.tensors[name].node, load).to(TORCH_DTYPES[kind])
+        return tensors
 
     def writer(self, folder: Path) -> Writer:
-        return Spool(folder / SPOOL)
+        stacks = {name for name, weight in self.inventory.weights.items() if weight.stacked}
+        return Joining(Spool(folder / SPOOL), self.layout, stacks, folder)
 
     def describe(self, contents: Contents) -> None:
-        tensors = []
+        tensors, arrivals = [], Arrivals(self.layout)
         for name, (scheme,) in contents.schemes.items():
-            weight = self.inventory.weights[name]
-            own = self.float_dtype(weight) if scheme == FLOAT else scheme.name
-            for stored in contents.outcomes[name][0].stored_as:
-                tensors.append(Listed(stored, *self._extras.get(stored, (own, weight.shape))))
+            kind = self._kind(self.inventory.weights[name], scheme)
+            carried = {tensor.name: tensor for tensor in self._carried.get(name, ())}
+            for whole in filter(None, map(arrivals.completes, contents.outcomes[name][0].stored_as)):
+                tensors.append(carried.get(whole) or Listed(whole, kind, self.layout.tensors[whole].shape))
         write_language_model(
-            contents, self.inventory, self._architecture, lambda writer: self._add_metadata(writer, contents), tensors
+            contents, self.inventory, self.layout.architecture, lambda own: self._add_metadata(own, contents), tensors
         )
+        if self._towers and self._weights:
+            write_towers(self._towers, self._weights, contents.folder / TOWERS_FILE)
 
     def _add_metadata(self, writer: GGUFWriter, contents: Contents) -> None:
-        if self._donor:
-            for key, (kind, value, item) in self._donor.fields.items():
-                if not key.startswith(_OWN_KEYS) and value != []:
-                    writer.add_key_value(key, value, GGUFValueType(kind), None if item is None else GGUFValueType(item))
-            return
-        writer.add_name(contents.source)
-        add_settings(writer, self)
-        add_vocabulary(writer, contents.tokenizer(), self.inventory.vocabulary)
+        if not isinstance(self.description, Donated):
+            writer.add_name(contents.source)
+        self.description.add_settings(writer)
+        self.description.add_vocabulary(writer, contents.tokenizer)
 
 
 class GgufTwin(Gguf):
     """A twin has too few embeddings for the model's own tokenizer."""
 
     def _add_metadata(self, writer: GGUFWriter, contents: Contents) -> None:
-        add_settings(writer, self)
+        self.description.add_settings(writer)
         add_letters(writer, self.inventory.vocabulary)
 
 
-def _open_donor(location: str | None) -> GgufModel | None:
-    donor = None if location is None else open_either(location)
-    if donor is not None and not isinstance(donor, GgufModel):
-        raise BitwrightError(f"{location} is not a GGUF file. Make one in float with llama.cpp's converter.")
-    return donor and on_disk(donor)
+def _float_kind(stored: Stored, read: list[Weight]) -> str:
+    """A matrix keeps 16 bits where that loses nothing. Routers never do: runtimes would narrow their inputs too."""
+    dtypes = {weight.dtype if weight.role is not Role.ROUTER else "F32" for weight in read}
+    exact = len(dtypes) == 1 and dtypes <= {*_HALVES} and not any(isinstance(n, Call) for n in nodes_of(stored.node))
+    return stored.kind or (dtypes.pop() if exact else "F32")

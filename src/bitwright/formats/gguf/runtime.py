@@ -3,6 +3,7 @@
 import random
 import re
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from string import ascii_letters
@@ -13,13 +14,15 @@ from gguf import GGUFWriter
 from torch import Tensor
 
 from bitwright.formats.format import Format
+from bitwright.formats.options import Options
 from bitwright.formats.runtime import TOKENS, RejectedError, Runtime, UntriedError, run_program
+from bitwright.model.inventory import Inventory
 
 _BUILD = 9222
 _HEADER_BYTES = 20
 
 
-def installed(kind: type[Format], file: str) -> list[Runtime]:
+def installed(kind: Callable[[Inventory, Options], Format], file: str) -> list[Runtime]:
     program = shutil.which("llama-perplexity")
     return [Runtime("llama.cpp", kind, partial(run_twin, program, file), partial(_is_old, program))] if program else []
 

@@ -1,9 +1,9 @@
 """Where llama.cpp stops and what it puts first, by a GGUF's header, and how that differs from its source."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from bitwright.formats.gguf.container import GgufModel
+from bitwright.formats.gguf.container import Field
 from bitwright.formats.gguf.splitting import RULES
 
 #: A GGUF has a key for each of these, and for no more stop tokens.
@@ -21,15 +21,15 @@ _BOS_BY_DEFAULT = ("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "l
 
 
 class Vocabulary:
-    def __init__(self, model: GgufModel) -> None:
-        self._model = model
+    def __init__(self, fields: Mapping[str, Field]) -> None:
+        self._values = {key: field.value for key, field in fields.items()}
         self.kind, self.rule = str(self.get("model")), str(self.get("pre") or "default")
         self.tokens: list[str] = self.listed("tokens", str)
-        template = model.get("tokenizer.chat_template")
+        template = self._values.get("tokenizer.chat_template")
         self.template = template if isinstance(template, str) else ""
 
     def get(self, key: str) -> Any:
-        return self._model.get(f"tokenizer.ggml.{key}")
+        return self._values.get(f"tokenizer.ggml.{key}")
 
     def listed(self, key: str, kind: type) -> list[Any]:
         values = self.get(key)

@@ -1,0 +1,37 @@
+"""The mmproj file, from which llama.cpp takes vision and audio towers."""
+
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from bitwright.formats.gguf.converter import Request
+from bitwright.formats.gguf.descriptions import add_fields
+from bitwright.formats.gguf.expressions import evaluate
+from bitwright.formats.gguf.tracing import Trace, Tracer
+from bitwright.formats.gguf.writing import Listed, Spool, write_gguf
+from bitwright.model.roles import TOWERS
+from bitwright.model.weights import Weights
+from bitwright.store.tensors import TORCH_DTYPES
+
+TOWERS_FILE = "mmproj.gguf"
+
+_KEPT_LABELS = ("general.type", "general.file_type", "general.quantization_version")
+
+
+def trace_towers(tracer: Tracer) -> Trace:
+    """In the dtype that they have, where llama.cpp takes it."""
+    dtypes = Counter(weight.dtype for weight in tracer.inventory.weights.values() if weight.role in TOWERS)
+    kind = next((dtype for dtype, _ in dtypes.most_common() if dtype in ("BF16", "F16")), "F32")
+    return tracer.trace(Request(towers=True, kind=kind))
+
+
+def write_towers(trace: Trace, weights: Weights, path: Path) -> None:
+    spool, listed = path.with_suffix(".spool"), []
+    for name, stored in trace.layout.tensors.items():
+        kind = stored.kind or trace.request.kind
+        values: torch.Tensor = evaluate(stored.node, lambda own: weights.load(weights.inventory.weights[own]))
+        Spool(spool).add({name: [values.to(TORCH_DTYPES[kind])]})
+        listed.append(Listed(name, kind, stored.shape or (1,)))
+    fields = {key: own for key, own in trace.fields.items() if key in _KEPT_LABELS or not key.startswith("general.")}
+    write_gguf(path, trace.layout.architecture, lambda writer: add_fields(writer, fields), listed, spool)

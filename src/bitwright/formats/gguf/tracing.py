@@ -1,0 +1,184 @@
+"""Show a model to llama.cpp's converter as the checkpoint that it expects, and learn its layout from what it does."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitwright.formats.format import plain_config
+from bitwright.formats.gguf.container import Field
+from bitwright.formats.gguf.converter import Conversion, ConverterError, Request, UnknownClassError, convert
+from bitwright.formats.gguf.expressions import Leaf
+from bitwright.formats.gguf.layout import Layout, Stored
+from bitwright.formats.gguf.symbolic import Symbolic
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import TOWERS, Role
+from bitwright.model.settings import MTP_COUNT
+from bitwright.model.skeleton import CAUSAL, SEEING
+from bitwright.model.weight import Weight
+from bitwright.model.weights import Weights
+from bitwright.store.layout import CONFIG, Checkpoint
+from bitwright.store.side_files import copy_side_files
+from bitwright.store.tensors import TORCH_DTYPES
+
+
+class Experts(Enum):
+    """How a checkpoint stores them. The converter takes only what each family's makers publish."""
+
+    AS_STORED = auto()
+    SINGLE = auto()
+    FUSED = auto()
+    TRANSPOSED = auto()
+
+
+@dataclass(frozen=True)
+class Spelling:
+    published: bool
+    experts: Experts
+
+
+@dataclass(frozen=True)
+class Trace:
+    layout: Layout
+    fields: dict[str, Field]
+    request: Request
+    spelling: Spelling
+    #: Weights whose values the converter read, as it does to put them in the metadata.
+    read: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Tracer:
+    inventory: Inventory
+    checkout: Path
+    #: Without these, the converter sees ones for values and no tokenizer. That is enough for the layout.
+    weights: Weights | None = None
+    side_files: Checkpoint | None = None
+
+    def trace(self, request: Request, spelling: Spelling | None = None) -> Trace:
+        """In the first spelling that the converter gets right."""
+        failures = []
+        kinds = list(Experts) if self.inventory.experts and not request.towers else [Experts.AS_STORED]
+        for own in [spelling] if spelling else [Spelling(names, kind) for names in (False, True) for kind in kinds]:
+            try:
+                return self._trace(request, own)
+            except UnknownClassError:
+                raise
+            except ConverterError as error:
+                failures.append(error)
+        raise failures[0]
+
+    def _trace(self, request: Request, spelling: Spelling) -> Trace:
+        inventory, read = self.inventory, set[str]()
+
+        def load(name: str) -> Tensor:
+            read.add(name)
+            weight = inventory.weights[name]
+            return self.weights.load(weight) if self.weights else torch.ones((), dtype=_dtype(weight)).expand(weight.shape)
+
+        classes = [known[kind] for known in (SEEING, CAUSAL) if (kind := inventory.graph.model_type) in known]
+        with self._folder(request, classes) as folder:
+            tensors = _checkpoint(inventory, request, spelling, load)
+            converted = convert(self.checkout, folder, tensors, replace(request, classes=classes))
+        trace = Trace(_layout(inventory, converted, request), converted.fields, request, spelling, frozenset(read))
+        if not request.towers:
+            _check(inventory, trace)
+        return trace
+
+    @contextmanager
+    def _folder(self, request: Request, classes: list[str]) -> Iterator[Path]:
+        config = plain_config(self.inventory)
+        config["architectures"] = config.get("architectures") or classes[:1]
+        for place in (config, config.get("text_config") or {}):
+            place |= {key: 0 for key in MTP_COUNT if place.get(key) and not request.mtp}
+            place["tie_word_embeddings"] = self.inventory.tied
+        with TemporaryDirectory(prefix="bitwright-") as location:
+            folder = Path(location)
+            if self.side_files:
+                copy_side_files(self.side_files, folder)
+            else:  # from which Gemma's converter counts the rows to keep
+                vocabulary = {"model": {"vocab": [0] * self.inventory.vocabulary}, "added_tokens": []}
+                (folder / "tokenizer.json").write_text(json.dumps(vocabulary))
+            (folder / CONFIG).write_text(json.dumps(config))
+            for file in folder.glob("*config*.json"):
+                with suppress(ValueError):  # then the converter cannot read it either
+                    file.write_text(json.dumps(json.loads(file.read_bytes(), object_hook=_without_code)))
+            yield folder
+
+
+def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
+    """Transformers then uses its own classes, whatever the converter trusts."""
+    return {key: value for key, value in settings.items() if key != "auto_map"}
+
+
+def _dtype(weight: Weight) -> torch.dtype:
+    return torch.float32 if TORCH_DTYPES[weight.dtype].is_floating_point else TORCH_DTYPES[weight.dtype]
+
+
+def _checkpoint(
+    inventory: Inventory, request: Request, spelling: Spelling, load: Callable[[str], Tensor]
+) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+
+    def symbolic(weight: Weight) -> Tensor:
+        return Symbolic(Leaf(weight.shape, weight.name), _dtype(weight), load)
+
+    for weight in inventory.weights.values():
+        if weight.stacked:
+            group = inventory.filling[weight.fills[0]]
+            if weight is group[0] and not request.towers:
+                tensors |= _experts(inventory, group, list(map(symbolic, group)), spelling)
+        elif request.mtp if weight.role is Role.MTP else request.towers or weight.role not in TOWERS:
+            tensors[(spelling.published and weight.published) or weight.sources[0]] = symbolic(weight)
+    return tensors
+
+
+def _experts(inventory: Inventory, group: list[Weight], stacks: list[Tensor], spelling: Spelling) -> dict[str, Tensor]:
+    """Gate and up, or down."""
+    first, kind = group[0], spelling.experts
+    pairs, interleaved = list(zip(group, stacks, strict=True)), inventory.graph.experts[first.layer or 0].interleaved
+    parent = str(first.published).removesuffix(f".{first.part}.weight")
+    if kind is Experts.SINGLE:
+        return {
+            f"{replace(weight, name=str(weight.published)).expert_module(i, numbered=inventory.numbered_experts)}.weight": own
+            for weight, stack in pairs
+            for i, own in enumerate(stack.unbind())
+        }
+    if kind is Experts.AS_STORED and len(first.sources) > 1:
+        return {name: own for weight, stack in pairs for name, own in zip(weight.sources, stack.unbind(), strict=True)}
+    if kind is Experts.AS_STORED and first.sources != group[-1].sources:
+        return {weight.sources[0]: stack.mT if weight.transposed else stack for weight, stack in pairs}
+    if kind is Experts.AS_STORED:
+        name, interleaved, transposed = first.sources[0], first.row_step > 1, first.transposed
+    else:
+        name, transposed = f"{parent}.{'gate_up_proj' if len(group) > 1 else first.part}", kind is Experts.TRANSPOSED
+    fused = stacks[0]
+    if len(stacks) > 1:
+        fused = torch.stack(stacks, 2).flatten(1, 2) if interleaved else torch.cat(stacks, 1)
+    return {name: fused.mT if transposed else fused}
+
+
+def _layout(inventory: Inventory, converted: Conversion, request: Request) -> Layout:
+    tensors = {
+        name: Stored.of(name, node, None if kind in (request.kind, "Q8_0") else kind, inventory.weights)
+        for name, (node, kind) in converted.tensors.items()
+    }
+    return Layout(converted.architecture, tensors)
+
+
+def _check(inventory: Inventory, trace: Trace) -> None:
+    """In a spelling that it does not expect, the converter may skip tensors or scramble experts without a word."""
+    layout = trace.layout
+    for name, weight in inventory.weights.items():
+        if weight.quantizable and not layout.holds(name) and inventory.graph.used.intersection(weight.fills):
+            raise ConverterError(f"it leaves out {weight.sources[0]}")
+        places = layout.places.get(name, []) if weight.stacked else None
+        if places is not None and (name in layout.computed or len(places) != 1 or places[0].part.columns is not None):
+            raise ConverterError(f"it does not keep the rows of {weight.sources[0]} whole")
