@@ -44,7 +44,7 @@ def weight_budget(target: Format, memory: int, context: int, smallest: int) -> i
     for setup in setups:
         room, (share, bpw) = memory - setup.nbytes, KEPT_WHILE[setup.precision.bits]
         modest = setup.buffers <= BUFFER_SHARE * memory or setup.batch == runtime.batches[-1]
-        cheap = setup.cache <= share * memory or 8 * room >= bpw * target.inventory.parameters
+        cheap = setup.cache <= share * memory or 8 * room >= bpw * target.parameters
         if room >= smallest and modest and (cheap or setup.precision == runtime.precisions[-1]):
             return room
     return memory - setups[-1].nbytes

@@ -74,7 +74,7 @@ class SizeRequest:
     def budget(self, target: Format, smallest: int) -> int | None:
         """The most tensor bytes that may be written, of a model that cannot take fewer than `smallest`."""
         if self.bpw is not None:
-            return int(Fraction(str(self.bpw)) * target.inventory.parameters / 8)
+            return int(Fraction(str(self.bpw)) * target.parameters / 8)
         if self.like is not None:
             return preset_bytes(target.inventory, self.like)
         if (fit := as_bytes(self.fit)) is not None:

@@ -155,7 +155,7 @@ def _savings(
     target: Format, request: SizeRequest, settled: Mapping[str, Pin], for_axquant: bool, units: list[Unit]
 ) -> Iterator[str]:
     """A sentence for each change of options that allows a smaller file."""
-    smallest, parameters = _smallest(target, units), target.inventory.parameters
+    smallest, parameters = _smallest(target, units), target.parameters
     lower = type(target)(target.inventory, target.options.model_copy(update={"low_bits": True}))
     changes = {
         "With --towers 4": (target, replace(request, towers=4)),
@@ -176,7 +176,7 @@ def _savings(
 
 
 def _too_small(target: Format, request: SizeRequest, budget: int, smallest: int) -> str:
-    parameters = target.inventory.parameters
+    parameters = target.parameters
     constrained = request.pins or request.policy or request.towers is not None
     asked = f"A budget of {format_size(budget)} ({8 * budget / parameters:.3f} bpw)"
     remedy = f"ask for --bpw {math.ceil(8000 * smallest / parameters) / 1000} or more"

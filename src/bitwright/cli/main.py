@@ -122,6 +122,7 @@ def compare(
     html: options.Html = None,
     max_memory: options.MaxMemory = None,
     device: options.Device = None,
+    llama_cpp: options.LlamaCpp = None,
     json: options.Json = False,
 ) -> None:
     """Measure how far quantized models are from their source."""
@@ -174,6 +175,7 @@ def convert(
     pins: options.Pins = None,
     low_bits: options.LowBits = False,
     max_memory: options.MaxMemory = None,
+    llama_cpp: options.LlamaCpp = None,
     json: options.Json = False,
 ) -> None:
     """Repack a quantized model in another format without rounding it again, or decode it to float."""
@@ -199,6 +201,7 @@ def generate(
     raw: Annotated[bool, Option("--raw", help="Continue the prompt, without the chat template.")] = False,
     seed: options.Seed = None,
     device: options.Device = None,
+    llama_cpp: options.LlamaCpp = None,
     json: options.Json = False,
 ) -> None:
     """Ask a model in any readable format a question, without its runtime."""

@@ -41,6 +41,7 @@ def compare(
     html: Location | None = None,
     max_memory: int | str | None = None,
     device: str | None = None,
+    llama_cpp: Location | None = None,
     reporter: Reporter | None = None,
 ) -> Comparison:
     """Run each artifact's written files beside the source, and measure what was lost.
@@ -74,8 +75,10 @@ def compare(
             )
     at_once, needed = comparison_batch(inventory, ids, len(others), resources)
     with resources.claimed(needed, ", or ask for a shorter --length"):
+        checkout = None if llama_cpp is None else os.fspath(llama_cpp)
         compared = [
-            Compared.of(other, os.fspath(name), original.weights) for name, other in zip(names, others, strict=True)
+            Compared.of(other, os.fspath(name), original.weights, checkout)
+            for name, other in zip(names, others, strict=True)
         ]
         reference = Compared(os.fspath(source), original.checkpoint.nbytes, original.model)
         result = compare_models(reference, compared, ids, label, reporter, at_once)

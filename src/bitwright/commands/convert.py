@@ -16,6 +16,7 @@ from bitwright.formats.plain import write_plain
 from bitwright.formats.registry import format_named
 from bitwright.model.weight import Weight
 from bitwright.pipeline.choosing import choose_plan
+from bitwright.pipeline.decoded import GgufSource, open_decoded
 from bitwright.pipeline.job import open_job
 from bitwright.pipeline.output import Quantized, record_output
 from bitwright.pipeline.planning import check_job, choices_among, price_model
@@ -53,6 +54,7 @@ def convert(
     pins: Sequence[str] = (),
     low_bits: bool = False,
     max_memory: int | str | None = None,
+    llama_cpp: Location | None = None,
     reporter: Reporter | None = None,
 ) -> Converted:
     """Repack a quantized model in another format without rounding it again, or decode it.
@@ -64,14 +66,17 @@ def convert(
     Raises:
         BitwrightError: If the format cannot hold the same values.
     """
-    reporter, path, options = reporter or Reporter(), Path(output).expanduser(), Options(low_bits=low_bits)
+    reporter, path = reporter or Reporter(), Path(output).expanduser()
+    options = Options(low_bits=low_bits, llama_cpp=None if llama_cpp is None else str(llama_cpp))
     kind = None if to == "float" else format_named(to, options)
     if pins and not kind:
         raise BitwrightError("--to float rounds nothing. Drop --set, or name another format.")
     check_new(path, folder=True)
-    source = Source(artifact, reporter, Resources.of("cpu", max_memory), kind.why_no_mtp(options) if kind else None)
+    resources = Resources.of("cpu", max_memory)
     if kind is None:
-        return _decode(source, path, reporter)
+        with open_decoded(artifact, reporter, resources, None, llama_cpp) as decoded:
+            return _decode(decoded, path, reporter)
+    source = Source(artifact, reporter, resources, kind.why_no_mtp(options))
     target = _target(source, kind, options)
     request = SizeRequest(bits=str(FLOAT), pins=pins)
     settled = _repackable(source, target, reporter) | (
@@ -95,11 +100,14 @@ def convert(
     return Converted(path, to, result.manifest.bytes, result)
 
 
-def _decode(source: Source, path: Path, reporter: Reporter) -> Converted:
+def _decode(source: Source | GgufSource, path: Path, reporter: Reporter) -> Converted:
     check_space({path: 4 * source.inventory.parameters})
+    side_files = source.side_files if isinstance(source, GgufSource) else source.local.checkpoint
+    if isinstance(source, GgufSource) and source.inventory.graph.sees:
+        reporter.notice("The towers are not in this GGUF, so the output has only the language model's weights.")
     with staged_folder(path) as folder, reporter.stage("Decoding", source.inventory.parameters) as advance:
         write_plain(source.model.weights, folder, advance)
-        copy_side_files(source.local.checkpoint, folder)
+        copy_side_files(side_files, folder)
     return Converted(path, "float", read_checkpoint(path).nbytes, None)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from pydantic import BaseModel
@@ -10,6 +11,7 @@ from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.model.chat import Chat, ChatError
 from bitwright.model.decoding import Decoder
+from bitwright.pipeline.decoded import GgufSource, open_decoded
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.sizes import format_size
@@ -24,6 +26,12 @@ class Generation(BaseModel):
     finished: bool
 
 
+class _Sampling(NamedTuple):
+    max_tokens: int
+    temperature: float
+    seed: int
+
+
 @torch.no_grad()
 def generate(
     artifact: Location,
@@ -34,6 +42,7 @@ def generate(
     raw: bool = False,
     seed: int = 0,
     device: str | None = None,
+    llama_cpp: Location | None = None,
     on_text: Callable[[str], None] | None = None,
     reporter: Reporter | None = None,
 ) -> Generation:
@@ -45,7 +54,15 @@ def generate(
     """
     if not prompt or max_tokens < 1 or not 0 <= temperature < math.inf or not 0 <= seed < 2**63:
         raise BitwrightError("Give a --prompt, a --max-tokens of 1 or more, and no negative --temperature or --seed.")
-    source = Source(artifact, reporter or Reporter(), Resources.of(device, None), "not used to generate")
+    resources, sampling = Resources.of(device, None), _Sampling(max_tokens, temperature, seed)
+    with open_decoded(artifact, reporter or Reporter(), resources, "not used to generate", llama_cpp) as source:
+        return _answer(source, prompt, raw, sampling, on_text)
+
+
+def _answer(
+    source: Source | GgufSource, prompt: str, raw: bool, sampling: _Sampling, on_text: Callable[[str], None] | None
+) -> Generation:
+    max_tokens, temperature, seed = sampling
     needed, memory = 4 * source.inventory.parameters, source.resources.memory
     if needed > memory:
         raise BitwrightError(

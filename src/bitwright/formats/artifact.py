@@ -153,7 +153,7 @@ def open_artifact(location: Location) -> Artifact:
 def _checkpoint_only(found: Artifact | GgufModel, location: Location) -> Artifact:
     if isinstance(found, GgufModel):
         raise BitwrightError(
-            f"{location} is a GGUF model, which can be compared, inspected and audited here, and is run by llama.cpp. "
-            "For anything else, name the checkpoint that it was made from."
+            f"{location} is a GGUF model, which is neither rounded again nor repacked. Name the checkpoint that it was "
+            "made from, or decode it with `bitwright convert --to float`."
         )
     return found

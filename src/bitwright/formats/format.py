@@ -90,6 +90,11 @@ class Format(ABC):
         #: Whether a notice says that the runtime differs from Transformers even on a short text.
         self.departs = False
 
+    @cached_property
+    def parameters(self) -> int:
+        """Those that bits per weight are counted over."""
+        return self.inventory.parameters
+
     @classmethod
     def why_no_mtp(cls, options: Options) -> str | None:
         return "multi-token-prediction block: dropped on request" if options.drop_mtp else cls.no_mtp

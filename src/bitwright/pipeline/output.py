@@ -54,7 +54,7 @@ def record_output(
         seed=job.settings.seed,
         software=software(),
         bytes=nbytes,
-        bpw=8 * nbytes / source.inventory.parameters,
+        bpw=8 * nbytes / job.target.parameters,
         comparison=_closing_comparison(job, calibration, plan, folder, output.absolute().name),
         side_files=side_files,
         tensors=account(source, plan, outcomes),

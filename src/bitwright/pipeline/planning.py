@@ -230,6 +230,6 @@ def _totals(target: Format, tensors: list[PlannedTensor]) -> dict[str, Any]:
     return {
         "tensors": tuple(tensors),
         "bytes": nbytes,
-        "bpw": 8 * nbytes / target.inventory.parameters,
+        "bpw": 8 * nbytes / target.parameters,
         "predicted_loss": float(f"{sum(losses):.4g}") if len(losses) == len(tensors) else None,
     }

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf.constants import GGML_QUANT_SIZES
 
 from bitwright.errors import BitwrightError
 from bitwright.store.files import Store, is_inside
@@ -24,6 +24,9 @@ SUFFIX = ".gguf"
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
+#: By number: each type's name, and the weights and bytes of its blocks. The gguf package lacks the newest.
+_TYPES = {41: ("Q1_0", 128, 18), 42: ("Q2_0", 64, 18), 43: ("F8_E4M3", 1, 1)}
+_TYPES |= {int(kind): (kind.name, block, size) for kind, (block, size) in GGML_QUANT_SIZES.items()}
 _FIRST_READ = 1 << 20
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _HUB_FILE = re.compile(r"([\w.-]+/[\w.-]+(?:@[^/]+)?)/(.+)")
@@ -129,13 +132,10 @@ class _Parser:
     def _tensor(self) -> tuple[str, GgufTensor]:
         name, rank = self._string(), self._number("I")
         shape = tuple(reversed([self._number("Q") for _ in range(min(rank, 4))]))
-        kind, offset = self._number("I"), self._number("Q")
-        block, size = GGML_QUANT_SIZES.get(kind, (0, 0))
+        (kind, block, size), offset = _TYPES.get(self._number("I"), ("", 0, 0)), self._number("Q")
         if not 1 <= rank <= 4 or not block or shape[-1] % block:
             raise self._damaged(f"{name!r} has an unknown type, or a shape that does not fit it")
-        return name, GgufTensor(
-            GGMLQuantizationType(kind).name, shape, self._file, offset, math.prod(shape) // block * size
-        )
+        return name, GgufTensor(kind, shape, self._file, offset, math.prod(shape) // block * size)
 
     def _field(self) -> Field:
         kind = self._number("I")

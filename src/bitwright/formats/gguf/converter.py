@@ -34,8 +34,8 @@ class ConverterError(Exception):
     """The converter fails on a model."""
 
 
-class UnknownClassError(ConverterError):
-    pass
+class FinalError(ConverterError):
+    """It would do so however the tensors were named."""
 
 
 class Made(NamedTuple):
@@ -141,6 +141,8 @@ def _convert(gguf: Any, conversion: Any, folder: Path, tensors: Mapping[str, Ten
     kind = _model_class(conversion, folder, request)
     if getattr(kind, "supports_mtp_export", False):
         kind.no_mtp = not request.mtp
+    elif request.mtp:
+        raise FinalError("llama.cpp does not run its multi-token-prediction blocks")
     if not request.merges:
         kind._SHARED_INPUT_MERGES = ()
     kind._write_mxfp4_expert_tensor = _add_float_experts
@@ -166,7 +168,7 @@ def _model_class(conversion: Any, folder: Path, request: Request) -> Any:
     place = base.ModelType.MMPROJ if request.towers else base.ModelType.TEXT
     names = [base.get_model_architecture(base.ModelBase.load_hparams(folder, False), place), *request.classes]
     if not (name := next((name for name in names if name in known), None)):
-        raise UnknownClassError(f"it does not know {names[0]}")
+        raise FinalError(f"it does not know {names[0]}")
     return conversion.get_model_class(name, mmproj=request.towers)
 
 

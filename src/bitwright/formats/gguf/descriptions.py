@@ -27,7 +27,8 @@ from bitwright.model.tokenizer import Tokenizer
 from bitwright.model.weights import Weights
 
 _SAME = 0.01  # a float copy differs from its source by no more than a cast
-_OWN_KEYS = ("general.architecture", "general.file_type", "general.quantization_version", "general.alignment", "split.")
+_OWN_KEYS = ("general.architecture", "general.file_type", "general.quantization_version", "general.alignment")
+_OWN_KEYS += ("split.", "bitwright.")  # type: ignore[assignment]
 _INSTEAD = "Name a newer llama.cpp with --llama-cpp or a float GGUF with --metadata-from, or use another format"
 
 

@@ -167,6 +167,10 @@ def undo(node: Node, values: Tensor, weight: str) -> Tensor | None:
     return None
 
 
+def can_undo(node: Node) -> bool:
+    return all(own.operator in _INVERSES and _elementwise(own) for own in nodes_of(node) if isinstance(own, Call))
+
+
 def filled(values: Tensor | None, others: Tensor | None) -> Tensor | None:
     """With `others` wherever `values` has NaN."""
     if values is None or others is None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -20,6 +21,7 @@ from bitwright.formats.gguf.expressions import Call, evaluate, nodes_of, weights
 from bitwright.formats.gguf.joining import Arrivals, Joining
 from bitwright.formats.gguf.layout import Layout, Stored, alike
 from bitwright.formats.gguf.runtime import add_letters, installed
+from bitwright.formats.gguf.settings import CONFIG_KEY, kept_config
 from bitwright.formats.gguf.towers import TOWERS_FILE, trace_towers, write_towers
 from bitwright.formats.gguf.tracing import Trace
 from bitwright.formats.gguf.writing import FILE, SPOOL, Listed, Spool, write_language_model
@@ -66,6 +68,13 @@ class Gguf(Format):
     @property
     def layout(self) -> Layout:
         return self.description.layout
+
+    @cached_property
+    def parameters(self) -> int:
+        """Those of the model's own file."""
+        weights = self.inventory.weights.values()
+        apart = (w for w in weights if w.role in TOWERS or (w.role is Role.MTP and not self.layout.holds(w.name)))
+        return self.inventory.parameters - sum(weight.parameters for weight in apart)
 
     @classmethod
     def why_no_mtp(cls, options: Options) -> str | None:
@@ -115,7 +124,7 @@ class Gguf(Format):
         if places := self.layout.places.get(weight.name):
             stored = places[0].stored
             return _float_kind(stored, [self.inventory.weights[part.weight] for part in stored.parts])
-        return "F32"
+        return "F32" if TORCH_DTYPES[weight.dtype].is_floating_point else weight.dtype
 
     def why_changed(self, weight: Weight) -> str | None:
         if weight.role in TOWERS:
@@ -188,6 +197,7 @@ class Gguf(Format):
     def _add_metadata(self, writer: GGUFWriter, contents: Contents) -> None:
         if not isinstance(self.description, Donated):
             writer.add_name(contents.source)
+        writer.add_string(CONFIG_KEY, kept_config(self.base_config()))
         self.description.add_settings(writer)
         self.description.add_vocabulary(writer, contents.tokenizer)
 

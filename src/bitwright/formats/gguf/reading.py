@@ -13,7 +13,7 @@ from bitwright.formats.gguf.checkout import NoConverterError, find_checkout
 from bitwright.formats.gguf.container import GgufModel, GgufTensor
 from bitwright.formats.gguf.converter import ConverterError, Request
 from bitwright.formats.gguf.decoding import decode
-from bitwright.formats.gguf.expressions import filled, undo
+from bitwright.formats.gguf.expressions import can_undo, filled, undo
 from bitwright.formats.gguf.layout import Layout, Place
 from bitwright.formats.gguf.names import ARCHITECTURES, named_layout
 from bitwright.formats.gguf.tracing import Tracer
@@ -94,7 +94,7 @@ class GgufTensors:
         for place in self._layout.places.get(name, ()):
             self._restore(weight, place, values, first)
         for stored in self._layout.computed.get(name, ()):
-            decoded = decode(self._model, stored.name).view(stored.shape)
+            decoded = self._decode(stored.name).view(stored.shape)
             if (known := undo(stored.node, decoded, name)) is not None:
                 values = torch.where(values.isnan(), known.reshape(-1, *weight.shape[1:])[first:last], values)
         values = values if weight.shape else values[0]
@@ -107,20 +107,39 @@ class GgufTensors:
         part, name, start = place.part, place.stored.name, place.first
         if weight.stacked:
             height = place.stored.shape[1]
-            experts = decode(self._model, name, range(first * height, (first + len(values)) * height))
+            experts = self._decode(name, range(first * height, (first + len(values)) * height))
             rows, found = part.index, experts.unflatten(0, (-1, height))[:, start : start + len(part.rows)]
         elif isinstance(part.rows, range):
             low, high = max(first, part.rows.start), min(first + len(values), part.rows.stop)
             if low >= high:
                 return
             start -= part.rows.start
-            rows, found = slice(low - first, high - first), decode(self._model, name, range(start + low, start + high))
+            rows, found = slice(low - first, high - first), self._decode(name, range(start + low, start + high))
         else:
             rows = torch.from_numpy(part.rows) - first
             wanted = (rows >= 0) & (rows < len(values))
-            rows, found = rows[wanted], decode(self._model, name, range(start, start + len(rows)))[wanted]
+            rows, found = rows[wanted], self._decode(name, range(start, start + len(rows)))[wanted]
         found = found if part.columns is None else found[..., part.columns.argsort()]
         values[..., rows, :] = found if part.factor == 1 else found / part.factor
+
+    def _decode(self, name: str, rows: range | None = None) -> Tensor:
+        """Some types have a scale for each matrix, in a tensor of its own."""
+        values, scale = decode(self._model, name, rows), f"{name.removesuffix('.weight')}.scale"
+        if scale not in self._model.tensors or scale in self._layout.tensors:
+            return values
+        scales, height = decode(self._model, scale).flatten(), math.prod(self._model.tensors[name].shape[:-1])
+        first = rows.start if rows else 0
+        return values * scales[torch.arange(first, first + len(values)) * len(scales) // height, None]
+
+    def lacking(self) -> list[str]:
+        """The weights that the model needs and the file does not give."""
+
+        def given(name: str) -> bool:
+            computed = self._layout.computed.get(name, ())
+            return name in self._layout.places or any(can_undo(stored.node) for stored in computed)
+
+        used = self._inventory.graph.used
+        return [name for name, weight in self._weights.items() if used.intersection(weight.fills) and not given(name)]
 
     def _original(self, weight: Weight, part: slice) -> Tensor:
         if not self._source:

@@ -1,6 +1,7 @@
 """Show a model to llama.cpp's converter as the checkpoint that it expects, and learn its layout from what it does."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from bitwright.formats.format import plain_config
 from bitwright.formats.gguf.container import Field
-from bitwright.formats.gguf.converter import Conversion, ConverterError, Request, UnknownClassError, convert
+from bitwright.formats.gguf.converter import Conversion, ConverterError, Request, FinalError, convert
 from bitwright.formats.gguf.expressions import Leaf
 from bitwright.formats.gguf.layout import Layout, Stored
 from bitwright.formats.gguf.symbolic import Symbolic
@@ -22,11 +23,23 @@ from bitwright.model.inventory import Inventory
 from bitwright.model.roles import TOWERS, Role
 from bitwright.model.settings import MTP_COUNT
 from bitwright.model.skeleton import CAUSAL, SEEING
-from bitwright.model.weight import Weight
+from bitwright.model.weight import NUMBERED, Weight
 from bitwright.model.weights import Weights
 from bitwright.store.layout import CONFIG, Checkpoint
 from bitwright.store.side_files import copy_side_files
 from bitwright.store.tensors import TORCH_DTYPES
+
+#: Where Transformers does not save tensors under the names that their makers publish.
+_RESPELLED = {
+    "deepseek_v4": {r"^model\.(hc_head\.hc_)": "hc_head_", r"^model\.": "", "embed_tokens": "embed"}
+    | {r"attn\.norm": "attn.kv_norm"},
+}
+
+
+class Names(Enum):
+    AS_STORED = auto()
+    PUBLISHED = auto()
+    IN_MEMORY = auto()
 
 
 class Experts(Enum):
@@ -40,7 +53,7 @@ class Experts(Enum):
 
 @dataclass(frozen=True)
 class Spelling:
-    published: bool
+    names: Names
     experts: Experts
 
 
@@ -66,10 +79,10 @@ class Tracer:
         """In the first spelling that the converter gets right."""
         failures = []
         kinds = list(Experts) if self.inventory.experts and not request.towers else [Experts.AS_STORED]
-        for own in [spelling] if spelling else [Spelling(names, kind) for names in (False, True) for kind in kinds]:
+        for own in [spelling] if spelling else [Spelling(names, kind) for names in Names for kind in kinds]:
             try:
                 return self._trace(request, own)
-            except UnknownClassError:
+            except FinalError:
                 raise
             except ConverterError as error:
                 failures.append(error)
@@ -136,18 +149,25 @@ def _checkpoint(
             if weight is group[0] and not request.towers:
                 tensors |= _experts(inventory, group, list(map(symbolic, group)), spelling)
         elif request.mtp if weight.role is Role.MTP else request.towers or weight.role not in TOWERS:
-            tensors[(spelling.published and weight.published) or weight.sources[0]] = symbolic(weight)
+            tensors[weight.sources[0] if spelling.names is Names.AS_STORED else _name(weight, spelling)] = symbolic(weight)
+    if spelling.names is not Names.AS_STORED:
+        for pattern, replacement in _RESPELLED.get(inventory.graph.model_type, {}).items():
+            tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
     return tensors
+
+
+def _name(weight: Weight, spelling: Spelling) -> str:
+    return weight.name if spelling.names is Names.IN_MEMORY else weight.published or weight.name
 
 
 def _experts(inventory: Inventory, group: list[Weight], stacks: list[Tensor], spelling: Spelling) -> dict[str, Tensor]:
     """Gate and up, or down."""
     first, kind = group[0], spelling.experts
     pairs, interleaved = list(zip(group, stacks, strict=True)), inventory.graph.experts[first.layer or 0].interleaved
-    parent = str(first.published).removesuffix(f".{first.part}.weight")
+    parent, names = _name(first, spelling).removesuffix(f".{first.part}.weight"), NUMBERED
     if kind is Experts.SINGLE:
         return {
-            f"{replace(weight, name=str(weight.published)).expert_module(i, numbered=inventory.numbered_experts)}.weight": own
+            f"{parent}.{i}.{names[weight.part] if inventory.numbered_experts else weight.part}.weight": own
             for weight, stack in pairs
             for i, own in enumerate(stack.unbind())
         }
