@@ -103,6 +103,20 @@ def llama_cpp_on_path():
         yield
 
 
+@pytest.fixture(scope="session")
+def converter():
+    from bitwright.formats.gguf.checkout import cache_folder
+
+    if not cache_folder().is_dir():
+        pytest.skip("llama.cpp's converter has not been fetched")
+    return cache_folder()
+
+
+@pytest.fixture
+def no_converter(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "no-cache"))
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _own_processors():
     """Importing a model of mlx-vlm makes AutoProcessor return mlx-vlm's classes, for the rest of the process."""

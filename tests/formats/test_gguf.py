@@ -214,7 +214,7 @@ def finish(writer):
     writer.close()
 
 
-def test_other_families_take_their_metadata_from_a_float_file(source_of, tmp_path, out):
+def test_other_families_take_their_metadata_from_a_float_file(no_converter, source_of, tmp_path, out):
     source, arguments = source_of("gemma3_text"), ["-o", out, "--to", "gguf", "--bits", 8, "--effort", "quick"]
     assert "--metadata-from" in cli("quantize", source, *arguments, code=2).stderr
     wrong = write_float(source, tmp_path / "wrong.gguf", spoil=True)
@@ -259,7 +259,7 @@ def test_damage_and_misuse(file_of, dense, tmp_path):
     assert "shard-truncated" in cli("audit", tmp_path / "a.gguf", code=1).stdout
     assert "cut short" in cli("compare", source, tmp_path / "a.gguf", code=2).stderr
     assert "does not hold" in cli("compare", dense, file, code=2).stderr
-    assert "run by llama.cpp" in cli("generate", file, "--prompt", "a", code=2).stderr
+    assert "--to float" in cli("convert", file, "--to", "mlx", "-o", tmp_path / "mlx", code=2).stderr
     assert "Q4_K_M" in cli("plan", source, "--like", "Q9", code=2).stderr
 
 

@@ -1,0 +1,223 @@
+"""GGUF files whose layout comes from llama.cpp's converter, held to that converter run on real weights."""
+
+import json
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import tiny
+import torch
+from running import Listener, logits, open_source
+from safetensors.torch import save_file
+from transformers import AutoTokenizer
+
+import bitwright
+from bitwright.formats.gguf.container import open_either
+from bitwright.formats.gguf.converter import Request, imported
+from bitwright.formats.gguf.decoding import decode
+from bitwright.formats.gguf.expressions import Leaf, evaluate, undo
+from bitwright.formats.gguf.format import Gguf
+from bitwright.formats.gguf.layout import Stored
+from bitwright.formats.gguf.names import ARCHITECTURES
+from bitwright.formats.gguf.symbolic import Symbolic
+from bitwright.formats.gguf.tracing import Tracer
+from bitwright.formats.options import Options
+from bitwright.model.roles import Role
+from bitwright.model.weight import Weight
+from bitwright.model.weights import Weights
+from bitwright.pipeline.trial import check_runtime
+
+#: Split rows, transposed halves, reordered columns, interleaved experts and merged ones.
+FAMILIES = ["phi3", "deepseek_v3", "qwen3_5_text", "gpt_oss", "gemma4_moe"]
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 37.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3["original_max_position_embeddings"] = 32
+
+
+def theirs(converter, source, file, *, towers=False, merges=False, mtp=False):
+    """As its command line would write it in float32, but for the tokenizer, which it does not know."""
+    with imported(converter) as (package, conversion):
+        conversion.base.ModelBase.load_hparams_guess = lambda _: None
+        conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+        kind = conversion.get_model_class(tiny.config(source)["architectures"][0], mmproj=towers)
+        kind.no_mtp, kind.set_vocab = not mtp, conversion.base.TextModel._set_vocab_gpt2
+        kind._SHARED_INPUT_MERGES = getattr(kind, "_SHARED_INPUT_MERGES", ()) if merges else ()
+        kind(source, package.LlamaFileType.ALL_F32, file).write()
+    return open_either(file)
+
+
+def assert_same_tensors(ours, expected, tolerance=0.0):
+    assert {n: t.shape for n, t in ours.tensors.items()} == {n: t.shape for n, t in expected.tensors.items()}
+    for name in ours.tensors:
+        assert tiny.distance(decode(ours, name), decode(expected, name)) <= tolerance, name
+
+
+def settings_of(model):
+    return {key: own.value for key, own in model.fields.items() if key.startswith((model.architecture, "clip."))}
+
+
+def written(source, out, **options):
+    result = bitwright.quantize(source, out, **{"to": "gguf", "bits": 8, "effort": "quick"} | options)
+    model = open_either(out)
+    assert result.plan.bytes == result.manifest.bytes == model.nbytes and result.comparison.artifacts[0].kl < 0.02
+    return model
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_rows_land_where_the_converter_puts_them(converter, source_of, family, text, tmp_path, out):
+    source = source_of(family)
+    calibrated = {"effort": "standard", "calibration": text, "tokens": 256} if family == "qwen3_5_text" else {}
+    ours, expected = written(source, out, **calibrated), theirs(converter, source, tmp_path / "theirs.gguf")
+    assert_same_tensors(ours, expected, 0.02)
+    assert settings_of(ours) == settings_of(expected)
+    kept = [n for n, t in ours.tensors.items() if t.kind != "Q8_0" and n.endswith(("exps.weight", "ssm_out.weight"))]
+    assert not kept and bitwright.compare(source, tmp_path / "theirs.gguf", windows=1).artifacts[0].kl < 1e-6
+
+
+@pytest.mark.parametrize("family", ARCHITECTURES)
+def test_our_own_metadata_is_the_converters(converter, family, tmp_path):
+    extra = {"qwen3_moe": {"norm_topk_prob": True}, "olmoe": {"num_key_value_heads": 4}}
+    extra["llama"] = {"rope_parameters": LLAMA3}
+    source = open_source(tiny.make(tmp_path / "source", family, **extra.get(family, {})))
+    own, trace = Gguf(source.inventory, Options()), Tracer(source.inventory, converter).trace(Request())
+    own.description.add_settings(writer := gguf.GGUFWriter(None, own.layout.architecture))
+    ours = {key: field.value for key, field in writer.kv_data[0].items() if key.startswith(own.layout.architecture)}
+    expected = {key: field.value for key, field in trace.fields.items() if key.startswith(trace.layout.architecture)}
+    assert ours.items() >= expected.items() and len(expected) > 6
+    assert own.layout.tensors.keys() == trace.layout.tensors.keys()
+    for name, stored in own.layout.tensors.items():
+        one, other = (
+            evaluate(node, lambda name: source.weights.load(source.inventory.weights[name]))
+            for node in (stored.node, trace.layout.tensors[name].node)
+        )
+        assert torch.allclose(one, other), name
+
+
+def test_the_seven_need_no_converter(no_converter, moe, out):
+    written(moe, out)
+    assert bitwright.generate(out, "ka", max_tokens=2).tokens
+
+
+def test_llama_cpp_follows_a_twin(converter, llama_cpp_on_path, source_of):
+    assert check_runtime(Gguf(open_source(source_of("nemotron_h")).inventory, Options())) == []
+
+
+def test_a_family_that_the_converter_lacks_is_refused(converter, source_of, out):
+    with pytest.raises(bitwright.BitwrightError, match=r"does not know OPTForCausalLM.*--llama-cpp"):
+        written(source_of("opt"), out)
+
+
+def test_other_spellings_of_a_checkpoint_give_the_same_file(converter, source_of, tmp_path):
+    """A loaded model has fused experts, which this family's converter does not take."""
+    source = source_of("mixtral")
+    expected = written(source, tmp_path / "saved")
+    model = tiny.whole(source)
+    model.config.architectures = None
+    assert_same_tensors(written(model, tmp_path / "loaded"), expected)
+    shutil.copytree(source, tmp_path / "fused")
+    save_file(model.state_dict(), tmp_path / "fused/model.safetensors")
+    assert_same_tensors(written(tmp_path / "fused", tmp_path / "from-fused"), expected)
+
+
+def test_a_huge_model_is_planned_from_its_headers(converter, glm, monkeypatch):
+    monkeypatch.setattr(Weights, "load", None)
+    target = Gguf(open_source(glm).inventory, Options())
+    stacks = [weight for weight in target.inventory.weights.values() if weight.stacked]
+    assert target.inventory.parameters > 7e11 and all(target.schemes(weight) for weight in stacks)
+
+
+def test_prediction_blocks_are_kept_unless_dropped(converter, source_of, tmp_path):
+    def add(tensors):
+        tensors |= {n.replace("model.layers.1", "mtp.layers.0"): t + 1 for n, t in tensors.items() if "layers.1" in n}
+        norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+        tensors |= {f"mtp.{name}.weight": torch.rand(64) for name in norms} | {"mtp.fc.weight": torch.rand(64, 128)}
+
+    source = tiny.edited(source_of("qwen3_5_moe_text"), tmp_path / "source", add, mtp_num_hidden_layers=1)
+    kept, dropped = written(source, tmp_path / "kept"), written(source, tmp_path / "dropped", drop_mtp=True)
+    assert_same_tensors(kept, theirs(converter, source, tmp_path / "theirs.gguf", mtp=True), 0.02)
+    assert (kept.get(".block_count"), kept.get(".nextn_predict_layers")) == (3, 1)
+    assert dropped.get(".block_count") == 2 and not any(name.startswith("blk.2") for name in dropped.tensors)
+    assert bitwright.generate(tmp_path / "kept", "ka", max_tokens=2).tokens
+
+
+def test_towers_get_a_file_of_their_own(converter, source_of, tmp_path, out):
+    source, listener = tiny.edited(source_of("idefics3"), tmp_path / "source"), Listener()
+    written(source, tmp_path / "text", reporter=listener)
+    assert any("without an mmproj" in notice for notice in listener.notices)
+    (source / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
+    written(source, out)
+    ours, expected = open_either(out / "mmproj.gguf"), theirs(converter, source, tmp_path / "theirs.gguf", towers=True)
+    assert_same_tensors(ours, expected)
+    assert settings_of(ours) == settings_of(expected) and 8.5 <= bitwright.load_manifest(out).bpw < 9
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text"])
+def test_a_float_file_gives_its_layout(converter, source_of, family, tmp_path, out):
+    """Qwen's has merged matrices and reordered heads. Gemma's lacks the rows that no token has."""
+    donor = theirs(converter, source_of(family), tmp_path / "float.gguf", merges=True)
+    ours = written(source_of(family), out, metadata_from=tmp_path / "float.gguf")
+    assert_same_tensors(ours, donor, 0.01)
+    special = "token_embd.weight" if "gemma" in family else "blk.0.attn_qkv_gate.weight"
+    assert ours.tensors[special].kind == "Q8_0" and ours.tensors[special].shape[0] != tiny.VOCABULARY
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "deepseek_v3"])
+def test_another_tools_file_is_read_on_its_own(converter, source_of, family, tmp_path, out):
+    source = tiny.make(tmp_path / "source", rope_parameters=LLAMA3) if family == "llama" else source_of(family)
+    (tmp_path / "alone").mkdir()
+    theirs(converter, source, file := tmp_path / "alone/theirs.gguf", merges=True)
+    bitwright.convert(file, out, to="float")
+    assert tiny.distance(tiny.whole(out)(tiny.IDS).logits, logits(source)) < 1e-4
+    sample = f"<|start|>{tiny.words(30)}"
+    assert AutoTokenizer.from_pretrained(out)(sample).input_ids == AutoTokenizer.from_pretrained(source)(sample).input_ids
+    assert bitwright.generate(file, "ka", max_tokens=4) == bitwright.generate(source, "ka", max_tokens=4)
+
+
+def test_settings_that_do_not_give_the_file_are_refused(converter, source_of, tmp_path):
+    source = source_of("nemotron_h")
+    theirs(converter, source, file := tmp_path / "theirs.gguf")
+    with pytest.raises(bitwright.BitwrightError, match=r"Put the config\.json"):
+        bitwright.generate(file, "ka")
+    (tmp_path / "config.json").write_text(json.dumps(tiny.config(source) | {"num_experts_per_tok": 3}))
+    with pytest.raises(bitwright.BitwrightError, match="expert_used_count is 2, and the settings give 3"):
+        bitwright.generate(file, "ka")
+    shutil.copy(source / "config.json", tmp_path)
+    assert bitwright.generate(file, "ka", max_tokens=3) == bitwright.generate(source, "ka", max_tokens=3)
+
+
+def test_the_newest_types_decode(tmp_path):
+    scale, writer = np.float16(0.5).tobytes(), gguf.GGUFWriter(tmp_path / "a.gguf", "llama")
+    blocks = {"one": (41, 128, scale + bytes([0b110] * 16)), "two": (42, 64, scale + bytes([0b11100100] * 16))}
+    for name, (kind, count, data) in (blocks | {"eight": (43, 2, bytes([0x38, 0xC0]))}).items():
+        writer.add_tensor(name, np.frombuffer(data, np.int8), raw_shape=(1, count), raw_dtype=kind)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    found = [decode(open_either(tmp_path / "a.gguf"), name)[0, :4].tolist() for name in ("one", "two", "eight")]
+    assert found == [[-0.5, 0.5, 0.5, -0.5], [-0.5, 0, 0.5, 1], [1, -2]]
+
+
+def _written_in_place(W):
+    W[2:4] *= 3
+    return W
+
+
+@pytest.mark.parametrize(
+    ("change", "by_rows", "undone"),
+    [
+        (lambda W: W.view(2, 2, 2, 8).swapaxes(1, 2).reshape(8, 8), True, True),
+        (lambda W: 0.5 * W.view(8, 2, 2, 2).transpose(1, 2).flatten(1), True, True),
+        (lambda W: torch.cat([W[4:], W[:4], torch.zeros(3, 8)]), True, True),
+        (lambda W: torch.stack(W.chunk(2)), True, True),
+        (lambda W: W.T, False, True),
+        (lambda W: -W.exp(), False, True),
+        (lambda W: W.view(2, 4, 2, 4).transpose(1, 2).reshape(8, 8), False, True),
+        (_written_in_place, False, False),
+    ],
+)
+def test_an_expression_does_what_was_done(change, by_rows, undone):
+    W, weight = torch.randn(8, 8), Weight("w", Role.MLP, 0, (8, 8), "F32", ("w",), quantizable=True)
+    node, expected = change(Symbolic(Leaf((8, 8), "w"), torch.float32, None)).node, change(W.clone())
+    assert evaluate(node, lambda _: W).equal(expected)
+    assert torch.allclose(undo(node, expected, "w"), W, atol=1e-5) if undone else undo(node, expected, "w") is None
+    parts = Stored.of("t", node, None, {"w": weight}).parts
+    moved = [part.factor * part.take(W)[:, slice(None) if part.columns is None else part.columns] for part in parts]
+    assert torch.cat(moved).equal(expected.reshape(-1, 8)) if by_rows else not parts
