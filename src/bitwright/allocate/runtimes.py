@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from bitwright.formats.format import Format
+from bitwright.formats.gguf.names import ARCHITECTURES
 from bitwright.formats.mlx.layout import WHOLE_LATENT
 from bitwright.formats.servers import serve_command
 from bitwright.model.cache import CacheLayer, cache_layers
@@ -59,7 +60,7 @@ def _llama_cpp(target: Format) -> Runtime:
 
     Unless told not to, it saves gigabytes of earlier prompts, and up to 32 copies of what it cannot rewind.
     """
-    layers = _layers(target, (*WINDOWED, "gemma2") if target.options.metadata_from else ())
+    layers = _layers(target, (*WINDOWED, "gemma2") if _kind(target) not in ARCHITECTURES else ())
     quantized = [Precision(bits, bits + 0.5, 32, f"-ctk q{bits}_0 -ctv q{bits}_0") for bits in (8, 4)]
     command = "llama-cli -m model.gguf -c {context} -ub {batch} -fa on --cache-ram 0"
     command += " --ctx-checkpoints 0" * any(layer.window or layer.state_bytes for layer in layers)

@@ -54,6 +54,7 @@ Split = Annotated[_Text, _publishing(metavar="SIZE", help="The largest GGUF part
 Pins = Annotated[
     list[str] | None, _tensors("--set", metavar="GLOB=BITS[/GROUP]", help="Pin tensors by hand. Repeatable.")
 ]
+LlamaCpp = Annotated[_Text, _run(metavar="DIR", help="A llama.cpp checkout, whose converter to use for GGUF.")]
 LowBits = Annotated[bool, _tensors("--low-bits", help=_LOW_BITS)]
 Seed = Annotated[_Count, _run(help="For sampled text and gradient probes.", show_default="0")]
 MaxMemory = Annotated[_Text, _run(metavar="SIZE", help="Stay within this much memory.")]
@@ -83,7 +84,8 @@ _JOB: dict[str, Any] = {
     "hadamard": Annotated[_Count, _tensors(metavar="BLOCK", help="Rotate JANG weights in blocks of 512 to 4096.")],
     "centre_biases": Annotated[bool, _tensors("--centre-biases", help="Shift selection biases to survive a cast.")],
     "drop_mtp": Annotated[bool, _tensors("--drop-mtp", help="Leave out multi-token-prediction blocks.")],
-    "metadata_from": Annotated[_Text, _tensors(metavar="FILE", help="A float GGUF of this model, for other families.")],
+    "metadata_from": Annotated[_Text, _tensors(metavar="FILE", help="A float GGUF of this model, for its metadata.")],
+    "llama_cpp": LlamaCpp,
     "hardware": Annotated[Literal["ampere", "hopper", "blackwell"] | None, _serving(help=_HARDWARE)],
     "tensor_parallel": Annotated[_Count, _serving(metavar="N", min=1, help="The files must split over so many GPUs.")],
     "weights_only": Annotated[bool, _serving("--weights-only", help="Leave activations in 16 bits.")],

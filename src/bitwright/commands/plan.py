@@ -53,6 +53,7 @@ def plan(
     centre_biases: bool = False,
     drop_mtp: bool = False,
     metadata_from: Location | None = None,
+    llama_cpp: Location | None = None,
     hardware: Hardware | None = None,
     tensor_parallel: int | None = None,
     weights_only: bool = False,

@@ -60,6 +60,7 @@ def quantize(
     centre_biases: bool = False,
     drop_mtp: bool = False,
     metadata_from: Location | None = None,
+    llama_cpp: Location | None = None,
     name: str | None = None,
     base_model: str | None = None,
     split: int | str | None = None,

@@ -102,6 +102,11 @@ class Format(ABC):
         #: Whether a notice says that the runtime differs from Transformers even on a short text.
         self.departs = False
 
+    @cached_property
+    def parameters(self) -> int:
+        """Those that bits per weight are counted over."""
+        return self.inventory.parameters
+
     @classmethod
     def why_no_mtp(cls, options: Options) -> str | None:
         return "multi-token-prediction block: dropped on request" if options.drop_mtp else cls.no_mtp
@@ -139,6 +144,9 @@ class Format(ABC):
     @abstractmethod
     def describe(self, contents: Contents) -> None:
         """Write config.json, and whatever else tells a loader what the tensors are."""
+
+    def attach(self, weights: Weights) -> None:  # noqa: B027
+        """Take the model's values, where writing needs more than each weight's own. `check_source` does this too."""
 
     def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:  # noqa: B027
         """Refuse, before the long work, what the headers could not show."""

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 Hardware = Literal["ampere", "hopper", "blackwell"]
 Cache = Literal["fp8"]
@@ -21,6 +21,8 @@ class Options(BaseModel):
     drop_mtp: bool = False
     #: A float GGUF of the same model, whose metadata a GGUF output takes.
     metadata_from: str | None = None
+    #: A checkout of llama.cpp, whose converter takes the place of the pinned one. It is this machine's, so not recorded.
+    llama_cpp: str | None = Field(default=None, exclude=True)
     #: The GPUs that vLLM will serve the files on, and how many of them share each matrix.
     hardware: Hardware | None = None
     tensor_parallel: PositiveInt | None = None

@@ -29,4 +29,6 @@ def format_named(name: str, options: Options) -> type[Format]:
         )
     if options.kv_cache and name != CompressedTensors.name:
         raise BitwrightError(f"{name} has no place for the scales of --kv-cache. Use it with --to compressed-tensors.")
+    if options.llama_cpp is not None and name != Gguf.name:
+        raise BitwrightError("--llama-cpp names the converter for GGUF files. Use it with --to gguf.")
     return FORMATS[name]

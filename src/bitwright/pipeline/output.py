@@ -77,7 +77,7 @@ def record_output(
         seed=job.settings.seed,
         software=software(),
         bytes=nbytes,
-        bpw=8 * nbytes / source.inventory.parameters,
+        bpw=8 * nbytes / job.target.parameters,
         comparison=_closing_comparison(job, calibration, plan, folder, output.absolute().name),
         side_files=side_files,
         tensors=account(source, plan, outcomes, set_aside),
@@ -113,7 +113,7 @@ def compare_output(
             most, length = 2 * HELD_OUT_WINDOWS, length // 2
         windows = spread_windows(ids, None, source.inventory.longest(length), text, most)
     original = Compared(source.name, source.checkpoint.nbytes, source.model)
-    artifact = Compared.of(open_any(folder), name, source.weights)
+    artifact = Compared.of(open_any(folder), name, source.weights, job.target.options.llama_cpp)
     windows = windows[half] if half else windows
     return compare_models(original, [artifact], windows, text, job.reporter, traces=job.traces)
 

@@ -61,6 +61,7 @@ def check_runtime(target: Format) -> list[str]:
 
 
 def write_float(target: Format, weights: Weights, folder: Path) -> None:
+    target.attach(weights)
     writer, outcomes = target.writer(folder), {}
     for name, weight in weights.inventory.weights.items():
         tensors = target.keep(weight, weights.load(weight), None)

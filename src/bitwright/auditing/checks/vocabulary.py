@@ -39,7 +39,7 @@ class _Source(NamedTuple):
 
 
 def check_vocabulary(model: GgufModel) -> list[Finding]:
-    vocabulary = Vocabulary(model)
+    vocabulary = Vocabulary(model.fields)
     if not vocabulary.tokens:
         return []
     source = _beside(model, vocabulary)

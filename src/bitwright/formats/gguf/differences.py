@@ -1,12 +1,11 @@
 """Where llama.cpp will split, start or stop text otherwise than the source's tokenizer does."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tokenizers.models import BPE
 
-from bitwright.errors import BitwrightError
-from bitwright.formats.gguf.container import GgufModel
+from bitwright.formats.gguf.container import Field
 from bitwright.formats.gguf.special import KNOWN_STOPS, STOP_KEYS, Vocabulary
 from bitwright.formats.gguf.splitting import IGNORE_MERGES, INEXACT, rule_of, steps_of
 from bitwright.formats.gguf.vocabulary import merges_of, splitting_rule, stop_ids
@@ -28,14 +27,9 @@ def differences(tokenizer: Tokenizer) -> list[str]:
     return [*found, *_of_added(described), *_of_ends(tokenizer), *_of_stops(tokenizer)]
 
 
-def donor_differences(donor: GgufModel, load: Callable[[], Tokenizer]) -> Iterator[str]:
-    """Notices for the vocabulary of --metadata-from, which is copied as it is."""
-    try:
-        tokenizer = load()
-    except BitwrightError:
-        yield "The vocabulary is that of the GGUF that gives the metadata. The source has none that loads, to compare."
-        return
-    theirs, place = Vocabulary(donor), "The GGUF that gives the metadata"
+def copied_differences(fields: Mapping[str, Field], tokenizer: Tokenizer, place: str) -> Iterator[str]:
+    """Notices for a vocabulary that is taken from elsewhere."""
+    theirs = Vocabulary(fields)
     if not tokenizer.agrees_with(dict(filter(lambda pair: pair[1] in tokenizer.added, enumerate(theirs.tokens)))):
         yield f"{place} has other special tokens than the source, and the output has them too."
     if tokenizer.backend.is_fast and (rule := theirs.better_rule(rule_of(tokenizer.describe()))):

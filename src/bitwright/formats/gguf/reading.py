@@ -1,23 +1,32 @@
 """A GGUF model as the float tensors of the checkpoint that it was made from."""
 
+import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
-import numpy as np
 import torch
-from gguf.constants import GGMLQuantizationType
-from gguf.quants import dequantize
 from torch import Tensor
 
 from bitwright.errors import BitwrightError
+from bitwright.formats.gguf.checkout import NoConverterError, find_checkout
 from bitwright.formats.gguf.container import GgufModel, GgufTensor
-from bitwright.formats.gguf.names import ARCHITECTURES, gguf_name, row_order
+from bitwright.formats.gguf.converter import ConverterError, Request
+from bitwright.formats.gguf.decoding import decode
+from bitwright.formats.gguf.expressions import can_undo, filled, undo
+from bitwright.formats.gguf.layout import Layout, Place
+from bitwright.formats.gguf.names import ARCHITECTURES, named_layout
+from bitwright.formats.gguf.tracing import Tracer
+from bitwright.model.binding import take_inventory
+from bitwright.model.inventory import Inventory
 from bitwright.model.roles import TOWERS, Role
 from bitwright.model.weight import Weight
 from bitwright.model.weights import Weights
-from bitwright.store.header import FLOAT_DTYPES, TensorInfo
+from bitwright.store.header import TensorInfo
 
-_UNRELATED = 0.9  # even two bits leave a matrix closer to its source than this
+_UNRELATED = 0.95  # even one bit leaves a matrix closer to its source than this
 _SAMPLE_ELEMENTS = 1 << 20
+_HEAD = "output.weight"
 
 
 def on_disk(model: GgufModel) -> GgufModel:
@@ -26,73 +35,142 @@ def on_disk(model: GgufModel) -> GgufModel:
     return replace(model, store=model.store.on_disk(list(model.parts)))
 
 
-def read_rows(model: GgufModel, tensor: GgufTensor, part: slice = slice(None)) -> Tensor:
-    """The bytes of a run of a tensor's first axis."""
-    first, last, _ = part.indices(tensor.shape[0])
-    size = tensor.nbytes // tensor.shape[0]
-    span = model.store.read_range(tensor.file, tensor.start + first * size, (last - first) * size)
-    return torch.frombuffer(bytearray(span.data if span else b""), dtype=torch.uint8)
+def layout_in(model: GgufModel, inventory: Inventory, llama_cpp: str | None) -> Layout:
+    """Converters have written a family in several ways. Each weight is taken by the first that the file follows."""
+    layout = Layout(model.architecture, {})
+    for way in _ways(model, inventory, llama_cpp):
+        found, taken = way.fitted(model.tensors), {*layout.places, *layout.computed}
+        old = {place.stored.name for name in taken for place in found.places.get(name, ())}
+        old |= {stored.name for name in taken for stored in found.computed.get(name, ())}
+        layout = Layout(model.architecture, {n: s for n, s in found.tensors.items() if n not in old} | layout.tensors)
+        if all(layout.holds(name) for name, weight in inventory.weights.items() if weight.quantizable):
+            break
+    return layout
+
+
+def _ways(model: GgufModel, inventory: Inventory, llama_cpp: str | None) -> Iterator[Layout]:
+    named = named_layout(inventory, model.architecture)
+    if inventory.graph.model_type in ARCHITECTURES:
+        yield named
+    with suppress(NoConverterError, ConverterError):  # names alone fit many families, and values are checked
+        tracer = Tracer(inventory, find_checkout(llama_cpp))
+        yield (first := tracer.trace(Request())).layout
+        for fusions in ((), ("fuse_gate_up_exps", "fuse_qkv")):
+            yield tracer.trace(Request(merges=True, fusions=fusions), first.spelling).layout
+    yield named
+
+
+def read_beside(model: GgufModel, source: Weights, llama_cpp: str | None = None) -> "GgufTensors":
+    inventory = with_head_of(model, source.inventory)
+    return GgufTensors(model, inventory, layout_in(model, inventory, llama_cpp), source).check_related()
+
+
+def with_head_of(model: GgufModel, inventory: Inventory) -> Inventory:
+    """A file may have a head of its own, though its source is tied."""
+    if not inventory.tied or _HEAD not in model.tensors:
+        return inventory
+    weights = {name: TensorInfo(w.dtype, w.shape) for name, w in inventory.weights.items() if w.role not in TOWERS}
+    config = inventory.config | {"tie_word_embeddings": False}
+    config |= {"text_config": text | {"tie_word_embeddings": False}} if (text := config.get("text_config")) else {}
+    return take_inventory(config, weights | {inventory.graph.head: weights[inventory.graph.embedding]})
 
 
 class GgufTensors:
-    """Converters rewrite some families' norms and other small tensors in ways of their own, always in float.
+    """What the file lacks is taken from the source, if there is one: rows that no token has, and unused tensors."""
 
-    For the families that Bitwright does not describe itself, those are therefore taken from the source.
-    """
-
-    def __init__(self, model: GgufModel, source: Weights) -> None:
-        self._model, self._source, inventory = on_disk(model), source, source.inventory
+    def __init__(self, model: GgufModel, inventory: Inventory, layout: Layout, source: Weights | None) -> None:
+        self._model, self._layout, self._source, self._inventory = on_disk(model), layout, source, inventory
         self._weights = {name: w for name, w in inventory.weights.items() if w.role not in (*TOWERS, Role.MTP)}
         self.config = inventory.config
-        if inventory.tied and "output.weight" in model.tensors:
-            head = replace(inventory.weights[inventory.graph.embedding], name=inventory.graph.head, role=Role.HEAD)
-            self._weights[head.name], self.config = head, self.config | {"tie_word_embeddings": False}
-        self.tensors = {name: TensorInfo("F32", weight.shape) for name, weight in self._weights.items()}
-        self._stored = {name: found for name, weight in self._weights.items() if (found := self._find(weight))}
+        self.tensors = {
+            name: TensorInfo("F32" if "F" in weight.dtype else weight.dtype, weight.shape)
+            for name, weight in self._weights.items()
+        }
 
     def load(self, name: str, part: slice = slice(None)) -> Tensor:
-        weight, tensor = self._weights[name], self._stored.get(name)
-        if tensor is None:
-            return self._source.load(weight, part)
-        order = row_order(self._source.inventory, self._model.architecture, weight)
-        data = read_rows(self._model, tensor, part if order is None else slice(None)).numpy()
-        try:
-            decoded = np.array(dequantize(data, GGMLQuantizationType[tensor.kind]))
-        except NotImplementedError as error:
-            raise BitwrightError(
-                f"{name} is of type {tensor.kind}, which cannot be decoded. Use another file."
-            ) from error
-        values = torch.from_numpy(decoded).view(-1, *tensor.shape[1:])
-        return values if order is None else values[order.argsort()][part]
+        weight = self._weights[name]
+        first, last, _ = part.indices(weight.shape[0] if weight.shape else 1)
+        values = torch.full((last - first, *weight.shape[1:]), torch.nan)
+        for place in self._layout.places.get(name, ()):
+            self._restore(weight, place, values, first)
+        for stored in self._layout.computed.get(name, ()):
+            decoded = self._decode(stored.name).view(stored.shape)
+            if (known := undo(stored.node, decoded, name)) is not None:
+                values = torch.where(values.isnan(), known.reshape(-1, *weight.shape[1:])[first:last], values)
+        values = values if weight.shape else values[0]
+        if values.isnan().any():
+            values = filled(values, self._original(weight, part))  # type: ignore[assignment]
+        return values if self.tensors[name].dtype == "F32" else values.long()
+
+    def _restore(self, weight: Weight, place: Place, values: Tensor, first: int) -> None:
+        """Into `values`, which is the weight from `first` on."""
+        part, name, start = place.part, place.stored.name, place.first
+        if weight.stacked:
+            height = place.stored.shape[1]
+            experts = self._decode(name, range(first * height, (first + len(values)) * height))
+            rows, found = part.index, experts.unflatten(0, (-1, height))[:, start : start + len(part.rows)]
+        elif isinstance(part.rows, range):
+            low, high = max(first, part.rows.start), min(first + len(values), part.rows.stop)
+            if low >= high:
+                return
+            start -= part.rows.start
+            rows, found = slice(low - first, high - first), self._decode(name, range(start + low, start + high))
+        else:
+            rows = torch.from_numpy(part.rows) - first
+            wanted = (rows >= 0) & (rows < len(values))
+            rows, found = rows[wanted], self._decode(name, range(start, start + len(rows)))[wanted]
+        found = found if part.columns is None else found[..., part.columns.argsort()]
+        values[..., rows, :] = found if part.factor == 1 else found / part.factor
+
+    def _decode(self, name: str, rows: range | None = None) -> Tensor:
+        """Some types have a scale for each matrix, in a tensor of its own."""
+        values, scale = decode(self._model, name, rows), f"{name.removesuffix('.weight')}.scale"
+        if scale not in self._model.tensors or scale in self._layout.tensors:
+            return values
+        scales, height = decode(self._model, scale).flatten(), math.prod(self._model.tensors[name].shape[:-1])
+        first = rows.start if rows else 0
+        return values * scales[torch.arange(first, first + len(values)) * len(scales) // height, None]
+
+    def lacking(self) -> list[str]:
+        """The weights that the model needs and the file does not give."""
+
+        def given(name: str) -> bool:
+            computed = self._layout.computed.get(name, ())
+            return name in self._layout.places or any(can_undo(stored.node) for stored in computed)
+
+        used = self._inventory.graph.used
+        return [name for name, weight in self._weights.items() if used.intersection(weight.fills) and not given(name)]
+
+    def _original(self, weight: Weight, part: slice) -> Tensor:
+        if not self._source:
+            return torch.zeros(())
+        weights, graph = self._source.inventory.weights, self._inventory.graph
+        return self._source.load(weights.get(weight.name) or weights[graph.embedding], part).float()
 
     def distance(self, weight: Weight) -> float:
         """‖stored − source‖ / ‖source‖, over some later rows: two orders of heads may agree in the first."""
         part = weight.runs(_SAMPLE_ELEMENTS)[len(weight.runs(_SAMPLE_ELEMENTS)) * 3 // 4]
-        expected = self._source.load(weight, part).float()
+        expected = self._original(weight, part)
         return float((self.load(weight.name, part) - expected).norm() / expected.norm().clamp_min(1e-30))
 
     def check_related(self) -> "GgufTensors":
         """One matrix of each kind, since a layout that is misread would pass for a large loss."""
-        for weight in {(w.role, w.part): w for w in self._weights.values() if w.quantizable}.values():
-            if self.distance(weight) > _UNRELATED:
-                raise self._mismatch(weight)
+        matrices = [weight for weight in self._weights.values() if weight.quantizable]
+        lacking = [weight for weight in matrices if not self._layout.holds(weight.name) and not self._is_split(weight)]
+        kinds = {(weight.role, weight.part): weight for weight in matrices}.values()
+        if odd := next(iter(lacking), None) or next((w for w in kinds if not self.distance(w) <= _UNRELATED), None):
+            raise BitwrightError(
+                f"{next(iter(self._model.parts))} does not hold {odd.name} as the source does. Name the model that it "
+                f"was made from; if this is it, name a llama.cpp that converts {self._model.architecture!r} with "
+                "--llama-cpp."
+            )
         return self
 
-    def _find(self, weight: Weight) -> GgufTensor | None:
-        inventory = self._source.inventory
-        if not weight.quantizable and inventory.graph.model_type not in ARCHITECTURES:
-            return None
-        tensor = self._model.tensors.get(gguf_name(inventory, self._model.architecture, weight) or "")
-        if tensor and tensor.shape == weight.shape:
-            return tensor
-        if weight.part == "kv_b_proj" and all(
-            t.kind in FLOAT_DTYPES for n, t in self._model.tensors.items() if "_k_b." in n or "_v_b." in n
-        ):
-            return None
-        raise self._mismatch(weight)
+    def _is_split(self, weight: Weight) -> bool:
+        """Without the converter, latent attention's two halves are taken from the source, if they are in float."""
+        halves = [tensor for name, tensor in self._model.tensors.items() if "_k_b." in name or "_v_b." in name]
+        return weight.part == "kv_b_proj" and bool(halves) and all(map(_is_float, halves))
 
-    def _mismatch(self, weight: Weight) -> BitwrightError:
-        return BitwrightError(
-            f"{next(iter(self._model.parts))} does not hold {weight.name} as the source does. Name the model that it "
-            f"was made from; if this is it, the layout of {self._model.architecture!r} files cannot be read."
-        )
+
+def _is_float(tensor: GgufTensor) -> bool:
+    return tensor.nbytes >= 2 * math.prod(tensor.shape)

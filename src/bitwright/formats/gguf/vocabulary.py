@@ -1,13 +1,17 @@
 """A tokenizer and its chat template as GGUF metadata."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from gguf import GGUFWriter, TokenType
+from gguf import GGUFValueType, GGUFWriter, TokenType
 
 from bitwright.errors import BitwrightError
-from bitwright.formats.gguf.special import KNOWN_STOPS, STOP_KEYS
+from bitwright.formats.gguf.container import Field
+from bitwright.formats.gguf.special import KNOWN_STOPS, STOP_KEYS, Vocabulary
 from bitwright.formats.gguf.splitting import is_byte_level, rule_of
 from bitwright.model.tokenizer import Tokenizer
+
+VOCABULARY = "tokenizer."
 
 _LAST = -1e9
 
@@ -21,8 +25,8 @@ def splitting_rule(tokenizer: Tokenizer) -> str | None:
     if rule := rule_of(described):
         return rule
     raise BitwrightError(
-        "This tokenizer splits text by a rule that Bitwright has no llama.cpp name for. "
-        "Name a float GGUF of the model with --metadata-from."
+        "This tokenizer splits text by a rule that Bitwright has no llama.cpp name for, and nor does llama.cpp's "
+        "converter give one. Name a newer llama.cpp with --llama-cpp, or a float GGUF of the model with --metadata-from."
     )
 
 
@@ -80,3 +84,34 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
         if isinstance(template, dict):
             template = [{"name": name, "template": text} for name, text in template.items()]
         writer.add_chat_template(template)
+
+
+def completed(fields: Mapping[str, Field], tokenizer: Tokenizer, size: int) -> dict[str, Field]:
+    """The converter's vocabulary, with what it misses of the source's. Empty unless it is this tokenizer's."""
+    theirs, own = Vocabulary(fields), {key: field for key, field in fields.items() if key.startswith(VOCABULARY)}
+    kinds = theirs.listed("token_type", int)
+    normal = {index: token for index, token in enumerate(theirs.tokens[: len(kinds)]) if kinds[index] == 1}
+    if not 0 < len(theirs.tokens) <= size or not tokenizer.agrees_with(normal):
+        return {}
+
+    def put(key: str, kind: GGUFValueType, value: Any) -> None:
+        own[f"{VOCABULARY}{key}"] = Field(int(kind), value)
+
+    lacking = range(len(theirs.tokens), size)
+    padding = {"tokens": [f"[PAD{index}]" for index in lacking], "scores": [_LAST] * len(lacking)}
+    for key, more in (padding | {"token_type": [int(TokenType.UNUSED)] * len(lacking)}).items():
+        if field := own.get(name := f"{VOCABULARY}ggml.{key}"):
+            own[name] = field._replace(value=field.value + more)
+    missed = [index for index in stop_ids(tokenizer) if theirs.missed_stops([index])]
+    free = [key for key in STOP_KEYS if theirs.get(f"{key}_token_id") is None]
+    for key, index in zip(free, missed, strict=False):
+        put(f"ggml.{key}_token_id", GGUFValueType.UINT32, index)
+    if tokenizer.opening or theirs.get("add_bos_token") is None:
+        put("ggml.add_bos_token", GGUFValueType.BOOL, bool(tokenizer.opening))
+    for index in tokenizer.opening[:1]:
+        put("ggml.bos_token_id", GGUFValueType.UINT32, index)
+    if tokenizer.backend.is_fast and (rule := theirs.better_rule(rule_of(tokenizer.describe()))):
+        put("ggml.pre", GGUFValueType.STRING, rule)
+    if tokenizer.template and not theirs.template:
+        put("chat_template", GGUFValueType.STRING, tokenizer.template)
+    return own

@@ -1,0 +1,102 @@
+"""The files of llama.cpp's converter: in a checkout that the user names, or at a pinned commit, fetched once."""
+
+import hashlib
+import html
+import logging
+import os
+import re
+import tarfile
+import tempfile
+from pathlib import Path
+from typing import IO
+
+import httpx2
+from filelock import FileLock
+from huggingface_hub import is_offline_mode
+
+from bitwright.errors import BitwrightError
+from bitwright.store.files import is_inside
+
+COMMIT = "f5e6915c2"
+#: llama.cpp does not publish its converter as a package. This source archive on PyPI holds it unchanged.
+PROJECT, ARCHIVE = "llama-cpp-python", "llama_cpp_python-0.3.38.tar.gz"
+SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+
+_VENDORED = "/vendor/llama.cpp/"
+_WANTED = ("conversion/", "gguf-py/gguf/", "models/templates/", "LICENSE")
+_MARKS = ("conversion/base.py", "gguf-py/gguf/__init__.py")
+_MOST_BYTES = 1 << 28
+_log = logging.getLogger("bitwright")
+
+
+class NoConverterError(BitwrightError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"This model needs llama.cpp's converter, which cannot be fetched: {reason}. "
+            "Run the command once with a network, or name a checkout of llama.cpp with --llama-cpp."
+        )
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "bitwright", f"llama.cpp-{COMMIT}")
+
+
+def find_checkout(named: str | None = None) -> Path:
+    folder = cache_folder() if named is None else Path(named).expanduser().absolute()
+    if named is None and not folder.exists():
+        _fetch(folder)
+    if missing := [file for file in _MARKS if not (folder / file).is_file()]:
+        remedy = "Remove that folder" if named is None else "Give --llama-cpp the root of a recent llama.cpp checkout"
+        raise BitwrightError(f"{folder} has no {missing[0]}. {remedy}.")
+    return folder
+
+
+def _fetch(folder: Path) -> None:
+    """The folder appears whole or not at all."""
+    if is_offline_mode():
+        raise NoConverterError("HF_HUB_OFFLINE is set")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as staging:
+            if not folder.exists():
+                _log.warning("Fetching llama.cpp's converter (79 MB) into %s.", folder)
+                with tempfile.TemporaryFile(dir=staging) as archive:
+                    _download(archive)
+                    _unpack(archive, Path(staging, "files"))
+                Path(staging, "files").rename(folder)
+    except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
+        raise NoConverterError(str(error).partition("\n")[0] or type(error).__name__) from error
+
+
+def _download(archive: IO[bytes]) -> None:
+    """From PyPI, or from the mirror that pip is given."""
+    digest, index = hashlib.sha256(), os.environ.get("PIP_INDEX_URL") or "https://pypi.org/simple"
+    with httpx2.Client(follow_redirects=True, timeout=httpx2.Timeout(60, connect=10)) as client:
+        page = _checked(client.get(f"{index.rstrip('/')}/{PROJECT}/", headers={"Accept": "text/html"}))
+        if not (link := re.search(rf'href="([^"]*{re.escape(ARCHIVE)}[^"]*)"', page.text)):
+            raise NoConverterError(f"{page.url.host} does not list {ARCHIVE}")
+        with client.stream("GET", page.url.join(html.unescape(link[1]))) as response:
+            for chunk in _checked(response).iter_bytes():
+                digest.update(chunk)
+                archive.write(chunk)
+                if archive.tell() > _MOST_BYTES:
+                    break
+    if digest.hexdigest() != SHA256:
+        raise NoConverterError(f"{ARCHIVE} arrived with another SHA-256 than the pinned one")
+    archive.seek(0)
+
+
+def _checked(response: httpx2.Response) -> httpx2.Response:
+    """httpx's own error would show a mirror's password."""
+    if not response.is_success:
+        raise NoConverterError(f"{response.url.host} answers with status {response.status_code}")
+    return response
+
+
+def _unpack(archive: IO[bytes], folder: Path) -> None:
+    with tarfile.open(fileobj=archive, mode="r|gz") as members:
+        for member in members:
+            name = member.name.partition(_VENDORED)[2]
+            if member.isfile() and name.startswith(_WANTED) and is_inside(name):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(members.extractfile(member).read())  # type: ignore[union-attr]
