@@ -169,7 +169,9 @@ def test_another_tools_file_is_read_on_its_own(converter, source_of, family, tmp
     bitwright.convert(file, out, to="float")
     assert tiny.distance(tiny.whole(out)(tiny.IDS).logits, logits(source)) < 1e-4
     sample = f"<|start|>{tiny.words(30)}"
-    assert AutoTokenizer.from_pretrained(out)(sample).input_ids == AutoTokenizer.from_pretrained(source)(sample).input_ids
+    assert (
+        AutoTokenizer.from_pretrained(out)(sample).input_ids == AutoTokenizer.from_pretrained(source)(sample).input_ids
+    )
     assert bitwright.generate(file, "ka", max_tokens=4) == bitwright.generate(source, "ka", max_tokens=4)
 
 

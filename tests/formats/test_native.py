@@ -63,7 +63,9 @@ def test_transformers_matches_unless_the_card_forbids_it(outputs, name):
     matches = not isinstance(theirs, str) and distance(theirs, logits(folder)) < limit
     assert matches == ("Do not load it in Transformers" not in card) == ("transformers.pipeline" in card), theirs
     assert "\n    vllm serve ." in card and not bitwright.audit(folder).findings
-    assert manifest.bytes == bitwright.inspect(folder).bytes == bitwright.load_plan(folder / "bitwright_plan.json").bytes
+    assert (
+        manifest.bytes == bitwright.inspect(folder).bytes == bitwright.load_plan(folder / "bitwright_plan.json").bytes
+    )
 
 
 @pytest.mark.parametrize("name", ["dense-nvfp4", "moe-nvfp4", "moe-fp8-block", "dense-int8-weights", "dense-cache"])

@@ -28,7 +28,10 @@ FORMATS = {
 
 def compressed(dense, folder, preset, change=None, **inputs):
     """With one attention's q, k and v packed by the compressed-tensors library. Also returns what it decodes."""
-    scheme, compressor = preset_name_to_scheme(preset, [Q, K, V]), BaseCompressor.get_value_from_registry(FORMATS[preset])
+    scheme, compressor = (
+        preset_name_to_scheme(preset, [Q, K, V]),
+        BaseCompressor.get_value_from_registry(FORMATS[preset]),
+    )
     scheme.input_activations = scheme.input_activations.model_copy(update=inputs)
     args, g, values = scheme.weights, G if preset == "NVFP4" else None, {}
 

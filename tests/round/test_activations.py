@@ -93,7 +93,9 @@ def test_smoothing_keeps_the_function_and_spares_what_routers_and_indexers_read(
 
 
 @pytest.mark.parametrize(
-    "asked", [{"bits": "nvfp4"}, {"bits": "int8", "kv_cache": "fp8"}, {"bits": "fp8", "weights_only": True, "kv_cache": "fp8"}], ids=str
+    "asked",
+    [{"bits": "nvfp4"}, {"bits": "int8", "kv_cache": "fp8"}, {"bits": "fp8", "weights_only": True, "kv_cache": "fp8"}],
+    ids=str,
 )
 def test_compare_runs_a_checkpoint_as_transformers_does(dense, out, calibrated, asked):
     result = bitwright.quantize(dense, out, **SERVED, **asked, **calibrated)
@@ -155,7 +157,11 @@ def test_fused_sets_share_their_scales_and_an_unreached_expert_gets_its_layers(s
         return set(found)
 
     assert [t.parts[0].tokens for t in result.manifest.tensors if "1.mlp.experts.3.down" in t.name] == [(0,)]
-    for shared in (r"self_attn\.[qkv]_proj\.(weight)", r"self_attn\.[qkv]_proj\.input", r"mlp.experts.2.(gate|up)_proj.weight"):
+    for shared in (
+        r"self_attn\.[qkv]_proj\.(weight)",
+        r"self_attn\.[qkv]_proj\.input",
+        r"mlp.experts.2.(gate|up)_proj.weight",
+    ):
         assert len(scales(shared)) == 1
     assert len(scales(r"mlp.experts.\d.(gate|up)_proj.input")) == len(scales(r"mlp.experts.\d.down_proj.input")) == 1
     assert len(scales(r"mlp.experts.\d.up_proj.weight")) > 1
@@ -174,7 +180,9 @@ def test_compare_rounds_what_experts_read(moe, out):
 @pytest.mark.parametrize("bits", ["nvfp4", "fp8"])
 def test_a_price_includes_what_rounding_the_inputs_adds(dense, tmp_path, calibrated, bits):
     asked = SERVED | calibrated | {"bits": bits, "work_dir": tmp_path / "work"}
-    both, alone = (bitwright.quantize(dense, tmp_path / str(only), **asked, weights_only=only) for only in (False, True))
+    both, alone = (
+        bitwright.quantize(dense, tmp_path / str(only), **asked, weights_only=only) for only in (False, True)
+    )
     measured = both.comparison.artifacts[0].kl - alone.comparison.artifacts[0].kl
     assert 0.6 < (both.plan.predicted_loss - alone.plan.predicted_loss) / measured < 1.7
 

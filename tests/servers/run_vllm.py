@@ -43,7 +43,9 @@ def run(folder, ids):
     asked = SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False)
     outputs = llm.generate([{"prompt_token_ids": row} for row in ids.tolist()], asked, use_tqdm=False)
     scores = [[[own[token].logprob for token in sorted(own)] for own in out.prompt_logprobs[1:]] for out in outputs]
-    (stood_in,) = llm.apply_model(lambda model: [name for name, own in model.named_modules() if "stood_in" in vars(own)])
+    (stood_in,) = llm.apply_model(
+        lambda model: [name for name, own in model.named_modules() if "stood_in" in vars(own)]
+    )
     return {"scores": torch.tensor(scores), "stood_in": stood_in}
 
 

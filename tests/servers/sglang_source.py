@@ -39,7 +39,11 @@ class _Finder:
     def find_spec(self, name, path=None, target=None):
         if name.removeprefix(f"{_QUANTIZATION}.") in _REAL:
             return spec_from_file_location(name, ROOT / f"{name.replace('.', '/')}.py")
-        return ModuleSpec(name, self, is_package=True) if name.startswith(("sglang.", "sgl_")) or name == "sglang" else None
+        return (
+            ModuleSpec(name, self, is_package=True)
+            if name.startswith(("sglang.", "sgl_")) or name == "sglang"
+            else None
+        )
 
     def create_module(self, spec):
         return _Blank(spec.name)

@@ -26,7 +26,11 @@ CASES = {
         for bits in SCHEMES
         for alone in (False, True)
     },
-    **{f"{family}-{to}": (family, MIXED | {"to": to}) for family in FAMILIES for to in ("autoround", *COMPRESSED.values())},
+    **{
+        f"{family}-{to}": (family, MIXED | {"to": to})
+        for family in FAMILIES
+        for to in ("autoround", *COMPRESSED.values())
+    },
     **{
         f"{family}-{hardware}": (family, COMPRESSED | {"bpw": bpw, "hardware": hardware, "effort": "standard"})
         for family in ("llama", "qwen3_moe")

@@ -68,9 +68,7 @@ _JOB: dict[str, Any] = {
     "adapter": Adapter,
     "bpw": Annotated[list[float] | None, _size(help="At most this many bits per weight, all in. Repeat for a ladder.")],
     "size": Annotated[_Text, _size("--size", metavar="SIZE", help="At most this large, such as 700MB.")],
-    "bits": Annotated[
-        _Text, _size("--bits", metavar="BITS", help="One width for every matrix; or fp8, nvfp4, etc.")
-    ],
+    "bits": Annotated[_Text, _size("--bits", metavar="BITS", help="One width for every matrix; or fp8, nvfp4, etc.")],
     "group_size": Annotated[_Count, _size(help="Columns per scale, with --bits.")],
     "fit": Annotated[_Text, _size(metavar="SIZE", help="Weights, KV cache and buffers fit in this memory.")],
     "context": Annotated[_Count, _size(help="Tokens of KV cache, with --fit.", show_default="8192")],

@@ -1,5 +1,6 @@
 """How a runtime rounds a linear's inputs, or the keys and values in its cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,7 +12,7 @@ from bitwright.codecs.scheme import FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, NVFP4
 
 _TINY = 1e-30
 #: Per type: the level that a scale takes the extreme to, and its rounding.
-_TYPES = {
+_TYPES: dict[str, tuple[float, Callable[[Tensor], Tensor]]] = {
     "e2m1": (6.0, nearest_e2m1),
     "e4m3": (E4M3_MAX, nearest_e4m3),
     "int8": (127.0, lambda x: x.round().clamp_(-128, 127)),

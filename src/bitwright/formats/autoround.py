@@ -111,9 +111,7 @@ class AutoRound(ServingFormat):
             pattern = as_one(names) if scheme == FLOAT else None
             if weight.role is Role.ROUTER:
                 keys = [pattern] if pattern else [f"^{re.escape(name)}$" for name in names]
-                if (
-                    self.graph.sees and weight.layer is not None
-                ):  # vLLM gives the language model another prefix
+                if self.graph.sees and weight.layer is not None:  # vLLM gives the language model another prefix
                     keys += [rf"^.*\.{re.escape(name[name.index(f'.{weight.layer}.') + 1 :])}$" for name in names]
                 extra |= {key.replace(rf"\.{weight.layer}\.", r"\.\d+\."): _IN_FLOAT for key in keys}
             elif scheme != (FLOAT if weight.role in (*TOWERS, Role.HEAD) else default):

@@ -152,9 +152,7 @@ class _Decoder:
 
         codes, zeros = self._stored.load(weight.tensors[0], part), self._side(weight, ".weight_zero_point")
         scales, zero = by_rows(self._scales(weight)), 128 if zeros is None else 128 + by_rows(zeros)
-        return Rounded(
-            codes.view(torch.uint8) ^ 128, scales, -scales * zero
-        )
+        return Rounded(codes.view(torch.uint8) ^ 128, scales, -scales * zero)
 
     def _gptq(self, weight: Stored, part: slice) -> Rounded:
         words, zeros = self._stored.load(weight.tensors[0]), unpack_bits(self._needed(weight, ".qzeros"), weight.bits)

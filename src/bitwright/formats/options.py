@@ -21,7 +21,7 @@ class Options(BaseModel):
     drop_mtp: bool = False
     #: A float GGUF of the same model, whose metadata a GGUF output takes.
     metadata_from: str | None = None
-    #: A checkout of llama.cpp, whose converter takes the place of the pinned one. It is this machine's, so not recorded.
+    #: A checkout of llama.cpp, whose converter takes the place of the pinned one. A plan does not record it.
     llama_cpp: str | None = Field(default=None, exclude=True)
     #: The GPUs that vLLM will serve the files on, and how many of them share each matrix.
     hardware: Hardware | None = None

@@ -68,9 +68,9 @@ class ServingFormat(Format):
             limits = {kind.name: kind.unpackable(self.graph, build_skeleton(self.inventory.config)) for kind in kinds}
             able = next((name for name, own in limits.items() if weight.fills[0] not in own), "mlx")
             raise self.refuse(f"{weight.name} must be packed, but {reason}", f"Use --to {able}, or --hardware for vLLM")
-        if weight := next((weight for weight in self._stacks.values() if not self.schemes(weight)), None):
+        if stack := next((weight for weight in self._stacks.values() if not self.schemes(weight)), None):
             instead = "Give a smaller --tensor-parallel" if self.shards.ways > 1 else "Use --to mlx"
-            raise self.refuse(f"{weight.name} must be packed, but {self.obstacle(weight)}", instead)
+            raise self.refuse(f"{stack.name} must be packed, but {self.obstacle(stack)}", instead)
 
     @staticmethod
     @abstractmethod
@@ -133,7 +133,7 @@ class ServingFormat(Format):
 
     def companion(self, weight: Weight) -> str | None:
         stack = self._merged_with(weight)
-        return stack and self.unit(stack)
+        return self.unit(stack) if stack else None
 
     def _merged_with(self, weight: Weight) -> Weight | None:
         """SGLang loads a shared expert of the routed ones' shape as one more of them, unless it has a gate."""

@@ -1,6 +1,6 @@
 """One forward pass for the runtimes that round activations: what each matrix reads, and what each cache holds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -105,7 +105,7 @@ def observe(
 
 
 def _watch(
-    model: BlockModel, layer: int, tokens: int, cached: Sequence[Weight], run: partial[object]
+    model: BlockModel, layer: int, tokens: int, cached: Sequence[Weight], run: Callable[[], object]
 ) -> dict[str, Watcher]:
     watchers, sites, top_k = dict[str, Watcher](), dict[str, str](), model.inventory.top_k
     for weight in model.inventory.weights.values():

@@ -56,5 +56,5 @@ def _give_cache(
     bound = signature.bind(*args, **kwargs)
     cache = bound.arguments["past_key_values"] = DynamicCache(config=getattr(module, "config", None))
     update = cache.update
-    cache.update = lambda keys, values, *more, **named: update(taps[0](keys), taps[1](values), *more, **named)  # type: ignore[method-assign, assignment]
+    cache.update = lambda keys, values, *more, **named: update(taps[0](keys), taps[1](values), *more, **named)
     return bound.args, bound.kwargs

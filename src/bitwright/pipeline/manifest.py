@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from bitwright.allocate.plan import CalibrationRecord, Effort, Plan, Record, SourceRecord, load_record
 from bitwright.codecs.scheme import FLOAT
 from bitwright.evaluate.results import Comparison
@@ -69,7 +71,7 @@ class Manifest(Record):
     side_files: tuple[str, ...]
     tensors: tuple[SourceTensor, ...]
     #: For each runtime that must not load the output, or not as it is: why.
-    cautions: dict[str, str] = {}
+    cautions: dict[str, str] = Field(default_factory=dict)
 
 
 def load_manifest(path: str | os.PathLike[str]) -> Manifest:

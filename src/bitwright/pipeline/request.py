@@ -43,7 +43,9 @@ class Request:
         size = sizes[0] if plan is None else plan if isinstance(plan, Plan | AxPlan) else _read_plan(plan)
         stored, donor = size if isinstance(size, Plan) else None, arguments["metadata_from"]
         given = {name: arguments[name] for name in Options.model_fields}
-        options = validate(Options, given | {"metadata_from": donor and os.fspath(donor), "llama_cpp": None}, "The request")
+        options = validate(
+            Options, given | {"metadata_from": donor and os.fspath(donor), "llama_cpp": None}, "The request"
+        )
         if stored:
             options = stored.options.model_copy(update=options.model_dump(exclude_defaults=True))
         options = options.model_copy(update={"llama_cpp": given["llama_cpp"] and os.fspath(given["llama_cpp"])})
@@ -63,7 +65,7 @@ class Request:
 
 def _sizes(sizing: Mapping[str, Any]) -> tuple[SizeRequest, ...]:
     """One for each `like` and each `bpw`."""
-    rest = {**sizing, "like": None, "bpw": None}
+    rest: dict[str, Any] = {**sizing, "like": None, "bpw": None}
     asked = [
         SizeRequest(**rest | {key: value})
         for key in ("like", "bpw")

@@ -116,10 +116,9 @@ def price_task(quantizer: Quantizer, task: Task) -> None:
         if any(roundings) and quantizer.measurements and (seen := quantizer.observations.inputs(weight)):
             site = quantizer.weights.inventory.sites()[weight.site]
             costs = channel_costs(quantizer.measurements, site, weight, task.experts, stored)
-            noises = (own and seen.noise(own, scales if gains_from_smoothing(own) else None) for own in roundings)
-            losses = [
-                loss + (0 if own is None else float(own @ costs)) for loss, own in zip(losses, noises, strict=True)
-            ]
+            for index, own in enumerate(roundings):
+                if own:
+                    losses[index] += float(seen.noise(own, scales if gains_from_smoothing(own) else None) @ costs)
         notes[name] = losses, parts
     save_with_notes({}, notes, task.result)
 

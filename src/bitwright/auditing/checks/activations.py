@@ -52,10 +52,14 @@ def _check_values(survey: Survey) -> list[Finding]:
                 name = weight.module if part in ("down_proj", "w2") else parent
             for index, scale in enumerate((weight.global_scale, weight.input_scale if weight.inputs else None)):
                 sets[name, index] += [scale] if scale else []
-    names = list(islice((n for key in sorted(sets, key=lambda key: ".experts" in key[0]) for n in sets[key]), MOST_READ))
+    names = list(
+        islice((n for key in sorted(sets, key=lambda key: ".experts" in key[0]) for n in sets[key]), MOST_READ)
+    )
     with ThreadPoolExecutor(CONCURRENT_READS) as pool:
         values = dict(zip(names, pool.map(lambda name: _read(survey.checkpoint, name), names), strict=True))
-    unshared = (own for (_, inputs), own in sets.items() if not inputs and len({values.get(n) for n in own} - {None}) > 1)
+    unshared = (
+        own for (_, inputs), own in sets.items() if not inputs and len({values.get(n) for n in own} - {None}) > 1
+    )
     return [
         *finding(
             "scale-invalid",

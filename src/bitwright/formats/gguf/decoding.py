@@ -29,7 +29,9 @@ def decode(model: GgufModel, name: str, rows: range | None = None) -> Tensor:
         values = data.view(TORCH_DTYPES[kind]).float()
     elif kind in ("Q1_0", "Q2_0"):
         blocks, bits = data.view(-1, 18), int(kind[1])
-        codes = (blocks[:, 2:, None] >> torch.arange(0, 8, bits, dtype=torch.uint8) & (1 << bits) - 1).flatten(1).float()
+        codes = (
+            (blocks[:, 2:, None] >> torch.arange(0, 8, bits, dtype=torch.uint8) & (1 << bits) - 1).flatten(1).float()
+        )
         values = (blocks[:, :2].contiguous().view(torch.float16) * (codes * (2 // bits) - 1)).view(len(data), -1)
     else:
         try:

@@ -164,9 +164,7 @@ class Donated(Description):
         try:
             loaded = tokenizer()
         except BitwrightError:
-            return [
-                "The vocabulary is that of the GGUF that gives the metadata. The source has none that loads, to compare."
-            ]
+            return ["The vocabulary is that of the GGUF that gives the metadata. The source has none to check it by."]
         return list(copied_differences(self.donor.fields, loaded, "The GGUF that gives the metadata"))
 
     def add_settings(self, writer: GGUFWriter) -> None:

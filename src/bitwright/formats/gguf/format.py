@@ -133,7 +133,9 @@ class Gguf(Format):
             return "taken from the float GGUF, and counted with the final norm"
         if self.layout.holds(weight.name):
             return None
-        return "in the metadata" if weight.name in self.description.read else "not in the file: llama.cpp does not use it"
+        return (
+            "in the metadata" if weight.name in self.description.read else "not in the file: llama.cpp does not use it"
+        )
 
     def nbytes(self, weight: Weight, scheme: Scheme) -> int:
         rows = weight.matrices * sum(place.part.count for place in self.layout.places.get(weight.name, ()))

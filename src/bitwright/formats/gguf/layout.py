@@ -71,7 +71,9 @@ class Stored:
         table = len(self.parts) == 1 and len(self.shape) == 2 and self.name.startswith(("token_embd", "output."))
         if not table or theirs.shape[1:] != self.shape[1:] or not self.shape[0] // 2 < theirs.shape[0] < self.shape[0]:
             return None
-        return replace(self, shape=theirs.shape, parts=(replace(self.parts[0], rows=range(theirs.shape[0]), padding=0),))
+        return replace(
+            self, shape=theirs.shape, parts=(replace(self.parts[0], rows=range(theirs.shape[0]), padding=0),)
+        )
 
 
 class Place(NamedTuple):

@@ -41,7 +41,7 @@ def gguf_name(inventory: Inventory, architecture: str, weight: Weight) -> str | 
 
 
 def named_layout(inventory: Inventory, architecture: str) -> Layout:
-    """Beyond `ARCHITECTURES` it is a guess, and has only matrices: converters rewrite other tensors in their own ways."""
+    """Beyond `ARCHITECTURES` it is a guess, and has only matrices: converters rewrite the other tensors freely."""
     tensors = {}
     for weight in inventory.weights.values():
         known = weight.quantizable or inventory.graph.model_type in ARCHITECTURES

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,8 +71,9 @@ def with_head_of(model: GgufModel, inventory: Inventory) -> Inventory:
     if not inventory.tied or _HEAD not in model.tensors:
         return inventory
     weights = {name: TensorInfo(w.dtype, w.shape) for name, w in inventory.weights.items() if w.role not in TOWERS}
-    config = inventory.config | {"tie_word_embeddings": False}
-    config |= {"text_config": text | {"tie_word_embeddings": False}} if (text := config.get("text_config")) else {}
+    config: dict[str, Any] = inventory.config | {"tie_word_embeddings": False}
+    if config.get("text_config"):
+        config["text_config"] = {**config["text_config"], "tie_word_embeddings": False}
     return take_inventory(config, weights | {inventory.graph.head: weights[inventory.graph.embedding]})
 
 

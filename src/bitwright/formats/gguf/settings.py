@@ -170,7 +170,9 @@ def _rope(model: GgufModel, head: int) -> Config:
         rope |= {name: scaling(key) for name, key in keys.items() if scaling(key) is not None}
         rope |= {"rope_type": scaling("type")}
     if (logarithm := scaling("yarn_log_multiplier")) is not None:
-        rope |= dict.fromkeys(("mscale", "mscale_all_dim"), logarithm * (10 if model.architecture == "deepseek2" else 1))
+        rope |= dict.fromkeys(
+            ("mscale", "mscale_all_dim"), logarithm * (10 if model.architecture == "deepseek2" else 1)
+        )
     if "rope_factors_long.weight" in model.tensors:
         rope |= {f"{x}_factor": decode(model, f"rope_factors_{x}.weight")[0].tolist() for x in ("long", "short")}
         rope |= {"rope_type": "longrope", "original_max_position_embeddings": scaling("original_context_length")}

@@ -27,7 +27,8 @@ def weight_times(inventory: Inventory, weight: Weight, kind: str) -> Times:
     head = inventory.graph.embedding if inventory.tied else inventory.graph.head
     uses = (0, weight.name == head) if weight.is_table or weight.name == head else (1, 1)
     met = weight.parameters * (inventory.top_k / inventory.experts if weight.stacked else 1)
-    return np.array(_picoseconds()[_ALIKE.get(kind, kind)][weight.stacked]) * uses * met
+    times: Times = np.array(_picoseconds()[_ALIKE.get(kind, kind)][weight.stacked]) * uses * met
+    return times
 
 
 def preset_times(inventory: Inventory, preset: str | None, nbytes: int) -> Times:

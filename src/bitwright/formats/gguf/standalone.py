@@ -108,7 +108,9 @@ def write_tokenizer(model: GgufModel, folder: Path) -> None:
     vocabulary = Vocabulary(model.fields)
     stated = {name: model.get(f"tokenizer.{key}") for key, name in GGUF_TOKENIZER_MAPPING["tokenizer"].items()}
     try:
-        backend, _ = convert_gguf_tokenizer(model.architecture, {k: own for k, own in stated.items() if own is not None})
+        backend, _ = convert_gguf_tokenizer(
+            model.architecture, {k: own for k, own in stated.items() if own is not None}
+        )
     except Exception as error:  # noqa: BLE001, RUF100 - the tokenizers library raises a bare Exception
         raise BitwrightError(
             f"The vocabulary of {next(iter(model.parts))} does not load: {first_line(error)}. "

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from bitwright.formats.format import plain_config
 from bitwright.formats.gguf.container import Field
-from bitwright.formats.gguf.converter import Conversion, ConverterError, Request, FinalError, convert
+from bitwright.formats.gguf.converter import Conversion, ConverterError, FinalError, Request, convert
 from bitwright.formats.gguf.expressions import Leaf
 from bitwright.formats.gguf.layout import Layout, Stored
 from bitwright.formats.gguf.symbolic import Symbolic
@@ -94,7 +94,9 @@ class Tracer:
         def load(name: str) -> Tensor:
             read.add(name)
             weight = inventory.weights[name]
-            return self.weights.load(weight) if self.weights else torch.ones((), dtype=_dtype(weight)).expand(weight.shape)
+            return (
+                self.weights.load(weight) if self.weights else torch.ones((), dtype=_dtype(weight)).expand(weight.shape)
+            )
 
         classes = [known[kind] for known in (SEEING, CAUSAL) if (kind := inventory.graph.model_type) in known]
         with self._folder(request, classes) as folder:
@@ -149,7 +151,9 @@ def _checkpoint(
             if weight is group[0] and not request.towers:
                 tensors |= _experts(inventory, group, list(map(symbolic, group)), spelling)
         elif request.mtp if weight.role is Role.MTP else request.towers or weight.role not in TOWERS:
-            tensors[weight.sources[0] if spelling.names is Names.AS_STORED else _name(weight, spelling)] = symbolic(weight)
+            tensors[weight.sources[0] if spelling.names is Names.AS_STORED else _name(weight, spelling)] = symbolic(
+                weight
+            )
     if spelling.names is not Names.AS_STORED:
         for pattern, replacement in _RESPELLED.get(inventory.graph.model_type, {}).items():
             tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}

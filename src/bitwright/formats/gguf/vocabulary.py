@@ -26,7 +26,7 @@ def splitting_rule(tokenizer: Tokenizer) -> str | None:
         return rule
     raise BitwrightError(
         "This tokenizer splits text by a rule that Bitwright has no llama.cpp name for, and nor does llama.cpp's "
-        "converter give one. Name a newer llama.cpp with --llama-cpp, or a float GGUF of the model with --metadata-from."
+        "converter give one. Name a newer llama.cpp with --llama-cpp, or the model's float GGUF with --metadata-from."
     )
 
 

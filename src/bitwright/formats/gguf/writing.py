@@ -86,7 +86,7 @@ def write_language_model(
 
 
 def _write_modelfile(contents: Contents, model: Path, sampling: Mapping[Sampling, float]) -> None:
-    vocabulary, stops = Vocabulary(read_gguf(LocalStore(model.parent), model.name)), []
+    vocabulary, stops = Vocabulary(read_gguf(LocalStore(model.parent), model.name).fields), []
     with suppress(BitwrightError):  # with --metadata-from, the source needs no tokenizer
         stops = [vocabulary.tokens[index] for index in contents.tokenizer().stops if index < len(vocabulary.tokens)]
     text, notices = modelfile(vocabulary, contents.labels, stops, sampling)
