@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bitwright.solver.grid import Rounded
 from bitwright.solver.hessian import between_blocks, factor, regularize
-from bitwright.solver.kernels.lanes import LANES
+from bitwright.solver.kernels.lanes import WARP
 
 BLOCKS = 16
 
@@ -32,7 +32,7 @@ class RowMetric:
 def row_metric(G: Tensor, tokens: Tensor, *, shrink_more: bool = False) -> RowMetric:
     """From a measured G [1, rows, rows]."""
     metric = factor(regularize(G, tokens, shrink_more=shrink_more))
-    order, block = metric.order[0], LANES * max(1, round(G.shape[1] / BLOCKS / LANES))
+    order, block = metric.order[0], WARP * max(1, round(G.shape[1] / BLOCKS / WARP))
     shift, within = between_blocks(metric, block)
     left = torch.cat([own[0].diagonal() for own in within])
     return RowMetric(order, block, shift[0], (left / metric.H[0].diagonal())[order.argsort()])

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from bitwright.solver.grid import Grid, Rounded
 from bitwright.solver.groups import Coupling, GroupMetric
-from bitwright.solver.kernels.lanes import LANES
+from bitwright.solver.kernels.lanes import LANES, WARP
 from bitwright.solver.kernels.work import DESCENT, NEAREST, SCRATCH, SWEEP, Work
 
 _PANEL = 128
@@ -63,20 +63,20 @@ class State(ABC, Generic[Kind]):
         # The kernel checks no bounds.
         assert metric.pivots.shape == (matrices, columns) and not columns % grid.group and not grid.group % 4
         assert metric.feedback is None or metric.feedback.shape[-1] == grid.group
-        padded = -(-self.rows // LANES) * LANES
+        padded, lanes = -(-self.rows // WARP) * WARP, LANES if W.device.type == "cpu" else WARP
         self.W = (W.new_empty if padded == self.rows else W.new_zeros)(matrices, columns, padded)
         for own, w in zip(self.W, W, strict=True):
             own[:, : self.rows] = w.T
         self.W = self.W if metric.order is None else _take(self.W, metric.order)
         self.E, self.levels = self.W if metric.order is None else torch.empty_like(self.W), torch.empty_like(self.W)
         self.grids, self.loss = W.new_zeros(matrices, columns // grid.group, 4, padded), W.new_zeros(matrices, padded)
-        self.programs = matrices * padded // LANES
+        self.programs = matrices * padded // lanes
         self.nested = False
-        self.scratch = W.new_empty(self.programs, self.room())
+        self.scratch = W.new_empty(self.programs, self.room(), lanes)
 
     @abstractmethod
     def room(self) -> int:
-        """The floats of scratch that each program needs."""
+        """The floats of scratch that each row needs."""
 
     @abstractmethod
     def work(self, step: int, grid: Kind, trials: int, targets: Tensor, coupling: Coupling) -> Any:
@@ -137,7 +137,7 @@ class State(ABC, Generic[Kind]):
 
 class _GridState(State[Grid]):
     def room(self) -> int:
-        return SCRATCH * self.grid.group * LANES
+        return SCRATCH * self.grid.group
 
     def work(self, step: int, grid: Grid, trials: int, targets: Tensor, coupling: Coupling) -> Work:
         starts, tried, codebook, spacing = _tables(grid, trials, self.W.device)

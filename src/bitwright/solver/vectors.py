@@ -13,7 +13,6 @@ from torch import Tensor
 from bitwright.solver.grid import Rounded
 from bitwright.solver.groups import Coupling, GroupMetric
 from bitwright.solver.kernels.codewords import TABLE
-from bitwright.solver.kernels.lanes import LANES
 from bitwright.solver.kernels.vectors import ROOM, VectorWork
 from bitwright.solver.kernels.work import DESCENT, NEAREST, SWEEP
 from bitwright.solver.solver import State
@@ -84,7 +83,7 @@ def solve_vectors(W: Tensor, metric: GroupMetric, book: Codebook, descents: int 
 
 class _VectorState(State[Codebook]):
     def room(self) -> int:
-        return ROOM * LANES
+        return ROOM
 
     def work(self, step: int, grid: Codebook, trials: int, targets: Tensor, coupling: Coupling) -> VectorWork:
         values, halves, seconds = _tables(grid, self.W.device)

@@ -17,7 +17,7 @@ from bitwright.solver.kernels.panel import settle_panel
 from bitwright.solver.kernels.vectors import VectorWork, settle_vectors
 from bitwright.solver.kernels.work import Work, addressed
 
-LANES = tl.constexpr(lanes.LANES)
+LANES = tl.constexpr(lanes.WARP)
 
 _DTYPES = {Pointer: tl.int64, int: tl.int32, float: tl.float32}
 _FIELDS = tl.constexpr(tuple(_DTYPES[kind] for kind in Work.__annotations__.values()))
@@ -65,21 +65,27 @@ def _binade(x: Lanes) -> Lanes:
     return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
+def _program() -> int:
+    """In 64 bits, as are the offsets that follow from it: above 46,340 columns, 32 would overflow."""
+    return tl.program_id(0).to(tl.int64)  # type: ignore[no-any-return]
+
+
 def _entry(table: Pointer, start: int, stop: int) -> None:
     fields: Any = ()
     for index in tl.static_range(_COUNT):
         fields += (tl.load(table + index).to(_FIELDS[index]),)
-    settle_panel(Work(*fields), tl.program_id(0), start, stop)
+    settle_panel(Work(*fields), _program(), start, stop)
 
 
 def _vector_entry(table: Pointer, start: int, stop: int) -> None:
     fields: Any = ()
     for index in tl.static_range(_VECTOR_COUNT):
         fields += (tl.load(table + index).to(_VECTOR_FIELDS[index]),)
-    settle_vectors(VectorWork(*fields), tl.program_id(0), start, stop)
+    settle_vectors(VectorWork(*fields), _program(), start, stop)
 
 
 _PRIMITIVES = {
+    "LANES": lanes.WARP,
     "load": _load,
     "store": _store,
     "scalar": _scalar,
