@@ -138,6 +138,12 @@ def test_prediction_blocks_are_kept_unless_dropped(converter, source_of, tmp_pat
     assert (kept.get(".block_count"), kept.get(".nextn_predict_layers")) == (3, 1)
     assert dropped.get(".block_count") == 2 and not any(name.startswith("blk.2") for name in dropped.tensors)
     assert bitwright.generate(tmp_path / "kept", "ka", max_tokens=2).tokens
+    small = bitwright.plan(source, to="gguf", bits=4, effort="quick")
+    schemes = {t.name.split(".")[-2]: t.scheme for t in small.tensors if t.role is Role.MTP}
+    assert [schemes[part] for part in ("fc", "q_proj", "up_proj", "gate")] == ["Q8_0", "Q8_0", "IQ4_NL", "float"]
+    assert kept.tensors["blk.2.ffn_up_exps.weight"].kind == "Q8_0"
+    spared = written(source, tmp_path / "spared", pins=["mtp.*=float"])
+    assert spared.tensors["blk.2.ffn_up_exps.weight"].kind != "Q8_0"
 
 
 def test_towers_get_a_file_of_their_own(converter, source_of, tmp_path, out):

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 import bitwright
 from bitwright.formats.gguf.container import open_either
-from bitwright.formats.gguf.differences import differences, donor_differences
+from bitwright.formats.gguf.differences import copied_differences, differences
 from bitwright.formats.gguf.special import KNOWN_STOPS
 from bitwright.formats.gguf.splitting import IGNORE_MERGES, INEXACT, RULES
 
@@ -166,7 +166,7 @@ def test_a_setting_that_tokenizer_json_overrules_is_said(source):
 def test_the_faults_of_a_file_that_gives_the_metadata_are_said(source, file, changes, words):
     folder = source(v.byte_level())
     donor = open_either(v.vocabulary_file(folder, file, **changes))
-    said = donor_differences(donor, lambda: open_source(folder).tokenizer)
+    said = copied_differences(donor.fields, open_source(folder).tokenizer, "The file")
     assert all(word in notice for word, notice in zip(words, said, strict=True))
 
 

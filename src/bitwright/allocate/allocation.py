@@ -70,7 +70,7 @@ def check_entries(target: Format, entries: Sequence[PlannedTensor]) -> list[Plan
                 f"The plan gives {name} the scheme {entry.scheme}, which {target.name} cannot hold there. "
                 f"Use one of: {', '.join(map(str, legal))}."
             )
-        if weight.roundable and fused.setdefault(target.unit(weight), schemes) != schemes:
+        if target.rounds(weight) and fused.setdefault(target.unit(weight), schemes) != schemes:
             raise BitwrightError(f"The plan gives {name} another scheme than the tensors fused with it. Give them one.")
         fresh = planned(target, weight, schemes, entry.predicted_loss, entry.reason)
         kept = fresh.model_copy(update={"checksum": entry.checksum})

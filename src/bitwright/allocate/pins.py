@@ -1,4 +1,4 @@
-"""Schemes that the user fixes by hand."""
+"""Schemes that are fixed before the budget is spent: by the user, or by rule."""
 
 from collections.abc import Collection
 from fnmatch import fnmatchcase
@@ -9,8 +9,11 @@ from bitwright.codecs.scheme import ANY_GROUP, FLOAT, Scheme, parse_scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.format import Format
 from bitwright.formats.mlx.layout import mlx_prefixed
-from bitwright.model.roles import TOWERS
+from bitwright.model.roles import TOWERS, Role, role_of
 from bitwright.model.weight import Weight
+
+_ROOMY = 6  # bits per weight
+_DRAFTS = "multi-token-prediction block: it only drafts, and calibration never runs it; --drop-mtp leaves it out"
 
 
 class Pin(NamedTuple):
@@ -21,7 +24,7 @@ class Pin(NamedTuple):
 def resolve_pins(target: Format, request: SizeRequest, settled: Collection[str]) -> dict[str, Pin]:
     """Per weight, the last pin that matches it. `settled` weights are beyond their reach."""
     free = [weight for weight in target.inventory.weights.values() if weight.name not in settled]
-    result: dict[str, Pin] = {}
+    result = _for_drafting(target, request, free)
     if request.towers is not None:
         option, towers = f"--towers {request.towers}", [weight for weight in free if weight.role in TOWERS]
         if not towers:
@@ -56,6 +59,17 @@ def check_scheme(target: Format, scheme: Scheme, option: str) -> None:
         )
 
 
+def _for_drafting(target: Format, request: SizeRequest, free: list[Weight]) -> dict[str, Pin]:
+    """Errors in a multi-token-prediction block change how many drafts are accepted, and never the text."""
+    weights = [weight for weight in free if weight.role is Role.MTP and target.rounds(weight)]
+    if not weights or request.uniform == FLOAT:
+        return {}
+    bits = request.uniform.bits if request.uniform else 8 * (request.budget(target, 0) or 0) / target.parameters
+    small = (Role.ATTENTION, Role.OTHER)
+    schemes = {w.name: parse_scheme("Q8_0" if bits >= _ROOMY or role_of(w.name) in small else "Q4_K") for w in weights}
+    return {name: Pin(scheme, _DRAFTS) for name, scheme in schemes.items() if bits < 16}
+
+
 def _pinned(target: Format, matched: list[Weight], scheme: Scheme, option: str, reason: str) -> dict[str, Pin]:
     """A wide pattern spares what is protected: it reaches the rest, towers and then routers only if it must."""
     check_scheme(target, scheme, option)
@@ -67,7 +81,7 @@ def _pinned(target: Format, matched: list[Weight], scheme: Scheme, option: str, 
                 f"{option} matches only tensors that stay in float, such as {matched[0].name}: "
                 f"{target.obstacle(matched[0])}. Remove it."
             )
-    return {weight.name: Pin(scheme, reason) for weight in matched if weight.roundable}
+    return {weight.name: Pin(scheme, reason) for weight in matched if target.rounds(weight)}
 
 
 def _matches(target: Format, weight: Weight, pattern: str) -> bool:

@@ -75,7 +75,7 @@ def _units(target: Format, request: SizeRequest, settled: Mapping[str, Pin], for
     for weight in target.inventory.weights.values():
         # AXQuant gives each stored tensor one scheme, and one may hold both gate and up.
         key = weight.sources[0] if for_axquant else target.unit(weight)
-        fused.setdefault(key if weight.roundable else weight.name, []).append(weight)
+        fused.setdefault(key if target.rounds(weight) else weight.name, []).append(weight)
     _join_companions(target, fused, pins)
     units = []
     for weights in map(tuple, fused.values()):

@@ -158,6 +158,10 @@ class Format(ABC):
     def writer(self, folder: Path) -> Writer:
         return ShardWriter(folder, self.metadata)
 
+    def rounds(self, weight: Weight) -> bool:
+        """Whether a weight is of a kind that may be quantized."""
+        return weight.roundable
+
     def unit(self, weight: Weight) -> str:
         """Weights with the same unit must share a scheme, because the runtime fuses them."""
         return weight.name
@@ -188,7 +192,7 @@ class Format(ABC):
 
     def obstacle(self, weight: Weight) -> str | None:
         """Why a weight has no quantized scheme, if it has none."""
-        if not weight.roundable:
+        if not self.rounds(weight):
             return "it is not a weight matrix"
         if all(weight.shape[-1] % group for group in self.group_sizes):
             return f"no group size ({', '.join(map(str, self.group_sizes))}) divides its width of {weight.shape[-1]}"

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from bitwright.model.roles import TOWERS, Role
+from bitwright.model.roles import QUANTIZABLE, TOWERS, Role, role_of
 
 #: What some families call an MLP's projections.
 NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
@@ -69,6 +69,12 @@ class Weight:
         """Quantizable, or a linear of a tower or a router, which is rounded only on request."""
         linear = len(self.shape) == 2 and self.name.endswith(".weight") and "embed" not in self.part
         return self.quantizable or (linear and self.role in (*TOWERS, Role.ROUTER))
+
+    @property
+    def drafts(self) -> bool:
+        """Whether it is a matrix of a multi-token-prediction block, other than one that chooses."""
+        matrix = self.role is Role.MTP and len(self.shape) == 2 and self.name.endswith(".weight")
+        return matrix and role_of(self.name) in (*QUANTIZABLE, Role.OTHER)
 
     def expert_module(self, expert: int, *, numbered: bool) -> str:
         """One matrix of a stack, as a checkpoint that stores them singly names it."""

@@ -113,7 +113,7 @@ class Source:
             for weight in self.inventory.weights.values():
                 dtypes = (
                     TORCH_DTYPES[target.float_dtype(weight)],
-                    target.scale_dtype if weight.roundable else torch.float32,
+                    target.scale_dtype if target.rounds(weight) else torch.float32,
                 )
                 for run in weight.runs(_SCAN_ELEMENTS) if dtypes[0].is_floating_point and weight.parameters else ():
                     low, high = weights.load(weight, run).float().aminmax()

@@ -98,6 +98,9 @@ class Gguf(Format):
         donated = isinstance(self.description, Donated)
         return [] if donated else installed(lambda inventory, _: GgufTwin(inventory, self.options), FILE)
 
+    def rounds(self, weight: Weight) -> bool:
+        return weight.roundable or (weight.drafts and weight.name in self.layout.places)
+
     def unit(self, weight: Weight) -> str:
         merged = (place.stored for place in self.layout.places.get(weight.name, ()) if len(place.stored.parts) > 1)
         return next((stored.parts[0].weight for stored in merged), weight.name)
@@ -107,9 +110,9 @@ class Gguf(Format):
             return "llama.cpp takes towers from a file of their own"
         places = self.layout.places.get(weight.name, [])
         movable = places and all(not place.stored.kind and alike(place.part, places[0].part) for place in places)
-        if weight.roundable and not movable:
+        if self.rounds(weight) and not movable:
             return "GGUF holds it in float"
-        if weight.roundable and weight.shape[-1] % 32:
+        if self.rounds(weight) and weight.shape[-1] % 32:
             return f"32 does not divide its width of {weight.shape[-1]}"
         return super().obstacle(weight)
 

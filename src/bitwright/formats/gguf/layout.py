@@ -59,7 +59,7 @@ class Stored:
     def of(cls, name: str, node: Node, kind: str | None, weights: Mapping[str, Weight]) -> "Stored":
         read = [weights[own] for own in weights_of(node)]
         try:
-            by_rows = read and len(node.shape) > 1 and all(weight.quantizable for weight in read)
+            by_rows = read and len(node.shape) > 1 and all(weight.quantizable or weight.drafts for weight in read)
             return cls(name, node.shape, node, kind, _padded(_parts(node, read)) if by_rows else ())
         except ComputedError:
             return cls(name, node.shape, node, kind)
