@@ -20,6 +20,8 @@ def holds(found, stored):
     """Whether nothing that was stored is lost or changed."""
     if isinstance(stored, dict):
         return all(holds(found[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(found) == len(stored) and all(map(holds, found, stored))
     return found == stored
 
 

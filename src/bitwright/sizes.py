@@ -23,11 +23,13 @@ def parse_size(text: str) -> int:
     return int(Decimal(number.replace(",", ".")) * (1024 if binary else 1000) ** power)
 
 
-def format_size(count: float) -> str:
-    """Write a byte count in decimal units."""
+def format_size(count: float, *, up: bool = False) -> str:
+    """Write a byte count in decimal units. Rounded `up`, it reads back as no less."""
     for power, unit in ((4, "TB"), (3, "GB"), (2, "MB"), (1, "kB")):
         if count >= 1000**power:
-            return f"{count / 1000**power:.{2 if power > 2 else 1}f} {unit}"
+            digits = 2 if power > 2 else 1
+            shown = count + -count % 10 ** (3 * power - digits) if up else count
+            return f"{shown / 1000**power:.{digits}f} {unit}"
     return f"{count:.0f} B"
 
 

@@ -47,9 +47,13 @@ def theirs(converter, source, file, *, towers=False, merges=False, mtp=False):
 
 
 def assert_same_tensors(ours, expected, tolerance=0.0):
-    assert {n: t.shape for n, t in ours.tensors.items()} == {n: t.shape for n, t in expected.tensors.items()}
-    for name in ours.tensors:
-        assert tiny.distance(decode(ours, name), decode(expected, name)) <= tolerance, name
+    """Gemma's converter cuts off the rows that no token has, which a plan made from the headers cannot know."""
+    assert ours.tensors.keys() == expected.tensors.keys()
+    for name, tensor in ours.tensors.items():
+        padded = ours.architecture.startswith("gemma") and name == "token_embd.weight"
+        assert tensor.shape[padded:] == expected.tensors[name].shape[padded:], name
+        values = decode(expected, name)
+        assert tiny.distance(decode(ours, name)[: len(values)], values) <= tolerance, name
 
 
 def settings_of(model):

@@ -43,7 +43,7 @@ def test_mlx_vlm_drafts_with_the_block_and_the_model_loads_as_without(source_of,
 
     (drafter, kind), original = load_drafter(str(out)), tiny.tensors(source)
     loaded = dict(tree_flatten(drafter.parameters()))
-    ours, theirs = ("fc", "mtp.fc") if "qwen" in family else ("eh_proj", "model.layers.2.eh_proj")
+    ours, theirs = ("fc", "mtp.fc") if "qwen" in family else ("mtp.eh_proj", "model.layers.2.eh_proj")
     assert loaded[f"{ours}.weight"].tolist() == original[f"{theirs}.weight"].tolist()
     if "qwen" in family:  # shifted once
         assert loaded["norm.weight"].tolist() == (original["mtp.norm.weight"] + 1).tolist()

@@ -53,7 +53,7 @@ def test_ternary_weights_are_kept_exactly(wide, tmp_path, out, calibrated, kind,
             value.copy_(torch.randint(-1, 2, value.shape) * scales)
 
     source = tiny.edited(wide, tmp_path / "ternary", make_ternary)
-    size = {"bits": kind} if kind else {"bpw": 2.4}
+    size = {"bits": kind} if kind else {"bpw": 2.4, "ignore_speed": True}
     bitwright.quantize(source, out, to="gguf", effort=effort, **size, **calibrated)
     found = stored(out)
     kinds = {own for own, values in found.values() if values.shape[-1] % 256 == 0}

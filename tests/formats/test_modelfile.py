@@ -54,7 +54,7 @@ def made(tmp_path_factory):
 
 
 def written_for(made, template):
-    vocabulary = Vocabulary(open_either(made))
+    vocabulary = Vocabulary(open_either(made).fields)
     vocabulary.template = template
     return modelfile(vocabulary, Labels(), [], {})
 

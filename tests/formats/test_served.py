@@ -44,7 +44,7 @@ def outputs(source_of, tmp_path_factory):
             options |= {"low_bits": True, "pins": [*MIXED, "*[qkv]_proj=3", "*.1.mlp.*=2/32"]}
         elif family in ("qwen3_moe", "mixtral"):
             options |= {"pins": MIXED if to == "autoround" else [*MIXED[:2], "*experts*=8/32"]}
-        elif family in ("qwen3_5", "gemma3", "idefics3"):
+        elif family in ("qwen3_5", "idefics3") or (family, to) == ("gemma3", "autoround"):
             options |= {"towers": 8}
         bitwright.quantize(source, root / to / family, to=to, effort="quick", **options)
     for folder in root.iterdir():
@@ -126,6 +126,7 @@ def test_a_fused_set_with_a_member_missing_is_still_one_set():
         ("granitemoe", ["--to", "compressed-tensors", "--bits", 4], "drops this family's packed experts"),
         ("granitemoe", ["--to", "compressed-tensors", "--bits", 4], "Use --to autoround"),
         ("gpt_oss", ["--to", "autoround", "--bits", 4], "plain MLP"),
+        ("gemma3", ["--to", "compressed-tensors", "--bits", 4, "--towers", 8], "reads its weight on loading"),
         ("gpt_oss", ["--to", "compressed-tensors", "--bits", 4], "Use --to mlx"),
         ("llama", ["--to", "autoround", "--bits", 1], "Choose from 2, 3, 4, 5, 6, 7, 8 bits"),
         ("llama", ["--to", "autoround", "--bits", 4, "--set", "*q_proj=4", "--set", "*v_proj=8"], "fuses them"),

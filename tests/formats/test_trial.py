@@ -50,7 +50,7 @@ def test_a_setting_that_never_reaches_llama_cpp_is_found(llama_cpp_on_path, monk
 def test_a_file_that_llama_cpp_rejects_is_refused_unless_its_build_is_old(
     llama_cpp_on_path, monkeypatch, tmp_path, out
 ):
-    monkeypatch.setattr("bitwright.formats.gguf.format.check_describable", lambda _target: None)
+    monkeypatch.setattr("bitwright.formats.gguf.descriptions.check_describable", lambda _target: None)
     source = tiny.make(tmp_path / "source", "qwen3", attention_bias=True)
     with pytest.raises(bitwright.BitwrightError, match=r"llama\.cpp fails on a shrunken copy.*number of tensors"):
         notices(source, out, "gguf")
@@ -60,7 +60,7 @@ def test_a_file_that_llama_cpp_rejects_is_refused_unless_its_build_is_old(
 
 
 def test_a_complaint_about_shapes_refuses_only_at_full_width(llama_cpp_on_path, monkeypatch, tmp_path, out):
-    monkeypatch.setattr("bitwright.formats.gguf.format.check_describable", lambda _target: None)
+    monkeypatch.setattr("bitwright.formats.gguf.descriptions.check_describable", lambda _target: None)
     source = tiny.make(tmp_path / "source", "qwen2", head_dim=32)
     with pytest.raises(bitwright.BitwrightError, match="wrong shape"):
         notices(source, out, "gguf")

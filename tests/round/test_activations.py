@@ -58,6 +58,8 @@ def test_inputs_are_rounded_as_compressed_tensors_does(scheme):
     ours = seen(x[0]).calibrated(INPUTS[scheme], 2)
     scale, zero = compute_dynamic_scales_and_zp(x, arguments, None, ours.scale)
     theirs = fake_quantize(x, scale, zero, arguments, global_scale=ours.scale)
+    if scheme.name == "int8":  # the library scales a token to 127.5, and vLLM's kernel to 127
+        theirs = fake_quantize(x, scale * (127.5 / 127), zero, arguments)
     assert tiny.distance(ours(x), theirs) < 0.05 * tiny.distance(x, theirs)
 
 

@@ -40,7 +40,7 @@ CASES = {
     "llama-4-autoround": ("llama", {"to": "autoround", "bits": 4, "pins": ["lm_head=4"]}),
     "llama-tables": ("llama", COMPRESSED | {"bits": "fp8", "pins": ["lm_head=fp8", "*embed_tokens=4"]}),
     "llama-cache": ("llama", COMPRESSED | {"bits": 4, "kv_cache": "fp8", "effort": "standard"}),
-    "gemma3-towers": ("gemma3", COMPRESSED | {"bits": 8, "towers": 8}),
+    "gemma3-towers": ("gemma3", {"to": "autoround", "bits": 8, "towers": 8}),
     "mixtral-for-transformers": ("mixtral", {"to": "autoround", "bits": 4}),
     "refused": ("lfm2_moe", {"to": "autoround", "bits": 4}),
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from fnmatch import fnmatchcase
+from statistics import mode
 from typing import NamedTuple
 
 from bitwright.allocate.request import SizeRequest
@@ -77,9 +78,10 @@ def _pinned(target: Format, matched: list[Weight], scheme: Scheme, option: str, 
         rest, towers = [w for w in matched if w.quantizable], [w for w in matched if w.roundable and w.role in TOWERS]
         matched = [w for w in rest if not target.spares(w, scheme)] or rest or towers or matched
         if not any(target.substitutes(target.schemes(weight), scheme) for weight in matched):
+            why = mode(map(target.obstacle, matched))
+            example = next(weight.name for weight in matched if target.obstacle(weight) == why)
             raise BitwrightError(
-                f"{option} matches only tensors that stay in float, such as {matched[0].name}: "
-                f"{target.obstacle(matched[0])}. Remove it."
+                f"{option} matches only tensors that stay in float, such as {example}: {why}. Remove it."
             )
     return {weight.name: Pin(scheme, reason) for weight in matched if target.rounds(weight)}
 

@@ -205,7 +205,7 @@ def _too_small(target: Format, request: SizeRequest, budget: int, smallest: int)
     remedy = f"ask for --bpw {math.ceil(8000 * smallest / parameters) / 1000} or more"
     if (fit := as_bytes(request.fit)) is not None:
         asked = f"--fit {request.fit}, of which the cache and buffers take {format_size(fit - budget)},"
-        enough = format_size(1.01 * (smallest + fit - budget)).replace(" ", "")
+        enough = format_size(1.01 * (smallest + fit - budget), up=True).replace(" ", "")
         remedy = f"ask for a shorter --context, or --fit {enough}"
     return (
         f"{asked} cannot be met. The smallest {target.name} file of this model"

@@ -1,5 +1,6 @@
 """Decode the weights of any safetensors checkpoint, whichever tool packed them."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -34,7 +35,8 @@ class _Decoder:
     def __init__(self, survey: Survey) -> None:
         self._survey, self._stored = survey, StoredTensors(survey.checkpoint)
         self._settings = survey.declaration.settings if survey.declaration else {}
-        self._blocks = (survey.declaration.blocks if survey.declaration else []) or [_USUAL_BLOCK]
+        self._declared = survey.declaration.blocks if survey.declaration else []
+        self._blocks = self._declared or [_USUAL_BLOCK]
         floats = {self._stored.tensors[w.tensors[0]].dtype for w in survey.weights.values() if w.packing == "float"}
         self._dtype = min(floats, key=FLOAT_DTYPES.index, default="BF16")
 
@@ -94,6 +96,8 @@ class _Decoder:
         (*stack, rows, columns), grid = (1, *weight.shape), _grid(scales.shape)
         if self._stored.tensors[weight.tensors[0]].dtype != "F8_E4M3" or len(weight.shape) < 2:
             return None
+        if (rows, columns) == _USUAL_BLOCK and scales.count == math.prod(stack) and _USUAL_BLOCK in self._declared:
+            return FP8_BLOCK
         if scales.count == 1 or grid in (weight.shape[:-2], weight.shape[:-1], (*weight.shape[:-1], 1)):
             return FP8
         if scales.dtype in ("U8", "F8_E8M0") and grid == (*weight.shape[:-1], columns / MXFP8.group):

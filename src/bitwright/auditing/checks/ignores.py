@@ -15,6 +15,7 @@ _SPELLINGS = (
     ("model.language_model.", "model."),
     ("model.visual.", "visual."),
     (".block_sparse_moe.", ".mlp."),
+    ("backbone.", "model."),
 )
 
 

@@ -33,7 +33,8 @@ class NoConverterError(BitwrightError):
     def __init__(self, reason: str) -> None:
         super().__init__(
             f"This model needs llama.cpp's converter, which cannot be fetched: {reason}. "
-            "Run the command once with a network, or name a checkout of llama.cpp with --llama-cpp."
+            "Run the command once with a network, name a checkout of llama.cpp with --llama-cpp, or to quantize, name "
+            "the model's float GGUF with --metadata-from."
         )
 
 

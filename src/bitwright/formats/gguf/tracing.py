@@ -34,6 +34,8 @@ _RESPELLED = {
     "deepseek_v4": {r"^model\.(hc_head\.hc_)": "hc_head_", r"^model\.": "", "embed_tokens": "embed"}
     | {r"attn\.norm": "attn.kv_norm"},
 }
+#: Families whose language model is just that of their `text_config`, which the converter expects to name its class.
+_PLAIN_TEXT = ("idefics3", "smolvlm", "llava")
 
 
 class Names(Enum):
@@ -98,7 +100,9 @@ class Tracer:
                 self.weights.load(weight) if self.weights else torch.ones((), dtype=_dtype(weight)).expand(weight.shape)
             )
 
-        classes = [known[kind] for known in (SEEING, CAUSAL) if (kind := inventory.graph.model_type) in known]
+        kinds = inventory.graph.model_type, (inventory.config.get("text_config") or {}).get("model_type")
+        classes = [known[kind] for kind in kinds[:1] for known in (SEEING, CAUSAL) if kind in known]
+        classes += [CAUSAL[kinds[1]]] if kinds[0] in _PLAIN_TEXT and kinds[1] in CAUSAL else []
         with self._folder(request, classes) as folder:
             tensors = _checkpoint(inventory, request, spelling, load)
             converted = convert(self.checkout, folder, tensors, replace(request, classes=classes))

@@ -1,6 +1,6 @@
 """Score compressed-tensors checkpoints in Transformers, which rounds their activations as their configs say.
 
-python benchmarks/peers/served.py SOURCE ARTIFACT... --text prose=wiki.test.raw --text code=code.txt
+python benchmarks/peers/scoring.py SOURCE ARTIFACT... --text prose=wiki.test.raw --text code=code.txt
 """
 
 import argparse
