@@ -73,6 +73,9 @@ def transformers(folder):
     loader = AutoModelForImageTextToText if "vision_config" in tiny.config(folder) else AutoModelForCausalLM
     model, report = loader.from_pretrained(folder, device_map="cpu", output_loading_info=True)
     assert not any(report.values()), report
+    if any("Transformers needs dtype" in card.read_text() for card in folder.glob("README.md")):
+        model.hf_quantizer.compressor.decompress_model(model)
+        torch.nn.Module.float(model)
     return model(tiny.IDS).logits.float()
 
 

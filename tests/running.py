@@ -53,9 +53,11 @@ def decoded(folder, name):
 
 
 @torch.no_grad()
-def logits(folder, ids=tiny.IDS):
+def logits(folder, ids=tiny.IDS, *, rounds_for_experts=True):
     model = block_model(folder)
     round_as_served(model, model.weights.source)
+    for experts in () if rounds_for_experts else model.experts.values():
+        experts.taps.clear()
     (run,) = trace(model, ids, lambda _: None)
     with model.loaded("head"):
         return model.head(run.features)[1]

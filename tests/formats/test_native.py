@@ -60,8 +60,9 @@ def test_transformers_matches_unless_the_card_forbids_it(outputs, name):
     folder, manifest = outputs / name, bitwright.load_manifest(outputs / name)
     theirs, card = torch.load(folder / "logits.pt"), (folder / "README.md").read_text()
     limit = 0.05 if name.endswith("int8") else 0.01  # it scales a token to 127.5, and vLLM and we to 127
-    matches = not isinstance(theirs, str) and distance(theirs, logits(folder)) < limit
-    assert matches == ("Do not load it in Transformers" not in card) == ("transformers.pipeline" in card), theirs
+    matches = not isinstance(theirs, str) and distance(theirs, logits(folder, rounds_for_experts=False)) < limit
+    assert matches == ("Do not load it in Transformers" not in card), theirs
+    assert ("transformers.pipeline" in card) == (matches and "Transformers needs" not in card)
     assert "\n    vllm serve ." in card and not bitwright.audit(folder).findings
     assert (
         manifest.bytes == bitwright.inspect(folder).bytes == bitwright.load_plan(folder / "bitwright_plan.json").bytes

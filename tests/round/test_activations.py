@@ -11,7 +11,7 @@ from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 from transformers import AutoModelForCausalLM
 
 import bitwright
-from bitwright.codecs.activations import FP8_CACHE, INPUTS
+from bitwright.codecs.activations import _TYPES, FP8_CACHE, INPUTS
 from bitwright.codecs.scheme import FP8, NATIVE, NVFP4
 from bitwright.evaluate.comparison import Compared
 from bitwright.evaluate.divergence import trace
@@ -99,7 +99,8 @@ def test_smoothing_keeps_the_function_and_spares_what_routers_and_indexers_read(
     [{"bits": "nvfp4"}, {"bits": "int8", "kv_cache": "fp8"}, {"bits": "fp8", "weights_only": True, "kv_cache": "fp8"}],
     ids=str,
 )
-def test_compare_runs_a_checkpoint_as_transformers_does(dense, out, calibrated, asked):
+def test_compare_runs_a_checkpoint_as_transformers_does(dense, out, calibrated, asked, monkeypatch):
+    monkeypatch.setitem(_TYPES, "int8", (127.5, _TYPES["int8"][1]))  # vLLM has 127
     result = bitwright.quantize(dense, out, **SERVED, **asked, **calibrated)
     assert result.plan.bytes == sum(tensor.nbytes for tensor in tiny.tensors(out).values())
     loaded = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32, device_map="cpu")

@@ -30,6 +30,7 @@ _SHAPE_BYTES, _SCALE_BYTES = 16, 4
 _ROW_MULTIPLE = 16  # of a row that has one scale, for CUTLASS
 _MX_ROUNDED = "On Blackwell, vLLM rounds the activations of MXFP4 and MXFP8 even so, which the figures leave out."
 _FP8_EXPERTS = "No server takes FP8 experts with 16-bit activations, so under --weights-only they are 8-bit integers."
+_ONLY_BFLOAT16 = "Transformers needs dtype=torch.bfloat16, since it decodes FP4 and MX weights to that."
 _FP8 = (FP8, FP8_BLOCK)
 _LEAVES = {"scales": "weight_scale", "global_scale": "weight_global_scale", "input_scale": "input_global_scale"}
 
@@ -175,6 +176,10 @@ class CompressedTensors(ServingFormat):
             return {}
         attention, (keys, values) = self.module(weight, None).rpartition(".")[0], scales.to(self.scale_dtype).split(1)
         return {f"{attention}.k_scale": keys.clone(), f"{attention}.v_scale": values.clone()}
+
+    def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
+        narrowed = self.inventory.dtype != "BF16" and {NVFP4, MXFP4, MXFP8} & set(schemes.values())
+        return ({TRANSFORMERS: _ONLY_BFLOAT16} if narrowed else {}) | super().cautions(schemes)
 
     def misread_by(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str | None]:
         found, experts = super().misread_by(schemes), {scheme for w, scheme in schemes.items() if w.stacked}

@@ -18,7 +18,7 @@ from bitwright.formats.options import Options
 from bitwright.formats.servers import MARLIN_BITS, SGLANG, TRANSFORMERS, Shards, sglang_lacks
 from bitwright.model.graph import Graph
 from bitwright.model.inventory import Inventory
-from bitwright.model.roles import Role
+from bitwright.model.roles import TOWERS, Role
 from bitwright.model.skeleton import build_skeleton
 from bitwright.model.weight import NUMBERED, Weight
 
@@ -179,7 +179,8 @@ class ServingFormat(Format):
 
     def served_names(self, weight: Weight, names: list[str]) -> list[str]:
         """SGLang looks for a fused linear's own name, and then takes the default before it tries the parts."""
-        return [] if weight.stacked else [other for name in names for other in served_names(name)]
+        spellings = [] if weight.stacked else names[-1:] if weight.role in TOWERS else names
+        return [other for name in spellings for other in served_names(name)]
 
     def mtp_patterns(self) -> list[str]:
         names = [weight.name for weight in self.inventory.weights.values() if weight.role is Role.MTP]

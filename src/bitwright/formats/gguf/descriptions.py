@@ -19,7 +19,7 @@ from bitwright.formats.gguf.layout import Layout, Stored
 from bitwright.formats.gguf.metadata import add_settings, check_describable, rope_divisors
 from bitwright.formats.gguf.names import ARCHITECTURES, named_layout
 from bitwright.formats.gguf.reading import GgufTensors, layout_in, on_disk
-from bitwright.formats.gguf.releases import for_released, least_build
+from bitwright.formats.gguf.releases import crashes_on, for_released, least_build
 from bitwright.formats.gguf.tracing import Trace, Tracer
 from bitwright.formats.gguf.vocabulary import VOCABULARY, add_vocabulary, completed
 from bitwright.model.roles import Role
@@ -103,6 +103,8 @@ class Converted(Description):
         super().__init__(target)
         self._trace = self._first_trace()
         self.layout, self.read = self._trace.layout, self._trace.read
+        if reason := crashes_on(self.layout.architecture, self._trace.fields):
+            raise target.refuse(reason, "Use --to mlx")
         used = {name for name, w in self.inventory.weights.items() if target.graph.used.intersection(w.fills)}
         if lost := sorted(name for name in used - self.read if not self.layout.holds(name)):
             target.notices.append(f"llama.cpp's converter leaves out {len(lost)} of the tensors, such as {lost[0]}.")

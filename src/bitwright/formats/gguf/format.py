@@ -92,7 +92,10 @@ class Gguf(Format):
             self._towers = trace_towers(tracer_of(self, weights)) if self.inventory.has_towers else None
         except (ConverterError, NoConverterError) as error:
             reason = "cannot be fetched" if isinstance(error, NoConverterError) else f"fails on the towers ({error})"
-            self.notices.append(f"The output takes only text, without an mmproj file: llama.cpp's converter {reason}.")
+            remedy = " Put the model's preprocessor_config.json beside it." * ("'image_mean'" in reason)
+            self.notices.append(
+                f"The output takes only text, without an mmproj file: llama.cpp's converter {reason}.{remedy}"
+            )
 
     def runtimes(self) -> list[Runtime]:
         donated = isinstance(self.description, Donated)

@@ -14,11 +14,11 @@ from gguf import GGUFWriter
 from torch import Tensor
 
 from bitwright.formats.format import Format
+from bitwright.formats.gguf.releases import BUILD
 from bitwright.formats.options import Options
 from bitwright.formats.runtime import TOKENS, RejectedError, Runtime, UntriedError, run_program
 from bitwright.model.inventory import Inventory
 
-_BUILD = 9222
 _HEADER_BYTES = 20
 
 
@@ -38,7 +38,7 @@ def add_letters(writer: GGUFWriter, size: int) -> None:
 def _is_old(program: str) -> bool:
     """A build made without llama.cpp's history calls itself 0 or 1."""
     build = re.search(r"^version: (\d+) ", run_program([program, "--version"]).stderr, re.MULTILINE)
-    return build is not None and 1 < int(build[1]) < _BUILD
+    return build is not None and 1 < int(build[1]) < BUILD
 
 
 def run_twin(program: str, file: str, folder: Path) -> tuple[Tensor, Tensor]:

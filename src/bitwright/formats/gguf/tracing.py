@@ -34,6 +34,8 @@ _RESPELLED = {
     "deepseek_v4": {r"^model\.(hc_head\.hc_)": "hc_head_", r"^model\.": "", "embed_tokens": "embed"}
     | {r"attn\.norm": "attn.kv_norm"},
 }
+#: What Transformers does whatever the config says, and the converter takes from the config.
+_IMPLIED = {family: {"scoring_func": "sigmoid"} for family in ("minimax_m2", "minimax_m3_vl")}
 #: Families whose language model is just that of their `text_config`, which the converter expects to name its class.
 _PLAIN_TEXT = ("idefics3", "smolvlm", "llava")
 
@@ -107,8 +109,7 @@ class Tracer:
             tensors = _checkpoint(inventory, request, spelling, load)
             converted = convert(self.checkout, folder, tensors, replace(request, classes=classes))
         trace = Trace(_layout(inventory, converted, request), converted.fields, request, spelling, frozenset(read))
-        if not request.towers:
-            _check(inventory, trace)
+        (_check_towers if request.towers else _check)(inventory, trace)
         return trace
 
     @contextmanager
@@ -118,6 +119,7 @@ class Tracer:
         for place in (config, config.get("text_config") or {}):
             place |= {key: 0 for key in MTP_COUNT if place.get(key) and not request.mtp}
             place["tie_word_embeddings"] = self.inventory.tied
+            place |= _IMPLIED.get(self.inventory.graph.model_type.removesuffix("_text"), {})
         with TemporaryDirectory(prefix="bitwright-") as location:
             folder = Path(location)
             if self.side_files:
@@ -210,3 +212,11 @@ def _check(inventory: Inventory, trace: Trace) -> None:
         places = layout.places.get(name, []) if weight.stacked else None
         if places is not None and (name in layout.computed or len(places) != 1 or places[0].part.columns is not None):
             raise ConverterError(f"it does not keep the rows of {weight.sources[0]} whole")
+
+
+def _check_towers(inventory: Inventory, trace: Trace) -> None:
+    """It rightly leaves out a few, such as layers after the one that is read."""
+    towers = [weight for weight in inventory.weights.values() if weight.role in TOWERS]
+    lost = [weight for weight in towers if not trace.layout.holds(weight.name)]
+    if 2 * sum(weight.parameters for weight in lost) > sum(weight.parameters for weight in towers):
+        raise ConverterError(f"it leaves out most of them, such as {lost[0].sources[0]}")
