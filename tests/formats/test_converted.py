@@ -20,6 +20,7 @@ from bitwright.formats.gguf.expressions import Leaf, evaluate, undo
 from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.gguf.layout import Stored
 from bitwright.formats.gguf.names import ARCHITECTURES
+from bitwright.formats.gguf.releases import least_build
 from bitwright.formats.gguf.symbolic import Symbolic
 from bitwright.formats.gguf.tracing import Tracer
 from bitwright.formats.options import Options
@@ -233,3 +234,22 @@ def test_an_expression_does_what_was_done(change, by_rows, undone):
     parts = Stored.of("t", node, None, {"w": weight}).parts
     moved = [part.factor * part.take(W)[:, slice(None) if part.columns is None else part.columns] for part in parts]
     assert torch.cat(moved).equal(expected.reshape(-1, 8)) if by_rows else not parts
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "expected"), [("deepseek_v3", ".expert_gating_func", 2), ("gpt_neox", ".rope.dimension_count", 8)]
+)
+def test_settings_that_transformers_only_implies_reach_the_file(converter, family, key, expected, tmp_path, out):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(tiny.SETTINGS, "gpt_neox", {"intermediate_size": 128, "num_attention_heads": 2})
+        source = tiny.edited(tiny.make(tmp_path / "made", family), tmp_path / "source", scoring_func=None)
+    assert written(source, out).get(key) == expected
+
+
+@pytest.mark.parametrize(
+    ("architecture", "mtp", "said"),
+    [("qwen35", True, None), ("deepseek2", False, None), ("deepseek2", True, "--drop-mtp"), ("deepseek4", False, "b9222")],
+)
+def test_a_file_that_needs_a_late_build_says_so(architecture, mtp, said):
+    notices = least_build(architecture, mtp)
+    assert said in notices[0] if said else not notices

@@ -14,7 +14,7 @@ WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
 SCHEMES = ("fp8", "fp8-block", "int8", "nvfp4", "mxfp4", "mxfp8")
 CASES = {
     **{f"dense-{bits}": {"bits": bits} for bits in SCHEMES},
-    **{f"moe-{bits}": {"bits": bits} for bits in SCHEMES},
+    **{f"{'wide' if bits == 'fp8-block' else 'moe'}-{bits}": {"bits": bits} for bits in SCHEMES},
     "dense-int8-weights": {"bits": "int8", "weights_only": True},
     "dense-mixed": {"bits": "nvfp4", "weights_only": True, "pins": ["*.0.*=fp8", "lm_head=8"]},
     "dense-widths": {"bits": 5, "pins": ["*.0.*attn*=6", "*.1.*attn*=7"]},
@@ -44,6 +44,7 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("native")
     tiny.make(root / "dense", **WIDE)
     tiny.make(root / "moe", "qwen3_moe", moe_intermediate_size=128, num_experts=4, **WIDE)
+    tiny.make(root / "wide", "qwen3_moe", moe_intermediate_size=256, num_experts=4, **WIDE)  # of several blocks
     return root
 
 
@@ -69,7 +70,7 @@ def test_transformers_matches_unless_the_card_forbids_it(outputs, name):
     )
 
 
-@pytest.mark.parametrize("name", ["dense-nvfp4", "moe-nvfp4", "moe-fp8-block", "dense-int8-weights", "dense-cache"])
+@pytest.mark.parametrize("name", ["dense-nvfp4", "moe-nvfp4", "wide-fp8-block", "dense-int8-weights", "dense-cache"])
 def test_convert_keeps_every_byte_and_scale(outputs, out, name):
     bitwright.convert(outputs / name, out, to="compressed-tensors")
     assert tiny.config(out)["quantization_config"] == tiny.config(outputs / name)["quantization_config"]

@@ -35,6 +35,7 @@ TOLERANCE = 1e-3
 
 _VOCABULARY, _WIDTH, _SPAN = 512, 64, 8
 _WINDOWS = 2, 19
+_WIDTHS = r"intermediate_size|ffn_dim|ffn_hidden|n_inner|expert_dim"
 _SPANS = r"sliding_window$|chunk_size|index_topk$"
 
 Shrink = Callable[[str, int, Config], int]
@@ -173,8 +174,12 @@ def _vocabulary(key: str, value: int, _config: Config) -> int:
     return min(value, _VOCABULARY) if "vocab_size" in key else value
 
 
-def _widths(key: str, value: int, _config: Config) -> int:
-    return min(value, _WIDTH) if re.search(r"intermediate_size|ffn_dim|ffn_hidden|n_inner|expert_dim", key) else value
+def _widths(key: str, value: int, config: Config) -> int:
+    """Those that differ still do, since a runtime may take one for the other."""
+    if not re.search(_WIDTHS, key):
+        return value
+    widths = {count(config, other) for other in config if re.search(_WIDTHS, other)}
+    return min(value, _WIDTH + _WIDTH // 2 * sum(0 < (other or 0) < value for other in widths))
 
 
 def _spans(key: str, value: int, _config: Config) -> int:

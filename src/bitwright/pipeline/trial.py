@@ -28,6 +28,7 @@ from bitwright.store.tensors import DTYPE_NAMES
 #: Of the median token's relative error. Float32 gives 1e-6, and an approximated GELU 1e-3.
 SLIGHT, CLEAR = 0.01, 0.05
 
+_NOISE_FACTOR, _GROSS = 2, 0.25
 _MOST_PARAMETERS = 100_000_000
 _INSTEAD = "Use --to autoround"
 
@@ -116,7 +117,18 @@ def _error(runtime: Runtime, inventory: Inventory, twins: list[Config]) -> float
         write_float(target, weights, Path(folder))
         del weights
         ids, found = runtime.run(Path(folder))
-    return 0 if target.departs else median_error(found, _logits(model, ids)[-len(found) - 1 : -1])
+    if target.departs:
+        return 0
+    expected = _logits(model, ids)[-len(found) - 1 : -1]
+    if (error := median_error(found, expected)) <= SLIGHT:
+        return error
+    # A deep random model with sharp attention, such as Gemma 4's twin, amplifies a runtime's 16-bit tables.
+    for linear in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
+        linear.register_forward_hook(lambda _module, _inputs, output: output.half().float())
+    noise = median_error(_logits(model, ids)[-len(found) - 1 : -1], expected)
+    if error < _NOISE_FACTOR * noise and error >= _GROSS:
+        raise UntriedError("a shrunken copy of it is too sensitive to rounding")
+    return 0 if error < _NOISE_FACTOR * noise else error
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import json
 import logging
 import sys
 import threading
@@ -23,9 +24,11 @@ from bitwright.formats.gguf.container import Field
 from bitwright.formats.gguf.expressions import Node
 from bitwright.formats.gguf.symbolic import node_of
 from bitwright.model.skeleton import first_line
+from bitwright.store.layout import CONFIG
 
 _PACKAGES = {"gguf": "gguf-py/gguf", "conversion": "conversion"}
 _VOCABULARY = "tokenizer."
+_DROPPED = ("rotary_pct", "rotary_emb_base")
 _ARRAY = 9
 _lock = threading.Lock()
 
@@ -135,6 +138,13 @@ def _convert(gguf: Any, conversion: Any, folder: Path, tensors: Mapping[str, Ten
         kind = "F32" if values.is_floating_point() else f"I{8 * values.element_size()}"
         made[name] = Made(node_of(values), kind if raw_dtype is None else raw_dtype.name)
 
+    def settings(*arguments: Any, load: Any = base.ModelBase.load_hparams, **named: Any) -> dict[str, Any]:
+        """It reads them through Transformers, whose newer releases drop keys that it needs."""
+        stated: dict[str, Any] = json.loads((folder / CONFIG).read_bytes())
+        loaded: dict[str, Any] = load(*arguments, **named)
+        return {key: value for key, value in stated.items() if key in _DROPPED} | loaded
+
+    base.ModelBase.load_hparams = staticmethod(settings)
     base.ModelBase.index_tensors, gguf.GGUFWriter.add_tensor = index, add
     base.ModelBase.load_hparams_guess = lambda _: None
     gguf.quants.quantize = lambda data, _: data

@@ -17,6 +17,7 @@ from bitwright.formats.format import plain_config
 from bitwright.formats.gguf.container import Field
 from bitwright.formats.gguf.converter import Conversion, ConverterError, FinalError, Request, convert
 from bitwright.formats.gguf.expressions import Leaf
+from bitwright.formats.gguf.implied import implied_settings
 from bitwright.formats.gguf.layout import Layout, Stored
 from bitwright.formats.gguf.symbolic import Symbolic
 from bitwright.model.inventory import Inventory
@@ -34,8 +35,6 @@ _RESPELLED = {
     "deepseek_v4": {r"^model\.(hc_head\.hc_)": "hc_head_", r"^model\.": "", "embed_tokens": "embed"}
     | {r"attn\.norm": "attn.kv_norm"},
 }
-#: What Transformers does whatever the config says, and the converter takes from the config.
-_IMPLIED = {family: {"scoring_func": "sigmoid"} for family in ("minimax_m2", "minimax_m3_vl")}
 #: Families whose language model is just that of their `text_config`, which the converter expects to name its class.
 _PLAIN_TEXT = ("idefics3", "smolvlm", "llava")
 
@@ -119,7 +118,8 @@ class Tracer:
         for place in (config, config.get("text_config") or {}):
             place |= {key: 0 for key in MTP_COUNT if place.get(key) and not request.mtp}
             place["tie_word_embeddings"] = self.inventory.tied
-            place |= _IMPLIED.get(self.inventory.graph.model_type.removesuffix("_text"), {})
+        text = config.get("text_config") or config
+        text |= {key: value for key, value in implied_settings(self.inventory).items() if text.get(key) is None}
         with TemporaryDirectory(prefix="bitwright-") as location:
             folder = Path(location)
             if self.side_files:
