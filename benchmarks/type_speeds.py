@@ -1,6 +1,6 @@
-"""What each GGUF type costs llama.cpp: the table of `formats/gguf/speeds.toml`.
+"""What each GGUF type costs llama.cpp: this processor's section of `formats/gguf/speeds.toml`.
 
-    python benchmarks/type_speeds.py > src/bitwright/formats/gguf/speeds.toml
+    python benchmarks/type_speeds.py >> src/bitwright/formats/gguf/speeds.toml
 
 It needs the `llama-bench` of a native build on the PATH. Each figure is the best of a few runs on one thread, of a
 model that is little else than matrices of that type.
@@ -74,7 +74,6 @@ def picoseconds(kind, layers, width, tokens, stack):
 
 
 if __name__ == "__main__":
-    print("# Picoseconds for each weight that a token meets, from benchmarks/type_speeds.py on x86 with AVX-512.")
-    print("# In a prompt and in generating: for a matrix, and then for a stack of experts.")
+    print(f"\n[{torch.backends.cpu.get_cpu_capability()}]")
     for kind in sys.argv[1:] or [*(scheme.name for scheme in GGUF_TYPES), "F16", "BF16"]:
         print(f"{kind.upper()} = {[picoseconds(kind, *DENSE, ()), picoseconds(kind, *SPARSE, (EXPERTS,))]}", flush=True)

@@ -248,7 +248,12 @@ def test_settings_that_transformers_only_implies_reach_the_file(converter, famil
 
 @pytest.mark.parametrize(
     ("architecture", "mtp", "said"),
-    [("qwen35", True, None), ("deepseek2", False, None), ("deepseek2", True, "--drop-mtp"), ("deepseek4", False, "b9222")],
+    [
+        ("qwen35", True, None),
+        ("deepseek2", False, None),
+        ("deepseek2", True, "--drop-mtp"),
+        ("deepseek4", False, "b9222"),
+    ],
 )
 def test_a_file_that_needs_a_late_build_says_so(architecture, mtp, said):
     notices = least_build(architecture, mtp)

@@ -98,7 +98,7 @@ def test_speed_stays_near_the_presets_unless_it_is_ignored(tmp_path, preset):
 def test_experts_count_by_how_often_they_run_and_lookups_not_at_all(source_of):
     inventory = open_source(source_of("qwen3_moe")).inventory
     stack = next(weight for weight in inventory.weights.values() if weight.stacked)
-    times = {name: weight_times(inventory, weight, "Q8_0") for name, weight in inventory.weights.items()}
+    times = {name: weight_times(inventory, weight, "Q8_0")[0] for name, weight in inventory.weights.items()}
     assert not inventory.tied and not times[inventory.graph.embedding].any()
     assert times[inventory.graph.head][0] == 0 < times[inventory.graph.head][1]
     met = stack.parameters * inventory.top_k / inventory.experts

@@ -1,7 +1,9 @@
 """What each scheme would cost each weight, in KL per token, from measured statistics."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import geometric_mean
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Format
 from bitwright.measure.metrics import Batch
 from bitwright.measure.smoothing import gains_from_smoothing
+from bitwright.model.roles import Role
 from bitwright.model.weight import Weight
 from bitwright.solver.groups import GroupMetric
 
@@ -18,6 +21,8 @@ SAMPLE_ELEMENTS = 1 << 16  # per weight
 MIN_SAMPLE_ROWS = 32
 #: On text that H did not see, the blocks' losses grow by about this much more than the tables'.
 UNSEEN_TEXT = 1.2
+#: The share of the way, on a logarithmic scale, that `hedged` goes.
+HEDGE = 0.4
 
 _PIECE_ELEMENTS = 1 << 23
 _EVEN_SHARE = 0.1  # of a stack's loss is spread evenly, since a cold expert is not cold on all text
@@ -47,6 +52,24 @@ def measured_price(weight: Weight, schemes: Sequence[Scheme], runs: Sequence[tup
     unseen = UNSEEN_TEXT if weight.writer else 1.0
     losses = {scheme: unseen * sum(own[index] for own, _ in runs) for index, scheme in enumerate(schemes)}
     return Price(losses, [part for _, parts in runs for part in parts])
+
+
+def hedged(weights: Mapping[str, Weight], prices: Prices) -> Prices:
+    """For text of one kind. A matrix that matters less on it than its like in other layers may not on other text, so
+    its coarse schemes are priced nearer to theirs."""
+    kinds: dict[tuple[str, Role], dict[str, float]] = defaultdict(dict)
+    for name, price in prices.items():
+        if coarse := [loss for scheme, loss in price.losses.items() if scheme.is_coarse and loss > 0]:
+            kinds[weights[name].part, weights[name].role][name] = geometric_mean(coarse)
+    found = dict(prices)
+    for sizes in kinds.values():
+        usual = geometric_mean(sizes.values())
+        for name, size in sizes.items():
+            factor, price = max(1.0, usual / size) ** HEDGE, prices[name]
+            found[name] = replace(
+                price, losses={s: x * (factor if s.is_coarse else 1) for s, x in price.losses.items()}
+            )
+    return found
 
 
 def price_batch(

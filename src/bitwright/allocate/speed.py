@@ -8,9 +8,9 @@ from bitwright.allocate.knapsack import Option, choose, greedy
 from bitwright.allocate.units import Unit
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.gguf.format import Gguf
-from bitwright.formats.gguf.speeds import Times, preset_times, weight_times
+from bitwright.formats.gguf.speeds import Times, no_time, preset_times, weight_times
 
-#: The matrices may take this much of the preset's time, in reading a prompt and in generating.
+#: The matrices may take this much of the preset's time, in reading a prompt and in generating, on each processor.
 SLOWEST = 1.03
 #: But no more than this much of the least loss is paid for that.
 DEAREST = 1.5
@@ -23,12 +23,12 @@ _ROUNDS = 80
 def choose_with_speed(
     target: Gguf, units: Sequence[Unit], options: Sequence[Sequence[Option]], budget: int, preset: str | None
 ) -> list[int]:
-    """As `knapsack.choose`. The price of whichever time is too long rises, until neither is."""
+    """As `knapsack.choose`. The price of whichever time is too long rises, until none is."""
     limit = np.maximum(SLOWEST * preset_times(target.inventory, preset, budget), 1.0)
     times = [np.array([_times(target, unit, scheme) for scheme in unit.schemes]) / limit for unit in units]
 
     def charged(prices: Times) -> list[list[Option]]:
-        extras = (own @ prices for own in times)
+        extras = ((own * prices).sum((1, 2)) for own in times)
         return [
             [(size, loss + float(extra)) for (size, loss), extra in zip(own, more, strict=True)]
             for own, more in zip(options, extras, strict=True)
@@ -38,9 +38,9 @@ def choose_with_speed(
         return sum(own[index][1] for own, index in zip(options, chosen, strict=True))
 
     def too_long(chosen: Sequence[int]) -> Times:
-        return (sum(own[index] for own, index in zip(times, chosen, strict=True)) > 1) * np.ones(2)
+        return (sum(own[index] for own, index in zip(times, chosen, strict=True)) > 1) + no_time()
 
-    prices, chosen = np.zeros(2), choose(options, budget)
+    prices, chosen = no_time(), choose(options, budget)
     rough = greedy(options, budget)[0]
     least = loss(rough)
     for _ in range(_ROUNDS):
@@ -57,4 +57,4 @@ def choose_with_speed(
 
 def _times(target: Gguf, unit: Unit, scheme: Scheme) -> Times:
     kinds = ((w, target.float_dtype(w) if scheme == FLOAT else scheme.name.upper()) for w in unit.weights)
-    return sum((weight_times(target.inventory, weight, kind) for weight, kind in kinds), np.zeros(2))
+    return sum((weight_times(target.inventory, weight, kind) for weight, kind in kinds), no_time())

@@ -15,6 +15,10 @@ class Scheme:
     #: The name of a scheme that is not the format's ordinary grid.
     name: str = ""
 
+    @property
+    def is_coarse(self) -> bool:
+        return self.name in (*CODEBOOKS, "Q2_K") and self.bits <= 2
+
     def __str__(self) -> str:
         return self.name or f"{self.bits}/{self.group}"
 

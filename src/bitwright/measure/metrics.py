@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from bitwright.codecs.scheme import Scheme
 from bitwright.measure.measurements import Measurements
 from bitwright.model.roles import Role
 from bitwright.model.weight import Weight
 from bitwright.solver.basis import Basis
 from bitwright.solver.groups import GroupMetric
-from bitwright.solver.hessian import factor, regularize
+from bitwright.solver.hessian import factor, loosen, regularize
 from bitwright.solver.placement import solver_device
 from bitwright.solver.rows import RowMetric
 
@@ -35,6 +36,9 @@ class Batch:
     pooling: bool = False
     #: For each tile of rows, where errors are fed back along rows too. `importance` allows for it.
     tiles: tuple[RowMetric, ...] = ()
+    #: Whether the text may be of one kind alone, and whether the input is behind a gate.
+    narrow: bool = False
+    gated: bool = False
     _metrics: dict[tuple[int, int], GroupMetric] = field(default_factory=dict, init=False)
     # Before Python 3.12, a cached property would let only one thread at a time factor.
     _pivots: list[Tensor] = field(default_factory=list, init=False)
@@ -67,7 +71,11 @@ class Batch:
         index = torch.tensor(chosen)
         importance = {name: rows[index] for name, rows in self.importance.items()}
         H = None if self.H is None else self.H[index]
-        return Batch(H, self.diagonal[index], importance, self.tokens[index], self.pooling, self.tiles)
+        return replace(self, H=H, diagonal=self.diagonal[index], importance=importance, tokens=self.tokens[index])
+
+    def for_scheme(self, scheme: Scheme) -> "Batch":
+        coarse = self.narrow and scheme.is_coarse
+        return replace(self, H=loosen(self.H, gated=self.gated)) if coarse and self.H is not None else self
 
     def rescaled(self, columns: Tensor | None, rows: Mapping[str, Tensor]) -> "Batch":
         """For weights whose columns have been multiplied by `columns`, and whose rows divided by their `rows`."""
@@ -115,7 +123,7 @@ def load_batch(
         statistics.shares * statistics.magnitude[:, None] * (torch.cat([t.discount for t in tiles]) if tiles else 1)
     )
     importance = dict(zip((w.name for w in site), shares.cpu().split([w.shape[-2] for w in site], dim=1), strict=True))
-    return Batch(H, diagonal, importance, statistics.tokens, pooling, tiles)
+    return Batch(H, diagonal, importance, statistics.tokens, pooling, tiles, measurements.shrink_more, gated)
 
 
 def _fallback(tokens: int, starved: bool, failed: bool, pooling: bool) -> str | None:

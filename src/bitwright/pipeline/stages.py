@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bitwright.allocate.allocation import schemes_of
 from bitwright.allocate.plan import Plan
-from bitwright.allocate.prices import Candidates, Prices, measured_price
+from bitwright.allocate.prices import Candidates, Prices, hedged, measured_price
 from bitwright.allocate.priors import prior_prices
 from bitwright.backend.workers import Work
 from bitwright.codecs.scheme import FLOAT, Scheme
@@ -53,7 +53,8 @@ def price_schemes(job: Job, calibration: Calibration | None, candidates: Candida
     for task in tasks:
         for name, figures in Saved(task.result).notes().items():
             found[name].append(figures)
-    return {name: measured_price(weights[name], wanted[name], runs) for name, runs in found.items()}
+    prices = {name: measured_price(weights[name], wanted[name], runs) for name, runs in found.items()}
+    return prices if calibration.has_own_text else hedged(weights, prices)
 
 
 def round_model(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:

@@ -167,7 +167,7 @@ class _Run:
         else:
             codec = target.codec(weight, self.scheme)
             found = exact_form(self.quantizer.weights, target, weight, self.experts, self.scheme)
-            rounded, basis = found or self._round(codec, batch.subset(self.chosen), figures)
+            rounded, basis = found or self._round(codec, batch.subset(self.chosen).for_scheme(self.scheme), figures)
             scales = self._input_scales(repacked=bool(found))
             packed = [
                 target.pack(weight, self.scheme, codec.encode(rounded[index]) | scale, basis and basis[index], expert)

@@ -12,6 +12,8 @@ NARROW_SHRINKAGE = 0.25
 DAMPING = 0.003
 #: The diagonal is pulled toward its mean by this share of the shrinkage.
 FLATTENING = 0.3
+#: By whether the input is behind a gate: the shrinkage and the flattening that `loosen` adds.
+COARSE = {False: (0.15, 0.0), True: (0.3, 0.3)}
 
 _MOST_POOLED_SHRINKAGE = 0.3
 _BLOCK = 64
@@ -49,6 +51,15 @@ def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, *, shrin
     H *= 1 - weight.clamp_min(NARROW_SHRINKAGE if shrink_more else MIN_SHRINKAGE)
     diagonal.copy_(flattened)
     return H
+
+
+def loosen(H: Tensor, *, gated: bool) -> Tensor:
+    """A regularized H of one kind of text, for two bits or fewer. There, feedback moves errors that are too large to
+    be safe in channels which that text leaves quiet. Behind a gate, other text wakes the most."""
+    shrinkage, flattening = COARSE[gated]
+    loose = (1 - shrinkage) * H
+    loose.diagonal(dim1=-2, dim2=-1).copy_(H.diagonal(dim1=-2, dim2=-1).lerp(_mean_diagonal(H)[..., 0], flattening))
+    return loose
 
 
 def factor(H: Tensor, group: int = 1, *, sort_inside: bool = True) -> Metric:
