@@ -18,9 +18,11 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 import bitwright
+from bitwright.codecs.scheme import CODEBOOKS
 from bitwright.evaluate.comparison import Compared
 from bitwright.evaluate.divergence import trace
 from bitwright.formats.artifact import open_any
+from bitwright.formats.gguf.container import open_either
 from bitwright.formats.gguf.names import ARCHITECTURES
 
 MIXED = "Café naïve 中文 😀 def f(x):\n\treturn 12345 + 0.5  # it's   done"
@@ -66,24 +68,21 @@ def test_llama_cpp_predicts_as_our_reader_does(file_of, family, llama_cpp, text,
     manifest = bitwright.load_manifest(file.parent)
     assert manifest.bytes == sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(file).tensors)
     assert 0.99 * 6 < manifest.bpw <= 6 and not bitwright.audit(file).findings
+    assert_predicts_alike(llama_cpp, source, file, text, tmp_path)
+
+
+@pytest.mark.parametrize("kind", [*CODEBOOKS, "TQ1_0", "TQ2_0", "Q1_0", "MXFP4", "NVFP4"])
+def test_llama_cpp_runs_each_type_that_is_no_plain_grid(file_of, kind, llama_cpp, text, tmp_path, out):
+    source = file_of("qwen3")[0]
+    bitwright.quantize(source, out, to="gguf", bits=kind, effort="quick")
+    assert open_either(out).tensors["blk.1.ffn_up.weight"].kind == kind
+    assert_predicts_alike(llama_cpp, source, out / "model.gguf", text, tmp_path)
+
+
+def assert_predicts_alike(llama_cpp, source, file, text, tmp_path):
     saved = tmp_path / "logits"
-    llama_cpp(
-        "llama-perplexity",
-        "-m",
-        file,
-        "-f",
-        text,
-        "-c",
-        32,
-        "-b",
-        32,
-        "--chunks",
-        1,
-        "--kl-divergence-base",
-        saved,
-        "-t",
-        1,
-    )
+    options = "-c", 32, "-b", 32, "--chunks", 1, "-t", 1, "--kl-divergence-base", saved
+    llama_cpp("llama-perplexity", "-m", file, "-f", text, *options)
     data = saved.read_bytes()
     ids = torch.tensor(np.frombuffer(data, "<i4", 32, 20)).long()[None]
     rows = np.frombuffer(data, "<u2", offset=20 + 4 * 32).reshape(15, -1)

@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from running import open_source
 
 import bitwright
+from bitwright.allocate.prices import HEDGE, Price, hedged
 from bitwright.allocate.speed import DEAREST, SLOWEST
 from bitwright.codecs.ggml import ggml_codec
-from bitwright.codecs.scheme import GGUF_TYPES
+from bitwright.codecs.scheme import GGUF_TYPES, parse_scheme
 from bitwright.formats.gguf.speeds import preset_times, weight_times
 from bitwright.solver.groups import GroupMetric
-from bitwright.solver.hessian import regularize
+from bitwright.solver.hessian import loosen, regularize
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +79,7 @@ def test_a_budget_goes_below_two_bits_and_loses_less_as_it_grows(wide, tmp_path,
     assert losses[0][1] > 1.5 * losses[1][1] > 1.5**2 * losses[2][1]
 
 
-@pytest.mark.parametrize("preset", ["IQ2_M", "Q3_K_M", "Q4_K_M", "Q4_0"])
+@pytest.mark.parametrize("preset", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q4_0"])
 def test_speed_stays_near_the_presets_unless_it_is_ignored(tmp_path, preset):
     source = tiny.make(tmp_path / "deep", hidden_size=256, intermediate_size=1024, num_hidden_layers=8)
     inventory = open_source(source).inventory
@@ -110,3 +111,25 @@ def test_experts_count_by_how_often_they_run_and_lookups_not_at_all(source_of):
 def test_only_gguf_has_speeds_to_ignore(wide):
     with pytest.raises(bitwright.BitwrightError, match="--ignore-speed is for GGUF"):
         bitwright.plan(wide, bpw=4.5, effort="quick", ignore_speed=True)
+
+
+def test_coarse_feedback_spares_channels_that_only_other_text_wakes():
+    torch.manual_seed(0)
+    W, x, codec = torch.randn(1, 64, 256), torch.randn(1, 2048, 256), ggml_codec("IQ2_XXS")
+    seen = (x + x.roll(1, -1)) * (3 * torch.rand(256) - 3).exp()
+    H = regularize(seen.mT @ seen, torch.tensor([2048]), shrink_more=True)
+
+    def error(H):
+        rounded, _ = codec.search(W, codec.outer_scales(W), metric=GroupMetric.of(H, codec.group, run=codec.run))
+        return (rounded.decode() - W).square().sum()
+
+    assert error(loosen(H, gated=True)) < 0.85 * error(H) and error(loosen(H, gated=False)) < error(H)
+
+
+def test_only_coarse_prices_of_the_lesser_matrices_are_hedged(wide):
+    weights, (coarse, fine) = open_source(wide).inventory.weights, map(parse_scheme, ("IQ2_S", "Q4_K"))
+    names = [f"model.layers.{layer}.mlp.up_proj.weight" for layer in (0, 1)]
+    prices = {name: Price({coarse: 16 * size, fine: size}, [1.0]) for name, size in zip(names, (1, 4), strict=True)}
+    found = hedged(weights, prices)
+    assert found[names[0]].losses == {coarse: pytest.approx(16 * 2**HEDGE), fine: 1}
+    assert found[names[1]] == prices[names[1]]
