@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 #: Per scheme: Bitwright's options, and the recipes that `jobs.llm_compressor_preset` takes.
 SCHEMES = {
     "nvfp4-weights": ("--bits nvfp4 --weights-only", ("NVFP4A16", "NVFP4A16+gptq", "NVFP4A16+imatrix+gptq")),
-    "nvfp4": ("--bits nvfp4", ("NVFP4+imatrix+gptq", "NVFP4+smooth+imatrix+gptq")),
+    "nvfp4": ("--bits nvfp4", ("NVFP4+smooth+imatrix+gptq",)),
     "fp8": ("--bits fp8", ("FP8_DYNAMIC", "FP8_DYNAMIC+gptq")),
     "int8": ("--bits int8", ("W8A8+smooth+gptq",)),
 }

@@ -37,7 +37,7 @@ class _Blank(ModuleType):
 
 class _Finder:
     def find_spec(self, name, path=None, target=None):
-        if name.removeprefix(f"{_QUANTIZATION}.") in _REAL:
+        if name in (f"{_QUANTIZATION}.{real}" for real in _REAL):
             return spec_from_file_location(name, ROOT / f"{name.replace('.', '/')}.py")
         return (
             ModuleSpec(name, self, is_package=True)

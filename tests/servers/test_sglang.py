@@ -21,10 +21,10 @@ JOINED = {
 }
 WIDE = {"hidden_size": 128, "intermediate_size": 128}
 REQUESTS = [
-    ("autoround", {"bpw": 11, "tensor_parallel": 1}),
+    ("autoround", {"bpw": 15.5, "tensor_parallel": 1}),
     ("autoround", {"bits": 4, "pins": ["*.0.*=8", "*.1.*attn*=float"], "hardware": "ampere"}),
-    ("compressed-tensors", {"bpw": 11}),
-    ("compressed-tensors", {"bpw": 11, "hardware": "blackwell"}),
+    ("compressed-tensors", {"bpw": 15.5}),
+    ("compressed-tensors", {"bpw": 12.5, "hardware": "blackwell"}),
     ("compressed-tensors", {"bits": "nvfp4", "pins": ["*.0.*=fp8", "*.1.*attn*=float"]}),
 ]
 

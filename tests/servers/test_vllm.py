@@ -16,7 +16,7 @@ PYTHON = os.environ.get("VLLM_PYTHON") or Path(sys.prefix, "vllm/bin/python")
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 SCHEMES = ("fp8", "fp8-block", "int8", "nvfp4", "mxfp4", "mxfp8")
 FAMILIES = ("mixtral", "granitemoe", "lfm2_moe", "glm4_moe", "qwen3_5_moe", "qwen3_vl_moe", "gemma3")
-MIXED = {"bits": 4, "pins": ["*layers.0.*=8/32", "*layers.1.*o_proj=float"], "hardware": "ampere"}
+MIXED = {"bits": 4, "pins": ["*layers.0.*=8/32", "*layers.1.*.o*_proj=float"], "hardware": "ampere"}
 COMPRESSED = {"to": "compressed-tensors"}
 #: A family, and the options.
 CASES = {
