@@ -168,7 +168,7 @@ def test_what_the_flags_change_is_said(root, tmp_path):
     quantize(root / "dense", tmp_path / "old", bits="nvfp4", hardware="hopper", reporter=listener)
     assert "input_" not in json.dumps(tiny.config(tmp_path / "old")) and "16-bit activations" in listener.notices[0]
     chosen = schemes(root / "moe", bits="fp8", weights_only=True, reporter=listener)
-    assert chosen[EXPERT.removesuffix(".weight")] == "8/128" and "8-bit integers" in listener.notices[-1]
+    assert chosen[EXPERT.removesuffix(".weight")] == "8/128" and "integers in groups" in listener.notices[-1]
 
 
 def test_a_plan_keeps_the_flags(source_of, tmp_path, out):

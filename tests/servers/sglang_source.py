@@ -61,6 +61,7 @@ def _configs():
         backend = MagicMock(**{f"is_{kind}.return_value": False for kind in ("marlin", "triton", "flashinfer_trtllm")})
         module.get_moe_runner_backend = module.get_fp4_gemm_runner_backend = lambda backend=backend: backend
     compressed = importlib.import_module(f"{_QUANTIZATION}.compressed_tensors.compressed_tensors")
+    compressed.get_platform = lambda: MagicMock(is_sm100=False)
     compressed.CompressedTensorsConfig._check_scheme_supported = lambda *args, **kwargs: True
     return compressed.CompressedTensorsConfig, importlib.import_module(f"{_QUANTIZATION}.auto_round").AutoRoundConfig
 

@@ -23,7 +23,7 @@ from vllm.platforms import PlatformEnum
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 _PACKAGE = served.__package__
-_SCHEMES = ("w8a8_fp8", "w8a16_fp8", "w4a4_mxfp4", "w4a4_nvfp4", "wNa16")
+_SCHEMES = ("w8a8_fp8", "w8a8_int8", "w8a16_fp8", "w4a4_mxfp4", "w4a4_nvfp4", "wNa16")
 _EXPERTS = ("wna16", "w8a8_fp8", "w8a8_int8", "w8a8_mxfp8", "w4a4_nvfp4")
 
 
@@ -153,11 +153,14 @@ def _choosers(module, pattern, absent):
 
 def install():
     linear._POSSIBLE_NVFP4_KERNELS[PlatformEnum.CPU] = [linear.EmulationNvFp4LinearKernel]
+    if not torch.cpu.get_capabilities().get("avx512_vnni"):  # one kernel is not built for AVX2, and the other overflows
+        linear._POSSIBLE_KERNELS[PlatformEnum.CPU] = linear._POSSIBLE_INT8_KERNELS[PlatformEnum.CPU] = []
     look_up = served.CompressedTensorsConfig.get_scheme_dict
 
     def get_scheme_dict(self, layer, layer_name=None):
         found = look_up(self, layer, layer_name)
-        layer.stated = found and (found["weights"], found["input_activations"])
+        if layer is not None:
+            layer.stated = found and (found["weights"], found["input_activations"])
         return found
 
     served.CompressedTensorsConfig.get_scheme_dict = get_scheme_dict

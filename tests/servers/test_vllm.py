@@ -45,7 +45,12 @@ CASES = {
     "refused": ("lfm2_moe", {"to": "autoround", "bits": 4}),
 }
 #: Those that need no stand-in.
-OWN_KERNELS = ("llama-fp8", "llama-int8", "llama-nvfp4", "llama-4", "llama-4-autoround", "llama-cache")
+AVX512 = torch.cpu.get_capabilities().get("avx512_vnni")
+OWN_KERNELS = (
+    "llama-fp8",
+    "llama-nvfp4",
+    *("llama-int8", "llama-4", "llama-4-autoround", "llama-cache") * bool(AVX512),
+)
 
 
 def make(folder, family, dtype):
@@ -54,7 +59,16 @@ def make(folder, family, dtype):
         sizes["head_dim"] = 32
         sections = [4, 2, 2] if family == "qwen3_5_moe" else [8, 4, 4]
         sizes["rope_parameters"] = tiny.SETTINGS[f"{family}_text"]["rope_parameters"] | {"mrope_section": sections}
-    return tiny.make(folder, family, dtype, **sizes)
+    sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128} if family == "qwen3_5_moe" else {}
+    sizes |= {"norm_topk_prob": True} if family == "qwen3_vl_moe" else {}
+    if family != "gemma3":
+        return tiny.make(folder, family, dtype, **sizes)
+
+    def as_published(tensors):
+        for name in [name for name in tensors if name.startswith("vision_tower.")]:
+            tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
+
+    return tiny.edited(tiny.make(folder.with_suffix(".saved"), family, dtype, **sizes), folder, as_published)
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +90,8 @@ def outputs(tmp_path_factory, text):
 @pytest.mark.parametrize("name", [name for name in CASES if name != "refused"])
 def test_vllm_loads_it_and_matches(outputs, name):
     found = torch.load(outputs / name / "vllm.pt")
+    if "requires x86 with AVX-512" in found.get("error", ""):
+        pytest.skip("vLLM has no FP8 cache on this processor")
     assert "error" not in found, found["error"]
     ours, theirs = (x - x.mean(-1, keepdim=True) for x in (logits(outputs / name)[:, :-1], found["scores"]))
     exact = tiny.config(outputs / name)["dtype"] == "float32"

@@ -29,7 +29,7 @@ from bitwright.textfiles import write_json
 _SHAPE_BYTES, _SCALE_BYTES = 16, 4
 _ROW_MULTIPLE = 16  # of a row that has one scale, for CUTLASS
 _MX_ROUNDED = "On Blackwell, vLLM rounds the activations of MXFP4 and MXFP8 even so, which the figures leave out."
-_FP8_EXPERTS = "No server takes FP8 experts with 16-bit activations, so under --weights-only they are 8-bit integers."
+_FP8_EXPERTS = "With 16-bit activations, servers take 8-bit experts only as integers in groups, so they get those."
 _ONLY_BFLOAT16 = "Transformers needs dtype=torch.bfloat16, since it decodes FP4 and MX weights to that."
 _FP8 = (FP8, FP8_BLOCK)
 _LEAVES = {"scales": "weight_scale", "global_scale": "weight_global_scale", "input_scale": "input_global_scale"}
@@ -79,7 +79,7 @@ class CompressedTensors(ServingFormat):
             if scheme in schemes
         }
         notices[_MX_ROUNDED] = alone and hardware in (None, "blackwell") and bool({MXFP4, MXFP8} & set(schemes))
-        notices[_FP8_EXPERTS] = alone and bool(self._stacks) and bool(set(_FP8) & set(schemes))
+        notices[_FP8_EXPERTS] = alone and bool(self._stacks) and bool({*_FP8, INT8} & set(schemes))
         self.notices += [notice for notice, holds in notices.items() if holds and notice not in self.notices]
 
     def unit(self, weight: Weight) -> str:
@@ -96,7 +96,7 @@ class CompressedTensors(ServingFormat):
         return [*super().schemes(weight), *(scheme for scheme in named if self._fits(weight, scheme))]
 
     def _fits(self, weight: Weight, scheme: Scheme) -> bool:
-        if scheme in _FP8 and weight.stacked and self.options.weights_only:
+        if scheme in (*_FP8, INT8) and weight.stacked and self.options.weights_only:
             return False
         if scheme == FP8_BLOCK:
             return weight.role is not Role.HEAD and self.shards.hold_blocks(weight, scheme.group)

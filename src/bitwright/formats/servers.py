@@ -74,7 +74,7 @@ def sglang_lacks(schemes: Mapping[Weight, Scheme], options: Options) -> Iterator
             yield "a quantized embedding"
         elif not scheme.name and scheme.bits not in MARLIN_BITS:
             yield "integers of other widths than 4 and 8 bits"
-        elif weight.stacked and scheme in (MXFP8, *[INT8] * (not options.weights_only)):
+        elif weight.stacked and scheme in (MXFP8, INT8):
             yield f"{scheme} experts"
         elif scheme in (MXFP8, FP8_BLOCK) and (options.weights_only or weight.role is Role.HEAD):
             yield f"{scheme} with 16-bit activations"
