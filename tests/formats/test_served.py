@@ -113,6 +113,12 @@ def test_an_all_positive_group_does_not_wrap(dense, tmp_path, out):
     assert tiny.distance(decoded(out, f"{UP}.weight"), decoded(source, f"{UP}.weight")) < 0.1
 
 
+def test_a_mamba_layer_is_also_listed_as_vllm_names_it():
+    from bitwright.formats.fusion import served_names
+
+    assert served_names("model.layers.0.mamba.in_proj") == ["model.layers.0.mixer.in_proj"]
+
+
 def test_a_fused_set_with_a_member_missing_is_still_one_set():
     from bitwright.formats.fusion import fused_set
 

@@ -26,4 +26,5 @@ def fused_set(module: str) -> str | None:
 def served_names(module: str) -> list[str]:
     """The other names under which a server looks up a dense linear's scheme."""
     parent, _, part = module.rpartition(".")
-    return [f"{parent}.{names[part]}" for names in (_MEMBERS, _ALIASES) if part in names]
+    renamed = [f"{parent.removesuffix('.mamba')}.mixer.{part}"] if parent.endswith(".mamba") else []  # as vLLM does
+    return [*renamed, *(f"{parent}.{names[part]}" for names in (_MEMBERS, _ALIASES) if part in names)]
