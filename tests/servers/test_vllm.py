@@ -44,8 +44,10 @@ CASES = {
     "mixtral-for-transformers": ("mixtral", {"to": "autoround", "bits": 4}),
     "refused": ("lfm2_moe", {"to": "autoround", "bits": 4}),
 }
-#: Those that need no stand-in.
+#: vLLM departs from Transformers on these even in float, so it runs our decoding of them too.
+ASTRAY = ("lfm2_moe-autoround", "lfm2_moe-compressed-tensors")
 AVX512 = torch.cpu.get_capabilities().get("avx512_vnni")
+#: Those that need no stand-in.
 OWN_KERNELS = (
     "llama-fp8",
     "llama-nvfp4",
@@ -81,8 +83,11 @@ def outputs(tmp_path_factory, text):
             make(source, family, torch.float32 if exact else torch.bfloat16)
         how = {"calibration": text, "tokens": 1024} if "effort" in options else {"effort": "quick"}
         bitwright.quantize(source, root / name, **options, **how)
+    for name in ASTRAY:
+        bitwright.convert(root / name, root / f"{name}-float", to="float")
+    folders = [root / name for name in (*CASES, *(f"{name}-float" for name in ASTRAY))]
     torch.save(tiny.IDS, root / "ids.pt")
-    command = [PYTHON, Path(__file__).with_name("run_vllm.py"), root / "ids.pt", *(root / name for name in CASES)]
+    command = [PYTHON, Path(__file__).with_name("run_vllm.py"), root / "ids.pt", *folders]
     subprocess.run(command, check=True)
     return root
 
@@ -93,7 +98,9 @@ def test_vllm_loads_it_and_matches(outputs, name):
     if "requires x86 with AVX-512" in found.get("error", ""):
         pytest.skip("vLLM has no FP8 cache on this processor")
     assert "error" not in found, found["error"]
-    ours, theirs = (x - x.mean(-1, keepdim=True) for x in (logits(outputs / name)[:, :-1], found["scores"]))
+    decoded = outputs / f"{name}-float/vllm.pt"
+    expected = torch.load(decoded)["scores"] if name in ASTRAY else logits(outputs / name)[:, :-1]
+    ours, theirs = (x - x.mean(-1, keepdim=True) for x in (expected, found["scores"]))
     exact = tiny.config(outputs / name)["dtype"] == "float32"
     assert ((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).median() < (0.005 if exact else 0.04)
     assert not (name in OWN_KERNELS and found["stood_in"])

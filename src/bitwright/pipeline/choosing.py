@@ -34,10 +34,11 @@ class Trial(NamedTuple):
 
 
 def choose_plan(job: Job, calibration: Calibration | None, frontier: Frontier) -> Plan:
-    plan_for, curve, budget, max_kl, lossless = frontier
+    plan_for, curve, budget, max_kl, lossless, _ = frontier
     plan = plan_for(budget) if max_kl is None else _meet(job, calibration, curve, plan_for, max_kl)
     if budget and plan.bytes < 0.99 * budget:
-        job.reporter.notice(f"No scheme makes use of the budget's last {format_size(budget - plan.bytes)}.")
+        slower = " without slowing the file. --ignore-speed allows that" * frontier.weighs_speed
+        job.reporter.notice(f"No scheme makes use of the budget's last {format_size(budget - plan.bytes)}{slower}.")
     coarse = [t for t in plan.tensors if lossless is not None and t.name not in lossless and t.scheme == str(TERNARY)]
     if coarse:
         job.reporter.notice(

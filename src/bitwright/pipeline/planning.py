@@ -63,6 +63,7 @@ class Frontier(NamedTuple):
     budget: int | None = None
     max_kl: float | None = None
     lossless: frozenset[str] | None = None
+    weighs_speed: bool = False
 
 
 def list_choices(
@@ -131,7 +132,8 @@ def price_model(job: Job, calibration: Calibration | None, choices: Choices) -> 
         fit = as_bytes(request.fit)
         return plan if fit is None else _fitted(plan, job.target, fit, request.tokens(source.inventory))
 
-    return Frontier(plan_for, curve, _budget(units, job.target, request), request.max_kl, lossless)
+    budget, timed = _budget(units, job.target, request), isinstance(job.target, Gguf) and not request.ignore_speed
+    return Frontier(plan_for, curve, budget, request.max_kl, lossless, timed and (budget or 0) < curve[-1][0])
 
 
 def _fitted(plan: Plan, target: Format, fit: int, context: int) -> Plan:
