@@ -62,13 +62,14 @@ def generate(folder: Path, layers: int, experts: int, width: int, hidden: int) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new folder for the checkpoint and its output")
-    parser.add_argument("text", help="calibration text")
+    parser.add_argument("text", nargs="?", help="calibration text; without it, dynamic FP8 at quick effort")
     for name, default in (("layers", 6), ("experts", 256), ("width", 256), ("hidden", 256)):
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
     source, output = given.folder / "source", given.folder / "output"
     generate(source, given.layers, given.experts, given.width, given.hidden)
     options = ["--bpw", "4.5", "--calibration", given.text, "--tokens", "8192", "--max-memory", "3GB"]
+    options = options if given.text else ["--to", "compressed-tensors", "--bits", "fp8", "--effort", "quick"]
     start = time.monotonic()
     command = [sys.executable, "-m", "bitwright", "quantize", str(source), "-o", str(output), *options]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

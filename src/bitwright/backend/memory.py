@@ -10,6 +10,8 @@ from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
+import psutil
+
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4  # from glibc's malloc.h
 # Other threads have heaps of 64 MiB, which are unmapped when empty unless the padding is as large.
 _RETAINING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1, _M_TOP_PAD: 1 << 26}
@@ -74,7 +76,7 @@ def _resident() -> int:
 
 def total_memory() -> int:
     """The machine's memory, or its container's limit. Unlike free memory, this is the same on every run."""
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    total: int = psutil.virtual_memory().total
     for file in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
         if file.is_file() and (limit := file.read_text().strip()).isdecimal():
             total = min(total, int(limit))

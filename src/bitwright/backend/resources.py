@@ -48,12 +48,15 @@ class Resources:
         with fast_matmul(), managed_heap(retained), overlapping(overlaps):
             try:
                 yield
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not isinstance(error, torch.OutOfMemoryError) and "MPS backend out of memory" not in str(error):
+                    raise
                 raise BitwrightError(f"{self.device} ran out of memory. Use --device cpu{remedy}.") from error
 
 
 def _device(name: str) -> torch.device:
-    available = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0  # it also counts those with too old a driver
+    available = {"cuda": cards, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if name == "auto":
         return torch.device(next(kind for kind, count in available.items() if count))
     kind, _, index = name.partition(":")

@@ -1,6 +1,8 @@
 """Run the kernel in as many threads as torch uses."""
 
 import hashlib
+import os
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -14,6 +16,8 @@ from bitwright.solver.kernels.panel import settle_panel
 from bitwright.solver.kernels.vectors import VectorWork, settle_vectors
 from bitwright.solver.kernels.work import Work, addressed
 
+if sys.platform == "darwin" and "NUMBA_THREADING_LAYER" not in os.environ:  # its OpenMP can crash beside torch's
+    numba.config.THREADING_LAYER = "workqueue"
 _one_at_a_time = Lock()  # Numba's own thread pool, which it uses without OpenMP or TBB, aborts when entered twice
 
 
