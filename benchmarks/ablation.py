@@ -8,7 +8,7 @@ from unittest.mock import patch
 import bitwright
 from bitwright.measure.measurements import Measurements
 from bitwright.pipeline import output, stages
-from bitwright.round.tasks import EFFORTS
+from bitwright.round.rounding import EFFORTS
 from bitwright.solver import hessian
 
 DESCENTS, TRIALS = EFFORTS["standard"]

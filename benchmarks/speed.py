@@ -53,7 +53,7 @@ def main() -> None:
 
     source = Source(model, bitwright.Reporter(), Resources.of(given.device, None))
     with fast_matmul():
-        rate = max(estimate.matmul_rate(source.resources.device) for _ in range(10))  # the first may run cold
+        rate = max(estimate.matmul_rate(source.resources.backend) for _ in range(10))  # the first may run cold
     operations = sum(estimate.operations(source.inventory, given.tokens))
     print(f"{operations:.2e} operations at {rate / 1e9:.0f} GFLOP/s: a floor of {operations / rate:.1f} s", flush=True)
     for bpw in given.bpw:

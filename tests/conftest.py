@@ -51,6 +51,14 @@ def calibrated(text):
 
 
 @pytest.fixture
+def batches(monkeypatch):
+    """Sets the sizes of the CPU's batches."""
+    from bitwright.backend.device import Backend, Batches
+
+    return lambda **sizes: monkeypatch.setattr(Backend, "largest_batches", lambda *_: Batches(**sizes))
+
+
+@pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
 

@@ -21,3 +21,14 @@ class Reporter:
     def notice(self, message: str) -> None:
         """Say something that the user should know but that does not stop the job."""
         _log.warning(message)
+
+
+class Quiet(Reporter):
+    """For work that the user did not ask for."""
+
+    @contextmanager
+    def stage(self, title: str, total: float) -> Iterator[Advance]:
+        yield lambda _done: None
+
+    def notice(self, message: str) -> None:
+        _log.debug(message)

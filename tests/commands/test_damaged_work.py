@@ -10,7 +10,7 @@ from running import Listener, block_model
 
 import bitwright
 from bitwright.calibrate.windows import Windows
-from bitwright.measure import measurements, metrics, passes
+from bitwright.measure import measurements, passes
 from bitwright.pipeline import writing
 from bitwright.round import in_order
 from bitwright.store import scratch
@@ -130,8 +130,8 @@ def test_a_piece_damaged_during_the_run_is_not_written(dense, out, monkeypatch):
         bitwright.quantize(dense, out, bits=4, effort="quick")
 
 
-def test_each_kind_of_file_of_max_effort(moe, tmp_path, text, monkeypatch):
-    monkeypatch.setattr(metrics, "BATCH_ELEMENTS", 4 * 96 * 96)  # several tasks to a stack
+def test_each_kind_of_file_of_max_effort(moe, tmp_path, text, monkeypatch, batches):
+    batches(elements=4 * 96 * 96)  # several tasks to a stack
     settings, moments = {"bits": 4, "effort": "max", "calibration": text, "tokens": 256}, []
     perform, work = in_order.round_in_order, tmp_path / "clean.work"
 

@@ -6,7 +6,6 @@ from running import Listener
 
 import bitwright
 from bitwright.calibrate import sampling
-from bitwright.measure import metrics
 from bitwright.pipeline import job, stages
 from bitwright.round import in_order
 from bitwright.round import tasks as workshop
@@ -94,8 +93,8 @@ def test_a_limit_that_only_standard_effort_meets_costs_the_shifts_and_not_the_ru
     assert "only tries more grids" in " ".join(listener.notices)
 
 
-def test_interruptions_at_every_save_end_in_the_same_bytes(moe, tmp_path, out, calibrated, monkeypatch):
-    monkeypatch.setattr(metrics, "BATCH_ELEMENTS", 3 * 96 * 96)  # several tasks to a stack
+def test_interruptions_at_every_save_end_in_the_same_bytes(moe, tmp_path, out, calibrated, monkeypatch, batches):
+    batches(elements=3 * 96 * 96)  # several tasks to a stack
     settings = {"bits": 4, "effort": "max", "work_dir": tmp_path / "work", **calibrated}
     expected, save, runs = weights(bitwright.quantize(moe, tmp_path / "clean", **settings)), workshop.save_atomically, 0
 

@@ -15,7 +15,7 @@ import torch
 from running import Listener
 
 import bitwright
-from bitwright.measure import measurements, metrics
+from bitwright.measure import measurements
 from bitwright.store import scratch, writer
 
 SETTINGS = {"bpw": 6, "tokens": 512}
@@ -107,9 +107,9 @@ def test_rebuilt_hessians_give_the_same_bytes(moe, out, expected, monkeypatch):
 
 
 @pytest.mark.parametrize("to", ["mlx", "autoround"])
-def test_pieces_of_a_few_experts_join_up(moe, tmp_path, monkeypatch, to):
+def test_pieces_of_a_few_experts_join_up(moe, tmp_path, batches, to):
     whole = bitwright.quantize(moe, tmp_path / "whole", to=to, bits=4, effort="quick").output
-    monkeypatch.setattr(metrics, "BATCH_ELEMENTS", 3 * 96 * 96)
+    batches(elements=3 * 96 * 96)
     assert weights(bitwright.quantize(moe, tmp_path / "pieces", to=to, bits=4, effort="quick").output) == weights(whole)
 
 

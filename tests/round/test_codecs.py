@@ -16,7 +16,6 @@ from bitwright.errors import BitwrightError
 from bitwright.formats.cactus.codec import Codebook
 from bitwright.formats.cactus.layout import INTERLEAVED, Layout
 from bitwright.formats.mlx.format import Mlx
-from bitwright.round import tasks
 from bitwright.solver.grid import Rounded
 from bitwright.solver.groups import GroupMetric
 
@@ -47,13 +46,13 @@ class Pairs(Codec):
 
 
 @pytest.mark.parametrize("height", [None, 16], ids=["tensor-wide", "blocks of rows"])
-def test_a_vector_codebook_with_shared_scales(model, out, calibrated, monkeypatch, height):
+def test_a_vector_codebook_with_shared_scales(model, out, calibrated, monkeypatch, batches, height):
     def unreadable(*_):
         raise BitwrightError("No reader knows this type.")
 
     monkeypatch.setattr(Mlx, "codec", lambda _, weight, scheme: Pairs(height or weight.shape[-2]))
     monkeypatch.setattr("bitwright.pipeline.output.compare_output", unreadable)
-    monkeypatch.setattr(tasks, "BATCH_ELEMENTS", 1000)  # so that a matrix is searched in several runs of rows
+    batches(elements=1000)  # so that a matrix is searched in several runs of rows
     result = bitwright.quantize(model, out, bits=4, **calibrated)
     written, source = tiny.tensors(out), tiny.tensors(model)
     assert result.plan.bytes == sum(tensor.nbytes for tensor in written.values())

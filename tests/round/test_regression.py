@@ -3,6 +3,7 @@ import tiny
 import torch
 from running import block_model
 
+from bitwright.backend.device import Backend
 from bitwright.measure.statistics import Accumulator
 from bitwright.round.regression import Products, Regression
 
@@ -10,7 +11,7 @@ CPU = torch.device("cpu")
 
 
 def fitted(x, y):
-    inputs, products = Accumulator(1, x.shape[1], CPU), Products(x.shape[1], y.shape[1], CPU)
+    inputs, products = Accumulator(1, x.shape[1], Backend()), Products(x.shape[1], y.shape[1], CPU)
     inputs.add_vectors(x)
     for half in range(2):
         products.add(half, x[half::2], y[half::2])

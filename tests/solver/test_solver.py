@@ -228,6 +228,6 @@ def test_feedback_along_rows_lowers_the_two_sided_loss_by_its_discount():
         E = W - rounded.decode()
         return float((judge @ E @ H * E).sum())
 
-    rounded, reported = solve_rows(W, rows, lambda target: solve(target, metric, grid))
+    rounded, reported = solve_rows(W, [[rows]], lambda target: solve(target, metric, grid))
     assert two_sided(rounded) < 0.4 * two_sided(solve(W, metric, grid)[0])
     assert two_sided(rounded) == pytest.approx(float((reported * rows.discount * judge[0].diagonal()).sum()), rel=0.1)

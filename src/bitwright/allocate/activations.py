@@ -1,24 +1,20 @@
 """What rounding a matrix's inputs costs, in KL per token."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from bitwright.measure.measurements import Measurements
+from bitwright.measure.metrics import Batch
 from bitwright.model.weight import Weight
 
 
-def channel_costs(
-    measurements: Measurements, site: Sequence[Weight], weight: Weight, experts: slice, stored: Tensor
-) -> Tensor:
+def channel_costs(measurements: Measurements, batch: Batch, weight: Weight, stored: Tensor) -> Tensor:
     """The KL of noise in each input channel that is as large as a whole token, for `stored` [matrices, rows, columns].
 
     That is diag(Wᵀ G W) tr H. No later row or column makes up for such noise, and G is diagonal where it is not known.
     """
-    statistics, costs = measurements.load(weight.site, experts), torch.zeros(stored.shape[2])
-    shares = statistics.shares * statistics.magnitude[:, None] * stored.shape[2]
-    shares = shares.split([own.shape[-2] for own in site], 1)[site.index(weight)]
+    shares = batch.plain_importance[weight.name].to(batch.diagonal.device) * stored.shape[2]
+    costs = torch.zeros(stored.shape[2])
     tiles = [tile.H[0] for tile in measurements.directions(weight)]
     for matrix, own in zip(stored, shares, strict=True):
         W = matrix.to(own.device).float()

@@ -83,8 +83,8 @@ def price_batch(
     basis = target.basis(weight, next(scheme for scheme in schemes if scheme != FLOAT), stored, batch.H)
     pivots, importance = batch.pivots(basis).cpu(), batch.importance[weight.name].double()
     pieces = stored.split(max(1, _PIECE_ELEMENTS // stored[:, 0].numel()), dim=1)
-    scaled = (piece.float() * basis.s if basis else piece.float() for piece in pieces)
-    norms = torch.cat([torch.linalg.vector_norm(piece, dim=-1) for piece in scaled], 1)
+    scaled = (piece.float() * basis.s.to(piece.device) if basis else piece.float() for piece in pieces)
+    norms = torch.cat([torch.linalg.vector_norm(piece, dim=-1) for piece in scaled], 1).cpu()
     likely = importance * norms.double().square() * pivots.mean(-1, keepdim=True)
     count = -(-max(MIN_SAMPLE_ROWS, SAMPLE_ELEMENTS // stored.shape[2]) * len(stored) // weight.matrices)
     chance = (likely / likely.sum() if likely.sum() > 0 else torch.ones_like(likely) / likely.numel()).flatten()
@@ -98,7 +98,7 @@ def price_batch(
     def padded(sample: Tensor) -> Tensor:
         return pad_sequence(list(sample.split(counts.tolist())), batch_first=True)
 
-    rows, metric = padded(stored[places].float()), GroupMetric.diagonal(pivots[matrices])
+    rows, metric = padded(stored[places].cpu().float()), GroupMetric.diagonal(pivots[matrices])
     rows, stands_for = basis[matrices].forward(rows) if basis else rows, padded(stands_for)
 
     def loss(scheme: Scheme) -> float:
@@ -106,7 +106,7 @@ def price_batch(
         if smoothing is not None and gains_from_smoothing(target.inputs(weight, scheme)):
             W, scaled = rows * smoothing, GroupMetric.diagonal(metric.pivots / smoothing**2)
             return float((codec.search(W, codec.outer_scales(W), metric=scaled)[1] * stands_for).sum())
-        outer = padded(codec.outer_scales(stored)[places])
+        outer = padded(codec.outer_scales(stored)[places].cpu())
         return float((codec.search(rows, outer, metric=metric)[1] * stands_for).sum())
 
     return [0.0 if s == FLOAT else loss(s) for s in schemes], likely.sum(-1).tolist()

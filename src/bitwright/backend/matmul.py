@@ -13,6 +13,14 @@ _FLOAT32_ERROR = 1e-5  # relative; bfloat16 arithmetic gives about 2e-3
 _CACHES, _CACHED_SHAPES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), 64
 
 
+def has_instruction(name: str) -> bool:
+    return bool(torch.cpu.get_capabilities().get(name))
+
+
+def has_integer_matmul() -> bool:
+    return bool(torch.backends.mkldnn.is_available()) and has_instruction("avx2")
+
+
 def bound_kernel_caches() -> None:
     """Must come before the first matmul or convolution, which reads these settings."""
     for cache in _CACHES:
@@ -27,10 +35,10 @@ def fast_matmul() -> Iterator[None]:
     AMX units, and a probe makes sure: results are always float32's.
     """
     backend: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, cpu = backend.fp32_precision, torch.cpu.get_capabilities()
+    before = backend.fp32_precision
     bound_kernel_caches()
     try:
-        if cpu.get("avx512_bf16") and not cpu.get("amx_bf16"):
+        if has_instruction("avx512_bf16") and not has_instruction("amx_bf16"):
             backend.fp32_precision = "bf16"
             if not _is_exact():
                 backend.fp32_precision = before

@@ -1,66 +1,137 @@
-"""Where, and within how much memory, a job runs."""
+"""Where, and within what limits, a job runs."""
 
-from collections.abc import Iterator
+import gc
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeVar, get_args
 
 import torch
 
-from bitwright.backend.matmul import bound_kernel_caches, fast_matmul
+from bitwright.backend.device import CPU, Backend, Batches, find_backend, is_out_of_memory
+from bitwright.backend.matmul import bound_kernel_caches
 from bitwright.backend.memory import managed_heap, total_memory
+from bitwright.backend.precision import PrecisionName
 from bitwright.backend.threads import HELPERS, overlapping
 from bitwright.errors import BitwrightError
+from bitwright.progress import Reporter
 from bitwright.sizes import as_bytes, format_size
+
+Result = TypeVar("Result")
 
 _RETAINED_BYTES = 2_000_000_000  # up to this size, the process keeps freed pages for reuse
 _FRAGMENTATION_BYTES = 3_000_000_000  # what keeping them may add to its peak
+_SPARE_SHARE, _SPARE_OF_LIMIT = 0.7, 0.9
+
+
+class Capacity(NamedTuple):
+    """What a device offers, here or on another machine."""
+
+    device: str
+    #: Within `--max-memory`. Unlike what is free, it is the same on every run.
+    memory: int
+    free: int
+    #: What a copy of the whole model may take of it, and of the host's memory where that is another.
+    spare: int
+    host_spare: int
+    bfloat16: bool
+    batches: Batches
 
 
 @dataclass(frozen=True)
 class Resources:
-    device: torch.device
+    backend: Backend = field(default_factory=Backend)
     max_memory: int | None = None
+    max_disk: int | None = None
+    precision: PrecisionName = "auto"
+    #: The device as the user named it.
+    asked: str = "auto"
 
     @classmethod
-    def of(cls, device: str | None, max_memory: int | str | None) -> "Resources":
+    def of(
+        cls,
+        device: str | None,
+        max_memory: int | str | None,
+        max_disk: int | str | None = None,
+        precision: PrecisionName | None = None,
+        *,
+        cluster: bool = False,
+    ) -> "Resources":
+        """With a `cluster`, `cuda` is asked of its nodes, and need not be here."""
         bound_kernel_caches()
-        return cls(_device(device or "auto"), as_bytes(max_memory))
+        if (precision := precision or "auto") not in get_args(PrecisionName):
+            raise BitwrightError(f"{precision!r} is not a precision. Use one of: {', '.join(get_args(PrecisionName))}.")
+        asked = device or "auto"
+        backend = find_backend("auto" if cluster and asked == "cuda" else asked)
+        return cls(backend, as_bytes(max_memory), as_bytes(max_disk), precision, asked).on(backend)
+
+    @property
+    def device(self) -> torch.device:
+        return self.backend.device
 
     @property
     def memory(self) -> int:
-        """What a whole model may take up on the device."""
-        available = (
-            torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else total_memory()
+        return self._limited(self.backend.total_memory())
+
+    def capacity(self) -> Capacity:
+        backend = self.backend
+        spare, host = (
+            int(min(_SPARE_SHARE * total, _SPARE_OF_LIMIT * (self.max_memory or total)))
+            for total in (backend.total_memory(), total_memory() * backend.discrete)
         )
-        return min(available, self.max_memory or available)
+        free = backend.free_memory()
+        return Capacity(str(self.device), self.memory, free, spare, host, backend.has_bfloat16(), backend.batches)
+
+    def on(self, backend: Backend) -> "Resources":
+        """The same limits on another device, with the largest batches that it takes."""
+        batches = backend.largest_batches(self._limited(backend.total_memory()))
+        return replace(self, backend=replace(backend, batches=batches))
+
+    def fit(self, needed: Callable[[Batches], int], capacity: Capacity, remedy: str) -> int:
+        """Take the largest batches with which a job fits that device, or refuse it. Returns what it then needs.
+
+        A limit that the user gave stands in for the free memory, since an estimate errs on the safe side.
+        """
+        room, batches = self.max_memory or capacity.free, self.backend.batches
+        vars(batches).update(vars(capacity.batches))
+        while capacity.device != "cpu" and needed(batches) > min(room, capacity.memory) and batches.halve():
+            pass
+        if (least := needed(batches)) <= room:
+            return least
+        need = f"This job needs about {format_size(least)} of memory"
+        if self.max_memory:
+            raise BitwrightError(f"{need}, and --max-memory is {format_size(room)}. Raise the limit{remedy}.")
+        other = "" if capacity.device == "cpu" else ", use --device cpu"
+        raise BitwrightError(
+            f"{need}, and {capacity.device} has {format_size(room)} free. Free some{other}{remedy}. "
+            "To try all the same, give a --max-memory above the need."
+        )
 
     @contextmanager
     def claimed(self, needed: int, remedy: str) -> Iterator[None]:
-        """Refuse a job that needs more than its limit. One that is close to it trades speed for a tight heap."""
-        if self.max_memory is not None and needed > self.max_memory:
-            raise BitwrightError(
-                f"This job needs about {format_size(needed)} of memory, and --max-memory is "
-                f"{format_size(self.max_memory)}. Raise the limit{remedy}."
-            )
+        """Set the process up for a job. One that is close to its limit trades speed for a tight heap."""
         room = (self.max_memory or total_memory()) - _FRAGMENTATION_BYTES
         retained = _RETAINED_BYTES if max(needed, _RETAINED_BYTES) <= room else 0
-        overlaps = self.device.type == "cpu" and bool(retained) and (1 + HELPERS) * needed <= room
-        with fast_matmul(), managed_heap(retained), overlapping(overlaps):
+        overlaps = self.device == CPU and bool(retained) and (1 + HELPERS) * needed <= room
+        with self.backend.computing(), managed_heap(retained), overlapping(overlaps):
             try:
                 yield
             except RuntimeError as error:
-                if not isinstance(error, torch.OutOfMemoryError) and "MPS backend out of memory" not in str(error):
+                if not is_out_of_memory(error):
                     raise
-                raise BitwrightError(f"{self.device} ran out of memory. Use --device cpu{remedy}.") from error
+                raise BitwrightError(f"The device ran out of memory. Use --device cpu{remedy}.") from error
 
+    def persevere(self, step: Callable[[], Result], reporter: Reporter) -> Result:
+        """Take a step that continues from its saved work, with half the batches each time that memory runs out."""
+        while True:
+            try:
+                return step()
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or not self.backend.batches.halve():
+                    raise
+            gc.collect()  # the traceback held the step's tensors
+            self.backend.release()
+            reporter.notice("The device ran out of memory, so the job goes on with batches of half the size.")
 
-def _device(name: str) -> torch.device:
-    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0  # it also counts those with too old a driver
-    available = {"cuda": cards, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
-    if name == "auto":
-        return torch.device(next(kind for kind, count in available.items() if count))
-    kind, _, index = name.partition(":")
-    if not (index or "0").isdecimal() or int(index or 0) >= available.get(kind, 0):
-        usable = ", ".join(kind for kind, count in available.items() if count)
-        raise BitwrightError(f"There is no device {name!r} here. Use --device with one of: auto, {usable}.")
-    return torch.device(name if index and kind == "cuda" else kind)
+    def _limited(self, memory: int) -> int:
+        return min(memory, self.max_memory or memory)

@@ -7,10 +7,10 @@ no sum depends on which thread was first.
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from itertools import starmap
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -33,6 +33,21 @@ def overlapping(allowed: bool) -> Iterator[None]:
 
 def threads_per_item() -> int:
     return torch.get_num_threads() // (HELPERS if _allowed.get() else 1)
+
+
+class Threading(NamedTuple):
+    """How a task's work is shared among threads. That decides the order of sums, so workers follow their caller."""
+
+    threads: int
+    overlaps: bool
+
+    @classmethod
+    def here(cls, *, alone: bool) -> "Threading":
+        return cls(torch.get_num_threads(), _allowed.get()) if alone else cls(threads_per_item(), False)
+
+    def applied(self, on_cpu: bool) -> AbstractContextManager[None]:
+        torch.set_num_threads(self.threads)
+        return overlapping(self.overlaps and on_cpu)
 
 
 @contextmanager

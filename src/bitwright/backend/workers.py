@@ -1,138 +1,201 @@
-"""Where tasks run: in this process, or on a Ray cluster with shared storage."""
+"""Where tasks run: in this process, or on several workers that each own some of the model's layers."""
 
-import os
-import socket
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+import io
+import pickle
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 import torch
 
-from bitwright.backend.matmul import fast_matmul
+from bitwright.backend.device import Backend
 from bitwright.backend.memory import release_memory
-from bitwright.backend.threads import overlapped, threads_per_item
-from bitwright.errors import BitwrightError
+from bitwright.backend.resources import Capacity, Resources
+from bitwright.backend.threads import Threading, overlapped
+from bitwright.progress import Advance
+from bitwright.store.files import Store
 
-#: Takes what all tasks share, and one task. It leaves its result on disk.
-Work = Callable[[Any, Any], None]
+Result = TypeVar("Result")
+#: Takes what all tasks share, and one task. It leaves anything large in the work folder.
+Work = Callable[[Any, Any], Result]
 
-RETRIES = 5  # of a task whose worker died
-
-_CONNECT_SECONDS = 10
 _TASKS_AHEAD = 64  # so that a long task holds up no others
-_received: dict[str, Any] = {}
+
+
+class Progress:
+    """Lets a task report, wherever it runs."""
+
+    def __init__(self, advance: Advance) -> None:
+        self.advance = advance
 
 
 class Workers:
-    def run(self, work: Work, context: Any, tasks: Sequence[Any], done: Callable[[Any], None]) -> None:
-        """`done` hears of each task once its result is on disk."""
-        with overlapped(work, ((context, task) for task in tasks), _TASKS_AHEAD) as results:
-            for task, _ in zip(tasks, results, strict=True):
+    """This process alone."""
+
+    count = 1
+    #: Whether a task sees the very objects that it was given.
+    local = True
+
+    def __init__(self, resources: Resources | None = None) -> None:
+        self._resources = resources or Resources()
+
+    def capacity(self) -> Capacity:
+        """That of the smallest."""
+        return self._resources.capacity()
+
+    def owner(self, layer: int | None, layers: int) -> int:
+        return min(max(0, layer or 0), layers - 1) * self.count // layers
+
+    def run(
+        self, work: Work[None], context: Any, tasks: Sequence[tuple[int, Any]], done: Callable[[Any], None]
+    ) -> None:
+        """Tasks that do not depend on each other, each after its owner. `done` hears of each as it is finished."""
+        with overlapped(work, ((context, task) for _, task in tasks), _TASKS_AHEAD) as results:
+            for (_, task), _ in zip(tasks, results, strict=True):
                 release_memory()
                 done(task)
 
-    def check_sees(self, *folders: Path) -> None:
-        """Refuse workers that cannot see these folders."""
+    def call(self, work: Work[Result], context: Any, task: Any, owner: int = 0) -> Result:
+        """One task, with all the threads."""
+        return work(context, task)
 
 
-class _RayWorkers(Workers):
-    def __init__(self, ray: Any, device: torch.device) -> None:
-        self._ray, self._threads = ray, threads_per_item()
-        self._context: Any = None
-        self._shared: list[Any] = []
-        needs = "GPU" if device.type == "cuda" else "CPU"
-        self._nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(needs)]
-        if not self._nodes:
-            raise BitwrightError(f"The Ray cluster has no {needs}. Add a node that has one, or name another --device.")
-        cpus = min(self._threads, *(int(node["Resources"].get("CPU", 0)) for node in self._nodes))
-        self._remote = ray.remote(num_cpus=cpus, num_gpus=int(needs == "GPU"), max_retries=RETRIES)(_run_remotely)
+class WorkerLostError(Exception):
+    """It has died, and no other could be started in its place."""
 
-    def run(self, work: Work, context: Any, tasks: Sequence[Any], done: Callable[[Any], None]) -> None:
-        if context is not self._context:
-            # In a list, so that Ray does not unpack it again for every task.
-            self._context, self._shared = context, [self._ray.put(context)]
-        pending = {self._remote.remote(work, self._shared, task, self._threads): task for task in tasks}
+
+class Worker(ABC):
+    @abstractmethod
+    def capacity(self) -> Capacity: ...
+
+    @abstractmethod
+    def perform(self, work: Work[Result], context: Any, task: Any, threads: Threading) -> Result: ...
+
+
+class Team(Workers):
+    """A worker that has finished its own layers takes the last tasks of the one that has most left."""
+
+    local = False
+
+    def __init__(self, members: Sequence[Worker], last_words: Callable[[], Exception] = WorkerLostError) -> None:
+        self.count, self._members, self._last_words = len(members), dict(enumerate(members)), last_words
+
+    def capacity(self) -> Capacity:
+        each = [member.capacity() for member in self._members.values()]
+        least = min(each, key=lambda own: own.memory)
+        return least._replace(free=min(own.free for own in each), bfloat16=all(own.bfloat16 for own in each))
+
+    def run(
+        self, work: Work[None], context: Any, tasks: Sequence[tuple[int, Any]], done: Callable[[Any], None]
+    ) -> None:
+        queues = [deque(task for owner, task in tasks if owner == own) for own in range(self.count)]
+        threads = Threading.here(alone=False)
+        while any(queues):
+            self._drain(queues, lambda member, task: member.perform(work, context, task, threads), done)
+
+    def call(self, work: Work[Result], context: Any, task: Any, owner: int = 0) -> Result:
+        while self._members:
+            number = min(self._members, key=lambda own: abs(own - owner))
+            try:
+                return self._members[number].perform(work, context, task, Threading.here(alone=True))
+            except WorkerLostError:
+                del self._members[number]
+        raise self._last_words()
+
+    def _drain(
+        self, queues: list[deque[Any]], perform: Callable[[Worker, Any], None], done: Callable[[Any], None]
+    ) -> None:
+        """After a failure, the tasks under way are finished, and no others are begun."""
+        if not self._members:
+            raise self._last_words()
+        lock, news, failures = threading.Lock(), SimpleQueue[Any](), list[BaseException]()
+
+        def serve(number: int, member: Worker) -> None:
+            try:
+                while True:
+                    with lock:
+                        if failures or not any(queues):
+                            return
+                        task = queues[number].popleft() if queues[number] else max(queues, key=len).pop()
+                    perform(member, task)
+                    news.put(task)
+            except WorkerLostError:
+                with lock:
+                    queues[number].appendleft(task)
+                    del self._members[number]
+            except BaseException as error:  # noqa: BLE001 - it is raised in the caller's thread
+                failures.append(error)
+            finally:
+                news.put(None)
+
+        members = list(self._members.items())
+        for member in members:
+            threading.Thread(target=serve, args=member, daemon=True).start()
         try:
-            while pending:
-                (finished,), _ = self._ray.wait(list(pending))
-                self._ray.get(finished)
-                done(pending.pop(finished))
-        except self._ray.exceptions.RayError as error:
-            if isinstance(cause := getattr(error, "cause", None), BitwrightError | OSError):
-                raise cause from error
-            raise BitwrightError(
-                f"A Ray task failed: {str(error).strip().splitlines()[-1]} Mend the cluster; the same command "
-                "continues."
-            ) from error
-        finally:
-            for unfinished in pending:
-                self._ray.cancel(unfinished)
-
-    def check_sees(self, *folders: Path) -> None:
-        strategy = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
-        for node in self._nodes:
-            probe = self._ray.remote(num_cpus=0, scheduling_strategy=strategy(node["NodeID"], soft=False))
-            for folder in folders:
-                if not self._ray.get(probe(lambda path: os.path.isdir(path)).remote(str(folder.absolute()))):  # noqa: PTH112
-                    raise BitwrightError(
-                        f"The Ray node {node['NodeManagerAddress']} cannot see {folder}. "
-                        "Put the model and --work-dir on storage that every node mounts at the same path."
-                    )
+            for _ in members:
+                for task in iter(news.get, None):
+                    done(task)
+        except BaseException as error:
+            failures.append(error)
+            raise
+        if failures:
+            raise failures.pop()
 
 
-@contextmanager
-def open_workers(address: str | None, device: torch.device) -> Iterator[Workers]:
-    if address is None:
-        yield Workers()
-        return
-    _prepare(address)
-    try:
-        import ray
-    except ImportError as error:
-        raise BitwrightError(
-            "--ray needs Ray. Install Bitwright with its `ray` extra, or `pip install ray`."
-        ) from error
-    joined = ray.is_initialized()
-    if not joined:
-        own: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
-        try:
-            ray.init(address, logging_level="ERROR", log_to_driver=False, **own)
-        except (ConnectionError, ValueError) as error:
-            raise _unreachable(address) from error
-    try:
-        yield _RayWorkers(ray, device)
-    finally:
-        if not joined:
-            ray.shutdown()
+def packed(value: Any, name: Callable[[Any], Any]) -> bytes:
+    """Pickled, but for the objects that have a `name`. A device always has one: its batches and dtype."""
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, own: Any) -> Any:
+            if isinstance(own, Backend):
+                return "backend", own.batches, own.precision.dtype
+            return ("device",) if isinstance(own, torch.device) else name(own)
+
+    Packer(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
-def _prepare(address: str) -> None:
-    """Ray reads these settings as it is imported, and would try a dead address for many minutes."""
-    host, _, port = address.removeprefix("ray://").rpartition(":")
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if address == "local" or host in ("127.0.0.1", "localhost"):
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
-    try:
-        if address not in ("local", "auto"):
-            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-    except (OSError, ValueError, OverflowError) as error:
-        raise _unreachable(address) from error
+def unpacked(data: bytes, backend: Backend, find: Callable[..., Any]) -> Any:
+    """Of what this program `packed` itself, for the device of `backend`."""
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, name: Any) -> Any:
+            if name[0] == "backend":
+                return replace(backend, batches=name[1]).at(name[2])
+            return backend.device if name[0] == "device" else find(*name)
+
+    return Unpacker(io.BytesIO(data)).load()
 
 
-def _unreachable(address: str) -> BitwrightError:
-    return BitwrightError(f"Cannot reach a Ray cluster at {address}. Give its HOST:PORT, or use --ray local.")
+class Card(Worker):
+    """One of this machine's GPUs, with its own copy of what tasks share."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._resources, self._context = resources, (None, None)
+
+    def capacity(self) -> Capacity:
+        return self._resources.capacity()
+
+    def perform(self, work: Work[Result], context: Any, task: Any, threads: Threading) -> Result:
+        if context is not self._context[0]:
+            shared: dict[int, Any] = {}
+
+            def name(own: Any) -> Any:
+                return ("shared", id(shared.setdefault(id(own), own))) if isinstance(own, Store) else None
+
+            self._context = context, unpacked(packed(context, name), self._resources.backend, lambda _, at: shared[at])
+        return work(self._context[1], task)
 
 
-def _run_remotely(work: Work, shared: list[Any], task: Any, threads: int) -> None:
-    """With as many threads as the driver would give it, since that decides the order of sums."""
-    import ray
-
-    key = shared[0].hex()
-    if key not in _received:
-        _received.clear()
-        _received[key] = ray.get(shared[0])
-    torch.set_num_threads(threads)
-    with fast_matmul():
-        work(_received[key], task)
-    release_memory(0)
+def machine_workers(resources: Resources) -> Workers:
+    """Every GPU, unless one was named. Those that other programs keep half full are left to them."""
+    kind = type(resources.backend)
+    if resources.device.index is not None or kind.count() < 2:
+        return Workers(resources)
+    backends = (kind(torch.device(resources.device.type, index)) for index in range(kind.count()))
+    cards = [own for index, own in enumerate(backends) if not index or 2 * own.free_memory() > own.total_memory()]
+    return Team([Card(resources.on(card)) for card in cards]) if len(cards) > 1 else Workers(resources)

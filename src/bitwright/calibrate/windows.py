@@ -17,7 +17,7 @@ WINDOW = 512
 MIN_TOKENS = 16
 MIN_DEFAULT_TEXT = 512  # the least that is accepted in place of the default count
 DEFAULT_TOKENS = 32_768
-TOKENS_PER_EXPERT = 8_192
+TOKENS_PER_EXPERT, TOKENS_PER_COLUMN = 8_192, 10
 HELD_OUT_WINDOWS, HELD_OUT_LENGTH = 8, 256
 
 
@@ -43,6 +43,12 @@ def default_tokens(inventory: Inventory) -> int:
     """Enough for the average expert to see TOKENS_PER_EXPERT."""
     sparsity = -(-inventory.experts // inventory.top_k) if inventory.experts else 1
     return max(DEFAULT_TOKENS, TOKENS_PER_EXPERT * sparsity)
+
+
+def own_tokens(inventory: Inventory) -> int:
+    """Of the default text: half as many where that still gives every column of a dense model TOKENS_PER_COLUMN."""
+    usual, widest = default_tokens(inventory), max(site[0].shape[-1] for site in inventory.sites().values())
+    return usual // 2 if not inventory.experts and usual // 2 >= TOKENS_PER_COLUMN * widest else usual
 
 
 def window_shape(tokens: int, longest: int) -> tuple[int, int]:

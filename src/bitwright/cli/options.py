@@ -21,6 +21,7 @@ _CALIBRATION = (
     "Repeat it to mix them evenly."
 )
 _LIKE = "As large as llama.cpp's preset, such as Q4_K_M. Repeat for a ladder."
+_PRECISION = "The arithmetic of measuring. auto takes bfloat16 where that is faster."
 _HARDWARE = "The GPUs that will serve it, which decide what a budget may mix."
 _LOW_BITS = "Let a budget take 2 and 3 bits for vLLM's formats, and 1 bit and ternary for JANG."
 
@@ -42,7 +43,7 @@ def _at_most_one(values: list[str] | None) -> list[str] | None:
 _single = partial(Option, callback=_at_most_one)
 SINGLE = ("adapter", "text")
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A folder, or a Hub id with an optional /folder and @revision.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A folder, its URL, or a Hub id with any /folder and @revision.")]
 Output = Annotated[str, Option("--output", "-o", metavar="FOLDER", help="A new folder for the result.")]
 Adapter = Annotated[list[str] | None, _single(metavar="FOLDER", help="A LoRA adapter to merge into the source.")]
 Scored = Annotated[list[str] | None, _single(metavar="FILE", help="Text to score on.", show_default="built in")]
@@ -94,8 +95,10 @@ _JOB: dict[str, Any] = {
     "seed": Seed,
     "work_dir": Annotated[_Text, _run(metavar="FOLDER", help="Keep measurements here, to reuse for other sizes.")],
     "max_memory": MaxMemory,
+    "max_disk": Annotated[_Text, _run(metavar="SIZE", help="For the work folder and a streamed source together.")],
     "device": Device,
-    "ray": Annotated[_Text, _run(metavar="ADDRESS", help="Price and round on this Ray cluster, or on `local`.")],
+    "precision": Annotated[Literal["auto", "float32", "bfloat16"] | None, _run(help=_PRECISION, show_default="auto")],
+    "ray": Annotated[_Text, _run(metavar="ADDRESS", help="Run on this Ray cluster, or on `local`.")],
     "json": Json,
 }
 

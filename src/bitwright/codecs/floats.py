@@ -28,7 +28,8 @@ def decode_e8m0(stored: Tensor) -> Tensor:
 
 def decode_e4m3(stored: Tensor) -> Tensor:
     """By table, which is several times faster than torch's cast on a CPU."""
-    return torch.tensor(E4M3).index_select(0, stored.view(torch.uint8).flatten().int()).view(stored.shape)
+    table = torch.tensor(E4M3).to(stored.device)
+    return table.index_select(0, stored.view(torch.uint8).flatten().int()).view(stored.shape)
 
 
 def e4m3_bytes(codes: Tensor) -> Tensor:

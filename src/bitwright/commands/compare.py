@@ -20,6 +20,7 @@ from bitwright.model.inventory import Inventory
 from bitwright.model.tokenizer import Tokenizer
 from bitwright.pipeline.estimate import comparison_batch
 from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest
+from bitwright.pipeline.selftest import tested
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.report.html.comparison import Breakdown, comparison_page
@@ -62,6 +63,7 @@ def compare(
     if (windows is not None and windows < 1) or (length is not None and length < 2):
         raise BitwrightError("A comparison needs at least one window of two tokens. Raise --windows or --length.")
     reporter, resources, page = reporter or Reporter(), Resources.of(device, max_memory), new_file(html)
+    resources = tested(resources, reporter)
     original, others = Source(source, reporter, resources, adapter=adapter), [open_any(name) for name in names]
     inventory, tokenizer = original.inventory, original.tokenizer
     label, reader = BUILT_IN if text is None else os.fspath(text), Reader(tokenizer, reporter, resources.memory)
@@ -73,15 +75,24 @@ def compare(
                 f"{name} has another tokenizer than {source}, so their predictions cannot be compared. "
                 "Name the model that it was made from."
             )
+    remedy = ", or ask for a shorter --length"
+    batches = resources.backend.batches
+    resources.fit(lambda _: comparison_batch(inventory, ids, len(others), resources)[1], resources.capacity(), remedy)
     at_once, needed = comparison_batch(inventory, ids, len(others), resources)
-    with resources.claimed(needed, ", or ask for a shorter --length"):
+    usual = batches.tokens
+    with resources.claimed(needed, remedy):
         checkout = None if llama_cpp is None else os.fspath(llama_cpp)
         compared = [
             Compared.of(other, os.fspath(name), original.weights, checkout)
             for name, other in zip(names, others, strict=True)
         ]
         reference = Compared(os.fspath(source), original.checkpoint.nbytes, original.model)
-        result = compare_models(reference, compared, ids, label, reporter, at_once)
+        result = resources.persevere(
+            lambda: compare_models(
+                reference, compared, ids, label, reporter, max(1, at_once * batches.tokens // usual)
+            ),
+            reporter,
+        )
     for score in result.artifacts:
         if min_quality_retention is not None and not score.quality_retention >= min_quality_retention:
             score.failures.append(f"quality retention {score.quality_retention:.4f} is below {min_quality_retention}")

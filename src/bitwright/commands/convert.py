@@ -82,7 +82,7 @@ def convert(
     target = _target(source, kind, options)
     request = SizeRequest(bits=str(FLOAT), pins=pins)
     settled = _repackable(source, target, reporter) | (
-        already_ternary(source.weights, target) if target.packs_ternary else {}
+        already_ternary(source.weights, lambda: source.weights, target) if target.packs_ternary else {}
     )
     if not settled and not pins:
         raise BitwrightError(f"{source.name} has no quantized tensors to repack. Use `bitwright quantize`.")

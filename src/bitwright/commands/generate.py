@@ -11,6 +11,7 @@ from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.model.chat import Chat, ChatError
 from bitwright.model.decoding import Decoder
+from bitwright.model.resident import Form, Holding, resident
 from bitwright.pipeline.decoded import GgufSource, open_decoded
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
@@ -78,7 +79,7 @@ def _answer(
     ids = ([] if chats else tokenizer.opening) + tokenizer.encode(text).tolist()
     answer: list[int] = []
     shown, finished = "", False
-    with source.resources.claimed(needed, ""), source.model.whole():
+    with source.resources.claimed(needed, ""), resident(source.model, Holding(Form.FLOAT32)):
         decoder = Decoder(source.model, len(ids) + max_tokens, temperature, torch.Generator().manual_seed(seed))
         while len(answer) < max_tokens and not finished:
             ids = decoder.step(torch.tensor([ids]))

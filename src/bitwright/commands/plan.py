@@ -10,6 +10,7 @@ from torch import nn
 
 from bitwright.allocate.axquant import to_axquant
 from bitwright.allocate.plan import Effort, Plan
+from bitwright.backend.precision import PrecisionName
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.formats.options import Cache, Hardware
@@ -17,6 +18,7 @@ from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.job import Job, open_job
 from bitwright.pipeline.planning import check_job, give_notices, list_choices, preview, price_model
 from bitwright.pipeline.request import Request
+from bitwright.pipeline.selftest import check_workers, tested
 from bitwright.pipeline.settings import Text
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import measure_model
@@ -64,7 +66,9 @@ def plan(
     seed: int = 0,
     work_dir: Location | None = None,
     max_memory: int | str | None = None,
+    max_disk: int | str | None = None,
     device: str | None = None,
+    precision: PrecisionName | None = None,
     ray: str | None = None,
     reporter: Reporter | None = None,
 ) -> Plan:
@@ -85,7 +89,9 @@ def plan(
     if max_kl is not None and not settings.calibrated:
         raise BitwrightError("plan --effort quick reads no weights, so it cannot measure --max-kl. Drop one of them.")
     with ExitStack() as stack:
-        location, resources = stack.enter_context(as_location(model, tokenizer, path)), Resources.of(device, max_memory)
+        location = stack.enter_context(as_location(model, tokenizer, path))
+        resources = Resources.of(device, max_memory, max_disk, precision, cluster=bool(ray))
+        resources = tested(resources, reporter) if settings.calibrated else resources
         # AXQuant keeps multi-token prediction in a file of its own, and counts it.
         source = Source(location, reporter, resources, None if as_ else request.no_mtp, adapter)
         target = request.format(source.require_original().inventory, request.options)
@@ -97,6 +103,7 @@ def plan(
         if settings.calibrated:
             stack.enter_context(work_folder(job.work, named=work_dir is not None))
             job = stack.enter_context(open_job(source, target, settings, job.work, ray, reporter))
+            check_workers(job)
             check_job(job, choices, None)
         else:
             give_notices(source, target, reporter)
@@ -106,7 +113,7 @@ def plan(
         measure_model(job, text)
         result = choose_plan(job, text, price_model(job, text, choices))
     if not settings.calibrated:
-        result = result.model_copy(update={"estimate": preview(source, tokens, result.bytes)})
+        result = result.model_copy(update={"estimate": preview(source, settings, result.bytes)})
     if path:
         sizes = {name: info.count for name, info in source.artifact.tensors.items()}
         write_new(path, json_text(to_axquant(result, target, sizes) if as_ else result))

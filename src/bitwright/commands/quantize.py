@@ -9,6 +9,7 @@ from torch import nn
 
 from bitwright.allocate.plan import PLAN_FILE, Effort, Plan
 from bitwright.allocate.request import SizeRequest
+from bitwright.backend.precision import PrecisionName
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan
@@ -22,6 +23,7 @@ from bitwright.pipeline.ladder import Ladder
 from bitwright.pipeline.output import Quantized, record_output
 from bitwright.pipeline.planning import Choices, check_job, check_split, list_choices, price_model
 from bitwright.pipeline.request import Request
+from bitwright.pipeline.selftest import check_workers, tested
 from bitwright.pipeline.settings import Settings, Text
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import measure_model, round_model
@@ -74,7 +76,9 @@ def quantize(
     seed: int | None = None,
     work_dir: Location | None = None,
     max_memory: int | str | None = None,
+    max_disk: int | str | None = None,
     device: str | None = None,
+    precision: PrecisionName | None = None,
     ray: str | None = None,
     reporter: Reporter | None = None,
 ) -> Quantized:
@@ -83,7 +87,7 @@ def quantize(
     Each argument is the option of the same name in docs/commands.md; `pins` is `--set`.
 
     Args:
-        model: A folder, a Hub id with an optional `@revision`, or a loaded Transformers or PEFT model.
+        model: A folder, a Hub id with an optional `@revision`, a folder's URL, or a loaded Transformers or PEFT model.
         tokenizer: That of a loaded model. By default, the one where the model was loaded from.
         to: The format. By default the plan's, or `mlx`.
         bpw, size, bits, fit, like, max_kl, plan: The size, in one way. `size` and `fit` take bytes, or `"700MB"`.
@@ -102,7 +106,8 @@ def quantize(
         check_new(path, folder=True)
     work = _work_path(path, plan, work_dir)
     with as_location(model, tokenizer, path) as location:
-        source = Source(location, reporter, Resources.of(device, max_memory), request.no_mtp, adapter)
+        resources = Resources.of(device, max_memory, max_disk, precision, cluster=bool(ray))
+        source = Source(location, reporter, tested(resources, reporter), request.no_mtp, adapter)
         target = request.format(source.require_original().inventory, request.options)
         sizes = [_size(source, target, request, one, reporter) for one in request.rungs or [request.size]]
         with (
@@ -110,12 +115,13 @@ def quantize(
             ladder.held() if ladder else staged_folder(path) as folder,
             open_job(source, target, _settings(request, sizes, reporter), work, ray, reporter) as job,
         ):
+            check_workers(job)
             if ladder:
                 return _climb(job, request, sizes, ladder, folder)
             ((choices, labels),) = sizes
             check_job(job, choices, path)
             text = job.calibrate()
-            measure_model(job, text)
+            measure_model(job, text, compared=max_kl is None)
             result = _make(job, text, choices, labels, folder, path)
             write_documents(result, folder, _command(result, request, [request.size]), labels, target.notices)
     return result
@@ -149,7 +155,7 @@ def _climb(job: Job, request: Request, sizes: list[_Size], ladder: Ladder, folde
         ladder.publish(folder)
         return result
 
-    measure_model(job, text if left else None)
+    measure_model(job, text if left else None, compared=True)
     for asked, choices, labels in left:
         job.reporter.notice(f"Making {labels.stem}.")
         rung = _make(job, text, choices, labels, folder, ladder.path / labels.stem)

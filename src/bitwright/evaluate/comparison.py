@@ -1,11 +1,12 @@
 """Score several artifacts against one source on the same windows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from bitwright.errors import BitwrightError
-from bitwright.evaluate.divergence import Tally, Trace, parts, sampled, trace, work_units
+from bitwright.evaluate.divergence import Tally, Trace, parts, sampled, trace, tracing, work_units
 from bitwright.evaluate.results import Comparison
 from bitwright.evaluate.serving import round_as_served
 from bitwright.formats.artifact import Artifact
@@ -29,8 +30,8 @@ class Compared:
     def of(cls, artifact: Artifact | GgufModel, name: str, source: Weights, llama_cpp: str | None = None) -> "Compared":
         if isinstance(artifact, GgufModel):
             tensors = read_beside(artifact, source, llama_cpp)
-            return cls(name, artifact.nbytes, BlockModel(Weights(tensors, device=source.device)))
-        model = BlockModel(Weights(local := artifact.on_disk(), device=source.device))
+            return cls(name, artifact.nbytes, BlockModel(Weights(tensors, backend=source.backend)))
+        model = BlockModel(Weights(local := artifact.on_disk(), backend=source.backend))
         round_as_served(model, local)
         return cls(name, artifact.checkpoint.nbytes, model)
 
@@ -52,7 +53,7 @@ def compare_models(
     batches = list(parts(len(windows), at_once or len(windows)))
     with reporter.stage("Comparing", len(batches) * work_units(source.model, len(artifacts))) as advance:
         for batch in batches:
-            key = repr((batch, windows.tolist())) if traces is not None else ""
+            key = _key(batch, windows) if traces is not None else ""
             if traces and (reference := traces.get(key)):
                 advance(source.model.inventory.layers)
             else:
@@ -64,6 +65,18 @@ def compare_models(
             del reference
     scores = [tally.score(a.name, a.nbytes) for tally, a in zip(tallies, artifacts, strict=True)]
     return Comparison(source=source.name, text=text, windows=len(windows), length=windows.shape[1], artifacts=scores)
+
+
+def keep_trace(source: BlockModel, windows: Tensor, traces: dict[str, Trace]) -> Iterator[None]:
+    """Put in `traces` what `compare_models` would for these windows. It pauses between blocks."""
+    batch = slice(0, len(windows))
+    for found in tracing(source, windows, kept=sampled(windows, batch)):
+        traces.update({_key(batch, windows): own for own in found})
+        yield
+
+
+def _key(batch: slice, windows: Tensor) -> str:
+    return repr((batch, windows.tolist()))
 
 
 def _check_same_model(source: Compared, artifact: Compared) -> None:

@@ -18,7 +18,6 @@ from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
 from bitwright.progress import Advance
 
-_HEAD_LOGITS = 8_000_000
 _DRIFT_TOKENS = 64
 
 
@@ -42,11 +41,20 @@ def _head_units(model: BlockModel) -> int:
     return 1 + model.inventory.layers // 2
 
 
-@torch.no_grad()
 def trace(
     model: BlockModel, windows: Tensor, advance: Advance, leader: Trace | None = None, kept: slice = slice(0)
 ) -> list[Trace]:
     """Run the model as it is and, given a `leader`, once more under that one's routing."""
+    for found in tracing(model, windows, leader, kept):  # noqa: B007
+        advance(2 if leader else 1)
+    return found
+
+
+@torch.no_grad()
+def tracing(
+    model: BlockModel, windows: Tensor, leader: Trace | None = None, kept: slice = slice(0)
+) -> Iterator[list[Trace]]:
+    """Yields after each block, and with the last gives the traces."""
     runs, tokens = 2 if leader else 1, windows.numel()
     stream = model.start(model.record(windows.repeat(runs, 1)))
     routes, samples = {}, []
@@ -60,8 +68,9 @@ def trace(
         model.advance(layer, stream, partial(steer, layer))
         samples.append(torch.cat(stream.results(layer)).flatten(0, 1)[:tokens][kept].cpu().clone())
         release_memory()
-        advance(runs)
-    return [Trace(features, routes, samples) for features in model.leave(stream).chunk(runs)]
+        if layer + 1 < model.inventory.layers:
+            yield []
+    yield [Trace(features, routes, samples) for features in model.leave(stream).chunk(runs)]
 
 
 class Tally:
@@ -81,7 +90,7 @@ class Tally:
         free, *forced = trace(artifact, windows, advance, leader, sampled(self._windows, batch))
         following = windows.roll(-1, 1).reshape(-1, 1).to(source.device)
         with source.loaded("head"), artifact.loaded("head"):
-            for part in parts(windows.numel(), _HEAD_LOGITS // source.inventory.vocabulary):
+            for part in parts(windows.numel(), max(1, source.backend.batches.logits // source.inventory.vocabulary)):
                 p = _log_probabilities(source, reference, part)
                 q, *others = (_log_probabilities(artifact, run, part) for run in (free, *forced))
                 kl, same = _kl(p, q), (p.argmax(-1) == q.argmax(-1)).float()

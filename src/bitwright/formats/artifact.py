@@ -1,5 +1,6 @@
 """A model in any readable format, as the float tensors that it stands for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -23,7 +24,7 @@ from bitwright.model.adapter import Adapter, Update
 from bitwright.model.binding import take_inventory
 from bitwright.model.inventory import Inventory, LeftOut
 from bitwright.model.skeleton import architecture_of
-from bitwright.store.files import Store
+from bitwright.store.files import Store, joined
 from bitwright.store.header import TensorInfo
 from bitwright.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, read_checkpoint_in
 from bitwright.store.locate import Location, open_store
@@ -78,6 +79,15 @@ class Artifact:
 
     def load(self, name: str, part: slice = slice(None)) -> Tensor:
         return self.entries[name].load(part)
+
+    def upload(self, device: torch.device, name: str, part: slice) -> Tensor:
+        entry = self.entries[name]
+        return entry.upload(part, device) if entry.upload else entry.load(part).to(device)
+
+    def prefetch(self, names: Sequence[str], *, idle: bool) -> None:
+        if self.checkpoint.shards:
+            infos = (self.checkpoint.tensors[origin] for name in names for origin in self.entries[name].origins)
+            self.checkpoint.store.prefetch(joined({(i.file, i.start, i.nbytes) for i in infos}), idle=idle)
 
     def cache_scales(self) -> dict[str, tuple[Tensor, Tensor]]:
         """By the stored name of each attention module whose cache is in FP8: the scales of its keys and its values."""

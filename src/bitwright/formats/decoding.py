@@ -58,6 +58,7 @@ class _Decoder:
         }
         self._check(weight, weight.packing in readers)
         rounded, scheme = partial(readers[weight.packing], weight), self._scheme(weight)
+        uploads = {"fp8": self._fp8, "mxfp4": self._mxfp4_values}
         return Entry(
             TensorInfo(self._dtype, weight.shape),
             weight.tensors,
@@ -65,6 +66,7 @@ class _Decoder:
             scheme,
             None if scheme is None and weight.packing in ("fp8", "mxfp4") else rounded,
             inputs=partial(read_inputs, weight, self._stored) if weight.inputs else None,
+            upload=partial(uploads[weight.packing], weight) if weight.packing in uploads else None,
         )
 
     def _check(self, weight: Stored, readable: bool) -> None:
@@ -140,6 +142,11 @@ class _Decoder:
         scales = self._scales(weight, part)
         return Rounded(decode_e2m1(unpack_bits(stored, 4)), scales, torch.zeros_like(scales), E2M1)
 
+    def _mxfp4_values(self, weight: Stored, part: slice, device: torch.device) -> Tensor:
+        stored = self._stored.load(weight.tensors[0], part).flatten(len(weight.shape) - 1).to(device)
+        nibbles, scales = torch.stack([stored & 15, stored >> 4], -1).flatten(-2), self._scales(weight, part).to(device)
+        return Rounded(decode_e2m1(nibbles), scales, torch.zeros_like(scales), E2M1).decode()
+
     def _nvfp4(self, weight: Stored, part: slice) -> Rounded:
         """A fused stack may have a global scale for each expert, or for each expert's gate and its up."""
         codes = decode_e2m1(unpack_bits(self._stored.load(weight.tensors[0], part), 4))
@@ -189,9 +196,11 @@ class _Decoder:
             zeros = unpack_bits(zeros.T, weight.bits).T[: weight.shape[0]][part]
         return _grouped(weight, codes, scales, zeros, self._side(weight, ".weight_g_idx"))
 
-    def _fp8(self, weight: Stored, part: slice) -> Tensor:
+    def _fp8(self, weight: Stored, part: slice, device: torch.device | None = None) -> Tensor:
         stored, (scales, wide) = self._stored.load(weight.tensors[0], part), self._fp8_scales(weight, part)
-        values = decode_e4m3(stored) if stored.dtype == torch.float8_e4m3fn else stored.float()
+        usual, scales = stored.dtype == torch.float8_e4m3fn, scales.to(device)
+        # As bytes, since MPS has no such dtype.
+        values = decode_e4m3(stored.view(torch.uint8).to(device)) if usual else stored.float().to(device)
         return values.mul_(scales if scales.shape[-1] == 1 else scales[..., torch.arange(weight.shape[-1]) // wide])
 
     def _fp8_rounded(self, weight: Stored, part: slice) -> Rounded:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from bitwright.codecs.activations import Activations
@@ -27,6 +28,8 @@ class Entry:
     basis: Callable[[], Basis] | None = None
     #: How the runtime rounds its inputs, with the stored scale: one, or one for each expert of a stack.
     inputs: Callable[[], Activations] | None = None
+    #: Gives what `load` does, but decodes it on a device.
+    upload: Callable[[slice, torch.device], Tensor] | None = None
 
 
 Entries = dict[str, Entry]

@@ -12,11 +12,11 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from bitwright.backend.threads import overlapped, together
 from bitwright.measure.experts import ExpertGradients, Sums, expert_sums
-from bitwright.measure.measurements import Measurements, keeps_hessians
+from bitwright.measure.measurements import Measurements
 from bitwright.measure.rerouting import add_rerouting
 from bitwright.measure.statistics import Accumulator, Directions
 from bitwright.model.blocks import BlockModel, Chunk, Routing, Stream
-from bitwright.model.experts import CHUNK_TOKENS, Route
+from bitwright.model.experts import Route
 from bitwright.model.lookups import Lookup
 from bitwright.model.tape import ENTRY, State
 from bitwright.model.weight import Weight
@@ -36,8 +36,8 @@ def backward_stage(
     layer = None if stage == ENTRY else stage
     sites = {site: ws for site, ws in model.inventory.sites().items() if ws[0].layer == layer and not ws[0].stacked}
     sites = {site: weights for site, weights in sites.items() if weights[0].name != model.graph.head}
-    sums = {site: Accumulator(sum(w.shape[0] for w in ws), ws[0].shape[1], model.device) for site, ws in sites.items()}
-    directions = {site: Directions(weights[0], model.device) for site, weights in sites.items()}
+    sums = {site: Accumulator(sum(w.shape[0] for w in ws), ws[0].shape[1], model.backend) for site, ws in sites.items()}
+    directions = {site: Directions(weights[0], model.backend) for site, weights in sites.items()}
     linears = {name for weights in sites.values() for weight in weights if weight.writer for name in weight.fills}
     seen: dict[int, list[tuple[str, Tensor, GradientEdge]]] = defaultdict(list)  # per thread
 
@@ -68,7 +68,8 @@ def backward_stage(
             results[name] += [] if g is None else [(x, g)]
         return results
 
-    with model.loaded(stage), ExitStack() as stack:
+    with model.loaded(stage), model.backend.differentiating(), ExitStack() as stack:
+        model.prefetch(stage - 1)
         back = None
         if routing:
             gradient = _routed_gradient(model, stage, stream, routing, gradients)
@@ -135,13 +136,14 @@ def _routed_gradient(model: BlockModel, layer: int, stream: Stream, routing: Rou
 def _backward_experts(
     model: BlockModel, layer: int, route: Route, gradient: Tensor, saving: Measurements
 ) -> ExpertGradients:
-    experts, tokens, keep = model.experts[layer], len(route.x), keeps_hessians(model.inventory, layer)
+    experts, tokens, keep = model.experts[layer], len(route.x), saving.keeps_hessians(layer, len(route.x))
+    chunk = model.backend.batches.tokens
     back = ExpertGradients(torch.zeros_like(route.x), torch.zeros_like(route.gates), torch.zeros_like(route.gates))
     finished = expert_sums(experts, route, gradient, slice(None), experts.sites if keep else (), back)
 
     def reroute() -> None:
         if router := experts.traced.router:
-            add_rerouting(back.x, model.module.get_parameter(router), route, back.gates, layer)
+            add_rerouting(back.x, model.module.get_parameter(router), route, back.gates, layer, chunk)
 
     def save_sums() -> None:
         for site, matrices in finished.items():
@@ -150,14 +152,14 @@ def _backward_experts(
             saving.save_activations(experts.name, route, gradient)
 
     def save_pooled() -> None:
-        pooled = Accumulator(1, route.x.shape[1], model.device)
-        for x, energy in zip(route.x.split(CHUNK_TOKENS), back.energy.split(CHUNK_TOKENS), strict=True):
+        pooled = Accumulator(1, route.x.shape[1], model.backend)
+        for x, energy in zip(route.x.split(chunk), back.energy.split(chunk), strict=True):
             pooled.add(x, energy.sum(-1, keepdim=True).sqrt())
         saving.save(f"{experts.sites[0]}.pooled", [pooled.finish(tokens)])
 
     def save_directions() -> None:
-        directions = Directions(model.inventory.sites()[experts.sites[1]][0], model.device)
-        for g in gradient.split(CHUNK_TOKENS):
+        directions = Directions(model.inventory.sites()[experts.sites[1]][0], model.backend)
+        for g in gradient.split(chunk):
             directions.add(g)
         saving.save_directions(experts.sites[1], directions)
 

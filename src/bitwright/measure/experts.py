@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bitwright.backend.threads import overlapped
 from bitwright.measure.statistics import TEMPERING, Accumulator
@@ -33,27 +33,29 @@ def expert_sums(
 
     `back` is filled in along the way.
     """
+    precision = experts.backend.precision
 
     def backward(expert: Expert, runs: list[Run]) -> tuple[dict[str, Sums], list[tuple[Tensor, Tensor]]]:
         up, down = (
-            Accumulator(len(matrix), matrix.shape[1], gradient.device, hessian=name in sites, power=TEMPERING)
+            Accumulator(len(matrix), matrix.shape[1], experts.backend, hessian=name in sites, power=TEMPERING)
             for matrix, name in zip(expert[:2], experts.sites, strict=True)
         )
         inputs_gradients = []
         for token, slot in runs:
             (inputs, gate), outer = experts.inputs(route, (token, slot)), gradient.index_select(0, token)
+            outer = precision.rounded(outer)
             gate = experts.multiplier * gate
-            inner = nn.functional.linear(inputs, expert.up, expert.up_bias).requires_grad_()
+            inner = experts.linear(inputs, expert.up, expert.up_bias).requires_grad_()
             with torch.enable_grad():
                 h = experts.activate(inner)
             if experts.traced.normed:
                 dgate, outer = _through_norm(experts, expert, h.detach(), outer)
-            dh = outer @ expert.down
+            dh = precision.matmul(outer, expert.down)
             if not experts.traced.normed:
                 dgate = (dh * h).sum(-1) + (0 if expert.down_bias is None else outer @ expert.down_bias)
             (dinner,) = torch.autograd.grad(h, inner, dh.mul_(gate))
             if back:
-                dx, dgate = dinner @ expert.up, experts.multiplier * dgate
+                dx, dgate = precision.matmul(dinner, expert.up), experts.multiplier * dgate
                 if experts.traced.scales_input:
                     dx, dgate = dx * route.gates[token, slot, None], (dx * route.x[token]).sum(-1)
                 back.gates[token, slot] = dgate
@@ -79,7 +81,7 @@ def expert_sums(
 
 def _through_norm(experts: Experts, expert: Expert, h: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
     """For an expert whose output is normalized: the gradients of its gates, and of that output before the norm."""
-    outer = nn.functional.linear(h, expert.down, expert.down_bias).requires_grad_()
+    outer = experts.linear(h, expert.down, expert.down_bias).requires_grad_()
     with torch.enable_grad():
         normalized = experts.normalize(expert, outer)
     return (normalized * gradient).sum(-1), torch.autograd.grad(normalized, outer, gradient)[0]

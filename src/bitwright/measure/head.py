@@ -8,8 +8,6 @@ from bitwright.measure.statistics import Accumulator
 from bitwright.model.blocks import BlockModel
 from bitwright.model.decoding import probabilities
 
-_HEAD_LOGITS = 8_000_000  # a token's logits are as large as many hidden states
-_HEAD_TOKENS = 512
 _SIGN_ROWS = 1 << 20
 
 
@@ -32,10 +30,10 @@ def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, seed: in
     the KL. A label drawn from p has the same, but its rare surprises would leave most of the weight on a few tokens.
     """
     states, (rows, columns) = features.flatten(0, 1), model.graph.shapes[model.graph.head]
-    sums, gradient = Accumulator(rows, columns, model.device), torch.empty_like(states)
+    sums, gradient = Accumulator(rows, columns, model.backend), torch.empty_like(states)
     offsets = torch.cat([sign_offsets(seed, i, features.shape[1]) for i in range(len(features))]).to(model.device)
     signs = sign_table(seed, rows).to(model.device).unfold(0, rows, 1)
-    step = min(_HEAD_TOKENS, _HEAD_LOGITS // rows)
+    step = max(1, min(model.backend.batches.tokens // 4, model.backend.batches.logits // rows))
     with model.loaded("head"):
         for first in range(0, len(states), step):
             part = slice(first, first + step)
@@ -53,7 +51,7 @@ def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, seed: in
 
 def tied_sums(head: dict[str, Tensor], lookup: dict[str, Tensor], columns: int) -> dict[str, Tensor]:
     """A tied table's statistics: the Hessians add, and the rows' shares mix in proportion to their traces."""
-    diagonal = torch.arange(1, columns + 1).cumsum(0) - 1
+    diagonal, lookup = torch.arange(1, columns + 1).cumsum(0) - 1, lookup | {"hessian": lookup["hessian"].cpu()}
     as_head, as_lookup = head["hessian"][diagonal].sum(), lookup["hessian"][diagonal].sum()
     shares = torch.lerp(head["shares"], lookup["shares"], (as_lookup / (as_head + as_lookup)).nan_to_num(0.5))
     return {"hessian": head["hessian"] + lookup["hessian"], "shares": shares, "tokens": head["tokens"]}

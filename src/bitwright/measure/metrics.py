@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bitwright.codecs.scheme import Scheme
 from bitwright.measure.measurements import Measurements
+from bitwright.measure.statistics import Statistics
 from bitwright.model.roles import Role
 from bitwright.model.weight import Weight
 from bitwright.solver.basis import Basis
@@ -15,8 +16,6 @@ from bitwright.solver.groups import GroupMetric
 from bitwright.solver.hessian import factor, loosen, regularize
 from bitwright.solver.placement import solver_device
 from bitwright.solver.rows import RowMetric
-
-BATCH_ELEMENTS = 1 << 22
 
 _GATED_WORTH = 0.125  # behind a gate, few channels are active at once, so a token tells less about H
 _TEMPERED_WORTH = 2.0  # an expert's tokens are weighted more evenly, so each tells more
@@ -39,6 +38,8 @@ class Batch:
     #: Whether the text may be of one kind alone, and whether the input is behind a gate.
     narrow: bool = False
     gated: bool = False
+    #: `importance` as it would be without feedback along rows.
+    plain_importance: dict[str, Tensor] = field(default_factory=dict)
     _metrics: dict[tuple[int, int], GroupMetric] = field(default_factory=dict, init=False)
     # Before Python 3.12, a cached property would let only one thread at a time factor.
     _pivots: list[Tensor] = field(default_factory=list, init=False)
@@ -97,33 +98,32 @@ class Batch:
         ]
 
 
-def expert_runs(site: list[Weight]) -> list[slice]:
-    """The site's matrices, as many at a time as are solved together."""
-    (rows, columns), matrices = site[0].shape[-2:], site[0].matrices
-    step = max(1, BATCH_ELEMENTS // (max(rows, columns) * columns))
+def expert_runs(weight: Weight, elements: int) -> list[slice]:
+    """A stack's matrices, as many at a time as are solved together. All an expert's projections have the same runs."""
+    matrices, step = weight.matrices, max(1, elements // max(weight.shape[-2:]) ** 2)
     return [slice(start, min(start + step, matrices)) for start in range(0, matrices, step)]
 
 
-def load_batch(
-    site: list[Weight], experts: slice, measurements: Measurements | None, probed: Tensor | None, device: torch.device
-) -> Batch:
-    first, count = site[0], experts.stop - experts.start
-    diagonal = (torch.ones(count, first.shape[-1]) if probed is None else probed).to(device)
-    if measurements is None or not first.quantizable:
-        return Batch(None, diagonal, {}, torch.zeros(count, dtype=torch.long))
+def unmeasured_batch(weight: Weight, count: int, probed: Tensor | None, device: torch.device) -> Batch:
+    diagonal = torch.ones(count, weight.shape[-1]) if probed is None else probed
+    return Batch(None, diagonal.to(device), {}, torch.zeros(count, dtype=torch.long))
+
+
+def measured_batch(site: list[Weight], statistics: Statistics, measurements: Measurements) -> Batch:
+    first, diagonal = site[0], statistics.H.new_ones(statistics.H.shape[:2])
     # All experts read the same residual stream, so their pooled Hessian is a better guess than a diagonal.
     pooling = first.stacked and not first.writes
-    statistics = measurements.load(first.site, experts)
     gated = first.writes and first.role is not Role.ATTENTION
     worth = (_GATED_WORTH if gated else 1.0) * (_TEMPERED_WORTH if first.stacked else 1.0)
     pooled = measurements.pooled(first.site) if pooling else None
     H = regularize(statistics.H, worth * statistics.tokens, pooled, shrink_more=measurements.shrink_more)
     tiles = measurements.row_metrics(first)
-    shares = (
-        statistics.shares * statistics.magnitude[:, None] * (torch.cat([t.discount for t in tiles]) if tiles else 1)
+    shares = statistics.shares * statistics.magnitude[:, None]
+    plain, importance = (
+        dict(zip((w.name for w in site), own.cpu().split([w.shape[-2] for w in site], dim=1), strict=True))
+        for own in (shares, shares * torch.cat([tile.discount for tile in tiles]) if tiles else shares)
     )
-    importance = dict(zip((w.name for w in site), shares.cpu().split([w.shape[-2] for w in site], dim=1), strict=True))
-    return Batch(H, diagonal, importance, statistics.tokens, pooling, tiles, measurements.shrink_more, gated)
+    return Batch(H, diagonal, importance, statistics.tokens, pooling, tiles, measurements.shrink_more, gated, plain)
 
 
 def _fallback(tokens: int, starved: bool, failed: bool, pooling: bool) -> str | None:

@@ -1,11 +1,14 @@
 """Forward through the blocks, then backward. Each step leaves its result on disk, so a rerun continues from it."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bitwright.backend.memory import release_memory
+from bitwright.backend.workers import Workers
 from bitwright.calibrate.windows import Windows
 from bitwright.measure.block import backward_stage
 from bitwright.measure.head import backward_head, tied_sums
@@ -15,7 +18,7 @@ from bitwright.model.experts import Route
 from bitwright.model.inventory import Inventory
 from bitwright.model.settings import setting
 from bitwright.model.tape import ENTRY, State
-from bitwright.progress import Advance, Reporter
+from bitwright.progress import Reporter
 from bitwright.store.damage import discard_damaged
 from bitwright.store.scratch import Journal, Saved
 
@@ -30,62 +33,172 @@ def is_measured(folder: Path) -> bool:
     return (folder / _DONE).exists() and (folder / _STAMP).exists()
 
 
-@torch.no_grad()
-def measure(model: BlockModel, windows: Windows, seed: int, folder: Path, reporter: Reporter) -> Measurements:
-    """Gather the statistics that the folder lacks."""
-    _clear(folder, reporter)
+def measure(
+    model: BlockModel,
+    windows: Windows,
+    seed: int,
+    folder: Path,
+    reporter: Reporter,
+    workers: Workers | None = None,
+    *,
+    frugal: bool = False,
+    beside: Callable[[], object] = lambda: None,
+) -> Measurements:
+    """Gather the statistics that the folder lacks. `beside` is called after each block of the forward pass."""
+    _clear(folder, model.backend.batches.tokens, reporter)
     if lacking := lacking_stages(model.inventory, folder):
         # Gradients only go down, so saved ones serve if all that is lacking lies below them.
-        gradient = _state(folder, "gradient")
-        reached = int(Saved(gradient).load("stage")) if gradient.exists() else None
+        reached = _reached(folder)
         resumes = reached is not None and max(lacking) < reached and _state(folder, "head").exists()
         if (folder / _DONE).exists() or (reached is not None and not resumes):
             reporter.notice("Some saved measurements are missing, so they are made again.")
         (folder / _DONE).unlink(missing_ok=True)
-        _run(model, windows, seed, folder, reached if resumes else None, min(lacking), reporter)
+        if not resumes:
+            _state(folder, "gradient").unlink(missing_ok=True)
+        workers = workers or Workers()
+        passes = _Passes(model, windows, seed, folder, frugal, waits=not workers.local)
+        with passes.journal:
+            _run(passes, workers, min(lacking), reporter, beside)
     (folder / _DONE).touch()
     for state in folder.glob("state-*"):
         state.unlink(missing_ok=True)
     return Measurements(folder, model)
 
 
-def _clear(folder: Path, reporter: Reporter) -> None:
-    """Remove what cannot be used: another method's files, unfinished ones and damaged ones."""
-    stale = not (folder / _STAMP).exists() and any(folder.iterdir())
+def _clear(folder: Path, chunk: int, reporter: Reporter) -> None:
+    """Remove what cannot be used: another method's files, states in other chunks, unfinished files and damaged ones."""
+    stale, chunks = not (folder / _STAMP).exists() and any(folder.iterdir()), folder / f"state-chunks-{chunk}"
     if stale:
         reporter.notice("The saved measurements are from another version of the method, so they are made again.")
-    for leftover in folder.glob("*" if stale else "*.partial"):
+    rechunked = any(other != chunks for other in folder.glob("state-chunks-*"))
+    for leftover in {*folder.glob("*" if stale else "*.partial"), *(folder.glob("state-*") if rechunked else ())}:
         leftover.unlink()
     (folder / _STAMP).touch()
+    chunks.touch()
     discard_damaged(folder.glob("[!.]*.safetensors"), reporter)
 
 
-def _run(
-    model: BlockModel, windows: Windows, seed: int, folder: Path, reached: int | None, lowest: int, reporter: Reporter
-) -> None:
-    """Both passes, down to the `lowest` stage. The backward one may have `reached` some stage already."""
-    ids, layers, head_cost = windows.calibration, model.inventory.layers, _head_cost(model.inventory)
-    # Nothing is predicted from an image's tokens.
-    image_token = setting(model.inventory.config, "image_token_id", "image_token_index") if windows.images else -1
-    is_text = (ids != image_token).to(model.device)[..., None]
-    total = layers + head_cost + (layers - max(0, lowest)) * _BACKWARD_COST
-    with reporter.stage("Measuring", total) as advance, Journal() as journal:
-        measurements, chunks = Measurements(folder, model, journal), model.record(ids, windows.images)
-        if reached is None:
-            features = model.leave(_forward(model, chunks, folder, journal, advance))
-            gradient, head = backward_head(model, features, is_text, seed)
-            journal.save(head, _state(folder, "head"))
-            gradients = [{chunk.stages[layers].result or 0: gradient[chunk.windows]} for chunk in chunks]
-            _save_gradients(journal, folder, gradients, layers + 1)
-            journal.wait()
-            del features, gradient, gradients
-        elif _passed(model, folder) < reached - 2 or not _has_route(model, folder, reached - 1):
+def _run(passes: "_Passes", workers: Workers, lowest: int, reporter: Reporter, beside: Callable[[], object]) -> None:
+    """Both passes, down to the `lowest` stage. Each step is taken by the worker that owns its layer."""
+    model, folder = passes.model, passes.folder
+    layers, head_cost = model.inventory.layers, _head_cost(model.inventory)
+    reached, passed = _reached(folder), _passed(model, folder)
+
+    def take(step: Callable[["_Passes", int], None], stage: int) -> None:
+        workers.call(_take, passes, (step, stage), workers.owner(stage, layers))
+
+    with reporter.stage("Measuring", layers + head_cost + (layers - max(0, lowest)) * _BACKWARD_COST) as advance:
+        if reached is not None and passed >= reached - 2 and _has_route(model, folder, reached - 1):
+            passed = layers - 1
+        elif reached is not None:
             reporter.notice("Some saved hidden states are missing, so they are made again.")
-            _forward(model, chunks, folder, journal, advance)
-        else:
-            advance(layers)
-        advance(head_cost)
-        _backward(model, chunks, measurements, journal, lowest, advance)
+        advance(max(0, passed + 1))
+        for stage in range(passed + 1, layers):
+            take(_Passes.forward, stage)
+            if stage != ENTRY:
+                beside()
+                advance(1)
+        passes.journal.wait()
+        if reached is None:
+            take(_Passes.turn, layers)
+            reached = layers + 1
+        advance(head_cost + max(0, layers - reached) * _BACKWARD_COST)
+        for stage in reversed(range(lowest, reached)):
+            take(_Passes.backward, stage)
+            advance(_BACKWARD_COST * (0 <= stage < layers))
+
+
+@torch.no_grad()
+def _take(passes: "_Passes", task: tuple[Callable[["_Passes", int], None], int]) -> None:
+    step, stage = task
+    step(passes, stage)
+    if passes.waits:
+        passes.journal.wait()
+    release_memory()
+
+
+class _Passes:
+    """A step starts from what the one before it saved, unless that is still here."""
+
+    def __init__(self, model: BlockModel, windows: Windows, seed: int, folder: Path, frugal: bool, waits: bool) -> None:
+        self.model, self._windows, self._seed, self.folder, self._frugal = model, windows, seed, folder, frugal
+        #: Whether a step's files must be whole when it ends, since another worker may take the next.
+        self.waits, self.journal = waits, Journal()
+        #: By the stage that they are for.
+        self._streams: dict[int, Stream] = {}
+        self._gradients: dict[int, list[State]] = {}
+        self._recorded: list[Chunk] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Passes, (self.model, self._windows, self._seed, self.folder, self._frugal, self.waits)
+
+    def forward(self, stage: int) -> None:
+        """Saves what the stage gives and how it routes."""
+        stream = self._stream(stage)
+        if routing := self.model.advance(stage, stream):
+            output = {} if routing.output is None else {"output": routing.output}
+            self.journal.save(routing.route._asdict() | output, _state(self.folder, f"{stage}-route"))
+            del routing, output
+        each = zip(stream.chunks, stream.states, strict=True)
+        given = pack_states([{key: state[key] for key in chunk.stages[stage].gives} for chunk, state in each])
+        self.journal.save(given, _state(self.folder, stage))
+        self._streams = {stage + 1: stream}
+
+    def turn(self, stage: int) -> None:
+        """Through the head and back. Nothing is predicted from an image's tokens."""
+        model, windows = self.model, self._windows
+        image_token = setting(model.inventory.config, "image_token_id", "image_token_index") if windows.images else -1
+        is_text = (windows.calibration != image_token).to(model.device)[..., None]
+        gradient, head = backward_head(model, model.leave(self._stream(stage)), is_text, self._seed)
+        self.journal.save(head, _state(self.folder, "head"))
+        gradients = [{chunk.stages[stage].result or 0: gradient[chunk.windows]} for chunk in self._chunks()]
+        self._save_gradients(gradients, stage + 1)
+        self.journal.wait()
+
+    def backward(self, stage: int) -> None:
+        model, folder, chunks = self.model, self.folder, self._chunks()
+        gradients, self._streams, self._gradients = self._gradients.get(stage), {}, {}
+        if gradients is None:
+            saved = Saved(_state(folder, "gradient")).load_all(model.device)
+            if int(saved.pop("stage")) <= stage:  # a worker took this step, and died before it could say so
+                return
+            gradients = unpack_states(saved, len(chunks))
+            del saved
+        measurements = Measurements(folder, model, self.journal, frugal=self._frugal)
+        stream = _load(model, folder, chunks, [chunk.stages[stage].reads for chunk in chunks])
+        sums = backward_stage(model, stage, stream, _load_routing(model, folder, stage), gradients, measurements)
+        del stream
+        if stage == ENTRY:
+            head, table = Saved(_state(folder, "head")).load_all(), model.graph.embedding.removesuffix(".weight")
+            if model.inventory.tied:
+                sums[table] = tied_sums(head, sums[table], model.inventory.hidden)
+            else:
+                sums[model.graph.head.removesuffix(".weight")] = head
+        for site in list(sums):
+            measurements.save(site, [sums.pop(site)])
+        if stage != ENTRY:
+            self._save_gradients(gradients, stage)
+            self._gradients = {stage - 1: gradients}
+            self.journal.remove(_state(folder, stage - 1))
+            self.journal.remove(_state(folder, f"{stage}-route"))
+
+    def _chunks(self) -> list[Chunk]:
+        self._recorded = self._recorded or self.model.record(self._windows.calibration, self._windows.images)
+        return self._recorded
+
+    def _stream(self, stage: int) -> Stream:
+        stream, self._streams, chunks = self._streams.get(stage), {}, self._chunks()
+        live = [chunk.stages[stage - 1].live if stage > ENTRY else set() for chunk in chunks]
+        return stream or _load(self.model, self.folder, chunks, live)
+
+    def _save_gradients(self, gradients: list[State], stage: int) -> None:
+        self.journal.save(pack_states(gradients) | {"stage": torch.tensor(stage)}, _state(self.folder, "gradient"))
+
+
+def _reached(folder: Path) -> int | None:
+    """The last stage that the saved gradients have passed."""
+    gradient = _state(folder, "gradient")
+    return int(Saved(gradient).load("stage")) if gradient.exists() else None
 
 
 def _passed(model: BlockModel, folder: Path) -> int:
@@ -98,55 +211,6 @@ def _passed(model: BlockModel, folder: Path) -> int:
 
 def _has_route(model: BlockModel, folder: Path, stage: int) -> bool:
     return stage not in model.experts or _state(folder, f"{stage}-route").exists()
-
-
-def _forward(model: BlockModel, chunks: list[Chunk], folder: Path, journal: Journal, advance: Advance) -> Stream:
-    """Take the windows through the last block, saving what each stage gives and how it routes."""
-    layers, done = model.inventory.layers, _passed(model, folder)
-    stream = _load(model, folder, chunks, [chunk.stages[done].live if done >= ENTRY else set() for chunk in chunks])
-    advance(max(0, done + 1))
-    for stage in range(done + 1, layers):
-        if routing := model.advance(stage, stream):
-            output = {} if routing.output is None else {"output": routing.output}
-            journal.save(routing.route._asdict() | output, _state(folder, f"{stage}-route"))
-            del routing, output
-        each = zip(chunks, stream.states, strict=True)
-        given = pack_states([{key: state[key] for key in chunk.stages[stage].gives} for chunk, state in each])
-        journal.save(given, _state(folder, stage))
-        del given
-        release_memory()
-        advance(stage != ENTRY)
-    journal.wait()
-    return stream
-
-
-def _backward(
-    model: BlockModel, chunks: list[Chunk], measurements: Measurements, journal: Journal, lowest: int, advance: Advance
-) -> None:
-    """Carry the saved gradients down to the `lowest` stage."""
-    folder, graph = measurements.folder, model.graph
-    saved = Saved(_state(folder, "gradient")).load_all(model.device)
-    done, gradients = int(saved.pop("stage")), unpack_states(saved, len(chunks))
-    del saved
-    advance(max(0, graph.layers - done) * _BACKWARD_COST)
-    for stage in reversed(range(lowest, done)):
-        stream = _load(model, folder, chunks, [chunk.stages[stage].reads for chunk in chunks])
-        sums = backward_stage(model, stage, stream, _load_routing(model, folder, stage), gradients, measurements)
-        del stream
-        if stage == ENTRY:
-            head, table = Saved(_state(folder, "head")).load_all(), graph.embedding.removesuffix(".weight")
-            if model.inventory.tied:
-                sums[table] = tied_sums(head, sums[table], model.inventory.hidden)
-            else:
-                sums[graph.head.removesuffix(".weight")] = head
-        for site in list(sums):
-            measurements.save(site, [sums.pop(site)])
-        if stage != ENTRY:
-            _save_gradients(journal, folder, gradients, stage)
-            journal.remove(_state(folder, stage - 1))
-            journal.remove(_state(folder, f"{stage}-route"))
-        release_memory()
-        advance(_BACKWARD_COST * (0 <= stage < graph.layers))
 
 
 def _head_cost(inventory: Inventory) -> float:
@@ -173,7 +237,3 @@ def _load_routing(model: BlockModel, folder: Path, stage: int) -> Routing | None
         return None
     saved = Saved(_state(folder, f"{stage}-route")).load_all(model.device)
     return Routing(Route(*(saved[field] for field in Route._fields)), saved.get("output"))
-
-
-def _save_gradients(journal: Journal, folder: Path, gradients: list[State], stage: int) -> None:
-    journal.save(pack_states(gradients) | {"stage": torch.tensor(stage)}, _state(folder, "gradient"))

@@ -9,15 +9,17 @@ slope in v.
 import torch
 from torch import Tensor
 
-from bitwright.model.experts import CHUNK_TOKENS, Route
+from bitwright.model.experts import Route
 
 
-def add_rerouting(gradient: Tensor, router: Tensor, route: Route, gate_gradients: Tensor, seed: int) -> None:
+def add_rerouting(
+    gradient: Tensor, router: Tensor, route: Route, gate_gradients: Tensor, seed: int, chunk: int = 2048
+) -> None:
     """Add to the gradient of the experts' input. Margins are those of the plain logits, whatever the selection rule."""
     k = route.chosen.shape[1]
     if k >= len(router):
         return
-    ranked = [(x @ router.T).topk(k + 1) for x in route.x.split(CHUNK_TOKENS)]
+    ranked = [(x @ router.T).topk(k + 1) for x in route.x.split(chunk)]
     logits, rivals = (torch.cat([own[field][:, -2:] for own in ranked]) for field in range(2))
     margin = float((logits[:, 0] - logits[:, 1]).mean())
     if not margin > 0:
@@ -26,5 +28,5 @@ def add_rerouting(gradient: Tensor, router: Tensor, route: Route, gate_gradients
     gates, slots = route.gates.topk(max(1, k // 2), largest=False)
     signs = torch.randint(2, (len(gates),), generator=torch.Generator().manual_seed(seed)).to(gates.device) * 2 - 1
     size = signs * gates[:, 0] * gate_gradients.gather(1, slots).square().mean(1).sqrt() / margin
-    for own, pair, amount in zip(*(whole.split(CHUNK_TOKENS) for whole in (gradient, rivals, size)), strict=True):
+    for own, pair, amount in zip(*(whole.split(chunk) for whole in (gradient, rivals, size)), strict=True):
         own.addcmul_(router[pair[:, 0]] - router[pair[:, 1]], amount[:, None])

@@ -46,11 +46,14 @@ class Smoothed(Weights):
     """The source's weights with the scales folded in. They compute what the source's do."""
 
     def __init__(self, source: Weights, smoothing: Smoothing) -> None:
-        super().__init__(source.source, source.inventory, source.device)
+        super().__init__(source.source, source.inventory, source.backend)
         #: By weight: what its columns are multiplied by, and what its first axis is divided by.
         self.columns = {name: scales for fold, scales in smoothing.items() for name in fold.readers}
         self.rows = {name: scales for fold, scales in smoothing.items() for name in fold.divided}
         self._folds = {name: fold for fold in smoothing for name in fold.divided}
+
+    def changes(self, weight: Weight) -> bool:
+        return weight.name in self.rows or weight.name in self.columns
 
     def load(self, weight: Weight, part: slice = slice(None)) -> Tensor:
         values = super().load(weight, part)

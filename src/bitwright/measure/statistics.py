@@ -10,6 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from bitwright.backend.device import Backend
 from bitwright.errors import BitwrightError
 from bitwright.model.weight import Weight
 
@@ -17,17 +18,15 @@ TILE_ROWS = 2048
 #: An expert sees few tokens, and a tenth of them would carry its H. So its weights |g|² are raised to this power.
 TEMPERING = 0.75
 
-_STRIP = 128  # H is symmetric, so only strips up to the diagonal are computed
+_NARROW_STRIP = 256  # in bfloat16, each strip's operands are packed anew
 _NOISE = 1e-3  # of the median gradient: one far below it, as of a window's first query, is rounding noise
 
 
 class Accumulator:
     """One matrix's sums. With a `power`, tokens are weighted by that power of |g|², scaled to the same total."""
 
-    def __init__(
-        self, rows: int, columns: int, device: torch.device, *, hessian: bool = True, power: float = 1.0
-    ) -> None:
-        size = columns if hessian else 0
+    def __init__(self, rows: int, columns: int, backend: Backend, *, hessian: bool = True, power: float = 1.0) -> None:
+        size, device, self._backend = columns if hessian else 0, backend.device, backend
         self.lower = torch.zeros(size, size, device=device)  # valid on and below the diagonal
         self.energy = torch.zeros(rows, device=device)
         self.tokens = 0
@@ -55,21 +54,24 @@ class Accumulator:
         inside = (ids >= 0) & (ids < len(self.energy))
         ids, g = ids[inside], g[inside]
         self.add_vectors(g)
-        self.energy.index_add_(0, ids, g.square().sum(-1))
+        # On the host, since a GPU adds the terms of one row in any order.
+        self.energy.copy_(self.energy.cpu().index_add_(0, ids.cpu(), g.square().sum(-1).cpu()))
         self.tokens += len(g)
 
     def add_vectors(self, v: Tensor) -> None:
-        """Add vᵀ v to H."""
-        for start in range(0, v.shape[1], _STRIP):
-            end = start + _STRIP
-            self.lower[start:end, :end].addmm_(v[:, start:end].T, v[:, :end])
+        """Add vᵀ v to H. It is symmetric, so only strips up to the diagonal are computed."""
+        precision, strip = self._backend.precision, self._backend.batches.strip
+        v, strip = precision.operand(v), strip if precision.exact else max(_NARROW_STRIP, strip)
+        for start in range(0, v.shape[1], strip):
+            end = start + strip
+            precision.add_product(self.lower[start:end, :end], v[:, start:end].T, v[:, :end])
 
     def finish(self, total_tokens: int) -> dict[str, Tensor]:
         """What is kept. H is scaled so that Σ share · e H eᵀ over the rows predicts the KL per token."""
         energy, triangle = self.energy.cpu(), _triangle(len(self.lower), self.lower.device)
         scale = float(energy.sum()) / float(self._weight) if self._power != 1 and self._weight else 1.0
         return {
-            "hessian": self.lower.flatten().index_select(0, triangle).div_(2 * total_tokens / scale).cpu(),
+            "hessian": self.lower.flatten().index_select(0, triangle).div_(2 * total_tokens / scale),
             "shares": energy / energy.sum() if energy.sum() > 0 else energy + 1 / len(energy),
             "tokens": torch.tensor(self.tokens),
         }
@@ -90,9 +92,9 @@ def row_tiles(weight: Weight) -> list[int]:
 class Directions:
     """G = Σ g gᵀ / |g|² for each of a weight's tiles. Tokens count alike, or a few would decide it."""
 
-    def __init__(self, weight: Weight, device: torch.device) -> None:
+    def __init__(self, weight: Weight, backend: Backend) -> None:
         self._sizes = row_tiles(weight)
-        self.tiles = [Accumulator(1, size, device) for size in self._sizes]
+        self.tiles = [Accumulator(1, size, backend) for size in self._sizes]
 
     def add(self, g: Tensor) -> None:
         if self.tiles:

@@ -27,8 +27,12 @@ class MatmulAttention(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is nn.functional.scaled_dot_product_attention and len(args) == 3 and args[0].dim() == 4:
             query, key, value = args
+            scale = query.shape[-1] ** -0.5 if kwargs.get("scale") is None else kwargs["scale"]
+            if _is_one_step(*args, **kwargs):
+                rows = query.unflatten(1, (key.shape[1], -1))[:, :, :, 0] * scale
+                p = torch.threshold_((rows @ key.mT).softmax(-1), _NEGLIGIBLE, 0.0)
+                return (p @ value).flatten(1, 2)[:, :, None]
             if _is_plain(*args, **kwargs):
-                scale = query.shape[-1] ** -0.5 if kwargs.get("scale") is None else kwargs["scale"]
                 return _Attention.apply(query, key, value, scale)
             long = query.shape[2] > LONGEST and query.shape[:3].numel() * key.shape[2] > SCORES
             if long and not torch.is_grad_enabled():
@@ -64,6 +68,12 @@ def _in_strips(
                 query[:, group, own], key[keys], value[keys], mask, **options
             )
     return output
+
+
+def _is_one_step(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> bool:
+    """One new token for each row, which sees all of the cache. Heads that share keys then read them once."""
+    masked = options.get("is_causal") or options.get("attn_mask") is not None or options.get("dropout_p")
+    return bool(query.is_cpu and query.shape[2] == 1 and key.shape[:3] == value.shape[:3] and not masked)
 
 
 def _is_plain(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> bool:

@@ -2,8 +2,8 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from bitwright.backend.threads import overlapped
 from bitwright.model.attention import MatmulAttention
-from bitwright.model.experts import CHUNK_TOKENS, Experts, Route
+from bitwright.model.experts import Expert, Experts, Route
+from bitwright.model.held import Floats, Substitution
 from bitwright.model.lookups import Lookup, Lookups
 from bitwright.model.roles import TOWERS
 from bitwright.model.routed import find_experts
@@ -25,8 +26,6 @@ from bitwright.model.weights import Weights
 Part = int | Literal["head", "towers", "between"]
 #: What the processor made of one window's images. Empty for a window of text.
 Images = dict[str, Tensor]
-
-_LOAD_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -74,6 +73,7 @@ class _Reached(Exception):
 class BlockModel:
     def __init__(self, weights: Weights) -> None:
         self.weights, self.device, self.inventory = weights, weights.device, weights.inventory
+        self.backend = weights.backend
         self.graph = graph = weights.inventory.graph
         self.module = build_skeleton(self.inventory.config, self.device)
         find_experts(self.module, graph.blocks)
@@ -90,10 +90,16 @@ class BlockModel:
                 self._parts[self._part_of(name, first)].append(first)
         self._load(self._parts["between"])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlockModel, (self.weights,)
+
+    def prefetch(self, layer: int) -> None:
+        self.weights.prefetch(w for w in self.inventory.weights.values() if w.layer == layer and not w.is_table)
+
     @contextmanager
-    def loaded(self, *parts: Part) -> Iterator[None]:
+    def loaded(self, *parts: Part, without: Collection[str] = ()) -> Iterator[None]:
         """Hold the weights of these parts. A block's routed experts are not among them."""
-        names = list(dict.fromkeys(name for part in parts for name in self._parts[part]))
+        names = list(dict.fromkeys(name for part in parts for name in self._parts[part] if name not in without))
         try:
             self._load(names)
             yield
@@ -103,12 +109,12 @@ class BlockModel:
                     self._set(name, hollow(self.graph.shapes[name], self._dtypes[name], self.device))
 
     @contextmanager
-    def whole(self) -> Iterator[None]:
-        """Hold all of the language model, so that `module` runs as any other."""
+    def whole(self, held: Collection[str], experts_of: Callable[[int], list[Expert]]) -> Iterator[None]:
+        """Hold all of the language model, but for the parameters that are `held` elsewhere."""
         try:
-            with self.loaded(*range(ENTRY, self.graph.layers), "head"):
-                for experts in self.experts.values():
-                    experts.resident = list(experts.load())
+            with self.loaded(*range(ENTRY, self.graph.layers), "head", without=held):
+                for layer, experts in self.experts.items():
+                    experts.resident = experts_of(layer)
                 with Lookups(self.module, self.weights) if len(self.graph.tables) > 1 else nullcontext():
                     yield
         finally:
@@ -117,7 +123,7 @@ class BlockModel:
 
     def record(self, windows: Tensor, images: Sequence[Images] = ()) -> list[Chunk]:
         """Cut token ids [windows, length] into chunks."""
-        step = 1 if any(images) else max(1, CHUNK_TOKENS // windows.shape[1])
+        step = 1 if any(images) else max(1, self.backend.batches.tokens // windows.shape[1])
         parts = [slice(first, min(len(windows), first + step)) for first in range(0, len(windows), step)]
         constants: list[Tensor] = []
         with self.loaded("towers") if any(images) else nullcontext():
@@ -139,6 +145,7 @@ class BlockModel:
     def advance(self, stage: int, stream: Stream, steer: Callable[[Route], None] | None = None) -> Routing | None:
         """Take a stream through a stage. `steer` may overwrite the routing before the experts run."""
         with self.loaded(stage):
+            self.prefetch(stage + 1)
             if stage not in self.experts:
                 self._run_all(stage, stream, None)
                 return None
@@ -159,7 +166,8 @@ class BlockModel:
             self.experts[stage].noted.output = routed
         looks_up = stage not in self.graph.returns or len(self.graph.tables) > 1
         try:
-            with MatmulAttention(), Lookups(self.module, self.weights, noted) if looks_up else nullcontext():
+            lookups = Lookups(self.module, self.weights, noted) if looks_up else nullcontext()
+            with MatmulAttention(), lookups, self._narrowed(stage):
                 return chunk.stages[stage].run(self.module, state)
         finally:
             if stage in self.experts:
@@ -172,9 +180,18 @@ class BlockModel:
 
     def head(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The head's output for its input [1, tokens, width], and the logits. Needs `loaded("head")`."""
-        output = self.module.get_submodule(self.graph.head.removesuffix(".weight"))(features)
+        with self._narrowed("head"):
+            output = self.module.get_submodule(self.graph.head.removesuffix(".weight"))(features)
         tail = self._tail
         return output, tail.run(self.module, dict.fromkeys(tail.reads, output)).get(tail.result or 0, output)
+
+    def _narrowed(self, part: Part) -> AbstractContextManager[object]:
+        """Routers and the like stay in float32, as runtimes keep them."""
+        if self.backend.precision.exact:
+            return nullcontext()
+        names = (name for name in self._parts[part] if self.inventory.filling[name][0].quantizable)
+        matrices = (self.module.get_parameter(own) for name in names for own in self.inventory.filling[name][0].fills)
+        return Substitution({id(matrix): Floats(matrix, self.backend.precision) for matrix in matrices})
 
     def _run_all(self, stage: int, stream: Stream, routed: Tensor | None) -> None:
         def run(index: int, chunk: Chunk) -> None:
@@ -251,8 +268,8 @@ class BlockModel:
             tensors = []
             for weight in self.inventory.filling[name]:
                 tensors.append(torch.empty(weight.shape, dtype=self._dtypes[name], device=self.device))
-                for part in weight.runs(_LOAD_ELEMENTS):
-                    tensors[-1][part if weight.shape else ...] = self.weights.load(weight, part)
+                for part in weight.runs(self.backend.batches.elements):
+                    tensors[-1][part if weight.shape else ...] = self.weights.upload(weight, part)
             for own, tensor in self._converted(name, tensors).items():
                 self._set(own, tensor)
 

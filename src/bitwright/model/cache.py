@@ -7,11 +7,16 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
 from bitwright.errors import BitwrightError
 from bitwright.model.graph import PROBE_TOKENS, hollow_model, run_hollow
 from bitwright.model.inventory import Inventory
 from bitwright.model.skeleton import architecture_of
 from bitwright.model.trees import leaves
+
+#: What models call their cache, as an argument and among their outputs. Older releases of Transformers have the second.
+CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 _COMPRESSED_SPAN = 256  # tokens: enough for a cache that keeps one entry for every so many
 
@@ -50,7 +55,7 @@ def _observe(settings: str) -> tuple[type | None, list[CacheLayer]]:
     model = hollow_model(json.loads(settings))
     tokens = _COMPRESSED_SPAN if re.search("compress|kpool", settings) else PROBE_TOKENS
     try:
-        cache = run_hollow(model, tokens, use_cache=True)[0].get("cache")
+        cache = run_hollow(model, tokens, use_cache=True)[0].get(CACHE)
     except BitwrightError:
         cache = None
     return None if cache is None else type(cache), [_layer(layer, tokens) for layer in getattr(cache, "layers", ())]

@@ -3,11 +3,14 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+from bitwright.model.attention import MatmulAttention
 from bitwright.model.blocks import BlockModel
-from bitwright.model.cache import observed_cache
+from bitwright.model.cache import CACHE, observed_cache
+
+_SPAN = 256
 
 
 def probabilities(logits: Tensor) -> Tensor:
@@ -16,14 +19,22 @@ def probabilities(logits: Tensor) -> Tensor:
 
 
 def draw(p: Tensor, uniform: Tensor) -> Tensor:
-    """One token [n, 1] from each distribution [n, vocabulary]."""
-    cumulative = p.cumsum(-1)
-    chosen = torch.searchsorted(cumulative, uniform.to(p.device)[:, None] * cumulative[:, -1:])
-    return chosen.clamp_max_(cumulative.shape[1] - 1)
+    """One token [n] from each of p [n, vocabulary], which need not sum to one: first a span, then a token in it.
+
+    The running sums are the host's, since a GPU's differ from run to run.
+    """
+    spans = nn.functional.pad(p, (0, -p.shape[1] % _SPAN)) if p.shape[1] % _SPAN else p
+    spans, rows = spans.unflatten(1, (-1, _SPAN)), torch.arange(len(p))
+    sums = spans.sum(-1).cpu()
+    ends = sums.cumsum(-1)
+    aim = uniform[:, None] * ends[:, -1:]
+    span = torch.searchsorted(ends, aim).clamp_max_(ends.shape[1] - 1)
+    within = torch.searchsorted(spans[rows, span[:, 0]].cpu().cumsum(-1), aim - (ends - sums).gather(1, span))
+    return (span * _SPAN + within.clamp_max_(_SPAN - 1))[:, 0].clamp_max_(p.shape[1] - 1)
 
 
 class Decoder:
-    """Rows of at most `length` tokens, in lockstep. Needs `model.whole()`."""
+    """Rows of at most `length` tokens, in lockstep. The model must be `resident`."""
 
     def __init__(self, model: BlockModel, length: int, temperature: float, generator: torch.Generator) -> None:
         self._model, self._temperature, self._generator = model, temperature, generator
@@ -35,14 +46,14 @@ class Decoder:
     def step(self, ids: Tensor) -> list[int]:
         """Take in ids [rows, new tokens], and sample each row's next. A model without a cache reads them all again."""
         self._seen = [*([] if self._kind else self._seen), ids.to(self._model.device)]
-        options = {"cache": self._cache, "use_cache": True} if self._kind else {"use_cache": False}
-        output = self._model.module(input_ids=torch.cat(self._seen, 1), logits_to_keep=1, **options)
-        logits, self._cache = output.logits[:, -1], output.get("cache")
-        uniform = torch.rand(len(ids), generator=self._generator)
-        chosen = (
-            draw(probabilities(logits / self._temperature), uniform)[:, 0] if self._temperature else logits.argmax(-1)
-        )
-        return list(chosen.tolist())
+        options = {CACHE: self._cache, "use_cache": True} if self._kind else {"use_cache": False}
+        with MatmulAttention():
+            output = self._model.module(input_ids=torch.cat(self._seen, 1), logits_to_keep=1, **options)
+        logits, self._cache = output.logits[:, -1], output.get(CACHE)
+        if not self._temperature:
+            return list(logits.argmax(-1).tolist())
+        p = logits.sub_(logits.amax(-1, keepdim=True)).div_(self._temperature).clamp_min_(-60.0).exp_()
+        return list(draw(p, torch.rand(len(ids), generator=self._generator)).tolist())
 
 
 class _ReservedLayer(DynamicLayer):  # type: ignore[misc]

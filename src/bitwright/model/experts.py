@@ -2,18 +2,15 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bitwright.backend.threads import overlapped, overlapping
 from bitwright.model.routed import RoutedExperts
 from bitwright.model.weights import Weights
-
-CHUNK_TOKENS = 2048
-
-_LOAD_ELEMENTS = 1 << 22
 
 
 class Route(NamedTuple):
@@ -28,11 +25,13 @@ class Route(NamedTuple):
 Run = tuple[Tensor, Tensor]
 #: Given a matrix's input, and its number if it is an expert's, what the matrix is to read instead.
 Tap = Callable[[Tensor, int | None], Tensor]
+#: A tensor, but for one that is `Held` while the model generates.
+Matrix = Any
 
 
 class Expert(NamedTuple):
-    up: Tensor  # [width, hidden], below the gate if there is one
-    down: Tensor  # [hidden, width]
+    up: Matrix  # [width, hidden], below the gate if there is one
+    down: Matrix  # [hidden, width]
     up_bias: Tensor | None
     down_bias: Tensor | None
     number: int
@@ -47,9 +46,10 @@ class Experts:
 
     def __init__(self, weights: Weights, traced: RoutedExperts, module: Any) -> None:
         self.traced, self.multiplier = traced, traced.gain or 1.0
+        self.backend = weights.backend
         self._weights, self._module, filling = weights, module, weights.inventory.filling
-        self._stacks = filling[traced.up], filling[traced.down]
-        self.sites = self._stacks[0][0].site, self._stacks[1][0].site
+        self.stacks = filling[traced.up], filling[traced.down]
+        self.sites = self.stacks[0][0].site, self.stacks[1][0].site
         self.name = self.sites[1].rpartition(".")[0]
         #: All of them, while a model generates a token at a time.
         self.resident: list[Expert] | None = None
@@ -57,32 +57,41 @@ class Experts:
         self.noted = threading.local()
         #: By parameter. `add_output` applies them.
         self.taps: dict[str, Tap] = {}
+        self._biases = cache(self._load_biases)
         module.forward = self._answer
 
     def load(self, part: slice = slice(None)) -> Iterator[Expert]:
-        down, biases = self._stacks[1][0], [self._bias(name) for name in (self.traced.up, self.traced.down)]
-        if biases[0] is not None and self.traced.interleaved:
-            biases[0] = biases[0].unflatten(-1, (-1, 2)).mT.flatten(-2)
+        down = self.stacks[1][0]
         start, stop, _ = part.indices(down.matrices)
-        step = max(1, _LOAD_ELEMENTS * down.matrices // down.parameters)
+        step = max(1, self.backend.batches.elements * down.matrices // down.parameters)
         for first in range(start, stop, step):
-            stacks = [self._weights.load_site(site, slice(first, min(stop, first + step))) for site in self._stacks]
+            stacks = [self._weights.load_site(site, slice(first, min(stop, first + step))) for site in self.stacks]
             for number, (up, own) in enumerate(zip(*stacks, strict=True), first):
-                up_bias, down_bias = (None if bias is None else bias[number] for bias in biases)
-                yield Expert(up, own, up_bias, down_bias, number)
+                yield self.expert(number, up, own)
+
+    def expert(self, number: int, up: Matrix, down: Matrix) -> Expert:
+        up_bias, down_bias = (None if bias is None else bias[number] for bias in self._biases())
+        return Expert(up, down, up_bias, down_bias, number)
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+        if isinstance(matrix, Tensor):
+            return self.backend.precision.linear(x, matrix, bias)
+        product: Tensor = matrix.linear(x)
+        return product if bias is None else product + bias
 
     def assignments(self, chosen: Tensor) -> list[list[Run]]:
-        """Per expert, the tokens and slots that chose it, in runs of at most CHUNK_TOKENS."""
+        """Per expert, the tokens and slots that chose it, a run at a time."""
         counts = torch.bincount(chosen.flatten(), minlength=self.traced.count).tolist()
         order = chosen.flatten().argsort(stable=True)
         pairs = zip((order // chosen.shape[1]).split(counts), (order % chosen.shape[1]).split(counts), strict=True)
         return [
-            list(zip(t.split(CHUNK_TOKENS), s.split(CHUNK_TOKENS), strict=True)) if len(t) else [] for t, s in pairs
+            list(zip(t.split(sizes), s.split(sizes), strict=True)) if (sizes := self.backend.runs(len(t))) else []
+            for t, s in pairs
         ]
 
     def inputs(self, route: Route, run: Run) -> tuple[Tensor, Tensor]:
         """What an expert reads for these tokens, and the weights [tokens, 1] of its output."""
-        x, gates = route.x.index_select(0, run[0]), route.gates[run][:, None]
+        x, gates = self.backend.precision.rounded(route.x.index_select(0, run[0])), route.gates[run][:, None]
         return (x.mul_(gates), torch.ones_like(gates)) if self.traced.scales_input else (x, gates)
 
     def activate(self, inner: Tensor) -> Tensor:
@@ -103,8 +112,8 @@ class Experts:
         def output(expert: Expert, run: Run) -> tuple[Tensor, Tensor]:
             x, gates = self.inputs(route, run)
             up, down = (self.taps.get(name, lambda x, _: x) for name in (self.traced.up, self.traced.down))
-            inner = nn.functional.linear(up(x, expert.number), expert.up, expert.up_bias)
-            outer = nn.functional.linear(down(self.activate(inner), expert.number), expert.down, expert.down_bias)
+            inner = self.linear(up(x, expert.number), expert.up, expert.up_bias)
+            outer = self.linear(down(self.activate(inner), expert.number), expert.down, expert.down_bias)
             return run[0], self.normalize(expert, outer).mul_(scale * gates)
 
         each = zip(experts, self.assignments(route.chosen), strict=True)
@@ -122,8 +131,9 @@ class Experts:
                 output = self.add_output(torch.zeros_like(route.x), route, 1.0, self.resident)
         return torch.zeros_like(given[0]) if output is None else output.view_as(given[0]).clone()
 
-    def _bias(self, matrix: str) -> Tensor | None:
+    def _load_biases(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
         if not self.traced.biased:
-            return None
-        (weight,) = self._weights.inventory.filling[f"{matrix}_bias"]
-        return self._weights.load(weight).to(self._weights.device, torch.float32)
+            return None, None
+        filling = self._weights.inventory.filling
+        up, down = (self._weights.upload(filling[f"{n}_bias"][0]).float() for n in (self.traced.up, self.traced.down))
+        return up.unflatten(-1, (-1, 2)).mT.flatten(-2) if self.traced.interleaved else up, down

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto import modeling_auto
 
+from bitwright.backend.device import CPU
 from bitwright.errors import BitwrightError
 
 Config = dict[str, Any]
@@ -17,7 +18,6 @@ CAUSAL, SEEING = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
-CPU = torch.device("cpu")
 #: What a model's own code raises on a config that it cannot build or run.
 MODEL_ERRORS = (StrictDataclassError, ValueError, TypeError, LookupError, AssertionError, ArithmeticError)
 MODEL_ERRORS += (AttributeError, RuntimeError, ImportError)  # type: ignore[assignment]

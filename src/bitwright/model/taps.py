@@ -11,6 +11,7 @@ from transformers import DynamicCache
 
 from bitwright.errors import BitwrightError
 from bitwright.model.blocks import BlockModel
+from bitwright.model.cache import CACHE
 from bitwright.model.experts import Tap
 
 #: For keys and for values [windows, heads, length, width].
@@ -45,7 +46,7 @@ def _attention(model: BlockModel, name: str) -> nn.Module | None:
     path = name.rpartition(".")[0]
     while model.graph.layer_of(path := path.rpartition(".")[0]) is not None:
         module: nn.Module = model.module.get_submodule(path)
-        if "cache" in inspect.signature(module.forward).parameters:
+        if CACHE in inspect.signature(module.forward).parameters:
             return module
     raise BitwrightError(f"The cache beside {name} cannot be reached in Transformers. Leave the cache in 16 bits.")
 
@@ -54,7 +55,7 @@ def _give_cache(
     taps: CacheTaps, signature: inspect.Signature, module: Any, args: Any, kwargs: Any
 ) -> tuple[Any, dict[str, Any]]:
     bound = signature.bind(*args, **kwargs)
-    cache = bound.arguments["cache"] = DynamicCache(config=getattr(module, "config", None))
+    cache = bound.arguments[CACHE] = DynamicCache(config=getattr(module, "config", None))
     update = cache.update
     cache.update = lambda keys, values, *more, **named: update(taps[0](keys), taps[1](values), *more, **named)
     return bound.args, bound.kwargs

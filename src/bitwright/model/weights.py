@@ -1,30 +1,61 @@
 """Load an inventory's weights from wherever they are stored."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from bitwright.backend.device import CPU, Backend
 from bitwright.model.binding import take_inventory
 from bitwright.model.inventory import Inventory
-from bitwright.model.skeleton import CPU
 from bitwright.model.weight import Weight
-from bitwright.store.tensors import TensorSource
+from bitwright.store.tensors import StoredSource, TensorSource
 
 
 class Weights:
-    def __init__(self, source: TensorSource, inventory: Inventory | None = None, device: torch.device = CPU) -> None:
-        self.source, self.device = source, device
+    def __init__(
+        self, source: TensorSource, inventory: Inventory | None = None, backend: Backend | None = None
+    ) -> None:
+        self.source, self.backend = source, backend or Backend()
         self.inventory = inventory or take_inventory(source.config, source.tensors)
+        self._stored = source if isinstance(source, StoredSource) else None
+
+    @property
+    def device(self) -> torch.device:
+        return self.backend.device
+
+    def at(self, dtype: torch.dtype) -> Self:
+        """The same weights, to be multiplied in another precision."""
+        other = copy.copy(self)
+        other.backend = self.backend.at(dtype)
+        return other
+
+    def changes(self, weight: Weight) -> bool:
+        """Whether `load` gives other values than the source has."""
+        return False
 
     def load(self, weight: Weight, part: slice = slice(None)) -> Tensor:
         """A weight as its source gives it, or a run of its first axis: experts of a stack, rows of a matrix."""
         return self.gather(weight, part, self.source.load)
 
+    def upload(self, weight: Weight, part: slice = slice(None)) -> Tensor:
+        """The same on the device. The stored bytes travel, and are decoded and arranged there."""
+        if not self._stored or self.device == CPU or self.changes(weight):
+            return self.load(weight, part).to(self.device)
+        return self.gather(weight, part, partial(self._stored.upload, self.device))
+
+    def prefetch(self, weights: Iterable[Weight]) -> None:
+        """Begin to read weights that will be needed next."""
+        if self._stored:
+            self._stored.prefetch([name for weight in weights for name in weight.sources], idle=self.device != CPU)
+
     def load_site(self, site: list[Weight], experts: slice) -> Tensor:
-        """Weights that share an input, one above the other: float32 [matrices, rows, columns] on the device."""
-        parts = [self.load(weight, experts) if weight.stacked else self.load(weight)[None] for weight in site]
-        return (torch.cat(parts, dim=1) if len(parts) > 1 else parts[0].contiguous()).to(self.device).float()
+        """Stacks that share an input, one above the other: operands [matrices, rows, columns] on the device."""
+        parts = [self.upload(weight, experts) for weight in site]
+        return self.backend.precision.operand(torch.cat(parts, dim=1) if len(parts) > 1 else parts[0].contiguous())
 
     def gather(self, weight: Weight, part: slice, read: Callable[[str, slice], Tensor]) -> Tensor:
         """Arrange what `read` gives for the weight's stored tensors as the weight's own rows are arranged."""

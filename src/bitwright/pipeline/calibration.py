@@ -6,12 +6,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bitwright.allocate.plan import SELF, CalibrationRecord, TextKind
+from bitwright.backend.workers import Workers
 from bitwright.calibrate import sampling
 from bitwright.calibrate.documents import Pictured, Reader, fetch_dataset
 from bitwright.calibrate.images import with_images
+from bitwright.calibrate.library import library_windows
 from bitwright.calibrate.windows import (
     MIN_DEFAULT_TEXT,
     MIN_TOKENS,
@@ -21,11 +24,13 @@ from bitwright.calibrate.windows import (
     default_tokens,
     even_shares,
     joined,
+    own_tokens,
     token_stream,
     window_shape,
 )
 from bitwright.errors import BitwrightError, UnreachableError
 from bitwright.model.blocks import Images
+from bitwright.model.inventory import Inventory
 from bitwright.pipeline.settings import LIST_NEEDED, Settings, Text
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
@@ -64,6 +69,12 @@ class _Text:
         return self.name or "the list"
 
 
+def token_count(inventory: Inventory, settings: Settings) -> int:
+    """The default text is so varied that a narrow model needs less of it, except at max effort."""
+    own = all(map(_is_self, settings.sources)) and settings.effort != "max"
+    return settings.tokens or (own_tokens if own else default_tokens)(inventory)
+
+
 def with_added(tokens: int) -> int:
     return tokens + int(tokens * ADDED_SHARE)
 
@@ -72,10 +83,18 @@ class Calibrator:
     """Text that is read is read on construction, so that bad text fails at once. Writing text waits for `calibrate`."""
 
     def __init__(
-        self, source: Source, settings: Settings, work: Path, reporter: Reporter, *, widens: bool = False
+        self,
+        source: Source,
+        settings: Settings,
+        work: Path,
+        reporter: Reporter,
+        workers: Workers | None = None,
+        *,
+        widens: bool = False,
     ) -> None:
+        self._workers = workers or Workers(source.resources)
         self._source, self._settings, self._work, self._reporter = source, settings, work, reporter
-        self.tokens = settings.tokens or default_tokens(source.inventory)
+        self.tokens = token_count(source.inventory, settings)
         #: Per source its windows, or the shape of those that the model is to write.
         self._parts: list[tuple[_Text, Windows | tuple[int, int]]] = []
         #: The calibration, if it can be had without running the model.
@@ -84,7 +103,8 @@ class Calibrator:
 
     @property
     def most_tokens(self) -> int:
-        return with_added(self.tokens) if self._widens else self.tokens
+        tokens = self.ready.windows.calibration.numel() if self.ready else self.tokens
+        return with_added(tokens) if self._widens else tokens
 
     def calibrate(self) -> Calibration:
         """The windows to measure on. If it widens, also some that the model writes, on all kinds of subjects."""
@@ -108,12 +128,16 @@ class Calibrator:
     def _can_widen(self) -> bool:
         if not self.ready or self.ready.record.has_own_text or not _added_shape(self.ready.windows)[0]:
             return False
-        fits = sampling.fits_in_memory(self._source.inventory, self._source.resources.memory)
+        fits = self._can_write(_added_shape(self.ready.windows), _PASSAGE)
         if not fits:
             self._reporter.notice(
                 "The model is too large to add text of its own in the memory that it has, so none is added."
             )
         return fits
+
+    def _can_write(self, shape: tuple[int, int], longest: int) -> bool:
+        inventory, capacity = self._source.inventory, self._workers.capacity()
+        return sampling.is_practical(inventory, _passages(shape, longest), capacity, streamed=bool(self._source.stream))
 
     def _added_path(self, given: Windows) -> Path:
         source = self._source
@@ -149,13 +173,10 @@ class Calibrator:
         return found
 
     def _found(self) -> Calibration | None:
-        sources, can_write = (
-            self._settings.sources,
-            sampling.fits_in_memory(self._source.inventory, self._source.resources.memory),
-        )
+        sources, can_write = self._settings.sources, self._can_write((1, self.tokens), sampling.LENGTH)
         too_large = "The model is too large to write its own calibration text in the memory that it has"
         if not can_write and any(map(_is_self, sources)):
-            raise BitwrightError(f"{too_large}. Drop --calibration {SELF}, or raise --max-memory.")
+            self._reporter.notice(f"{too_large}, so part of it is read again for every token. That takes very long.")
         if sources or can_write:
             self._read(sources or (SELF,))
         else:
@@ -164,7 +185,7 @@ class Calibrator:
             except UnreachableError as error:
                 raise UnreachableError(
                     f"{too_large}, and the default data set, {DEFAULT_DATASET}, cannot be reached. "
-                    "Give --calibration FILE with your own text."
+                    f"Give --calibration FILE with your own text, or {SELF} to have it written slowly."
                 ) from error
             self._reporter.notice(f"{too_large}, so {DEFAULT_DATASET} is used.")
         return self._mixed() if all(isinstance(windows, Windows) for _, windows in self._parts) else None
@@ -242,20 +263,24 @@ class Calibrator:
         return Calibration(windows, self._record(windows, _Text("mixed"), records))
 
     def _own(self, shape: tuple[int, int]) -> Windows:
-        source = self._source
-        path = self._path(source.key(shape, self._settings.seed, source.tokenizer.fingerprint))
+        """Saved tokens are kept, as are those of a release whose default count was the same for any text."""
+        source, usual = self._source, (default_tokens(self._source.inventory) // shape[1], shape[1])
+        earlier, path = (
+            self._path(source.key(own, self._settings.seed, source.tokenizer.fingerprint)) for own in (usual, shape)
+        )
+        if self._settings.tokens is None and len(self._parts) == 1 and earlier.exists():
+            return _load(earlier)
         if not path.exists():
-            _save(Windows(self._written(shape, sampling.LENGTH)), path)
+            given = library_windows(source.tokenizer, shape)
+            written = self._written((shape[0] - len(given), shape[1]), sampling.LENGTH)
+            _save(Windows(torch.cat([given, written])), path)
         return _load(path)
 
     def _written(self, shape: tuple[int, int], longest: int) -> Tensor:
         """Windows of this shape, made of passages of at most `longest` tokens."""
-        source, tokens, passage = self._source, shape[0] * shape[1], min(shape[1], longest)
-        passages = (-(-tokens // passage), passage)
-        written = sampling.write_text(
-            source.model, source.tokenizer, passages, self._settings.seed, source.resources.memory, self._reporter
-        )
-        return written.flatten()[:tokens].view(shape)
+        source, passages, seed = self._source, _passages(shape, longest), self._settings.seed
+        written = sampling.write_text(source.model, source.tokenizer, passages, seed, self._workers, self._reporter)
+        return written.flatten()[: shape[0] * shape[1]].view(shape)
 
     def _path(self, key: str) -> Path:
         return self._work / f"tokens-{key[:20]}.safetensors"
@@ -276,6 +301,11 @@ class Calibrator:
 
 def _is_self(source: Text) -> bool:
     return isinstance(source, str) and source == SELF
+
+
+def _passages(shape: tuple[int, int], longest: int) -> tuple[int, int]:
+    passage = min(shape[1], longest)
+    return -(-shape[0] * shape[1] // passage), passage
 
 
 def _added_shape(given: Windows) -> tuple[int, int]:

@@ -27,7 +27,7 @@ class GgufSource:
 
     def __init__(self, file: GgufModel, resources: Resources, llama_cpp: str | None, folder: Path) -> None:
         self.name, self.resources, local = next(iter(file.parts)), resources, on_disk(file)
-        weights = Weights(read_alone(local, llama_cpp), device=resources.device)
+        weights = Weights(read_alone(local, llama_cpp), backend=resources.backend)
         self.inventory, self.model, self._file, self._folder = weights.inventory, BlockModel(weights), file, folder
 
     @cached_property

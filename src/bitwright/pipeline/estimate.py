@@ -3,27 +3,35 @@
 import time
 from bisect import bisect_right
 from collections import defaultdict
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from bitwright.backend.device import CPU, Backend, Batches
 from bitwright.backend.resources import Resources
 from bitwright.calibrate.windows import WINDOW
-from bitwright.measure.measurements import hessian_bytes, keeps_hessians
-from bitwright.measure.metrics import BATCH_ELEMENTS
+from bitwright.measure.inputs import SAMPLE
+from bitwright.measure.measurements import activation_bytes, hessian_bytes, keeps_hessians
 from bitwright.measure.statistics import row_tiles
 from bitwright.model.attention import LONGEST, SCORES
 from bitwright.model.cache import cache_layers
-from bitwright.model.experts import CHUNK_TOKENS
 from bitwright.model.inventory import Inventory
 from bitwright.model.temporaries import largest_temporary
 from bitwright.model.weight import Weight
+from bitwright.round.bundles import FULL_ROWS, rows_at_once
 
-#: A run takes about this many times as long as its matmuls alone would at the device's peak rate.
-OVERHEAD = 2.0
+#: The passes take about this many times as long as their matmuls alone would at the device's peak rate.
+OVERHEAD = 1.5
+
+#: For a weight on one core, as measured. For a column of a GPU's launch, assuming that a warp is five times as slow.
+_KERNEL_SECONDS, _WARP_SECONDS = 60e-9, 5e-6
+_READS, _READ_RATE = 7, 2e9
+_PRICE_BYTES = 768
+_FILE_BYTES, _MATRIX_BYTES = 8192, 1024  # a file's header and last block; a matrix's names and figures
 
 _BASE_BYTES = 750_000_000  # Python, torch, Transformers and the compiled kernels
-_LOGIT_BYTES, _LOGIT_BYTES_PER_ROW = 500_000_000, 12_000
+_BYTES_PER_LOGIT = 62
 _SOLVER_COPIES, _HESSIAN_COPIES = 20, 12
 _REGRESSION_COPIES = 8
 _TEMPORARIES = 4  # tensors as large as a block's largest that are alive together
@@ -32,9 +40,10 @@ _FIGURE_BYTES = 64  # kept for each token and artifact
 _BATCH_SHARE = 3  # more windows at once may take one part in so many of the memory that is left
 _BLOCK = 128  # triangles are computed in blocks, which overhang the diagonal
 _PROBE = 2048
+_SMALL = Batches()
 
 
-def memory_bytes(inventory: Inventory, tokens: int, *, traced: bool = False) -> int:
+def memory_bytes(inventory: Inventory, tokens: int, batches: Batches = _SMALL, *, traced: bool = False) -> int:
     """The peak of a run with so many calibration tokens; with none, of one at quick effort.
 
     `traced` takes a few seconds to count what the model's own code makes within a block.
@@ -42,9 +51,11 @@ def memory_bytes(inventory: Inventory, tokens: int, *, traced: bool = False) -> 
     state, sites = 4 * tokens * inventory.graph.state_width, [site[0] for site in inventory.sites().values()]
     table = 4 * inventory.vocabulary * inventory.hidden
     rounding = max(
-        4 * _SOLVER_COPIES * min(BATCH_ELEMENTS, first.parameters)
+        4 * _SOLVER_COPIES * min(batches.elements, first.parameters)
         + (
-            4 * _HESSIAN_COPIES * min(max(BATCH_ELEMENTS, first.shape[-1] ** 2), first.matrices * first.shape[-1] ** 2)
+            4
+            * _HESSIAN_COPIES
+            * min(max(batches.elements, first.shape[-1] ** 2), first.matrices * first.shape[-1] ** 2)
             if tokens
             else 0
         )
@@ -54,24 +65,24 @@ def memory_bytes(inventory: Inventory, tokens: int, *, traced: bool = False) -> 
     )
     if not tokens:
         return _BASE_BYTES + rounding
-    blocks, chunk, length = 0, min(tokens, CHUNK_TOKENS), inventory.longest(min(tokens, WINDOW))
+    blocks, chunk, length = 0, min(tokens, batches.tokens), inventory.longest(min(tokens, WINDOW))
     temporary = _temporary_bytes(inventory, chunk // length, length) if traced else 0
     for layer, weights in _blocks(inventory).items():
         kept = hessian_bytes(inventory, layer, experts=True) if keeps_hessians(inventory, layer) else 0
         sums = 3 * hessian_bytes(inventory, layer, experts=False) + 2 * kept
         routed = inventory.graph.experts.get(layer)
         copies = 2 if not routed else 4 if routed.gain else 6
-        blocks = max(blocks, copies * state + sums + _block_bytes(weights, chunk, 3, 2 * temporary))
-    return _BASE_BYTES + max(rounding, blocks, 2 * state + table + _logit_bytes(inventory))
+        blocks = max(blocks, copies * state + sums + _block_bytes(weights, batches, chunk, 3, 2 * temporary))
+    return _BASE_BYTES + max(rounding, blocks, 2 * state + table + _logit_bytes(inventory, batches))
 
 
-def correction_bytes(inventory: Inventory, tokens: int) -> int:
+def correction_bytes(inventory: Inventory, tokens: int, batches: Batches = _SMALL) -> int:
     """The peak while blocks make up for each other: a second copy of a block, and the two streams and their errors."""
-    state, chunk = 4 * tokens * inventory.graph.state_width, min(tokens, CHUNK_TOKENS)
-    blocks = max(2 * _block_bytes(weights, chunk, 1) for weights in _blocks(inventory).values())
+    state, chunk = 4 * tokens * inventory.graph.state_width, min(tokens, batches.tokens)
+    blocks = max(2 * _block_bytes(weights, batches, chunk, 1) for weights in _blocks(inventory).values())
     shapes = [weight.shape[-2:] for weight in inventory.weights.values() if weight.writer]
     fit = max(4 * (_REGRESSION_COPIES * columns * (columns + rows)) for rows, columns in shapes)
-    return max(_BASE_BYTES + 4 * state + blocks + fit, memory_bytes(inventory, tokens) + state)
+    return max(_BASE_BYTES + 4 * state + blocks + fit, memory_bytes(inventory, tokens, batches) + state)
 
 
 def correction_disk_bytes(inventory: Inventory, tokens: int) -> int:
@@ -80,13 +91,17 @@ def correction_disk_bytes(inventory: Inventory, tokens: int) -> int:
     return 16 * tokens * inventory.graph.state_width + 4 * (block + inventory.vocabulary * inventory.hidden)
 
 
-def comparison_bytes(inventory: Inventory, windows: int, length: int, *, traced: bool = False) -> int:
+def comparison_bytes(
+    inventory: Inventory, windows: int, length: int, batches: Batches = _SMALL, *, traced: bool = False
+) -> int:
     """The peak while so many windows are compared together. A mixture of experts runs each twice."""
     runs, graph = 2 if inventory.graph.experts else 1, inventory.graph
-    together = min(runs * windows, max(1, CHUNK_TOKENS // length))
+    together = min(runs * windows, max(1, batches.tokens // length))
     temporary = _temporary_bytes(inventory, together, length) if traced else 0
-    blocks = max(_block_bytes(weights, together * length, 1, temporary) for weights in _blocks(inventory).values())
-    tables = 8 * inventory.vocabulary * inventory.hidden + _logit_bytes(inventory)
+    blocks = max(
+        _block_bytes(weights, batches, together * length, 1, temporary) for weights in _blocks(inventory).values()
+    )
+    tables = 8 * inventory.vocabulary * inventory.hidden + _logit_bytes(inventory, batches)
     token = (4 + 16 * runs) * graph.state_width + 24 * len(graph.experts) * inventory.top_k
     masks = 0
     if length > LONGEST:
@@ -101,23 +116,67 @@ def comparison_batch(inventory: Inventory, windows: Tensor, artifacts: int, reso
     traced, figures = resources.max_memory is not None or length > LONGEST, _FIGURE_BYTES * artifacts * count * length
 
     def peak(together: int) -> int:
-        return figures + comparison_bytes(inventory, together, length, traced=traced)
+        return figures + comparison_bytes(inventory, together, length, resources.backend.batches, traced=traced)
 
     room = peak(1) + (resources.memory - peak(1)) // _BATCH_SHARE
     together = max(1, bisect_right(range(1, count + 1), room, key=peak))
     return together, peak(together)
 
 
-def disk_bytes(inventory: Inventory, tokens: int) -> int:
-    """The most that measuring puts in the work folder. A block's statistics replace its saved input."""
-    state, total = 4 * tokens * inventory.graph.state_width, hessian_bytes(inventory, None, experts=False)
+class Disk(NamedTuple):
+    peak: int
+    kept: int
+
+
+def disk_bytes(inventory: Inventory, tokens: int, dtype: torch.dtype, *, frugal: bool = False) -> Disk:
+    """What measuring puts in the work folder. A block's statistics replace its saved input."""
+    state, rows = 4 * tokens * inventory.graph.state_width, defaultdict[int | None, int](int)
+    for weight in (weight for weight in inventory.weights.values() if weight.quantizable):
+        rows[weight.layer] += 4 * weight.parameters // weight.shape[-1] + _FILE_BYTES
+    kept = peak = 2 * (hessian_bytes(inventory, None, experts=False) + rows[None])
+    largest = 0
     for layer in range(inventory.layers):
-        experts = hessian_bytes(inventory, layer, experts=True)
-        kept = hessian_bytes(inventory, layer, experts=False) + (
-            experts if keeps_hessians(inventory, layer) else 2 * state
-        )
-        total += max(kept, state * (2 if experts else 1))
-    return total + total // inventory.layers + 3 * state
+        own, saved = hessian_bytes(inventory, layer, experts=False) + rows[layer], state
+        if routed := inventory.graph.experts.get(layer):
+            instead = activation_bytes(inventory, layer, tokens, dtype)
+            keeps = keeps_hessians(inventory, layer, instead if frugal else None)
+            own += (hessian_bytes(inventory, layer, experts=True) if keeps else instead) + 2 * routed.hidden**2
+            saved += tokens * (4 * routed.hidden * (1 if routed.gain else 2) + 12 * routed.top_k)
+        kept, peak, largest = kept + own, peak + max(own, saved), max(largest, min(own, saved))
+    return Disk(peak + 2 * largest + 4 * state, kept)
+
+
+def rounded_bytes(inventory: Inventory, nbytes: int) -> int:
+    """What an output of `nbytes` takes while it waits in pieces."""
+    return nbytes + sum(_FILE_BYTES + _MATRIX_BYTES * w.matrices for w in inventory.weights.values() if w.quantizable)
+
+
+def small_bytes(inventory: Inventory) -> int:
+    """Those of the prices."""
+    return sum(_PRICE_BYTES * w.matrices for w in inventory.weights.values() if w.quantizable)
+
+
+def observed_bytes(inventory: Inventory) -> int:
+    """A sample of what each matrix reads and each cache holds."""
+    return sum(4 * (2 * SAMPLE + 4) * 2 * site[0].shape[-1] for site in inventory.sites().values())
+
+
+def block_bytes(inventory: Inventory, source_bytes: int) -> int:
+    """About those of the source's largest block."""
+    largest = max(sum(weight.parameters for weight in weights) for weights in _blocks(inventory).values())
+    return -(-source_bytes * largest // inventory.parameters)
+
+
+def seconds(inventory: Inventory, tokens: int, backend: Backend, source_bytes: int) -> float:
+    """The matmuls at this device's rates, the kernel, and reading the source."""
+    (measuring, solving), exact = operations(inventory, tokens), matmul_rate(backend.at(torch.float32))
+    matmuls = measuring / (exact if backend.precision.exact else matmul_rate(backend)) + solving / exact
+    weights = [weight for weight in inventory.weights.values() if weight.quantizable]
+    if backend.device != CPU and backend.has_kernel:
+        kernel = _WARP_SECONDS * sum(w.parameters / min(FULL_ROWS, w.matrices * rows_at_once(w)) for w in weights)
+    else:
+        kernel = _KERNEL_SECONDS * sum(weight.parameters for weight in weights) / torch.get_num_threads()
+    return OVERHEAD * matmuls + kernel + _READS * source_bytes / _READ_RATE
 
 
 def operations(inventory: Inventory, tokens: int) -> tuple[int, int]:
@@ -139,22 +198,23 @@ def operations(inventory: Inventory, tokens: int) -> tuple[int, int]:
             if keeps_hessians(inventory, first.layer):
                 measuring += hessian
             else:
-                solving += 2 * (hessian + 6 * seen * first.shape[1] * columns)
+                solving += 2 * (hessian + product)
     return measuring, solving
 
 
-def matmul_rate(device: torch.device) -> float:
-    """This device's float32 operations per second."""
-    x, best = torch.ones(_PROBE, _PROBE, device=device), float("inf")
+def matmul_rate(backend: Backend) -> float:
+    """Operations per second, at its precision."""
+    size = _PROBE if backend.device == CPU else 2 * _PROBE
+    x, best = backend.precision.operand(torch.ones(size, size, device=backend.device)), float("inf")
     for _ in range(4):
         start = time.perf_counter()
         (x @ x)[0, 0].item()
         best = min(best, time.perf_counter() - start)
-    return 2 * _PROBE**3 / best
+    return 2 * size**3 / best
 
 
-def _logit_bytes(inventory: Inventory) -> int:
-    return min(_LOGIT_BYTES, _LOGIT_BYTES_PER_ROW * inventory.vocabulary)
+def _logit_bytes(inventory: Inventory, batches: Batches) -> int:
+    return min(_BYTES_PER_LOGIT * batches.logits, 6 * batches.tokens * inventory.vocabulary)
 
 
 def _blocks(inventory: Inventory) -> dict[int, list[Weight]]:
@@ -169,10 +229,10 @@ def _temporary_bytes(inventory: Inventory, windows: int, length: int) -> int:
     return _TEMPORARIES * windows * largest_temporary(inventory, length)
 
 
-def _block_bytes(weights: list[Weight], tokens: int, copies: int, temporary: int = 0) -> int:
+def _block_bytes(weights: list[Weight], batches: Batches, tokens: int, copies: int, temporary: int = 0) -> int:
     """A block's own weights, a few of its experts, and so many copies of one chunk's activations."""
     held = sum(
-        3 * max(w.parameters // w.matrices, min(w.parameters, BATCH_ELEMENTS)) if w.stacked else w.parameters
+        3 * max(w.parameters // w.matrices, min(w.parameters, batches.elements)) if w.stacked else w.parameters
         for w in weights
     )
     width = sum(sum(weight.shape[-2:]) for weight in weights if weight.quantizable)

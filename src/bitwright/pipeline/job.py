@@ -1,31 +1,29 @@
 """One model, one format and one work folder, checked for all that can be known before the long work."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
-from bitwright.backend.workers import Workers, open_workers
-from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, Windows, default_tokens
+import torch
+
+from bitwright.backend.cluster import cluster_workers
+from bitwright.backend.device import Batches
+from bitwright.backend.precision import WIDE
+from bitwright.backend.resources import Capacity, Result
+from bitwright.backend.workers import Workers, machine_workers
+from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, Windows
 from bitwright.evaluate.divergence import Trace
 from bitwright.formats.format import Format
-from bitwright.measure.passes import is_measured
-from bitwright.pipeline.calibration import Calibration, Calibrator, with_added
-from bitwright.pipeline.estimate import (
-    comparison_bytes,
-    correction_bytes,
-    correction_disk_bytes,
-    disk_bytes,
-    memory_bytes,
-)
+from bitwright.pipeline import estimate
+from bitwright.pipeline.calibration import Calibration, Calibrator, token_count, with_added
+from bitwright.pipeline.disk import DiskBudget
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.sizes import format_size
 from bitwright.store.damage import discard_damaged_tokens
-from bitwright.store.staging import check_space
-from bitwright.store.writer import SHARD_BYTES
 
 _SOFTWARE = ("bitwright", "torch", "transformers", "numba")
 
@@ -38,40 +36,43 @@ class Job:
     work: Path
     reporter: Reporter
     calibrator: Calibrator | None = None
-    workers: Workers = Workers()  # noqa: RUF009 - it has no state
+    workers: Workers = field(default_factory=Workers)
     #: Whether each block makes up for the errors before it.
     corrects: bool = False
+    #: That of the passes.
+    precision: torch.dtype = torch.float32
     #: The folders of prices and rounded pieces that this job has searched for damage.
     searched: set[Path] = field(default_factory=set)
     #: The source's side of the comparisons so far.
     traces: dict[str, Trace] = field(default_factory=dict)
 
     def check(self, output: Path | None, nbytes: int) -> None:
-        """Refuse damaged weights, and a disk without room for the work and an output of `nbytes`."""
-        # Rounded pieces wait in the work folder, and the shard being written is spooled before it gets its header.
-        needs = (
-            {output: nbytes + min(nbytes, SHARD_BYTES), self.work: max(0, nbytes - _size(self.work, "rounded-*/*"))}
-            if output
-            else {}
-        )
-        check_space(needs)
-        self.source.check_values(self.target)
-        if self.calibrator:
-            inventory, ready = self.source.inventory, self.calibrator.widened_already()
-            tokens = ready.calibration.numel() if ready else self.calibrator.most_tokens
-            needed = correction_disk_bytes(inventory, tokens) if output and self.corrects else 0
-            if not ready or not is_measured(self.measured(ready)):
-                needed += max(0, disk_bytes(inventory, tokens) - (_size(self.measured(ready), "*") if ready else 0))
-            needs[self.work] = needs.get(self.work, 0) + needed
-            check_space(needs, ", or ask for fewer --tokens or --effort quick")
-        self.workers.check_sees(Path(self.source.local.checkpoint.store.locate("")), self.work)
+        """Refuse a disk without room for the work and an output of `nbytes`, and then damaged weights."""
+        source, disk = self.source, self.disk
+        disk.check(output, nbytes, list(self.work.glob("measured-*")))
+        if source.stream:
+            source.stream.open(self.work, estimate.block_bytes(source.inventory, source.checkpoint.nbytes))
+            disk.reserve(0)
+        source.check_values(self.target, self.work)
+        if self.calibrator:  # now that the source is hashed, it is known which of the measurements are this job's
+            ready = self.calibrator.widened_already()
+            disk.check(output, nbytes, [self.measured(ready)] if ready else [])
+
+    @property
+    def disk(self) -> DiskBudget:
+        tokens = self.calibrator.most_tokens if self.calibrator else 0
+        return DiskBudget(self.source, self.work, tokens, self.precision, self.corrects)
 
     def calibrate(self) -> Calibration | None:
-        return self.calibrator.calibrate() if self.calibrator else None
+        return self.persevere(self.calibrator.calibrate) if self.calibrator else None
+
+    def persevere(self, step: Callable[[], Result]) -> Result:
+        return self.source.resources.persevere(step, self.reporter)
 
     def measured(self, windows: Windows) -> Path:
         """The folder of the statistics of these windows."""
-        key = self.source.key(windows.sha256, windows.calibration.shape[1], self.settings.seed)
+        narrow = () if self.precision == torch.float32 else (str(self.precision),)
+        key = self.source.key(windows.sha256, windows.calibration.shape[1], self.settings.seed, *narrow)
         return self.work.absolute() / f"measured-{key}"
 
 
@@ -79,33 +80,56 @@ class Job:
 def open_job(
     source: Source, target: Format, settings: Settings, work: Path, ray: str | None, reporter: Reporter
 ) -> Iterator[Job]:
-    """Checks the memory, the calibration text and the cluster, so that each fails before the long work."""
-    inventory = source.inventory
-    tokens = (settings.tokens or default_tokens(inventory)) if settings.calibrated else 0
-    corrects, limit = settings.effort == "max", source.resources.max_memory
-    comparing = comparison_bytes(inventory, HELD_OUT_WINDOWS, inventory.longest(HELD_OUT_LENGTH), traced=bool(limit))
-    needed = max(memory_bytes(inventory, tokens, traced=bool(limit)), comparing)
-    if corrects:
-        more = max(needed, *(figure(inventory, with_added(tokens)) for figure in (memory_bytes, correction_bytes)))
-        if limit is not None and needed <= limit < more:
-            corrects = False
+    """Checks the cluster, the memory and the calibration text, so that each fails before the long work."""
+    resources = source.resources
+    tokens = token_count(source.inventory, settings) if settings.calibrated else 0
+    remedy = ", or ask for fewer --tokens or --effort quick" if tokens else ""
+    with ExitStack() as stack:
+        workers = stack.enter_context(cluster_workers(ray, resources, work)) if ray else machine_workers(resources)
+        capacity = workers.capacity()
+        corrects = settings.effort == "max" and _can_correct(source, tokens, reporter)
+        needed = resources.fit(lambda batches: _memory(source, tokens, batches, corrects), capacity, remedy)
+        stack.enter_context(resources.claimed(needed, remedy))
+        stack.callback(source.close)
+        precision, calibrator = precision_for(source, capacity) if tokens else torch.float32, None
+        if precision != torch.float32 and not capacity.bfloat16:
             reporter.notice(
-                f"Most of what --effort max gains needs about {format_size(more)} of memory. Under this --max-memory "
-                "it only tries more grids."
+                f"{capacity.device} has no bfloat16 matmul, so it is imitated, which is slower than float32."
             )
-        else:
-            needed = more
-    with source.resources.claimed(needed, ", or ask for fewer --tokens or --effort quick" if tokens else ""):
-        if settings.calibrated:
+        if tokens:
             discard_damaged_tokens(work, reporter)
-        calibrator = Calibrator(source, settings, work, reporter, widens=corrects) if settings.calibrated else None
-        with open_workers(ray, source.resources.device) as workers:
-            yield Job(source, target, settings, work, reporter, calibrator, workers, corrects)
+            calibrator = Calibrator(source, settings, work, reporter, workers, widens=corrects)
+        yield Job(source, target, settings, work, reporter, calibrator, workers, corrects, precision)
+
+
+def precision_for(source: Source, capacity: Capacity) -> torch.dtype:
+    asked = source.resources.precision
+    gains = capacity.bfloat16 and source.inventory.hidden >= WIDE
+    return torch.bfloat16 if asked == "bfloat16" or (asked == "auto" and gains) else torch.float32
+
+
+def _memory(source: Source, tokens: int, batches: Batches, corrects: bool) -> int:
+    inventory, traced = source.inventory, bool(source.resources.max_memory)
+    length = inventory.longest(HELD_OUT_LENGTH)
+    figures = (estimate.memory_bytes, estimate.correction_bytes) if corrects else ()
+    return max(
+        estimate.memory_bytes(inventory, tokens, batches, traced=traced),
+        estimate.comparison_bytes(inventory, HELD_OUT_WINDOWS, length, batches, traced=traced),
+        *(figure(inventory, with_added(tokens), batches) for figure in figures),
+    )
+
+
+def _can_correct(source: Source, tokens: int, reporter: Reporter) -> bool:
+    if (limit := source.resources.max_memory) is None:
+        return True
+    needed, more = (_memory(source, tokens, Batches(), corrects) for corrects in (False, True))
+    if needed <= limit < more:
+        reporter.notice(
+            f"Most of what --effort max gains needs about {format_size(more)} of memory. Under this --max-memory "
+            "it only tries more grids."
+        )
+    return not needed <= limit < more
 
 
 def software() -> dict[str, str]:
     return {package: version(package) for package in _SOFTWARE}
-
-
-def _size(folder: Path, pattern: str) -> int:
-    return sum(file.stat().st_size for file in folder.glob(pattern))

@@ -63,6 +63,8 @@ class Manifest(Record):
     effort: Effort
     calibration: CalibrationRecord | None
     seed: int
+    #: Of the passes.
+    precision: str = "float32"
     software: dict[str, str]
     bytes: int
     bpw: float

@@ -17,8 +17,7 @@ from bitwright.allocate.units import Unit, centres, lay_out
 from bitwright.auditing.biases import read_biases
 from bitwright.auditing.checks.routing import TOLERATED_SHARE
 from bitwright.auditing.precision import audit_precision
-from bitwright.backend.matmul import fast_matmul
-from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, default_tokens
+from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS
 from bitwright.codecs.scheme import NATIVE
 from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan
@@ -28,8 +27,9 @@ from bitwright.model.inventory import LeftOut
 from bitwright.model.roles import Role
 from bitwright.model.selection import selection_rule
 from bitwright.pipeline import estimate
-from bitwright.pipeline.calibration import Calibration
-from bitwright.pipeline.job import Job, software
+from bitwright.pipeline.calibration import Calibration, token_count
+from bitwright.pipeline.job import Job, precision_for, software
+from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import price_schemes
 from bitwright.progress import Reporter
@@ -95,7 +95,7 @@ def _units(
     if target.packs_ternary and reads_weights:
         if not source.inventory.has_towers:  # then ternary is no smaller than 2 bits, and the headers can refuse
             lay_out(target, request, {})
-        settled = already_ternary(source.weights, target)
+        settled = already_ternary(source.glimpse, lambda: source.weights, target)
     if settled and source.inventory.has_towers and request.towers is None:
         request = replace(request, towers=TOWERS_BESIDE_TERNARY)
     units = [
@@ -232,21 +232,22 @@ def give_notices(source: Source, target: Format, reporter: Reporter) -> None:
             )
 
 
-def preview(source: Source, tokens: int | None, nbytes: int) -> Estimate:
+def preview(source: Source, settings: Settings, nbytes: int) -> Estimate:
     """What a run at standard effort would need."""
-    inventory, tokens = source.inventory, tokens or default_tokens(source.inventory)
+    inventory, tokens = source.inventory, token_count(source.inventory, settings)
     operations = sum(estimate.operations(inventory, tokens))
-    with fast_matmul():
-        rate = estimate.matmul_rate(source.resources.device)
+    backend = source.resources.backend.at(precision_for(source, source.resources.capacity()))
+    with backend.computing():
+        seconds = estimate.seconds(inventory, tokens, backend, source.checkpoint.nbytes)
     comparing = estimate.comparison_bytes(inventory, HELD_OUT_WINDOWS, HELD_OUT_LENGTH)
     return Estimate(
         tokens=tokens,
         source_bytes=source.checkpoint.nbytes,
-        disk_bytes=estimate.disk_bytes(inventory, tokens) + 2 * nbytes,
+        disk_bytes=estimate.disk_bytes(inventory, tokens, backend.precision.dtype).peak + 2 * nbytes,
         memory_bytes=max(estimate.memory_bytes(inventory, tokens), comparing),
         operations=operations,
         device=str(source.resources.device),
-        seconds=round(estimate.OVERHEAD * operations / rate),
+        seconds=round(seconds),
     )
 
 

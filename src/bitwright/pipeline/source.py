@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
@@ -18,12 +20,15 @@ from bitwright.model.blocks import BlockModel
 from bitwright.model.inventory import LeftOut
 from bitwright.model.tokenizer import Tokenizer
 from bitwright.model.twin import check_twin
+from bitwright.model.weight import Weight
 from bitwright.model.weights import Weights
 from bitwright.pipeline.trial import check_runtime
 from bitwright.progress import Reporter
 from bitwright.store.files import LocalStore
+from bitwright.store.http import HttpStore
 from bitwright.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from bitwright.store.locate import Location
+from bitwright.store.stream import StreamedStore
 from bitwright.store.tensors import TORCH_DTYPES
 
 _SCAN_ELEMENTS = 1 << 22
@@ -59,11 +64,29 @@ class Source:
 
     @cached_property
     def local(self) -> Artifact:
+        if self.stream:
+            return Artifact(replace(self.checkpoint, store=self.stream))
         return self.artifact.on_disk()
 
     @cached_property
+    def stream(self) -> StreamedStore | None:
+        """For a URL, and under a limit on the disk for a Hub model that is not in its cache."""
+        store, shards = self.checkpoint.store, self.checkpoint.shards
+        limited = self.resources.max_disk is not None and store.downloads(shards)
+        return StreamedStore(self.checkpoint) if shards and (type(store) is HttpStore or limited) else None
+
+    @property
+    def downloads(self) -> dict[Path, int]:
+        return {} if self.stream else self.checkpoint.store.downloads(self.checkpoint.shards)
+
+    @property
+    def glimpse(self) -> Weights:
+        """For a look at a few rows, which is no reason to download the rest."""
+        return self.headers if self.downloads else self.weights
+
+    @cached_property
     def weights(self) -> Weights:
-        return Weights(self.local, self.inventory, self.resources.device)
+        return Weights(self.local, self.inventory, self.resources.backend)
 
     @cached_property
     def model(self) -> BlockModel:
@@ -97,11 +120,16 @@ class Source:
             adapter=adapter.name if adapter else None,
         )
 
+    def close(self) -> None:
+        """Stop reading ahead."""
+        if "local" in vars(self):
+            self.local.checkpoint.store.stop_prefetching()
+
     def key(self, *settings: object) -> str:
         """A name for saved work that depends on this model and these settings, and on nothing else."""
         return hashlib.sha256(json.dumps([self.record.sha256, *settings]).encode()).hexdigest()[:20]
 
-    def check_values(self, target: Format) -> None:
+    def check_values(self, target: Format, work: Path) -> None:
         """Build the model and read every weight once, so that a bad one stops the job now and not hours in."""
         check_twin(self.inventory.config)
         weights, given = self.model.weights, len(target.notices)
@@ -109,19 +137,36 @@ class Source:
         target.notices += check_runtime(target)
         for notice in target.notices[given:]:
             self._reporter.notice(notice)
+        adapter = self.checkpoint.adapter and self.checkpoint.adapter.sha256(ADAPTER_WEIGHTS)
+        key = hashlib.sha256(repr((target.name, target.options, adapter)).encode()).hexdigest()[:20]
+        stamp = self.stream and self.stream.folder_in(work) / f"checked-{key}"
+        if not (stamp and stamp.exists()):
+            self._scan(target)
+            self._check_tie()
+        if stamp:
+            stamp.touch()
+        self._checked = True
+
+    def _scan(self, target: Format) -> None:
+        """In the order of the files, so that a streamed one is hashed by the same read."""
+        weights, stored, entries = self.weights, self.checkpoint.tensors, self.artifact.entries
+
+        def place(weight: Weight) -> tuple[str, int]:
+            info = stored.get(entries[weight.sources[0]].origins[0])
+            return (info.file, info.start) if info else ("", 0)
+
         with self._reporter.stage("Checking the weights", self.inventory.parameters) as advance:
-            for weight in self.inventory.weights.values():
+            for weight in sorted(self.inventory.weights.values(), key=place):
                 dtypes = (
                     TORCH_DTYPES[target.float_dtype(weight)],
                     target.scale_dtype if target.rounds(weight) else torch.float32,
                 )
                 for run in weight.runs(_SCAN_ELEMENTS) if dtypes[0].is_floating_point and weight.parameters else ():
-                    low, high = weights.load(weight, run).float().aminmax()
+                    values = weights.upload(weight, run).float()
+                    low, high = values.aminmax() if values.is_cpu else (values.amin(), values.amax())
                     name = weight.sources[run.start if len(weight.sources) > 1 else 0]
                     _check_range(name, float(low), float(high), min(torch.finfo(dtype).max for dtype in dtypes))
                 advance(weight.parameters)
-        self._check_tie()
-        self._checked = True
 
     def check_same(self, planned: SourceRecord) -> None:
         """Refuse to follow a plan on other files than those it was made for."""

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from bitwright.allocate.allocation import schemes_of
@@ -15,31 +16,56 @@ from bitwright.backend.workers import Work
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.measure.metrics import expert_runs
 from bitwright.measure.observations import Observations, observe
-from bitwright.measure.passes import METHOD, measure
+from bitwright.measure.passes import METHOD, is_measured, measure
 from bitwright.measure.probe import probe
 from bitwright.measure.smoothing import Smoothed, Smoothing, gains_from_smoothing
 from bitwright.model.blocks import BlockModel
 from bitwright.model.folds import Fold
 from bitwright.model.weight import Weight
 from bitwright.pipeline.calibration import Calibration
+from bitwright.pipeline.estimate import observed_bytes
 from bitwright.pipeline.job import Job, software
+from bitwright.pipeline.output import trace_ahead
 from bitwright.pipeline.rewind import rewind
+from bitwright.round.bundles import bundled
 from bitwright.round.exact import keeps_values, stored_scheme
 from bitwright.round.in_order import Perform, round_in_order
-from bitwright.round.tasks import Quantizer, Task, price_task, round_task
+from bitwright.round.rounding import round_tasks
+from bitwright.round.tasks import Quantizer, Task, price_tasks
 from bitwright.store.damage import discard_damaged
 from bitwright.store.scratch import Saved
 
 
-def measure_model(job: Job, calibration: Calibration | None) -> None:
-    if calibration:
-        folder = job.measured(calibration.windows)
-        folder.mkdir(exist_ok=True)
-        measure(job.source.model, calibration.windows, job.settings.seed, folder, job.reporter)
+def measure_model(job: Job, calibration: Calibration | None, *, compared: bool = False) -> None:
+    """If an output will be `compared` with a streamed source, that source's side is run beside the forward pass."""
+    if not calibration:
+        return
+    folder, frugal = job.measured(calibration.windows), job.disk.limit is not None
+    folder.mkdir(exist_ok=True)
+
+    def step() -> None:
+        job.disk.reserve(job.disk.measuring(folder)[0])
+        model, seed = BlockModel(job.source.weights.at(job.precision)), job.settings.seed
+        ahead = compared and frugal and job.source.stream and not is_measured(folder)
+        trace = trace_ahead(job, calibration) if ahead else iter(())
+        beside = partial(next, trace, None)
+        measure(model, calibration.windows, seed, folder, job.reporter, job.workers, frugal=frugal, beside=beside)
+
+    job.persevere(step)
+    job.disk.reserve(0)
 
 
 def price_schemes(job: Job, calibration: Calibration | None, candidates: Candidates) -> Prices:
     """The loss of each weight at each of its candidate schemes."""
+    return job.persevere(partial(_price, job, calibration, candidates))
+
+
+def round_model(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
+    """Round each matrix to its scheme. The tasks' results hold the tensors to be stored."""
+    return job.persevere(partial(_round, job, calibration, plan))
+
+
+def _price(job: Job, calibration: Calibration | None, candidates: Candidates) -> Prices:
     weights = job.source.inventory.weights
     wanted = {name: own for name, own in candidates.items() if weights[name].quantizable and tuple(own) != (FLOAT,)}
     if not calibration:
@@ -48,7 +74,7 @@ def price_schemes(job: Job, calibration: Calibration | None, candidates: Candida
     observations = _observe(job, calibration, any(job.target.inputs(weights[n], s) for n in wanted for s in wanted[n]))
     quantizer, found = replace(_quantizer(job, calibration, observations, {}), shrink_more=False), defaultdict(list)
     tasks = _tasks(job, _folder(job, quantizer, "priced"), wanted, lambda own, _: own, {})
-    with _running(job, "Pricing", price_task, quantizer, tasks) as perform:
+    with _running(job, "Pricing", price_tasks, quantizer, tasks, 0) as perform:
         perform(tasks)
     for task in tasks:
         for name, figures in Saved(task.result).notes().items():
@@ -57,8 +83,7 @@ def price_schemes(job: Job, calibration: Calibration | None, candidates: Candida
     return prices if calibration.has_own_text else hedged(weights, prices)
 
 
-def round_model(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
-    """Round each matrix to its scheme. The tasks' results hold the tensors to be stored."""
+def _round(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
     weights, target = job.source.inventory.weights, job.target
     planned = {entry.name: schemes_of(target, entry) for entry in plan.tensors}
     schemes = {name: own for name, own in planned.items() if own != (FLOAT,) or weights[name].stacked}
@@ -71,14 +96,18 @@ def round_model(job: Job, calibration: Calibration | None, plan: Plan) -> list[T
     smoothing = _smoothing(job, observations, planned) if needed else {}
     quantizer = _quantizer(job, calibration, observations, smoothing)
     # Where blocks make up for each other, every result depends on the whole plan.
-    folder = _folder(job, quantizer, "rounded", job.settings.effort, repr(schemes) if job.corrects else None)
+    batches = job.source.resources.backend.batches
+    whole = (repr(schemes), batches.tokens, batches.elements) if job.corrects else None
+    folder = _folder(job, quantizer, "rounded", job.settings.effort, whole)
     tasks = [task._replace(followed=job.corrects) for task in _tasks(job, folder, schemes, _of_run, smoothing)]
     in_order = rewind(job.source.inventory, tasks, job.reporter) if job.corrects else []
     tasks = tasks if calibration else _probed(job, tasks)
     # Those that stay in float, but are not simply copied.
     others = {name: (FLOAT,) for name in (*quantizer.weights.rows, *cached) if name not in schemes}
     tasks += [_task(folder, name, slice(0, 1), {name: own}, smoothing) for name, own in others.items()]
-    with _running(job, "Rounding", round_task, quantizer, tasks) as perform:
+    done = sum(task.result.stat().st_size for task in tasks if task.result.exists())
+    job.disk.reserve(job.disk.rounding(plan.bytes, done))
+    with _running(job, "Rounding", round_tasks, quantizer, tasks, batches.room) as perform:
         if in_order and calibration:
             round_in_order(
                 BlockModel(quantizer.weights) if smoothing else job.source.model, calibration.windows, in_order, perform
@@ -93,9 +122,10 @@ def _observe(job: Job, calibration: Calibration | None, needed: bool) -> Observa
     cached = [weight for weight in job.source.inventory.weights.values() if job.target.cache_bytes(weight)]
     key = job.source.key(windows and job.measured(windows).name, [weight.name for weight in cached], software())
     folder = job.work.absolute() / f"observed-{key}"
-    return (
-        observe(job.source.model, windows, cached, folder, job.reporter) if needed else Observations(folder / "none", 0)
-    )
+    if not needed:
+        return Observations(folder / "none", 0)
+    job.disk.reserve(0 if folder.exists() else observed_bytes(job.source.inventory))
+    return observe(job.source.model, windows, cached, folder, job.reporter)
 
 
 def _smoothing(job: Job, observations: Observations, planned: Candidates) -> Smoothing:
@@ -133,7 +163,7 @@ def _quantizer(
     measured = job.measured(calibration.windows) if calibration else None
     shrink_more = bool(calibration and not calibration.has_own_text)
     weights = Smoothed(job.source.weights, smoothing)
-    return Quantizer(weights, job.target, measured, job.settings.effort, observations, shrink_more)
+    return Quantizer(weights, job.target, measured, job.settings.effort, observations, shrink_more, job.precision)
 
 
 def _folder(job: Job, quantizer: Quantizer, kind: str, *more: object) -> Path:
@@ -161,7 +191,7 @@ def _tasks(
     for name in schemes:
         sites[weights[name].site].append(weights[name])
     for site, members in sites.items():
-        for run in expert_runs(members):
+        for run in expert_runs(members[0], job.source.resources.backend.batches.elements):
             own = {weight.name: of_run(schemes[weight.name], run) for weight in members}
             tasks.append(_task(folder, site, run, own, smoothing))
     return tasks
@@ -181,13 +211,15 @@ def _of_run(schemes: Sequence[Scheme], run: slice) -> Sequence[Scheme]:
 
 
 @contextmanager
-def _running(job: Job, title: str, work: Work, quantizer: Quantizer, tasks: Sequence[Task]) -> Iterator[Perform]:
+def _running(
+    job: Job, title: str, work: Work[None], quantizer: Quantizer, tasks: Sequence[Task], room: int
+) -> Iterator[Perform]:
     """Gives a function that runs tasks, unless their results are in the work folder already."""
-    weights = job.source.inventory.weights
+    inventory, workers = job.source.inventory, job.workers
 
-    def size(task: Task) -> int:
-        each = sum(weights[name].parameters // weights[name].matrices for name in task.schemes)
-        return int(task.experts.stop - task.experts.start) * each
+    def size(some: Sequence[Task]) -> int:
+        weights = ((task.experts, inventory.weights[name]) for task in some for name in task.schemes)
+        return sum(int(run.stop - run.start) * weight.parameters // weight.matrices for run, weight in weights)
 
     def left(some: Sequence[Task]) -> list[Task]:
         return [task for task in some if not task.result.exists()]
@@ -195,5 +227,12 @@ def _running(job: Job, title: str, work: Work, quantizer: Quantizer, tasks: Sequ
     if not left(tasks):
         yield lambda _: None
         return
-    with job.reporter.stage(title, sum(map(size, left(tasks)))) as advance:
-        yield lambda some: job.workers.run(work, quantizer, left(some), lambda task: advance(size(task)))
+    with job.reporter.stage(title, size(left(tasks))) as advance:
+
+        def perform(some: Sequence[Task]) -> None:
+            # Finished tasks count in making the bundles, so that a resumed run makes the same.
+            bundles = bundled(inventory, some, room, lambda layer: workers.owner(layer, inventory.layers))
+            lacking = [(owner, left(bundle)) for owner, bundle in bundles if left(bundle)]
+            workers.run(work, quantizer, lacking, lambda bundle: advance(size(bundle)))
+
+        yield perform

@@ -1,6 +1,9 @@
 """Weights that a format can hold as they are, so that they are repacked and not rounded again."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import compress
 from typing import cast
 
 import torch
@@ -25,6 +28,7 @@ from bitwright.solver.grid import Rounded
 LOSSLESS = "repacked without loss"
 
 _SAMPLE_ELEMENTS = 1 << 13
+_CONCURRENT_LOOKS = 4
 #: Every grid that a codec can recover is part of this one, so it rules them all out at once.
 _ANY_GRID = Scalar(8, 32, torch.float32)
 _TWO_BITS = Scheme(TERNARY.bits, TERNARY.group)
@@ -81,19 +85,20 @@ def exact_scheme(weights: Weights, target: Format, weight: Weight) -> Scheme | N
     """The smallest of the format's schemes that holds all of a weight without loss."""
     stored, legal = stored_scheme(weights, weight), target.schemes(weight)
     for scheme in (TERNARY, _TWO_BITS) if stored in (FLOAT, _TWO_BITS) else (stored,):
-        runs = expert_runs([weight])
+        runs = expert_runs(weight, weights.backend.batches.elements)
         if scheme and scheme in legal and all(exact_form(weights, target, weight, run, scheme) for run in runs):
             return scheme
     return None
 
 
-def already_ternary(weights: Weights, target: Format) -> dict[str, Pin]:
-    """One row rules out almost every matrix, so an ordinary model costs next to nothing."""
-    found = {}
-    for weight in weights.inventory.weights.values():
-        possible = weight.quantizable and _TWO_BITS in target.schemes(weight)
-        looks = possible and stored_scheme(weights, weight) == FLOAT and as_ternary(weights.load(weight, slice(0, 1)))
-        if looks and (scheme := exact_scheme(weights, target, weight)) and weights.load(weight).any():
+def already_ternary(glimpse: Weights, whole: Callable[[], Weights], target: Format) -> dict[str, Pin]:
+    """One row rules out almost every matrix, so an ordinary model costs next to nothing, and is not downloaded."""
+    weights = (w for w in glimpse.inventory.weights.values() if w.quantizable and _TWO_BITS in target.schemes(w))
+    possible, found = [weight for weight in weights if stored_scheme(glimpse, weight) == FLOAT], {}
+    with ThreadPoolExecutor(_CONCURRENT_LOOKS) as pool:
+        looks = list(pool.map(lambda weight: bool(as_ternary(glimpse.load(weight, slice(0, 1)))), possible))
+    for weight in compress(possible, looks):
+        if (scheme := exact_scheme(whole(), target, weight)) and whole().load(weight).any():
             found[weight.name] = Pin(scheme, f"already ternary: {LOSSLESS}")
     return found
 

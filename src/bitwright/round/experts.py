@@ -37,7 +37,7 @@ def expert_shifts(
 
     def own_part(exact: Expert, rounded: Expert, runs: list[Run]) -> tuple[Tensor, Regression, list[Piece]]:
         width, pieces = exact.down.shape[1], []
-        inputs, products = Accumulator(1, width, left.device), Products(width, width, left.device)
+        inputs, products = Accumulator(1, width, before.backend), Products(width, width, left.device)
         for token, slot in runs:
             odd = token // length % 2
             order, even = odd.argsort(stable=True), len(odd) - int(odd.sum())

@@ -68,7 +68,7 @@ def linear_shift(
             (rounded_linear, "rounded", True),
         ):
             stack.enter_context(module.register_forward_pre_hook(note_input(key, stop=stop), with_kwargs=True))
-        inputs = Accumulator(1, columns, device)
+        inputs = Accumulator(1, columns, before.backend)
         kinds = [Products(columns, rows, device) for _ in range(2 if gain else 1)]
         each = zip(stream.chunks, stream.states, goal.hidden, strict=True)
         for chunk, x, errors in stack.enter_context(overlapped(terms, each)):

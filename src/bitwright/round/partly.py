@@ -16,7 +16,7 @@ class PartlyRounded(Weights):
     """The source's weights, but for those whose tasks it has been told of."""
 
     def __init__(self, source: Weights) -> None:
-        super().__init__(source.source, source.inventory, source.device)
+        super().__init__(source.source, source.inventory, source.backend)
         self._tasks: dict[str, list[Task]] = defaultdict(list)
         self._source = source
 
@@ -25,6 +25,9 @@ class PartlyRounded(Weights):
         for task in tasks:
             for name in task.schemes:
                 self._tasks[name].append(task)
+
+    def changes(self, weight: Weight) -> bool:
+        return weight.name in self._tasks or self._source.changes(weight)
 
     def load(self, weight: Weight, part: slice = slice(None)) -> Tensor:
         if weight.name not in self._tasks:

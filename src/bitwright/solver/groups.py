@@ -1,7 +1,8 @@
 """A metric in the form in which the solver takes it: a group of columns at a time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,6 +43,11 @@ class GroupMetric:
         return cls(weights, torch.zeros(len(weights), dtype=torch.bool))
 
     @classmethod
+    def join(cls, metrics: Sequence["GroupMetric"]) -> "GroupMetric":
+        """Of the matrices of them all, which must be alike in form."""
+        return metrics[0] if len(metrics) == 1 else cls(*_joined([tuple(vars(own).values()) for own in metrics]))
+
+    @classmethod
     def of(cls, H: Tensor, group: int, device: torch.device | None = None, run: int = 1) -> "GroupMetric":
         """Where a code stands for a `run` of columns, those of a group stay in their order."""
 
@@ -62,6 +68,13 @@ class GroupMetric:
             coupling(shift, torch.stack(within, 1)),
             coupling(around, blocks),
         )
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    if parts[0] is None or isinstance(parts[0], Tensor):
+        return None if parts[0] is None else torch.cat(list(parts))
+    fields = map(_joined, zip(*parts, strict=True))
+    return Coupling(*fields) if isinstance(parts[0], Coupling) else tuple(fields)
 
 
 def _blocks(square: Tensor, size: int) -> Tensor:

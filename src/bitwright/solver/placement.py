@@ -4,18 +4,18 @@ from functools import cache
 
 import torch
 
+from bitwright.backend.device import BACKENDS, CPU
 from bitwright.solver.grid import Grid
 from bitwright.solver.groups import GroupMetric
 from bitwright.solver.kernels.vectors import RUN
 from bitwright.solver.solver import solve
 from bitwright.solver.vectors import Codebook, solve_vectors
 
-_CPU = torch.device("cpu")
 _TOLERANCE = 0.05
 
 
 def solver_device(device: torch.device) -> torch.device:
-    return device if device.type == "cuda" and not cuda_failure(device) else _CPU
+    return device if device != CPU and BACKENDS[device.type].has_kernel and not cuda_failure(device) else CPU
 
 
 @cache
@@ -33,4 +33,4 @@ def cuda_failure(device: torch.device) -> str | None:
         found = loss(device)
     except Exception as error:  # noqa: BLE001 - Triton may be missing, or lack a C compiler or Python's headers
         return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    return None if (found / loss(_CPU) - 1).abs().max() < _TOLERANCE else "its result differs from the CPU's"
+    return None if (found / loss(CPU) - 1).abs().max() < _TOLERANCE else "its result differs from the CPU's"

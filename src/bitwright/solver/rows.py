@@ -4,7 +4,7 @@ The loss is tr(G E H Eᵀ), as in YAQA (arXiv 2505.22988). Rows go a block at a 
 problem for the solver, with any grid.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,28 +32,37 @@ class RowMetric:
 def row_metric(G: Tensor, tokens: Tensor, *, shrink_more: bool = False) -> RowMetric:
     """From a measured G [1, rows, rows]."""
     metric = factor(regularize(G, tokens, shrink_more=shrink_more))
-    order, block = metric.order[0], WARP * max(1, round(G.shape[1] / BLOCKS / WARP))
+    order, block = metric.order[0], block_rows(G.shape[1])
     shift, within = between_blocks(metric, block)
     left = torch.cat([own[0].diagonal() for own in within])
     return RowMetric(order, block, shift[0], (left / metric.H[0].diagonal())[order.argsort()])
 
 
+def block_rows(rows: int) -> int:
+    """How many of a tile's rows are rounded at once."""
+    return WARP * max(1, round(rows / BLOCKS / WARP))
+
+
 def solve_rows(
-    W: Tensor, rows: RowMetric, solve: Callable[..., tuple[Rounded, Tensor]], *beside: Tensor
+    W: Tensor, tiles: Sequence[Sequence[RowMetric]], solve: Callable[..., tuple[Rounded, Tensor]], *beside: Tensor
 ) -> tuple[Rounded, Tensor]:
     """Round W [matrices, rows, columns] with `solve`, each block of rows taking up the errors of those before it.
 
-    `solve` also gets the block's rows of each tensor `beside` W.
+    The rows are equal `tiles`, given for each matrix or once for all. Tiles do not depend on each other, so a block of
+    every one goes to `solve` together, with the same rows of each tensor `beside` W.
     Also returns each row's loss against its shifted target, which its discount turns into its part of the whole.
     """
-    E, pieces, losses = W[:, rows.order], [], []
-    for start in range(0, W.shape[1], rows.block):
-        own = slice(start, start + rows.block)
-        rounded, loss = solve(
-            E[:, own] + rows.shift[own, :start] @ E[:, :start], *(x[:, rows.order[own]] for x in beside)
-        )
-        E[:, own] -= rounded.decode()
+    size, block = len(tiles[0][0].order), tiles[0][0].block
+    order = torch.stack([torch.stack([tile.order + size * i for i, tile in enumerate(own)]) for own in tiles])
+    shift = torch.stack([tile.shift for own in tiles for tile in own]).view(*order.shape, size)
+    matrices, blocks = torch.arange(len(W), device=W.device)[:, None], range(0, size, block)
+    E, pieces, losses = W[matrices[..., None], order], [], []
+    for start in blocks:
+        own = slice(start, start + block)
+        target = E[:, :, own] + shift[:, :, own, :start] @ E[:, :, :start]
+        rounded, loss = solve(target.flatten(1, 2), *(x[matrices, order[..., own].flatten(1)] for x in beside))
+        E[:, :, own] -= rounded.decode().view_as(target)
         pieces.append(rounded)
         losses.append(loss)
-    back = rows.order.argsort()
-    return Rounded.join(pieces).map(lambda field: field[:, back]), torch.cat(losses, 1)[:, back]
+    back = torch.cat([order[..., start : start + block].flatten(1) for start in blocks], 1).argsort(1)
+    return Rounded.join(pieces).map(lambda field: field[matrices, back]), torch.cat(losses, 1)[matrices, back]

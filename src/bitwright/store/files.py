@@ -4,13 +4,18 @@ import hashlib
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from bitwright.errors import BitwrightError
 
 MAX_SMALL_FILE_BYTES = 256_000_000  # configs, indexes, tokenizers
+PIECE_BYTES = 1 << 26
+
+#: A file, a place in it and a length.
+Range = tuple[str, int, int]
 
 _IN_HUB_CACHE = re.compile(r"/models--([^/]+)/snapshots/([^/]+)(/.+)?$")
 
@@ -31,6 +36,24 @@ def is_inside(name: str) -> bool:
     return plain and bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 
 
+def joined(ranges: Iterable[Range]) -> list[Range]:
+    """In order, and neighbours as one."""
+    found: list[Range] = []
+    for file, start, length in sorted(ranges):
+        if found and found[-1][0] == file and sum(found[-1][1:]) == start:
+            _, start, before = found.pop()
+            length += before
+        found.append((file, start, length))
+    return found
+
+
+def read_file_into(path: Path, start: int, buffer: memoryview) -> None:
+    with path.open("rb") as handle:
+        handle.seek(start)
+        if handle.readinto(buffer) != len(buffer):
+            raise BitwrightError(f"{path} ends within a tensor. Fetch it again.")
+
+
 class Store(ABC):
     """Where a checkpoint's files are. Safe to read from several threads."""
 
@@ -39,6 +62,7 @@ class Store(ABC):
         self.revision = revision
         self.bytes_read = 0
         self._lock = threading.Lock()
+        self._reading_ahead: tuple[threading.Thread, threading.Event] | None = None
 
     def listing(self) -> list[str] | None:
         """The files at the top level, or None where they cannot be listed."""
@@ -60,6 +84,36 @@ class Store(ABC):
     def locate(self, file: str) -> str:
         """A file's path or URL."""
 
+    def read_into(self, file: str, start: int, buffer: memoryview) -> None:
+        for first in range(0, len(buffer), PIECE_BYTES):
+            piece = buffer[first : first + PIECE_BYTES]
+            span = self.read_range(file, start + first, len(piece))
+            if not span or len(span.data) != len(piece):
+                raise BitwrightError(f"{self.locate(file)} has gone or shrunk. Try again once it is stable.")
+            piece[:] = span.data
+
+    def prefetch(self, ranges: Sequence[Range], *, idle: bool) -> None:
+        """Read in the background, so that a cache has these next. What was asked for before is given up."""
+        self.stop_prefetching()
+        if idle:
+            stop = threading.Event()
+            self._reading_ahead = threading.Thread(target=self._read_ahead, args=(ranges, stop), daemon=True), stop
+            self._reading_ahead[0].start()
+
+    def stop_prefetching(self) -> None:
+        if ahead := self._reading_ahead:
+            ahead[1].set()
+            ahead[0].join()
+
+    def _read_ahead(self, ranges: Sequence[Range], stop: threading.Event) -> None:
+        buffer = memoryview(bytearray(min(PIECE_BYTES, max((length for _, _, length in ranges), default=0))))
+        with suppress(BitwrightError, OSError):  # the read that needs these bytes will report it
+            for file, start, length in ranges:
+                for first in range(0, length, PIECE_BYTES):
+                    if stop.is_set():
+                        return
+                    self.read_into(file, start + first, buffer[: length - first])
+
     def exists(self, file: str) -> bool:
         return file in (self.listing() or ())
 
@@ -69,7 +123,11 @@ class Store(ABC):
 
     def on_disk(self, files: Iterable[str]) -> "LocalStore":
         """A local folder that holds these files, downloaded if need be."""
-        raise BitwrightError(f"{self.name} can only be audited or inspected by URL. Download it and name the folder.")
+        raise BitwrightError(f"{self.name} cannot be used by URL for this. Download it and name the folder.")
+
+    def downloads(self, files: Iterable[str]) -> dict[Path, int]:
+        """The bytes that `on_disk` would add, and where."""
+        return {}
 
     def _count(self, data: bytes) -> bytes:
         with self._lock:
@@ -119,6 +177,9 @@ class LocalStore(Store):
         self._check_small(file, probe.file_size)
         span = self.read_range(file, 0, probe.file_size)
         return span.data if span else None
+
+    def read_into(self, file: str, start: int, buffer: memoryview) -> None:
+        read_file_into(self.folder / file, start, buffer)
 
     def locate(self, file: str) -> str:
         return str(self.folder / file)

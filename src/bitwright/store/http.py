@@ -7,9 +7,13 @@ holds the bytes that were asked for.
 import logging
 import random
 import re
+import shutil
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from pathlib import Path
 from time import monotonic
 from typing import TypeVar
 from urllib.parse import quote
@@ -17,7 +21,7 @@ from urllib.parse import quote
 import httpx2
 
 from bitwright.errors import BitwrightError, UnreachableError
-from bitwright.store.files import Span, Store
+from bitwright.store.files import LocalStore, Span, Store, is_inside
 
 Result = TypeVar("Result")
 
@@ -31,6 +35,13 @@ SLOWEST_BYTES_PER_SECOND = 200
 NOTICED_WAIT_SECONDS = 5.0
 MAX_REDIRECTS = 10
 
+_USUAL_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model"),
+    *("vocab.json", "vocab.txt", "merges.txt", "generation_config.json", "chat_template.jinja", "chat_template.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *("README.md", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md"),
+)
 _ABSENT_OR_DENIED = (403, 404)  # object stores answer 403 for an absent key when listing is forbidden
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,20})-(\d{1,20})|\*)/(\d{1,20})")
 _log = logging.getLogger("bitwright")
@@ -77,6 +88,8 @@ class HttpStore(Store):
         self._quiet_until = 0.0
         self._unreachable: UnreachableError | None = None
         self._sizes: dict[str, int] = {}
+        self._small: Path | None = None
+        self._tried: set[str] = set()
 
     def locate(self, file: str) -> str:
         return _public(self._url(file))
@@ -92,6 +105,19 @@ class HttpStore(Store):
     def read_range(self, file: str, start: int, length: int, absent: tuple[int, ...] = (404,)) -> Span | None:
         headers = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
         return self._fetch(self._url(file), headers, lambda response: self._part(file, start, length, response), absent)
+
+    def on_disk(self, files: Iterable[str]) -> LocalStore:
+        """Only its small files. A plain server lists none, so each of the usual names is tried."""
+        if any(file.endswith((".safetensors", ".gguf")) for file in files):
+            return super().on_disk(files)
+        if not self._small:
+            self._small = Path(tempfile.mkdtemp(prefix="bitwright-"))
+            weakref.finalize(self, shutil.rmtree, self._small, ignore_errors=True)
+        for file in sorted({*files, *_USUAL_FILES} - self._tried):
+            if is_inside(file) and "/" not in file and (data := self.read(file)) is not None:
+                (self._small / file).write_bytes(data)
+            self._tried.add(file)
+        return LocalStore(self._small, self.name)
 
     def _url(self, file: str) -> httpx2.URL:
         folder = self._base.raw_path.decode().partition("?")[0].rstrip("/")

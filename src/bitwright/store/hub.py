@@ -105,6 +105,12 @@ class HubStore(HttpStore):
         digest = (self._files.get(file, {}).get("lfs") or {}).get("sha256")
         return digest if isinstance(digest, str) else None
 
+    def downloads(self, files: Iterable[str]) -> dict[Path, int]:
+        cache = _cache(self._repository, self._kind)
+        absent = [file for file in files if not (cache / "snapshots" / self._commit / self._prefix / file).is_file()]
+        nbytes = sum(self._files.get(file, {}).get("size") or self._sizes.get(file, 0) for file in absent)
+        return {cache: nbytes} if absent else {}
+
     def on_disk(self, files: Iterable[str]) -> LocalStore:
         wanted = {file for file in files if file in self._files or not self._files}
         # With the card in the cache, a rerun offline still finds the licence.
@@ -112,9 +118,7 @@ class HubStore(HttpStore):
         cache = _cache(self._repository, self._kind)
         folder = cache / "snapshots" / self._commit / self._prefix
         if absent := sorted(file for file in wanted if not (folder / file).is_file()):
-            check_space(
-                {cache: sum(self._files.get(file, {}).get("size") or self._sizes.get(file, 0) for file in absent)}
-            )
+            check_space(self.downloads(absent))
             with ThreadPoolExecutor(_CONCURRENT_DOWNLOADS) as pool:
                 list(pool.map(self._download, absent))
         ref = cache / "refs" / self._asked

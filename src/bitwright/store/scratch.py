@@ -15,6 +15,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from bitwright.store.files import read_file_into
 from bitwright.store.header import TensorInfo, encode_header, header_length, parse_header
 from bitwright.store.tensors import DTYPE_NAMES, raw_bytes, read_tensor
 
@@ -28,7 +29,7 @@ _NOTES = "notes"
 
 def save_atomically(tensors: dict[str, Tensor], path: Path) -> None:
     """Two writers of one path, such as a worker and its replacement, each finish a whole file."""
-    _commit(_draft(tensors, path), path)
+    commit(_draft(tensors, path), path)
 
 
 def save_with_notes(tensors: dict[str, Tensor], notes: Any, path: Path) -> None:
@@ -65,7 +66,7 @@ class Journal:
 
     def save(self, tensors: dict[str, Tensor], path: Path) -> None:
         """The tensors may be changed as soon as this returns."""
-        self._then(partial(_commit, _draft(tensors, path), path))
+        self._then(partial(commit, _draft(tensors, path), path))
 
     def remove(self, path: Path) -> None:
         self._then(partial(path.unlink, missing_ok=True))
@@ -108,7 +109,7 @@ def _draft(tensors: dict[str, Tensor], path: Path) -> Path:
     return draft
 
 
-def _commit(draft: Path, path: Path) -> None:
+def commit(draft: Path, path: Path) -> None:
     try:
         with draft.open("r+b") as file:
             os.fsync(file.fileno())  # or a power cut could leave the name without the data
@@ -124,7 +125,7 @@ class Saved:
             self.tensors = parse_header(file.read(header_length(file.read(8), str(path))), str(path))
 
     def load(self, name: str, part: slice = slice(None)) -> Tensor:
-        return read_tensor(self.path, name, self.tensors[name], part)
+        return read_tensor(partial(read_file_into, self.path), name, self.tensors[name], part)
 
     def notes(self) -> Any:
         return json.loads(self.load(_NOTES).numpy().tobytes())

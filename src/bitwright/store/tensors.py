@@ -1,8 +1,8 @@
 """Tensors from a checkpoint on disk, read one at a time."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -45,6 +45,17 @@ class TensorSource(Protocol):
         """A tensor, or a run of its first axis."""
 
 
+@runtime_checkable
+class StoredSource(Protocol):
+    """A source whose tensors lie in files."""
+
+    def upload(self, device: torch.device, name: str, part: slice) -> Tensor:
+        """What `load` gives, on a device."""
+
+    def prefetch(self, names: Sequence[str], *, idle: bool) -> None:
+        """Begin to read these. `idle` says that the host's processor has time to spare."""
+
+
 class StoredTensors:
     """Reads with plain file I/O: pages of a memory map would count against the process until unmapped.
 
@@ -58,10 +69,11 @@ class StoredTensors:
 
     def load(self, name: str, part: slice = slice(None)) -> Tensor:
         info = self.tensors[name]
-        return read_tensor(Path(self.checkpoint.store.locate(info.file)), name, info, part)
+        return read_tensor(partial(self.checkpoint.store.read_into, info.file), name, info, part)
 
 
-def read_tensor(path: Path, name: str, info: TensorInfo, part: slice) -> Tensor:
+def read_tensor(read: Callable[[int, memoryview], None], name: str, info: TensorInfo, part: slice) -> Tensor:
+    """`read` fills a buffer from a place in the tensor's file."""
     if info.dtype not in TORCH_DTYPES:
         raise BitwrightError(f"{name} is stored as {info.dtype}, which cannot be read. Use a float checkpoint.")
     shape, skipped = info.shape, 0
@@ -69,10 +81,7 @@ def read_tensor(path: Path, name: str, info: TensorInfo, part: slice) -> Tensor:
         first, last, _ = part.indices(shape[0])
         shape, skipped = (last - first, *shape[1:]), first * (info.nbytes // shape[0])
     tensor = torch.empty(shape, dtype=TORCH_DTYPES[info.dtype])
-    with path.open("rb") as handle:
-        handle.seek(info.start + skipped)
-        if handle.readinto(raw_bytes(tensor)) != tensor.nbytes:
-            raise BitwrightError(f"{path} ends within {name}. Fetch it again.")
+    read(info.start + skipped, raw_bytes(tensor))
     return tensor
 
 

@@ -14,7 +14,7 @@ from bitwright.textfiles import parse_json_object, read_bytes, write_json
 WORK_VERSION = 1
 MARKER = "bitwright_work.json"
 _LOCK = "bitwright_work.lock"
-_ALL_KINDS = "rounded|priced|measured|observed|tokens"
+_ALL_KINDS = "source|rounded|priced|measured|observed|tokens"
 
 
 def beside(path: Path) -> Path:
@@ -47,7 +47,7 @@ def work_folder(folder: Path, *, named: bool, keep: bool = True) -> Iterator[Pat
         try:
             _stamp(folder / MARKER)
             yield folder
-            for saved in _saved(folder, "rounded" if keep else _ALL_KINDS):
+            for saved in _saved(folder, "source|rounded" if keep else _ALL_KINDS):
                 shutil.rmtree(saved) if saved.is_dir() else saved.unlink()
         finally:
             if (created or not keep) and {path.name for path in folder.iterdir()} <= {MARKER, _LOCK}:

@@ -96,7 +96,7 @@ def _has_online_transform(quantization: dict[str, Any]) -> bool:
 
 
 def _unrotated(entry: Entry, basis: Callable[[], Basis]) -> Entry:
-    return replace(entry, load=lambda part: basis().backward(entry.load(part).float()), basis=basis)
+    return replace(entry, load=lambda part: basis().backward(entry.load(part).float()), basis=basis, upload=None)
 
 
 def _basis(model: str, stored: str, width: int, block: int, load: Callable[[], Tensor]) -> Basis:

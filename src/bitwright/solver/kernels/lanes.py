@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
-import torch
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.types.containers import StarArgTuple
 from numba.extending import intrinsic, models, overload, register_model
+
+from bitwright.backend.matmul import has_instruction
 
 #: One float32 for each of `LANES` rows.
 Lanes: TypeAlias = Any
@@ -20,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 #: The rows of a program on a GPU. Rows come in multiples of it everywhere, so that no result depends on `LANES`.
 WARP = 32
 #: And on this processor. With narrower registers than AVX-512's, more than 16 would spill.
-LANES = WARP if torch.cpu.get_capabilities().get("avx512_f") else 16
+LANES = WARP if has_instruction("avx512_f") else 16
 
 _FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 _EXPONENT, _TAG = 0x7F800000, 0x7F

@@ -1,0 +1,33 @@
+"""Built-in passages in the style of real documents, which a small model's own text lacks. They are model-written."""
+
+import json
+from contextlib import suppress
+from importlib.resources import files
+
+import torch
+from torch import Tensor
+
+from bitwright.calibrate.windows import cut_windows
+from bitwright.model.chat import Chat, ChatError, Conversation
+from bitwright.model.tokenizer import Tokenizer
+
+#: The most of the default text that they make up.
+SHARE = 0.5
+
+_KINDS = "prose", "code", "other"
+
+
+def library_windows(tokenizer: Tokenizer, shape: tuple[int, int]) -> Tensor:
+    """Their part of the windows of this shape."""
+    texts = [passage for kind in _KINDS for passage in _read(f"{kind}.txt").split("\n%%\n")]
+    for line in _read("chats.jsonl").splitlines() if tokenizer.can_chat else ():
+        with suppress(ChatError):  # a template that refuses it must not stop the job
+            texts.append(Chat(tokenizer.backend).render(Conversation(**json.loads(line))))
+    stream = torch.cat([tokenizer.encode(f"{text}\n\n") for text in texts])
+    if not (count := min(int(SHARE * shape[0]), len(stream) // shape[1])):
+        return stream.new_empty(0, shape[1])
+    return cut_windows(stream, count, shape[1], tokenizer.opening).calibration
+
+
+def _read(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")

@@ -1,0 +1,116 @@
+"""The whole language model at once, as generating needs it: in as many bits as there is room for."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from enum import Enum
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bitwright.backend.device import CPU
+from bitwright.model.blocks import BlockModel
+from bitwright.model.experts import Expert
+from bitwright.model.held import GROUP, Codes, Floats, Held, Integers, Substitution, Unheld
+from bitwright.model.inventory import Inventory
+from bitwright.model.weight import Weight
+
+_PIECE_ELEMENTS = 1 << 23
+
+
+class Form(Enum):
+    """Each with its bytes for a weight."""
+
+    FLOAT32, BFLOAT16, CODES8, INTEGERS, CODES4 = 4.0, 2.0, 1.125, 1.0, 0.625
+
+
+class Holding(NamedTuple):
+    """A form, and the bytes for it on the device and on the host. What fits in neither is read for each use."""
+
+    form: Form
+    room: float = torch.inf
+    host_room: float = 0
+
+
+def resident_bytes(inventory: Inventory, form: Form) -> tuple[int, int]:
+    """Of the matrices that are held in that form, and of all the rest."""
+    names = set(_matrices(inventory))
+    sizes = {name: sum(w.parameters for w in own) for name, own in inventory.filling.items()}
+    others = sizes.keys() & inventory.graph.used - names - {*inventory.graph.tables}
+    rest = 4 * sum(sizes[name] for name in others)
+    if form is Form.INTEGERS:  # it cannot be looked up in, so the embedding has codes too or instead
+        rest += int(sizes[inventory.graph.embedding] * (Form.CODES8.value - (not inventory.tied)))
+    return int(form.value * sum(sizes[name] for name in names)), rest
+
+
+@contextmanager
+def resident(model: BlockModel, holding: Holding) -> Iterator[None]:
+    """Within this, and in this thread, `model.module` runs as any other."""
+    inventory, holder, held = model.inventory, _Holder(model, holding), dict[int, Held]()
+    dense = [name for name in _matrices(inventory) if not inventory.filling[name][0].stacked]
+    for name in dense:
+        weights, table = inventory.filling[name], name == inventory.graph.embedding
+        matrix = holder.hold(weights, None, looked_up=table, multiplied=not table or inventory.tied)
+        aliases = [alias for alias, first in inventory.ties.items() if first == name]
+        held |= {id(model.module.get_parameter(own)): matrix for own in (name, *aliases)}
+
+    def experts(layer: int) -> list[Expert]:
+        own = model.experts[layer]
+        return [own.expert(n, *(holder.hold(stack, n) for stack in own.stacks)) for n in range(own.traced.count)]
+
+    with model.whole(dense, experts), Substitution(held):
+        yield
+
+
+def _matrices(inventory: Inventory) -> list[str]:
+    """The parameters that are held in a form. Tables other than the embedding are looked up in the source."""
+    apart = {*inventory.conversions, *inventory.graph.tables} - {inventory.graph.embedding}
+    return [
+        name
+        for name, weights in inventory.filling.items()
+        if all(weight.quantizable for weight in weights) and (name not in apart or weights[0].stacked)
+    ]
+
+
+class _Holder:
+    def __init__(self, model: BlockModel, holding: Holding) -> None:
+        self._weights, self._form = model.weights, holding.form
+        self._rooms = {model.device: holding.room} | ({} if model.device == CPU else {CPU: holding.host_room})
+
+    def hold(
+        self, parts: list[Weight], expert: int | None, *, looked_up: bool = False, multiplied: bool = True
+    ) -> Held:
+        """Weights one above the other, or one expert's of those stacks."""
+        weights, form = self._weights, self._form
+        shape = sum(part.shape[-2] for part in parts), parts[0].shape[-1]
+        pieces: Callable[[], Iterable[Tensor]] = partial(self._pieces, parts, expert)
+        if (place := self._place(form.value * shape[0] * shape[1])) is None:
+            return Unheld(shape, pieces, partial(self._row, parts))
+        if form in (Form.FLOAT32, Form.BFLOAT16) or shape[1] % GROUP:
+            precision = weights.backend.at(torch.bfloat16 if form is Form.BFLOAT16 else torch.float32).precision
+            return Floats(torch.cat([precision.operand(piece) for piece in pieces()]), precision)
+        if form is Form.INTEGERS and multiplied:
+            return Integers(pieces(), Codes(pieces(), 8, CPU, CPU) if looked_up else None)
+        return Codes(pieces(), 4 if form is Form.CODES4 else 8, place, weights.device)
+
+    def _place(self, nbytes: float) -> torch.device | None:
+        for place, room in self._rooms.items():
+            if nbytes <= room:
+                self._rooms[place] -= nbytes
+                return place
+        return None
+
+    def _pieces(self, parts: list[Weight], expert: int | None) -> Iterator[Tensor]:
+        for part in parts:
+            if expert is None:
+                yield from (self._weights.upload(part, run) for run in part.runs(_PIECE_ELEMENTS))
+            else:
+                yield self._weights.upload(part, slice(expert, expert + 1))[0]
+
+    def _row(self, parts: list[Weight], row: int) -> Tensor:
+        for part in parts:
+            if row < part.shape[0]:
+                break
+            row -= part.shape[0]
+        return self._weights.upload(part, slice(row, row + 1))[0]

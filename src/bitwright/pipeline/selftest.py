@@ -1,0 +1,130 @@
+"""Before a device is trusted with a job, it runs a small whole one beside the CPU."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from bitwright.allocate.request import SizeRequest
+from bitwright.backend.device import BACKENDS, CPU, Backend
+from bitwright.backend.precision import PrecisionName
+from bitwright.backend.resources import Resources
+from bitwright.errors import BitwrightError
+from bitwright.formats.options import Options
+from bitwright.formats.registry import format_named
+from bitwright.model.generated import generate_checkpoint
+from bitwright.model.skeleton import first_line
+from bitwright.pipeline.calibration import Calibration
+from bitwright.pipeline.job import Job, open_job
+from bitwright.pipeline.output import compare_output
+from bitwright.pipeline.planning import list_choices, price_model
+from bitwright.pipeline.settings import Settings
+from bitwright.pipeline.source import Source
+from bitwright.pipeline.stages import measure_model, round_model
+from bitwright.pipeline.writing import write_model
+from bitwright.progress import Quiet, Reporter
+
+#: How far the device's KL may be from the CPU's: of the same files, and of those that each has made. Any change in the
+#: order of sums gives other codes, and in so small a model that moves the KL by several percent.
+SAME_FILES, OWN_FILES = 0.02, 0.2
+
+_CONFIG = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "mlp_only_layers": [0],
+    "intermediate_size": 128,
+    "moe_intermediate_size": 64,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+}
+_SETTINGS = Settings(tokens=1024)
+
+
+def tested(resources: Resources, reporter: Reporter) -> Resources:
+    """The same, or without whatever `auto` chose that fails."""
+    if resources.device == CPU:
+        return resources
+    with reporter.stage(f"Testing {resources.device}", 1):
+        narrow = resources.precision == "bfloat16" or (
+            resources.precision == "auto" and resources.backend.has_bfloat16()
+        )
+        device = (
+            torch.device(resources.device.type, resources.device.index or 0)
+            if type(resources.backend).count() > 1
+            else resources.device
+        )
+        fault = _fault(device, "bfloat16" if narrow else "float32")
+        if fault and narrow and resources.precision == "auto" and not _fault(device, "float32"):
+            reporter.notice(f"{resources.device} fails a small job in bfloat16, so float32 is used: {fault}.")
+            return replace(resources, precision="float32")
+    if fault and resources.asked != "auto":
+        raise BitwrightError(f"{resources.device} fails a small job: {fault}. Use --device cpu, or another torch.")
+    if fault:
+        reporter.notice(f"{resources.device} fails a small job, so the CPU is used: {fault}.")
+    return resources.on(Backend()) if fault else resources
+
+
+def check_workers(job: Job) -> None:
+    """Likewise for the devices of other workers."""
+    if job.workers.local or job.workers.capacity().device == "cpu":
+        return
+    backend, faults = job.source.resources.backend.at(job.precision), list[str | None]()
+    with job.reporter.stage("Testing the workers", job.workers.count) as advance:
+        for owner in range(job.workers.count):
+            faults.append(job.workers.call(_own_fault, backend, None, owner))
+            advance(1)
+    if fault := next(filter(None, faults), None):
+        raise BitwrightError(f"A worker's GPU fails a small job: {fault}. Mend it, or name another --device.")
+
+
+def _own_fault(backend: Backend, _task: None) -> str | None:
+    return _fault(backend.device, "float32" if backend.precision.exact else "bfloat16")
+
+
+@cache
+def _fault(device: torch.device, precision: PrecisionName) -> str | None:
+    with TemporaryDirectory(prefix="bitwright-") as name:
+        root = Path(name)
+        model = generate_checkpoint(root / "model", _CONFIG)
+        resources = Resources(precision=precision).on(BACKENDS[device.type](device))
+        reference = _job(model, Resources(precision="float32"), root / "cpu", None)
+        expected = _kl(*reference, root / "cpu")
+        try:
+            job, text = _job(model, resources, root / "device", reference[1])
+            if not (job.calibrate() or text).windows.calibration.max() < job.source.inventory.vocabulary:
+                return "it samples tokens that do not exist"
+            same, own = _kl(job, text, root / "cpu"), _kl(*reference, root / "device")
+        except Exception as error:  # noqa: BLE001 - a device may lack any operation
+            return f"{type(error).__name__}: {first_line(error)}"
+    if not abs(same / expected - 1) <= SAME_FILES:
+        return f"it measures a KL of {same:.3g} where the CPU measures {expected:.3g}"
+    return (
+        None if own / expected - 1 <= OWN_FILES else f"its output has a KL of {own:.3g}, and the CPU's {expected:.3g}"
+    )
+
+
+def _job(model: Path, resources: Resources, folder: Path, text: Calibration | None) -> tuple[Job, Calibration]:
+    """Writes a model into `folder`."""
+    source, work = Source(model, Quiet(), resources), folder.with_suffix(".work")
+    target = format_named("mlx", Options())(source.inventory, Options())
+    for own in (folder, work):
+        own.mkdir()
+    with open_job(source, target, _SETTINGS, work, None, Quiet()) as job:
+        text = text or job.calibrate()
+        assert text
+        measure_model(job, text)
+        frontier = price_model(job, text, list_choices(source, target, SizeRequest(bpw=4.5), Quiet()))
+        plan = frontier.plan_for(frontier.budget)
+        write_model(job, plan, round_model(job, text, plan), folder)
+    return job, text
+
+
+def _kl(job: Job, text: Calibration, folder: Path) -> float:
+    return compare_output(job, text, folder, folder.name, None).artifacts[0].kl
