@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import bitwright
-from bitwright.backend.matmul import fast_matmul
 from bitwright.backend.resources import Resources
 from bitwright.pipeline import estimate
 from bitwright.pipeline.source import Source
@@ -24,7 +23,7 @@ class Stopwatch(bitwright.Reporter):
     def stage(self, title: str, total: float) -> Iterator[Advance]:
         start = time.monotonic()
         yield lambda _: None
-        self.seconds[title] += round(time.monotonic() - start)
+        self.seconds[title] += round(time.monotonic() - start, 2)
 
 
 def with_random_weights(model: str, folder: Path) -> Path:
@@ -45,15 +44,17 @@ def main() -> None:
     parser.add_argument("--bpw", type=float, nargs="+", default=[4.5, 3.5])
     parser.add_argument("--effort", default="standard", choices=("standard", "max"))
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--precision", default="auto")
     parser.add_argument("--random", action="store_true", help="take only the model's config and tokenizer")
     given = parser.parse_args()
     given.folder.mkdir(parents=True)
     model = with_random_weights(given.model, given.folder / "source") if given.random else given.model
-    settings = {name: getattr(given, name) for name in ("calibration", "tokens", "effort", "device")}
+    settings = {name: getattr(given, name) for name in ("calibration", "tokens", "effort", "device", "precision")}
 
     source = Source(model, bitwright.Reporter(), Resources.of(given.device, None))
-    with fast_matmul():
-        rate = max(estimate.matmul_rate(source.resources.backend) for _ in range(10))  # the first may run cold
+    backend = source.resources.backend
+    with backend.computing():
+        rate = max(estimate.matmul_rate(backend) for _ in range(10))  # the first may run cold
     operations = sum(estimate.operations(source.inventory, given.tokens))
     print(f"{operations:.2e} operations at {rate / 1e9:.0f} GFLOP/s: a floor of {operations / rate:.1f} s", flush=True)
     for bpw in given.bpw:

@@ -6,6 +6,7 @@ import torch
 from running import Listener, open_source
 
 import bitwright
+from bitwright.backend.workers import Workers
 from bitwright.calibrate import sampling
 from bitwright.calibrate.windows import cut_windows, default_tokens
 from bitwright.pipeline import calibration
@@ -38,7 +39,7 @@ def test_default_tokens_grow_with_sparsity(dense, tmp_path):
 
 def test_self_written_text_is_seeded(source):
     def write(seed):
-        return sampling.write_text(source.model, source.tokenizer, (16, 64), seed, 10**10, Reporter())
+        return sampling.write_text(source.model, source.tokenizer, (16, 64), seed, Workers(), Reporter())
 
     first = write(0)
     assert first.shape == (16, 64) and first.equal(write(0)) and not first.equal(write(1))
@@ -51,7 +52,7 @@ def test_cold_sampling_follows_the_whole_models_predictions(source_of, family, m
     monkeypatch.setattr(sampling, "TEMPERATURE", 1e-6)
     monkeypatch.setattr(sampling, "_prompts", lambda *_: ([first] for first in itertools.count(2)))
     source = open_source(dense)
-    written = sampling.write_text(source.model, source.tokenizer, (8, 32), 0, 10**10, Reporter())
+    written = sampling.write_text(source.model, source.tokenizer, (8, 32), 0, Workers(), Reporter())
     follows = tiny.whole(dense)(written).logits[:, :-1].argmax(-1) == written[:, 1:]
     assert (follows | (written[:, :-1] == source.tokenizer.backend.eos_token_id)).all()
 
@@ -65,7 +66,7 @@ def test_the_top_up_picks_passages_that_reach_starved_experts():
 
 
 def test_a_model_too_large_to_sample_uses_the_named_data_set(dense, text, out, monkeypatch):
-    monkeypatch.setattr(sampling, "fits_in_memory", lambda *_: False)
+    monkeypatch.setattr(sampling, "is_practical", lambda *_, **__: False)
     with pytest.raises(bitwright.BitwrightError, match=r"pile-10k, cannot be reached. Give --calibration"):
         bitwright.quantize(dense, out, bpw=6)
     monkeypatch.setattr(calibration, "fetch_dataset", lambda *_: text)

@@ -1,90 +1,152 @@
-"""CUDA where there is one, and a pretend accelerator that is as strict as a real one about what may meet what."""
+"""CUDA where there is one, and its branches and those of MPS on a simulated device."""
 
 import pytest
+import tiny
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from running import Listener, decoded, parts
+from simulated import backend_like, simulated
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import bitwright
-from bitwright.backend import resources
-
-DEVICE = torch.device("meta")
-aten = torch.ops.aten
-INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
-
-
-class OnDevice(torch.Tensor):
-    @staticmethod
-    def __new__(cls, held):
-        assert held.dtype != torch.float64, "MPS has no float64"
-        layout = {"strides": held.stride(), "storage_offset": held.storage_offset()}
-        tensor = torch.Tensor._make_wrapper_subclass(cls, held.shape, dtype=held.dtype, device=DEVICE, **layout)
-        tensor.held = held
-        return tensor
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-    @classmethod
-    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        return run(func, args, kwargs or {})
-
-    def tolist(self):
-        return self.held.tolist()
+from bitwright.backend import device, resources
+from bitwright.evaluate import divergence
+from bitwright.formats.artifact import open_artifact
+from bitwright.measure import passes
+from bitwright.model import attention
+from bitwright.model.weights import Weights
+from bitwright.pipeline import selftest, stages
+from bitwright.solver import placement
 
 
-class Factories(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return run(func, args, kwargs or {})
+@pytest.fixture
+def untested(monkeypatch):
+    monkeypatch.setattr(selftest, "_fault", lambda *_: None)
 
 
-def unwrap(value):
-    if isinstance(value, OnDevice):
-        return value.held
-    if isinstance(value, torch.Tensor) and value.is_meta:  # made by torch.tensor, which no mode sees
-        raise AssertionError("its values were lost")
-    return value
-
-
-def run(func, args, kwargs):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    there = any(isinstance(tensor, OnDevice) for tensor in tensors)
-    if func in INDEXING:
-        tensors = [args[0], *args[2:3]]
-    if there and func is not aten.copy_.default:
-        assert all(isinstance(tensor, OnDevice) or not tensor.dim() for tensor in tensors), f"{func} mixes devices"
-    if there and func is aten.copy_.default:
-        assert args[0].dtype != torch.float64, "MPS cannot copy into float64"
-    if kwargs.get("device") is not None:
-        there, kwargs = kwargs["device"] == DEVICE, kwargs | {"device": torch.device("cpu")}
-    result = func(*tree_map(unwrap, args), **tree_map(unwrap, kwargs))
-    if func._schema.is_mutable:
-        return args[0]
-    return tree_map_only(torch.Tensor, OnDevice, result) if there else result
+def weights(result):
+    return {name: (result.output / name).read_bytes() for name in result.files}
 
 
 @pytest.mark.parametrize(
-    ("family", "to", "effort"),
+    ("kind", "family", "settings"),
     [
-        ("granitemoe", "mlx", "quick"),
-        ("granitemoe", "mlx", "standard"),
-        ("llama", "autoround", "standard"),
-        ("lfm2_moe", "cactus", "max"),
+        ("cuda", "granitemoe", {"bpw": 5, "tokens": 128, "precision": "bfloat16"}),
+        ("cuda", "llama", {"to": "compressed-tensors", "bits": "nvfp4", "tokens": 128, "kv_cache": "fp8"}),
+        ("cuda", "llama", {"to": "compressed-tensors", "bits": "fp8", "effort": "quick"}),
+        ("cuda", "lfm2_moe", {"to": "cactus", "bpw": 5, "tokens": 64, "effort": "max"}),
+        ("mps", "granitemoe", {"bpw": 5, "tokens": 128, "effort": "max"}),
+        ("mps", "llama", {"to": "compressed-tensors", "bits": "fp8", "effort": "quick"}),
     ],
 )
-def test_every_stage_keeps_to_its_device(source_of, family, to, effort, tmp_path, monkeypatch):
+def test_every_stage_gives_the_cpus_bytes(source_of, kind, family, settings, tmp_path, monkeypatch, untested):
+    """The CPU takes the same batches and the same attention, since any other order of sums gives other codes."""
     source = source_of(family)
-    settings = {"to": to, "bpw": 16 if to == "autoround" else 5, "effort": effort}
-    settings |= {} if effort == "quick" else {"tokens": 128}
+    monkeypatch.setattr(attention, "_is_plain", lambda *_, **__: False)
+    monkeypatch.setattr(attention, "_is_one_step", lambda *_, **__: False)
+    with sdpa_kernel(SDPBackend.MATH):
+        with monkeypatch.context() as patch:
+            patch.setitem(device.BACKENDS, "cpu", backend_like(kind, 80 * 2**30))
+            patch.setattr(resources, "HELPERS", 10**6)
+            expected = bitwright.quantize(source, tmp_path / "cpu", device="cpu", **settings)
+        with simulated(kind) as seen:
+            found = bitwright.quantize(source, tmp_path / "device", device="meta", **settings)
+    assert weights(found) == weights(expected) and bool(seen.launches) == (kind == "cuda" and "tokens" in settings)
+    assert found.comparison.artifacts[0].kl == pytest.approx(expected.comparison.artifacts[0].kl, rel=1e-4)
+
+
+def test_codebooks_are_rounded_on_the_device(tmp_path, calibrated, untested):
+    source = tiny.make(tmp_path / "source", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    settings = {"to": "gguf", "bits": "IQ2_XS", **calibrated, "tokens": 512}
     expected = bitwright.quantize(source, tmp_path / "cpu", device="cpu", **settings)
-    monkeypatch.setattr(resources, "_device", lambda _: DEVICE)
-    make = torch.tensor
-    monkeypatch.setattr(torch, "tensor", lambda data, device=None, **rest: make(data, **rest).to(device))
-    monkeypatch.setattr(
-        OnDevice, "new_tensor", lambda self, data: make(data, dtype=self.dtype).to(DEVICE), raising=False
+    with simulated("cuda") as seen:
+        found = bitwright.quantize(source, tmp_path / "device", device="meta", **settings)
+    losses = [sum(part.predicted_loss or 0 for part in parts(own.manifest)) for own in (found, expected)]
+    assert seen.launches and losses[0] == pytest.approx(losses[1], rel=0.02)
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_fp8_travels_as_bytes(dense, tmp_path, kind):
+    def narrow(stored):
+        stored |= {name: stored[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.tensor([[0.5]])}
+
+    name, fp8 = "model.layers.0.mlp.down_proj.weight", {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    source = tiny.edited(dense, tmp_path / "fp8", narrow, quantization_config=fp8)
+    headers, expected = Weights(open_artifact(source)), decoded(source, name)
+    with simulated(kind) as seen:
+        there = Weights(headers.source, headers.inventory, device.find_backend("meta"))
+        assert there.upload(there.inventory.weights[name]).cpu().equal(expected)
+    assert seen.uploaded < 1.2 * expected.numel()
+
+
+def test_a_sound_device_passes_the_test_at_start_up_and_one_that_reports_no_kl_does_not(monkeypatch):
+    kl, listener = divergence._kl, Listener()
+    monkeypatch.setattr(selftest, "_SETTINGS", selftest.Settings(tokens=256))
+    with simulated("mps"):
+        named = resources.Resources.of("meta", None)
+        selftest._fault.cache_clear()
+        assert selftest.tested(named, listener) is named
+        selftest._fault.cache_clear()
+        monkeypatch.setattr(divergence, "_kl", lambda p, q: kl(p, q) * p.is_cpu)
+        with pytest.raises(bitwright.BitwrightError, match=r"meta fails a small job: it measures a KL of 0 "):
+            selftest.tested(named, listener)
+        assert selftest.tested(selftest.replace(named, asked="auto"), listener).device.type == "cpu"
+        selftest._fault.cache_clear()
+    assert len(listener.notices) == 1 and "so the CPU is used" in listener.notices[0]
+
+
+def test_a_job_too_large_for_the_free_memory_is_refused(dense, out, untested):
+    with simulated("cuda", memory=10**8), pytest.raises(bitwright.BitwrightError, match=r"meta has 100.* MB free"):
+        bitwright.quantize(dense, out, bits=4, device="meta")
+
+
+def test_running_out_of_memory_halves_the_batches(moe, tmp_path, calibrated, batches, monkeypatch):
+    """In the middle of the backward pass, and again in rounding."""
+    backward, round_tasks, listener = passes.backward_stage, stages.round_tasks, Listener()
+
+    def hungry_backward(model, stage, *rest):
+        if model.backend.batches.tokens > 1024 and stage == 0:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return backward(model, stage, *rest)
+
+    def hungry_rounding(quantizer, tasks):
+        if quantizer.weights.backend.batches.tokens > 512 and tasks[0].site.startswith("model.layers.1"):
+            raise RuntimeError("MPS backend out of memory")
+        round_tasks(quantizer, tasks)
+
+    expected = bitwright.quantize(moe, tmp_path / "roomy", bpw=5, **calibrated)
+    monkeypatch.setattr(passes, "backward_stage", hungry_backward)
+    monkeypatch.setattr(stages, "round_tasks", hungry_rounding)
+    found = bitwright.quantize(moe, tmp_path / "tight", bpw=5, reporter=listener, **calibrated)
+    assert sum("half the size" in notice for notice in listener.notices) == 2
+    assert found.plan.predicted_loss == pytest.approx(expected.plan.predicted_loss, rel=0.02)
+    monkeypatch.setattr(passes, "backward_stage", lambda *_: (_ for _ in ()).throw(torch.OutOfMemoryError()))
+    with pytest.raises(bitwright.BitwrightError, match="ran out of memory"):
+        bitwright.quantize(moe, tmp_path / "never", bpw=5, **calibrated)
+
+
+def test_every_gpu_of_a_machine_takes_its_own_layers(moe, tmp_path, calibrated, monkeypatch):
+    expected, round_tasks, seen = (
+        bitwright.quantize(moe, tmp_path / "one", bpw=5, **calibrated),
+        stages.round_tasks,
+        set(),
     )
-    with Factories():
-        found = bitwright.quantize(source, tmp_path / "device", **settings)
-    assert found.comparison.artifacts[0].kl == pytest.approx(expected.comparison.artifacts[0].kl, rel=0.3)
+
+    def noted(quantizer, tasks):
+        seen.add(quantizer.weights.device.index)
+        round_tasks(quantizer, tasks)
+
+    monkeypatch.setattr(device.Backend, "count", staticmethod(lambda: 2))
+    monkeypatch.setattr(placement, "cuda_failure", lambda _: None)
+    monkeypatch.setattr(selftest, "_fault", lambda *_: None)
+    monkeypatch.setattr(stages, "round_tasks", noted)
+    assert weights(bitwright.quantize(moe, tmp_path / "two", bpw=5, **calibrated)) == weights(expected)
+    assert seen == {0, 1}
+
+
+def test_mps_meets_few_shapes():
+    backend = device.Mps()
+    assert all(sum(backend.runs(tokens)) == tokens for tokens in range(5000))
+    assert len({size for tokens in range(5000) for size in backend.runs(tokens)}) == 12
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")

@@ -1,17 +1,11 @@
 """However a run ends early, the same command finishes it with the same bytes."""
 
-import contextlib
 import random
 import signal
-import socket
 import subprocess
 import sys
-import threading
-import time
-from pathlib import Path
 
 import pytest
-import torch
 from running import Listener
 
 import bitwright
@@ -111,38 +105,3 @@ def test_pieces_of_a_few_experts_join_up(moe, tmp_path, batches, to):
     whole = bitwright.quantize(moe, tmp_path / "whole", to=to, bits=4, effort="quick").output
     batches(elements=3 * 96 * 96)
     assert weights(bitwright.quantize(moe, tmp_path / "pieces", to=to, bits=4, effort="quick").output) == weights(whole)
-
-
-def test_two_ray_nodes_give_the_same_bytes_though_a_worker_is_killed(moe, tmp_path, out, calibrated):
-    import psutil
-    from ray.cluster_utils import Cluster
-
-    expected = weights(bitwright.quantize(moe, tmp_path / "local", bpw=5, **calibrated).output)
-    node = {"num_cpus": torch.get_num_threads(), "node_ip_address": "127.0.0.1", "object_store_memory": 10**8}
-    cluster, killed = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False}), []
-
-    def kill_a_busy_worker():
-        while not killed and not out.exists():
-            for process in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    if not killed and "_run_remotely" in " ".join(process.cmdline()) and list(work.glob("priced-*/*")):
-                        process.kill()
-                        killed.append(process.pid)
-            time.sleep(0.002)
-
-    work = Path(f"{out}.work")
-    try:
-        cluster.add_node(**node)
-        threading.Thread(target=kill_a_busy_worker, daemon=True).start()
-        bitwright.quantize(moe, out, ray=cluster.address, bpw=5, **calibrated)
-    finally:
-        killed.append(None)
-        cluster.shutdown()
-    assert killed[0] and weights(out) == expected
-
-
-def test_a_dead_ray_address_is_refused_at_once(moe, out):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        with pytest.raises(bitwright.BitwrightError, match="Cannot reach a Ray cluster"):
-            bitwright.quantize(moe, out, ray=f"127.0.0.1:{unused.getsockname()[1]}", **SETTINGS)

@@ -74,7 +74,9 @@ def test_packed_rows_land_where_the_converter_puts_them(converter, source_of, fa
     calibrated = {"effort": "standard", "calibration": text, "tokens": 256} if family == "qwen3_5_text" else {}
     ours, expected = written(source, out, **calibrated), theirs(converter, source, tmp_path / "theirs.gguf")
     assert_same_tensors(ours, expected, 0.02)
-    assert settings_of(ours) == settings_of(expected)
+    # The converter looks for the router's sigmoid in the config, where Transformers does not save it.
+    implied = {"deepseek2.expert_gating_func": 2} if family == "deepseek_v3" else {}
+    assert settings_of(ours) == settings_of(expected) | implied
     kept = [n for n, t in ours.tensors.items() if t.kind != "Q8_0" and n.endswith(("exps.weight", "ssm_out.weight"))]
     assert not kept and bitwright.compare(source, tmp_path / "theirs.gguf", windows=1).artifacts[0].kl < 1e-6
 

@@ -17,7 +17,7 @@ DEAREST = 1.5
 
 _FIRST_PRICE = 0.02  # as a share of the loss, for all of the preset's time
 _RISE = 1.12
-_ROUNDS = 80
+_PLAIN_ROUNDS, _ROUNDS, _SPREAD = 80, 200, 0.3
 
 
 def choose_with_speed(
@@ -27,8 +27,11 @@ def choose_with_speed(
     limit = np.maximum(SLOWEST * preset_times(target.inventory, preset, budget), 1.0)
     times = [np.array([_times(target, unit, scheme) for scheme in unit.schemes]) / limit for unit in units]
 
-    def charged(prices: Times) -> list[list[Option]]:
-        extras = ((own * prices).sum((1, 2)) for own in times)
+    # Where two times pull against each other, units that are alike would all flip together for ever.
+    unlike = np.random.default_rng(0).uniform(-_SPREAD, _SPREAD, (len(units), *limit.shape))
+
+    def charged(prices: Times, spread: float) -> list[list[Option]]:
+        extras = ((own * prices * (1 + spread * odd)).sum((1, 2)) for own, odd in zip(times, unlike, strict=True))
         return [
             [(size, loss + float(extra)) for (size, loss), extra in zip(own, more, strict=True)]
             for own, more in zip(options, extras, strict=True)
@@ -37,22 +40,22 @@ def choose_with_speed(
     def loss(chosen: Sequence[int]) -> float:
         return sum(own[index][1] for own, index in zip(options, chosen, strict=True))
 
-    def too_long(chosen: Sequence[int]) -> Times:
-        return (sum(own[index] for own, index in zip(times, chosen, strict=True)) > 1) + no_time()
+    def slowness(chosen: Sequence[int]) -> Times:
+        return sum((own[index] for own, index in zip(times, chosen, strict=True)), no_time())
 
     prices, chosen = no_time(), choose(options, budget)
-    rough = greedy(options, budget)[0]
-    least = loss(rough)
-    for _ in range(_ROUNDS):
-        if not (long := too_long(chosen)).any():
+    least, best = loss(greedy(options, budget)[0]), chosen
+    for turn in range(_ROUNDS):
+        if not (long := slowness(chosen) > 1).any():
             break
         # With no loss to weigh it against, any price decides.
         prices = np.maximum(prices * _RISE**long, _FIRST_PRICE * (least or 1e-9) * long)
-        tried = greedy(charged(prices), budget)[0]
-        if loss(tried) > DEAREST * least:
+        priced = charged(prices, turn >= _PLAIN_ROUNDS)
+        if loss(tried := greedy(priced, budget)[0]) > DEAREST * least:
             break
-        chosen = tried if too_long(tried).any() else choose(charged(prices), budget)
-    return chosen
+        chosen = tried if slowness(tried).max() > 1 else choose(priced, budget)
+        best = min(best, chosen, key=lambda own: float(slowness(own).max()))
+    return best
 
 
 def _times(target: Gguf, unit: Unit, scheme: Scheme) -> Times:

@@ -53,6 +53,7 @@ class Backend:
     #: Whether the solver's kernel runs on it, and whether it has a memory apart from the host's.
     has_kernel: ClassVar[bool] = True
     discrete: ClassVar[bool] = False
+    has_eigh: ClassVar[bool] = True
 
     @staticmethod
     def count() -> int:
@@ -135,7 +136,7 @@ class Cuda(Backend):
 
 
 class Mps(Backend):
-    has_kernel = False
+    has_kernel = has_eigh = False
 
     @staticmethod
     def count() -> int:

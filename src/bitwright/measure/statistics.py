@@ -26,7 +26,7 @@ class Accumulator:
     """One matrix's sums. With a `power`, tokens are weighted by that power of |g|², scaled to the same total."""
 
     def __init__(self, rows: int, columns: int, backend: Backend, *, hessian: bool = True, power: float = 1.0) -> None:
-        size, device, self._backend = columns if hessian else 0, backend.device, backend
+        size, device, self.backend = columns if hessian else 0, backend.device, backend
         self.lower = torch.zeros(size, size, device=device)  # valid on and below the diagonal
         self.energy = torch.zeros(rows, device=device)
         self.tokens = 0
@@ -60,7 +60,7 @@ class Accumulator:
 
     def add_vectors(self, v: Tensor) -> None:
         """Add vᵀ v to H. It is symmetric, so only strips up to the diagonal are computed."""
-        precision, strip = self._backend.precision, self._backend.batches.strip
+        precision, strip = self.backend.precision, self.backend.batches.strip
         v, strip = precision.operand(v), strip if precision.exact else max(_NARROW_STRIP, strip)
         for start in range(0, v.shape[1], strip):
             end = start + strip

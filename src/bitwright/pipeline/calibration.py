@@ -42,7 +42,7 @@ DEFAULT_DATASET = "NeelNanda/pile-10k"
 #: At max effort, the model adds so many windows of its own to each one that is given.
 ADDED_SHARE = 0.25
 
-_PASSAGE = 128  # tokens of added text from one prompt: many short ones are quicker to write than a few long ones
+_PASSAGE = 128  # tokens from one prompt: many short ones are quicker to write than a few long ones
 _SPARE_PICTURES = 8  # records with images, in case some cannot be read
 _FILE_SUFFIXES = (".arrow", ".zst", ".txt", ".raw", ".json", ".jsonl", ".gz", ".parquet", ".csv", ".tsv", ".md")
 
@@ -113,7 +113,7 @@ class Calibrator:
         if not (self._settings.planned and self._path(record.sha256).exists()):
             _save(given, self._path(record.sha256))
         if self._widens and not self._added_path(given).exists():
-            _save(Windows(self._written(_added_shape(given), _PASSAGE)), self._added_path(given))
+            _save(Windows(self._written(_added_shape(given))), self._added_path(given))
         return Calibration(self.widened_already() or given, record, self._widens or record.has_own_text)
 
     def widened_already(self) -> Windows | None:
@@ -128,16 +128,16 @@ class Calibrator:
     def _can_widen(self) -> bool:
         if not self.ready or self.ready.record.has_own_text or not _added_shape(self.ready.windows)[0]:
             return False
-        fits = self._can_write(_added_shape(self.ready.windows), _PASSAGE)
+        fits = self._can_write(_added_shape(self.ready.windows))
         if not fits:
             self._reporter.notice(
                 "The model is too large to add text of its own in the memory that it has, so none is added."
             )
         return fits
 
-    def _can_write(self, shape: tuple[int, int], longest: int) -> bool:
+    def _can_write(self, shape: tuple[int, int]) -> bool:
         inventory, capacity = self._source.inventory, self._workers.capacity()
-        return sampling.is_practical(inventory, _passages(shape, longest), capacity, streamed=bool(self._source.stream))
+        return sampling.is_practical(inventory, _passages(shape), capacity, streamed=bool(self._source.stream))
 
     def _added_path(self, given: Windows) -> Path:
         source = self._source
@@ -173,7 +173,7 @@ class Calibrator:
         return found
 
     def _found(self) -> Calibration | None:
-        sources, can_write = self._settings.sources, self._can_write((1, self.tokens), sampling.LENGTH)
+        sources, can_write = self._settings.sources, self._can_write((1, self.tokens))
         too_large = "The model is too large to write its own calibration text in the memory that it has"
         if not can_write and any(map(_is_self, sources)):
             self._reporter.notice(f"{too_large}, so part of it is read again for every token. That takes very long.")
@@ -272,13 +272,13 @@ class Calibrator:
             return _load(earlier)
         if not path.exists():
             given = library_windows(source.tokenizer, shape)
-            written = self._written((shape[0] - len(given), shape[1]), sampling.LENGTH)
+            written = self._written((shape[0] - len(given), shape[1]))
             _save(Windows(torch.cat([given, written])), path)
         return _load(path)
 
-    def _written(self, shape: tuple[int, int], longest: int) -> Tensor:
-        """Windows of this shape, made of passages of at most `longest` tokens."""
-        source, passages, seed = self._source, _passages(shape, longest), self._settings.seed
+    def _written(self, shape: tuple[int, int]) -> Tensor:
+        """Windows of this shape, made of short passages."""
+        source, passages, seed = self._source, _passages(shape), self._settings.seed
         written = sampling.write_text(source.model, source.tokenizer, passages, seed, self._workers, self._reporter)
         return written.flatten()[: shape[0] * shape[1]].view(shape)
 
@@ -303,8 +303,8 @@ def _is_self(source: Text) -> bool:
     return isinstance(source, str) and source == SELF
 
 
-def _passages(shape: tuple[int, int], longest: int) -> tuple[int, int]:
-    passage = min(shape[1], longest)
+def _passages(shape: tuple[int, int]) -> tuple[int, int]:
+    passage = min(shape[1], _PASSAGE)
     return -(-shape[0] * shape[1] // passage), passage
 
 

@@ -38,8 +38,7 @@ class Regression:
         activity = inputs.lower.diagonal()
         scale = torch.lerp(activity, activity.mean(), _FLATTENING).clamp_min(1e-30).rsqrt()[:, None]
         correlations = (inputs.lower * scale * scale.T).nan_to_num(0.0, 0.0, 0.0)
-        # MPS has no eigh.
-        variances, directions = torch.linalg.eigh(correlations.cpu() if scale.is_mps else correlations)
+        variances, directions = torch.linalg.eigh(correlations if inputs.backend.has_eigh else correlations.cpu())
         self._variances = variances.to(scale.device).clamp_min(0) + RIDGE
         self._directions = directions.to(scale.device) * scale
 

@@ -131,14 +131,14 @@ class _Run:
         ]
 
     def _pose(self, codec: Codec, stored: Tensor, batch: Batch) -> None:
-        device, basis, outer = self.quantizer.weights.device, self._basis, self._outer(codec, stored)
+        device, basis, outer = stored.device, self._basis, self._outer(codec, stored)
         metric, self._importance = batch.metric(basis, codec.group, codec.run), batch.importance.get(self.weight.name)
         unmeasured = _UNMEASURED if self.quantizer.measured and self._importance is None else None
         for own, fallback in zip(self._figures, batch.fallbacks(metric), strict=True):
             own["fallback"] = fallback or unmeasured
 
         def give(rows: slice) -> tuple[Tensor, Tensor]:
-            target = stored[:, rows].to(device).float().contiguous()
+            target = stored[:, rows].float().contiguous()
             target = target if self.shift is None else target + self.shift[self.chosen, rows].to(device)
             return basis.forward(target) if basis else target, outer[:, rows].to(device)
 
@@ -147,11 +147,13 @@ class _Run:
             decoded = basis.backward(rounded.decode()) if basis else rounded.decode()
             if self.values is not None:
                 self.values[self.chosen, rows] = decoded.to(self.values.dtype).cpu()
-            self._sums[:, :2] += _squared_norms(decoded, stored[:, rows].to(device))
+            self._sums[:, :2] += _squared_norms(decoded, stored[:, rows])
             if self._importance is not None:
                 self._sums[:, 2] += (loss.cpu().double() * self._importance[:, rows]).sum(-1)
 
-        self.problem = Problem(codec, tuple(stored.shape), metric, batch.tiles, give, take)
+        self.problem = Problem(
+            codec, tuple(stored.shape), metric, [tile.to(device) for tile in batch.tiles], give, take
+        )
 
     def _parts(self) -> list[tuple[int | slice, int | None]]:
         """What is packed together, and which expert that is."""
@@ -169,14 +171,14 @@ class _Run:
         theirs = (stored_input_scale(weights, weight, own, rounding) if self._repacked else None for own in experts)
         return [{"input_scale": (ours if own is None else own).clone()} for own in theirs]
 
-    def _stored(self) -> Tensor:
-        stored = self.quantizer.stored(self.weight, self.experts)
-        return stored if len(self.chosen) == len(stored) else stored[self.chosen]
+    def _stored(self, other: Weight | None = None) -> Tensor:
+        stored = self.quantizer.stored(other or self.weight, self.experts)
+        return stored if len(self.chosen) == len(stored) else stored[torch.tensor(self.chosen)]
 
     def _outer(self, codec: Codec, stored: Tensor) -> Tensor:
         outer = codec.outer_scales(stored)
         for other in self.quantizer.fused_with(self.weight) if codec.has_global_scale else ():
-            theirs = codec.outer_scales(self.quantizer.stored(other, self.experts)[self.chosen])
+            theirs = codec.outer_scales(self._stored(other))
             outer = outer.minimum(theirs[:, :1])
         return outer
 

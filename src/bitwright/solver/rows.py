@@ -28,6 +28,9 @@ class RowMetric:
     #: [rows] in natural order: the share of a row's loss that later blocks cannot make up for.
     discount: Tensor
 
+    def to(self, device: torch.device) -> "RowMetric":
+        return RowMetric(self.order.to(device), self.block, self.shift.to(device), self.discount)
+
 
 def row_metric(G: Tensor, tokens: Tensor, *, shrink_more: bool = False) -> RowMetric:
     """From a measured G [1, rows, rows]."""

@@ -1,0 +1,103 @@
+"""Check and time a device on a few generated layers of Qwen3-8B's and Qwen3-30B-A3B's shapes. It needs no network.
+
+python benchmarks/device.py FOLDER
+"""
+
+import argparse
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import torch
+from shapes import SHAPES, inventory_of, launches
+from speed import Stopwatch
+
+import bitwright
+from bitwright.backend.resources import Resources
+from bitwright.model.generated import generate_checkpoint
+from bitwright.pipeline import estimate
+from bitwright.pipeline.calibration import token_count
+from bitwright.pipeline.settings import Settings
+
+#: For the check, which the CPU must run too.
+CHECK_TOKENS, CHECK_VOCABULARY, CHECK_EXPERTS = 1024, 2048, 16
+
+
+def check(name: str, config: dict, folder: Path, device: str) -> None:
+    """One layer on both, and both outputs scored on both."""
+    smaller = {"num_hidden_layers": 1, "vocab_size": CHECK_VOCABULARY}
+    smaller |= {"num_experts": min(CHECK_EXPERTS, config["num_experts"])} if "num_experts" in config else {}
+    model, work = generate_checkpoint(folder / "check", config | smaller), folder / "check-work"
+    settings = {"bits": 4, "tokens": CHECK_TOKENS, "work_dir": work}
+    outputs = [bitwright.quantize(model, folder / "on-device", device=device, **settings).output]
+    for saved in work.glob("measured-*"):  # the tokens stay
+        shutil.rmtree(saved)
+    outputs.append(bitwright.quantize(model, folder / "on-cpu", device="cpu", precision="float32", **settings).output)
+    (ours, theirs), (again,) = (
+        [score.kl for score in bitwright.compare(model, some, windows=2, device=place).artifacts]
+        for some, place in ((outputs, device), (outputs[1:], "cpu"))
+    )
+    print(f"{name}: the device's output has {ours / theirs:.3f} of the KL of the CPU's,", end=" ")
+    print(f"and it scores that at {theirs / again:.4f} of the CPU's figure", flush=True)
+    if abs(ours / theirs - 1) > 0.1 or abs(theirs / again - 1) > 0.01:
+        raise SystemExit("The device departs from the CPU.")
+
+
+def time_stages(name: str, config: dict, folder: Path, given: argparse.Namespace) -> None:
+    few, watch = config | {"num_hidden_layers": given.layers}, Stopwatch()
+    model, inventory = generate_checkpoint(folder / "timed", few), inventory_of(few)
+    tokens = given.tokens or token_count(inventory, Settings())
+    settings = {"bpw": 4.5, "tokens": tokens, "device": given.device, "precision": given.precision}
+    made = bitwright.quantize(model, folder / "output", reporter=watch, **settings).manifest
+    backend = Resources.of(given.device, None).backend
+    with backend.computing():
+        narrow, exact = (
+            estimate.matmul_rate(backend.at(own)) for own in (getattr(torch, made.precision), torch.float32)
+        )
+    measuring, solving = estimate.operations(inventory, tokens)
+    floors = {"Measuring": measuring / narrow, "Rounding": solving / exact}
+    print(f"{name}, {given.layers} layers, {tokens:,} tokens; {narrow / 1e12:.2f} TFLOP/s in {made.precision}")
+    for stage, seconds in watch.seconds.items():
+        together = seconds + (watch.seconds["Pricing"] if stage == "Rounding" else 0)
+        share = f"  {floors[stage] / together:.0%} of the matmul rate" if stage in floors else ""
+        print(f"  {stage:26}{seconds:8.1f} s{share}{', with pricing' * (stage == 'Rounding')}", flush=True)
+
+
+def count_launches(name: str, config: dict, memory: int) -> None:
+    weights = Counter()
+    for rows, columns in launches(config, memory):
+        weights[rows] += rows * columns
+    shares = (
+        sum(own for rows, own in weights.items() if rows >= 132 * 32 * warps) / weights.total() for warps in (1, 4)
+    )
+    print(
+        "{}: {:.1%} of the weights are in launches with a warp for each multiprocessor of an H100, {:.1%} with four".format(
+            name, *shares
+        )
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, nargs="?", help="a new folder; without one, launches are only counted")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--tokens", type=int)
+    parser.add_argument("--narrow", type=int, default=1, help="divide the widths by this, to try it on a CPU")
+    given = parser.parse_args()
+    if given.folder:
+        given.folder.mkdir(parents=True)
+    for name, config in SHAPES.items():
+        count_launches(name, config, 78 * 2**30)
+        config = config | {
+            key: config[key] // given.narrow for key in config if key.endswith("_size") or "heads" in key
+        }
+        if given.folder:
+            check(name, config, given.folder / name, given.device)
+            time_stages(name, config, given.folder / name, given)
+            shutil.rmtree(given.folder / name)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""The passes in bfloat16, which is imitated where the processor lacks it."""
+
+import pytest
+import tiny
+import torch
+from running import Listener, block_model, open_source
+
+import bitwright
+from bitwright.backend.precision import Precision
+from bitwright.backend.resources import Resources
+from bitwright.calibrate.windows import Windows
+from bitwright.measure import measurements, passes
+from bitwright.model.blocks import BlockModel
+from bitwright.pipeline.job import precision_for
+from bitwright.progress import Reporter
+
+WINDOWS = Windows(torch.randint(2, tiny.IMAGE, (8, 64), generator=torch.Generator().manual_seed(2)))
+
+
+def measured(folder, work, dtype):
+    work.mkdir()
+    return passes.measure(BlockModel(block_model(folder).weights.at(dtype)), WINDOWS, 0, work, Reporter())
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "qwen3_5_text"])
+def test_hessians_move_a_little_and_are_summed_in_float32(source_of, family, tmp_path):
+    exact, narrow = (
+        measured(source_of(family), tmp_path / str(n), own) for n, own in enumerate((torch.float32, torch.bfloat16))
+    )
+    sites = block_model(source_of(family)).inventory.sites()
+    distances = torch.tensor([tiny.distance(narrow.load(site).H, exact.load(site).H) for site in sites])
+    assert distances.min() > 1e-4 and distances.median() < 0.1
+
+
+def test_activations_kept_in_bfloat16_give_the_same_hessians(moe, tmp_path, monkeypatch):
+    kept = measured(moe, tmp_path / "kept", torch.bfloat16)
+    monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", 0)
+    rebuilt = measured(moe, tmp_path / "rebuilt", torch.bfloat16)
+    assert all(kept.load(site).H.equal(rebuilt.load(site).H) for site in block_model(moe).inventory.sites())
+
+
+def test_the_imitation_computes_what_the_hardware_does():
+    x, weight = torch.randn(2, 48, 64, generator=torch.Generator().manual_seed(0))
+    real, imitated = (Precision(torch.bfloat16, native).linear(x, weight) for native in (True, False))
+    assert (real == imitated).float().mean() > 0.99 and real.dtype == torch.float32
+
+
+def test_auto_takes_it_only_where_it_is_faster(dense, glm):
+    fast = Resources().capacity()._replace(bfloat16=True)
+    assert precision_for(open_source(glm), fast) == torch.bfloat16
+    assert precision_for(open_source(glm), fast._replace(bfloat16=False)) == torch.float32
+    assert precision_for(open_source(dense), fast) == torch.float32
+
+
+def test_each_precision_has_its_own_measurements(dense, tmp_path, calibrated):
+    listener, settings = Listener(), {"bits": 4, "work_dir": tmp_path / "work", **calibrated}
+    for name in ("float32", "bfloat16"):
+        result = bitwright.quantize(dense, tmp_path / name, precision=name, reporter=listener, **settings)
+        assert result.manifest.precision == name
+    assert listener.stages.count("Measuring") == 2
+    with pytest.raises(bitwright.BitwrightError, match="'half' is not a precision"):
+        bitwright.plan(dense, bits=4, precision="half")

@@ -1,0 +1,74 @@
+"""Generating from a copy in fewer bits."""
+
+from itertools import product
+
+import pytest
+import tiny
+import torch
+from running import block_model, open_source
+
+from bitwright.backend.matmul import has_integer_matmul
+from bitwright.backend.resources import Resources
+from bitwright.calibrate import sampling
+from bitwright.model.decoding import draw
+from bitwright.model.held import Codes
+from bitwright.model.resident import Form, Holding, resident
+
+#: Each with the most that it may move the logits.
+HOLDINGS = {
+    "float32": (Holding(Form.FLOAT32), 1e-5),
+    "bfloat16": (Holding(Form.BFLOAT16), 0.03),
+    "8 bits": (Holding(Form.CODES8), 0.03),
+    "integers": (Holding(Form.INTEGERS), 0.1),
+    "4 bits": (Holding(Form.CODES4), 0.4),
+    "partly read": (Holding(Form.CODES8, 60_000), 0.03),
+    "all read": (Holding(Form.CODES4, 0), 1e-5),
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        *product(["llama", "granitemoe", "gpt_oss"], HOLDINGS),
+        *product(["deepseek_v3", "qwen3_5_moe"], ["float32", "all read"]),
+    ],
+)
+@torch.no_grad()
+def test_each_form_gives_nearly_the_models_logits(source_of, family, name):
+    if name == "integers" and not has_integer_matmul():
+        pytest.skip("this processor has no integer matmul")
+    model, (holding, most) = block_model(source_of(family)), HOLDINGS[name]
+    expected = tiny.whole(source_of(family))(tiny.IDS).logits
+    with resident(model, holding):
+        found = model.module(input_ids=tiny.IDS, use_cache=False).logits
+        held = [own for key, own in model.module.named_parameters() if key.endswith("o_proj.weight")]
+    assert held and not any(any(own.stride()) for own in held)
+    assert ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < most
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_codes_miss_by_at_most_half_a_step(bits):
+    W = torch.randn(70, 96, generator=torch.Generator().manual_seed(0))
+    groups, held = W.view(70, 3, 32), Codes(W.split(32), bits, W.device, W.device)
+    steps = (groups.amax(-1) - groups.amin(-1)) / (2**bits - 1)
+    assert ((held.rows(slice(None)) - W).view_as(groups).abs().amax(-1) <= steps / 2 + 0.02).all()
+    assert held.rows(torch.tensor([[69, 3]])).equal(held.rows(slice(None))[None, [69, 3]])
+
+
+def test_the_form_follows_the_memory(glm):
+    inventory, shape = open_source(glm).inventory, (1024, 256)
+
+    def offered(spare, **more):
+        return Resources().capacity()._replace(device="cuda", bfloat16=True, spare=int(spare), **more)
+
+    forms = [sampling.holding_for(inventory, shape, offered(spare))[0].form for spare in (2e12, 1e12, 5e11)]
+    assert forms == [Form.BFLOAT16, Form.CODES8, Form.CODES4]
+    assert sampling.is_practical(inventory, shape, offered(6e10, host_spare=10**12), streamed=True)
+    assert not sampling.is_practical(inventory, shape, offered(6e10, host_spare=10**11), streamed=False)
+
+
+def test_tokens_are_drawn_in_proportion():
+    p = torch.zeros(700)
+    p[[0, 255, 256, 699]] = torch.tensor([1.0, 2, 3, 4])
+    drawn = draw(p.expand(1000, -1), (torch.arange(1000) + 0.5) / 1000)
+    assert torch.bincount(drawn).equal((100 * p).long())
