@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -26,6 +27,12 @@ def test_the_run_that_compiles_the_kernels_gives_the_same_bytes_as_later_ones(tm
     first, later = (subprocess.check_output([sys.executable, "-c", SOLVE], env=environment) for _ in range(2))
     assert list(tmp_path.rglob("*.nbc"))
     assert first == later
+
+
+def test_tritons_interpreter_gives_the_cpus_codes():
+    pytest.importorskip("triton")
+    equal, loss = map(float, subprocess.check_output([sys.executable, Path(__file__).with_name("interpreted.py")]).split())
+    assert equal == 1 and loss == pytest.approx(1, rel=1e-4)
 
 
 @pytest.mark.parametrize("kernel", [0, 1])

@@ -135,7 +135,7 @@ class HubStore(HttpStore):
 
         try:
             hf_hub_download(self._repository, self._prefix + file, repo_type=self._kind, revision=self._commit)
-        except (httpx2.HTTPError, OSError, RuntimeError) as error:  # Xet raises the last
+        except Exception as error:  # those of httpx or httpx2, by its release, and of Xet
             cause = error.__cause__ or error  # whatever the server said is reported as a miss in the cache
             reason = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
             raise BitwrightError(
