@@ -67,7 +67,9 @@ def count_launches(name: str, config: dict, memory: int) -> None:
     weights = Counter()
     for rows, columns in launches(config, memory):
         weights[rows] += rows * columns
-    one, four = (sum(n for rows, n in weights.items() if rows >= 132 * 32 * warps) / weights.total() for warps in (1, 4))
+    one, four = (
+        sum(n for rows, n in weights.items() if rows >= 132 * 32 * warps) / weights.total() for warps in (1, 4)
+    )
     print(f"{name}: {one:.1%} of the weights are in launches with a warp for each multiprocessor of an H100,", end=" ")
     print(f"and {four:.1%} with four", flush=True)
 

@@ -8,8 +8,11 @@ from running import Listener, open_source
 import bitwright
 from bitwright.backend.workers import Workers
 from bitwright.calibrate import sampling
+from bitwright.calibrate.library import library_windows
 from bitwright.calibrate.windows import cut_windows, default_tokens
+from bitwright.evaluate.text import built_in_text
 from bitwright.pipeline import calibration
+from bitwright.pipeline.settings import Settings
 from bitwright.progress import Reporter
 
 
@@ -35,6 +38,21 @@ def test_too_little_text(dense, text, out):
 def test_default_tokens_grow_with_sparsity(dense, tmp_path):
     sparse = tiny.make(tmp_path / "sparse", "granitemoe", num_local_experts=32, num_hidden_layers=1)
     assert [default_tokens(open_source(m).inventory) for m in (dense, sparse)] == [32_768, 131_072]
+
+
+def test_a_narrow_dense_model_takes_half_as_much_of_the_default_text(dense, moe, text):
+    inventory = open_source(dense).inventory
+    assert calibration.token_count(inventory, Settings()) == 16_384
+    others = (Settings("max"), Settings(sources=(text,)), Settings(sources=("self", text)))
+    assert {calibration.token_count(inventory, own) for own in others} == {32_768}
+    assert calibration.token_count(open_source(moe).inventory, Settings()) == 32_768
+
+
+def test_the_built_in_passages_are_at_most_half_and_share_nothing_with_the_scored_sample(source):
+    assert [len(library_windows(source.tokenizer, (count, 64))) for count in (1, 9)] == [0, 4]
+    whole = source.tokenizer.backend.decode(library_windows(source.tokenizer, (10**5, 64)).flatten())
+    assert "get_forecast" in whole and "<|start|>assistant" in whole
+    assert not [line for line in built_in_text().splitlines() if len(line.strip()) > 30 and line.strip()[:40] in whole]
 
 
 def test_self_written_text_is_seeded(source):

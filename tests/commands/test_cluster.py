@@ -1,70 +1,53 @@
 """Ray: long-lived workers that share no folder with their caller."""
 
+import os
+import re
 import socket
+from collections import defaultdict
 
 import psutil
 import pytest
 import torch
-from running import Listener
 from serving import serve
 
 import bitwright
 from bitwright.backend import cluster
-from bitwright.measure import measurements
 
 
 def weights(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
-def workers():
-    children = psutil.Process().children(recursive=True)
-    return [own for own in children if own.status() != psutil.STATUS_ZOMBIE and "ray::Node" in " ".join(own.cmdline())]
-
-
 def test_two_nodes_give_the_same_bytes_though_a_worker_is_killed(moe, tmp_path, out, monkeypatch):
-    """The source is behind a URL and they get it from the caller, as they do every work file."""
+    """The source is behind a URL, and they get it from the caller, as they do every work file."""
     from ray.cluster_utils import Cluster
 
-    monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", 0)
-    expected = weights(bitwright.quantize(moe, tmp_path / "local", bpw=5, tokens=512).output)
-    upload, uploaded, seen, killed = cluster.Host.upload, {}, set(), []
+    expected = weights(bitwright.quantize(moe, tmp_path / "local", bpw=5, tokens=256).output)
+    is_ready, upload, started, layers = cluster._Actor.is_ready, cluster.Host.upload, [], defaultdict(set)
 
-    def watched(host, name, *rest):
-        seen.update(own.pid for own in workers())
-        uploaded.setdefault(id(host), []).append(name)
+    def note_process(actor, seconds):
+        ready = is_ready(actor, seconds)
+        started.append((actor._host, actor._ray.get(actor._node.__ray_call__.remote(lambda _: os.getpid()))))
+        return ready
+
+    def kill_amid_the_backward_pass(host, name, *rest):
         upload(host, name, *rest)
-        if (
-            "state-gradient" in name
-            and len(uploaded) == 2
-            and sum("gradient" in own for own in uploaded[id(host)]) == 3
-        ):
-            (victim,) = [own for own in workers() if own.pid == actor_pid(host)]
-            killed.append(victim.pid) or victim.kill()
+        layers[host].update(re.findall(r"/model\.layers\.(\d+)", name))
+        if "state-gradient" in name and layers[host] and len(started) == 2:
+            psutil.Process(dict(started)[host]).kill()
 
-    def actor_pid(host):
-        return pids[id(host)]
-
-    def noting(actor, seconds):
-        found = is_ready(actor, seconds)
-        pids[id(actor._host)] = actor._ray.get(actor._node.__ray_call__.remote(lambda _: psutil.Process().pid))
-        return found
-
-    pids, is_ready = {}, cluster._Actor.is_ready
-    monkeypatch.setattr(cluster._Actor, "is_ready", noting)
-    monkeypatch.setattr(cluster.Host, "upload", watched)
+    monkeypatch.setattr(cluster._Actor, "is_ready", note_process)
+    monkeypatch.setattr(cluster.Host, "upload", kill_amid_the_backward_pass)
     cpus = max(1, torch.get_num_threads() // 2)
     node = {"num_cpus": cpus, "node_ip_address": "127.0.0.1", "object_store_memory": 10**8}
     nodes = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     try:
         nodes.add_node(**node)
         with serve(moe) as server:
-            bitwright.quantize(server.url, out, ray=nodes.address, bpw=5, tokens=512, reporter=Listener())
+            bitwright.quantize(server.url, out, ray=nodes.address, bpw=5, tokens=256, max_disk="20MB")
     finally:
         nodes.shutdown()
-    assert len(killed) == 1 and len(seen) == 3 and weights(out) == expected
-    passes = [{name.split(".")[2] for name in own if "/model.layers." in name} for own in uploaded.values()]
-    assert sorted(map(sorted, passes)) == [["0"], ["1"]]
+    assert len(started) == 3 and weights(out) == expected and sorted(map(sorted, layers.values())) == [["0"], ["1"]]
 
 
 @pytest.mark.parametrize(

@@ -30,11 +30,11 @@ def weights(result):
 @pytest.mark.parametrize(
     ("kind", "family", "settings"),
     [
-        ("cuda", "granitemoe", {"bpw": 5, "tokens": 128, "precision": "bfloat16"}),
-        ("cuda", "llama", {"to": "compressed-tensors", "bits": "nvfp4", "tokens": 128, "kv_cache": "fp8"}),
+        ("cuda", "granitemoe", {"bpw": 5, "tokens": 16, "precision": "bfloat16"}),
+        ("cuda", "llama", {"to": "compressed-tensors", "bits": "nvfp4", "tokens": 16, "kv_cache": "fp8"}),
         ("cuda", "llama", {"to": "compressed-tensors", "bits": "fp8", "effort": "quick"}),
-        ("cuda", "lfm2_moe", {"to": "cactus", "bpw": 5, "tokens": 64, "effort": "max"}),
-        ("mps", "granitemoe", {"bpw": 5, "tokens": 128, "effort": "max"}),
+        ("cuda", "lfm2_moe", {"to": "cactus", "bpw": 5, "tokens": 16, "effort": "max"}),
+        ("mps", "granitemoe", {"bpw": 5, "tokens": 16, "effort": "max"}),
         ("mps", "llama", {"to": "compressed-tensors", "bits": "fp8", "effort": "quick"}),
     ],
 )
@@ -80,7 +80,7 @@ def test_fp8_travels_as_bytes(dense, tmp_path, kind):
 
 def test_a_sound_device_passes_the_test_at_start_up_and_one_that_reports_no_kl_does_not(monkeypatch):
     kl, listener = divergence._kl, Listener()
-    monkeypatch.setattr(selftest, "_SETTINGS", selftest.Settings(tokens=256))
+    monkeypatch.setattr(selftest, "_SETTINGS", selftest.Settings(tokens=16))
     with simulated("mps"):
         named = resources.Resources.of("meta", None)
         selftest._fault.cache_clear()

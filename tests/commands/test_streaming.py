@@ -113,6 +113,16 @@ def test_a_hub_model_is_held_to_its_hashes_and_stays_out_of_the_cache(dense, tmp
     assert not list(snapshot.glob("*.safetensors"))
 
 
+@pytest.mark.parametrize("to", ["gguf", "compressed-tensors"])
+def test_other_formats_find_the_tokenizer_of_a_server_that_lists_nothing(dense, tmp_path, to):
+    settings = {"to": to, "bits": 8, "effort": "quick", "name": "tiny"}
+    with serve(dense) as server:
+        found = bitwright.quantize(server.url, tmp_path / "far", **settings)
+    local = bitwright.quantize(dense, tmp_path / "near", **settings)
+    assert found.comparison.artifacts[0].kl == local.comparison.artifacts[0].kl
+    assert found.manifest.side_files == local.manifest.side_files
+
+
 def test_too_small_a_limit_is_refused_before_any_weight_is_read(source, out):
     with serve(source) as server:
         refusal = cli("quantize", server.url, "-o", out, "--bits", 4, "--max-disk", "1MB", code=2).stderr

@@ -31,7 +31,9 @@ def test_the_run_that_compiles_the_kernels_gives_the_same_bytes_as_later_ones(tm
 
 def test_tritons_interpreter_gives_the_cpus_codes():
     pytest.importorskip("triton")
-    equal, loss = map(float, subprocess.check_output([sys.executable, Path(__file__).with_name("interpreted.py")]).split())
+    equal, loss = map(
+        float, subprocess.check_output([sys.executable, Path(__file__).with_name("interpreted.py")]).split()
+    )
     assert equal == 1 and loss == pytest.approx(1, rel=1e-4)
 
 

@@ -1,9 +1,11 @@
 """The caller's side of a Ray cluster: a long-lived worker for each GPU, whose requests for files it answers."""
 
 import os
+import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -68,7 +70,7 @@ class _Actor(Worker):
     def __init__(self, ray: Any, needs: dict[str, int], resources: Resources, host: Host) -> None:
         self._ray, self._host, self._progress = ray, host, dict[int, Progress]()
         device = "cuda" if "num_gpus" in needs else "mps" if resources.asked == "mps" else "cpu"
-        self._settings = device, resources.max_memory, resources.max_disk
+        self._settings = device, resources.max_memory, resources.max_disk, secrets.token_hex(8)
         self._class = ray.remote(scheduling_strategy="SPREAD", **needs)(Node)
         self._start()
 
@@ -116,8 +118,10 @@ class _Actor(Worker):
         self._host.close()
 
     def _converse(self, work: Work[Any], context: Any, task: Any, threads: Threading) -> Any:
-        shared = None if context is self._context else packed(context, self._name)
-        reply = self._node.begin.remote(packed((work, task), self._name), shared, threads)
+        pack = partial(packed, name=self._name, pickler=self._ray.cloudpickle.CloudPickler)
+        reply = self._node.begin.remote(
+            pack((work, task)), None if context is self._context else pack(context), threads
+        )
         while isinstance(message := self._ray.get(reply), Request):
             reply = self._node.resume.remote(self._answer(*message))
         self._context = context

@@ -25,8 +25,8 @@ class Failure(NamedTuple):
 
 
 class Node:
-    def __init__(self, device: str, max_memory: int | None, max_disk: int | None) -> None:
-        self._resources, self._mirror = Resources.of(device, max_memory), Mirror(self._ask, max_disk)
+    def __init__(self, device: str, max_memory: int | None, max_disk: int | None, token: str) -> None:
+        self._resources, self._mirror = Resources.of(device, max_memory), Mirror(self._ask, max_disk, token)
         self._said, self._answers = SimpleQueue[Any](), SimpleQueue[Any]()
         self._runner, self._asking = ThreadPoolExecutor(1), threading.Lock()
         self._context: Any = None

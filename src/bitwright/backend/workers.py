@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from queue import SimpleQueue
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -146,10 +147,10 @@ class Team(Workers):
             raise failures.pop()
 
 
-def packed(value: Any, name: Callable[[Any], Any]) -> bytes:
+def packed(value: Any, name: Callable[[Any], Any], pickler: Any = pickle.Pickler) -> bytes:
     """Pickled, but for the objects that have a `name`. A device always has one: its batches and dtype."""
 
-    class Packer(pickle.Pickler):
+    class Packer(pickler):  # type: ignore[misc]
         def persistent_id(self, own: Any) -> Any:
             if isinstance(own, Backend):
                 return "backend", own.batches, own.precision.dtype
@@ -185,7 +186,8 @@ class Card(Worker):
             shared: dict[int, Any] = {}
 
             def name(own: Any) -> Any:
-                return ("shared", id(shared.setdefault(id(own), own))) if isinstance(own, Store) else None
+                same = isinstance(own, Store | FunctionType | torch.Tensor)
+                return ("shared", id(shared.setdefault(id(own), own))) if same else None
 
             self._context = context, unpacked(packed(context, name), self._resources.backend, lambda _, at: shared[at])
         return work(self._context[1], task)

@@ -83,9 +83,12 @@ class Host:
 class Mirror:
     """Between tasks it keeps the weights that it has read, and the work files of the last task alone."""
 
-    def __init__(self, ask: Ask, max_disk: int | None) -> None:
+    def __init__(self, ask: Ask, max_disk: int | None, token: str) -> None:
+        """A worker that takes the place of a dead one has its `token`, and clears what that left."""
         self.ask, self._max_disk = ask, max_disk
-        self._folder = Path(tempfile.mkdtemp(prefix="bitwright-worker-"))
+        self._folder = Path(tempfile.gettempdir(), f"bitwright-worker-{token}")
+        self.close()
+        self._folder.mkdir(mode=0o700)
         self.work = self._folder / "work"
         self._path = type("MirroredPath", (_MirroredPath,), {"mirror": self})
         self._stores: dict[int, Store] = {}
