@@ -133,15 +133,21 @@ class _Passes:
         return _Passes, (self.model, self._windows, self._seed, self.folder, self._frugal, self.waits)
 
     def forward(self, stage: int) -> None:
-        """Saves what the stage gives and how it routes."""
-        stream = self._stream(stage)
+        """Saves what the stage gives and how it routes, in the dtype of the passes, and goes on from that."""
+        stream, dtype = self._stream(stage), self.model.backend.precision.dtype
         if routing := self.model.advance(stage, stream):
             output = {} if routing.output is None else {"output": routing.output}
-            self.journal.save(routing.route._asdict() | output, _state(self.folder, f"{stage}-route"))
+            self.journal.save(
+                routing.route._asdict() | output | {"x": routing.route.x.to(dtype)},
+                _state(self.folder, f"{stage}-route"),
+            )
             del routing, output
-        each = zip(stream.chunks, stream.states, strict=True)
-        given = pack_states([{key: state[key] for key in chunk.stages[stage].gives} for chunk, state in each])
-        self.journal.save(given, _state(self.folder, stage))
+        given: list[State] = []
+        for chunk, state in zip(stream.chunks, stream.states, strict=True):
+            own = {key: state[key] for key in chunk.stages[stage].gives}
+            given.append({key: x.to(dtype) if x.dtype == torch.float32 else x for key, x in own.items()})
+            state.update({key: _widened(x) for key, x in given[-1].items()})
+        self.journal.save(pack_states(given), _state(self.folder, stage))
         self._streams = {stage + 1: stream}
 
     def turn(self, stage: int) -> None:
@@ -228,12 +234,16 @@ def _load(model: BlockModel, folder: Path, chunks: list[Chunk], wanted: list[set
     for stage in chunks[0].stages:
         if names := [f"{i}.{key}" for i, chunk in enumerate(chunks) for key in chunk.stages[stage].gives & wanted[i]]:
             saved = Saved(_state(folder, stage))
-            tensors |= {name: saved.load(name).to(model.device) for name in names}
+            tensors |= {name: _widened(saved.load(name).to(model.device)) for name in names}
     return Stream(chunks, unpack_states(tensors, len(chunks)))
+
+
+def _widened(saved: Tensor) -> Tensor:
+    return saved.float() if saved.dtype == torch.bfloat16 else saved
 
 
 def _load_routing(model: BlockModel, folder: Path, stage: int) -> Routing | None:
     if stage not in model.experts:
         return None
     saved = Saved(_state(folder, f"{stage}-route")).load_all(model.device)
-    return Routing(Route(*(saved[field] for field in Route._fields)), saved.get("output"))
+    return Routing(Route(*(_widened(saved[field]) for field in Route._fields)), saved.get("output"))

@@ -13,6 +13,7 @@ from bitwright.backend.resources import Resources
 from bitwright.calibrate.windows import WINDOW
 from bitwright.measure.inputs import SAMPLE
 from bitwright.measure.measurements import activation_bytes, hessian_bytes, keeps_hessians
+from bitwright.measure.metrics import expert_runs
 from bitwright.measure.statistics import row_tiles
 from bitwright.model.attention import LONGEST, SCORES
 from bitwright.model.cache import cache_layers
@@ -136,12 +137,12 @@ def disk_bytes(inventory: Inventory, tokens: int, dtype: torch.dtype, *, frugal:
     kept = peak = 2 * (hessian_bytes(inventory, None, experts=False) + rows[None])
     largest = 0
     for layer in range(inventory.layers):
-        own, saved = hessian_bytes(inventory, layer, experts=False) + rows[layer], state
+        own, saved = hessian_bytes(inventory, layer, experts=False) + rows[layer], state // 4 * dtype.itemsize
         if routed := inventory.graph.experts.get(layer):
             instead = activation_bytes(inventory, layer, tokens, dtype)
             keeps = keeps_hessians(inventory, layer, instead if frugal else None)
             own += (hessian_bytes(inventory, layer, experts=True) if keeps else instead) + 2 * routed.hidden**2
-            saved += tokens * (4 * routed.hidden * (1 if routed.gain else 2) + 12 * routed.top_k)
+            saved += tokens * (routed.hidden * (dtype.itemsize + (0 if routed.gain else 4)) + 12 * routed.top_k)
         kept, peak, largest = kept + own, peak + max(own, saved), max(largest, min(own, saved))
     return Disk(peak + 2 * largest + 4 * state, kept)
 
@@ -173,7 +174,8 @@ def seconds(inventory: Inventory, tokens: int, backend: Backend, source_bytes: i
     matmuls = measuring / (exact if backend.precision.exact else matmul_rate(backend)) + solving / exact
     weights = [weight for weight in inventory.weights.values() if weight.quantizable]
     if backend.device != CPU and backend.has_kernel:
-        kernel = _WARP_SECONDS * sum(w.parameters / min(FULL_ROWS, w.matrices * rows_at_once(w)) for w in weights)
+        rows = (expert_runs(w, backend.batches.elements)[0].stop * rows_at_once(w) for w in weights)
+        kernel = _WARP_SECONDS * sum(w.parameters / min(FULL_ROWS, own) for w, own in zip(weights, rows, strict=True))
     else:
         kernel = _KERNEL_SECONDS * sum(weight.parameters for weight in weights) / torch.get_num_threads()
     return OVERHEAD * matmuls + kernel + _READS * source_bytes / _READ_RATE
