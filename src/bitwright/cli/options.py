@@ -22,6 +22,7 @@ _CALIBRATION = (
 )
 _LIKE = "As large as llama.cpp's preset, such as Q4_K_M. Repeat for a ladder."
 _PRECISION = "The arithmetic of measuring. auto takes bfloat16 where that is faster."
+_ROTATE = "Rotate an untied model's residual stream. It loses less, but the source's adapters no longer fit."
 _HARDWARE = "The GPUs that will serve it, which decide what a budget may mix."
 _LOW_BITS = "Let a budget take 2 and 3 bits for vLLM's formats, and 1 bit and ternary for JANG."
 
@@ -79,6 +80,7 @@ _JOB: dict[str, Any] = {
     "towers": Annotated[_Text, _tensors(metavar="BITS[/GROUP]", help="Quantize vision and audio towers too.")],
     "policy": Annotated[_Text, _tensors(metavar="NAME", help="Floors by role: axquant.")],
     "ignore_speed": Annotated[bool, _quality("--ignore-speed", help="Choose GGUF types by their loss alone.")],
+    "rotate": Annotated[bool, _quality("--rotate", help=_ROTATE)],
     "low_bits": LowBits,
     "hadamard": Annotated[_Count, _tensors(metavar="BLOCK", help="Rotate JANG weights in blocks of 512 to 4096.")],
     "centre_biases": Annotated[bool, _tensors("--centre-biases", help="Shift selection biases to survive a cast.")],

@@ -10,10 +10,11 @@ from torch import nn
 
 from bitwright.allocate.axquant import to_axquant
 from bitwright.allocate.plan import Effort, Plan
-from bitwright.backend.precision import PrecisionName
+from bitwright.backend.precision import WIDE, PrecisionName
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.formats.options import Cache, Hardware
+from bitwright.model.rotation import why_not
 from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.job import Job, open_job
 from bitwright.pipeline.planning import check_job, give_notices, list_choices, preview, price_model
@@ -52,6 +53,7 @@ def plan(
     ignore_speed: bool = False,
     low_bits: bool = False,
     hadamard: int | None = None,
+    rotate: bool = False,
     centre_biases: bool = False,
     drop_mtp: bool = False,
     metadata_from: Location | None = None,
@@ -93,7 +95,9 @@ def plan(
         resources = Resources.of(device, max_memory, max_disk, precision, cluster=bool(ray))
         resources = tested(resources, reporter) if settings.calibrated else resources
         # AXQuant keeps multi-token prediction in a file of its own, and counts it.
-        source = Source(location, reporter, resources, None if as_ else request.no_mtp, adapter)
+        source = Source(
+            location, reporter, resources, None if as_ else request.no_mtp, adapter, rotate=request.options.rotate
+        )
         target = request.format(source.require_original().inventory, request.options)
         choices = list_choices(
             source, target, request.size, reporter, reads_weights=settings.calibrated, for_axquant=bool(as_)
@@ -112,6 +116,8 @@ def plan(
         text = job.calibrate()
         measure_model(job, text)
         result = choose_plan(job, text, price_model(job, text, choices))
+    if not (request.options.rotate or as_ or why_not(source.inventory)) and source.inventory.hidden >= WIDE:
+        reporter.notice("This model's head is not tied, so --rotate is likely to lower the loss at the same size.")
     if not settings.calibrated:
         result = result.model_copy(update={"estimate": preview(source, settings, result.bytes)})
     if path:

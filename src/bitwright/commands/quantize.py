@@ -59,6 +59,7 @@ def quantize(
     ignore_speed: bool = False,
     low_bits: bool = False,
     hadamard: int | None = None,
+    rotate: bool = False,
     centre_biases: bool = False,
     drop_mtp: bool = False,
     metadata_from: Location | None = None,
@@ -107,7 +108,9 @@ def quantize(
     work = _work_path(path, plan, work_dir)
     with as_location(model, tokenizer, path) as location:
         resources = Resources.of(device, max_memory, max_disk, precision, cluster=bool(ray))
-        source = Source(location, reporter, tested(resources, reporter), request.no_mtp, adapter)
+        source = Source(
+            location, reporter, tested(resources, reporter), request.no_mtp, adapter, rotate=request.options.rotate
+        )
         target = request.format(source.require_original().inventory, request.options)
         sizes = [_size(source, target, request, one, reporter) for one in request.rungs or [request.size]]
         with (

@@ -19,6 +19,7 @@ from bitwright.model.roles import Role
 from bitwright.progress import Advance
 
 _DRIFT_TOKENS = 64
+_UNRELATED = 1.0  # a stream that drifts by more after every block is in another basis, as a rotated one is
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ class Tally:
         kl, top1, surprise, source_surprise, forced_kl = self._figures.numpy()
         inventory, routing = self._source.inventory, self._agreeing
         uniform = sum(w.parameters * (4.5 if w.quantizable else 16) for w in inventory.weights.values())
+        drifts = torch.cat(self._drifts, 1).mean(1)
         return Score(
             artifact=name,
             bytes=nbytes,
@@ -121,7 +123,7 @@ class Tally:
             ppl_source=np.exp(source_surprise[:, :-1].mean()),
             quality_retention=np.exp((source_surprise - surprise)[:, :-1].mean()),
             size_ratio=8 * nbytes / uniform,
-            drift_by_layer=[round(drift, 5) for drift in torch.cat(self._drifts, 1).mean(1).tolist()],
+            drift_by_layer=[round(drift, 5) for drift in drifts.tolist()] if drifts.min() < _UNRELATED else [],
             routing=sum(routing.values()) / len(routing) if routing else None,
             routing_by_layer=routing or None,
             kl_forced_routing=forced_kl.mean() if routing else None,

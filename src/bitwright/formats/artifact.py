@@ -1,8 +1,8 @@
 """A model in any readable format, as the float tensors that it stands for."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from bitwright.formats.survey import take_survey
 from bitwright.model.adapter import Adapter, Update
 from bitwright.model.binding import take_inventory
 from bitwright.model.inventory import Inventory, LeftOut
+from bitwright.model.rotation import Turn
 from bitwright.model.skeleton import architecture_of
 from bitwright.store.files import Store, joined
 from bitwright.store.header import TensorInfo
@@ -40,10 +41,13 @@ class Artifact:
     """Its headers may be remote; loading needs `on_disk`."""
 
     checkpoint: Checkpoint
+    #: By name: what a rotation of the residual stream does to its tensors.
+    turns: Mapping[str, Turn] = field(default_factory=dict)
 
     @cached_property
     def entries(self) -> Entries:
-        return self._merged[0]
+        plain = self._merged[0]
+        return plain | _turned(plain, self.turns) if self.turns else plain
 
     @property
     def config(self) -> dict[str, Any]:
@@ -98,7 +102,7 @@ class Artifact:
         return self if local.store is self.checkpoint.store else replace(self, checkpoint=local)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Artifact, (self.checkpoint,)
+        return Artifact, (self.checkpoint, self.turns)
 
 
 def _with_adapter(entries: Entries, config: dict[str, Any], store: Store) -> tuple[Entries, dict[str, Any]]:
@@ -125,6 +129,20 @@ def _updated(entry: Entry, updates: list[Update], part: slice) -> Tensor:
     for update in updates:
         update(values, part)
     return values.to(TORCH_DTYPES[entry.info.dtype])
+
+
+def _turned(entries: Entries, turns: Mapping[str, Turn]) -> Entries:
+    """A matrix whose rows are mixed is turned whole, and kept for the next run of its rows."""
+
+    def turn(name: str, part: slice = slice(None)) -> Tensor:
+        return turns[name].applied(entries[name].load(part), lambda norm: entries[norm].load(slice(None)))
+
+    def load(name: str, part: slice) -> Tensor:
+        mixed = -len(entries[name].info.shape) in (turns[name].axis, (turns[name].heads or (None,))[0])
+        return whole(name)[part].clone() if mixed else turn(name, part)
+
+    whole = lru_cache(maxsize=1)(turn)
+    return {name: Entry(entries[name].info, entries[name].origins, partial(load, name)) for name in turns}
 
 
 def open_source(location: Location, adapter: Location | None) -> Artifact:

@@ -15,6 +15,8 @@ class Options(BaseModel):
     low_bits: bool = False
     #: The block size of JANG's Hadamard rotation.
     hadamard: int | None = None
+    #: Fold a rotation into the residual stream.
+    rotate: bool = False
     #: Centre selection biases even where the format does not narrow them.
     centre_biases: bool = False
     #: Leave out multi-token-prediction blocks.

@@ -23,6 +23,8 @@ def format_named(name: str, options: Options) -> type[Format]:
         raise BitwrightError(f"The runtimes of {name} would ignore the rotation of --hadamard. Use it with --to jang.")
     if options.metadata_from is not None and name != Gguf.name:
         raise BitwrightError("--metadata-from gives a GGUF file its metadata. Use it with --to gguf.")
+    if options.rotate and options.metadata_from is not None:
+        raise BitwrightError("--rotate changes the norms, which --metadata-from would put back. Drop one of them.")
     if (options.hardware or options.tensor_parallel) and not issubclass(FORMATS[name], ServingFormat):
         raise BitwrightError(
             "--hardware and --tensor-parallel are for vLLM and SGLang. Use --to compressed-tensors or --to autoround."

@@ -3,7 +3,7 @@
 import json
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
@@ -44,6 +44,17 @@ Shrink = Callable[[str, int, Config], int]
 def check_twin(config: Config) -> None:
     """Refuse a model whose twin gives other logits block by block than whole."""
     _check(json.dumps(architecture_of(config), sort_keys=True))
+
+
+@torch.no_grad()
+def same_function(config: Config, change: Callable[[Config, Callable[[str], Tensor]], dict[str, Tensor]]) -> bool:
+    """Whether a twin gives the same logits, and so has the same routing, with the parameters that `change` gives."""
+    source, _, expected = _run_smallest(config)
+    try:
+        _compare(_run_whole(source.config, change(source.config, source.load))[2][None], expected[None])
+    except MODEL_ERRORS:
+        return False
+    return True
 
 
 def twin_configs(config: Config, wanted: tuple[Shrink, ...]) -> list[Config]:
@@ -98,14 +109,7 @@ class RandomTensors:
 @torch.no_grad()
 def _check(settings: str) -> None:
     config = json.loads(settings)
-    model_type, twins = config["model_type"], twin_configs(config, (*_SHRINKS, _spans))
-    for twin in twins:
-        try:
-            source, ids, expected = _run_whole(twin)
-            break
-        except (BitwrightError, *MODEL_ERRORS) as error:
-            if twin is twins[-1]:
-                raise unsupported(model_type, f"Transformers fails to run it: {first_line(error)}") from error
+    model_type, (source, ids, expected) = config["model_type"], _run_smallest(config)
     model, where = BlockModel(Weights(source)), "its first steps"
     try:
         stream = model.start(model.record(ids))
@@ -124,12 +128,25 @@ def _check(settings: str) -> None:
         raise unsupported(model_type, reason) from error
 
 
-def _run_whole(config: Config) -> tuple[RandomTensors, Tensor, dict[int | None, Tensor]]:
+def _run_smallest(config: Config) -> tuple[RandomTensors, Tensor, dict[int | None, Tensor]]:
+    *shrunken, whole = twin_configs(config, (*_SHRINKS, _spans))
+    for twin in shrunken:
+        with suppress(BitwrightError, *MODEL_ERRORS):
+            return _run_whole(twin)
+    try:
+        return _run_whole(whole)
+    except (BitwrightError, *MODEL_ERRORS) as error:
+        raise unsupported(config["model_type"], f"Transformers fails to run it: {first_line(error)}") from error
+
+
+def _run_whole(
+    config: Config, changed: Mapping[str, Tensor] = {}
+) -> tuple[RandomTensors, Tensor, dict[int | None, Tensor]]:
     """The twin's weights, some tokens, and for those each block's output and the logits."""
     model, graph, outputs = build_skeleton(config), graph_of(config), dict[int | None, Tensor]()
     source = RandomTensors(config, model)
     for name in graph.shapes:
-        set_tensor(model, name, source.load(graph.ties.get(name, name)))
+        set_tensor(model, name, changed[name] if name in changed else source.load(graph.ties.get(name, name)))
 
     def note(layer: int, _module: Any, _inputs: Any, output: Any) -> None:
         outputs[layer] = leaves(output)[0].clone()

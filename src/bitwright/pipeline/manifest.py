@@ -18,7 +18,7 @@ from bitwright.pipeline.source import Source
 MANIFEST_VERSION = 1
 MANIFEST_FILE = "bitwright_manifest.json"
 
-Action = Literal["quantized", "repacked", "copied", "rescaled", "merged", "left_out"]
+Action = Literal["quantized", "repacked", "copied", "rescaled", "rotated", "merged", "left_out"]
 
 
 class Fallback(Record):
@@ -104,7 +104,7 @@ def account(
             name=name,
             dtype=info.dtype,
             shape=info.shape,
-            action="copied" if name in copied else _action(parts[name], merged=name in merged),
+            action="copied" if name in copied else _action(parts[name], name in merged, name in source.artifact.turns),
             reason=reasons[name],
             bytes=sum(part.bytes for part in parts[name]),
             parts=tuple(parts[name]),
@@ -113,11 +113,11 @@ def account(
     )
 
 
-def _action(parts: list[Part], *, merged: bool) -> Action:
+def _action(parts: list[Part], merged: bool, turned: bool) -> Action:
     if not parts:
         return "merged" if merged else "left_out"
     if all(part.scheme == str(FLOAT) for part in parts):
-        return "rescaled" if parts[0].smoothed else "copied"
+        return "rotated" if turned else "rescaled" if parts[0].smoothed else "copied"
     return "quantized" if any(part.tokens for part in parts) else "repacked"
 
 

@@ -18,6 +18,8 @@ from bitwright.formats.format import Format
 from bitwright.model.binding import take_inventory
 from bitwright.model.blocks import BlockModel
 from bitwright.model.inventory import LeftOut
+from bitwright.model.roles import Role
+from bitwright.model.rotation import stored_turns
 from bitwright.model.tokenizer import Tokenizer
 from bitwright.model.twin import check_twin
 from bitwright.model.weight import Weight
@@ -43,12 +45,22 @@ class Source:
         resources: Resources,
         no_mtp: str | None = None,
         adapter: Location | None = None,
+        *,
+        rotate: bool = False,
     ) -> None:
         self.location, self.resources, self._reporter = os.fspath(model), resources, reporter
         self.artifact = open_source(model, adapter)
         self.checkpoint, self.name = self.artifact.checkpoint, self.artifact.checkpoint.store.name
         self.inventory = take_inventory(self.artifact.config, self.artifact.tensors, no_mtp)
         self._checked = False
+        if rotate:
+            turns = stored_turns(self.inventory)
+            if any(weight.role is Role.MTP for weight in self.inventory.weights.values()):
+                raise BitwrightError(
+                    f"{self.name} has multi-token-prediction blocks. They share its head under a norm of their own, so "
+                    "they cannot be rotated with it. Add --drop-mtp, or drop --rotate."
+                )
+            self.artifact = replace(self.artifact, turns=turns)
         if self.checkpoint.adapter and adapter is None:
             reporter.notice(f"The LoRA adapter in {self.checkpoint.adapter.name} is merged into {self.name}.")
         #: For asking how weights are stored, which needs no download.
@@ -65,7 +77,7 @@ class Source:
     @cached_property
     def local(self) -> Artifact:
         if self.stream:
-            return Artifact(replace(self.checkpoint, store=self.stream))
+            return replace(self.artifact, checkpoint=replace(self.checkpoint, store=self.stream))
         return self.artifact.on_disk()
 
     @cached_property
@@ -127,6 +139,7 @@ class Source:
 
     def key(self, *settings: object) -> str:
         """A name for saved work that depends on this model and these settings, and on nothing else."""
+        settings += ("rotated",) * bool(self.artifact.turns)
         return hashlib.sha256(json.dumps([self.record.sha256, *settings]).encode()).hexdigest()[:20]
 
     def check_values(self, target: Format, work: Path) -> None:

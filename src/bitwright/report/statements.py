@@ -53,6 +53,11 @@ def caveats(plan: Plan, manifest: Manifest) -> list[str]:
             said.append(f"The {part} is quantized to {quantized}, and was not tested or calibrated: it was never run.")
         elif schemes and role in TOWERS:
             said.append(f"The {part} is kept in float, and was not tested: only text was run.")
+    if plan.options.rotate:
+        said.append(
+            "The residual stream was rotated, and the norms' weights were folded into the matrices. "
+            f"Adapters and steering vectors made for {manifest.source.name} do not fit these files."
+        )
     if smoothed := sum(any(part.smoothed for part in tensor.parts) for tensor in manifest.tensors):
         said.append(
             f"Channel scales were folded into {smoothed:,} tensors, to even out the activations that are rounded. "

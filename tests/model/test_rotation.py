@@ -1,0 +1,84 @@
+"""A rotated model computes what its source does, in Transformers and in the runtimes."""
+
+import pytest
+import tiny
+import torch
+from loaders import mlx_logits
+from running import Listener, logits
+
+import bitwright
+from bitwright.backend.resources import Resources
+from bitwright.model.rotation import rotate
+from bitwright.pipeline.source import Source
+
+UNTIED = {"tie_word_embeddings": False}
+
+
+def rotated(source, folder):
+    artifact = Source(source, Listener(), Resources(), rotate=True).artifact
+    return tiny.edited(source, folder, lambda stored: stored.update({n: artifact.load(n) for n in artifact.turns}))
+
+
+@pytest.mark.parametrize("width", [64, 96, 576, 2880])
+def test_it_is_orthogonal_and_flat(width):
+    R = rotate(torch.eye(width))
+    assert torch.allclose(R @ R.T, torch.eye(width), atol=1e-5) and R.abs().max() <= 1.001 * (2 / width) ** 0.5
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["llama", "qwen2", "phi3", "granitemoe", "olmoe", "gpt_oss", "deepseek_v3", "lfm2_moe", "qwen3_5_moe_text"],
+)
+@torch.no_grad()
+def test_the_logits_and_the_routing_stay(family, tmp_path):
+    source = tiny.make(tmp_path / "source", family, **UNTIED)
+    turned = rotated(source, tmp_path / "turned")
+    assert tiny.distance(tiny.whole(turned)(tiny.IDS).logits, tiny.whole(source)(tiny.IDS).logits) < 1e-4
+    before, after = tiny.tensors(source), tiny.tensors(turned)
+    assert tiny.distance(after["lm_head.weight"], before["lm_head.weight"]) > 1
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5", "idefics3"])
+@torch.no_grad()
+def test_a_towers_projectors_turn_with_it(family, tmp_path):
+    source, (ids, images) = tiny.make(tmp_path / "source", family, **UNTIED), tiny.qwen_image()
+    images = {"pixel_values": torch.randn(1, 1, 3, 16, 16)} if family == "idefics3" else images
+    found, expected = (tiny.whole(own)(ids, **images).logits for own in (rotated(source, tmp_path / "turned"), source))
+    assert tiny.distance(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "cause"),
+    [
+        ("llama", {"tie_word_embeddings": True}, "head is tied"),
+        ("gemma3_text", UNTIED, "on the way to the residual stream"),
+        ("cohere2", UNTIED, "computes something else"),
+    ],
+)
+def test_what_cannot_be_rotated_is_refused(family, settings, cause, tmp_path, out):
+    with pytest.raises(bitwright.BitwrightError, match=rf"{cause}.*Drop --rotate"):
+        bitwright.quantize(tiny.make(tmp_path / "source", family, **settings), out, bits=4, rotate=True)
+
+
+def test_large_columns_then_cost_little_and_the_plan_and_card_remember(dense, tmp_path, out, calibrated):
+    def spoil(stored):
+        for name in (
+            name for name in stored if name.endswith(("embed_tokens.weight", "q_proj.weight", "lm_head.weight"))
+        ):
+            stored[name][:, 5] *= 8
+
+    source, settings = tiny.edited(dense, tmp_path / "source", spoil), {"work_dir": tmp_path / "work", **calibrated}
+    plain = bitwright.quantize(source, tmp_path / "plain", bits=4, **settings)
+    turned = bitwright.quantize(source, out, plan=bitwright.plan(source, bits=4, rotate=True, **settings), **settings)
+    before, after = bitwright.compare(source, [plain.output, out], windows=4).artifacts
+    assert after.kl < 0.85 * before.kl and before.drift_by_layer and not after.drift_by_layer
+    assert tiny.distance(mlx_logits(out), logits(out)) < 2e-4
+    assert {t.action for t in turned.manifest.tensors if "norm" in t.name} == {"rotated"}
+    assert all(words in (out / "README.md").read_text() for words in ("--rotate", "steering vectors"))
+
+
+def test_a_plan_suggests_it_where_it_applies(tmp_path):
+    for tied in (False, True):
+        source = tiny.make(tmp_path / str(tied), hidden_size=512, num_hidden_layers=1, tie_word_embeddings=tied)
+        bitwright.plan(source, bits=4, effort="quick", reporter=(listener := Listener()))
+        assert any("--rotate" in notice for notice in listener.notices) != tied
