@@ -10,7 +10,7 @@ from bitwright.backend.workers import Workers
 from bitwright.calibrate import sampling
 from bitwright.calibrate.library import library_windows
 from bitwright.calibrate.windows import cut_windows, default_tokens
-from bitwright.evaluate.text import built_in_text
+from bitwright.evaluate.text import built_in_texts
 from bitwright.pipeline import calibration
 from bitwright.pipeline.settings import Settings
 from bitwright.progress import Reporter
@@ -52,7 +52,8 @@ def test_the_built_in_passages_are_at_most_half_and_share_nothing_with_the_score
     assert [len(library_windows(source.tokenizer, (count, 64))) for count in (1, 9)] == [0, 4]
     whole = source.tokenizer.backend.decode(library_windows(source.tokenizer, (10**5, 64)).flatten())
     assert "get_forecast" in whole and "<|start|>assistant" in whole
-    assert not [line for line in built_in_text().splitlines() if len(line.strip()) > 30 and line.strip()[:40] in whole]
+    lines = [line.strip() for text in built_in_texts(source.tokenizer)[:2] for line in text.splitlines()]
+    assert not [line for line in lines if len(line) > 30 and line[:40] in whole]
 
 
 def test_self_written_text_is_seeded(source):

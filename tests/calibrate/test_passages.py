@@ -51,7 +51,7 @@ def test_blank_ends_are_dropped_across_chunks(tmp_path, monkeypatch, text):
 
 def test_parts_give_the_tokens_of_the_whole(tokenizer, monkeypatch):
     monkeypatch.setattr(passages, "_AT_ONCE", 50)
-    text = compared.built_in_text()[:3000] + tiny.words(500)
+    text = compared.built_in_texts(tokenizer)[0][:3000] + tiny.words(500)
     spaced = Tokenizer(models.BPE())  # as SentencePiece does, it opens every text with a space
     spaced.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     spaced.train_from_iterator(text.split(), trainers.BpeTrainer(vocab_size=300, initial_alphabet=["\n"]))

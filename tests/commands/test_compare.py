@@ -23,13 +23,26 @@ def test_figures_equal_a_direct_computation(model, out, text):
         "kl": kl.mean(),
         "kl_median": kl.quantile(0.5),
         "kl_p99": kl.quantile(0.99),
+        "kl_p999": kl.quantile(0.999),
         "top1": (p.argmax(-1) == q.argmax(-1)).float().mean(),
         "ppl": (-q[:, :-1].gather(2, windows[:, 1:, None]).mean()).exp(),
         "ppl_source": (-p[:, :-1].gather(2, windows[:, 1:, None]).mean()).exp(),
     }
     assert {key: score[key] for key in expected} == pytest.approx({k: float(v) for k, v in expected.items()}, rel=1e-3)
+    by_position = {"0-31": float(kl[:, :32].mean()), "32-49": float(kl[:, 32:].mean())}
+    assert score["kl_by_position"] == pytest.approx(by_position, rel=1e-3) and score["kl_by_kind"] is None
     assert score["kl_interval"][0] < score["kl"] < score["kl_interval"][1]
     assert (score["routing"] is None) == (model.name == "dense")
+
+
+def test_a_fault_that_only_one_kind_of_text_meets_shows_in_that_kind(dense, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(dense)
+    (rare,) = tokenizer("é", add_special_tokens=False).input_ids[:1]
+    broken = tiny.edited(dense, tmp_path / "broken", lambda stored: stored["model.embed_tokens.weight"][rare].neg_())
+    (score,) = bitwright.compare(dense, broken, windows=64).artifacts
+    assert list(score.kl_by_kind) == ["prose", "code", "chat", "tools", "languages"]
+    assert score.kl_by_kind["languages"] > 1e-3 and score.kl_by_kind["code"] == 0
+    assert "KL, tool calls" in cli("compare", dense, broken).stdout
 
 
 def test_a_model_is_no_distance_from_itself(moe):

@@ -10,7 +10,7 @@ from bitwright.calibrate.documents import Reader
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.comparison import Compared, compare_models
 from bitwright.evaluate.results import Comparison
-from bitwright.evaluate.text import BUILT_IN, LENGTH, built_in_text, text_windows
+from bitwright.evaluate.text import LENGTH, Scored, built_in_windows, text_windows
 from bitwright.formats.artifact import Artifact, open_any
 from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.survey import take_survey
@@ -66,9 +66,13 @@ def compare(
     resources = tested(resources, reporter)
     original, others = Source(source, reporter, resources, adapter=adapter), [open_any(name) for name in names]
     inventory, tokenizer = original.inventory, original.tokenizer
-    label, reader = BUILT_IN if text is None else os.fspath(text), Reader(tokenizer, reporter, resources.memory)
-    content = [built_in_text()] if text is None else reader.read(Path(text).expanduser())
-    ids = text_windows(content, tokenizer, windows, length or inventory.longest(LENGTH), label)
+    length = length or inventory.longest(LENGTH)
+    if text is None:
+        scored = built_in_windows(tokenizer, windows, length)
+    else:
+        content, label = Reader(tokenizer, reporter, resources.memory).read(Path(text).expanduser()), os.fspath(text)
+        scored = Scored(text_windows(content, tokenizer, windows, length, label), label)
+    ids = scored.windows
     for name, other in zip(names, others, strict=True):
         if not tokenizer.agrees_with(_vocabulary(other, inventory)):
             raise BitwrightError(
@@ -88,9 +92,7 @@ def compare(
         ]
         reference = Compared(os.fspath(source), original.checkpoint.nbytes, original.model)
         result = resources.persevere(
-            lambda: compare_models(
-                reference, compared, ids, label, reporter, max(1, at_once * batches.tokens // usual)
-            ),
+            lambda: compare_models(reference, compared, scored, reporter, max(1, at_once * batches.tokens // usual)),
             reporter,
         )
     for score in result.artifacts:

@@ -9,6 +9,7 @@ from bitwright.errors import BitwrightError
 from bitwright.evaluate.divergence import Tally, Trace, parts, sampled, trace, tracing, work_units
 from bitwright.evaluate.results import Comparison
 from bitwright.evaluate.serving import round_as_served
+from bitwright.evaluate.text import Scored
 from bitwright.formats.artifact import Artifact
 from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.reading import read_beside
@@ -39,13 +40,13 @@ class Compared:
 def compare_models(
     source: Compared,
     artifacts: list[Compared],
-    windows: Tensor,
-    text: str,
+    scored: Scored,
     reporter: Reporter,
     at_once: int = 0,
     traces: dict[str, Trace] | None = None,
 ) -> Comparison:
     """`at_once` windows go through the models together; by default, all. `traces` keeps the source's for next time."""
+    windows, text, kinds = scored
     check_twin(source.model.inventory.config)
     for artifact in artifacts:
         _check_same_model(source, artifact)
@@ -63,7 +64,7 @@ def compare_models(
             for tally in tallies:
                 tally.add(batch, reference, advance)
             del reference
-    scores = [tally.score(a.name, a.nbytes) for tally, a in zip(tallies, artifacts, strict=True)]
+    scores = [tally.score(a.name, a.nbytes, kinds) for tally, a in zip(tallies, artifacts, strict=True)]
     return Comparison(source=source.name, text=text, windows=len(windows), length=windows.shape[1], artifacts=scores)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import count, pairwise, takewhile
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from bitwright.backend.memory import release_memory
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.interval import mean_interval
 from bitwright.evaluate.results import Score
+from bitwright.evaluate.text import KINDS
 from bitwright.model.blocks import BlockModel
 from bitwright.model.experts import Route
 from bitwright.model.inventory import Inventory
@@ -19,6 +21,7 @@ from bitwright.model.roles import Role
 from bitwright.progress import Advance
 
 _DRIFT_TOKENS = 64
+_FIRST_POSITIONS = 32
 _UNRELATED = 1.0  # a stream that drifts by more after every block is in another basis, as a rotated one is
 
 
@@ -103,7 +106,7 @@ class Tally:
         for layer, (chosen, _) in reference.routes.items():
             self._agreeing[layer] += _agreement(chosen, free.routes[layer][0]) * (len(windows) / len(self._windows))
 
-    def score(self, name: str, nbytes: int) -> Score:
+    def score(self, name: str, nbytes: int, kinds: Tensor | None = None) -> Score:
         if not self._figures.isfinite().all():
             raise BitwrightError(f"{name} or its source gives NaN or infinite logits. Check their weights for damage.")
         kl, top1, surprise, source_surprise, forced_kl = self._figures.numpy()
@@ -118,6 +121,11 @@ class Tally:
             kl_interval=mean_interval(kl, self._windows.cpu().numpy()),
             kl_median=np.median(kl),
             kl_p99=np.quantile(kl, 0.99),
+            kl_p999=np.quantile(kl, 0.999),
+            kl_by_position={f"{a}-{b - 1}": kl[:, a:b].mean() for a, b in pairwise(_position_bounds(kl.shape[1]))},
+            kl_by_kind=None
+            if kinds is None
+            else {KINDS[k]: kl[kinds.numpy() == k].mean() for k in kinds.unique().tolist()},
             top1=top1.mean(),
             ppl=np.exp(surprise[:, :-1].mean()),
             ppl_source=np.exp(source_surprise[:, :-1].mean()),
@@ -128,6 +136,11 @@ class Tally:
             routing_by_layer=routing or None,
             kl_forced_routing=forced_kl.mean() if routing else None,
         )
+
+
+def _position_bounds(length: int) -> list[int]:
+    """Each range is twice as long as the one before."""
+    return [0, *takewhile(length.__gt__, (_FIRST_POSITIONS << power for power in count())), length]
 
 
 def sampled(windows: Tensor, batch: slice) -> slice:

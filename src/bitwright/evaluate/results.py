@@ -14,6 +14,12 @@ class Score(BaseModel):
     kl_interval: tuple[float, float] | None
     kl_median: float
     kl_p99: float
+    #: These three are None in the manifests of release 0.3.0.
+    kl_p999: float | None = None
+    #: By the first and last position in a window, as in "32-63".
+    kl_by_position: dict[str, float] | None = None
+    #: Only for the built-in sample, and only its kinds that the windows reach.
+    kl_by_kind: dict[str, float] | None = None
     top1: float
     ppl: float
     ppl_source: float

@@ -1,25 +1,60 @@
 """The windows that a comparison runs on."""
 
+import json
 from collections.abc import Iterable
 from importlib.resources import files
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bitwright.calibrate.passages import encode, sample
 from bitwright.errors import BitwrightError
+from bitwright.model.chat import Chat, ChatError, Conversation
 from bitwright.model.tokenizer import Tokenizer
 
 WINDOWS, LENGTH = 16, 256
 BUILT_IN = "the built-in sample"
+KINDS = "prose", "code", "chat", "tools", "languages"
 
 _READ_WHOLE = 2**23  # characters
 _CHARACTERS_PER_TOKEN = 16  # more than any real text has
 
 
-def built_in_text() -> str:
-    """A few thousand tokens of model-written prose, code, maths and other languages. Never used to calibrate."""
-    return files(__package__).joinpath("sample.txt").read_text(encoding="utf-8")
+class Scored(NamedTuple):
+    """Windows [count, length], what their text is called, and for the built-in sample each token's place in KINDS."""
+
+    windows: Tensor
+    text: str
+    kinds: Tensor | None = None
+
+    def only(self, part: slice) -> "Scored":
+        return Scored(self.windows[part], self.text, None if self.kinds is None else self.kinds[part])
+
+
+def built_in_texts(tokenizer: Tokenizer) -> list[str]:
+    """A few thousand model-written tokens, of each of KINDS. Chats are in the model's template. Never calibrated on."""
+
+    def rendered(line: str) -> str:
+        try:
+            return Chat(tokenizer.backend).render(Conversation(**json.loads(line)))
+        except ChatError:  # a template that refuses it must not cost the figures
+            return line
+
+    def read(kind: str) -> str:
+        if (plain := folder.joinpath(f"{kind}.txt")).is_file():
+            return plain.read_text(encoding="utf-8")
+        return "\n".join(map(rendered, folder.joinpath(f"{kind}.jsonl").read_text(encoding="utf-8").splitlines()))
+
+    folder = files(__package__).joinpath("sample")
+    return [f"{read(kind)}\n" for kind in KINDS]
+
+
+def built_in_windows(tokenizer: Tokenizer, count: int | None, length: int, most: int = WINDOWS) -> Scored:
+    each = [tokenizer.encode(text) for text in built_in_texts(tokenizer)]
+    kinds = torch.cat([torch.full_like(tokens, index) for index, tokens in enumerate(each)])
+    ids, labels = (spread_windows(own, count, length, BUILT_IN, most) for own in (torch.cat(each), kinds))
+    return Scored(ids, BUILT_IN, labels)
 
 
 def text_windows(text: Iterable[str], tokenizer: Tokenizer, count: int | None, length: int, name: str) -> Tensor:

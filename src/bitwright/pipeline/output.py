@@ -5,15 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from torch import Tensor
-
 from bitwright.allocate.allocation import schemes_of
 from bitwright.allocate.plan import PLAN_FILE, CalibrationRecord, Plan
 from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.comparison import Compared, compare_models, keep_trace
 from bitwright.evaluate.results import Comparison
-from bitwright.evaluate.text import BUILT_IN, built_in_text, spread_windows
+from bitwright.evaluate.text import Scored, built_in_windows
 from bitwright.formats.artifact import open_any
 from bitwright.formats.gguf.writing import FILE
 from bitwright.formats.mlx.drafter import MTP_FILE
@@ -109,29 +107,25 @@ def compare_output(
     job: Job, calibration: Calibration | None, folder: Path, name: str, half: slice | None
 ) -> Comparison:
     """The written files against the source, on text that calibration never saw, or on half of that."""
-    source, (windows, text) = job.source, _held_out(job, calibration, halved=bool(half))
+    source, scored = job.source, _held_out(job, calibration, halved=bool(half)).only(half or slice(None))
     original = Compared(source.name, source.checkpoint.nbytes, source.model)
     artifact = Compared.of(open_any(folder), name, source.weights, job.target.options.llama_cpp)
-    windows = windows[half] if half else windows
-    return job.persevere(lambda: compare_models(original, [artifact], windows, text, job.reporter, traces=job.traces))
+    return job.persevere(lambda: compare_models(original, [artifact], scored, job.reporter, traces=job.traces))
 
 
 def trace_ahead(job: Job, calibration: Calibration) -> Iterator[None]:
     """The source's side of the closing comparison, a block at a time."""
     with suppress(BitwrightError):  # the comparison will say so
-        yield from keep_trace(job.source.model, _held_out(job, calibration, halved=False)[0], job.traces)
+        yield from keep_trace(job.source.model, _held_out(job, calibration, halved=False).windows, job.traces)
 
 
-def _held_out(job: Job, calibration: Calibration | None, *, halved: bool) -> tuple[Tensor, str]:
-    source = job.source
-    windows, text = calibration.windows.held_out if calibration else None, "held-out calibration text"
-    if windows is None:
-        ids, text = source.tokenizer.encode(built_in_text()), BUILT_IN
-        most, length = HELD_OUT_WINDOWS if calibration else _QUICK_WINDOWS, HELD_OUT_LENGTH
-        if halved:  # shorter windows, so that each half has all the sample's kinds of text
-            most, length = 2 * HELD_OUT_WINDOWS, length // 2
-        windows = spread_windows(ids, None, source.inventory.longest(length), text, most)
-    return windows, text
+def _held_out(job: Job, calibration: Calibration | None, *, halved: bool) -> Scored:
+    if calibration and calibration.windows.held_out is not None:
+        return Scored(calibration.windows.held_out, "held-out calibration text")
+    most, length = HELD_OUT_WINDOWS if calibration else _QUICK_WINDOWS, HELD_OUT_LENGTH
+    if halved:  # shorter windows, so that each half has all the sample's kinds of text
+        most, length = 2 * HELD_OUT_WINDOWS, length // 2
+    return built_in_windows(job.source.tokenizer, None, job.source.inventory.longest(length), most)
 
 
 def _closing_comparison(

@@ -1,11 +1,19 @@
 """A comparison, with the artifacts side by side and the closest first."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from bitwright.evaluate.interval import MIN_WINDOWS
 from bitwright.evaluate.results import Comparison, Score
 from bitwright.report.terminal import show, show_table
 from bitwright.sizes import format_size
+
+_KINDS = {"prose": "prose", "code": "code", "chat": "chat", "tools": "tool calls", "languages": "other languages"}
+
+
+def _of_kind(kind: str, score: Score) -> str:
+    return f"{score.kl_by_kind[kind]:.3g}" if score.kl_by_kind and kind in score.kl_by_kind else ""
+
 
 _FIGURES: dict[str, Callable[[Score], str]] = {
     "Size": lambda s: format_size(s.bytes),
@@ -14,6 +22,8 @@ _FIGURES: dict[str, Callable[[Score], str]] = {
     "KL, 95% interval": lambda s: "{:.3g} to {:.3g}".format(*s.kl_interval) if s.kl_interval else "",
     "KL, median": lambda s: f"{s.kl_median:.3g}",
     "KL, 99th percentile": lambda s: f"{s.kl_p99:.3g}",
+    "KL, 99.9th percentile": lambda s: "" if s.kl_p999 is None else f"{s.kl_p999:.3g}",
+    **{f"KL, {title}": partial(_of_kind, kind) for kind, title in _KINDS.items()},
     "KL, with the source's routing": lambda s: "" if s.kl_forced_routing is None else f"{s.kl_forced_routing:.4g}",
     "Same top token": lambda s: f"{s.top1:.1%}",
     "Perplexity": lambda s: f"{s.ppl:.3f}",
@@ -47,6 +57,8 @@ def show_comparison(comparison: Comparison) -> None:
         run = layers[first : first + _LAYERS_PER_ROW]
         cells = (" ".join(f"{100 * (s.routing_by_layer or {})[layer]:.1f}" for layer in run) for s in scores)
         rows.append((f"  in layers {run[0]}-{run[-1]}, %", *cells))
+    for span in positions if len(positions := scores[0].kl_by_position or {}) > 1 else ():
+        rows.append((f"KL, positions {span}", *(f"{(s.kl_by_position or {})[span]:.3g}" for s in scores)))
     show(f"Against {comparison.source}, {scored_on(comparison)}:\n")
     show_table(("", *(score.artifact for score in scores)), rows)
     show(how_scored(comparison))

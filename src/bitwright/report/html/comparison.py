@@ -39,6 +39,7 @@ def comparison_page(comparison: Comparison, breakdowns: Mapping[str, Breakdown])
     sections = [
         size if len(scores) > 1 else None,
         figures_section(comparison),
+        positions_section(comparison),
         layers_section(comparison, breakdowns),
         *(maps_section(f"Inside {name}", breakdown) for name, breakdown in breakdowns.items()),
     ]
@@ -54,6 +55,16 @@ def figures_section(comparison: Comparison) -> Section:
         rows.append(("Limits missed", *("; ".join(score.failures) for score in scores)))
     note = f"Measured {scored_on(comparison)}. {how_scored(comparison)} KL is in nats per token."
     return Section("What was lost", note, [Table(("", *(score.artifact for score in scores)), rows)])
+
+
+def positions_section(comparison: Comparison) -> Section | None:
+    lines = [
+        Series(s.artifact, [(int(span.partition("-")[2]) + 1, kl) for span, kl in s.kl_by_position.items()], dots=True)
+        for s in comparison.artifacts
+        if s.kl_by_position and len(s.kl_by_position) > 1
+    ]
+    note = "Each point is the mean since the one before. A line that rises warns of long documents."
+    return Section("By position", note, [chart("", "Tokens into the window", "KL", lines)]) if lines else None
 
 
 def layers_section(comparison: Comparison | None, breakdowns: Mapping[str, Breakdown]) -> Section | None:
