@@ -95,7 +95,7 @@ def stored_turns(inventory: Inventory) -> dict[str, Turn]:
     if turns is None:
         reason = reason or "a shrunken copy of it computes something else once it is rotated"
         raise BitwrightError(f"This {graph.model_type} model cannot be rotated: {reason}. Drop --rotate.")
-    turns, found = turns | dict(_projectors(graph)), {}
+    turns, found = turns | dict(_projectors(graph)), dict[str, Turn]()
     for weight in inventory.weights.values():
         if weight.role is not Role.MTP and weight.fills and (turn := turns.get(weight.fills[0])):
             if weight.fills[0] in inventory.conversions and not weight.quantizable:
