@@ -60,8 +60,8 @@ def test_self_alone_is_the_default(dense):
 def test_a_source_that_cannot_be_had_is_refused(dense, files, monkeypatch):
     given = "plan", dense, "--bits", 4, "--calibration", files[0], "--calibration"
     assert "Cannot read missing.txt" in cli(*given, "missing.txt", code=2).stderr
-    monkeypatch.setattr(sampling, "fits_in_memory", lambda *_: False)
-    assert "Drop --calibration self" in cli(*given, "self", code=2).stderr
+    monkeypatch.setattr(sampling, "is_practical", lambda *_, **__: False)
+    assert "read again for every token" in " ".join(cli(*given, "self", "--tokens", 64).stderr.split())
     with pytest.raises(bitwright.BitwrightError, match="both paths and records"):
         bitwright.plan(dense, bits=4, calibration=[files[0], {"text": "a"}])
 

@@ -124,8 +124,8 @@ def test_only_the_stage_of_the_damage_runs_again(dense, out, unwritten, pattern,
 
 
 def test_a_piece_damaged_during_the_run_is_not_written(dense, out, monkeypatch):
-    commit = scratch._commit
-    monkeypatch.setattr(scratch, "_commit", lambda draft, path: (commit(draft, path), flip_a_bit(path)))
+    commit = scratch.commit
+    monkeypatch.setattr(scratch, "commit", lambda draft, path: (commit(draft, path), flip_a_bit(path)))
     with pytest.raises(bitwright.BitwrightError, match="damaged while the job ran"):
         bitwright.quantize(dense, out, bits=4, effort="quick")
 

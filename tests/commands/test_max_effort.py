@@ -6,9 +6,8 @@ from running import Listener
 
 import bitwright
 from bitwright.calibrate import sampling
-from bitwright.pipeline import job, stages
-from bitwright.round import in_order
-from bitwright.round import tasks as workshop
+from bitwright.pipeline import estimate, stages
+from bitwright.round import in_order, rounding
 
 
 def kl(result):
@@ -78,7 +77,7 @@ def test_its_plan_gives_the_same_bytes_again(moe, tmp_path, calibrated):
 
 
 def test_a_model_too_large_to_write_is_still_shifted(dense, out, calibrated, monkeypatch):
-    monkeypatch.setattr(sampling, "fits_in_memory", lambda *_: False)
+    monkeypatch.setattr(sampling, "is_practical", lambda *_, **__: False)
     shifts, listener, shift = [], Listener(), in_order.linear_shift
     monkeypatch.setattr(in_order, "linear_shift", lambda *a, **k: shifts.append(a) or shift(*a, **k))
     result = bitwright.quantize(dense, out, bits=4, effort="max", reporter=listener, **calibrated)
@@ -86,7 +85,7 @@ def test_a_model_too_large_to_write_is_still_shifted(dense, out, calibrated, mon
 
 
 def test_a_limit_that_only_standard_effort_meets_costs_the_shifts_and_not_the_run(dense, out, calibrated, monkeypatch):
-    monkeypatch.setattr(job, "correction_bytes", lambda *_: 3 * 10**9)
+    monkeypatch.setattr(estimate, "correction_bytes", lambda *_: 3 * 10**9)
     monkeypatch.setattr(stages, "round_in_order", None)
     listener = Listener()
     bitwright.quantize(dense, out, bits=4, effort="max", max_memory="2GB", reporter=listener, **calibrated)
@@ -96,7 +95,7 @@ def test_a_limit_that_only_standard_effort_meets_costs_the_shifts_and_not_the_ru
 def test_interruptions_at_every_save_end_in_the_same_bytes(moe, tmp_path, out, calibrated, monkeypatch, batches):
     batches(elements=3 * 96 * 96)  # several tasks to a stack
     settings = {"bits": 4, "effort": "max", "work_dir": tmp_path / "work", **calibrated}
-    expected, save, runs = weights(bitwright.quantize(moe, tmp_path / "clean", **settings)), workshop.save_atomically, 0
+    expected, save, runs = weights(bitwright.quantize(moe, tmp_path / "clean", **settings)), rounding.save_atomically, 0
 
     def interrupting(tensors, path):
         save(tensors, path)
@@ -105,7 +104,7 @@ def test_interruptions_at_every_save_end_in_the_same_bytes(moe, tmp_path, out, c
             raise KeyboardInterrupt
 
     saved = set()
-    for module in (workshop, in_order):
+    for module in (rounding, in_order):
         monkeypatch.setattr(module, "save_atomically", interrupting)
     while not out.exists():
         runs += 1

@@ -20,9 +20,9 @@ def test_the_output_meets_the_kl_and_a_smaller_one_does_not(dense, calibrated, t
 
 @pytest.mark.parametrize("effort", ["quick", "standard"])
 def test_the_reported_kl_is_of_windows_that_chose_nothing(dense, calibrated, tmp_path, out, monkeypatch, effort):
-    def noting(source, artifacts, windows, *more, **named):
-        scored.append({tuple(window) for window in windows.tolist()})
-        return compare_models(source, artifacts, windows, *more, **named)
+    def noting(source, artifacts, text, *more, **named):
+        scored.append({tuple(window) for window in text.windows.tolist()})
+        return compare_models(source, artifacts, text, *more, **named)
 
     scored, compare_models = [], output.compare_models
     monkeypatch.setattr(output, "compare_models", noting)

@@ -33,7 +33,9 @@ def expected(source, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
+    """And with memory for a fifth of the source."""
     monkeypatch.setattr(http, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(chunks, "MEMORY_BYTES", 2_000_000)
 
 
 def size(folder):
@@ -129,7 +131,8 @@ def test_too_small_a_limit_is_refused_before_any_weight_is_read(source, out):
     assert re.search(r"needs about .* --max-disk is 1", " ".join(refusal.split())) and server.sent < size(source) / 20
 
 
-def test_a_cache_keeps_part_of_a_file_that_is_read_again_and_again(tmp_path):
+def test_a_cache_keeps_part_of_a_file_that_is_read_again_and_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "MEMORY_BYTES", 2**14)
     data, fetched = os.urandom(100 * 2**14 + 5), []
 
     def fetch(_file, start, length):

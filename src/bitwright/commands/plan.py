@@ -114,7 +114,7 @@ def plan(
             if settings.sources:
                 reporter.notice("--effort quick uses no calibration, so --calibration is not read.")
         text = job.calibrate()
-        measure_model(job, text)
+        measure_model(job, text, choices.candidates)
         result = choose_plan(job, text, price_model(job, text, choices))
     if not (request.options.rotate or as_ or why_not(source.inventory)) and source.inventory.hidden >= WIDE:
         reporter.notice("This model's head is not tied, so --rotate is likely to lower the loss at the same size.")

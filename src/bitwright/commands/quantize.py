@@ -124,7 +124,7 @@ def quantize(
             ((choices, labels),) = sizes
             check_job(job, choices, path)
             text = job.calibrate()
-            measure_model(job, text, compared=max_kl is None)
+            measure_model(job, text, choices.candidates, compared=max_kl is None)
             result = _make(job, text, choices, labels, folder, path)
             write_documents(result, folder, _command(result, request, [request.size]), labels, target.notices)
     return result
@@ -158,7 +158,7 @@ def _climb(job: Job, request: Request, sizes: list[_Size], ladder: Ladder, folde
         ladder.publish(folder)
         return result
 
-    measure_model(job, text if left else None, compared=True)
+    measure_model(job, text if left else None, sizes[0].choices.candidates, compared=True)
     for asked, choices, labels in left:
         job.reporter.notice(f"Making {labels.stem}.")
         rung = _make(job, text, choices, labels, folder, ladder.path / labels.stem)

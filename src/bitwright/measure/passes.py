@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,13 @@ _DONE, _STAMP = "complete", f"method-{METHOD}"
 _BACKWARD_COST = 2.5  # of a block, relative to its forward pass
 
 
+class Beside(NamedTuple):
+    """Other work on each block, while its weights are at hand. After the backward one, its statistics are saved."""
+
+    forward: Callable[[], object]
+    backward: Callable[[int], object]
+
+
 def is_measured(folder: Path) -> bool:
     return (folder / _DONE).exists() and (folder / _STAMP).exists()
 
@@ -42,9 +49,9 @@ def measure(
     workers: Workers | None = None,
     *,
     frugal: bool = False,
-    beside: Callable[[], object] = lambda: None,
+    beside: Beside | None = None,
 ) -> Measurements:
-    """Gather the statistics that the folder lacks. `beside` is called after each block of the forward pass."""
+    """Gather the statistics that the folder lacks."""
     _clear(folder, model.backend.batches.tokens, reporter)
     if lacking := lacking_stages(model.inventory, folder):
         # Gradients only go down, so saved ones serve if all that is lacking lies below them.
@@ -60,25 +67,25 @@ def measure(
         with passes.journal:
             _run(passes, workers, min(lacking), reporter, beside)
     (folder / _DONE).touch()
-    for state in folder.glob("state-*"):
+    for state in [*folder.glob("state-*"), *folder.glob("chunks-*")]:
         state.unlink(missing_ok=True)
     return Measurements(folder, model)
 
 
 def _clear(folder: Path, chunk: int, reporter: Reporter) -> None:
     """Remove what cannot be used: another method's files, states in other chunks, unfinished files and damaged ones."""
-    stale, chunks = not (folder / _STAMP).exists() and any(folder.iterdir()), folder / f"state-chunks-{chunk}"
+    stale, chunks = not (folder / _STAMP).exists() and any(folder.iterdir()), folder / f"chunks-{chunk}"
     if stale:
         reporter.notice("The saved measurements are from another version of the method, so they are made again.")
-    rechunked = any(other != chunks for other in folder.glob("state-chunks-*"))
-    for leftover in {*folder.glob("*" if stale else "*.partial"), *(folder.glob("state-*") if rechunked else ())}:
-        leftover.unlink()
+    others = [other for other in folder.glob("chunks-*") if other != chunks]
+    for leftover in [*folder.glob("*" if stale else "*.partial"), *(folder.glob("state-*") if others else ()), *others]:
+        leftover.unlink(missing_ok=True)
     (folder / _STAMP).touch()
     chunks.touch()
     discard_damaged(folder.glob("[!.]*.safetensors"), reporter)
 
 
-def _run(passes: "_Passes", workers: Workers, lowest: int, reporter: Reporter, beside: Callable[[], object]) -> None:
+def _run(passes: "_Passes", workers: Workers, lowest: int, reporter: Reporter, beside: Beside | None) -> None:
     """Both passes, down to the `lowest` stage. Each step is taken by the worker that owns its layer."""
     model, folder = passes.model, passes.folder
     layers, head_cost = model.inventory.layers, _head_cost(model.inventory)
@@ -95,9 +102,9 @@ def _run(passes: "_Passes", workers: Workers, lowest: int, reporter: Reporter, b
         advance(max(0, passed + 1))
         for stage in range(passed + 1, layers):
             take(_Passes.forward, stage)
-            if stage != ENTRY:
-                beside()
-                advance(1)
+            if beside and stage != ENTRY:
+                beside.forward()
+            advance(stage != ENTRY)
         passes.journal.wait()
         if reached is None:
             take(_Passes.turn, layers)
@@ -105,6 +112,9 @@ def _run(passes: "_Passes", workers: Workers, lowest: int, reporter: Reporter, b
         advance(head_cost + max(0, layers - reached) * _BACKWARD_COST)
         for stage in reversed(range(lowest, reached)):
             take(_Passes.backward, stage)
+            if beside and 0 <= stage < layers:
+                passes.journal.wait()
+                beside.backward(stage)
             advance(_BACKWARD_COST * (0 <= stage < layers))
 
 

@@ -29,7 +29,7 @@ OVERHEAD = 1.5
 _KERNEL_SECONDS, _WARP_SECONDS = 60e-9, 5e-6
 _READS, _READ_RATE = 7, 2e9
 _PRICE_BYTES = 768
-_FILE_BYTES, _MATRIX_BYTES = 8192, 1024  # a file's header and last block; a matrix's names and figures
+_FILE_BYTES, _MATRIX_BYTES = 4096, 1024  # a file's header and last block; a matrix's names and figures
 
 _BASE_BYTES = 750_000_000  # Python, torch, Transformers and the compiled kernels
 _BYTES_PER_LOGIT = 62
@@ -133,7 +133,7 @@ def disk_bytes(inventory: Inventory, tokens: int, dtype: torch.dtype, *, frugal:
     """What measuring puts in the work folder. A block's statistics replace its saved input."""
     state, rows = 4 * tokens * inventory.graph.state_width, defaultdict[int | None, int](int)
     for weight in (weight for weight in inventory.weights.values() if weight.quantizable):
-        rows[weight.layer] += 4 * weight.parameters // weight.shape[-1] + _FILE_BYTES
+        rows[weight.layer] += 4 * weight.parameters // weight.shape[-1] + 2 * _FILE_BYTES
     kept = peak = 2 * (hessian_bytes(inventory, None, experts=False) + rows[None])
     largest = 0
     for layer in range(inventory.layers):

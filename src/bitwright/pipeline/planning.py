@@ -11,6 +11,7 @@ from bitwright.allocate.cache import plan_memory
 from bitwright.allocate.knapsack import choose
 from bitwright.allocate.pins import Pin
 from bitwright.allocate.plan import Estimate, Evidence, Plan, PlannedTensor
+from bitwright.allocate.prices import Candidates
 from bitwright.allocate.request import SizeRequest
 from bitwright.allocate.speed import choose_with_speed
 from bitwright.allocate.units import Unit, centres, lay_out
@@ -48,6 +49,10 @@ class Choices:
     #: The most that the output can take.
     nbytes: int
     units: list[Unit] = field(default_factory=list)
+
+    @property
+    def candidates(self) -> Candidates:
+        return {weight.name: unit.schemes for unit in self.units if not unit.lossless for weight in unit.weights}
 
     @property
     def lossless(self) -> bool:

@@ -16,7 +16,7 @@ from bitwright.backend.workers import Work
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.measure.metrics import expert_runs
 from bitwright.measure.observations import Observations, observe
-from bitwright.measure.passes import METHOD, is_measured, measure
+from bitwright.measure.passes import METHOD, Beside, measure
 from bitwright.measure.probe import probe
 from bitwright.measure.smoothing import Smoothed, Smoothing, gains_from_smoothing
 from bitwright.model.blocks import BlockModel
@@ -27,6 +27,7 @@ from bitwright.pipeline.estimate import observed_bytes
 from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.output import trace_ahead
 from bitwright.pipeline.rewind import rewind
+from bitwright.progress import Quiet
 from bitwright.round.bundles import bundled
 from bitwright.round.exact import keeps_values, stored_scheme
 from bitwright.round.in_order import Perform, round_in_order
@@ -36,19 +37,29 @@ from bitwright.store.damage import discard_damaged
 from bitwright.store.scratch import Saved
 
 
-def measure_model(job: Job, calibration: Calibration | None, *, compared: bool = False) -> None:
-    """If an output will be `compared` with a streamed source, that source's side is run beside the forward pass."""
+def measure_model(
+    job: Job, calibration: Calibration | None, candidates: Candidates | None = None, *, compared: bool = False
+) -> None:
+    """A source that is streamed under a limit is spared two reads.
+
+    Its side of the closing comparison goes with the forward pass, and pricing the `candidates` with the backward one.
+    """
     if not calibration:
         return
     folder, frugal = job.measured(calibration.windows), job.disk.limit is not None
     folder.mkdir(exist_ok=True)
 
+    def price_ahead(layer: int) -> None:
+        weights = job.source.inventory.weights
+        own = {name: schemes for name, schemes in (candidates or {}).items() if weights[name].layer == layer}
+        if not any(job.target.inputs(weights[name], scheme) for name in own for scheme in own[name]):
+            _price(replace(job, reporter=Quiet()), calibration, own)
+
     def step() -> None:
         job.disk.reserve(job.disk.measuring(folder)[0])
         model, seed = BlockModel(job.source.weights.at(job.precision)), job.settings.seed
-        ahead = compared and frugal and job.source.stream and not is_measured(folder)
-        trace = trace_ahead(job, calibration) if ahead else iter(())
-        beside = partial(next, trace, None)
+        trace = trace_ahead(job, calibration) if compared else iter(())
+        beside = Beside(partial(next, trace, None), price_ahead) if frugal and job.source.stream else None
         measure(model, calibration.windows, seed, folder, job.reporter, job.workers, frugal=frugal, beside=beside)
 
     job.persevere(step)

@@ -11,6 +11,9 @@ from bitwright.store.files import PIECE_BYTES
 #: A file's number, and the chunk's within it.
 Chunk = tuple[int, int]
 
+#: The latest chunks stay in memory too, for a task that reads its experts twice when the disk has no room.
+MEMORY_BYTES = 1 << 26
+
 _CHUNKS, _LEAST_BYTES, _MOST_BYTES = 8192, 1 << 14, 1 << 24
 
 
@@ -30,6 +33,7 @@ class ChunkCache:
         self._numbers, self._lock = {file: n for n, file in enumerate(sizes)}, threading.Lock()
         self._recent: OrderedDict[Chunk, None] = OrderedDict()
         self._kept: dict[Chunk, None] = {}
+        self._in_memory: OrderedDict[Chunk, bytes] = OrderedDict()
         folder.mkdir(exist_ok=True)
 
     def adopt(self, sound: Callable[[str, int, bytes], bool]) -> None:
@@ -60,10 +64,13 @@ class ChunkCache:
         for index in range(start // size, -(-stop // size)):
             if (chunk := (number, index)) in self._recent:
                 self._recent.move_to_end(chunk)
-            elif chunk not in self._kept:
+            elif chunk not in self._kept and chunk not in self._in_memory:
                 lacking.append(index)
                 continue
             first = max(start, index * size)
+            if chunk in self._in_memory:
+                yield first, memoryview(self._in_memory[chunk])[first - index * size : stop - index * size]
+                continue
             with self._path(chunk).open("rb") as held:
                 held.seek(first - index * size)
                 yield first, held.read(min(stop, (index + 1) * size) - first)
@@ -76,6 +83,9 @@ class ChunkCache:
             yield max(start, at), data[max(0, start - at) : stop - at]
 
     def _add(self, chunk: Chunk, data: memoryview) -> None:
+        self._in_memory[chunk] = bytes(data)
+        while len(self._in_memory) * self.size > MEMORY_BYTES:
+            self._in_memory.popitem(last=False)
         if self.window >= self.size:
             self._make_room(1)
             self._path(chunk).write_bytes(data)
