@@ -29,7 +29,7 @@ def test_hessians_move_a_little_and_are_summed_in_float32(source_of, family, tmp
     )
     sites = block_model(source_of(family)).inventory.sites()
     distances = torch.tensor([tiny.distance(narrow.load(site).H, exact.load(site).H) for site in sites])
-    assert distances.min() > 1e-4 and distances.median() < 0.1
+    assert distances.min() > 1e-4 and distances.median() < 0.1 and distances.max() < 0.5
 
 
 def test_activations_kept_in_bfloat16_give_the_same_hessians(moe, tmp_path, monkeypatch):

@@ -186,8 +186,8 @@ class BlockModel:
         return output, tail.run(self.module, dict.fromkeys(tail.reads, output)).get(tail.result or 0, output)
 
     def _narrowed(self, part: Part) -> AbstractContextManager[object]:
-        """Routers and the like stay in float32, as runtimes keep them."""
-        if self.backend.precision.exact:
+        """Routers and the like stay in float32, as runtimes keep them. Lookups multiply nothing."""
+        if self.backend.precision.exact or part == ENTRY:
             return nullcontext()
         names = (name for name in self._parts[part] if self.inventory.filling[name][0].quantizable)
         matrices = (self.module.get_parameter(own) for name in names for own in self.inventory.filling[name][0].fills)
