@@ -16,6 +16,11 @@ def stored(tmp_path):
     return shutil.copytree(Path(__file__).parent / "stored" / "0.3.0", tmp_path / "stored")
 
 
+def kl(stored, output):
+    """On that release's built-in sample."""
+    return bitwright.compare(stored / "source", output, text=stored / "sample.txt", windows=8).artifacts[0].kl
+
+
 def holds(found, stored):
     """Whether nothing that was stored is lost or changed."""
     if isinstance(stored, dict):
@@ -44,7 +49,7 @@ def test_a_plan_is_followed_on_its_saved_tokens_and_new_measurements(stored, tmp
     before = bitwright.load_manifest(stored / "output")
     assert result.plan.tensors == bitwright.load_plan(stored / "plan.json").tensors
     assert (result.manifest.bytes, result.manifest.calibration) == (before.bytes, before.calibration)
-    assert result.comparison.artifacts[0].kl == pytest.approx(before.comparison.artifacts[0].kl, rel=0.2)
+    assert kl(stored, result.output) == pytest.approx(before.comparison.artifacts[0].kl, rel=0.2)
     assert "Measuring" in first.stages and "Writing calibration text" not in first.stages
     assert "another version of the method" in first.notices[0]
     assert "lacks checksums" in (tmp_path / "a/README.md").read_text()
@@ -56,5 +61,5 @@ def test_a_plan_is_followed_on_its_saved_tokens_and_new_measurements(stored, tmp
 
 
 def test_an_output_is_read_as_it_was_measured(stored):
-    (score,) = bitwright.compare(stored / "source", stored / "output", windows=8).artifacts
-    assert score.kl == pytest.approx(bitwright.load_manifest(stored / "output").comparison.artifacts[0].kl, rel=1e-3)
+    measured = bitwright.load_manifest(stored / "output").comparison.artifacts[0].kl
+    assert kl(stored, stored / "output") == pytest.approx(measured, rel=1e-3)

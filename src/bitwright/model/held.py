@@ -16,6 +16,7 @@ from bitwright.solver.basis import hadamard
 GROUP = 32
 
 _PIECE_ELEMENTS = 1 << 20  # decoded at a time on a CPU, so that they stay in its cache
+_NESTED = {list, tuple}
 _USUAL_TOKENS, _PADDING = 128, 8  # oneDNN compiles a kernel for every number of tokens
 
 
@@ -132,13 +133,15 @@ class Substitution(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, held = kwargs or {}, self._held
-        if func is nn.functional.linear and (matrix := held.get(id(args[1]))) and len(matrix.shape) == 2:
+        if func is nn.functional.linear and len(args) > 1 and (matrix := held.get(id(args[1]))):
             bias = args[2] if len(args) > 2 else kwargs.get("bias")
             return matrix.linear(args[0]) if bias is None else matrix.linear(args[0]) + bias
         if func is nn.functional.embedding and (matrix := held.get(id(args[1]))):
             return matrix.rows(args[0])
-        if not any(id(own) in held for own in (leaves(args) if func in (torch.cat, torch.einsum) else args)):
+        given = (*args, *kwargs.values())
+        if held.keys().isdisjoint(map(id, leaves(given) if _NESTED.intersection(map(type, given)) else given)):
             return func(*args, **kwargs)
         if func.__name__ in ("__get__", "size", "dim") and not isinstance(found := func(*args, **kwargs), Tensor):
             return found
-        return func(*mapped(lambda own: held[id(own)].rows(slice(None)) if id(own) in held else own, args), **kwargs)
+        args, kwargs = mapped(lambda own: held[id(own)].rows(slice(None)) if id(own) in held else own, (args, kwargs))
+        return func(*args, **kwargs)

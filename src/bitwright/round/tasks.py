@@ -78,11 +78,11 @@ class Quantizer:
         inventory, measurements = self.weights.inventory, self.measurements
         for experts, own in groupby(tasks, lambda task: task.experts):
             same = [(task, inventory.weights[next(iter(task.schemes))]) for task in own]
-            sites = [task.site for task, weight in same if weight.quantizable]
+            sites = [task.site for task, _ in same if task.site in inventory.sites()]
             statistics = measurements.load_each(sites, experts) if measurements else iter(())
             for task, weight in same:
                 site = inventory.sites().get(task.site) or [weight]
-                if measurements and weight.quantizable:
+                if measurements and task.site in sites:
                     batch = measured_batch(site, next(statistics), measurements)
                 else:
                     batch = unmeasured_batch(weight, experts.stop - experts.start, task.probed, self.weights.device)
