@@ -95,10 +95,17 @@ def source_of(tmp_path_factory):
 
 @pytest.fixture(autouse=True, scope="module")
 def _no_runtimes(request):
-    """As for a user with none installed. A trial costs seconds, and test_trial.py has those."""
+    """As for a user with none installed. A trial costs seconds, and test_trial.py has those.
+
+    Most tests also go without plain rounding, which is one more model to run.
+    """
     with pytest.MonkeyPatch.context() as patch:
         if request.path.name != "test_trial.py":
             patch.setattr("bitwright.pipeline.source.check_runtime", lambda _target: [])
+        if request.path.name != "test_runtimes.py":
+            patch.setattr("bitwright.pipeline.output._quick_scorer", lambda *_: None)
+        if request.path.parent.name not in ("evaluate", "report") and request.path.name != "test_devices.py":
+            patch.setattr("bitwright.pipeline.output._plain_rounding", lambda *_: None)
         yield
 
 

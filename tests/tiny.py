@@ -251,6 +251,18 @@ def qwen_image():
     return ids, {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, 4, 4]]), "mm_token_type_ids": kinds}
 
 
+def with_processor(idefics3, folder):
+    from transformers import AutoTokenizer, Idefics3ImageProcessor, Idefics3Processor
+
+    source = edited(idefics3, folder, image_token_id=IMAGE + 1)
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    pictures = Idefics3ImageProcessor(size={"longest_edge": 16}, max_image_size={"longest_edge": 16})
+    part = "{{ '<image>' if p.type == 'image' else p.text }}"
+    template = "{% for m in messages %}{% for p in m.content %}" + part + "{% endfor %}{% endfor %}"
+    Idefics3Processor(pictures, tokenizer, image_seq_len=4, chat_template=template).save_pretrained(source)
+    return source
+
+
 def save_qwen_processor(folder):
     sizes = {"patch_size": 4, "merge_size": 2, "temporal_patch_size": 2, "min_pixels": 256, "max_pixels": 1024}
     classes = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen3VLProcessor"}

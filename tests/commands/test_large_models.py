@@ -11,7 +11,6 @@ from PIL import Image
 from running import Listener, cli, cli_json, decoded, logits, open_source
 from serving import serve
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoTokenizer, Idefics3ImageProcessor, Idefics3Processor
 
 import bitwright
 from bitwright.backend import resources
@@ -76,12 +75,7 @@ def test_towers_stay_as_they_are_and_count_in_the_budget(source_of, out):
 
 
 def test_calibration_files_may_hold_images(source_of, tmp_path, out):
-    source = tiny.edited(source_of("idefics3"), tmp_path / "source", image_token_id=tiny.IMAGE + 1)
-    tokenizer = AutoTokenizer.from_pretrained(source)
-    pictures = Idefics3ImageProcessor(size={"longest_edge": 16}, max_image_size={"longest_edge": 16})
-    part = "{{ '<image>' if p.type == 'image' else p.text }}"
-    template = "{% for m in messages %}{% for p in m.content %}" + part + "{% endfor %}{% endfor %}"
-    Idefics3Processor(pictures, tokenizer, image_seq_len=4, chat_template=template).save_pretrained(source)
+    source = tiny.with_processor(source_of("idefics3"), tmp_path / "source")
     records = [{"image": "a.png", "text": tiny.words(300)}, {"text": tiny.words(300, 1)}]
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
     settings = {"bits": 4, "calibration": tmp_path / "data.jsonl", "tokens": 256}

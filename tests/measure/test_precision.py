@@ -1,13 +1,17 @@
 """The passes in bfloat16, which is imitated where the processor lacks it."""
 
+import shutil
+
 import pytest
 import tiny
 import torch
 from running import Listener, block_model, open_source
 
 import bitwright
+from bitwright.backend.device import Backend
 from bitwright.backend.precision import Precision
 from bitwright.backend.resources import Resources
+from bitwright.calibrate import sampling
 from bitwright.calibrate.windows import Windows
 from bitwright.measure import measurements, passes
 from bitwright.model.blocks import BlockModel
@@ -43,6 +47,22 @@ def test_the_imitation_computes_what_the_hardware_does():
     x, weight = torch.randn(2, 48, 64, generator=torch.Generator().manual_seed(0))
     real, imitated = (Precision(torch.bfloat16, native).linear(x, weight) for native in (True, False))
     assert (real == imitated).float().mean() > 0.99 and real.dtype == torch.float32
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
+def test_a_job_in_real_bfloat16_tensors_loses_what_the_imitation_does(source_of, family, tmp_path, monkeypatch):
+    """It writes its text from a bfloat16 copy, and rebuilds its experts' Hessians."""
+    monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", 0)
+    monkeypatch.setattr(sampling, "WIDE", 0)
+    monkeypatch.setattr(sampling, "has_integer_matmul", lambda: False)
+    losses = []
+    for native in (True, False):
+        monkeypatch.setattr(Backend, "has_bfloat16", lambda _, native=native: native)
+        settings = {"bits": 4, "tokens": 128, "precision": "bfloat16", "work_dir": tmp_path / "work"}
+        losses.append(bitwright.quantize(source_of(family), tmp_path / str(native), **settings).plan.predicted_loss)
+        for folder in (*tmp_path.glob("work/measured-*"), *tmp_path.glob("work/priced-*")):
+            shutil.rmtree(folder)
+    assert losses[0] == pytest.approx(losses[1], rel=0.05)
 
 
 def test_auto_takes_it_only_where_it_is_faster(dense, glm):

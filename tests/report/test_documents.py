@@ -107,7 +107,13 @@ def test_compare_charts_artifacts_of_any_format(dense, tmp_path):
     (outputs[0] / "bitwright_manifest.json").unlink()
     cli("compare", dense, *outputs, "--windows", 2, "--html", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
-    assert headings(page) == ["KL against size", "What was lost", "By position", "By layer", *(f"Inside {o}" for o in outputs)]
+    assert headings(page) == [
+        "KL against size",
+        "What was lost",
+        "By position",
+        "By layer",
+        *(f"Inside {o}" for o in outputs),
+    ]
     assert page.count("<caption>Bits per weight") == 2
     assert "overwrites nothing" in cli("compare", dense, outputs[0], "--html", tmp_path / "page.html", code=2).stderr
 

@@ -25,28 +25,25 @@ from bitwright.textfiles import well_formed
 WINDOW_SHARE, TOKEN_SHARE = 0.5, 0.75
 
 _SIDES = (448, 224, 112)  # an image is shrunk until its tokens fit
-_PER_TOKEN = ("attention_mask", "token_type_ids", "mm_token_type_ids")
+_PER_TOKEN = ("token_type_ids", "mm_token_type_ids")
 
 
 def with_images(windows: Windows, records: list[Pictured], checkpoint: Checkpoint, reporter: Reporter) -> Windows:
     """Put each record at the start of a window, whose text follows it."""
-    processor, ids = _processor(checkpoint), windows.calibration.clone()
+    processor, ids = load_processor(checkpoint), windows.calibration.clone()
     images: list[Images] = [{} for _ in ids]
     row, odd = 0, []
     for record in records:
         if row == max(1, int(WINDOW_SHARE * len(ids))):
             break
         try:
-            inputs = _prepare(processor, record, int(TOKEN_SHARE * ids.shape[1]))
+            inputs = prepare(processor, record, int(TOKEN_SHARE * ids.shape[1]))
         except OddRecordError as error:
             odd.append(f"{record.place} {error}")
             continue
         own = inputs.pop("input_ids")[0]
         ids[row] = torch.cat([own, ids[row]])[: ids.shape[1]]
-        inputs.pop("attention_mask", None)
-        for name in (name for name in _PER_TOKEN if name in inputs):
-            inputs[name] = torch.nn.functional.pad(inputs[name], (0, ids.shape[1] - len(own)))
-        images[row] = inputs
+        images[row] = padded(inputs, ids.shape[1])
         row += 1
     if odd:
         failed = f"Cannot read the images of {len(odd):,} of the first {len(odd) + row:,} records with any: {odd[0]}."
@@ -56,7 +53,13 @@ def with_images(windows: Windows, records: list[Pictured], checkpoint: Checkpoin
     return Windows(ids, windows.held_out, tuple(images))
 
 
-def _processor(checkpoint: Checkpoint) -> Any:
+def padded(inputs: Images, length: int) -> Images:
+    """For a window in which text follows the record."""
+    pad = torch.nn.functional.pad
+    return {name: pad(x, (0, length - x.shape[1])) if name in _PER_TOKEN else x for name, x in inputs.items()}
+
+
+def load_processor(checkpoint: Checkpoint) -> Any:
     from transformers import AutoProcessor
 
     try:
@@ -69,40 +72,40 @@ def _processor(checkpoint: Checkpoint) -> Any:
     except (ImportError, OSError, ValueError, AttributeError, TypeError) as error:
         reason = " ".join(str(error).split())[:200]
         raise BitwrightError(
-            f"The calibration file has images, but the processor of {checkpoint.store.name} does not load: {reason}. "
-            "Install pillow, and torchvision for Qwen models; or calibrate on text."
+            f"There are images, but the processor of {checkpoint.store.name} does not load: {reason}. "
+            "Install pillow, and torchvision for Qwen models; or use only text."
         ) from error
     if not getattr(processor, "chat_template", None):
         raise BitwrightError(
-            f"The calibration file has images, but the processor of {checkpoint.store.name} has no chat template to "
-            "place them. Restore chat_template.jinja, or calibrate on text."
+            f"There are images, but the processor of {checkpoint.store.name} has no chat template to "
+            "place them. Restore chat_template.jinja, or use only text."
         )
     if getattr(processor.image_processor, "do_image_splitting", False):
         processor.image_processor.do_image_splitting = False  # one image would fill several windows
     return processor
 
 
-def _prepare(processor: Any, record: Pictured, most: int) -> dict[str, Tensor]:
+def prepare(processor: Any, record: Pictured, most: int, *, prompt: bool = False) -> dict[str, Tensor]:
     pictures = [_open(image, record.folder) for image in record.images]
     template = processor.chat_template
     chat = Chat(processor.tokenizer, template["default"] if isinstance(template, dict) else template)
     try:
-        prompt = well_formed(chat.render(record.conversation, images=len(pictures)))
+        text = well_formed(chat.render(record.conversation, prompt=prompt, images=len(pictures)))
     except ChatError as error:
         raise OddRecordError(f"has images, and the processor's chat template {error}") from error
     for side in _SIDES:
         for picture in pictures:
             picture.thumbnail((side, side))
-        inputs = processor(text=[prompt], images=[pictures], return_tensors="pt", add_special_tokens=False)
+        inputs = processor(text=[text], images=[pictures], return_tensors="pt", add_special_tokens=False)
         ids, image_token = inputs["input_ids"], processor.image_token_id
         if not (ids[0, most - 1 :] == image_token).any():
             cut = ("input_ids", *_PER_TOKEN)
             return {
                 name: value[:, :most] if name in cut else value
                 for name, value in inputs.items()
-                if isinstance(value, Tensor)
+                if isinstance(value, Tensor) and name != "attention_mask"
             }
-    raise OddRecordError(f"has images that need more than {most} tokens, which is all that --tokens leaves them")
+    raise OddRecordError(f"has images that need more than {most} tokens, which is all that a window leaves them")
 
 
 def _open(image: Any, folder: Path) -> Any:

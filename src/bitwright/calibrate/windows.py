@@ -16,8 +16,8 @@ from bitwright.model.tokenizer import Tokenizer
 WINDOW = 512
 MIN_TOKENS = 16
 MIN_DEFAULT_TEXT = 512  # the least that is accepted in place of the default count
-DEFAULT_TOKENS = 32_768
-TOKENS_PER_EXPERT, TOKENS_PER_COLUMN = 8_192, 10
+DEFAULT_TOKENS, NARROW_TOKENS = 32_768, 20_480
+TOKENS_PER_EXPERT, TOKENS_PER_COLUMN = 8_192, 12
 HELD_OUT_WINDOWS, HELD_OUT_LENGTH = 8, 256
 
 
@@ -46,9 +46,10 @@ def default_tokens(inventory: Inventory) -> int:
 
 
 def own_tokens(inventory: Inventory) -> int:
-    """Of the default text: half as many where that still gives every column of a dense model TOKENS_PER_COLUMN."""
-    usual, widest = default_tokens(inventory), max(site[0].shape[-1] for site in inventory.sites().values())
-    return usual // 2 if not inventory.experts and usual // 2 >= TOKENS_PER_COLUMN * widest else usual
+    """Of the default text: fewer where that still gives every column of a dense model TOKENS_PER_COLUMN."""
+    widest = max(site[0].shape[-1] for site in inventory.sites().values())
+    narrow = not inventory.experts and TOKENS_PER_COLUMN * widest <= NARROW_TOKENS
+    return min(NARROW_TOKENS, default_tokens(inventory)) if narrow else default_tokens(inventory)
 
 
 def window_shape(tokens: int, longest: int) -> tuple[int, int]:

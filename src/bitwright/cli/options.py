@@ -15,7 +15,7 @@ _size, _quality, _tensors, _run = (
 _serving = partial(Option, rich_help_panel="vLLM and SGLang")
 _Text = str | None
 _Count = int | None
-_EFFORT = "quick uses no calibration; max is closer, and takes about three times as long."
+_EFFORT = "quick uses no calibration; max is closer, and takes several times as long."
 _CALIBRATION = (
     "Text, JSON Lines, CSV, Parquet, a folder, a Hub data set, or `self`: the model's own text, which is the default. "
     "Repeat it to mix them evenly."
@@ -23,6 +23,7 @@ _CALIBRATION = (
 _LIKE = "As large as llama.cpp's preset, such as Q4_K_M. Repeat for a ladder."
 _PRECISION = "The arithmetic of measuring. auto takes bfloat16 where that is faster."
 _ROTATE = "Rotate an untied model's residual stream. It loses less, but the source's adapters no longer fit."
+_REFIT = "At max effort, also distil the `norms` or the `routers`. Repeat it for both."
 _HARDWARE = "The GPUs that will serve it, which decide what a budget may mix."
 _LOW_BITS = "Let a budget take 2 and 3 bits for vLLM's formats, and 1 bit and ternary for JANG."
 
@@ -42,12 +43,13 @@ def _at_most_one(values: list[str] | None) -> list[str] | None:
 
 #: An input that someone may expect to add up when it is repeated. It arrives as a list of one.
 _single = partial(Option, callback=_at_most_one)
-SINGLE = ("adapter", "text")
+SINGLE = ("adapter", "text", "images")
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A folder, its URL, or a Hub id with any /folder and @revision.")]
 Output = Annotated[str, Option("--output", "-o", metavar="FOLDER", help="A new folder for the result.")]
 Adapter = Annotated[list[str] | None, _single(metavar="FOLDER", help="A LoRA adapter to merge into the source.")]
 Scored = Annotated[list[str] | None, _single(metavar="FILE", help="Text to score on.", show_default="built in")]
+Images = Annotated[list[str] | None, _single(metavar="FILE", help="Pictures, or chats with some, to score answers on.")]
 PlanFile = Annotated[_Text, _size("--plan", metavar="FILE", help="Carry out this plan file.")]
 _publishing = partial(Option, rich_help_panel="Publishing")
 Name = Annotated[_Text, _publishing("--name", metavar="NAME", help="The files' stem, as in NAME-Q4_K_M.gguf.")]
@@ -81,6 +83,7 @@ _JOB: dict[str, Any] = {
     "policy": Annotated[_Text, _tensors(metavar="NAME", help="Floors by role: axquant.")],
     "ignore_speed": Annotated[bool, _quality("--ignore-speed", help="Choose GGUF types by their loss alone.")],
     "rotate": Annotated[bool, _quality("--rotate", help=_ROTATE)],
+    "refit": Annotated[list[str] | None, _quality(metavar="KIND", help=_REFIT)],
     "low_bits": LowBits,
     "hadamard": Annotated[_Count, _tensors(metavar="BLOCK", help="Rotate JANG weights in blocks of 512 to 4096.")],
     "centre_biases": Annotated[bool, _tensors("--centre-biases", help="Shift selection biases to survive a cast.")],

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from gguf import quants
 from torch import Tensor
 
-from bitwright.codecs.codec import Codec, Tensors
+from bitwright.codecs.codec import Codec, Tensors, Tuning
 from bitwright.codecs.packing import pack_bits
 from bitwright.solver.grid import Rounded, reciprocal
 from bitwright.solver.groups import GroupMetric
@@ -109,6 +109,17 @@ class GgmlCodebook(Codec):
         self, W: Tensor, outer: Tensor, *, metric: GroupMetric, descents: int = 0, trials: int = 0
     ) -> tuple[Rounded, Tensor]:
         return solve_vectors(W, metric, self.book, descents)
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(_BLOCK)
+
+    def tuned(self, rounded: Rounded, gains: Tensor, offsets: Tensor | None = None) -> Rounded:
+        assert rounded.outer is not None
+        largest, unit = torch.finfo(torch.float16).max, self.book.unit
+        outer = (rounded.outer * gains / unit).clamp(0, largest).half().float() * unit
+        ratios = (outer * reciprocal(rounded.outer)).repeat_interleave(_BLOCK // self.group, -1)
+        return replace(rounded, scales=rounded.scales * ratios, outer=outer)
 
     def encode(self, rounded: Rounded) -> Tensors:
         book, (count, length) = self.book, self.book.words.shape

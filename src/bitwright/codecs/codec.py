@@ -1,7 +1,7 @@
 """What a number type must provide."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -9,6 +9,13 @@ from bitwright.solver.grid import Rounded
 from bitwright.solver.groups import GroupMetric
 
 Tensors = dict[str, Tensor]
+
+
+class Tuning(NamedTuple):
+    """What can still change once the codes are fixed: a gain for each `span` columns, and perhaps an offset."""
+
+    span: int
+    offsets: bool = False
 
 
 class Codec(ABC):
@@ -40,6 +47,15 @@ class Codec(ABC):
     @abstractmethod
     def encode(self, rounded: Rounded) -> Tensors:
         """The stored parts, for a format to name."""
+
+    @property
+    def tuning(self) -> Tuning | None:
+        """None where the scales are too coarse for small changes, or the codes too fine to gain from them."""
+        return None
+
+    def tuned(self, rounded: Rounded, gains: Tensor, offsets: Tensor | None = None) -> Rounded:
+        """The same codes, on the stored grids nearest to gain · value + offset. Both are [..., rows, spans]."""
+        raise NotImplementedError
 
     def recover(self, W: Tensor) -> Rounded | None:
         """W [..., columns] as it is, if it is on one of this type's grids already. Ruling that out must be cheap."""

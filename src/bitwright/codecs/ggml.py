@@ -10,7 +10,7 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
 from bitwright.codecs.codebooks import GgmlCodebook
-from bitwright.codecs.codec import Codec, Tensors
+from bitwright.codecs.codec import Codec, Tensors, Tuning
 from bitwright.codecs.floats import encode_e2m1
 from bitwright.codecs.microscaled import Nvfp4
 from bitwright.codecs.packing import pack_bits
@@ -82,13 +82,27 @@ class _KQuant(Ggml):
         d = self._unit(scales)
         return torch.stack([d, self._unit(-biases) if self.anchor is None else 0 * d], -1)
 
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(self.block)
+
+    def tuned(self, rounded: Rounded, gains: Tensor, offsets: Tensor | None = None) -> Rounded:
+        assert rounded.outer is not None
+        outer = self._stored(rounded.outer * gains[..., None])
+        ratios = (outer * reciprocal(rounded.outer)).repeat_interleave(self.block // self.group, -2)
+        scales = rounded.scales * ratios[..., 0]
+        biases = rounded.biases * ratios[..., 1] if self.anchor is None else -self.anchor * scales
+        return replace(rounded, scales=scales, biases=biases, outer=outer)
+
     def _unit(self, values: Tensor) -> Tensor:
         """The float that takes each block's extreme to the far end of the integers."""
         blocks: Tensor = values.unflatten(-1, (-1, self.block // self.group))
         extreme = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))[..., 0]
-        unit = self.store(extreme / (self.lowest or self.highest)).half()
-        # One bit of the float goes unused, so that d · i · level is exact in float32 however a decoder orders it.
-        return (unit.view(torch.int16) & ~1).view(torch.float16).float()
+        return self._stored(extreme / (self.lowest or self.highest))
+
+    def _stored(self, units: Tensor) -> Tensor:
+        """One bit of the float goes unused, so that d · i · level is exact in float32 however a decoder orders it."""
+        return (self.store(units).half().view(torch.int16) & ~1).view(torch.float16).float()
 
 
 class _Mxfp4(Mxfp4):

@@ -1,12 +1,12 @@
 """Types that give each weight a code of its own, which the solver's kernel searches."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from bitwright.codecs.codec import Codec, Tensors
+from bitwright.codecs.codec import Codec, Tensors, Tuning
 from bitwright.codecs.floats import E2M1, encode_e2m1
 from bitwright.codecs.packing import pack_bits, pack_trits
 from bitwright.codecs.recovery import recover
@@ -14,6 +14,8 @@ from bitwright.codecs.scheme import TERNARY_BYTES, TERNARY_GROUP
 from bitwright.solver.grid import Grid, Rounded, Storage
 from bitwright.solver.groups import GroupMetric
 from bitwright.solver.solver import solve
+
+_MOST_TUNED_BITS = 6
 
 
 class Scalar(Grid, Codec):
@@ -34,6 +36,18 @@ class Scalar(Grid, Codec):
     def encode(self, rounded: Rounded) -> Tensors:
         parts = {"codes": pack_bits(rounded.codes, self.bits), "scales": rounded.scales.to(self.dtype)}
         return parts | ({"biases": rounded.biases.to(self.dtype)} if self.anchor is None else {})
+
+    @property
+    def tuning(self) -> Tuning | None:
+        gains = self.bits <= _MOST_TUNED_BITS and self.dtype.itemsize > 1
+        return Tuning(self.group, self.anchor is None) if gains else None
+
+    def tuned(self, rounded: Rounded, gains: Tensor, offsets: Tensor | None = None) -> Rounded:
+        scales = self.store(rounded.scales * gains)
+        if self.anchor is not None:
+            return replace(rounded, scales=scales, biases=-self.anchor * scales)
+        middle = (rounded.biases + self.top / 2 * rounded.scales) * gains + (0 if offsets is None else offsets)
+        return replace(rounded, scales=scales, biases=self.store(middle - self.top / 2 * scales))
 
     def recover(self, W: Tensor) -> Rounded | None:
         return None if self.unnested else recover(W, self)

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from bitwright.allocate.plan import parse_record
@@ -10,6 +12,7 @@ from bitwright.calibrate.documents import Reader
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.comparison import Compared, compare_models
 from bitwright.evaluate.results import Comparison
+from bitwright.evaluate.runtimes import find_scorer
 from bitwright.evaluate.text import LENGTH, Scored, built_in_windows, text_windows
 from bitwright.formats.artifact import Artifact, open_any
 from bitwright.formats.gguf.container import GgufModel
@@ -19,6 +22,8 @@ from bitwright.inspecting.gguf import gguf_items
 from bitwright.model.inventory import Inventory
 from bitwright.model.tokenizer import Tokenizer
 from bitwright.pipeline.estimate import comparison_batch
+from bitwright.pipeline.extras import Extras
+from bitwright.pipeline.job import saved_traces
 from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest
 from bitwright.pipeline.selftest import tested
 from bitwright.pipeline.source import Source
@@ -26,6 +31,7 @@ from bitwright.progress import Reporter
 from bitwright.report.html.comparison import Breakdown, comparison_page
 from bitwright.store.locate import Location
 from bitwright.store.staging import new_file, write_new
+from bitwright.store.work import work_folder
 from bitwright.textfiles import parse_json_object
 
 
@@ -37,6 +43,12 @@ def compare(
     text: Location | None = None,
     windows: int | None = None,
     length: int | None = None,
+    runtime: bool = False,
+    answers: bool = False,
+    tasks: str | Sequence[str] = (),
+    images: Location | None = None,
+    limit: int | None = None,
+    work_dir: Location | None = None,
     min_quality_retention: float | None = None,
     max_size_ratio: float | None = None,
     html: Location | None = None,
@@ -54,6 +66,12 @@ def compare(
         text: A file of text or conversations. By default a short built-in sample, which calibration never uses.
         windows: How many windows, spread evenly over the text. By default up to 16.
         length: Tokens per window. By default 256.
+        runtime: Score through llama.cpp, mlx-lm or vLLM, whichever each artifact is for.
+        answers: Also compare greedy answers to some built-in questions.
+        tasks: lm-eval tasks, by name or as YAML files.
+        images: A picture, a folder of them, or a file of chats with some. The KL of the answers is added.
+        limit: The most questions of each task, and the most pictures.
+        work_dir: Keeps the source's side, for later comparisons on the same text.
         min_quality_retention, max_size_ratio: Limits. An artifact that misses one has it in its `failures`.
         html: A new file for a report that a browser shows.
     """
@@ -79,22 +97,36 @@ def compare(
                 f"{name} has another tokenizer than {source}, so their predictions cannot be compared. "
                 "Name the model that it was made from."
             )
+    checkout = None if llama_cpp is None else os.fspath(llama_cpp)
+    pairs = [(other, os.fspath(name)) for other, name in zip(others, names, strict=True)]
+    scorers = [find_scorer(other, name, checkout) if runtime else None for other, name in pairs]
+    extras = Extras(original, reporter, answers, tasks, limit, images)
+    if images and any(isinstance(other, GgufModel) for other in others):
+        reporter.notice("An mmproj file is not read, so for a GGUF the source's own tower sees the pictures.")
     remedy = ", or ask for a shorter --length"
     batches = resources.backend.batches
     resources.fit(lambda _: comparison_batch(inventory, ids, len(others), resources)[1], resources.capacity(), remedy)
     at_once, needed = comparison_batch(inventory, ids, len(others), resources)
     usual = batches.tokens
-    with resources.claimed(needed, remedy):
-        checkout = None if llama_cpp is None else os.fspath(llama_cpp)
+    with resources.claimed(needed, remedy), ExitStack() as stack:
+        traces = None
+        if work_dir is not None:
+            work = stack.enter_context(work_folder(Path(work_dir).expanduser(), named=True, clears=False))
+            traces = saved_traces(original.identified(), work)
         compared = [
-            Compared.of(other, os.fspath(name), original.weights, checkout)
-            for name, other in zip(names, others, strict=True)
+            replace(Compared.of(other, name, original.weights, checkout, towers=bool(images)), scorer=scorer)
+            for (other, name), scorer in zip(pairs, scorers, strict=True)
         ]
+        for one in compared:
+            extras.check(one)
         reference = Compared(os.fspath(source), original.checkpoint.nbytes, original.model)
         result = resources.persevere(
-            lambda: compare_models(reference, compared, scored, reporter, max(1, at_once * batches.tokens // usual)),
+            lambda: compare_models(
+                reference, compared, scored, reporter, max(1, at_once * batches.tokens // usual), traces
+            ),
             reporter,
         )
+        extras.add(compared, result.artifacts)
     for score in result.artifacts:
         if min_quality_retention is not None and not score.quality_retention >= min_quality_retention:
             score.failures.append(f"quality retention {score.quality_retention:.4f} is below {min_quality_retention}")

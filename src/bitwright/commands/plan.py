@@ -13,7 +13,7 @@ from bitwright.allocate.plan import Effort, Plan
 from bitwright.backend.precision import WIDE, PrecisionName
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
-from bitwright.formats.options import Cache, Hardware
+from bitwright.formats.options import Cache, Hardware, Refit
 from bitwright.model.rotation import why_not
 from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.job import Job, open_job
@@ -54,6 +54,7 @@ def plan(
     low_bits: bool = False,
     hadamard: int | None = None,
     rotate: bool = False,
+    refit: Refit | Sequence[Refit] = (),
     centre_biases: bool = False,
     drop_mtp: bool = False,
     metadata_from: Location | None = None,

@@ -15,7 +15,7 @@ from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan
 from bitwright.formats.format import Format
 from bitwright.formats.labels import Labels
-from bitwright.formats.options import Cache, Hardware
+from bitwright.formats.options import Cache, Hardware, Refit
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.job import Job, open_job
@@ -60,6 +60,7 @@ def quantize(
     low_bits: bool = False,
     hadamard: int | None = None,
     rotate: bool = False,
+    refit: Refit | Sequence[Refit] = (),
     centre_biases: bool = False,
     drop_mtp: bool = False,
     metadata_from: Location | None = None,

@@ -1,6 +1,6 @@
 """How far an artifact's predictions are from its source's, computed block by block."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, pairwise, takewhile
@@ -13,8 +13,9 @@ from bitwright.backend.memory import release_memory
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.interval import mean_interval
 from bitwright.evaluate.results import Score
+from bitwright.evaluate.runtimes import NotScoredError
 from bitwright.evaluate.text import KINDS
-from bitwright.model.blocks import BlockModel
+from bitwright.model.blocks import BlockModel, Images
 from bitwright.model.experts import Route
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import Role
@@ -46,21 +47,30 @@ def _head_units(model: BlockModel) -> int:
 
 
 def trace(
-    model: BlockModel, windows: Tensor, advance: Advance, leader: Trace | None = None, kept: slice = slice(0)
+    model: BlockModel,
+    windows: Tensor,
+    advance: Advance,
+    leader: Trace | None = None,
+    kept: slice = slice(0),
+    images: Sequence[Images] = (),
 ) -> list[Trace]:
     """Run the model as it is and, given a `leader`, once more under that one's routing."""
-    for found in tracing(model, windows, leader, kept):  # noqa: B007
+    for found in tracing(model, windows, leader, kept, images):  # noqa: B007
         advance(2 if leader else 1)
     return found
 
 
 @torch.no_grad()
 def tracing(
-    model: BlockModel, windows: Tensor, leader: Trace | None = None, kept: slice = slice(0)
+    model: BlockModel,
+    windows: Tensor,
+    leader: Trace | None = None,
+    kept: slice = slice(0),
+    images: Sequence[Images] = (),
 ) -> Iterator[list[Trace]]:
     """Yields after each block, and with the last gives the traces."""
     runs, tokens = 2 if leader else 1, windows.numel()
-    stream = model.start(model.record(windows.repeat(runs, 1)))
+    stream = model.start(model.record(windows.repeat(runs, 1), [*images] * runs))
     routes, samples = {}, []
 
     def steer(layer: int, route: Route) -> None:
@@ -80,36 +90,59 @@ def tracing(
 class Tally:
     """One artifact's figures, as batches of the windows come in."""
 
-    def __init__(self, source: BlockModel, artifact: BlockModel, windows: Tensor) -> None:
-        self._source, self._artifact, self._windows = source, artifact, windows
+    def __init__(self, source: BlockModel, artifact: BlockModel, windows: Tensor, *, forces: bool = True) -> None:
+        """Unless it `forces` the source's routing too, that figure is the plain KL."""
+        self._source, self._artifact, self._windows, self._forces = source, artifact, windows, forces
         #: Per token: KL, whether the top token is the same, both surprises, and KL under the source's routing.
         self._figures = torch.zeros(5, *windows.shape, dtype=torch.float64)
+        #: The first three again, through the artifact's runtime.
+        self._served: Tensor | None = None
         self._drifts: list[Tensor] = []
         self._agreeing = dict.fromkeys(source.experts, 0.0)
 
     @torch.no_grad()
     def add(self, batch: slice, reference: Trace, advance: Advance) -> None:
         source, artifact, windows = self._source, self._artifact, self._windows[batch]
-        leader = reference if reference.routes else None
+        leader = reference if reference.routes and self._forces else None
         free, *forced = trace(artifact, windows, advance, leader, sampled(self._windows, batch))
         following = windows.roll(-1, 1).reshape(-1, 1).to(source.device)
         with source.loaded("head"), artifact.loaded("head"):
             for part in parts(windows.numel(), max(1, source.backend.batches.logits // source.inventory.vocabulary)):
                 p = _log_probabilities(source, reference, part)
                 q, *others = (_log_probabilities(artifact, run, part) for run in (free, *forced))
-                kl, same = _kl(p, q), (p.argmax(-1) == q.argmax(-1)).float()
+                kl, same = token_kl(p, q), (p.argmax(-1) == q.argmax(-1)).float()
                 surprises = (-x.gather(1, following[part])[:, 0] for x in (q, p))
-                figures = torch.stack([kl, same, *surprises, _kl(p, others[0]) if others else kl])
+                figures = torch.stack([kl, same, *surprises, token_kl(p, others[0]) if others else kl])
                 self._figures[:, batch].flatten(1)[:, part] = figures.cpu()  # MPS cannot copy into float64
                 advance(_head_units(source) * len(p) / windows.numel())
         self._drifts.append(torch.stack(list(map(_drift, reference.samples, free.samples))))
         for layer, (chosen, _) in reference.routes.items():
             self._agreeing[layer] += _agreement(chosen, free.routes[layer][0]) * (len(windows) / len(self._windows))
 
-    def score(self, name: str, nbytes: int, kinds: Tensor | None = None) -> Score:
+    @torch.no_grad()
+    def add_served(self, batch: slice, reference: Trace, read: Callable[[int], Tensor]) -> None:
+        """`read` gives a runtime's logits of the batch's next tokens. Its padding rows may differ from the source's."""
+        source, windows = self._source, self._windows[batch]
+        self._served = torch.zeros_like(self._figures[:3]) if self._served is None else self._served
+        following = windows.roll(-1, 1).reshape(-1, 1)
+        with source.loaded("head"):
+            for part in parts(windows.numel(), max(1, source.backend.batches.logits // source.inventory.vocabulary)):
+                p = _log_probabilities(source, reference, part).cpu()
+                q = read(len(p))[:, : p.shape[1]].log_softmax(-1)
+                p = p[:, : q.shape[1]].log_softmax(-1)
+                figures = token_kl(p, q), (p.argmax(-1) == q.argmax(-1)).float(), -q.gather(1, following[part])[:, 0]
+                self._served[:, batch].flatten(1)[:, part] = torch.stack(figures)
+        if not self._served.isfinite().all():
+            raise NotScoredError("Its logits are NaN or infinite.")
+
+    def score(self, name: str, nbytes: int, kinds: Tensor | None = None, runtime: str | None = None) -> Score:
+        """With a `runtime`, from what `add_served` was given."""
         if not self._figures.isfinite().all():
             raise BitwrightError(f"{name} or its source gives NaN or infinite logits. Check their weights for damage.")
         kl, top1, surprise, source_surprise, forced_kl = self._figures.numpy()
+        decoded = kl.mean()
+        if runtime and self._served is not None:
+            kl, top1, surprise = self._served.numpy()
         inventory, routing = self._source.inventory, self._agreeing
         uniform = sum(w.parameters * (4.5 if w.quantizable else 16) for w in inventory.weights.values())
         drifts = torch.cat(self._drifts, 1).mean(1)
@@ -117,7 +150,9 @@ class Tally:
             artifact=name,
             bytes=nbytes,
             bpw=8 * nbytes / _parameters(inventory, self._artifact.inventory),
+            runtime=runtime,
             kl=kl.mean(),
+            kl_decoded=decoded if runtime else None,
             kl_interval=mean_interval(kl, self._windows.cpu().numpy()),
             kl_median=np.median(kl),
             kl_p99=np.quantile(kl, 0.99),
@@ -163,7 +198,7 @@ def _log_probabilities(model: BlockModel, run: Trace, part: slice) -> Tensor:
     return model.head(run.features.flatten(0, 1)[None, part])[1][0].log_softmax(-1)
 
 
-def _kl(p: Tensor, q: Tensor) -> Tensor:
+def token_kl(p: Tensor, q: Tensor) -> Tensor:
     return (p - q).mul_(p.exp()).sum(-1).clamp_min_(0)
 
 

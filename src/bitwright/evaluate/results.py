@@ -3,13 +3,65 @@
 from pydantic import BaseModel
 
 
+class PlainRounding(BaseModel):
+    """The same matrices at one width, each weight rounded to its nearest step. It is at least as large."""
+
+    scheme: str
+    bpw: float
+    kl: float
+    top1: float
+
+
+class Conduct(BaseModel):
+    """Counts of one model's answers."""
+
+    stopped: int
+    looped: int
+    valid_json: int
+
+
+class AnswerPair(BaseModel):
+    question: str
+    source: str
+    artifact: str
+    #: The tokens that they share before they differ. None if they never do.
+    parts_at: int | None
+
+
+class Answers(BaseModel):
+    identical: int
+    #: Among the others.
+    median_parting: float | None
+    json_questions: int
+    artifact: Conduct
+    source: Conduct
+    pairs: list[AnswerPair]
+
+
+class TaskScore(BaseModel):
+    task: str
+    metric: str
+    value: float
+    source: float
+    #: These are None where the metric has no figure for a single question.
+    questions: int | None
+    #: The share of questions that only one of the two got right.
+    flips: float | None
+    #: Of the paired difference.
+    stderr: float | None
+
+
 class Score(BaseModel):
     """One artifact against its source. The routing figures are None for a dense model."""
 
     artifact: str
     bytes: int
     bpw: float
+    #: What the KL, the top tokens and the perplexity ran through. None for Bitwright's decoding in Transformers' graph.
+    runtime: str | None = None
     kl: float
+    #: With a runtime: the KL of that decoding.
+    kl_decoded: float | None = None
     #: 95%, for text of this kind. None where the windows are too few, or overlap.
     kl_interval: tuple[float, float] | None
     kl_median: float
@@ -28,10 +80,17 @@ class Score(BaseModel):
     routing: float | None = None
     routing_by_layer: dict[int, float] | None = None
     kl_forced_routing: float | None = None
-    #: The source's perplexity over the artifact's. No task was run.
+    #: The source's perplexity over the artifact's.
     quality_retention: float
     #: Its bytes over those of the model with every matrix at 4 bits and group 64, and the rest at 16.
     size_ratio: float
+    #: In the closing comparison of `quantize`.
+    plain_rounding: PlainRounding | None = None
+    #: With `--images`: the KL of the answers' tokens, and how many answers there were.
+    kl_images: float | None = None
+    images: int | None = None
+    answers: Answers | None = None
+    tasks: list[TaskScore] | None = None
     #: The limits that it was held to and missed.
     failures: list[str] = []
 

@@ -13,9 +13,9 @@ from bitwright.model.experts import Tap
 from bitwright.model.taps import CacheTaps, tapped
 
 
-def round_as_served(model: BlockModel, artifact: Artifact) -> None:
+def round_as_served(model: BlockModel, artifact: Artifact, *, cache: bool = True) -> None:
     """From now on. An expert's gate and up read one tensor, which is rounded as its gate has it."""
-    inputs, caches, scales = dict[str, Tap](), dict[str, CacheTaps](), artifact.cache_scales()
+    inputs, caches, scales = dict[str, Tap](), dict[str, CacheTaps](), artifact.cache_scales() if cache else {}
     for weight in (own[0] for own in model.inventory.filling.values()):
         stated = [found() for name in weight.sources if (found := artifact.entries[name].inputs)]
         if len(stated) == len(weight.sources) and weight.fills[0] in model.graph.used | {model.graph.head}:

@@ -47,6 +47,8 @@ class Outcome:
     fallback: str | None = None
     #: Whether channel scales were folded into it.
     smoothed: bool = False
+    #: Whether it is a float that distillation has changed.
+    refitted: bool = False
 
 
 @dataclass(frozen=True)

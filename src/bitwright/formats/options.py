@@ -4,8 +4,11 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
+from bitwright.model.roles import Role
+
 Hardware = Literal["ampere", "hopper", "blackwell"]
 Cache = Literal["fp8"]
+Refit = Literal["norms", "routers"]
 
 
 class Options(BaseModel):
@@ -17,6 +20,8 @@ class Options(BaseModel):
     hadamard: int | None = None
     #: Fold a rotation into the residual stream.
     rotate: bool = False
+    #: The floats that distillation may change too.
+    refit: tuple[Refit, ...] = ()
     #: Centre selection biases even where the format does not narrow them.
     centre_biases: bool = False
     #: Leave out multi-token-prediction blocks.
@@ -32,3 +37,7 @@ class Options(BaseModel):
     weights_only: bool = False
     #: Store scales for keys and values in this type.
     kv_cache: Cache | None = None
+
+    @property
+    def refit_roles(self) -> set[Role]:
+        return {Role(kind.removesuffix("s")) for kind in self.refit}

@@ -86,6 +86,9 @@ class Measurements:
         instead = activation_bytes(inventory, layer, tokens, dtype) if self._frugal else None
         return keeps_hessians(inventory, layer, instead)
 
+    def has(self, site: str) -> bool:
+        return self._path(site).exists()
+
     def save(self, site: str, matrices: Sequence[dict[str, Tensor]]) -> None:
         self._save(stacked(site, matrices), self._path(site))
 

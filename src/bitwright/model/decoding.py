@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from bitwright.model.attention import MatmulAttention
-from bitwright.model.blocks import BlockModel
+from bitwright.model.blocks import BlockModel, Images
 from bitwright.model.cache import CACHE, observed_cache
 
 _SPAN = 256
@@ -43,10 +43,11 @@ class Decoder:
         layers = self._cache.layers if self._cache is not None else []
         layers[:] = [_ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in layers]
 
-    def step(self, ids: Tensor) -> list[int]:
+    def step(self, ids: Tensor, images: Images | None = None) -> list[int]:
         """Take in ids [rows, new tokens], and sample each row's next. A model without a cache reads them all again."""
         self._seen = [*([] if self._kind else self._seen), ids.to(self._model.device)]
-        options = {CACHE: self._cache, "use_cache": True} if self._kind else {"use_cache": False}
+        options: dict[str, Any] = {CACHE: self._cache, "use_cache": True} if self._kind else {"use_cache": False}
+        options |= {name: value.to(self._model.device) for name, value in (images or {}).items()}
         with MatmulAttention():
             output = self._model.module(input_ids=torch.cat(self._seen, 1), logits_to_keep=1, **options)
         logits, self._cache = output.logits[:, -1], output.get(CACHE)

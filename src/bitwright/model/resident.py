@@ -1,7 +1,7 @@
 """The whole language model at once, as generating needs it: in as many bits as there is room for."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
 from functools import partial
 from typing import NamedTuple
@@ -44,20 +44,25 @@ def resident_bytes(inventory: Inventory, form: Form) -> tuple[int, int]:
     return int(form.value * sum(sizes[name] for name in names)), rest
 
 
-@contextmanager
-def resident(model: BlockModel, holding: Holding) -> Iterator[None]:
+def resident(model: BlockModel, holding: Holding) -> AbstractContextManager[None]:
     """Within this, and in this thread, `model.module` runs as any other."""
-    inventory, holder, held = model.inventory, _Holder(model, holding), dict[int, Held]()
+    return held_by(model, _Holder(model, holding).hold)
+
+
+@contextmanager
+def held_by(model: BlockModel, hold: Callable[..., Held]) -> Iterator[None]:
+    """The same, with each matrix as `hold` gives it. That is called as `_Holder.hold` is."""
+    inventory, held = model.inventory, dict[int, Held]()
     dense = [name for name in _matrices(inventory) if not inventory.filling[name][0].stacked]
     for name in dense:
         weights, table = inventory.filling[name], name == inventory.graph.embedding
-        matrix = holder.hold(weights, None, looked_up=table, multiplied=not table or inventory.tied)
+        matrix = hold(weights, None, looked_up=table, multiplied=not table or inventory.tied)
         aliases = [alias for alias, first in inventory.ties.items() if first == name]
         held |= {id(model.module.get_parameter(own)): matrix for own in (name, *aliases)}
 
     def experts(layer: int) -> list[Expert]:
         own = model.experts[layer]
-        return [own.expert(n, *(holder.hold(stack, n) for stack in own.stacks)) for n in range(own.traced.count)]
+        return [own.expert(n, *(hold(stack, n) for stack in own.stacks)) for n in range(own.traced.count)]
 
     with model.whole(dense, experts), Substitution(held):
         yield

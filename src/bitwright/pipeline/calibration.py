@@ -42,6 +42,9 @@ DEFAULT_DATASET = "NeelNanda/pile-10k"
 #: At max effort, the model adds so many windows of its own to each one that is given.
 ADDED_SHARE = 0.25
 
+#: For distillation it writes this share again, up to so many tokens.
+FRESH_SHARE, FRESH_TOKENS = 0.5, 8_192
+
 _PASSAGE = 128  # tokens from one prompt: many short ones are quicker to write than a few long ones
 _SPARE_PICTURES = 8  # records with images, in case some cannot be read
 _FILE_SUFFIXES = (".arrow", ".zst", ".txt", ".raw", ".json", ".jsonl", ".gz", ".parquet", ".csv", ".tsv", ".md")
@@ -113,8 +116,16 @@ class Calibrator:
         if not (self._settings.planned and self._path(record.sha256).exists()):
             _save(given, self._path(record.sha256))
         if self._widens and not self._added_path(given).exists():
-            _save(Windows(self._written(_added_shape(given))), self._added_path(given))
+            _save(Windows(self._written(_added_shape(given), self._settings.seed)), self._added_path(given))
         return Calibration(self.widened_already() or given, record, self._widens or record.has_own_text)
+
+    def fresh(self, like: Windows) -> Tensor:
+        """More of the model's own text, which nothing was measured on."""
+        (count, length), seed, source = like.calibration.shape, self._settings.seed + 1, self._source
+        shape = max(1, min(int(FRESH_SHARE * count), FRESH_TOKENS // length)), length
+        if not (path := self._path(source.key("fresh", shape, seed, source.tokenizer.fingerprint))).exists():
+            _save(Windows(self._written(shape, seed)), path)
+        return _load(path).calibration
 
     def widened_already(self) -> Windows | None:
         """Those windows, if they can be had without running the model."""
@@ -272,13 +283,13 @@ class Calibrator:
             return _load(earlier)
         if not path.exists():
             given = library_windows(source.tokenizer, shape)
-            written = self._written((shape[0] - len(given), shape[1]))
+            written = self._written((shape[0] - len(given), shape[1]), self._settings.seed)
             _save(Windows(torch.cat([given, written])), path)
         return _load(path)
 
-    def _written(self, shape: tuple[int, int]) -> Tensor:
+    def _written(self, shape: tuple[int, int], seed: int) -> Tensor:
         """Windows of this shape, made of short passages."""
-        source, passages, seed = self._source, _passages(shape), self._settings.seed
+        source, passages = self._source, _passages(shape)
         written = sampling.write_text(source.model, source.tokenizer, passages, seed, self._workers, self._reporter)
         return written.flatten()[: shape[0] * shape[1]].view(shape)
 

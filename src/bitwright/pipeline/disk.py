@@ -17,6 +17,7 @@ from bitwright.store.writer import SHARD_BYTES
 
 _TOKEN_BYTES = 32  # tokens are saved as given and as mixed
 _LEAST_CHUNKS = 8
+_KEPT_BYTES = 2  # at most, for a weight's code, its grid and what is learned of that
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class DiskBudget:
     tokens: int
     precision: torch.dtype
     corrects: bool
+    distils: bool
 
     @property
     def limit(self) -> int | None:
@@ -64,7 +66,9 @@ class DiskBudget:
         """What an output of `nbytes` adds, if its pieces take so many bytes already."""
         inventory = self.source.inventory
         shifts = estimate.correction_disk_bytes(inventory, self.tokens) if self.corrects else 0
-        return max(0, estimate.rounded_bytes(inventory, nbytes) + shifts - done)
+        pieces = estimate.rounded_bytes(inventory, nbytes)
+        kept = pieces + _KEPT_BYTES * inventory.parameters if self.distils else 0
+        return max(0, pieces + shifts + kept - done)
 
     def _room(self, growth: int) -> int:
         if self.limit is None:

@@ -18,9 +18,11 @@ from bitwright.measure.statistics import row_tiles
 from bitwright.model.attention import LONGEST, SCORES
 from bitwright.model.cache import cache_layers
 from bitwright.model.inventory import Inventory
+from bitwright.model.roles import TOWERS
 from bitwright.model.temporaries import largest_temporary
 from bitwright.model.weight import Weight
 from bitwright.round.bundles import FULL_ROWS, rows_at_once
+from bitwright.round.distillation import step_tokens
 
 #: The passes take about this many times as long as their matmuls alone would at the device's peak rate.
 OVERHEAD = 1.5
@@ -84,6 +86,14 @@ def correction_bytes(inventory: Inventory, tokens: int, batches: Batches = _SMAL
     shapes = [weight.shape[-2:] for weight in inventory.weights.values() if weight.writer]
     fit = max(4 * (_REGRESSION_COPIES * columns * (columns + rows)) for rows, columns in shapes)
     return max(_BASE_BYTES + 4 * state + blocks + fit, memory_bytes(inventory, tokens, batches) + state)
+
+
+def distillation_bytes(inventory: Inventory, tokens: int) -> int:
+    """The rounded model in 16 bits, what Adam keeps for its scales, the source's head, and one step's activations."""
+    step, language = step_tokens(inventory), [w for w in inventory.weights.values() if w.role not in TOWERS]
+    widths = sum(sum(w.shape[-2:]) * (inventory.top_k if w.stacked else 1) for w in language if w.writer)
+    held = sum(w.parameters * (3 if w.quantizable else 4) for w in language) + 4 * tokens * inventory.hidden
+    return _BASE_BYTES + held + 6 * step * widths + (16 * inventory.hidden + 24 * step) * inventory.vocabulary
 
 
 def correction_disk_bytes(inventory: Inventory, tokens: int) -> int:

@@ -14,7 +14,8 @@ from bitwright.backend.precision import WIDE
 from bitwright.backend.resources import Capacity, Result
 from bitwright.backend.workers import Workers, machine_workers
 from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, Windows
-from bitwright.evaluate.divergence import Trace
+from bitwright.errors import BitwrightError
+from bitwright.evaluate.traces import Traces
 from bitwright.formats.format import Format
 from bitwright.pipeline import estimate
 from bitwright.pipeline.calibration import Calibration, Calibrator, token_count, with_added
@@ -22,10 +23,12 @@ from bitwright.pipeline.disk import DiskBudget
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
+from bitwright.round.distillation import refitted
 from bitwright.sizes import format_size
 from bitwright.store.damage import discard_damaged_tokens
 
 _SOFTWARE = ("bitwright", "torch", "transformers", "numba")
+_MOST_MEMORY = 0.85
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,12 @@ class Job:
     corrects: bool = False
     #: That of the passes.
     precision: torch.dtype = torch.float32
+    #: Whether the rounded model's scales are then learned from the source's logits.
+    distils: bool = False
+    #: The source's side of the comparisons so far.
+    traces: Traces = field(default_factory=Traces)
     #: The folders of prices and rounded pieces that this job has searched for damage.
     searched: set[Path] = field(default_factory=set)
-    #: The source's side of the comparisons so far.
-    traces: dict[str, Trace] = field(default_factory=dict)
 
     def check(self, output: Path | None, nbytes: int) -> None:
         """Refuse a disk without room for the work and an output of `nbytes`, and then damaged weights."""
@@ -61,7 +66,7 @@ class Job:
     @property
     def disk(self) -> DiskBudget:
         tokens = self.calibrator.most_tokens if self.calibrator else 0
-        return DiskBudget(self.source, self.work, tokens, self.precision, self.corrects)
+        return DiskBudget(self.source, self.work, tokens, self.precision, self.corrects, self.distils)
 
     def calibrate(self) -> Calibration | None:
         return self.persevere(self.calibrator.calibrate) if self.calibrator else None
@@ -89,6 +94,12 @@ def open_job(
         capacity = workers.capacity()
         corrects = settings.effort == "max" and _can_correct(source, tokens, reporter)
         needed = resources.fit(lambda batches: _memory(source, tokens, batches, corrects), capacity, remedy)
+        obstacle = _against_distilling(source, tokens, corrects)
+        _check_refit(target, obstacle)
+        if not obstacle:
+            needed = max(needed, estimate.distillation_bytes(source.inventory, tokens))
+        elif corrects:
+            reporter.notice(f"Distillation is left out: {obstacle}.")
         stack.enter_context(resources.claimed(needed, remedy))
         stack.callback(source.close)
         precision, calibrator = precision_for(source, capacity) if tokens else torch.float32, None
@@ -99,7 +110,14 @@ def open_job(
         if tokens:
             discard_damaged_tokens(work, reporter)
             calibrator = Calibrator(source, settings, work, reporter, workers, widens=corrects)
-        yield Job(source, target, settings, work, reporter, calibrator, workers, corrects, precision)
+        traces = saved_traces(source, work) if resources.max_disk is None else Traces()
+        yield Job(
+            source, target, settings, work, reporter, calibrator, workers, corrects, precision, not obstacle, traces
+        )
+
+
+def saved_traces(source: Source, work: Path) -> Traces:
+    return Traces(lambda key: work / f"traced-{source.key(key, software())}.safetensors")
 
 
 def precision_for(source: Source, capacity: Capacity) -> torch.dtype:
@@ -129,6 +147,24 @@ def _can_correct(source: Source, tokens: int, reporter: Reporter) -> bool:
             "it only tries more grids."
         )
     return not needed <= limit < more
+
+
+def _against_distilling(source: Source, tokens: int, corrects: bool) -> str | None:
+    """It holds the whole model, on this machine's device."""
+    needed, room = estimate.distillation_bytes(source.inventory, tokens), int(_MOST_MEMORY * source.resources.memory)
+    if source.resources.max_disk is not None:
+        return "it needs the whole model at once, and --max-disk is given"
+    if needed > room or not corrects:
+        return f"it needs about {format_size(int(needed / _MOST_MEMORY))} of memory on one device"
+    return None
+
+
+def _check_refit(target: Format, obstacle: str | None) -> None:
+    if target.options.refit and obstacle:
+        raise BitwrightError(f"--refit is a part of distillation, and {obstacle}. Mend that, or drop --refit.")
+    for role in target.options.refit_roles:
+        if not refitted(target.inventory, [role]):
+            raise BitwrightError(f"This model has no {role}s to refit. Drop --refit {role}s.")
 
 
 def software() -> dict[str, str]:

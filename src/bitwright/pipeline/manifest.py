@@ -18,7 +18,7 @@ from bitwright.pipeline.source import Source
 MANIFEST_VERSION = 1
 MANIFEST_FILE = "bitwright_manifest.json"
 
-Action = Literal["quantized", "repacked", "copied", "rescaled", "rotated", "merged", "left_out"]
+Action = Literal["quantized", "repacked", "copied", "rescaled", "rotated", "refitted", "merged", "left_out"]
 
 
 class Fallback(Record):
@@ -42,6 +42,8 @@ class Part(Record):
     fallbacks: tuple[Fallback, ...]
     #: Whether channel scales were folded into it, so that it matches the source only together with its neighbours.
     smoothed: bool = False
+    #: Whether it is a float that `--refit` has changed.
+    refitted: bool = False
 
 
 class SourceTensor(Record):
@@ -117,6 +119,8 @@ def _action(parts: list[Part], merged: bool, turned: bool) -> Action:
     if not parts:
         return "merged" if merged else "left_out"
     if all(part.scheme == str(FLOAT) for part in parts):
+        if parts[0].refitted:
+            return "refitted"
         return "rotated" if turned else "rescaled" if parts[0].smoothed else "copied"
     return "quantized" if any(part.tokens for part in parts) else "repacked"
 
@@ -133,6 +137,7 @@ def _part(weight: Weight, outcomes: Sequence[Outcome], first: int) -> Part:
         error=float(f"{math.sqrt(error / norm):.4g}") if norm else 0.0,
         predicted_loss=float(f"{sum(losses):.4g}") if len(losses) == len(outcomes) else None,
         smoothed=outcomes[0].smoothed,
+        refitted=outcomes[0].refitted,
         fallbacks=tuple(
             Fallback(expert=expert if weight.stacked else None, reason=outcome.fallback)
             for expert, outcome in enumerate(outcomes, first)

@@ -8,13 +8,19 @@ from pathlib import Path
 from bitwright.allocate.allocation import schemes_of
 from bitwright.allocate.plan import PLAN_FILE, CalibrationRecord, Plan
 from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS
+from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.comparison import Compared, compare_models, keep_trace
-from bitwright.evaluate.results import Comparison
+from bitwright.evaluate.plain import PlainlyRounded
+from bitwright.evaluate.results import Comparison, PlainRounding
+from bitwright.evaluate.runtimes import NotScoredError, Scorer, find_scorer
 from bitwright.evaluate.text import Scored, built_in_windows
-from bitwright.formats.artifact import open_any
+from bitwright.formats.artifact import Artifact, open_any
+from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.writing import FILE
 from bitwright.formats.mlx.drafter import MTP_FILE
+from bitwright.model.blocks import BlockModel
+from bitwright.model.weights import Weights
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest, account
@@ -104,13 +110,48 @@ def _publishable(record: CalibrationRecord | None) -> CalibrationRecord | None:
 
 
 def compare_output(
-    job: Job, calibration: Calibration | None, folder: Path, name: str, half: slice | None
+    job: Job, calibration: Calibration | None, folder: Path, name: str, half: slice | None, plan: Plan | None = None
 ) -> Comparison:
-    """The written files against the source, on text that calibration never saw, or on half of that."""
+    """The written files against the source, on text that calibration never saw, or on half of that.
+
+    With their `plan`, they also go through their runtime, and plain rounding goes beside them.
+    """
     source, scored = job.source, _held_out(job, calibration, halved=bool(half)).only(half or slice(None))
     original = Compared(source.name, source.checkpoint.nbytes, source.model)
-    artifact = Compared.of(open_any(folder), name, source.weights, job.target.options.llama_cpp)
-    return job.persevere(lambda: compare_models(original, [artifact], scored, job.reporter, traces=job.traces))
+    files = open_any(folder)
+    artifact = Compared.of(files, name, source.weights, job.target.options.llama_cpp)
+    scorer, plain = (_quick_scorer(job, files, artifact.nbytes), _plain_rounding(job, plan)) if plan else (None, None)
+    each = [replace(artifact, scorer=scorer, scorer_is_optional=True)]
+    if plain:
+        each.append(Compared("plain rounding", artifact.nbytes + plain.more_bytes, BlockModel(plain), forces=False))
+    result = job.persevere(lambda: compare_models(original, each, scored, job.reporter, traces=job.traces))
+    if plain:
+        ours, other = result.artifacts[0], result.artifacts.pop()
+        bpw = ours.bpw * other.bytes / ours.bytes
+        ours.plain_rounding = PlainRounding(scheme=str(plain.scheme), bpw=bpw, kl=other.kl, top1=other.top1)
+    return result
+
+
+def _quick_scorer(job: Job, files: Artifact | GgufModel, nbytes: int) -> Scorer | None:
+    """A runtime holds the whole model, beyond any limit that this process keeps."""
+    resources = job.source.resources
+    with suppress(NotScoredError):
+        scorer = find_scorer(files, "", job.target.options.llama_cpp)
+        if scorer.is_quick and resources.max_memory is None and nbytes <= resources.capacity().spare:
+            return scorer
+    return None
+
+
+def _plain_rounding(job: Job, plan: Plan) -> PlainlyRounded | None:
+    """None where it would not be like for like, or where the source would have to be fetched again."""
+    source, target, weights = job.source, job.target, job.source.inventory.weights
+    rounded = [t for t in plan.tensors if weights[t.name].quantizable and t.scheme != str(FLOAT)]
+    activations = any(target.inputs(weights[t.name], scheme) for t in rounded for scheme in schemes_of(target, t))
+    if not rounded or activations or plan.options.kv_cache or plan.predicted_loss == 0 or source.stream:
+        return None
+    unturned = Weights(replace(source.local, turns={}), source.inventory, source.weights.backend)
+    plain = PlainlyRounded(unturned, {tensor.name: tensor.bytes for tensor in rounded})
+    return plain if plain.scheme and source.artifact.is_original else None
 
 
 def trace_ahead(job: Job, calibration: Calibration) -> Iterator[None]:
@@ -133,7 +174,7 @@ def _closing_comparison(
 ) -> Comparison | None:
     """A failure here costs the figures, never the finished weights."""
     try:
-        return compare_output(job, calibration, folder, name, REPORTING if plan.kl_search else None)
+        return compare_output(job, calibration, folder, name, REPORTING if plan.kl_search else None, plan)
     except BitwrightError as error:
         job.reporter.notice(f"The output was not compared with its source. {error}")
         return None

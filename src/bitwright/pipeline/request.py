@@ -43,6 +43,7 @@ class Request:
         size = sizes[0] if plan is None else plan if isinstance(plan, Plan | AxPlan) else _read_plan(plan)
         stored, donor = size if isinstance(size, Plan) else None, arguments["metadata_from"]
         given = {name: arguments[name] for name in Options.model_fields}
+        given["refit"] = sorted({given["refit"]} if isinstance(given["refit"], str) else {*given["refit"]})
         options = validate(
             Options, given | {"metadata_from": donor and os.fspath(donor), "llama_cpp": None}, "The request"
         )
@@ -50,6 +51,8 @@ class Request:
             options = stored.options.model_copy(update=options.model_dump(exclude_defaults=True))
         options = options.model_copy(update={"llama_cpp": given["llama_cpp"] and os.fspath(given["llama_cpp"])})
         settings = Settings.resolve(stored, *(arguments[name] for name in ("effort", "calibration", "tokens", "seed")))
+        if options.refit and settings.effort != "max":
+            raise BitwrightError("--refit is a part of distillation, which only max effort has. Add --effort max.")
         kind = format_named(arguments["to"] or (stored.format if stored else "mlx"), options)
         labels = Labels(arguments.get("name"), arguments.get("base_model"), as_bytes(arguments.get("split")))
         if labels.split is not None and kind.name != "gguf":

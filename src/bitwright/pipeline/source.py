@@ -132,6 +132,11 @@ class Source:
             adapter=adapter.name if adapter else None,
         )
 
+    def identified(self) -> "Source":
+        """From now on, `record` and `key` depend on the weights' values."""
+        self._checked = True
+        return self
+
     def close(self) -> None:
         """Stop reading ahead."""
         if "local" in vars(self):

@@ -14,27 +14,34 @@ from bitwright.allocate.prices import Candidates, Prices, hedged, measured_price
 from bitwright.allocate.priors import prior_prices
 from bitwright.backend.workers import Work
 from bitwright.codecs.scheme import FLOAT, Scheme
+from bitwright.measure.measurements import Measurements
 from bitwright.measure.metrics import expert_runs
 from bitwright.measure.observations import Observations, observe
 from bitwright.measure.passes import METHOD, Beside, measure
 from bitwright.measure.probe import probe
 from bitwright.measure.smoothing import Smoothed, Smoothing, gains_from_smoothing
+from bitwright.measure.towers import measure_towers
 from bitwright.model.blocks import BlockModel
 from bitwright.model.folds import Fold
+from bitwright.model.roles import Role
 from bitwright.model.weight import Weight
 from bitwright.pipeline.calibration import Calibration
+from bitwright.pipeline.distilling import distil_model
 from bitwright.pipeline.estimate import observed_bytes
 from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.output import trace_ahead
 from bitwright.pipeline.rewind import rewind
 from bitwright.progress import Quiet
 from bitwright.round.bundles import bundled
+from bitwright.round.distillation import refitted
 from bitwright.round.exact import keeps_values, stored_scheme
 from bitwright.round.in_order import Perform, round_in_order
 from bitwright.round.rounding import round_tasks
 from bitwright.round.tasks import Quantizer, Task, price_tasks
 from bitwright.store.damage import discard_damaged
 from bitwright.store.scratch import Saved
+
+_WIDEST_TOWER = 8192  # a projector that joins many patches has more columns than the pictures have tokens
 
 
 def measure_model(
@@ -106,15 +113,19 @@ def _round(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
     observations = _observe(job, calibration, needed)
     smoothing = _smoothing(job, observations, planned) if needed else {}
     quantizer = _quantizer(job, calibration, observations, smoothing)
+    if calibration and calibration.windows.images:
+        _measure_towers(job, calibration, [weights[name] for name in schemes if weights[name].role is Role.VISION])
     # Where blocks make up for each other, every result depends on the whole plan.
     batches = job.source.resources.backend.batches
-    whole = (repr(schemes), batches.tokens, batches.elements) if job.corrects else None
+    whole = (repr(schemes), batches.tokens, batches.elements, job.distils) if job.corrects else None
     folder = _folder(job, quantizer, "rounded", job.settings.effort, whole)
-    tasks = [task._replace(followed=job.corrects) for task in _tasks(job, folder, schemes, _of_run, smoothing)]
+    tasks = _tasks(job, folder, schemes, _of_run, smoothing)
+    tasks = [task._replace(followed=job.corrects, keeps=job.distils) for task in tasks]
     in_order = rewind(job.source.inventory, tasks, job.reporter) if job.corrects else []
     tasks = tasks if calibration else _probed(job, tasks)
     # Those that stay in float, but are not simply copied.
-    others = {name: (FLOAT,) for name in (*quantizer.weights.rows, *cached) if name not in schemes}
+    floats = [weight.name for weight in refitted(job.source.inventory, target.options.refit_roles)]
+    others = {name: (FLOAT,) for name in (*quantizer.weights.rows, *cached, *floats) if name not in schemes}
     tasks += [_task(folder, name, slice(0, 1), {name: own}, smoothing) for name, own in others.items()]
     done = sum(task.result.stat().st_size for task in tasks if task.result.exists())
     job.disk.reserve(job.disk.rounding(plan.bytes, done))
@@ -124,7 +135,22 @@ def _round(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
                 BlockModel(quantizer.weights) if smoothing else job.source.model, calibration.windows, in_order, perform
             )
         perform(tasks)
-    return tasks
+    if not (job.distils and calibration):
+        return tasks
+    distilled = _folder(job, quantizer, "rounded", whole, "distilled", target.options.refit)
+    return distil_model(job, calibration, quantizer.weights, tasks, distilled)
+
+
+def _measure_towers(job: Job, calibration: Calibration, rounded: list[Weight]) -> None:
+    """Under a limit, only those that need no more memory than the language model's own Hessians."""
+    source, windows = job.source, calibration.windows
+    limited = source.resources.max_memory is not None or job.disk.limit is not None
+    widest = max(site[0].shape[-1] for site in source.inventory.sites().values())
+    narrow = [weight for weight in rounded if weight.shape[-1] <= max(widest, 0 if limited else _WIDEST_TOWER)]
+    job.disk.reserve(sum(2 * weight.shape[-1] ** 2 for weight in narrow))
+    model = BlockModel(source.weights.at(job.precision))
+    room = 32 * widest**2 if limited else source.resources.memory // 8
+    measure_towers(model, windows, narrow, Measurements(job.measured(windows), model), room, job.reporter)
 
 
 def _observe(job: Job, calibration: Calibration | None, needed: bool) -> Observations:
@@ -179,7 +205,7 @@ def _quantizer(
 
 def _folder(job: Job, quantizer: Quantizer, kind: str, *more: object) -> Path:
     measured, target = quantizer.measured, job.target
-    depends = measured and measured.name, METHOD, target.name, target.options.model_dump(), software()
+    depends = measured and measured.name, METHOD, target.name, target.options.model_dump(exclude={"refit"}), software()
     folder = job.work.absolute() / f"{kind}-{job.source.key(*depends, str(target.scale_dtype), *more)}"
     folder.mkdir(exist_ok=True)
     for leftover in folder.glob("*.partial"):

@@ -15,7 +15,7 @@ from bitwright.formats.servers import TRANSFORMERS, VLLM, serve_command
 from bitwright.model.roles import Role
 from bitwright.pipeline.manifest import MANIFEST_FILE
 from bitwright.pipeline.output import Quantized
-from bitwright.report.comparison import figure_rows, how_scored, scored_on
+from bitwright.report.comparison import figure_rows, how_scored, in_use, scored_on
 from bitwright.report.html.output import REPORT_FILE
 from bitwright.report.statements import caveats, evidence_of, memory_of, rounding_of
 from bitwright.sizes import format_size
@@ -130,7 +130,7 @@ def projector_of(result: Quantized) -> str:
 
 def how_measured(comparison: Comparison) -> str:
     return (
-        f"Measured against {escaped(comparison.source)}, {scored_on(comparison)}. {how_scored(comparison)} "
+        f"Measured against {escaped(comparison.source)}, {scored_on(comparison)}. {escaped(how_scored(comparison))} "
         "KL is in nats per token, and lower is closer. No task was run."
     )
 
@@ -140,7 +140,7 @@ def _measured(result: Quantized) -> list[str]:
         return ["It was not compared with the original."]
     score = comparison.artifacts[0].model_copy(update={"bytes": result.file_bytes})
     rows = "".join(f"\n| {title} | {value} |" for title, value in figure_rows([score]))
-    return ["## What was lost", how_measured(comparison), f"| Figure | Value |\n|---|---|{rows}"]
+    return ["## What was lost", how_measured(comparison), f"| Figure | Value |\n|---|---|{rows}", in_use(score)]
 
 
 def _task(result: Quantized) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from bitwright.evaluate.interval import MIN_WINDOWS
-from bitwright.evaluate.results import Comparison, Score
+from bitwright.evaluate.results import Comparison, Score, TaskScore
 from bitwright.report.terminal import show, show_table
 from bitwright.sizes import format_size
 
@@ -15,27 +15,77 @@ def _of_kind(kind: str, score: Score) -> str:
     return f"{score.kl_by_kind[kind]:.3g}" if score.kl_by_kind and kind in score.kl_by_kind else ""
 
 
+def _conduct(field: str, score: Score) -> str:
+    if not (answers := score.answers):
+        return ""
+    among = answers.json_questions if field == "valid_json" else len(answers.pairs)
+    return f"{getattr(answers.artifact, field)} of {among} (source: {getattr(answers.source, field)})"
+
+
+def _plain(score: Score) -> str:
+    plain = score.plain_rounding
+    return f"{plain.kl:.3g} at {plain.bpw:.2f} bits per weight" if plain else ""
+
+
+def _task_cell(task: TaskScore) -> str:
+    error = "" if task.stderr is None else f" ± {task.stderr:.2g}"
+    flips = "" if task.flips is None else f"; {task.flips:.1%} of {task.questions:,} flip"
+    return f"{task.value:.4g} ({task.value - task.source:+.2g}{error}{flips})"
+
+
 _FIGURES: dict[str, Callable[[Score], str]] = {
     "Size": lambda s: format_size(s.bytes),
     "Bits per weight": lambda s: f"{s.bpw:.3f}",
+    "Run in": lambda s: s.runtime or "",
     "KL, mean": lambda s: f"{s.kl:.4g}",
+    "KL, as Bitwright decodes it": lambda s: "" if s.kl_decoded is None else f"{s.kl_decoded:.4g}",
+    "KL of plain rounding": _plain,
     "KL, 95% interval": lambda s: "{:.3g} to {:.3g}".format(*s.kl_interval) if s.kl_interval else "",
     "KL, median": lambda s: f"{s.kl_median:.3g}",
     "KL, 99th percentile": lambda s: f"{s.kl_p99:.3g}",
     "KL, 99.9th percentile": lambda s: "" if s.kl_p999 is None else f"{s.kl_p999:.3g}",
     **{f"KL, {title}": partial(_of_kind, kind) for kind, title in _KINDS.items()},
+    "KL, answers about pictures": lambda s: "" if s.kl_images is None else f"{s.kl_images:.3g} on {s.images}",
     "KL, with the source's routing": lambda s: "" if s.kl_forced_routing is None else f"{s.kl_forced_routing:.4g}",
     "Same top token": lambda s: f"{s.top1:.1%}",
     "Perplexity": lambda s: f"{s.ppl:.3f}",
     "Perplexity of the source": lambda s: f"{s.ppl_source:.3f}",
     "Same experts": lambda s: "" if s.routing is None else f"{s.routing:.1%}",
+    "Answers that are the source's": lambda s: f"{s.answers.identical} of {len(s.answers.pairs)}" if s.answers else "",
+    "Tokens until the others part, median": lambda s: (
+        "" if not s.answers or s.answers.median_parting is None else f"{s.answers.median_parting:g}"
+    ),
+    "Answers that stop": partial(_conduct, "stopped"),
+    "Answers that loop": partial(_conduct, "looped"),
+    "Answers in valid JSON": partial(_conduct, "valid_json"),
 }
+#: A runtime's own arithmetic explains up to so many times the KL of the decoded files, and so much more.
+_ARITHMETIC = 1.5, 0.01
 _LAYERS_PER_ROW = 6
 
 
 def figure_rows(scores: Sequence[Score]) -> list[tuple[str, ...]]:
     rows = ((title, *map(figure, scores)) for title, figure in _FIGURES.items())
-    return [row for row in rows if any(row[1:])]
+    tasks = [
+        (f"{own[0].task}, {own[0].metric} (source: {own[0].source:.4g})", *map(_task_cell, own))
+        for own in zip(*(score.tasks or () for score in scores), strict=True)
+    ]
+    return [row for row in rows if any(row[1:])] + tasks
+
+
+def in_use(score: Score) -> str:
+    """What the figures mean to someone who will run the model."""
+    if score.top1 == 1:
+        return "On this text it always picked the same likeliest token as the original."
+    change = f"{abs(score.ppl / score.ppl_source - 1):.1%} {'higher' if score.ppl > score.ppl_source else 'lower'}"
+    said = (
+        f"In use, this KL means that about one token in {1 / (1 - score.top1):.0f} is not the original's first choice, "
+        f"which is where a greedy answer takes other words, and that perplexity is {change}."
+    )
+    if (plain := score.plain_rounding) and (ours := score.kl if score.kl_decoded is None else score.kl_decoded):
+        scheme = plain.scheme.replace("/", " bits in groups of ")
+        said += f" Plain rounding to {scheme} has {plain.kl / ours:.1f} times the KL."
+    return said
 
 
 def scored_on(comparison: Comparison) -> str:
@@ -43,7 +93,23 @@ def scored_on(comparison: Comparison) -> str:
 
 
 def how_scored(comparison: Comparison) -> str:
-    said = "Bitwright decoded the files and ran them in Transformers' graph, in float32, not in their own runtime."
+    scores = comparison.artifacts
+    runtimes = " and ".join(dict.fromkeys(score.runtime for score in scores if score.runtime))
+    decoded = "in Transformers' graph, in float32"
+    if not runtimes:
+        said = f"Bitwright decoded the files and ran them {decoded}, not in their own runtime."
+    else:
+        said = f"The files ran in {runtimes}, and the source {decoded}."
+        if others := [score.artifact for score in scores if not score.runtime]:
+            said += f" {', '.join(others)} ran in that graph too, as Bitwright decodes it."
+        if any(score.routing or score.answers or score.tasks or score.images for score in scores):
+            said += " Only the KL on text, the top tokens and the perplexity come from the runtime."
+    for score in scores:
+        if score.kl_decoded is not None and score.kl > _ARITHMETIC[0] * score.kl_decoded + _ARITHMETIC[1]:
+            said += (
+                f" {score.artifact} loses far more in {score.runtime} than its weights explain: its metadata may be "
+                "wrong, or the runtime computes another function."
+            )
     if not any(score.kl_interval for score in comparison.artifacts):
         said += f" Other text may differ: an interval needs {MIN_WINDOWS} or more windows that do not overlap."
     return said
@@ -62,6 +128,8 @@ def show_comparison(comparison: Comparison) -> None:
     show(f"Against {comparison.source}, {scored_on(comparison)}:\n")
     show_table(("", *(score.artifact for score in scores)), rows)
     show(how_scored(comparison))
+    if len(scores) == 1:
+        show(in_use(scores[0]))
     for score in scores:
         for failure in score.failures:
             show(f"Failed: {score.artifact}: {failure}.")

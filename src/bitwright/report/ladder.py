@@ -7,6 +7,7 @@ from urllib.parse import quote
 from bitwright.allocate.cache import plan_memory
 from bitwright.allocate.plan import PLAN_FILE, MemoryPlan
 from bitwright.allocate.request import DEFAULT_CONTEXT
+from bitwright.evaluate.results import Comparison
 from bitwright.formats.format import Format
 from bitwright.formats.gguf.modelfile import MODELFILE
 from bitwright.formats.labels import Labels
@@ -14,13 +15,14 @@ from bitwright.pipeline.ladder import RECORDS, suggested
 from bitwright.pipeline.manifest import MANIFEST_FILE
 from bitwright.pipeline.output import Quantized
 from bitwright.report.card import code, escaped, front_matter, how_measured, origin_of, projector_of, run_lines
+from bitwright.report.comparison import in_use
 from bitwright.report.html.charts import Chart, Series, chart
 from bitwright.report.html.output import REPORT_FILE
 from bitwright.report.statements import caveats, evidence_of, rounding_of
 from bitwright.sizes import format_size
 
 CHART_FILE = "bitwright_ladder.svg"
-HEADINGS = ("Name", "Size", "Bits per weight", "KL", "Same top token")
+HEADINGS = ("Name", "Size", "Bits per weight", "KL", "KL of plain rounding", "Same top token")
 
 
 def name_of(rung: Quantized) -> str:
@@ -31,8 +33,16 @@ def name_of(rung: Quantized) -> str:
 
 def figures_of(rung: Quantized) -> tuple[str, ...]:
     score = rung.comparison.artifacts[0] if rung.comparison else None
-    lost = (f"{score.kl:.3g}", f"{score.top1:.1%}") if score else ("not measured", "")
+    plain = f"{own.kl:.3g} at {own.bpw:.2f}" if score and (own := score.plain_rounding) else ""
+    lost = (f"{score.kl:.3g}", plain, f"{score.top1:.1%}") if score else ("not measured", "", "")
     return format_size(rung.file_bytes), f"{rung.manifest.bpw:.2f}", *lost
+
+
+def compared_together(result: Quantized) -> Comparison | None:
+    """Every size that was measured, since some may have run in the runtime and others not."""
+    each = [(name_of(rung), rung.comparison) for rung in result.rungs if rung.comparison]
+    scores = [own.artifacts[0].model_copy(update={"artifact": name}) for name, own in each]
+    return each[0][1].model_copy(update={"artifacts": scores}) if each else None
 
 
 def ladder_chart(result: Quantized, labels: Labels, target: Format) -> Chart | None:
@@ -74,7 +84,8 @@ def ladder_card(result: Quantized, command: str, labels: Labels, notes: Sequence
         f"The memory is an estimate for one sequence of {memory.context:,} tokens in {memory.runtime}: the weights, "
         f"{format_size(memory.cache_bytes)} of unquantized cache and {format_size(memory.buffer_bytes)} of buffers.",
         projector_of(chosen),
-        next((how_measured(rung.comparison) for rung in result.rungs if rung.comparison), ""),
+        how_measured(together) if (together := compared_together(result)) else "",
+        f"For `{stem}`: {in_use(chosen.comparison.artifacts[0])}" if chosen.comparison else "",
         *dict.fromkeys(escaped(said) for rung in result.rungs for said in caveats(rung.plan, rung.manifest)),
         "## Running it",
         f"For `{stem}`, with this repository's id in the first line:",

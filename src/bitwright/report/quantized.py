@@ -7,7 +7,7 @@ from bitwright.formats.labels import CARD_FILE
 from bitwright.pipeline.output import Quantized
 from bitwright.report.comparison import how_scored, scored_on, show_comparison
 from bitwright.report.html.output import REPORT_FILE
-from bitwright.report.ladder import HEADINGS, figures_of, name_of
+from bitwright.report.ladder import HEADINGS, compared_together, figures_of, name_of
 from bitwright.report.plan import show_plan
 from bitwright.report.statements import caveats, rounding_of
 from bitwright.report.terminal import show, show_table
@@ -51,8 +51,8 @@ def show_quantized(result: Quantized) -> None:
 
 def _show_ladder(result: Quantized) -> None:
     show_table(HEADINGS, [(name_of(rung), *figures_of(rung)) for rung in result.rungs])
-    if result.comparison:
-        show(f"Against {result.comparison.source}, {scored_on(result.comparison)}. {how_scored(result.comparison)}")
+    if together := compared_together(result):
+        show(f"Against {together.source}, {scored_on(together)}. {how_scored(together)}")
     for said in dict.fromkeys(said for rung in result.rungs for said in caveats(rung.plan, rung.manifest)):
         show(said)
     if count := max(sum(_fallbacks(rung).values()) for rung in result.rungs):

@@ -6,6 +6,7 @@ from bitwright.model.roles import TOWERS, Role
 from bitwright.pipeline.manifest import Manifest
 from bitwright.sizes import format_size
 
+_PICTURED = "was calibrated on pictures, but not tested: only text was compared"
 _NEVER_RUN = {Role.VISION: "vision tower", Role.AUDIO: "audio tower", Role.MTP: "multi-token-prediction block"}
 
 
@@ -47,10 +48,13 @@ def caveats(plan: Plan, manifest: Manifest) -> list[str]:
             f"These windows took no part in choosing the size. Their KL of {kl:.4g} is "
             f"{'within' if kl <= search.max_kl else 'over'} the {search.max_kl:g} that --max-kl asked for."
         )
+    measured = {part.planned for tensor in manifest.tensors for part in tensor.parts if any(part.tokens)}
+    seen = {tensor.role for tensor in plan.tensors if tensor.name in measured}
     for role, part in _NEVER_RUN.items():
         schemes = {tensor.scheme for tensor in plan.tensors if tensor.role is role and tensor.bytes}
         if quantized := ", ".join(sorted(schemes - {str(FLOAT)})):
-            said.append(f"The {part} is quantized to {quantized}, and was not tested or calibrated: it was never run.")
+            how = _PICTURED if role in seen else "was not tested or calibrated: it was never run"
+            said.append(f"The {part} is quantized to {quantized}, and {how}.")
         elif schemes and role in TOWERS:
             said.append(f"The {part} is kept in float, and was not tested: only text was run.")
     if plan.options.rotate:
@@ -62,6 +66,11 @@ def caveats(plan: Plan, manifest: Manifest) -> list[str]:
         said.append(
             f"Channel scales were folded into {smoothed:,} tensors, to even out the activations that are rounded. "
             f"Adapters made for {manifest.source.name} do not fit these files: merge one with --adapter instead."
+        )
+    if refitted := sum(tensor.action == "refitted" for tensor in manifest.tensors):
+        said.append(
+            f"{refitted:,} {' and '.join(plan.options.refit)} were refitted to the rounded weights, so they differ "
+            f"from those of {manifest.source.name}."
         )
     if repacked := sum(tensor.action == "repacked" for tensor in manifest.tensors):
         said.append(

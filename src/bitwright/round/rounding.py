@@ -10,10 +10,11 @@ from torch import Tensor
 
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scheme import FLOAT, Scheme
-from bitwright.formats.format import Outcome
+from bitwright.formats.format import Format, Outcome
 from bitwright.measure.metrics import Batch
 from bitwright.model.weight import Weight
 from bitwright.round.exact import exact_form, stored_input_scale
+from bitwright.round.kept import as_tensors
 from bitwright.round.launches import Problem, solve_all
 from bitwright.round.tasks import Quantizer, Task
 from bitwright.solver.basis import Basis
@@ -34,14 +35,22 @@ def round_tasks(quantizer: Quantizer, tasks: Sequence[Task]) -> None:
         _save(task, runs)
 
 
+def packed_parts(
+    target: Format, weight: Weight, experts: slice, chosen: list[int]
+) -> list[tuple[int | slice, int | None]]:
+    """Which of the `chosen` matrices of a run are packed together, and which expert that is."""
+    if weight.stacked and target.splits_experts:
+        return [(index, experts.start + place) for index, place in enumerate(chosen)]
+    return [(slice(None) if weight.stacked else 0, None)]
+
+
 def _begin(quantizer: Quantizer, task: Task, batch: Batch) -> list["_Run"]:
     shifts, runs = Saved(task.shift).load_all() if task.shift.exists() else {}, []
     subsets: dict[tuple[Scheme, tuple[int, ...]], Batch] = {}  # gate and up share one, and so its metric
-    for name, schemes in task.schemes.items():
+    for name in task.schemes:
         weight = quantizer.weights.inventory.weights[name]
         values = quantizer.stored(weight, task.experts).to("cpu", torch.bfloat16, copy=True) if task.followed else None
-        for scheme in dict.fromkeys(schemes):
-            chosen = [index for index, other in enumerate(schemes) if other == scheme]
+        for scheme, chosen in task.runs(name).items():
             runs.append(run := _Run(quantizer, weight, scheme, task.experts, chosen, shifts.get(name), values))
             if scheme != FLOAT:
                 if (key := (scheme, tuple(chosen))) not in subsets:
@@ -54,7 +63,7 @@ def _save(task: Task, runs: list["_Run"]) -> None:
     tensors: Tensors = {}
     outcomes: dict[str, dict[int, Outcome]] = {name: {} for name in task.schemes}
     for run in runs:
-        outcomes[run.weight.name].update(zip(run.chosen, run.write(tensors), strict=True))
+        outcomes[run.weight.name].update(zip(run.chosen, run.write(tensors, keeps=task.keeps), strict=True))
     values = {r.weight.name: r.values if r.weight.stacked else r.values[0] for r in runs if r.values is not None}
     if values:
         save_atomically(values, task.values)
@@ -105,9 +114,10 @@ class _Run:
         for rows in (slice(first, first + step) for first in range(0, stored.shape[1], step)):
             self._sums[:, :2] += _squared_norms(rounded[:, rows].decode(), stored[:, rows].cpu())
 
-    def write(self, tensors: Tensors) -> list[Outcome]:
+    def write(self, tensors: Tensors, *, keeps: bool) -> list[Outcome]:
         """Adds what is stored to `tensors`."""
-        target, weight, basis, self.problem = self.quantizer.target, self.weight, self._basis, None
+        target, weight, basis = self.quantizer.target, self.weight, self._basis
+        solved, self.problem = self.problem is not None, None
         if self.scheme == FLOAT:
             stored = self._stored().cpu()
             packed = [target.keep(weight, stored[index], expert) for index, expert in self._parts()]
@@ -118,6 +128,9 @@ class _Run:
                 target.pack(weight, self.scheme, codec.encode(rounded[index]) | scale, basis and basis[index], expert)
                 for (index, expert), scale in zip(self._parts(), self._input_scales(), strict=True)
             ]
+            if keeps and solved and weight.quantizable and self.values is not None:
+                form = rounded if codec.tuning and not basis else self.values[self.chosen]
+                tensors |= as_tensors(weight.name, self.chosen, form)
         if target.cache_bytes(weight):
             packed[0] |= target.pack_cache(weight, self.quantizer.cache_scales(weight))
         for own, (error, norm, loss) in zip(self._figures, self._sums.tolist(), strict=True):
@@ -133,7 +146,7 @@ class _Run:
     def _pose(self, codec: Codec, stored: Tensor, batch: Batch) -> None:
         device, basis, outer = stored.device, self._basis, self._outer(codec, stored)
         metric, self._importance = batch.metric(basis, codec.group, codec.run), batch.importance.get(self.weight.name)
-        unmeasured = _UNMEASURED if self.quantizer.measured and self._importance is None else None
+        unmeasured = _UNMEASURED if self.quantizer.measured and batch.H is None else None
         for own, fallback in zip(self._figures, batch.fallbacks(metric), strict=True):
             own["fallback"] = fallback or unmeasured
 
@@ -156,10 +169,7 @@ class _Run:
         )
 
     def _parts(self) -> list[tuple[int | slice, int | None]]:
-        """What is packed together, and which expert that is."""
-        if self.weight.stacked and self.quantizer.target.splits_experts:
-            return [(index, self.experts.start + place) for index, place in enumerate(self.chosen)]
-        return [(slice(None) if self.weight.stacked else 0, None)]
+        return packed_parts(self.quantizer.target, self.weight, self.experts, self.chosen)
 
     def _input_scales(self) -> list[Tensors]:
         """For each of the parts. A repacked matrix keeps the one that it came with."""

@@ -1,7 +1,7 @@
 """Pricing and rounding are independent tasks. Each reads a few matrices, and leaves its result in a file."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -21,6 +21,7 @@ from bitwright.measure.metrics import Batch, measured_batch, unmeasured_batch
 from bitwright.measure.observations import Observations
 from bitwright.measure.smoothing import Smoothed, gains_from_smoothing
 from bitwright.model.blocks import BlockModel
+from bitwright.model.roles import TOWERS
 from bitwright.model.weight import Weight
 from bitwright.round.exact import stored_cache_scales
 from bitwright.solver.placement import solver_device
@@ -39,6 +40,13 @@ class Task(NamedTuple):
     followed: bool = False
     #: Without calibration: what the probe found for these matrices.
     probed: Tensor | None = None
+    #: Whether distillation follows, so that its result must also hold what that needs.
+    keeps: bool = False
+
+    def runs(self, name: str) -> dict[Scheme, list[int]]:
+        """Which of a weight's matrices have each scheme."""
+        schemes = self.schemes[name]
+        return {scheme: [i for i, own in enumerate(schemes) if own == scheme] for scheme in dict.fromkeys(schemes)}
 
     @property
     def shift(self) -> Path:
@@ -84,6 +92,8 @@ class Quantizer:
                 site = inventory.sites().get(task.site) or [weight]
                 if measurements and task.site in sites:
                     batch = measured_batch(site, next(statistics), measurements)
+                elif measurements and weight.role in TOWERS and measurements.has(task.site):
+                    batch = replace(measured_batch(site, measurements.load(task.site), measurements), importance={})
                 else:
                     batch = unmeasured_batch(weight, experts.stop - experts.start, task.probed, self.weights.device)
                 yield task, batch.rescaled(self.weights.columns.get(site[0].name), self.weights.rows)

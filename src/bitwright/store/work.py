@@ -14,7 +14,7 @@ from bitwright.textfiles import parse_json_object, read_bytes, write_json
 WORK_VERSION = 1
 MARKER = "bitwright_work.json"
 _LOCK = "bitwright_work.lock"
-_ALL_KINDS = "source|rounded|priced|measured|observed|tokens"
+_ALL_KINDS = "source|rounded|priced|measured|observed|traced|tokens"
 
 
 def beside(path: Path) -> Path:
@@ -32,10 +32,11 @@ def is_work_folder(folder: Path) -> bool:
 
 
 @contextmanager
-def work_folder(folder: Path, *, named: bool, keep: bool = True) -> Iterator[Path]:
+def work_folder(folder: Path, *, named: bool, keep: bool = True, clears: bool = True) -> Iterator[Path]:
     """Hold a work folder against other runs. Unless `keep`, it is removed once the job has succeeded.
 
-    Only a folder that the user `named` may already hold other things.
+    Only a folder that the user `named` may already hold other things. A job that `clears` removes rounded pieces,
+    which may otherwise be those of an unfinished one.
     """
     if folder.exists() and not (folder.is_dir() and (named or is_work_folder(folder) or not any(folder.iterdir()))):
         raise BitwrightError(f"{folder} exists and is not a work folder. Move it, or name another with --work-dir.")
@@ -47,7 +48,7 @@ def work_folder(folder: Path, *, named: bool, keep: bool = True) -> Iterator[Pat
         try:
             _stamp(folder / MARKER)
             yield folder
-            for saved in _saved(folder, "source|rounded" if keep else _ALL_KINDS):
+            for saved in _saved(folder, "source|rounded" if keep else _ALL_KINDS) if clears else ():
                 shutil.rmtree(saved) if saved.is_dir() else saved.unlink()
         finally:
             if (created or not keep) and {path.name for path in folder.iterdir()} <= {MARKER, _LOCK}:

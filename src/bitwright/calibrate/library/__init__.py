@@ -12,7 +12,7 @@ from bitwright.model.chat import Chat, ChatError, Conversation
 from bitwright.model.tokenizer import Tokenizer
 
 #: The most of the default text that they make up.
-SHARE = 0.5
+SHARE = 0.625
 
 _KINDS = "prose", "code", "other"
 

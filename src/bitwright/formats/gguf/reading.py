@@ -61,9 +61,13 @@ def _ways(model: GgufModel, inventory: Inventory, llama_cpp: str | None) -> Iter
     yield named
 
 
-def read_beside(model: GgufModel, source: Weights, llama_cpp: str | None = None) -> "GgufTensors":
+def read_beside(
+    model: GgufModel, source: Weights, llama_cpp: str | None = None, *, towers: bool = False
+) -> "GgufTensors":
+    """With `towers`, those of the source stand in for an mmproj file."""
     inventory = with_head_of(model, source.inventory)
-    return GgufTensors(model, inventory, layout_in(model, inventory, llama_cpp), source).check_related()
+    layout = layout_in(model, inventory, llama_cpp)
+    return GgufTensors(model, inventory, layout, source, towers=towers).check_related()
 
 
 def with_head_of(model: GgufModel, inventory: Inventory) -> Inventory:
@@ -80,9 +84,13 @@ def with_head_of(model: GgufModel, inventory: Inventory) -> Inventory:
 class GgufTensors:
     """What the file lacks is taken from the source, if there is one: rows that no token has, and unused tensors."""
 
-    def __init__(self, model: GgufModel, inventory: Inventory, layout: Layout, source: Weights | None) -> None:
+    def __init__(
+        self, model: GgufModel, inventory: Inventory, layout: Layout, source: Weights | None, *, towers: bool = False
+    ) -> None:
         self._model, self._layout, self._source, self._inventory = on_disk(model), layout, source, inventory
         self._weights = {name: w for name, w in inventory.weights.items() if w.role not in (*TOWERS, Role.MTP)}
+        if towers and source:
+            self._weights |= {name: w for name, w in source.inventory.weights.items() if w.role in TOWERS}
         self.config = inventory.config
         self.tensors = {
             name: TensorInfo("F32" if "F" in weight.dtype else weight.dtype, weight.shape)

@@ -8,7 +8,7 @@ from bitwright.evaluate.results import Comparison
 from bitwright.inspecting.summary import Item
 from bitwright.model.roles import role_of
 from bitwright.pipeline.manifest import Manifest
-from bitwright.report.comparison import figure_rows, how_scored, scored_on
+from bitwright.report.comparison import figure_rows, how_scored, in_use, scored_on
 from bitwright.report.html.charts import Series, chart
 from bitwright.report.html.maps import Place, bits_map, loss_map, place_of
 from bitwright.report.html.page import Section, Table, render_page
@@ -40,6 +40,7 @@ def comparison_page(comparison: Comparison, breakdowns: Mapping[str, Breakdown])
         size if len(scores) > 1 else None,
         figures_section(comparison),
         positions_section(comparison),
+        answers_section(comparison),
         layers_section(comparison, breakdowns),
         *(maps_section(f"Inside {name}", breakdown) for name, breakdown in breakdowns.items()),
     ]
@@ -54,7 +55,19 @@ def figures_section(comparison: Comparison) -> Section:
     if not comparison.passed:
         rows.append(("Limits missed", *("; ".join(score.failures) for score in scores)))
     note = f"Measured {scored_on(comparison)}. {how_scored(comparison)} KL is in nats per token."
+    note += f" {in_use(scores[0])}" * (len(scores) == 1)
     return Section("What was lost", note, [Table(("", *(score.artifact for score in scores)), rows)])
+
+
+def answers_section(comparison: Comparison) -> Section | None:
+    if not (each := [score.answers.pairs for score in comparison.artifacts if score.answers]):
+        return None
+    rows = [
+        (pairs[0].question, pairs[0].source, *("The same" if own.parts_at is None else own.artifact for own in pairs))
+        for pairs in zip(*each, strict=True)
+    ]
+    titles = ("Question", "Source", *(score.artifact for score in comparison.artifacts))
+    return Section("Greedy answers", "", [Table(titles, rows, left=tuple(range(len(titles))))])
 
 
 def positions_section(comparison: Comparison) -> Section | None:

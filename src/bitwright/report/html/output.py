@@ -29,6 +29,7 @@ def output_page(plan: Plan, manifest: Manifest, notes: Sequence[str] = ()) -> st
     if comparison:
         score = comparison.artifacts[0]
         figures |= {"KL": f"{score.kl:.3g}", "Same top token": f"{score.top1:.1%}"}
+        figures |= {"KL of plain rounding": f"{score.plain_rounding.kl:.3g}"} if score.plain_rounding else {}
         figures |= {} if score.routing is None else {"Same experts": f"{score.routing:.1%}"}
     breakdown = Breakdown([Item(t.role, t.scheme, math.prod(t.shape), t.bytes, t.name) for t in plan.tensors], manifest)
     sections = [
