@@ -13,7 +13,7 @@ import bitwright
 from bitwright.backend.matmul import fast_matmul
 from bitwright.backend.resources import Resources
 from bitwright.evaluate.comparison import Compared, compare_models
-from bitwright.evaluate.text import spread_windows
+from bitwright.evaluate.text import Scored, spread_windows
 from bitwright.formats.artifact import open_any
 from bitwright.model.blocks import BlockModel
 from bitwright.model.weights import Weights
@@ -41,7 +41,7 @@ def losses(model, text, folder):
     each = [Compared(kind, 0, BlockModel(OneKind(source.weights, rounded, kind))) for kind in kinds]
     windows = spread_windows(source.tokenizer.encode(text), WINDOWS, LENGTH, "the text")
     with fast_matmul():
-        return compare_models(Compared(model, 0, source.model), each, windows, "", reporter).artifacts
+        return compare_models(Compared(model, 0, source.model), each, Scored(windows, ""), reporter).artifacts
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""What a comparison reports. See docs/commands.md for each figure's definition."""
+"""What a comparison reports. See docs/comparing.md for each figure's definition."""
 
 from pydantic import BaseModel
 
