@@ -1,4 +1,7 @@
-"""Leave out one step at a time, at the same size and from the same measurements, and score each result."""
+"""Leave out one step at a time, at the same size and from the same measurements, and score each result.
+
+Finished runs are kept in the folder.
+"""
 
 import argparse
 from contextlib import nullcontext
@@ -42,6 +45,8 @@ def main() -> None:
     runs["Max, without shifts"] = patch.object(stages, "round_in_order", lambda *_: None), most
     folders = [given.folder / str(index) for index in range(len(runs))]
     for folder, (change, settings) in zip(folders, runs.values(), strict=True):
+        if folder.exists():
+            continue
         with change, patch.object(output, "_closing_comparison", lambda *_: None):
             bitwright.quantize(given.model, folder, **settings)
     columns = [bitwright.compare(given.model, folders, text=text).artifacts for text in given.text]

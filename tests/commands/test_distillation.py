@@ -30,8 +30,8 @@ def most(text, tmp_path):
     ("family", "settings"),
     [
         ("llama", {"bits": 3}),
-        ("llama", {"to": "gguf", "bits": 4}),
-        ("granitemoe", {"to": "autoround", "bits": 4}),
+        ("llama", {"to": "gguf", "bits": 4, "refit": "norms"}),
+        ("granitemoe", {"bits": 2}),
         ("gpt_oss", {"bits": 3}),
     ],
 )
@@ -40,7 +40,7 @@ def test_it_lowers_the_kl_of_other_text_in_the_same_bytes(source_of, family, set
     monkeypatch.setattr(stages, "distil_model", lambda _job, _text, _weights, tasks, _folder: tasks)
     plain = bitwright.quantize(source_of(family), tmp_path / "plain", **settings, **most)
     assert kl(distilled) < kl(plain) and distilled.manifest.bytes == plain.manifest.bytes
-    assert {tensor.action for tensor in distilled.manifest.tensors} <= {"quantized", "copied", "left_out"}
+    assert {tensor.action for tensor in distilled.manifest.tensors} <= {"quantized", "copied", "refitted", "left_out"}
 
 
 def test_the_files_lose_what_the_student_did(moe, out, most, monkeypatch):
@@ -66,11 +66,16 @@ def test_floats_change_only_on_request_and_the_card_says_so(moe, out, most):
     assert "norms were refitted" in card and "--refit norms" in card
 
 
+def test_fine_grids_are_not_distilled(dense, out, most, monkeypatch):
+    monkeypatch.setattr(stages, "distil_model", lambda *_: pytest.fail("It was distilled."))
+    assert bitwright.quantize(dense, out, bits=4, **most).manifest.bytes
+
+
 def test_a_result_that_is_worse_is_undone(dense, tmp_path, most, monkeypatch):
     monkeypatch.setattr(distillation, "RATE", 3.0)
-    bitwright.quantize(dense, tmp_path / "undone", bits=4, reporter=(listener := Listener()), **most)
+    bitwright.quantize(dense, tmp_path / "undone", bits=3, reporter=(listener := Listener()), **most)
     monkeypatch.setattr(estimate, "distillation_bytes", lambda *_: 10**15)
-    bitwright.quantize(dense, tmp_path / "skipped", bits=4, reporter=listener, **most)
+    bitwright.quantize(dense, tmp_path / "skipped", bits=3, reporter=listener, **most)
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("undone", "skipped")}) == 1
     assert all(said in " ".join(listener.notices) for said in ("so it is undone", "Distillation is left out"))
 

@@ -99,7 +99,7 @@ def open_job(
         if not obstacle:
             needed = max(needed, estimate.distillation_bytes(source.inventory, tokens))
         elif corrects:
-            reporter.notice(f"Distillation is left out: {obstacle}.")
+            reporter.notice(f"Distillation is left out, which matters only at 2 to 3 bits: {obstacle}.")
         stack.enter_context(resources.claimed(needed, remedy))
         stack.callback(source.close)
         precision, calibrator = precision_for(source, capacity) if tokens else torch.float32, None
