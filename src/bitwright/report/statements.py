@@ -97,5 +97,5 @@ def memory_of(plan: Plan) -> str:
 
 
 def _text(record: CalibrationRecord) -> str:
-    unnamed = {"self-written": "text that the model wrote", "list": "texts given from Python"}
+    unnamed = {"self-written": "built-in and self-written text", "list": "texts given from Python"}
     return f"{record.tokens:,} tokens of {' and '.join(part.name or unnamed[part.kind] for part in record.parts)}"
