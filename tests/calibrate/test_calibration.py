@@ -40,16 +40,16 @@ def test_default_tokens_grow_with_sparsity(dense, tmp_path):
     assert [default_tokens(open_source(m).inventory) for m in (dense, sparse)] == [32_768, 131_072]
 
 
-def test_a_narrow_dense_model_takes_half_as_much_of_the_default_text(dense, moe, text):
+def test_a_narrow_dense_model_takes_less_of_the_default_text(dense, moe, text):
     inventory = open_source(dense).inventory
-    assert calibration.token_count(inventory, Settings()) == 16_384
+    assert calibration.token_count(inventory, Settings()) == 20_480
     others = (Settings("max"), Settings(sources=(text,)), Settings(sources=("self", text)))
     assert {calibration.token_count(inventory, own) for own in others} == {32_768}
     assert calibration.token_count(open_source(moe).inventory, Settings()) == 32_768
 
 
-def test_the_built_in_passages_are_at_most_half_and_share_nothing_with_the_scored_sample(source):
-    assert [len(library_windows(source.tokenizer, (count, 64))) for count in (1, 9)] == [0, 4]
+def test_the_built_in_passages_are_at_most_five_eighths_and_share_nothing_with_the_scored_sample(source):
+    assert [len(library_windows(source.tokenizer, (count, 64))) for count in (1, 9)] == [0, 5]
     whole = source.tokenizer.backend.decode(library_windows(source.tokenizer, (10**5, 64)).flatten())
     assert "get_forecast" in whole and "<|start|>assistant" in whole
     lines = [line.strip() for text in built_in_texts(source.tokenizer)[:2] for line in text.splitlines()]

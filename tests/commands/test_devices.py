@@ -79,14 +79,14 @@ def test_fp8_travels_as_bytes(dense, tmp_path, kind):
 
 
 def test_a_sound_device_passes_the_test_at_start_up_and_one_that_reports_no_kl_does_not(monkeypatch):
-    kl, listener = divergence._kl, Listener()
+    kl, listener = divergence.token_kl, Listener()
     monkeypatch.setattr(selftest, "_SETTINGS", selftest.Settings(tokens=16))
     with simulated("mps"):
         named = resources.Resources.of("meta", None)
         selftest._fault.cache_clear()
         assert selftest.tested(named, listener) is named
         selftest._fault.cache_clear()
-        monkeypatch.setattr(divergence, "_kl", lambda p, q: kl(p, q) * p.is_cpu)
+        monkeypatch.setattr(divergence, "token_kl", lambda p, q: kl(p, q) * p.is_cpu)
         with pytest.raises(bitwright.BitwrightError, match=r"meta fails a small job: it measures a KL of 0 "):
             selftest.tested(named, listener)
         assert selftest.tested(selftest.replace(named, asked="auto"), listener).device.type == "cpu"

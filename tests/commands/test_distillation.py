@@ -29,10 +29,10 @@ def most(text, tmp_path):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("llama", {"bits": 3}),
+        ("llama", {"bits": 2}),
         ("llama", {"to": "gguf", "bits": 4, "refit": "norms"}),
         ("granitemoe", {"bits": 2}),
-        ("gpt_oss", {"bits": 3}),
+        ("gpt_oss", {"bits": 2}),
     ],
 )
 def test_it_lowers_the_kl_of_other_text_in_the_same_bytes(source_of, family, settings, most, tmp_path, monkeypatch):
@@ -45,12 +45,12 @@ def test_it_lowers_the_kl_of_other_text_in_the_same_bytes(source_of, family, set
 
 def test_the_files_lose_what_the_student_did(moe, out, most, monkeypatch):
     def noting(source, rounded, target, floats, lesson, *rest):
-        found.extend([lesson.windows[:2], distillation.distil(source, rounded, target, floats, lesson, *rest)])
+        judging = lesson.windows[: distillation.JUDGING_TOKENS // lesson.windows.shape[1]]
+        found.extend([judging, distillation.distil(source, rounded, target, floats, lesson, *rest)])
         return found[-1]
 
     found = []
     monkeypatch.setattr(distilling, "distil", noting)
-    monkeypatch.setattr(distillation, "JUDGING_TOKENS", 1024)
     monkeypatch.setattr("bitwright.commands.compare.text_windows", lambda *_: found[0])
     bitwright.quantize(moe, out, bits=3, refit=["norms", "routers"], **most)
     measured, (_, before, after) = bitwright.compare(moe, out, text=most["calibration"]).artifacts[0].kl, found[1]
@@ -73,9 +73,9 @@ def test_fine_grids_are_not_distilled(dense, out, most, monkeypatch):
 
 def test_a_result_that_is_worse_is_undone(dense, tmp_path, most, monkeypatch):
     monkeypatch.setattr(distillation, "RATE", 3.0)
-    bitwright.quantize(dense, tmp_path / "undone", bits=3, reporter=(listener := Listener()), **most)
+    bitwright.quantize(dense, tmp_path / "undone", bits=2, reporter=(listener := Listener()), **most)
     monkeypatch.setattr(estimate, "distillation_bytes", lambda *_: 10**15)
-    bitwright.quantize(dense, tmp_path / "skipped", bits=3, reporter=listener, **most)
+    bitwright.quantize(dense, tmp_path / "skipped", bits=2, reporter=listener, **most)
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("undone", "skipped")}) == 1
     assert all(said in " ".join(listener.notices) for said in ("so it is undone", "Distillation is left out"))
 

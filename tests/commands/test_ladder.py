@@ -170,8 +170,10 @@ def test_split_files_hold_the_same_model_within_the_limit(source, out, text, lla
     assert bitwright.inspect(rung.output).roles == bitwright.inspect(whole.output).roles
     assert bitwright.audit(rung.output).passed
 
-    def perplexity(file):
-        command = ["llama-perplexity", "-m", file, "-f", text, "-c", "32", "--chunks", "2", "-t", "1"]
-        return re.search(r"PPL = \S+", subprocess.run(command, capture_output=True, text=True, check=True).stderr)[0]
+    def logits(file):  # from a file, since llama.cpp may exit before its last lines are logged
+        saved, options = out.parent / f"{file.name}.logits", ["-c", "32", "--chunks", "2", "-t", "1"]
+        command = ["llama-perplexity", "-m", file, "-f", text, *options, "--kl-divergence-base", saved]
+        subprocess.run(command, capture_output=True, check=True)
+        return saved.read_bytes()
 
-    assert perplexity(rung.output) == perplexity(whole.output / "T-7bpw.gguf")
+    assert logits(rung.output) == logits(whole.output / "T-7bpw.gguf") != b""

@@ -66,7 +66,7 @@ def test_text_beside_images_is_split_as_tokenizer_json_says(source_of, tmp_path)
     folder = v.source(source_of("idefics3"), tmp_path / "source", made, **settings)
     Idefics3ImageProcessor().save_pretrained(folder)
     (folder / "chat_template.jinja").write_text(v.TEMPLATE)
-    assert images._processor(open_source(folder).checkpoint).tokenizer(text).input_ids == made.encode(text).ids
+    assert images.load_processor(open_source(folder).checkpoint).tokenizer(text).input_ids == made.encode(text).ids
 
 
 def test_complete_side_files_are_copied_as_they_are(dense, out):
