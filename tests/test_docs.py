@@ -31,7 +31,9 @@ def run_line(words):
     else:  # a benchmark takes an hour, so only its options are checked
         assert words[0] == "python"
         usage = subprocess.run([sys.executable, words[1], "-h"], cwd=ROOT, capture_output=True, text=True, check=True)
-        assert all(word in usage.stdout for word in words if word.startswith("--"))
+        assert all(word in usage.stdout for word in words if word.startswith("--") and " " not in word)
+        passed_on = {part for word in words if " " in word for part in word.split() if part.startswith("--")}
+        assert passed_on <= {name for option in get_command(app).commands["quantize"].params for name in option.opts}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
