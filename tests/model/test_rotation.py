@@ -77,6 +77,22 @@ def test_large_columns_then_cost_little_and_the_plan_and_card_remember(dense, tm
     assert all(words in (out / "README.md").read_text() for words in ("--rotate", "steering vectors"))
 
 
+@pytest.mark.parametrize("to", ["mlx", "jang", "gguf", "autoround", "compressed-tensors", "cactus"])
+def test_rotated_files_of_every_format_are_compared_with_the_plain_source(to, dense, out):
+    settings = {"to": to, "effort": "quick"} | ({"bpw": 6} if to in ("gguf", "cactus") else {"bits": 4})
+    made = bitwright.quantize(dense, out, rotate=True, **settings)
+    plain = bitwright.quantize(dense, out.with_name("plain"), **settings)
+    turned, before = bitwright.compare(dense, [made.output, plain.output], windows=2).artifacts
+    assert 0 < turned.kl < 2 * before.kl
+
+
+def test_a_rotated_gguf_of_another_model_is_still_refused(dense, tmp_path, out):
+    other = tiny.edited(dense, tmp_path / "other", lambda stored: stored["model.embed_tokens.weight"].neg_())
+    bitwright.quantize(other, out, to="gguf", bpw=6, effort="quick", rotate=True)
+    with pytest.raises(bitwright.BitwrightError, match="Name the model that it was made from"):
+        bitwright.compare(dense, out, windows=2)
+
+
 def test_a_plan_suggests_it_where_it_applies(tmp_path):
     for tied in (False, True):
         source = tiny.make(tmp_path / str(tied), hidden_size=512, num_hidden_layers=1, tie_word_embeddings=tied)

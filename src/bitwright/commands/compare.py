@@ -16,6 +16,7 @@ from bitwright.evaluate.runtimes import find_scorer
 from bitwright.evaluate.text import LENGTH, Scored, built_in_windows, text_windows
 from bitwright.formats.artifact import Artifact, open_any
 from bitwright.formats.gguf.container import GgufModel
+from bitwright.formats.gguf.reading import UnrelatedError
 from bitwright.formats.survey import take_survey
 from bitwright.inspecting.checkpoint import checkpoint_items
 from bitwright.inspecting.gguf import gguf_items
@@ -114,7 +115,7 @@ def compare(
             work = stack.enter_context(work_folder(Path(work_dir).expanduser(), named=True, clears=False))
             traces = saved_traces(original.identified(), work)
         compared = [
-            replace(Compared.of(other, name, original.weights, checkout, towers=bool(images)), scorer=scorer)
+            replace(_beside(other, name, original, checkout, towers=bool(images)), scorer=scorer)
             for (other, name), scorer in zip(pairs, scorers, strict=True)
         ]
         for one in compared:
@@ -136,6 +137,18 @@ def compare(
         breakdowns = {one.name: _breakdown(other) for one, other in zip(compared, others, strict=True)}
         write_new(page, comparison_page(result, breakdowns))
     return result
+
+
+def _beside(
+    artifact: Artifact | GgufModel, name: str, source: Source, llama_cpp: str | None, *, towers: bool
+) -> Compared:
+    """A GGUF is checked against the source and completed from it, so a rotated one needs the source rotated too."""
+    try:
+        return Compared.of(artifact, name, source.weights, llama_cpp, towers=towers)
+    except UnrelatedError:
+        if (rotated := source.rotated_weights()) is None:
+            raise
+        return Compared.of(artifact, name, rotated, llama_cpp, towers=towers)
 
 
 def _breakdown(artifact: Artifact | GgufModel) -> Breakdown:

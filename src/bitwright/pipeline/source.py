@@ -100,6 +100,14 @@ class Source:
     def weights(self) -> Weights:
         return Weights(self.local, self.inventory, self.resources.backend)
 
+    def rotated_weights(self) -> Weights | None:
+        """As `--rotate` would turn them, if it can."""
+        try:
+            turns = stored_turns(self.inventory)
+        except BitwrightError:
+            return None
+        return Weights(replace(self.local, turns=turns), self.inventory, self.resources.backend)
+
     @cached_property
     def model(self) -> BlockModel:
         return BlockModel(self.weights)

@@ -30,6 +30,10 @@ _SAMPLE_ELEMENTS = 1 << 20
 _HEAD = "output.weight"
 
 
+class UnrelatedError(BitwrightError):
+    """The file's matrices are not those of the source that it was read beside."""
+
+
 def on_disk(model: GgufModel) -> GgufModel:
     if unfinished := [*model.missing, *model.truncated]:
         raise BitwrightError(f"{unfinished[0]} is missing or cut short. The download is unfinished: fetch it again.")
@@ -169,7 +173,7 @@ class GgufTensors:
         lacking = [weight for weight in matrices if not self._layout.holds(weight.name) and not self._is_split(weight)]
         kinds = {(weight.role, weight.part): weight for weight in matrices}.values()
         if odd := next(iter(lacking), None) or next((w for w in kinds if not self.distance(w) <= _UNRELATED), None):
-            raise BitwrightError(
+            raise UnrelatedError(
                 f"{next(iter(self._model.parts))} does not hold {odd.name} as the source does. Name the model that it "
                 f"was made from; if this is it, name a llama.cpp that converts {self._model.architecture!r} with "
                 "--llama-cpp."
