@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import gguf
 import pytest
@@ -56,7 +57,8 @@ def test_a_slow_runtime_costs_the_job_nothing(dense, out, llama_cpp_on_path, mon
 def test_mlx_lm_agrees_and_shows_a_setting_that_only_it_reads(moe, out):
     pytest.importorskip("mlx_lm")
     bitwright.quantize(moe, out, **QUICK)
-    (score,) = bitwright.compare(moe, out, runtime=True, **SHORT).artifacts
+    (score,) = bitwright.compare(moe, out, runtime=True, reporter=(heard := Listener()), **SHORT).artifacts
+    assert any("MLX has no GPU" in notice for notice in heard.notices) == (sys.platform != "darwin")
     assert score.runtime == "mlx-lm" and score.kl == pytest.approx(score.kl_decoded, rel=0.2) and score.routing
     (out / "config.json").write_text(json.dumps(tiny.config(out) | {"rope_theta": 2.0}))
     (faulty,) = bitwright.compare(moe, out, runtime=True, **SHORT).artifacts

@@ -101,6 +101,11 @@ def compare(
     checkout = None if llama_cpp is None else os.fspath(llama_cpp)
     pairs = [(other, os.fspath(name)) for other, name in zip(others, names, strict=True)]
     scorers = [find_scorer(other, name, checkout) if runtime else None for other, name in pairs]
+    if any(scorer and scorer.is_mlx_on_cpu for scorer in scorers):
+        reporter.notice(
+            f"MLX has no GPU here, and on a CPU its {ids.numel():,} tokens may take hours. To score fewer, lower "
+            "--windows or --length."
+        )
     extras = Extras(original, reporter, answers, tasks, limit, images)
     if images and any(isinstance(other, GgufModel) for other in others):
         reporter.notice("An mmproj file is not read, so for a GGUF the source's own tower sees the pictures.")

@@ -46,10 +46,14 @@ class Scorer:
     library: str = ""
 
     @property
+    def is_mlx_on_cpu(self) -> bool:
+        on_gpu = sys.platform == "darwin" or any(_installed(f"mlx-cuda{suffix}") for suffix in ("", "-12", "-13"))
+        return self.name not in (LLAMA_CPP, VLLM) and not on_gpu
+
+    @property
     def is_quick(self) -> bool:
         """MLX has only slow kernels for a CPU. vLLM takes minutes to start, and wants the GPU to itself."""
-        on_gpu = sys.platform == "darwin" or any(_installed(f"mlx-cuda{suffix}") for suffix in ("", "-12", "-13"))
-        return self.name == LLAMA_CPP or (self.name != VLLM and on_gpu)
+        return self.name != VLLM and not self.is_mlx_on_cpu
 
     @contextmanager
     def logits(self, windows: Tensor, seconds: float | None = None) -> Iterator[Callable[[int], Tensor]]:
