@@ -20,7 +20,6 @@ from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.writing import FILE
 from bitwright.formats.mlx.drafter import MTP_FILE
 from bitwright.model.blocks import BlockModel
-from bitwright.model.weights import Weights
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest, account
@@ -149,8 +148,7 @@ def _plain_rounding(job: Job, plan: Plan) -> PlainlyRounded | None:
     activations = any(target.inputs(weights[t.name], scheme) for t in rounded for scheme in schemes_of(target, t))
     if not rounded or activations or plan.options.kv_cache or plan.predicted_loss == 0 or source.stream:
         return None
-    unturned = Weights(replace(source.local, turns={}), source.inventory, source.weights.backend)
-    plain = PlainlyRounded(unturned, {tensor.name: tensor.bytes for tensor in rounded})
+    plain = PlainlyRounded(source.turned({}), {tensor.name: tensor.bytes for tensor in rounded})
     return plain if plain.scheme and source.artifact.is_original else None
 
 

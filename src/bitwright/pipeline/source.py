@@ -19,7 +19,7 @@ from bitwright.model.binding import take_inventory
 from bitwright.model.blocks import BlockModel
 from bitwright.model.inventory import LeftOut
 from bitwright.model.roles import Role
-from bitwright.model.rotation import stored_turns
+from bitwright.model.rotation import Turn, stored_turns
 from bitwright.model.tokenizer import Tokenizer
 from bitwright.model.twin import check_twin
 from bitwright.model.weight import Weight
@@ -100,13 +100,17 @@ class Source:
     def weights(self) -> Weights:
         return Weights(self.local, self.inventory, self.resources.backend)
 
+    def turned(self, turns: dict[str, Turn]) -> Weights:
+        """The weights under other turns than this source's own."""
+        return Weights(replace(self.local, turns=turns), self.inventory, self.resources.backend)
+
     def rotated_weights(self) -> Weights | None:
         """As `--rotate` would turn them, if it can."""
         try:
             turns = stored_turns(self.inventory)
         except BitwrightError:
             return None
-        return Weights(replace(self.local, turns=turns), self.inventory, self.resources.backend)
+        return self.turned(turns)
 
     @cached_property
     def model(self) -> BlockModel:
