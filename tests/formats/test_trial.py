@@ -1,5 +1,8 @@
 """The trial of a shrunken twin in the installed runtime. It must find what the tables of limits do not know."""
 
+import os
+import shutil
+
 import pytest
 import tiny
 from running import Listener
@@ -57,6 +60,16 @@ def test_a_file_that_llama_cpp_rejects_is_refused_unless_its_build_is_old(
     trial._verdicts.clear()
     monkeypatch.setattr(llama_cpp, "_is_old", lambda _program: True)
     assert "That release is old" in notices(source, out, "gguf")[0]
+
+
+def test_a_build_without_llama_cpps_examples_gives_its_verdict(llama_cpp_on_path, monkeypatch, tmp_path, out):
+    monkeypatch.setattr("bitwright.formats.gguf.descriptions.check_describable", lambda _target: None)
+    (tools := tmp_path / "tools").mkdir()
+    for name in ("llama-perplexity", "llama-bench"):
+        (tools / name).symlink_to(shutil.which(name))
+    monkeypatch.setenv("PATH", str(tools), prepend=os.pathsep)
+    with pytest.raises(bitwright.BitwrightError, match="number of tensors"):
+        notices(tiny.make(tmp_path / "source", "qwen3", attention_bias=True), out, "gguf")
 
 
 def test_a_complaint_about_shapes_refuses_only_at_full_width(llama_cpp_on_path, monkeypatch, tmp_path, out):

@@ -55,4 +55,4 @@ def run_program(command: Sequence[object]) -> subprocess.CompletedProcess[str]:
     except subprocess.TimeoutExpired as error:
         raise UntriedError(f"it took more than {_SECONDS} seconds") from error
     except OSError as error:
-        raise UntriedError(f"it does not start ({error.strerror})") from error
+        raise UntriedError(f"{Path(str(command[0])).name} does not start ({error.strerror})") from error

@@ -47,9 +47,10 @@ def run_twin(program: str, file: str, folder: Path) -> tuple[Tensor, Tensor]:
     options |= {"-ctk": "f32", "-ctv": "f32", "-fa": "off", "--kl-divergence-base": saved}
     done = run_program([program, "--no-warmup", *(word for option in options.items() for word in option)])
     if done.returncode or not saved.exists():
-        # It may exit before its log is written, which llama-simple never does.
-        simple = run_program([Path(program).with_name("llama-simple"), "-m", folder / file, "-n", 1, "-ngl", 0, "a"])
-        if failure := re.search(r"error loading model: (.*)|GGML_ASSERT.*", simple.stderr):
+        # It may exit before its log is written, which llama-bench never does. Both are built with llama.cpp's tools.
+        one_token = "-p", 1, "-n", 0, "-r", 1, "-t", 1, "-ngl", 0
+        bench = run_program([Path(program).with_name("llama-bench"), "-v", "-m", folder / file, *one_token])
+        if failure := re.search(r"error loading model: (.*)|GGML_ASSERT.*", bench.stderr):
             reason = " ".join((failure[1] or failure[0]).split())
             raise (UntriedError if "unknown model architecture" in reason else RejectedError)(reason)
         raise UntriedError(f"llama-perplexity ended with status {done.returncode}")
