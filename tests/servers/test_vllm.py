@@ -84,7 +84,10 @@ def outputs(tmp_path_factory, text):
         how = {"calibration": text, "tokens": 1024} if "effort" in options else {"effort": "quick"}
         bitwright.quantize(source, root / name, **options, **how)
     for name in ASTRAY:
-        bitwright.convert(root / name, root / f"{name}-float", to="float")
+        decoded = tiny.whole(bitwright.convert(root / name, root / f"{name}-fused", to="float").output)
+        # vLLM skips this family's experts if they are fused. A model that was not loaded saves them one by one.
+        (fresh := type(decoded)(decoded.config)).load_state_dict(decoded.state_dict())
+        fresh.save_pretrained(root / f"{name}-float")
     folders = [root / name for name in (*CASES, *(f"{name}-float" for name in ASTRAY))]
     torch.save(tiny.IDS, root / "ids.pt")
     command = [PYTHON, Path(__file__).with_name("run_vllm.py"), root / "ids.pt", *folders]
