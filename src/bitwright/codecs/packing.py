@@ -1,6 +1,7 @@
 """Codes as a gapless little-endian bit stream, where code i fills bits i·b to i·b + b − 1, or as base-3 digits."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,18 +26,20 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
     return torch.from_numpy(packed).view(*codes.shape[:-1], codes.shape[-1] * bits // 8)
 
 
-def unpack_bits(stream: Tensor, bits: int) -> Tensor:
-    """Bytes or words [..., n] to uint8 codes."""
+def unpack_bits(stream: Tensor, bits: int, device: torch.device | None = None) -> Tensor:
+    """Bytes or words [..., n] to uint8 codes. They travel to a `device` as they are, and are unpacked there."""
     count, size = _period(bits)
-    packed = stream.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().reshape(-1, size)
-    fields = np.empty((len(packed), count), dtype=np.uint8)
+    stored = stream.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).view(-1, size).to(device)
+    codes = stored.new_empty(len(stored), count)
+    packed: Any = stored.numpy() if stored.is_cpu else stored  # torch is slow over strided bytes
+    fields: Any = codes.numpy() if stored.is_cpu else codes
     for i in range(count):
         byte, shift = divmod(i * bits, 8)
         field = packed[:, byte] >> shift
         if shift + bits > 8:
             field |= packed[:, byte + 1] << (8 - shift)
         fields[:, i] = field & ((1 << bits) - 1)
-    return torch.from_numpy(fields).view(*stream.shape[:-1], -1)
+    return codes.view(*stream.shape[:-1], -1)
 
 
 def pack_trits(codes: Tensor) -> Tensor:

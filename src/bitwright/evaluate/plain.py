@@ -27,7 +27,12 @@ class PlainlyRounded(Weights):
         return weight.name in self._names
 
     def load(self, weight: Weight, part: slice = slice(None)) -> Tensor:
-        values = self._source.load(weight, part)
+        return self._rounded(weight, self._source.load(weight, part))
+
+    def upload(self, weight: Weight, part: slice = slice(None)) -> Tensor:
+        return self._rounded(weight, self._source.upload(weight, part))
+
+    def _rounded(self, weight: Weight, values: Tensor) -> Tensor:
         if not self.scheme or weight.name not in self._names:
             return values
         groups = values.float().unflatten(-1, (-1, _group(weight, self.scheme)))

@@ -19,6 +19,9 @@ from bitwright.solver.grid import Rounded
 from bitwright.store.header import FLOAT_DTYPES, TensorInfo
 from bitwright.store.tensors import StoredTensors
 
+#: Where codes are unpacked, if not on the host.
+Device = torch.device | None
+
 _ALL = slice(None)
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight columns lies in its word
 _NVFP4_RANGE = 6 * 448
@@ -45,7 +48,7 @@ class _Decoder:
             return Entry(
                 self._stored.tensors[weight.tensors[0]], weight.tensors, partial(self._stored.load, weight.tensors[0])
             )
-        readers: dict[str, Callable[[Stored, slice], Rounded]] = {
+        readers: dict[str, Callable[..., Rounded]] = {
             "mlx": self._mlx,
             "ternary": self._ternary,
             "gptq": self._gptq,
@@ -58,15 +61,20 @@ class _Decoder:
         }
         self._check(weight, weight.packing in readers)
         rounded, scheme = partial(readers[weight.packing], weight), self._scheme(weight)
-        uploads = {"fp8": self._fp8, "mxfp4": self._mxfp4_values}
+
+        def values(part: slice, device: Device = None) -> Tensor:
+            if weight.packing == "fp8":
+                return self._fp8(weight, part, device)
+            return rounded(part, device).map(lambda field: field.to(device)).decode()
+
         return Entry(
             TensorInfo(self._dtype, weight.shape),
             weight.tensors,
-            partial(self._fp8, weight) if weight.packing == "fp8" else lambda part: rounded(part).decode(),
+            values,
             scheme,
             None if scheme is None and weight.packing in ("fp8", "mxfp4") else rounded,
             inputs=partial(read_inputs, weight, self._stored) if weight.inputs else None,
-            upload=partial(uploads[weight.packing], weight) if weight.packing in uploads else None,
+            upload=values,
         )
 
     def _check(self, weight: Stored, readable: bool) -> None:
@@ -117,8 +125,8 @@ class _Decoder:
             raise BitwrightError(f"{weight.name} lacks its {ending.strip('._')}. Fetch or export the model again.")
         return found
 
-    def _mlx(self, weight: Stored, part: slice) -> Rounded:
-        codes = unpack_bits(self._stored.load(weight.tensors[0], part), weight.bits)
+    def _mlx(self, weight: Stored, part: slice, device: Device = None) -> Rounded:
+        codes = unpack_bits(self._stored.load(weight.tensors[0], part), weight.bits, device)
         scales = self._needed(weight, ".scales", part=part)
         if scales.is_floating_point():
             return Rounded(codes, scales.float(), self._needed(weight, ".biases", part=part).float())
@@ -129,27 +137,23 @@ class _Decoder:
         codes, levels = (codes, E4M3) if weight.bits == 8 else (decode_e2m1(codes), E2M1)
         return Rounded(codes, scales, torch.zeros_like(scales), levels)
 
-    def _ternary(self, weight: Stored, part: slice) -> Rounded:
+    def _ternary(self, weight: Stored, part: slice, device: Device = None) -> Rounded:
         scales = self._needed(weight, ".scales", part=part).float()
-        return Rounded(unpack_trits(self._stored.load(weight.tensors[0], part), weight.name), scales, -scales)
+        codes = unpack_trits(self._stored.load(weight.tensors[0], part), weight.name)
+        return Rounded(codes.to(device), scales, -scales)
 
     def _scales(self, weight: Stored, part: slice = _ALL) -> Tensor:
         scales = self._needed(weight, weight.scales or "_scales", part=part)
         return decode_e8m0(scales) if scales.dtype in (torch.uint8, torch.float8_e8m0fnu) else scales.float()
 
-    def _mxfp4(self, weight: Stored, part: slice) -> Rounded:
+    def _mxfp4(self, weight: Stored, part: slice, device: Device = None) -> Rounded:
         stored = self._stored.load(weight.tensors[0], part).flatten(len(weight.shape) - 1)
         scales = self._scales(weight, part)
-        return Rounded(decode_e2m1(unpack_bits(stored, 4)), scales, torch.zeros_like(scales), E2M1)
+        return Rounded(decode_e2m1(unpack_bits(stored, 4, device)), scales, torch.zeros_like(scales), E2M1)
 
-    def _mxfp4_values(self, weight: Stored, part: slice, device: torch.device) -> Tensor:
-        stored = self._stored.load(weight.tensors[0], part).flatten(len(weight.shape) - 1).to(device)
-        nibbles, scales = torch.stack([stored & 15, stored >> 4], -1).flatten(-2), self._scales(weight, part).to(device)
-        return Rounded(decode_e2m1(nibbles), scales, torch.zeros_like(scales), E2M1).decode()
-
-    def _nvfp4(self, weight: Stored, part: slice) -> Rounded:
+    def _nvfp4(self, weight: Stored, part: slice, device: Device = None) -> Rounded:
         """A fused stack may have a global scale for each expert, or for each expert's gate and its up."""
-        codes = decode_e2m1(unpack_bits(self._stored.load(weight.tensors[0], part), 4))
+        codes = decode_e2m1(unpack_bits(self._stored.load(weight.tensors[0], part), 4, device))
         name, stacked = weight.global_scale or "", len(weight.shape) == 3
         g = self._stored.load(name).float()
         g = g.view(weight.shape[0], -1, 1)[part] if stacked and g.numel() > 1 else g.view(-1, 1)[:1]
@@ -157,21 +161,21 @@ class _Decoder:
         scales = decode_e4m3(self._needed(weight, weight.scales or "", part=part)) / g
         return Rounded(codes, scales, torch.zeros_like(scales), E2M1, g.expand(*codes.shape[:-1], 1))
 
-    def _int8(self, weight: Stored, part: slice) -> Rounded:
+    def _int8(self, weight: Stored, part: slice, device: Device = None) -> Rounded:
         def by_rows(values: Tensor) -> Tensor:
             return values.float().view(len(values) if values.numel() > 1 else 1, -1).expand(weight.shape[0], -1)[part]
 
         codes, zeros = self._stored.load(weight.tensors[0], part), self._side(weight, ".weight_zero_point")
         scales, zero = by_rows(self._scales(weight)), 128 if zeros is None else 128 + by_rows(zeros)
-        return Rounded(codes.view(torch.uint8) ^ 128, scales, -scales * zero)
+        return Rounded(codes.view(torch.uint8).to(device) ^ 128, scales, -scales * zero)
 
-    def _gptq(self, weight: Stored, part: slice) -> Rounded:
+    def _gptq(self, weight: Stored, part: slice, device: Device = None) -> Rounded:
         words, zeros = self._stored.load(weight.tensors[0]), unpack_bits(self._needed(weight, ".qzeros"), weight.bits)
         if weight.packing == "awq":
             codes, zeros = (x.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1) for x in (unpack_bits(words, 4), zeros))
             codes = codes.T[part]
         else:
-            codes = unpack_bits(words.T[part], weight.bits)
+            codes = unpack_bits(words.T[part], weight.bits, device)
             if self._zeros_are_less_one():
                 zeros = (zeros.int() + 1) % (1 << weight.bits)
         scales = self._needed(weight, ".scales").T[part].float()
@@ -186,8 +190,8 @@ class _Decoder:
             return "auto_gptq" in packing
         return "gptq_v2" not in (self._settings.get("checkpoint_format"), self._settings.get("format"))
 
-    def _compressed(self, weight: Stored, part: slice) -> Rounded:
-        codes = unpack_bits(self._stored.load(weight.tensors[0], part), weight.bits)[..., : weight.shape[-1]]
+    def _compressed(self, weight: Stored, part: slice, device: Device = None) -> Rounded:
+        codes = unpack_bits(self._stored.load(weight.tensors[0], part), weight.bits, device)[..., : weight.shape[-1]]
         scales = self._needed(weight, ".weight_scale", part=part).float()
         zeros = self._side(weight, ".weight_zero_point")
         if zeros is None:
@@ -196,7 +200,7 @@ class _Decoder:
             zeros = unpack_bits(zeros.T, weight.bits).T[: weight.shape[0]][part]
         return _grouped(weight, codes, scales, zeros, self._side(weight, ".weight_g_idx"))
 
-    def _fp8(self, weight: Stored, part: slice, device: torch.device | None = None) -> Tensor:
+    def _fp8(self, weight: Stored, part: slice, device: Device) -> Tensor:
         stored, (scales, wide) = self._stored.load(weight.tensors[0], part), self._fp8_scales(weight, part)
         usual, scales = stored.dtype == torch.float8_e4m3fn, scales.to(device)
         # As bytes, since MPS has no such dtype.

@@ -131,16 +131,18 @@ def stacked(site: str, matrices: Sequence[dict[str, Tensor]]) -> dict[str, Tenso
 @lru_cache(maxsize=4)
 def _triangle(size: int, device: torch.device) -> Tensor:
     """Where the lower triangle lies in a flattened square."""
-    rows, columns = torch.tril_indices(size, size, dtype=_index_dtype(size)).unbind()
-    return (rows * size + columns).to(device)
+    index = torch.arange(size, dtype=_index_dtype(size), device=device)
+    starts = index * size - index * (index + 1) // 2  # a row's place in the square, less its place in the triangle
+    places = starts.repeat_interleave(index + 1, output_size=size * (size + 1) // 2)
+    return places.add_(torch.arange(len(places), dtype=places.dtype, device=device))
 
 
 @lru_cache(maxsize=4)
 def _mirror(size: int, device: torch.device) -> Tensor:
     """Where each element of a flattened symmetric square lies in its packed lower triangle."""
-    index = torch.arange(size, dtype=_index_dtype(size))
-    row, column = torch.maximum(index[:, None], index), torch.minimum(index[:, None], index)
-    return (row * (row + 1) // 2 + column).flatten().to(device)
+    index = torch.arange(size, dtype=_index_dtype(size), device=device)
+    lower = (index * (index + 1) // 2)[:, None] + index
+    return lower.where(index[:, None] >= index, lower.T).flatten()
 
 
 def _index_dtype(size: int) -> torch.dtype:
