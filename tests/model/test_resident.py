@@ -46,6 +46,19 @@ def test_each_form_gives_nearly_the_models_logits(source_of, family, name):
     assert ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < most
 
 
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "deepseek_v3", "llama4_text"])
+@pytest.mark.parametrize("form", [Form.FLOAT32, Form.CODES4])
+@torch.no_grad()
+def test_experts_abreast_give_what_they_do_one_by_one(source_of, family, form):
+    model, found = block_model(source_of(family)), []
+    down = next(iter(model.experts.values())).stacks[1][0]
+    model.backend.batches.elements = 4 * 3 * down.parameters // down.matrices  # runs of three, and a shorter one
+    for abreast in (False, True):
+        with resident(model, Holding(form), abreast=abreast):
+            found += [model.module(input_ids=ids, use_cache=False).logits for ids in (tiny.IDS, tiny.IDS[:1, :1])]
+    torch.testing.assert_close(found[2:], found[:2], atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_codes_miss_by_at_most_half_a_step(bits):
     W = torch.randn(70, 96, generator=torch.Generator().manual_seed(0))

@@ -54,6 +54,8 @@ class Backend:
     has_kernel: ClassVar[bool] = True
     discrete: ClassVar[bool] = False
     has_eigh: ClassVar[bool] = True
+    #: Whether starting a small operation costs more than doing it.
+    slow_to_launch: ClassVar[bool] = False
 
     @staticmethod
     def count() -> int:
@@ -95,7 +97,7 @@ class Backend:
 
 
 class Cuda(Backend):
-    discrete = True
+    discrete = slow_to_launch = True
 
     @staticmethod
     def count() -> int:
@@ -137,6 +139,7 @@ class Cuda(Backend):
 
 class Mps(Backend):
     has_kernel = has_eigh = False
+    slow_to_launch = True
 
     @staticmethod
     def count() -> int:

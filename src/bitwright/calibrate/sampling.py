@@ -100,7 +100,7 @@ def write_text(
 def _write(model: BlockModel, order: Order) -> Tensor:
     experts, writer = model.inventory.experts, _Writer(model, order)
     reserve = int(order.windows * TOP_UP_SHARE) if experts else 0
-    with resident(model, order.holding):
+    with resident(model, order.holding, abreast=model.backend.slow_to_launch):
         windows, chosen = writer.write([], order.windows - reserve)
         if not reserve:
             return windows

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bitwright.backend.threads import overlapped
 from bitwright.model.attention import MatmulAttention
-from bitwright.model.experts import Expert, Experts, Route
+from bitwright.model.experts import Experts, Route
 from bitwright.model.held import Floats, Substitution
 from bitwright.model.lookups import Lookup, Lookups
 from bitwright.model.roles import TOWERS
@@ -109,12 +109,12 @@ class BlockModel:
                     self._set(name, hollow(self.graph.shapes[name], self._dtypes[name], self.device))
 
     @contextmanager
-    def whole(self, held: Collection[str], experts_of: Callable[[int], list[Expert]]) -> Iterator[None]:
+    def whole(self, held: Collection[str], output_of: Callable[[Experts], Callable[[Route], Tensor]]) -> Iterator[None]:
         """Hold all of the language model, but for the parameters that are `held` elsewhere."""
         try:
             with self.loaded(*range(ENTRY, self.graph.layers), "head", without=held):
-                for layer, experts in self.experts.items():
-                    experts.resident = experts_of(layer)
+                for experts in self.experts.values():
+                    experts.resident = output_of(experts)
                 with Lookups(self.module, self.weights) if len(self.graph.tables) > 1 else nullcontext():
                     yield
         finally:

@@ -51,13 +51,13 @@ class Experts:
         self.stacks = filling[traced.up], filling[traced.down]
         self.sites = self.stacks[0][0].site, self.stacks[1][0].site
         self.name = self.sites[1].rpartition(".")[0]
-        #: All of them, while a model generates a token at a time.
-        self.resident: list[Expert] | None = None
+        #: Gives their output at once, while the whole model is held.
+        self.resident: Callable[[Route], Tensor] | None = None
         #: This thread's last `route`, and the `output` that it is to be answered with.
         self.noted = threading.local()
         #: By parameter. `add_output` applies them.
         self.taps: dict[str, Tap] = {}
-        self._biases = cache(self._load_biases)
+        self.biases = cache(self._load_biases)
         module.forward = self._answer
 
     def load(self, part: slice = slice(None)) -> Iterator[Expert]:
@@ -70,7 +70,7 @@ class Experts:
                 yield self.expert(number, up, own)
 
     def expert(self, number: int, up: Matrix, down: Matrix) -> Expert:
-        up_bias, down_bias = (None if bias is None else bias[number] for bias in self._biases())
+        up_bias, down_bias = (None if bias is None else bias[number] for bias in self.biases())
         return Expert(up, down, up_bias, down_bias, number)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
@@ -122,13 +122,14 @@ class Experts:
                 total.index_add_(0, token, outer)
         return total
 
+    def output(self, experts: Iterable[Expert], route: Route) -> Tensor:
+        with overlapping(allowed=False):  # a few tokens are not worth starting threads for
+            return self.add_output(torch.zeros_like(route.x), route, 1.0, experts)
+
     def _answer(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         given = (*args, *kwargs.values())
         self.noted.route = route = Route(*(tensor.flatten(0, -2) for tensor in given))
-        output: Tensor | None = getattr(self.noted, "output", None)
-        if self.resident:
-            with overlapping(allowed=False):  # a few tokens are not worth starting threads for
-                output = self.add_output(torch.zeros_like(route.x), route, 1.0, self.resident)
+        output: Tensor | None = self.resident(route) if self.resident else getattr(self.noted, "output", None)
         return torch.zeros_like(given[0]) if output is None else output.view_as(given[0]).clone()
 
     def _load_biases(self) -> tuple[Tensor, Tensor] | tuple[None, None]:

@@ -34,6 +34,10 @@ class Held(ABC):
         products = [x @ self.rows(slice(first, first + step)).T for first in range(0, self.shape[0], step)]
         return torch.cat(products, -1) if len(products) > 1 else products[0]
 
+    def each(self, x: Tensor) -> Tensor:
+        """`linear` for x [matrices, tokens, columns], where this is so many matrices one above the other."""
+        return x @ self.rows(slice(None)).view(len(x), -1, x.shape[-1]).mT
+
 
 class Floats(Held):
     def __init__(self, matrix: Tensor, precision: Precision) -> None:
@@ -44,6 +48,9 @@ class Floats(Held):
 
     def linear(self, x: Tensor) -> Tensor:
         return self._precision.linear(x, self._matrix)
+
+    def each(self, x: Tensor) -> Tensor:
+        return self._precision.matmul(x, self._matrix.unflatten(0, (len(x), -1)).mT)
 
 
 class Codes(Held):

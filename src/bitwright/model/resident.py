@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bitwright.backend.device import CPU
+from bitwright.model.abreast import Abreast, output_abreast
 from bitwright.model.blocks import BlockModel
-from bitwright.model.experts import Expert
+from bitwright.model.experts import Experts, Route
 from bitwright.model.held import GROUP, Codes, Floats, Held, Integers, Substitution, Unheld
 from bitwright.model.inventory import Inventory
 from bitwright.model.weight import Weight
@@ -44,13 +46,13 @@ def resident_bytes(inventory: Inventory, form: Form) -> tuple[int, int]:
     return int(form.value * sum(sizes[name] for name in names)), rest
 
 
-def resident(model: BlockModel, holding: Holding) -> AbstractContextManager[None]:
-    """Within this, and in this thread, `model.module` runs as any other."""
-    return held_by(model, _Holder(model, holding).hold)
+def resident(model: BlockModel, holding: Holding, *, abreast: bool = False) -> AbstractContextManager[None]:
+    """Within this, and in this thread, `model.module` runs as any other. Experts that run `abreast` take no taps."""
+    return held_by(model, _Holder(model, holding).hold, abreast=abreast and holding.room == torch.inf)
 
 
 @contextmanager
-def held_by(model: BlockModel, hold: Callable[..., Held]) -> Iterator[None]:
+def held_by(model: BlockModel, hold: Callable[..., Held], *, abreast: bool = False) -> Iterator[None]:
     """The same, with each matrix as `hold` gives it. That is called as `_Holder.hold` is."""
     inventory, held = model.inventory, dict[int, Held]()
     dense = [name for name in _matrices(inventory) if not inventory.filling[name][0].stacked]
@@ -60,11 +62,14 @@ def held_by(model: BlockModel, hold: Callable[..., Held]) -> Iterator[None]:
         aliases = [alias for alias, first in inventory.ties.items() if first == name]
         held |= {id(model.module.get_parameter(own)): matrix for own in (name, *aliases)}
 
-    def experts(layer: int) -> list[Expert]:
-        own = model.experts[layer]
-        return [own.expert(n, *(hold(stack, n) for stack in own.stacks)) for n in range(own.traced.count)]
+    def output_of(own: Experts) -> Callable[[Route], Tensor]:
+        if abreast and not own.traced.normed:
+            runs = own.stacks[1][0].runs(model.backend.batches.elements // 4)
+            return partial(output_abreast, own, [Abreast(n, *(hold(stack, n) for stack in own.stacks)) for n in runs])
+        each = [own.expert(n, *(hold(stack, n) for stack in own.stacks)) for n in range(own.traced.count)]
+        return partial(own.output, each)
 
-    with model.whole(dense, experts), Substitution(held):
+    with model.whole(dense, output_of), Substitution(held):
         yield
 
 
@@ -84,12 +89,13 @@ class _Holder:
         self._rooms = {model.device: holding.room} | ({} if model.device == CPU else {CPU: holding.host_room})
 
     def hold(
-        self, parts: list[Weight], expert: int | None, *, looked_up: bool = False, multiplied: bool = True
+        self, parts: list[Weight], expert: int | slice | None, *, looked_up: bool = False, multiplied: bool = True
     ) -> Held:
-        """Weights one above the other, or one expert's of those stacks."""
+        """Weights one above the other, or those of one expert or a run of experts in those stacks."""
         weights, form = self._weights, self._form
-        shape = sum(part.shape[-2] for part in parts), parts[0].shape[-1]
-        pieces: Callable[[], Iterable[Tensor]] = partial(self._pieces, parts, expert)
+        run = slice(expert, expert + 1) if isinstance(expert, int) else expert
+        shape = sum(part.shape[-2] for part in parts) * (run.stop - run.start if run else 1), parts[0].shape[-1]
+        pieces: Callable[[], Iterable[Tensor]] = partial(self._pieces, parts, run)
         if (place := self._place(form.value * shape[0] * shape[1])) is None:
             return Unheld(shape, pieces, partial(self._row, parts))
         if form in (Form.FLOAT32, Form.BFLOAT16) or shape[1] % GROUP:
@@ -106,12 +112,11 @@ class _Holder:
                 return place
         return None
 
-    def _pieces(self, parts: list[Weight], expert: int | None) -> Iterator[Tensor]:
-        for part in parts:
-            if expert is None:
-                yield from (self._weights.upload(part, run) for run in part.runs(_PIECE_ELEMENTS))
-            else:
-                yield self._weights.upload(part, slice(expert, expert + 1))[0]
+    def _pieces(self, parts: list[Weight], experts: slice | None) -> Iterator[Tensor]:
+        if experts:
+            each = product(range(experts.start, experts.stop), parts)
+            return (self._weights.upload(part, slice(number, number + 1))[0] for number, part in each)
+        return (self._weights.upload(part, run) for part in parts for run in part.runs(_PIECE_ELEMENTS))
 
     def _row(self, parts: list[Weight], row: int) -> Tensor:
         for part in parts:
