@@ -1,6 +1,7 @@
 """Runtimes that round activations: scales, smoothing, prices, and the same rounding in `compare`."""
 
 import re
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -8,17 +9,21 @@ import torch
 from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
+from running import block_model
 from transformers import AutoModelForCausalLM
 
 import bitwright
+from bitwright.allocate.activations import channel_costs
 from bitwright.codecs.activations import _TYPES, FP8_CACHE, INPUTS
 from bitwright.codecs.scheme import FP8, NATIVE, NVFP4
 from bitwright.evaluate.comparison import Compared
 from bitwright.evaluate.divergence import trace
 from bitwright.formats.artifact import open_artifact
 from bitwright.measure.inputs import Watcher
+from bitwright.measure.metrics import measured_batch
 from bitwright.measure.observations import observe
 from bitwright.measure.smoothing import Smoothed
+from bitwright.measure.statistics import Statistics
 from bitwright.model.blocks import BlockModel
 from bitwright.model.weights import Weights
 
@@ -188,6 +193,19 @@ def test_a_price_includes_what_rounding_the_inputs_adds(dense, tmp_path, calibra
     )
     measured = both.comparison.artifacts[0].kl - alone.comparison.artifacts[0].kl
     assert 0.6 < (both.plan.predicted_loss - alone.plan.predicted_loss) / measured < 1.7
+
+
+def test_a_sink_does_not_raise_the_price_of_noise_in_other_channels(dense):
+    model, watcher, costs = block_model(dense), Watcher(1000), []
+    site, measurements = model.inventory.sites()["model.layers.0.mlp.down_proj"], Mock(shrink_more=False)
+    measurements.directions.return_value = measurements.row_metrics.return_value = ()
+    (rows, columns), stored = site[0].shape, model.weights.load(site[0])[None]
+    x = watcher(torch.randn(1000, columns, generator=torch.Generator().manual_seed(0)))
+    for seen in (x, torch.cat([x, 1e4 * torch.eye(columns)[:1]])):
+        statistics = Statistics((seen.T @ seen)[None], torch.full((1, rows), 1 / rows), torch.tensor([1000]))
+        batch = measured_batch(site, statistics, measurements)
+        costs.append(channel_costs(measurements, batch, site[0], stored, watcher.inputs()))
+    torch.testing.assert_close(costs[1], costs[0], rtol=0.01, atol=0)
 
 
 def test_dynamic_fp8_at_quick_effort_runs_nothing_before_rounding(dense, out, monkeypatch):

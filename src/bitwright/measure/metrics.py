@@ -40,6 +40,8 @@ class Batch:
     gated: bool = False
     #: `importance` as it would be without feedback along rows.
     plain_importance: dict[str, Tensor] = field(default_factory=dict)
+    #: Per matrix, the median channel's share of the measured H's trace.
+    median_share: Tensor | None = None
     _metrics: dict[tuple[int, int], GroupMetric] = field(default_factory=dict, init=False)
     # Before Python 3.12, a cached property would let only one thread at a time factor.
     _pivots: list[Tensor] = field(default_factory=list, init=False)
@@ -123,7 +125,9 @@ def measured_batch(site: list[Weight], statistics: Statistics, measurements: Mea
         dict(zip((w.name for w in site), own.cpu().split([w.shape[-2] for w in site], dim=1), strict=True))
         for own in (shares, shares * torch.cat([tile.discount for tile in tiles]) if tiles else shares)
     )
-    return Batch(H, diagonal, importance, statistics.tokens, pooling, tiles, measurements.shrink_more, gated, plain)
+    measured, narrow = statistics.H.diagonal(dim1=-2, dim2=-1), measurements.shrink_more
+    median = (measured.median(-1).values / measured.sum(-1)).nan_to_num(0.0)
+    return Batch(H, diagonal, importance, statistics.tokens, pooling, tiles, narrow, gated, plain, median)
 
 
 def _fallback(tokens: int, starved: bool, failed: bool, pooling: bool) -> str | None:

@@ -129,7 +129,7 @@ def _price(quantizer: Quantizer, task: Task, batch: Batch, name: str) -> tuple[l
     losses, parts = price_batch(quantizer.target, weight, schemes, stored, batch, scales)
     roundings = [quantizer.target.inputs(weight, scheme) for scheme in schemes]
     if any(roundings) and quantizer.measurements and (seen := quantizer.observations.inputs(weight)):
-        costs = channel_costs(quantizer.measurements, batch, weight, stored)
+        costs = channel_costs(quantizer.measurements, batch, weight, stored, seen)
         for index, own in enumerate(roundings):
             if own:
                 losses[index] += float(seen.noise(own, scales if gains_from_smoothing(own) else None) @ costs)
