@@ -19,7 +19,8 @@ from bitwright.sizes import as_bytes, format_size
 
 Result = TypeVar("Result")
 
-_RETAINED_BYTES = 2_000_000_000  # up to this size, the process keeps freed pages for reuse
+# The process keeps freed pages for reuse up to this size, and up to this multiple of what the job needs.
+_RETAINED_BYTES, _RETAINED_SHARE = 2_000_000_000, 1.25
 _FRAGMENTATION_BYTES = 3_000_000_000  # what keeping them may add to its peak
 _SPARE_SHARE, _SPARE_OF_LIMIT = 0.7, 0.9
 
@@ -111,7 +112,7 @@ class Resources:
     def claimed(self, needed: int, remedy: str) -> Iterator[None]:
         """Set the process up for a job. One that is close to its limit trades speed for a tight heap."""
         room = (self.max_memory or total_memory()) - _FRAGMENTATION_BYTES
-        retained = _RETAINED_BYTES if max(needed, _RETAINED_BYTES) <= room else 0
+        retained = min(_RETAINED_BYTES, int(_RETAINED_SHARE * needed)) if max(needed, _RETAINED_BYTES) <= room else 0
         overlaps = self.device == CPU and bool(retained) and (1 + HELPERS) * needed <= room
         with self.backend.computing(), managed_heap(retained), overlapping(overlaps):
             try:
