@@ -32,6 +32,11 @@ def test_two_items_run_at_once_and_come_back_in_order():
     assert torch.get_num_threads() == 2
 
 
+def test_a_lone_item_gets_all_the_threads():
+    with overlapping(allowed=True), overlapped(torch.get_num_threads, [()]) as results:
+        assert list(results) == [2]
+
+
 def test_a_failure_leaves_nothing_running():
     started, alive = [], threading.active_count()
 

@@ -26,6 +26,14 @@ def test_a_model_whose_names_say_nothing_is_understood(source_of):
     assert {name for name, weight in found.items() if weight.writes} == {"self_attn.out_proj.weight", "fc2.weight"}
 
 
+@pytest.mark.parametrize(
+    ("family", "closing"), [("llama", {"down_proj"}), ("granitemoe", set()), ("gemma3_text", set())]
+)
+def test_a_linear_closes_its_block_only_if_its_output_is_simply_added(source_of, family, closing):
+    linears = block_model(source_of(family)).graph.linears
+    assert {name.split(".")[-2] for name, linear in linears.items() if linear.closes} == closing
+
+
 def test_a_rotary_embedding_in_complex_numbers_is_no_choice(source_of):
     assert all(weight.quantizable for name, weight in roles(source_of("llama4_text"), 0).items() if "_proj" in name)
 

@@ -8,10 +8,11 @@ import torch
 from running import block_model, open_source
 
 from bitwright.backend.matmul import has_integer_matmul
+from bitwright.backend.precision import Precision
 from bitwright.backend.resources import Resources
 from bitwright.calibrate import sampling
 from bitwright.model.decoding import draw
-from bitwright.model.held import Codes
+from bitwright.model.held import Codes, Floats
 from bitwright.model.resident import Form, Holding, resident
 
 #: Each with the most that it may move the logits.
@@ -66,6 +67,13 @@ def test_codes_miss_by_at_most_half_a_step(bits):
     steps = (groups.amax(-1) - groups.amin(-1)) / (2**bits - 1)
     assert ((held.rows(slice(None)) - W).view_as(groups).abs().amax(-1) <= steps / 2 + 0.02).all()
     assert held.rows(torch.tensor([[69, 3]])).equal(held.rows(slice(None))[None, [69, 3]])
+
+
+def test_a_tall_matrix_gives_the_same_products_and_gradients_in_pieces():
+    W, x = torch.randn(20_001, 128), torch.randn(1, 3, 128, requires_grad=True)
+    found, expected = Floats(W, Precision()).linear(x), x @ W.T
+    gradients = [torch.autograd.grad(own, x, expected.detach())[0] for own in (found, expected)]
+    assert tiny.distance(found, expected) < 1e-5 and tiny.distance(*gradients) < 1e-5
 
 
 def test_the_form_follows_the_memory(glm):

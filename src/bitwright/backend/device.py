@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 
 import psutil
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bitwright.backend.matmul import fast_matmul, has_instruction
@@ -17,6 +18,7 @@ from bitwright.errors import BitwrightError
 CPU = torch.device("cpu")
 
 _LEAST_TOKENS, _LEAST_ELEMENTS, _LEAST_LOGITS = 512, 1 << 20, 2_000_000
+_CACHED_ELEMENTS = 1 << 18
 
 
 @dataclass
@@ -80,6 +82,11 @@ class Backend:
         """How many of an expert's tokens go through it at a time."""
         whole, rest = divmod(tokens, self.batches.tokens)
         return [self.batches.tokens] * whole + [rest] * bool(rest)
+
+    def cached_rows(self, x: Tensor) -> list[slice]:
+        """Runs of x's rows that stay in the cache through several passes over them."""
+        step = len(x) if self.slow_to_launch else max(1, _CACHED_ELEMENTS // x.shape[1])
+        return [slice(first, first + step) for first in range(0, len(x), step)]
 
     def computing(self) -> AbstractContextManager[object]:
         """The settings under which all work on it is done."""

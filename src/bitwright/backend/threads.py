@@ -5,7 +5,7 @@ no sum depends on which thread was first.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -55,7 +55,7 @@ def overlapped(
     work: Callable[..., Result], items: Iterable[Iterable[Any]], ahead: int = HELPERS
 ) -> Iterator[Iterator[Result]]:
     """Like `starmap`, but `work` may run `ahead` of the result being taken. On leaving, nothing runs any more."""
-    if not _allowed.get():
+    if not _allowed.get() or (isinstance(items, Sized) and len(items) == 1):  # a lone item gets all the threads
         yield starmap(work, items)
         return
     threads, share = torch.get_num_threads(), threads_per_item()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bitwright.backend.memory import release_memory
+from bitwright.backend.threads import overlapped
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.interval import mean_interval
 from bitwright.evaluate.results import Score
@@ -106,15 +107,17 @@ class Tally:
         leader = reference if reference.routes and self._forces else None
         free, *forced = trace(artifact, windows, advance, leader, sampled(self._windows, batch))
         following = windows.roll(-1, 1).reshape(-1, 1).to(source.device)
-        with source.loaded("head"), artifact.loaded("head"):
-            for part in parts(windows.numel(), max(1, source.backend.batches.logits // source.inventory.vocabulary)):
-                p = _log_probabilities(source, reference, part)
-                q, *others = (_log_probabilities(artifact, run, part) for run in (free, *forced))
-                kl, same = token_kl(p, q), (p.argmax(-1) == q.argmax(-1)).float()
-                surprises = (-x.gather(1, following[part])[:, 0] for x in (q, p))
-                figures = torch.stack([kl, same, *surprises, token_kl(p, others[0]) if others else kl])
+
+        def score(part: slice) -> tuple[slice, Tensor]:
+            logits = [_logits(source, reference, part), *(_logits(artifact, run, part) for run in (free, *forced))]
+            each = source.backend.cached_rows(logits[0])
+            return part, torch.cat([_figures(following[part][rows], *(x[rows] for x in logits)) for rows in each], 1)
+
+        each = parts(windows.numel(), max(1, source.backend.batches.logits // source.inventory.vocabulary))
+        with source.loaded("head"), artifact.loaded("head"), overlapped(score, zip(each)) as results:
+            for part, figures in results:
                 self._figures[:, batch].flatten(1)[:, part] = figures.cpu()  # MPS cannot copy into float64
-                advance(_head_units(source) * len(p) / windows.numel())
+                advance(_head_units(source) * figures.shape[1] / windows.numel())
         self._drifts.append(torch.stack(list(map(_drift, reference.samples, free.samples))))
         for layer, (chosen, _) in reference.routes.items():
             self._agreeing[layer] += _agreement(chosen, free.routes[layer][0]) * (len(windows) / len(self._windows))
@@ -127,7 +130,7 @@ class Tally:
         following = windows.roll(-1, 1).reshape(-1, 1)
         with source.loaded("head"):
             for part in parts(windows.numel(), max(1, source.backend.batches.logits // source.inventory.vocabulary)):
-                p = _log_probabilities(source, reference, part).cpu()
+                p = _logits(source, reference, part).cpu()
                 q = read(len(p))[:, : p.shape[1]].log_softmax(-1)
                 p = p[:, : q.shape[1]].log_softmax(-1)
                 figures = token_kl(p, q), (p.argmax(-1) == q.argmax(-1)).float(), -q.gather(1, following[part])[:, 0]
@@ -194,8 +197,16 @@ def parts(count: int, step: int) -> Iterator[slice]:
     return (slice(first, first + step) for first in range(0, count, step))
 
 
-def _log_probabilities(model: BlockModel, run: Trace, part: slice) -> Tensor:
-    return model.head(run.features.flatten(0, 1)[None, part])[1][0].log_softmax(-1)
+def _logits(model: BlockModel, run: Trace, part: slice) -> Tensor:
+    return model.head(run.features.flatten(0, 1)[None, part])[1][0]
+
+
+def _figures(following: Tensor, *logits: Tensor) -> Tensor:
+    """Those of a `Tally`, from the logits of the source, of the artifact and, if it was forced, of that run."""
+    p, q, *forced = (own.log_softmax(-1) for own in logits)
+    kl, same = token_kl(p, q), (p.argmax(-1) == q.argmax(-1)).float()
+    surprises = (-x.gather(1, following)[:, 0] for x in (q, p))
+    return torch.stack([kl, same, *surprises, token_kl(p, forced[0]) if forced else kl])
 
 
 def token_kl(p: Tensor, q: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from bitwright.backend.precision import Precision
 from bitwright.backend.threads import overlapped, together
 from bitwright.measure.experts import ExpertGradients, Sums, expert_sums
 from bitwright.measure.measurements import Measurements
@@ -78,6 +79,9 @@ def backward_stage(
         for name in linears:
             module = model.module.get_submodule(name.removesuffix(".weight"))
             stack.enter_context(module.register_forward_hook(partial(note, name)))
+            if type(module) is nn.Linear and name in model.graph.linears and model.graph.linears[name].closes:
+                module.forward = partial(_GradientOnly.apply, module, model.backend.precision)  # type: ignore[method-assign]
+                stack.callback(delattr, module, "forward")
         each = zip(stream.chunks, stream.states, gradients, strict=True)
         for calls in stack.enter_context(overlapped(backward, each)):
             for site, weights in sites.items():
@@ -86,6 +90,19 @@ def backward_stage(
     for site in sites:
         saving.save_directions(site, directions.pop(site))
     return {site: sums.pop(site).finish(stream.chunks[-1].tokens.stop) for site in sites}
+
+
+class _GradientOnly(torch.autograd.Function):
+    """For a linear that closes its block. No gradient depends on its output, so that is not computed again."""
+
+    @staticmethod
+    def forward(ctx: Any, linear: nn.Linear, precision: Precision, x: Tensor) -> Tensor:
+        ctx.linear, ctx.precision = linear, precision
+        return x.new_zeros(*x.shape[:-1], linear.out_features)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, ctx.precision.matmul(gradients[0], ctx.linear.weight)
 
 
 def _gradients(seeds: list[tuple[Tensor, Tensor]], of: list[Any]) -> tuple[Tensor | None, ...]:

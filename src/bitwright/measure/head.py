@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bitwright.backend.threads import overlapped
 from bitwright.measure.statistics import Accumulator
 from bitwright.model.blocks import BlockModel
 from bitwright.model.decoding import probabilities
@@ -34,18 +35,24 @@ def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, seed: in
     offsets = torch.cat([sign_offsets(seed, i, features.shape[1]) for i in range(len(features))]).to(model.device)
     signs = sign_table(seed, rows).to(model.device).unfold(0, rows, 1)
     step = max(1, min(model.backend.batches.tokens // 4, model.backend.batches.logits // rows))
-    with model.loaded("head"):
-        for first in range(0, len(states), step):
-            part = slice(first, first + step)
-            x = states[None, part].requires_grad_()
-            with torch.enable_grad():
-                output, logits = model.head(x)
-            p = probabilities(logits[0])
-            dlogits = p.sqrt().mul_(signs[offsets[part], : p.shape[1]].mul_(is_text.flatten(0, 1)[part]))
-            dlogits.addcmul_(p, dlogits.sum(-1, keepdim=True), value=-1)
-            dx, g = torch.autograd.grad(logits, [x, output], dlogits[None])
-            gradient[part] = dx[0]
-            sums.add(x.detach(), g)
+
+    def backward(part: slice) -> tuple[Tensor, Tensor]:
+        x = states[None, part].requires_grad_()
+        with torch.enable_grad():
+            output, logits = model.head(x)
+        dlogits = torch.empty_like(logits[0])
+        for rows in model.backend.cached_rows(dlogits):
+            p = probabilities(logits[0, rows])
+            own = p.sqrt().mul_(signs[offsets[part][rows], : p.shape[1]].mul_(is_text.flatten(0, 1)[part][rows]))
+            torch.addcmul(own, p, own.sum(-1, keepdim=True), value=-1, out=dlogits[rows])
+        dx, g = torch.autograd.grad(logits, [x, output], dlogits[None])
+        gradient[part] = dx[0]
+        return x.detach(), g
+
+    parts = [slice(first, first + step) for first in range(0, len(states), step)]
+    with model.loaded("head"), overlapped(backward, zip(parts)) as results:
+        for x, g in results:
+            sums.add(x, g)
     return gradient.view_as(features), sums.finish(len(states))
 
 

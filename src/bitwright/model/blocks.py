@@ -187,7 +187,7 @@ class BlockModel:
 
     def _narrowed(self, part: Part) -> AbstractContextManager[object]:
         """Routers and the like stay in float32, as runtimes keep them. Lookups multiply nothing."""
-        if self.backend.precision.exact or part == ENTRY:
+        if (self.backend.precision.exact and part != "head") or part == ENTRY:
             return nullcontext()
         names = (name for name in self._parts[part] if self.inventory.filling[name][0].quantizable)
         matrices = (self.module.get_parameter(own) for name in names for own in self.inventory.filling[name][0].fills)
@@ -198,7 +198,7 @@ class BlockModel:
             given = self.run(stage, chunk, stream.states[index], None if routed is None else routed[chunk.tokens])
             _hand_on(stage, stream, index, given)
 
-        with overlapped(run, enumerate(stream.chunks)) as results:
+        with overlapped(run, list(enumerate(stream.chunks))) as results:
             list(results)
 
     def _route(self, stage: int, stream: Stream) -> tuple[Route, Tensor]:
@@ -213,7 +213,7 @@ class BlockModel:
                 _hand_on(stage, stream, index, given)
             return chunk, experts.noted.route
 
-        with overlapped(run, enumerate(stream.chunks)) as results:
+        with overlapped(run, list(enumerate(stream.chunks))) as results:
             for chunk, own in results:
                 route = route or Route(*(field.new_empty(tokens, field.shape[1]) for field in own))
                 for whole, piece in zip(route, own, strict=True):

@@ -40,6 +40,8 @@ class Linear:
     pair: tuple[str, ...] = ()
     #: The multiple of a writer's output that the block adds to its own. None if it does more, such as normalize it.
     gain: float | None = None
+    #: Whether nothing else in the block reads that output.
+    closes: bool = False
 
 
 @dataclass
@@ -219,6 +221,7 @@ def _read_block(graph: Graph, layer: int, watch: _Watch, inputs: dict[str, Origi
     linears = [name for name in linears if role_of(name.removeprefix(start)) in (*QUANTIZABLE, Role.OTHER)]
     writers = [name for name in linears if name in output and own[name].keys() & own.keys() - output.keys()]
     writers = writers or [name for name in linears if name in output]
+    readers = handed, *own.values(), *watch.routes.get(layer, ())
     for writer in writers:
         role = Role.ATTENTION if MIXING in own[writer] else Role.SHARED_EXPERT if layer in graph.experts else Role.MLP
         members = _upstream([writer], own, stop={*output})
@@ -227,7 +230,9 @@ def _read_block(graph: Graph, layer: int, watch: _Watch, inputs: dict[str, Origi
             by_input[id(watch.inputs[name]), name.rsplit(".", 2)[0]].append(name)
         pairs = {name: tuple(sorted(pair)) for pair in by_input.values() if len(pair) == 2 for name in pair}
         for name in (name for name in linears if name in members and name not in graph.linears):
-            graph.linears[name] = Linear(role, writer, pairs.get(name, ()), output.get(name))
+            read = any(key in found for found in readers for key in (name, CHOICE + name))
+            closes = bool(output.get(name)) and not read
+            graph.linears[name] = Linear(role, writer, pairs.get(name, ()), output.get(name), closes)
     choices = [key[1:] for found in (*own.values(), handed) for key in found if key[1:] in own and key[0] == CHOICE]
     for name in _upstream(choices, own, stop={*graph.linears}) - graph.linears.keys():
         graph.choosers.setdefault(name, Role.INDEXER)

@@ -16,6 +16,7 @@ from bitwright.solver.basis import hadamard
 GROUP = 32
 
 _PIECE_ELEMENTS = 1 << 20  # decoded at a time on a CPU, so that they stay in its cache
+_TALL = 1 << 14
 _NESTED = {list, tuple}
 _USUAL_TOKENS, _PADDING = 128, 8  # oneDNN compiles a kernel for every number of tokens
 
@@ -47,7 +48,9 @@ class Floats(Held):
         return self._matrix[which].float()
 
     def linear(self, x: Tensor) -> Tensor:
-        return self._precision.linear(x, self._matrix)
+        """On a CPU, a matrix as tall as a head is multiplied faster in pieces."""
+        tall = x.is_cpu and self._precision.exact and self.shape[0] > _TALL
+        return super().linear(x) if tall else self._precision.linear(x, self._matrix)
 
     def each(self, x: Tensor) -> Tensor:
         return self._precision.matmul(x, self._matrix.unflatten(0, (len(x), -1)).mT)

@@ -204,7 +204,10 @@ def operations(inventory: Inventory, tokens: int) -> tuple[int, int]:
         if first.layer is None or first.is_table:
             measuring += hessian + (2 * product if inventory.tied or first.name == inventory.graph.head else 0)
         elif not first.stacked:
-            measuring += 3 * product + hessian
+            closes = any(
+                inventory.graph.linears[name].closes for name in first.fills if name in inventory.graph.linears
+            )
+            measuring += (2 if closes else 3) * product + hessian
         else:
             measuring += product * (2 if first.writes else 3)
             if keeps_hessians(inventory, first.layer):
