@@ -6,7 +6,7 @@ from bitwright.codecs.ggml import ggml_codec
 from bitwright.codecs.scalar import Mxfp4, Scalar, Ternary
 from bitwright.solver.basis import Basis, hadamard, random_signs
 from bitwright.solver.groups import GroupMetric
-from bitwright.solver.hessian import DAMPING, FLATTENING, factor, loosen, regularize
+from bitwright.solver.hessian import DAMPING, FLATTENING, factor, regularize
 from bitwright.solver.placement import cuda_failure, solver_device
 from bitwright.solver.rows import row_metric, solve_rows
 from bitwright.solver.solver import solve
@@ -134,18 +134,6 @@ def test_regularizing_shrinks_by_the_tokens_seen():
     torch.testing.assert_close(regularize(H, torch.tensor([12])), expected)
     torch.testing.assert_close(regularize(0 * H, torch.tensor([0]))[0], (FLATTENING + DAMPING) * torch.eye(2))
     assert regularize(0 * H, torch.tensor([0]), pooled=H[0])[0, 0, 1] == pytest.approx(0.5 * 0.7)
-
-
-@pytest.mark.parametrize("coarse", [False, True])
-def test_a_sinks_massive_channel_does_not_drown_the_others(coarse):
-    torch.manual_seed(0)
-    x, W = torch.randn(2000, 32) @ torch.randn(32, 128) + 0.3 * torch.randn(2000, 128), torch.randn(1, 64, 128)
-    sink, losses = 1e5 * torch.eye(128)[:1], []
-    for seen in (x, torch.cat([x, sink])):
-        H = regularize((seen.T @ seen)[None], torch.tensor([len(seen)]))
-        metric = GroupMetric.of(loosen(H, gated=True) if coarse else H, 32)
-        losses.append(((solve(W, metric, Scalar(4, 32, torch.float32))[0].decode() - W) @ x.T).square().sum())
-    assert losses[1] < 1.3 * losses[0]
 
 
 @pytest.mark.parametrize(("shrink_more", "kept"), [(True, 0.75), (False, 0.88)])

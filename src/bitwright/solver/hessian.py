@@ -10,14 +10,12 @@ MIN_SHRINKAGE = 0.12
 #: The same for an H that may have seen one kind alone.
 NARROW_SHRINKAGE = 0.25
 DAMPING = 0.003
-#: The diagonal is pulled toward its usual size by this share of the shrinkage.
+#: The diagonal is pulled toward its mean by this share of the shrinkage.
 FLATTENING = 0.3
 #: By whether the input is behind a gate: the shrinkage and the flattening that `loosen` adds.
 COARSE = {False: (0.15, 0.0), True: (0.3, 0.3)}
 
 _MOST_POOLED_SHRINKAGE = 0.3
-_MASSIVE, _LEAST_USUAL = 20, 1e-5  # times the ninth decile of the diagonal, and times its mean
-_MOST_WEIGHT = 10_000  # of one channel, times the usual
 _BLOCK = 64
 
 
@@ -40,7 +38,7 @@ class Metric:
 def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, *, shrink_more: bool = False) -> Tensor:
     """Shrink H [matrices, columns, columns] toward a `pooled` Hessian, if any, then toward its diagonal, and damp it.
 
-    The result has a mean diagonal of at most about 1, so that float32 serves whatever the scale of the gradients. A matrix that
+    The result has a mean diagonal near 1, so that float32 serves whatever the scale of the gradients. A matrix that
     saw nothing gets the pooled Hessian or the identity, never zeros, which would erase its weights.
     """
     H = H / _mean_diagonal(H).clamp_min(torch.finfo(H.dtype).tiny)
@@ -49,25 +47,10 @@ def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, *, shrin
         H = torch.lerp(H, pooled / _mean_diagonal(pooled).clamp_min(torch.finfo(H.dtype).tiny), weight)
         weight = weight.clamp_max(_MOST_POOLED_SHRINKAGE)
     diagonal = H.diagonal(dim1=-2, dim2=-1)
-    usual = usual_diagonal(H)
-    # Otherwise a group's grid would be chosen for one channel alone, at any cost to its neighbours.
-    kept = (_MOST_WEIGHT * usual / diagonal).clamp_max(1).sqrt()
-    H.mul_(kept[:, None]).mul_(kept[..., None])
-    flattened = diagonal + FLATTENING * weight[:, 0] * (usual - diagonal) + DAMPING * usual
+    flattened = diagonal + FLATTENING * weight[:, 0] * (1 - diagonal) + DAMPING
     H *= 1 - weight.clamp_min(NARROW_SHRINKAGE if shrink_more else MIN_SHRINKAGE)
     diagonal.copy_(flattened)
     return H
-
-
-def usual_diagonal(H: Tensor) -> Tensor:
-    """The mean [matrices, 1] of a normalized H's diagonal, with its massive channels cut down.
-
-    An attention sink can put 99.9% of the trace in a few. A pull toward the plain mean would drown all the others.
-    """
-    diagonal = H.diagonal(dim1=-2, dim2=-1)
-    high = diagonal.sort(-1).values[:, diagonal.shape[1] * 9 // 10, None]
-    usual = diagonal.minimum(_MASSIVE * high).mean(-1, keepdim=True)
-    return usual.clamp_min(_LEAST_USUAL).where(high > 0, 1.0)
 
 
 def loosen(H: Tensor, *, gated: bool) -> Tensor:
@@ -75,7 +58,7 @@ def loosen(H: Tensor, *, gated: bool) -> Tensor:
     be safe in channels which that text leaves quiet. Behind a gate, other text wakes the most."""
     shrinkage, flattening = COARSE[gated]
     loose = (1 - shrinkage) * H
-    loose.diagonal(dim1=-2, dim2=-1).copy_(H.diagonal(dim1=-2, dim2=-1).lerp(usual_diagonal(H), flattening))
+    loose.diagonal(dim1=-2, dim2=-1).copy_(H.diagonal(dim1=-2, dim2=-1).lerp(_mean_diagonal(H)[..., 0], flattening))
     return loose
 
 
