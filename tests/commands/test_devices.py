@@ -78,6 +78,18 @@ def test_fp8_travels_as_bytes(dense, tmp_path, kind):
     assert seen.uploaded < 1.2 * expected.numel()
 
 
+@pytest.mark.parametrize(
+    ("to", "bits"), [("mlx", 3), ("autoround", 4), *(("compressed-tensors", bits) for bits in (4, "int8", "mxfp4"))]
+)
+def test_packed_codes_are_decoded_on_the_device(dense, out, to, bits):
+    bitwright.quantize(dense, out, to=to, bits=bits, effort="quick", device="cpu")
+    name, headers = "model.layers.0.mlp.down_proj.weight", Weights(open_artifact(out))
+    with simulated("mps") as seen:
+        there = Weights(headers.source, headers.inventory, device.find_backend("meta"))
+        found = there.upload(there.inventory.weights[name]).cpu()
+    assert found.equal(decoded(out, name)) and seen.uploaded < (1.2 if bits == "int8" else 0.8) * found.numel()
+
+
 def test_a_sound_device_passes_the_test_at_start_up_and_one_that_reports_no_kl_does_not(monkeypatch):
     kl, listener = divergence.token_kl, Listener()
     monkeypatch.setattr(selftest, "_SETTINGS", selftest.Settings(tokens=16))
