@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tiny
 import torch
+from running import block_model
 
 import bitwright
 from bitwright.backend import resources, threads
 from bitwright.backend.threads import overlapped, overlapping
+from bitwright.model.blocks import BlockModel
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +49,13 @@ def test_a_failure_leaves_nothing_running():
     with pytest.raises(ZeroDivisionError), overlapping(allowed=True), overlapped(work, zip(range(99))) as results:
         list(results)
     assert len(started) <= 3 and threading.active_count() == alive and torch.get_num_threads() == 2
+
+
+def test_running_the_head_leaves_the_model_alone_for_other_threads(dense, monkeypatch):
+    model = block_model(dense)
+    with model.loaded("head"):
+        monkeypatch.delattr(BlockModel, "_tape")
+        assert model.head(torch.ones(1, 3, model.inventory.hidden))[1].shape == (1, 3, tiny.VOCABULARY)
 
 
 @pytest.mark.parametrize("family", ["llama", "glm4_moe"])

@@ -102,6 +102,8 @@ class BlockModel:
         names = list(dict.fromkeys(name for part in parts for name in self._parts[part] if name not in without))
         try:
             self._load(names)
+            if parts == ("head",):
+                _ = self._tail  # taping it replaces the head for a moment, so no other thread may be running that
             yield
         finally:
             for name in (own for first in names for own in self.inventory.filling[first][0].fills):
