@@ -189,7 +189,7 @@ def test_an_odd_line_is_skipped_and_named(tmp_path, odd, said, line):
         (b'[{"text": "a"},', "cut short"),
         (b"\xe9a", "UTF-8"),
         ('{"text": "a"}'.encode("utf-16-le"), "without a byte-order mark"),
-        (gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "Fetch it again"),
+        (gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-9], "Fetch it again"),
     ],
 )
 def test_an_unusable_file_is_refused_with_the_cause(tmp_path, content, message):
