@@ -129,7 +129,10 @@ class Experts:
     def _answer(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         given = (*args, *kwargs.values())
         self.noted.route = route = Route(*(tensor.flatten(0, -2) for tensor in given))
-        output: Tensor | None = self.resident(route) if self.resident else getattr(self.noted, "output", None)
+        output: Tensor | None = getattr(self.noted, "output", None)
+        if self.resident:
+            with torch._C.DisableTorchFunction():  # the modes of the model around them would see every small step
+                output = self.resident(route)
         return torch.zeros_like(given[0]) if output is None else output.view_as(given[0]).clone()
 
     def _load_biases(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
