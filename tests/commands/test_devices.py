@@ -31,6 +31,7 @@ def weights(result):
     ("kind", "family", "settings"),
     [
         ("cuda", "granitemoe", {"bpw": 5, "tokens": 16, "precision": "bfloat16"}),
+        ("mps", "llama", {"bits": 4, "tokens": 16, "rotate": True}),
         ("cuda", "llama", {"to": "compressed-tensors", "bits": "nvfp4", "tokens": 16, "kv_cache": "fp8"}),
         ("cuda", "llama", {"to": "compressed-tensors", "bits": "fp8", "effort": "quick"}),
         ("cuda", "lfm2_moe", {"to": "cactus", "bpw": 5, "tokens": 16, "effort": "max"}),

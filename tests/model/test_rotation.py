@@ -8,6 +8,7 @@ from running import Listener, logits
 
 import bitwright
 from bitwright.backend.resources import Resources
+from bitwright.measure import metrics
 from bitwright.model.rotation import rotate
 from bitwright.pipeline.source import Source
 
@@ -23,6 +24,22 @@ def rotated(source, folder):
 def test_it_is_orthogonal_and_flat(width):
     R = rotate(torch.eye(width))
     assert torch.allclose(R @ R.T, torch.eye(width), atol=1e-5) and R.abs().max() <= 1.001 * (2 / width) ** 0.5
+    assert torch.allclose(rotate(R, undo=True), torch.eye(width), atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "gpt_oss"])
+def test_hessians_are_shrunk_in_the_sources_basis(family, tmp_path, calibrated, monkeypatch):
+    """With norms of one, every matrix reads the same there with and without the rotation."""
+    made = tiny.make(tmp_path / "made", family, **UNTIED)
+    source = tiny.edited(made, tmp_path / "source", lambda own: [own[n].fill_(1) for n in own if "norm" in n])
+    seen, regularize = [], metrics.regularize
+    monkeypatch.setattr(metrics, "regularize", lambda *a, **k: seen.append(regularize(*a, **k)) or seen[-1])
+    for rotates in (False, True):
+        bitwright.plan(source, bpw=5, rotate=rotates, work_dir=tmp_path / str(rotates), **calibrated)
+    plain, turned = seen[: len(seen) // 2], seen[len(seen) // 2 :]
+    assert len(plain) > 8
+    for H in plain:
+        assert min(tiny.distance(other, H) for other in turned if other.shape == H.shape) < 0.02
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ from bitwright.measure.observations import observe
 from bitwright.measure.smoothing import Smoothed
 from bitwright.measure.statistics import Statistics
 from bitwright.model.blocks import BlockModel
+from bitwright.model.rotation import UNTURNED
 from bitwright.model.weights import Weights
 
 SERVED = {"to": "compressed-tensors"}
@@ -203,7 +204,7 @@ def test_a_sink_does_not_raise_the_price_of_noise_in_other_channels(dense):
     x = watcher(torch.randn(1000, columns, generator=torch.Generator().manual_seed(0)))
     for seen in (x, torch.cat([x, 1e4 * torch.eye(columns)[:1]])):
         statistics = Statistics((seen.T @ seen)[None], torch.full((1, rows), 1 / rows), torch.tensor([1000]))
-        batch = measured_batch(site, statistics, measurements)
+        batch = measured_batch(site, statistics, measurements, UNTURNED)
         costs.append(channel_costs(measurements, batch, site[0], stored, watcher.inputs()))
     torch.testing.assert_close(costs[1], costs[0], rtol=0.01, atol=0)
 

@@ -10,6 +10,7 @@ from bitwright.codecs.scheme import Scheme
 from bitwright.measure.measurements import Measurements
 from bitwright.measure.statistics import Statistics
 from bitwright.model.roles import Role
+from bitwright.model.rotation import UNTURNED, Turn
 from bitwright.model.weight import Weight
 from bitwright.solver.basis import Basis
 from bitwright.solver.groups import GroupMetric
@@ -42,6 +43,8 @@ class Batch:
     plain_importance: dict[str, Tensor] = field(default_factory=dict)
     #: Per matrix, the median channel's share of the measured H's trace.
     median_share: Tensor | None = None
+    #: H is shrunk as it was before this turn. After it, the largest channels are part of every entry of the diagonal.
+    turn: Turn = UNTURNED
     _metrics: dict[tuple[int, int], GroupMetric] = field(default_factory=dict, init=False)
     # Before Python 3.12, a cached property would let only one thread at a time factor.
     _pivots: list[Tensor] = field(default_factory=list, init=False)
@@ -77,8 +80,9 @@ class Batch:
         return replace(self, H=H, diagonal=self.diagonal[index], importance=importance, tokens=self.tokens[index])
 
     def for_scheme(self, scheme: Scheme) -> "Batch":
-        coarse = self.narrow and scheme.is_coarse
-        return replace(self, H=loosen(self.H, gated=self.gated)) if coarse and self.H is not None else self
+        if not (self.narrow and scheme.is_coarse) or self.H is None:
+            return self
+        return replace(self, H=self.turn.hessian(loosen(self.turn.hessian(self.H, undo=True), gated=self.gated)))
 
     def rescaled(self, columns: Tensor | None, rows: Mapping[str, Tensor]) -> "Batch":
         """For weights whose columns have been multiplied by `columns`, and whose rows divided by their `rows`."""
@@ -111,14 +115,15 @@ def unmeasured_batch(weight: Weight, count: int, probed: Tensor | None, device: 
     return Batch(None, diagonal.to(device), {}, torch.zeros(count, dtype=torch.long))
 
 
-def measured_batch(site: list[Weight], statistics: Statistics, measurements: Measurements) -> Batch:
+def measured_batch(site: list[Weight], statistics: Statistics, measurements: Measurements, turn: Turn) -> Batch:
     first, diagonal = site[0], statistics.H.new_ones(statistics.H.shape[:2])
     # All experts read the same residual stream, so their pooled Hessian is a better guess than a diagonal.
     pooling = first.stacked and not first.writes
     gated = first.writes and first.role is not Role.ATTENTION
     worth = (_GATED_WORTH if gated else 1.0) * (_TEMPERED_WORTH if first.stacked else 1.0)
-    pooled = measurements.pooled(first.site) if pooling else None
-    H = regularize(statistics.H, worth * statistics.tokens, pooled, shrink_more=measurements.shrink_more)
+    pooled = turn.hessian(measurements.pooled(first.site), undo=True) if pooling else None
+    H = turn.hessian(statistics.H, undo=True)
+    H = turn.hessian(regularize(H, worth * statistics.tokens, pooled, shrink_more=measurements.shrink_more))
     tiles = measurements.row_metrics(first)
     shares = statistics.shares * statistics.magnitude[:, None]
     plain, importance = (
@@ -127,7 +132,7 @@ def measured_batch(site: list[Weight], statistics: Statistics, measurements: Mea
     )
     measured, narrow = statistics.H.diagonal(dim1=-2, dim2=-1), measurements.shrink_more
     median = (measured.median(-1).values / measured.sum(-1)).nan_to_num(0.0)
-    return Batch(H, diagonal, importance, statistics.tokens, pooling, tiles, narrow, gated, plain, median)
+    return Batch(H, diagonal, importance, statistics.tokens, pooling, tiles, narrow, gated, plain, median, turn)
 
 
 def _fallback(tokens: int, starved: bool, failed: bool, pooling: bool) -> str | None:

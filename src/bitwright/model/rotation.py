@@ -7,7 +7,7 @@ output, and then the model computes what it did. But no column of a matrix is fa
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from bitwright.model.roles import TOWERS, Role
 from bitwright.model.settings import count
 from bitwright.model.skeleton import Config, architecture_of
 from bitwright.model.twin import same_function
+from bitwright.model.weight import Weight
 from bitwright.solver.basis import hadamard, random_signs
 
 #: The last linear of a tower, whose output takes the place of tokens' embeddings. Text alone cannot show which it is.
@@ -58,13 +59,35 @@ class Turn(NamedTuple):
     def transposed(self) -> "Turn":
         return self._replace(axis=self.axis and -3 - self.axis)
 
+    def hessian(self, H: Tensor, *, undo: bool = False) -> Tensor:
+        """H [..., columns, columns] of the matrix's inputs, as the turn makes it or as it was before."""
+        width = H.shape[-1] if self.axis == -1 else self.heads[1] if self.heads and self.heads[0] == -1 else 0
+        for _ in range(2 if width else 0):
+            H = rotate(H.mT.unflatten(-1, (-1, width)), undo=undo).flatten(-2)
+        return H
 
-def rotate(x: Tensor) -> Tensor:
+
+UNTURNED = Turn(None)
+
+
+def turn_of(weight: Weight, stored: Mapping[str, Turn]) -> Turn:
+    """With the weight's own axes."""
+    turn = stored.get(weight.sources[0], UNTURNED)
+    return turn.transposed() if weight.transposed else turn
+
+
+def rotate(x: Tensor, *, undo: bool = False) -> Tensor:
     """Along the last axis: random signs, then a Kronecker product of flat matrices, which costs little at any width."""
+    signs = random_signs(x.shape[-1]).to(x.device)
+    return _spread(x) * signs if undo else _spread(x * signs)
+
+
+def _spread(x: Tensor) -> Tensor:
+    """It is its own inverse."""
     inner = math.gcd(x.shape[-1], _WIDEST_FACTOR)
-    blocks = (x * random_signs(x.shape[-1])).reshape(-1, inner) @ hadamard(inner)
-    rotated: Tensor = _flat(x.shape[-1] // inner) @ blocks.view(-1, x.shape[-1] // inner, inner)
-    return rotated.view(x.shape)
+    blocks = x.reshape(-1, inner) @ hadamard(inner).to(x.device)
+    spread: Tensor = _flat(x.shape[-1] // inner).to(x.device) @ blocks.view(-1, x.shape[-1] // inner, inner)
+    return spread.view(x.shape)
 
 
 @lru_cache(maxsize=4)

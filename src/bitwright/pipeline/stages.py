@@ -200,8 +200,8 @@ def _quantizer(
 ) -> Quantizer:
     measured = job.measured(calibration.windows) if calibration else None
     shrink_more = bool(calibration and not calibration.has_own_text)
-    weights = Smoothed(job.source.weights, smoothing)
-    return Quantizer(weights, job.target, measured, job.settings.effort, observations, shrink_more, job.precision)
+    weights, effort, turns = Smoothed(job.source.weights, smoothing), job.settings.effort, job.source.artifact.turns
+    return Quantizer(weights, job.target, measured, effort, observations, shrink_more, job.precision, turns)
 
 
 def _folder(job: Job, quantizer: Quantizer, kind: str, *more: object) -> Path:

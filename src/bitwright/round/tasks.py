@@ -1,7 +1,7 @@
 """Pricing and rounding are independent tasks. Each reads a few matrices, and leaves its result in a file."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -22,6 +22,7 @@ from bitwright.measure.observations import Observations
 from bitwright.measure.smoothing import Smoothed, gains_from_smoothing
 from bitwright.model.blocks import BlockModel
 from bitwright.model.roles import TOWERS
+from bitwright.model.rotation import Turn, turn_of
 from bitwright.model.weight import Weight
 from bitwright.round.exact import stored_cache_scales
 from bitwright.solver.placement import solver_device
@@ -72,6 +73,8 @@ class Quantizer:
     shrink_more: bool = False
     #: That of the passes, in which Hessians are rebuilt.
     precision: torch.dtype = torch.float32
+    #: Those of `--rotate`, by stored tensor.
+    turns: Mapping[str, Turn] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "measurements"}
@@ -89,11 +92,12 @@ class Quantizer:
             sites = [task.site for task, _ in same if task.site in inventory.sites()]
             statistics = measurements.load_each(sites, experts) if measurements else iter(())
             for task, weight in same:
-                site = inventory.sites().get(task.site) or [weight]
+                site, turn = inventory.sites().get(task.site) or [weight], turn_of(weight, self.turns)
                 if measurements and task.site in sites:
-                    batch = measured_batch(site, next(statistics), measurements)
+                    batch = measured_batch(site, next(statistics), measurements, turn)
                 elif measurements and weight.role in TOWERS and measurements.has(task.site):
-                    batch = replace(measured_batch(site, measurements.load(task.site), measurements), importance={})
+                    batch = measured_batch(site, measurements.load(task.site), measurements, turn)
+                    batch = replace(batch, importance={})
                 else:
                     batch = unmeasured_batch(weight, experts.stop - experts.start, task.probed, self.weights.device)
                 yield task, batch.rescaled(self.weights.columns.get(site[0].name), self.weights.rows)
