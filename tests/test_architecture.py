@@ -1,7 +1,14 @@
 import re
+from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+
+
+def test_every_command_can_be_imported():
+    """They are imported only when they are used, and this also runs on the oldest libraries that are supported."""
+    for file in (ROOT / "src/bitwright/commands").glob("[!_]*.py"):
+        assert callable(getattr(import_module(f"bitwright.commands.{file.stem}"), file.stem))
 
 
 def test_imports_point_one_way():

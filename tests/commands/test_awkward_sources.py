@@ -19,7 +19,7 @@ def refusal(source, out, **settings):
     listener = Listener()
     with pytest.raises(bitwright.BitwrightError) as caught:
         bitwright.quantize(source, out, bits=4, reporter=listener, **settings)
-    assert set(listener.stages) <= {"Checking the weights"} and not out.exists()
+    assert set(listener.stages) <= {"Checking the weights", "Testing cuda", "Testing mps"} and not out.exists()
     return str(caught.value)
 
 

@@ -107,6 +107,12 @@ def test_a_sound_device_passes_the_test_at_start_up_and_one_that_reports_no_kl_d
     assert len(listener.notices) == 1 and "so the CPU is used" in listener.notices[0]
 
 
+def test_a_bad_option_is_refused_before_the_device_is_tested(dense, out):
+    with simulated("cuda"), pytest.raises(bitwright.BitwrightError, match="--bits 7"):
+        bitwright.quantize(dense, out, bits=7, device="meta", reporter=(listener := Listener()))
+    assert not listener.stages
+
+
 def test_a_job_too_large_for_the_free_memory_is_refused(dense, out, untested):
     with simulated("cuda", memory=10**8), pytest.raises(bitwright.BitwrightError, match=r"meta has 100.* MB free"):
         bitwright.quantize(dense, out, bits=4, device="meta")
@@ -169,6 +175,7 @@ def test_mps_meets_few_shapes():
 )
 def test_cuda_repeats_itself_and_loses_what_the_cpu_does(source_of, family, to, tmp_path):
     source, settings = source_of(family), {"to": to, "bpw": 6, "tokens": 1024, "effort": "max"}
+    settings |= {"bpw": 14} if family == "qwen3_5_moe" else {}  # its tower stays in float
     expected, found, again = (
         bitwright.quantize(source, tmp_path / str(run), device=device, **settings)
         for run, device in enumerate(("cpu", "cuda", "cuda"))

@@ -31,7 +31,8 @@ def spell_out_experts(module, name, note):
             token, slot = (chosen == expert).nonzero().unbind(1)
             inner = project("gate_up_proj" if gated else "up_proj", expert, x[token])
             y = project("down_proj", expert, module._apply_gate(inner) if gated else module.act_fn(inner))
-            y = module._apply_post_expert_norm(y, torch.full_like(token, expert)) if module.has_post_expert_norm else y
+            if getattr(module, "has_post_expert_norm", False):
+                y = module._apply_post_expert_norm(y, torch.full_like(token, expert))
             total = total.index_add(0, token, y * gates[token, slot, None])
         return total
 

@@ -94,7 +94,6 @@ def plan(
     with ExitStack() as stack:
         location = stack.enter_context(as_location(model, tokenizer, path))
         resources = Resources.of(device, max_memory, max_disk, precision, cluster=bool(ray))
-        resources = tested(resources, reporter) if settings.calibrated else resources
         # AXQuant keeps multi-token prediction in a file of its own, and counts it.
         source = Source(
             location, reporter, resources, None if as_ else request.no_mtp, adapter, rotate=request.options.rotate
@@ -106,6 +105,7 @@ def plan(
         work = beside(path) if path else Path(stack.enter_context(TemporaryDirectory(prefix="bitwright-")))
         job = Job(source, target, settings, work if work_dir is None else Path(work_dir).expanduser(), reporter)
         if settings.calibrated:
+            source.move_to(tested(resources, reporter))
             stack.enter_context(work_folder(job.work, named=work_dir is not None))
             job = stack.enter_context(open_job(source, target, settings, job.work, ray, reporter))
             check_workers(job)

@@ -109,11 +109,10 @@ def quantize(
     work = _work_path(path, plan, work_dir)
     with as_location(model, tokenizer, path) as location:
         resources = Resources.of(device, max_memory, max_disk, precision, cluster=bool(ray))
-        source = Source(
-            location, reporter, tested(resources, reporter), request.no_mtp, adapter, rotate=request.options.rotate
-        )
+        source = Source(location, reporter, resources, request.no_mtp, adapter, rotate=request.options.rotate)
         target = request.format(source.require_original().inventory, request.options)
         sizes = [_size(source, target, request, one, reporter) for one in request.rungs or [request.size]]
+        source.move_to(tested(resources, reporter))
         with (
             work_folder(work, named=work_dir is not None, keep=work_dir is not None or work != beside(path)),
             ladder.held() if ladder else staged_folder(path) as folder,

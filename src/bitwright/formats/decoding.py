@@ -45,9 +45,8 @@ class _Decoder:
 
     def entry(self, weight: Stored) -> Entry:
         if not weight.quantized:
-            return Entry(
-                self._stored.tensors[weight.tensors[0]], weight.tensors, partial(self._stored.load, weight.tensors[0])
-            )
+            load = partial(self._stored.load, weight.tensors[0])
+            return Entry(self._stored.tensors[weight.tensors[0]], weight.tensors, load, upload=load)
         readers: dict[str, Callable[..., Rounded]] = {
             "mlx": self._mlx,
             "ternary": self._ternary,
@@ -201,7 +200,8 @@ class _Decoder:
         return _grouped(weight, codes, scales, zeros, self._side(weight, ".weight_g_idx"))
 
     def _fp8(self, weight: Stored, part: slice, device: Device) -> Tensor:
-        stored, (scales, wide) = self._stored.load(weight.tensors[0], part), self._fp8_scales(weight, part)
+        place = device if device and device.type == "cuda" else None
+        stored, (scales, wide) = self._stored.load(weight.tensors[0], part, place), self._fp8_scales(weight, part)
         usual, scales = stored.dtype == torch.float8_e4m3fn, scales.to(device)
         # As bytes, since MPS has no such dtype.
         values = decode_e4m3(stored.view(torch.uint8).to(device)) if usual else stored.float().to(device)

@@ -112,7 +112,7 @@ class Measurements:
                 tensors = stacked(site, rebuilt.pop(site))
             else:
                 saved = Saved(self._path(site))
-                tensors = {key: saved.load(key, part) for key in saved.tensors}
+                tensors = {key: saved.load(key, part, device if key == "hessian" else None) for key in saved.tensors}
             yield Statistics(
                 symmetric(tensors.pop("hessian").to(device)), tensors["shares"].to(device), tensors["tokens"]
             )

@@ -244,7 +244,7 @@ def _load(model: BlockModel, folder: Path, chunks: list[Chunk], wanted: list[set
     for stage in chunks[0].stages:
         if names := [f"{i}.{key}" for i, chunk in enumerate(chunks) for key in chunk.stages[stage].gives & wanted[i]]:
             saved = Saved(_state(folder, stage))
-            tensors |= {name: _widened(saved.load(name).to(model.device)) for name in names}
+            tensors |= {name: _widened(saved.load(name, device=model.device)) for name in names}
     return Stream(chunks, unpack_states(tensors, len(chunks)))
 
 

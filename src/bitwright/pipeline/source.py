@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -127,10 +128,11 @@ class Source:
         hashes: dict[str, str | None] = {CONFIG: self.checkpoint.receipts[CONFIG][1]}
         shards = self.checkpoint.shards
         if self._checked:
-            with self._reporter.stage("Hashing the source", sum(shard.size for shard in shards.values())) as advance:
-                for file, shard in shards.items():
-                    hashes[file] = store.sha256(file)
-                    advance(shard.size)
+            size = sum(shard.size for shard in shards.values())
+            with self._reporter.stage("Hashing the source", size) as advance, ThreadPoolExecutor(store.readers) as pool:
+                for file, digest in zip(shards, pool.map(store.sha256, shards), strict=True):
+                    hashes[file] = digest
+                    advance(shards[file].size)
         else:
             hashes |= {file: None if isinstance(store, LocalStore) else store.sha256(file) for file in shards}
         if adapter := self.checkpoint.adapter:
@@ -143,6 +145,12 @@ class Source:
             sha256=hashes,
             adapter=adapter.name if adapter else None,
         )
+
+    def move_to(self, resources: Resources) -> None:
+        """Before any work is done with it."""
+        self.resources = resources
+        for bound in ("weights", "model"):
+            vars(self).pop(bound, None)
 
     def identified(self) -> "Source":
         """From now on, `record` and `key` depend on the weights' values."""

@@ -57,6 +57,9 @@ def read_file_into(path: Path, start: int, buffer: memoryview) -> None:
 class Store(ABC):
     """Where a checkpoint's files are. Safe to read from several threads."""
 
+    #: How many pieces or files are worth reading at once.
+    readers = 1
+
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         self.revision = revision
@@ -142,6 +145,8 @@ class Store(ABC):
 
 
 class LocalStore(Store):
+    readers = 8
+
     def __init__(self, folder: Path, name: str | None = None, revision: str | None = None) -> None:
         resolved = folder.resolve()
         if name is None and (cached := _IN_HUB_CACHE.search(resolved.as_posix())):

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from bitwright.store.files import read_file_into
 from bitwright.store.header import TensorInfo, encode_header, header_length, parse_header
+from bitwright.store.pinned import pieces
 from bitwright.store.tensors import DTYPE_NAMES, raw_bytes, read_tensor
 
 _MOST_PENDING = 3  # a slow disk holds the work up, and does not fill with files that wait to be removed
@@ -97,10 +98,10 @@ def _draft(tensors: dict[str, Tensor], path: Path) -> Path:
     try:
         with draft.open("wb") as file:
             file.write(header)
-            for tensor in tensors.values():
-                data = raw_bytes(tensor.detach().cpu().contiguous())
-                digest.update(data)
-                file.write(data)
+            for tensor in (own.detach() for own in tensors.values()):
+                for data in pieces(tensor) if tensor.is_cuda else [raw_bytes(tensor.cpu().contiguous())]:
+                    digest.update(data)
+                    file.write(data)
             file.seek(_CHECKSUM_AT)
             file.write(digest.hexdigest().encode())
     except BaseException:
@@ -124,11 +125,11 @@ class Saved:
         with path.open("rb") as file:
             self.tensors = parse_header(file.read(header_length(file.read(8), str(path))), str(path))
 
-    def load(self, name: str, part: slice = slice(None)) -> Tensor:
-        return read_tensor(partial(read_file_into, self.path), name, self.tensors[name], part)
+    def load(self, name: str, part: slice = slice(None), device: torch.device | None = None) -> Tensor:
+        return read_tensor(partial(read_file_into, self.path), name, self.tensors[name], part, device)
 
     def notes(self) -> Any:
         return json.loads(self.load(_NOTES).numpy().tobytes())
 
     def load_all(self, device: torch.device | None = None) -> dict[str, Tensor]:
-        return {name: self.load(name).to(device) for name in self.tensors}
+        return {name: self.load(name, device=device) for name in self.tensors}

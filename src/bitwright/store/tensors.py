@@ -1,6 +1,6 @@
 """Tensors from a checkpoint on disk, read one at a time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from bitwright.errors import BitwrightError
 from bitwright.store.header import TensorInfo
 from bitwright.store.layout import Checkpoint
+from bitwright.store.pinned import Read, fill, flat_bytes
 
 TORCH_DTYPES = {
     "BF16": torch.bfloat16,
@@ -67,24 +68,29 @@ class StoredTensors:
         self.config = checkpoint.config
         self.tensors = checkpoint.tensors
 
-    def load(self, name: str, part: slice = slice(None)) -> Tensor:
-        info = self.tensors[name]
-        return read_tensor(partial(self.checkpoint.store.read_into, info.file), name, info, part)
+    def load(self, name: str, part: slice = slice(None), device: torch.device | None = None) -> Tensor:
+        info, store = self.tensors[name], self.checkpoint.store
+        return read_tensor(partial(store.read_into, info.file), name, info, part, device, store.readers)
 
 
-def read_tensor(read: Callable[[int, memoryview], None], name: str, info: TensorInfo, part: slice) -> Tensor:
-    """`read` fills a buffer from a place in the tensor's file."""
+def read_tensor(
+    read: Read, name: str, info: TensorInfo, part: slice, device: torch.device | None, readers: int = 1
+) -> Tensor:
     if info.dtype not in TORCH_DTYPES:
         raise BitwrightError(f"{name} is stored as {info.dtype}, which cannot be read. Use a float checkpoint.")
     shape, skipped = info.shape, 0
     if shape and shape[0]:
         first, last, _ = part.indices(shape[0])
         shape, skipped = (last - first, *shape[1:]), first * (info.nbytes // shape[0])
-    tensor = torch.empty(shape, dtype=TORCH_DTYPES[info.dtype])
-    read(info.start + skipped, raw_bytes(tensor))
-    return tensor
+    direct = device is not None and device.type == "cuda"
+    tensor = torch.empty(shape, dtype=TORCH_DTYPES[info.dtype], device=device if direct else None)
+    if direct:
+        fill(tensor, read, info.start + skipped, readers)
+    else:
+        read(info.start + skipped, raw_bytes(tensor))
+    return tensor.to(device)
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     """A contiguous CPU tensor's own memory."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+    return flat_bytes(tensor).numpy().data

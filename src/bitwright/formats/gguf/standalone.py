@@ -8,7 +8,7 @@ from gguf import GGUFWriter
 from tokenizers import Regex, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_TOKENIZER_MAPPING, convert_gguf_tokenizer
+from transformers.integrations.gguf import gguf_tokenizer_mapping as mapping
 
 from bitwright.errors import BitwrightError
 from bitwright.formats.gguf.checkout import find_checkout
@@ -105,10 +105,15 @@ def _same(ours: Any, theirs: Any) -> bool:
 
 def write_tokenizer(model: GgufModel, folder: Path) -> None:
     """As the files that Transformers loads."""
-    vocabulary = Vocabulary(model.fields)
-    stated = {name: model.get(f"tokenizer.{key}") for key, name in GGUF_TOKENIZER_MAPPING["tokenizer"].items()}
+    if not hasattr(mapping, "convert_gguf_tokenizer"):
+        raise BitwrightError(
+            f"This release of Transformers cannot read the vocabulary of {next(iter(model.parts))}. Upgrade it, or put "
+            "the tokenizer files of the model that it was made from beside it."
+        )
+    vocabulary, names = Vocabulary(model.fields), mapping.GGUF_TOKENIZER_MAPPING["tokenizer"]
+    stated = {name: model.get(f"tokenizer.{key}") for key, name in names.items()}
     try:
-        backend, _ = convert_gguf_tokenizer(
+        backend, _ = mapping.convert_gguf_tokenizer(
             model.architecture, {k: own for k, own in stated.items() if own is not None}
         )
     except Exception as error:  # noqa: BLE001, RUF100 - the tokenizers library raises a bare Exception

@@ -1,0 +1,48 @@
+"""Bytes between files and a CUDA device, through small pinned buffers.
+
+A whole tensor on the host would be fresh pages, to be faulted in and then copied again by the driver: 1.3 GB/s.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+PIECE_BYTES = 1 << 23
+
+#: Fills a buffer from a place in a file.
+Read = Callable[[int, memoryview], None]
+
+
+def flat_bytes(tensor: Tensor) -> Tensor:
+    """A view of a contiguous tensor."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def fill(tensor: Tensor, read: Read, start: int, readers: int) -> None:
+    """So many `readers` may call `read` at once."""
+    target = flat_bytes(tensor)
+
+    def move(first: int) -> None:
+        piece = target[first : first + PIECE_BYTES]
+        buffer = _buffer(piece)
+        read(start + first, buffer.numpy().data)
+        piece.copy_(buffer)
+
+    firsts = range(0, len(target), PIECE_BYTES)
+    with ThreadPoolExecutor(readers) as pool:
+        deque((pool.map if min(readers, len(firsts)) > 1 else map)(move, firsts), maxlen=0)
+
+
+def pieces(tensor: Tensor) -> Iterator[memoryview]:
+    """Its bytes, in order."""
+    flat = flat_bytes(tensor.contiguous())
+    for piece in flat.split(PIECE_BYTES) if len(flat) else ():
+        yield _buffer(piece).copy_(piece).numpy().data
+
+
+def _buffer(piece: Tensor) -> Tensor:
+    """Torch keeps freed ones for reuse."""
+    return torch.empty(len(piece), dtype=torch.uint8, pin_memory=piece.is_cuda)
