@@ -2,7 +2,6 @@
 
 import re
 import sys
-import threading
 from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
@@ -118,16 +117,10 @@ def backend_like(kind, memory):
 @contextmanager
 def simulated(kind, memory=80 * 2**30):
     """Within this, the device is called `meta`."""
-    make, begin = torch.tensor, threading.Thread.run
-
-    def begin_within(thread):
-        with Factories():
-            begin(thread)
-
+    make = torch.tensor
     vars(state).update(kind=kind, launches=[], uploaded=0)
     with pytest.MonkeyPatch.context() as patch, Factories():
         patch.setitem(device.BACKENDS, "meta", backend_like(kind, memory))
         patch.setitem(sys.modules, "bitwright.solver.kernels.meta", sys.modules[__name__])
         patch.setattr(torch, "tensor", lambda data, device=None, **rest: make(data, **rest).to(device))
-        patch.setattr(threading.Thread, "run", begin_within)
         yield state

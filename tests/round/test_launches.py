@@ -4,17 +4,25 @@ from collections import Counter
 
 import pytest
 import tiny
-from shapes import SHAPES, launches
+from shapes import SHAPES, inventory_of, launches
 
 import bitwright
+from bitwright.backend.device import Cuda
 from bitwright.codecs.scalar import Scalar
 from bitwright.measure import measurements, statistics
+from bitwright.pipeline.estimate import launched_columns
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_nine_tenths_of_the_rounding_gives_an_h100_a_warp_for_each_multiprocessor(name):
     calls = list(launches(SHAPES[name], 78 * 2**30))
     assert sum(r * c for r, c in calls if r >= 132 * 32) >= 0.9 * sum(r * c for r, c in calls)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_preview_expects_up_to_three_times_the_launches_of_one_width(name):
+    counted = sum(columns for _, columns in launches(SHAPES[name], 78 * 2**30))
+    assert counted <= launched_columns(inventory_of(SHAPES[name]), Cuda().largest_batches(78 * 2**30)) <= 3 * counted
 
 
 def test_layers_and_tiles_share_launches_as_counted_and_round_as_they_would_alone(

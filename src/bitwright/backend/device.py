@@ -58,8 +58,6 @@ class Backend:
     has_eigh: ClassVar[bool] = True
     #: Whether starting a small operation costs more than doing it.
     slow_to_launch: ClassVar[bool] = False
-    #: The most tasks that it takes side by side.
-    streams: ClassVar[int] = 1
 
     @staticmethod
     def count() -> int:
@@ -107,7 +105,6 @@ class Backend:
 
 class Cuda(Backend):
     discrete = slow_to_launch = True
-    streams = 6
 
     @staticmethod
     def count() -> int:
@@ -130,7 +127,6 @@ class Cuda(Backend):
     @contextmanager
     def computing(self) -> Iterator[None]:
         """The caller's program may have allowed TF32, which is too coarse to factor a Hessian in."""
-        torch.linalg.cholesky_ex(torch.ones(1, 1, device=self.device))  # two threads must not load its library at once
         matmul = torch.backends.cuda.matmul
         before = matmul.fp32_precision, matmul.allow_bf16_reduced_precision_reduction
         matmul.fp32_precision, matmul.allow_bf16_reduced_precision_reduction = "ieee", False

@@ -59,7 +59,7 @@ def overlapped(
         yield starmap(work, items)
         return
     threads, share = torch.get_num_threads(), threads_per_item()
-    pool = ThreadPoolExecutor(HELPERS, initializer=prepare_thread, initargs=(share, torch.is_grad_enabled()))
+    pool = ThreadPoolExecutor(HELPERS, initializer=_prepare, initargs=(share, torch.is_grad_enabled()))
 
     def results() -> Iterator[Result]:
         pending: deque[Future[Result]] = deque()
@@ -85,6 +85,6 @@ def together(*steps: Callable[[], None]) -> None:
         deque(results, maxlen=0)
 
 
-def prepare_thread(threads: int, gradients: bool) -> None:
+def _prepare(threads: int, gradients: bool) -> None:
     torch.set_num_threads(threads)
     torch.set_grad_enabled(gradients)

@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from queue import SimpleQueue
 from types import FunctionType
 from typing import Any, TypeVar
@@ -17,7 +16,6 @@ import torch
 from bitwright.backend.device import Backend
 from bitwright.backend.memory import release_memory
 from bitwright.backend.resources import Capacity, Resources
-from bitwright.backend.streams import side_by_side
 from bitwright.backend.threads import Threading, overlapped
 from bitwright.progress import Advance
 from bitwright.store.files import Store
@@ -54,21 +52,9 @@ class Workers:
         return min(max(0, layer or 0), layers - 1) * self.count // layers
 
     def run(
-        self,
-        work: Work[None],
-        context: Any,
-        tasks: Sequence[tuple[int, Any]],
-        done: Callable[[Any], None],
-        nbytes: Callable[[Any], int] = lambda _: 0,
+        self, work: Work[None], context: Any, tasks: Sequence[tuple[int, Any]], done: Callable[[Any], None]
     ) -> None:
-        """Tasks that do not depend on each other, each after its owner. `done` hears of each as it is finished.
-
-        A GPU takes several at once, as far as their `nbytes` fit its room.
-        """
-        if (backend := self._resources.backend).streams > 1 and backend.batches.room:
-            shares = [(task, nbytes(task) / backend.batches.room) for _, task in tasks]
-            side_by_side(partial(work, context), shares, backend.streams, done)
-            return
+        """Tasks that do not depend on each other, each after its owner. `done` hears of each as it is finished."""
         with overlapped(work, ((context, task) for _, task in tasks), _TASKS_AHEAD) as results:
             for (_, task), _ in zip(tasks, results, strict=True):
                 release_memory()
@@ -105,12 +91,7 @@ class Team(Workers):
         return least._replace(free=min(own.free for own in each), bfloat16=all(own.bfloat16 for own in each))
 
     def run(
-        self,
-        work: Work[None],
-        context: Any,
-        tasks: Sequence[tuple[int, Any]],
-        done: Callable[[Any], None],
-        nbytes: Callable[[Any], int] = lambda _: 0,
+        self, work: Work[None], context: Any, tasks: Sequence[tuple[int, Any]], done: Callable[[Any], None]
     ) -> None:
         queues = [deque(task for owner, task in tasks if owner == own) for own in range(self.count)]
         threads = Threading.here(alone=False)

@@ -21,14 +21,15 @@ from bitwright.model.inventory import Inventory
 from bitwright.model.roles import TOWERS
 from bitwright.model.temporaries import largest_temporary
 from bitwright.model.weight import Weight
-from bitwright.round.bundles import FULL_ROWS, rows_at_once
+from bitwright.round.bundles import FULL_ROWS, most_together, rows_at_once
 from bitwright.round.distillation import step_tokens
 
 #: The passes take about this many times as long as their matmuls alone would at the device's peak rate.
 OVERHEAD = 1.5
 
-#: For a weight on one core, as measured. For a column of a GPU's launch, assuming that a warp is five times as slow.
-_KERNEL_SECONDS, _WARP_SECONDS = 60e-9, 5e-6
+#: For a weight on one core, and for a column of a launch on an H100, as measured.
+_KERNEL_SECONDS, _WARP_SECONDS = 60e-9, 35e-6
+_SCHEMES = 3  # about so many fall to one matrix over the layers, and only those of one scheme share a launch
 _READS, _READ_RATE = 7, 2e9
 _PRICE_BYTES = 768
 _FILE_BYTES, _MATRIX_BYTES = 4096, 1024  # a file's header and last block; a matrix's names and figures
@@ -184,11 +185,20 @@ def seconds(inventory: Inventory, tokens: int, backend: Backend, source_bytes: i
     matmuls = measuring / (exact if backend.precision.exact else matmul_rate(backend)) + solving / exact
     weights = [weight for weight in inventory.weights.values() if weight.quantizable]
     if backend.device != CPU and backend.has_kernel:
-        rows = (expert_runs(w, backend.batches.elements)[0].stop * rows_at_once(w) for w in weights)
-        kernel = _WARP_SECONDS * sum(w.parameters / min(FULL_ROWS, own) for w, own in zip(weights, rows, strict=True))
+        kernel = _WARP_SECONDS * launched_columns(inventory, backend.batches)
     else:
         kernel = _KERNEL_SECONDS * sum(weight.parameters for weight in weights) / torch.get_num_threads()
     return OVERHEAD * matmuls + kernel + _READS * source_bytes / _READ_RATE
+
+
+def launched_columns(inventory: Inventory, batches: Batches) -> float:
+    """How many a GPU's kernel walks along, one after another. Until it is full, more rows take no more time."""
+
+    def rows(weight: Weight) -> int:
+        alike = min(most_together([weight], batches.room), -(-inventory.layers // _SCHEMES))
+        return rows_at_once(weight) * (expert_runs(weight, batches.elements)[0].stop if weight.stacked else alike)
+
+    return sum(w.parameters / min(FULL_ROWS, rows(w)) for w in inventory.weights.values() if w.quantizable)
 
 
 def operations(inventory: Inventory, tokens: int) -> tuple[int, int]:

@@ -32,13 +32,12 @@ from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.output import trace_ahead
 from bitwright.pipeline.rewind import rewind
 from bitwright.progress import Quiet
-from bitwright.round.bundles import bundle_bytes, bundled
+from bitwright.round.bundles import bundled
 from bitwright.round.distillation import refitted
 from bitwright.round.exact import keeps_values, stored_scheme
 from bitwright.round.in_order import Perform, round_in_order
 from bitwright.round.rounding import round_tasks
 from bitwright.round.tasks import Quantizer, Task, price_tasks
-from bitwright.solver.placement import solver_device
 from bitwright.store.damage import discard_damaged
 from bitwright.store.scratch import Saved
 
@@ -266,13 +265,12 @@ def _running(
     if not left(tasks):
         yield lambda _: None
         return
-    solver_device(quantizer.weights.device)  # its kernels are compiled here, and not by several tasks at once
     with job.reporter.stage(title, size(left(tasks))) as advance:
 
         def perform(some: Sequence[Task]) -> None:
             # Finished tasks count in making the bundles, so that a resumed run makes the same.
             bundles = bundled(inventory, some, room, lambda layer: workers.owner(layer, inventory.layers))
             lacking = [(owner, left(bundle)) for owner, bundle in bundles if left(bundle)]
-            workers.run(work, quantizer, lacking, lambda own: advance(size(own)), partial(bundle_bytes, inventory))
+            workers.run(work, quantizer, lacking, lambda bundle: advance(size(bundle)))
 
         yield perform

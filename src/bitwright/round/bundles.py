@@ -34,7 +34,7 @@ def bundled(
     bundles = []
     for alike_tasks in kinds.values():
         weights = [inventory.weights[name] for name in alike_tasks[0].schemes]
-        most = len(alike_tasks) if weights[0].stacked or len(alike_tasks) == 1 else _most(weights, room)
+        most = len(alike_tasks) if weights[0].stacked or len(alike_tasks) == 1 else most_together(weights, room)
         count = -(-len(alike_tasks) // most)
         for index in range(count):
             some = alike_tasks[index * len(alike_tasks) // count : (index + 1) * len(alike_tasks) // count]
@@ -47,16 +47,7 @@ def rows_at_once(weight: Weight) -> int:
     return sum(map(block_rows, row_tiles(weight))) or weight.shape[-2]
 
 
-def bundle_bytes(inventory: Inventory, bundle: Sequence[Task]) -> int:
-    sites = ((task.experts, [inventory.weights[name] for name in task.schemes]) for task in bundle)
-    return sum(int(run.stop - run.start) * _held_bytes(site) for run, site in sites)
-
-
-def _held_bytes(site: list[Weight]) -> int:
-    """For one of its matrices: four copies of the weights and of the Hessian."""
-    columns = site[0].shape[-1] if site[0].quantizable else 0
-    return 16 * (sum(weight.parameters // weight.matrices for weight in site) + columns**2)
-
-
-def _most(site: list[Weight], room: int) -> int:
-    return max(1, min(room // _held_bytes(site), -(-FULL_ROWS // sum(map(rows_at_once, site)))))
+def most_together(site: list[Weight], room: int) -> int:
+    """Four copies of the weights and of the Hessian are held for each."""
+    nbytes = 16 * (sum(weight.parameters for weight in site) + site[0].shape[-1] ** 2)
+    return max(1, min(room // nbytes, -(-FULL_ROWS // sum(map(rows_at_once, site)))))

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from bitwright.backend.device import Batches
-from bitwright.backend.streams import own_stream
 from bitwright.codecs.codec import Codec
 from bitwright.solver.grid import Rounded
 from bitwright.solver.groups import GroupMetric
@@ -47,8 +46,7 @@ def solve_all(problems: Sequence[Problem], batches: Batches, descents: int, tria
         search = partial(first.problem.codec.search, metric=metric, descents=descents, trials=trials)
         W, outer = _joined([_joined([piece.problem.give(piece.rows) for piece in own], 1) for own in launch], 0)
         tiles = [[piece.tile for piece in own if piece.tile] for own in launch]
-        with own_stream(W.device):
-            rounded, loss = solve_rows(W, tiles, search, outer) if first.tile else search(W, outer)
+        rounded, loss = solve_rows(W, tiles, search, outer) if first.tile else search(W, outer)
         del W, metric, search
         matrices, rows = first.problem.shape[0], first.rows.stop - first.rows.start
         for index, own in enumerate(launch):
