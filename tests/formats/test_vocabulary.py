@@ -174,3 +174,11 @@ def test_named_templates_are_all_written(source, file):
     named = [{"name": "default", "template": v.TEMPLATE}, {"name": "tool_use", "template": "tools"}]
     fields = gguf.GGUFReader(v.vocabulary_file(source(v.byte_level(), chat_template=named), file)).fields
     assert [fields[f"tokenizer.chat_template{end}"].contents() for end in ("", ".tool_use")] == [v.TEMPLATE, "tools"]
+
+
+def test_a_transformers_that_cannot_read_a_vocabulary_is_named(dense, out, tmp_path, monkeypatch):
+    bitwright.quantize(dense, out, to="gguf", bpw=6, effort="quick")
+    alone = next(out.glob("*.gguf")).rename(tmp_path / "alone.gguf")
+    monkeypatch.delattr("transformers.integrations.gguf.gguf_tokenizer_mapping.convert_gguf_tokenizer")
+    with pytest.raises(bitwright.BitwrightError, match=r"release of Transformers cannot read.*Upgrade"):
+        bitwright.convert(alone, tmp_path / "float", to="float")
