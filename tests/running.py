@@ -39,8 +39,8 @@ def cli_json(*arguments, code=0):
     return json.loads(cli(*arguments, "--json", code=code).stdout)
 
 
-def open_source(folder):
-    return Source(folder, Reporter(), Resources.of("cpu", None))
+def open_source(folder, max_memory=None):
+    return Source(folder, Reporter(), Resources.of("cpu", max_memory))
 
 
 def block_model(folder):

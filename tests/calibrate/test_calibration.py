@@ -56,6 +56,38 @@ def test_the_built_in_passages_are_at_most_five_eighths_and_share_nothing_with_t
     assert not [line for line in lines if len(line) > 30 and line[:40] in whole]
 
 
+@pytest.mark.parametrize(
+    ("positions", "settings", "shape"),
+    [
+        (4096, {}, (20, 1024)),
+        (600, {}, (40, 512)),
+        (4096, {"tokens": 8192}, (16, 512)),
+        (4096, {"tokens": 4096}, (16, 256)),
+        (4096, {"tokens": 8448}, (33, 256)),
+        (4096, {"max_memory": "20GB"}, (40, 512)),
+    ],
+)
+def test_the_default_text_has_windows_as_long_as_the_model_and_the_tokens_allow(
+    dense, positions, settings, shape, tmp_path
+):
+    longer = tiny.edited(dense, tmp_path / "longer", max_position_embeddings=positions)
+    source = open_source(longer, max_memory=settings.get("max_memory"))
+    made = calibration.Calibrator(source, Settings(tokens=settings.get("tokens")), tmp_path, Reporter()).calibrate()
+    assert made.windows.calibration.shape == shape and made.record.length == shape[1]
+
+
+def test_saved_short_windows_stay_short(dense, tmp_path, monkeypatch):
+    source = open_source(tiny.edited(dense, tmp_path / "longer", max_position_embeddings=4096))
+
+    def record():
+        return calibration.Calibrator(source, Settings(tokens=8192), tmp_path, Reporter()).calibrate().record
+
+    with monkeypatch.context() as patched:
+        patched.setattr(calibration, "LONG_WINDOW", 256)
+        saved = record()
+    assert saved.length == 256 and record() == saved
+
+
 def test_self_written_text_is_seeded(source):
     def write(seed):
         return sampling.write_text(source.model, source.tokenizer, (16, 64), seed, Workers(), Reporter())

@@ -1,6 +1,7 @@
 """Scales that are learned from the source's logits."""
 
 import pytest
+import tiny
 import torch
 from running import Listener, cli, decoded
 
@@ -55,6 +56,19 @@ def test_the_files_lose_what_the_student_did(moe, out, most, monkeypatch):
     bitwright.quantize(moe, out, bits=3, refit=["norms", "routers"], **most)
     measured, (_, before, after) = bitwright.compare(moe, out, text=most["calibration"]).artifacts[0].kl, found[1]
     assert abs(measured - after) < 0.25 * (before - after)
+
+
+def test_long_windows_are_measured_whole_and_learned_from_in_steps(tmp_path, monkeypatch):
+    def noting(source, rounded, target, floats, lesson, *rest):
+        lengths.append(lesson.windows.shape[1])
+        return distillation.distil(source, rounded, target, floats, lesson, *rest)
+
+    lengths, source = [], tiny.make(tmp_path / "source", "qwen3_5_moe", max_position_embeddings=4096)
+    monkeypatch.setattr(distilling, "distil", noting)
+    monkeypatch.setattr("bitwright.calibrate.windows.LEAST_LONG_WINDOWS", 4)
+    most = bitwright.quantize(source, tmp_path / "max", bits=2, effort="max", tokens=4096)
+    assert (most.plan.calibration.length, lengths) == (1024, [distillation.STEP_TOKENS])
+    assert kl(most) < kl(bitwright.quantize(source, tmp_path / "quick", bits=2, effort="quick"))
 
 
 def test_floats_change_only_on_request_and_the_card_says_so(moe, out, most):

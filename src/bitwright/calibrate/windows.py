@@ -13,7 +13,8 @@ from bitwright.model.blocks import Images
 from bitwright.model.inventory import Inventory
 from bitwright.model.tokenizer import Tokenizer
 
-WINDOW = 512
+WINDOW, LONG_WINDOW = 512, 1024
+LEAST_LONG_WINDOWS = 16
 MIN_TOKENS = 16
 MIN_DEFAULT_TEXT = 512  # the least that is accepted in place of the default count
 DEFAULT_TOKENS, NARROW_TOKENS = 32_768, 20_480
@@ -86,6 +87,13 @@ def cut_windows(stream: Tensor, count: int, length: int, opening: list[int]) -> 
     if len(spare) < HELD_OUT_WINDOWS:
         return Windows(pool[used])
     return Windows(pool[used], spare[spread(len(spare), HELD_OUT_WINDOWS), :HELD_OUT_LENGTH].contiguous())
+
+
+def lengthened(ids: Tensor, longest: int) -> Tensor:
+    """Neighbouring windows run on into each other. In short ones, attention never has many keys to confuse."""
+    while not len(ids) % 2 and len(ids) >= 2 * LEAST_LONG_WINDOWS and 2 * ids.shape[1] <= longest:
+        ids = ids.view(len(ids) // 2, -1)
+    return ids
 
 
 def joined(parts: list[Windows]) -> Windows:

@@ -16,6 +16,7 @@ from bitwright.calibrate.documents import Pictured, Reader, fetch_dataset
 from bitwright.calibrate.images import with_images
 from bitwright.calibrate.library import library_windows
 from bitwright.calibrate.windows import (
+    LONG_WINDOW,
     MIN_DEFAULT_TEXT,
     MIN_TOKENS,
     WINDOW,
@@ -24,6 +25,7 @@ from bitwright.calibrate.windows import (
     default_tokens,
     even_shares,
     joined,
+    lengthened,
     own_tokens,
     token_stream,
     window_shape,
@@ -119,9 +121,9 @@ class Calibrator:
             _save(Windows(self._written(_added_shape(given), self._settings.seed)), self._added_path(given))
         return Calibration(self.widened_already() or given, record, self._widens or record.has_own_text)
 
-    def fresh(self, like: Windows) -> Tensor:
+    def fresh(self, like: Tensor) -> Tensor:
         """More of the model's own text, which nothing was measured on."""
-        (count, length), seed, source = like.calibration.shape, self._settings.seed + 1, self._source
+        (count, length), seed, source = like.shape, self._settings.seed + 1, self._source
         shape = max(1, min(int(FRESH_SHARE * count), FRESH_TOKENS // length)), length
         if not (path := self._path(source.key("fresh", shape, seed, source.tokenizer.fingerprint))).exists():
             _save(Windows(self._written(shape, seed)), path)
@@ -284,7 +286,11 @@ class Calibrator:
         if not path.exists():
             given = library_windows(source.tokenizer, shape)
             written = self._written((shape[0] - len(given), shape[1]), self._settings.seed)
-            _save(Windows(torch.cat([given, written])), path)
+            ids = torch.cat([given, written])
+            if len(self._parts) == 1:  # the windows of a mix have one length
+                # A limit on memory was checked for windows of the usual length.
+                ids = lengthened(ids, source.inventory.longest(WINDOW if source.resources.max_memory else LONG_WINDOW))
+            _save(Windows(ids), path)
         return _load(path)
 
     def _written(self, shape: tuple[int, int], seed: int) -> Tensor:

@@ -14,7 +14,7 @@ from bitwright.model.blocks import BlockModel
 from bitwright.model.weights import Weights
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job
-from bitwright.round.distillation import Lesson, distil, refitted
+from bitwright.round.distillation import STEP_TOKENS, Lesson, distil, refitted
 from bitwright.round.kept import RoundedWeights, is_tunable
 from bitwright.round.repacking import repack
 from bitwright.round.tasks import Task
@@ -59,9 +59,10 @@ def distil_model(
 def _learn(job: Job, calibration: Calibration, rounded: RoundedWeights, tasks: Sequence[Task], path: Path) -> None:
     assert job.calibrator
     windows, inventory = calibration.windows, job.source.inventory
-    seen = windows.calibration[[not own for own in windows.images]] if windows.images else windows.calibration
+    short = torch.cat(windows.calibration.chunk(-(-windows.calibration.shape[1] // STEP_TOKENS), dim=1))
+    seen = short[[not own for own in windows.images]] if windows.images else short
     seen = seen[spread(len(seen), min(len(seen), SEEN_TOKENS // seen.shape[1]))]
-    ids, source = torch.cat([job.calibrator.fresh(windows), seen]), BlockModel(job.source.weights.at(job.precision))
+    ids, source = torch.cat([job.calibrator.fresh(short), seen]), BlockModel(job.source.weights.at(job.precision))
     with job.reporter.stage("Running the source", inventory.layers) as advance:
         lesson = Lesson(ids, trace(source, ids, advance)[0].features.cpu())
     in_float = {name for task in tasks for name, own in task.schemes.items() if own == (FLOAT,)}
