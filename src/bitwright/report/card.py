@@ -116,7 +116,7 @@ def model_card(result: Quantized, command: str, labels: Labels, notes: Sequence[
         *map(escaped, notes),
         "## How it was made",
         code(command),
-        escaped(f"{evidence_of(plan)} {rounding_of(manifest)}".strip()),
+        escaped(f"{evidence_of(plan)} {rounding_of(plan, manifest)}".strip()),
         f"Bitwright {manifest.software['bitwright']} wrote `{PLAN_FILE}`, which has each tensor's scheme, and "
         f"`{MANIFEST_FILE}`, which has what became of it. `{REPORT_FILE}` shows both.",
     ]

@@ -93,7 +93,7 @@ def ladder_card(result: Quantized, command: str, labels: Labels, notes: Sequence
         *map(escaped, notes),
         "## How it was made",
         code(command),
-        escaped(f"{evidence_of(result.plan)} {rounding_of(manifest)}".strip()),
+        escaped(f"{evidence_of(result.plan)} {rounding_of(result.plan, manifest)}".strip()),
         f"For each size, Bitwright {manifest.software['bitwright']} wrote `{PLAN_FILE}`, `{MANIFEST_FILE}` and "
         f"`{REPORT_FILE}` in its folder{f' under `{RECORDS}`' if gguf else ''}.",
     ]

@@ -35,7 +35,7 @@ def show_quantized(result: Quantized) -> None:
         _show_ladder(result)
         return
     show_plan(result.plan)
-    if rounding := rounding_of(result.manifest):
+    if rounding := rounding_of(result.plan, result.manifest):
         show(rounding)
     for reason, count in _fallbacks(result).items():
         show(f"Fallback for {count} {'matrix' if count == 1 else 'matrices'}, named in the manifest: {reason}.")

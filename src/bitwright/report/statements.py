@@ -30,12 +30,15 @@ def evidence_of(plan: Plan) -> str:
     return said.strip()
 
 
-def rounding_of(manifest: Manifest) -> str:
+def rounding_of(plan: Plan, manifest: Manifest) -> str:
     """A stored plan may be carried out at another effort, or on other text, than it was made with."""
     if not any(tensor.action == "quantized" for tensor in manifest.tensors):
         return ""
     probed = "without calibration text: one pass over random tokens showed which columns matter most"
     how = f"on {_text(manifest.calibration)}" if manifest.calibration else probed
+    named = plan.calibration if plan.evidence == "measured" else None
+    if named and manifest.calibration and named.sha256 == manifest.calibration.sha256:
+        how = "on the same text"
     return f"The weights were rounded at {manifest.effort} effort, {how}."
 
 

@@ -42,7 +42,7 @@ def output_page(plan: Plan, manifest: Manifest, notes: Sequence[str] = ()) -> st
         _experts(plan, manifest),
         _fallbacks(manifest),
     ]
-    summary = f"{evidence_of(plan)} {rounding_of(manifest)}"
+    summary = f"{evidence_of(plan)} {rounding_of(plan, manifest)}"
     return render_page(f"{manifest.source.name} as {manifest.format}", summary, figures, sections)
 
 
