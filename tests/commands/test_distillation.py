@@ -71,6 +71,16 @@ def test_long_windows_are_measured_whole_and_learned_from_in_steps(tmp_path, mon
     assert kl(most) < kl(bitwright.quantize(source, tmp_path / "quick", bits=2, effort="quick"))
 
 
+def test_freed_memory_is_given_back_after_each_block_in_both_directions(dense, out, most, monkeypatch):
+    released = []
+    monkeypatch.setattr(distillation, "release_memory", lambda: released.append(1))
+    monkeypatch.setattr(distilling, "SEEN_TOKENS", 64)
+    monkeypatch.setattr("bitwright.pipeline.calibration.FRESH_TOKENS", 64)
+    bitwright.quantize(dense, out, bits=2, **most)
+    passes = 2 + 2  # of two judgings and one step
+    assert len(released) == passes * tiny.COMMON["num_hidden_layers"] + 1
+
+
 def test_floats_change_only_on_request_and_the_card_says_so(moe, out, most):
     result = bitwright.quantize(moe, out, bits=3, refit="norms", **most)
     actions = {tensor.name: tensor.action for tensor in result.manifest.tensors}

@@ -44,7 +44,7 @@ def distil_model(
     before, after = learned.notes()
     if not after < before:
         job.reporter.notice(
-            f"Distillation did not lower the KL of its held-out text from {before:.3g}, so it is undone."
+            f"Distillation took the KL of its held-out text from {before:.3g} to {after:.3g}, so it is undone."
         )
         return list(tasks)
     job.reporter.notice(f"Distillation lowered the KL of its held-out text from {before:.3g} to {after:.3g}.")

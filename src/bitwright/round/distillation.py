@@ -5,7 +5,7 @@ end-to-end stage of EfficientQAT (arXiv 2407.11062) does.
 """
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from bitwright.model.held import Floats, Held
 from bitwright.model.inventory import Inventory
 from bitwright.model.resident import held_by
 from bitwright.model.roles import Role
+from bitwright.model.trees import leaves
 from bitwright.model.weight import Weight
 from bitwright.progress import Advance
 from bitwright.round.kept import RoundedWeights
@@ -118,7 +119,9 @@ class Student:
 
     @contextmanager
     def present(self) -> Iterator[None]:
-        with self._source.loaded("head"), held_by(self.model, self._hold):
+        with self._source.loaded("head"), held_by(self.model, self._hold), ExitStack() as hooks:
+            for block in self.model.module.get_submodule(self.model.graph.blocks).children():
+                hooks.enter_context(block.register_forward_hook(_release_holes))
             yield
 
     def loss(self, lesson: Lesson) -> float:
@@ -144,6 +147,14 @@ class Student:
             else:
                 parts.append(Floats(values.to(self.model.device), precision))
         return Joined(parts) if len(parts) > 1 else parts[0]
+
+
+def _release_holes(_block: object, _inputs: object, output: object) -> None:
+    """After a block, in both directions. Each tuned matrix leaves a hole in the heap between the saved activations."""
+    release_memory()
+    for tensor in leaves(output):
+        if tensor.requires_grad:
+            tensor.register_hook(lambda _: release_memory())
 
 
 def _size(parameter: Tensor) -> float:
