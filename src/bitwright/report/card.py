@@ -17,7 +17,7 @@ from bitwright.pipeline.manifest import MANIFEST_FILE
 from bitwright.pipeline.output import Quantized
 from bitwright.report.comparison import figure_rows, how_scored, in_use, scored_on
 from bitwright.report.html.output import REPORT_FILE
-from bitwright.report.statements import caveats, evidence_of, memory_of, rounding_of
+from bitwright.report.statements import caveats, making_of, memory_of
 from bitwright.sizes import format_size
 
 _SERVED = ("autoround", "compressed-tensors")
@@ -116,7 +116,7 @@ def model_card(result: Quantized, command: str, labels: Labels, notes: Sequence[
         *map(escaped, notes),
         "## How it was made",
         code(command),
-        escaped(f"{evidence_of(plan)} {rounding_of(plan, manifest)}".strip()),
+        escaped(making_of(plan, manifest)),
         f"Bitwright {manifest.software['bitwright']} wrote `{PLAN_FILE}`, which has each tensor's scheme, and "
         f"`{MANIFEST_FILE}`, which has what became of it. `{REPORT_FILE}` shows both.",
     ]

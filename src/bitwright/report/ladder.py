@@ -18,7 +18,7 @@ from bitwright.report.card import code, escaped, front_matter, how_measured, ori
 from bitwright.report.comparison import in_use
 from bitwright.report.html.charts import Chart, Series, chart
 from bitwright.report.html.output import REPORT_FILE
-from bitwright.report.statements import caveats, evidence_of, rounding_of
+from bitwright.report.statements import caveats, making_of
 from bitwright.sizes import format_size
 
 CHART_FILE = "bitwright_ladder.svg"
@@ -93,7 +93,7 @@ def ladder_card(result: Quantized, command: str, labels: Labels, notes: Sequence
         *map(escaped, notes),
         "## How it was made",
         code(command),
-        escaped(f"{evidence_of(result.plan)} {rounding_of(result.plan, manifest)}".strip()),
+        escaped(making_of(result.plan, manifest)),
         f"For each size, Bitwright {manifest.software['bitwright']} wrote `{PLAN_FILE}`, `{MANIFEST_FILE}` and "
         f"`{REPORT_FILE}` in its folder{f' under `{RECORDS}`' if gguf else ''}.",
     ]

@@ -42,6 +42,10 @@ def rounding_of(plan: Plan, manifest: Manifest) -> str:
     return f"The weights were rounded at {manifest.effort} effort, {how}."
 
 
+def making_of(plan: Plan, manifest: Manifest) -> str:
+    return f"{evidence_of(plan)} {rounding_of(plan, manifest)}".strip()
+
+
 def caveats(plan: Plan, manifest: Manifest) -> list[str]:
     """What a reader of the closing comparison must also know."""
     said = list(manifest.cautions.values())

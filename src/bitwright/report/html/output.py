@@ -14,7 +14,7 @@ from bitwright.report.html.charts import Series, chart
 from bitwright.report.html.comparison import Breakdown, figures_section, layers_section, maps_section
 from bitwright.report.html.maps import ExpertMap
 from bitwright.report.html.page import Section, Table, render_page
-from bitwright.report.statements import caveats, evidence_of, memory_of, rounding_of
+from bitwright.report.statements import caveats, making_of, memory_of
 from bitwright.report.text import fold_numbers
 from bitwright.sizes import format_size
 
@@ -42,7 +42,7 @@ def output_page(plan: Plan, manifest: Manifest, notes: Sequence[str] = ()) -> st
         _experts(plan, manifest),
         _fallbacks(manifest),
     ]
-    summary = f"{evidence_of(plan)} {rounding_of(plan, manifest)}"
+    summary = making_of(plan, manifest)
     return render_page(f"{manifest.source.name} as {manifest.format}", summary, figures, sections)
 
 
