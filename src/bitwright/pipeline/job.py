@@ -13,7 +13,7 @@ from bitwright.backend.device import Batches
 from bitwright.backend.precision import WIDE
 from bitwright.backend.resources import Capacity, Result
 from bitwright.backend.workers import Workers, machine_workers
-from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, Windows
+from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, Windows, ample_tokens
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.traces import Traces
 from bitwright.formats.format import Format
@@ -28,7 +28,7 @@ from bitwright.sizes import format_size
 from bitwright.store.damage import discard_damaged_tokens
 
 _SOFTWARE = ("bitwright", "torch", "transformers", "numba")
-_MOST_MEMORY = 0.85
+_MOST_MEMORY, _AMPLE_MEMORY = 0.85, 0.5
 
 
 @dataclass(frozen=True)
@@ -87,11 +87,12 @@ def open_job(
 ) -> Iterator[Job]:
     """Checks the cluster, the memory and the calibration text, so that each fails before the long work."""
     resources = source.resources
-    tokens = token_count(source.inventory, settings) if settings.calibrated else 0
-    remedy = ", or ask for fewer --tokens or --effort quick" if tokens else ""
+    remedy = ", or ask for fewer --tokens or --effort quick" if settings.calibrated else ""
     with ExitStack() as stack:
         workers = stack.enter_context(cluster_workers(ray, resources, work)) if ray else machine_workers(resources)
         capacity = workers.capacity()
+        ample = settings.effort == "max" and _has_ample_room(source, capacity)
+        tokens = token_count(source.inventory, settings, ample=ample) if settings.calibrated else 0
         corrects = settings.effort == "max" and _can_correct(source, tokens, reporter)
         needed = resources.fit(lambda batches: _memory(source, tokens, batches, corrects), capacity, remedy)
         obstacle = _against_distilling(source, tokens, corrects)
@@ -109,7 +110,7 @@ def open_job(
             )
         if tokens:
             discard_damaged_tokens(work, reporter)
-            calibrator = Calibrator(source, settings, work, reporter, workers, widens=corrects)
+            calibrator = Calibrator(source, settings, work, reporter, workers, widens=corrects, ample=ample)
         traces = saved_traces(source, work) if resources.max_disk is None else Traces()
         yield Job(
             source, target, settings, work, reporter, calibrator, workers, corrects, precision, not obstacle, traces
@@ -135,6 +136,13 @@ def _memory(source: Source, tokens: int, batches: Batches, corrects: bool) -> in
         estimate.comparison_bytes(inventory, HELD_OUT_WINDOWS, length, batches, traced=traced),
         *(figure(inventory, with_added(tokens), batches) for figure in figures),
     )
+
+
+def _has_ample_room(source: Source, capacity: Capacity) -> bool:
+    """Judged by all the memory and not by what is free, so that a job that is resumed takes the same text."""
+    if source.resources.max_memory is not None or source.resources.max_disk is not None:
+        return False
+    return _memory(source, ample_tokens(source.inventory), Batches(), corrects=True) <= _AMPLE_MEMORY * capacity.memory
 
 
 def _can_correct(source: Source, tokens: int, reporter: Reporter) -> bool:
