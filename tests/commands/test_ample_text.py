@@ -51,6 +51,15 @@ def test_a_machine_without_room_to_spare_keeps_the_usual_count(dense, most, monk
     assert bitwright.plan(dense, **most).calibration.tokens == USUAL
 
 
+@pytest.mark.parametrize(("saved", "tokens"), [(0, USUAL), (1, AMPLE)])
+def test_a_disk_has_room_to_spare_if_saved_work_is_what_fills_it(dense, most, tmp_path, monkeypatch, saved, tokens):
+    bitwright.plan(dense, bits=4, tokens=64, work_dir=(work := tmp_path / "work"))
+    peak = estimate.disk_bytes(open_source(dense).inventory, int(1.25 * AMPLE), torch.float32).peak
+    (work / "other").write_bytes(bytes(saved * peak))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=int(1.2 * peak)))
+    assert bitwright.plan(dense, work_dir=work, **most).calibration.tokens == tokens
+
+
 def test_a_shorter_text_still_has_windows_held_out(dense, out, most):
     tokenizer = open_source(dense).tokenizer
     ids = tokenizer.encode(most["calibration"].read_text(encoding="utf-8"))

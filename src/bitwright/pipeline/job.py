@@ -19,7 +19,7 @@ from bitwright.evaluate.traces import Traces
 from bitwright.formats.format import Format
 from bitwright.pipeline import estimate
 from bitwright.pipeline.calibration import Calibration, Calibrator, token_count, with_added
-from bitwright.pipeline.disk import DiskBudget
+from bitwright.pipeline.disk import DiskBudget, disk_room
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
@@ -28,7 +28,8 @@ from bitwright.sizes import format_size
 from bitwright.store.damage import discard_damaged_tokens
 
 _SOFTWARE = ("bitwright", "torch", "transformers", "numba")
-_MOST_MEMORY, _AMPLE_MEMORY = 0.85, 0.5
+_MOST_MEMORY = 0.85
+_AMPLE_MEMORY, _AMPLE_DISK = 0.5, 0.75
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def open_job(
     with ExitStack() as stack:
         workers = stack.enter_context(cluster_workers(ray, resources, work)) if ray else machine_workers(resources)
         capacity = workers.capacity()
-        ample = settings.effort == "max" and _has_ample_room(source, capacity)
+        ample = settings.effort == "max" and _has_ample_room(source, capacity, work)
         tokens = token_count(source.inventory, settings, ample=ample) if settings.calibrated else 0
         corrects = settings.effort == "max" and _can_correct(source, tokens, reporter)
         needed = resources.fit(lambda batches: _memory(source, tokens, batches, corrects), capacity, remedy)
@@ -138,11 +139,14 @@ def _memory(source: Source, tokens: int, batches: Batches, corrects: bool) -> in
     )
 
 
-def _has_ample_room(source: Source, capacity: Capacity) -> bool:
-    """Judged by all the memory and not by what is free, so that a job that is resumed takes the same text."""
+def _has_ample_room(source: Source, capacity: Capacity, work: Path) -> bool:
+    """Judged by all the memory, and by the disk without saved work, so that a resumed job takes the same text."""
     if source.resources.max_memory is not None or source.resources.max_disk is not None:
         return False
-    return _memory(source, ample_tokens(source.inventory), Batches(), corrects=True) <= _AMPLE_MEMORY * capacity.memory
+    tokens = ample_tokens(source.inventory)
+    memory = _memory(source, tokens, Batches(), corrects=True)
+    disk = estimate.disk_bytes(source.inventory, with_added(tokens), torch.float32).peak
+    return memory <= _AMPLE_MEMORY * capacity.memory and disk <= _AMPLE_DISK * disk_room(work)
 
 
 def _can_correct(source: Source, tokens: int, reporter: Reporter) -> bool:
