@@ -32,8 +32,8 @@ def most(text, tmp_path):
     [
         ("llama", {"bits": 2}),
         ("llama", {"to": "gguf", "bits": 4, "refit": "norms"}),
-        ("granitemoe", {"bits": 2}),
-        ("gpt_oss", {"bits": 2}),
+        ("granitemoe", {"bits": 2, "refit": "norms"}),
+        ("gpt_oss", {"bits": 2, "refit": "norms"}),
     ],
 )
 def test_it_lowers_the_kl_of_other_text_in_the_same_bytes(source_of, family, settings, most, tmp_path, monkeypatch):
@@ -66,7 +66,7 @@ def test_long_windows_are_measured_whole_and_learned_from_in_steps(tmp_path, mon
     lengths, source = [], tiny.make(tmp_path / "source", "qwen3_5_moe", max_position_embeddings=4096)
     monkeypatch.setattr(distilling, "distil", noting)
     monkeypatch.setattr("bitwright.calibrate.windows.LEAST_LONG_WINDOWS", 4)
-    most = bitwright.quantize(source, tmp_path / "max", bits=2, effort="max", tokens=4096)
+    most = bitwright.quantize(source, tmp_path / "max", bits=2, effort="max", tokens=4096, refit="norms")
     assert (most.plan.calibration.length, lengths) == (1024, [distillation.STEP_TOKENS])
     assert kl(most) < kl(bitwright.quantize(source, tmp_path / "quick", bits=2, effort="quick"))
 
@@ -90,9 +90,10 @@ def test_floats_change_only_on_request_and_the_card_says_so(moe, out, most):
     assert "norms were refitted" in card and "--refit norms" in card
 
 
-def test_fine_grids_are_not_distilled(dense, out, most, monkeypatch):
+@pytest.mark.parametrize(("family", "bits"), [("llama", 4), ("granitemoe", 2)])
+def test_fine_grids_and_experts_are_not_distilled_unasked(source_of, family, bits, out, most, monkeypatch):
     monkeypatch.setattr(stages, "distil_model", lambda *_: pytest.fail("It was distilled."))
-    assert bitwright.quantize(dense, out, bits=4, **most).manifest.bytes
+    assert bitwright.quantize(source_of(family), out, bits=bits, **most).manifest.bytes
 
 
 def test_a_result_that_is_worse_is_undone(dense, tmp_path, most, monkeypatch):

@@ -98,9 +98,11 @@ def open_job(
         needed = resources.fit(lambda batches: _memory(source, tokens, batches, corrects), capacity, remedy)
         obstacle = _against_distilling(source, tokens, corrects)
         _check_refit(target, obstacle)
-        if not obstacle:
+        # On a real mixture of experts, it gained nothing for a third of the time.
+        wanted = bool(target.options.refit) or not source.inventory.experts
+        if distils := wanted and not obstacle:
             needed = max(needed, estimate.distillation_bytes(source.inventory, tokens))
-        elif corrects:
+        elif wanted and corrects:
             reporter.notice(f"Distillation is left out, which matters only at 2 to 3 bits: {obstacle}.")
         stack.enter_context(resources.claimed(needed, remedy))
         stack.callback(source.close)
@@ -113,9 +115,7 @@ def open_job(
             discard_damaged_tokens(work, reporter)
             calibrator = Calibrator(source, settings, work, reporter, workers, widens=corrects, ample=ample)
         traces = saved_traces(source, work) if resources.max_disk is None else Traces()
-        yield Job(
-            source, target, settings, work, reporter, calibrator, workers, corrects, precision, not obstacle, traces
-        )
+        yield Job(source, target, settings, work, reporter, calibrator, workers, corrects, precision, distils, traces)
 
 
 def saved_traces(source: Source, work: Path) -> Traces:

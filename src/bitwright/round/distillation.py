@@ -29,8 +29,6 @@ from bitwright.round.tunable import Joined, Tunable
 
 #: Adam's first step: for a gain or an offset, in rounding errors; for a norm or a router, in its own size.
 RATE, FLOAT_RATE = 0.015, 0.002
-#: A mixture of experts takes this share of those steps. At the whole, their noise outweighs what it learns.
-EXPERT_PACE = 0.25
 STEP_TOKENS = 512
 #: So many tokens of the lesson are not learned from, and judge the result.
 JUDGING_TOKENS = 1024
@@ -97,8 +95,7 @@ def distil(
         groups = [{"params": [own for matrix in student.tunables.values() for own in matrix.parameters], "lr": RATE}]
         groups += [{"params": [own.requires_grad_()], "lr": FLOAT_RATE * _size(own)} for own in learned.values()]
         optimizer = torch.optim.Adam(groups, betas=_BETAS, eps=_EPSILON, foreach=False)
-        pace = EXPERT_PACE if source.inventory.experts else 1.0
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: pace * (1 - done / len(batches)))
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done / len(batches))
         for rows in batches:
             with torch.enable_grad(), source.backend.differentiating():
                 student.loss(lesson.part(rows))
