@@ -19,7 +19,6 @@ MIN_TOKENS = 16
 MIN_DEFAULT_TEXT = 512  # the least that is accepted in place of the default count
 DEFAULT_TOKENS, NARROW_TOKENS = 32_768, 20_480
 TOKENS_PER_EXPERT, TOKENS_PER_COLUMN = 8_192, 12
-AMPLE_PER_CHANNEL, AMPLE_TIMES = 24, 3
 HELD_OUT_WINDOWS, HELD_OUT_LENGTH = 8, 256
 
 
@@ -40,22 +39,11 @@ class Windows:
                 digest.update(images[name].numpy().tobytes())
         return digest.hexdigest()
 
-    def at_most(self, tokens: int) -> "Windows":
-        """Whole windows, spread evenly over these."""
-        count, length = self.calibration.shape
-        rows = spread(count, min(count, max(1, tokens // length)))
-        return Windows(self.calibration[rows], self.held_out, self.images and tuple(self.images[row] for row in rows))
-
 
 def default_tokens(inventory: Inventory) -> int:
     """Enough for the average expert to see TOKENS_PER_EXPERT."""
-    return max(DEFAULT_TOKENS, TOKENS_PER_EXPERT * _sparsity(inventory))
-
-
-def ample_tokens(inventory: Inventory) -> int:
-    """Enough for the average matrix to see AMPLE_PER_CHANNEL of the hidden state, up to AMPLE_TIMES the default."""
-    usual, wanted = default_tokens(inventory), AMPLE_PER_CHANNEL * inventory.hidden * _sparsity(inventory)
-    return max(usual, min(AMPLE_TIMES * usual, wanted // WINDOW * WINDOW))
+    sparsity = -(-inventory.experts // inventory.top_k) if inventory.experts else 1
+    return max(DEFAULT_TOKENS, TOKENS_PER_EXPERT * sparsity)
 
 
 def own_tokens(inventory: Inventory) -> int:
@@ -114,7 +102,3 @@ def joined(parts: list[Windows]) -> Windows:
     spare = [part.held_out for part in parts if part.held_out is not None]
     held_out = torch.cat(spare)[spread(sum(map(len, spare)), len(spare[0]))] if spare else None
     return Windows(torch.cat([part.calibration for part in parts]), held_out, images if any(images) else ())
-
-
-def _sparsity(inventory: Inventory) -> int:
-    return -(-inventory.experts // inventory.top_k) if inventory.experts else 1

@@ -96,7 +96,7 @@ _JOB: dict[str, Any] = {
     "kv_cache": Annotated[Literal["fp8"] | None, _serving(help="Store scales for a cache of this type.")],
     "effort": Annotated[Literal["quick", "standard", "max"] | None, _quality(help=_EFFORT, show_default="standard")],
     "calibration": Annotated[list[str] | None, _quality(metavar="FILE", help=_CALIBRATION, parser=_Name)],
-    "tokens": Annotated[_Count, _quality(help="Calibration tokens: 32768, or more for many experts or max effort.")],
+    "tokens": Annotated[_Count, _quality(help="Calibration tokens: 32768, or more for many experts.")],
     "seed": Seed,
     "work_dir": Annotated[_Text, _run(metavar="FOLDER", help="Keep measurements here, to reuse for other sizes.")],
     "max_memory": MaxMemory,

@@ -16,13 +16,11 @@ from bitwright.calibrate.documents import Pictured, Reader, fetch_dataset
 from bitwright.calibrate.images import with_images
 from bitwright.calibrate.library import library_windows
 from bitwright.calibrate.windows import (
-    HELD_OUT_WINDOWS,
     LONG_WINDOW,
     MIN_DEFAULT_TEXT,
     MIN_TOKENS,
     WINDOW,
     Windows,
-    ample_tokens,
     cut_windows,
     default_tokens,
     even_shares,
@@ -50,7 +48,6 @@ ADDED_SHARE = 0.25
 FRESH_SHARE, FRESH_TOKENS = 0.5, 8_192
 
 _PASSAGE = 128  # tokens from one prompt: many short ones are quicker to write than a few long ones
-_HELD_OUT_TOKENS = (HELD_OUT_WINDOWS + 1) * WINDOW  # which an ample text still leaves for the closing comparison
 _SPARE_PICTURES = 8  # records with images, in case some cannot be read
 _FILE_SUFFIXES = (".arrow", ".zst", ".txt", ".raw", ".json", ".jsonl", ".gz", ".parquet", ".csv", ".tsv", ".md")
 
@@ -77,17 +74,10 @@ class _Text:
         return self.name or "the list"
 
 
-def token_count(inventory: Inventory, settings: Settings, *, ample: bool = False) -> int:
-    """The default text is so varied that a narrow model needs less of it, except at max effort.
-
-    More is taken if `ample`, of text that is only read. A plan's text is cut as it was for the plan.
-    """
-    written = [_is_self(source) for source in settings.sources or (SELF,)]
-    if settings.planned:
-        ample = settings.planned.tokens > default_tokens(inventory)
-    if ample and not any(written):
-        return settings.tokens or ample_tokens(inventory)
-    return settings.tokens or (own_tokens if all(written) and settings.effort != "max" else default_tokens)(inventory)
+def token_count(inventory: Inventory, settings: Settings) -> int:
+    """The default text is so varied that a narrow model needs less of it, except at max effort."""
+    own = all(map(_is_self, settings.sources)) and settings.effort != "max"
+    return settings.tokens or (own_tokens if own else default_tokens)(inventory)
 
 
 def with_added(tokens: int) -> int:
@@ -106,12 +96,10 @@ class Calibrator:
         workers: Workers | None = None,
         *,
         widens: bool = False,
-        ample: bool = False,
     ) -> None:
         self._workers = workers or Workers(source.resources)
         self._source, self._settings, self._work, self._reporter = source, settings, work, reporter
-        self.tokens = token_count(source.inventory, settings, ample=ample)
-        self._usual = settings.tokens or min(self.tokens, default_tokens(source.inventory))
+        self.tokens = token_count(source.inventory, settings)
         #: Per source its windows, or the shape of those that the model is to write.
         self._parts: list[tuple[_Text, Windows | tuple[int, int]]] = []
         #: The calibration, if it can be had without running the model.
@@ -122,11 +110,6 @@ class Calibrator:
     def most_tokens(self) -> int:
         tokens = self.ready.windows.calibration.numel() if self.ready else self.tokens
         return with_added(tokens) if self._widens else tokens
-
-    @property
-    def shift_tokens(self) -> int:
-        """Shifts take longer for a token than measuring does, so an ample text is not all run through them."""
-        return with_added(self._usual)
 
     def calibrate(self) -> Calibration:
         """The windows to measure on. If it widens, also some that the model writes, on all kinds of subjects."""
@@ -238,10 +221,10 @@ class Calibrator:
             if len(text.ids) < count // len(texts) * length:
                 self._reporter.notice(f"{text.label} has only {len(text.ids):,} tokens, less than an even share.")
             self._parts.append((text, windows))
-        if self._settings.tokens is None and sum(shares) * length < 0.99 * self._usual:
+        if self._settings.tokens is None and sum(shares) * length < 0.99 * self.tokens:
             self._reporter.notice(
                 f"{' with '.join(text.label for text in texts)} gives {sum(shares) * length:,} tokens, fewer than the "
-                f"usual {self._usual:,}. More text would give a closer model."
+                f"usual {self.tokens:,}. More text would give a closer model."
             )
 
     def _text(self, given: Text) -> _Text:
@@ -271,10 +254,9 @@ class Calibrator:
         if available < (self._settings.tokens or MIN_DEFAULT_TEXT):
             fewer = f", or ask for --tokens {available}" if available >= MIN_TOKENS else ""
             raise BitwrightError(
-                f"The calibration text has only {available:,} of {self._usual:,} tokens. Give more{fewer}."
+                f"The calibration text has only {available:,} of {self.tokens:,} tokens. Give more{fewer}."
             )
-        ample = min(self.tokens, available - len(texts) * _HELD_OUT_TOKENS)
-        tokens, only_own = max(ample, min(self._usual, available)), all(text.ids is None for text in texts)
+        tokens, only_own = min(self.tokens, available), all(text.ids is None for text in texts)
         if tokens < MIN_TOKENS * len(texts):
             raise BitwrightError(
                 f"{tokens} tokens are too few for {len(texts)} sources. Raise --tokens, or name a folder."

@@ -1,6 +1,5 @@
 """A job's share of the disk: what is free, and what `--max-disk` allows its work folder and a streamed source."""
 
-import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -89,11 +88,6 @@ class DiskBudget:
 
     def _cached(self) -> int:
         return _size(self.source.stream.folder_in(self.work), "*.chunk") if self.source.stream else 0
-
-
-def disk_room(work: Path) -> int:
-    """What a work folder could hold, were it emptied."""
-    return shutil.disk_usage(work).free + _size(work, "**/*")
 
 
 def _size(folder: Path, pattern: str) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from bitwright.allocate.plan import Plan
-from bitwright.calibrate.windows import Windows
+from bitwright.calibrate.passages import spread
 from bitwright.codecs.scheme import FLOAT
 from bitwright.evaluate.divergence import trace
 from bitwright.model.blocks import BlockModel
@@ -61,7 +61,7 @@ def _learn(job: Job, calibration: Calibration, rounded: RoundedWeights, tasks: S
     windows, inventory = calibration.windows, job.source.inventory
     short = torch.cat(windows.calibration.chunk(-(-windows.calibration.shape[1] // STEP_TOKENS), dim=1))
     seen = short[[not own for own in windows.images]] if windows.images else short
-    seen = Windows(seen).at_most(SEEN_TOKENS).calibration
+    seen = seen[spread(len(seen), min(len(seen), SEEN_TOKENS // seen.shape[1]))]
     ids, source = torch.cat([job.calibrator.fresh(short), seen]), BlockModel(job.source.weights.at(job.precision))
     with job.reporter.stage("Running the source", inventory.layers) as advance:
         lesson = Lesson(ids, trace(source, ids, advance)[0].features.cpu())

@@ -13,13 +13,13 @@ from bitwright.backend.device import Batches
 from bitwright.backend.precision import WIDE
 from bitwright.backend.resources import Capacity, Result
 from bitwright.backend.workers import Workers, machine_workers
-from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, Windows, ample_tokens
+from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, Windows
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.traces import Traces
 from bitwright.formats.format import Format
 from bitwright.pipeline import estimate
 from bitwright.pipeline.calibration import Calibration, Calibrator, token_count, with_added
-from bitwright.pipeline.disk import DiskBudget, disk_room
+from bitwright.pipeline.disk import DiskBudget
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
@@ -29,7 +29,6 @@ from bitwright.store.damage import discard_damaged_tokens
 
 _SOFTWARE = ("bitwright", "torch", "transformers", "numba")
 _MOST_MEMORY = 0.85
-_AMPLE_MEMORY, _AMPLE_DISK = 0.5, 0.75
 
 
 @dataclass(frozen=True)
@@ -88,17 +87,16 @@ def open_job(
 ) -> Iterator[Job]:
     """Checks the cluster, the memory and the calibration text, so that each fails before the long work."""
     resources = source.resources
-    remedy = ", or ask for fewer --tokens or --effort quick" if settings.calibrated else ""
+    tokens = token_count(source.inventory, settings) if settings.calibrated else 0
+    remedy = ", or ask for fewer --tokens or --effort quick" if tokens else ""
     with ExitStack() as stack:
         workers = stack.enter_context(cluster_workers(ray, resources, work)) if ray else machine_workers(resources)
         capacity = workers.capacity()
-        ample = settings.effort == "max" and _has_ample_room(source, capacity, work)
-        tokens = token_count(source.inventory, settings, ample=ample) if settings.calibrated else 0
         corrects = settings.effort == "max" and _can_correct(source, tokens, reporter)
         needed = resources.fit(lambda batches: _memory(source, tokens, batches, corrects), capacity, remedy)
         obstacle = _against_distilling(source, tokens, corrects)
         _check_refit(target, obstacle)
-        # On a real mixture of experts, it gained nothing for a third of the time.
+        # On a real mixture of experts, it gained nothing and took over a quarter of the job's time.
         wanted = bool(target.options.refit) or not source.inventory.experts
         if distils := wanted and not obstacle:
             needed = max(needed, estimate.distillation_bytes(source.inventory, tokens))
@@ -113,7 +111,7 @@ def open_job(
             )
         if tokens:
             discard_damaged_tokens(work, reporter)
-            calibrator = Calibrator(source, settings, work, reporter, workers, widens=corrects, ample=ample)
+            calibrator = Calibrator(source, settings, work, reporter, workers, widens=corrects)
         traces = saved_traces(source, work) if resources.max_disk is None else Traces()
         yield Job(source, target, settings, work, reporter, calibrator, workers, corrects, precision, distils, traces)
 
@@ -137,16 +135,6 @@ def _memory(source: Source, tokens: int, batches: Batches, corrects: bool) -> in
         estimate.comparison_bytes(inventory, HELD_OUT_WINDOWS, length, batches, traced=traced),
         *(figure(inventory, with_added(tokens), batches) for figure in figures),
     )
-
-
-def _has_ample_room(source: Source, capacity: Capacity, work: Path) -> bool:
-    """Judged by all the memory, and by the disk without saved work, so that a resumed job takes the same text."""
-    if source.resources.max_memory is not None or source.resources.max_disk is not None:
-        return False
-    tokens = ample_tokens(source.inventory)
-    memory = _memory(source, tokens, Batches(), corrects=True)
-    disk = estimate.disk_bytes(source.inventory, with_added(tokens), torch.float32).peak
-    return memory <= _AMPLE_MEMORY * capacity.memory and disk <= _AMPLE_DISK * disk_room(work)
 
 
 def _can_correct(source: Source, tokens: int, reporter: Reporter) -> bool:

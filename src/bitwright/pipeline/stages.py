@@ -118,8 +118,7 @@ def _round(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
         _measure_towers(job, calibration, [weights[name] for name in schemes if weights[name].role is Role.VISION])
     # Where blocks make up for each other, every result depends on the whole plan.
     batches = job.source.resources.backend.batches
-    shift_tokens = job.calibrator.shift_tokens if job.calibrator else 0
-    whole = (repr(schemes), batches.tokens, batches.elements, job.distils, shift_tokens) if job.corrects else None
+    whole = (repr(schemes), batches.tokens, batches.elements, job.distils) if job.corrects else None
     folder = _folder(job, quantizer, "rounded", job.settings.effort, whole)
     tasks = _tasks(job, folder, schemes, _of_run, smoothing)
     tasks = [task._replace(followed=job.corrects, keeps=job.distils) for task in tasks]
@@ -133,8 +132,9 @@ def _round(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
     job.disk.reserve(job.disk.rounding(plan.bytes, done))
     with _running(job, "Rounding", round_tasks, quantizer, tasks, batches.room) as perform:
         if in_order and calibration:
-            source = BlockModel(quantizer.weights) if smoothing else job.source.model
-            round_in_order(source, calibration.windows.at_most(shift_tokens), in_order, perform)
+            round_in_order(
+                BlockModel(quantizer.weights) if smoothing else job.source.model, calibration.windows, in_order, perform
+            )
         perform(tasks)
     if not (job.distils and calibration):
         return tasks
