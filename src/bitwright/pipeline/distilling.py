@@ -1,12 +1,10 @@
 """The last step of max effort, for one job: its text, its saved result, and the tasks whose results then count."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from bitwright.allocate.plan import Plan
 from bitwright.calibrate.passages import spread
 from bitwright.codecs.scheme import FLOAT
 from bitwright.evaluate.divergence import trace
@@ -22,13 +20,6 @@ from bitwright.store.scratch import Saved, save_with_notes
 
 #: The most of the calibration's own tokens that are learned from, beside the fresh ones.
 SEEN_TOKENS = 16_384
-#: On finer grids than of so many bits per weight, the noise of its steps outweighs what it learns.
-COARSE_BPW = 3.75
-
-
-def is_coarse(plan: Plan) -> bool:
-    rounded = [entry for entry in plan.tensors if entry.scheme != FLOAT.name]
-    return 8 * sum(entry.bytes for entry in rounded) <= COARSE_BPW * sum(math.prod(entry.shape) for entry in rounded)
 
 
 def distil_model(

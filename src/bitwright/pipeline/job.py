@@ -22,6 +22,7 @@ from bitwright.pipeline.calibration import Calibration, Calibrator, token_count,
 from bitwright.pipeline.disk import DiskBudget
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
+from bitwright.pipeline.worth_distilling import is_worth_distilling
 from bitwright.progress import Reporter
 from bitwright.round.distillation import refitted
 from bitwright.sizes import format_size
@@ -96,8 +97,7 @@ def open_job(
         needed = resources.fit(lambda batches: _memory(source, tokens, batches, corrects), capacity, remedy)
         obstacle = _against_distilling(source, tokens, corrects)
         _check_refit(target, obstacle)
-        # On a real mixture of experts, it gained nothing and took over a quarter of the job's time.
-        wanted = bool(target.options.refit) or not source.inventory.experts
+        wanted = is_worth_distilling(target)
         if distils := wanted and not obstacle:
             needed = max(needed, estimate.distillation_bytes(source.inventory, tokens))
         elif wanted and corrects:

@@ -26,11 +26,12 @@ from bitwright.model.folds import Fold
 from bitwright.model.roles import Role
 from bitwright.model.weight import Weight
 from bitwright.pipeline.calibration import Calibration
-from bitwright.pipeline.distilling import distil_model, is_coarse
+from bitwright.pipeline.distilling import distil_model
 from bitwright.pipeline.estimate import observed_bytes
 from bitwright.pipeline.job import Job, software
 from bitwright.pipeline.output import trace_ahead
 from bitwright.pipeline.rewind import rewind
+from bitwright.pipeline.worth_distilling import is_worth_distilling
 from bitwright.progress import Quiet
 from bitwright.round.bundles import bundled
 from bitwright.round.distillation import refitted
@@ -103,7 +104,7 @@ def _price(job: Job, calibration: Calibration | None, candidates: Candidates) ->
 
 def _round(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
     weights, target = job.source.inventory.weights, job.target
-    job = replace(job, distils=job.distils and (bool(target.options.refit) or is_coarse(plan)))
+    job = replace(job, distils=job.distils and is_worth_distilling(target, plan))
     planned = {entry.name: schemes_of(target, entry) for entry in plan.tensors}
     schemes = {name: own for name, own in planned.items() if own != (FLOAT,) or weights[name].stacked}
     cached = [name for name in planned if target.cache_bytes(weights[name])]
