@@ -13,10 +13,11 @@ from bitwright.measure import measurements
 from bitwright.store import scratch, writer
 
 SETTINGS = {"bpw": 6, "tokens": 512}
-# Forks a run for each line that it reads, which saves importing torch again. The run is killed at a random moment
+# Forks a run for each line that it reads, which saves importing it all again. The run is killed at a random moment
 # within the named stage.
 DRIVER = """
 import os, signal, sys, contextlib, torch, bitwright, bitwright.commands.quantize
+from transformers import AutoModelForCausalLM, AutoTokenizer, GraniteMoeForCausalLM
 
 torch.set_num_threads(1)
 
