@@ -63,6 +63,9 @@ class Contents:
     labels: Labels = field(default_factory=Labels)
     #: The source's tensors, with those that the inventory leaves out.
     original: Artifact | None = None
+    #: The context that `--fit` made room for, in tokens, and the bits of each value in that cache.
+    context: int | None = None
+    cache_bits: int = 16
     #: `describe` adds what the user should know.
     notices: list[str] = field(default_factory=list)
     #: It also adds any left-out tensors that it puts in a file apart, each with the reason.
@@ -250,6 +253,14 @@ class Format(ABC):
     def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
         """For each runtime that must not load an output with these schemes, or not as it is: a sentence saying so."""
         return {}
+
+    def requirements(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
+        """Map each runtime that loads an output with these schemes to a sentence that gives its least known version."""
+        return {}
+
+    def run_flags(self) -> tuple[str, ...]:
+        """Return the arguments without which the runtime's command would compute something else than the source."""
+        return ()
 
     def next_step(self, source: str, output: Path) -> str | None:
         """What the user must still do before the output runs."""

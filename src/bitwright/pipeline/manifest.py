@@ -76,6 +76,10 @@ class Manifest(Record):
     tensors: tuple[SourceTensor, ...]
     #: For each runtime that must not load the output, or not as it is: why.
     cautions: dict[str, str] = Field(default_factory=dict)
+    #: For each runtime that loads the output: the least version that is known to.
+    requirements: dict[str, str] = Field(default_factory=dict)
+    #: The arguments that the runtime's command needs for this model.
+    run_flags: tuple[str, ...] = ()
 
 
 def load_manifest(path: str | os.PathLike[str]) -> Manifest:

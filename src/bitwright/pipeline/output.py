@@ -76,6 +76,7 @@ def record_output(
     donor = plan.options.metadata_from and Path(plan.options.metadata_from).name
     options = plan.options.model_copy(update={"metadata_from": donor})
     plan = plan.model_copy(update={"calibration": _publishable(plan.calibration), "options": options})
+    schemes = {weights[tensor.name]: schemes_of(job.target, tensor)[0] for tensor in plan.tensors}
     manifest = Manifest(
         format=job.target.name,
         source=source.record,
@@ -89,7 +90,9 @@ def record_output(
         comparison=_closing_comparison(job, calibration, plan, folder, output.absolute().name),
         side_files=side_files,
         tensors=account(source, plan, outcomes, set_aside),
-        cautions=job.target.cautions({weights[t.name]: schemes_of(job.target, t)[0] for t in plan.tensors}),
+        cautions=job.target.cautions(schemes),
+        requirements=job.target.requirements(schemes),
+        run_flags=job.target.run_flags(),
     )
     files = {file.name: file.stat().st_size for file in sorted(folder.iterdir()) if file.suffix in WEIGHT_SUFFIXES}
     result = Quantized(output, plan, manifest, job.target.next_step(source.location, output), files)

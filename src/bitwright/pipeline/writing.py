@@ -66,7 +66,15 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, lab
     side_files = copy_side_files(job.source.local.checkpoint, folder)
     source = job.source
     contents = Contents(
-        folder, source.name, schemes, outcomes, lambda: source.tokenizer, labels or Labels(), source.local
+        folder,
+        source.name,
+        schemes,
+        outcomes,
+        lambda: source.tokenizer,
+        labels or Labels(),
+        source.local,
+        context=plan.memory.context if plan.memory else None,
+        cache_bits=plan.kv_cache.default_bits if plan.kv_cache else 16,
     )
     target.describe(contents)
     for notice in contents.notices:
