@@ -20,7 +20,6 @@ from bitwright.formats.gguf.expressions import Leaf, evaluate, undo
 from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.gguf.layout import Stored
 from bitwright.formats.gguf.names import ARCHITECTURES
-from bitwright.formats.gguf.releases import least_build
 from bitwright.formats.gguf.symbolic import Symbolic
 from bitwright.formats.gguf.tracing import Tracer
 from bitwright.formats.options import Options
@@ -246,17 +245,3 @@ def test_settings_that_transformers_only_implies_reach_the_file(converter, famil
         patch.setitem(tiny.SETTINGS, "gpt_neox", {"intermediate_size": 128, "num_attention_heads": 2})
         source = tiny.edited(tiny.make(tmp_path / "made", family), tmp_path / "source", scoring_func=None)
     assert written(source, out).get(key) == expected
-
-
-@pytest.mark.parametrize(
-    ("architecture", "mtp", "said"),
-    [
-        ("qwen35", True, None),
-        ("deepseek2", False, None),
-        ("deepseek2", True, "--drop-mtp"),
-        ("deepseek4", False, "b9222"),
-    ],
-)
-def test_a_file_that_needs_a_late_build_says_so(architecture, mtp, said):
-    notices = least_build(architecture, mtp)
-    assert said in notices[0] if said else not notices

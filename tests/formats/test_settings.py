@@ -49,10 +49,15 @@ def test_every_setting_in_llama_cpp(llama_cpp_on_path, monkeypatch, family):
     own = {"qwen3_moe": {"norm_topk_prob": True}, "olmoe": {"num_key_value_heads": 4}}.get(family, {})
     monkeypatch.setitem(tiny.SETTINGS, family, tiny.SETTINGS[family] | own)
     yarn = [f"rope yarn {key}" for key in ("attention_factor", "mscale_all_dim", "no_factor")]
-    followed = {"qwen3": yarn, "llama": [*yarn, "rope yarn betas", "rope yarn truncate", "attention_bias=True"]}
+    followed = {
+        "qwen3": [*yarn, "rope yarn betas"],
+        "llama": [*yarn, "rope yarn betas", "rope yarn truncate", "attention_bias=True"],
+    }
     found = check("gguf", family, "" if family in followed else "^(?!rope )", followed.get(family, []))
     if family == "llama":
-        assert found["rope longrope"][0] == "needless"  # its notice is about larger contexts than this
+        assert found["rope longrope"][0] == "agrees"
+    if family == "qwen3":
+        assert found["rope yarn truncate"][0] == "refused"
 
 
 @pytest.mark.parametrize(("to", "runtime"), [("mlx", "MLX"), ("jang", "MLX"), ("gguf", "llama.cpp")])

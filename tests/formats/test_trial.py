@@ -58,7 +58,7 @@ def test_a_file_that_llama_cpp_rejects_is_refused_unless_its_build_is_old(
     with pytest.raises(bitwright.BitwrightError, match=r"llama\.cpp fails on a shrunken copy.*number of tensors"):
         notices(source, out, "gguf")
     trial._verdicts.clear()
-    monkeypatch.setattr(llama_cpp, "_is_old", lambda _program: True)
+    monkeypatch.setattr(llama_cpp, "_is_old", lambda *_: True)
     assert "That release is old" in notices(source, out, "gguf")[0]
 
 

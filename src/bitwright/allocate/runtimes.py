@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from bitwright.formats.format import Format
+from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.gguf.names import ARCHITECTURES
 from bitwright.formats.mlx.layout import WHOLE_LATENT
 from bitwright.formats.servers import serve_command
@@ -53,6 +54,20 @@ class Runtime:
 
 def runtime_of(target: Format) -> Runtime:
     return _RUNTIMES[target.name](target)
+
+
+def context_to_fit(target: Format, asked: int | None, default: int) -> int:
+    """Return the context for `--fit`: the one asked for, or else `default` within the limits of the model."""
+    longest = target.inventory.longest(default)
+    if not isinstance(target, Gguf):
+        return asked or longest
+    window, short_context = target.run_settings.window, target.run_settings.short_context
+    if asked and window and asked > window:
+        raise target.refuse(
+            f"llama.cpp ignores its sliding window, and would be wrong beyond {window} tokens",
+            f"Use --context {window}, or --to autoround",
+        )
+    return asked or min(longest, window or longest, short_context or longest)
 
 
 def _llama_cpp(target: Format) -> Runtime:

@@ -7,6 +7,9 @@ from bitwright.formats.format import Format
 
 Rope = dict[str, Any]
 
+#: YaRN's `beta_fast` and `beta_slow`, unless a config gives others.
+YARN_BETAS = 32.0, 1.0
+
 
 def yarn_gain(factor: float, weight: float = 1.0) -> float:
     """By how much YaRN multiplies queries and keys, unless told otherwise."""
@@ -29,11 +32,40 @@ def attention_factor(rope: Rope, positions: int) -> float:
     return yarn_gain(factor)
 
 
+def yarn_betas(rope: Rope) -> tuple[float, float]:
+    return float(rope.get("beta_fast") or YARN_BETAS[0]), float(rope.get("beta_slow") or YARN_BETAS[1])
+
+
+def global_rope(config: Any) -> Rope:
+    """Return the rotary settings of the layers that attend to the whole text, from Transformers' config."""
+    rope: Rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope.get("full_attention") or rope
+
+
+def sliding_window(config: Any) -> int | None:
+    """Return the window of a model's sliding layers, if it has any and a text can outgrow it."""
+    text = config.get_text_config()
+    # A family without windows ignores such a key in config.json.
+    declared = hasattr(type(text), "sliding_window") or "sliding_window" in text.attribute_map
+    window: int | None = text.sliding_window if declared else None
+    slides = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
+    return window if window and slides and window < getattr(text, "max_position_embeddings", math.inf) else None
+
+
+def remove_known_departures(settings: dict[str, Any]) -> None:
+    """Edit a config so that it needs neither an untruncated YaRN nor two sets of LongRoPE's factors."""
+    if settings.get("truncate") is False:
+        settings["truncate"] = True
+    if "long_factor" in settings:
+        settings["short_factor"] = settings["long_factor"]
+    for value in settings.values():
+        if isinstance(value, dict):
+            remove_known_departures(value)
+
+
 def note_window(target: Format, runtime: str) -> None:
     """For a runtime that attends to the whole text in every layer."""
-    text = target.architecture.get_text_config()
-    window, kinds = getattr(text, "sliding_window", None), getattr(text, "layer_types", None)
-    if window and window < text.max_position_embeddings and "sliding_attention" in (kinds or ["sliding_attention"]):
+    if window := sliding_window(target.architecture):
         target.notices.append(f"{runtime} ignores this model's sliding window, so it differs beyond {window} tokens.")
 
 

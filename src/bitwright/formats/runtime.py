@@ -37,6 +37,8 @@ class Runtime:
     run: Callable[[Path], tuple[Tensor, Tensor]]
     #: Whether it predates the release that the format is written for, so that a fault may be its own.
     is_old: Callable[[], bool]
+    #: Whether the model is refused unless this runtime, or another of its format's, passes the trial.
+    must_pass: bool = False
 
 
 def run_program(command: Sequence[object]) -> subprocess.CompletedProcess[str]:

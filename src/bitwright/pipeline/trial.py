@@ -15,6 +15,7 @@ from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
 from bitwright.formats.format import Contents, Format, Outcome
 from bitwright.formats.options import Options
+from bitwright.formats.positions import remove_known_departures
 from bitwright.formats.runtime import TOKENS, RejectedError, Runtime, UntriedError
 from bitwright.model.graph import graph_of
 from bitwright.model.inventory import Inventory
@@ -47,10 +48,11 @@ _verdicts: dict[str, Verdict] = {}
 def check_runtime(target: Format) -> list[str]:
     """Refuse a model that its installed runtimes clearly get wrong. Lesser findings are returned, as notices."""
     findings: list[Verdict] = []
-    for runtime in target.runtimes():
+    runtimes = target.runtimes()
+    for runtime in runtimes:
         key = json.dumps([runtime.name, target.inventory.tied, target.inventory.config], sort_keys=True)
         if key not in _verdicts:
-            _verdicts[key] = _try(runtime, target.inventory)
+            _verdicts[key] = _try(runtime, target)
         if not (verdict := _verdicts[key]).finding:
             return [f"{earlier.finding}. Load it with {runtime.name}." for earlier in findings]
         findings.append(verdict)
@@ -58,6 +60,8 @@ def check_runtime(target: Format) -> list[str]:
             break
     if clear := next((verdict.finding for verdict in findings if verdict.refuses), None):
         raise target.refuse(clear, _INSTEAD)
+    if any(runtime.must_pass for runtime in runtimes):
+        raise target.refuse(f"no runtime is known to load it. {findings[0].finding}", _INSTEAD)
     return [f"{verdict.finding}." for verdict in findings[:1]]
 
 
@@ -76,9 +80,9 @@ def _no_tokenizer() -> Any:
     raise NotImplementedError("a twin has no tokenizer")
 
 
-def _try(runtime: Runtime, inventory: Inventory) -> Verdict:
+def _try(runtime: Runtime, target: Format) -> Verdict:
     try:
-        error = _confirmed_error(runtime, inventory)
+        error = _confirmed_error(runtime, target)
     except RejectedError as failure:
         verdict = Verdict(f"{runtime.name} fails on a shrunken copy of the model ({failure})", True)
     except (UntriedError, BitwrightError, OSError) as failure:
@@ -93,12 +97,17 @@ def _try(runtime: Runtime, inventory: Inventory) -> Verdict:
     return verdict
 
 
-def _confirmed_error(runtime: Runtime, inventory: Inventory) -> float:
+def _confirmed_error(runtime: Runtime, target: Format) -> float:
     """Shrinking may itself give sizes that do not fit, so a complaint about shapes counts only at full width."""
+    inventory = target.inventory
     config = architecture_of(inventory.config)
     for place in (config, config.get("text_config") or {}):
         place["tie_word_embeddings"] = inventory.tied
     twins = stored_twins(config, TOKENS)
+    for twin in twins:
+        _fit_short_factors(twin.get("text_config") or twin)
+        if target.departs:  # a departure that the user has been told of must not hide another
+            remove_known_departures(twin)
     try:
         return _error(runtime, inventory, twins)
     except RejectedError as failure:
@@ -110,6 +119,14 @@ def _confirmed_error(runtime: Runtime, inventory: Inventory) -> float:
             raise UntriedError(f"it rejects a shrunken copy, perhaps only for its sizes ({failure})") from error
 
 
+def _fit_short_factors(text: Config) -> None:
+    """Let LongRoPE take the trial's tokens for a short text, as it does in every model of a real size."""
+    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    for place in (text, rope) if "short_factor" in rope else ():
+        if length := place.get("original_max_position_embeddings"):
+            place["original_max_position_embeddings"] = max(length, TOKENS)
+
+
 def _error(runtime: Runtime, inventory: Inventory, twins: list[Config]) -> float:
     model, weights = _twin(inventory, twins)
     target = runtime.format(weights.inventory, Options())
@@ -117,8 +134,6 @@ def _error(runtime: Runtime, inventory: Inventory, twins: list[Config]) -> float
         write_float(target, weights, Path(folder))
         del weights
         ids, found = runtime.run(Path(folder))
-    if target.departs:
-        return 0
     expected = _logits(model, ids)[-len(found) - 1 : -1]
     if (error := median_error(found, expected)) <= SLIGHT:
         return error

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from gguf import GGUFValueType, GGUFWriter
 
@@ -19,7 +20,7 @@ from bitwright.formats.gguf.layout import Layout, Stored
 from bitwright.formats.gguf.metadata import add_settings, check_describable, rope_divisors
 from bitwright.formats.gguf.names import ARCHITECTURES, named_layout
 from bitwright.formats.gguf.reading import GgufTensors, layout_in, on_disk
-from bitwright.formats.gguf.releases import crashes_on, for_released, least_build
+from bitwright.formats.gguf.releases import crashes_on, for_released
 from bitwright.formats.gguf.tracing import Trace, Tracer
 from bitwright.formats.gguf.vocabulary import VOCABULARY, add_vocabulary, completed
 from bitwright.model.roles import Role
@@ -53,6 +54,12 @@ class Description(ABC):
 
     @abstractmethod
     def add_settings(self, writer: GGUFWriter) -> None: ...
+
+    def metadata(self) -> dict[str, Any]:
+        """Return the values that `add_settings` writes, by key."""
+        writer = GGUFWriter(None, self.layout.architecture)
+        self.add_settings(writer)
+        return {key: field.value for key, field in writer.kv_data[0].items()}
 
     def add_vocabulary(self, writer: GGUFWriter, tokenizer: Callable[[], Tokenizer]) -> None:
         if self.vocabulary:
@@ -108,7 +115,6 @@ class Converted(Description):
         used = {name for name, w in self.inventory.weights.items() if target.graph.used.intersection(w.fills)}
         if lost := sorted(name for name in used - self.read if not self.layout.holds(name)):
             target.notices.append(f"llama.cpp's converter leaves out {len(lost)} of the tensors, such as {lost[0]}.")
-        target.notices += least_build(self.layout.architecture, self._trace.request.mtp)
 
     def _first_trace(self) -> Trace:
         tracer = tracer_of(self.target)

@@ -1,12 +1,13 @@
 """One GGUF model, with a type chosen for each tensor, and a file of its towers."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
-from gguf import GGUFWriter
+from gguf import GGUFValue, GGUFValueType, GGUFWriter
 from torch import Tensor
 
 from bitwright.codecs.codec import Codec, Tensors
@@ -20,12 +21,15 @@ from bitwright.formats.gguf.descriptions import Donated, description_of, tracer_
 from bitwright.formats.gguf.expressions import Call, evaluate, nodes_of, weights_of
 from bitwright.formats.gguf.joining import Arrivals, Joining
 from bitwright.formats.gguf.layout import Layout, Stored, alike
+from bitwright.formats.gguf.releases import later_build_sentence, why_later_build
+from bitwright.formats.gguf.running import LONG_FACTORS, limiting_keys, settings_for
 from bitwright.formats.gguf.runtime import add_letters, installed
 from bitwright.formats.gguf.settings import CONFIG_KEY, kept_config
 from bitwright.formats.gguf.towers import TOWERS_FILE, trace_towers, write_towers
 from bitwright.formats.gguf.tracing import Trace
 from bitwright.formats.gguf.writing import FILE, SPOOL, Listed, Spool, write_language_model
 from bitwright.formats.options import Options
+from bitwright.formats.positions import global_rope, note_truncation, note_unscaled
 from bitwright.formats.runtime import Runtime
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import TOWERS, Role
@@ -64,6 +68,44 @@ class Gguf(Format):
             owner = next(iter(owners), norms.get(read[0].layer, carrier) if read else carrier)
             self._carried[owner].append(Listed(stored.name, _float_kind(stored, read), stored.shape or (1,)))
         self._carried[carrier] += [Listed(name, t.kind, t.shape) for name, t in self.description.copied.items()]
+        metadata = self.description.metadata()
+        names = {*self.layout.tensors, *self.description.copied}
+        self.run_settings = settings_for(
+            self.layout.architecture, metadata, self.architecture, has_long_factors=LONG_FACTORS in names
+        )
+        #: The context that `--fit` chose for the output that was described last.
+        self._fitted_context: int | None = None
+        self._check_positions(metadata)
+        #: What in the model's file needs a later llama.cpp than the oldest that is tested.
+        self._late_feature = why_later_build(self.layout.architecture, metadata)
+        if self._late_feature:
+            self.notices.append(later_build_sentence(self._late_feature))
+
+    def _check_positions(self, metadata: Mapping[str, Any]) -> None:
+        """Refuse a rotary embedding that no flag makes llama.cpp follow, and say what limits the context."""
+        rope = global_rope(self.architecture)
+        architecture = self.layout.architecture
+        if metadata.get(f"{architecture}.rope.scaling.type") == "yarn" and not rope.get("truncate", True):
+            if architecture != "gpt-oss":  # which is published so, and which every GGUF of it runs truncated
+                raise self.refuse("llama.cpp would ignore YaRN's truncate = false", "Use --to autoround")
+            note_truncation(self, "llama.cpp")
+        if rope.get("rope_type") == "dynamic" and "alpha" not in rope:
+            note_unscaled(self, "llama.cpp")
+        if window := self.run_settings.window:
+            self.notices.append(
+                f"llama.cpp ignores this model's sliding window and would differ beyond {window} tokens, so the "
+                "file's context ends there."
+            )
+        if length := self.run_settings.short_context:
+            self.notices.append(
+                "llama.cpp chooses LongRoPE's factors by the size of its context, not by the length of the text. "
+                f"Texts of up to {length} tokens need -c {length}, and longer ones a larger context."
+            )
+
+    def run_flags(self) -> tuple[str, ...]:
+        """The command of `--fit` has a context already, which must stand."""
+        context = () if self._fitted_context else self.run_settings.context_flags
+        return *self.run_settings.yarn_flags, *context
 
     @property
     def layout(self) -> Layout:
@@ -98,8 +140,11 @@ class Gguf(Format):
             )
 
     def runtimes(self) -> list[Runtime]:
-        donated = isinstance(self.description, Donated)
-        return [] if donated else installed(lambda inventory, _: GgufTwin(inventory, self.options), FILE)
+        if isinstance(self.description, Donated):
+            return []
+        return installed(
+            lambda inventory, _: GgufTwin(inventory, self.options), FILE, needs_later_build=bool(self._late_feature)
+        )
 
     def rounds(self, weight: Weight) -> bool:
         return weight.roundable or (weight.drafts and weight.name in self.layout.places)
@@ -190,6 +235,7 @@ class Gguf(Format):
         return Joining(Spool(folder / SPOOL), self.layout, stacks, folder)
 
     def describe(self, contents: Contents) -> None:
+        self._fitted_context = contents.context
         tensors, arrivals = [], Arrivals(self.layout)
         for name, (scheme,) in contents.schemes.items():
             kind = self._kind(self.inventory.weights[name], scheme)
@@ -203,18 +249,20 @@ class Gguf(Format):
             write_towers(self._towers, self._weights, contents.folder / TOWERS_FILE)
 
     def _add_metadata(self, writer: GGUFWriter, contents: Contents) -> None:
-        if not isinstance(self.description, Donated):
-            writer.add_name(contents.source)
         writer.add_string(CONFIG_KEY, kept_config(self.base_config()))
         self.description.add_settings(writer)
+        for key, tokens in limiting_keys(self.layout.architecture, self.run_settings).items():
+            writer.kv_data[0][key] = GGUFValue(tokens, GGUFValueType.UINT32)
+        self._add_vocabulary(writer, contents)
+
+    def _add_vocabulary(self, writer: GGUFWriter, contents: Contents) -> None:
         self.description.add_vocabulary(writer, contents.tokenizer)
 
 
 class GgufTwin(Gguf):
     """A twin has too few embeddings for the model's own tokenizer."""
 
-    def _add_metadata(self, writer: GGUFWriter, contents: Contents) -> None:
-        self.description.add_settings(writer)
+    def _add_vocabulary(self, writer: GGUFWriter, contents: Contents) -> None:
         add_letters(writer, self.inventory.vocabulary)
 
 

@@ -8,20 +8,11 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from bitwright.formats.format import Format
-from bitwright.formats.positions import (
-    Rope,
-    attention_factor,
-    factor_of,
-    note_truncation,
-    note_unscaled,
-    note_window,
-    yarn_gain,
-)
+from bitwright.formats.positions import YARN_BETAS, Rope, attention_factor, factor_of, yarn_betas, yarn_gain
 
 _INSTEAD = "Use --to autoround"
 #: Those whose graph in llama.cpp takes rotary frequencies as a tensor, and a bias on any projection of attention.
 _LIKE_LLAMA = ("llama", "mistral", "granitemoe")
-_BETAS = 32, 1
 #: The divisor of a pair that does not turn.
 _STILL = 1e30
 
@@ -43,26 +34,9 @@ def check_describable(target: Format) -> None:
         raise target.refuse("llama.cpp would ignore clip_qkv", _INSTEAD)
     if model_type == "olmoe" and (target.inventory.tied or config.num_key_value_heads != config.num_attention_heads):
         raise target.refuse("llama.cpp needs it untied, with as many key-value heads as query heads", "Use --to mlx")
-    note_window(target, "llama.cpp")
-    _check_rope(target, config.rope_parameters)
-
-
-def _check_rope(target: Format, rope: Rope) -> None:
-    kind, divided = rope["rope_type"], rope_divisors(target)
-    if kind not in ("default", "dynamic", "linear", "yarn") and not divided:
+    kind = config.rope_parameters["rope_type"]
+    if kind not in ("default", "dynamic", "linear", "yarn") and not rope_divisors(target):
         raise target.refuse(f"llama.cpp has no {kind} rotary scaling for it", _INSTEAD)
-    if kind == "dynamic":
-        note_unscaled(target, "llama.cpp")
-    if kind == "longrope":
-        target.depart(
-            "llama.cpp chooses LongRoPE's factors by the size of its context, not by the length of the text. For "
-            f"shorter texts, run it with -c {rope['original_max_position_embeddings']}."
-        )
-    if _other_ramp(rope) and not divided and _betas(rope) != _BETAS:
-        flags = "--yarn-beta-fast {} --yarn-beta-slow {}".format(*_betas(rope))
-        target.depart(f"llama.cpp does not read YaRN's betas from this family's files. Run it with {flags}.")
-    if _other_ramp(rope) and not divided and not rope.get("truncate", True):
-        note_truncation(target, "llama.cpp")
 
 
 def add_settings(writer: GGUFWriter, target: Format) -> None:
@@ -129,11 +103,7 @@ def rope_divisors(target: Format) -> dict[str, Tensor]:
 
 def _other_ramp(rope: Rope) -> bool:
     """Whether YaRN blends other frequencies than llama.cpp's does."""
-    return rope["rope_type"] == "yarn" and (_betas(rope) != _BETAS or not rope.get("truncate", True))
-
-
-def _betas(rope: Rope) -> tuple[float, float]:
-    return rope.get("beta_fast") or _BETAS[0], rope.get("beta_slow") or _BETAS[1]
+    return rope["rope_type"] == "yarn" and (yarn_betas(rope) != YARN_BETAS or not rope.get("truncate", True))
 
 
 def _head_size(config: Any) -> int:

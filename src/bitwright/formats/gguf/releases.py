@@ -1,12 +1,16 @@
 """What released builds of llama.cpp load."""
 
+import re
 from collections.abc import Mapping
+from typing import Any
 
 from bitwright.formats.gguf.checkout import COMMIT
-from bitwright.formats.gguf.container import Field
+from bitwright.formats.gguf.container import Field, GgufModel
 
 #: The oldest build that the files are tested in.
 BUILD = 9222
+#: The major version of llama.cpp at the converter's commit.
+_PINNED_MAJOR = 1
 
 #: The architectures of language models that it knows.
 _KNOWN = """afmoe apertus arcee arctic arwkv7 baichuan bailingmoe bailingmoe2 bitnet bloom chameleon
@@ -23,14 +27,41 @@ starcoder2 step35 xverse""".split()  # noqa: SIM905
 _WITH_MTP = ("qwen35", "qwen35moe", "glm4moe", "glm-dsa")
 
 
-def least_build(architecture: str, mtp: bool) -> list[str]:
-    """A notice, where that build is too old."""
-    later = f"It needs a llama.cpp later than b{BUILD}, such as commit {COMMIT}"
+def why_later_build(architecture: str, metadata: Mapping[str, Any]) -> str | None:
+    """Name what the oldest tested build cannot load in a file with this metadata, if there is anything."""
     if architecture not in _KNOWN:
-        return [f"{later}, for its architecture ({architecture})."]
-    if mtp and architecture not in _WITH_MTP:
-        return [f"{later}, for its multi-token-prediction block. With --drop-mtp it does not."]
-    return []
+        return f"its architecture ({architecture})"
+    indexers = metadata.get(f"{architecture}.attention.indexer.types")
+    if isinstance(indexers, list) and not all(indexers):
+        return "its layers that share an indexer"
+    if metadata.get(f"{architecture}.nextn_predict_layers") and architecture not in _WITH_MTP:
+        return "its multi-token-prediction block, which --drop-mtp leaves out"
+    return None
+
+
+def needs_later_build(model: GgufModel) -> bool:
+    """Whether a file is known to need a later llama.cpp than the oldest tested build."""
+    metadata = {key: field.value for key, field in model.fields.items()}
+    return why_later_build(model.architecture, metadata) is not None
+
+
+def later_build_sentence(feature: str) -> str:
+    return f"It needs a llama.cpp later than b{BUILD}, such as commit {COMMIT}, for {feature}."
+
+
+def is_too_old(version_text: str, *, needs_later_build: bool) -> bool:
+    """Whether the llama.cpp that prints this for `--version` may fail on a sound file merely because of its age.
+
+    Older builds print `version: 9222 (commit)`, and newer ones `version: 1.0.0 (build N, commit ...)`. A build made
+    without llama.cpp's history has the number 0 or 1.
+    """
+    if named := re.search(r"^version: (\d+)\.\S* \(build (\d+)", version_text, re.MULTILINE):
+        major, build = map(int, named.groups())
+    elif numbered := re.search(r"^version: (\d+) ", version_text, re.MULTILINE):
+        major, build = 0, int(numbered[1])
+    else:
+        return needs_later_build
+    return major < _PINNED_MAJOR if needs_later_build else 1 < build < BUILD
 
 
 def crashes_on(architecture: str, fields: Mapping[str, Field]) -> str | None:

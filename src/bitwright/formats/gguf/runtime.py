@@ -14,17 +14,21 @@ from gguf import GGUFWriter
 from torch import Tensor
 
 from bitwright.formats.format import Format
-from bitwright.formats.gguf.releases import BUILD
+from bitwright.formats.gguf.container import read_gguf
+from bitwright.formats.gguf.releases import is_too_old
+from bitwright.formats.gguf.running import run_settings
 from bitwright.formats.options import Options
 from bitwright.formats.runtime import TOKENS, RejectedError, Runtime, UntriedError, run_program
 from bitwright.model.inventory import Inventory
+from bitwright.store.files import LocalStore
 
 _HEADER_BYTES = 20
 
 
-def installed(kind: Callable[[Inventory, Options], Format], file: str) -> list[Runtime]:
-    program = shutil.which("llama-perplexity")
-    return [Runtime("llama.cpp", kind, partial(run_twin, program, file), partial(_is_old, program))] if program else []
+def installed(kind: Callable[[Inventory, Options], Format], file: str, *, needs_later_build: bool) -> list[Runtime]:
+    if not (program := shutil.which("llama-perplexity")):
+        return []
+    return [Runtime("llama.cpp", kind, partial(run_twin, program, file), partial(_is_old, program, needs_later_build))]
 
 
 def add_letters(writer: GGUFWriter, size: int) -> None:
@@ -35,17 +39,18 @@ def add_letters(writer: GGUFWriter, size: int) -> None:
     writer.add_add_space_prefix(False)
 
 
-def _is_old(program: str) -> bool:
-    """A build made without llama.cpp's history calls itself 0 or 1."""
-    build = re.search(r"^version: (\d+) ", run_program([program, "--version"]).stderr, re.MULTILINE)
-    return build is not None and 1 < int(build[1]) < BUILD
+def _is_old(program: str, needs_later_build: bool) -> bool:
+    printed = run_program([program, "--version"])
+    return is_too_old(printed.stdout + printed.stderr, needs_later_build=needs_later_build)
 
 
 def run_twin(program: str, file: str, folder: Path) -> tuple[Tensor, Tensor]:
     saved, text = folder / "logits", "".join(random.Random(0).choices(ascii_letters, k=3 * TOKENS))
     options = {"-m": folder / file, "-p": text, "-c": TOKENS, "-b": TOKENS, "--chunks": 1, "-t": 1, "-dev": "none"}
     options |= {"-ctk": "f32", "-ctv": "f32", "-fa": "off", "--kl-divergence-base": saved}
-    done = run_program([program, "--no-warmup", *(word for option in options.items() for word in option)])
+    # So short a context selects LongRoPE's short factors without a flag.
+    flags = run_settings(read_gguf(LocalStore(folder), file)).yarn_flags
+    done = run_program([program, "--no-warmup", *flags, *(word for option in options.items() for word in option)])
     if done.returncode or not saved.exists():
         # It may exit before its log is written, which llama-bench never does. Both are built with llama.cpp's tools.
         one_token = "-p", 1, "-n", 0, "-r", 1, "-t", 1, "-ngl", 0

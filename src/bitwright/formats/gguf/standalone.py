@@ -1,6 +1,7 @@
 """A GGUF model without the checkpoint that it was made from."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,13 @@ from bitwright.textfiles import parse_json_object, write_json
 _UNREAD = (".scale", "_scale", "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 
 
+class _GgufToRead(Gguf):
+    """It describes a file that will run in Transformers, so llama.cpp's limits on positions do not matter."""
+
+    def _check_positions(self, metadata: Mapping[str, Any]) -> None:
+        pass
+
+
 def read_alone(model: GgufModel, llama_cpp: str | None) -> GgufTensors:
     """Its settings are those that it keeps, those of a config.json beside it, or else rebuilt from its metadata."""
     kept, file = model.get(CONFIG_KEY), next(iter(model.parts))
@@ -54,7 +62,7 @@ def read_alone(model: GgufModel, llama_cpp: str | None) -> GgufTensors:
     if unread := [name for name in unread if not name.startswith(tuple(f"blk.{layer}." for layer in blocks))]:
         raise _unreadable(model, f"the settings leave no place for {unread[0]}")
     if not kept:
-        _check_settings(model, Gguf(inventory, Options(llama_cpp=llama_cpp)))
+        _check_settings(model, _GgufToRead(inventory, Options(llama_cpp=llama_cpp)))
     tensors = GgufTensors(model, inventory, layout, None)
     if lacking := tensors.lacking():
         raise BitwrightError(
