@@ -7,3 +7,15 @@ class BitwrightError(Exception):
 
 class UnreachableError(BitwrightError):
     """A server could not be reached, or offline mode forbids asking it."""
+
+
+class SourceChangedError(BitwrightError):
+    """A file of the model was replaced while a job read it. No step may carry on after this error."""
+
+    @classmethod
+    def of(cls, location: str) -> "SourceChangedError":
+        """Return the error for the file at this path or URL."""
+        return cls(
+            f"{location} has changed since it was first read, so the result would be of the old model, or a mix of "
+            "two. Run the command again once nothing writes to the model, or name a copy of it."
+        )

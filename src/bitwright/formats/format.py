@@ -28,6 +28,7 @@ from bitwright.model.weight import Weight
 from bitwright.model.weights import Weights
 from bitwright.solver.basis import Basis
 from bitwright.store.header import DTYPE_BITS, FLOAT_DTYPES
+from bitwright.store.privacy import public_settings
 from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.store.writer import ShardWriter
 
@@ -245,7 +246,7 @@ class Format(ABC):
 
     @cached_property
     def architecture(self) -> Any:
-        return resolve_config(self.inventory.config)
+        return resolve_config(public_settings(self.inventory.config))
 
     def base_config(self) -> dict[str, Any]:
         return plain_config(self.inventory)
@@ -277,9 +278,9 @@ class Format(ABC):
 
 
 def plain_config(inventory: Inventory) -> dict[str, Any]:
-    """The source's config, less whatever it says about tensors that an output does not have."""
+    """The source's config, without its paths and whatever it says about tensors that an output does not have."""
     stale = ("quantization", "quantization_config", "compression_config", "hadamard", "jang_norms_pre_shifted")
-    config: dict[str, Any] = copy.deepcopy(inventory.config) | {"model_type": inventory.graph.model_type}
+    config = public_settings(copy.deepcopy(inventory.config)) | {"model_type": inventory.graph.model_type}
     predicts = any(weight.role is Role.MTP for weight in inventory.weights.values())
     for place in (config, config.get("text_config") or {}):
         for key in stale:

@@ -3,15 +3,16 @@
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
+from urllib.parse import urlsplit
 
 import yaml
 
 from bitwright.errors import BitwrightError
+from bitwright.store.files import Store
+from bitwright.store.known_files import CARD_FILE as CARD_FILE
 from bitwright.store.layout import Checkpoint
 from bitwright.store.locate import HUB_ID
 from bitwright.textfiles import decode_text
-
-CARD_FILE = "README.md"
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.{0,100000}?)\n---", re.DOTALL)
@@ -46,17 +47,22 @@ class Labels:
 
     def completed(self, checkpoint: Checkpoint) -> "Labels":
         """With the source's own for whatever the user did not give."""
-        origin = (checkpoint.adapter or checkpoint.store).name
+        origin = (checkpoint.adapter or checkpoint.store).public_name
         base = self.base_model or ((found := HUB_ID.match(origin)) and found[0]) or None
         words = re.findall(r"\w[\w.+]*", (base or origin).rpartition("/")[2].replace("mmproj", ""), re.ASCII)
         name = self.name or "-".join(words)[:100].removesuffix(".gguf") or "model"
-        return replace(self, name=name, base_model=base, terms=_inherited_terms(checkpoint))
+        return replace(self, name=name, base_model=base, terms=inherited_terms(checkpoint))
 
 
-def _inherited_terms(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The licence in the source's own card. A card that cannot be read gives none."""
+def inherited_terms(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the licence that the adapter's card states or, failing that, the model's."""
+    return (checkpoint.adapter and _terms_in_card(checkpoint.adapter)) or _terms_in_card(checkpoint.store)
+
+
+def _terms_in_card(store: Store) -> dict[str, Any]:
+    """A card that cannot be read gives none."""
     try:
-        found = _FRONT_MATTER.match(decode_text(checkpoint.store.read(CARD_FILE) or b"", CARD_FILE))
+        found = _FRONT_MATTER.match(decode_text(store.read(CARD_FILE) or b"", CARD_FILE))
         front = yaml.load(found[1], yaml.BaseLoader) if found else None
     except (BitwrightError, yaml.YAMLError, RecursionError):
         return {}
@@ -64,6 +70,13 @@ def _inherited_terms(checkpoint: Checkpoint) -> dict[str, Any]:
     for key, pattern in _INHERITED.items():
         value = front.get(key) if isinstance(front, dict) else None
         parts = value if isinstance(value, list) else [value]
-        if all(isinstance(part, str) and re.fullmatch(pattern, part) for part in parts):
+        is_plain = all(isinstance(part, str) and re.fullmatch(pattern, part) for part in parts)
+        if is_plain and not any(_is_private_link(part, store) for part in parts):
             terms[key] = value
     return terms
+
+
+def _is_private_link(text: str, store: Store) -> bool:
+    """Return whether a link has a password, or leads to the server that a model given by URL came from."""
+    link = urlsplit(text)
+    return bool(link.netloc) and ("@" in link.netloc or link.hostname == urlsplit(store.name).hostname)

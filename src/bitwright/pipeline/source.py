@@ -13,9 +13,10 @@ import torch
 from bitwright.allocate.plan import SourceRecord
 from bitwright.backend.memory import collection_paused
 from bitwright.backend.resources import Resources
-from bitwright.errors import BitwrightError
+from bitwright.errors import BitwrightError, SourceChangedError
 from bitwright.formats.artifact import Artifact, open_source
 from bitwright.formats.format import Format
+from bitwright.formats.labels import inherited_terms
 from bitwright.model.binding import take_inventory
 from bitwright.model.blocks import BlockModel
 from bitwright.model.inventory import LeftOut
@@ -27,10 +28,13 @@ from bitwright.model.weight import Weight
 from bitwright.model.weights import Weights
 from bitwright.pipeline.trial import check_runtime
 from bitwright.progress import Reporter
+from bitwright.store.adapter_files import adapter_weights_file
 from bitwright.store.files import LocalStore
 from bitwright.store.http import HttpStore
-from bitwright.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
+from bitwright.store.known_files import CARD_FILE
+from bitwright.store.layout import ADAPTER_CONFIG, CONFIG
 from bitwright.store.locate import Location
+from bitwright.store.side_files import hash_side_files, left_out_notice
 from bitwright.store.stream import StreamedStore
 from bitwright.store.tensors import TORCH_DTYPES
 
@@ -51,7 +55,11 @@ class Source:
     ) -> None:
         self.location, self.resources, self._reporter = os.fspath(model), resources, reporter
         self.artifact = open_source(model, adapter)
-        self.checkpoint, self.name = self.artifact.checkpoint, self.artifact.checkpoint.store.name
+        self.checkpoint = self.artifact.checkpoint
+        #: It goes into outputs, so it holds no path and no host.
+        self.name = self.checkpoint.store.public_name
+        # A local folder's side files are pinned now, so that they are those that were saved with this config.
+        self._side_hashes = hash_side_files(self.checkpoint) if self.checkpoint.store.is_on_disk else None
         self.inventory = take_inventory(self.artifact.config, self.artifact.tensors, no_mtp)
         self._checked = False
         if rotate:
@@ -136,15 +144,44 @@ class Source:
         else:
             hashes |= {file: None if isinstance(store, LocalStore) else store.sha256(file) for file in shards}
         if adapter := self.checkpoint.adapter:
-            hashes |= {file: adapter.sha256(file) for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
+            hashes |= {file: adapter.sha256(file) for file in (ADAPTER_CONFIG, adapter_weights_file(adapter))}
         return SourceRecord(
             name=self.name,
             revision=store.revision,
             model_type=self.inventory.graph.model_type,
             parameters=self.inventory.parameters,
             sha256=hashes,
-            adapter=adapter.name if adapter else None,
+            adapter=adapter.public_name if adapter else None,
         )
+
+    @cached_property
+    def side_file_hashes(self) -> dict[str, str]:
+        """The SHA-256 of everything besides config.json and the weights that shapes an output, by name.
+
+        An adapter's files are listed under `adapter/`. Of the card, only the terms that an output inherits are hashed.
+        """
+        hashes = self._side_hashes or hash_side_files(self.checkpoint.on_disk(weights=False))
+        if terms := inherited_terms(self.checkpoint):
+            hashes = hashes | {CARD_FILE: hashlib.sha256(json.dumps(terms, sort_keys=True).encode()).hexdigest()}
+        return dict(sorted(hashes.items()))
+
+    def check_unchanged(self) -> None:
+        """Raise `SourceChangedError` if the model or its adapter is no longer what this job has read.
+
+        Each read of a local file is checked anyway. This also covers what is not read again, and asks a server.
+        """
+        for store in (self.stream or self.checkpoint.store, self.checkpoint.adapter):
+            if store:
+                store.check_unchanged()
+        if self._side_hashes is not None:
+            changed = hash_side_files(self.checkpoint).items() ^ self._side_hashes.items()
+            if changed:
+                raise SourceChangedError.of(f"{min(changed)[0]} of {self.name}")
+
+    def name_left_out_files(self) -> None:
+        """Tell the user which of the files beside the model an output will not get."""
+        if notice := left_out_notice(self.checkpoint):
+            self._reporter.notice(notice)
 
     def move_to(self, resources: Resources) -> None:
         """Before any work is done with it."""
@@ -169,18 +206,21 @@ class Source:
 
     def check_values(self, target: Format, work: Path) -> None:
         """Build the model and read every weight once, so that a bad one stops the job now and not hours in."""
+        self.name_left_out_files()
         check_twin(self.inventory.config)
         weights, given = self.model.weights, len(target.notices)
         target.check_source(weights, lambda: self.tokenizer)
         target.notices += check_runtime(target)
         for notice in target.notices[given:]:
             self._reporter.notice(notice)
-        adapter = self.checkpoint.adapter and self.checkpoint.adapter.sha256(ADAPTER_WEIGHTS)
+        tuned = self.checkpoint.adapter
+        adapter = tuned and tuned.sha256(adapter_weights_file(tuned))
         key = hashlib.sha256(repr((target.name, target.options, adapter)).encode()).hexdigest()[:20]
         stamp = self.stream and self.stream.folder_in(work) / f"checked-{key}"
         if not (stamp and stamp.exists()):
             self._scan(target)
             self._check_tie()
+        self.check_unchanged()
         if stamp:
             stamp.touch()
         self._checked = True

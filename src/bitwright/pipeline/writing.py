@@ -1,5 +1,6 @@
 """Put the rounded pieces together into the files that the runtime loads."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -63,7 +64,7 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, lab
             release_memory()
             advance(entry.bytes)
         writer.finish()
-    side_files = copy_side_files(job.source.local.checkpoint, folder)
+    side_files = copy_side_files(job.source.local.checkpoint, folder, calibration=_calibration_paths(job))
     source = job.source
     contents = Contents(
         folder,
@@ -85,7 +86,14 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, lab
     repacked = [name for name, own in outcomes.items() if own[0].scheme != str(FLOAT) and own[0].tokens is None]
     if repacked:
         check_repacked(job.source.weights, Weights(open_artifact(folder)), repacked, job.reporter)
+    source.check_unchanged()
     return Written(outcomes, side_files, contents.set_aside)
+
+
+def _calibration_paths(job: Job) -> list[Path]:
+    """Return the local files and folders that were given as calibration text."""
+    paths = [Path(given).expanduser() for given in job.settings.sources if isinstance(given, str | os.PathLike)]
+    return [path for path in paths if os.path.exists(path)]  # noqa: PTH110 - unlike Path.exists, it takes any string
 
 
 def _note(job: Job, notice: str) -> None:

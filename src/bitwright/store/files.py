@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 from bitwright.errors import BitwrightError
 
@@ -59,6 +60,8 @@ class Store(ABC):
 
     #: How many pieces or files are worth reading at once.
     readers = 1
+    #: Whether `locate` gives a local path for each file other than the weights.
+    is_on_disk = False
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
@@ -67,6 +70,14 @@ class Store(ABC):
         self._lock = threading.Lock()
         self._reading_ahead: tuple[threading.Thread, threading.Event] | None = None
 
+    @property
+    def public_name(self) -> str:
+        """The name that outputs give this store. Of a URL, as of a local path, that is only the last folder."""
+        if "://" not in self.name:
+            return self.name
+        path = re.sub(r"/resolve/[^/]+$", "", unquote(urlsplit(self.name).path))  # as a mirror of the Hub has it
+        return PurePosixPath(path).name or "model"
+
     def listing(self) -> list[str] | None:
         """The files at the top level, or None where they cannot be listed."""
         return None
@@ -74,6 +85,17 @@ class Store(ABC):
     def all_files(self) -> list[str]:
         """The files at any depth, where they can be listed."""
         return []
+
+    def subfolders(self) -> list[str]:
+        """Return the folders at the top level, where they can be listed."""
+        return sorted({file.partition("/")[0] for file in self.all_files() if "/" in file})
+
+    def holds(self, file: str) -> bool:
+        """Return whether a file, at any depth, is on disk and within this store's folder."""
+        return False
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Raise `SourceChangedError` if a file that was read from here has other content now."""
 
     @abstractmethod
     def read_range(self, file: str, start: int, length: int) -> Span | None:
@@ -146,6 +168,7 @@ class Store(ABC):
 
 class LocalStore(Store):
     readers = 8
+    is_on_disk = True
 
     def __init__(self, folder: Path, name: str | None = None, revision: str | None = None) -> None:
         resolved = folder.resolve()
@@ -162,6 +185,14 @@ class LocalStore(Store):
 
     def all_files(self) -> list[str]:
         return sorted(path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file())
+
+    def subfolders(self) -> list[str]:
+        return sorted(path.name for path in self.folder.iterdir() if path.is_dir())
+
+    def holds(self, file: str) -> bool:
+        path = self.folder / file
+        in_hub_cache = self.revision is not None  # where every file is a link to a blob outside the snapshot
+        return path.is_file() and (in_hub_cache or path.resolve().is_relative_to(self.folder.resolve()))
 
     def read_range(self, file: str, start: int, length: int) -> Span | None:
         path = self.folder / file

@@ -22,6 +22,7 @@ import httpx2
 
 from bitwright.errors import BitwrightError, UnreachableError
 from bitwright.store.files import LocalStore, Span, Store, is_inside
+from bitwright.store.known_files import CARD_FILE, USUAL_FILES
 
 Result = TypeVar("Result")
 
@@ -35,13 +36,6 @@ SLOWEST_BYTES_PER_SECOND = 200
 NOTICED_WAIT_SECONDS = 5.0
 MAX_REDIRECTS = 10
 
-_USUAL_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model"),
-    *("vocab.json", "vocab.txt", "merges.txt", "generation_config.json", "chat_template.jinja", "chat_template.json"),
-    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
-    *("README.md", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md"),
-)
 _ABSENT_OR_DENIED = (403, 404)  # object stores answer 403 for an absent key when listing is forbidden
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,20})-(\d{1,20})|\*)/(\d{1,20})")
 _log = logging.getLogger("bitwright")
@@ -113,8 +107,9 @@ class HttpStore(Store):
         if not self._small:
             self._small = Path(tempfile.mkdtemp(prefix="bitwright-"))
             weakref.finalize(self, shutil.rmtree, self._small, ignore_errors=True)
-        for file in sorted({*files, *_USUAL_FILES} - self._tried):
-            if is_inside(file) and "/" not in file and (data := self.read(file)) is not None:
+        for file in sorted({*files, *USUAL_FILES, CARD_FILE} - self._tried):
+            if is_inside(file) and (data := self.read(file)) is not None:
+                (self._small / file).parent.mkdir(parents=True, exist_ok=True)
                 (self._small / file).write_bytes(data)
             self._tried.add(file)
         return LocalStore(self._small, self.name)

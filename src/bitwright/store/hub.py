@@ -14,6 +14,7 @@ from huggingface_hub import constants, get_token
 from bitwright.errors import BitwrightError, UnreachableError
 from bitwright.store.files import LocalStore, Span, Store, is_inside
 from bitwright.store.http import HttpStore
+from bitwright.store.known_files import CARD_FILE, TEMPLATE_FOLDER
 from bitwright.store.staging import check_space
 from bitwright.textfiles import parse_json_object
 
@@ -114,7 +115,7 @@ class HubStore(HttpStore):
     def on_disk(self, files: Iterable[str]) -> LocalStore:
         wanted = {file for file in files if file in self._files or not self._files}
         # With the card in the cache, a rerun offline still finds the licence.
-        wanted |= {file for file in self._files if file == "README.md" or file.startswith("additional_chat_templates/")}
+        wanted |= {file for file in self._files if file == CARD_FILE or file.startswith(f"{TEMPLATE_FOLDER}/")}
         cache = _cache(self._repository, self._kind)
         folder = cache / "snapshots" / self._commit / self._prefix
         if absent := sorted(file for file in wanted if not (folder / file).is_file()):

@@ -4,14 +4,19 @@ import hashlib
 import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from bitwright.errors import BitwrightError, UnreachableError
+from bitwright.store.adapter_files import MLX_WEIGHTS, PEFT_WEIGHTS, is_adapter_weights
 from bitwright.store.files import Store, is_inside
 from bitwright.store.header import DamagedError, TensorInfo, header_length, parse_header
+from bitwright.store.known_files import SETTINGS_FILES, TEMPLATE_FOLDER, is_known
 from bitwright.store.locate import Location, open_store
+from bitwright.store.privacy import files_named_in
 from bitwright.textfiles import parse_json_object
 
 CONFIG = "config.json"
@@ -24,27 +29,12 @@ MAX_TENSORS = 2_000_000
 _SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 TOKENIZERS = ("tokenizer.json", *_SENTENCEPIECE, "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_ADAPTER = "adapter_"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", PEFT_WEIGHTS
+_ADAPTER_FILES = (ADAPTER_CONFIG, PEFT_WEIGHTS, MLX_WEIGHTS)
 # Second copies of the weights, which Transformers does not load: Mistral's own layout, and variants such as fp16.
 _SPARE = re.compile(r"consolidated|model\.(?!safetensors)\w+[-.]")
-_SIDE_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken")
-_SIDE_PREFIXES = ("licen", "notice", "use_policy", "copying", "merges.txt", "vocab.txt")
-# These describe the source's weights or their training, and would be wrong beside other weights.
-_STALE_PARTS = (
-    ".index.",
-    _ADAPTER,
-    "quant",
-    "bitwright_",
-    "trainer_state",
-    "_results.json",
-    "jang_config",
-    "hadamard",
-    "_manifest.json",
-    "conversion_summary",
-    "hf_config.json",
-    "hessian_",
-)
+# These describe the source's weights, and would be wrong beside other weights even if a config named them.
+_ABOUT_WEIGHTS = re.compile(r"config\.json$|.*\.index\.|.*quant|adapter_|bitwright_|jang_config|hadamard")
 
 
 class Shard(NamedTuple):
@@ -78,7 +68,7 @@ class Checkpoint:
     def of_side_files(cls, store: Store) -> "Checkpoint":
         """Only the tokenizer and the like of a folder, on disk."""
         bare = cls(store, {}, None, {}, [], {}, {})
-        return replace(bare, store=store.on_disk(bare.side_files()))
+        return bare._with_on_disk([])
 
     @property
     def nbytes(self) -> int:
@@ -113,20 +103,37 @@ class Checkpoint:
         return _read_object(self.store, file, self.receipts) if self.store.exists(file) else None
 
     def side_files(self) -> list[str]:
-        """Tokenizer, template, processor and licence files: all that a runtime needs beside config and weights."""
-        return [
-            file
-            for file in self.store.listing() or ()
-            if file != CONFIG
-            and not file.startswith(".")
-            and (file.lower().endswith(_SIDE_SUFFIXES) or file.lower().startswith(_SIDE_PREFIXES))
-            and not any(part in file.lower() for part in _STALE_PARTS)
-        ]
+        """Return the tokenizer, template, processor and licence files, which go into an output with the weights.
+
+        Those in subfolders, and those that only a config names, are found once the checkpoint is `on_disk`.
+        """
+        store = self.store
+        files = [file for file in store.listing() or () if is_known(file)]
+        if store.is_on_disk:
+            templates = Path(store.locate(TEMPLATE_FOLDER)).glob("*.jinja")
+            files += sorted(f"{TEMPLATE_FOLDER}/{path.name}" for path in templates)
+            files += filter(store.holds, self._files_in_configs())
+        return list(dict.fromkeys(files))
+
+    def _files_in_configs(self) -> list[str]:
+        """Return what the configs seem to name as files, whether or not there are such files."""
+        named = set(files_named_in(self.config, in_subfolders=False))
+        for file in filter(self.store.exists, SETTINGS_FILES):
+            data = self.store.read(file) or b""
+            with suppress(BitwrightError):  # the step that needs a broken config says what is wrong with it
+                named.update(files_named_in(parse_json_object(data, file)))
+        return sorted(file for file in named if not _ABOUT_WEIGHTS.match(file))
 
     def on_disk(self, *, weights: bool = True) -> "Checkpoint":
         """The same checkpoint in a local folder, downloading what is not there yet."""
-        files = [CONFIG, *self.receipts, *self.side_files(), *(self.shards if weights else ())]
-        return replace(self, store=self.store.on_disk(files))
+        return self._with_on_disk([CONFIG, *self.receipts, *(self.shards if weights else ())])
+
+    def _with_on_disk(self, files: list[str]) -> "Checkpoint":
+        """Fetch these files and the side files, and then those that the configs among them name."""
+        local = replace(self, store=self.store.on_disk([*files, *self.side_files()]))
+        if local.store is not self.store and (named := local._files_in_configs()):
+            self.store.on_disk(named)
+        return local
 
 
 def read_checkpoint(model: Location) -> Checkpoint:
@@ -208,7 +215,7 @@ def _named_files(
 
 
 def _is_weights(file: str) -> bool:
-    return file.endswith(".safetensors") and not file.rpartition("/")[2].startswith(_ADAPTER)
+    return file.endswith(".safetensors") and not is_adapter_weights(file)
 
 
 def _weight_files(store: Store) -> list[str]:

@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 from bitwright.errors import BitwrightError
-from bitwright.store.files import LocalStore, Store
+from bitwright.store.files import Store
+from bitwright.store.watched import WatchedStore
 
 Location = str | os.PathLike[str]
 
@@ -30,7 +31,7 @@ def open_store(model: Location) -> Store:
         return _open_url(text)
     path = Path(text).expanduser()
     if os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, this survives an over-long name
-        return LocalStore(path)
+        return WatchedStore(path)
     if os.path.exists(path):  # noqa: PTH110
         raise BitwrightError(f"{text} is a file. Name the folder that holds config.json and the weights.")
     if not isinstance(model, str) or not (found := hub_name(text)):

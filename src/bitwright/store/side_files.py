@@ -1,50 +1,136 @@
-"""Copy what a runtime needs beside the config and weights."""
+"""Copy what a runtime needs beside the config and weights, and nothing else."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import hashlib
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from bitwright.store.layout import CONFIG, Checkpoint
-from bitwright.textfiles import marked_encoding, parse_json_object, read_bytes, read_text
+from bitwright.errors import BitwrightError
+from bitwright.store.adapter_files import MLX_WEIGHTS, PEFT_WEIGHTS
+from bitwright.store.files import Store
+from bitwright.store.known_files import CARD_FILE, SETTINGS_FILES, USUAL_FILES
+from bitwright.store.layout import ADAPTER_CONFIG, CONFIG, Checkpoint
+from bitwright.store.privacy import public_settings
+from bitwright.textfiles import decode_text, json_text, marked_encoding, parse_json_object, read_bytes, read_text
 
 GENERATION_CONFIG = "generation_config.json"
 TEMPLATE = "chat_template.jinja"
 #: The JSON files that may hold a chat template. Only a processor reads those after the first.
 TEMPLATE_HOLDERS = ("tokenizer_config.json", "chat_template.json", "processor_config.json", "preprocessor_config.json")
 
+_MOST_NAMED = 40
 
-def copy_side_files(checkpoint: Checkpoint, folder: Path, *more: str) -> tuple[str, ...]:
-    """Returns their names. A chat template that a tokenizer would not find also gets a file of its own."""
-    files, template = _copy(checkpoint, folder, *more), _template(folder)
-    if checkpoint.adapter and checkpoint.adapter is not checkpoint.store:
-        tuned = Checkpoint.of_side_files(checkpoint.adapter)
-        if own := _template(Path(tuned.store.locate(""))):
-            template = own
+
+def copy_side_files(
+    checkpoint: Checkpoint, folder: Path, *more: str, calibration: Sequence[Path] = ()
+) -> tuple[str, ...]:
+    """Copy the side files of a model and then those of its adapter, and return their names.
+
+    A chat template that a tokenizer would not find also gets a file of its own. The files and folders of `calibration`
+    text stay behind, whatever they are called.
+    """
+    files = _copy(checkpoint, folder, calibration, *more)
+    template = _template(folder)
+    if tuned := _adapter_side_files(checkpoint):
+        if tuned_template := _template(Path(tuned.store.locate(""))):
+            template = tuned_template
             (folder / TEMPLATE).unlink(missing_ok=True)
-        files += _copy(tuned, folder)
+        files += _copy(tuned, folder, calibration)
     found = (folder / TEMPLATE).exists() or side_settings(folder, TEMPLATE_HOLDERS[0]).get("chat_template")
     if template and not found:
         (folder / TEMPLATE).write_text(template, encoding="utf-8", newline="\n")
     return tuple(file for file in dict.fromkeys((*files, TEMPLATE)) if (folder / file).exists())
 
 
-def _copy(checkpoint: Checkpoint, folder: Path, *more: str) -> tuple[str, ...]:
-    """Text with a byte-order mark becomes plain UTF-8, which is all that runtimes read."""
-    root = Path(checkpoint.store.locate(""))
-    templates = sorted(path.relative_to(root).as_posix() for path in root.glob("additional_chat_templates/*.jinja"))
-    files = (*checkpoint.side_files(), *templates, *more)
+def _adapter_side_files(checkpoint: Checkpoint) -> Checkpoint | None:
+    """Return the side files of an adapter that has a folder apart from the model's."""
+    apart = checkpoint.adapter is not checkpoint.store
+    return Checkpoint.of_side_files(checkpoint.adapter) if checkpoint.adapter and apart else None
+
+
+def _copy(checkpoint: Checkpoint, folder: Path, calibration: Sequence[Path], *more: str) -> tuple[str, ...]:
+    store = checkpoint.store
+    files = (*(file for file in checkpoint.side_files() if not _is_calibration(store, file, calibration)), *more)
     for file in files:
-        (folder / file).parent.mkdir(exist_ok=True)
-        with (root / file).open("rb") as start:
-            marked = marked_encoding(start.read(4))
-        if marked and file.endswith((".json", ".jinja", ".txt")):
-            (folder / file).write_text(read_text(root / file), encoding="utf-8")
-        else:
-            shutil.copyfile(root / file, folder / file)
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).write_bytes(public_content(store, file, files))
     return files
+
+
+def _is_calibration(store: Store, file: str, calibration: Sequence[Path]) -> bool:
+    """A folder of calibration text may be the model's own, whose tokenizer is still needed."""
+    path = Path(store.locate(file))
+    if any(given.is_file() and path.samefile(given) for given in calibration):
+        return True
+    folders = [given.resolve() for given in calibration if given.is_dir()]
+    is_text = file.endswith((".json", ".jsonl", ".txt", ".md")) and file not in USUAL_FILES
+    return is_text and any(path.resolve().is_relative_to(folder) for folder in folders)
+
+
+def public_content(store: Store, file: str, copied: Collection[str]) -> bytes:
+    """Return a small file as it goes into an output that has the `copied` files.
+
+    Text with a byte-order mark becomes plain UTF-8, which is all that runtimes read. A config loses its paths, hosts
+    and credentials. Any other file keeps its bytes.
+    """
+    data = _read(store, file)
+    if marked_encoding(data[:4]) and file.endswith((".json", ".jinja", ".txt")):
+        data = decode_text(data, store.locate(file)).encode()
+    if file in SETTINGS_FILES or file.endswith(CONFIG):
+        with suppress(BitwrightError):  # the step that needs a broken config says what is wrong with it
+            settings = parse_json_object(data, file)
+            public = json_text(public_settings(settings, copied))
+            return data if public == json_text(settings) else public.encode()
+    return data
+
+
+def _read(store: Store, file: str) -> bytes:
+    data = store.read(file)
+    if data is None:
+        raise BitwrightError(f"{store.locate(file)} has gone. Restore it, and run the command again.")
+    return data
+
+
+def hash_side_files(checkpoint: Checkpoint) -> dict[str, str]:
+    """Return the SHA-256 of each side file of a checkpoint on disk. An adapter's are listed under `adapter/`."""
+    holders = {"": checkpoint, "adapter/": _adapter_side_files(checkpoint)}
+    return {
+        prefix + file: hashlib.sha256(_read(holder.store, file)).hexdigest()
+        for prefix, holder in holders.items()
+        if holder
+        for file in holder.side_files()
+    }
+
+
+def left_out_notice(checkpoint: Checkpoint) -> str | None:
+    """Return one sentence that names what lies beside a model and its adapter and is not copied, if anything does."""
+    used = {CONFIG, CARD_FILE, ADAPTER_CONFIG, PEFT_WEIGHTS, MLX_WEIGHTS, *checkpoint.receipts}
+    used |= {info.file for info in checkpoint.tensors.values()}
+    names = files_beside(checkpoint.store, used | set(checkpoint.on_disk(weights=False).side_files()))
+    if (tuned := _adapter_side_files(checkpoint)) and tuned.store.locate("") != checkpoint.store.locate(""):
+        names += [f"{tuned.store.name}/{name}" for name in files_beside(tuned.store, used | set(tuned.side_files()))]
+    return not_copied(names)
+
+
+def files_beside(store: Store, used: Collection[str]) -> list[str]:
+    """Return the visible files and folders at a store's top level that are not `used`, and are not Bitwright's."""
+    used_folders = {file.partition("/")[0] for file in used if "/" in file}
+    names = [file for file in store.listing() or () if file not in used]
+    names += [f"{folder}/" for folder in store.subfolders() if folder not in used_folders]
+    return [name for name in names if not name.startswith((".", "bitwright_"))]
+
+
+def not_copied(names: Sequence[str]) -> str | None:
+    """Return the notice for files that stay behind, or None if there are none."""
+    if not names:
+        return None
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return (
+        "An output gets only the tokenizer, template, processor and licence files of its source. "
+        f"Not copied: {', '.join(names[:_MOST_NAMED])}{more}. Copy by hand any that you mean to publish."
+    )
 
 
 def _template(folder: Path) -> str | None:

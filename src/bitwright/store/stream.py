@@ -25,6 +25,8 @@ class StreamedStore(Store):
     held to those.
     """
 
+    is_on_disk = True
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.store.name, checkpoint.store.revision)
         self._server, self._side = checkpoint.store, checkpoint.on_disk(weights=False).store
@@ -58,6 +60,9 @@ class StreamedStore(Store):
 
     def listing(self) -> list[str]:
         return sorted({*(self._side.listing() or ()), *self.sizes})
+
+    def holds(self, file: str) -> bool:
+        return self._side.holds(file)
 
     def locate(self, file: str) -> str:
         return (self._server if file in self.sizes else self._side).locate(file)

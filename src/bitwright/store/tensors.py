@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from bitwright.errors import BitwrightError
-from bitwright.store.header import TensorInfo
+from bitwright.store.files import Store
+from bitwright.store.header import TensorInfo, header_length, parse_header
 from bitwright.store.layout import Checkpoint
 from bitwright.store.pinned import Read, fill, flat_bytes
 
@@ -71,6 +72,21 @@ class StoredTensors:
     def load(self, name: str, part: slice = slice(None), device: torch.device | None = None) -> Tensor:
         info, store = self.tensors[name], self.checkpoint.store
         return read_tensor(partial(store.read_into, info.file), name, info, part, device, store.readers)
+
+
+class TensorFile:
+    """One safetensors file that is read through its store, which notices if the file is saved over meanwhile."""
+
+    def __init__(self, store: Store, file: str) -> None:
+        self._read = partial(store.read_into, file)
+        prefix = bytearray(8)
+        self._read(0, memoryview(prefix))
+        header = bytearray(header_length(bytes(prefix), store.locate(file)))
+        self._read(len(prefix), memoryview(header))
+        self.tensors = parse_header(bytes(header), store.locate(file))
+
+    def load(self, name: str, part: slice = slice(None)) -> Tensor:
+        return read_tensor(self._read, name, self.tensors[name], part, None)
 
 
 def read_tensor(
