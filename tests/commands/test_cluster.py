@@ -8,16 +8,19 @@ from collections import defaultdict
 import psutil
 import pytest
 import torch
+from loopback import loopback_only
 from serving import serve
 
 import bitwright
 from bitwright.backend import cluster
+from bitwright.backend.ray_session import isolated_startup
 
 
 def weights(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
+@loopback_only
 def test_two_nodes_give_the_same_bytes_though_a_worker_is_killed(moe, tmp_path, out, monkeypatch):
     """The source is behind a URL, and they get it from the caller, as they do every work file."""
     from ray.cluster_utils import Cluster
@@ -40,9 +43,12 @@ def test_two_nodes_give_the_same_bytes_though_a_worker_is_killed(moe, tmp_path, 
     monkeypatch.setattr(cluster.Host, "upload", kill_amid_the_backward_pass)
     cpus = max(1, torch.get_num_threads() // 2)
     node = {"num_cpus": cpus, "node_ip_address": "127.0.0.1", "object_store_memory": 10**8}
-    nodes = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "for-this-test")  # or Ray would write one into the home folder
+    nodes = Cluster()
     try:
-        nodes.add_node(**node)
+        with isolated_startup():
+            nodes.add_node(**node)
+            nodes.add_node(**node)
         with serve(moe) as server:
             bitwright.quantize(server.url, out, ray=nodes.address, bpw=5, tokens=256, max_disk="20MB")
     finally:

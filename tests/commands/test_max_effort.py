@@ -2,6 +2,7 @@
 
 import pytest
 import tiny
+from loopback import loopback_only
 from running import Listener
 
 import bitwright
@@ -121,6 +122,7 @@ def test_trials_of_other_sizes_leave_nothing_stale(dense, tmp_path, calibrated):
     assert kl(found) <= 0.01 and weights(found) == weights(again)
 
 
+@loopback_only
 def test_ray_gives_the_same_bytes(moe, tmp_path, calibrated):
     settings = {"bits": 4, "effort": "max", "work_dir": tmp_path / "work", **calibrated}
     alone, spread = (bitwright.quantize(moe, tmp_path / str(ray), ray=ray, **settings) for ray in (None, "local"))

@@ -1,8 +1,6 @@
 """The caller's side of a Ray cluster: a long-lived worker for each GPU, whose requests for files it answers."""
 
-import os
 import secrets
-import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,6 +11,7 @@ from typing import Any
 import torch
 
 from bitwright.backend.node import Failure, Node, Request
+from bitwright.backend.ray_session import ray_session
 from bitwright.backend.resources import Capacity, Resources
 from bitwright.backend.threads import HELPERS, Threading
 from bitwright.backend.workers import Progress, Result, Team, Work, Worker, WorkerLostError, packed
@@ -23,26 +22,12 @@ from bitwright.store.mirror import Host
 RETRIES = 5  # of a task whose worker died
 START_SECONDS = 180.0
 
-_CONNECT_SECONDS = 10
+_CLOSE_SECONDS = 10
 
 
 @contextmanager
 def cluster_workers(address: str, resources: Resources, work: Path) -> Iterator[Team]:
-    _prepare(address)
-    try:
-        import ray
-    except ImportError as error:
-        raise BitwrightError(
-            "--ray needs Ray. Install Bitwright with its `ray` extra, or `pip install ray`."
-        ) from error
-    with ExitStack() as stack:
-        if not ray.is_initialized():
-            own: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
-            try:
-                ray.init(address, logging_level="ERROR", log_to_driver=False, **own)
-            except (ConnectionError, ValueError) as error:
-                raise _unreachable(address) from error
-            stack.callback(ray.shutdown)
+    with ray_session(address) as ray, ExitStack() as stack:
         count, needs = _places([node["Resources"] for node in ray.nodes() if node["Alive"]], resources.asked)
         actors = [_Actor(ray, needs, resources, Host(work.absolute())) for _ in range(count)]
         for actor in actors:
@@ -113,7 +98,7 @@ class _Actor(Worker):
         )
 
     def stop(self) -> None:
-        self._ray.wait([self._node.close.remote()], timeout=_CONNECT_SECONDS)
+        self._ray.wait([self._node.close.remote()], timeout=_CLOSE_SECONDS)
         self._ray.kill(self._node)
         self._host.close()
 
@@ -145,20 +130,3 @@ def _no_workers() -> BitwrightError:
         f"The Ray cluster has started no worker in {START_SECONDS:.0f} seconds. Free its GPUs or CPUs, or add a node; "
         "the same command continues."
     )
-
-
-def _prepare(address: str) -> None:
-    """Ray reads these settings as it is imported, and would try a dead address for many minutes."""
-    host, _, port = address.removeprefix("ray://").rpartition(":")
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if address == "local" or host in ("127.0.0.1", "localhost"):
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
-    try:
-        if address not in ("local", "auto"):
-            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-    except (OSError, ValueError, OverflowError) as error:
-        raise _unreachable(address) from error
-
-
-def _unreachable(address: str) -> BitwrightError:
-    return BitwrightError(f"Cannot reach a Ray cluster at {address}. Give its HOST:PORT, or use --ray local.")
