@@ -32,7 +32,8 @@ def backward_stage(
 ) -> dict[str, Sums]:
     """The sums of the stage's linears and tables. Its experts' sums and all directions are saved on the way.
 
-    `gradients` holds each chunk's, by variable. Those of what the stage gives are passed on to what it reads.
+    `gradients` holds each chunk's, by variable. Those of what the stage gives are passed on to what it reads. The
+    stream is emptied a chunk at a time, so that the new gradients take the memory of its states.
     """
     layer = None if stage == ENTRY else stage
     sites = {site: ws for site, ws in model.inventory.sites().items() if ws[0].layer == layer and not ws[0].stacked}
@@ -67,6 +68,7 @@ def backward_stage(
         results: Calls = defaultdict(list)
         for (name, x, _), g in zip(calls, found[len(read) :], strict=True):
             results[name] += [] if g is None else [(x, g)]
+        state.clear()
         return results
 
     with model.loaded(stage), model.backend.differentiating(), ExitStack() as stack:

@@ -25,19 +25,19 @@ def sign_table(seed: int, vocabulary: int) -> Tensor:
 
 @torch.no_grad()
 def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, seed: int) -> tuple[Tensor, dict[str, Tensor]]:
-    """The gradient of the head's input, and the head's statistics.
+    """The gradient of the head's input, which overwrites `features`, and the head's statistics.
 
     The logits' gradient is √p ⊙ ε − p (√p · ε) for random signs ε. Its covariance is diag(p) − p pᵀ, the Hessian of
     the KL. A label drawn from p has the same, but its rare surprises would leave most of the weight on a few tokens.
     """
     states, (rows, columns) = features.flatten(0, 1), model.graph.shapes[model.graph.head]
-    sums, gradient = Accumulator(rows, columns, model.backend), torch.empty_like(states)
+    sums = Accumulator(rows, columns, model.backend)
     offsets = torch.cat([sign_offsets(seed, i, features.shape[1]) for i in range(len(features))]).to(model.device)
     signs = sign_table(seed, rows).to(model.device).unfold(0, rows, 1)
     step = max(1, min(model.backend.batches.tokens // 4, model.backend.batches.logits // rows))
 
     def backward(part: slice) -> tuple[Tensor, Tensor]:
-        x = states[None, part].requires_grad_()
+        x = states[None, part].clone().requires_grad_()
         with torch.enable_grad():
             output, logits = model.head(x)
         dlogits = torch.empty_like(logits[0])
@@ -46,14 +46,14 @@ def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, seed: in
             own = p.sqrt().mul_(signs[offsets[part][rows], : p.shape[1]].mul_(is_text.flatten(0, 1)[part][rows]))
             torch.addcmul(own, p, own.sum(-1, keepdim=True), value=-1, out=dlogits[rows])
         dx, g = torch.autograd.grad(logits, [x, output], dlogits[None])
-        gradient[part] = dx[0]
+        states[part] = dx[0]
         return x.detach(), g
 
     parts = [slice(first, first + step) for first in range(0, len(states), step)]
     with model.loaded("head"), overlapped(backward, zip(parts)) as results:
         for x, g in results:
             sums.add(x, g)
-    return gradient.view_as(features), sums.finish(len(states))
+    return states.view_as(features), sums.finish(len(states))
 
 
 def tied_sums(head: dict[str, Tensor], lookup: dict[str, Tensor], columns: int) -> dict[str, Tensor]:

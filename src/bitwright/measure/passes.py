@@ -1,6 +1,7 @@
 """Forward through the blocks, then backward. Each step leaves its result on disk, so a rerun continues from it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from bitwright.calibrate.windows import Windows
 from bitwright.measure.block import backward_stage
 from bitwright.measure.head import backward_head, tied_sums
 from bitwright.measure.measurements import Measurements, lacking_stages
+from bitwright.measure.ranges import head_ranges, ranges_file, recording_ranges
 from bitwright.model.blocks import BlockModel, Chunk, Routing, Stream, pack_states, unpack_states
 from bitwright.model.experts import Route
 from bitwright.model.inventory import Inventory
@@ -145,7 +147,11 @@ class _Passes:
     def forward(self, stage: int) -> None:
         """Saves what the stage gives and how it routes, in the dtype of the passes, and goes on from that."""
         stream, dtype = self._stream(stage), self.model.backend.precision.dtype
-        if routing := self.model.advance(stage, stream):
+        with nullcontext({}) if stage == ENTRY else recording_ranges(self.model, stage, stream) as ranges:
+            routing = self.model.advance(stage, stream)
+        if ranges:
+            self.journal.save(ranges, ranges_file(self.folder, stage))
+        if routing:
             output = {} if routing.output is None else {"output": routing.output}
             self.journal.save(
                 routing.route._asdict() | output | {"x": routing.route.x.to(dtype)},
@@ -165,7 +171,10 @@ class _Passes:
         model, windows = self.model, self._windows
         image_token = setting(model.inventory.config, "image_token_id", "image_token_index") if windows.images else -1
         is_text = (windows.calibration != image_token).to(model.device)[..., None]
-        gradient, head = backward_head(model, model.leave(self._stream(stage)), is_text, self._seed)
+        features = model.leave(self._stream(stage))
+        release_memory()  # the stream's chunks have just been joined, and are free
+        self.journal.save(head_ranges(model, features), ranges_file(self.folder, stage))
+        gradient, head = backward_head(model, features, is_text, self._seed)
         self.journal.save(head, _state(self.folder, "head"))
         gradients = [{chunk.stages[stage].result or 0: gradient[chunk.windows]} for chunk in self._chunks()]
         self._save_gradients(gradients, stage + 1)
