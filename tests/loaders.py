@@ -4,11 +4,9 @@ Transformers' quantized loaders and vMLX patch their libraries for the whole pro
 `python loaders.py LOADER FOLDER...` leaves a `logits.pt` in each folder.
 """
 
-import importlib.util
 import os
 import subprocess
 import sys
-import sysconfig
 import traceback
 from pathlib import Path
 
@@ -48,19 +46,9 @@ def vlm_logits(folder, ids=tiny.IDS, images=None):
     return _call_vlm(load_model(folder), ids, images)
 
 
-def mend_lfm2_moe():
-    """mlx-lm 0.31 routes it by softmax, not sigmoid, whatever the file. Take that one module from the later release."""
-    name, file = "mlx_lm.models.lfm2_moe", Path(sysconfig.get_path("purelib"), "mlx_lm/models/lfm2_moe.py")
-    spec = importlib.util.spec_from_file_location(name, file)
-    sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[name])
-
-
 def vmlx(folder):
     from vmlx_engine.utils import jang_loader
 
-    if tiny.config(folder)["model_type"] == "lfm2_moe":
-        mend_lfm2_moe()
     if "vision_config" in tiny.config(folder):
         return _call_vlm(jang_loader.load_jang_vlm_model(str(folder))[0], tiny.IDS)
     return _call(jang_loader.load_jang_model(str(folder))[0], tiny.IDS)

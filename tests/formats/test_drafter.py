@@ -53,3 +53,12 @@ def test_mlx_vlm_drafts_with_the_block_and_the_model_loads_as_without(source_of,
         for more in ({}, {"draft_model": drafter, "draft_kind": kind})
     )
     assert plain == drafted and drafter.accept_lens
+
+
+def test_a_rotation_that_would_miss_the_drafter_is_refused(source_of, tmp_path):
+    source = with_block(source_of("qwen3_5"), tmp_path / "source")
+    options = {"bits": 8, "effort": "quick", "rotate": True}
+    with pytest.raises(bitwright.BitwrightError, match="Add --drop-mtp"):
+        bitwright.plan(source, **options)
+    for without_drafter in ({"drop_mtp": True}, {"to": "jang"}):
+        assert "mtp.fc.weight" in bitwright.plan(source, **options, **without_drafter).left_out

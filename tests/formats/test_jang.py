@@ -18,8 +18,36 @@ from bitwright.solver.basis import Basis, hadamard
 from bitwright.solver.grid import Rounded
 
 MIXED = ["*q_proj=2/64", "*k_proj=4/32", "*v_proj=8/32", "*down_proj=3/32"]
-TEXT = ["llama", "qwen3_moe", "qwen3_5_text", "lfm2_moe", "glm4_moe", "granitemoe"]
+TEXT = ["llama", "qwen3_moe", "qwen3_5_text", "glm4_moe", "granitemoe", "gemma3_text"]
 CASES = [*TEXT, "qwen3_5", "qwen3_5_moe", "rotated", "already_ternary", "pack", "pack_with_signs"]
+_WIDE = {"hidden_size": 512, "intermediate_size": 512}
+#: Models whose residual stream passes 65,504: a family, its dtype, its sizes, and the options.
+LARGE_ACTIVATIONS = {
+    "large": ("gemma3_text", torch.bfloat16, {}, {}),
+    "large_float32": ("gemma3_text", torch.float32, {}, {}),
+    "large_converted": ("gemma3_text", torch.bfloat16, {}, {"to": "mlx"}),
+    "large_rotated": ("qwen3_5", torch.bfloat16, _WIDE, {"hadamard": 512}),
+    "large_ternary": ("qwen3_5", torch.bfloat16, _WIDE, {"pins": ["*embed_tokens=ternary", "*gate_proj=ternary"]}),
+}
+
+
+def amplify(stored):
+    """Every weight stays within float16. Gemma multiplies its embedding by the square root of its width."""
+    for name, value in stored.items():
+        if name == "model.embed_tokens.weight":
+            value.mul_(30_000 / value.abs().max())
+        elif name.endswith(("mlp.up_proj.weight", "mlp.down_proj.weight")):
+            value.mul_(1000)
+
+
+def write_large_activations(root):
+    for case, (family, dtype, sizes, options) in LARGE_ACTIVATIONS.items():
+        made = tiny.make(root / f"{case}.made", family, dtype, tie_word_embeddings=False, **sizes)
+        source = tiny.edited(made, root / f"{case}.source", amplify)
+        output = root / (f"{case}.mlx" if "to" in options else case)
+        bitwright.quantize(source, output, bits=8, effort="quick", **{"to": "jang"} | options)
+        if "to" in options:
+            bitwright.convert(output, root / case, to="jang")
 
 
 def described(folder):
@@ -37,10 +65,11 @@ def bundles(source_of, tmp_path_factory):
     for name in CASES[-2:]:
         torch.save(ternary.prism_pack(wide, root / f"{name}.mlx", name == "pack"), root / f"{name}.pt")
         cli("convert", root / f"{name}.mlx", "--to", "jang", "-o", root / name, "--set", "vision_tower.*=6/128")
-    for name in CASES:
+    write_large_activations(root)
+    for name in (*CASES, *LARGE_ACTIVATIONS):
         if "vision_config" in tiny.config(root / name):
             tiny.save_qwen_processor(root / name)
-    loaders.run_apart(loaders.vmlx, [root / name for name in CASES])
+    loaders.run_apart(loaders.vmlx, [root / name for name in (*CASES, *LARGE_ACTIVATIONS)])
     return root
 
 
@@ -166,6 +195,23 @@ def test_the_samples_decode(samples):
     assert pack_trits(codes).equal(rotated["weight"])
 
 
-def test_the_user_hears_that_vmlx_misroutes_lfm2_moe(source_of):
-    bitwright.plan(source_of("lfm2_moe"), to="jang", bits=4, effort="quick", reporter=(heard := Listener()))
-    assert any("wrong rule" in notice for notice in heard.notices)
+@pytest.mark.parametrize(("family", "cause"), [("lfm2_moe", "wrong rule"), ("glm_shared", "share an indexer")])
+def test_a_model_that_vmlx_would_get_wrong_is_refused(source_of, family, cause):
+    with pytest.raises(bitwright.BitwrightError, match=f"{cause}.*--to mlx"):
+        bitwright.plan(source_of(family), to="jang", bits=4, effort="quick")
+
+
+def test_only_a_bundle_with_experts_needs_the_older_mlx_lm(bundles):
+    dense, sparse = (bitwright.load_manifest(bundles / case).requirements["vMLX"] for case in ("llama", "qwen3_moe"))
+    assert "1.6.81" in dense and "mlx-lm" not in dense and "mlx-lm<0.32" in sparse
+
+
+@pytest.mark.parametrize("case", LARGE_ACTIVATIONS)
+def test_activations_beyond_float16_are_held(bundles, case):
+    ours, theirs = logits(bundles / case), loaders.result_of(bundles / case)
+    assert ((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).median() < 0.05
+    assert bitwright.inspect(bundles / case).consistent and bitwright.audit(bundles / case).passed
+
+
+def test_a_float16_model_keeps_the_contract_that_lets_vmlx_compute_in_float16(bundles):
+    assert tiny.config(bundles / "rotated")["hadamard"] == described(bundles / "rotated")["hadamard"]

@@ -1,6 +1,9 @@
 """JANG 2.0 bundles: MLX's tensors, with 1-bit, packed ternary and a Hadamard rotation besides."""
 
+import sys
 from collections import Counter
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,9 +13,10 @@ from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scalar import Ternary
 from bitwright.codecs.scheme import FLOAT, TERNARY, Scheme
 from bitwright.errors import BitwrightError
-from bitwright.formats.format import Contents
+from bitwright.formats.format import Contents, Writer
 from bitwright.formats.jang import config as jang
 from bitwright.formats.jang.hints import serving_hints
+from bitwright.formats.jang.vmlx import NEED_HEAD_IN_EVERY_FILE, VMLX, vmlx_requirement, why_not_vmlx
 from bitwright.formats.mlx.format import Mlx
 from bitwright.formats.mlx.layout import is_shifted_norm
 from bitwright.formats.options import Options
@@ -23,19 +27,28 @@ from bitwright.solver.basis import Basis, hadamard, random_signs
 from bitwright.store.header import DTYPE_BITS
 from bitwright.store.layout import CONFIG, INDEX
 from bitwright.store.tensors import TORCH_DTYPES
+from bitwright.store.writer import ShardWriter
 from bitwright.textfiles import parse_json_object, read_bytes, write_json
 
 _VISION_PATH = "vMLX does that only for vision-language models"
+#: vMLX takes no other for packed ternary. Beside bfloat16 tensors, MLX then computes in float32.
+_TERNARY_SCALES = torch.float16
 
 
 class Jang(Mlx):
+    """vMLX computes in the dtype of the tensors, so none is narrowed to float16, which activations may overflow."""
+
     name = "jang"
     packs_ternary = True
-    other_scale_dtypes = ()
+    writes_drafter = False
 
     def __init__(self, inventory: Inventory, options: Options) -> None:
         super().__init__(inventory, options)
-        self.scale_dtype = torch.float16
+        if reason := why_not_vmlx(self):
+            raise self.refuse(reason, "Use --to mlx")
+        if self.scale_dtype.itemsize > torch.bfloat16.itemsize:
+            self.scale_dtype = torch.bfloat16  # it has the range of float32 in half the bytes
+        self._may_be_ternary = False
         self._sees = self.graph.sees and inventory.has_towers
         self.shifts_norms = not self._sees  # vMLX's vision-language path always adds the 1 itself
         self.bit_widths = (1, *Mlx.bit_widths) if self._sees else Mlx.bit_widths
@@ -47,11 +60,20 @@ class Jang(Mlx):
             raise self.refuse(f"it would be rotated, and {_VISION_PATH}", "Drop --hadamard")
         if options.hadamard and not self.rotated:
             raise self.refuse(f"{options.hadamard} divides the width of none of its matrices", "Drop --hadamard")
-        if self.graph.model_type == "lfm2_moe":
-            self.notices.append(
-                "vMLX 1.6.81 needs mlx-lm 0.31 for quantized experts, and that release routes this family by the "
-                "wrong rule. Use a vMLX that runs on mlx-lm 0.32 or later, or use --to mlx."
-            )
+
+    def expect(self, schemes: Collection[Scheme]) -> None:
+        self._may_be_ternary = TERNARY in schemes or (self._sees and self.options.low_bits)
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        usual = super().activation_dtype
+        return torch.promote_types(usual, _TERNARY_SCALES) if self._may_be_ternary else usual
+
+    def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
+        return {}
+
+    def requirements(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
+        return {VMLX: vmlx_requirement(schemes)}
 
     def _can_rotate(self, weight: Weight) -> bool:
         block, tied = self.options.hadamard, self.inventory.tied and weight.role is Role.EMBEDDING
@@ -77,16 +99,21 @@ class Jang(Mlx):
     def why_not(self, scheme: Scheme) -> str | None:
         return _VISION_PATH if not self._sees and (scheme == TERNARY or scheme.bits == 1) else super().why_not(scheme)
 
-    def float_dtype(self, weight: Weight) -> str:
-        """Beside float16 scales, bfloat16 would make MLX compute in float32."""
-        return "F16" if weight.dtype == "BF16" else weight.dtype
+    @property
+    def needs_head(self) -> bool:
+        return super().needs_head or self.graph.model_type in NEED_HEAD_IN_EVERY_FILE
+
+    def writer(self, folder: Path) -> Writer:
+        if self.graph.model_type in NEED_HEAD_IN_EVERY_FILE:
+            return ShardWriter(folder, self.metadata, shard_bytes=sys.maxsize)
+        return super().writer(folder)
 
     def extra_bytes(self, weight: Weight, scheme: Scheme) -> int:
         return 4 * weight.shape[-1] if self.rotates(weight) else 0
 
     def codec(self, weight: Weight, scheme: Scheme) -> Codec:
         if scheme == TERNARY:
-            return Ternary(scheme.bits, scheme.group, self.scale_dtype)
+            return Ternary(scheme.bits, scheme.group, _TERNARY_SCALES)
         return super().codec(weight, scheme)
 
     def basis(self, weight: Weight, scheme: Scheme, W: Tensor, H: Tensor | None) -> Basis | None:
@@ -108,12 +135,18 @@ class Jang(Mlx):
         default["bits"] = max(2, default["bits"])
         default.pop("storage_bits", None)
         contract = self._contract(manifest)
-        config |= contract
+        # vMLX casts Qwen 3.5's activations to float16 if config.json has the contract. jang_config.json is enough.
+        if self.graph.model_type != "qwen3_5" or self.activation_dtype == torch.float16:
+            config |= contract
         if self.shifts_norms and is_shifted_norm(self.graph.model_type, "model.norm"):
             config["jang_norms_pre_shifted"] = True
         write_json(contents.folder / CONFIG, config)
         classes, floats = self._size_report(contents)
         ternary, total = any("storage" in entry for entry in manifest.values()), classes.total()
+        if ternary and self.inventory.dtype == "BF16":
+            contents.notices.append(
+                "Ternary's scales are in float16 and the rest in bfloat16, so vMLX computes in float32."
+            )
         files = sum(file.stat().st_size for file in contents.folder.glob("*.safetensors"))
         parameters = sum(weight.parameters * self.copies(weight) for weight in self.inventory.weights.values())
         described = {

@@ -25,6 +25,12 @@ molmo3 muse_glimmer muse_spark nanochat nemotron nemotron_h nemotron_h_omni olmo
 paddleocr_vl paligemma phi phi3 phimoe qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_5 qwen3_5_moe qwen3_5_moe_text
 qwen3_5_text qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe qwen4_moe_text qwen4_text
 recurrent_gemma seed_oss smollm3 smolvlm solar_open stablelm starcoder2 step3p7 unlimited_ocr""".split()  # noqa: SIM905
+#: Those that mlx-lm lacks, so that they need mlx-vlm even without a tower.
+_ONLY_MLX_VLM = """aya_vision bert cohere2_moe cohere2_vision cohere_compass deepseek_v4 diffusion_gemma ergo flint
+florence2 glm4v glm4v_moe glm5_next glm_ocr granite4_vision granite_docling hrm_text hunyuan_vl hy_v4 idefics2 idefics3
+inkling2 inkling2_loop inkling_mm_model internvl kolibri1 lfm2_vl lfm3 lfm3_vl llava_next llava_onevision minicpm5_moe
+minicpm_ocr minicpmv4_6 minicpmv4_7 mistral_large4 mllama molmo2 molmo3 nemotron_h_omni paddleocr_vl paligemma qwen4
+qwen4_exp qwen4_moe qwen4_moe_text qwen4_text smolvlm step3p7 unlimited_ocr""".split()  # noqa: SIM905
 #: Those that keep dynamic rotary scaling. Of the rest some ignore it, and some fail on it.
 _DYNAMIC = ("granite", "granitemoe", "internlm3", "iquestcoder", "llama", "mistral", "olmo2", "olmoe", "qwen2", "qwen3")
 #: Transformers' defaults, which are in its models and not in its configs.
@@ -48,7 +54,6 @@ def mlx_config(target: Format) -> Config:
         text.setdefault("head_dim", target.inventory.hidden // text["num_attention_heads"])
     _rope(target, text, known.get("rope_parameters") or {})
     if kind not in _LOADED:
-        target.notices.append(f"mlx-lm 0.32.2 and mlx-vlm 0.8.6 lack {kind}. The output loads only once MLX has it.")
         return config
     check_followed(target, text)
     if kind == "gemma4_unified" and config.get("vision_config"):
@@ -66,6 +71,23 @@ def mlx_config(target: Format) -> Config:
     if adjust := _BY_FAMILY.get(kind.removesuffix("_text")):
         adjust(target, config, text)
     return config
+
+
+def is_known_type(model_type: str) -> bool:
+    """Say whether the tested release of mlx-lm or of mlx-vlm has a model of this type."""
+    return model_type in _LOADED
+
+
+def why_not_mlx_lm(target: Format) -> str | None:
+    """Give the reason why the tested release of mlx-lm cannot load a model that mlx-vlm can, if there is one."""
+    if target.graph.model_type in _ONLY_MLX_VLM:
+        return f"it lacks {target.graph.model_type}"
+    return "it cannot share an indexer among layers" if shares_indexers(target) else None
+
+
+def shares_indexers(target: Format) -> bool:
+    """Say whether some layers attend to the positions that an earlier layer's indexer chose."""
+    return "shared" in (getattr(target.architecture.get_text_config(), "indexer_types", None) or ())
 
 
 def pooling_head(target: Format) -> set[str]:
@@ -130,8 +152,6 @@ def _grouped(target: Format, config: Config, text: Config) -> None:
         raise target.refuse("its dense layers do not all come first, as mlx-lm assumes", INSTEAD)
     if text.get("rope_interleave") is False:
         raise target.refuse("mlx-lm assumes interleaved rotary pairs", INSTEAD)
-    if "shared" in text.get("indexer_types", ()):
-        target.notices.append("Some layers share an indexer. Load it with mlx-vlm 0.8.6: mlx-lm 0.32.2 cannot.")
 
 
 def _lfm2(target: Format, config: Config, text: Config) -> None:

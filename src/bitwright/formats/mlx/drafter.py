@@ -23,10 +23,18 @@ inkling2_loop inkling_mm_model mellum mistral_large4 nemotron_h qwen3_5 qwen3_5_
 qwen4_moe""".split()  # noqa: SIM905
 
 
+def drafter_tensors(inventory: Inventory) -> list[str]:
+    """List the source's tensors that go to the drafter's file, which are none for a type that has no drafter."""
+    if inventory.graph.model_type.removesuffix("_text") not in _DRAFTED:
+        return []
+    return [name for name, reason in inventory.left_out.items() if reason == NO_MTP]
+
+
 def add_drafter(contents: Contents, inventory: Inventory, config: dict[str, Any]) -> None:
     """Write the blocks where mlx-vlm can use them, and declare them again in `config`."""
-    names, source = [name for name, reason in inventory.left_out.items() if reason == NO_MTP], contents.original
-    if not names or not source or inventory.graph.model_type.removesuffix("_text") not in _DRAFTED:
+    names = drafter_tensors(inventory)
+    source = contents.original
+    if not names or not source:
         return
     names.sort(key=lambda name: -DTYPE_BITS[source.tensors[name].dtype])  # which keeps them aligned
     tensors = {name: source.tensors[name] for name in names}

@@ -1,7 +1,7 @@
 """MLX's affine and float modes, as mlx-lm and mlx-vlm load them."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -12,10 +12,11 @@ from bitwright.codecs.named import named_codec
 from bitwright.codecs.scalar import Scalar
 from bitwright.codecs.scheme import FLOAT, MXFP4, MXFP8, NVFP4, TERNARY, Scheme
 from bitwright.formats.format import Contents, Format
-from bitwright.formats.mlx.config import mlx_config, pooling_head
-from bitwright.formats.mlx.drafter import NO_MTP, add_drafter
+from bitwright.formats.mlx.config import is_known_type, mlx_config, pooling_head, why_not_mlx_lm
+from bitwright.formats.mlx.drafter import NO_MTP, add_drafter, drafter_tensors
 from bitwright.formats.mlx.layout import WHOLE_LATENT, is_shifted_norm, loaded_as, mlx_name, to_mlx
-from bitwright.formats.mlx.runtime import installed
+from bitwright.formats.mlx.limits import INSTEAD
+from bitwright.formats.mlx.runtime import MLX_LM, MLX_VLM, RELEASES, installed
 from bitwright.formats.options import Options
 from bitwright.formats.runtime import Runtime
 from bitwright.model.inventory import Inventory
@@ -46,19 +47,48 @@ class Mlx(Format):
     other_scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.float16, torch.float32)
     #: Whether zero-centred norms are stored with their 1 added.
     shifts_norms = True
+    #: Whether multi-token-prediction blocks are copied to a file of their own.
+    writes_drafter: ClassVar[bool] = True
 
     def __init__(self, inventory: Inventory, options: Options) -> None:
         super().__init__(inventory, options)
         self._config, self._unused = mlx_config(self), pooling_head(self)
+        if options.rotate and self.writes_drafter and drafter_tensors(inventory):
+            raise self.refuse(
+                "its multi-token-prediction block shares the head under another norm, so it cannot be rotated with it",
+                "Add --drop-mtp, or drop --rotate",
+            )
+        if not is_known_type(self.graph.model_type) and not self.runtimes():
+            tested = " and ".join(f"{loader} {release}" for loader, release in RELEASES.items())
+            raise self.refuse(f"{tested} lack this type", f"{INSTEAD}, or install a release of either that has it")
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        """The dtype that MLX computes in, and so that of the cache. It promotes those of the floats and the scales."""
+        return torch.promote_types(TORCH_DTYPES[self.inventory.dtype], self.scale_dtype)
 
     def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:
         biases = (weight for name, weight in self.inventory.weights.items() if name.endswith("e_score_correction_bias"))
         if self.graph.model_type == "ernie4_5_moe" and any(weights.load(bias).any() for bias in biases):
             raise self.refuse("MLX drops its routers' selection bias", "Use --to autoround")
 
+    def loaders(self) -> tuple[str, ...]:
+        """Name the packages that may load the whole model, the usual one first. mlx-lm discards towers."""
+        return (MLX_VLM,) if self.inventory.has_towers or why_not_mlx_lm(self) else (MLX_LM, MLX_VLM)
+
     def runtimes(self) -> list[Runtime]:
-        shares = "shared" in self._config.get("indexer_types", ())
-        return installed(("mlx-vlm",) if self.inventory.has_towers or shares else ("mlx-lm", "mlx-vlm"), Mlx)
+        return installed(self.loaders(), Mlx)
+
+    def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
+        reason = None if self.inventory.has_towers else why_not_mlx_lm(self)
+        return {MLX_LM: f"Load it with {MLX_VLM}, not {MLX_LM} {RELEASES[MLX_LM]}: {reason}."} if reason else {}
+
+    def requirements(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
+        loader = self.loaders()[0]
+        if is_known_type(self.graph.model_type):
+            return {loader: f"{loader} {RELEASES[loader]} is the oldest release known to load it."}
+        needed = f"It needs a release of {loader} that has {self.graph.model_type}, which {RELEASES[loader]} lacks."
+        return {loader: needed}
 
     def obstacle(self, weight: Weight) -> str | None:
         if weight.name in self._unused:
@@ -87,10 +117,15 @@ class Mlx(Format):
             return named_codec(scheme, self.scale_dtype, global_scale=False)
         return Scalar(scheme.bits, scheme.group, self.scale_dtype)
 
+    @property
+    def needs_head(self) -> bool:
+        """Whether the loader cannot tie its head, so that a tied table is stored twice."""
+        return self.graph.model_type in _NEVER_TIED
+
     def copies(self, weight: Weight) -> int:
         if weight.name in self._unused:
             return 0
-        return 1 + (self.graph.model_type in _NEVER_TIED and weight.name == self.inventory.ties.get(self.graph.head))
+        return 1 + (self.needs_head and weight.name == self.inventory.ties.get(self.graph.head))
 
     def modules(self, weight: Weight) -> list[str]:
         """Where there are two, they are copies of it, or else its halves."""

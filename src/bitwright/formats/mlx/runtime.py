@@ -13,7 +13,9 @@ from torch import Tensor
 from bitwright.formats.format import Format
 from bitwright.formats.runtime import TOKENS, RejectedError, Runtime, UntriedError, run_program
 
-RELEASES = {"mlx-lm": "0.32.2", "mlx-vlm": "0.8.6"}
+MLX_LM = "mlx-lm"
+MLX_VLM = "mlx-vlm"
+RELEASES = {MLX_LM: "0.32.2", MLX_VLM: "0.8.6"}
 
 _SCRIPT = Path(__file__).with_name("run_model.py")
 _LOADING = "loading"
