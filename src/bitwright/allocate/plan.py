@@ -18,7 +18,7 @@ PLAN_FILE = "bitwright_plan.json"
 
 Effort = Literal["quick", "standard", "max"]
 Evidence = Literal["measured", "priors", "imported"]
-TextKind = Literal["self-written", "file", "dataset", "list", "mixed"]
+TextKind = Literal["self-written", "built-in", "file", "dataset", "list", "mixed"]
 
 #: What `--calibration` calls the model's own text.
 SELF = "self"
