@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from contextlib import contextmanager
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -45,9 +46,13 @@ class Handler(BaseHTTPRequestHandler):
         first, last = int(asked[1]), min(int(asked[2]), size - 1)
         if first >= size:
             return self.reply(416, Content_Range=f"bytes */{size}")
+        modified = file.stat().st_mtime_ns
+        known = {"ETag": f'"{modified:x}-{size:x}"', "Last_Modified": formatdate(modified / 1e9, usegmt=True)}
+        headers = {name: known[name] for name in server.validators}
         with file.open("rb") as handle:
             handle.seek(first)
-            return self.reply(206, handle.read(last + 1 - first), Content_Range=f"bytes {first}-{last}/{size}")
+            data = handle.read(last + 1 - first)
+        return self.reply(206, data, Content_Range=f"bytes {first}-{last}/{size}", **headers)
 
 
 class Server(ThreadingHTTPServer):
@@ -58,10 +63,14 @@ class Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serve(folder, interfere=None, delay=0.0):
-    """`interfere` sees each request first, and returns true if it has dealt with it."""
+def serve(folder, interfere=None, delay=0.0, validators=("ETag", "Last_Modified")):
+    """`interfere` sees each request first, and returns true if it has dealt with it.
+
+    `validators` are the headers by which the server tells one version of a file from another.
+    """
     with Server(("127.0.0.1", 0), Handler) as server:
         server.folder, server.interfere, server.delay, server.requests, server.sent = folder, interfere, delay, [], 0
+        server.validators = validators
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -50,14 +50,24 @@ def test_stops_and_template_go_where_runtimes_look(source, out, to):
     assert {"generation_config.json", "chat_template.jinja"} <= set(result.manifest.side_files)
 
 
-def test_a_class_that_splits_otherwise_is_named_with_a_remedy_that_works(source, out):
-    made, text, heard = v.byte_level("smollm", crossing=True), "".join(v.texts(300, 2)), Listener()
-    bitwright.quantize(source(made, tokenizer_class="GPT2Tokenizer"), out, bits=8, effort="quick", reporter=heard)
-    assert any("PreTrainedTokenizerFast" in notice for notice in heard.notices)
-    assert "PreTrainedTokenizerFast" in (out / "README.md").read_text()
-    settings = out / "tokenizer_config.json"
-    settings.write_text(settings.read_text().replace("GPT2Tokenizer", "PreTrainedTokenizerFast"))
-    assert AutoTokenizer.from_pretrained(out)(text).input_ids == made.encode(text).ids
+def test_a_class_that_splits_otherwise_is_replaced_in_the_output(source, out):
+    made, text = v.byte_level("smollm", crossing=True), "".join(v.texts(300, 2))
+    folder = source(made, tokenizer_class="GPT2Tokenizer")
+    bitwright.quantize(folder, out, bits=8, effort="quick")
+    before, after = AutoTokenizer.from_pretrained(folder), AutoTokenizer.from_pretrained(out)
+    assert after(text).input_ids == made.encode(text).ids != before(text).input_ids
+    assert (after.eos_token_id, after.chat_template) == (before.eos_token_id, before.chat_template)
+    assert after(text).keys() == before(text).keys()
+    in_mlx = pytest.importorskip("mlx_lm.utils").load_tokenizer(out)
+    assert in_mlx.encode(text) == made.encode(text).ids
+
+
+def test_a_class_that_transformers_insists_on_stays_and_is_told_of(source_of, tmp_path, out):
+    made, heard = v.byte_level("smollm", crossing=True), Listener()
+    folder = v.source(source_of("qwen2"), tmp_path / "source", made, tokenizer_class="Qwen2Tokenizer")
+    bitwright.quantize(folder, out, bits=8, effort="quick", reporter=heard)
+    assert any("no setting in the files changes that" in notice for notice in heard.notices)
+    assert (out / "tokenizer_config.json").read_bytes() == (folder / "tokenizer_config.json").read_bytes()
 
 
 def test_text_beside_images_is_split_as_tokenizer_json_says(source_of, tmp_path):

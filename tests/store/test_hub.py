@@ -72,6 +72,18 @@ def test_a_rerun_offline_gives_the_same_files(dense, hub, tmp_path, below, revis
         bitwright.audit(f"owner/model{below}@other")
 
 
+def test_only_the_files_that_an_output_needs_are_downloaded(dense, hub, tmp_path, out):
+    source, heard = shutil.copytree(dense, tmp_path / "repository"), Listener()
+    (source / "tables").mkdir()
+    for name in ("tables/kana.json", "chats.json"):
+        (source / name).write_text("{}")
+    (source / "preprocessor_config.json").write_text('{"table_file": "tables/kana.json"}')
+    with hub(source) as server:
+        bitwright.quantize("owner/model", out, reporter=heard, **QUICK)
+    assert (out / "tables/kana.json").exists() and not any("chats" in path for path, _ in server.requests)
+    assert any("Not copied: chats.json. " in notice for notice in heard.notices)
+
+
 def test_a_data_set_is_found_offline(hub, tmp_path):
     (data := tmp_path / "repository" / "data").mkdir(parents=True)
     for split in ("test", "train"):

@@ -1,23 +1,37 @@
 """A copy of a checkpoint whose selection biases are centred, so that they survive a cast."""
 
-import os
+import json
+import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import yaml
 
 from bitwright.auditing.biases import Bias
 from bitwright.auditing.results import Repair, Rerouting
 from bitwright.errors import BitwrightError
+from bitwright.formats.labels import inherited_terms
 from bitwright.model.selection import SelectionRule
 from bitwright.progress import Reporter
+from bitwright.store.adapter_files import ADAPTER_CONFIG, MLX_WEIGHTS, PEFT_WEIGHTS
 from bitwright.store.floats import decode, encode
-from bitwright.store.layout import Checkpoint
+from bitwright.store.known_files import CARD_FILE, SETTINGS_FILES
+from bitwright.store.layout import CONFIG, Checkpoint
+from bitwright.store.side_files import files_beside, not_copied, public_content
 from bitwright.store.staging import check_space, staged_folder
 from bitwright.textfiles import write_json
 
 REPAIR_FILE = "bitwright_repair.json"
+
+#: What loaders read beside a checkpoint's shards: how they are quantized, a drafter, and an adapter.
+_WITH_THE_WEIGHTS = (
+    *("jang_config.json", "hadamard.json", "jangtq_runtime.safetensors", "mtp.safetensors"),
+    *("hf_quant_config.json", "quantization_config.json", "quantize_config.json", "quant_config.json"),
+    *(ADAPTER_CONFIG, PEFT_WEIGHTS, MLX_WEIGHTS),
+)
+_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(?:\s+import\s+)?(\w+)", re.MULTILINE)
 
 
 def repair(
@@ -32,16 +46,27 @@ def repair(
     _check_repairable(checkpoint.require_complete(), biases, rule)
     patches = {bias.name: found for bias in biases if (found := _centred(bias, rule))}
     shifts = {name: shift for name, (shift, _) in patches.items()}
-    record = Repair(source=checkpoint.store.name, revision=checkpoint.store.revision, shifts=shifts, before=before)
-    root = checkpoint.store.on_disk([*(checkpoint.store.listing() or ()), *checkpoint.shards]).folder
+    store = checkpoint.store
+    record = Repair(source=store.public_name, revision=store.revision, shifts=shifts, before=before)
+    listed = [file for file in store.listing() or () if file in _WITH_THE_WEIGHTS or file.endswith(".py")]
+    local = checkpoint.on_disk()
+    root = store.on_disk(listed).folder
+    files = [CONFIG, *checkpoint.receipts, *checkpoint.shards, *local.side_files(), *_model_code(local)]
+    files = list(dict.fromkeys(files + [file for file in listed if file in _WITH_THE_WEIGHTS]))
+    if notice := not_copied(files_beside(store, files)):
+        reporter.notice(notice)
     touched = {checkpoint.tensors[name].file for name in patches}
-    sizes = {file: (root / file).stat().st_size for file in _files(root) if file != REPAIR_FILE}
+    weights = [file for file in files if file in checkpoint.shards or file.endswith(".safetensors")]
     with staged_folder(output) as folder:
-        for file in sizes:
+        for file in files:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            if file not in weights:
+                (folder / file).write_bytes(public_content(local.store, file, files))
+        if terms := inherited_terms(local):  # the rest of a card may tell of the machine that trained the model
+            (folder / CARD_FILE).write_text(f"---\n{yaml.safe_dump(terms)}---\n", encoding="utf-8")
         # Only weights are linked: an edit to a linked config would change the source's too.
-        linked = {f for f in sizes if f.endswith(".safetensors") and f not in touched and _link(root / f, folder / f)}
-        copied = {file: size for file, size in sizes.items() if file not in linked}
+        linked = {file for file in weights if file not in touched and _link(root / file, folder / file)}
+        copied = {file: (root / file).stat().st_size for file in weights if file not in linked}
         check_space({output: sum(copied.values())})
         with reporter.stage("Copying", sum(copied.values())) as advance:
             for file, size in copied.items():
@@ -53,6 +78,7 @@ def repair(
                 shard.seek(info.start)
                 shard.write(data)
         write_json(folder / REPAIR_FILE, record)
+        store.check_unchanged()
     return record
 
 
@@ -77,12 +103,20 @@ def _centred(bias: Bias, rule: SelectionRule) -> tuple[float, bytes] | None:
     return (shift, data) if shift and np.array_equal(decode(data, bias.info.dtype), values) else None
 
 
-def _files(root: Path) -> Iterator[str]:
-    """Everything but hidden folders, such as .git."""
-    for folder, subfolders, files in os.walk(root):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        paths = (Path(folder, file) for file in files)
-        yield from (path.relative_to(root).as_posix() for path in paths if path.is_file())
+def _model_code(checkpoint: Checkpoint) -> list[str]:
+    """Return the Python files that the configs name for a loader, and those that they import. None of them is run."""
+    store = checkpoint.store
+    configs = [checkpoint.config, *(checkpoint.side_object(file) or {} for file in SETTINGS_FILES)]
+    # Transformers is told "module.Class", and mlx-lm "module.py".
+    named = json.dumps([[config.get("auto_map"), config.get("model_file")] for config in configs])
+    modules = re.findall(rb'"(\w+)\.\w+"', named.encode())
+    files: list[str] = []
+    while modules:
+        file = f"{modules.pop().decode()}.py"
+        if file not in files and store.exists(file):
+            files.append(file)
+            modules += _RELATIVE_IMPORT.findall(store.read(file) or b"")
+    return files
 
 
 def _link(source: Path, target: Path) -> bool:

@@ -280,7 +280,9 @@ class Format(ABC):
 def plain_config(inventory: Inventory) -> dict[str, Any]:
     """The source's config, without its paths and whatever it says about tensors that an output does not have."""
     stale = ("quantization", "quantization_config", "compression_config", "hadamard", "jang_norms_pre_shifted")
-    config = public_settings(copy.deepcopy(inventory.config)) | {"model_type": inventory.graph.model_type}
+    config: dict[str, Any] = public_settings(copy.deepcopy(inventory.config)) | {
+        "model_type": inventory.graph.model_type
+    }
     predicts = any(weight.role is Role.MTP for weight in inventory.weights.values())
     for place in (config, config.get("text_config") or {}):
         for key in stale:

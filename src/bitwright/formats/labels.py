@@ -71,7 +71,7 @@ def _terms_in_card(store: Store) -> dict[str, Any]:
         value = front.get(key) if isinstance(front, dict) else None
         parts = value if isinstance(value, list) else [value]
         is_plain = all(isinstance(part, str) and re.fullmatch(pattern, part) for part in parts)
-        if is_plain and not any(_is_private_link(part, store) for part in parts):
+        if is_plain and not any(_is_private_link(str(part), store) for part in parts):
             terms[key] = value
     return terms
 

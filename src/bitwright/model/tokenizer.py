@@ -16,10 +16,11 @@ from bitwright.model.inventory import Inventory
 from bitwright.model.settings import setting
 from bitwright.model.turns import Turns, turns_of
 from bitwright.store.layout import Checkpoint
-from bitwright.store.side_files import GENERATION_CONFIG, plain_side_files, side_settings, token_ids
+from bitwright.store.side_files import GENERATION_CONFIG, TOKENIZER_CONFIG, plain_side_files, side_settings, token_ids
 from bitwright.textfiles import write_json
 
 _SAMPLE = "It's x = [\n    1,\n    22,\n]  # getURL()\n\n1. Café 12345.5 中文 жук"
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 _REMEDY = "Copy the tokenizer files of the original model into its folder."
 
 
@@ -43,7 +44,7 @@ class Tokenizer:
             loader = PreTrainedTokenizerFast if (folder / "tokenizer.json").exists() else AutoTokenizer
             self.backend: Any = _load(loader, folder, checkpoint.store.name)
             self._generation = side_settings(folder, GENERATION_CONFIG)
-            self._settings = side_settings(folder, "tokenizer_config.json")
+            self._settings = side_settings(folder, TOKENIZER_CONFIG)
             named = side_settings(folder, "special_tokens_map.json")
         self._checkpoint, self._config, self._embeddings = checkpoint, checkpoint.config, inventory.vocabulary
         #: The tokens that are found in text before it is split.
@@ -113,8 +114,36 @@ class Tokenizer:
 
     def class_differs(self) -> bool:
         """Whether AutoTokenizer gives a sample other tokens than tokenizer.json does."""
-        theirs, ours = (own(_SAMPLE, verbose=False).input_ids for own in (self._of_own_class(), self.backend))
-        return bool(theirs != ours)
+        return not self._splits_alike(self._of_own_class())
+
+    def _splits_alike(self, other: Any) -> bool:
+        return bool(other(_SAMPLE, verbose=False).input_ids == self.backend(_SAMPLE, verbose=False).input_ids)
+
+    def name_generic_class(self, folder: Path) -> bool:
+        """Make AutoTokenizer follow the tokenizer.json of an output, and return whether that worked.
+
+        It does not for the model types whose class Transformers chooses whatever is named. Then nothing is changed.
+        """
+        file = folder / TOKENIZER_CONFIG
+        original = file.read_bytes() if file.exists() else None
+        settings = side_settings(folder, TOKENIZER_CONFIG)
+        write_json(file, self._class_defaults() | settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
+        with suppress(BitwrightError):
+            if self._splits_alike(_load(AutoTokenizer, folder, "")):
+                return True
+        if original is None:
+            file.unlink()
+        else:
+            file.write_bytes(original)
+        return False
+
+    def _class_defaults(self) -> dict[str, Any]:
+        """Return what the named class supplies where the files are silent, and the generic class would not."""
+        named = self._of_own_class()
+        vocabulary = self.backend.get_vocab()
+        tokens = {key: getattr(self.backend, key) or getattr(named, key) for key in _SPECIAL_TOKENS}
+        known = {key: token for key, token in tokens.items() if token in vocabulary}
+        return known | {"model_input_names": named.model_input_names, "padding_side": named.padding_side}
 
     def _of_own_class(self) -> Any:
         """As runtimes load it, unless that needs the checkpoint's code."""

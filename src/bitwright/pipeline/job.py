@@ -59,6 +59,7 @@ class Job:
         if source.stream:
             source.stream.open(self.work, estimate.block_bytes(source.inventory, source.checkpoint.nbytes))
             disk.reserve(0)
+        source.check_model(self.target)
         source.check_values(self.target, self.work)
         if self.calibrator:  # now that the source is hashed, it is known which of the measurements are this job's
             ready = self.calibrator.widened_already()

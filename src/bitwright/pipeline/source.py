@@ -204,8 +204,8 @@ class Source:
         settings += ("rotated",) * bool(self.artifact.turns)
         return hashlib.sha256(json.dumps([self.record.sha256, *settings]).encode()).hexdigest()[:20]
 
-    def check_values(self, target: Format, work: Path) -> None:
-        """Build the model and read every weight once, so that a bad one stops the job now and not hours in."""
+    def check_model(self, target: Format) -> None:
+        """Refuse a model that we or the format's runtime would get wrong. The trial writes temporary files."""
         self.name_left_out_files()
         check_twin(self.inventory.config)
         weights, given = self.model.weights, len(target.notices)
@@ -213,6 +213,9 @@ class Source:
         target.notices += check_runtime(target)
         for notice in target.notices[given:]:
             self._reporter.notice(notice)
+
+    def check_values(self, target: Format, work: Path) -> None:
+        """Read every weight once, so that a bad one stops the job now and not hours in."""
         tuned = self.checkpoint.adapter
         adapter = tuned and tuned.sha256(adapter_weights_file(tuned))
         key = hashlib.sha256(repr((target.name, target.options, adapter)).encode()).hexdigest()[:20]
@@ -220,10 +223,13 @@ class Source:
         if not (stamp and stamp.exists()):
             self._scan(target)
             self._check_tie()
+        self._checked = True
+        if self.stream:  # whose last bytes must be read before the server is asked whether it kept to one version
+            for file in self.stream.sizes:
+                self.stream.sha256(file)
         self.check_unchanged()
         if stamp:
             stamp.touch()
-        self._checked = True
 
     def _scan(self, target: Format) -> None:
         """In the order of the files, so that a streamed one is hashed by the same read."""

@@ -26,11 +26,15 @@ from bitwright.round.exact import check_repacked
 from bitwright.round.tasks import Task
 from bitwright.store.layout import CONFIG
 from bitwright.store.scratch import Saved, is_intact
-from bitwright.store.side_files import GENERATION_CONFIG, copy_side_files
+from bitwright.store.side_files import GENERATION_CONFIG, TOKENIZER_CONFIG, copy_side_files
 
-_OTHER_CLASS = (
+_GENERIC_CLASS = (
+    f"{TOKENIZER_CONFIG} now names PreTrainedTokenizerFast, since the source's class splits some text otherwise than "
+    "its tokenizer.json."
+)
+_FORCED_CLASS = (
     "Transformers' AutoTokenizer, which mlx-lm and vLLM use, splits some text otherwise than tokenizer.json, as it "
-    "does for the source. To avoid that, set tokenizer_class to PreTrainedTokenizerFast in tokenizer_config.json."
+    "does for the source. It chooses the class of this type of model itself, so no setting in the files changes that."
 )
 
 
@@ -104,11 +108,16 @@ def _note(job: Job, notice: str) -> None:
 
 def _complete_tokenizer(job: Job, folder: Path) -> tuple[str, ...]:
     """For the runtimes that load it through Transformers. Returns the files that changed."""
-    if job.source.tokenizer.class_differs():
-        _note(job, _OTHER_CLASS)
-    if stops := job.source.tokenizer.complete_stops(folder):
+    tokenizer = job.source.tokenizer
+    changed = []
+    if tokenizer.class_differs():
+        if tokenizer.name_generic_class(folder):
+            changed.append(TOKENIZER_CONFIG)
+        _note(job, _GENERIC_CLASS if changed else _FORCED_CLASS)
+    if stops := tokenizer.complete_stops(folder):
+        changed.append(GENERATION_CONFIG)
         job.reporter.notice(f"{GENERATION_CONFIG} gains the stop ids {stops}, which the source keeps elsewhere.")
-    return (GENERATION_CONFIG,) if stops else ()
+    return tuple(changed)
 
 
 def _keep(job: Job, writer: Writer, weight: Weight) -> Outcome:

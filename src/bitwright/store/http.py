@@ -4,6 +4,7 @@ HfFileSystem reads a whole shard from a server that ignores Range, and neither i
 holds the bytes that were asked for.
 """
 
+import hashlib
 import logging
 import random
 import re
@@ -12,15 +13,16 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from pathlib import Path
 from time import monotonic
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 from urllib.parse import quote
 
 import httpx2
 
-from bitwright.errors import BitwrightError, UnreachableError
+from bitwright.errors import BitwrightError, SourceChangedError, UnreachableError
 from bitwright.store.files import LocalStore, Span, Store, is_inside
 from bitwright.store.known_files import CARD_FILE, USUAL_FILES
 
@@ -35,10 +37,18 @@ SILENT_SECONDS = (10.0, 10.0, 60.0)
 SLOWEST_BYTES_PER_SECOND = 200
 NOTICED_WAIT_SECONDS = 5.0
 MAX_REDIRECTS = 10
+CONCURRENT_REQUESTS = 8
 
 _ABSENT_OR_DENIED = (403, 404)  # object stores answer 403 for an absent key when listing is forbidden
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,20})-(\d{1,20})|\*)/(\d{1,20})")
 _log = logging.getLogger("bitwright")
+
+
+class Version(NamedTuple):
+    """What a server's headers say about which version of a file it sends. Either may be absent."""
+
+    etag: str | None
+    last_modified: str | None
 
 
 class _TransientError(Exception):
@@ -52,6 +62,18 @@ class _TransientError(Exception):
 def _public(url: httpx2.URL) -> str:
     """The URL without its password or signature."""
     return str(url.copy_with(userinfo=b"", query=None, fragment=None))
+
+
+def _new_client() -> httpx2.Client:
+    """Return a client with the proxies and certificates that the environment names."""
+    try:
+        return httpx2.Client()
+    except (ValueError, ImportError, OSError, httpx2.InvalidURL) as error:
+        reason = str(error).partition(" URL(")[0].rstrip(".")  # the proxy's URL may hold credentials
+        raise UnreachableError(
+            f"The network settings cannot be used: {reason}. Check that ALL_PROXY, HTTPS_PROXY and HTTP_PROXY start "
+            "with http://, https:// or socks5://, and that any SSL_CERT_FILE exists."
+        ) from error
 
 
 def _asked_wait(response: httpx2.Response) -> float:
@@ -69,6 +91,8 @@ class HttpStore(Store):
 
     #: The statuses that mean that a file is absent, once the server has given out another.
     _absent_once_open: tuple[int, ...] = _ABSENT_OR_DENIED
+    #: Whether each URL always gives the same bytes, as one that names a commit does.
+    is_immutable = False
 
     def __init__(self, base: str, name: str | None = None, token: str | None = None) -> None:
         try:
@@ -77,13 +101,18 @@ class HttpStore(Store):
             raise BitwrightError(f"{base!r} is not a valid URL: {error}. Check it.") from error
         super().__init__(name or _public(self._base).rstrip("/"))
         self._token = token
-        self._client = httpx2.Client()
+        self._client = _new_client()
         self._absent: tuple[int, ...] = (404,)
         self._quiet_until = 0.0
         self._unreachable: UnreachableError | None = None
         self._sizes: dict[str, int] = {}
         self._small: Path | None = None
         self._tried: set[str] = set()
+        #: The SHA-256 of each small file as it was first read, or None for one that was absent.
+        self._digests: dict[str, str | None] = {}
+        self._versions: dict[str, set[Version]] = {}
+        #: Where each URL of an immutable store last led.
+        self._redirects: dict[httpx2.URL, httpx2.URL] = {}
 
     def locate(self, file: str) -> str:
         return _public(self._url(file))
@@ -94,7 +123,22 @@ class HttpStore(Store):
         return self.read_range(file, 0, 1, absent=_ABSENT_OR_DENIED) is not None
 
     def read(self, file: str) -> bytes | None:
-        return self._fetch(self._url(file), {}, lambda response: self._whole(file, response))
+        data = self._fetch(self._url(file), {}, lambda response: self._whole(file, response))
+        digest = None if data is None else hashlib.sha256(data).hexdigest()
+        if file != CARD_FILE and self._digests.setdefault(file, digest) != digest:
+            raise SourceChangedError.of(self.locate(file))
+        return data
+
+    def check_unchanged(self) -> None:
+        """Fetch the small files again, and ask again for those that were absent."""
+        if not self.is_immutable:
+            with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
+                list(pool.map(self.read, list(self._digests)))
+
+    def versions(self, file: str) -> set[Version]:
+        """Return every version that the server has stated for a range of this file."""
+        with self._lock:
+            return set(self._versions.get(file, ()))
 
     def read_range(self, file: str, start: int, length: int, absent: tuple[int, ...] = (404,)) -> Span | None:
         headers = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
@@ -145,6 +189,8 @@ class HttpStore(Store):
             )
         found = _CONTENT_RANGE.fullmatch(stated)
         size = int(found[3]) if found else 0
+        if found and self._sizes.get(file, size) != size:
+            raise SourceChangedError.of(self.locate(file))
         if status == 416 and start >= size:
             return Span(b"", size, status, stated)
         last = min(start + length, size) - 1
@@ -153,8 +199,10 @@ class HttpStore(Store):
                 f"Asked for {length} bytes at {start} of {self.locate(file)}, the server answered with Content-Range "
                 f"{stated!r}. Check the server or proxy, or download the model and name the folder."
             )
-        if self._sizes.setdefault(file, size) != size:
-            raise BitwrightError(f"{self.locate(file)} changed while it was being read. Try again once it is stable.")
+        self._sizes[file] = size
+        version = Version(response.headers.get("ETag"), response.headers.get("Last-Modified"))
+        with self._lock:
+            self._versions.setdefault(file, set()).add(version)
         data, expected = bytearray(), last + 1 - start
         for chunk in self._received(response, response.iter_raw()):
             data += chunk
@@ -212,6 +260,23 @@ class HttpStore(Store):
                 _log.warning(message)
 
     def _open(self, url: httpx2.URL, headers: dict[str, str], patience: float) -> httpx2.Response:
+        """Go straight to where this URL led before, until that link expires or fails.
+
+        The Hub counts every request that it redirects to its CDN, and allows a few thousand in five minutes.
+        """
+        if signed := self._redirects.get(url):
+            with suppress(httpx2.RequestError):
+                response = self._follow(signed, headers, patience)
+                if response.status_code == 206:
+                    return response
+                response.close()
+            self._redirects.pop(url, None)
+        response = self._follow(url, headers, patience)
+        if self.is_immutable and response.status_code == 206 and response.url != url:
+            self._redirects[url] = response.url
+        return response
+
+    def _follow(self, url: httpx2.URL, headers: dict[str, str], patience: float) -> httpx2.Response:
         """Follow redirects by hand, so that each hop decides anew whether it may have the token."""
         timeout = httpx2.Timeout(patience, connect=SILENT_SECONDS[0])
         for _ in range(MAX_REDIRECTS):

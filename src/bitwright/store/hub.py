@@ -62,6 +62,7 @@ def _cached_commit(ref: Path) -> str | None:
 
 class HubStore(HttpStore):
     _absent_once_open = (404,)  # anyone may read the description of a gated model
+    is_immutable = True
 
     def __init__(self, name: str, revision: str, kind: str) -> None:
         token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()

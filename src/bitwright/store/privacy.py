@@ -108,6 +108,27 @@ def _may_be_copied(file: str) -> bool:
     return plain and is_inside(file) and not file.lower().endswith(_CODE_OR_WEIGHTS)
 
 
+def public_sentencepiece(data: bytes) -> bytes:
+    """Return a SentencePiece model without the paths of its training run, which play no part in splitting text.
+
+    A model that has none, and a file that is no such model, keep their bytes.
+    """
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+    try:
+        model = ModelProto.FromString(data)
+    except DecodeError:
+        return data
+    paths = (*model.trainer_spec.input, model.trainer_spec.model_prefix, model.normalizer_spec.normalization_rule_tsv)
+    if not any("/" in str(path) or "\\" in str(path) for path in paths):
+        return data
+    model.trainer_spec.ClearField("input")
+    model.trainer_spec.ClearField("model_prefix")
+    model.normalizer_spec.ClearField("normalization_rule_tsv")
+    return bytes(model.SerializeToString())
+
+
 def without_locations(message: str) -> str:
     """Shorten each path and URL in a message to its last part, so that the message can go into an output."""
     return _LOCATION.sub(lambda found: _last_part(found[0]), message)

@@ -12,13 +12,14 @@ from bitwright.store.adapter_files import MLX_WEIGHTS, PEFT_WEIGHTS
 from bitwright.store.files import Store
 from bitwright.store.known_files import CARD_FILE, SETTINGS_FILES, USUAL_FILES
 from bitwright.store.layout import ADAPTER_CONFIG, CONFIG, Checkpoint
-from bitwright.store.privacy import public_settings
+from bitwright.store.privacy import public_sentencepiece, public_settings
 from bitwright.textfiles import decode_text, json_text, marked_encoding, parse_json_object, read_bytes, read_text
 
 GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 #: The JSON files that may hold a chat template. Only a processor reads those after the first.
-TEMPLATE_HOLDERS = ("tokenizer_config.json", "chat_template.json", "processor_config.json", "preprocessor_config.json")
+TEMPLATE_HOLDERS = (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json", "preprocessor_config.json")
 
 _MOST_NAMED = 40
 
@@ -38,7 +39,7 @@ def copy_side_files(
             template = tuned_template
             (folder / TEMPLATE).unlink(missing_ok=True)
         files += _copy(tuned, folder, calibration)
-    found = (folder / TEMPLATE).exists() or side_settings(folder, TEMPLATE_HOLDERS[0]).get("chat_template")
+    found = (folder / TEMPLATE).exists() or side_settings(folder, TOKENIZER_CONFIG).get("chat_template")
     if template and not found:
         (folder / TEMPLATE).write_text(template, encoding="utf-8", newline="\n")
     return tuple(file for file in dict.fromkeys((*files, TEMPLATE)) if (folder / file).exists())
@@ -72,12 +73,14 @@ def _is_calibration(store: Store, file: str, calibration: Sequence[Path]) -> boo
 def public_content(store: Store, file: str, copied: Collection[str]) -> bytes:
     """Return a small file as it goes into an output that has the `copied` files.
 
-    Text with a byte-order mark becomes plain UTF-8, which is all that runtimes read. A config loses its paths, hosts
-    and credentials. Any other file keeps its bytes.
+    Text with a byte-order mark becomes plain UTF-8, which is all that runtimes read. Configs and SentencePiece models
+    lose their paths, hosts and credentials. Any other file keeps its bytes.
     """
     data = _read(store, file)
     if marked_encoding(data[:4]) and file.endswith((".json", ".jinja", ".txt")):
         data = decode_text(data, store.locate(file)).encode()
+    if file.endswith((".model", ".spm")):
+        return public_sentencepiece(data)
     if file in SETTINGS_FILES or file.endswith(CONFIG):
         with suppress(BitwrightError):  # the step that needs a broken config says what is wrong with it
             settings = parse_json_object(data, file)

@@ -5,31 +5,36 @@ import json
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
 
-from bitwright.errors import BitwrightError
+from bitwright.errors import SourceChangedError, UnreachableError
 from bitwright.store.chunks import ChunkCache, chunk_bytes
 from bitwright.store.files import PIECE_BYTES, LocalStore, Range, Span, Store
-from bitwright.store.layout import Checkpoint
+from bitwright.store.http import CONCURRENT_REQUESTS, HttpStore, Version
+from bitwright.store.layout import CONFIG, Checkpoint
+from bitwright.store.samples import Samples
 from bitwright.store.scratch import Saved, is_intact, save_with_notes
 
-_REQUEST_BYTES, _CONCURRENT_REQUESTS = 1 << 23, 8
+_REQUEST_BYTES = 1 << 23
 
 
 class StreamedStore(Store):
     """Its small files are on disk. Until it is opened in a work folder, each read of a weight goes to the server.
 
     From then on, a file is first read in order, which gives its SHA-256 and a checksum for each chunk. Later reads are
-    held to those.
+    held to those. What an earlier run fetched is reused only if the server vouches for it, by a commit or an ETag.
     """
 
     is_on_disk = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.store.name, checkpoint.store.revision)
+        assert isinstance(checkpoint.store, HttpStore)
         self._server, self._side = checkpoint.store, checkpoint.on_disk(weights=False).store
+        self._shards = checkpoint.shards
         self.sizes = {file: shard.size for file, shard in checkpoint.shards.items()}
         self.chunk_bytes = chunk_bytes(self.sizes)
         headers = [(file, shard.size, shard.header_sha256) for file, shard in checkpoint.shards.items()]
@@ -39,6 +44,10 @@ class StreamedStore(Store):
         self._checksums: dict[str, list[int]] = {file: [] for file in self.sizes}
         self._running = {file: hashlib.sha256() for file in self.sizes}
         self._hashes: dict[str, str] = {}
+        #: For each file, the versions that are known to have the content that this job reads.
+        self._versions = {file: {next(iter(self._server.versions(file)))} for file in self.sizes}
+        self._samples: list[Samples] | None = None
+        self._sampling = threading.Lock()
 
     def folder_in(self, work: Path) -> Path:
         return work / f"source-{self._key}"
@@ -48,9 +57,69 @@ class StreamedStore(Store):
         self._folder, self._block = self.folder_in(work), block
         self._cache = ChunkCache(self._folder, self.sizes, self._fetch)
         for file in self.sizes:
-            if (path := self._record(file)).exists() and is_intact(path):
-                self._hashes[file], self._checksums[file] = Saved(path).notes()
+            if not self._adopt_record(file):
+                self._forget(file)
         self._cache.adopt(self._matches)
+
+    def _adopt_record(self, file: str) -> bool:
+        """Take a file's hashes from an earlier run, if the server still has that version. Return whether it did."""
+        path = self._record(file)
+        if not (path.exists() and is_intact(path)):
+            return False
+        digest, checksums, *versions = Saved(path).notes()
+        saved = {Version(*version) for version in versions}
+        if not (self._server.is_immutable or (self._has_etag(file) and saved == self._server.versions(file))):
+            return False
+        self._hashes[file] = digest
+        self._checksums[file] = checksums
+        return True
+
+    def check_unchanged(self) -> None:
+        """Ask the server whether it still has this model. If it is down or the model has gone, none has replaced it."""
+        if self._server.is_immutable:
+            return
+        with suppress(UnreachableError):
+            if self._server.exists(CONFIG):
+                self._server.check_unchanged()
+                for file in self.sizes:
+                    self._check_header(file)
+                for samples in self._samples or ():
+                    samples.check_unchanged()
+        for file in self.sizes:
+            self._check_versions(file)
+
+    def _check_header(self, file: str) -> None:
+        """Read a shard's header again, unless its ETag vouches for it. Either request gives its present version."""
+        probed = self._has_etag(file) and self._server.read_range(file, 0, 1)
+        if probed and self._server.versions(file) <= self._versions[file]:
+            return
+        shard = self._shards[file]
+        header = self._server.read_range(file, 8, shard.header_length)
+        if not header or hashlib.sha256(header.data).hexdigest() != shard.header_sha256:
+            raise SourceChangedError.of(self.locate(file))
+
+    def _check_versions(self, file: str) -> None:
+        """Read a file again if the server has stated a new version, as a touched file or a second mirror does too."""
+        versions = self._server.versions(file)
+        if versions <= self._versions[file]:
+            return
+        if file not in self._hashes:
+            raise SourceChangedError.of(self.locate(file))
+        size = self.sizes[file]
+        for start in range(0, size, PIECE_BYTES):
+            self._fetch(file, start, min(PIECE_BYTES, size - start))
+        self._versions[file] |= versions
+
+    def _has_etag(self, file: str) -> bool:
+        """A date alone does not vouch for a file: it counts whole seconds, and copying may keep it."""
+        return all(version.etag for version in self._server.versions(file))
+
+    def _take_samples(self) -> None:
+        """Sample every file that has no ETag, once, before any of the weights is used."""
+        with self._sampling:
+            if self._samples is None and not self._server.is_immutable:
+                files = [file for file in self.sizes if not self._has_etag(file)]
+                self._samples = [Samples(self._server, file, self._shards[file]) for file in files]
 
     def resize(self, room: int) -> None:
         """The window holds the next block too, unless that would take much from what is kept for later passes."""
@@ -78,6 +147,7 @@ class StreamedStore(Store):
 
     def read_into(self, file: str, start: int, buffer: memoryview) -> None:
         if not self._cache:
+            self._take_samples()
             self._server.read_into(file, start, buffer)
             return
         self._scan(file, start)
@@ -99,10 +169,11 @@ class StreamedStore(Store):
                 self._cache.read_into(file, seen, memoryview(bytearray(min(PIECE_BYTES, stop - seen))))
 
     def _fetch(self, file: str, start: int, length: int) -> bytes:
+        self._take_samples()
         data = bytearray(length)
         view, checksums = memoryview(data), self._checksums[file]
         firsts = range(0, length, _REQUEST_BYTES)
-        with ThreadPoolExecutor(min(len(firsts), _CONCURRENT_REQUESTS)) as pool:
+        with ThreadPoolExecutor(min(len(firsts), CONCURRENT_REQUESTS)) as pool:
             list(pool.map(lambda at: self._server.read_into(file, start + at, view[at : at + _REQUEST_BYTES]), firsts))
         for at in range(0, length, self.chunk_bytes):
             chunk = view[at : at + self.chunk_bytes]
@@ -120,16 +191,20 @@ class StreamedStore(Store):
         if self._server.sha256(file) not in (None, digest):
             raise self._spoilt(file, "does not have the SHA-256 that the Hub states")
         self._hashes[file] = digest
-        save_with_notes({}, [digest, self._checksums[file]], self._record(file))
+        save_with_notes({}, [digest, self._checksums[file], *self._server.versions(file)], self._record(file))
 
     def _matches(self, file: str, start: int, chunk: bytes | memoryview) -> bool:
         index = start // self.chunk_bytes
         return self._checksums[file][index : index + 1] == [xxhash.xxh3_64_intdigest(chunk)]
 
-    def _spoilt(self, file: str, fault: str) -> BitwrightError:
+    def _forget(self, file: str) -> None:
+        """Remove what says that a file was hashed, and that the model's values were checked."""
         for saved in (self._record(file), *self._folder.glob("checked-*")):
             saved.unlink(missing_ok=True)
-        return BitwrightError(
+
+    def _spoilt(self, file: str, fault: str) -> SourceChangedError:
+        self._forget(file)
+        return SourceChangedError(
             f"{self.locate(file)} {fault}. Check the server and any proxy; the same command then reads it anew."
         )
 
