@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import os
 import sys
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,7 @@ def index(tmp_path, monkeypatch):
     monkeypatch.setattr(checkout, "SHA256", hashlib.sha256(data).hexdigest())
     monkeypatch.setattr(checkout, "is_offline_mode", lambda: False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
     with serve(tmp_path, page) as server:
         monkeypatch.setenv("PIP_INDEX_URL", f"{server.url}/simple")
         yield server

@@ -13,8 +13,10 @@ from typing import IO
 import httpx2
 from filelock import FileLock
 from huggingface_hub import is_offline_mode
+from socksio import SOCKSError
 
 from bitwright.errors import BitwrightError
+from bitwright.formats.gguf.package_index import IndexSettingsError, index_client, index_url
 from bitwright.store.files import is_inside
 
 COMMIT = "f5e6915c2"
@@ -65,16 +67,22 @@ def _fetch(folder: Path) -> None:
                     _download(archive)
                     _unpack(archive, Path(staging, "files"))
                 Path(staging, "files").rename(folder)
-    except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
+    except (httpx2.HTTPError, httpx2.InvalidURL, SOCKSError, OSError) as error:
         raise NoConverterError(str(error).partition("\n")[0] or type(error).__name__) from error
 
 
 def _download(archive: IO[bytes]) -> None:
-    """From PyPI, or from the mirror that pip is given."""
-    digest, index = hashlib.sha256(), os.environ.get("PIP_INDEX_URL") or "https://pypi.org/simple"
-    with httpx2.Client(follow_redirects=True, timeout=httpx2.Timeout(60, connect=10)) as client:
-        page = _checked(client.get(f"{index.rstrip('/')}/{PROJECT}/", headers={"Accept": "text/html"}))
-        if not (link := re.search(rf'href="([^"]*{re.escape(ARCHIVE)}[^"]*)"', page.text)):
+    """Write the pinned archive into a file, from PyPI or from the mirror that pip or uv is given."""
+    digest = hashlib.sha256()
+    try:
+        index = index_url()
+        client = index_client(index)
+    except IndexSettingsError as error:
+        raise NoConverterError(str(error)) from error
+    with client:
+        listing = index.copy_with(userinfo=b"").join(f"{PROJECT}/")
+        page = _checked(client.get(listing, headers={"Accept": "text/html"}))
+        if not (link := re.search(rf"""href=["']([^"']*{re.escape(ARCHIVE)}[^"']*)["']""", page.text)):
             raise NoConverterError(f"{page.url.host} does not list {ARCHIVE}")
         with client.stream("GET", page.url.join(html.unescape(link[1]))) as response:
             for chunk in _checked(response).iter_bytes():
