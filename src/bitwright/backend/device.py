@@ -1,24 +1,28 @@
 """What differs between kinds of device: their memory, dtypes, batch sizes and kernels."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import psutil
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bitwright.backend.matmul import fast_matmul, has_instruction
+from bitwright.backend.matmul import fast_matmul, has_instruction, true_float32
 from bitwright.backend.memory import release_memory, total_memory
 from bitwright.backend.precision import Precision
 from bitwright.errors import BitwrightError
 
 CPU = torch.device("cpu")
+#: A GPU with less of its memory free is left to the programs that are using it.
+LEAST_FREE_SHARE = 0.5
 
 _LEAST_TOKENS, _LEAST_ELEMENTS, _LEAST_LOGITS = 512, 1 << 20, 2_000_000
 _CACHED_ELEMENTS = 1 << 18
+#: In lower case. The second is that of cuBLAS and cuSOLVER, and the third that of cuDNN.
+_OUT_OF_MEMORY_TEXTS = ("out of memory", "_status_alloc_failed", "device_allocation_failed")
 
 
 @dataclass
@@ -51,6 +55,8 @@ class Backend:
     device: torch.device = CPU
     batches: Batches = field(default_factory=Batches)
     precision: Precision = field(default_factory=Precision)
+    #: Whether its number was chosen for a user who named none, so that a job may take the other GPUs too.
+    auto_selected: bool = False
 
     #: Whether the solver's kernel runs on it, and whether it has a memory apart from the host's.
     has_kernel: ClassVar[bool] = True
@@ -115,7 +121,12 @@ class Cuda(Backend):
 
     def free_memory(self) -> int:
         self.release()
-        return torch.cuda.mem_get_info(self.device)[0]
+        try:
+            return torch.cuda.mem_get_info(self.device)[0]
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            return 0  # there is not even room for this process's context
 
     def has_bfloat16(self) -> bool:
         return torch.cuda.get_device_capability(self.device)[0] >= 8
@@ -126,15 +137,33 @@ class Cuda(Backend):
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        """The caller's program may have allowed TF32, which is too coarse to factor a Hessian in."""
+        """Turn off TF32, which is too coarse to factor a Hessian in, and work on the default stream.
+
+        cuDNN uses TF32 for convolutions by default, and the caller's program may have allowed it for matmuls. Helper
+        threads start on the default stream, so on any other their copies would not be ordered with this thread's work.
+        """
         matmul = torch.backends.cuda.matmul
-        before = matmul.fp32_precision, matmul.allow_bf16_reduced_precision_reduction
-        matmul.fp32_precision, matmul.allow_bf16_reduced_precision_reduction = "ieee", False
+        cudnn: Any = torch.backends.cudnn
+        with ExitStack() as stack:
+            stack.enter_context(true_float32(matmul, cudnn.conv, cudnn.rnn))
+            reduction = "allow_bf16_reduced_precision_reduction"
+            stack.callback(setattr, matmul, reduction, getattr(matmul, reduction))
+            setattr(matmul, reduction, False)
+            if torch.cuda.is_initialized():  # otherwise the caller cannot have entered a stream
+                stack.enter_context(self._on_default_stream())
+            stack.enter_context(super().computing())
+            yield
+
+    @contextmanager
+    def _on_default_stream(self) -> Iterator[None]:
+        callers = torch.cuda.current_stream(self.device)
+        default = torch.cuda.default_stream(self.device)
+        default.wait_stream(callers)
         try:
-            with super().computing():
+            with torch.cuda.stream(default):
                 yield
         finally:
-            matmul.fp32_precision, matmul.allow_bf16_reduced_precision_reduction = before
+            callers.wait_stream(default)
 
     def differentiating(self) -> AbstractContextManager[object]:
         """The fused kernels of attention add up gradients in any order."""
@@ -183,10 +212,44 @@ def find_backend(name: str) -> Backend:
     if not (index or "0").isdecimal() or int(index or 0) >= counts.get(kind, 0):
         usable = ", ".join(filter(counts.get, counts))
         raise BitwrightError(f"There is no device {name!r} here. Use --device with one of: auto, {usable}.")
+    if kind == "cuda" and not index and counts[kind] > 1:
+        return _least_busy_gpu(BACKENDS[kind](torch.device(kind)))
     return BACKENDS[kind](torch.device(name if index and kind == "cuda" else kind))
 
 
+def free_shares(backend: Backend) -> Iterator[tuple[Backend, float]]:
+    """Yield each device of this backend's kind with the share of its memory that is free.
+
+    One that cannot be asked is left out: another process holds it exclusively, or it is broken.
+    """
+    kind = type(backend)
+    for index in range(kind.count()):
+        gpu = kind(torch.device(backend.device.type, index))
+        try:
+            share = gpu.free_memory() / gpu.total_memory()
+        except RuntimeError:
+            continue
+        yield gpu, share
+
+
+def _least_busy_gpu(backend: Backend) -> Backend:
+    """Return the first GPU that is at least half free, or else the one with the largest free share.
+
+    Asking a GPU takes some of its memory, so those after the first good one are not asked.
+    """
+    best, best_share = backend, 0.0
+    for gpu, share in free_shares(backend):
+        if share > best_share:
+            best, best_share = replace(gpu, auto_selected=True), share
+        if share >= LEAST_FREE_SHARE:
+            break
+    return best
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    """MPS, and cuBLAS as it makes its workspace, raise a plain RuntimeError."""
-    texts = "MPS backend out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
-    return isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in texts)
+    """Return whether a device ran out of memory. Only torch's CUDA allocator has a class for that.
+
+    MPS, the CUDA driver, Triton and NVIDIA's libraries raise a RuntimeError that says so.
+    """
+    message = str(error).lower()
+    return isinstance(error, torch.OutOfMemoryError) or any(text in message for text in _OUT_OF_MEMORY_TEXTS)

@@ -34,17 +34,27 @@ def fast_matmul() -> Iterator[None]:
     The only switch that torch has for this also permits bfloat16 arithmetic. oneDNN takes that up only where there are
     AMX units, and a probe makes sure: results are always float32's.
     """
-    backend: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before = backend.fp32_precision
+    onednn: Any = torch.backends.mkldnn
     bound_kernel_caches()
-    try:
+    with true_float32(onednn.matmul, onednn.conv, onednn.rnn):
         if has_instruction("avx512_bf16") and not has_instruction("amx_bf16"):
-            backend.fp32_precision = "bf16"
+            onednn.matmul.fp32_precision = "bf16"
             if not _is_exact():
-                backend.fp32_precision = before
+                onednn.matmul.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def true_float32(*operations: Any) -> Iterator[None]:
+    """Forbid TF32 and bfloat16 arithmetic in these of `torch.backends`' operations, whatever the caller has allowed."""
+    before = [operation.fp32_precision for operation in operations]
+    try:
+        for operation in operations:
+            operation.fp32_precision = "ieee"
         yield
     finally:
-        backend.fp32_precision = before
+        for operation, precision in zip(operations, before, strict=True):
+            operation.fp32_precision = precision
 
 
 def _is_exact() -> bool:

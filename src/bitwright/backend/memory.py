@@ -5,10 +5,10 @@ import gc
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import psutil
 
@@ -75,9 +75,25 @@ def _resident() -> int:
 
 
 def total_memory() -> int:
-    """The machine's memory, or its container's limit. Unlike free memory, this is the same on every run."""
+    """Return the machine's memory, or the limit of this process's container, Slurm job or systemd unit.
+
+    Unlike free memory, this is the same on every run.
+    """
     total: int = psutil.virtual_memory().total
-    for file in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if file.is_file() and (limit := file.read_text().strip()).isdecimal():
-            total = min(total, int(limit))
+    for file in _cgroup_limit_files():
+        with suppress(OSError, ValueError):  # most groups have no such file, or "max" in it
+            total = min(total, int(file.read_text()))
     return total
+
+
+def _cgroup_limit_files() -> Iterator[Path]:
+    """Yield the files that may limit this process's cgroup or one above it, in both versions of cgroups."""
+    groups = {"": "/", "memory": "/"}  # by controller; version 2 names none
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text(errors="surrogateescape").splitlines():
+            _, controllers, path = line.split(":", 2)
+            groups.update(dict.fromkeys(controllers.split(","), path))
+    for controller, filename in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
+        group = PurePosixPath(groups[controller].lstrip("/"))
+        for folder in (group, *group.parents):
+            yield Path("/sys/fs/cgroup", controller, folder, filename)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from bitwright.backend.device import Backend
+from bitwright.backend.device import LEAST_FREE_SHARE, Backend, free_shares
 from bitwright.backend.memory import release_memory
 from bitwright.backend.resources import Capacity, Resources
 from bitwright.backend.threads import Threading, overlapped
@@ -194,10 +194,12 @@ class Card(Worker):
 
 
 def machine_workers(resources: Resources) -> Workers:
-    """Every GPU, unless one was named. Those that other programs keep half full are left to them."""
-    kind = type(resources.backend)
-    if resources.device.index is not None or kind.count() < 2:
+    """Return workers on every GPU that is at least half free, unless the user has named one."""
+    backend = resources.backend
+    is_named = backend.device.index is not None and not backend.auto_selected
+    if is_named or backend.count() < 2:
         return Workers(resources)
-    backends = (kind(torch.device(resources.device.type, index)) for index in range(kind.count()))
-    cards = [own for index, own in enumerate(backends) if not index or 2 * own.free_memory() > own.total_memory()]
-    return Team([Card(resources.on(card)) for card in cards]) if len(cards) > 1 else Workers(resources)
+    gpus = [gpu for gpu, share in free_shares(backend) if share >= LEAST_FREE_SHARE]
+    if all(gpu.device.index == (backend.device.index or 0) for gpu in gpus):
+        return Workers(resources)
+    return Team([Card(resources.on(gpu)) for gpu in gpus])

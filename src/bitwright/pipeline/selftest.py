@@ -1,5 +1,6 @@
 """Before a device is trusted with a job, it runs a small whole one beside the CPU."""
 
+import random
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -8,7 +9,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from bitwright.allocate.request import SizeRequest
-from bitwright.backend.device import BACKENDS, CPU, Backend
+from bitwright.backend.device import BACKENDS, CPU, Backend, is_out_of_memory
 from bitwright.backend.precision import PrecisionName
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
@@ -25,6 +26,7 @@ from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import measure_model, round_model
 from bitwright.pipeline.writing import write_model
 from bitwright.progress import Quiet, Reporter
+from bitwright.store.pinned import PIECE_BYTES, fill, pieces
 
 #: How far the device's KL may be from the CPU's: of the same files, and of those that each has made. Any change in the
 #: order of sums gives other codes, and in so small a model that moves the KL by several percent.
@@ -45,6 +47,8 @@ _CONFIG = {
     "max_position_embeddings": 64,
 }
 _SETTINGS = Settings(tokens=1024)
+#: The job's tensors each fit one pinned buffer. This many bytes take two whole ones and part of a third.
+_COPIED_BYTES = PIECE_BYTES * 5 // 2
 
 
 def tested(resources: Resources, reporter: Reporter) -> Resources:
@@ -60,8 +64,8 @@ def tested(resources: Resources, reporter: Reporter) -> Resources:
             if type(resources.backend).count() > 1
             else resources.device
         )
-        fault = _fault(device, "bfloat16" if narrow else "float32")
-        if fault and narrow and resources.precision == "auto" and not _fault(device, "float32"):
+        fault = _fault_now(device, "bfloat16" if narrow else "float32")
+        if fault and narrow and resources.precision == "auto" and not _fault_now(device, "float32"):
             reporter.notice(f"{resources.device} fails a small job in bfloat16, so float32 is used: {fault}.")
             return replace(resources, precision="float32")
     if fault and resources.asked != "auto":
@@ -85,7 +89,18 @@ def check_workers(job: Job) -> None:
 
 
 def _own_fault(backend: Backend, _task: None) -> str | None:
-    return _fault(backend.device, "float32" if backend.precision.exact else "bfloat16")
+    return _fault_now(backend.device, "float32" if backend.precision.exact else "bfloat16")
+
+
+class _ShortOfMemoryError(Exception):
+    """The test ran out of memory. That may pass, so it is raised and not cached with the device's faults."""
+
+
+def _fault_now(device: torch.device, precision: PrecisionName) -> str | None:
+    try:
+        return _fault(device, precision)
+    except _ShortOfMemoryError:
+        return "other programs leave it too little memory"
 
 
 @cache
@@ -93,21 +108,41 @@ def _fault(device: torch.device, precision: PrecisionName) -> str | None:
     with TemporaryDirectory(prefix="bitwright-") as name:
         root = Path(name)
         model = generate_checkpoint(root / "model", _CONFIG)
-        resources = Resources(precision=precision).on(BACKENDS[device.type](device))
         reference = _job(model, Resources(precision="float32"), root / "cpu", None)
         expected = _kl(*reference, root / "cpu")
         try:
+            resources = Resources(precision=precision).on(BACKENDS[device.type](device))
+            if resources.backend.discrete and (fault := _copy_fault(device)):
+                return fault
             job, text = _job(model, resources, root / "device", reference[1])
             if not (job.calibrate() or text).windows.calibration.max() < job.source.inventory.vocabulary:
                 return "it samples tokens that do not exist"
             same, own = _kl(job, text, root / "cpu"), _kl(*reference, root / "device")
-        except Exception as error:  # noqa: BLE001 - a device may lack any operation
+        except Exception as error:  # a device may lack any operation
+            if is_out_of_memory(error):
+                raise _ShortOfMemoryError from error
             return f"{type(error).__name__}: {first_line(error)}"
     if not abs(same / expected - 1) <= SAME_FILES:
         return f"it measures a KL of {same:.3g} where the CPU measures {expected:.3g}"
     return (
         None if own / expected - 1 <= OWN_FILES else f"its output has a KL of {own:.3g}, and the CPU's {expected:.3g}"
     )
+
+
+def _copy_fault(device: torch.device) -> str | None:
+    """Send a large tensor to the device and back as weights and work files travel: in pieces, from several threads."""
+    sent = random.Random(0).randbytes(_COPIED_BYTES)
+
+    def read(start: int, buffer: memoryview) -> None:
+        buffer[:] = sent[start : start + len(buffer)]
+
+    tensor = torch.zeros(len(sent), dtype=torch.uint8, device=device)
+    fill(tensor, read, 0, readers=3)
+    if tensor.cpu().numpy().tobytes() != sent:
+        return "a large tensor is damaged on its way to the device"
+    if b"".join(bytes(piece) for piece in pieces(tensor)) != sent:
+        return "a large tensor is damaged on its way from the device"
+    return None
 
 
 def _job(model: Path, resources: Resources, folder: Path, text: Calibration | None) -> tuple[Job, Calibration]:

@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from bitwright.backend.device import BACKENDS, CPU
+from bitwright.backend.device import BACKENDS, CPU, is_out_of_memory
 from bitwright.solver.grid import Grid
 from bitwright.solver.groups import GroupMetric
 from bitwright.solver.kernels.vectors import RUN
@@ -15,12 +15,26 @@ _TOLERANCE = 0.05
 
 
 def solver_device(device: torch.device) -> torch.device:
-    return device if device != CPU and BACKENDS[device.type].has_kernel and not cuda_failure(device) else CPU
+    """Return the device if the kernels run on it, and otherwise the CPU.
+
+    A lack of memory in trying them is raised, so that the step is taken again with smaller batches.
+    """
+    return device if device != CPU and BACKENDS[device.type].has_kernel and not _try_kernels(device) else CPU
+
+
+def cuda_failure(device: torch.device) -> str | None:
+    """Return why the kernels cannot be used on this GPU. A lack of memory may pass, and so is no reason."""
+    try:
+        return _try_kernels(device)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
 
 
 @cache
-def cuda_failure(device: torch.device) -> str | None:
-    """Why the kernels cannot be used on this GPU. They must compile, and round a small matrix as the CPU does."""
+def _try_kernels(device: torch.device) -> str | None:
+    """Return why the kernels fail to compile, or to round a small matrix as the CPU does. Raise a lack of memory."""
     W, x = torch.randn(2, 1, 256, 160, generator=torch.Generator().manual_seed(0))
     book = Codebook(torch.cartesian_prod(*[torch.tensor([1.0, 3.0])] * 4), 32, 32, top=15, unit=1.0, headroom=1.0)
 
@@ -31,6 +45,8 @@ def cuda_failure(device: torch.device) -> str | None:
 
     try:
         found = loss(device)
-    except Exception as error:  # noqa: BLE001 - Triton may be missing, or lack a C compiler or Python's headers
+    except Exception as error:  # Triton may be missing, or lack a C compiler or Python's headers
+        if is_out_of_memory(error):
+            raise
         return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     return None if (found / loss(CPU) - 1).abs().max() < _TOLERANCE else "its result differs from the CPU's"

@@ -6,6 +6,7 @@ A whole tensor on the host would be fresh pages, to be faulted in and then copie
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -24,12 +25,15 @@ def flat_bytes(tensor: Tensor) -> Tensor:
 def fill(tensor: Tensor, read: Read, start: int, readers: int) -> None:
     """So many `readers` may call `read` at once."""
     target = flat_bytes(tensor)
+    # Each thread has its own current stream, and the tensor's memory may still be in use by work queued on this one.
+    stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
     def move(first: int) -> None:
         piece = target[first : first + PIECE_BYTES]
         buffer = _buffer(piece)
         read(start + first, buffer.numpy().data)
-        piece.copy_(buffer)
+        with nullcontext() if stream is None else torch.cuda.stream(stream):
+            piece.copy_(buffer)
 
     firsts = range(0, len(target), PIECE_BYTES)
     with ThreadPoolExecutor(readers) as pool:
