@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
+from bitwright.calibrate.parts import Kind, Part, read_part
 from bitwright.model.chat import REASONING_KEYS, Conversation, Message
 
 _CHATS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns", "contents", "texts")
@@ -125,6 +126,8 @@ def _asked_and_answered(fields: Fields, images: list[Any]) -> list[Message]:
         return _messages(asked, images) + answered
     if asked is None:
         return answered
+    if _is_parts(asked := _decoded_parts(asked)):
+        asked = _message({"role": "user", "content": asked}, images)["content"]
     asked = "\n".join([_text(asked), *(_text(fields.pop(key)) for key in _CONTEXT if fields.get(key))])
     return [{"role": "user", "content": asked.strip()}, *answered]
 
@@ -137,6 +140,8 @@ def _answer(value: Any, images: list[Any]) -> list[Message]:
         value = first[key] if isinstance(first, dict) and key in first else value
     if is_turn(value) or is_chat(value):
         return _messages(_listed(value), images)
+    if _is_parts(value := _decoded_parts(value)):
+        return [_message({"role": "assistant", "content": value}, images)]
     return [] if value is None else [{"role": "assistant", "content": _text(value)}]
 
 
@@ -165,21 +170,55 @@ def _message(turn: Fields, images: list[Any]) -> Message:
     content = _take(turn, ("content", "value", "text", "parts", "message"))
     calls = _listed(_decoded(_take(turn, ("tool_calls", "function_call"))))
     texts, reasoning = [], _text(_take(turn, REASONING_KEYS))
-    for part in _listed(content):
-        kind = part.get("type") if isinstance(part, dict) and isinstance(content, list) else None
-        if kind in ("image", "image_url", "input_image"):
-            images.append(_take(dict(part), ("image", "image_url", "path", "url", "source")))
-        elif kind in ("thinking", "reasoning"):
-            reasoning += _text(_take(dict(part), (*REASONING_KEYS, "text")))
-        elif kind == "tool_use":
-            calls.append({"id": part.get("id"), "name": part.get("name"), "arguments": part.get("input")})
-        elif kind not in ("video", "audio", "input_audio", "file"):
-            texts.append(_text(part))
+    for kind, value in _parts(content, role):
+        if kind is Kind.IMAGE:
+            images.append(value)
+        elif kind is Kind.REASONING:
+            reasoning += _text(value)
+        elif kind is Kind.TOOL_CALL:
+            calls += _listed(_decoded(value))
+        elif kind is not Kind.OTHER:
+            texts.append(_text(value))
     if content is None and not (calls or reasoning) and any(_prose(turn)):
         raise OddRecordError(f"has a message without content in its fields ({', '.join(turn)})")
     message = turn | {"role": role, "content": "".join(texts)}
     message |= dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else {}
     return message | ({"tool_calls": [_call(_decoded(call)) for call in calls]} if calls else {})
+
+
+def _parts(content: Any, role: str) -> Iterator[Part]:
+    """A mapping that is no part is data, which a model reads and writes as JSON. Only a tool gives lists of such."""
+    content = _decoded_parts(content)
+    expects_part = _is_parts(content) or (isinstance(content, list) and role != "tool")
+    for item in _listed(content):
+        part = read_part(item, untyped=isinstance(content, list))
+        if part and (expects_part or part.kind in (Kind.TEXT, Kind.TOOL_RESULT)):
+            yield part
+        elif expects_part and isinstance(item, dict) and not _text_field(item):
+            fields = _fields(item)
+            described = f"of the type {str(fields['type'])[:40]!r} " if "type" in fields else ""
+            if fields:
+                raise OddRecordError(f"has a part {described}without text in its fields ({', '.join(fields)[:80]})")
+        else:
+            yield Part(Kind.TEXT, item)
+
+
+def _decoded_parts(value: Any) -> Any:
+    """A cell or a column of strings holds typed parts as JSON."""
+    decoded = _decoded(value)
+    has_text = _is_parts(decoded) and any((part := read_part(item)) and part.kind is Kind.TEXT for item in decoded)
+    return decoded if has_text else value
+
+
+def _is_parts(value: Any) -> bool:
+    """Whether a list is of typed parts. One of files alone may as well be data, such as a folder's listing."""
+    parts = [read_part(item) for item in value] if isinstance(value, list) else []
+    return all(parts) and any(part and part.kind is not Kind.OTHER for part in parts)
+
+
+def _text_field(value: dict[Any, Any]) -> str | None:
+    """The field that holds a mapping's text, if it has one."""
+    return next((key for key in (*_TEXTS, "parts") if key in value), None)
 
 
 def _call(call: Any) -> dict[str, Any]:
@@ -222,7 +261,7 @@ def _listed(value: Any) -> list[Any]:
 def _decoded(value: Any, *, chat: bool = False) -> Any:
     """A cell or a logged call holds JSON, or a list as pandas prints it. With `chat`, other values stay text."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             decoded = ast.literal_eval(value) if value.startswith("[{'") else json.loads(value)
             return decoded if not chat or is_chat(decoded) else value
     return value
@@ -231,9 +270,13 @@ def _decoded(value: Any, *, chat: bool = False) -> Any:
 def _text(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
+    if (part := read_part(value)) and part.kind in (Kind.TEXT, Kind.REASONING, Kind.TOOL_RESULT):
+        return _text(part.value)
     if isinstance(value, list):
+        if _is_parts(value):
+            value = [item for item in value if (part := read_part(item)) and part.kind not in (Kind.IMAGE, Kind.OTHER)]
         return ("\n" if all(isinstance(item, str) for item in value) else "").join(map(_text, value))
-    if isinstance(value, dict) and (key := next((key for key in (*_TEXTS, "parts") if key in value), None)):
+    if isinstance(value, dict) and (key := _text_field(value)):
         return _text(value[key])
     return json.dumps(value, ensure_ascii=False, default=str)
 

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from bitwright.calibrate.layouts import OddRecordError, header_rank, is_turn
+from bitwright.calibrate.quoting import quotes_are_text
 from bitwright.errors import BitwrightError
-from bitwright.textfiles import CHUNK
+from bitwright.textfiles import CHUNK, read_chunks
 
 #: In place of a record that cannot be read stands an OddRecordError.
 Rows = Iterator[tuple[str, Any]]
@@ -125,7 +126,7 @@ class _Document:
 def csv_rows(chunks: Iterator[str], path: Path, longest: int) -> Rows:
     """The header is the first line that names fields of text, and it shows the delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), min(longest, 2**31 - 1)))
-    lines = (_whole(line, number, path) for number, line in enumerate(_lines(chunks, longest), 1))
+    lines = _whole_lines(chunks, path, longest)
     top = list(islice(lines, _TITLE_LINES))
     headers = [
         (number, delimiter, [name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter))])
@@ -136,13 +137,21 @@ def csv_rows(chunks: Iterator[str], path: Path, longest: int) -> Rows:
     if not header or not header_rank(header[2]):
         raise BitwrightError(f'{path} has no header that names its text. Call the column "text", or "messages".')
     number, delimiter, names = header
-    return _cells(csv.reader(chain(top[number:], lines), delimiter=delimiter, strict=True), names, number, path)
+    if len(names) == 1 and ".tsv" in map(str.lower, path.suffixes):
+        delimiter = "\t"
+    # A writer that quotes its header quotes its cells. A pipe cannot be read twice to find out.
+    may_be_unquoted = delimiter == "\t" and '"' not in top[number - 1] and path.is_file()
+    first_pass = islice(_whole_lines(read_chunks(path), path, longest), number, None)
+    quoting: Any = csv.QUOTE_NONE if may_be_unquoted and quotes_are_text(first_pass) else csv.QUOTE_MINIMAL
+    reader = csv.reader(chain(top[number:], lines), delimiter=delimiter, quoting=quoting, strict=True)
+    return _cells(reader, names, number, path)
 
 
-def _whole(line: str | None, number: int, path: Path) -> str:
-    if line is None:
-        raise BitwrightError(f"{path}, line {number}, {_TOO_LONG}. Give its text as a plain text file.")
-    return line
+def _whole_lines(chunks: Iterator[str], path: Path, longest: int) -> Iterator[str]:
+    for number, line in enumerate(_lines(chunks, longest), 1):
+        if line is None:
+            raise BitwrightError(f"{path}, line {number}, {_TOO_LONG}. Give its text as a plain text file.")
+        yield line
 
 
 def _cells(reader: Any, names: list[str], header_line: int, path: Path) -> Rows:
