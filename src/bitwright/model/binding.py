@@ -13,6 +13,8 @@ from bitwright.model.graph import Graph, graph_of
 from bitwright.model.inventory import Conversion, Inventory, LeftOut
 from bitwright.model.names import Names, Target
 from bitwright.model.roles import QUANTIZABLE, TOWERS, Role, is_mtp, role_of
+from bitwright.model.settings import count
+from bitwright.model.sizes import LAYER_COUNT
 from bitwright.model.skeleton import Config
 from bitwright.model.stacks import stack_experts
 from bitwright.model.weight import Weight
@@ -24,6 +26,8 @@ _COMPUTED = (".inv_freq", ".cos_cached", ".sin_cached", ".position_ids", ".maske
 
 def take_inventory(config: Config, tensors: Mapping[str, TensorInfo], no_mtp: str | None = None) -> Inventory:
     """`no_mtp` is the reason to leave out any multi-token-prediction blocks."""
+    if tensors and (layers := count(config, *LAYER_COUNT) or 0) > len(tensors):  # tracing so many would take long
+        raise _fewer_layers(layers)
     graph = graph_of(config)
     names, weights, left_out = Names(graph), list[Weight](), dict[str, str]()
     filling: dict[str, dict[str, Target]] = defaultdict(dict)
@@ -111,6 +115,8 @@ def _bind(
         quantizable = quantizable and by_rows and all(_role(graph, other, name)[1] for other in fills)
         if not (names.moved or rule) and (role not in TOWERS or parameter.endswith(spelling)):
             published = name  # whatever wrappers this checkpoint adds or omits
+        elif graph.sees:
+            published = names.rewrapped(published, parameter)
         info = tensors[source]
         weights.append(Weight(name, role, layer, info.shape, info.dtype, (source,), fills, quantizable, published))
     return weights, Conversion(rule, tuple(stored[source].pattern for source in order), tuple(order)) if rule else None
@@ -169,14 +175,16 @@ def _check_filled(graph: Graph, weights: list[Weight], ties: dict[str, str]) -> 
     if graph.embedding not in filled:
         raise BitwrightError(f"The checkpoint has no {graph.embedding}. Name a complete causal language model.")
     if any(name not in filled and graph.layer_of(name) not in (None, *layers) for name in graph.used):
-        raise BitwrightError(
-            f"config.json declares {graph.layers} layers, but the weights have fewer. Fetch the model again."
-        )
+        raise _fewer_layers(graph.layers)
     towers = {tuple(weight.fills[0].split(".")[:2]) for weight in weights if weight.role in TOWERS}
     for name, shape in graph.shapes.items():
         in_tower = tuple(name.split(".")[:2]) in towers and not name.startswith(f"{graph.prefix}.") and len(shape) > 1
         if name not in filled and (name in graph.used or name == graph.head or in_tower):
             raise BitwrightError(f"The checkpoint lacks {name}. {_REMEDY}")
+
+
+def _fewer_layers(layers: int) -> BitwrightError:
+    return BitwrightError(f"config.json declares {layers} layers, but the weights have fewer. Fetch the model again.")
 
 
 def _position(weight: Weight, graph: Graph) -> tuple[int, str, str]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from bitwright.errors import BitwrightError
 from bitwright.model.provenance import CHOICE, MIXING, TOKENS, Origin, Provenance, mark, origin
 from bitwright.model.roles import QUANTIZABLE, Role, role_of
 from bitwright.model.routed import RoutedExperts, find_experts
@@ -245,6 +246,8 @@ def _read_experts(
     if len(route) != 3:
         raise unsupported(graph.model_type, f"{experts.module} runs more than once in a block")
     x, choice, top_k = route
+    if not top_k["top_k"]:
+        raise BitwrightError("config.json sends each token to none of the experts. Restore the original file.")
     deciding = {key.removeprefix(CHOICE) for key in choice} - x.keys()
     deciding = _upstream([key for key in deciding if key in graph.shapes], inputs, stop={*x, *output})
     for name in deciding:

@@ -55,6 +55,16 @@ class Names:
         """The name under which Transformers would save a parameter that no rule rearranges."""
         return str(rename_source_key(parameter, self._reversed, [])[0])
 
+    def rewrapped(self, spelling: str, parameter: str) -> str:
+        """A stored name with the prefixes under which the model's makers publish its parameter.
+
+        Transformers loads a model with or without `model.` and the like, but other runtimes know only these prefixes.
+        """
+        published = self.published(parameter)
+        published_rest, rest = (_WRAPPERS.sub("", name, count=1) for name in (published, spelling))
+        is_same_module = rest.partition(".")[0] == published_rest.partition(".")[0]
+        return published.removesuffix(published_rest) + rest if is_same_module else spelling
+
     def target(self, stored: str) -> Target | None:
         """All of a layer's experts have the same."""
         name = _EXPERT.sub("0", stored, count=1)

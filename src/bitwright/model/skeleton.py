@@ -11,6 +11,8 @@ from transformers.models.auto import modeling_auto
 
 from bitwright.backend.device import CPU
 from bitwright.errors import BitwrightError
+from bitwright.model.reference_code import drop_kernel_settings, use_reference_functions
+from bitwright.model.sizes import check_sizes
 
 Config = dict[str, Any]
 
@@ -50,6 +52,7 @@ def architecture_of(config: Config) -> Config:
         )
     if model_type not in CAUSAL and model_type not in SEEING:
         raise unsupported(model_type, "it is neither a causal language model nor an image-text model")
+    check_sizes(settings)
     for place in (settings, settings.get("text_config")):
         if isinstance(place, dict) and place.get("rope_parameters"):
             place.pop("rope_scaling", None)  # the same again, for older readers
@@ -72,12 +75,14 @@ def build_skeleton(config: Config, device: torch.device = CPU) -> Any:
     if resolved.is_encoder_decoder:
         raise unsupported(resolved.model_type, "it has an encoder as well as a decoder")
     builder = AutoModelForImageTextToText if architecture_of(config)["model_type"] in SEEING else AutoModelForCausalLM
+    drop_kernel_settings(resolved)
     try:
         with torch.device("meta"):
             model = builder.from_config(resolved, dtype=torch.float32, experts_implementation="eager")
         _compute_buffers(model, model, device)
     except MODEL_ERRORS as error:
         raise _rejected(error) from error
+    use_reference_functions(model)
     stand_ins: dict[int, Tensor] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         set_tensor(model, name, stand_ins.setdefault(id(tensor), hollow(tensor.shape, tensor.dtype, device)))
