@@ -8,12 +8,14 @@ import pytest
 import tiny
 import torch
 from running import Listener, cli, logits
+from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 import bitwright
 from bitwright.formats.artifact import open_source
 from bitwright.model.blocks import BlockModel
 from bitwright.model.weights import Weights
+from bitwright.store.loaded import as_location
 
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 CASES = {
@@ -27,7 +29,7 @@ CASES = {
     "whole modules": ("qwen2", {"modules_to_save": ["lm_head", "input_layernorm"], "bias": "all"}),
     "tied": ("gemma3_text", {"modules_to_save": ["embed_tokens", "lm_head"]}),
     "vision": ("gemma3", {"target_modules": ["q_proj", "down_proj"]}),
-    "experts": ("qwen3_moe", EXPERTS),
+    "experts": ("qwen3_moe", EXPERTS | {"alpha_pattern": {"experts.down_proj": 20}}),
     "fused experts": ("granitemoe", EXPERTS),
     "interleaved experts": ("gpt_oss", EXPERTS),
 }
@@ -154,3 +156,140 @@ def test_a_model_from_nowhere_takes_a_tokenizer(dense, out):
     with pytest.raises(bitwright.BitwrightError, match="no tokenizer"):
         bitwright.quantize(model, out, bits=4, tokens=64)
     assert bitwright.quantize(model, out, tokenizer=AutoTokenizer.from_pretrained(dense), bits=4, tokens=64).comparison
+
+
+def changed(adapter, folder, change=None, **settings):
+    """A copy of an adapter with other settings, after `change` has edited the dictionary of its tensors."""
+    shutil.copytree(adapter, folder)
+    tensors = tiny.tensors(adapter)
+    if change:
+        change(tensors)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    file = folder / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+    return folder
+
+
+def dropping(word):
+    return lambda tensors: [tensors.pop(key) for key in list(tensors) if word in key]
+
+
+def mapping(word, function):
+    return lambda tensors: tensors.update({key: function(value) for key, value in tensors.items() if word in key})
+
+
+FAULTS = {
+    "no tensors": (dict.clear, {}, "has no tensors"),
+    "ungathered": (mapping("lora", lambda value: value.new_zeros(0)), {}, "saved ungathered"),
+    "untrained": (mapping("lora_B", torch.zeros_like), {}, "changes no weight"),
+    "no scale": (None, {"lora_alpha": 0}, "changes no weight"),
+    "half a pair": (dropping("lora_B"), {}, "lacks the factor B"),
+    "a kind missing": (dropping("v_proj"), {}, "no factors for any v_proj"),
+    "a head missing": (None, {"modules_to_save": ["lm_head"]}, "lacks lm_head"),
+    "diverged": (mapping("lora_A", lambda value: value * torch.nan), {}, "NaN or infinity"),
+    "integers": (mapping("lora_A", torch.Tensor.int), {}, "not as floats"),
+    "no magnitudes": (None, {"use_dora": True}, "without DoRA's magnitudes"),
+    "another rank": (None, {"r": 16}, "rank 4 .* says 16"),
+    "null alpha": (None, {"lora_alpha": None}, "at lora_alpha"),
+    "text alpha": (None, {"lora_alpha": "16"}, "at lora_alpha"),
+    "endless alpha": (None, {"lora_alpha": 10**400}, "at lora_alpha"),
+    "text switch": (None, {"use_rslora": "false"}, "at use_rslora"),
+    "listed patterns": (None, {"alpha_pattern": ["q_proj"]}, "at alpha_pattern"),
+    "null in patterns": (None, {"alpha_pattern": {"q_proj": None}}, "at alpha_pattern"),
+    "glob": (None, {"alpha_pattern": {"*.q_proj": 2}}, "not a regular expression"),
+    "backtracking": (None, {"rank_pattern": {r"(?:(?:.|.)|(?:.|.)){1,60}\d{5}": 2}}, "takes too long"),
+    "counted repeats": (None, {"target_modules": "(.{9999}){9999}"}, "repeats more often"),
+    "changed base": (None, {"init_lora_weights": "OLoRA"}, "had changed"),
+    "classifier": (None, {"task_type": "SEQ_CLS"}, "sequence classifier"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_faulty_adapter_is_refused_from_its_own_files(dense, adapter, tmp_path, fault):
+    change, settings, message = FAULTS[fault]
+    with pytest.raises(bitwright.BitwrightError, match=message):
+        assert open_source(dense, changed(adapter, tmp_path / "faulty", change, **settings)).entries
+
+
+def test_an_adapter_that_is_cut_short_is_refused(dense, adapter, tmp_path):
+    file = changed(adapter, tmp_path / "short") / "adapter_model.safetensors"
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(bitwright.BitwrightError, match="cut short"):
+        assert open_source(dense, file.parent).entries
+
+
+def test_an_untrained_dora_with_copied_modules_changes_nothing(dense, tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"], use_dora=True, modules_to_save=["lm_head"])
+    peft.get_peft_model(tiny.whole(dense), config).save_pretrained(tmp_path)
+    with pytest.raises(bitwright.BitwrightError, match="changes no weight"):
+        assert open_source(dense, tmp_path).entries
+
+
+def test_layers_without_factors_are_named_unless_the_config_leaves_them_out(dense, adapter, tmp_path):
+    pruned = changed(adapter, tmp_path / "pruned", dropping("layers.1."))
+    assert "no factors for 2 of the 4 modules" in open_source(dense, pruned).notices[0]
+    for index, settings in enumerate([{"layers_to_transform": 0}, {"exclude_modules": r".*\.1\..*"}]):
+        assert open_source(dense, changed(pruned, tmp_path / str(index), **settings)).notices == ()
+
+
+def test_a_merged_model_is_not_called_by_the_name_of_its_base(dense, adapter):
+    assert open_source(dense, adapter).title == "dense with the adapter tuned merged in"
+    assert open_source(dense, None).title == "dense"
+
+
+def lora_layers(model):
+    return [module for module in model.modules() if isinstance(module, peft.tuners.lora.LoraLayer)]
+
+
+def rescale(model):
+    for index, layer in enumerate(lora_layers(model)):
+        layer.set_scale("default", index / 3)
+
+
+def add_another(model):
+    config = peft.LoraConfig(r=2, lora_alpha=3, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+    model.add_adapter("other", config)
+
+
+def activate_both(model):
+    add_another(model)
+    model.base_model.set_adapter(["default", "other"])
+
+
+def switch(model):
+    add_another(model)
+    model.set_adapter("other")
+
+
+STATES = {
+    "rescaled": ("llama", {}, rescale),
+    "rescaled rsLoRA": ("llama", {"use_rslora": True, "rank_pattern": {"v_proj": 2}}, rescale),
+    "rescaled DoRA": ("llama", {"use_dora": True}, rescale),
+    "rescaled experts": ("qwen3_moe", EXPERTS, rescale),
+    "config edited": ("llama", {}, lambda model: setattr(model.peft_config["default"], "lora_alpha", 99)),
+    "one layer merged": ("llama", {}, lambda model: lora_layers(model)[0].merge()),
+    "one layer disabled": ("llama", {}, lambda model: lora_layers(model)[0].enable_adapters(False)),
+    "disabled": ("llama", {"modules_to_save": ["lm_head"]}, lambda model: model.base_model.disable_adapter_layers()),
+    "merged beside a head": ("llama", {"modules_to_save": ["lm_head"]}, lambda model: model.merge_adapter()),
+    "two active": ("llama", {}, activate_both),
+    "switched": ("llama", {"modules_to_save": ["lm_head"]}, switch),
+    "PiSSA": ("llama", {"init_lora_weights": "pissa"}, rescale),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("state", STATES)
+def test_a_loaded_model_is_saved_as_it_runs(source_of, state):
+    family, settings, change = STATES[state]
+    model = tuned(source_of(family), **settings)
+    change(model)
+    with as_location(model, None, None) as folder:
+        assert tiny.distance(merged_logits(folder, None), model(input_ids=tiny.IDS).logits.detach()) < 1e-4
+
+
+def test_a_loaded_model_keeps_its_licence(dense, tmp_path, out):
+    source = shutil.copytree(dense, tmp_path / "source")
+    (source / "README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\nThe source's own words.\n")
+    bitwright.quantize(tuned(source), out, bits=8, effort="quick")
+    card = (out / "README.md").read_text()
+    assert "license: cc-by-nc-4.0" in card and "own words" not in card

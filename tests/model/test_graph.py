@@ -122,7 +122,7 @@ def test_the_twin_of_a_huge_model_is_small_and_has_all_its_layers(glm, monkeypat
     assert twins[0].inventory.layers == 78 and twins[0].inventory.parameters < 1e9
 
 
-@pytest.mark.parametrize(("family", "reason"), [("gpt2", "are not linears or experts"), ("t5", "neither a causal")])
+@pytest.mark.parametrize(("family", "reason"), [("gpt2", "are not linears or experts"), ("t5", "encoder-decoder")])
 def test_what_cannot_be_quantized_is_refused(dense, tmp_path, out, family, reason):
     with pytest.raises(bitwright.BitwrightError, match=reason):
         bitwright.quantize(tiny.edited(dense, tmp_path / "source", model_type=family), out, bits=4)

@@ -18,22 +18,34 @@ from bitwright.formats.gguf.container import GgufModel, open_either
 from bitwright.formats.inputs import read_cache_scales
 from bitwright.formats.jang.config import JANG_CONFIG
 from bitwright.formats.jang.rotation import with_rotation
+from bitwright.formats.merging import UNTIED, Merged, merge_adapter
 from bitwright.formats.mlx.layout import from_mlx
 from bitwright.formats.survey import take_survey
-from bitwright.model.adapter import Adapter, Update
-from bitwright.model.binding import take_inventory
-from bitwright.model.inventory import Inventory, LeftOut
 from bitwright.model.rotation import Turn
 from bitwright.model.skeleton import architecture_of
+from bitwright.store.adapter_files import (
+    ADAPTER_CONFIG,
+    MLX_WEIGHTS,
+    PEFT_WEIGHTS,
+    adapter_weights_file,
+    is_adapter_weights,
+)
 from bitwright.store.files import Store, joined
 from bitwright.store.header import TensorInfo
-from bitwright.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, read_checkpoint_in
+from bitwright.store.layout import Checkpoint, read_checkpoint_in
 from bitwright.store.locate import Location, open_store
-from bitwright.store.tensors import TORCH_DTYPES
+from bitwright.store.purpose import (
+    EMBEDDER,
+    ENCODER,
+    RERANKER,
+    Purpose,
+    read_generative_checkpoint,
+    require_generative_adapter,
+)
 from bitwright.textfiles import parse_json_object
 
 _RELEASED = (FP8, FP8_BLOCK, MXFP4, MXFP8)
-_UNTIED = {"tie_word_embeddings": False}
+_RANK_POOLING = 4  # llama.cpp's number for a reranker's
 
 
 @dataclass(frozen=True)
@@ -46,20 +58,34 @@ class Artifact:
 
     @cached_property
     def entries(self) -> Entries:
-        plain = self._merged[0]
+        plain = self._merged.entries
         return plain | _turned(plain, self.turns) if self.turns else plain
 
     @property
     def config(self) -> dict[str, Any]:
-        return self._merged[1]
+        return self._merged.config
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """What the user should know about the merging of its adapter."""
+        return self._merged.notices
+
+    @property
+    def title(self) -> str:
+        """The name of the model that these tensors are, which is not the base's once an adapter is merged in."""
+        name, adapter = self.checkpoint.store.public_name, self.checkpoint.adapter
+        if not adapter:
+            return name
+        which = "its adapter" if adapter.public_name == name else f"the adapter {adapter.public_name}"
+        return f"{name} with {which} merged in"
 
     @cached_property
-    def _merged(self) -> tuple[Entries, dict[str, Any]]:
+    def _merged(self) -> Merged:
         """A quantized head beside a tied table is what runs, and may have been rounded otherwise."""
         entries, config, store = self._stored, self.checkpoint.config, self.checkpoint.adapter
         own_head = any(name.endswith("lm_head.weight") and entry.rounded for name, entry in entries.items())
-        config = config | _UNTIED if own_head and any(n.endswith("embed_tokens.weight") for n in entries) else config
-        return _with_adapter(entries, config, store) if store else (entries, config)
+        config = config | UNTIED if own_head and any(n.endswith("embed_tokens.weight") for n in entries) else config
+        return merge_adapter(entries, config, store) if store else Merged(entries, config)
 
     @cached_property
     def _stored(self) -> Entries:
@@ -105,32 +131,6 @@ class Artifact:
         return Artifact, (self.checkpoint, self.turns)
 
 
-def _with_adapter(entries: Entries, config: dict[str, Any], store: Store) -> tuple[Entries, dict[str, Any]]:
-    """An adapter may change a tied table's two uses differently. Then the model has two tables."""
-
-    def bound(own: Entries, settings: dict[str, Any]) -> Inventory:
-        return take_inventory(settings, {name: entry.info for name, entry in own.items()})
-
-    base = bound(entries, config)
-    table, head = base.filling[base.graph.embedding][0].sources[0], base.graph.head
-    untied, apart = entries, config
-    if base.tied:
-        untied = {name: e for name, e in entries.items() if base.left_out.get(name) is not LeftOut.TIED}
-        untied[head], apart = entries[table], config | _UNTIED
-        apart |= {"text_config": config["text_config"] | _UNTIED} if config.get("text_config") else {}
-    updates = Adapter(store, bound(untied, apart)).updates
-    entries, config = (untied, apart) if updates.keys() & {table, head} else (entries, config)
-    merged = {name: partial(_updated, entries[name], own) for name, own in updates.items()}
-    return entries | {name: Entry(entries[name].info, entries[name].origins, merged[name]) for name in merged}, config
-
-
-def _updated(entry: Entry, updates: list[Update], part: slice) -> Tensor:
-    values = entry.load(part).to(torch.float32, copy=True)
-    for update in updates:
-        update(values, part)
-    return values.to(TORCH_DTYPES[entry.info.dtype])
-
-
 def _turned(entries: Entries, turns: Mapping[str, Turn]) -> Entries:
     """A matrix whose rows are mixed is turned whole, and kept for the next run of its rows."""
 
@@ -146,27 +146,68 @@ def _turned(entries: Entries, turns: Mapping[str, Turn]) -> Entries:
 
 
 def open_source(location: Location, adapter: Location | None) -> Artifact:
-    """A model with its adapter: the one named, or one at `location`, beside the weights or naming its base."""
+    """A model that generates text, with its adapter: the one named, or one that lies at `location`."""
     store = open_either(location)
-    if isinstance(store, GgufModel) or not (adapter or store.exists(ADAPTER_CONFIG) or store.exists(ADAPTER_WEIGHTS)):
-        return _checkpoint_only(_open(store), location)
-    own = store if adapter is None else open_store(adapter)
-    if missing := [file for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if not own.exists(file)]:
-        raise BitwrightError(f"The adapter {own.name} has no {missing[0]}. Save it with PEFT, as safetensors.")
-    if own.locate("") != store.locate("") and store.exists(ADAPTER_CONFIG):
+    if isinstance(store, GgufModel):
+        require_generative_gguf(store)
+        return _checkpoint_only(store, location)
+    if not (adapter or store.exists(ADAPTER_CONFIG) or store.exists(PEFT_WEIGHTS)):
+        if _is_cactus(store):
+            return Artifact(cactus_checkpoint(store))
+        return Artifact(read_generative_checkpoint(store).require_complete())
+    tuned = store if adapter is None else open_store(adapter)
+    require_generative_adapter(tuned)
+    _require_adapter_files(tuned)
+    if tuned.locate("") != store.locate("") and store.exists(ADAPTER_CONFIG):
         raise BitwrightError(f"{store.name} has an adapter of its own. Name its base model, or drop --adapter.")
     files = store.listing() or ()
-    if ADAPTER_CONFIG in files and not any(file.endswith(".safetensors") and file != ADAPTER_WEIGHTS for file in files):
-        named = parse_json_object(own.read(ADAPTER_CONFIG) or b"", ADAPTER_CONFIG).get("base_model_name_or_path")
-        try:
-            store = open_store(str(named))
-        except BitwrightError as error:
-            raise BitwrightError(
-                f"{own.name} is a LoRA adapter, and its base model, {named}, cannot be found. "
-                f"Name the base model, and give --adapter {location}."
-            ) from error
-    checkpoint, side = read_checkpoint_in(store).require_complete(), Checkpoint.of_side_files(own).side_files()
-    return Artifact(replace(checkpoint, adapter=own.on_disk([ADAPTER_CONFIG, ADAPTER_WEIGHTS, *side])))
+    if ADAPTER_CONFIG in files and all(is_adapter_weights(file) for file in files if file.endswith(".safetensors")):
+        store = _open_base(tuned, location)
+    elif adapter is None and adapter_weights_file(store) == MLX_WEIGHTS:
+        # Transformers applies an adapter that lies beside the weights, and mlx-lm does not.
+        raise BitwrightError(
+            f"{store.name} has an MLX adapter beside its weights, which may or may not have it fused in. To merge it, "
+            f"give --adapter {location}. If it is fused already, move {ADAPTER_CONFIG} out of the folder."
+        )
+    checkpoint = read_generative_checkpoint(store).require_complete()
+    needed = [ADAPTER_CONFIG, adapter_weights_file(tuned), *Checkpoint.of_side_files(tuned).side_files()]
+    return Artifact(replace(checkpoint, adapter=tuned.on_disk(needed)))
+
+
+def _require_adapter_files(store: Store) -> None:
+    if not store.exists(ADAPTER_CONFIG):
+        raise BitwrightError(
+            f"The adapter {store.name} has no {ADAPTER_CONFIG}. Name the folder in which PEFT or mlx_lm.lora saved it."
+        )
+    if not store.exists(adapter_weights_file(store)):
+        raise BitwrightError(
+            f"The adapter {store.name} has no {PEFT_WEIGHTS}, and no {MLX_WEIGHTS} either. Save it as safetensors, "
+            "with PEFT or mlx_lm.lora."
+        )
+
+
+def _open_base(adapter: Store, location: Location) -> Store:
+    """The model that an adapter's config names as the one it was trained on."""
+    settings = parse_json_object(adapter.read(ADAPTER_CONFIG) or b"", adapter.locate(ADAPTER_CONFIG))
+    named = settings.get("base_model_name_or_path") or settings.get("model")
+    remedy = f"Name the base model, and give --adapter {location}."
+    if not isinstance(named, str) or not named.isprintable() or not named.strip():
+        raise BitwrightError(f"{adapter.name} is a LoRA adapter, and its config names no base model. {remedy}")
+    try:
+        return open_store(named)
+    except (BitwrightError, RuntimeError) as error:  # pathlib raises the latter for the home of an unknown user
+        raise BitwrightError(
+            f"{adapter.name} is a LoRA adapter, and its base model, {named}, cannot be found. {remedy}"
+        ) from error
+
+
+def require_generative_gguf(file: GgufModel) -> None:
+    """Refuse a GGUF whose keys show that it pools its hidden states, or attends to later tokens."""
+    if pooling := file.get(".pooling_type"):
+        purpose = Purpose(RERANKER if pooling == _RANK_POOLING else EMBEDDER, "it has a pooling_type")
+        raise purpose.refusal(next(iter(file.parts)))
+    if file.get(".attention.causal") is False:
+        raise Purpose(ENCODER, "its attention is not causal").refusal(next(iter(file.parts)))
 
 
 def open_any(location: Location) -> Artifact | GgufModel:
@@ -176,8 +217,11 @@ def open_any(location: Location) -> Artifact | GgufModel:
 def _open(found: Store | GgufModel) -> Artifact | GgufModel:
     if isinstance(found, GgufModel):
         return found
-    is_cactus = found.exists(CONVERSION_MANIFEST) and found.exists("config.txt")
-    return Artifact(cactus_checkpoint(found) if is_cactus else read_checkpoint_in(found).require_complete())
+    return Artifact(cactus_checkpoint(found) if _is_cactus(found) else read_checkpoint_in(found).require_complete())
+
+
+def _is_cactus(store: Store) -> bool:
+    return store.exists(CONVERSION_MANIFEST) and store.exists("config.txt")
 
 
 def open_artifact(location: Location) -> Artifact:

@@ -1,9 +1,7 @@
-"""A LoRA adapter as PEFT saves it, merged into each tensor as that is read."""
+"""What the LoRA adapters of all libraries share: their tensors, and the changes that those make to a model's."""
 
-import re
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Collection
 from functools import partial
 
 import torch
@@ -11,120 +9,129 @@ from torch import Tensor
 
 from bitwright.errors import BitwrightError
 from bitwright.model.inventory import Inventory
-from bitwright.model.names import Names
 from bitwright.model.weight import Weight
+from bitwright.store.adapter_files import adapter_weights_file
 from bitwright.store.files import Store
-from bitwright.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from bitwright.store.scratch import Saved
-from bitwright.textfiles import parse_json_object
+from bitwright.store.tensors import TensorFile
 
 #: Takes a run of a stored tensor's first axis, in float32, and changes it in place.
 Update = Callable[[Tensor, slice], object]
 
-_REMEDY = "Merge it with PEFT's merge_and_unload, and quantize the result."
-_KEY = re.compile(r"(?:base_model\.model\.)?(?P<module>.+?)(?:\.lora_(?P<part>\w+?)(?:\.weight)?)?")
-_MERGED_OTHERWISE = ("alora_invocation_tokens", "layer_replication", "use_qalora", "arrow_config", "use_bdlora")
+SAVE_AGAIN = "Save the adapter again, from the model that was trained."
 
 
 class Adapter:
+    """The updates that merge an adapter into each tensor of its base, as that tensor is read."""
+
+    #: What to do with an adapter that its own library can merge, and Bitwright cannot.
+    remedy: str
+
     def __init__(self, store: Store, base: Inventory) -> None:
-        self._name, self._base, self._names = store.name, base, Names(base.graph)
-        self._settings = settings = parse_json_object(store.read(ADAPTER_CONFIG) or b"", store.locate(ADAPTER_CONFIG))
-        start = str(settings.get("init_lora_weights"))
-        if str(settings.get("peft_type")).upper() != "LORA" or any(settings.get(key) for key in _MERGED_OTHERWISE):
-            raise self._refusal("is not a plain LoRA or DoRA")
-        if start.startswith(("pissa", "olora", "corda", "loftq", "lora_ga")):
-            raise self._refusal(f"was trained on a base that {start} had changed")
-        self._saved = Saved(store.on_disk([ADAPTER_WEIGHTS]).folder / ADAPTER_WEIGHTS)
+        self.name = store.name
+        self.base = base
+        self.saved = open_tensors(store)
         #: For each stored tensor of the base that it changes. Whole tensors are replaced before anything is added.
         self.updates: dict[str, list[Update]] = defaultdict(list)
-        modules: dict[str, dict[str | None, str]] = defaultdict(dict)
-        for key in self._saved.tensors:
-            found = _KEY.fullmatch(key)
-            assert found
-            modules[found["module"]][found["part"]] = key
-        for module, parts in sorted(modules.items(), key=lambda pair: None not in pair[1]):
-            self._add(module.replace(".base_layer", ""), parts)
+        #: Whether some pair of factors adds anything. An untrained adapter has a factor of zeros in each.
+        self.adds_anything = False
+        self.notices: list[str] = []
+        if not self.saved.tensors:
+            raise self.refusal("has no tensors, as after a save that failed", SAVE_AGAIN)
+        if empty := next((key for key, info in self.saved.tensors.items() if 0 in info.shape), None):
+            raise self.refusal(f"has no values for {empty}, as when a sharded model is saved ungathered", SAVE_AGAIN)
 
-    def _add(self, module: str, parts: dict[str | None, str]) -> None:
-        if whole := parts.get(None):
-            for weight, first in self._weights(module, self._saved.tensors[whole].shape):
-                self.updates[weight.sources[0]].append(partial(self._replace, whole, first))
-            return
-        keys = [parts.get(side) or parts.get(f"embedding_{side}") for side in "AB"]
-        if not keys[0] or not keys[1] or len(parts) > 2 + ("magnitude_vector" in parts):
-            raise self._refusal(f"has other tensors than A and B for {module}")
-        A, B = (self._saved.load(key).float() for key in keys if key)
-        A, B = (B.T, A.T) if "embedding_A" in parts else (A, B)
-        if A.dim() != 2 or B.dim() != 2 or len(A) != B.shape[1]:
-            raise self._refusal(f"has an A and a B for {module} that are not factors of a matrix")
-        if stacks := self._stacks(module, len(B), A.shape[1]):
-            count, first = stacks[0].matrices, 0
-            A, B = A.unflatten(0, (count, -1)), B.unflatten(1, (-1, count)).permute(2, 0, 1)
-            alternate = self._base.graph.experts[stacks[0].layer or 0].interleaved and len(stacks) > 1
-            for index, weight in enumerate(stacks):
-                rows = B[:, index::2] if alternate else B.chunk(len(stacks), 1)[index]
-                for expert, source in enumerate(weight.sources):
-                    own = expert if len(weight.sources) > 1 else None
-                    self.updates[source].append(partial(_add_to_stack, weight, own, A, rows, self._scale(module, A)))
-            return
-        magnitudes = self._saved.load(parts["magnitude_vector"]).float() if "magnitude_vector" in parts else None
-        if magnitudes is not None and "embedding_A" in parts:
-            raise self._refusal(f"has DoRA on the table {module}")
-        for weight, first in self._weights(f"{module}.weight", (len(B), A.shape[1])):
-            norms = None if magnitudes is None else magnitudes[first:]
-            self.updates[weight.sources[0]].append(partial(_add_to_rows, A, B[first:], self._scale(module, A), norms))
+    def refusal(self, reason: str, remedy: str | None = None) -> BitwrightError:
+        return BitwrightError(f"The adapter {self.name} {reason}. {remedy or self.remedy}")
 
-    def _scale(self, module: str, A: Tensor) -> float:
-        patterns = self._settings.get("alpha_pattern") or {}
-        own = (alpha for pattern, alpha in patterns.items() if re.match(rf"(.*\.)?({pattern})$", module))
-        alpha, rank = next(own, self._settings.get("lora_alpha", 8)), A.shape[-2]
-        return float(alpha / (rank**0.5 if self._settings.get("use_rslora") else rank))
+    def misfit(self, name: str, stored: tuple[int, ...] | None, adapted: tuple[int, ...]) -> BitwrightError:
+        """The refusal of a tensor that the base lacks, or has in another shape."""
+        found = f"which has shape {list(stored)} and not {list(adapted)}" if stored else "which the model lacks"
+        return self.refusal(f"changes {name}, {found}", f"Name the model that it was trained on. {self.remedy}")
 
-    def _weights(self, name: str, shape: tuple[int, ...]) -> list[tuple[Weight, int]]:
-        """The weights that hold a parameter's rows, each with the first of its own."""
-        target = self._names.target(name)
-        weights, first = self._base.filling.get(target.parameter, []) if target else [], 0
-        if stack := next((w for w in weights if w.stacked and name in w.sources), None):  # one expert's matrix
-            weights = [replace(stack, shape=stack.shape[1:], sources=(name,), published=None)]
-        weights = [w for w in weights if target and target.converter and w.published == target.spelling] or weights
-        joined = (sum(w.shape[0] for w in weights), *weights[0].shape[1:]) if weights else None
-        if joined != shape:
-            found = f"which has shape {list(joined)} and not {list(shape)}" if joined else "which the model lacks"
-            raise BitwrightError(
-                f"The adapter {self._name} changes {name}, {found}. Name the model that it was trained on. {_REMEDY}"
+    def load(self, key: str) -> Tensor:
+        """A factor or a vector of magnitudes, in float32."""
+        values = self.saved.load(key)
+        if not values.is_floating_point():
+            raise self.refusal(f"holds {key} as {values.dtype}, and not as floats", SAVE_AGAIN)
+        if not values.float().isfinite().all():
+            raise self.refusal(f"has NaN or infinity in {key}", "Its training diverged: take an earlier checkpoint.")
+        return values.float()
+
+    def add_to_rows(self, weight: Weight, A: Tensor, B: Tensor, scale: float, norms: Tensor | None, first: int) -> None:
+        """Add scale · B A to a matrix from its row `first` on. DoRA then gives those rows the lengths `norms`."""
+        self.adds_anything |= bool(scale and A.any() and B.any())
+        self.updates[weight.sources[0]].append(partial(_add_to_rows, A, B, scale, norms, first))
+
+    def add_to_stack(self, weight: Weight, A: Tensor, B: Tensor, scale: float) -> None:
+        """Add scale · B A to each expert, with A as [experts, rank, columns] and B as [experts, rows, rank]."""
+        self.adds_anything |= bool(scale and A.any() and B.any())
+        for index, source in enumerate(weight.sources):
+            expert = index if len(weight.sources) > 1 else None
+            self.updates[source].append(partial(_add_to_stack, weight, expert, A, B, scale))
+
+    def replace_rows(self, weight: Weight, key: str, first: int = 0) -> None:
+        """Replace a tensor by the rows of the adapter's tensor `key`, from its row `first` on."""
+        self.updates[weight.sources[0]].append(partial(_replace_rows, self.saved, key, first))
+
+    def check_complete(self, targeted: Collection[str], adapted: Collection[str]) -> None:
+        """Compare the modules that the config targets with those for which there are factors.
+
+        PEFT and MLX leave a module without factors as it is, and people drop layers from an adapter in that way. But a
+        kind of module that is missing from every layer means that the file and the config do not belong together.
+        """
+        missing = [module for module in targeted if module not in adapted]
+        kinds = {module.rpartition(".")[2] for module in adapted}
+        if absent := next((module for module in missing if module.rpartition(".")[2] not in kinds), None):
+            raise self.refusal(
+                f"has no factors for any {absent.rpartition('.')[2]}, though its config targets {absent}",
+                "Save it again, or take that module out of adapter_config.json if it was dropped on purpose.",
             )
-        return [(weight, (first := first + weight.shape[0]) - weight.shape[0]) for weight in weights]
-
-    def _stacks(self, module: str, rows: int, columns: int) -> list[Weight]:
-        """PEFT names the factors of a layer's experts for their module, so the shape says which they are."""
-        target, filling = self._names.target(f"{module}.down_proj"), self._base.filling
-        own = [e for e in self._base.graph.experts.values() if target and e.down == target.parameter]
-        stacks = [filling[name] for experts in own for name in (experts.up, experts.down)]
-        fits = [s for s in stacks if (len(s) * s[0].shape[1], s[0].shape[2]) == (rows, columns)]
-        if own and len(fits) != 1 and not module[-1].isdecimal():
-            raise self._refusal(f"has factors for {module} in a layout that is not known")
-        return fits[0] if fits else []
-
-    def _replace(self, key: str, first: int, values: Tensor, part: slice) -> None:
-        start = first + (part.start or 0)
-        values.copy_(self._saved.load(key, slice(start, start + len(values))))
-
-    def _refusal(self, reason: str) -> BitwrightError:
-        return BitwrightError(f"The adapter {self._name} {reason}. {_REMEDY}")
+        if missing:
+            self.notices.append(
+                f"The adapter {self.name} has no factors for {len(missing):,} of the {len(targeted):,} modules that "
+                f"its config targets, such as {missing[0]}. They stay unchanged, as in the library that saved it."
+            )
 
 
-def _add_to_rows(A: Tensor, B: Tensor, scale: float, norms: Tensor | None, values: Tensor, part: slice) -> None:
-    rows = slice(part.start or 0, (part.start or 0) + len(values))
-    values.add_(B[rows] @ A * scale)
-    if norms is not None:
-        values.mul_((norms[rows] / torch.linalg.vector_norm(values, dim=1))[:, None])
+def open_tensors(store: Store) -> TensorFile:
+    """The tensors of an adapter, whose file must be whole."""
+    file = adapter_weights_file(store)
+    local = store.on_disk([file])
+    saved = TensorFile(local, file)
+    size = (local.folder / file).stat().st_size
+    if any(info.start + info.nbytes > size for info in saved.tensors.values()):
+        raise BitwrightError(f"The adapter {store.name} has a {file} that is cut short. Fetch or save it again.")
+    return saved
+
+
+def rows_of_stack(weight: Weight, values: Tensor) -> Tensor:
+    """The view of stored experts that holds one projection, as [..., rows, columns]."""
+    rows = (values.mT if weight.transposed else values)[..., weight.first_row :: weight.row_step, :]
+    return rows[..., : weight.shape[1], :]
+
+
+def _add_to_rows(
+    A: Tensor, B: Tensor, scale: float, norms: Tensor | None, first: int, values: Tensor, part: slice
+) -> None:
+    offset = (part.start or 0) - first  # the row of B that belongs to the first row of `values`
+    start = max(offset, 0)
+    end = min(offset + len(values), len(B))
+    if start < end:
+        rows = values[start - offset : end - offset]
+        rows.add_(B[start:end] @ A * scale)
+        if norms is not None:
+            lengths = torch.linalg.vector_norm(rows, dim=1).clamp_min(torch.finfo(rows.dtype).tiny)
+            rows.mul_((norms[start:end] / lengths)[:, None])
 
 
 def _add_to_stack(
     weight: Weight, expert: int | None, A: Tensor, B: Tensor, scale: float, values: Tensor, part: slice
 ) -> None:
     """`values` are a run of experts, or all of one."""
-    own = part if expert is None else expert
-    rows = (values.mT if weight.transposed else values)[..., weight.first_row :: weight.row_step, :]
-    rows[..., : weight.shape[1], :].add_(B[own] @ A[own] * scale)
+    experts = part if expert is None else expert
+    rows_of_stack(weight, values).add_(B[experts] @ A[experts] * scale)
+
+
+def _replace_rows(saved: TensorFile, key: str, first: int, values: Tensor, part: slice) -> None:
+    start = first + (part.start or 0)
+    values.copy_(saved.load(key, slice(start, start + len(values)) if values.dim() else slice(None)))

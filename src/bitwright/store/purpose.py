@@ -1,0 +1,280 @@
+"""What a model is for, as its config, its tensors' names and its small files show.
+
+Bitwright measures, rounds and writes models that generate text. An embedding model, a reranker or a classifier often
+has the same blocks, so it would go through every stage and come out without the pooling or the head that it needs.
+"""
+
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import yaml
+from transformers import CONFIG_MAPPING
+from transformers.models.auto import modeling_auto as auto
+
+from bitwright.errors import BitwrightError, SourceChangedError, UnreachableError
+from bitwright.store.adapter_files import ADAPTER_CONFIG
+from bitwright.store.files import Store
+from bitwright.store.layout import CONFIG, Checkpoint, read_checkpoint_in
+from bitwright.textfiles import decode_text, parse_json
+
+EMBEDDER = "an embedding model, which pools its hidden states"
+RERANKER = "a reranker, which scores texts with a head and pooling of its own"
+CLASSIFIER = "a sequence classifier, reward model or reranker, which ends in a scoring head"
+ENCODER = "a BERT-like encoder, as embedding models and classifiers are"
+_TOKEN_CLASSIFIER = "a token classifier, which ends in a labelling head"
+_REWARD_MODEL = "a reward model, which ends in a scoring head"
+_ANSWER_EXTRACTOR = "an extractive question-answering model, which ends in a head that marks spans"
+_BACKBONE = "a backbone without a language-model head, as embedding models are saved"
+_ENCODER_DECODER = "an encoder-decoder model"
+_SPEECH = "a speech or audio model"
+_VISION = "a vision model"
+_DIFFUSION = "a diffusion model"
+
+#: Patterns for the class that a config names under `architectures`.
+_CLASSES = {
+    r"Diffusion|^LLaDA|^DreamModel": _DIFFUSION,
+    r"RewardModel|For\w*Reward|ForScore": _REWARD_MODEL,
+    r"ForSequenceClassification|ForMultipleChoice": CLASSIFIER,
+    r"ForTokenClassification": _TOKEN_CLASSIFIER,
+    r"ForQuestionAnswering": _ANSWER_EXTRACTOR,
+    r"For(Re)?[Rr]anking": RERANKER,
+    r"ForRetrieval|For\w*Embedding|EmbeddingModel|BidirectionalModel|^Col(Pali|Qwen|BERT)": EMBEDDER,
+    r"ForMaskedLM": ENCODER,
+    r"ForCTC|ForAudio|ForSpeech|ForTextToSpeech": _SPEECH,
+    r"For\w*(ImageClassification|Detection|Segmentation)": _VISION,
+}
+#: The modules that stand where a language-model head would.
+_HEADS = {
+    "score": CLASSIFIER,
+    "classifier": CLASSIFIER,
+    "classification_head": CLASSIFIER,
+    "qa_outputs": _ANSWER_EXTRACTOR,
+    "reward_head": _REWARD_MODEL,
+    "regression_layer": _REWARD_MODEL,
+}
+#: Reinforcement learning saves these beside a whole language model, whose head may be tied.
+_VALUE_HEADS = ("v_head", "value_head")
+_CARD_TASKS = {
+    "text-ranking": RERANKER,
+    "sentence-similarity": EMBEDDER,
+    "feature-extraction": EMBEDDER,
+    "text-retrieval": EMBEDDER,
+    "visual-document-retrieval": EMBEDDER,
+}
+_PEFT_TASKS = {
+    "SEQ_CLS": CLASSIFIER,
+    "TOKEN_CLS": _TOKEN_CLASSIFIER,
+    "QUESTION_ANS": _ANSWER_EXTRACTOR,
+    "FEATURE_EXTRACTION": EMBEDDER,
+}
+_SPEECH_TYPES = (
+    auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+    auto.MODEL_FOR_CTC_MAPPING_NAMES,
+    auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES,
+    auto.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING_NAMES,
+    auto.MODEL_FOR_TEXT_TO_SPECTROGRAM_MAPPING_NAMES,
+)
+_VISION_TYPES = (auto.MODEL_FOR_IMAGE_MAPPING_NAMES, auto.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES)
+_LANGUAGE_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.|^(head|output|output_layer)\.")
+_CARD = re.compile(r"\s*(?:---[ \t]*\n(?P<front>.{0,100000}?)\n---)?(?P<body>.*)", re.DOTALL)
+_TITLE = re.compile(r"^# +(\S+)", re.MULTILINE)
+_QWEN_RETRIEVER = re.compile(r"qwen3(?:-vl)?-(?P<kind>reranker|embedding)", re.IGNORECASE)
+
+
+class Purpose(NamedTuple):
+    """What a model is, if it does not generate text, and what shows that."""
+
+    kind: str
+    evidence: str
+
+    def refusal(self, name: str) -> BitwrightError:
+        return BitwrightError(
+            f"{name} is {self.kind}: {self.evidence}. Bitwright takes only decoders that generate text, and its "
+            "output would not do this model's job. Name a chat or base language model, or use your runtime's own "
+            "converter for this one."
+        )
+
+
+def read_generative_checkpoint(store: Store) -> Checkpoint:
+    """Read a checkpoint's headers, and refuse it unless it is a model that generates text."""
+    try:
+        checkpoint = read_checkpoint_in(store)
+    except (UnreachableError, SourceChangedError):
+        raise
+    except BitwrightError:
+        # There is no use in repairing the files of a model that would then be refused.
+        config = _read_json(store, CONFIG)
+        require_generative(store.name, store, config if isinstance(config, dict) else {})
+        raise
+    require_generative(store.name, store, checkpoint.config, checkpoint.tensors)
+    return checkpoint
+
+
+def require_generative(name: str, store: Store | None, config: dict[str, Any], tensors: Collection[str] = ()) -> None:
+    """Refuse a model whose config, tensors or folder show that it does something other than generate text."""
+    purpose = (
+        _from_classes(config)
+        or (store and _from_library_files(store))
+        or _from_model_type(config)
+        or _from_heads(config, tensors)
+        or (store and _from_card(store))
+    )
+    if purpose:
+        raise purpose.refusal(name)
+
+
+def require_generative_adapter(store: Store) -> None:
+    """Refuse an adapter that turns a language model into a classifier, an embedding model or the like."""
+    settings = _read_json(store, ADAPTER_CONFIG)
+    task = str(settings.get("task_type")) if isinstance(settings, dict) else ""
+    purpose = purpose_of_peft_task(task) or _from_library_files(store) or _from_card(store)
+    if purpose:
+        raise purpose.refusal(f"The model with the adapter {store.name}")
+
+
+def purpose_of_peft_task(task: str) -> Purpose | None:
+    return Purpose(_PEFT_TASKS[task], f"its adapter's task_type is {task}") if task in _PEFT_TASKS else None
+
+
+def purpose_of_class(model_class: type) -> Purpose | None:
+    """What a loaded model is, if it comes from Sentence Transformers or Diffusers."""
+    for ancestor in model_class.__mro__:
+        library = ancestor.__module__.partition(".")[0]
+        if library == "sentence_transformers":
+            kind = RERANKER if ancestor.__name__ == "CrossEncoder" else EMBEDDER
+            return Purpose(kind, "its class comes from Sentence Transformers")
+        if library == "diffusers":
+            return Purpose(_DIFFUSION, "its class comes from Diffusers")
+    return None
+
+
+def _from_classes(config: dict[str, Any]) -> Purpose | None:
+    if "_diffusers_version" in config:
+        return Purpose(_DIFFUSION, "its config is one of Diffusers")
+    classes = _classes(config)
+    if any(name.endswith("ForCausalLM") for name in classes):
+        return None
+    for name in classes:
+        for pattern, kind in _CLASSES.items():
+            if re.search(pattern, name):
+                return Purpose(kind, f"its architecture is {name}")
+    return None
+
+
+def _classes(config: dict[str, Any]) -> list[str]:
+    stated = config.get("architectures")
+    return [name[:200] for name in (stated if isinstance(stated, list) else [stated]) if isinstance(name, str)]
+
+
+def _from_library_files(store: Store) -> Purpose | None:
+    """Sentence Transformers lists a model's stages in modules.json, and Diffusers its parts in model_index.json."""
+    stages = _read_json(store, "modules.json")
+    for stage in stages if isinstance(stages, list) else ():
+        module = str(stage.get("type")).rpartition(".")[2] if isinstance(stage, dict) else ""
+        if module == "LogitScore":
+            return Purpose(RERANKER, "its modules.json, of Sentence Transformers, has a scoring stage")
+        if module.endswith(("Pooling", "Dense", "Normalize", "StaticEmbedding")):
+            return Purpose(EMBEDDER, f"its modules.json, of Sentence Transformers, has a {module[-40:]} stage")
+    settings = _read_json(store, "config_sentence_transformers.json")
+    if isinstance(settings, dict) and settings.get("model_type") == "CrossEncoder":
+        return Purpose(RERANKER, "its config_sentence_transformers.json calls it a CrossEncoder")
+    if not store.exists(CONFIG):
+        parts = _read_json(store, "model_index.json")
+        if isinstance(parts, dict) and "_class_name" in parts:
+            return Purpose(_DIFFUSION, "its model_index.json describes a pipeline of Diffusers")
+    return None
+
+
+def _from_model_type(config: dict[str, Any]) -> Purpose | None:
+    model_type = str(config.get("model_type"))
+    evidence = f"its type is {model_type!r}"
+    is_decoder = config.get("is_decoder") is True
+    if "diffusion" in model_type:
+        return Purpose(_DIFFUSION, evidence)
+    if not is_decoder and any(model_type in types for types in _SPEECH_TYPES):
+        return Purpose(_SPEECH, evidence)
+    if _setting(config, "is_encoder_decoder") is True:
+        return Purpose(_ENCODER_DECODER, evidence)
+    is_masked = model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if not is_decoder and (is_masked or model_type.endswith("bert")):
+        return Purpose(ENCODER, evidence)
+    if model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return _from_attention(config)
+    if model_type not in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        if "audio_config" in config:
+            return Purpose(_SPEECH, evidence)
+        if any(model_type in types for types in _VISION_TYPES):
+            return Purpose(_VISION, evidence)
+    return None
+
+
+def _from_attention(config: dict[str, Any]) -> Purpose | None:
+    """A decoder whose tokens attend to later ones cannot generate."""
+    if config.get("use_bidirectional_attention") in (True, "all"):
+        return Purpose(EMBEDDER, "its config sets use_bidirectional_attention")
+    if config.get("is_causal") is False:
+        return Purpose(EMBEDDER, "its config sets is_causal to false")
+    return None
+
+
+def _setting(config: dict[str, Any], key: str) -> Any:
+    """A setting of a config, or else Transformers' default for its model type."""
+    model_type = str(config.get("model_type"))
+    default = getattr(CONFIG_MAPPING[model_type], key, None) if model_type in CONFIG_MAPPING else None
+    return config.get(key, default)
+
+
+def _from_heads(config: dict[str, Any], tensors: Collection[str]) -> Purpose | None:
+    """Another head counts only where no language-model head is stored."""
+    if not tensors or any(_LANGUAGE_HEAD.search(name) for name in tensors):
+        return None
+    parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
+    is_tied = any(_setting(part, "tie_word_embeddings") for part in parts)
+    heads = _HEADS if is_tied else _HEADS | dict.fromkeys(_VALUE_HEADS, _REWARD_MODEL)
+    for name in tensors:
+        if kind := heads.get(name.partition(".")[0]):
+            return Purpose(kind, f"it stores {name}, and no language-model head")
+    backbone = auto.MODEL_MAPPING_NAMES.get(str(config.get("model_type")))
+    if not is_tied and _classes(config) == [backbone]:
+        return Purpose(_BACKBONE, f"its architecture is {backbone}")
+    return None
+
+
+def _from_card(store: Store) -> Purpose | None:
+    """Some rerankers are causal language models in all but their card and their name, by which llama.cpp knows them."""
+    task, title = _task_and_title(store)
+    if task in _CARD_TASKS:
+        return Purpose(_CARD_TASKS[task], f"its README.md has the pipeline_tag {task}")
+    if task in ("text-generation", "image-text-to-text"):
+        return None
+    if re.search("re-?ranker", title, re.IGNORECASE):
+        return Purpose(RERANKER, "the title of its README.md calls it one")
+    if named := _QWEN_RETRIEVER.search(f"{title} {store.name.rpartition('/')[2]}"):
+        return Purpose(RERANKER if named["kind"].lower() == "reranker" else EMBEDDER, f"it is named {named[0]}")
+    return None
+
+
+def _task_and_title(store: Store) -> tuple[str, str]:
+    """A card's `pipeline_tag`, and the first word of its title. A card that cannot be read has neither."""
+    try:
+        card = _CARD.match(decode_text(store.read("README.md") or b"", "README.md"))
+        assert card
+        front = yaml.load(card["front"] or "", yaml.BaseLoader)
+    except (UnreachableError, SourceChangedError):
+        raise
+    except (BitwrightError, yaml.YAMLError, RecursionError):
+        return "", ""
+    task = front.get("pipeline_tag") if isinstance(front, dict) else None
+    title = _TITLE.search(card["body"])
+    return task if isinstance(task, str) else "", title[1] if title else ""
+
+
+def _read_json(store: Store, file: str) -> Any:
+    """The value in a file. One that is absent or damaged says nothing about the model, and gives None."""
+    try:
+        return parse_json(store.read(file) or b"", file) if store.exists(file) else None
+    except (UnreachableError, SourceChangedError):
+        raise
+    except BitwrightError:
+        return None
