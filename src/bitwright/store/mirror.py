@@ -12,6 +12,7 @@ from bitwright.store.chunks import ChunkCache
 from bitwright.store.files import PIECE_BYTES, LocalStore, Range, Span, Store
 from bitwright.store.scratch import commit
 from bitwright.store.stream import StreamedStore
+from bitwright.store.watched import WatchedStore
 
 #: Takes the name of a method of `Host`, and its arguments.
 Ask = Callable[..., Any]
@@ -42,6 +43,7 @@ class Host:
         if isinstance(own, StreamedStore):
             return "store", id(own), own.name, own.revision, own.listing(), own.sizes, None
         assert isinstance(own, LocalStore)
+        own.check_unchanged()  # so that the times below are those of the files that were hashed
         folder = own.folder.absolute()
         sizes = {file: (folder / file).stat().st_size for file in own.all_files() if file.endswith(".safetensors")}
         return "store", id(own), own.name, own.revision, own.listing(), sizes, (str(folder), _times(folder, sizes))
@@ -138,8 +140,11 @@ class Mirror:
         self, key: int, name: str, revision: str | None, listing: list[str], sizes: dict[str, int], there: Any
     ) -> Store:
         """The folder itself, where this machine has the same files at the same path."""
-        if there and _times(Path(there[0]), sizes) == there[1]:
-            return LocalStore(Path(there[0]), name, revision)
+        if there:
+            folder, callers_times = there
+            shared = WatchedStore(Path(folder), name, revision).on_disk(sizes)  # watched before the times are compared
+            if _times(shared.folder, sizes) == callers_times:
+                return shared
         store = _MirroredStore(self.ask, key, name, revision, listing, sizes, self._folder / str(key))
         room = min(self._max_disk or sum(sizes.values()) * 2, shutil.disk_usage(self._folder).free // 4)
         store.cache.resize(room, room // 4)
@@ -205,6 +210,7 @@ class _MirroredStore(Store):
     def on_disk(self, files: Iterable[str]) -> LocalStore:
         for file in files:
             if not (self._folder / file).exists() and (found := self.read_range(file, 0, 1)):
+                (self._folder / file).parent.mkdir(parents=True, exist_ok=True)
                 with (self._folder / file).open("wb") as copy:
                     spans = (self.read_range(file, at, PIECE_BYTES) for at in range(0, found.file_size, PIECE_BYTES))
                     copy.writelines(span.data for span in spans if span)
