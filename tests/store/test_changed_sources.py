@@ -1,9 +1,12 @@
 """A model that is saved over, or replaced at its URL, during a run or between two."""
 
+import json
 import os
 import shutil
 
 import pytest
+import tiny
+import torch
 from running import Listener, open_source
 from safetensors.torch import load_file, save
 from serving import serve
@@ -123,6 +126,28 @@ def test_no_work_is_saved_from_the_wrong_weights(source, tmp_path, out):
     save_over(source / WEIGHTS, old)
     bitwright.quantize(source, out, **QUICK)
     assert (out / WEIGHTS).read_bytes() == (expected.output / WEIGHTS).read_bytes()
+
+
+def test_an_adapter_that_is_saved_over_gives_no_output(dense, tmp_path, out):
+    def factors(value):
+        width, module = tiny.config(dense)["hidden_size"], "base_model.model.model.layers.0.self_attn.q_proj"
+        shapes = {f"{module}.lora_A.weight": (2, width), f"{module}.lora_B.weight": (width, 2)}
+        return save({name: torch.full(shape, value) for name, shape in shapes.items()})
+
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 2}))
+    (file := adapter / "adapter_model.safetensors").write_bytes(factors(0.1))
+    trainer = At("Rounding", lambda: save_over(file, factors(0.2)))
+    with pytest.raises(SourceChangedError, match="adapter_model"):
+        bitwright.quantize(dense, out, adapter=adapter, reporter=trainer, **QUICK)
+    assert not out.exists()
+
+
+def test_a_model_that_is_replaced_at_its_url_while_rounding_gives_no_output(source, out):
+    publisher = At("Rounding", lambda: save_over(source / WEIGHTS, retrained(source), "by rename"))
+    with serve(source) as server, pytest.raises(SourceChangedError):
+        bitwright.quantize(server.url, out, reporter=publisher, **QUICK)
+    assert not out.exists()
 
 
 @pytest.mark.parametrize("validators", VALIDATORS)
