@@ -1,5 +1,8 @@
 """The Hub's redirects to its CDN, and the proxy settings of the environment."""
 
+import socketserver
+import threading
+
 import pytest
 from huggingface_hub import constants
 from serving import serve
@@ -34,6 +37,22 @@ def test_a_plain_servers_redirect_is_followed_anew_since_it_may_move(folder):
         store = open_store(server.url)
         assert store.read_range(SHARD, 0, 8).data == store.read_range(SHARD, 0, 8).data
     assert len(server.requests) == 2
+
+
+def test_a_socks_proxy_that_answers_nonsense_is_one_error(monkeypatch, waits):
+    class Nonsense(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request.recv(64)
+            self.request.sendall(b"HTTP/1.1 400 Bad Request")
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Nonsense) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"127.0.0.1:{proxy.server_address[1]}"
+        monkeypatch.setenv("http_proxy", f"socks5://{address}")
+        monkeypatch.setenv("no_proxy", "")
+        with pytest.raises(bitwright.BitwrightError, match=r"Cannot reach .* Malformed reply"):
+            bitwright.audit(f"http://{address}/model")
+        proxy.shutdown()
 
 
 def test_an_unusable_proxy_setting_is_one_error(monkeypatch):

@@ -28,11 +28,11 @@ from bitwright.model.weight import Weight
 from bitwright.model.weights import Weights
 from bitwright.pipeline.trial import check_runtime
 from bitwright.progress import Reporter
-from bitwright.store.adapter_files import adapter_weights_file
+from bitwright.store.adapter_files import ADAPTER_CONFIG, adapter_weights_file
 from bitwright.store.files import LocalStore
 from bitwright.store.http import HttpStore
 from bitwright.store.known_files import CARD_FILE
-from bitwright.store.layout import ADAPTER_CONFIG, CONFIG
+from bitwright.store.layout import CONFIG
 from bitwright.store.locate import Location
 from bitwright.store.side_files import hash_side_files, left_out_notice
 from bitwright.store.stream import StreamedStore
@@ -72,6 +72,8 @@ class Source:
             self.artifact = replace(self.artifact, turns=turns)
         if self.checkpoint.adapter and adapter is None:
             reporter.notice(f"The LoRA adapter in {self.checkpoint.adapter.name} is merged into {self.name}.")
+        for notice in self.artifact.notices:
+            reporter.notice(notice)
         #: For asking how weights are stored, which needs no download.
         self.headers = Weights(self.artifact, self.inventory)
 

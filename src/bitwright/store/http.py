@@ -21,6 +21,7 @@ from typing import NamedTuple, TypeVar
 from urllib.parse import quote
 
 import httpx2
+from socksio import SOCKSError
 
 from bitwright.errors import BitwrightError, SourceChangedError, UnreachableError
 from bitwright.store.files import LocalStore, Span, Store, is_inside
@@ -68,7 +69,7 @@ def _new_client() -> httpx2.Client:
     """Return a client with the proxies and certificates that the environment names."""
     try:
         return httpx2.Client()
-    except (ValueError, ImportError, OSError, httpx2.InvalidURL) as error:
+    except (ValueError, OSError, httpx2.InvalidURL) as error:
         reason = str(error).partition(" URL(")[0].rstrip(".")  # the proxy's URL may hold credentials
         raise UnreachableError(
             f"The network settings cannot be used: {reason}. Check that ALL_PROXY, HTTPS_PROXY and HTTP_PROXY start "
@@ -230,7 +231,7 @@ class HttpStore(Store):
                     self._check_status(url, response)
                     self._absent = self._absent_once_open
                     return consume(response)
-            except (_TransientError, httpx2.RequestError) as error:
+            except (_TransientError, httpx2.RequestError, SOCKSError) as error:
                 stalled = isinstance(error, httpx2.TimeoutException)
                 stalls += stalled
                 reason = "the server does not answer in time" if stalled else str(error).rstrip(".")
@@ -265,7 +266,7 @@ class HttpStore(Store):
         The Hub counts every request that it redirects to its CDN, and allows a few thousand in five minutes.
         """
         if signed := self._redirects.get(url):
-            with suppress(httpx2.RequestError):
+            with suppress(httpx2.RequestError, SOCKSError):
                 response = self._follow(signed, headers, patience)
                 if response.status_code == 206:
                     return response

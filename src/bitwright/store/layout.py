@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bitwright.errors import BitwrightError, UnreachableError
-from bitwright.store.adapter_files import MLX_WEIGHTS, PEFT_WEIGHTS, is_adapter_weights
+from bitwright.store.adapter_files import ADAPTER_CONFIG, MLX_WEIGHTS, PEFT_WEIGHTS, is_adapter_weights
 from bitwright.store.files import Store, is_inside
 from bitwright.store.header import DamagedError, TensorInfo, header_length, parse_header
 from bitwright.store.known_files import SETTINGS_FILES, TEMPLATE_FOLDER, is_known
@@ -29,7 +29,6 @@ MAX_TENSORS = 2_000_000
 _SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 TOKENIZERS = ("tokenizer.json", *_SENTENCEPIECE, "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", PEFT_WEIGHTS
 _ADAPTER_FILES = (ADAPTER_CONFIG, PEFT_WEIGHTS, MLX_WEIGHTS)
 # Second copies of the weights, which Transformers does not load: Mistral's own layout, and variants such as fp16.
 _SPARE = re.compile(r"consolidated|model\.(?!safetensors)\w+[-.]")

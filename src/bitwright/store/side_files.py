@@ -8,10 +8,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from bitwright.errors import BitwrightError
-from bitwright.store.adapter_files import MLX_WEIGHTS, PEFT_WEIGHTS
+from bitwright.store.adapter_files import ADAPTER_CONFIG, MLX_WEIGHTS, PEFT_WEIGHTS
 from bitwright.store.files import Store
 from bitwright.store.known_files import CARD_FILE, SETTINGS_FILES, USUAL_FILES
-from bitwright.store.layout import ADAPTER_CONFIG, CONFIG, Checkpoint
+from bitwright.store.layout import CONFIG, Checkpoint
 from bitwright.store.privacy import public_sentencepiece, public_settings
 from bitwright.textfiles import decode_text, json_text, marked_encoding, parse_json_object, read_bytes, read_text
 
