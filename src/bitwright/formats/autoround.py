@@ -11,8 +11,8 @@ from bitwright.codecs.codec import Tensors
 from bitwright.codecs.packing import pack_bits
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.format import Contents
-from bitwright.formats.served import ServingFormat, as_one
-from bitwright.formats.servers import SGLANG, TRANSFORMERS, VLLM
+from bitwright.formats.served import NOT_FOR_TRANSFORMERS, ServingFormat, as_one
+from bitwright.formats.servers import MARLIN_BITS, SGLANG, TRANSFORMERS, VLLM, marlin_has_tile
 from bitwright.model.graph import Graph
 from bitwright.model.roles import TOWERS, Role
 from bitwright.model.weight import Weight
@@ -27,7 +27,31 @@ _NEEDS_HARDWARE = "its experts are named for Transformers; quantize it with --ha
 
 class AutoRound(ServingFormat):
     name = "autoround"
+    package = "auto-round 0.16.1"
     fixed_scale_dtype = torch.float16
+    #: Whether the model's activations have been measured, and float16 holds them with room to spare.
+    fits_float16 = False
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """auto-round narrows a float32 model to float16, so one that may overflow that is declared bfloat16."""
+        stored = super().compute_dtype
+        return torch.bfloat16 if stored == torch.float32 and not self.fits_float16 else stored
+
+    def base_config(self) -> dict[str, Any]:
+        config = super().base_config()
+        for place in (config, *(value for value in config.values() if isinstance(value, dict))):
+            for key in ("dtype", "torch_dtype"):
+                if place.get(key) == "float32":
+                    place[key] = str(self.compute_dtype).removeprefix("torch.")
+        return config
+
+    def schemes(self, weight: Weight) -> list[Scheme]:
+        """vLLM gives the widths that Marlin lacks to Humming, whose packing its loader of heads cannot follow."""
+        legal = super().schemes(weight)
+        if weight.role is Role.HEAD and self.for_servers:
+            return [scheme for scheme in legal if scheme.bits in MARLIN_BITS]
+        return legal
 
     @staticmethod
     def unpackable(graph: Graph, model: Any) -> dict[str, str]:
@@ -56,6 +80,12 @@ class AutoRound(ServingFormat):
 
     def misread_by(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str | None]:
         found = super().misread_by(schemes)
+        packed = {weight: scheme for weight, scheme in schemes.items() if scheme != FLOAT and not weight.stacked}
+        for weight, scheme in packed.items():
+            if weight.role is Role.HEAD and scheme.bits not in MARLIN_BITS:
+                found[VLLM] = f"it loads a head only of 4 or 8 bits, and this one has {scheme.bits}"
+            if not found[SGLANG] and not marlin_has_tile(self.shards.fused_rows(weight), self.shards.columns(weight)):
+                found[SGLANG] = f"its Marlin kernel has no tile for {weight.module}"
         if any(weight.part == "kv_b_proj" and scheme != FLOAT for weight, scheme in schemes.items()):
             found[SGLANG] = "it decodes a packed kv_b_proj as AWQ, which gives nonsense"
         if self._numbered:
@@ -91,18 +121,18 @@ class AutoRound(ServingFormat):
                 **_entry(default),
                 "block_name_to_quantize": ",".join(dict.fromkeys((self.graph.blocks, stored))),
                 "extra_config": self._exceptions(contents, default),
-                **self._backends(contents),
+                **self._backends(),
             }
+            if self.must_stop_transformers(contents):  # auto-round knows no such rotation, and servers never look
+                block["rotation_config"] = {"block_size": 32, "hadamard_type": NOT_FOR_TRANSFORMERS}
             write_json(contents.folder / "quantization_config.json", block)
         write_json(contents.folder / CONFIG, config)
 
-    def _backends(self, contents: Contents) -> dict[str, str]:
+    def _backends(self) -> dict[str, str]:
         """Keys that only servers read. They stop at a backend that they do not know, and quote it."""
         if self._lose_experts:
             return {"vllm_backend" if VLLM in self._lose_experts else "sglang_backend": f"none, as {_NEEDS_HARDWARE}"}
-        packed = (weight for weight, _, scheme in self.linears(contents) if scheme != FLOAT and not weight.stacked)
-        tiled = all(self.shards.columns(w) % 128 == 0 == self.shards.fused_rows(w) % 64 for w in packed)
-        return {} if tiled else {"sglang_backend": "gptq"}  # its Marlin would refuse them
+        return {}
 
     def _exceptions(self, contents: Contents, default: Scheme) -> dict[str, Any]:
         """Any key that is not a linear's name is searched for as a regex, so `mlp.gate` would catch `gate_proj`."""

@@ -12,10 +12,18 @@ from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.named import named_codec
 from bitwright.codecs.scheme import FLOAT, FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, NATIVE, NVFP4, Scheme
 from bitwright.formats.format import Contents
-from bitwright.formats.native import FP8_CACHE, config_group
+from bitwright.formats.native import FP8_CACHE, PACKED, config_group
 from bitwright.formats.options import Options
-from bitwright.formats.served import ServingFormat, as_one
-from bitwright.formats.servers import MARLIN_BITS, MULTIPLIES, SGLANG, TRANSFORMERS
+from bitwright.formats.served import NOT_FOR_TRANSFORMERS, ServingFormat, as_one
+from bitwright.formats.servers import (
+    MARLIN_BITS,
+    MULTIPLIES,
+    SGLANG,
+    TRANSFORMERS,
+    VLLM_ON_BLACKWELL,
+    humming_widths,
+    marlin_has_tile,
+)
 from bitwright.formats.survey import KEY_PARTS
 from bitwright.model.cache import cache_layers
 from bitwright.model.graph import Graph
@@ -29,14 +37,19 @@ from bitwright.textfiles import write_json
 _SHAPE_BYTES, _SCALE_BYTES = 16, 4
 _ROW_MULTIPLE = 16  # of a row that has one scale, for CUTLASS
 _MX_ROUNDED = "On Blackwell, vLLM rounds the activations of MXFP4 and MXFP8 even so, which the figures leave out."
+_NO_INT8 = (
+    "Do not serve it on Blackwell, where vLLM has no kernel for INT8 activations. --hardware blackwell avoids them."
+)
 _FP8_EXPERTS = "With 16-bit activations, servers take 8-bit experts only as integers in groups, so they get those."
 _ONLY_BFLOAT16 = "Transformers needs dtype=torch.bfloat16, since it decodes FP4 and MX weights to that."
 _FP8 = (FP8, FP8_BLOCK)
+_MX = {MXFP4, MXFP8}
 _LEAVES = {"scales": "weight_scale", "global_scale": "weight_global_scale", "input_scale": "input_global_scale"}
 
 
 class CompressedTensors(ServingFormat):
     name = "compressed-tensors"
+    package = "compressed-tensors 0.21.0"
     other_scale_dtypes = (torch.float16, torch.float32)
 
     def __init__(self, inventory: Inventory, options: Options) -> None:
@@ -78,9 +91,13 @@ class CompressedTensors(ServingFormat):
             for scheme in NATIVE
             if scheme in schemes
         }
-        notices[_MX_ROUNDED] = alone and hardware in (None, "blackwell") and bool({MXFP4, MXFP8} & set(schemes))
         notices[_FP8_EXPERTS] = alone and bool(self._stacks) and bool({*_FP8, INT8} & set(schemes))
         self.notices += [notice for notice, holds in notices.items() if holds and notice not in self.notices]
+
+    def run_flags(self) -> tuple[str, ...]:
+        """On Blackwell, vLLM's usual kernels round the activations of MX weights, whatever the config declares."""
+        unrounded = self.options.weights_only and self.options.hardware == "blackwell" and self.expected & _MX
+        return ("--linear-backend", "marlin") if unrounded and not humming_widths(self.expected) else ()
 
     def unit(self, weight: Weight) -> str:
         """Transformers decodes all of a model's experts with one scheme."""
@@ -97,6 +114,10 @@ class CompressedTensors(ServingFormat):
 
     def _fits(self, weight: Weight, scheme: Scheme) -> bool:
         if scheme in (*_FP8, INT8) and weight.stacked and self.options.weights_only:
+            return False
+        # Servers take INT8 experts only with rounded activations. On Blackwell, vLLM always rounds those of MX experts.
+        unrounded = scheme == INT8 or (scheme in _MX and self.options.weights_only)
+        if unrounded and weight.stacked and self.options.hardware == "blackwell":
             return False
         if scheme == FP8_BLOCK:
             return weight.role is not Role.HEAD and self.shards.hold_blocks(weight, scheme.group)
@@ -123,16 +144,16 @@ class CompressedTensors(ServingFormat):
     def spares(self, weight: Weight, asked: Scheme | None) -> str | None:
         if asked in (NVFP4, MXFP4) and weight.part == "kv_b_proj":
             return "SGLang cannot decode it from FP4; --set quantizes it"
-        if asked and self.options.hardware and self._marlin_refuses(weight, asked):
+        if asked and not asked.name and self.options.hardware and self._marlin_refuses(weight, asked):
             return "SGLang's Marlin kernel has no tile for its shape; --set quantizes it"
         return super().spares(weight, asked)
 
     def _marlin_refuses(self, weight: Weight, scheme: Scheme) -> bool:
         """It pads the rows to a multiple of 64."""
-        if scheme.name or scheme.bits not in MARLIN_BITS or weight.stacked or weight.is_table:
+        if not self._in_words(weight, scheme) or scheme.bits not in MARLIN_BITS or weight.stacked or weight.is_table:
             return False
-        columns, rows = self.shards.columns(weight), -(-self.shards.fused_rows(weight) // 64) * 64
-        return bool(columns % 64 or (columns % 128 and rows % 128))
+        rows = -(-self.shards.fused_rows(weight) // 64) * 64
+        return not marlin_has_tile(rows, self.shards.columns(weight))
 
     def codec(self, weight: Weight, scheme: Scheme) -> Codec:
         """A quantized source's scales may be in float32, and then stay exact."""
@@ -178,8 +199,15 @@ class CompressedTensors(ServingFormat):
         return {f"{attention}.k_scale": keys.clone(), f"{attention}.v_scale": values.clone()}
 
     def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
-        narrowed = self.inventory.dtype != "BF16" and {NVFP4, MXFP4, MXFP8} & set(schemes.values())
-        return ({TRANSFORMERS: _ONLY_BFLOAT16} if narrowed else {}) | super().cautions(schemes)
+        cautions = super().cautions(schemes)
+        if self.inventory.dtype != "BF16" and {NVFP4, *_MX} & set(schemes.values()):
+            cautions.setdefault(TRANSFORMERS, _ONLY_BFLOAT16)
+        if self.options.hardware in (None, "blackwell"):
+            if any(scheme == INT8 and self.inputs(weight, scheme) for weight, scheme in schemes.items()):
+                cautions[VLLM_ON_BLACKWELL] = _NO_INT8
+            elif self.options.weights_only and _MX & set(schemes.values()) and not self.run_flags():
+                cautions[VLLM_ON_BLACKWELL] = _MX_ROUNDED
+        return cautions
 
     def misread_by(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str | None]:
         found, experts = super().misread_by(schemes), {scheme for w, scheme in schemes.items() if w.stacked}
@@ -203,16 +231,23 @@ class CompressedTensors(ServingFormat):
             for (scheme, rounds), names in sorted(targets.items())
         ]
         if groups or self._cached:
-            formats = {group["format"] for group in groups} or {"dense"}
             config["quantization_config"] = {
                 "quant_method": "compressed-tensors",
-                "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+                "format": self._overall_format(contents, {group["format"] for group in groups}),
                 "quantization_status": "compressed",
                 "ignore": [*dict.fromkeys(ignored), *(f"re:{pattern}" for pattern in self.mtp_patterns())],
                 "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
                 **({"kv_cache_scheme": FP8_CACHE} if self._cached else {}),
             }
+            if self.must_stop_transformers(contents):  # it wants a number here, and servers never look
+                config["quantization_config"]["global_compression_ratio"] = NOT_FOR_TRANSFORMERS
         write_json(contents.folder / CONFIG, config)
+
+    def _overall_format(self, contents: Contents, formats: set[str]) -> str:
+        """Each group states its format, and loaders go by that. Only SGLang's integer experts go by this one."""
+        if any(weight.stacked and not scheme.name for weight, _, scheme in self.linears(contents)):
+            return PACKED
+        return "mixed-precision" if len(formats) > 1 else next(iter(formats), "dense")
 
     def _targets(self, contents: Contents) -> dict[tuple[Scheme, bool], list[str]]:
         """Per scheme, with or without rounded inputs. The class `Linear` covers only what no other group names."""

@@ -5,7 +5,7 @@ import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -15,14 +15,26 @@ from bitwright.codecs.scheme import FLOAT, NATIVE, Scheme
 from bitwright.formats.format import Contents, Format
 from bitwright.formats.fusion import fused_set, served_names
 from bitwright.formats.options import Options
-from bitwright.formats.servers import MARLIN_BITS, SGLANG, TRANSFORMERS, Shards, sglang_lacks
+from bitwright.formats.servers import (
+    MARLIN_BITS,
+    RELEASES,
+    SGLANG,
+    TRANSFORMERS,
+    VLLM,
+    Shards,
+    humming_widths,
+    sglang_lacks,
+)
 from bitwright.model.graph import Graph
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import TOWERS, Role
 from bitwright.model.skeleton import build_skeleton
 from bitwright.model.weight import NUMBERED, Weight
+from bitwright.store.tensors import TORCH_DTYPES
 
 WORD = 32
+#: The value of a setting that only Transformers reads. It fails on it, and quotes up to 50 characters.
+NOT_FOR_TRANSFORMERS = "Transformers misreads this model; see README.md"
 
 
 def as_one(names: list[str]) -> str | None:
@@ -38,6 +50,8 @@ class ServingFormat(Format):
     default_group = 128
     splits_experts = True
     fixed_scale_dtype: torch.dtype | None = None
+    #: The package through which Transformers loads the format, with its oldest release known to work.
+    package: ClassVar[str]
 
     def __init__(self, inventory: Inventory, options: Options) -> None:
         super().__init__(inventory, options)
@@ -49,8 +63,10 @@ class ServingFormat(Format):
         #: Whether a server comes first where no file can suit both it and Transformers.
         self.for_servers = bool(options.hardware or options.tensor_parallel)
         self._waiting: Tensors = {}
-        self._rearranged = [name for name, found in inventory.conversions.items() if self.drops(found.rule)]
-        self.notices += [f"vLLM and SGLang may not know {n}, which Transformers needs." for n in self._rearranged[:1]]
+        #: The schemes that were asked for, or once there is a plan, those that it has.
+        self.expected: set[Scheme] = set()
+        #: The parameters that Transformers would make from other stored tensors, but for this format's loader.
+        self._unconverted = [name for name, found in inventory.conversions.items() if self.drops(found.rule)]
         self._unpackable = self.unpackable(self.graph, model := build_skeleton(inventory.config))
         self._tables = {f"{name}.weight" for name, own in model.named_modules() if isinstance(own, torch.nn.Embedding)}
         blocks = [w for w in inventory.weights.values() if w.quantizable and w.layer is not None and not w.is_table]
@@ -62,7 +78,26 @@ class ServingFormat(Format):
             weight = max(stuck, key=lambda weight: (weight.stacked, weight.parameters))
             self._stuck, self._unpackable = (weight, self._unpackable[weight.fills[0]]), {}
 
+    @property
+    def _rearranged(self) -> list[str]:
+        """The parameters that are stored as Transformers holds them, and not under their published names."""
+        named_experts = self._stacks and self.expected & set(NATIVE)
+        return [] if self.for_servers or self._stuck or named_experts else self._unconverted
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """The dtype that config.json asks loaders to compute in."""
+        return TORCH_DTYPES[self.inventory.dtype]
+
+    def base_config(self) -> dict[str, Any]:
+        """SGLang computes in float16 where no dtype is stated, so one always is."""
+        config = super().base_config()
+        if not (config.get("dtype") or config.get("torch_dtype")):
+            config["dtype"] = str(self.compute_dtype).removeprefix("torch.")
+        return config
+
     def expect(self, schemes: Collection[Scheme]) -> None:
+        self.expected = set(schemes)
         if self._stuck and not (self.for_servers or set(schemes) & set(NATIVE)):
             (weight, reason), kinds = self._stuck, ServingFormat.__subclasses__()
             limits = {kind.name: kind.unpackable(self.graph, build_skeleton(self.inventory.config)) for kind in kinds}
@@ -202,9 +237,35 @@ class ServingFormat(Format):
             said.setdefault(SGLANG, "SGLang needs --disable-shared-experts-fusion: shared experts have other schemes.")
         return said
 
-    def misread_by(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str | None]:
-        lacking = " or ".join(dict.fromkeys(sglang_lacks(schemes, self.options)))
-        return {
-            TRANSFORMERS: self._stuck and self._stuck[1],
-            SGLANG: lacking and f"it has no kernel for {lacking}",
+    def requirements(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
+        sentences = {
+            TRANSFORMERS: f"Transformers {RELEASES[TRANSFORMERS]} and {self.package} are the oldest known to load it.",
+            VLLM: f"vLLM {RELEASES[VLLM]} is the oldest release known to load it.",
+            SGLANG: f"SGLang {RELEASES[SGLANG]} should load it, going by its source.",
         }
+        if widths := humming_widths(schemes.values()):
+            listed = ", ".join(map(str, widths))
+            sentences[VLLM] += f" For its weights of {listed} bits, vLLM needs Humming: pip install humming-kernels."
+        if self.compute_dtype == torch.float32:
+            sentences[SGLANG] += " Give it --dtype bfloat16, or it computes in float16, which may overflow."
+        misread = self.misread_by(schemes)
+        return {runtime: sentence for runtime, sentence in sentences.items() if not misread[runtime]}
+
+    def misread_by(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str | None]:
+        """Map each runtime to the reason why it fails on these schemes or gets them wrong, or to None."""
+        reasons: dict[str, str | None] = dict.fromkeys(RELEASES)
+        if self._rearranged:
+            unknown = f"{self._rearranged[0]} is stored as Transformers needs it; quantize with --hardware to serve it"
+            reasons |= dict.fromkeys((VLLM, SGLANG), unknown)
+        elif self._unconverted:
+            reasons[TRANSFORMERS] = f"it cannot make {self._unconverted[0]} from the tensors that servers need"
+        if self._stuck:
+            reasons[TRANSFORMERS] = self._stuck[1]
+        if lacking := " or ".join(dict.fromkeys(sglang_lacks(schemes, self.options))):
+            reasons[SGLANG] = f"it has no kernel for {lacking}"
+        return reasons
+
+    def must_stop_transformers(self, contents: Contents) -> bool:
+        """Say whether config.json must make Transformers fail, since it might load these files and give nonsense."""
+        schemes = {self.inventory.weights[name]: scheme for name, (scheme,) in contents.schemes.items()}
+        return bool(self.misread_by(schemes)[TRANSFORMERS])

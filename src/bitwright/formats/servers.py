@@ -1,6 +1,6 @@
 """What vLLM and SGLang run: on which GPUs, split how, and started by which command."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from bitwright.codecs.scheme import FLOAT, FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, NATIVE, NVFP4, Scheme
 from bitwright.formats.fusion import fused_set
@@ -11,8 +11,16 @@ from bitwright.model.settings import count
 from bitwright.model.weight import Weight
 
 TRANSFORMERS, VLLM, SGLANG = "Transformers", "vLLM", "SGLang"
+#: The key of a caution that leaves vLLM on offer for other GPUs.
+VLLM_ON_BLACKWELL = "vLLM on Blackwell"
+#: The oldest releases that the written files have been held to.
+RELEASES = {TRANSFORMERS: "5.27.1", VLLM: "0.32.0", SGLANG: "1.0.1"}
 #: The schemes that each multiplies as they are. It runs the others with 16-bit activations.
-MULTIPLIES = {"ampere": (INT8,), "hopper": (INT8, FP8, FP8_BLOCK), "blackwell": NATIVE}
+MULTIPLIES = {
+    "ampere": (INT8,),
+    "hopper": (INT8, FP8, FP8_BLOCK),
+    "blackwell": tuple(scheme for scheme in NATIVE if scheme != INT8),  # CUTLASS has no INT8 kernel for it
+}
 #: The integer widths of Marlin, which are all that SGLang runs.
 MARLIN_BITS = (4, 8)
 
@@ -65,6 +73,16 @@ class Shards:
         """Only the last rows of a linear that is whole on every GPU may end within a block."""
         whole = (weight.writes and not weight.stacked) or weight.part == _REPLICATED[-1]
         return self.columns(weight) % side == 0 and (whole or all(rows % side == 0 for rows in self.rows(weight)))
+
+
+def marlin_has_tile(rows: float, columns: float) -> bool:
+    """Say whether Marlin multiplies a matrix of this shape. Its tiles are 64 by 128, either way round."""
+    return rows % 64 == 0 and columns % 64 == 0 and (rows % 128 == 0 or columns % 128 == 0)
+
+
+def humming_widths(schemes: Iterable[Scheme]) -> list[int]:
+    """List the integer widths among these schemes that vLLM runs only through the optional Humming kernels."""
+    return sorted({scheme.bits for scheme in schemes if not scheme.name and scheme.bits not in MARLIN_BITS})
 
 
 def sglang_lacks(schemes: Mapping[Weight, Scheme], options: Options) -> Iterator[str]:

@@ -77,7 +77,7 @@ class Mlx(Format):
         return (MLX_VLM,) if self.inventory.has_towers or why_not_mlx_lm(self) else (MLX_LM, MLX_VLM)
 
     def runtimes(self) -> list[Runtime]:
-        return installed(self.loaders(), Mlx)
+        return installed(self.loaders(), Mlx, must_pass=not is_known_type(self.graph.model_type))
 
     def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
         reason = None if self.inventory.has_towers else why_not_mlx_lm(self)

@@ -21,10 +21,10 @@ _SCRIPT = Path(__file__).with_name("run_model.py")
 _LOADING = "loading"
 
 
-def installed(loaders: tuple[str, ...], kind: type[Format]) -> list[Runtime]:
+def installed(loaders: tuple[str, ...], kind: type[Format], *, must_pass: bool = False) -> list[Runtime]:
     versions = {name: found.version for name in loaders for found in list(distributions(name=name))[:1]}
     return [
-        Runtime(f"{name} {version}", kind, partial(_run, name), partial(_precedes, version, RELEASES[name]))
+        Runtime(f"{name} {version}", kind, partial(_run, name), partial(_precedes, version, RELEASES[name]), must_pass)
         for name, version in versions.items()
     ]
 
