@@ -3,6 +3,7 @@ import tiny
 import torch
 from loaders import mlx_logits
 from running import Listener, cli, cli_json, logits
+from transformers import AutoModelForCausalLM
 
 import bitwright
 
@@ -46,6 +47,40 @@ def test_float_loads_in_transformers(source_of, family, to, tmp_path, out):
     bitwright.quantize(source_of(family), tmp_path / "packed", to=to, bits=4, effort="quick")
     assert cli_json("convert", tmp_path / "packed", "--to", "float", "-o", out)["bytes"]
     assert tiny.distance(tiny.whole(out)(tiny.IDS).logits.detach(), logits(tmp_path / "packed")) < 1e-5
+    found = shapes(out)
+    if family == "gemma3":
+        del found["language_model.lm_head.weight"]  # MLX stores this family's tied table twice
+    assert found == shapes(source_of(family))
+
+
+def shapes(folder):
+    """Gemma 3's tower is published under `vision_model`, which Transformers no longer saves."""
+    stored = tiny.tensors(folder)
+    return {name.replace("vision_tower.vision_model.", "vision_tower."): value.shape for name, value in stored.items()}
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl_moe"])
+def test_a_model_without_its_towers_becomes_a_text_model(source_of, family, tmp_path, out):
+    def drop_towers(stored):
+        for name in [name for name in stored if "vis" in name or "projector" in name]:
+            del stored[name]
+
+    bitwright.convert(tiny.edited(source_of(family), tmp_path / "blind", drop_towers), out, to="float")
+    assert_text_model(out, logits(source_of(family)), 1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "lfm2_moe"])
+def test_a_gguf_is_decoded_to_the_published_text_model(converter, source_of, family, tmp_path, out):
+    bitwright.quantize(source_of(family), tmp_path / "packed", to="gguf", bits="float", effort="quick")
+    bitwright.convert(tmp_path / "packed/model.gguf", out, to="float")
+    assert_text_model(out, logits(source_of(family)), 0.01)
+    assert family == "qwen3_5" or shapes(out) == shapes(source_of(family))
+
+
+def assert_text_model(folder, expected, tolerance):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert "vision_config" not in tiny.config(folder) and not any(report.values())
+    assert tiny.distance(model(tiny.IDS).logits.detach(), expected) < tolerance
 
 
 def test_what_would_be_rounded_again_is_refused(dense, tmp_path, out):

@@ -15,7 +15,9 @@ from running import Listener, decoded, logits
 from transformers.models.auto import modeling_auto as auto
 
 import bitwright
-from bitwright.formats.mlx.config import _LOADED
+from bitwright.formats.mlx.config import _LOADED, _ONLY_MLX_VLM
+from bitwright.formats.runtime import UntriedError
+from bitwright.pipeline.trial import check_runtime
 
 MIXED = ["*embed_tokens=8/32", "*q_proj=2/32", "*k_proj=3/64", "*v_proj=5/32", "*gate_proj=6/64", "*0*o_proj=float"]
 
@@ -271,19 +273,41 @@ def test_an_image_matches_in_a_dense_qwen3_vl(make, out):
     assert tiny.distance(vlm_logits(out, ids, images), tiny.whole(source)(ids, **images).logits.detach()) < 2e-3
 
 
-def test_a_type_that_mlx_lacks_is_written_with_a_notice(make, out):
-    listener = Listener()
-    assert bitwright.quantize(make("arcee"), out, bits=8, effort="quick", reporter=listener).comparison
-    assert any("only once MLX has it" in notice for notice in listener.notices)
+def test_a_type_that_mlx_lacks_is_refused(make, out):
+    with pytest.raises(bitwright.BitwrightError, match=r"lack this type.*--to autoround"):
+        bitwright.quantize(make("arcee"), out, bits=8, effort="quick")
+    assert not out.exists()
+
+
+def test_a_type_that_a_later_mlx_has_is_written_once_it_passes_the_trial(dense, out, monkeypatch):
+    def fail(_loader, _folder):
+        raise UntriedError("it does not start")
+
+    monkeypatch.setattr("bitwright.formats.mlx.config._LOADED", [])
+    monkeypatch.setattr("bitwright.pipeline.source.check_runtime", check_runtime)
+    with monkeypatch.context() as broken, pytest.raises(bitwright.BitwrightError, match="does not start"):
+        broken.setattr("bitwright.formats.mlx.runtime._run", fail)
+        broken.setattr("bitwright.pipeline.trial._verdicts", {})
+        bitwright.quantize(dense, out, bits=8, effort="quick")
+    result = bitwright.quantize(dense, out, bits=8, effort="quick")
+    assert "release of mlx-lm that has llama" in result.manifest.requirements["mlx-lm"]
+    assert tiny.distance(mlx_logits(out), logits(out)) < 1e-4
+
+
+def test_only_the_loader_that_runs_a_model_is_offered(source_of, out):
+    manifest = bitwright.quantize(source_of("glm_shared"), out, bits=8, effort="quick").manifest
+    assert (list(manifest.requirements), list(manifest.cautions)) == (["mlx-vlm"], ["mlx-lm"])
 
 
 def test_the_list_of_types_is_what_the_installed_loaders_have():
     kinds = {*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
-    found = set()
+    found = []
     for loader in (mlx_lm.utils, mlx_vlm.utils):
         models = {file.stem for file in Path(loader.__file__).with_name("models").iterdir()}
-        found |= {kind for kind in kinds if loader.MODEL_REMAPPING.get(kind, kind) in models}
-    assert found == set(_LOADED)
+        found.append({kind for kind in kinds if loader.MODEL_REMAPPING.get(kind, kind) in models})
+    in_lm, in_vlm = found
+    assert in_lm | in_vlm == set(_LOADED)
+    assert in_vlm - in_lm - {"qwen3_5_text", "qwen3_5_moe_text"} == set(_ONLY_MLX_VLM)  # those two are renamed
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 from running import Listener, cli, decoded, logits
 
 import bitwright
+from bitwright.formats.served import NOT_FOR_TRANSFORMERS
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
 SCHEMES = ("fp8", "fp8-block", "int8", "nvfp4", "mxfp4", "mxfp8")
@@ -21,8 +22,12 @@ CASES = {
     "dense-cache": {"bits": 8, "kv_cache": "fp8"},
     "dense-embedding": {"bits": 8, "pins": ["*embed_tokens=4"]},
     "moe-mxfp4-weights": {"bits": "mxfp4", "weights_only": True},
+    "moe-fp8-weights": {"bits": "fp8", "weights_only": True},
+    "moe-fp8-beside-integers": {"bits": "fp8", "pins": ["*experts*=4"]},
     "moe-layers": {"bits": "fp8", "pins": ["*.0.*experts*=4"]},
 }
+#: Those whose config.json stops Transformers.
+STOPPED = ("moe-nvfp4", "moe-int8", "moe-mxfp8", "wide-fp8-block", "moe-layers", "dense-embedding")
 DOWN, EXPERT = "model.layers.0.mlp.down_proj", "model.layers.0.mlp.experts.down_proj.weight"
 
 
@@ -52,8 +57,56 @@ def root(tmp_path_factory):
 def outputs(root):
     for name, options in CASES.items():
         quantize(root / name.partition("-")[0], root / name, **options)
-    loaders.run_apart(loaders.transformers, (root / name for name in CASES))
+    for name in STOPPED:
+        stated = tiny.config(root / name)["quantization_config"] | {"global_compression_ratio": None}
+        tiny.edited(root / name, root / f"{name}-unstopped", quantization_config=stated)
+    unstopped = [f"{name}-unstopped" for name in STOPPED]
+    loaders.run_apart(loaders.transformers, (root / name for name in (*CASES, *unstopped)))
     return root
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_transformers_is_stopped_only_where_it_would_fail_or_give_nonsense(outputs, name):
+    theirs = torch.load(outputs / f"{name}-unstopped/logits.pt")
+    assert isinstance(theirs, str) or not distance(theirs, logits(outputs / name, rounds_for_experts=False)) < 0.05
+
+
+@pytest.mark.parametrize("name", ["moe-fp8-weights", "moe-fp8-beside-integers"])
+def test_integer_experts_set_the_overall_format_that_sglang_reads(outputs, name):
+    stated = tiny.config(outputs / name)["quantization_config"]
+    assert {group["format"] for group in stated["config_groups"].values()} == {"float-quantized", "pack-quantized"}
+    assert stated["format"] == "pack-quantized"
+
+
+def test_blackwell_gets_no_int8_activations(outputs, out):
+    assert "no kernel for INT8" in bitwright.load_manifest(outputs / "dense-int8").cautions["vLLM on Blackwell"]
+    manifest = quantize(outputs / "moe", out, bits="int8", hardware="blackwell").manifest
+    groups = tiny.config(out)["quantization_config"]["config_groups"].values()
+    kinds = {(group["weights"]["type"], group.get("input_activations", {}).get("type")) for group in groups}
+    assert kinds == {("int", None), ("float", "float")}  # the experts get FP8
+    assert not any("vLLM" in runtime for runtime in manifest.cautions)
+
+
+def test_mx_weights_alone_stay_so_on_blackwell(outputs, out):
+    assert (
+        "rounds the activations" in bitwright.load_manifest(outputs / "moe-mxfp4-weights").cautions["vLLM on Blackwell"]
+    )
+    plan = quantize(outputs / "moe", out, bits="mxfp4", weights_only=True, hardware="blackwell").plan
+    assert {tensor.scheme for tensor in plan.tensors if tensor.role == "expert"} == {"4/32"}
+    assert "vllm serve . --linear-backend marlin" in (out / "README.md").read_text()
+
+
+def test_only_the_widths_that_marlin_lacks_need_humming(outputs):
+    odd, usual = (bitwright.load_manifest(outputs / name).requirements for name in ("dense-widths", "dense-cache"))
+    assert "5, 6, 7 bits, it needs Humming" in odd["vLLM"] and "SGLang" not in odd
+    assert "0.32.0" in usual["vLLM"] and "Humming" not in usual["vLLM"] and "--dtype bfloat16" in usual["SGLang"]
+
+
+def test_autoround_gives_servers_only_a_head_that_vllm_loads(root, out):
+    for size in ({"bits": 6}, {"bpw": 10}, {"bits": 4, "pins": ["lm_head=3"]}):
+        assert schemes(root / "dense", "autoround", hardware="hopper", **size)["lm_head"][0] in "48"
+    manifest = quantize(root / "dense", out, to="autoround", bits=4, pins=["lm_head=6"]).manifest
+    assert "head only of 4 or 8 bits" in manifest.cautions["vLLM"] and list(manifest.requirements) == ["Transformers"]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -63,6 +116,8 @@ def test_transformers_matches_unless_the_card_forbids_it(outputs, name):
     limit = 0.05 if name.endswith("int8") else 0.01  # it scales a token to 127.5, and vLLM and we to 127
     matches = not isinstance(theirs, str) and distance(theirs, logits(folder, rounds_for_experts=False)) < limit
     assert matches == ("Do not load it in Transformers" not in card), theirs
+    assert matches or NOT_FOR_TRANSFORMERS in theirs
+    assert matches == ("Transformers" in manifest.requirements)
     assert ("transformers.pipeline" in card) == (matches and "Transformers needs" not in card)
     assert "\n    vllm serve ." in card and not bitwright.audit(folder).findings
     assert (

@@ -10,6 +10,7 @@ from running import Listener, cli, decoded, logits
 
 import bitwright
 from bitwright.codecs.packing import pack_bits
+from bitwright.formats.served import NOT_FOR_TRANSFORMERS
 
 FAMILIES = [family for family in (*tiny.FAMILIES, "glm_shared") if family != "gpt_oss"]
 CASES = [(to, family) for to in ("autoround", "compressed-tensors") for family in (*FAMILIES, "low_bits")]
@@ -35,6 +36,11 @@ AWKWARD = {
 UP = "model.layers.0.mlp.up_proj"
 
 
+def amplify(stored):
+    for part in ("up_proj", "down_proj"):
+        stored[f"model.layers.0.mlp.{part}.weight"].mul_(1000)
+
+
 @pytest.fixture(scope="module")
 def outputs(source_of, tmp_path_factory):
     root = tmp_path_factory.mktemp("served")
@@ -47,6 +53,10 @@ def outputs(source_of, tmp_path_factory):
         elif family in ("qwen3_5", "idefics3") or (family, to) == ("gemma3", "autoround"):
             options |= {"towers": 8}
         bitwright.quantize(source, root / to / family, to=to, effort="quick", **options)
+    quick = {"to": "autoround", "bits": 4, "effort": "quick"}
+    bitwright.quantize(source_of("mixtral"), root / "autoround/for_servers", hardware="hopper", **quick)
+    large = tiny.edited(source_of("llama"), tmp_path_factory.mktemp("large") / "source", amplify)
+    bitwright.quantize(large, root / "autoround/large", **quick)
     for folder in root.iterdir():
         loaders.run_apart(loaders.transformers, folder.iterdir())
     return root
@@ -86,6 +96,28 @@ def test_families_at_the_limits_of_a_loader_load_and_match(awkward, to, family):
 def test_published_names_are_kept(awkward, to):
     source, output = (tiny.tensors(awkward / folder / "nemotron_h") for folder in ("source", to))
     assert {name.rpartition(".")[0] for name in output} == {name.rpartition(".")[0] for name in source}
+
+
+def test_a_tensor_is_stored_for_transformers_or_for_the_servers_and_only_they_are_offered(awkward, out):
+    source, default = awkward / "source/olmo_hybrid", awkward / "autoround/olmo_hybrid"
+    served = bitwright.quantize(source, out, to="autoround", bits=4, effort="quick", hardware="hopper").manifest
+    assert {name for name in tiny.tensors(out) if "conv" in name} == {n for n in tiny.tensors(source) if "conv" in n}
+    assert "Transformers" in served.cautions and "vLLM" in served.requirements
+    assert list(bitwright.load_manifest(default).requirements) == ["Transformers"]
+
+
+def test_sglang_is_not_offered_shapes_that_its_marlin_lacks(outputs):
+    assert "no tile" in bitwright.load_manifest(outputs / "autoround/llama").cautions["SGLang"]
+
+
+def test_transformers_stops_at_experts_that_are_named_for_servers(outputs):
+    assert NOT_FOR_TRANSFORMERS in torch.load(outputs / "autoround/for_servers/logits.pt")
+
+
+def test_a_float32_model_that_would_overflow_float16_runs_in_bfloat16(outputs):
+    ours, theirs = logits(outputs / "autoround/large"), loaders.result_of(outputs / "autoround/large")
+    assert tiny.config(outputs / "autoround/large")["dtype"] == "bfloat16"
+    assert ((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).median() < 0.05
 
 
 def test_what_only_one_loader_needs_in_float_is_packed_for_the_other(awkward):

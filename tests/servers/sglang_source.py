@@ -13,6 +13,8 @@ from unittest.mock import MagicMock
 ROOT = Path(os.environ.get("SGLANG_SOURCE") or Path(sys.prefix, "sglang"))
 _QUANTIZATION = "sglang.srt.layers.quantization"
 _REAL = ("auto_round", "base_config", "utils", "compressed_tensors.compressed_tensors", "compressed_tensors.utils")
+#: This one checks the config as it is made.
+_INTEGER_EXPERTS = "compressed_tensors.schemes.compressed_tensors_wNa16_moe"
 
 
 class _Kernel:
@@ -37,7 +39,7 @@ class _Blank(ModuleType):
 
 class _Finder:
     def find_spec(self, name, path=None, target=None):
-        if name in (f"{_QUANTIZATION}.{real}" for real in _REAL):
+        if name in (f"{_QUANTIZATION}.{real}" for real in (*_REAL, _INTEGER_EXPERTS)):
             return spec_from_file_location(name, ROOT / f"{name.replace('.', '/')}.py")
         return (
             ModuleSpec(name, self, is_package=True)
@@ -55,7 +57,10 @@ class _Finder:
 @cache
 def _configs():
     sys.meta_path.insert(0, _Finder())
-    importlib.import_module(f"{_QUANTIZATION}.compressed_tensors.schemes").WNA16_SUPPORTED_BITS = [4, 8]
+    schemes = importlib.import_module(f"{_QUANTIZATION}.compressed_tensors.schemes")
+    schemes.WNA16_SUPPORTED_BITS = [4, 8]
+    experts = importlib.import_module(f"{_QUANTIZATION}.{_INTEGER_EXPERTS}")
+    schemes.CompressedTensorsWNA16MoE = experts.CompressedTensorsWNA16MoE
     for name in ("moe", "quantization.fp4_utils"):
         module = importlib.import_module(f"sglang.srt.layers.{name}")
         backend = MagicMock(**{f"is_{kind}.return_value": False for kind in ("marlin", "triton", "flashinfer_trtllm")})

@@ -26,6 +26,7 @@ REQUESTS = [
     ("compressed-tensors", {"bpw": 15.5}),
     ("compressed-tensors", {"bpw": 11, "hardware": "blackwell"}),
     ("compressed-tensors", {"bits": "nvfp4", "pins": ["*.0.*=fp8", "*.1.*attn*=float"]}),
+    ("compressed-tensors", {"bits": "fp8", "pins": ["*.1.*=4/32"]}),
 ]
 
 
@@ -69,6 +70,15 @@ def test_its_name_for_the_mtp_block_is_in_float(source_of, tmp_path, out, to):
     bitwright.quantize(source, out, to=to, bits=4, effort="quick")
     config = config_of(tiny.config(out)["quantization_config"])
     assert not any(scheme_of(config, f"model.decoder.{name}") for name in ("self_attn.qkv_proj", "mlp.experts"))
+
+
+def test_its_integer_experts_need_the_overall_format(source_of, out):
+    options = {"bits": "fp8", "weights_only": True}
+    bitwright.quantize(source_of("qwen3_moe"), out, to="compressed-tensors", effort="quick", **options)
+    stated = tiny.config(out)["quantization_config"]
+    assert scheme_of(config_of(stated), "model.layers.0.mlp.experts") == (8, "int", 32)
+    with pytest.raises(ValueError, match="only pack-quantized"):
+        scheme_of(config_of(stated | {"format": "mixed-precision"}), "model.layers.0.mlp.experts")
 
 
 def test_it_refuses_experts_that_it_would_skip(source_of, out):

@@ -36,6 +36,8 @@ CASES = {
         for family in ("llama", "qwen3_moe")
         for hardware, bpw in (("ampere", 6), ("hopper", 9), ("blackwell", 8))
     },
+    "qwen3_moe-int8-blackwell": ("qwen3_moe", COMPRESSED | {"bits": "int8", "hardware": "blackwell"}),
+    "qwen3_moe-fp8-beside-integers": ("qwen3_moe", COMPRESSED | {"bits": "fp8", "pins": ["*experts*=4"]}),
     "llama-4": ("llama", COMPRESSED | {"bits": 4, "pins": ["lm_head=4"]}),
     "llama-4-autoround": ("llama", {"to": "autoround", "bits": 4, "pins": ["lm_head=4"]}),
     "llama-tables": ("llama", COMPRESSED | {"bits": "fp8", "pins": ["lm_head=fp8", "*embed_tokens=4"]}),
@@ -84,10 +86,7 @@ def outputs(tmp_path_factory, text):
         how = {"calibration": text, "tokens": 1024} if "effort" in options else {"effort": "quick"}
         bitwright.quantize(source, root / name, **options, **how)
     for name in ASTRAY:
-        decoded = tiny.whole(bitwright.convert(root / name, root / f"{name}-fused", to="float").output)
-        # vLLM skips this family's experts if they are fused. A model that was not loaded saves them one by one.
-        (fresh := type(decoded)(decoded.config)).load_state_dict(decoded.state_dict())
-        fresh.save_pretrained(root / f"{name}-float")
+        bitwright.convert(root / name, root / f"{name}-float", to="float")
     folders = [root / name for name in (*CASES, *(f"{name}-float" for name in ASTRAY))]
     torch.save(tiny.IDS, root / "ids.pt")
     command = [PYTHON, Path(__file__).with_name("run_vllm.py"), root / "ids.pt", *folders]

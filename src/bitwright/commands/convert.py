@@ -16,7 +16,10 @@ from bitwright.formats.labels import Labels
 from bitwright.formats.options import Options
 from bitwright.formats.plain import write_plain
 from bitwright.formats.registry import format_named
+from bitwright.model.binding import take_inventory
+from bitwright.model.text_only import lacks_towers, text_only_config
 from bitwright.model.weight import Weight
+from bitwright.model.weights import Weights
 from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.decoded import GgufSource, open_decoded
 from bitwright.pipeline.job import open_job
@@ -62,7 +65,7 @@ def convert(
     """Repack a quantized model in another format without rounding it again, or decode it.
 
     Args:
-        to: A format, or `float` for a float32 checkpoint that Transformers loads.
+        to: A format, or `float` for a float32 checkpoint under the published names.
         pins: Each `GLOB=BITS[/GROUP]`: round these tensors, of those that are still in float, without calibration.
 
     Raises:
@@ -104,13 +107,25 @@ def convert(
 
 
 def _decode(source: Source | GgufSource, path: Path, reporter: Reporter) -> Converted:
-    check_space({path: 4 * source.inventory.parameters})
+    inventory = source.inventory
+    text_config = None
+    if lacks_towers(inventory):  # Transformers would fill the towers with random numbers
+        text_config = text_only_config(inventory)
+        reporter.notice(
+            f"{source.name} has no towers, so the output is its language model, {text_config['model_type']}."
+        )
+    check_space({path: 4 * inventory.parameters})
     side_files = source.side_files if isinstance(source, GgufSource) else source.local.checkpoint
-    if isinstance(source, GgufSource) and source.inventory.graph.sees:
-        reporter.notice("The towers are not in this GGUF, so the output has only the language model's weights.")
-    with staged_folder(path) as folder, reporter.stage("Decoding", source.inventory.parameters) as advance:
-        write_plain(source.model.weights, folder, advance)
+    if isinstance(source, Source):
+        source.name_left_out_files()
+    weights = source.model.weights
+    if text_config:
+        weights = Weights(weights.source, take_inventory(text_config, weights.source.tensors), weights.backend)
+    with staged_folder(path) as folder, reporter.stage("Decoding", inventory.parameters) as advance:
+        write_plain(weights, folder, advance)
         copy_side_files(side_files, folder)
+        if isinstance(source, Source):
+            source.check_unchanged()
     return Converted(path, "float", read_checkpoint(path).nbytes, None)
 
 

@@ -41,6 +41,7 @@ _NO_INT8 = (
     "Do not serve it on Blackwell, where vLLM has no kernel for INT8 activations. --hardware blackwell avoids them."
 )
 _FP8_EXPERTS = "With 16-bit activations, servers take 8-bit experts only as integers in groups, so they get those."
+_MX_EXPERTS = "On Blackwell, vLLM always rounds the activations of MX experts, so the experts get integers in groups."
 _ONLY_BFLOAT16 = "Transformers needs dtype=torch.bfloat16, since it decodes FP4 and MX weights to that."
 _FP8 = (FP8, FP8_BLOCK)
 _MX = {MXFP4, MXFP8}
@@ -92,6 +93,7 @@ class CompressedTensors(ServingFormat):
             if scheme in schemes
         }
         notices[_FP8_EXPERTS] = alone and bool(self._stacks) and bool({*_FP8, INT8} & set(schemes))
+        notices[_MX_EXPERTS] = alone and bool(self._stacks) and hardware == "blackwell" and bool(_MX & set(schemes))
         self.notices += [notice for notice, holds in notices.items() if holds and notice not in self.notices]
 
     def run_flags(self) -> tuple[str, ...]:
@@ -135,7 +137,9 @@ class CompressedTensors(ServingFormat):
 
     def substitutes(self, legal: list[Scheme], asked: Scheme | None) -> list[Scheme]:
         if asked in NATIVE:
-            return [s for s in (asked, FP8) if s in legal][:1] or [s for s in legal if not s.name and s.bits == 8]
+            return [s for s in (asked, FP8) if s in legal][:1] or [
+                s for s in legal if not s.name and s.bits == asked.bits
+            ]
         return legal if asked == FLOAT or (self.options.hardware and not asked) else [s for s in legal if not s.name]
 
     def why_not(self, scheme: Scheme) -> str | None:

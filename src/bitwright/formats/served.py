@@ -245,7 +245,7 @@ class ServingFormat(Format):
         }
         if widths := humming_widths(schemes.values()):
             listed = ", ".join(map(str, widths))
-            sentences[VLLM] += f" For its weights of {listed} bits, vLLM needs Humming: pip install humming-kernels."
+            sentences[VLLM] += f" For its weights of {listed} bits, it needs Humming (the humming-kernels package)."
         if self.compute_dtype == torch.float32:
             sentences[SGLANG] += " Give it --dtype bfloat16, or it computes in float16, which may overflow."
         misread = self.misread_by(schemes)

@@ -14,6 +14,7 @@ from torch import Tensor
 from bitwright.errors import BitwrightError
 from bitwright.model.blocks import BlockModel
 from bitwright.model.graph import graph_of
+from bitwright.model.names import bare_name
 from bitwright.model.settings import count
 from bitwright.model.skeleton import (
     MODEL_ERRORS,
@@ -53,6 +54,21 @@ def same_function(config: Config, change: Callable[[Config, Callable[[str], Tens
     try:
         _compare(_run_whole(source.config, change(source.config, source.load))[2][None], expected[None])
     except MODEL_ERRORS:
+        return False
+    return True
+
+
+@torch.no_grad()
+def same_logits(config: Config, derive: Callable[[Config], Config]) -> bool:
+    """Say whether a twin gives the same logits as the model whose config is derived from it, on the same weights."""
+    source, _, expected = _run_smallest(config)
+    values = {bare_name(name): source.load(name) for name in source.tensors}
+    try:
+        other = derive(source.config)
+        graph = graph_of(other)
+        weights = {name: values[bare_name(graph.ties.get(name, name))] for name in graph.shapes}
+        _compare(_run_whole(other, weights)[2][None], expected[None])
+    except (BitwrightError, KeyError, *MODEL_ERRORS):
         return False
     return True
 

@@ -16,7 +16,7 @@ from bitwright.formats.mlx.config import is_known_type, mlx_config, pooling_head
 from bitwright.formats.mlx.drafter import NO_MTP, add_drafter, drafter_tensors
 from bitwright.formats.mlx.layout import WHOLE_LATENT, is_shifted_norm, loaded_as, mlx_name, to_mlx
 from bitwright.formats.mlx.limits import INSTEAD
-from bitwright.formats.mlx.runtime import MLX_LM, MLX_VLM, RELEASES, installed
+from bitwright.formats.mlx.runtime import MLX_LM, MLX_VLM, RELEASES, installed, installed_with
 from bitwright.formats.options import Options
 from bitwright.formats.runtime import Runtime
 from bitwright.model.inventory import Inventory
@@ -58,7 +58,7 @@ class Mlx(Format):
                 "its multi-token-prediction block shares the head under another norm, so it cannot be rotated with it",
                 "Add --drop-mtp, or drop --rotate",
             )
-        if not is_known_type(self.graph.model_type) and not self.runtimes():
+        if not self.loaders():
             tested = " and ".join(f"{loader} {release}" for loader, release in RELEASES.items())
             raise self.refuse(f"{tested} lack this type", f"{INSTEAD}, or install a release of either that has it")
 
@@ -74,7 +74,10 @@ class Mlx(Format):
 
     def loaders(self) -> tuple[str, ...]:
         """Name the packages that may load the whole model, the usual one first. mlx-lm discards towers."""
-        return (MLX_VLM,) if self.inventory.has_towers or why_not_mlx_lm(self) else (MLX_LM, MLX_VLM)
+        loaders = (MLX_VLM,) if self.inventory.has_towers or why_not_mlx_lm(self) else (MLX_LM, MLX_VLM)
+        if is_known_type(self.graph.model_type):
+            return loaders
+        return tuple(loader for loader in loaders if installed_with(loader, self.graph.model_type))
 
     def runtimes(self) -> list[Runtime]:
         return installed(self.loaders(), Mlx, must_pass=not is_known_type(self.graph.model_type))

@@ -29,6 +29,16 @@ def installed(loaders: tuple[str, ...], kind: type[Format], *, must_pass: bool =
     ]
 
 
+def installed_with(loader: str, model_type: str) -> bool:
+    """Say whether a loader is installed and has a model of this type, or maps the type to another of its models."""
+    for found in list(distributions(name=loader))[:1]:
+        package = Path(str(found.locate_file(loader.replace("-", "_"))))
+        if model_type in (file.stem for file in package.glob("models/*")):
+            return True
+        return any(f'"{model_type}":' in file.read_text(encoding="utf-8") for file in package.glob("utils.py"))
+    return False
+
+
 def _precedes(version: str, other: str) -> bool:
     return [*map(int, re.findall(r"\d+", version))] < [*map(int, re.findall(r"\d+", other))]
 
