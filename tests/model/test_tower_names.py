@@ -3,9 +3,12 @@
 import re
 
 import pytest
+import tiny
 
 from bitwright.formats.mlx.layout import mlx_name
 from bitwright.model.binding import take_inventory
+from bitwright.model.graph import graph_of
+from bitwright.model.names import with_nested_tower
 from bitwright.store.layout import read_checkpoint
 
 SPELLINGS = {
@@ -29,3 +32,11 @@ def test_outputs_have_the_published_names(source_of, spelling, tower):
     found = names_in_outputs(source.config, {SPELLINGS[spelling](name): x for name, x in published.items()})
     assert found == names_in_outputs(source.config, published)
     assert {name for name, _ in found.values()} == published.keys()
+
+
+def test_only_a_tower_that_transformers_flattens_is_nested(source_of):
+    gemma, idefics = (graph_of(tiny.config(source_of(family))) for family in ("gemma3", "idefics3"))
+    nested = "vision_tower.vision_model.post_layernorm.weight"
+    assert with_nested_tower(gemma, "vision_tower.post_layernorm.weight") == with_nested_tower(gemma, nested) == nested
+    assert with_nested_tower(gemma, "language_model.model.norm.weight") == "language_model.model.norm.weight"
+    assert with_nested_tower(idefics, "model.vision_model.norm.bias") == "model.vision_model.norm.bias"

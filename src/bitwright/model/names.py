@@ -83,3 +83,15 @@ class Names:
             if name in shapes or key.startswith(self._experts):
                 return Target(name if name in shapes else key, name)
         return Target(self._bare[bare], self._bare[bare]) if bare in self._bare else None
+
+
+def with_nested_tower(graph: Graph, name: str) -> str:
+    """A published name, with the `vision_model.` that CLIP's and SigLIP's towers have in their makers' checkpoints.
+
+    Transformers 5 loads both spellings and saves the shorter one, but vLLM loads only the longer.
+    """
+    for rule in graph.conversions:
+        if isinstance(rule, PrefixChange) and rule.prefix_to_remove == "vision_model" and rule.scope_prefix:
+            tower = re.escape(_WRAPPERS.sub("", rule.scope_prefix, count=1))
+            name = re.sub(rf"^({_WRAPPERS.pattern}{tower}\.)(?!vision_model\.)", r"\1vision_model.", name)
+    return name
