@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from gguf_inputs import add_drafter
 from running import Listener, logits, open_source
 from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 import bitwright
+from bitwright.formats.gguf import tracing
 from bitwright.formats.gguf.container import open_either
 from bitwright.formats.gguf.converter import Request, imported
 from bitwright.formats.gguf.decoding import decode
@@ -21,6 +23,7 @@ from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.gguf.layout import Stored
 from bitwright.formats.gguf.names import ARCHITECTURES
 from bitwright.formats.gguf.symbolic import Symbolic
+from bitwright.formats.gguf.towers import trace_towers
 from bitwright.formats.gguf.tracing import Tracer
 from bitwright.formats.options import Options
 from bitwright.model.roles import Role
@@ -133,22 +136,24 @@ def test_a_huge_model_is_planned_from_its_headers(converter, glm, monkeypatch):
 
 
 def test_prediction_blocks_are_kept_unless_dropped(converter, source_of, tmp_path):
-    def add(tensors):
-        tensors |= {n.replace("model.layers.1", "mtp.layers.0"): t + 1 for n, t in tensors.items() if "layers.1" in n}
-        norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
-        tensors |= {f"mtp.{name}.weight": torch.rand(64) for name in norms} | {"mtp.fc.weight": torch.rand(64, 128)}
-
-    source = tiny.edited(source_of("qwen3_5_moe_text"), tmp_path / "source", add, mtp_num_hidden_layers=1)
-    kept, dropped = written(source, tmp_path / "kept"), written(source, tmp_path / "dropped", drop_mtp=True)
-    assert_same_tensors(kept, theirs(converter, source, tmp_path / "theirs.gguf", mtp=True), 0.02)
-    assert (kept.get(".block_count"), kept.get(".nextn_predict_layers")) == (3, 1)
+    source = tiny.edited(source_of("qwen3_5_moe_text"), tmp_path / "source", add_drafter, mtp_num_hidden_layers=1)
+    result = bitwright.quantize(source, tmp_path / "kept", to="gguf", bits=8, effort="quick")
+    model, kept = open_either(tmp_path / "kept"), open_either(tmp_path / "kept/mtp-model.gguf")
+    dropped = written(source, tmp_path / "dropped", drop_mtp=True)
+    assert_same_tensors(model, dropped)
+    assert settings_of(model) == settings_of(dropped) and len(result.files) == 2
+    whole = theirs(converter, source, tmp_path / "theirs.gguf", mtp=True)
+    assert kept.tensors.keys() == {name for name in whole.tensors if not name.startswith(("blk.0", "blk.1"))}
+    assert all(tiny.distance(decode(kept, name), decode(whole, name)) < 0.02 for name in kept.tensors)
+    assert settings_of(kept) == settings_of(whole)
     assert dropped.get(".block_count") == 2 and not any(name.startswith("blk.2") for name in dropped.tensors)
     assert bitwright.generate(tmp_path / "kept", "ka", max_tokens=2).tokens
     small = bitwright.plan(source, to="gguf", bits=4, effort="quick")
     schemes = {t.name.split(".")[-2]: t.scheme for t in small.tensors if t.role is Role.MTP}
     assert [schemes[part] for part in ("fc", "q_proj", "up_proj", "gate")] == ["Q8_0", "Q8_0", "IQ4_NL", "float"]
     assert kept.tensors["blk.2.ffn_up_exps.weight"].kind == "Q8_0"
-    spared = written(source, tmp_path / "spared", pins=["mtp.*=float"])
+    bitwright.quantize(source, tmp_path / "spared", to="gguf", bits=8, effort="quick", pins=["mtp.*=float"])
+    spared = open_either(tmp_path / "spared/mtp-model.gguf")
     assert spared.tensors["blk.2.ffn_up_exps.weight"].kind != "Q8_0"
 
 
@@ -161,6 +166,34 @@ def test_towers_get_a_file_of_their_own(converter, source_of, tmp_path, out):
     ours, expected = open_either(out / "mmproj.gguf"), theirs(converter, source, tmp_path / "theirs.gguf", towers=True)
     assert_same_tensors(ours, expected)
     assert settings_of(ours) == settings_of(expected) and 8.5 <= bitwright.load_manifest(out).bpw < 9
+
+
+@pytest.mark.parametrize("prefix", ["", "model."])
+def test_towers_are_found_under_any_names_that_transformers_loads(converter, source_of, tmp_path, prefix):
+    """The converter knows Gemma's tower only with `vision_model` in its names, and with no prefix."""
+
+    def rename(tensors):
+        for name in [name for name in tensors if name.startswith(("vision_tower", "multi_modal"))]:
+            tensors[prefix + name.replace("vision_model.", "")] = tensors.pop(name)
+
+    folder = tiny.edited(source_of("gemma3"), tmp_path / "source", rename)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
+    source = open_source(folder)
+    layout = trace_towers(Tracer(source.inventory, converter, source.weights, source.checkpoint)).layout
+    assert all(layout.holds(name) for name, weight in source.inventory.weights.items() if weight.role is Role.VISION)
+
+
+def test_a_tensor_that_the_converter_would_drop_is_refused(converter, source_of, monkeypatch):
+    convert = tracing.convert
+
+    def forgetful(*arguments):
+        conversion = convert(*arguments)
+        del conversion.tensors["blk.0.ffn_norm.weight"]
+        return conversion
+
+    monkeypatch.setattr(tracing, "convert", forgetful)
+    with pytest.raises(bitwright.BitwrightError, match="leaves out 1 of the tensors that it uses"):
+        Gguf(open_source(source_of("phi3")).inventory, Options())
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text"])

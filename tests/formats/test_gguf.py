@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from gguf_inputs import finish, write_float
 from running import cli, cli_json, open_source
 from serving import serve
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
@@ -169,25 +170,6 @@ def test_routers_are_float32_and_roles_are_known(file_of):
     roles = {role.role: set(role.schemes) for role in bitwright.inspect(file_of("granitemoe")[1]).roles}
     assert roles.keys() == {"embedding", "attention", "expert", "router", "norm"} and roles["router"] == {"F32"}
     assert roles["expert"] & {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL"}  # down is 96 wide
-
-
-def write_float(source, path, spoil=False):
-    """A Gemma as llama.cpp's converter writes it, with 1 added to the norms."""
-    writer, names = gguf.GGUFWriter(path, "gemma3"), gguf.TensorNameMap(gguf.MODEL_ARCH.GEMMA3, 2)
-    writer.add_block_count(2)
-    writer.add_array("tokenizer.ggml.scores", [0.5, 1.5])
-    for name, value in tiny.tensors(source).items():
-        value = value + ("norm" in name) + 0.01 * (spoil and "1.mlp.up" in name)
-        writer.add_tensor(names.get_name(name, (".weight",)), value.numpy())
-    finish(writer)
-    return path
-
-
-def finish(writer):
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def test_other_families_take_their_metadata_from_a_float_file(no_converter, source_of, tmp_path, out):

@@ -11,9 +11,11 @@ from running import open_source
 
 import bitwright
 from bitwright.allocate.prices import HEDGE, Price, hedged
-from bitwright.allocate.speed import DEAREST, SLOWEST
+from bitwright.allocate.speed import DEAREST, SLOWEST, _with_tq2_for_tq1
+from bitwright.allocate.units import Unit
 from bitwright.codecs.ggml import ggml_codec
 from bitwright.codecs.scheme import GGUF_TYPES, parse_scheme
+from bitwright.formats.gguf.container import open_either
 from bitwright.formats.gguf.speeds import preset_times, weight_times
 from bitwright.solver.groups import GroupMetric
 from bitwright.solver.hessian import loosen, regularize
@@ -62,6 +64,12 @@ def test_ternary_weights_are_kept_exactly(wide, tmp_path, out, calibrated, kind,
     assert np.array_equal(
         found["blk.1.ffn_down.weight"][1], tiny.tensors(source)["model.layers.1.mlp.down_proj.weight"]
     )
+
+
+def test_a_budget_with_room_takes_the_ternary_type_that_more_backends_run():
+    units = [Unit((), (parse_scheme("TQ1_0"), parse_scheme("TQ2_0")))] * 2
+    options = [[(54, 0.0), (66, 0.0)]] * 2
+    assert [_with_tq2_for_tq1(units, options, [0, 0], budget) for budget in (119, 120, 132)] == [[0, 0], [1, 0], [1, 1]]
 
 
 @pytest.mark.parametrize(("bits", "kind"), [(2, "Q2_K"), (3, "Q3_K"), (4, "Q4_K"), ("iq2_xs", "IQ2_XS")])
@@ -133,3 +141,12 @@ def test_only_coarse_prices_of_the_lesser_matrices_are_hedged(wide):
     found = hedged(weights, prices)
     assert found[names[0]].losses == {coarse: pytest.approx(16 * 2**HEDGE), fine: 1}
     assert found[names[1]] == prices[names[1]]
+
+
+def test_fp4_tensors_forbid_4_bit_activations_and_name_the_backend_that_lacks_them(dense, out):
+    bitwright.quantize(dense, out, to="gguf", bits="NVFP4", pins=["*o_proj*=MXFP4", "lm_head*=Q8_0"], effort="quick")
+    model = open_either(out)
+    names = [name for name, tensor in model.tensors.items() if tensor.kind.endswith("FP4")]
+    assert model.get("general.tensor_extra.name") == names and "output.weight" not in names
+    assert model.get("general.tensor_extra.prec_a4") == [False] * len(names)
+    assert "NVFP4 on Metal" in (out / "README.md").read_text()

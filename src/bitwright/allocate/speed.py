@@ -55,7 +55,24 @@ def choose_with_speed(
             break
         chosen = tried if slowness(tried).max() > 1 else choose(priced, budget)
         best = min(best, chosen, key=lambda own: float(slowness(own).max()))
-    return best
+    return _with_tq2_for_tq1(units, options, best, budget)
+
+
+def _with_tq2_for_tq1(
+    units: Sequence[Unit], options: Sequence[Sequence[Option]], chosen: Sequence[int], budget: int
+) -> list[int]:
+    """Spend what is left of the budget on TQ2_0, which holds the same values as TQ1_0 and has a kernel on Metal."""
+    chosen = list(chosen)
+    spare = budget - sum(choices[index][0] for choices, index in zip(options, chosen, strict=True))
+    for number, unit in enumerate(units):
+        names = [scheme.name for scheme in unit.schemes]
+        if names[chosen[number]] == "TQ1_0" and "TQ2_0" in names:
+            wider = names.index("TQ2_0")
+            extra = options[number][wider][0] - options[number][chosen[number]][0]
+            if extra <= spare:
+                chosen[number] = wider
+                spare -= extra
+    return chosen
 
 
 def _times(target: Gguf, unit: Unit, scheme: Scheme) -> Times:

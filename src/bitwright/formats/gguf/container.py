@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from gguf.constants import GGML_QUANT_SIZES
 
 from bitwright.errors import BitwrightError
+from bitwright.formats.gguf.drafter import drafter_files
 from bitwright.store.files import Store, is_inside
 from bitwright.store.header import MAX_HEADER_BYTES
 from bitwright.store.layout import MAX_SHARDS, MAX_TENSORS, Shard
@@ -81,7 +82,8 @@ def open_either(location: Location) -> GgufModel | Store:
         return read_gguf(open_store(on_hub[1]), on_hub[2]) if on_hub else read_gguf(*open_file(text))
     store = open_store(location)
     files = store.listing() or ()
-    models = {_PART.sub(r"\1", file): file for file in files if file.endswith(SUFFIX) and "mmproj" not in file}
+    apart = {*drafter_files(files), *(file for file in files if "mmproj" in file)}
+    models = {_PART.sub(r"\1", file): file for file in files if file.endswith(SUFFIX) and file not in apart}
     if not models or any(file.endswith(".safetensors") for file in files):
         return store
     first = min(models.values())

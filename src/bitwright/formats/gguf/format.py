@@ -1,8 +1,8 @@
 """One GGUF model, with a type chosen for each tensor, and a file of its towers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +14,37 @@ from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.ggml import fits, ggml_codec, type_bytes
 from bitwright.codecs.scheme import CODEBOOKS, FLOAT, GGUF_TYPES, Scheme
 from bitwright.formats.format import Contents, Format, Writer
+from bitwright.formats.gguf import ollama
 from bitwright.formats.gguf.checkout import NoConverterError
 from bitwright.formats.gguf.converter import ConverterError
 from bitwright.formats.gguf.decoding import read_rows
 from bitwright.formats.gguf.descriptions import Donated, description_of, tracer_of
+from bitwright.formats.gguf.drafter import APART, DRAFTER_PREFIX, drafting_tensors, without_drafter
 from bitwright.formats.gguf.expressions import Call, evaluate, nodes_of, weights_of
 from bitwright.formats.gguf.joining import Arrivals, Joining
 from bitwright.formats.gguf.layout import Layout, Stored, alike
-from bitwright.formats.gguf.releases import later_build_sentence, why_later_build
+from bitwright.formats.gguf.modelfile import MODELFILE, Loading
+from bitwright.formats.gguf.releases import (
+    BUILD,
+    knows_projectors,
+    later_build_sentence,
+    slow_types_notice,
+    why_later_build,
+)
 from bitwright.formats.gguf.running import LONG_FACTORS, limiting_keys, settings_for
 from bitwright.formats.gguf.runtime import add_letters, installed
 from bitwright.formats.gguf.settings import CONFIG_KEY, kept_config
-from bitwright.formats.gguf.towers import TOWERS_FILE, trace_towers, write_towers
+from bitwright.formats.gguf.towers import TOWERS_FILE, projectors_of, trace_towers, write_towers
 from bitwright.formats.gguf.tracing import Trace
-from bitwright.formats.gguf.writing import FILE, SPOOL, Listed, Spool, write_language_model
+from bitwright.formats.gguf.writing import (
+    FILE,
+    SPOOL,
+    DraftingSpools,
+    Listed,
+    Spool,
+    write_language_model,
+    write_modelfile,
+)
 from bitwright.formats.options import Options
 from bitwright.formats.positions import global_rope, note_truncation, note_unscaled
 from bitwright.formats.runtime import Runtime
@@ -37,7 +54,11 @@ from bitwright.model.tokenizer import Tokenizer
 from bitwright.model.weight import Weight
 from bitwright.model.weights import Weights
 from bitwright.solver.basis import Basis
+from bitwright.store.privacy import without_locations
 from bitwright.store.tensors import TORCH_DTYPES
+
+LLAMA_CPP = "llama.cpp"
+OLLAMA = "Ollama"
 
 #: What a budget chooses among. Where 256 divides the width, most older types are neither better nor faster.
 _WIDE = (*CODEBOOKS, "Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
@@ -68,18 +89,26 @@ class Gguf(Format):
             owner = next(iter(owners), norms.get(read[0].layer, carrier) if read else carrier)
             self._carried[owner].append(Listed(stored.name, _float_kind(stored, read), stored.shape or (1,)))
         self._carried[carrier] += [Listed(name, t.kind, t.shape) for name, t in self.description.copied.items()]
-        metadata = self.description.metadata()
+        architecture = self.layout.architecture
         names = {*self.layout.tensors, *self.description.copied}
+        #: The settings of the model's own file.
+        self._metadata = self.description.metadata()
+        #: The tensors that go to the drafter's file.
+        self._drafting: set[str] = set()
+        if architecture in APART and self._metadata.get(f"{architecture}.nextn_predict_layers"):
+            self._drafting = drafting_tensors(names, inventory.layers)
+            self._metadata = without_drafter(architecture, self._metadata)
         self.run_settings = settings_for(
-            self.layout.architecture, metadata, self.architecture, has_long_factors=LONG_FACTORS in names
+            architecture, self._metadata, self.architecture, has_long_factors=LONG_FACTORS in names
         )
-        #: The context that `--fit` chose for the output that was described last.
-        self._fitted_context: int | None = None
-        self._check_positions(metadata)
+        self._check_positions(self._metadata)
         #: What in the model's file needs a later llama.cpp than the oldest that is tested.
-        self._late_feature = why_later_build(self.layout.architecture, metadata)
+        self._late_feature = why_later_build(architecture, self._metadata)
         if self._late_feature:
             self.notices.append(later_build_sentence(self._late_feature))
+        #: Of the output that was described last: the context that `--fit` chose, and the number of its parts.
+        self._fitted_context: int | None = None
+        self._parts = 1
 
     def _check_positions(self, metadata: Mapping[str, Any]) -> None:
         """Refuse a rotary embedding that no flag makes llama.cpp follow, and say what limits the context."""
@@ -107,6 +136,36 @@ class Gguf(Format):
         context = () if self._fitted_context else self.run_settings.context_flags
         return *self.run_settings.yarn_flags, *context
 
+    def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
+        if self._late_feature:
+            return {OLLAMA: ollama.unknown_support(self._late_feature)}
+        if self.run_settings.yarn_betas:
+            return {OLLAMA: "Do not run it in Ollama, which cannot be given this model's betas for YaRN."}
+        return {}
+
+    def requirements(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
+        sentence = f"llama.cpp b{BUILD} is the oldest build known to load it."
+        if self._late_feature:
+            sentence = later_build_sentence(self._late_feature)
+        elif self._towers and not knows_projectors(projectors_of(self._towers)):
+            sentence = later_build_sentence("its towers")
+        found = {LLAMA_CPP: sentence}
+        if OLLAMA not in self.cautions(schemes):
+            feature = self._why_later_ollama(
+                {self._kind(w, scheme) for w, scheme in schemes.items() if scheme != FLOAT}
+            )
+            found[OLLAMA] = ollama.requirement(feature)
+        return found
+
+    def _why_later_ollama(self, kinds: Collection[str]) -> str | None:
+        """Name what rules out the tested release of Ollama, in an output whose tensors have these ggml types."""
+        architecture, names = self.layout.architecture, {*self.layout.tensors, *self.description.copied}
+        if self._parts > 1:
+            return "a model in several files"
+        if ollama.has_other_yarn(architecture, self._metadata):
+            return "its rotary scaling, which earlier releases compute otherwise"
+        return ollama.why_server_release(architecture, self._metadata, names, kinds)
+
     @property
     def layout(self) -> Layout:
         return self.description.layout
@@ -132,8 +191,13 @@ class Gguf(Format):
         self.notices += self.description.check(weights, tokenizer)
         try:
             self._towers = trace_towers(tracer_of(self, weights)) if self.inventory.has_towers else None
-        except (ConverterError, NoConverterError) as error:
-            reason = "cannot be fetched" if isinstance(error, NoConverterError) else f"fails on the towers ({error})"
+        except NoConverterError as error:
+            raise self.refuse(
+                "its towers need llama.cpp's converter, which cannot be fetched",
+                "Run the command once with a network, or name a checkout of llama.cpp with --llama-cpp",
+            ) from error
+        except ConverterError as error:
+            reason = f"fails on the towers ({without_locations(str(error))})"
             remedy = " Put the model's preprocessor_config.json beside it." * ("'image_mean'" in reason)
             self.notices.append(
                 f"The output takes only text, without an mmproj file: llama.cpp's converter {reason}.{remedy}"
@@ -180,8 +244,10 @@ class Gguf(Format):
     def why_changed(self, weight: Weight) -> str | None:
         if weight.role in TOWERS:
             return f"not in the model's file or its size, but in {TOWERS_FILE} if there is one"
-        if isinstance(self.description, Donated) and weight.name not in self.layout.places:
+        if isinstance(self.description, Donated) and not self.layout.holds(weight.name):
             return "taken from the float GGUF, and counted with the final norm"
+        if weight.role is Role.MTP and self._drafting and self.layout.holds(weight.name):
+            return f"in the drafter's file, whose name starts with {DRAFTER_PREFIX}"
         if self.layout.holds(weight.name):
             return None
         return (
@@ -224,7 +290,7 @@ class Gguf(Format):
             rows = rows if part.factor == 1 else part.factor * rows.float()
             tensors[place.key] = rows.to(TORCH_DTYPES[self.float_dtype(weight)])
         for name, kind, _ in self._carried.get(weight.name, ()):
-            if isinstance(self.description, Donated):
+            if isinstance(self.description, Donated) and name in self.description.copied:
                 tensors[name] = read_rows(self.description.donor, name)
             else:
                 tensors[name] = evaluate(self.layout.tensors[name].node, load).to(TORCH_DTYPES[kind])
@@ -232,7 +298,8 @@ class Gguf(Format):
 
     def writer(self, folder: Path) -> Writer:
         stacks = {name for name, weight in self.inventory.weights.items() if weight.stacked}
-        return Joining(Spool(folder / SPOOL), self.layout, stacks, folder)
+        spool = DraftingSpools(folder, self._drafting) if self._drafting else Spool(folder / SPOOL)
+        return Joining(spool, self.layout, stacks, folder)
 
     def describe(self, contents: Contents) -> None:
         self._fitted_context = contents.context
@@ -242,11 +309,46 @@ class Gguf(Format):
             carried = {tensor.name: tensor for tensor in self._carried.get(name, ())}
             for whole in filter(None, map(arrivals.completes, contents.outcomes[name][0].stored_as)):
                 tensors.append(carried.get(whole) or Listed(whole, kind, self.layout.tensors[whole].shape))
-        write_language_model(
-            contents, self.inventory, self.layout.architecture, lambda own: self._add_metadata(own, contents), tensors
-        )
+        add_metadata = partial(self._add_metadata, contents=contents)
+        architecture, kinds = self.layout.architecture, {tensor.kind for tensor in tensors}
+        files = write_language_model(contents, self.inventory, architecture, add_metadata, tensors, self._drafting)
+        self._parts = len(files)
+        if notice := slow_types_notice(kinds):
+            contents.notices.append(notice)
+        if self._drafting:
+            contents.notices.append(
+                f"The multi-token-prediction block has a file of its own, {DRAFTER_PREFIX}*.gguf, for llama.cpp to "
+                "draft with. The model runs without it."
+            )
         if self._towers and self._weights:
             write_towers(self._towers, self._weights, contents.folder / TOWERS_FILE)
+        if contents.labels.name:  # not of a trial
+            self._write_modelfile(contents, files, kinds)
+
+    def _write_modelfile(self, contents: Contents, files: Sequence[Path], kinds: Collection[str]) -> None:
+        """The projector's line is a comment where it would stop the model in the release that the card names."""
+        projectors = projectors_of(self._towers) if self._towers else []
+        if self._late_feature:  # any release that loads the model is later than those known
+            takes_projector = True
+        elif self._why_later_ollama(kinds):
+            takes_projector = knows_projectors(projectors)
+        else:
+            takes_projector = ollama.tested_release_takes(projectors)
+        if not takes_projector:
+            release = f"{ollama.SERVER_RELEASE} or later" if knows_projectors(projectors) else "that knows these towers"
+            contents.notices.append(
+                f"In Ollama the model takes only text, since {TOWERS_FILE} stops it in some releases. For pictures or "
+                f"audio, use an Ollama {release}, and remove the # before that file's line in the {MODELFILE}."
+            )
+        loading = Loading(
+            architecture=self.layout.architecture,
+            files=[file.name for file in files],
+            projector=TOWERS_FILE if self._towers else None,
+            takes_projector=takes_projector,
+            context=contents.context or self.run_settings.context,
+            cache_bits=contents.cache_bits,
+        )
+        write_modelfile(contents, loading)
 
     def _add_metadata(self, writer: GGUFWriter, contents: Contents) -> None:
         writer.add_string(CONFIG_KEY, kept_config(self.base_config()))

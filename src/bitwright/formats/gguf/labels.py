@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from gguf import GGUFValue, GGUFValueType, LlamaFileType, model_weight_count_rounded_notation
 
@@ -18,28 +17,17 @@ _HUB = "https://huggingface.co"
 #: The gguf package lacks Q2_0.
 _FILE_TYPES = {kind.name.partition("_")[2]: kind.value for kind in LlamaFileType} | {"Q2_0": 41}
 _LICENCE_KEYS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
+#: Each key of generation_config.json, and its name under `general.sampling`.
+_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_SAMPLING["repetition_penalty"] = "penalty_repeat"
 
 
-class Sampling(NamedTuple):
-    gguf: str
-    ollama: str
-
-
-_SAMPLING = {
-    "temperature": Sampling("temp", "temperature"),
-    "top_k": Sampling("top_k", "top_k"),
-    "top_p": Sampling("top_p", "top_p"),
-    "min_p": Sampling("min_p", "min_p"),
-    "repetition_penalty": Sampling("penalty_repeat", "repeat_penalty"),
-}
-
-
-def sampling_of(folder: Path) -> dict[Sampling, float]:
+def sampling_of(folder: Path) -> dict[str, float]:
     """What the model's makers recommend. Only top_k is a whole number."""
     stated = side_settings(folder, GENERATION_CONFIG)
     return {
-        names: int(value) if key == "top_k" else float(value)
-        for key, names in _SAMPLING.items()
+        name: int(value) if key == "top_k" else float(value)
+        for key, name in _SAMPLING.items()
         if type(value := stated.get(key)) in (int, float) and value is not None and 0 <= value < 2**31
     }
 
@@ -54,7 +42,7 @@ def file_type(inventory: Inventory, preset: str | None, kinds: Counter[str], nby
     return _FILE_TYPES[preset or nearest_preset(inventory, nbytes)]
 
 
-def general_keys(labels: Labels, inventory: Inventory, sampling: Mapping[Sampling, float]) -> dict[str, GGUFValue]:
+def general_keys(labels: Labels, inventory: Inventory, sampling: Mapping[str, float]) -> dict[str, GGUFValue]:
     values: dict[str, str | float | None] = {"type": "model", "name": labels.name, "size_label": _size_label(inventory)}
     for key, value in labels.terms.items():
         values[_LICENCE_KEYS[key]] = value if isinstance(value, str) else ",".join(value)
@@ -62,7 +50,7 @@ def general_keys(labels: Labels, inventory: Inventory, sampling: Mapping[Samplin
         owner, name = labels.base_model.split("/")
         base = {"name": name, "organization": owner, "repo_url": f"{_HUB}/{labels.base_model}"}
         values |= {f"base_model.0.{key}": value for key, value in base.items()}
-    values |= {f"sampling.{names.gguf}": value for names, value in sampling.items()}
+    values |= {f"sampling.{name}": value for name, value in sampling.items()}
     keys = {
         f"general.{key}": GGUFValue(value, GGUFValueType.get_type(value))
         for key, value in values.items()

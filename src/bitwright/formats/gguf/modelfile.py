@@ -1,16 +1,18 @@
 """A Modelfile, from which Ollama creates a model.
 
-Ollama does not run Jinja. So the chat template is rendered with a mark for each message, and the text between the
-marks goes into a Go template. There it stands only in quoted strings, so that none of it can become a directive.
+Before 0.30, Ollama does not run Jinja. So the chat template is rendered with a mark for each message, and the text
+between the marks goes into a Go template. There it stands only in quoted strings, so none of it can become a directive.
 """
 
 import calendar
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date, timedelta
+from functools import partial
 from typing import NamedTuple
 
-from bitwright.formats.gguf.labels import Sampling
+from bitwright.formats.gguf.harmony import END_OF_MESSAGE, harmony_template
+from bitwright.formats.gguf.ollama import SERVER_RELEASE
 from bitwright.formats.gguf.special import STOP_KEYS, Vocabulary
 from bitwright.formats.labels import Labels
 from bitwright.model.turns import PROMPT_DATE, prompts_of
@@ -66,28 +68,70 @@ class Pieces(NamedTuple):
         return self.start[len(before) : len(self.start) - len(after)] if fits else ""
 
 
+class Loading(NamedTuple):
+    """What Ollama loads, and how."""
+
+    architecture: str = ""
+    #: The model's file or its parts. By default, the one file that the labels name.
+    files: Sequence[str] = ()
+    #: The file of the towers, and whether the release that the card names takes it. If not, its line is a comment.
+    projector: str | None = None
+    takes_projector: bool = True
+    #: The context, unless Ollama's own choice will do, and the bits of each value in its cache.
+    context: int | None = None
+    cache_bits: int = 16
+
+
 def modelfile(
-    vocabulary: Vocabulary, labels: Labels, stops: Sequence[str], sampling: Mapping[Sampling, float]
+    vocabulary: Vocabulary,
+    labels: Labels,
+    stops: Sequence[str],
+    sampling: Mapping[str, float],
+    loading: Loading = Loading(),  # noqa: B008 - it is immutable
 ) -> tuple[str, list[str]]:
-    """Its text, and what the user should know about it."""
-    lines, notices = [f"FROM ./{labels.stem}.gguf"], list[str]()
+    """Its text, and what the user should know about it. `sampling` has Ollama's names for its parameters."""
+    lines, notices = _loading_lines(labels, loading), list[str]()
+    ends = dict.fromkeys((*map(vocabulary.token, STOP_KEYS), *stops))
     if not vocabulary.template:
         lines.append("TEMPLATE {{ .Prompt }}")
     elif pieces := _pieces(vocabulary, notices):
-        dates = _dates(vocabulary.template)
-        lines.append(f'TEMPLATE """{_template(pieces, dates)}"""')
+        dates, harmony = _dates(vocabulary.template), None
+        if loading.architecture == "gpt-oss":
+            marks = (_SYSTEM, *_TURNS[:3])
+            harmony = harmony_template(pieces.prompt(_TURNS[:3], system=True), marks, partial(_actions, dates=dates))
+        template = harmony or _template(pieces, dates)
+        lines.append(f'TEMPLATE """{template}"""')
         if _is_plain(system := pieces.default_system) and not any(today in system for today in dates):
             lines.append(f'SYSTEM """{system}"""')
-        if str(PROMPT_DATE.year) in lines[1]:
+        if str(PROMPT_DATE.year) in template:
             notices.append(f"The Modelfile's template cannot tell the date as the source's does. {_ELSEWHERE}")
-        if re.search(r"\btools\b", vocabulary.template):
-            notices.append(f"The Modelfile's template is for plain chat, so Ollama will not offer tools. {_ELSEWHERE}")
-    ends = dict.fromkeys((*map(vocabulary.token, STOP_KEYS), *stops))
+        if harmony:
+            ends.pop(END_OF_MESSAGE, None)
+        elif re.search(r"\btools\b", vocabulary.template):
+            # Later releases prefer the file's Jinja, unless they take the Go template for Harmony.
+            looks_like_harmony = loading.architecture == "gpt-oss" and END_OF_MESSAGE in template
+            releases = "Ollama" if looks_like_harmony else f"Ollama before {SERVER_RELEASE}"
+            notices.append(f"The Modelfile's template is for plain chat, so {releases} offers no tools. {_ELSEWHERE}")
     lines += [f'PARAMETER stop "{stop}"' for stop in ends if _is_plain(stop) and not set(stop) & set('"\n')]
-    lines += [f"PARAMETER {names.ollama} {value}" for names, value in sampling.items()]
+    lines += [f"PARAMETER {name} {value}" for name, value in sampling.items()]
     if isinstance(licence := labels.terms.get("license_name") or labels.terms.get("license"), str):
         lines.append(f'LICENSE "{licence}"')
     return "\n".join(lines) + "\n", notices
+
+
+def _loading_lines(labels: Labels, loading: Loading) -> list[str]:
+    lines = [f"FROM ./{file}" for file in loading.files or [f"{labels.stem}.gguf"]]
+    if loading.projector and loading.takes_projector:
+        lines.append(f"FROM ./{loading.projector}")
+    elif loading.projector:
+        lines.append("# The next line adds the towers. README.md says which releases of Ollama take it.")
+        lines.append(f"# FROM ./{loading.projector}")
+    if loading.cache_bits < 16:
+        lines.append("# This context fits in the memory that it was planned for only if the server is started as:")
+        lines.append(f"# OLLAMA_FLASH_ATTENTION=1 OLLAMA_KV_CACHE_TYPE=q{loading.cache_bits}_0 ollama serve")
+    if loading.context:
+        lines.append(f"PARAMETER num_ctx {loading.context}")
+    return lines
 
 
 def _pieces(vocabulary: Vocabulary, notices: list[str]) -> Pieces | None:

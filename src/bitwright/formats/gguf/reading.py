@@ -34,6 +34,10 @@ class UnrelatedError(BitwrightError):
     """The file's matrices are not those of the source that it was read beside."""
 
 
+class DamagedError(BitwrightError):
+    """A tensor of the file decodes to NaN or infinity."""
+
+
 def on_disk(model: GgufModel) -> GgufModel:
     if unfinished := [*model.missing, *model.truncated]:
         raise BitwrightError(f"{unfinished[0]} is missing or cut short. The download is unfinished: fetch it again.")
@@ -66,12 +70,15 @@ def _ways(model: GgufModel, inventory: Inventory, llama_cpp: str | None) -> Iter
 
 
 def read_beside(
-    model: GgufModel, source: Weights, llama_cpp: str | None = None, *, towers: bool = False
+    model: GgufModel, source: Weights, llama_cpp: str | None = None, *, towers: bool = False, is_ours: bool = False
 ) -> "GgufTensors":
-    """With `towers`, those of the source stand in for an mmproj file."""
+    """With `towers`, those of the source stand in for an mmproj file.
+
+    A file that `is_ours` was just made from this source, so it is read however far its values are from the source's.
+    """
     inventory = with_head_of(model, source.inventory)
     layout = layout_in(model, inventory, llama_cpp)
-    return GgufTensors(model, inventory, layout, source, towers=towers).check_related()
+    return GgufTensors(model, inventory, layout, source, towers=towers).check_related(compare_values=not is_ours)
 
 
 def with_head_of(model: GgufModel, inventory: Inventory) -> Inventory:
@@ -139,11 +146,14 @@ class GgufTensors:
     def _decode(self, name: str, rows: range | None = None) -> Tensor:
         """Some types have a scale for each matrix, in a tensor of its own."""
         values, scale = decode(self._model, name, rows), f"{name.removesuffix('.weight')}.scale"
-        if scale not in self._model.tensors or scale in self._layout.tensors:
-            return values
-        scales, height = decode(self._model, scale).flatten(), math.prod(self._model.tensors[name].shape[:-1])
-        first = rows.start if rows else 0
-        return values * scales[torch.arange(first, first + len(values)) * len(scales) // height, None]
+        if scale in self._model.tensors and scale not in self._layout.tensors:
+            scales, height = decode(self._model, scale).flatten(), math.prod(self._model.tensors[name].shape[:-1])
+            first = rows.start if rows else 0
+            values = values * scales[torch.arange(first, first + len(values)) * len(scales) // height, None]
+        if not values.isfinite().all():
+            file = self._model.tensors[name].file
+            raise DamagedError(f"{name} holds NaN or infinity. {file} is damaged: fetch it or make it again.")
+        return values
 
     def lacking(self) -> list[str]:
         """The weights that the model needs and the file does not give."""
@@ -167,11 +177,11 @@ class GgufTensors:
         expected = self._original(weight, part)
         return float((self.load(weight.name, part) - expected).norm() / expected.norm().clamp_min(1e-30))
 
-    def check_related(self) -> "GgufTensors":
+    def check_related(self, *, compare_values: bool = True) -> "GgufTensors":
         """One matrix of each kind, since a layout that is misread would pass for a large loss."""
         matrices = [weight for weight in self._weights.values() if weight.quantizable]
         lacking = [weight for weight in matrices if not self._layout.holds(weight.name) and not self._is_split(weight)]
-        kinds = {(weight.role, weight.part): weight for weight in matrices}.values()
+        kinds = {(weight.role, weight.part): weight for weight in matrices if compare_values}.values()
         if odd := next(iter(lacking), None) or next((w for w in kinds if not self.distance(w) <= _UNRELATED), None):
             raise UnrelatedError(
                 f"{next(iter(self._model.parts))} does not hold {odd.name} as the source does. Name the model that it "

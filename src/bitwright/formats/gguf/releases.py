@@ -1,7 +1,7 @@
 """What released builds of llama.cpp load."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from bitwright.formats.gguf.checkout import COMMIT
@@ -25,6 +25,13 @@ qwen3vlmoe refact rnd1 rwkv6 rwkv6qwen2 rwkv7 seed_oss smallthinker smollm3 stab
 starcoder2 step35 xverse""".split()  # noqa: SIM905
 #: Those whose multi-token-prediction blocks it runs, or skips.
 _WITH_MTP = ("qwen35", "qwen35moe", "glm4moe", "glm-dsa")
+#: The types that some GPU backends lack.
+_NO_KERNEL = {"TQ1_0": "CUDA or Metal", "TQ2_0": "CUDA", "NVFP4": "Metal"}
+#: The projectors of towers that it knows.
+_KNOWN_PROJECTORS = """cogvlm deepseekocr dots_ocr gemma3 gemma3na gemma3nv gemma4a gemma4v glm4v glma granite_speech
+hunyuanvl idefics3 internvl janus_pro kimik25 kimivl lfm2 lfm2a lightonocr llama4 meralion mimovl minicpmv4_6
+musicflamingo nemotron_v2_vl paddleocr phi4 pixtral qwen2.5o qwen2.5vl_merger qwen2a qwen2vl_merger qwen3a
+qwen3vl_merger step3vl ultravox voxtral youtuvl""".split()  # noqa: SIM905
 
 
 def why_later_build(architecture: str, metadata: Mapping[str, Any]) -> str | None:
@@ -43,6 +50,20 @@ def needs_later_build(model: GgufModel) -> bool:
     """Whether a file is known to need a later llama.cpp than the oldest tested build."""
     metadata = {key: field.value for key, field in model.fields.items()}
     return why_later_build(model.architecture, metadata) is not None
+
+
+def knows_projectors(projectors: Collection[str]) -> bool:
+    return set(projectors) <= set(_KNOWN_PROJECTORS)
+
+
+def slow_types_notice(kinds: Collection[str]) -> str | None:
+    """Say which of a file's ggml types some of llama.cpp's GPU backends cannot multiply by."""
+    gaps = [f"{kind} on {backends}" for kind, backends in _NO_KERNEL.items() if kind in kinds]
+    if not gaps:
+        return None
+    return (
+        f"llama.cpp has no kernel for {', nor for '.join(gaps)}. There those matrices run on the CPU, which is slower."
+    )
 
 
 def later_build_sentence(feature: str) -> str:

@@ -40,11 +40,13 @@ class RunSettings(NamedTuple):
         return "--yarn-beta-fast", str(fast), "--yarn-beta-slow", str(slow)
 
     @property
+    def context(self) -> int | None:
+        """The context to ask for. A window alone needs none, because the file's own context length ends there."""
+        return self.short_context and min(self.short_context, self.window or self.short_context)
+
+    @property
     def context_flags(self) -> tuple[str, ...]:
-        """The window needs no flag, because the file's own context length ends there."""
-        if self.short_context is None:
-            return ()
-        return "-c", str(min(self.short_context, self.window or self.short_context))
+        return ("-c", str(self.context)) if self.context else ()
 
 
 def run_settings(model: GgufModel) -> RunSettings:

@@ -82,12 +82,7 @@ _RECURRENT = {"ssm_conv1d.weight": "linear_attention", "shortconv.conv.weight": 
 
 
 def kept_config(config: Config) -> str:
-    """Without the paths of the machine that saved it."""
-
-    def public(settings: Config) -> Config:
-        return {key: value for key, value in settings.items() if not key.endswith("name_or_path")}
-
-    return json.dumps(json.loads(json.dumps(architecture_of(config)), object_hook=public))
+    return json.dumps(architecture_of(config))
 
 
 def rebuilt_config(model: GgufModel) -> Config:

@@ -23,7 +23,12 @@ def trace_towers(tracer: Tracer) -> Trace:
     """In the dtype that they have, where llama.cpp takes it."""
     dtypes = Counter(weight.dtype for weight in tracer.inventory.weights.values() if weight.role in TOWERS)
     kind = next((dtype for dtype, _ in dtypes.most_common() if dtype in ("BF16", "F16")), "F32")
-    return tracer.trace(Request(towers=True, kind=kind))
+    return tracer.trace_towers(Request(towers=True, kind=kind))
+
+
+def projectors_of(trace: Trace) -> list[str]:
+    """Return llama.cpp's names for the kinds of the towers."""
+    return [field.value for key, field in trace.fields.items() if key.endswith("projector_type")]
 
 
 def write_towers(trace: Trace, weights: Weights, path: Path) -> None:

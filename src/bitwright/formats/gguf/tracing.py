@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from bitwright.formats.gguf.implied import implied_settings
 from bitwright.formats.gguf.layout import Layout, Stored
 from bitwright.formats.gguf.symbolic import Symbolic
 from bitwright.model.inventory import Inventory
+from bitwright.model.names import Names as CheckpointNames
 from bitwright.model.roles import TOWERS, Role
 from bitwright.model.settings import MTP_COUNT
 from bitwright.model.skeleton import CAUSAL, SEEING
@@ -37,6 +39,10 @@ _RESPELLED = {
 }
 #: Families whose language model is just that of their `text_config`, which the converter expects to name its class.
 _PLAIN_TEXT = ("idefics3", "smolvlm", "llava")
+#: The parts of a SigLIP or CLIP tower, which older releases of Transformers put in a module named vision_model.
+_TOWER_PARTS = re.compile(r"(?<=vision_tower\.)(?=(embeddings|encoder|pre_layrnorm|post_layernorm)\.)")
+#: SigLIP's pooling head. Language models read the tower's hidden states, and never this.
+_POOLING_HEAD = re.compile(r"vision_tower\.(vision_model\.)?head\.")
 
 
 class Names(Enum):
@@ -54,10 +60,18 @@ class Experts(Enum):
     TRANSPOSED = auto()
 
 
+class TowerNames(NamedTuple):
+    """One way to name the towers' tensors that does not depend on how the checkpoint names them."""
+
+    prefix: str
+    in_vision_model: bool
+
+
 @dataclass(frozen=True)
 class Spelling:
     names: Names
     experts: Experts
+    towers: TowerNames | None = None
 
 
 @dataclass(frozen=True)
@@ -81,7 +95,7 @@ class Tracer:
     def trace(self, request: Request, spelling: Spelling | None = None) -> Trace:
         """In the first spelling that the converter gets right."""
         failures = []
-        kinds = list(Experts) if self.inventory.experts and not request.towers else [Experts.AS_STORED]
+        kinds = list(Experts) if self.inventory.experts else [Experts.AS_STORED]
         for own in [spelling] if spelling else [Spelling(names, kind) for names in Names for kind in kinds]:
             try:
                 return self._trace(request, own)
@@ -90,6 +104,27 @@ class Tracer:
             except ConverterError as error:
                 failures.append(error)
         raise failures[0]
+
+    def trace_towers(self, request: Request) -> Trace:
+        """Trace in the spelling in which the converter keeps the most, since it skips unknown names without a word."""
+        spellings = [Spelling(names, Experts.AS_STORED) for names in Names]
+        choices = product((True, False), (Names.PUBLISHED, Names.IN_MEMORY), ("", "model."))
+        spellings += [
+            Spelling(names, Experts.AS_STORED, TowerNames(prefix, nested)) for nested, names, prefix in choices
+        ]
+        traces, failures = [], []
+        for spelling in spellings:
+            try:
+                traces.append(self._trace(request, spelling))
+            except FinalError:
+                raise
+            except ConverterError as error:
+                failures.append(error)
+            if traces and not _lost_towers(self.inventory, traces[-1]):
+                break
+        if not traces:  # a failure that is not about names comes from the spelling that got furthest
+            raise next((error for error in failures if not re.search("map tensor|leaves out", str(error))), failures[0])
+        return min(traces, key=lambda trace: len(_lost_towers(self.inventory, trace)))
 
     def _trace(self, request: Request, spelling: Spelling) -> Trace:
         inventory, read = self.inventory, set[str]()
@@ -151,8 +186,13 @@ def _checkpoint(
     def symbolic(weight: Weight) -> Tensor:
         return Symbolic(Leaf(weight.shape, weight.name), _dtype(weight), load)
 
+    saved_names = CheckpointNames(inventory.graph) if spelling.towers else None
     for weight in inventory.weights.values():
-        if weight.stacked:
+        if saved_names and spelling.towers and weight.role in TOWERS:
+            name = weight.name if spelling.names is Names.IN_MEMORY else saved_names.published(weight.name)
+            if not _POOLING_HEAD.search(name):
+                tensors[_tower_name(name, spelling.towers)] = symbolic(weight)
+        elif weight.stacked:
             group = inventory.filling[weight.fills[0]]
             if weight is group[0] and not request.towers:
                 tensors |= _experts(inventory, group, list(map(symbolic, group)), spelling)
@@ -168,6 +208,11 @@ def _checkpoint(
 
 def _name(weight: Weight, spelling: Spelling) -> str:
     return weight.name if spelling.names is Names.IN_MEMORY else weight.published or weight.name
+
+
+def _tower_name(name: str, names: TowerNames) -> str:
+    bare = name.removeprefix("model.").replace("vision_tower.vision_model.", "vision_tower.")
+    return names.prefix + (_TOWER_PARTS.sub("vision_model.", bare) if names.in_vision_model else bare)
 
 
 def _experts(inventory: Inventory, group: list[Weight], stacks: list[Tensor], spelling: Spelling) -> dict[str, Tensor]:
@@ -214,9 +259,14 @@ def _check(inventory: Inventory, trace: Trace) -> None:
             raise ConverterError(f"it does not keep the rows of {weight.sources[0]} whole")
 
 
+def _lost_towers(inventory: Inventory, trace: Trace) -> list[Weight]:
+    towers = (w for w in inventory.weights.values() if w.role in TOWERS and not _POOLING_HEAD.search(w.name))
+    return [weight for weight in towers if not trace.layout.holds(weight.name)]
+
+
 def _check_towers(inventory: Inventory, trace: Trace) -> None:
     """It rightly leaves out a few, such as layers after the one that is read."""
     towers = [weight for weight in inventory.weights.values() if weight.role in TOWERS]
-    lost = [weight for weight in towers if not trace.layout.holds(weight.name)]
+    lost = _lost_towers(inventory, trace)
     if 2 * sum(weight.parameters for weight in lost) > sum(weight.parameters for weight in towers):
         raise ConverterError(f"it leaves out most of them, such as {lost[0].sources[0]}")

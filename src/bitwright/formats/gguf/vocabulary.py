@@ -80,7 +80,11 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
     for kind, index in (ids | {"unknown": unknown, "padding": backend.pad_token_id}).items():
         if index is not None and index < size:
             writer.add_uint32(f"tokenizer.ggml.{kind}_token_id", index)
-    if template := backend.chat_template:
+    add_chat_templates(writer, tokenizer)
+
+
+def add_chat_templates(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
+    if template := tokenizer.backend.chat_template:
         if isinstance(template, dict):
             template = [{"name": name, "template": text} for name, text in template.items()]
         writer.add_chat_template(template)

@@ -2,9 +2,12 @@
 
 import math
 import os
+import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,17 +19,23 @@ from bitwright.codecs.ggml import type_bytes
 from bitwright.errors import BitwrightError
 from bitwright.formats.format import Contents
 from bitwright.formats.gguf.container import read_gguf
-from bitwright.formats.gguf.labels import Sampling, file_type, general_keys, sampling_of
-from bitwright.formats.gguf.modelfile import MODELFILE, modelfile
+from bitwright.formats.gguf.drafter import DRAFTER_PREFIX, SHARED, without_drafter
+from bitwright.formats.gguf.labels import file_type, general_keys, sampling_of
+from bitwright.formats.gguf.modelfile import MODELFILE, Loading, modelfile
+from bitwright.formats.gguf.ollama import sampling_parameters
 from bitwright.formats.gguf.special import Vocabulary
 from bitwright.model.inventory import Inventory
 from bitwright.store.files import LocalStore
+from bitwright.store.side_files import GENERATION_CONFIG, side_settings
 from bitwright.store.tensors import raw_bytes
 
 FILE = "model.gguf"
 #: The name of the model's spool in the output folder.
 SPOOL = "spool"
 
+_DRAFTER_SPOOL = "drafter-spool"
+#: Ollama's usual context, for a file that states none.
+_OLLAMA_CONTEXT = 4096
 _ALIGNMENT = 32
 _CHUNK = 1 << 24
 #: At least what a part needs for its counts, its three `split` keys and its padding.
@@ -61,35 +70,88 @@ class Spool:
         pass
 
 
+class DraftingSpools:
+    """Sends the tensors of a drafter to a spool of their own, and those that it shares with the model to both."""
+
+    def __init__(self, folder: Path, drafting: Collection[str]) -> None:
+        self._folder, self._drafting = folder, drafting
+
+    def add(self, tensors: Mapping[str, Iterable[Tensor]]) -> None:
+        model, drafter = self._folder / SPOOL, self._folder / _DRAFTER_SPOOL
+        for name, pieces in tensors.items():
+            start = model.stat().st_size if model.exists() else 0
+            Spool(drafter if name in self._drafting else model).add({name: pieces})
+            if name in SHARED:
+                with model.open("rb") as written, drafter.open("ab") as copy:
+                    written.seek(start)
+                    shutil.copyfileobj(written, copy)
+
+    def finish(self) -> None:
+        pass
+
+
 def write_language_model(
-    contents: Contents, inventory: Inventory, architecture: str, add_metadata: AddMetadata, tensors: Sequence[Listed]
-) -> None:
-    """Turn the output's spool into its model, with the labels that people see and a Modelfile."""
+    contents: Contents,
+    inventory: Inventory,
+    architecture: str,
+    add_metadata: AddMetadata,
+    tensors: Sequence[Listed],
+    drafting: Collection[str] = (),
+) -> list[Path]:
+    """Turn the output's spool into its model, with the labels that people see, and return its file or its parts.
+
+    The tensors named in `drafting` were spooled by `DraftingSpools`, and get a file of their own.
+    """
     folder, labels, kinds = contents.folder, contents.labels, Counter[str]()
     for tensor in tensors:
         kinds[tensor.kind] += math.prod(tensor.shape)
-    sampling = sampling_of(folder)
 
-    def add_all(writer: GGUFWriter) -> None:
+    def add_all(writer: GGUFWriter, listed: Sequence[Listed]) -> None:
         add_metadata(writer)
-        writer.kv_data[0] |= general_keys(labels, inventory, sampling)
+        if labels.terms:  # the source's licence takes the place of a float GGUF's
+            writer.kv_data[0] = {k: v for k, v in writer.kv_data[0].items() if not k.startswith("general.license")}
+        writer.kv_data[0] |= general_keys(labels, inventory, sampling_of(folder))
         writer.add_file_type(file_type(inventory, labels.preset, kinds, sum(tensor.nbytes for tensor in tensors)))
         writer.add_quantization_version(GGML_QUANT_VERSION)
+        _forbid_fp4_activations(writer, listed)
 
-    files = write_gguf(folder / f"{labels.stem}.gguf", architecture, add_all, tensors, folder / SPOOL, labels.split)
-    if labels.split and (large := [file.name for file in files if file.stat().st_size > labels.split]):
+    def add_for_model(writer: GGUFWriter) -> None:
+        add_all(writer, in_model)
+        if drafting:
+            fields = writer.kv_data[0]
+            kept = without_drafter(architecture, {key: field.value for key, field in fields.items()})
+            writer.kv_data[0] = {key: replace(fields[key], value=value) for key, value in kept.items()}
+
+    in_model = [tensor for tensor in tensors if tensor.name not in drafting]
+    files = write_gguf(
+        folder / f"{labels.stem}.gguf", architecture, add_for_model, in_model, folder / SPOOL, labels.split
+    )
+    written = list(files)
+    if drafting:
+        in_drafter = [tensor for tensor in tensors if tensor.name in drafting or tensor.name in SHARED]
+        path, spool = folder / f"{DRAFTER_PREFIX}{labels.stem}.gguf", folder / _DRAFTER_SPOOL
+        written += write_gguf(path, architecture, partial(add_all, listed=in_drafter), in_drafter, spool, labels.split)
+    if labels.split and (large := [file.name for file in written if file.stat().st_size > labels.split]):
         contents.notices.append(f"{large[0]} is larger than --split, since a tensor or the header cannot be divided.")
-    if len(files) > 1:
-        contents.notices.append("Ollama reads no split GGUF. For it, join the parts with llama-gguf-split --merge.")
-    if labels.name:  # not of a trial
-        _write_modelfile(contents, files[0], sampling)
+    return files
 
 
-def _write_modelfile(contents: Contents, model: Path, sampling: Mapping[Sampling, float]) -> None:
-    vocabulary, stops = Vocabulary(read_gguf(LocalStore(model.parent), model.name).fields), []
+def _forbid_fp4_activations(writer: GGUFWriter, tensors: Sequence[Listed]) -> None:
+    """On Blackwell, llama.cpp would round the inputs of FP4 matrices to 4 bits too, a loss that is never measured."""
+    if names := [tensor.name for tensor in tensors if tensor.kind in ("MXFP4", "NVFP4")]:
+        writer.add_array("general.tensor_extra.name", names)
+        writer.add_array("general.tensor_extra.prec_a4", [False] * len(names))
+
+
+def write_modelfile(contents: Contents, loading: Loading) -> None:
+    """Write the Modelfile beside the model's files, which give it their vocabulary and chat template."""
+    model = read_gguf(LocalStore(contents.folder), loading.files[0])
+    vocabulary, stops = Vocabulary(model.fields), []
     with suppress(BitwrightError):  # with --metadata-from, the source needs no tokenizer
         stops = [vocabulary.tokens[index] for index in contents.tokenizer().stops if index < len(vocabulary.tokens)]
-    text, notices = modelfile(vocabulary, contents.labels, stops, sampling)
+    context = loading.context or model.get(".context_length") or _OLLAMA_CONTEXT
+    sampling = sampling_parameters(side_settings(contents.folder, GENERATION_CONFIG), context)
+    text, notices = modelfile(vocabulary, contents.labels, stops, sampling, loading)
     (contents.folder / MODELFILE).write_text(text, encoding="utf-8", newline="\n")
     contents.notices.extend(notices)
 
