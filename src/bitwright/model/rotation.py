@@ -30,6 +30,7 @@ _QWEN = r"merger(_list\.\d+)?\.linear_fc2"
 _PROJECTORS = dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN)
 _PROJECTORS |= dict.fromkeys(("idefics3", "smolvlm"), r"modality_projection\.proj")
 _WIDEST_FACTOR = 64
+_PIECE_ELEMENTS = 1 << 22
 
 
 class Turn(NamedTuple):
@@ -46,6 +47,20 @@ class Turn(NamedTuple):
     def applied(self, values: Tensor, load: Callable[[str], Tensor]) -> Tensor:
         if self.axis is None and not self.heads:
             return torch.full_like(values, 1 - self.offset)
+        if values.numel() <= _PIECE_ELEMENTS or self.mixes_first_axis(values.dim()):
+            return self._applied_at_once(values, load)
+        # Each step makes a copy in float32, and a table of a large vocabulary would take gigabytes for each.
+        turned = torch.empty_like(values, dtype=torch.float32, memory_format=torch.contiguous_format)
+        pieces = -(-values.numel() // _PIECE_ELEMENTS)
+        for piece, place in zip(values.chunk(pieces), turned.chunk(pieces), strict=True):
+            place.copy_(self._applied_at_once(piece, load))
+        return turned
+
+    def mixes_first_axis(self, rank: int) -> bool:
+        """Whether a tensor with so many axes must be turned whole, because its rows are mixed with each other."""
+        return self.axis == -rank or (self.heads is not None and self.heads[0] == -rank)
+
+    def _applied_at_once(self, values: Tensor, load: Callable[[str], Tensor]) -> Tensor:
         values = values.float()
         if self.axis is not None:
             along = values.movedim(self.axis, -1)
