@@ -7,12 +7,16 @@ import shutil
 
 import pytest
 import tiny
+import torch
 from huggingface_hub import constants
 from running import Listener, cli
+from safetensors.torch import save_file
 from serving import COMMIT, serve
 
 import bitwright
 from bitwright.store import chunks, http, scratch
+from bitwright.store.layout import read_checkpoint
+from bitwright.store.stream import StreamedStore
 
 SETTINGS = {"bpw": 4.5, "tokens": 256}
 
@@ -62,6 +66,35 @@ def test_twice_the_limit_is_read_at_most_five_times(source, expected, tmp_path, 
     with serve(source, lambda _: len(server.requests) % 64 == 0 and sizes.append(size(work))) as server:
         assert_same(bitwright.quantize(server.url, out, max_disk=limit, work_dir=work, **SETTINGS), expected)
     assert 0.8 * limit < max(sizes) <= limit and server.sent <= 5 * size(source) and not list(work.glob("source-*"))
+
+
+def test_the_last_norm_is_fetched_alone_and_held_to_the_first_read(tmp_path):
+    folder = tiny.make(tmp_path / "source", num_hidden_layers=12)
+    norm, buffer = read_checkpoint(folder).tensors["model.norm.weight"], memoryview(bytearray(64))
+    with serve(folder) as server:
+        stream = StreamedStore(read_checkpoint(server.url))
+        stream.open(tmp_path, 10_000)
+        stream.read_into(norm.file, norm.start, buffer)
+        data = (folder / norm.file).read_bytes()
+        assert buffer == data[norm.start : norm.start + 64] and server.sent < len(data) / 4
+        stream._previews[norm.file][norm.start] = bytes(64)  # as if it had been damaged on the way
+        with pytest.raises(bitwright.BitwrightError, match="damaged on the way"):
+            stream.sha256(norm.file)
+
+
+def test_a_block_that_is_read_ahead_is_fetched_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "MEMORY_BYTES", 2**14)
+    block, blocks = 2**19, 24
+    save_file({"weights": torch.zeros(block * blocks, dtype=torch.uint8)}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text("{}")
+    with serve(tmp_path) as server:
+        stream = StreamedStore(read_checkpoint(server.url))
+        stream.open(tmp_path, block)
+        stream.resize(10 * block)
+        for layer in range(blocks - 1):
+            for index in (layer, layer + 1, layer):  # the pass, reading ahead, and pricing
+                stream.read_into("model.safetensors", index * block, memoryview(bytearray(block)))
+    assert server.sent < 1.05 * block * blocks
 
 
 def test_without_a_limit_it_is_read_once_and_a_dropped_connection_loses_nothing(source, expected, out):

@@ -19,6 +19,8 @@ from bitwright.store.samples import Samples
 from bitwright.store.scratch import Saved, is_intact, save_with_notes
 
 _REQUEST_BYTES = 1 << 23
+_MOST_PREVIEWS, _PREVIEW_BYTES = 16, 1 << 18  # enough for the norms that are needed before their place in a file
+_BLOCKS_TO_READ_AHEAD = 3
 
 
 class StreamedStore(Store):
@@ -44,6 +46,8 @@ class StreamedStore(Store):
         self._checksums: dict[str, list[int]] = {file: [] for file in self.sizes}
         self._running = {file: hashlib.sha256() for file in self.sizes}
         self._hashes: dict[str, str] = {}
+        #: For each file, by their place: small pieces that were fetched before the first read in order reached them.
+        self._previews: dict[str, dict[int, bytes]] = {file: {} for file in self.sizes}
         #: For each file, the versions that are known to have the content that this job reads.
         self._versions = {file: {next(iter(self._server.versions(file)))} for file in self.sizes}
         self._samples: list[Samples] | None = None
@@ -122,10 +126,14 @@ class StreamedStore(Store):
                 self._samples = [Samples(self._server, file, self._shards[file]) for file in files]
 
     def resize(self, room: int) -> None:
-        """The window holds the next block too, unless that would take much from what is kept for later passes."""
+        """The window holds the next block too, unless that would take much from what is kept for later passes.
+
+        It then needs room for three: a block that was read ahead has been idle for longer than the one before it, and
+        would otherwise be the first to go.
+        """
         if self._cache:
             block = self._block + 4 * self.chunk_bytes
-            self._cache.resize(room, 2 * block if 8 * block <= room else block)
+            self._cache.resize(room, _BLOCKS_TO_READ_AHEAD * block if 8 * block <= room else block)
 
     def listing(self) -> list[str]:
         return sorted({*(self._side.listing() or ()), *self.sizes})
@@ -150,16 +158,44 @@ class StreamedStore(Store):
             self._take_samples()
             self._server.read_into(file, start, buffer)
             return
-        self._scan(file, start)
-        self._cache.read_into(file, start, buffer)
+        if not self._preview(file, start, buffer):
+            self._scan(file, start)
+            self._cache.read_into(file, start, buffer)
 
     def prefetch(self, ranges: Sequence[Range], *, idle: bool) -> None:
-        super().prefetch(ranges, idle=bool(self._cache and self._cache.window > 2 * self._block))
+        super().prefetch(ranges, idle=bool(self._cache and self._cache.window > _BLOCKS_TO_READ_AHEAD * self._block))
 
     def sha256(self, file: str) -> str | None:
         if self._cache and file in self.sizes:
             self._scan(file, self.sizes[file])
         return self._hashes.get(file) or self._server.sha256(file)
+
+    def _preview(self, file: str, start: int, buffer: memoryview) -> bool:
+        """Fetch a small piece alone if it lies far past what has been read of its file, and return whether it did.
+
+        The last norm lies at a file's end and is needed first. Reading up to it would fetch the whole file once more.
+        """
+        previews = self._previews[file]
+        unread_before = start - len(self._checksums[file]) * self.chunk_bytes
+        if unread_before <= self._block or len(buffer) > _PREVIEW_BYTES:
+            return False
+        if len(previews.get(start, b"")) == len(buffer):
+            buffer[:] = previews[start]
+            return True
+        if start in previews or len(previews) >= _MOST_PREVIEWS:
+            return False
+        self._take_samples()
+        self._server.read_into(file, start, buffer)
+        previews[start] = bytes(buffer)
+        return True
+
+    def _check_previews(self, file: str, start: int, data: memoryview) -> None:
+        """Hold the pieces that were fetched ahead to these bytes of their file, wherever they overlap."""
+        for place, preview in list(self._previews[file].items()):
+            first = max(start, place)
+            stop = min(start + len(data), place + len(preview))
+            if first < stop and data[first - start : stop - start] != preview[first - place : stop - place]:
+                raise self._spoilt(file, "has changed since it was first read, or was damaged on the way")
 
     def _scan(self, file: str, stop: int) -> None:
         """Read what has not been seen before that place."""
@@ -175,6 +211,7 @@ class StreamedStore(Store):
         firsts = range(0, length, _REQUEST_BYTES)
         with ThreadPoolExecutor(min(len(firsts), CONCURRENT_REQUESTS)) as pool:
             list(pool.map(lambda at: self._server.read_into(file, start + at, view[at : at + _REQUEST_BYTES]), firsts))
+        self._check_previews(file, start, view)
         for at in range(0, length, self.chunk_bytes):
             chunk = view[at : at + self.chunk_bytes]
             if start + at == len(checksums) * self.chunk_bytes:
