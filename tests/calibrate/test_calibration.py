@@ -3,7 +3,7 @@ import itertools
 import pytest
 import tiny
 import torch
-from running import Listener, open_source
+from running import Listener, cli_json, open_source
 
 import bitwright
 from bitwright.backend.workers import Workers
@@ -118,11 +118,20 @@ def test_the_top_up_picks_passages_that_reach_starved_experts():
 
 def test_a_model_too_large_to_sample_uses_the_named_data_set(dense, text, out, monkeypatch):
     monkeypatch.setattr(sampling, "is_practical", lambda *_, **__: False)
-    with pytest.raises(bitwright.BitwrightError, match=r"pile-10k, cannot be reached. Give --calibration"):
+    with pytest.raises(bitwright.BitwrightError, match=r"pile-10k@\w{40}, cannot be reached. Give --calibration"):
         bitwright.quantize(dense, out, bpw=6)
-    monkeypatch.setattr(calibration, "fetch_dataset", lambda *_: text)
-    record = bitwright.plan(dense, bpw=6, tokens=512).calibration
-    assert (record.kind, record.name) == ("dataset", calibration.DEFAULT_DATASET)
+    listener, fetched = Listener(), []
+
+    def fetch(name, revision, _reporter):
+        fetched.append((f"{name}@{revision}", any(name in notice for notice in listener.notices)))
+        return text
+
+    monkeypatch.setattr(calibration, "fetch_dataset", fetch)
+    record = bitwright.plan(dense, bpw=6, tokens=512, reporter=listener).calibration
+    assert fetched == [(calibration.DEFAULT_DATASET, True)]
+    assert [(part.kind, part.tokens) for part in record.parts] == [("built-in", 256), ("dataset", 256)]
+    again = [word for name in record.arguments for word in ("--calibration", name)]
+    assert cli_json("plan", dense, "--bits", 4, "--tokens", 512, *again)["calibration"]["sha256"] == record.sha256
 
 
 def test_a_template_that_refuses_a_lone_question_leaves_plain_prompts(dense):

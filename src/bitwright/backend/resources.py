@@ -19,6 +19,9 @@ from bitwright.sizes import as_bytes, format_size
 
 Result = TypeVar("Result")
 
+#: Python, torch, Transformers and the compiled kernels.
+PROCESS_BYTES = 750_000_000
+
 # The process keeps freed pages for reuse up to this size, and up to this multiple of what the job needs.
 _RETAINED_BYTES, _RETAINED_SHARE = 2_000_000_000, 1.25
 _FRAGMENTATION_BYTES = 3_000_000_000  # what keeping them may add to its peak
@@ -99,7 +102,7 @@ class Resources:
             pass
         if (least := needed(batches)) <= room:
             return least
-        need = f"This job needs about {format_size(least)} of memory"
+        need = f"This job needs about {format_size(least, up=True)} of memory"
         if self.max_memory:
             raise BitwrightError(f"{need}, and --max-memory is {format_size(room)}. Raise the limit{remedy}.")
         other = "" if capacity.device == "cpu" else ", use --device cpu"
@@ -111,16 +114,19 @@ class Resources:
     @contextmanager
     def claimed(self, needed: int, remedy: str) -> Iterator[None]:
         """Set the process up for a job. One that is close to its limit trades speed for a tight heap."""
-        room = (self.max_memory or total_memory()) - _FRAGMENTATION_BYTES
-        retained = min(_RETAINED_BYTES, int(_RETAINED_SHARE * needed)) if max(needed, _RETAINED_BYTES) <= room else 0
-        overlaps = self.device == CPU and bool(retained) and (1 + HELPERS) * needed <= room
-        with self.backend.computing(), managed_heap(retained), overlapping(overlaps):
+        with self.backend.computing(), managed_heap(self._retained(needed)), overlapping(self._overlaps(needed)):
             try:
                 yield
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
                 raise BitwrightError(f"The device ran out of memory. Use --device cpu{remedy}.") from error
+
+    def claim(self, needed: int) -> int:
+        """Return what a job takes that needs so much. With room to spare, it works on two things at once."""
+        if self._overlaps(needed) and torch.get_num_threads() % HELPERS == 0:
+            return PROCESS_BYTES + HELPERS * (needed - PROCESS_BYTES)
+        return needed
 
     def persevere(self, step: Callable[[], Result], reporter: Reporter) -> Result:
         """Take a step that continues from its saved work, with half the batches each time that memory runs out."""
@@ -133,6 +139,19 @@ class Resources:
             gc.collect()  # the traceback held the step's tensors
             self.backend.release()
             reporter.notice("The device ran out of memory, so the job goes on with batches of half the size.")
+
+    @property
+    def _host_room(self) -> int:
+        """The host's memory that is left if the heap is allowed to fragment."""
+        return (self.max_memory or total_memory()) - _FRAGMENTATION_BYTES
+
+    def _retained(self, needed: int) -> int:
+        """Return the size up to which the process keeps freed pages, or 0 for a tight heap."""
+        has_room = max(needed, _RETAINED_BYTES) <= self._host_room
+        return min(_RETAINED_BYTES, int(_RETAINED_SHARE * needed)) if has_room else 0
+
+    def _overlaps(self, needed: int) -> bool:
+        return self.device == CPU and bool(self._retained(needed)) and (1 + HELPERS) * needed <= self._host_room
 
     def _limited(self, memory: int) -> int:
         return min(memory, self.max_memory or memory)

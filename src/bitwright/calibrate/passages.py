@@ -31,7 +31,7 @@ def sample(pieces: Iterable[str], most: int, count: int, size: int = PASSAGE, fo
     kept, ends, length = list[int](), [0], 0
     with SpooledTemporaryFile(_IN_MEMORY, dir=str(folder) if folder else None) as spool:
         for index, passage in enumerate(_cut(pieces, size)):
-            if index % (1 + length // max(_ALL_KEPT, 2 * most)) == 0:
+            if _is_kept(index, length, most):
                 kept.append(index)
                 ends.append(ends[-1] + spool.write(passage.encode()))
             length += len(passage)
@@ -45,6 +45,27 @@ def sample(pieces: Iterable[str], most: int, count: int, size: int = PASSAGE, fo
         return [read(end - 1, end) for end in (bisect_right(kept, index) for index in spread(length // size, count))]
 
 
+def sample_in_two_passes(first: Iterable[str], second: Iterable[str], most: int, count: int) -> list[str]:
+    """Give what `sample` would, without a temporary file, from two readings of the same text."""
+    kept: list[int] = []
+    length = 0
+    for index, passage in enumerate(_cut(first, PASSAGE)):
+        if _is_kept(index, length, most):
+            kept.append(index)
+        length += len(passage)
+    if length <= most:
+        return ["".join(second)]
+    chosen = [kept[bisect_right(kept, index) - 1] for index in spread(length // PASSAGE, count)]
+    wanted = set(chosen)
+    passages = {index: passage for index, passage in enumerate(_cut(second, PASSAGE)) if index in wanted}
+    return [passages[index] for index in chosen if index in passages]
+
+
+def _is_kept(index: int, characters_before: int, most: int) -> bool:
+    """Return whether a passage may be chosen. Far into a very long text, only every so many may."""
+    return index % (1 + characters_before // max(_ALL_KEPT, 2 * most)) == 0
+
+
 def _cut(pieces: Iterable[str], size: int) -> Iterator[str]:
     held = ""
     for piece in pieces:
@@ -55,16 +76,16 @@ def _cut(pieces: Iterable[str], size: int) -> Iterator[str]:
     yield held
 
 
-def encode(tokenizer: Tokenizer, text: str) -> Tensor:
+def encode(tokenizer: Tokenizer, text: str, dtype: torch.dtype = torch.long) -> Tensor:
     """The tokens of the whole text, made a part at a time.
 
     Parts meet at the end of a word. Each is encoded behind the text before it, since some tokenizers open with a space.
     """
-    parts, start = [torch.empty(0, dtype=torch.long)], 0
+    parts, start = [torch.empty(0, dtype=dtype)], 0
     while start < len(text):
         found = _WORD_END.search(text, start + _AT_ONCE, start + 4 * _AT_ONCE)
         end = found.end() if found else start + 4 * _AT_ONCE
         before = text[max(0, start - _CONTEXT) : start]
-        parts.append(tokenizer.encode(before + text[start:end])[len(tokenizer.encode(before)) :])
+        parts.append(tokenizer.encode(before + text[start:end])[len(tokenizer.encode(before)) :].to(dtype))
         start = end
     return torch.cat(parts)

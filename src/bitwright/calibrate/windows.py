@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bitwright.calibrate.passages import PASSAGE, encode, sample, spread
+from bitwright.calibrate.passages import PASSAGE, encode, sample, sample_in_two_passes, spread
 from bitwright.model.blocks import Images
 from bitwright.model.inventory import Inventory
 from bitwright.model.tokenizer import Tokenizer
@@ -59,10 +59,24 @@ def window_shape(tokens: int, longest: int) -> tuple[int, int]:
     return count, tokens // count
 
 
-def token_stream(text: Iterable[str], tokenizer: Tokenizer, tokens: int, folder: Path | None = None) -> Tensor:
-    """The tokens of a text, or, if it is far longer than is needed for `tokens`, of passages from all over it."""
+def token_stream(
+    text: Iterable[str],
+    tokenizer: Tokenizer,
+    tokens: int,
+    folder: Path | None = None,
+    *,
+    first_pass: Iterable[str] | None = None,
+) -> Tensor:
+    """The tokens of a text, or, if it is far longer than is needed for `tokens`, of passages from all over it.
+
+    A long text waits in a temporary file in `folder`, unless `first_pass` gives the same text to be measured first.
+    """
     most = 64 * max(tokens, DEFAULT_TOKENS)
-    return torch.cat([encode(tokenizer, part) for part in sample(text, most, most // PASSAGE, folder=folder)])
+    if first_pass is None:
+        passages = sample(text, most, most // PASSAGE, folder=folder)
+    else:
+        passages = sample_in_two_passes(first_pass, text, most, most // PASSAGE)
+    return torch.cat([encode(tokenizer, passage) for passage in passages])
 
 
 def even_shares(count: int, available: list[int]) -> list[int]:

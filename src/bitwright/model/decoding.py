@@ -1,5 +1,6 @@
 """Generate a token at a time. This is the one thing that needs the whole model in memory."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from bitwright.model.blocks import BlockModel, Images
 from bitwright.model.cache import CACHE, observed_cache
 
 _SPAN = 256
+#: The attributes of a cache layer that may change from token to token have these types.
+_STATE_TYPES = Tensor, dict, list, int, type(None)
 
 
 def probabilities(logits: Tensor) -> Tensor:
@@ -56,6 +59,61 @@ class Decoder:
         p = logits.sub_(logits.amax(-1, keepdim=True)).div_(self._temperature).clamp_min_(-60.0).exp_()
         return list(draw(p, torch.rand(len(ids), generator=self._generator)).tolist())
 
+    def snapshot(self) -> tuple[dict[str, Tensor], Any] | None:
+        """Return the cache's tensors, uncopied, and a description of the rest of it that JSON can hold.
+
+        Returns None for a model that has no cache, or a cache class of its own.
+        """
+        if self._cache is None or type(self._cache) is not DynamicCache:
+            return None
+        tensors: dict[str, Tensor] = {}
+        layers = [
+            {
+                name: _described(value, f"cache.{index}.{name}", tensors)
+                for name, value in vars(layer).items()
+                if name != "buffers" and isinstance(value, _STATE_TYPES)
+            }
+            for index, layer in enumerate(self._cache.layers)
+        ]
+        return tensors, layers
+
+    def restore(self, layers: Any, load: Callable[[str], Tensor]) -> None:
+        """Bring the cache to the state of a `snapshot`. One step must have been taken, since that sets it up."""
+        assert self._cache is not None
+        for layer, described in zip(self._cache.layers, layers, strict=True):
+            for name, description in described.items():
+                setattr(layer, name, _rebuilt(description, getattr(layer, name, None), load, self._model.device))
+            if isinstance(layer, _ReservedLayer) and layer.is_initialized:
+                layer.move_into_buffers()
+
+
+def _described(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """Describe nested state for JSON. Its tensors are put in `tensors`, under names that begin with `name`."""
+    if isinstance(value, Tensor):
+        tensors[name] = value
+        return {"tensor": name}
+    if isinstance(value, dict):
+        return {"items": [[key, _described(item, f"{name}.{key}", tensors)] for key, item in value.items()]}
+    if isinstance(value, list):
+        return [_described(item, f"{name}.{index}", tensors) for index, item in enumerate(value)]
+    return value
+
+
+def _rebuilt(description: Any, current: Any, load: Callable[[str], Tensor], device: torch.device) -> Any:
+    """Undo `_described`. The `current` value lends its device, its memory layout or its class of dictionary."""
+    if isinstance(description, list):
+        return [_rebuilt(item, None, load, device) for item in description]
+    if not isinstance(description, dict):
+        return description
+    if "items" in description:
+        items = current if isinstance(current, dict) else {}
+        items.update({key: _rebuilt(item, items.get(key), load, device) for key, item in description["items"]})
+        return items
+    tensor = load(description["tensor"])
+    if not isinstance(current, Tensor):
+        return tensor.to(device)
+    return torch.empty_like(current).copy_(tensor) if current.shape == tensor.shape else tensor.to(current.device)
+
 
 class _ReservedLayer(DynamicLayer):  # type: ignore[misc]
     """A cache that grows within a buffer. The ordinary one copies all of itself for every token."""
@@ -74,3 +132,9 @@ class _ReservedLayer(DynamicLayer):  # type: ignore[misc]
             buffer[:, :, start:end] = new
         self.keys, self.values = (buffer[:, :, :end] for buffer in self.buffers)
         return self.keys, self.values
+
+    def move_into_buffers(self) -> None:
+        """Take over keys and values that were assigned from outside."""
+        length = self.keys.shape[2]
+        self.keys = self.buffers[0][:, :, :length].copy_(self.keys)
+        self.values = self.buffers[1][:, :, :length].copy_(self.values)

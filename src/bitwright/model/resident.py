@@ -19,6 +19,7 @@ from bitwright.model.inventory import Inventory
 from bitwright.model.weight import Weight
 
 _PIECE_ELEMENTS = 1 << 23
+_PIECE_COPIES = 4  # in float32, while a piece is rounded
 
 
 class Form(Enum):
@@ -44,6 +45,14 @@ def resident_bytes(inventory: Inventory, form: Form) -> tuple[int, int]:
     if form is Form.INTEGERS:  # it cannot be looked up in, so the embedding has codes too or instead
         rest += int(sizes[inventory.graph.embedding] * (Form.CODES8.value - (not inventory.tied)))
     return int(form.value * sum(sizes[name] for name in names)), rest
+
+
+def loading_bytes(inventory: Inventory, form: Form) -> int:
+    """Return what building the largest matrix takes besides the result: its pieces, and the copy that oneDNN packs."""
+    fillings = (inventory.filling[name] for name in _matrices(inventory))
+    largest = max(sum(weight.parameters // weight.matrices for weight in weights) for weights in fillings)
+    copies = 2 if form is Form.INTEGERS else 1
+    return int(copies * form.value * largest) + _PIECE_COPIES * 4 * min(largest, _PIECE_ELEMENTS)
 
 
 def resident(model: BlockModel, holding: Holding, *, abreast: bool = False) -> AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """Decide where calibration text comes from, and turn it into windows of tokens."""
 
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,12 +11,16 @@ import torch
 from torch import Tensor
 
 from bitwright.allocate.plan import SELF, CalibrationRecord, TextKind
+from bitwright.backend.resources import Capacity
 from bitwright.backend.workers import Workers
 from bitwright.calibrate import sampling
 from bitwright.calibrate.documents import Pictured, Reader, fetch_dataset
 from bitwright.calibrate.images import with_images
-from bitwright.calibrate.library import library_windows
+from bitwright.calibrate.library import BUILT_IN, library_tokens, library_windows
+from bitwright.calibrate.unfinished import UNFINISHED_FILE, UnfinishedText
 from bitwright.calibrate.windows import (
+    HELD_OUT_LENGTH,
+    HELD_OUT_WINDOWS,
     LONG_WINDOW,
     MIN_DEFAULT_TEXT,
     MIN_TOKENS,
@@ -35,11 +40,13 @@ from bitwright.model.blocks import Images
 from bitwright.model.inventory import Inventory
 from bitwright.pipeline.settings import LIST_NEEDED, Settings, Text
 from bitwright.pipeline.source import Source
-from bitwright.progress import Reporter
+from bitwright.progress import Quiet, Reporter
+from bitwright.sizes import format_size
 from bitwright.store.locate import hub_name
 from bitwright.store.scratch import Saved, save_atomically
 
-DEFAULT_DATASET = "NeelNanda/pile-10k"
+#: Mixed with the built-in passages, it is the default text of a model that is too large to write its own.
+DEFAULT_DATASET = "NeelNanda/pile-10k@127bfedcd5047750df5ccf3a12979a47bfa0bafa"
 
 #: At max effort, the model adds so many windows of its own to each one that is given.
 ADDED_SHARE = 0.25
@@ -48,6 +55,8 @@ ADDED_SHARE = 0.25
 FRESH_SHARE, FRESH_TOKENS = 0.5, 8_192
 
 _PASSAGE = 128  # tokens from one prompt: many short ones are quicker to write than a few long ones
+_SAVED_TOKEN_BYTES = 16  # the model's own tokens are saved as written, and again as mixed
+_HEADER_BYTES = 1024  # of a file of tokens, and for each window's pictures
 _SPARE_PICTURES = 8  # records with images, in case some cannot be read
 _FILE_SUFFIXES = (".arrow", ".zst", ".txt", ".raw", ".json", ".jsonl", ".gz", ".parquet", ".csv", ".tsv", ".md")
 
@@ -84,6 +93,17 @@ def with_added(tokens: int) -> int:
     return tokens + int(tokens * ADDED_SHARE)
 
 
+def writing_bytes(inventory: Inventory, settings: Settings, capacity: Capacity) -> int:
+    """Return the most memory that writing text takes at standard effort, or 0 if the model writes none.
+
+    It needs no tokenizer, and so counts as if the built-in passages saved no writing.
+    """
+    passages = _passages((1, token_count(inventory, settings)))
+    by_default = not settings.sources and sampling.is_practical(inventory, passages, capacity, streamed=False)
+    writes = by_default or any(map(_is_self, settings.sources))
+    return sampling.writing_bytes(inventory, passages, capacity) if writes else 0
+
+
 class Calibrator:
     """Text that is read is read on construction, so that bad text fails at once. Writing text waits for `calibrate`."""
 
@@ -100,6 +120,8 @@ class Calibrator:
         self._workers = workers or Workers(source.resources)
         self._source, self._settings, self._work, self._reporter = source, settings, work, reporter
         self.tokens = token_count(source.inventory, settings)
+        #: The bytes that a text may take in the work folder while it is being written.
+        self.unfinished_room = sys.maxsize
         #: Per source its windows, or the shape of those that the model is to write.
         self._parts: list[tuple[_Text, Windows | tuple[int, int]]] = []
         #: The calibration, if it can be had without running the model.
@@ -111,14 +133,29 @@ class Calibrator:
         tokens = self.ready.windows.calibration.numel() if self.ready else self.tokens
         return with_added(tokens) if self._widens else tokens
 
+    @property
+    def pictures_bytes(self) -> int:
+        """The bytes of the calibration's pictures, as the processor made them. Zero if it has none."""
+        known = [self.ready.windows] if self.ready else [part for _, part in self._parts if isinstance(part, Windows)]
+        pictured = [images for windows in known for images in windows.images if images]
+        return sum(_HEADER_BYTES + sum(value.nbytes for value in images.values()) for images in pictured)
+
+    @property
+    def unsaved_bytes(self) -> int:
+        """The most that `calibrate` leaves in the work folder."""
+        if self.ready and self.widened_already() and self._is_saved(self.ready):
+            return 0
+        held_out = 8 * HELD_OUT_WINDOWS * min(HELD_OUT_LENGTH, self.tokens)
+        return _SAVED_TOKEN_BYTES * self.most_tokens + held_out + 3 * _HEADER_BYTES + self.pictures_bytes
+
     def calibrate(self) -> Calibration:
         """The windows to measure on. If it widens, also some that the model writes, on all kinds of subjects."""
         self.ready = self.ready or self._mixed()
         given, record = self.ready.windows, self.ready.record
-        if not (self._settings.planned and self._path(record.sha256).exists()):
+        if not self._is_saved(self.ready):
             _save(given, self._path(record.sha256))
         if self._widens and not self._added_path(given).exists():
-            _save(Windows(self._written(_added_shape(given), self._settings.seed)), self._added_path(given))
+            self._keep(self._written(_added_shape(given), self._settings.seed), self._added_path(given))
         return Calibration(self.widened_already() or given, record, self._widens or record.has_own_text)
 
     def fresh(self, like: Tensor) -> Tensor:
@@ -126,8 +163,15 @@ class Calibrator:
         (count, length), seed, source = like.shape, self._settings.seed + 1, self._source
         shape = max(1, min(int(FRESH_SHARE * count), FRESH_TOKENS // length)), length
         if not (path := self._path(source.key("fresh", shape, seed, source.tokenizer.fingerprint))).exists():
-            _save(Windows(self._written(shape, seed)), path)
+            self._keep(self._written(shape, seed), path)
         return _load(path).calibration
+
+    def recall(self) -> Windows | None:
+        """Return the windows to measure on, if the model has no text left to write. The source must be hashed."""
+        unwritten = (part for _, part in self._parts if not isinstance(part, Windows))
+        if not self.ready and all(self._own_path(shape).exists() for shape in unwritten):
+            self.ready = self._mixed()
+        return self.widened_already()
 
     def widened_already(self) -> Windows | None:
         """Those windows, if they can be had without running the model."""
@@ -137,6 +181,16 @@ class Calibrator:
         if not self._added_path(given).exists():
             return None
         return joined([given, _load(self._added_path(given))])
+
+    def _is_saved(self, calibration: Calibration) -> bool:
+        """Return whether the work folder holds these tokens, and the same held-out ones or else those of the plan."""
+        path, held_out = self._path(calibration.record.sha256), calibration.windows.held_out
+        if not path.exists() or self._settings.planned:
+            return path.exists()
+        saved = Saved(path)
+        if held_out is None or "held_out" not in saved.tensors:
+            return held_out is None and "held_out" not in saved.tensors
+        return saved.load("held_out").equal(held_out)
 
     def _can_widen(self) -> bool:
         if not self.ready or self.ready.record.has_own_text or not _added_shape(self.ready.windows)[0]:
@@ -150,7 +204,11 @@ class Calibrator:
 
     def _can_write(self, shape: tuple[int, int]) -> bool:
         inventory, capacity = self._source.inventory, self._workers.capacity()
-        return sampling.is_practical(inventory, _passages(shape), capacity, streamed=bool(self._source.stream))
+        practical = sampling.is_practical(inventory, _passages(shape), capacity, streamed=bool(self._source.stream))
+        return practical and self._writing_bytes(shape) <= (self._source.resources.max_memory or sys.maxsize)
+
+    def _writing_bytes(self, shape: tuple[int, int]) -> int:
+        return sampling.writing_bytes(self._source.inventory, _passages(shape), self._workers.capacity())
 
     def _added_path(self, given: Windows) -> Path:
         source = self._source
@@ -189,18 +247,28 @@ class Calibrator:
         sources, can_write = self._settings.sources, self._can_write((1, self.tokens))
         too_large = "The model is too large to write its own calibration text in the memory that it has"
         if not can_write and any(map(_is_self, sources)):
+            needed, limit = self._writing_bytes((1, self.tokens)), self._source.resources.max_memory
+            if limit is not None and needed > limit:
+                raise BitwrightError(
+                    f"Writing calibration text needs about {format_size(needed, up=True)} of memory, and --max-memory "
+                    f"is {format_size(limit)}. Raise the limit, or give --calibration FILE in place of {SELF}."
+                )
             self._reporter.notice(f"{too_large}, so part of it is read again for every token. That takes very long.")
         if sources or can_write:
             self._read(sources or (SELF,))
         else:
+            fallback = (BUILT_IN, DEFAULT_DATASET) if self.tokens >= 2 * MIN_TOKENS else (DEFAULT_DATASET,)
+            self._reporter.notice(
+                f"{too_large}, so the Hub data set {DEFAULT_DATASET} is downloaded and used instead. "
+                "For other text, give --calibration FILE."
+            )
             try:
-                self._read((DEFAULT_DATASET,))
+                self._read(fallback)
             except UnreachableError as error:
                 raise UnreachableError(
                     f"{too_large}, and the default data set, {DEFAULT_DATASET}, cannot be reached. "
                     f"Give --calibration FILE with your own text, or {SELF} to have it written slowly."
                 ) from error
-            self._reporter.notice(f"{too_large}, so {DEFAULT_DATASET} is used.")
         return self._mixed() if all(isinstance(windows, Windows) for _, windows in self._parts) else None
 
     def _read(self, sources: Sequence[Text]) -> None:
@@ -218,7 +286,7 @@ class Calibrator:
                 windows = with_images(windows, text.pictured, checkpoint, self._reporter)
             elif text.pictured:
                 self._reporter.notice(f"The model has no vision tower, so only the text of {text.label} is used.")
-            if len(text.ids) < count // len(texts) * length:
+            if text.kind != "built-in" and len(text.ids) < count // len(texts) * length:
                 self._reporter.notice(f"{text.label} has only {len(text.ids):,} tokens, less than an even share.")
             self._parts.append((text, windows))
         if self._settings.tokens is None and sum(shares) * length < 0.99 * self.tokens:
@@ -230,6 +298,8 @@ class Calibrator:
     def _text(self, given: Text) -> _Text:
         if _is_self(given):
             return _Text("self-written")
+        if isinstance(given, str) and given == BUILT_IN:
+            return _Text("built-in", BUILT_IN, library_tokens(self._source.tokenizer))
         content: Path | Iterable[Any]
         if isinstance(given, str | os.PathLike):
             name = str(os.fspath(given))
@@ -243,7 +313,11 @@ class Calibrator:
         tokenizer, memory = self._source.tokenizer, self._source.resources.memory
         windows, _ = window_shape(self.tokens, self._source.inventory.longest(WINDOW))
         reader = Reader(tokenizer, self._reporter, memory, trim=True, pictures=windows + _SPARE_PICTURES)
-        ids = token_stream(reader.read(content), tokenizer, self.tokens, self._work if self._work.is_dir() else None)
+        first_pass = None
+        if self._source.resources.max_disk is not None and isinstance(content, Path | Sequence):
+            first_pass = Reader(tokenizer, Quiet(), memory, trim=True).read(content)
+        folder = self._work if self._work.is_dir() else None
+        ids = token_stream(reader.read(content), tokenizer, self.tokens, folder, first_pass=first_pass)
         if not len(ids):
             raise BitwrightError(f"There is no text in {text.label}. Give --calibration FILE with some.")
         return replace(text, ids=ids, pictured=reader.pictured)
@@ -275,14 +349,16 @@ class Calibrator:
         windows = joined([windows for _, windows in parts])
         return Calibration(windows, self._record(windows, _Text("mixed"), records))
 
-    def _own(self, shape: tuple[int, int]) -> Windows:
+    def _own_path(self, shape: tuple[int, int]) -> Path:
         """Saved tokens are kept, as are those of a release whose default count was the same for any text."""
         source, usual = self._source, (default_tokens(self._source.inventory) // shape[1], shape[1])
         earlier, path = (
             self._path(source.key(own, self._settings.seed, source.tokenizer.fingerprint)) for own in (usual, shape)
         )
-        if self._settings.tokens is None and len(self._parts) == 1 and earlier.exists():
-            return _load(earlier)
+        return earlier if self._settings.tokens is None and len(self._parts) == 1 and earlier.exists() else path
+
+    def _own(self, shape: tuple[int, int]) -> Windows:
+        source, path = self._source, self._own_path(shape)
         if not path.exists():
             given = library_windows(source.tokenizer, shape)
             written = self._written((shape[0] - len(given), shape[1]), self._settings.seed)
@@ -290,14 +366,24 @@ class Calibrator:
             if len(self._parts) == 1:  # the windows of a mix have one length
                 # A limit on memory was checked for windows of the usual length.
                 ids = lengthened(ids, source.inventory.longest(WINDOW if source.resources.max_memory else LONG_WINDOW))
-            _save(Windows(ids), path)
+            self._keep(ids, path)
         return _load(path)
 
     def _written(self, shape: tuple[int, int], seed: int) -> Tensor:
         """Windows of this shape, made of short passages."""
         source, passages = self._source, _passages(shape)
-        written = sampling.write_text(source.model, source.tokenizer, passages, seed, self._workers, self._reporter)
+        for draft in self._work.glob(f"{UNFINISHED_FILE}.*.partial"):  # that of a run that was killed
+            draft.unlink()
+        unfinished = UnfinishedText(self._work.absolute() / UNFINISHED_FILE, source.key(), self.unfinished_room)
+        written = sampling.write_text(
+            source.model, source.tokenizer, passages, seed, self._workers, self._reporter, unfinished
+        )
         return written.flatten()[: shape[0] * shape[1]].view(shape)
+
+    def _keep(self, written: Tensor, path: Path) -> None:
+        """Save a finished text, and remove the progress that was saved on the way to it."""
+        _save(Windows(written), path)
+        (self._work / UNFINISHED_FILE).unlink(missing_ok=True)
 
     def _path(self, key: str) -> Path:
         return self._work / f"tokens-{key[:20]}.safetensors"

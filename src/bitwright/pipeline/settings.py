@@ -7,11 +7,12 @@ from importlib.metadata import version
 from typing import Any, get_args
 
 from bitwright.allocate.plan import SELF, CalibrationRecord, Effort, Plan
+from bitwright.calibrate.library import BUILT_IN
 from bitwright.calibrate.windows import MIN_TOKENS
 from bitwright.errors import BitwrightError
 from bitwright.store.locate import Location
 
-#: A file, a folder, a Hub data set or `self`; a list of such sources; or strings, conversations or records.
+#: A file, a folder, a Hub data set, `self` or `built-in`; a list of such sources; or strings, conversations or records.
 Text = Location | Iterable[Any]
 
 LIST_NEEDED = "The plan was measured on a list of texts, which is not here. Give it again as `calibration`."
@@ -74,7 +75,9 @@ def _sources(text: Text | None) -> tuple[Text, ...]:
     if not any(isinstance(item, os.PathLike) for item in text):
         exists = os.path.exists  # unlike Path.exists, it takes any string
         return (
-            tuple(text) if all(isinstance(item, str) and (item == SELF or exists(item)) for item in text) else (text,)
+            tuple(text)
+            if all(isinstance(item, str) and (item in (SELF, BUILT_IN) or exists(item)) for item in text)
+            else (text,)
         )
     if not all(isinstance(item, str | os.PathLike) for item in text):
         raise BitwrightError("`calibration` holds both paths and records. Save the records as a file, and name that.")
