@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bitwright.allocate.plan import parse_record
-from bitwright.backend.resources import Resources
+from bitwright.backend.resources import PROCESS_BYTES, Resources
 from bitwright.calibrate.documents import Reader
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.comparison import Compared, compare_models
@@ -22,7 +22,7 @@ from bitwright.inspecting.checkpoint import checkpoint_items
 from bitwright.inspecting.gguf import gguf_items
 from bitwright.model.inventory import Inventory
 from bitwright.model.tokenizer import Tokenizer
-from bitwright.pipeline.estimate import comparison_batch
+from bitwright.pipeline.estimate import comparison_batch, comparison_peak
 from bitwright.pipeline.extras import Extras
 from bitwright.pipeline.job import saved_traces
 from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest
@@ -34,6 +34,9 @@ from bitwright.store.locate import Location
 from bitwright.store.staging import new_file, write_new
 from bitwright.store.work import work_folder
 from bitwright.textfiles import parse_json_object
+
+#: Windows of more tokens than this in all are checked against the memory before they are made.
+_MANY_TOKENS = 2**20
 
 
 def compare(
@@ -86,11 +89,21 @@ def compare(
     original, others = Source(source, reporter, resources, adapter=adapter), [open_any(name) for name in names]
     inventory, tokenizer = original.inventory, original.tokenizer
     length = length or inventory.longest(LENGTH)
+    remedy = ", or ask for a shorter --length"
+    remedy += " or fewer --windows" if windows else ""
+    if windows and windows * length > _MANY_TOKENS:
+        resources.fit(
+            lambda _: comparison_peak(inventory, (windows, length), 1, len(others), resources),
+            resources.capacity(),
+            remedy,
+        )
     if text is None:
         scored = built_in_windows(tokenizer, windows, length)
     else:
         content, label = Reader(tokenizer, reporter, resources.memory).read(Path(text).expanduser()), os.fspath(text)
-        scored = Scored(text_windows(content, tokenizer, windows, length, label), label)
+        scored = Scored(
+            text_windows(content, tokenizer, windows, length, label, resources.memory - PROCESS_BYTES), label
+        )
     ids = scored.windows
     for name, other in zip(names, others, strict=True):
         if not tokenizer.agrees_with(_vocabulary(other, inventory)):
@@ -109,7 +122,6 @@ def compare(
     extras = Extras(original, reporter, answers, tasks, limit, images)
     if images and any(isinstance(other, GgufModel) for other in others):
         reporter.notice("An mmproj file is not read, so for a GGUF the source's own tower sees the pictures.")
-    remedy = ", or ask for a shorter --length"
     batches = resources.backend.batches
     resources.fit(lambda _: comparison_batch(inventory, ids, len(others), resources)[1], resources.capacity(), remedy)
     at_once, needed = comparison_batch(inventory, ids, len(others), resources)
@@ -133,6 +145,7 @@ def compare(
             reporter,
         )
         extras.add(compared, result.artifacts)
+    original.check_unchanged()
     for score in result.artifacts:
         if min_quality_retention is not None and not score.quality_retention >= min_quality_retention:
             score.failures.append(f"quality retention {score.quality_retention:.4f} is below {min_quality_retention}")

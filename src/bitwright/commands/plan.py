@@ -117,6 +117,8 @@ def plan(
         text = job.calibrate()
         measure_model(job, text, choices.candidates)
         result = choose_plan(job, text, price_model(job, text, choices))
+        if settings.calibrated:
+            source.check_unchanged()
     if not (request.options.rotate or as_ or why_not(source.inventory)) and source.inventory.hidden >= WIDE:
         reporter.notice("This model's head is not tied, so --rotate is likely to lower the loss at the same size.")
     if not settings.calibrated:

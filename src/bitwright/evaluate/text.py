@@ -1,7 +1,7 @@
 """The windows that a comparison runs on."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib.resources import files
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ KINDS = "prose", "code", "chat", "tools", "languages"
 
 _READ_WHOLE = 2**23  # characters
 _CHARACTERS_PER_TOKEN = 16  # more than any real text has
+_BYTES_PER_CHARACTER = 12  # as text, and as ids in parts and joined
 
 
 class Scored(NamedTuple):
@@ -57,12 +58,35 @@ def built_in_windows(tokenizer: Tokenizer, count: int | None, length: int, most:
     return Scored(ids, BUILT_IN, labels)
 
 
-def text_windows(text: Iterable[str], tokenizer: Tokenizer, count: int | None, length: int, name: str) -> Tensor:
-    """Evenly spaced windows of a text in pieces. Of a long text, only the passages that they open are tokenized."""
+def text_windows(
+    text: Iterable[str], tokenizer: Tokenizer, count: int | None, length: int, name: str, room: int | None = None
+) -> Tensor:
+    """Evenly spaced windows of a text in pieces. Of a long text, only the passages that they open are tokenized.
+
+    `room` is the memory that reading and tokenizing may take.
+    """
     size, wanted = _CHARACTERS_PER_TOKEN * max(length, LENGTH), count or WINDOWS
-    passages = sample(text, max(_READ_WHOLE, wanted * size), wanted, size)
-    tokens = [encode(tokenizer, passage)[: length if len(passages) > 1 else None].clone() for passage in passages]
-    return spread_windows(torch.cat(tokens), count, length, name)
+    most = max(_READ_WHOLE, wanted * size)
+    if room is not None and (affordable := max(_READ_WHOLE, room // _BYTES_PER_CHARACTER)) < most:
+        text = _at_most(text, affordable, wanted, name)
+    passages = sample(text, most, wanted, size)
+    if len(passages) == 1:
+        tokens = encode(tokenizer, passages[0], torch.int32)
+    else:
+        tokens = torch.cat([encode(tokenizer, passage, torch.int32)[:length].clone() for passage in passages])
+    return spread_windows(tokens, count, length, name).long()
+
+
+def _at_most(text: Iterable[str], characters: int, windows: int, name: str) -> Iterator[str]:
+    """Pass the text on, and refuse it once it has more characters than the memory can hold."""
+    for piece in text:
+        characters -= len(piece)
+        if characters < 0:
+            raise BitwrightError(
+                f"Cutting {windows:,} windows from a text as long as {name} needs more memory than there is. "
+                "Ask for fewer --windows, give a shorter text, or raise --max-memory."
+            )
+        yield piece
 
 
 def spread_windows(tokens: Tensor, count: int | None, length: int, name: str, most: int = WINDOWS) -> Tensor:
@@ -70,4 +94,4 @@ def spread_windows(tokens: Tensor, count: int | None, length: int, name: str, mo
     if len(tokens) < length:
         raise BitwrightError(f"There are {len(tokens)} tokens in {name}, fewer than --length {length}. Give more text.")
     starts = torch.linspace(0, len(tokens) - length, count or min(most, len(tokens) // length)).long()
-    return torch.stack([tokens[start : start + length] for start in starts.clamp_max(len(tokens) - length).tolist()])
+    return tokens.unfold(0, length, 1)[starts.clamp_max(len(tokens) - length)]

@@ -1,7 +1,6 @@
 """Forward through the blocks, then backward. Each step leaves its result on disk, so a rerun continues from it."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -147,9 +146,11 @@ class _Passes:
     def forward(self, stage: int) -> None:
         """Saves what the stage gives and how it routes, in the dtype of the passes, and goes on from that."""
         stream, dtype = self._stream(stage), self.model.backend.precision.dtype
-        with nullcontext({}) if stage == ENTRY else recording_ranges(self.model, stage, stream) as ranges:
+        if stage == ENTRY:
             routing = self.model.advance(stage, stream)
-        if ranges:
+        else:
+            with recording_ranges(self.model, stage, stream) as ranges:
+                routing = self.model.advance(stage, stream)
             self.journal.save(ranges, ranges_file(self.folder, stage))
         if routing:
             output = {} if routing.output is None else {"output": routing.output}

@@ -1,23 +1,55 @@
-"""A job's share of the disk: what is free, and what `--max-disk` allows its work folder and a streamed source."""
+"""A job's share of the disk: what is free, and what `--max-disk` allows its work folder and a streamed source.
+
+`DiskBudget.check` counts every later step, and is the only refusal that rests on an estimate. Each step then reserves
+its part, and a streamed source is cached in whatever room that leaves.
+"""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from bitwright.calibrate.unfinished import UNFINISHED_FILE
 from bitwright.errors import BitwrightError
 from bitwright.measure.passes import is_measured
+from bitwright.model.weight import Weight
 from bitwright.pipeline import estimate
 from bitwright.pipeline.source import Source
 from bitwright.sizes import format_size
 from bitwright.store.staging import check_space
 from bitwright.store.writer import SHARD_BYTES
 
-_TOKEN_BYTES = 32  # tokens are saved as given and as mixed
+_ROUNDED = f"rounded-{'[0-9a-f]' * 20}/*"
 _LEAST_CHUNKS = 8
 _KEPT_BYTES = 2  # at most, for a weight's code, its grid and what is learned of that
+_HEADER_BYTES = 512  # for a stored tensor, in the headers, index and config of a written model
+_TOKENIZER_COPIES = 3  # a GGUF holds the vocabulary too, and its header is written apart first
+_SCRATCH_BYTES = 1 << 17  # a runtime's log and token ids, in the system's temporary folder
+
+
+class SavedWork(NamedTuple):
+    """The folders that may hold results of this job already."""
+
+    measured: Sequence[Path]
+    observed: Sequence[Path]
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a job will do after measuring."""
+
+    #: The output's folder, unless the job only plans, and the most bytes of its weights.
+    output: Path | None
+    nbytes: int
+    #: Whether it samples activations.
+    observes: bool = False
+    #: Whether it writes models into the work folder, to measure their KL.
+    tries_sizes: bool = False
+    #: The linears of a tower whose Hessians it measures.
+    towers: Sequence[Weight] = ()
 
 
 @dataclass(frozen=True)
@@ -29,30 +61,50 @@ class DiskBudget:
     precision: torch.dtype
     corrects: bool
     distils: bool
+    #: Of the calibration's tokens and pictures that are still to be saved.
+    text_bytes: int
+    #: Whether the output holds scales for a cache, whose keys and values are then sampled too.
+    has_cache_scales: bool
 
     @property
     def limit(self) -> int | None:
         return self.source.resources.max_disk
 
-    def check(self, output: Path | None, nbytes: int, measured: Sequence[Path]) -> None:
-        """Refuse a job that would not fit, if its measurements are in one of those folders."""
+    def check(self, demand: Demand, saved: SavedWork | None) -> None:
+        """Refuse a job that would not fit, at any of its steps, on the free disk or within the limit.
+
+        While it is not known which `saved` work is this job's, any that the folder holds is taken to be.
+        """
         stream, downloads = self.source.stream, self.source.downloads
-        peak, kept = min((self.measuring(folder) for folder in measured), default=self.measuring(None))
-        growth = max(peak, kept + (self.rounding(nbytes, _size(self.work, "rounded-*/*")) if output else 0))
-        self._room(growth + (_LEAST_CHUNKS * stream.chunk_bytes if stream else 0))
+        saved_text = 0
+        if saved is None:
+            saved = SavedWork(list(self.work.glob("measured-*")), list(self.work.glob("observed-*")))
+            saved_text = min(self.text_bytes, _size(self.work, "tokens-*.safetensors"))
+        folders: Sequence[Path | None] = saved.measured or [None]
+        growth = min(self._growth(demand, folder, saved.observed) for folder in folders) - saved_text
+        room = self._room(growth)
+        if self.limit is not None and room < 0:
+            raise self._refusal(self.limit - room)
         if stream:
-            growth = min(growth + sum(stream.sizes.values()), self._room(0)) - self._cached()
+            growth += min(sum(stream.sizes.values()), room) - self._cached()
         # The shard being written is spooled before it gets its header.
-        needs = ({output: nbytes + min(nbytes, SHARD_BYTES)} if output else {}) | downloads
+        output = {demand.output: demand.nbytes + min(demand.nbytes, SHARD_BYTES)} if demand.output else {}
         remedy = ", or ask for fewer --tokens or --effort quick" if self.tokens else ""
         remedy += ", or stream the source under --max-disk" if self.limit is None and (stream or downloads) else ""
-        check_space(needs | {self.work: max(0, growth)}, remedy)
+        check_space(output | downloads | {self.work: max(0, growth + self.text_bytes)}, remedy)
 
-    def reserve(self, nbytes: int) -> None:
-        """Leave room for the work folder to grow by so much. A streamed source has the rest."""
-        room = self._room(nbytes)
+    def reserve(self, nbytes: int, in_use: Collection[Path] | None = None) -> None:
+        """Leave room for the work folder to grow by so much. A streamed source has the rest.
+
+        If the results of rounding that are `in_use` are named, other rounded pieces give way where room is short. They
+        are those of an earlier size or run, and would be removed at the end of the job.
+        """
+        if in_use is not None and self._room(nbytes) < 0:
+            self._remove_rounded(in_use)
+        if self.limit is not None and (held := self._held()) > self.limit:  # something else has filled the folder
+            raise self._refusal(held + nbytes)
         if self.source.stream:
-            self.source.stream.resize(room)
+            self.source.stream.resize(max(0, self._room(nbytes) - _SCRATCH_BYTES))
 
     def measuring(self, folder: Path | None) -> tuple[int, int]:
         """What the passes add at their peak, and in the end."""
@@ -62,6 +114,18 @@ class DiskBudget:
         peak, kept = estimate.disk_bytes(self.source.inventory, self.tokens, self.precision, frugal=frugal)
         return max(0, peak - there), kept - there
 
+    def observing(self, folder: Path | None) -> int:
+        """Return what sampling the activations adds to the folder. Its last file is that of the head."""
+        if folder and (folder / "head.safetensors").exists():
+            return 0
+        whole = estimate.observed_bytes(self.source.inventory, self.tokens, caches=self.has_cache_scales)
+        return max(0, whole - (_size(folder, "*") if folder else 0))
+
+    def towers(self, weights: Sequence[Weight], measured: Path | None) -> int:
+        """Return what the Hessians of these linears add to the folder of the measurements."""
+        lacking = (w for w in weights if not (measured and (measured / f"{w.site}.safetensors").exists()))
+        return estimate.tower_bytes(lacking)
+
     def rounding(self, nbytes: int, done: int) -> int:
         """What an output of `nbytes` adds, if its pieces take so many bytes already."""
         inventory = self.source.inventory
@@ -70,24 +134,65 @@ class DiskBudget:
         kept = pieces + _KEPT_BYTES * inventory.parameters if self.distils else 0
         return max(0, pieces + shifts + kept - done)
 
+    def trial(self, nbytes: int) -> int:
+        """Return the peak of writing a model with `nbytes` of weights, whose last shard is there twice for a moment."""
+        headers = _HEADER_BYTES * sum(weight.matrices for weight in self.source.inventory.weights.values())
+        return nbytes + min(nbytes, SHARD_BYTES) + headers + _TOKENIZER_COPIES * self._side_file_bytes()
+
+    def _growth(self, demand: Demand, measured: Path | None, observed: Sequence[Path]) -> int:
+        """Return the most that the work folder grows by, with the least cache that a streamed source needs."""
+        source = self.source
+        peak, final = self.measuring(measured)
+        if demand.observes:
+            final += min(map(self.observing, observed), default=self.observing(None))
+        if demand.output or demand.tries_sizes:
+            # Rounded pieces that turn out not to be this job's give way to those that are.
+            pieces = self.rounding(demand.nbytes, 0) + (self.trial(demand.nbytes) if demand.tries_sizes else 0)
+            final += self.towers(demand.towers, measured) + max(0, pieces - _size(self.work, _ROUNDED))
+        if source.stream:
+            chunks = _LEAST_CHUNKS * source.stream.chunk_bytes
+            final += chunks
+            # Each pass uses a block twice, and would fetch it twice if it could not be kept meanwhile.
+            peak += chunks + estimate.block_bytes(source.inventory, source.checkpoint.nbytes) if peak else 0
+        return max(peak, final)
+
     def _room(self, growth: int) -> int:
+        """Return what the limit leaves for a streamed source's cache, which is negative if the job does not fit."""
         if self.limit is None:
             return sys.maxsize
-        small = _TOKEN_BYTES * self.tokens + estimate.small_bytes(self.source.inventory)
-        if stream := self.source.stream:  # its checksums, and its folder's own entries
-            small += sum(4096 + 64 * (size // stream.chunk_bytes) for size in stream.sizes.values())
+        small = self.text_bytes + max(0, estimate.small_bytes(self.source.inventory) - _size(self.work, "priced-*/*"))
+        if stream := self.source.stream:
+            checksums = sum(4096 + 64 * (size // stream.chunk_bytes) for size in stream.sizes.values())
+            small += max(0, checksums - _size(stream.folder_in(self.work), "*.hashes"))
+            small += 2 * self._side_file_bytes()  # they wait in a temporary folder, and are copied to be loaded
+        # Unfinished text is removed before measuring starts, and has the room that is reserved for that.
+        unfinished = _size(self.work, f"{UNFINISHED_FILE}*") if self.text_bytes else 0
+        return self.limit - (self._held() - unfinished + growth + small)
+
+    def _held(self) -> int:
+        """Return the bytes in the work folder, other than a streamed source's cache."""
         self.source.close()  # so that no chunk comes or goes meanwhile
-        there = _size(self.work, "**/*") - self._cached()
-        needed = there + growth + max(0, small - sum(_size(self.work, own) for own in ("tokens-*", "priced-*/*")))
-        if needed > self.limit:
-            raise BitwrightError(
-                f"This job needs about {format_size(needed)} in its work folder, and --max-disk is "
-                f"{format_size(self.limit)}. Raise the limit, ask for fewer --tokens, or name an empty --work-dir."
-            )
-        return self.limit - needed
+        return _size(self.work, "**/*") - self._cached()
 
     def _cached(self) -> int:
         return _size(self.source.stream.folder_in(self.work), "*.chunk") if self.source.stream else 0
+
+    def _side_file_bytes(self) -> int:
+        checkpoint = self.source.checkpoint.on_disk(weights=False)
+        return sum(Path(checkpoint.store.locate(file)).stat().st_size for file in checkpoint.side_files())
+
+    def _remove_rounded(self, in_use: Collection[Path]) -> None:
+        """A result's values and shift have its name and a suffix, and the hidden states of max effort lie beside it."""
+        kept = {path.absolute() for result in in_use for path in (result, result.with_name("streams"))}
+        for file in list(self.work.absolute().glob(_ROUNDED)):
+            if file.is_file() and file.with_suffix("") not in kept:
+                file.unlink()
+
+    def _refusal(self, needed: int) -> BitwrightError:
+        return BitwrightError(
+            f"This job needs about {format_size(needed, up=True)} in its work folder, and --max-disk is "
+            f"{format_size(self.limit or 0)}. Raise the limit, ask for fewer --tokens, or name an empty --work-dir."
+        )
 
 
 def _size(folder: Path, pattern: str) -> int:

@@ -3,13 +3,14 @@
 import time
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bitwright.backend.device import CPU, Backend, Batches
-from bitwright.backend.resources import Resources
+from bitwright.backend.resources import PROCESS_BYTES, Resources
 from bitwright.calibrate.windows import WINDOW
 from bitwright.measure.inputs import SAMPLE
 from bitwright.measure.measurements import activation_bytes, hessian_bytes, keeps_hessians
@@ -23,6 +24,7 @@ from bitwright.model.temporaries import largest_temporary
 from bitwright.model.weight import Weight
 from bitwright.round.bundles import FULL_ROWS, most_together, rows_at_once
 from bitwright.round.distillation import step_tokens
+from bitwright.store.header import DTYPE_BITS
 
 #: The passes take about this many times as long as their matmuls alone would at the device's peak rate.
 OVERHEAD = 1.5
@@ -34,23 +36,39 @@ _READS, _READ_RATE = 7, 2e9
 _PRICE_BYTES = 768
 _FILE_BYTES, _MATRIX_BYTES = 4096, 1024  # a file's header and last block; a matrix's names and figures
 
-_BASE_BYTES = 750_000_000  # Python, torch, Transformers and the compiled kernels
 _BYTES_PER_LOGIT = 62
+_CODE_BYTES = 3  # for a weight: its code in a piece, in the joined matrix, and packed
+_CONVERTED_BYTES = 6  # for a weight that is rotated or merged as it is loaded: as stored, and in float32
+_CONVERSION_COPIES = 5  # of a block's matrix in float32, while it is rotated or merged, and kept for its next rows
+_READING_BYTES = 64 * 28  # for a token: the characters that it is chosen from, each as text and as ids
+_UNTRIMMED_BYTES = 250_000_000  # freed hidden states stay in the heap until the process has grown by about this
+_RANGE_BYTES = 256  # for a matrix's largest inputs, or the header of a block's file of them
 _SOLVER_COPIES, _HESSIAN_COPIES = 20, 12
 _REGRESSION_COPIES = 8
 _TEMPORARIES = 4  # tensors as large as a block's largest that are alive together
 _MASK_COPIES = 4  # bytes for each pair of positions, while a sliding window's mask is made
 _FIGURE_BYTES = 64  # kept for each token and artifact
+_SCORED_BYTES = 48  # for each token: its id and kind, and the copies of its figures while they are summed up
+_BOOTSTRAP_BYTES = 1700  # for each window: its weights in a round of the interval's draws
 _BATCH_SHARE = 3  # more windows at once may take one part in so many of the memory that is left
 _BLOCK = 128  # triangles are computed in blocks, which overhang the diagonal
 _PROBE = 2048
 _SMALL = Batches()
 
 
-def memory_bytes(inventory: Inventory, tokens: int, batches: Batches = _SMALL, *, traced: bool = False) -> int:
+def memory_bytes(
+    inventory: Inventory,
+    tokens: int,
+    batches: Batches = _SMALL,
+    *,
+    traced: bool = False,
+    converted: bool = False,
+    prices_ahead: bool = False,
+) -> int:
     """The peak of a run with so many calibration tokens; with none, of one at quick effort.
 
-    `traced` takes a few seconds to count what the model's own code makes within a block.
+    `traced` takes a few seconds to count what the model's own code makes within a block. `converted` weights are
+    rotated or merged with an adapter as they are loaded. A job that `prices_ahead` does so during the backward pass.
     """
     state, sites = 4 * tokens * inventory.graph.state_width, [site[0] for site in inventory.sites().values()]
     table = 4 * inventory.vocabulary * inventory.hidden
@@ -63,12 +81,14 @@ def memory_bytes(inventory: Inventory, tokens: int, batches: Batches = _SMALL, *
             if tokens
             else 0
         )
-        + 5 * first.parameters // first.matrices
+        + (_CODE_BYTES + (_CONVERTED_BYTES if converted else max(2, DTYPE_BITS[first.dtype] // 8)))
+        * first.parameters
+        // first.matrices
         + 2 * state * first.stacked
         for first in sites
     )
     if not tokens:
-        return _BASE_BYTES + rounding
+        return PROCESS_BYTES + rounding
     blocks, chunk, length = 0, min(tokens, batches.tokens), inventory.longest(min(tokens, WINDOW))
     temporary = _temporary_bytes(inventory, chunk // length, length) if traced else 0
     for layer, weights in _blocks(inventory).items():
@@ -77,16 +97,27 @@ def memory_bytes(inventory: Inventory, tokens: int, batches: Batches = _SMALL, *
         routed = inventory.graph.experts.get(layer)
         copies = 2 if not routed else 4 if routed.gain else 6
         blocks = max(blocks, copies * state + sums + _block_bytes(weights, batches, chunk, 3, 2 * temporary))
-    return _BASE_BYTES + max(rounding, blocks, 2 * state + table + _logit_bytes(inventory, batches))
+    rounding += state if prices_ahead else 0
+    head = 2 * state + table + _logit_bytes(inventory, batches)
+    return PROCESS_BYTES + min(state, _UNTRIMMED_BYTES) + max(rounding, blocks, head, _READING_BYTES * tokens)
 
 
-def correction_bytes(inventory: Inventory, tokens: int, batches: Batches = _SMALL) -> int:
-    """The peak while blocks make up for each other: a second copy of a block, and the two streams and their errors."""
+def conversion_bytes(inventory: Inventory) -> int:
+    """Return what rotating a block's largest matrix, or merging an adapter into it, adds to any stage's peak."""
+    largest = max(w.parameters // w.matrices for weights in _blocks(inventory).values() for w in weights)
+    return 4 * _CONVERSION_COPIES * largest
+
+
+def correction_bytes(inventory: Inventory, tokens: int, batches: Batches, standard: int) -> int:
+    """The peak while blocks make up for each other: a second copy of a block, and the two streams and their errors.
+
+    `standard` is what `memory_bytes` gives for the same tokens.
+    """
     state, chunk = 4 * tokens * inventory.graph.state_width, min(tokens, batches.tokens)
     blocks = max(2 * _block_bytes(weights, batches, chunk, 1) for weights in _blocks(inventory).values())
     shapes = [weight.shape[-2:] for weight in inventory.weights.values() if weight.writer]
     fit = max(4 * (_REGRESSION_COPIES * columns * (columns + rows)) for rows, columns in shapes)
-    return max(_BASE_BYTES + 4 * state + blocks + fit, memory_bytes(inventory, tokens, batches) + state)
+    return max(PROCESS_BYTES + min(state, _UNTRIMMED_BYTES) + 4 * state + blocks + fit, standard + state)
 
 
 def distillation_bytes(inventory: Inventory, tokens: int) -> int:
@@ -94,7 +125,7 @@ def distillation_bytes(inventory: Inventory, tokens: int) -> int:
     step, language = step_tokens(inventory), [w for w in inventory.weights.values() if w.role not in TOWERS]
     widths = sum(sum(w.shape[-2:]) * (inventory.top_k if w.stacked else 1) for w in language if w.writer)
     held = sum(w.parameters * (3 if w.quantizable else 4) for w in language) + 4 * tokens * inventory.hidden
-    return _BASE_BYTES + held + 6 * step * widths + (16 * inventory.hidden + 24 * step) * inventory.vocabulary
+    return PROCESS_BYTES + held + 6 * step * widths + (16 * inventory.hidden + 24 * step) * inventory.vocabulary
 
 
 def correction_disk_bytes(inventory: Inventory, tokens: int) -> int:
@@ -119,16 +150,25 @@ def comparison_bytes(
     if length > LONGEST:
         blocks += 4 * _TEMPORARIES * SCORES
         masks = _MASK_COPIES * length**2 * any(0 < (layer.window or 0) <= length for layer in cache_layers(inventory))
-    return _BASE_BYTES + windows * length * token + masks + max(blocks, tables)
+    return PROCESS_BYTES + windows * length * token + masks + max(blocks, tables)
+
+
+def comparison_peak(
+    inventory: Inventory, shape: tuple[int, int], together: int, artifacts: int, resources: Resources
+) -> int:
+    """Return the peak of comparing artifacts on windows of this shape, of which so many are run together."""
+    count, length = shape
+    traced = resources.max_memory is not None or length > LONGEST
+    figures = count * (_BOOTSTRAP_BYTES + length * (_SCORED_BYTES + _FIGURE_BYTES * artifacts))
+    return figures + comparison_bytes(inventory, together, length, resources.backend.batches, traced=traced)
 
 
 def comparison_batch(inventory: Inventory, windows: Tensor, artifacts: int, resources: Resources) -> tuple[int, int]:
     """How many windows to compare together, and the peak then. Each batch reads the weights again."""
     count, length = windows.shape
-    traced, figures = resources.max_memory is not None or length > LONGEST, _FIGURE_BYTES * artifacts * count * length
 
     def peak(together: int) -> int:
-        return figures + comparison_bytes(inventory, together, length, resources.backend.batches, traced=traced)
+        return comparison_peak(inventory, (count, length), together, artifacts, resources)
 
     room = peak(1) + (resources.memory - peak(1)) // _BATCH_SHARE
     together = max(1, bisect_right(range(1, count + 1), room, key=peak))
@@ -160,17 +200,29 @@ def disk_bytes(inventory: Inventory, tokens: int, dtype: torch.dtype, *, frugal:
 
 def rounded_bytes(inventory: Inventory, nbytes: int) -> int:
     """What an output of `nbytes` takes while it waits in pieces."""
-    return nbytes + sum(_FILE_BYTES + _MATRIX_BYTES * w.matrices for w in inventory.weights.values() if w.quantizable)
+    return nbytes + sum(_FILE_BYTES + _MATRIX_BYTES * w.matrices for w in inventory.weights.values() if w.roundable)
 
 
 def small_bytes(inventory: Inventory) -> int:
-    """Those of the prices."""
-    return sum(_PRICE_BYTES * w.matrices for w in inventory.weights.values() if w.quantizable)
+    """Return the bytes of the prices, and of the activations' ranges on text and on random tokens."""
+    weights = [weight for weight in inventory.weights.values() if weight.quantizable]
+    ranges = _RANGE_BYTES * (len(weights) + inventory.layers + 1)
+    return sum(_PRICE_BYTES * weight.matrices for weight in weights) + 2 * ranges
 
 
-def observed_bytes(inventory: Inventory) -> int:
-    """A sample of what each matrix reads and each cache holds."""
-    return sum(4 * (2 * SAMPLE + 4) * 2 * site[0].shape[-1] for site in inventory.sites().values())
+def tower_bytes(weights: Iterable[Weight]) -> int:
+    """Return the bytes of the saved statistics of these linears of a tower."""
+    return sum(2 * (weight.shape[-1] + 1) ** 2 + 4 * weight.shape[0] + _FILE_BYTES for weight in weights)
+
+
+def observed_bytes(inventory: Inventory, tokens: int = 0, *, caches: bool = True) -> int:
+    """Return the bytes of a sample of what each matrix reads and, at most as much again, of what the `caches` hold.
+
+    Every n-th token is kept, for an odd n. That is up to twice SAMPLE where n is 1, and a third more than it otherwise.
+    """
+    sampled = 2 * SAMPLE if tokens < 4 * SAMPLE else 4 * SAMPLE // 3
+    sites = (site[0] for site in inventory.sites().values())
+    return (1 + caches) * sum(4 * (sampled + 4) * weight.shape[-1] + _MATRIX_BYTES for weight in sites)
 
 
 def block_bytes(inventory: Inventory, source_bytes: int) -> int:

@@ -1,6 +1,7 @@
 """One model, one format and one work folder, checked for all that can be known before the long work."""
 
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -8,18 +9,22 @@ from pathlib import Path
 
 import torch
 
+from bitwright.allocate.prices import Candidates
 from bitwright.backend.cluster import cluster_workers
 from bitwright.backend.device import Batches
 from bitwright.backend.precision import WIDE
 from bitwright.backend.resources import Capacity, Result
 from bitwright.backend.workers import Workers, machine_workers
 from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, Windows
+from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.traces import Traces
 from bitwright.formats.format import Format
+from bitwright.model.roles import Role
+from bitwright.model.weight import Weight
 from bitwright.pipeline import estimate
-from bitwright.pipeline.calibration import Calibration, Calibrator, token_count, with_added
-from bitwright.pipeline.disk import DiskBudget
+from bitwright.pipeline.calibration import Calibration, Calibrator, token_count, with_added, writing_bytes
+from bitwright.pipeline.disk import Demand, DiskBudget, SavedWork
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.worth_distilling import is_worth_distilling
@@ -30,6 +35,7 @@ from bitwright.store.damage import discard_damaged_tokens
 
 _SOFTWARE = ("bitwright", "torch", "transformers", "numba")
 _MOST_MEMORY = 0.85
+_WIDEST_TOWER = 8192  # a projector that joins many patches has more columns than the pictures have tokens
 
 
 @dataclass(frozen=True)
@@ -52,26 +58,49 @@ class Job:
     #: The folders of prices and rounded pieces that this job has searched for damage.
     searched: set[Path] = field(default_factory=set)
 
-    def check(self, output: Path | None, nbytes: int) -> None:
-        """Refuse a disk without room for the work and an output of `nbytes`, and then damaged weights."""
+    def check(
+        self, output: Path | None, nbytes: int, schemes: Candidates | None = None, *, tries_sizes: bool = False
+    ) -> None:
+        """Refuse a disk without room for the work and an output of `nbytes`, and then damaged weights.
+
+        `schemes` are those that each weight may get. A job that `tries_sizes` writes models to measure their KL.
+        """
         source, disk = self.source, self.disk
-        disk.check(output, nbytes, list(self.work.glob("measured-*")))
+        demand = self._demand(output, nbytes, schemes or {}, tries_sizes)
+        disk.check(demand, None)
         if source.stream:
             source.stream.open(self.work, estimate.block_bytes(source.inventory, source.checkpoint.nbytes))
-            disk.reserve(0)
+            # Under a limit nothing is cached yet, since the trial in a runtime writes temporary files.
+            source.stream.resize(sys.maxsize if disk.limit is None else 0)
         source.check_model(self.target)
+        disk.reserve(0)
         source.check_values(self.target, self.work)
-        if self.calibrator:  # now that the source is hashed, it is known which of the measurements are this job's
-            ready = self.calibrator.widened_already()
-            disk.check(output, nbytes, [self.measured(ready)] if ready else [])
+        # Now that the source is hashed, it is known which of the saved work is this job's.
+        if not self.calibrator:
+            saved = SavedWork([], [self.observed(None)])
+        elif windows := self.calibrator.recall():
+            saved = SavedWork([self.measured(windows)], [self.observed(windows)])
+        else:
+            saved = SavedWork([], [])
+        self.disk.check(demand, saved)
 
     @property
     def disk(self) -> DiskBudget:
         tokens = self.calibrator.most_tokens if self.calibrator else 0
-        return DiskBudget(self.source, self.work, tokens, self.precision, self.corrects, self.distils)
+        text_bytes = self.calibrator.unsaved_bytes if self.calibrator else 0
+        has_cache_scales = any(map(self.target.cache_bytes, self.source.inventory.weights.values()))
+        return DiskBudget(
+            self.source, self.work, tokens, self.precision, self.corrects, self.distils, text_bytes, has_cache_scales
+        )
 
     def calibrate(self) -> Calibration | None:
-        return self.persevere(self.calibrator.calibrate) if self.calibrator else None
+        if not self.calibrator:
+            return None
+        if not self.calibrator.recall():
+            # Text that is being written borrows the room that measuring will need.
+            self.calibrator.unfinished_room = self.disk.measuring(None)[0]
+            self.disk.reserve(self.calibrator.unfinished_room)
+        return self.persevere(self.calibrator.calibrate)
 
     def persevere(self, step: Callable[[], Result]) -> Result:
         return self.source.resources.persevere(step, self.reporter)
@@ -81,6 +110,28 @@ class Job:
         narrow = () if self.precision == torch.float32 else (str(self.precision),)
         key = self.source.key(windows.sha256, windows.calibration.shape[1], self.settings.seed, *narrow)
         return self.work.absolute() / f"measured-{key}"
+
+    def observed(self, windows: Windows | None) -> Path:
+        """Return the folder of the activations that are sampled on these windows, or else on random tokens."""
+        cached = [weight.name for weight in self.source.inventory.weights.values() if self.target.cache_bytes(weight)]
+        key = self.source.key(windows and self.measured(windows).name, cached, software())
+        return self.work.absolute() / f"observed-{key}"
+
+    def measurable_towers(self, weights: Iterable[Weight]) -> list[Weight]:
+        """Return those that get Hessians. Under a limit, none may be wider than the language model's widest."""
+        resources = self.source.resources
+        widest = max(site[0].shape[-1] for site in self.source.inventory.sites().values())
+        if resources.max_memory is None and resources.max_disk is None:
+            widest = max(widest, _WIDEST_TOWER)
+        return [weight for weight in weights if weight.role is Role.VISION and weight.shape[-1] <= widest]
+
+    def _demand(self, output: Path | None, nbytes: int, schemes: Candidates, tries_sizes: bool) -> Demand:
+        weights, target = self.source.inventory.weights, self.target
+        rounds_inputs = any(target.inputs(weights[name], scheme) for name in schemes for scheme in set(schemes[name]))
+        observes = rounds_inputs or self.disk.has_cache_scales
+        rounded = (weights[name] for name in schemes if set(schemes[name]) != {FLOAT})
+        towers = self.measurable_towers(rounded) if self.calibrator and self.calibrator.pictures_bytes else []
+        return Demand(output, nbytes, observes, tries_sizes, towers)
 
 
 @contextmanager
@@ -127,15 +178,29 @@ def precision_for(source: Source, capacity: Capacity) -> torch.dtype:
     return torch.bfloat16 if asked == "bfloat16" or (asked == "auto" and gains) else torch.float32
 
 
-def _memory(source: Source, tokens: int, batches: Batches, corrects: bool) -> int:
-    inventory, traced = source.inventory, bool(source.resources.max_memory)
-    length = inventory.longest(HELD_OUT_LENGTH)
-    figures = (estimate.memory_bytes, estimate.correction_bytes) if corrects else ()
-    return max(
-        estimate.memory_bytes(inventory, tokens, batches, traced=traced),
-        estimate.comparison_bytes(inventory, HELD_OUT_WINDOWS, length, batches, traced=traced),
-        *(figure(inventory, with_added(tokens), batches) for figure in figures),
+def standard_memory(source: Source, settings: Settings) -> int:
+    """Return the peak memory of a whole job at standard effort, on this device and within these limits."""
+    resources, inventory = source.resources, source.inventory
+    needed = _memory(source, token_count(inventory, settings), Batches(), corrects=False, traced=True)
+    writing = writing_bytes(inventory, settings, resources.capacity())
+    return max(resources.claim(needed), writing)
+
+
+def _memory(source: Source, tokens: int, batches: Batches, corrects: bool, *, traced: bool = False) -> int:
+    """Return what a job needs. Writing text is not counted, since that makes do with the memory that there is."""
+    inventory, resources = source.inventory, source.resources
+    traced = traced or resources.max_memory is not None
+    converted = bool(source.artifact.turns or source.checkpoint.adapter)
+    prices_ahead = resources.max_disk is not None
+    tokens = with_added(tokens) if corrects else tokens
+    peak = estimate.memory_bytes(
+        inventory, tokens, batches, traced=traced, converted=converted, prices_ahead=prices_ahead
     )
+    if corrects:
+        peak = estimate.correction_bytes(inventory, tokens, batches, peak)
+    length = inventory.longest(HELD_OUT_LENGTH)
+    peak = max(peak, estimate.comparison_bytes(inventory, HELD_OUT_WINDOWS, length, batches, traced=traced))
+    return peak + (estimate.conversion_bytes(inventory) if converted else 0)
 
 
 def _can_correct(source: Source, tokens: int, reporter: Reporter) -> bool:
@@ -144,8 +209,8 @@ def _can_correct(source: Source, tokens: int, reporter: Reporter) -> bool:
     needed, more = (_memory(source, tokens, Batches(), corrects) for corrects in (False, True))
     if needed <= limit < more:
         reporter.notice(
-            f"Most of what --effort max gains needs about {format_size(more)} of memory. Under this --max-memory "
-            "it only tries more grids."
+            f"Most of what --effort max gains needs about {format_size(more, up=True)} of memory. Under this "
+            "--max-memory it only tries more grids."
         )
     return not needed <= limit < more
 
