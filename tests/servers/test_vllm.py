@@ -65,14 +65,7 @@ def make(folder, family, dtype):
         sizes["rope_parameters"] = tiny.SETTINGS[f"{family}_text"]["rope_parameters"] | {"mrope_section": sections}
     sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128} if family == "qwen3_5_moe" else {}
     sizes |= {"norm_topk_prob": True} if family == "qwen3_vl_moe" else {}
-    if family != "gemma3":
-        return tiny.make(folder, family, dtype, **sizes)
-
-    def as_published(tensors):
-        for name in [name for name in tensors if name.startswith("vision_tower.")]:
-            tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
-
-    return tiny.edited(tiny.make(folder.with_suffix(".saved"), family, dtype, **sizes), folder, as_published)
+    return tiny.make(folder, family, dtype, **sizes)
 
 
 @pytest.fixture(scope="module")

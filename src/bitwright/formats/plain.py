@@ -11,7 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from bitwright.formats.format import plain_config
 from bitwright.model.binding import take_inventory
 from bitwright.model.inventory import Inventory
-from bitwright.model.roles import TOWERS
+from bitwright.model.names import with_nested_tower
 from bitwright.model.skeleton import build_skeleton
 from bitwright.model.weight import Weight
 from bitwright.model.weights import Weights
@@ -76,9 +76,7 @@ def _tensors_of(parameter: str, weights: Weights, published: Inventory, model: A
             yield name, iter([value])
     elif wanted:  # otherwise it was part of a tensor that fills an earlier parameter too
         (weight,) = group
-        # Towers have been published under prefixes that Transformers no longer saves, and that servers still need.
-        name = weight.published if weight.role in TOWERS else None
-        yield name or wanted[0].sources[0], _pieces(weights, weight)
+        yield with_nested_tower(inventory.graph, wanted[0].sources[0]), _pieces(weights, weight)
 
 
 def _experts(weights: Weights, stacks: list[Weight], published: Inventory) -> Iterator[Named]:

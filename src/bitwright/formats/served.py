@@ -27,6 +27,7 @@ from bitwright.formats.servers import (
 )
 from bitwright.model.graph import Graph
 from bitwright.model.inventory import Inventory
+from bitwright.model.names import with_nested_tower
 from bitwright.model.roles import TOWERS, Role
 from bitwright.model.skeleton import build_skeleton
 from bitwright.model.weight import NUMBERED, Weight
@@ -182,7 +183,7 @@ class ServingFormat(Format):
         return Scalar(scheme.bits, scheme.group, self.scale_dtype, anchor=anchor, signed=not self.for_servers)
 
     def stored(self, weight: Weight) -> str:
-        return weight.published or weight.name
+        return with_nested_tower(self.graph, weight.published or weight.name)
 
     def module(self, weight: Weight, expert: int | None, *, numbered: bool = False) -> str:
         parent, _, part = (module := self.stored(weight).removesuffix(".weight")).rpartition(".")

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bitwright.backend.resources import Resources
+from bitwright.formats.artifact import require_generative_gguf
 from bitwright.formats.gguf.container import GgufModel, open_either
 from bitwright.formats.gguf.reading import on_disk
 from bitwright.formats.gguf.standalone import read_alone, write_tokenizer
@@ -57,6 +58,7 @@ def open_decoded(
 ) -> Iterator[Source | GgufSource]:
     found = open_either(location)
     if isinstance(found, GgufModel):
+        require_generative_gguf(found)
         with TemporaryDirectory(prefix="bitwright-") as folder:
             yield GgufSource(found, resources, None if llama_cpp is None else str(llama_cpp), Path(folder))
     else:

@@ -94,7 +94,7 @@ def _aliases(target: Format, weight: Weight, expert: int) -> list[str]:
 
 def _settings(target: Format) -> dict[str, Any]:
     inventory, whole = target.inventory, target.architecture.to_dict()
-    text = whole.get("text_config", whole)
+    text = whole.get("text_config") or whole
     heads, rope = text["num_attention_heads"], text.get("rope_parameters") or {}
     widths = [w.shape[-2] for w in inventory.weights.values() if w.role is Role.MLP and w.part in ("up_proj", "w3")]
     settings = {key: value for key, value in (text | whole).items() if not (key[0] == "_" or isinstance(value, dict))}

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,9 @@ from bitwright.formats.mlx.layout import is_shifted_norm
 from bitwright.formats.options import Options
 from bitwright.model.inventory import Inventory
 from bitwright.model.roles import TOWERS, Role
+from bitwright.model.tokenizer import Tokenizer
 from bitwright.model.weight import Weight
+from bitwright.model.weights import Weights
 from bitwright.solver.basis import Basis, hadamard, random_signs
 from bitwright.store.header import DTYPE_BITS
 from bitwright.store.layout import CONFIG, INDEX
@@ -33,10 +35,13 @@ from bitwright.textfiles import parse_json_object, read_bytes, write_json
 _VISION_PATH = "vMLX does that only for vision-language models"
 #: vMLX takes no other for packed ternary. Beside bfloat16 tensors, MLX then computes in float32.
 _TERNARY_SCALES = torch.float16
+#: More than any model multiplies its embedding by. Gemma's factor is the square root of its width.
+_EMBEDDING_GAIN = 256
+_SCAN_ELEMENTS = 1 << 22
 
 
 class Jang(Mlx):
-    """vMLX computes in the dtype of the tensors, so none is narrowed to float16, which activations may overflow."""
+    """vMLX computes in the dtype of the tensors, so floats keep theirs: activations may overflow float16."""
 
     name = "jang"
     packs_ternary = True
@@ -46,8 +51,8 @@ class Jang(Mlx):
         super().__init__(inventory, options)
         if reason := why_not_vmlx(self):
             raise self.refuse(reason, "Use --to mlx")
-        if self.scale_dtype.itemsize > torch.bfloat16.itemsize:
-            self.scale_dtype = torch.bfloat16  # it has the range of float32 in half the bytes
+        if self.scale_dtype.itemsize > torch.float16.itemsize:
+            self.scale_dtype = torch.float16  # MLX still computes in float32, from the first norm on
         self._may_be_ternary = False
         self._sees = self.graph.sees and inventory.has_towers
         self.shifts_norms = not self._sees  # vMLX's vision-language path always adds the 1 itself
@@ -60,6 +65,16 @@ class Jang(Mlx):
             raise self.refuse(f"it would be rotated, and {_VISION_PATH}", "Drop --hadamard")
         if options.hadamard and not self.rotated:
             raise self.refuse(f"{options.hadamard} divides the width of none of its matrices", "Drop --hadamard")
+
+    def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:
+        """Give a float32 model bfloat16 scales if its embedding, which has their dtype, might overflow float16."""
+        super().check_source(weights, tokenizer)
+        quantized = self.inventory.config.get("quantization") or self.inventory.config.get("quantization_config")
+        if self.activation_dtype == torch.float32 and self.scale_dtype == torch.float16 and not quantized:
+            table = self.inventory.filling[self.graph.embedding][0]
+            peak = max(float(weights.load(table, rows).abs().max()) for rows in table.runs(_SCAN_ELEMENTS))
+            if peak * _EMBEDDING_GAIN > torch.finfo(torch.float16).max:
+                self.scale_dtype = torch.bfloat16
 
     def expect(self, schemes: Collection[Scheme]) -> None:
         self._may_be_ternary = TERNARY in schemes or (self._sees and self.options.low_bits)

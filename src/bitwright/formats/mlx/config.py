@@ -46,7 +46,8 @@ def mlx_config(target: Format) -> Config:
         if resolved.get(key):
             config[key] = _spelled_out(config.get(key) or {}, resolved[key])
     config = _spelled_out(config, resolved)
-    text, known = config.get("text_config", config), resolved.get("text_config", resolved)
+    text = config.get("text_config") or config
+    known = resolved.get("text_config") or resolved
     config["tie_word_embeddings"] = text["tie_word_embeddings"] = target.inventory.tied
     if target.inventory.experts:
         text["num_experts"] = target.inventory.experts
