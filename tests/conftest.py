@@ -9,8 +9,6 @@ from hypothesis import settings
 # No test may reach the Hub or use the developer's login. Those that need a Hub serve one on loopback.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-# Ray stays on loopback, and reports to no one.
-os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - its workers would otherwise starve on a busy machine
 # Tests run side by side. Those that use two threads take ten times as long if the threads spin while they wait.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
@@ -142,3 +140,17 @@ def _own_processors():
     original = vars(AutoProcessor)["from_pretrained"]
     yield
     AutoProcessor.from_pretrained = original
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _ray_heads_only_on_loopback():
+    """Fail a test that would start a Ray head where other machines can be reached."""
+    from loopback import is_isolated
+
+    def refuse(_ray):
+        pytest.fail("A test that starts a Ray head needs the decorator `loopback_only`.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not is_isolated():
+            patch.setattr("bitwright.backend.ray_session._start_head", refuse)
+        yield

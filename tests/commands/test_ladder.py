@@ -125,7 +125,7 @@ def test_a_ladder_resumes_by_rung_and_overwrites_nothing(source, moe, out):
         (source, {"bpw": [6, 9]}, "T-9bpw.gguf is not what"),
         (source, {"seed": 1}, "another --seed"),
         (moe, {}, "another MODEL"),
-        (source, {"bpw": 6}, "already exists"),
+        (source, {"bpw": None, "bits": 6}, "already exists"),
     ):
         with pytest.raises(bitwright.BitwrightError, match=said):
             bitwright.quantize(model, out, **QUICK | {"bpw": [6, 7]} | change)
@@ -177,3 +177,36 @@ def test_split_files_hold_the_same_model_within_the_limit(source, out, text, lla
         return saved.read_bytes()
 
     assert logits(rung.output) == logits(whole.output / "T-7bpw.gguf") != b""
+
+
+@pytest.fixture(scope="module")
+def begun(source, tmp_path_factory):
+    """Its name starts as those of Bitwright's own records do."""
+    folder = tmp_path_factory.mktemp("begun") / "ladder"
+    bitwright.quantize(source, folder, like=["Q4_0", "Q8_0"], **QUICK | {"name": "bitwright_t"})
+    return folder
+
+
+def test_one_size_adds_a_rung(source, begun, out):
+    shutil.copytree(begun, out)
+    result = bitwright.quantize(source, out, like="Q5_0", **QUICK | {"name": "bitwright_t"})
+    assert [rung.output for rung in result.rungs] == [out / f"bitwright_t-Q{bits}_0.gguf" for bits in (4, 5, 8)]
+    assert all(rung.output.is_file() for rung in result.rungs) and "bitwright_t-Q8_0" in (out / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("chat_template.jinja", "{{ messages[0].content }}"),
+        ("generation_config.json", '{"eos_token_id": [1, 5]}'),
+        ("README.md", "---\nlicense: other\n---\n"),
+        ("LICENSE", "All rights reserved."),
+    ],
+)
+def test_rungs_of_a_source_whose_small_files_changed_are_not_mixed(source, begun, out, tmp_path, file, text):
+    shutil.copytree(begun, out)
+    changed = shutil.copytree(source, tmp_path / source.name)
+    (changed / file).write_text(text)
+    with pytest.raises(bitwright.BitwrightError, match="another tokenizer, template, generation config or licence"):
+        bitwright.quantize(changed, out, like="Q5_0", **QUICK | {"name": "bitwright_t"})
+    assert contents(out) == contents(begun)

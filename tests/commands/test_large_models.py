@@ -101,13 +101,13 @@ def test_a_float32_bias_keeps_its_ordering_in_every_output(tmp_path, out, to):
     assert ours.argsort().equal(theirs.argsort()) and (to == "cactus" or ours.equal(theirs))
 
 
-def test_centring_is_offered_where_the_format_does_not_need_it(tmp_path, out):
+def test_fragile_biases_are_centred_where_the_format_does_not_need_it(tmp_path, out):
     source, listener = tiny.make(tmp_path / "source", "glm4_moe", bias=(34.0, 34.6)), Listener()
-    bitwright.quantize(source, tmp_path / "plain", bits=4, effort="quick", reporter=listener)
-    bitwright.plan(source, tmp_path / "plan.json", bits=4, effort="quick", centre_biases=True)
-    bitwright.quantize(source, out, plan=tmp_path / "plan.json", reporter=listener)
-    assert len(listener.notices) == 1 and "--centre-biases" in listener.notices[0]
-    assert logits(out).equal(logits(tmp_path / "plain")) and not bitwright.audit(out).findings
+    result = bitwright.quantize(source, out, bits="float", effort="quick", reporter=listener)
+    assert len(listener.notices) == 1 and "they are centred" in listener.notices[0]
+    assert result.plan.options.centre_biases
+    assert tiny.distance(logits(out), logits(source)) < 1e-5 and not bitwright.audit(out).findings
+    assert "selection biases were centred" in (out / "README.md").read_text()
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "deepseek_v3", "glm_shared", "qwen3_5_text", "lfm2"])

@@ -37,14 +37,20 @@ def test_the_reported_kl_is_of_windows_that_chose_nothing(dense, calibrated, tmp
     assert scored[-1] == reported
 
 
-def test_a_limit_that_the_output_misses_is_said_to_be_missed(dense, tmp_path, out):
+def test_a_limit_that_the_output_misses_is_a_failure(dense, tmp_path, out):
     bitwright.quantize(dense, tmp_path / "first", to="gguf", max_kl=100, effort="quick")
     stored = json.loads((tmp_path / "first/bitwright_plan.json").read_text())
     stored["kl_search"]["max_kl"] = 1e-4
     (tmp_path / "plan.json").write_text(json.dumps(stored))
-    assert (
-        "is over the 0.0001" in cli_json("quantize", dense, "-o", out, "--plan", tmp_path / "plan.json")["caveats"][0]
-    )
+    result = cli_json("quantize", dense, "-o", out, "--plan", tmp_path / "plan.json", code=1)
+    assert not result["passed"] and "is over the 0.0001" in result["failures"][0]
+
+
+def test_a_size_that_misses_on_the_closing_windows_gives_way_to_a_larger(dense, out, monkeypatch):
+    monkeypatch.setattr("bitwright.pipeline.choosing.AIM", 2.0)  # as if the choosing windows were much the easier
+    result = bitwright.quantize(dense, out, max_kl=0.01, effort="quick")
+    assert result.passed and result.plan.kl_search.enlarged and 0.003 < result.comparison.artifacts[0].kl <= 0.01
+    assert bitwright.load_manifest(out) == result.manifest and "refused one smaller" in (out / "README.md").read_text()
 
 
 def test_a_lax_kl_gives_the_smallest_file(dense, out):

@@ -3,14 +3,18 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import gguf
 import pytest
 import tiny
+from faulty import after_writing, set_field
 from running import Listener, cli, cli_json
 
 import bitwright
 from bitwright.evaluate import comparison, runtimes
+from bitwright.evaluate.verdict import is_far_above
+from bitwright.formats.artifact import open_any
 
 QUICK, SHORT = {"bits": 4, "effort": "quick"}, {"windows": 3, "length": 48}
 
@@ -35,7 +39,7 @@ def test_a_fault_in_a_ggufs_metadata_shows_only_in_the_runtime(dense, made, tmp_
     field.parts[field.data[0]][0] = 10.0
     (score,) = bitwright.compare(dense, file, runtime=True, **SHORT).artifacts
     assert score.kl > 5 * score.kl_decoded
-    assert "its metadata may be wrong" in " ".join(cli("compare", dense, file, "--runtime").stdout.split())
+    assert "metadata may be wrong" in " ".join(cli("compare", dense, file, "--runtime", code=1).stdout.split())
 
 
 def test_a_file_that_llama_cpp_rejects_is_an_error_with_its_cause(dense, made, tmp_path):
@@ -52,6 +56,94 @@ def test_a_slow_runtime_costs_the_job_nothing(dense, out, llama_cpp_on_path, mon
     (score,) = bitwright.quantize(dense, out, to="gguf", reporter=(heard := Listener()), **QUICK).comparison.artifacts
     assert score.runtime is None and score.kl > 0 and "too slow here" in " ".join(heard.notices)
     assert "not in their own runtime" in (out / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "said"),
+    [
+        ("llama.feed_forward_length", 32, "llama.cpp fails on these files"),
+        ("llama.attention.layer_norm_rms_epsilon", 10.0, "far above"),
+        ("llama.rope.freq_base", 1.5, "far above"),
+    ],
+)
+def test_files_that_llama_cpp_gets_wrong_fail_the_job(dense, out, llama_cpp_on_path, monkeypatch, key, value, said):
+    after_writing(monkeypatch, lambda folder: set_field(folder / "model.gguf", key, value))
+    result = cli_json("quantize", dense, "--to", "gguf", "--bits", 8, "--effort", "quick", "-o", out, code=1)
+    assert said in result["failures"][0] and said in (out / "README.md").read_text().partition("\n# ")[0]
+
+
+def test_an_old_llama_cpp_that_rejects_the_files_is_only_a_notice(dense, out, llama_cpp_on_path, monkeypatch):
+    monkeypatch.setattr("bitwright.formats.gguf.runtime.is_too_old", lambda *_, **__: True)
+    after_writing(monkeypatch, lambda folder: set_field(folder / "model.gguf", "llama.feed_forward_length", 32))
+    assert bitwright.quantize(dense, out, to="gguf", reporter=(heard := Listener()), **QUICK).passed
+    assert "too old" in " ".join(heard.notices)
+
+
+def test_nan_in_llama_cpp_fails_the_job(dense, out, tmp_path, llama_cpp_on_path):
+    def huge_keys(stored):
+        stored["model.layers.0.self_attn.k_proj.weight"] *= 1e5
+        stored["model.layers.0.self_attn.q_proj.weight"] *= 0
+
+    result = bitwright.quantize(tiny.edited(dense, tmp_path / "m", huge_keys), out, to="gguf", bits=8, effort="quick")
+    assert result.failures == ("llama.cpp gives NaN or infinite logits on these files.",)
+
+
+def test_a_loss_that_the_runtimes_own_arithmetic_explains_is_no_failure(dense, out, tmp_path, llama_cpp_on_path):
+    """One large input makes llama.cpp's 8-bit blocks coarse for its neighbours."""
+
+    def outlier(stored):
+        for layer in (0, 1):
+            stored[f"model.layers.{layer}.input_layernorm.weight"][::32] *= 120
+            for part in "qkv":
+                stored[f"model.layers.{layer}.self_attn.{part}_proj.weight"][:, ::32] = 0
+
+    bitwright.quantize(source := tiny.edited(dense, tmp_path / "m", outlier), out, to="gguf", bits=8, effort="quick")
+    result = bitwright.compare(source, out, runtime=True, length=16)  # longer windows may go to BLAS, in float
+    (score,) = result.artifacts
+    assert is_far_above(score.kl, score.kl_decoded) and result.passed
+
+
+def test_llama_cpp_is_found_with_ggml_in_another_folder(dense, made, tmp_path, monkeypatch):
+    library = runtimes.find_scorer(open_any(made.output), "", None).library
+    (tmp_path / "build/bin").mkdir(parents=True)
+    shutil.copy(library, tmp_path / "build/bin")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(Path(library).parent))
+    (score,) = bitwright.compare(dense, made.output, runtime=True, llama_cpp=tmp_path, **SHORT).artifacts
+    assert score.runtime == "llama.cpp" and score.kl == pytest.approx(score.kl_decoded, rel=0.1)
+
+
+def test_a_broken_installation_is_only_a_notice(dense, out, tmp_path):
+    (tmp_path / "build/bin").mkdir(parents=True)
+    (tmp_path / "build/bin/libllama.so").write_text("not a library")
+    result = bitwright.quantize(dense, out, to="gguf", llama_cpp=tmp_path, reporter=(heard := Listener()), **QUICK)
+    assert result.passed and "does not run on this machine" in " ".join(heard.notices)
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "flags"),
+    [
+        ("mistral", {"sliding_window": 16}, ""),
+        ("qwen2", {"rope_parameters": YARN | {"beta_fast": 4.0, "beta_slow": 2.0}}, " --yarn-beta-fast 4.0"),
+    ],
+)
+def test_llama_cpp_is_run_as_the_card_says(tmp_path, out, llama_cpp_on_path, family, settings, flags):
+    result = bitwright.quantize(tiny.make(tmp_path / "m", family, **settings), out, to="gguf", bits=8, effort="quick")
+    (score,) = result.comparison.artifacts
+    assert result.passed and score.runtime == "llama.cpp" and score.kl < 0.002
+    assert f"llama-cli -m model.gguf{flags}" in (out / "README.md").read_text()
+
+
+def test_the_cache_that_fit_chose_is_in_the_figures(tmp_path, out, llama_cpp_on_path):
+    source = tiny.make(tmp_path / "m", head_dim=128, max_position_embeddings=65536)
+    result = bitwright.quantize(source, out, to="gguf", fit="134MB", context=65536, effort="quick")
+    (score,) = result.comparison.artifacts
+    (unquantized,) = bitwright.compare(source, out, windows=2).artifacts
+    assert result.plan.kv_cache.default_bits == 4 and result.passed
+    assert min(score.kl, score.kl_decoded) > 5 * unquantized.kl and score.kl == pytest.approx(score.kl_decoded, rel=0.5)
+    assert "OLLAMA_KV_CACHE_TYPE=q4_0 ollama serve" in (out / "README.md").read_text()
 
 
 def test_mlx_lm_agrees_and_shows_a_setting_that_only_it_reads(moe, out):

@@ -59,7 +59,7 @@ def plan_memory(target: Format, memory: int, context: int, weights: int) -> tupl
     positions = target.inventory.longest(context)
     warnings = {
         "That does not fit.": weights + cache + buffers > memory,
-        "Quantizing the cache adds a loss that was not measured.": precision.bits < 16,
+        "The quantized cache adds a loss, which only the measured KL includes.": precision.bits < 16,
         "The cache of this type of model is unknown, and is not counted.": not cache,
         f"The model's config gives it only {positions:,} positions.": positions < context,
         "What the towers need to read images or audio is not counted.": target.inventory.has_towers,

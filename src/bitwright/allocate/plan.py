@@ -114,6 +114,8 @@ class KlSearch(Record):
     text: str
     windows: PositiveInt
     length: PositiveInt
+    #: Whether a smaller size was chosen first, and then missed the limit on the windows of the closing comparison.
+    enlarged: bool = Field(default=False, exclude_if=lambda value: not value)
 
 
 class Estimate(Record):

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from bitwright.allocate.cache import weight_budget
+from bitwright.allocate.runtimes import context_to_fit
 from bitwright.codecs.scheme import ANY_GROUP, Scheme, parse_scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.format import Format
 from bitwright.formats.gguf.presets import check_preset, preset_bytes
-from bitwright.model.inventory import Inventory
 from bitwright.sizes import as_bytes
 
 POLICIES = ("axquant",)
@@ -78,9 +78,9 @@ class SizeRequest:
         grouped = self.group_size is not None and scheme.group == ANY_GROUP
         return parse_scheme(f"{scheme.bits}/{self.group_size}") if grouped else scheme
 
-    def tokens(self, inventory: Inventory) -> int:
+    def tokens(self, target: Format) -> int:
         """The context that `fit` makes room for."""
-        return self.context or inventory.longest(DEFAULT_CONTEXT)
+        return context_to_fit(target, self.context, DEFAULT_CONTEXT)
 
     def budget(self, target: Format, smallest: int) -> int | None:
         """The most tensor bytes that may be written, of a model that cannot take fewer than `smallest`."""
@@ -89,5 +89,5 @@ class SizeRequest:
         if self.like is not None:
             return preset_bytes(target.inventory, self.like)
         if (fit := as_bytes(self.fit)) is not None:
-            return weight_budget(target, fit, self.tokens(target.inventory), smallest)
+            return weight_budget(target, fit, self.tokens(target), smallest)
         return as_bytes(self.size)

@@ -38,6 +38,8 @@ class Unit:
     #: The schemes that it may take if its weights turn out to be on their grid, and those known to lose nothing.
     legal: tuple[Scheme, ...] = ()
     exact: tuple[Scheme, ...] = ()
+    #: Whether its one scheme is a type that was asked for by name.
+    named: bool = False
 
     @property
     def lossless(self) -> bool:
@@ -167,7 +169,7 @@ def _nearest(target: Format, weights: tuple[Weight, ...], pin: Pin, legal: list[
         )
         if (scheme.bits, scheme.group) != (bits, group) or pin.scheme.name:
             reason += f"; {scheme} is the nearest that it can have"
-    return Unit(weights, (scheme,), reason, legal=(scheme,))
+    return Unit(weights, (scheme,), reason, legal=(scheme,), named=bool(scheme.name) and scheme == pin.scheme)
 
 
 def _smallest(target: Format, units: list[Unit]) -> int:

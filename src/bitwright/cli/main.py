@@ -49,7 +49,7 @@ def _running() -> Iterator["bitwright.Reporter"]:
         say(f"Error: {error.strerror or error}{place}. Mend that and run the same command again; saved work is reused.")
         raise typer.Exit(2) from error
     except KeyboardInterrupt as error:
-        say("Interrupted. The same command continues from the saved work.")
+        say("Interrupted. Running the same command again reuses any work that was saved.")
         raise typer.Exit(130) from error
     finally:
         logging.getLogger("bitwright").removeHandler(notices)
@@ -93,7 +93,7 @@ def quantize(
     split: options.Split = None,
     **given: Any,
 ) -> None:
-    """Measure a model, quantize it to a size or several, and compare the result with it."""
+    """Measure a model, quantize it to a size or several, and check the result. Exits with 1 if a check fails."""
     from bitwright.report.quantized import show_quantized, summarize
 
     with _running() as reporter:
@@ -101,6 +101,7 @@ def quantize(
             model, output, plan=plan, name=name, base_model=base_model, split=split, **_given(given), reporter=reporter
         )
     _print_json(summarize(result)) if given["json"] else show_quantized(result)
+    raise typer.Exit(0 if result.passed else 1)
 
 
 @app.command()
@@ -203,9 +204,9 @@ def convert(
         result = bitwright.convert(**given, reporter=reporter)
     if result.quantized:
         _print_json(summarize(result.quantized)) if json else show_quantized(result.quantized)
-    else:
-        summary = {"output": str(result.output), "format": result.format, "bytes": result.bytes}
-        _print_json(summary) if json else show(f"Wrote {result.output}, in float32.")
+        raise typer.Exit(0 if result.quantized.passed else 1)
+    summary = {"passed": True, "output": str(result.output), "format": result.format, "bytes": result.bytes}
+    _print_json(summary) if json else show(f"Wrote {result.output}, in float32.")
 
 
 @app.command()

@@ -18,7 +18,7 @@ _Count = int | None
 _EFFORT = "quick uses no calibration; max is closer, and takes several times as long."
 _CALIBRATION = (
     "Text, JSON Lines, CSV, Parquet, a folder, a Hub data set, or `self`: the model's own text, which is the default. "
-    "Repeat it to mix them evenly."
+    "`built-in` is the built-in passages alone. Repeat it to mix them evenly."
 )
 _LIKE = "As large as llama.cpp's preset, such as Q4_K_M. Repeat for a ladder."
 _PRECISION = "The arithmetic of measuring. auto takes bfloat16 where that is faster."
@@ -47,7 +47,7 @@ SINGLE = ("adapter", "text", "images")
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A folder, its URL, or a Hub id with any /folder and @revision.")]
 Output = Annotated[str, Option("--output", "-o", metavar="FOLDER", help="A new folder for the result.")]
-Adapter = Annotated[list[str] | None, _single(metavar="FOLDER", help="A LoRA adapter to merge into the source.")]
+Adapter = Annotated[list[str] | None, _single(metavar="FOLDER", help="A LoRA adapter to merge, from PEFT or mlx_lm.")]
 Scored = Annotated[list[str] | None, _single(metavar="FILE", help="Text to score on.", show_default="built in")]
 Images = Annotated[list[str] | None, _single(metavar="FILE", help="Pictures, or chats with some, to score answers on.")]
 PlanFile = Annotated[_Text, _size("--plan", metavar="FILE", help="Carry out this plan file.")]

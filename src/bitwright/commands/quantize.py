@@ -1,5 +1,6 @@
 """`bitwright quantize`."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,12 +17,13 @@ from bitwright.formats.axquant.schema import AxPlan
 from bitwright.formats.format import Format
 from bitwright.formats.labels import Labels
 from bitwright.formats.options import Cache, Hardware, Refit
+from bitwright.pipeline import keys
 from bitwright.pipeline.calibration import Calibration
-from bitwright.pipeline.choosing import choose_plan
+from bitwright.pipeline.choosing import choose_plan, enlarged_plan
 from bitwright.pipeline.job import Job, open_job
-from bitwright.pipeline.ladder import Ladder
-from bitwright.pipeline.output import Quantized, record_output
-from bitwright.pipeline.planning import Choices, check_job, check_split, list_choices, price_model
+from bitwright.pipeline.ladder import Ladder, as_ladder
+from bitwright.pipeline.output import Quantized, record_output, report_failures
+from bitwright.pipeline.planning import Choices, check_job, check_split, list_choices, price_model, with_safe_biases
 from bitwright.pipeline.request import Request
 from bitwright.pipeline.selftest import check_workers, tested
 from bitwright.pipeline.settings import Settings, Text
@@ -99,10 +101,14 @@ def quantize(
         work_dir: Where measurements are kept for later runs. By default they go beside `output`, and are removed
             once it is complete.
 
+    Returns:
+        The output. Check `passed` before you use it: files that fail a closing check are kept, and raise nothing.
+
     Raises:
         BitwrightError: For unusable input, before the long work starts.
     """
     request, reporter, path = Request.of(locals()), reporter or Reporter(), Path(output).expanduser()
+    request = as_ladder(request, path)
     ladder = Ladder(path, request, reporter) if request.rungs else None
     if not ladder:
         check_new(path, folder=True)
@@ -110,7 +116,8 @@ def quantize(
     with as_location(model, tokenizer, path) as location:
         resources = Resources.of(device, max_memory, max_disk, precision, cluster=bool(ray))
         source = Source(location, reporter, resources, request.no_mtp, adapter, rotate=request.options.rotate)
-        target = request.format(source.require_original().inventory, request.options)
+        options = with_safe_biases(source.require_original(), request.options, reporter)
+        target = request.format(source.inventory, options)
         sizes = [_size(source, target, request, one, reporter) for one in request.rungs or [request.size]]
         source.move_to(tested(resources, reporter))
         with (
@@ -120,13 +127,15 @@ def quantize(
         ):
             check_workers(job)
             if ladder:
-                return _climb(job, request, sizes, ladder, folder)
-            ((choices, labels),) = sizes
-            check_job(job, choices, path)
-            text = job.calibrate()
-            measure_model(job, text, choices.candidates, compared=max_kl is None)
-            result = _make(job, text, choices, labels, folder, path)
-            write_documents(result, folder, _command(result, request, [request.size]), labels, target.notices)
+                result = _climb(job, request, sizes, ladder, folder)
+            else:
+                ((choices, labels),) = sizes
+                check_job(job, choices, path)
+                text = job.calibrate()
+                measure_model(job, text, choices.candidates, compared=max_kl is None)
+                result = _make(job, text, choices, labels, folder, path)
+                write_documents(result, folder, _command(result, request, [request.size]), labels, target.notices)
+            report_failures(job, result)
     return result
 
 
@@ -137,19 +146,31 @@ class _Size(NamedTuple):
 
 def _make(job: Job, text: Calibration | None, choices: Choices, labels: Labels, folder: Path, path: Path) -> Quantized:
     """All that follows measuring, for one size."""
-    chosen = choose_plan(job, text, price_model(job, text, choices))
-    rounded = round_model(job, text, chosen)
-    written = write_model(job, chosen, rounded, folder, labels)
-    return record_output(job, text, chosen, written, folder, path)
+
+    def carry_out(plan: Plan) -> Quantized:
+        rounded = round_model(job, text, plan)
+        written = write_model(job, plan, rounded, folder, labels)
+        return record_output(job, text, plan, written, folder, path)
+
+    frontier = price_model(job, text, choices)
+    result = carry_out(choose_plan(job, text, frontier))
+    # A larger size can mend a missed --max-kl, but no other failure.
+    if result.comparison and len(result.failures) == 1:
+        larger = enlarged_plan(job, text, frontier, result.plan, result.comparison.artifacts[0].kl)
+        if larger:
+            shutil.rmtree(folder)
+            folder.mkdir()
+            result = carry_out(larger)
+    return result
 
 
 def _climb(job: Job, request: Request, sizes: list[_Size], ladder: Ladder, folder: Path) -> Quantized:
     """Make the rungs that the ladder lacks. Its card is brought up to date after each."""
     left = [(asked, *size) for asked, size in zip(request.rungs, sizes, strict=True) if ladder.lacks(size.labels.stem)]
     check_job(job, replace(sizes[0].choices, nbytes=sum(choices.nbytes for _, choices, _ in left)), ladder.path)
-    ladder.check_same({"MODEL": job.source.record.sha256})
+    ladder.check_same_inputs(job)
     text = job.calibrate()
-    ladder.check_same({"--calibration": text and text.record.sha256})
+    ladder.check_same(keys.ladder_text(text.record if text else None))
 
     def describe() -> Quantized:
         result, asked = ladder.finished(job, folder)

@@ -2,24 +2,26 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from bitwright.errors import BitwrightError
-from bitwright.evaluate.divergence import Tally, parts, sampled, trace, tracing, work_units
-from bitwright.evaluate.results import Comparison
-from bitwright.evaluate.runtimes import NotScoredError, Scorer
-from bitwright.evaluate.serving import round_as_served
+from bitwright.evaluate.diagnosis import NotScoredError, RuntimeFaultError
+from bitwright.evaluate.divergence import Tally, Trace, parts, sampled, trace, tracing, work_units
+from bitwright.evaluate.results import Comparison, Score
+from bitwright.evaluate.runtimes import LLAMA_CPP, Scorer
+from bitwright.evaluate.serving import imitating_arithmetic, round_as_served
 from bitwright.evaluate.text import Scored
 from bitwright.evaluate.traces import Traces
+from bitwright.evaluate.verdict import is_far_above, is_ruinous
 from bitwright.formats.artifact import Artifact
 from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.reading import read_beside
 from bitwright.model.blocks import BlockModel
 from bitwright.model.twin import check_twin
 from bitwright.model.weights import Weights
-from bitwright.progress import Reporter
+from bitwright.progress import Advance, Quiet, Reporter
 
 #: A runtime that nobody asked for gets so many times as long as the decoded files took, and so many seconds more.
 PATIENCE, GRACE = 3, 15
@@ -49,9 +51,10 @@ class Compared:
         llama_cpp: str | None = None,
         *,
         towers: bool = False,
+        is_ours: bool = False,
     ) -> "Compared":
         if isinstance(artifact, GgufModel):
-            tensors = read_beside(artifact, source, llama_cpp, towers=towers)
+            tensors = read_beside(artifact, source, llama_cpp, towers=towers, is_ours=is_ours)
             return cls(name, artifact.nbytes, BlockModel(Weights(tensors, backend=source.backend)))
         model = BlockModel(Weights(local := artifact.on_disk(), backend=source.backend))
         round_as_served(model, local)
@@ -74,38 +77,94 @@ def compare_models(
     traces: Traces | None = None,
 ) -> Comparison:
     """`at_once` windows go through the models together; by default, all. `traces` keeps the source's for next time."""
+    scored = _within_windows(scored, artifacts)
     windows, text, kinds = scored
     check_twin(source.model.inventory.config)
     for artifact in artifacts:
-        _check_same_model(source, artifact)
-    tallies = [Tally(source.model, own.model, windows, forces=own.forces) for own in artifacts]
-    scorers = [artifact.scorer for artifact in artifacts]
+        check_same_model(source, artifact)
+    tallies = [Tally(source.model, artifact.model, windows, forces=artifact.forces) for artifact in artifacts]
+    #: By the artifact's place in the list: why its runtime gave no figures.
+    unscored: dict[int, NotScoredError] = {}
     batches = list(parts(len(windows), at_once or len(windows)))
     with reporter.stage("Comparing", len(batches) * work_units(source.model, len(artifacts))) as advance:
         for batch in batches:
-            if traces and (reference := traces.get(batch, windows, source.model.device)):
-                advance(source.model.inventory.layers)
-            else:
-                (reference,) = trace(source.model, windows[batch], advance, kept=sampled(windows, batch))
-                if traces:
-                    traces.put(batch, windows, reference)
+            reference = _reference(source.model, windows, batch, traces, advance)
             for index, (tally, artifact) in enumerate(zip(tallies, artifacts, strict=True)):
                 start = time.monotonic()
                 tally.add(batch, reference, advance)
+                tally.check_finite(artifact.name)
+                if not artifact.scorer or index in unscored:
+                    continue
                 seconds = GRACE + PATIENCE * (time.monotonic() - start) if artifact.scorer_is_optional else None
+                source.model.backend.release()  # the runtime may want the same GPU
                 try:
-                    if scorer := scorers[index]:
-                        with scorer.logits(windows[batch], seconds) as read:
-                            tally.add_served(batch, reference, read)
+                    with artifact.scorer.logits(windows[batch], seconds) as read:
+                        tally.add_served(batch, reference, artifact.scorer.name, read)
                 except NotScoredError as error:
-                    failed, scorers[index] = f"{artifact.name} was not scored in its runtime. {error}", None
                     if not artifact.scorer_is_optional:
-                        raise BitwrightError(f"{failed} Upgrade it, or compare without --runtime.") from error
-                    reporter.notice(failed)
+                        raise BitwrightError(
+                            f"{artifact.name} was not scored in its runtime. {error} "
+                            "Upgrade it, or compare without --runtime."
+                        ) from error
+                    unscored[index] = error
             del reference
-    each = zip(tallies, artifacts, scorers, strict=True)
-    scores = [tally.score(own.name, own.nbytes, kinds, scorer.name if scorer else None) for tally, own, scorer in each]
+    scores = []
+    for index, (tally, artifact) in enumerate(zip(tallies, artifacts, strict=True)):
+        runtime = artifact.scorer.name if artifact.scorer and index not in unscored else None
+        scores.append(score := tally.score(artifact.name, artifact.nbytes, kinds, runtime))
+        problem = unscored.get(index) or _unexplained_loss(source, artifact, score, scored, at_once, traces)
+        if not (problem and artifact.scorer):
+            continue
+        if not isinstance(problem, RuntimeFaultError):
+            reporter.notice(f"{artifact.name} was not scored in its runtime. {problem}")
+        elif artifact.scorer.is_old():
+            reporter.notice(f"{problem} That release is older than {artifact.name} needs, so try a later one.")
+        else:
+            score.failures.append(str(problem).removesuffix("."))
     return Comparison(source=source.name, text=text, windows=len(windows), length=windows.shape[1], artifacts=scores)
+
+
+def _within_windows(scored: Scored, artifacts: list[Compared]) -> Scored:
+    """Cut the text to any sliding window that a runtime ignores, since a file is not to be run beyond that."""
+    limits = (artifact.scorer.needs.window for artifact in artifacts if artifact.scorer)
+    length = min(filter(None, limits), default=None)
+    kinds = None if scored.kinds is None else scored.kinds[:, :length].contiguous()
+    return Scored(scored.windows[:, :length].contiguous(), scored.text, kinds)
+
+
+def _reference(source: BlockModel, windows: Tensor, batch: slice, traces: Traces | None, advance: Advance) -> Trace:
+    """Return the source's side of one batch, from `traces` if it is there."""
+    if traces and (reference := traces.get(batch, windows, source.device)):
+        advance(source.inventory.layers)
+        return reference
+    (reference,) = trace(source, windows[batch], advance, kept=sampled(windows, batch))
+    if traces:
+        traces.put(batch, windows, reference)
+    return reference
+
+
+def _unexplained_loss(
+    source: Compared, artifact: Compared, score: Score, scored: Scored, at_once: int, traces: Traces | None
+) -> RuntimeFaultError | None:
+    """Return the fault, if the runtime loses far more than the weights and its own arithmetic explain.
+
+    That arithmetic alone can double the KL of a sound file. So a suspicious artifact is decoded once more, with its
+    activations rounded as the runtime's are, and the runtime is held against that.
+    """
+    if score.kl_decoded is None or not is_far_above(score.kl, score.kl_decoded):
+        return None
+    if not is_ruinous(score.kl, score.kl_decoded):
+        if artifact.scorer and artifact.scorer.departs:
+            return None
+        with imitating_arithmetic(artifact.model, wide_blocks=score.runtime == LLAMA_CPP):
+            decoded = replace(artifact, scorer=None, forces=False)
+            (imitated,) = compare_models(source, [decoded], scored, Quiet(), at_once, traces).artifacts
+        if not is_far_above(score.kl, imitated.kl):
+            return None
+    return RuntimeFaultError(
+        f"The KL in {score.runtime} is {score.kl:.3g}, far above the {score.kl_decoded:.3g} of the decoded weights: "
+        "the files' metadata may be wrong, or the runtime computes another function."
+    )
 
 
 def keep_trace(source: BlockModel, windows: Tensor, traces: Traces) -> Iterator[None]:
@@ -117,7 +176,8 @@ def keep_trace(source: BlockModel, windows: Tensor, traces: Traces) -> Iterator[
         yield
 
 
-def _check_same_model(source: Compared, artifact: Compared) -> None:
+def check_same_model(source: Compared, artifact: Compared) -> None:
+    """Refuse an artifact whose tensors have other shapes than the source's."""
     ours, theirs = (
         {"experts per token": (inventory.top_k,)}
         | {name: inventory.graph.shapes[name] for name in inventory.graph.used - {inventory.graph.head}}

@@ -12,9 +12,9 @@ from torch import Tensor
 from bitwright.backend.memory import release_memory
 from bitwright.backend.threads import overlapped
 from bitwright.errors import BitwrightError
+from bitwright.evaluate.diagnosis import RuntimeFaultError
 from bitwright.evaluate.interval import mean_interval
 from bitwright.evaluate.results import Score
-from bitwright.evaluate.runtimes import NotScoredError
 from bitwright.evaluate.text import KINDS
 from bitwright.model.blocks import BlockModel, Images
 from bitwright.model.experts import Route
@@ -25,6 +25,10 @@ from bitwright.progress import Advance
 _DRIFT_TOKENS = 64
 _FIRST_POSITIONS = 32
 _UNRELATED = 1.0  # a stream that drifts by more after every block is in another basis, as a rotated one is
+
+
+class NotFiniteError(BitwrightError):
+    """The source or the decoded artifact gives NaN or infinite logits."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +127,7 @@ class Tally:
             self._agreeing[layer] += _agreement(chosen, free.routes[layer][0]) * (len(windows) / len(self._windows))
 
     @torch.no_grad()
-    def add_served(self, batch: slice, reference: Trace, read: Callable[[int], Tensor]) -> None:
+    def add_served(self, batch: slice, reference: Trace, runtime: str, read: Callable[[int], Tensor]) -> None:
         """`read` gives a runtime's logits of the batch's next tokens. Its padding rows may differ from the source's."""
         source, windows = self._source, self._windows[batch]
         self._served = torch.zeros_like(self._figures[:3]) if self._served is None else self._served
@@ -136,12 +140,15 @@ class Tally:
                 figures = token_kl(p, q), (p.argmax(-1) == q.argmax(-1)).float(), -q.gather(1, following[part])[:, 0]
                 self._served[:, batch].flatten(1)[:, part] = torch.stack(figures)
         if not self._served.isfinite().all():
-            raise NotScoredError("Its logits are NaN or infinite.")
+            raise RuntimeFaultError(f"{runtime} gives NaN or infinite logits on these files.")
+
+    def check_finite(self, name: str) -> None:
+        """Raise unless all the figures so far, from the decoded files, are numbers."""
+        if not self._figures.isfinite().all():
+            raise NotFiniteError(f"{name} or its source gives NaN or infinite logits. Check their weights for damage.")
 
     def score(self, name: str, nbytes: int, kinds: Tensor | None = None, runtime: str | None = None) -> Score:
         """With a `runtime`, from what `add_served` was given."""
-        if not self._figures.isfinite().all():
-            raise BitwrightError(f"{name} or its source gives NaN or infinite logits. Check their weights for damage.")
         kl, top1, surprise, source_surprise, forced_kl = self._figures.numpy()
         decoded = kl.mean()
         if runtime and self._served is not None:

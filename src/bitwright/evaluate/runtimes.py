@@ -1,28 +1,28 @@
 """Find the installed runtime of an artifact, and read its logits."""
 
+import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
-from threading import Timer
-from typing import IO
+from threading import Event, Timer
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bitwright.errors import BitwrightError
+from bitwright.evaluate.diagnosis import NotScoredError, diagnose
+from bitwright.evaluate.stream_logits import Settings
 from bitwright.formats.artifact import Artifact
 from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.reading import on_disk
+from bitwright.formats.gguf.running import RunSettings, run_settings
 from bitwright.formats.jang.config import JANG_CONFIG
 
 LLAMA_CPP, VLLM = "llama.cpp", "vLLM"
@@ -30,10 +30,8 @@ LLAMA_CPP, VLLM = "llama.cpp", "vLLM"
 _SCRIPT = Path(__file__).with_name("stream_logits.py")
 _LLAMA_PROGRAMS = "llama-perplexity", "llama-cli", "llama-server"
 _LLAMA_LIBRARIES = "libllama.so", "libllama.dylib", "llama.dll"
-
-
-class NotScoredError(BitwrightError):
-    """The runtime is absent, failed, or ran out of time."""
+_SECONDS_TO_START = 120  # a GPU's kernels may have to be compiled
+_SLOW_DISK = 20e6  # bytes per second
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,18 @@ class Scorer:
     artifact: Artifact | GgufModel
     python: str = sys.executable
     library: str = ""
+    #: The precision that the runtime is to keep its KV cache in.
+    cache_bits: int = 16
+    cache_group: int = 0
+    #: Tells whether the installed release predates the one that the files need.
+    is_old: Callable[[], bool] = lambda: False
+    #: Whether the runtime is known to differ slightly from Transformers on this model, whatever the files say.
+    departs: bool = False
+
+    @property
+    def needs(self) -> RunSettings:
+        """What the runtime must be told, or kept within, for this model."""
+        return run_settings(self.artifact) if isinstance(self.artifact, GgufModel) else RunSettings()
 
     @property
     def is_mlx_on_cpu(self) -> bool:
@@ -57,36 +67,76 @@ class Scorer:
 
     @contextmanager
     def logits(self, windows: Tensor, seconds: float | None = None) -> Iterator[Callable[[int], Tensor]]:
-        """Gives a function that reads the rows of the next so many tokens."""
+        """Run the windows, and yield a function that reads the logits of the next so many tokens.
+
+        The runtime is stopped after `seconds`, which are counted from when it has loaded the model.
+        """
         with tempfile.TemporaryDirectory(prefix="bitwright-") as folder, tempfile.TemporaryFile() as log:
             np.save(ids := Path(folder, "ids.npy"), windows.cpu().numpy())
-            command = [self.python, "-P", _SCRIPT, self.name, self._path(), ids, torch.get_num_threads(), self.library]
             environment = os.environ | {"HF_HUB_OFFLINE": "1"}
             with subprocess.Popen(
-                list(map(str, command)), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=environment
+                self._command(ids), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=environment
             ) as process:
-                timer, start = Timer(seconds or 0, process.kill), time.monotonic()
+                late = Event()
 
                 def read(count: int, dtype: str) -> Tensor:
                     assert process.stdout
-                    if len(data := process.stdout.read(4 * count)) < 4 * count:
-                        late = seconds and time.monotonic() - start >= seconds
-                        raise NotScoredError(f"{self.name} {'is too slow here' if late else _failure(process, log)}.")
-                    return torch.tensor(np.frombuffer(data, dtype))
+                    data = process.stdout.read(4 * count)
+                    if len(data) == 4 * count:
+                        return torch.tensor(np.frombuffer(data, dtype))
+                    if late.is_set():
+                        raise NotScoredError(f"{self.name} is too slow here.")
+                    status = process.wait()
+                    log.seek(0)
+                    raise diagnose(self.name, status, log.read().decode(errors="replace"), is_old=self.is_old())
 
                 try:
-                    if seconds:
-                        timer.start()
-                    size = int(read(1, "i4"))
-                    yield lambda rows: read(rows * size, "f4").view(rows, size)
+                    with _deadline(process, seconds and self._seconds_to_load, late):
+                        read(1, "i4")
+                    with _deadline(process, seconds, late):
+                        size = int(read(1, "i4"))
+                        yield lambda rows: read(rows * size, "f4").view(rows, size)
                 finally:
-                    timer.cancel()
                     process.kill()
+
+    @property
+    def _seconds_to_load(self) -> float:
+        nbytes = self.artifact.nbytes if isinstance(self.artifact, GgufModel) else self.artifact.checkpoint.nbytes
+        return _SECONDS_TO_START + nbytes / _SLOW_DISK
+
+    def _command(self, ids: Path) -> list[str]:
+        settings = Settings(
+            threads=torch.get_num_threads(),
+            library=self.library,
+            short_context=self.needs.short_context,
+            yarn_betas=self.needs.yarn_betas,
+            cache_bits=self.cache_bits,
+            cache_group=self.cache_group,
+        )
+        arguments = self.name, self._path(), ids, json.dumps(settings._asdict())
+        return [self.python, "-P", str(_SCRIPT), *map(str, arguments)]
 
     def _path(self) -> Path:
         if isinstance(self.artifact, GgufModel):
             return Path(on_disk(self.artifact).store.locate(min(self.artifact.parts))).absolute()
         return Path(self.artifact.on_disk().checkpoint.store.locate("")).absolute()
+
+
+@contextmanager
+def _deadline(process: subprocess.Popen[bytes], seconds: float | None, late: Event) -> Iterator[None]:
+    """Set `late` and kill the process if the block takes longer than `seconds`."""
+
+    def stop() -> None:
+        late.set()
+        process.kill()
+
+    timer = Timer(seconds or 0, stop)
+    if seconds:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def find_scorer(artifact: Artifact | GgufModel, name: str, llama_cpp: str | None) -> Scorer:
@@ -130,11 +180,3 @@ def _llama_library(checkout: str | None) -> Path | None:
         folder = Path(program).resolve().parent
         folders += [folder, folder.with_name("lib"), folder.with_name("lib64")]
     return next((folder / name for folder in folders for name in _LLAMA_LIBRARIES if (folder / name).exists()), None)
-
-
-def _failure(process: subprocess.Popen[bytes], log: IO[bytes]) -> str:
-    status, _ = process.wait(), log.seek(0)
-    said = log.read().decode(errors="replace")
-    causes = re.findall(r"error loading model.*|GGML_ASSERT.*|^[\w.]*(?:Error|Exception)\b.*", said, re.MULTILINE)
-    cause = causes[-1] if causes else "".join(said.strip().splitlines()[-1:]) if status > 0 else f"signal {-status}"
-    return f"fails on these files ({' '.join(cause.split())[:200].rstrip('.')})"

@@ -1,22 +1,34 @@
 """Make a model round its activations and its cache as the runtime of its checkpoint would."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
 from bitwright.codecs.activations import FP8_CACHE, Activations
+from bitwright.evaluate.plain import round_to_nearest
+from bitwright.evaluate.runtimes import LLAMA_CPP, VLLM
 from bitwright.formats.artifact import Artifact
 from bitwright.model.blocks import BlockModel
+from bitwright.model.cache import cache_layers
 from bitwright.model.experts import Tap
+from bitwright.model.inventory import Inventory
+from bitwright.model.roles import Role
 from bitwright.model.taps import CacheTaps, tapped
 
 
-def round_as_served(model: BlockModel, artifact: Artifact, *, cache: bool = True) -> None:
-    """From now on. An expert's gate and up read one tensor, which is rounded as its gate has it."""
+def round_as_served(
+    model: BlockModel, artifact: Artifact, inventory: Inventory | None = None, *, cache: bool = True
+) -> None:
+    """From now on, round the model's activations and its cache as the artifact declares.
+
+    Give the artifact's `inventory` if the model has other weights than the artifact's. An expert's gate and up read
+    one tensor, which is rounded as its gate has it.
+    """
     inputs, caches, scales = dict[str, Tap](), dict[str, CacheTaps](), artifact.cache_scales() if cache else {}
-    for weight in (own[0] for own in model.inventory.filling.values()):
+    for weight in (weights[0] for weights in (inventory or model.inventory).filling.values()):
         stated = [found() for name in weight.sources if (found := artifact.entries[name].inputs)]
         if len(stated) == len(weight.sources) and weight.fills[0] in model.graph.used | {model.graph.head}:
             inputs |= dict.fromkeys(weight.fills, partial(_rounded, stated))
@@ -25,6 +37,47 @@ def round_as_served(model: BlockModel, artifact: Artifact, *, cache: bool = True
             keys, values = (replace(FP8_CACHE, scale=scale) for scale in scales.pop(attention))
             caches[weight.fills[0]] = keys, values
     tapped(model, inputs, caches)
+
+
+def imitating_arithmetic(model: BlockModel, *, wide_blocks: bool) -> ExitStack:
+    """Round each matrix's inputs to 8 bits until the result is closed, to learn how much a runtime's arithmetic costs.
+
+    llama.cpp does so in blocks of 32 or, for K-quants and IQ types, in `wide_blocks` of 256. Other runtimes compute in
+    16 bits, which loses less than blocks of 32 do.
+    """
+    rounded_already = {name for experts in model.experts.values() for name in experts.taps}
+    taps: dict[str, Tap] = {}
+    for weight in model.inventory.weights.values():
+        block = 256 if wide_blocks and weight.quantizable and weight.shape[-1] % 256 == 0 else 32
+        for name in weight.fills if weight.quantizable else ():
+            if name in model.graph.used | {model.graph.head} and name not in rounded_already:
+                taps[name] = partial(_rounded, [Activations("int8", group=block)])
+    return tapped(model, taps, {})
+
+
+def quantize_cache(model: BlockModel, runtime: str, bits: int, group: int) -> None:
+    """From now on, round keys and values as a runtime does whose KV cache has so many bits."""
+    rounding: Callable[[Tensor], Tensor] = FP8_CACHE
+    if runtime == LLAMA_CPP:
+        rounding = Activations("int8", group=group) if bits == 8 else _as_q4_0
+    elif runtime != VLLM:
+        rounding = partial(round_to_nearest, bits=bits, group=group)
+    layers = cache_layers(model.inventory)
+    #: A matrix of each attention that caches keys and values.
+    matrices: dict[int, str] = {}
+    for weight in model.inventory.weights.values():
+        attends = weight.quantizable and weight.role is Role.ATTENTION
+        if attends and weight.layer is not None and layers[weight.layer].per_token:
+            matrices.setdefault(weight.layer, weight.fills[0])
+    tapped(model, {}, dict.fromkeys(matrices.values(), (rounding, rounding)))
+
+
+def _as_q4_0(x: Tensor) -> Tensor:
+    """In each block of 32, the value of the largest magnitude becomes −8 steps."""
+    blocks = x.unflatten(-1, (-1, 32))
+    step = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
+    rounded: Tensor = (blocks / step).nan_to_num_().round_().clamp_(-8, 7).mul_(step)
+    return rounded.flatten(-2)
 
 
 def _rounded(stated: Sequence[Activations], x: Tensor, expert: int | None) -> Tensor:

@@ -1,23 +1,47 @@
-"""`python stream_logits.py RUNTIME MODEL IDS THREADS [LIBRARY]` writes a runtime's logits for the windows in IDS.
+"""`python stream_logits.py RUNTIME MODEL IDS SETTINGS` writes a runtime's logits for the windows in IDS.
 
-The output is the vocabulary's size as an int32, and then a float32 row for each token. This runs in the runtime's own
-environment, so it imports nothing of Bitwright.
+The output is an int32 zero once the model is loaded, the vocabulary's size as an int32, and then a float32 row for each
+token. SETTINGS is the JSON of a `Settings`. This runs in the runtime's own environment, so it imports nothing of
+Bitwright.
 """
 
 import ctypes
+import json
 import os
+import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int8, c_int32, c_uint32, c_void_p
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+#: This goes to stderr once the runtime itself works. A failure before it is never the fault of the model's files.
+STARTED = "The runtime has started."
+
+_GGML_TYPES = {16: 1, 8: 8, 4: 2}  # F16, Q8_0 and Q4_0, by their bits
+_LLAMA_DECODE = 1  # LLAMA_PROCESS_TYPE_DECODE
+_GPU_SHARE = 0.9  # of the memory that is free
+
+#: From one window's token ids to its logits [length, vocabulary].
+Run = Callable[[list[int]], Any]
+
+
+class Settings(NamedTuple):
+    threads: int
+    #: The path of llama.cpp's shared library.
+    library: str
+    #: What llama.cpp must be told for this model, as in `RunSettings`.
+    short_context: int | None
+    yarn_betas: tuple[float, float] | None
+    cache_bits: int
+    cache_group: int
+
 
 class _Parameters(ctypes.Structure):
-    """A model's or a context's. Their fields come and go, so all but a context's first two pass unread."""
+    """A model's or a context's. Their fields come and go, so only a context's first two have a fixed place."""
 
     _fields_ = (("n_ctx", c_uint32), ("n_batch", c_uint32), ("rest", c_void_p * 127))
 
@@ -31,75 +55,177 @@ class _Batch(ctypes.Structure):
     )
 
 
-def llama_cpp(file: str, windows: Any, threads: int, library: str) -> Iterator[Any]:
-    """Through its library, since none of its programs takes token ids and gives every token's logits."""
-    llama = ctypes.CDLL(library)
+class LlamaCpp:
+    """llama.cpp through its library, since none of its programs takes token ids and gives every token's logits."""
 
-    def call(name: str, result: Any, *arguments: Any) -> Any:
-        function = llama[f"llama_{name}"]
+    def __init__(self, file: str, length: int, settings: Settings) -> None:
+        self._library = ctypes.CDLL(settings.library)
+        self._load_backends(Path(settings.library).parent)
+        self._call("backend_init", None)
+        parameters = self._context_parameters(length, settings)
+        _say_started()
+        model_parameters = self._call("model_default_params", _Parameters)
+        model = self._call("model_load_from_file", c_void_p, os.fsencode(file), model_parameters)
+        self._context = self._call("init_from_model", c_void_p, model, parameters)
+        self._call("set_n_threads", None, self._context, settings.threads, settings.threads)
+        self._vocabulary = self._call("vocab_n_tokens", c_int32, self._call("model_get_vocab", c_void_p, model))
+
+    def __call__(self, tokens: list[int]) -> Any:
+        self._call("memory_clear", None, self._call("get_memory", c_void_p, self._context), c_bool(True))
+        # Newer builds have llama_process, and are to lose llama_decode.
+        status = self._process(tokens) if hasattr(self._library, "llama_process") else self._decode(tokens)
+        if status:
+            sys.exit(f"decoding failed with status {status}")
+        rows = (self._call("get_logits_ith", POINTER(c_float), self._context, index) for index in range(len(tokens)))
+        return np.stack([np.ctypeslib.as_array(row, (self._vocabulary,)) for row in rows])
+
+    def _load_backends(self, folder: Path) -> None:
+        """ggml's functions are found through libllama, since Homebrew keeps ggml in another folder.
+
+        Windows does not search a library's dependencies for a function, but there ggml always lies beside it.
+        """
+        ggml = ctypes.CDLL(str(folder / "ggml.dll")) if sys.platform == "win32" else self._library
+        loaded = Path(_file_of(ggml.ggml_backend_load_all) or folder / "ggml").parent
+        for place in dict.fromkeys((folder, folder.with_name("bin"), loaded, loaded.with_name("bin"))):
+            ggml.ggml_backend_load_all_from_path(c_char_p(os.fsencode(place)))
+        if not ggml.ggml_backend_dev_count():
+            ggml.ggml_backend_load_all()  # from the folder that it was built to use
+        if not ggml.ggml_backend_dev_count():
+            sys.exit("none of ggml's back ends was found")
+
+    def _context_parameters(self, length: int, settings: Settings) -> _Parameters:
+        """YaRN's betas and the cache's types are found by their default values, which have outlasted their offsets."""
+        parameters: _Parameters = self._call("context_default_params", _Parameters)
+        parameters.n_batch = max(length, 512)
+        parameters.n_ctx = max(length, min(512, settings.short_context or 512))
+        if betas := settings.yarn_betas:
+            _replace(parameters, struct.pack("4f", -1, -1, -1, -1), struct.pack("4f", -1, -1, *betas))
+        if settings.cache_bits < 16:
+            usual = struct.pack("2P2i", 0, 0, _GGML_TYPES[16], _GGML_TYPES[16])  # after a callback and its argument
+            wanted = _GGML_TYPES[settings.cache_bits]
+            _replace(parameters, usual, struct.pack("2P2i", 0, 0, wanted, wanted))
+        return parameters
+
+    def _decode(self, tokens: list[int]) -> Any:
+        count = len(tokens)
+        batch = _Batch(count, (c_int32 * count)(*tokens), logits=(c_int8 * count)(*[1] * count))
+        return self._call("decode", c_int32, self._context, batch)
+
+    def _process(self, tokens: list[int]) -> Any:
+        batch = self._call("batch_ext_init", c_void_p, self._context)
+        for position, token in enumerate(tokens):
+            index = self._call("batch_ext_add_token", c_int32, batch, 0, token)
+            self._call("batch_ext_set_pos", c_bool, batch, index, ctypes.byref(c_int32(position)))
+            self._call("batch_ext_set_output_logits", c_bool, batch, index, c_bool(True))
+        status = self._call("process", c_int32, self._context, _LLAMA_DECODE, batch)
+        self._call("batch_ext_free", None, batch)
+        return status
+
+    def _call(self, name: str, result: Any, *arguments: Any) -> Any:
+        function = self._library[f"llama_{name}"]
         function.restype = result
         value = function(*arguments)
         if result is c_void_p and not value:
             sys.exit(f"llama_{name} failed")
         return c_void_p(value) if result is c_void_p else value
 
-    folder = Path(library).parent
-    ggml = ctypes.CDLL(str(min(folder.glob("*ggml.*"))))
-    for place in (folder, folder.with_name("bin")):
-        ggml.ggml_backend_load_all_from_path(c_char_p(os.fsencode(place)))
-    call("backend_init", None)
-    model = call("model_load_from_file", c_void_p, os.fsencode(file), call("model_default_params", _Parameters))
-    settings, length = call("context_default_params", _Parameters), windows.shape[1]
-    settings.n_ctx = settings.n_batch = max(length, 512)
-    context = call("init_from_model", c_void_p, model, settings)
-    call("set_n_threads", None, context, threads, threads)
-    size = call("vocab_n_tokens", c_int32, call("model_get_vocab", c_void_p, model))
-    for window in windows:
-        call("memory_clear", None, call("get_memory", c_void_p, context), c_bool(True))
-        batch = _Batch(length, (c_int32 * length)(*window), logits=(c_int8 * length)(*[1] * length))
-        if status := call("decode", c_int32, context, batch):
-            sys.exit(f"llama_decode failed with status {status}")
-        yield np.ctypeslib.as_array(call("get_logits", POINTER(c_float), context), (length, size))
+
+def _file_of(function: Any) -> str | None:
+    """Return the shared library that a function was loaded from, where the system can tell."""
+    if sys.platform == "win32":
+        return None
+    info = (c_char_p * 4)()  # a Dl_info, whose first field is the file
+    found = ctypes.CDLL(None).dladdr(ctypes.cast(function, c_void_p), info)
+    return os.fsdecode(info[0]) if found and info[0] else None
 
 
-def mlx(loader: str, folder: str, windows: Any) -> Iterator[Any]:
+def _replace(parameters: _Parameters, old: bytes, new: bytes) -> None:
+    offset = bytes(parameters).find(old)
+    if offset < 0:
+        sys.exit("this build's context has other settings than expected")
+    ctypes.memmove(ctypes.addressof(parameters) + offset, new, len(new))
+
+
+def load_mlx(package: str, folder: str, settings: Settings) -> Run:
     sys.modules["torch"] = None  # type: ignore[assignment]  # Transformers would import it, which triples the cost
-    mx, model = import_module("mlx.core"), import_module(f"{loader}.utils").load_model(Path(folder), lazy=True)
-    for window in windows:
-        if loader == "mlx_lm":
-            logits = model[0](mx.array(window)[None])
+    mx = import_module("mlx.core")
+    load_model = import_module(f"{package}.utils").load_model
+    make_cache = import_module(f"{package}.models.cache").make_prompt_cache
+    mx.eval(mx.ones(1) + 1)
+    _say_started()
+    loaded = load_model(Path(folder))
+
+    def quantized(layer: Any) -> Any:
+        can_be = hasattr(layer, "to_quantized")
+        return layer.to_quantized(group_size=settings.cache_group, bits=settings.cache_bits) if can_be else layer
+
+    def run(tokens: list[int]) -> Any:
+        ids = mx.array(tokens)[None]
+        if package == "mlx_vlm":
+            output = loaded(ids, pixel_values=None, mask=None, cache=make_cache(loaded.language_model))
+        elif settings.cache_bits < 16:
+            output = loaded[0](ids, cache=[quantized(layer) for layer in make_cache(loaded[0])])
         else:
-            cache = import_module("mlx_vlm.models.cache").make_prompt_cache(model.language_model)
-            logits = model(mx.array(window)[None], pixel_values=None, mask=None, cache=cache)
-        yield np.array(getattr(logits, "logits", logits).astype(mx.float32))[0]
+            output = loaded[0](ids)
+        return np.array(getattr(output, "logits", output).astype(mx.float32))[0]
+
+    return run
 
 
-def vllm(folder: str, windows: Any) -> Iterator[Any]:
-    """It scores a token of the prompt given those before it, so each window gets one more."""
+def load_vllm(folder: str, length: int) -> Run:
+    """vLLM scores a token of the prompt given those before it, so each window gets one more."""
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    package, length = import_module("vllm"), windows.shape[1]
-    small = {"max_model_len": length + 2, "max_num_seqs": 1, "enforce_eager": True, "enable_prefix_caching": False}
-    llm = package.LLM(folder, max_logprobs=-1, skip_tokenizer_init=True, language_model_only=True, **small)
-    asked = package.SamplingParams(max_tokens=1, prompt_logprobs=-1, flat_logprobs=True, detokenize=False)
-    for window in windows.tolist():
-        (output,) = llm.generate([{"prompt_token_ids": [*window, window[0]]}], asked, use_tqdm=False)
-        flat = output.prompt_logprobs
-        ids, values = (np.array(own).reshape(length, -1) for own in (flat.token_ids, flat.logprobs))
+    vllm = import_module("vllm")
+    options: dict[str, Any] = {"max_num_seqs": 1, "enforce_eager": True, "enable_prefix_caching": False}
+    options |= gpu_share(import_module("torch").cuda)
+    _say_started()
+    llm = vllm.LLM(
+        folder, max_model_len=length + 2, max_logprobs=-1, skip_tokenizer_init=True, language_model_only=True, **options
+    )
+    asked = vllm.SamplingParams(max_tokens=1, prompt_logprobs=-1, flat_logprobs=True, detokenize=False)
+
+    def run(tokens: list[int]) -> Any:
+        (output,) = llm.generate([{"prompt_token_ids": [*tokens, tokens[0]]}], asked, use_tqdm=False)
+        ids = np.array(output.prompt_logprobs.token_ids).reshape(length, -1)
+        values = np.array(output.prompt_logprobs.logprobs).reshape(length, -1)
         rows = np.empty((length, ids.max() + 1))
         np.put_along_axis(rows, ids, values, 1)
-        yield rows
+        return rows
+
+    return run
 
 
-def main(runtime: str, model: str, ids: str, threads: str, library: str = "") -> None:
+def gpu_share(cuda: Any) -> dict[str, float]:
+    """Return vLLM's option for its share of the GPU. By default it wants nearly all, and the caller holds a part."""
+    if not cuda.is_available():
+        return {}
+    free, total = cuda.mem_get_info()
+    return {"gpu_memory_utilization": _GPU_SHARE * free / total}
+
+
+def _say_started() -> None:
+    print(STARTED, file=sys.stderr, flush=True)
+
+
+def main(runtime: str, model: str, ids: str, stated: str) -> None:
     windows = np.load(ids)
+    length = windows.shape[1]
+    settings = Settings(**json.loads(stated))
     with os.fdopen(os.dup(1), "wb") as output:
         os.dup2(2, 1)  # whatever the runtime prints
+        run: Run
         if runtime == "llama.cpp":
-            each = llama_cpp(model, windows, int(threads), library)
+            run = LlamaCpp(model, length, settings)
+        elif runtime == "vLLM":
+            run = load_vllm(model, length)
         else:
-            each = vllm(model, windows) if runtime == "vLLM" else mlx(runtime.replace("-", "_"), model, windows)
-        for index, logits in enumerate(each):
-            output.write(b"" if index else np.int32(logits.shape[1]).tobytes())
+            run = load_mlx(runtime.replace("-", "_"), model, settings)
+        output.write(np.int32(0).tobytes())
+        output.flush()
+        for index, window in enumerate(windows.tolist()):
+            logits = run(window)
+            if index == 0:
+                output.write(np.int32(logits.shape[1]).tobytes())
             output.write(np.ascontiguousarray(logits, np.float32).data)
             output.flush()
 

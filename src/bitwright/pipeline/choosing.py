@@ -10,6 +10,9 @@ import numpy as np
 from bitwright.allocate.plan import KlSearch, Plan
 from bitwright.codecs.scheme import TERNARY
 from bitwright.errors import BitwrightError
+from bitwright.evaluate.divergence import NotFiniteError
+from bitwright.formats.gguf.reading import DamagedError
+from bitwright.pipeline import keys
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.output import CHOOSING, compare_output
@@ -23,6 +26,9 @@ CLOSE = 0.01
 MAX_TRIALS = 10
 #: It aims at this share of the limit, since the KL of other text of the same kind differs by about the rest.
 AIM = 0.9
+#: After a miss only one more output is made, so it aims lower. So many trials may be spent on finding its size.
+_RETRY_AIM = 0.8
+_RETRY_TRIALS = 3
 
 #: Sizes in bytes, each with its predicted loss.
 Curve = tuple[tuple[int, float], ...]
@@ -48,25 +54,63 @@ def choose_plan(job: Job, calibration: Calibration | None, frontier: Frontier) -
     return plan
 
 
+def enlarged_plan(job: Job, calibration: Calibration | None, frontier: Frontier, plan: Plan, kl: float) -> Plan | None:
+    """Return the next size up for a plan of `--max-kl` whose closing comparison gave this KL, if that is too much.
+
+    The KL on the choosing windows must fall by as much as the closing one was over the limit, and by a margin.
+    """
+    max_kl, trial = frontier.max_kl, plan.kl_search
+    if max_kl is None or trial is None or kl <= max_kl:
+        return None
+    job.reporter.notice(f"On the closing windows the KL is {kl:.4g}, which is over --max-kl. A larger size is tried.")
+    wanted_kl = trial.kl * _RETRY_AIM * max_kl / kl
+    larger = plan
+    for _ in range(_RETRY_TRIALS):
+        if trial.kl <= wanted_kl or not larger.predicted_loss:
+            break
+        budget = _size_for(frontier.curve, larger.predicted_loss * wanted_kl / trial.kl)
+        larger = frontier.plan_for(max(budget, int((1 + CLOSE) * larger.bytes)))
+        try:
+            trial = _try(job, calibration, larger, max_kl)
+        except (NotFiniteError, DamagedError):
+            return None
+    if larger.tensors == plan.tensors:
+        return None
+    return larger.model_copy(update={"kl_search": trial.model_copy(update={"enlarged": True})})
+
+
 def _meet(
     job: Job, calibration: Calibration | None, curve: Curve, plan_for: Callable[[int], Plan], max_kl: float
 ) -> Plan:
     trials: dict[int, KlSearch] = {}
+    tried: list[Plan] = []
 
     def measured(plan: Plan) -> float:
-        folder = job.work / f"rounded-{job.source.key('trial')}"
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        write_model(job, plan, round_model(job, calibration, plan), folder)
-        trial = compare_output(job, calibration, folder, "the trial", CHOOSING)
-        shutil.rmtree(folder)
-        kl = trial.artifacts[0].kl
-        trials[plan.bytes] = KlSearch(max_kl=max_kl, kl=kl, text=trial.text, windows=trial.windows, length=trial.length)
-        job.reporter.notice(f"At {format_size(plan.bytes)} ({plan.bpw:.3f} bpw) the KL is {kl:.4g}.")
-        return kl
+        tried.append(plan)
+        trials[plan.bytes] = _try(job, calibration, plan, max_kl)
+        return trials[plan.bytes].kl
 
-    plan = search(curve, plan_for, measured, AIM * max_kl)
+    try:
+        plan = search(curve, plan_for, measured, AIM * max_kl)
+    except (NotFiniteError, DamagedError) as error:
+        job.reporter.notice(f"The search for a size ends here, without meeting --max-kl. {error}")
+        return tried[-1]  # its closing checks will fail in the same way
     return plan.model_copy(update={"kl_search": trials[plan.bytes]})
+
+
+def _try(job: Job, calibration: Calibration | None, plan: Plan, max_kl: float) -> KlSearch:
+    """Write a plan's files, and score them on the windows that choose the size."""
+    folder = job.work / keys.trial(job.source)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    write_model(job, plan, round_model(job, calibration, plan), folder)
+    trial = compare_output(job, calibration, folder, "the trial", CHOOSING, plan)
+    shutil.rmtree(folder)
+    score = trial.artifacts[0]
+    # No size mends a fault in the runtime, and the closing checks will name it.
+    kl = score.kl_decoded if score.failures and score.kl_decoded is not None else score.kl
+    job.reporter.notice(f"At {format_size(plan.bytes)} ({plan.bpw:.3f} bpw) the KL is {kl:.4g}.")
+    return KlSearch(max_kl=max_kl, kl=kl, text=trial.text, windows=trial.windows, length=trial.length)
 
 
 def search(curve: Curve, plan_for: Callable[[int], Plan], measured: Callable[[Plan], float], max_kl: float) -> Plan:

@@ -1,12 +1,10 @@
 """The folder of a ladder. Each rung appears there when it is finished, and a later run adds those that it lacks."""
 
-import hashlib
-import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -15,12 +13,15 @@ from bitwright.allocate.request import SizeRequest
 from bitwright.errors import BitwrightError
 from bitwright.formats.gguf.modelfile import MODELFILE
 from bitwright.formats.labels import CARD_FILE
+from bitwright.pipeline import keys
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.manifest import MANIFEST_FILE, load_manifest
 from bitwright.pipeline.output import Quantized
 from bitwright.pipeline.request import Request
+from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.store.files import LocalStore, is_inside
+from bitwright.store.side_files import GENERATION_CONFIG, TEMPLATE, plain_side_files
 from bitwright.store.staging import OURS, aside, check_new, scratch_folder
 from bitwright.textfiles import write_json
 
@@ -51,8 +52,17 @@ class LadderRecord(Record):
 
 
 def suggested(rungs: Sequence[Quantized]) -> Quantized:
-    """The smallest that stays close to the source, or else the largest."""
-    return next((r for r in rungs if r.comparison and r.comparison.artifacts[0].kl <= _CLOSE_KL), rungs[-1])
+    """Return the smallest rung that stays close to the source, or else the largest, among those that passed."""
+    sound = [rung for rung in rungs if rung.passed] or rungs
+    return next((rung for rung in sound if rung.comparison and rung.comparison.artifacts[0].kl <= _CLOSE_KL), sound[-1])
+
+
+def as_ladder(request: Request, path: Path) -> Request:
+    """Take a single `--like` or `--bpw` as one more rung, if the output is a ladder already."""
+    size = request.size
+    if not request.rungs and isinstance(size, SizeRequest) and size.label and (path / LADDER_FILE).is_file():
+        return replace(request, rungs=(size,))
+    return request
 
 
 class Ladder:
@@ -68,12 +78,7 @@ class Ladder:
             check_new(self.path, folder=True)
         if not all(is_inside(name) for rung in self._record.rungs.values() for name in (*rung.weights, rung.records)):
             raise BitwrightError(f"{self.path / LADDER_FILE} names files outside its folder. Name a new output.")
-        request, settings = self._request, self._request.settings
-        options = {"to": request.format.name, **asdict(request.rungs[0]), **request.options.model_dump()}
-        options |= {key: getattr(request.labels, key) for key in ("name", "base_model", "split")}
-        options |= {"effort": settings.effort, "tokens": settings.tokens, "seed": settings.seed}
-        options["set"] = options.pop("pins")
-        self.check_same({f"--{k.replace('_', '-')}": v for k, v in options.items() if k not in ("like", "bpw")})
+        self.check_same(keys.ladder_options(self._request))
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -92,15 +97,43 @@ class Ladder:
                 with suppress(OSError):  # it has a rung
                     self.path.rmdir()
 
-    def check_same(self, options: Mapping[str, object]) -> None:
-        """Refuse to mix rungs that were made in different ways."""
-        for option, value in options.items():
-            digest = hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-            if self._record.recipe.setdefault(option, digest) != digest:
-                raise BitwrightError(
-                    f"{self.path} holds a ladder that was made with another {option}, and Bitwright overwrites "
-                    "nothing. Repeat the command that began it, or name a new output."
-                )
+    def check_same(self, recipe: Mapping[str, str]) -> None:
+        """Refuse to mix rungs that were made in different ways. The recipe has a hash of each thing that they share."""
+        for ingredient, digest in recipe.items():
+            if self._record.recipe.setdefault(ingredient, digest) != digest:
+                raise self._mixed(ingredient)
+
+    def check_same_inputs(self, job: Job) -> None:
+        """Do the same for the job's inputs, once the source has been hashed."""
+        is_unrecorded = self._record.rungs and keys.SIDE_FILES not in self._record.recipe
+        self.check_same(keys.ladder_inputs(job.source, job.target, corrects=job.corrects, distils=job.distils))
+        if is_unrecorded:
+            self._check_copies(job.source)
+
+    def _check_copies(self, source: Source) -> None:
+        """A ladder of release 0.5.0 has no hash of the source's side files, but it has those of its copies of them."""
+        #: For each side file, the hashes that a copy of today's version may have.
+        versions = {name: {digest} for name, digest in source.side_file_hashes.items() if name != CARD_FILE}
+        with plain_side_files(source.checkpoint.on_disk(weights=False)) as temporary:
+            copies = LocalStore(Path(temporary))
+            for name in filter(copies.exists, versions):
+                versions[name].add(copies.sha256(name))
+            if GENERATION_CONFIG in versions and source.tokenizer.complete_stops(Path(temporary)):
+                versions[GENERATION_CONFIG].add(LocalStore(Path(temporary)).sha256(GENERATION_CONFIG))
+        rung = next(iter(self._record.rungs.values()))
+        folder = "" if rung.records.startswith(f"{RECORDS}/") else f"{rung.records}/"
+        for name, digests in versions.items():
+            if f"adapter/{name}" in versions:  # the adapter's file took its place
+                continue
+            written = self._record.written.get(folder + name.removeprefix("adapter/"), ())
+            if not digests.issuperset(written) or (name in (TEMPLATE, GENERATION_CONFIG) and not written):
+                raise self._mixed(f"{keys.SIDE_FILES} ({name})")
+
+    def _mixed(self, ingredient: str) -> BitwrightError:
+        return BitwrightError(
+            f"{self.path} holds a ladder that was made with another {ingredient}, and Bitwright overwrites nothing. "
+            "Repeat the command that began it on the same files, or name a new output."
+        )
 
     def lacks(self, stem: str) -> bool:
         """Whether a rung must be made. Refuses one whose place is taken."""
@@ -123,9 +156,11 @@ class Ladder:
         if gguf:
             (folder / CARD_FILE).unlink()
             (folder / MODELFILE).rename(folder / f"{stem}.{MODELFILE}")
-        own = list(folder.glob("bitwright_*" if gguf else "*"))
+        moved = list(folder.iterdir())
+        if gguf:  # the stem may start as the records' names do
+            moved = [file for file in moved if file.name.startswith("bitwright_") and not file.name.startswith(stem)]
         (folder / records).mkdir(parents=True)
-        for file in own:
+        for file in moved:
             file.rename(folder / records / file.name)
         weights = weights if gguf else [f"{stem}/{name}" for name in weights]
         self._record.rungs[stem] = Rung(like=size.preset, bpw=size.bpw, weights=tuple(weights), records=records)
@@ -157,7 +192,7 @@ class Ladder:
         made = {stem: self._load(job, rung) for stem, rung in whole.items()}
         rungs = tuple(sorted(made.values(), key=lambda rung: rung.file_bytes))
         stem = next(stem for stem, rung in made.items() if rung is suggested(rungs))
-        if (modelfile := self.path / f"{stem}.{MODELFILE}").exists():
+        if made[stem].passed and (modelfile := self.path / f"{stem}.{MODELFILE}").exists():
             shutil.copyfile(modelfile, folder / MODELFILE)
         asked = [replace(self._request.rungs[0], like=rung.like, bpw=rung.bpw) for rung in whole.values()]
         return replace(rungs[0], output=self.path, rungs=rungs), asked

@@ -59,6 +59,9 @@ class SourceTensor(Record):
 class Manifest(Record):
     kind: Literal["bitwright.manifest"] = "bitwright.manifest"
     version: int = MANIFEST_VERSION
+    #: Whether the written files passed the closing checks, and a sentence for each that they did not.
+    passed: bool = True
+    failures: tuple[str, ...] = ()
     format: str
     source: SourceRecord
     #: The effort, calibration and seed of the rounding, which need not be those of the plan.

@@ -14,7 +14,7 @@ from bitwright.allocate.plan import Estimate, Evidence, Plan, PlannedTensor
 from bitwright.allocate.prices import Candidates
 from bitwright.allocate.request import SizeRequest
 from bitwright.allocate.speed import choose_with_speed
-from bitwright.allocate.units import Unit, centres, lay_out
+from bitwright.allocate.units import Unit, lay_out
 from bitwright.auditing.biases import read_biases
 from bitwright.auditing.checks.routing import TOLERATED_SHARE
 from bitwright.auditing.precision import audit_precision
@@ -24,12 +24,14 @@ from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan
 from bitwright.formats.format import Format
 from bitwright.formats.gguf.format import Gguf
+from bitwright.formats.options import Options
 from bitwright.model.inventory import LeftOut
 from bitwright.model.roles import Role
 from bitwright.model.selection import selection_rule
 from bitwright.pipeline import estimate
 from bitwright.pipeline.calibration import Calibration, token_count
 from bitwright.pipeline.job import Job, precision_for, software
+from bitwright.pipeline.ranges import TypeLimits, activation_ranges, choose_dtype
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import price_schemes
@@ -49,6 +51,8 @@ class Choices:
     #: The most that the output can take.
     nbytes: int
     units: list[Unit] = field(default_factory=list)
+    #: False for a preview, which is made from the headers alone.
+    reads_weights: bool = True
 
     @property
     def candidates(self) -> Candidates:
@@ -72,10 +76,17 @@ class Frontier(NamedTuple):
 
 
 def list_choices(
-    source: Source, target: Format, size: SizeRequest | Plan | AxPlan, reporter: Reporter, **how: bool
+    source: Source,
+    target: Format,
+    size: SizeRequest | Plan | AxPlan,
+    reporter: Reporter,
+    *,
+    reads_weights: bool = True,
+    for_axquant: bool = False,
 ) -> Choices:
     if isinstance(size, SizeRequest):
-        return choices_among(_units(source, target, size, **how), target, size)
+        units = _units(source, target, size, reads_weights=reads_weights, for_axquant=for_axquant)
+        return replace(choices_among(units, target, size), reads_weights=reads_weights)
     if isinstance(size, Plan):
         adopted = _adopt(size, target, reporter)
         return Choices(adopted, adopted.bytes)
@@ -112,9 +123,15 @@ def _units(
 
 def price_model(job: Job, calibration: Calibration | None, choices: Choices) -> Frontier:
     source, request, units = job.source, choices.size, choices.units
+    ranges = activation_ranges(job, calibration) if choices.reads_weights else {}
+    choose_dtype(job, ranges)
+    limits = TypeLimits(job.target, ranges) if isinstance(job.target, Gguf) else None
     if not isinstance(request, SizeRequest):
-        fixed = request if isinstance(request, Plan) else _new_plan(job, calibration, request, "imported")
+        stored = request if isinstance(request, Plan) else _new_plan(job, calibration, request, "imported")
+        fixed = _repaired(job, stored, limits) if limits else stored
         return Frontier(lambda _: fixed)
+    if limits:
+        units = _restricted(job, units, request, limits)
     if any(unit.legal for unit in units):
         units = find_grids(source.weights, job.target, units)
     lossless = frozenset(w.name for unit in units for w in unit.weights if unit.lossless)
@@ -135,10 +152,42 @@ def price_model(job: Job, calibration: Calibration | None, choices: Choices) -> 
         evidence: Evidence = "measured" if calibration else "priors"
         plan = _new_plan(job, calibration, tensors, evidence, budget_bytes=budget, curve=curve)
         fit = as_bytes(request.fit)
-        return plan if fit is None else _fitted(plan, job.target, fit, request.tokens(source.inventory))
+        return plan if fit is None else _fitted(plan, job.target, fit, request.tokens(job.target))
 
     budget, timed = _budget(units, job.target, request), isinstance(job.target, Gguf) and not request.ignore_speed
     return Frontier(plan_for, curve, budget, request.max_kl, lossless, timed and (budget or 0) < curve[-1][0])
+
+
+def _restricted(job: Job, units: list[Unit], request: SizeRequest, limits: TypeLimits) -> list[Unit]:
+    """Leave each unit only the types that hold its inputs, and refuse a budget that those cannot meet."""
+    restricted = [limits.restrict(unit) for unit in units]
+    changed = [new for new, old in zip(restricted, units, strict=True) if new.schemes != old.schemes]
+    if not changed:
+        return restricted
+    cause = f"The inputs of {changed[0].weights[0].name} are so large that some types would overflow in llama.cpp"
+    smallest = sum(min(unit.nbytes(job.target, scheme) for scheme in unit.schemes) for unit in restricted)
+    if smallest > (_budget(restricted, job.target, request) or smallest):
+        raise BitwrightError(
+            f"{cause}. Without those, the smallest file has {smallest:,} bytes. Ask for that --size or more, with "
+            f"--work-dir {job.work} to keep the measurements."
+        )
+    job.reporter.notice(f"{cause}. {sum(len(unit.weights) for unit in changed)} such tensors get types that do not.")
+    return restricted
+
+
+def _repaired(job: Job, plan: Plan, limits: TypeLimits) -> Plan:
+    """A plan may have been made without the model's activations, or edited since."""
+    tensors = limits.repair(plan.tensors)
+    changed = [(old, new) for old, new in zip(plan.tensors, tensors, strict=True) if old != new]
+    if not changed:
+        return plan
+    old, new = changed[0]
+    job.reporter.notice(
+        f"{len(changed)} tensors of the plan get another type, since their inputs would overflow in llama.cpp. "
+        f"{old.name} becomes {new.scheme} in place of {old.scheme}."
+    )
+    repaired = plan.model_copy(update=_totals(job.target, tensors))
+    return _fitted(repaired, job.target, plan.memory.fit_bytes, plan.memory.context) if plan.memory else repaired
 
 
 def _fitted(plan: Plan, target: Format, fit: int, context: int) -> Plan:
@@ -225,16 +274,29 @@ def give_notices(source: Source, target: Format, reporter: Reporter) -> None:
         )
     for notice in target.notices:
         reporter.notice(notice)
-    biases = [weight for weight in source.inventory.weights.values() if weight.role is Role.SELECTION_BIAS]
-    if biases and not any(centres(target, weight) for weight in biases):
-        rule = selection_rule(source.inventory.config)
-        mean = audit_precision(source.checkpoint, read_biases(source.checkpoint), rule).aggregate.synthetic
-        if mean and mean.bf16_changed_share > TOLERATED_SHARE:
-            reporter.notice(
-                "A runtime that casts this model's selection biases to bfloat16 reroutes "
-                f"{mean.bf16_changed_share:.0%} "
-                f"of synthetic tokens. --centre-biases brings that to {mean.centred_bf16_changed_share:.1%}."
-            )
+
+
+def with_safe_biases(source: Source, options: Options, reporter: Reporter) -> Options:
+    """Turn on the centring of selection biases where a runtime that casts them to bfloat16 would reroute tokens."""
+    rule = selection_rule(source.inventory.config)
+    has_biases = any(weight.role is Role.SELECTION_BIAS for weight in source.inventory.weights.values())
+    if options.centre_biases or not has_biases:
+        return options
+    found = audit_precision(source.checkpoint, read_biases(source.checkpoint), rule).aggregate.synthetic
+    if not found or found.bf16_changed_share <= TOLERATED_SHARE:
+        return options
+    harm = (
+        "A runtime that casts this model's selection biases to bfloat16 would reroute "
+        f"{found.bf16_changed_share:.0%} of synthetic tokens."
+    )
+    if not rule.known:
+        reporter.notice(f"{harm} They are not centred, since this family's way of choosing experts is not known.")
+        return options
+    reporter.notice(
+        f"{harm} So they are centred, which changes no token's experts and brings that to "
+        f"{found.centred_bf16_changed_share:.1%}."
+    )
+    return options.model_copy(update={"centre_biases": True})
 
 
 def preview(source: Source, settings: Settings, nbytes: int) -> Estimate:

@@ -1,6 +1,5 @@
 """Measuring, pricing and rounding, each of which keeps its results in the work folder and continues from them."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.measure.measurements import Measurements
 from bitwright.measure.metrics import expert_runs
 from bitwright.measure.observations import Observations, observe
-from bitwright.measure.passes import METHOD, Beside, measure
+from bitwright.measure.passes import Beside, measure
 from bitwright.measure.probe import probe
 from bitwright.measure.smoothing import Smoothed, Smoothing, gains_from_smoothing
 from bitwright.measure.towers import measure_towers
@@ -25,10 +24,11 @@ from bitwright.model.blocks import BlockModel
 from bitwright.model.folds import Fold
 from bitwright.model.roles import Role
 from bitwright.model.weight import Weight
+from bitwright.pipeline import keys
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.distilling import distil_model
 from bitwright.pipeline.estimate import observed_bytes
-from bitwright.pipeline.job import Job, software
+from bitwright.pipeline.job import Job
 from bitwright.pipeline.output import trace_ahead
 from bitwright.pipeline.rewind import rewind
 from bitwright.pipeline.worth_distilling import is_worth_distilling
@@ -159,8 +159,8 @@ def _observe(job: Job, calibration: Calibration | None, needed: bool) -> Observa
     """Empty unless they are `needed`."""
     windows = calibration.windows if calibration else None
     cached = [weight for weight in job.source.inventory.weights.values() if job.target.cache_bytes(weight)]
-    key = job.source.key(windows and job.measured(windows).name, [weight.name for weight in cached], software())
-    folder = job.work.absolute() / f"observed-{key}"
+    measured = job.measured(windows).name if windows else None
+    folder = job.work.absolute() / keys.observed(job.source, measured, [weight.name for weight in cached])
     if not needed:
         return Observations(folder / "none", 0)
     job.disk.reserve(0 if folder.exists() else observed_bytes(job.source.inventory))
@@ -206,9 +206,8 @@ def _quantizer(
 
 
 def _folder(job: Job, quantizer: Quantizer, kind: str, *more: object) -> Path:
-    measured, target = quantizer.measured, job.target
-    depends = measured and measured.name, METHOD, target.name, target.options.model_dump(exclude={"refit"}), software()
-    folder = job.work.absolute() / f"{kind}-{job.source.key(*depends, str(target.scale_dtype), *more)}"
+    measured = quantizer.measured.name if quantizer.measured else None
+    folder = job.work.absolute() / keys.solved(kind, job.source, job.target, measured, quantizer.shrink_more, *more)
     folder.mkdir(exist_ok=True)
     for leftover in folder.glob("*.partial"):
         leftover.unlink(missing_ok=True)
@@ -240,9 +239,7 @@ def _task(folder: Path, site: str, run: slice, schemes: Candidates, smoothing: S
     """A matrix's global scale may depend on the folds of its neighbours."""
     near = {name.rsplit(".", 2)[0] for name in schemes}
     folds = [fold for fold in smoothing if any(name.startswith(tuple(near)) for name in (*fold.readers, *fold.divided))]
-    return Task(
-        site, run, schemes, folder / hashlib.sha256(repr((site, run, schemes, *folds)).encode()).hexdigest()[:20]
-    )
+    return Task(site, run, schemes, folder / keys.piece(site, run, schemes, *folds))
 
 
 def _of_run(schemes: Sequence[Scheme], run: slice) -> Sequence[Scheme]:

@@ -11,42 +11,23 @@ from bitwright.allocate.plan import PLAN_FILE, SourceRecord
 from bitwright.evaluate.results import Comparison
 from bitwright.formats.gguf.modelfile import MODELFILE
 from bitwright.formats.labels import Labels
-from bitwright.formats.servers import TRANSFORMERS, VLLM, serve_command
-from bitwright.model.roles import Role
+from bitwright.formats.servers import TRANSFORMERS
 from bitwright.pipeline.manifest import MANIFEST_FILE
 from bitwright.pipeline.output import Quantized
 from bitwright.report.comparison import figure_rows, how_scored, in_use, scored_on
 from bitwright.report.html.output import REPORT_FILE
-from bitwright.report.statements import caveats, making_of, memory_of
+from bitwright.report.running import as_argument, drafting_of, run_lines, task_of
+from bitwright.report.statements import FAILED, caveats, making_of, memory_of
 from bitwright.sizes import format_size
 
-_SERVED = ("autoround", "compressed-tensors")
 _FLAGS = {"pins": "--set"}
 _LIBRARIES = {"mlx": "mlx", "jang": "mlx", "autoround": "transformers", "compressed-tensors": "transformers"}
-_TRANSFORMERS = 'python -c \'import transformers; print(transformers.pipeline("{task}", ".")({text}"Hello"))\''
-_INSTALL = {
-    "mlx": "pip install mlx-lm",
-    "mlx-vlm": "pip install mlx-vlm",
-    "jang": "pip install vmlx",
-    "autoround": "pip install transformers accelerate auto-round",
-    "compressed-tensors": "pip install transformers accelerate compressed-tensors",
-    "vLLM": "pip install vllm",
-}
-_RUN = {
-    "mlx": 'mlx_lm.generate --model . --prompt "Hello"',
-    "mlx-vlm": 'mlx_vlm.generate --model . --image picture.png --prompt "Describe this."',
-    "jang": "vmlx serve .",
-    **dict.fromkeys(_SERVED, "{transformers}"),
-    "gguf": "llama-cli -m {file}",
-    "cactus": "# On ARM, build the engine's graphs first. Never add --reconvert, which deletes these weights.\n"
-    "cactus convert {source} .",
-}
 #: All but what is never markup. A colon is markup in a link, and so is the dot after www.
 _MARKUP = re.compile(r"[^A-Za-z0-9 .,/%;:'()-]|:(?! )|(?<=www)\.", re.IGNORECASE | re.ASCII)
 
 
 def command_line(verb: str, source: SourceRecord, options: Mapping[str, Any]) -> str:
-    words = ["bitwright", verb, _argument(f"{source.name}@{source.revision}" if source.revision else source.name)]
+    words = ["bitwright", verb, as_argument(f"{source.name}@{source.revision}" if source.revision else source.name)]
     for name, given in {"adapter": source.adapter if source.adapter != source.name else None, **options}.items():
         flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")
         for value in given if isinstance(given, list | tuple) else [given]:
@@ -63,7 +44,7 @@ def front_matter(result: Quantized, labels: Labels) -> str:
         **({"base_model": labels.base_model, "base_model_relation": "quantized"} if labels.base_model else {}),
         **labels.terms,
         **({"library_name": library} if library else {}),
-        "pipeline_tag": _task(result),
+        "pipeline_tag": task_of(result),
         "tags": ["bitwright", "quantized", kind],
     }
     return f"---\n{yaml.safe_dump(front, sort_keys=False)}---"
@@ -71,39 +52,32 @@ def front_matter(result: Quantized, labels: Labels) -> str:
 
 def origin_of(source: SourceRecord) -> str:
     pinned = f" at revision {source.revision}" if source.revision else ""
-    return escaped(source.name + pinned + (f" with the adapter {source.adapter} merged in" if source.adapter else ""))
+    adapter = "its adapter" if source.adapter == source.name else f"the adapter {source.adapter}"
+    return escaped(source.name + pinned + (f" with {adapter} merged in" if source.adapter else ""))
 
 
-def run_lines(result: Quantized, modelfile: str = MODELFILE) -> str:
-    """In the folder of the weights."""
-    plan, source, kind, task = result.plan, result.manifest.source, result.manifest.format, _task(result)
-    sees = task != "text-generation"
-    loader = "mlx-vlm" if sees and kind == "mlx" else kind
-    run = _RUN[loader].format(
-        source=shlex.quote(_argument(source.name)),
-        transformers=_TRANSFORMERS.format(task=task, text="text=" * sees),
-        file=result.model_files[0],
-    )
-    install = _INSTALL.get(loader)
-    if kind in _SERVED and VLLM not in result.manifest.cautions:
-        also = "" if TRANSFORMERS in result.manifest.cautions else f"\n# or, in Transformers:\n{install}\n{run}"
-        run, install = serve_command(plan.options) + also, _INSTALL[VLLM]
-    if plan.memory and plan.memory.command:
-        run, install = plan.memory.command, _INSTALL.get(plan.memory.runtime or "", install)
-    if kind == "gguf":
-        first = result.model_files[0]
-        run += f" --mmproj {result.projector}" if result.projector else ""
-        run += "\n# or, in Ollama:"
-        if len(result.model_files) > 1:
-            run += f"\nllama-gguf-split --merge {first} {first.rsplit('-', 3)[0]}.gguf"
-        run += f"\nollama create my-model -f {modelfile} && ollama run my-model"
-    return f"{install}\n{run}" if install else run
+def failure_banner(result: Quantized) -> str:
+    """Return what a card says before anything else about files that failed a check."""
+    if result.passed:
+        return ""
+    said = "Some of these files failed Bitwright's checks, and should not be used." if result.rungs else FAILED
+    return "\n".join([f"**{said}**\n", *(f"- {escaped(failure)}" for failure in result.failures)])
+
+
+def running_paragraphs(result: Quantized, before: Sequence[str] = (), modelfile: str = MODELFILE) -> list[str]:
+    """Return the commands that run an output after those `before`, and the releases that they need."""
+    lines = run_lines(result, modelfile)
+    if not lines:
+        return ["No runtime that Bitwright knows is expected to load these files."]
+    requirements = " ".join(result.manifest.requirements.values())
+    return [code("\n".join([*before, *lines])), escaped(requirements), drafting_of(result)]
 
 
 def model_card(result: Quantized, command: str, labels: Labels, notes: Sequence[str] = ()) -> str:
     plan, manifest = result.plan, result.manifest
     paragraphs = [
         front_matter(result, labels),
+        failure_banner(result),
         f"# {escaped(labels.name or '')}, {manifest.bpw:.2f} bits per weight, {manifest.format}",
         f"A quantization of {origin_of(manifest.source)}, in {format_size(result.file_bytes)}. "
         "The original's licence and terms apply.",
@@ -111,7 +85,7 @@ def model_card(result: Quantized, command: str, labels: Labels, notes: Sequence[
         *_measured(result),
         *map(escaped, caveats(plan, manifest)),
         "## Running it\n\nIn this folder:",
-        code(run_lines(result)),
+        *running_paragraphs(result),
         escaped(memory_of(plan)),
         *map(escaped, notes),
         "## How it was made",
@@ -141,18 +115,6 @@ def _measured(result: Quantized) -> list[str]:
     score = comparison.artifacts[0].model_copy(update={"bytes": result.file_bytes})
     rows = "".join(f"\n| {title} | {value} |" for title, value in figure_rows([score]))
     return ["## What was lost", how_measured(comparison), f"| Figure | Value |\n|---|---|{rows}", in_use(score)]
-
-
-def _task(result: Quantized) -> str:
-    sees = any(tensor.role is Role.VISION for tensor in result.plan.tensors)
-    return (
-        "image-text-to-text" if sees and (result.manifest.format != "gguf" or result.projector) else "text-generation"
-    )
-
-
-def _argument(name: str) -> str:
-    """A folder's name must not be taken for an option."""
-    return f"./{name}" if name.startswith("-") else name
 
 
 def escaped(text: str) -> str:

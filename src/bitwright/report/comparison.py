@@ -59,8 +59,6 @@ _FIGURES: dict[str, Callable[[Score], str]] = {
     "Answers that loop": partial(_conduct, "looped"),
     "Answers in valid JSON": partial(_conduct, "valid_json"),
 }
-#: A runtime's own arithmetic explains up to so many times the KL of the decoded files, and so much more.
-_ARITHMETIC = 1.5, 0.01
 _LAYERS_PER_ROW = 6
 
 
@@ -104,12 +102,6 @@ def how_scored(comparison: Comparison) -> str:
             said += f" {', '.join(others)} ran in that graph too, as Bitwright decodes it."
         if any(score.routing or score.answers or score.tasks or score.images for score in scores):
             said += " Only the KL on text, the top tokens and the perplexity come from the runtime."
-    for score in scores:
-        if score.kl_decoded is not None and score.kl > _ARITHMETIC[0] * score.kl_decoded + _ARITHMETIC[1]:
-            said += (
-                f" {score.artifact} loses far more in {score.runtime} than its weights explain: its metadata may be "
-                "wrong, or the runtime computes another function."
-            )
     if not any(score.kl_interval for score in comparison.artifacts):
         said += f" Other text may differ: an interval needs {MIN_WINDOWS} or more windows that do not overlap."
     return said

@@ -7,14 +7,25 @@ from urllib.parse import quote
 from bitwright.allocate.cache import plan_memory
 from bitwright.allocate.plan import PLAN_FILE, MemoryPlan
 from bitwright.allocate.request import DEFAULT_CONTEXT
+from bitwright.allocate.runtimes import context_to_fit
 from bitwright.evaluate.results import Comparison
 from bitwright.formats.format import Format
+from bitwright.formats.gguf.drafter import drafter_files
 from bitwright.formats.gguf.modelfile import MODELFILE
 from bitwright.formats.labels import Labels
 from bitwright.pipeline.ladder import RECORDS, suggested
 from bitwright.pipeline.manifest import MANIFEST_FILE
 from bitwright.pipeline.output import Quantized
-from bitwright.report.card import code, escaped, front_matter, how_measured, origin_of, projector_of, run_lines
+from bitwright.report.card import (
+    code,
+    escaped,
+    failure_banner,
+    front_matter,
+    how_measured,
+    origin_of,
+    projector_of,
+    running_paragraphs,
+)
 from bitwright.report.comparison import in_use
 from bitwright.report.html.charts import Chart, Series, chart
 from bitwright.report.html.output import REPORT_FILE
@@ -67,13 +78,16 @@ def ladder_card(result: Quantized, command: str, labels: Labels, notes: Sequence
     for rung in result.rungs:
         link = f"[`{rung.output.name}`](./{quote(rung.output.name)})"
         parts = f", first of {len(rung.model_files)}" if gguf and len(rung.model_files) > 1 else ""
+        parts += "" if rung.passed else ", **failed**"
         rows.append((link + parts, *figures_of(rung), format_size(rung.file_bytes + beside)))
     wanted = [f"{stem}/*"]
     if gguf:
         wanted = [f"{stem}.*", *[f"{stem}-0*"] * (len(chosen.model_files) > 1), *filter(None, [chosen.projector])]
+        wanted += drafter_files(chosen.files)
     download = "hf download OWNER/REPOSITORY --local-dir . " + " ".join(f"--include '{files}'" for files in wanted)
     paragraphs = [
         front_matter(result, labels),
+        failure_banner(result),
         f"# {escaped(labels.name or '')}, {manifest.format}",
         f"Quantizations of {origin_of(manifest.source)}. The original's licence and terms apply.",
         "## Choosing a size",
@@ -89,7 +103,7 @@ def ladder_card(result: Quantized, command: str, labels: Labels, notes: Sequence
         *dict.fromkeys(escaped(said) for rung in result.rungs for said in caveats(rung.plan, rung.manifest)),
         "## Running it",
         f"For `{stem}`, with this repository's id in the first line:",
-        code("\n".join([download, *[f"cd {stem}"] * (not gguf), run_lines(chosen, f"{stem}.{MODELFILE}")])),
+        *running_paragraphs(chosen, [download] if gguf else [download, f"cd {stem}"], f"{stem}.{MODELFILE}"),
         *map(escaped, notes),
         "## How it was made",
         code(command),
@@ -106,4 +120,4 @@ def _label(rung: Quantized, labels: Labels) -> str:
 
 def _memory(target: Format) -> MemoryPlan:
     """What the runtime needs beside the weights, as it is started by default."""
-    return plan_memory(target, sys.maxsize, target.inventory.longest(DEFAULT_CONTEXT), 0)[0]
+    return plan_memory(target, sys.maxsize, context_to_fit(target, None, DEFAULT_CONTEXT), 0)[0]

@@ -9,16 +9,19 @@ from bitwright.report.comparison import how_scored, scored_on, show_comparison
 from bitwright.report.html.output import REPORT_FILE
 from bitwright.report.ladder import HEADINGS, compared_together, figures_of, name_of
 from bitwright.report.plan import show_plan
-from bitwright.report.statements import caveats, rounding_of
+from bitwright.report.statements import FAILED, caveats, rounding_of
 from bitwright.report.terminal import show, show_table
 
 
 def summarize(result: Quantized) -> dict[str, Any]:
     """The manifest without its list of tensors, and what the plan says about the whole."""
+    verdict = {"passed": result.passed, "failures": list(result.failures)}
     if result.rungs:
-        return {"output": str(result.output), "format": result.plan.format, "rungs": list(map(summarize, result.rungs))}
+        rungs = list(map(summarize, result.rungs))
+        return {**verdict, "output": str(result.output), "format": result.plan.format, "rungs": rungs}
     figures = result.manifest.model_dump(mode="json", exclude={"kind", "version", "tensors"})
     return {
+        **verdict,
         "output": str(result.output),
         "evidence": result.plan.evidence,
         **figures,
@@ -33,7 +36,13 @@ def summarize(result: Quantized) -> dict[str, Any]:
 def show_quantized(result: Quantized) -> None:
     if result.rungs:
         _show_ladder(result)
-        return
+    else:
+        _show_output(result)
+    if not result.passed:  # last, since that is what stays on the screen
+        show(" ".join([FAILED, *result.failures]))
+
+
+def _show_output(result: Quantized) -> None:
     show_plan(result.plan)
     if rounding := rounding_of(result.plan, result.manifest):
         show(rounding)

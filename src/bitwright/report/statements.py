@@ -10,6 +10,10 @@ _PICTURED = "was calibrated on pictures, but not tested: only text was compared"
 _NEVER_RUN = {Role.VISION: "vision tower", Role.AUDIO: "audio tower", Role.MTP: "multi-token-prediction block"}
 
 
+#: What is said first of an output that failed a check.
+FAILED = "These files failed Bitwright's checks, and should not be used or published."
+
+
 def evidence_of(plan: Plan) -> str:
     """Where the plan's own figures come from."""
     if plan.evidence == "imported":
@@ -51,8 +55,9 @@ def caveats(plan: Plan, manifest: Manifest) -> list[str]:
     said = list(manifest.cautions.values())
     if (search := plan.kl_search) and manifest.comparison:
         kl = manifest.comparison.artifacts[0].kl
+        part = "refused one smaller size" if search.enlarged else "took no part in choosing the size"
         said.append(
-            f"These windows took no part in choosing the size. Their KL of {kl:.4g} is "
+            f"These windows {part}. Their KL of {kl:.4g} is "
             f"{'within' if kl <= search.max_kl else 'over'} the {search.max_kl:g} that --max-kl asked for."
         )
     measured = {part.planned for tensor in manifest.tensors for part in tensor.parts if any(part.tokens)}
@@ -78,6 +83,11 @@ def caveats(plan: Plan, manifest: Manifest) -> list[str]:
         said.append(
             f"{refitted:,} {' and '.join(plan.options.refit)} were refitted to the rounded weights, so they differ "
             f"from those of {manifest.source.name}."
+        )
+    if plan.options.centre_biases and any(tensor.role is Role.SELECTION_BIAS for tensor in plan.tensors):
+        said.append(
+            "The experts' selection biases were centred, so that they survive a cast to bfloat16. That changes no "
+            "token's experts."
         )
     if repacked := sum(tensor.action == "repacked" for tensor in manifest.tensors):
         said.append(

@@ -14,6 +14,7 @@ from bitwright.textfiles import parse_json_object, read_bytes, write_json
 WORK_VERSION = 1
 MARKER = "bitwright_work.json"
 _LOCK = "bitwright_work.lock"
+_FAILED = "bitwright_work.failed"
 _ALL_KINDS = "source|rounded|priced|measured|observed|traced|tokens"
 
 
@@ -47,12 +48,22 @@ def work_folder(folder: Path, *, named: bool, keep: bool = True, clears: bool = 
     with locked(folder / _LOCK, f"Another run is using {folder}. Wait for it, or name another --work-dir."):
         try:
             _stamp(folder / MARKER)
+            (folder / _FAILED).unlink(missing_ok=True)
             yield folder
+            keep = keep or (folder / _FAILED).exists()
             for saved in _saved(folder, "source|rounded" if keep else _ALL_KINDS) if clears else ():
                 shutil.rmtree(saved) if saved.is_dir() else saved.unlink()
         finally:
             if (created or not keep) and {path.name for path in folder.iterdir()} <= {MARKER, _LOCK}:
                 shutil.rmtree(folder, ignore_errors=True)  # a mount point stays, as does a held lock on Windows
+
+
+def keep_after_failure(folder: Path) -> None:
+    """Have a held work folder outlive this job, whose output failed a check, as if the user had named it.
+
+    Its rounded pieces still go, since they may be what is wrong.
+    """
+    (folder / _FAILED).touch()
 
 
 def _saved(folder: Path, kinds: str) -> list[Path]:

@@ -9,6 +9,7 @@ from bitwright.report.html.charts import Series, chart
 from bitwright.report.html.maps import bits_map
 from bitwright.report.html.page import Section, Table, render_page
 from bitwright.sizes import format_size
+from bitwright.store.privacy import without_locations
 
 _NAMES = 20
 
@@ -28,7 +29,8 @@ def audit_page(audit: Audit, items: Sequence[Item]) -> str:
         Section("Where the bits are", "From the headers.", [bits_map("Bits per weight", items)]),
     ]
     pinned = f", at revision {audit.revision}" if audit.revision else ""
-    return render_page(f"Audit of {audit.model}", f"A model of type {audit.model_type}{pinned}.", figures, sections)
+    name = without_locations(audit.model) or "a model"
+    return render_page(f"Audit of {name}", f"A model of type {audit.model_type}{pinned}.", figures, sections)
 
 
 def _finding(finding: Finding) -> tuple[str, ...]:

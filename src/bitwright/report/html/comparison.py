@@ -1,6 +1,6 @@
 """The sections that show a comparison, and the page of `compare --html`."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ from bitwright.report.comparison import figure_rows, how_scored, in_use, scored_
 from bitwright.report.html.charts import Series, chart
 from bitwright.report.html.maps import Place, bits_map, loss_map, place_of
 from bitwright.report.html.page import Section, Table, render_page
+from bitwright.store.privacy import without_locations
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,15 @@ class Breakdown:
 
 
 def comparison_page(comparison: Comparison, breakdowns: Mapping[str, Breakdown]) -> str:
+    """Pages get shared, so models and texts are named without their folders and hosts."""
+    names = _public_names([score.artifact for score in comparison.artifacts])
+    public = {
+        "source": without_locations(comparison.source),
+        "text": without_locations(comparison.text),
+        "artifacts": [score.model_copy(update={"artifact": names[score.artifact]}) for score in comparison.artifacts],
+    }
+    comparison = comparison.model_copy(update=public)
+    breakdowns = {names[name]: breakdown for name, breakdown in breakdowns.items()}
     scores = sorted(comparison.artifacts, key=lambda score: score.kl)
     dots = [Series(score.artifact, [(score.bpw, score.kl)], line=False, dots=True) for score in scores]
     size = Section(
@@ -49,11 +59,21 @@ def comparison_page(comparison: Comparison, breakdowns: Mapping[str, Breakdown])
     )
 
 
+def _public_names(locations: Sequence[str]) -> dict[str, str]:
+    """Shorten each location to its last part. Those that would then be alike are numbered."""
+    names = {location: without_locations(location) for location in locations}
+    counts = Counter(names.values())
+    return {
+        location: name if counts[name] == 1 else f"{name} ({number})"
+        for number, (location, name) in enumerate(names.items(), 1)
+    }
+
+
 def figures_section(comparison: Comparison) -> Section:
     scores = sorted(comparison.artifacts, key=lambda score: score.kl)
     rows = figure_rows(scores)
     if not comparison.passed:
-        rows.append(("Limits missed", *("; ".join(score.failures) for score in scores)))
+        rows.append(("Checks failed", *("; ".join(score.failures) for score in scores)))
     note = f"Measured {scored_on(comparison)}. {how_scored(comparison)} KL is in nats per token."
     note += f" {in_use(scores[0])}" * (len(scores) == 1)
     return Section("What was lost", note, [Table(("", *(score.artifact for score in scores)), rows)])

@@ -14,7 +14,7 @@ from bitwright.report.html.charts import Series, chart
 from bitwright.report.html.comparison import Breakdown, figures_section, layers_section, maps_section
 from bitwright.report.html.maps import ExpertMap
 from bitwright.report.html.page import Section, Table, render_page
-from bitwright.report.statements import caveats, making_of, memory_of
+from bitwright.report.statements import FAILED, caveats, making_of, memory_of
 from bitwright.report.text import fold_numbers
 from bitwright.sizes import format_size
 
@@ -43,6 +43,8 @@ def output_page(plan: Plan, manifest: Manifest, notes: Sequence[str] = ()) -> st
         _fallbacks(manifest),
     ]
     summary = making_of(plan, manifest)
+    if not manifest.passed:
+        summary = " ".join([FAILED, *manifest.failures, summary])
     return render_page(f"{manifest.source.name} as {manifest.format}", summary, figures, sections)
 
 

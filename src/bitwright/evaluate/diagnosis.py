@@ -1,0 +1,63 @@
+"""Tell a runtime that rejects a model's files from one that is broken, too old or short of memory."""
+
+import re
+import signal
+
+from bitwright.errors import BitwrightError
+from bitwright.evaluate.stream_logits import STARTED
+from bitwright.store.privacy import without_locations
+
+_SHORT_OF_MEMORY = re.compile(
+    r"out of (device )?memory|OutOf\w*Memory|MemoryError|(failed|unable) to allocate|cannot allocate|bad_alloc"
+    r"|insufficient memory|not enough (space|memory)|attempting to allocate|free memory on device|mmap failed"
+    r"|no available memory|decoding failed with status -2|mem_buffer != NULL",
+    re.IGNORECASE,
+)
+_TOO_OLD = re.compile(
+    r"unknown (model architecture|pre-tokenizer|tokenizer)|invalid ggml type|undefined symbol|symbol not found"
+    r"|function '\w+' not found|Model type \S+ not supported|architectures .* are not supported"
+    r"|^(ImportError|ModuleNotFoundError)\b",
+    re.MULTILINE,
+)
+#: Faults of a driver, a device or a compiler, which any model would meet.
+_BROKEN = re.compile(r"CUDA error|ROCm error|ErrorDeviceLost|failed to initialize \S+ backend|\[(metal::\w+|Compile)")
+_CAUSE = re.compile(r"error loading model.*|GGML_ASSERT.*|^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
+#: The signals with which a program stops itself, when it meets something that it cannot handle.
+_CRASHES = signal.SIGABRT, signal.SIGSEGV, signal.SIGFPE
+_WINDOWS_STATUS = 0xC0000000
+
+
+class NotScoredError(BitwrightError):
+    """The runtime gave no logits. Unless this is a `RuntimeFaultError`, that says nothing about the files."""
+
+
+class RuntimeFaultError(NotScoredError):
+    """The runtime works, but rejects the files or computes NaN from them."""
+
+
+def diagnose(runtime: str, status: int, log: str, *, is_old: bool = False) -> NotScoredError:
+    """Return the error for a runtime that ended early, with this exit status and this text on stderr.
+
+    A runtime that `is_old` predates the release that the files need, so a rejection is not held against them.
+    """
+    cause = _cause(status, log)
+    if status == -9 or _SHORT_OF_MEMORY.search(log):  # the system kills a process that takes too much
+        return NotScoredError(f"{runtime} ran out of memory ({cause}).")
+    stopped_from_outside = status < 0 and -status not in _CRASHES
+    if STARTED not in log or stopped_from_outside or _BROKEN.search(log):
+        return NotScoredError(f"{runtime} does not run on this machine ({cause}).")
+    if is_old or _TOO_OLD.search(log):
+        return NotScoredError(f"This release of {runtime} is too old for these files ({cause}).")
+    return RuntimeFaultError(f"{runtime} fails on these files ({cause}).")
+
+
+def _cause(status: int, log: str) -> str:
+    if causes := _CAUSE.findall(log):
+        cause = causes[-1]
+    elif status < 0:
+        cause = f"signal {-status}"
+    elif status >= _WINDOWS_STATUS or not log.strip():
+        cause = f"status {status}"
+    else:
+        cause = log.strip().splitlines()[-1]
+    return " ".join(without_locations(cause).split())[:200].rstrip(".")  # it may go on the model card

@@ -1,0 +1,132 @@
+"""The names under which results are saved. Each is a hash of everything that its result depends on.
+
+A work folder finds a result by its key, so a changed input simply leads to another name. A ladder keeps one hash for
+each thing that its rungs share, so that it can say which has changed.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+
+import numpy as np
+import torch
+
+from bitwright.allocate.plan import CalibrationRecord
+from bitwright.calibrate.windows import Windows
+from bitwright.formats.format import Format
+from bitwright.formats.gguf.descriptions import Donated
+from bitwright.formats.gguf.format import Gguf
+from bitwright.measure.passes import METHOD
+from bitwright.pipeline.request import Request
+from bitwright.pipeline.source import Source
+
+#: What a ladder calls the source's small files.
+SIDE_FILES = "tokenizer, template, generation config or licence"
+
+_SOFTWARE = ("bitwright", "torch", "transformers", "numba")
+
+
+def software() -> dict[str, str]:
+    """Return the versions of the packages that can change a result."""
+    return {package: version(package) for package in _SOFTWARE}
+
+
+def _key(source: Source, *settings: object) -> str:
+    """Every saved result depends on the config, the weights, the adapter and the rotation."""
+    rotated = ["rotated"] if source.artifact.turns else []
+    return hashlib.sha256(json.dumps([source.record.sha256, *settings, *rotated]).encode()).hexdigest()[:20]
+
+
+def measured(source: Source, windows: Windows, seed: int, precision: torch.dtype) -> str:
+    """Name the folder of the Hessians. The seed draws the gradient's probes."""
+    narrowed = [] if precision == torch.float32 else [str(precision)]
+    return f"measured-{_key(source, windows.sha256, windows.calibration.shape[1], seed, *narrowed)}"
+
+
+def probed(source: Source, windows: Windows) -> str:
+    """Name the folder of the largest activations, for a job that measures nothing else."""
+    return f"observed-{_key(source, 'ranges', windows.sha256)}"
+
+
+def observed(source: Source, measured_folder: str | None, cached: Sequence[str]) -> str:
+    """Name the folder of the samples of activations. `cached` has a weight of each attention whose cache is watched."""
+    return f"observed-{_key(source, measured_folder, cached, software())}"
+
+
+def traced(source: Source, windows: str) -> str:
+    """Name the file of the source's side of a comparison on these windows."""
+    return f"traced-{_key(source, windows, software())}.safetensors"
+
+
+def solved(kind: str, source: Source, target: Format, measured_folder: str | None, *settings: object) -> str:
+    """Name a folder of `priced` or `rounded` pieces. The settings are what else the solver was given."""
+    options = target.options.model_dump(exclude={"refit"})
+    form = target.name, options, str(target.scale_dtype), _layout(target), _donor(target)
+    return f"{kind}-{_key(source, measured_folder, METHOD, software(), form, *settings)}"
+
+
+def piece(*task: object) -> str:
+    """Name one task's result within such a folder."""
+    return hashlib.sha256(repr(task).encode()).hexdigest()[:20]
+
+
+def trial(source: Source) -> str:
+    """Name the folder in which `--max-kl` writes a size to try it."""
+    return f"rounded-{_key(source, 'trial')}"
+
+
+def ladder_options(request: Request) -> dict[str, str]:
+    """Return a hash of each option that a ladder's rungs share, by its flag."""
+    settings = request.settings
+    options = {"to": request.format.name, **asdict(request.rungs[0]), **request.options.model_dump()}
+    options |= {key: getattr(request.labels, key) for key in ("name", "base_model", "split")}
+    options |= {"effort": settings.effort, "tokens": settings.tokens, "seed": settings.seed}
+    options["set"] = options.pop("pins")
+    del options["like"], options["bpw"]
+    return _recipe({f"--{name.replace('_', '-')}": value for name, value in options.items()})
+
+
+def ladder_inputs(source: Source, target: Format, *, corrects: bool, distils: bool) -> dict[str, str]:
+    """Return the same for the files that they are made from, and for the steps that the machine had room for."""
+    return _recipe(
+        {
+            "MODEL": source.record.sha256,
+            SIDE_FILES: source.side_file_hashes,
+            "file for --metadata-from": _donor(target),
+            "converter from --llama-cpp": _layout(target),
+            "--precision": source.resources.precision,
+            "--max-memory or --max-disk, which decide the steps of max effort": (corrects, distils),
+        }
+    )
+
+
+def ladder_text(calibration: CalibrationRecord | None) -> dict[str, str]:
+    """Return the same for their calibration tokens."""
+    return _recipe({"--calibration": calibration and calibration.sha256})
+
+
+def _recipe(ingredients: Mapping[str, object]) -> dict[str, str]:
+    encoded = {name: json.dumps(value, sort_keys=True).encode() for name, value in ingredients.items()}
+    return {name: hashlib.sha256(data).hexdigest()[:16] for name, data in encoded.items()}
+
+
+def _donor(target: Format) -> list[str] | None:
+    """The option gives only a path, where another file may lie tomorrow. These hashes cover its metadata."""
+    if isinstance(target, Gguf) and isinstance(target.description, Donated):
+        return [part.header_sha256 for part in target.description.donor.parts.values()]
+    return None
+
+
+def _layout(target: Format) -> str | None:
+    """Hash where a GGUF holds each matrix's rows and columns, which another converter may decide otherwise."""
+    if not isinstance(target, Gguf):
+        return None
+    digest = hashlib.sha256(target.layout.architecture.encode())
+    for name, places in sorted(target.layout.places.items()):
+        for place in places:
+            digest.update(repr((name, place.key, place.stored.kind, place.part.factor, place.part.padding)).encode())
+            for indices in (place.part.rows, place.part.columns):
+                digest.update(indices.tobytes() if isinstance(indices, np.ndarray) else repr(indices).encode())
+    return digest.hexdigest()

@@ -1,0 +1,181 @@
+"""Keep an output within the ranges of its runtime, which holds in float16 some of what we measure in float32."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from bitwright.allocate.allocation import planned, schemes_of
+from bitwright.allocate.plan import PlannedTensor
+from bitwright.allocate.units import Unit
+from bitwright.calibrate.library import library_windows
+from bitwright.calibrate.windows import Windows
+from bitwright.codecs.scheme import FLOAT, Scheme
+from bitwright.errors import BitwrightError
+from bitwright.formats.autoround import AutoRound
+from bitwright.formats.gguf.format import Gguf
+from bitwright.formats.gguf.ranges import overflows
+from bitwright.measure.probe import random_tokens
+from bitwright.measure.ranges import FLOAT16_MAX, Range, Ranges, load_ranges, measure_ranges
+from bitwright.model.cache import cache_layers
+from bitwright.model.roles import Role
+from bitwright.model.weight import Weight
+from bitwright.pipeline import keys
+from bitwright.pipeline.calibration import Calibration
+from bitwright.pipeline.job import Job
+from bitwright.store.damage import discard_damaged
+
+#: A type is chosen only if it holds this many times the largest activation that was seen, since other text has larger.
+HEADROOM = 4
+
+_RANDOM_WINDOWS = 2
+_LIBRARY_WINDOWS = 7  # the built-in passages take their usual share of these, which is four
+_WHY = "its inputs would overflow {scheme} in llama.cpp"
+
+
+def activation_ranges(job: Job, calibration: Calibration | None) -> Ranges:
+    """Return the model's largest activations, or nothing if the format's runtime holds them all.
+
+    The measuring pass records them. Without it, a few hundred tokens are run for them alone.
+    """
+    source = job.source
+    if not (isinstance(job.target, Gguf) or _computes_in_float16(job) or _may_compute_in_float16(job)):
+        return {}
+    windows = calibration.windows if calibration else _probe_windows(job)
+    folder = job.measured(windows) if calibration else job.work.absolute() / keys.probed(source, windows)
+    folder.mkdir(exist_ok=True)
+    discard_damaged(folder.glob("ranges*.safetensors"), job.reporter)
+    if (ranges := load_ranges(source.inventory, folder)) is None:
+        with job.reporter.stage("Finding the largest activations", source.inventory.layers) as advance:
+            job.persevere(lambda: measure_ranges(source.model, windows, folder, advance))
+        ranges = load_ranges(source.inventory, folder)
+    return ranges or {}
+
+
+def _probe_windows(job: Job) -> Windows:
+    """The largest activations come at a text's first token and at delimiters, so real text goes with random tokens."""
+    ids = random_tokens(job.source.inventory)[:_RANDOM_WINDOWS]
+    with suppress(BitwrightError):  # a model may come without a tokenizer
+        ids = torch.cat([ids, library_windows(job.source.tokenizer, (_LIBRARY_WINDOWS, ids.shape[1]))])
+    return Windows(ids)
+
+
+def _computes_in_float16(job: Job) -> bool:
+    """Cactus always does. Runtimes other than llama.cpp compute in the dtype that the source was saved in."""
+    return job.target.name == "cactus" or (job.source.inventory.dtype == "F16" and not isinstance(job.target, Gguf))
+
+
+def _may_compute_in_float16(job: Job) -> bool:
+    """AutoRound's loader narrows a float32 model. Float16 is the more exact choice, and bfloat16 the safe one."""
+    return isinstance(job.target, AutoRound) and job.source.inventory.dtype == "F32"
+
+
+def choose_dtype(job: Job, ranges: Ranges) -> None:
+    """Tell a format with a choice whether float16 holds the activations, and refuse one without if it does not."""
+    if not ranges:
+        return
+    name = max(ranges, key=lambda name: ranges[name].peak)
+    if isinstance(job.target, AutoRound):
+        job.target.fits_float16 = HEADROOM * ranges[name].peak <= FLOAT16_MAX
+    if ranges[name].peak <= FLOAT16_MAX or not _computes_in_float16(job):
+        return
+    remedy = "Use --to gguf or --to mlx" if job.target.name == "cactus" else "Save it in bfloat16, or use --to gguf"
+    raise job.target.refuse(
+        f"its activations reach {ranges[name].peak:,.0f} at {name}, and the runtime would compute in float16, which "
+        "gives NaN beyond 65,504",
+        remedy,
+    )
+
+
+class TypeLimits:
+    """The GGUF types in which llama.cpp can multiply each matrix of one model."""
+
+    def __init__(self, target: Gguf, ranges: Ranges) -> None:
+        self._target = target
+        self._ranges = ranges
+
+    def restrict(self, unit: Unit) -> Unit:
+        """Take from a unit the types that would overflow. A type that the user asked for by name stays."""
+        safe = tuple(scheme for scheme in unit.schemes if self._is_safe(unit.weights, scheme))
+        legal = tuple(scheme for scheme in unit.legal if self._is_safe(unit.weights, scheme))
+        if unit.named or (safe, legal) == (unit.schemes, unit.legal):
+            return unit
+        if safe:
+            return replace(unit, schemes=safe, legal=legal)
+        (asked, *_) = unit.schemes
+        if not (others := self._safe_schemes(unit.weights)):
+            return unit
+        scheme = min(others, key=lambda other: (other == FLOAT, other.bits < asked.bits, abs(other.bits - asked.bits)))
+        reason = "; ".join(filter(None, (unit.reason, _WHY.format(scheme=asked))))
+        return replace(unit, schemes=(scheme,), legal=(), exact=(), reason=reason)
+
+    def repair(self, tensors: Sequence[PlannedTensor]) -> list[PlannedTensor]:
+        """Replace the types of a stored plan that would overflow, with the largest that take no more bytes."""
+        target = self._target
+        fused: dict[str, list[Weight]] = defaultdict(list)
+        for weight in target.inventory.weights.values():
+            fused[target.unit(weight)].append(weight)
+        repaired = []
+        for tensor in tensors:
+            weight = target.inventory.weights[tensor.name]
+            weights = fused[target.unit(weight)]
+            (old,) = schemes_of(target, tensor)
+            if self._is_safe(weights, old) or not (others := self._safe_schemes(weights)):
+                repaired.append(tensor)
+                continue
+            sizes = {scheme: target.nbytes(weight, scheme) for scheme in others}
+            fitting = [scheme for scheme in others if sizes[scheme] <= tensor.bytes]
+            new = max(fitting, key=sizes.__getitem__) if fitting else min(others, key=sizes.__getitem__)
+            repaired.append(planned(target, weight, [new], None, _WHY.format(scheme=old)))
+        return repaired
+
+    def overflowing(self, tensors: Sequence[PlannedTensor], *, on_cuda: bool) -> str | None:
+        """Say which tensors have a type that the activations which were seen do overflow, with the remedy."""
+        weights = self._target.inventory.weights
+        found = [
+            tensor
+            for tensor in tensors
+            if self._overflows(weights[tensor.name], schemes_of(self._target, tensor)[0], 1, on_cuda=on_cuda)
+        ]
+        if not found:
+            return None
+        others = f" and {len(found) - 1} other tensors" if len(found) > 1 else ""
+        return (
+            f"llama.cpp gives NaN{' on a CUDA GPU' if on_cuda else ''}, since the inputs of {found[0].name}{others} "
+            f"overflow the float16 that it uses for {found[0].scheme}. Ask for a size in place of a type, and "
+            "Bitwright chooses types that hold them"
+        )
+
+    def overflowing_cache(self) -> str | None:
+        """Say so if the cache overflows. Attention averages its values, so none of its outputs is larger than they."""
+        inventory = self._target.inventory
+        layers = cache_layers(inventory)
+        for weight in inventory.weights.values():
+            if weight.role is not Role.ATTENTION or not weight.writes or weight.layer is None:
+                continue
+            peak = self._range(weight).peak
+            if peak > FLOAT16_MAX and layers[weight.layer].kind in ("full", "sliding"):
+                return (
+                    f"llama.cpp gives NaN, since the values of layer {weight.layer}'s attention reach {peak:,.0f} and "
+                    "its cache is in float16. Run it with -ctk bf16 -ctv bf16, which Ollama cannot do"
+                )
+        return None
+
+    def _safe_schemes(self, weights: Sequence[Weight]) -> list[Scheme]:
+        offered = [*self._target.candidates(weights[0]), FLOAT]
+        return [scheme for scheme in offered if self._is_safe(weights, scheme)]
+
+    def _is_safe(self, weights: Sequence[Weight], scheme: Scheme) -> bool:
+        return not any(self._overflows(weight, scheme, HEADROOM, on_cuda=True) for weight in weights)
+
+    def _overflows(self, weight: Weight, scheme: Scheme, headroom: float, *, on_cuda: bool) -> bool:
+        peak, block_sum = self._range(weight)
+        kind = self._target.float_dtype(weight) if scheme == FLOAT else scheme.name.upper()
+        return overflows(kind, headroom * peak, headroom * block_sum, on_cuda=on_cuda)
+
+    def _range(self, weight: Weight) -> Range:
+        """A tied table has the range of the head's inputs."""
+        tied = [alias for alias, first in self._target.inventory.ties.items() if first in weight.fills]
+        return next((self._ranges[name] for name in (*weight.fills, *tied) if name in self._ranges), Range(0, 0))
