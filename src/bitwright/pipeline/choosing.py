@@ -103,7 +103,9 @@ def _try(job: Job, calibration: Calibration | None, plan: Plan, max_kl: float) -
     folder = job.work / keys.trial(job.source)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    write_model(job, plan, round_model(job, calibration, plan), folder)
+    rounded = round_model(job, calibration, plan)
+    job.disk.reserve(job.disk.trial(plan.bytes), in_use=[task.result for task in rounded])
+    write_model(job, plan, rounded, folder)
     trial = compare_output(job, calibration, folder, "the trial", CHOOSING, plan)
     shutil.rmtree(folder)
     score = trial.artifacts[0]

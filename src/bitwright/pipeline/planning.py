@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bitwright.allocate.allocation import allocate, check_entries, priced_options, size_curve
+from bitwright.allocate.allocation import allocate, check_entries, priced_options, schemes_of, size_curve
 from bitwright.allocate.axquant import from_axquant
 from bitwright.allocate.cache import plan_memory
 from bitwright.allocate.knapsack import choose
@@ -18,7 +18,6 @@ from bitwright.allocate.units import Unit, lay_out
 from bitwright.auditing.biases import read_biases
 from bitwright.auditing.checks.routing import TOLERATED_SHARE
 from bitwright.auditing.precision import audit_precision
-from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS
 from bitwright.codecs.scheme import NATIVE
 from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan
@@ -30,7 +29,7 @@ from bitwright.model.roles import Role
 from bitwright.model.selection import selection_rule
 from bitwright.pipeline import estimate
 from bitwright.pipeline.calibration import Calibration, token_count
-from bitwright.pipeline.job import Job, precision_for, software
+from bitwright.pipeline.job import Job, precision_for, software, standard_memory
 from bitwright.pipeline.ranges import TypeLimits, activation_ranges, choose_dtype
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
@@ -57,6 +56,13 @@ class Choices:
     @property
     def candidates(self) -> Candidates:
         return {weight.name: unit.schemes for unit in self.units if not unit.lossless for weight in unit.weights}
+
+    def possible_schemes(self, target: Format) -> Candidates:
+        """Return every scheme that each weight may end up with."""
+        if isinstance(self.size, SizeRequest):
+            return {weight.name: unit.schemes for unit in self.units for weight in unit.weights}
+        tensors = self.size.tensors if isinstance(self.size, Plan) else self.size
+        return {tensor.name: schemes_of(target, tensor) for tensor in tensors}
 
     @property
     def lossless(self) -> bool:
@@ -238,7 +244,8 @@ def _adopt(plan: Plan, target: Format, reporter: Reporter) -> Plan:
 def check_job(job: Job, choices: Choices, output: Path | None) -> None:
     """All that can be said or refused before the long work."""
     give_notices(job.source, job.target, job.reporter)
-    job.check(output, choices.nbytes)
+    tries_sizes = isinstance(choices.size, SizeRequest) and choices.size.max_kl is not None
+    job.check(output, choices.nbytes, choices.possible_schemes(job.target), tries_sizes=tries_sizes)
     if isinstance(choices.size, Plan):
         job.source.check_same(choices.size.source)
 
@@ -306,12 +313,11 @@ def preview(source: Source, settings: Settings, nbytes: int) -> Estimate:
     backend = source.resources.backend.at(precision_for(source, source.resources.capacity()))
     with backend.computing():
         seconds = estimate.seconds(inventory, tokens, backend, source.checkpoint.nbytes)
-    comparing = estimate.comparison_bytes(inventory, HELD_OUT_WINDOWS, HELD_OUT_LENGTH)
     return Estimate(
         tokens=tokens,
         source_bytes=source.checkpoint.nbytes,
         disk_bytes=estimate.disk_bytes(inventory, tokens, backend.precision.dtype).peak + 2 * nbytes,
-        memory_bytes=max(estimate.memory_bytes(inventory, tokens), comparing),
+        memory_bytes=standard_memory(source, settings),
         operations=operations,
         device=str(source.resources.device),
         seconds=round(seconds),

@@ -27,7 +27,6 @@ from bitwright.model.weight import Weight
 from bitwright.pipeline import keys
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.distilling import distil_model
-from bitwright.pipeline.estimate import observed_bytes
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.output import trace_ahead
 from bitwright.pipeline.rewind import rewind
@@ -41,8 +40,6 @@ from bitwright.round.rounding import round_tasks
 from bitwright.round.tasks import Quantizer, Task, price_tasks
 from bitwright.store.damage import discard_damaged
 from bitwright.store.scratch import Saved
-
-_WIDEST_TOWER = 8192  # a projector that joins many patches has more columns than the pictures have tokens
 
 
 def measure_model(
@@ -130,7 +127,7 @@ def _round(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
     others = {name: (FLOAT,) for name in (*quantizer.weights.rows, *cached, *floats) if name not in schemes}
     tasks += [_task(folder, name, slice(0, 1), {name: own}, smoothing) for name, own in others.items()]
     done = sum(task.result.stat().st_size for task in tasks if task.result.exists())
-    job.disk.reserve(job.disk.rounding(plan.bytes, done))
+    job.disk.reserve(job.disk.rounding(plan.bytes, done), in_use=[task.result for task in tasks])
     with _running(job, "Rounding", round_tasks, quantizer, tasks, batches.room) as perform:
         if in_order and calibration:
             round_in_order(
@@ -148,8 +145,8 @@ def _measure_towers(job: Job, calibration: Calibration, rounded: list[Weight]) -
     source, windows = job.source, calibration.windows
     limited = source.resources.max_memory is not None or job.disk.limit is not None
     widest = max(site[0].shape[-1] for site in source.inventory.sites().values())
-    narrow = [weight for weight in rounded if weight.shape[-1] <= max(widest, 0 if limited else _WIDEST_TOWER)]
-    job.disk.reserve(sum(2 * weight.shape[-1] ** 2 for weight in narrow))
+    narrow = job.measurable_towers(rounded)
+    job.disk.reserve(job.disk.towers(narrow, job.measured(windows)))
     model = BlockModel(source.weights.at(job.precision))
     room = 32 * widest**2 if limited else source.resources.memory // 8
     measure_towers(model, windows, narrow, Measurements(job.measured(windows), model), room, job.reporter)
@@ -159,11 +156,10 @@ def _observe(job: Job, calibration: Calibration | None, needed: bool) -> Observa
     """Empty unless they are `needed`."""
     windows = calibration.windows if calibration else None
     cached = [weight for weight in job.source.inventory.weights.values() if job.target.cache_bytes(weight)]
-    measured = job.measured(windows).name if windows else None
-    folder = job.work.absolute() / keys.observed(job.source, measured, [weight.name for weight in cached])
+    folder = job.observed(windows)
     if not needed:
         return Observations(folder / "none", 0)
-    job.disk.reserve(0 if folder.exists() else observed_bytes(job.source.inventory))
+    job.disk.reserve(job.disk.observing(folder))
     return observe(job.source.model, windows, cached, folder, job.reporter)
 
 
