@@ -192,6 +192,9 @@ def _checkpoint(
             name = weight.name if spelling.names is Names.IN_MEMORY else saved_names.published(weight.name)
             if not _POOLING_HEAD.search(name):
                 tensors[_tower_name(name, spelling.towers)] = symbolic(weight)
+        elif request.towers and weight.name == inventory.graph.embedding and _has_pixtral(inventory):
+            # Its projector needs one row of this table, which the converter drops under a name with language_model.
+            tensors["model.embed_tokens.weight"] = symbolic(weight)
         elif weight.stacked:
             group = inventory.filling[weight.fills[0]]
             if weight is group[0] and not request.towers:
@@ -208,6 +211,10 @@ def _checkpoint(
 
 def _name(weight: Weight, spelling: Spelling) -> str:
     return weight.name if spelling.names is Names.IN_MEMORY else weight.published or weight.name
+
+
+def _has_pixtral(inventory: Inventory) -> bool:
+    return (inventory.config.get("vision_config") or {}).get("model_type") == "pixtral"
 
 
 def _tower_name(name: str, names: TowerNames) -> str:
