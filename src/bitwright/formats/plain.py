@@ -43,7 +43,8 @@ def write_plain(weights: Weights, folder: Path, advance: Advance) -> None:
             writer.add({weight.name: _pieces(weights, weight)})
             advance(weight.parameters)
     writer.finish()
-    config = plain_config(inventory) | {"dtype": "float32"}
+    config = plain_config(inventory)
+    config["dtype"] = "float32"
     for place in (config, config.get("text_config") or {}, config.get("vision_config") or {}):
         place |= {key: "float32" for key in ("dtype", "torch_dtype") if key in place}
         if any(isinstance(kind, dict) for kind in (place.get("rope_parameters") or {}).values()):

@@ -46,7 +46,9 @@ def mlx_config(target: Format) -> Config:
         if resolved.get(key):
             config[key] = _spelled_out(config.get(key) or {}, resolved[key])
     config = _spelled_out(config, resolved)
-    text = config.get("text_config") or config
+    if not config.get("text_config"):
+        config.pop("text_config", None)  # mlx-lm fails on a null one
+    text = config.get("text_config", config)
     known = resolved.get("text_config") or resolved
     config["tie_word_embeddings"] = text["tie_word_embeddings"] = target.inventory.tied
     if target.inventory.experts:
