@@ -23,8 +23,8 @@ from bitwright.model.weights import Weights
 from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.decoded import GgufSource, open_decoded
 from bitwright.pipeline.job import open_job
-from bitwright.pipeline.output import Quantized, record_output
-from bitwright.pipeline.planning import check_job, choices_among, price_model
+from bitwright.pipeline.output import Quantized, record_output, report_failures
+from bitwright.pipeline.planning import check_job, choices_among, price_model, with_safe_biases
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import round_model
@@ -49,6 +49,11 @@ class Converted:
     bytes: int
     #: The plan, the manifest and the comparison with the artifact. None for `float`.
     quantized: Quantized | None
+
+    @property
+    def passed(self) -> bool:
+        """Whether every check of the output passed. Decoding to float has none."""
+        return self.quantized is None or self.quantized.passed
 
 
 def convert(
@@ -82,7 +87,7 @@ def convert(
         with open_decoded(artifact, reporter, resources, None, llama_cpp) as decoded:
             return _decode(decoded, path, reporter)
     source = Source(artifact, reporter, resources, kind.why_no_mtp(options))
-    target = _target(source, kind, options)
+    target = _target(source, kind, with_safe_biases(source, options, reporter))
     request = SizeRequest(bits=str(FLOAT), pins=pins)
     settled = _repackable(source, target, reporter) | (
         already_ternary(source.weights, lambda: source.weights, target) if target.packs_ternary else {}
@@ -103,6 +108,7 @@ def convert(
         result = record_output(job, None, plan, written, folder, path)
         command = command_line("convert", result.manifest.source, {"to": to, "pins": pins, "low_bits": low_bits})
         write_documents(result, folder, command, labels, target.notices)
+        report_failures(job, result)
     return Converted(path, to, result.manifest.bytes, result)
 
 

@@ -48,6 +48,9 @@ def _language_config(whole: Config) -> Config:
     if model_type != resolved.model_type:
         rope = {key: value for key, value in config["rope_parameters"].items() if key not in _IMAGE_POSITIONS}
         config["rope_parameters"] = rope
+        # The causal type has other defaults for these.
+        config.setdefault("head_dim", resolved.hidden_size // resolved.num_attention_heads)
+        config.setdefault("pad_token_id", None)
     config |= _OVERRIDDEN.get(whole["model_type"], {})
     config |= {key: whole[key] for key in _TOKEN_IDS if whole.get(key) is not None}
     return config | {
