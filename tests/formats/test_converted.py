@@ -141,7 +141,7 @@ def test_prediction_blocks_are_kept_unless_dropped(converter, source_of, tmp_pat
     model, kept = open_either(tmp_path / "kept"), open_either(tmp_path / "kept/mtp-model.gguf")
     dropped = written(source, tmp_path / "dropped", drop_mtp=True)
     assert_same_tensors(model, dropped)
-    assert settings_of(model) == settings_of(dropped) and len(result.files) == 2
+    assert settings_of(model) == settings_of(dropped) and result.model_files == ["model.gguf"]
     whole = theirs(converter, source, tmp_path / "theirs.gguf", mtp=True)
     assert kept.tensors.keys() == {name for name in whole.tensors if not name.startswith(("blk.0", "blk.1"))}
     assert all(tiny.distance(decode(kept, name), decode(whole, name)) < 0.02 for name in kept.tensors)
@@ -181,6 +181,26 @@ def test_towers_are_found_under_any_names_that_transformers_loads(converter, sou
     source = open_source(folder)
     layout = trace_towers(Tracer(source.inventory, converter, source.weights, source.checkpoint)).layout
     assert all(layout.holds(name) for name, weight in source.inventory.weights.items() if weight.role is Role.VISION)
+
+
+def test_pixtrals_projector_has_the_row_that_breaks_a_pictures_lines(converter, monkeypatch, tmp_path):
+    tower = {"model_type": "pixtral", "num_hidden_layers": 3, "hidden_size": 64, "intermediate_size": 64}
+    tower |= {"num_attention_heads": 2, "hidden_act": "silu"}
+    monkeypatch.setitem(tiny.TOWERS, "mistral3", ("mistral", tower, {"image_token_index": tiny.IMAGE}))
+    folder = tiny.make(tmp_path / "source", "mistral3")
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": {9: {"content": "[IMG_BREAK]"}}}))
+    source = open_source(folder)
+    layout = trace_towers(Tracer(source.inventory, converter, source.weights, source.checkpoint)).layout
+    table = source.weights.load(source.inventory.weights[source.inventory.graph.embedding])
+    assert evaluate(layout.tensors["v.token_embd.img_break"].node, lambda _: table).equal(table[9])
+
+
+def test_towers_are_not_lost_for_want_of_a_network(converter, source_of, monkeypatch, tmp_path, out):
+    donor = written(source_of("idefics3"), tmp_path / "float", bits="float")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "no-cache"))
+    with pytest.raises(bitwright.BitwrightError, match=r"towers need llama\.cpp's converter.*--llama-cpp"):
+        written(source_of("idefics3"), out, metadata_from=donor.store.locate("model.gguf"))
 
 
 def test_a_tensor_that_the_converter_would_drop_is_refused(converter, source_of, monkeypatch):

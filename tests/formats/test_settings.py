@@ -80,7 +80,8 @@ def test_a_refusal_names_the_setting_and_comes_first(tmp_path, out, to, runtime)
     ],
 )
 def test_a_notice_reaches_the_card(tmp_path, out, to, settings, words):
-    source = tiny.make(tmp_path / "source", "mistral" if "sliding_window" in settings else "llama", **settings)
+    family = "mistral" if "sliding_window" in settings else "gpt_oss" if words == "truncates" else "llama"
+    source = tiny.make(tmp_path / "source", family, **settings)
     bitwright.quantize(source, out, to=to, bits=4, effort="quick", reporter=(listener := Listener()))
     assert sum(words in notice for notice in listener.notices) == 1 and words in (out / "README.md").read_text()
 

@@ -5,13 +5,15 @@ import shutil
 
 import pytest
 import tiny
-from running import Listener
+from running import Listener, open_source
 
 import bitwright
 from bitwright.formats.gguf import metadata
 from bitwright.formats.gguf import runtime as llama_cpp
+from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.mlx import limits
 from bitwright.formats.mlx import runtime as mlx
+from bitwright.formats.options import Options
 from bitwright.model.twin import stored_twins
 from bitwright.pipeline import trial
 
@@ -48,6 +50,25 @@ def test_a_setting_that_never_reaches_llama_cpp_is_found(llama_cpp_on_path, monk
     monkeypatch.setattr(metadata, "_add_rope", lambda _writer, _target: None)
     with pytest.raises(bitwright.BitwrightError, match=r"llama\.cpp departs from Transformers"):
         notices(tiny.make(tmp_path / "source", **LINEAR), out, "gguf")
+
+
+def test_a_flag_is_used_in_the_trial_and_hides_no_other_fault(llama_cpp_on_path, monkeypatch, tmp_path):
+    yarn = {"rope_type": "yarn", "rope_theta": 37.0, "factor": 4.0, "original_max_position_embeddings": 16}
+    source = tiny.make(tmp_path / "source", "qwen2", rope_parameters=yarn | {"beta_fast": 2.0, "beta_slow": 0.25})
+    target = Gguf(open_source(source).inventory, Options())
+    assert target.run_flags() and trial.check_runtime(target) == []
+    trial._verdicts.clear()
+    monkeypatch.setattr(metadata, "attention_factor", lambda *_: 3.0)
+    with pytest.raises(bitwright.BitwrightError, match="departs from Transformers"):
+        trial.check_runtime(target)
+
+
+def test_an_old_llama_cpp_does_not_refuse_what_a_later_one_runs(llama_cpp_on_path, converter, source_of):
+    target = Gguf(open_source(source_of("glm_shared")).inventory, Options())
+    if not target.runtimes()[0].is_old():
+        pytest.skip("the installed llama.cpp shares indexers")
+    (notice,) = trial.check_runtime(target)
+    assert "That release is old" in notice
 
 
 def test_a_file_that_llama_cpp_rejects_is_refused_unless_its_build_is_old(

@@ -8,6 +8,7 @@ import torch
 from bitwright.formats.format import Format
 from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.gguf.names import ARCHITECTURES
+from bitwright.formats.mlx.format import Mlx
 from bitwright.formats.mlx.layout import WHOLE_LATENT
 from bitwright.formats.servers import serve_command
 from bitwright.model.cache import CacheLayer, cache_layers
@@ -85,10 +86,12 @@ def _llama_cpp(target: Format) -> Runtime:
 def _mlx(target: Format) -> Runtime:
     """The cache has the dtype of the model. mlx-lm cannot quantize a sliding one, and mlx-vlm spares some layers."""
     config = target.inventory.config
-    package = "mlx_vlm" if target.inventory.has_towers or "shared" in (config.get("indexer_types") or ()) else "mlx_lm"
+    assert isinstance(target, Mlx)
+    package = target.loaders()[0].replace("-", "_")
     slides = "sliding_attention" in (config.get("layer_types") or ())
     layers = _layers(target, MLX_WINDOWED, expanded=target.graph.model_type in WHOLE_LATENT)
-    width, group = torch.finfo(target.scale_dtype).bits, 64 if _in_groups(layers, 64) else 32
+    width = torch.finfo(target.activation_dtype).bits
+    group = 64 if _in_groups(layers, 64) else 32
     precisions = [Precision(16, width)]
     if package == "mlx_lm" and _kind(target) in MLX_QUANTIZED and _in_groups(layers, group) and not slides:
         flags = f"--kv-group-size {group} --quantized-kv-start 0"

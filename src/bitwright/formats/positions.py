@@ -75,4 +75,7 @@ def note_unscaled(target: Format, runtime: str) -> None:
 
 
 def note_truncation(target: Format, runtime: str) -> None:
+    """Refuse an untruncated YaRN, but for gpt-oss, which is published so and which these runtimes always truncate."""
+    if target.graph.model_type != "gpt_oss":
+        raise target.refuse(f"{runtime} would ignore YaRN's truncate = false", "Use --to autoround")
     target.depart(f"{runtime} truncates YaRN's range, unlike this model, so some rotary frequencies differ a little.")

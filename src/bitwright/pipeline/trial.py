@@ -24,6 +24,7 @@ from bitwright.model.skeleton import MODEL_ERRORS, Config, architecture_of, buil
 from bitwright.model.twin import RandomTensors, stored_twins
 from bitwright.model.weights import Weights
 from bitwright.store.header import TensorInfo
+from bitwright.store.privacy import without_locations
 from bitwright.store.tensors import DTYPE_NAMES
 
 #: Of the median token's relative error. Float32 gives 1e-6, and an approximated GELU 1e-3.
@@ -84,9 +85,10 @@ def _try(runtime: Runtime, target: Format) -> Verdict:
     try:
         error = _confirmed_error(runtime, target)
     except RejectedError as failure:
-        verdict = Verdict(f"{runtime.name} fails on a shrunken copy of the model ({failure})", True)
+        reason = without_locations(str(failure))
+        verdict = Verdict(f"{runtime.name} fails on a shrunken copy of the model ({reason})", True)
     except (UntriedError, BitwrightError, OSError) as failure:
-        return Verdict(f"The model was not tried in {runtime.name}: {first_line(failure)}")
+        return Verdict(f"The model was not tried in {runtime.name}: {without_locations(first_line(failure))}")
     else:
         if error <= SLIGHT:
             return Verdict()

@@ -115,8 +115,6 @@ class Gguf(Format):
         rope = global_rope(self.architecture)
         architecture = self.layout.architecture
         if metadata.get(f"{architecture}.rope.scaling.type") == "yarn" and not rope.get("truncate", True):
-            if architecture != "gpt-oss":  # which is published so, and which every GGUF of it runs truncated
-                raise self.refuse("llama.cpp would ignore YaRN's truncate = false", "Use --to autoround")
             note_truncation(self, "llama.cpp")
         if rope.get("rope_type") == "dynamic" and "alpha" not in rope:
             note_unscaled(self, "llama.cpp")
