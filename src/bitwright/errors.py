@@ -9,6 +9,10 @@ class UnreachableError(BitwrightError):
     """A server could not be reached, or offline mode forbids asking it."""
 
 
+class NotFiniteError(BitwrightError):
+    """A model's stored weights, or the logits that they give, are NaN or infinite."""
+
+
 class SourceChangedError(BitwrightError):
     """A file of the model was replaced while a job read it. No step may carry on after this error."""
 

@@ -19,7 +19,6 @@ from running import Listener, cli, cli_json
 import bitwright
 from bitwright.formats.gguf.runtime import add_letters
 from bitwright.formats.mlx.format import Mlx
-from bitwright.pipeline import output
 
 LLAMA_CLI = shutil.which("llama-cli", path=f"{Path(sys.prefix, 'llama/bin')}{os.pathsep}{os.environ['PATH']}")
 LONG = {"dtype": torch.float16, "max_position_embeddings": 32768}
@@ -28,9 +27,8 @@ needs_llama_cpp = pytest.mark.skipif(not LLAMA_CLI, reason="llama.cpp is not ins
 
 @pytest.fixture(scope="module")
 def mistral(tmp_path_factory):
-    """Neither llama.cpp nor mlx-lm keeps to its window."""
     folder = tmp_path_factory.mktemp("fit") / "mistral"
-    return tiny.make(folder, "mistral", head_dim=64, num_hidden_layers=6, sliding_window=64, **LONG)
+    return tiny.make(folder, "mistral", head_dim=64, num_hidden_layers=6, sliding_window=None, **LONG)
 
 
 def needed(plan):
@@ -149,11 +147,12 @@ QUANTIZED += ("olmoe", "glm4_moe", "lfm2", "lfm2_moe")
 def test_mlx_lm_can_hold_the_smallest_cache_that_is_offered(tmp_path, out, monkeypatch, family, settings, bits):
     """The cache of the whole context is extrapolated from two short prompts."""
     monkeypatch.setattr(Mlx, "runtimes", lambda _: [])
-    monkeypatch.setattr(output, "_closing_comparison", lambda *_: None)
     source = tiny.make(tmp_path / "source", family, **LONG | settings)
     plan = fitted(source, least(source, 32768), 32768)
     assert plan.kv_cache.default_bits == bits
-    model = mlx_model(bitwright.quantize(source, out, bits=8, effort="quick").output)
+    result = bitwright.quantize(source, out, fit=plan.memory.fit_bytes, context=32768, effort="quick")
+    assert result.passed and result.comparison
+    model = mlx_model(out)
     first, second = (mlx_buffers(model, plan, tokens)[0] for tokens in (256, 512))
     grown = first + 127 * (second - first)
     assert grown <= plan.memory.cache_bytes <= (2 if "layer_types" in settings else 1.01) * grown
@@ -182,7 +181,7 @@ def test_the_command_is_shown_wherever_the_figures_are(mistral, out):
     command = result["memory"]["command"]
     assert "-c 32768" in command and "-ctk q8_0 -ctv q8_0" in command
     for text in (shown, (out / "README.md").read_text(), (out / "bitwright_report.html").read_text()):
-        assert command in " ".join(text.split()) and "a loss that was not measured" in " ".join(text.split())
+        assert command in " ".join(text.split()) and "only the measured KL includes" in " ".join(text.split())
 
 
 def test_a_plan_that_counted_too_little_is_counted_again(mistral, tmp_path, out):

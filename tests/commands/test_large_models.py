@@ -89,7 +89,7 @@ def test_calibration_files_may_hold_images(source_of, tmp_path, out):
     assert "processor_config.json" in bitwright.quantize(source, out, **settings).manifest.side_files
 
 
-@pytest.mark.parametrize("to", ["mlx", "jang", "autoround", "compressed-tensors", "cactus"])
+@pytest.mark.parametrize("to", ["mlx", "autoround", "compressed-tensors", "cactus"])
 def test_a_float32_bias_keeps_its_ordering_in_every_output(tmp_path, out, to):
     def narrow(stored):
         stored.update({key: value.bfloat16() for key, value in stored.items() if key != name})

@@ -119,6 +119,8 @@ def test_a_broken_installation_is_only_a_notice(dense, out, tmp_path):
     assert result.passed and "does not run on this machine" in " ".join(heard.notices)
 
 
+LONGER = {"max_position_embeddings": 512}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 
 
@@ -127,6 +129,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
     [
         ("mistral", {"sliding_window": 16}, ""),
         ("qwen2", {"rope_parameters": YARN | {"beta_fast": 4.0, "beta_slow": 2.0}}, " --yarn-beta-fast 4.0"),
+        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64, **LONGER}, " -c 64"),
     ],
 )
 def test_llama_cpp_is_run_as_the_card_says(tmp_path, out, llama_cpp_on_path, family, settings, flags):

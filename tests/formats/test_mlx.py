@@ -241,7 +241,7 @@ RESAVED = {
 @pytest.mark.parametrize("family", RESAVED)
 def test_a_config_saved_by_transformers_gets_the_keys_that_mlx_lm_needs(make, family, out):
     source = make(family, **RESAVED[family])
-    assert bitwright.quantize(source, out, bits="float", effort="quick").comparison
+    assert bitwright.quantize(source, out, bits="float", effort="quick").comparison.artifacts[0].kl < 1e-4
     assert tiny.distance(mlx_logits(out), tiny.whole(source)(tiny.IDS).logits.detach()) < 2e-3
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bitwright.backend.memory import release_memory
 from bitwright.backend.threads import overlapped
-from bitwright.errors import BitwrightError
+from bitwright.errors import NotFiniteError
 from bitwright.evaluate.diagnosis import RuntimeFaultError
 from bitwright.evaluate.interval import mean_interval
 from bitwright.evaluate.results import Score
@@ -25,10 +25,6 @@ from bitwright.progress import Advance
 _DRIFT_TOKENS = 64
 _FIRST_POSITIONS = 32
 _UNRELATED = 1.0  # a stream that drifts by more after every block is in another basis, as a rotated one is
-
-
-class NotFiniteError(BitwrightError):
-    """The source or the decoded artifact gives NaN or infinite logits."""
 
 
 @dataclass(frozen=True)

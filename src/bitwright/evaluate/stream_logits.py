@@ -98,6 +98,9 @@ class LlamaCpp:
         parameters: _Parameters = self._call("context_default_params", _Parameters)
         parameters.n_batch = max(length, 512)
         parameters.n_ctx = max(length, min(512, settings.short_context or 512))
+        if settings.short_context and length > settings.short_context:
+            # LongRoPE takes its long factors in a context beyond the original length, which is rounded up to 256.
+            parameters.n_ctx = length + 256
         if betas := settings.yarn_betas:
             _replace(parameters, struct.pack("4f", -1, -1, -1, -1), struct.pack("4f", -1, -1, *betas))
         if settings.cache_bits < 16:

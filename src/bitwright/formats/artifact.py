@@ -19,7 +19,7 @@ from bitwright.formats.inputs import read_cache_scales
 from bitwright.formats.jang.config import JANG_CONFIG
 from bitwright.formats.jang.rotation import with_rotation
 from bitwright.formats.merging import UNTIED, Merged, merge_adapter
-from bitwright.formats.mlx.layout import from_mlx
+from bitwright.formats.mlx.layout import config_from_mlx, from_mlx
 from bitwright.formats.survey import take_survey
 from bitwright.model.rotation import Turn
 from bitwright.model.skeleton import architecture_of
@@ -82,7 +82,8 @@ class Artifact:
     @cached_property
     def _merged(self) -> Merged:
         """A quantized head beside a tied table is what runs, and may have been rounded otherwise."""
-        entries, config, store = self._stored, self.checkpoint.config, self.checkpoint.adapter
+        entries, store = self._stored, self.checkpoint.adapter
+        config = config_from_mlx(self.checkpoint.config, self.checkpoint.tensors)
         own_head = any(name.endswith("lm_head.weight") and entry.rounded for name, entry in entries.items())
         config = config | UNTIED if own_head and any(n.endswith("embed_tokens.weight") for n in entries) else config
         return merge_adapter(entries, config, store) if store else Merged(entries, config)

@@ -9,13 +9,11 @@ import numpy as np
 
 from bitwright.allocate.plan import KlSearch, Plan
 from bitwright.codecs.scheme import TERNARY
-from bitwright.errors import BitwrightError
-from bitwright.evaluate.divergence import NotFiniteError
-from bitwright.formats.gguf.reading import DamagedError
+from bitwright.errors import BitwrightError, NotFiniteError
 from bitwright.pipeline import keys
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job
-from bitwright.pipeline.output import CHOOSING, compare_output
+from bitwright.pipeline.output import CHOOSING, UnreadableOutputError, compare_output
 from bitwright.pipeline.planning import Frontier
 from bitwright.pipeline.stages import round_model
 from bitwright.pipeline.writing import write_model
@@ -72,7 +70,7 @@ def enlarged_plan(job: Job, calibration: Calibration | None, frontier: Frontier,
         larger = frontier.plan_for(max(budget, int((1 + CLOSE) * larger.bytes)))
         try:
             trial = _try(job, calibration, larger, max_kl)
-        except (NotFiniteError, DamagedError):
+        except (NotFiniteError, UnreadableOutputError):
             return None
     if larger.tensors == plan.tensors:
         return None
@@ -92,7 +90,7 @@ def _meet(
 
     try:
         plan = search(curve, plan_for, measured, AIM * max_kl)
-    except (NotFiniteError, DamagedError) as error:
+    except (NotFiniteError, UnreadableOutputError) as error:
         job.reporter.notice(f"The search for a size ends here, without meeting --max-kl. {error}")
         return tried[-1]  # its closing checks will fail in the same way
     return plan.model_copy(update={"kl_search": trials[plan.bytes]})

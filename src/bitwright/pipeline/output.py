@@ -12,10 +12,9 @@ from bitwright.allocate.allocation import schemes_of
 from bitwright.allocate.plan import PLAN_FILE, CalibrationRecord, Plan, PlannedTensor
 from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS
 from bitwright.codecs.scheme import FLOAT
-from bitwright.errors import BitwrightError, SourceChangedError
+from bitwright.errors import BitwrightError, NotFiniteError, SourceChangedError
 from bitwright.evaluate.comparison import Compared, check_same_model, compare_models, keep_trace
 from bitwright.evaluate.diagnosis import NotScoredError
-from bitwright.evaluate.divergence import NotFiniteError
 from bitwright.evaluate.plain import PlainlyRounded, Uniform, even_grid, uniform_scheme
 from bitwright.evaluate.results import Comparison, PlainRounding, Score
 from bitwright.evaluate.runtimes import Scorer, find_scorer
@@ -26,7 +25,6 @@ from bitwright.formats.artifact import Artifact, open_any
 from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.drafter import drafter_files
 from bitwright.formats.gguf.format import Gguf
-from bitwright.formats.gguf.reading import DamagedError
 from bitwright.formats.gguf.towers import TOWERS_FILE
 from bitwright.formats.gguf.writing import FILE
 from bitwright.formats.mlx.drafter import MTP_FILE
@@ -47,6 +45,10 @@ WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".weights")
 
 _QUICK_WINDOWS = 2
 _PREDICTION_ERROR = 2  # a sound output's KL may be this many times the predicted one
+
+
+class UnreadableOutputError(BitwrightError):
+    """The files that were just written cannot be opened as the model that they were made from."""
 
 
 class _Checked(NamedTuple):
@@ -210,7 +212,7 @@ def _open_output(job: Job, folder: Path, name: str) -> tuple[Artifact | GgufMode
     except BitwrightError as error:
         if isinstance(files, GgufModel) and not (files.missing or files.truncated):
             raise
-        raise DamagedError(str(error)) from error
+        raise UnreadableOutputError(str(error)) from error
     return files, artifact
 
 
@@ -307,7 +309,7 @@ def _closing_checks(job: Job, calibration: Calibration | None, plan: Plan, folde
         raise
     except NotFiniteError:
         failures.append("The written weights or their source give NaN or infinite logits")
-    except DamagedError as error:
+    except UnreadableOutputError as error:
         failures.append(f"The written files cannot be read back: {without_locations(str(error)).removesuffix('.')}")
     except BitwrightError as error:
         job.reporter.notice(f"The output was not compared with its source. {error}")

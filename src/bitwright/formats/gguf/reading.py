@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitwright.errors import BitwrightError
+from bitwright.errors import BitwrightError, NotFiniteError
 from bitwright.formats.gguf.checkout import NoConverterError, find_checkout
 from bitwright.formats.gguf.container import GgufModel, GgufTensor
 from bitwright.formats.gguf.converter import ConverterError, Request
@@ -32,10 +32,6 @@ _HEAD = "output.weight"
 
 class UnrelatedError(BitwrightError):
     """The file's matrices are not those of the source that it was read beside."""
-
-
-class DamagedError(BitwrightError):
-    """A tensor of the file decodes to NaN or infinity."""
 
 
 def on_disk(model: GgufModel) -> GgufModel:
@@ -152,7 +148,7 @@ class GgufTensors:
             values = values * scales[torch.arange(first, first + len(values)) * len(scales) // height, None]
         if not values.isfinite().all():
             file = self._model.tensors[name].file
-            raise DamagedError(f"{name} holds NaN or infinity. {file} is damaged: fetch it or make it again.")
+            raise NotFiniteError(f"{name} holds NaN or infinity. {file} is damaged: fetch it or make it again.")
         return values
 
     def lacking(self) -> list[str]:

@@ -120,6 +120,18 @@ def to_mlx(inventory: Inventory, weight: Weight, values: Tensor) -> dict[str, Te
     return {name: values.movedim(1, -1) if _is_convolution(name, shape) and kind != "minimax_m3_vl" else values}
 
 
+def config_from_mlx(config: dict[str, Any], stored_names: Iterable[str]) -> dict[str, Any]:
+    """Return the config under which Transformers computes what MLX does with a checkpoint's own.
+
+    MLX counts the query in MiMo's `sliding_window_size`, and Transformers adds one for it.
+    """
+    is_mimo = config.get("model_type") == "mimo_v2_flash" and config.get("sliding_window_size")
+    if not (is_mimo and any(".switch_mlp." in name for name in stored_names)):
+        return config
+    others = {key: value for key, value in config.items() if key != "sliding_window_size"}
+    return others | {"sliding_window": config["sliding_window_size"]}
+
+
 def from_mlx(entries: Entries, config: dict[str, Any], jang: bool) -> Entries:
     """Undo whichever of MLX's layouts the shapes and names show. The inventory undoes prefixes and `switch_mlp`."""
     entries, model_type = dict(entries), config["model_type"]
