@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from bitwright.backend.memory import release_memory
 from bitwright.backend.precision import Precision
 from bitwright.backend.threads import overlapped, together
 from bitwright.measure.experts import ExpertGradients, Sums, expert_sums
@@ -21,6 +22,9 @@ from bitwright.model.experts import Route
 from bitwright.model.lookups import Lookup
 from bitwright.model.tape import ENTRY, State
 from bitwright.model.weight import Weight
+
+#: The new gradients seldom fit the holes that the states leave, so the heap is trimmed after so many bytes of those.
+_TRIM_BYTES = 200_000_000
 
 #: Each time that a linear ran, its input and its output's gradient; for a table, the ids and their rows' gradient.
 Calls = dict[str, list[tuple[Tensor, Tensor]]]
@@ -76,6 +80,7 @@ def backward_stage(
         back = None
         if routing:
             gradient = _routed_gradient(model, stage, stream, routing, gradients)
+            release_memory()  # the chunks' gradients may just have moved into one tensor
             back = _backward_experts(model, stage, routing.route, gradient, saving)
             del gradient
         for name in linears:
@@ -85,10 +90,14 @@ def backward_stage(
                 module.forward = partial(_GradientOnly.apply, module, model.backend.precision)  # type: ignore[method-assign]
                 stack.callback(delattr, module, "forward")
         each = zip(stream.chunks, stream.states, gradients, strict=True)
-        for calls in stack.enter_context(overlapped(backward, each)):
+        chunk_bytes = sum(value.nbytes for value in stream.states[0].values())
+        chunks_per_trim = max(1, _TRIM_BYTES // max(1, chunk_bytes))
+        for count, calls in enumerate(stack.enter_context(overlapped(backward, each)), 1):
             for site, weights in sites.items():
                 _add(model, weights, calls, sums[site], directions[site])
             calls.clear()
+            if count % chunks_per_trim == 0:
+                release_memory()
     for site in sites:
         saving.save_directions(site, directions.pop(site))
     return {site: sums.pop(site).finish(stream.chunks[-1].tokens.stop) for site in sites}

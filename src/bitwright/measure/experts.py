@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bitwright.backend.threads import overlapped
+from bitwright.backend.threads import overlapped, threads_per_item
 from bitwright.measure.statistics import TEMPERING, Accumulator
 from bitwright.model.experts import Expert, Experts, Route, Run
 
@@ -34,6 +34,8 @@ def expert_sums(
     `back` is filled in along the way.
     """
     precision = experts.backend.precision
+    # Experts that run side by side keep their inputs' gradients, to be added in order. That can be all the tokens'.
+    runs_alone = threads_per_item() == torch.get_num_threads()
 
     def backward(expert: Expert, runs: list[Run]) -> tuple[dict[str, Sums], list[tuple[Tensor, Tensor]]]:
         up, down = (
@@ -59,7 +61,10 @@ def expert_sums(
                 if experts.traced.scales_input:
                     dx, dgate = dx * route.gates[token, slot, None], (dx * route.x[token]).sum(-1)
                 back.gates[token, slot] = dgate
-                inputs_gradients.append((token, dx))
+                if runs_alone:
+                    back.x.index_add_(0, token, dx)
+                else:
+                    inputs_gradients.append((token, dx))
             energy = up.add(inputs, dinner, overwrite=True)
             if back:
                 back.energy[token, slot] = energy
@@ -76,6 +81,7 @@ def expert_sums(
             for token, dx in inputs_gradients:
                 assert back
                 back.x.index_add_(0, token, dx)
+            inputs_gradients.clear()
     return finished
 
 
