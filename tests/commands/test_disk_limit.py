@@ -1,11 +1,13 @@
 """The least `--max-disk` that a job accepts at its start holds to its end."""
 
+import json
 import os
 import re
 from contextlib import contextmanager
 
 import pytest
 import tiny
+from PIL import Image
 from running import Listener
 
 import bitwright
@@ -67,6 +69,16 @@ def test_the_trials_of_max_kl_are_counted_for_a_plan_too(dense, text, work, size
     limit = least_limit(bitwright.plan, dense, **settings)
     assert bitwright.plan(dense, max_disk=limit, **settings).kl_search
     assert max(sizes) <= limit
+
+
+def test_pictures_and_the_hessians_of_a_tower_are_counted(source_of, tmp_path, out, work, sizes):
+    source = tiny.with_processor(source_of("idefics3"), tmp_path / "source")
+    Image.new("RGB", (40, 30), "red").save(tmp_path / "a.png")
+    (tmp_path / "data.jsonl").write_text(json.dumps({"image": "a.png", "text": tiny.words(300)}))
+    settings = {"bits": 4, "towers": 8, "calibration": tmp_path / "data.jsonl", "tokens": 128, "work_dir": work}
+    limit, listener = least_limit(bitwright.quantize, source, out, **settings), Listener()
+    bitwright.quantize(source, out, max_disk=limit, reporter=listener, **settings)
+    assert "Measuring the towers" in listener.stages and max(sizes) <= limit
 
 
 def test_a_job_resumes_within_its_limit_and_stale_pieces_give_way(dense, out, work, sizes):

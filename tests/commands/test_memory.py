@@ -93,7 +93,8 @@ def test_a_jobs_memory_counts_the_caches_of_writing_text(large_cache, text, monk
     monkeypatch.setattr("bitwright.backend.device.total_memory", lambda: 16 * 10**9)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     source, caches = open_source(large_cache), 128 * 128 * 2**17
-    assert standard_memory(source, Settings(tokens=16_384)) > PROCESS_BYTES + caches
+    preview = bitwright.plan(large_cache, bits=4, effort="quick", tokens=16_384).estimate
+    assert preview.memory_bytes == standard_memory(source, Settings(tokens=16_384)) > PROCESS_BYTES + caches
     assert standard_memory(source, Settings(tokens=16_384, sources=(text,))) < PROCESS_BYTES + caches
 
 

@@ -17,7 +17,7 @@ from bitwright.formats.options import Cache, Hardware, Refit
 from bitwright.model.rotation import why_not
 from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.job import Job, open_job
-from bitwright.pipeline.planning import check_job, give_notices, list_choices, preview, price_model
+from bitwright.pipeline.planning import check_job, give_notices, list_choices, preview, price_model, with_safe_biases
 from bitwright.pipeline.request import Request
 from bitwright.pipeline.selftest import check_workers, tested
 from bitwright.pipeline.settings import Text
@@ -98,7 +98,8 @@ def plan(
         source = Source(
             location, reporter, resources, None if as_ else request.no_mtp, adapter, rotate=request.options.rotate
         )
-        target = request.format(source.require_original().inventory, request.options)
+        options = with_safe_biases(source.require_original(), request.options, reporter)
+        target = request.format(source.inventory, options)
         choices = list_choices(
             source, target, request.size, reporter, reads_weights=settings.calibrated, for_axquant=bool(as_)
         )
