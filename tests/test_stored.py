@@ -104,3 +104,14 @@ def test_a_stored_ladder_takes_no_rung_with_another_template_or_stop_token(store
     path.write_text(path.read_text().replace("<|end|>", "<|end|>!").replace('"eos_token_id": 1', '"eos_token_id": 2'))
     with pytest.raises(bitwright.BitwrightError, match=f"another tokenizer, template.*{file}"):
         add_rung(stored, later)
+
+
+def test_stored_tokens_serve_until_the_stop_tokens_change(stored, later):
+    def writes_text():
+        work = later / "plan.json.work"
+        bitwright.plan(stored / "source", bpw=6, tokens=128, work_dir=work, reporter=(heard := Listener()))
+        return "Writing calibration text" in heard.stages
+
+    assert not writes_text()
+    (stored / "source/generation_config.json").write_text('{"eos_token_id": [1, 40]}')
+    assert writes_text()

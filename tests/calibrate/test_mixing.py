@@ -1,6 +1,7 @@
 """Several sources of calibration text."""
 
 import json
+import shutil
 
 import pytest
 from running import Listener, cli, cli_json, open_source
@@ -81,3 +82,16 @@ def test_a_second_input_does_not_replace_the_first(dense, flag):
 
 def test_a_preview_says_that_it_reads_no_text(dense, files):
     assert "is not read" in cli("plan", dense, "--bits", 4, "--effort", "quick", "--calibration", files[0]).stderr
+
+
+def test_text_that_the_model_wrote_is_reused_until_its_stop_tokens_change(dense, tmp_path):
+    def writes_text():
+        bitwright.plan(source, bits=4, tokens=128, work_dir=tmp_path / "work", reporter=(heard := Listener()))
+        return "Writing calibration text" in heard.stages
+
+    source = shutil.copytree(dense, tmp_path / "source")
+    assert writes_text()
+    (source / "LICENSE").write_text("Anyone may use it.")
+    assert not writes_text()
+    (source / "generation_config.json").write_text('{"eos_token_id": [1, 40]}')
+    assert writes_text()

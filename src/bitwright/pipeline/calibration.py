@@ -38,6 +38,7 @@ from bitwright.calibrate.windows import (
 from bitwright.errors import BitwrightError, UnreachableError
 from bitwright.model.blocks import Images
 from bitwright.model.inventory import Inventory
+from bitwright.pipeline import keys
 from bitwright.pipeline.settings import LIST_NEEDED, Settings, Text
 from bitwright.pipeline.source import Source
 from bitwright.progress import Quiet, Reporter
@@ -160,9 +161,10 @@ class Calibrator:
 
     def fresh(self, like: Tensor) -> Tensor:
         """More of the model's own text, which nothing was measured on."""
-        (count, length), seed, source = like.shape, self._settings.seed + 1, self._source
+        count, length = like.shape
+        seed = self._settings.seed + 1
         shape = max(1, min(int(FRESH_SHARE * count), FRESH_TOKENS // length)), length
-        if not (path := self._path(source.key("fresh", shape, seed, source.tokenizer.fingerprint))).exists():
+        if not (path := self._text_path("fresh", shape, seed)).exists():
             self._keep(self._written(shape, seed), path)
         return _load(path).calibration
 
@@ -211,10 +213,27 @@ class Calibrator:
         return sampling.writing_bytes(self._source.inventory, _passages(shape), self._workers.capacity())
 
     def _added_path(self, given: Windows) -> Path:
-        source = self._source
-        return self._path(
-            source.key("added", given.calibration.shape, self._settings.seed, source.tokenizer.fingerprint)
+        return self._text_path("added", given.calibration.shape, self._settings.seed)
+
+    def _text_path(self, purpose: str, shape: Sequence[int], seed: int) -> Path:
+        """Return the file of some text that the model writes."""
+        return self._released_path(purpose, shape, seed) or self._path(
+            keys.written_text(self._source, purpose, shape, seed)
         )
+
+    def _released_path(self, purpose: str, shape: Sequence[int], seed: int) -> Path | None:
+        """Return the file in which an earlier release saved that text, if it still serves.
+
+        Its name leaves out the stop tokens. So it is stamped with today's key when it is first met, and serves only
+        while that stays the same.
+        """
+        path = self._path(keys.released_text(self._source, purpose, shape, seed))
+        if not path.exists():
+            return None
+        key = keys.written_text(self._source, purpose, shape, seed)
+        if not any(self._work.glob(f"{path.name}.for-*")):
+            path.with_name(f"{path.name}.for-{key}").touch()
+        return path if path.with_name(f"{path.name}.for-{key}").exists() else None
 
     def _planned(self, record: CalibrationRecord) -> Calibration | None:
         """The tokens that a plan was measured on."""
@@ -349,32 +368,41 @@ class Calibrator:
         windows = joined([windows for _, windows in parts])
         return Calibration(windows, self._record(windows, _Text("mixed"), records))
 
+    def _released_default(self, shape: tuple[int, int]) -> Path | None:
+        """Return an earlier release's default text. Release 0.3.0 took the same count of tokens for any text."""
+        seed, is_alone = self._settings.seed, len(self._parts) == 1
+        if is_alone and self._settings.tokens is None:
+            usual = default_tokens(self._source.inventory) // shape[1], shape[1]
+            if path := self._released_path("default", usual, seed):
+                return path
+        path = self._released_path("default", shape, seed)
+        return path if path and (is_alone or _load(path).calibration.shape == shape) else None
+
     def _own_path(self, shape: tuple[int, int]) -> Path:
-        """Saved tokens are kept, as are those of a release whose default count was the same for any text."""
-        source, usual = self._source, (default_tokens(self._source.inventory) // shape[1], shape[1])
-        earlier, path = (
-            self._path(source.key(own, self._settings.seed, source.tokenizer.fingerprint)) for own in (usual, shape)
-        )
-        return earlier if self._settings.tokens is None and len(self._parts) == 1 and earlier.exists() else path
+        key = keys.written_text(self._source, "default", shape, self._settings.seed)
+        return self._released_default(shape) or self._path(key)
 
     def _own(self, shape: tuple[int, int]) -> Windows:
+        """Return the default text. It is saved in short windows, which are joined as this job's options allow."""
+        if released := self._released_default(shape):
+            return _load(released)
         source, path = self._source, self._own_path(shape)
         if not path.exists():
             given = library_windows(source.tokenizer, shape)
             written = self._written((shape[0] - len(given), shape[1]), self._settings.seed)
-            ids = torch.cat([given, written])
-            if len(self._parts) == 1:  # the windows of a mix have one length
-                # A limit on memory was checked for windows of the usual length.
-                ids = lengthened(ids, source.inventory.longest(WINDOW if source.resources.max_memory else LONG_WINDOW))
-            self._keep(ids, path)
-        return _load(path)
+            self._keep(torch.cat([given, written]), path)
+        if len(self._parts) > 1:  # the windows of a mix have one length
+            return _load(path)
+        # A limit on memory was checked for windows of the usual length.
+        length = source.inventory.longest(WINDOW if source.resources.max_memory else LONG_WINDOW)
+        return Windows(lengthened(_load(path).calibration, length))
 
     def _written(self, shape: tuple[int, int], seed: int) -> Tensor:
         """Windows of this shape, made of short passages."""
         source, passages = self._source, _passages(shape)
         for draft in self._work.glob(f"{UNFINISHED_FILE}.*.partial"):  # that of a run that was killed
             draft.unlink()
-        unfinished = UnfinishedText(self._work.absolute() / UNFINISHED_FILE, source.key(), self.unfinished_room)
+        unfinished = UnfinishedText(self._work.absolute() / UNFINISHED_FILE, keys.model(source), self.unfinished_room)
         written = sampling.write_text(
             source.model, source.tokenizer, passages, seed, self._workers, self._reporter, unfinished
         )

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -22,7 +21,7 @@ from bitwright.evaluate.traces import Traces
 from bitwright.formats.format import Format
 from bitwright.model.roles import Role
 from bitwright.model.weight import Weight
-from bitwright.pipeline import estimate
+from bitwright.pipeline import estimate, keys
 from bitwright.pipeline.calibration import Calibration, Calibrator, token_count, with_added, writing_bytes
 from bitwright.pipeline.disk import Demand, DiskBudget, SavedWork
 from bitwright.pipeline.settings import Settings
@@ -33,7 +32,6 @@ from bitwright.round.distillation import refitted
 from bitwright.sizes import format_size
 from bitwright.store.damage import discard_damaged_tokens
 
-_SOFTWARE = ("bitwright", "torch", "transformers", "numba")
 _MOST_MEMORY = 0.85
 _WIDEST_TOWER = 8192  # a projector that joins many patches has more columns than the pictures have tokens
 
@@ -107,15 +105,13 @@ class Job:
 
     def measured(self, windows: Windows) -> Path:
         """The folder of the statistics of these windows."""
-        narrow = () if self.precision == torch.float32 else (str(self.precision),)
-        key = self.source.key(windows.sha256, windows.calibration.shape[1], self.settings.seed, *narrow)
-        return self.work.absolute() / f"measured-{key}"
+        return self.work.absolute() / keys.measured(self.source, windows, self.settings.seed, self.precision)
 
     def observed(self, windows: Windows | None) -> Path:
         """Return the folder of the activations that are sampled on these windows, or else on random tokens."""
         cached = [weight.name for weight in self.source.inventory.weights.values() if self.target.cache_bytes(weight)]
-        key = self.source.key(windows and self.measured(windows).name, cached, software())
-        return self.work.absolute() / f"observed-{key}"
+        measured = self.measured(windows).name if windows else None
+        return self.work.absolute() / keys.observed(self.source, measured, cached)
 
     def measurable_towers(self, weights: Iterable[Weight]) -> list[Weight]:
         """Return those that get Hessians. Under a limit, none may be wider than the language model's widest."""
@@ -169,7 +165,7 @@ def open_job(
 
 
 def saved_traces(source: Source, work: Path) -> Traces:
-    return Traces(lambda key: work / f"traced-{source.key(key, software())}.safetensors")
+    return Traces(lambda windows: work / keys.traced(source, windows))
 
 
 def precision_for(source: Source, capacity: Capacity) -> torch.dtype:
@@ -231,7 +227,3 @@ def _check_refit(target: Format, obstacle: str | None) -> None:
     for role in target.options.refit_roles:
         if not refitted(target.inventory, [role]):
             raise BitwrightError(f"This model has no {role}s to refit. Drop --refit {role}s.")
-
-
-def software() -> dict[str, str]:
-    return {package: version(package) for package in _SOFTWARE}

@@ -26,6 +26,8 @@ from bitwright.pipeline.source import Source
 SIDE_FILES = "tokenizer, template, generation config or licence"
 
 _SOFTWARE = ("bitwright", "torch", "transformers", "numba")
+#: The endings of the files that say how text is split into tokens.
+_SPLITTING_FILES = ("tokenizer.json", "merges.txt", ".model")
 
 
 def software() -> dict[str, str]:
@@ -37,6 +39,24 @@ def _key(source: Source, *settings: object) -> str:
     """Every saved result depends on the config, the weights, the adapter and the rotation."""
     rotated = ["rotated"] if source.artifact.turns else []
     return hashlib.sha256(json.dumps([source.record.sha256, *settings, *rotated]).encode()).hexdigest()[:20]
+
+
+def model(source: Source) -> str:
+    """Return the hash of the model alone."""
+    return _key(source)
+
+
+def written_text(source: Source, purpose: str, shape: Sequence[int], seed: int) -> str:
+    """Name text that the model wrote. Its prompts come from the template, and a stop token ends a passage."""
+    tokenizer = source.tokenizer
+    rules = {name: digest for name, digest in source.side_file_hashes.items() if name.endswith(_SPLITTING_FILES)}
+    return _key(source, "text", purpose, shape, seed, tokenizer.fingerprint, sorted(tokenizer.stops), rules)
+
+
+def released_text(source: Source, purpose: str, shape: Sequence[int], seed: int) -> str:
+    """Name the same as releases 0.3.0 and 0.5.0 did, whose saved tokens are kept."""
+    purposes = [] if purpose == "default" else [purpose]
+    return _key(source, *purposes, shape, seed, source.tokenizer.fingerprint)
 
 
 def measured(source: Source, windows: Windows, seed: int, precision: torch.dtype) -> str:

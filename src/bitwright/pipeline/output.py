@@ -30,7 +30,8 @@ from bitwright.formats.gguf.writing import FILE
 from bitwright.formats.mlx.drafter import MTP_FILE
 from bitwright.model.blocks import BlockModel
 from bitwright.pipeline.calibration import Calibration
-from bitwright.pipeline.job import Job, software
+from bitwright.pipeline.job import Job
+from bitwright.pipeline.keys import software
 from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest, account
 from bitwright.pipeline.ranges import TypeLimits, activation_ranges
 from bitwright.pipeline.writing import Written

@@ -29,7 +29,8 @@ from bitwright.model.roles import Role
 from bitwright.model.selection import selection_rule
 from bitwright.pipeline import estimate
 from bitwright.pipeline.calibration import Calibration, token_count
-from bitwright.pipeline.job import Job, precision_for, software, standard_memory
+from bitwright.pipeline.job import Job, precision_for, standard_memory
+from bitwright.pipeline.keys import software
 from bitwright.pipeline.ranges import TypeLimits, activation_ranges, choose_dtype
 from bitwright.pipeline.settings import Settings
 from bitwright.pipeline.source import Source

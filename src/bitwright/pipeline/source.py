@@ -201,11 +201,6 @@ class Source:
         if "local" in vars(self):
             self.local.checkpoint.store.stop_prefetching()
 
-    def key(self, *settings: object) -> str:
-        """A name for saved work that depends on this model and these settings, and on nothing else."""
-        settings += ("rotated",) * bool(self.artifact.turns)
-        return hashlib.sha256(json.dumps([self.record.sha256, *settings]).encode()).hexdigest()[:20]
-
     def check_model(self, target: Format) -> None:
         """Refuse a model that we or the format's runtime would get wrong. The trial writes temporary files."""
         self.name_left_out_files()
