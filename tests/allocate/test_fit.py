@@ -150,7 +150,8 @@ def test_mlx_lm_can_hold_the_smallest_cache_that_is_offered(tmp_path, out, monke
     source = tiny.make(tmp_path / "source", family, **LONG | settings)
     plan = fitted(source, least(source, 32768), 32768)
     assert plan.kv_cache.default_bits == bits
-    result = bitwright.quantize(source, out, fit=plan.memory.fit_bytes, context=32768, effort="quick")
+    rounded = bitwright.plan(source, bits=8, effort="quick")
+    result = bitwright.quantize(source, out, plan=rounded.model_copy(update={"memory": plan.memory}))
     assert result.passed and result.comparison
     model = mlx_model(out)
     first, second = (mlx_buffers(model, plan, tokens)[0] for tokens in (256, 512))

@@ -85,3 +85,14 @@ def test_a_runtime_that_would_compute_in_float16_is_refused_before_rounding(tmp_
     with pytest.raises(bitwright.BitwrightError, match=r"would compute in float16.*--to gguf"):
         bitwright.quantize(source, out, to=to, bits=4, effort="quick", reporter=(heard := Listener()))
     assert "Rounding" not in heard.stages
+
+
+def test_saved_ranges_that_are_damaged_or_lost_are_found_again(loud, text, tmp_path):
+    options = {"to": "gguf", "bpw": 5.2, "calibration": text, "tokens": 256, "work_dir": tmp_path}
+    first = bitwright.plan(loud, **options)
+    damaged, lost, *_ = sorted(tmp_path.glob("measured-*/ranges*"))
+    saved = damaged.read_bytes(), lost.read_bytes()
+    damaged.write_bytes(saved[0][:-4] + bytes(4))
+    lost.unlink()
+    assert bitwright.plan(loud, reporter=(heard := Listener()), **options).tensors == first.tensors
+    assert "Measuring" not in heard.stages and (damaged.read_bytes(), lost.read_bytes()) == saved

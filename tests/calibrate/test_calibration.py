@@ -11,9 +11,10 @@ from bitwright.calibrate import sampling
 from bitwright.calibrate.library import library_windows
 from bitwright.calibrate.windows import cut_windows, default_tokens
 from bitwright.evaluate.text import built_in_texts
-from bitwright.pipeline import calibration
+from bitwright.pipeline import calibration, keys
 from bitwright.pipeline.settings import Settings
 from bitwright.progress import Reporter
+from bitwright.store.scratch import save_atomically
 
 
 @pytest.fixture(scope="module")
@@ -76,16 +77,13 @@ def test_the_default_text_has_windows_as_long_as_the_model_and_the_tokens_allow(
     assert made.windows.calibration.shape == shape and made.record.length == shape[1]
 
 
-def test_saved_short_windows_stay_short(dense, tmp_path, monkeypatch):
+def test_an_earlier_releases_short_windows_stay_short(dense, tmp_path):
     source = open_source(tiny.edited(dense, tmp_path / "longer", max_position_embeddings=4096))
-
-    def record():
-        return calibration.Calibrator(source, Settings(tokens=8192), tmp_path, Reporter()).calibrate().record
-
-    with monkeypatch.context() as patched:
-        patched.setattr(calibration, "LONG_WINDOW", 256)
-        saved = record()
-    assert saved.length == 256 and record() == saved
+    saved = torch.randint(64, (32, 256), generator=torch.Generator().manual_seed(0))
+    name = keys.released_text(source, "default", saved.shape, 0)
+    save_atomically({"calibration": saved}, tmp_path / f"tokens-{name}.safetensors")
+    made = calibration.Calibrator(source, Settings(tokens=8192), tmp_path, Reporter()).calibrate()
+    assert made.windows.calibration.equal(saved)
 
 
 def test_self_written_text_is_seeded(source):

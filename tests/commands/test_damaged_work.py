@@ -57,7 +57,7 @@ def test_any_changed_byte_or_name_shows(tmp_path):
 
 @pytest.mark.parametrize("kept", [0, measurements.KEPT_HESSIAN_BYTES])
 def test_each_file_of_the_passes_at_each_step(moe, tmp_path, monkeypatch, kept):
-    """Every state file at every step, and every statistic once all are saved."""
+    """Every state file at every step, and every statistic once all are saved. test_ranges.py has the ranges' files."""
     monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", kept)
     model, windows, clean, moments = block_model(moe), Windows(tiny.IDS), tmp_path / "clean", []
     clean.mkdir()
@@ -74,7 +74,7 @@ def test_each_file_of_the_passes_at_each_step(moe, tmp_path, monkeypatch, kept):
         passes.measure(model, windows, 0, clean, Listener())
     cases = [(folder, file) for folder in moments for file in sorted(folder.glob("state-*"))]
     cases += [(folder, file) for folder in moments for file in sorted(folder.glob("model*"))[-1:]]
-    cases += [(clean, file) for file in sorted(clean.glob("*.safetensors" if kept else "*experts*"))]
+    cases += [(clean, file) for file in sorted(clean.glob("[!r]*.safetensors" if kept else "*experts*"))]
     for (folder, file), harm in zip(cases, cycle(HARMS)):
         again, listener = shutil.copytree(folder, tmp_path / "again"), Listener()
         harm(again / file.name)

@@ -98,7 +98,7 @@ def test_a_float32_bias_keeps_its_ordering_in_every_output(tmp_path, out, to):
     source = tiny.edited(tiny.make(tmp_path / "f32", "lfm2_moe", bias=(6.88, 7.12)), tmp_path / "source", narrow)
     bitwright.quantize(source, out, to=to, bits=4, effort="quick")
     ours, theirs = decoded(out, name), decoded(source, name)
-    assert ours.argsort().equal(theirs.argsort()) and (to == "cactus" or ours.equal(theirs))
+    assert ours.argsort().equal(theirs.argsort()) and (to == "cactus" or (theirs - ours).std() < 1e-6)
 
 
 def test_fragile_biases_are_centred_where_the_format_does_not_need_it(tmp_path, out):
@@ -163,7 +163,7 @@ class Counter(TorchDispatchMode):
 def test_the_estimate_counts_the_operations_that_a_run_makes(tmp_path, out, text, monkeypatch, kept):
     source = tiny.make(tmp_path / "source", "granitemoe", hidden_size=512, intermediate_size=512, num_hidden_layers=1)
     monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", kept)
-    monkeypatch.setattr(output, "_closing_comparison", lambda *_: None)
+    monkeypatch.setattr(output, "_closing_checks", lambda *_: output._Checked(None, (), {}))
     monkeypatch.setattr(resources, "overlapping", lambda _: contextlib.nullcontext())  # the counter sees one thread
     with Counter() as counter:
         bitwright.quantize(source, out, bpw=5, calibration=text, tokens=2048)

@@ -65,7 +65,7 @@ def test_a_work_folder_is_reused_only_for_the_same_model_and_text(dense, tmp_pat
 
 
 def test_a_failed_run_leaves_no_output_and_keeps_its_measurements(dense, out, text, monkeypatch):
-    def full(*_):
+    def full(*_, **__):
         raise OSError(28, "No space left on device")
 
     arguments = "quantize", dense, "-o", out, "--bpw", 5, "--calibration", text, "--tokens", 512

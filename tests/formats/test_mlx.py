@@ -115,11 +115,12 @@ def test_an_image_matches_in_mlx_vlm_with_the_tower_quantized(source_of, family,
     assert tiny.distance(vlm_logits(out, ids, images | {"pixel_values": -images["pixel_values"]}), expected) > 0.05
 
 
-def test_shared_indexers_run_in_the_loader_that_the_notice_names(make, out):
+def test_shared_indexers_run_in_the_loader_that_the_card_names(make, out):
     """With few heads, many positions score exactly zero, and the two libraries break the ties differently."""
-    source, listener = make("glm_moe_dsa", **tiny.VARIANTS["glm_shared"][1], index_n_heads=32), Listener()
-    bitwright.quantize(source, out, bits=8, effort="quick", reporter=listener)
-    assert any("Load it with mlx-vlm" in notice for notice in listener.notices)
+    source = make("glm_moe_dsa", **tiny.VARIANTS["glm_shared"][1], index_n_heads=32)
+    result = bitwright.quantize(source, out, bits=8, effort="quick")
+    assert "Load it with mlx-vlm" in result.manifest.cautions["mlx-lm"]
+    assert "mlx_vlm.generate" in (out / "README.md").read_text()
     assert tiny.distance(vlm_logits(out), logits(out)) < 2e-4
     with pytest.raises(ValueError, match="indexer"):
         mlx_logits(out)

@@ -40,7 +40,7 @@ def test_a_rotary_embedding_in_complex_numbers_is_no_choice(source_of):
 
 def test_what_a_runtime_gets_wrong_is_on_the_card(source_of, out):
     bitwright.quantize(source_of("glm_shared"), out, bits=4, effort="quick")
-    assert "Some layers share an indexer" in (out / "README.md").read_text()
+    assert "cannot share an indexer among layers" in (out / "README.md").read_text()
 
 
 def test_a_table_of_experts_by_token_is_no_fault(tmp_path):
@@ -65,7 +65,7 @@ def test_what_a_block_does_with_its_experts_output_is_seen(source_of, family, ga
 @pytest.mark.parametrize("family", tiny.UNUSUAL)
 def test_unusual_structures_run_at_max_effort_on_their_own_text(source_of, family, out):
     settings = {"bits": 8, "group_size": 32, "effort": "max", "tokens": 64}
-    settings["to"] = "compressed-tensors" if family == "llama4_text" else "mlx"
+    settings["to"] = "compressed-tensors" if family in ("llama4_text", "opt") else "mlx"
     assert bitwright.quantize(source_of(family), out, **settings).comparison.artifacts[0].kl < 0.02
 
 

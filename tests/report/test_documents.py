@@ -112,9 +112,9 @@ def test_compare_charts_artifacts_of_any_format(dense, tmp_path):
         "What was lost",
         "By position",
         "By layer",
-        *(f"Inside {o}" for o in outputs),
+        *(f"Inside {output.name}" for output in outputs),
     ]
-    assert page.count("<caption>Bits per weight") == 2
+    assert page.count("<caption>Bits per weight") == 2 and str(tmp_path) not in page
     assert "overwrites nothing" in cli("compare", dense, outputs[0], "--html", tmp_path / "page.html", code=2).stderr
 
 
