@@ -14,10 +14,10 @@ from speed import Stopwatch
 
 import bitwright
 from bitwright.backend.resources import Resources
-from bitwright.model.generated import generate_checkpoint
+from bitwright.model.tiny import generate_checkpoint
 from bitwright.pipeline import estimate
 from bitwright.pipeline.calibration import token_count
-from bitwright.pipeline.settings import Settings
+from bitwright.pipeline.request import Settings
 
 #: For the check, which the CPU must run too.
 CHECK_TOKENS, CHECK_VOCABULARY, CHECK_EXPERTS = 1024, 2048, 16

@@ -14,9 +14,9 @@ from bitwright.backend.matmul import fast_matmul
 from bitwright.backend.resources import Resources
 from bitwright.evaluate.comparison import Compared, compare_models
 from bitwright.evaluate.text import Scored, spread_windows
-from bitwright.formats.artifact import open_any
-from bitwright.model.blocks import BlockModel
-from bitwright.model.weights import Weights
+from bitwright.formats.read.model import open_any
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.weights.loader import Weights
 from bitwright.pipeline.source import Source
 
 WINDOWS, LENGTH = 6, 128

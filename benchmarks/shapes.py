@@ -10,15 +10,15 @@ from bitwright.codecs.scalar import Scalar
 from bitwright.codecs.scheme import Scheme
 from bitwright.measure.metrics import expert_runs
 from bitwright.measure.statistics import row_tiles
-from bitwright.model.binding import take_inventory
-from bitwright.model.graph import graph_of
-from bitwright.model.inventory import Inventory
+from bitwright.model.graph.trace import graph_of
+from bitwright.model.weights.binding import take_inventory
+from bitwright.model.weights.inventory import Inventory
 from bitwright.round.bundles import bundled
 from bitwright.round.launches import Problem, solve_all
 from bitwright.round.tasks import Task
-from bitwright.solver.grid import Rounded
-from bitwright.solver.groups import GroupMetric
-from bitwright.solver.rows import RowMetric, block_rows
+from bitwright.solver.grid import QuantizedTensor
+from bitwright.solver.groups import BlockLDL
+from bitwright.solver.rows import OutputLDL, block_rows
 from bitwright.store.header import TensorInfo
 
 _QWEN3 = {"vocab_size": 151_936, "head_dim": 128, "num_attention_heads": 32, "tie_word_embeddings": False}
@@ -58,24 +58,24 @@ def launches(config: dict, memory: int) -> Iterator[tuple[int, int]]:
     class Counting(Scalar):
         def search(self, W, outer, **_settings):
             calls.append((W.shape[0] * W.shape[1], W.shape[2]))
-            return Rounded(W, W[..., :1], W[..., :1]), W[..., 0]
+            return QuantizedTensor(W, W[..., :1], W[..., :1]), W[..., 0]
 
     def problems(task: Task) -> Iterator[Problem]:
-        site, count = inventory.sites()[task.site], task.experts.stop - task.experts.start
-        metric = GroupMetric.diagonal(empty(count, site[0].shape[-1]))
-        for weight in site:
+        input_group, count = inventory.input_groups()[task.input_group], task.experts.stop - task.experts.start
+        metric = BlockLDL.diagonal(empty(count, input_group[0].shape[-1]))
+        for weight in input_group:
             W = empty(count, *weight.shape[-2:])
             tiles = [
-                RowMetric(empty(n, dtype=torch.long), block_rows(n), empty(n, n), empty(n)) for n in row_tiles(weight)
+                OutputLDL(empty(n, dtype=torch.long), block_rows(n), empty(n, n), empty(n)) for n in row_tiles(weight)
             ]
             yield Problem(
                 codec, W.shape, metric, tiles, lambda rows, W=W: (W[:, rows], W[:, rows, :0]), lambda *_: None
             )
 
     codec, tasks = Counting(4, 64, torch.bfloat16), []
-    for name, site in inventory.sites().items():
-        schemes = {weight.name: (Scheme(4, 64),) for weight in site}
-        tasks += [Task(name, run, schemes, Path(name)) for run in expert_runs(site[0], batches.elements)]
+    for name, input_group in inventory.input_groups().items():
+        schemes = {weight.name: (Scheme(4, 64),) for weight in input_group}
+        tasks += [Task(name, run, schemes, Path(name)) for run in expert_runs(input_group[0], batches.elements)]
     for _, bundle in bundled(inventory, tasks, batches.room, lambda _: 0):
         solve_all([problem for task in bundle for problem in problems(task)], batches, 0, 0)
     yield from calls

@@ -11,9 +11,9 @@ import bitwright
 from bitwright.backend.resources import Resources
 from bitwright.formats.mlx.format import Mlx
 from bitwright.formats.options import Options
-from bitwright.model.generated import generate_checkpoint
+from bitwright.model.tiny import generate_checkpoint
 from bitwright.pipeline.job import open_job
-from bitwright.pipeline.settings import Settings
+from bitwright.pipeline.request import Settings
 from bitwright.pipeline.source import Source
 
 

@@ -25,8 +25,8 @@ from bitwright.formats.gguf.format import FILE, GgufTwin
 from bitwright.formats.gguf.runtime import run_twin
 from bitwright.formats.mlx.format import Mlx
 from bitwright.formats.options import Options
-from bitwright.model.weights import Weights
-from bitwright.pipeline.trial import Saved, median_error, write_float
+from bitwright.model.weights.loader import Weights
+from bitwright.pipeline.trial import SavedTensors, median_error, write_float
 
 LIMIT = 3e-3
 IDS = tiny.IDS[:1]
@@ -113,7 +113,7 @@ def outcome(to, configure, settings, folder):
     ties = model.all_tied_weights_keys
     values = revert_weight_conversion(model, {k: v for k, v in model.state_dict().items() if k not in ties})
     try:
-        weights = Weights(Saved(json.loads(model.config.to_json_string()), values))
+        weights = Weights(SavedTensors(json.loads(model.config.to_json_string()), values))
         target = {"mlx": Mlx, "gguf": GgufTwin}[to](weights.inventory, Options())
         write_float(target, weights, folder)
     except BitwrightError as error:
@@ -127,7 +127,7 @@ def outcome(to, configure, settings, folder):
     except Exception as error:  # noqa: BLE001 - whatever the runtime raises
         return "fails", repr(error)
     error = median_error(found[-12:], expected[0, -13:-1])
-    told = target.departs or any(int(n) < IDS.shape[1] for n in re.findall(r"beyond (\d+)", str(target.notices)))
+    told = target.has_mismatch or any(int(n) < IDS.shape[1] for n in re.findall(r"beyond (\d+)", str(target.notices)))
     words = ("needless", "agrees") if error < LIMIT else ("notice", "wrong")
     return words[not told], f"{error:.3f}"
 

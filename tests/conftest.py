@@ -53,9 +53,9 @@ def calibrated(text):
 @pytest.fixture
 def batches(monkeypatch):
     """Sets the sizes of the CPU's batches."""
-    from bitwright.backend.device import Backend, Batches
+    from bitwright.backend.device import Backend, BatchSizes
 
-    return lambda **sizes: monkeypatch.setattr(Backend, "largest_batches", lambda *_: Batches(**sizes))
+    return lambda **sizes: monkeypatch.setattr(Backend, "largest_batches", lambda *_: BatchSizes(**sizes))
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from bitwright.backend.resources import Resources
 from bitwright.cli.main import app
 from bitwright.evaluate.divergence import trace
 from bitwright.evaluate.serving import round_as_served
-from bitwright.formats.artifact import open_artifact
-from bitwright.model.blocks import BlockModel
-from bitwright.model.weights import Weights
+from bitwright.formats.read.model import open_artifact
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.weights.loader import Weights
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 

@@ -3,7 +3,7 @@
 import torch
 
 from bitwright.solver import solver
-from bitwright.solver.groups import GroupMetric
+from bitwright.solver.groups import BlockLDL
 
 
 def solve(W, H, order, grid, descents):
@@ -16,7 +16,7 @@ def solve(W, H, order, grid, descents):
         target = (W[:, left] + (W - found)[:, past] @ H[past][:, left] @ inverse)[:, : grid.group]
         within = torch.linalg.inv(inverse[: grid.group, : grid.group])
         pivots = torch.stack([1 / torch.linalg.inv(within[i:, i:])[0, 0] for i in range(grid.group)])
-        first, _ = solver.solve(target[None].float(), GroupMetric.diagonal(pivots[None].float()), grid)
+        first, _ = solver.solve(target[None].float(), BlockLDL.diagonal(pivots[None].float()), grid)
         line = first.scales[0].double(), first.biases[0].double()
         state.append(_polish(target, within, _gptq(target, within, *line, grid), *line, grid))
         found[:, own] = _values(*state[-1])

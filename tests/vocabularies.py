@@ -18,8 +18,8 @@ from running import open_source
 from sentencepiece import SentencePieceTrainer
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from bitwright.formats.gguf.splitting import RULES
-from bitwright.formats.gguf.vocabulary import add_vocabulary
+from bitwright.formats.gguf.tokenizer.pretokenizers import RULES
+from bitwright.formats.gguf.tokenizer.write import add_vocabulary
 
 SPECIALS = ["<|start|>", "<|stop|>", "<|turn|>", "<|tool|>", "<|look|>", "<|eot_id|>"]
 TEMPLATE = tiny.TEMPLATE.replace("<|end|>", "<|stop|>")

@@ -7,7 +7,7 @@ from pathlib import Path
 import bitwright
 from bitwright.backend.resources import Resources
 from bitwright.pipeline.calibration import Calibrator
-from bitwright.pipeline.settings import Settings
+from bitwright.pipeline.request import Settings
 from bitwright.pipeline.source import Source
 
 if __name__ == "__main__":

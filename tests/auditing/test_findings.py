@@ -8,7 +8,7 @@ import sparse
 from running import cli, cli_json
 
 import bitwright
-from bitwright.formats import patterns
+from bitwright.formats.read import patterns
 from bitwright.store.floats import encode, through
 
 ROUTER, DENSE, ATTENTION = "model.layers.1.mlp.gate", "model.layers.0.mlp", "model.layers.0.self_attn"

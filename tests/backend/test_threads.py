@@ -10,7 +10,7 @@ from running import block_model
 import bitwright
 from bitwright.backend import resources, threads
 from bitwright.backend.threads import overlapped, overlapping
-from bitwright.model.blocks import BlockModel
+from bitwright.model.run.blocks import BlockModel
 
 
 @pytest.fixture(autouse=True)

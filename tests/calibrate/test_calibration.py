@@ -12,7 +12,7 @@ from bitwright.calibrate.library import library_windows
 from bitwright.calibrate.windows import cut_windows, default_tokens
 from bitwright.evaluate.text import built_in_texts
 from bitwright.pipeline import calibration, keys
-from bitwright.pipeline.settings import Settings
+from bitwright.pipeline.request import Settings
 from bitwright.progress import Reporter
 from bitwright.store.scratch import save_atomically
 

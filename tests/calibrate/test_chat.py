@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 import bitwright
 from bitwright.calibrate import sampling
-from bitwright.model.chat import Chat
+from bitwright.text.chat import Chat
 
 ASKED, ANSWERED = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
 SYSTEM = {"role": "system", "content": "s"}

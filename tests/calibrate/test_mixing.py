@@ -9,7 +9,7 @@ from running import Listener, cli, cli_json, open_source
 import bitwright
 from bitwright.calibrate import sampling
 from bitwright.pipeline.calibration import Calibrator
-from bitwright.pipeline.settings import Settings
+from bitwright.pipeline.request import Settings
 
 
 @pytest.fixture

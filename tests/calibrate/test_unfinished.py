@@ -8,7 +8,7 @@ from running import open_source
 import bitwright
 from bitwright.backend.workers import Workers
 from bitwright.calibrate import sampling, unfinished
-from bitwright.model.decoding import Decoder
+from bitwright.model.run.generate import Decoder
 from bitwright.progress import Reporter
 
 SHAPE = 8, 12

@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 import bitwright
-from bitwright.formats.artifact import open_source
-from bitwright.model.blocks import BlockModel
-from bitwright.model.weights import Weights
+from bitwright.formats.read.model import open_source
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.weights.loader import Weights
 from bitwright.store.loaded import as_location
 
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 import bitwright
 from bitwright.formats.mlx.format import Mlx
-from bitwright.model.roles import Role, role_of
+from bitwright.model.graph.roles import Role, role_of
 
 MOE = "model.layers.0.block_sparse_moe"
 UP = "model.layers.1.mlp.up_proj.weight"

@@ -10,10 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import bitwright
 from bitwright.backend import device, resources
 from bitwright.evaluate import divergence
-from bitwright.formats.artifact import open_artifact
+from bitwright.formats.read.model import open_artifact
 from bitwright.measure import passes
-from bitwright.model import attention
-from bitwright.model.weights import Weights
+from bitwright.model.run import attention
+from bitwright.model.weights.loader import Weights
 from bitwright.pipeline import selftest, stages
 from bitwright.solver import placement
 
@@ -128,7 +128,7 @@ def test_running_out_of_memory_halves_the_batches(moe, tmp_path, calibrated, bat
         return backward(model, stage, *rest)
 
     def hungry_rounding(quantizer, tasks):
-        if quantizer.weights.backend.batches.tokens > 512 and tasks[0].site.startswith("model.layers.1"):
+        if quantizer.weights.backend.batches.tokens > 512 and tasks[0].input_group.startswith("model.layers.1"):
             raise RuntimeError("MPS backend out of memory")
         round_tasks(quantizer, tasks)
 

@@ -13,7 +13,7 @@ from bitwright.codecs.scalar import Scalar
 from bitwright.pipeline import distilling, estimate, stages
 from bitwright.round import distillation
 from bitwright.round.tunable import Tunable
-from bitwright.solver.groups import GroupMetric
+from bitwright.solver.groups import BlockLDL
 
 ROUTER, NORM = "model.layers.0.block_sparse_moe.router.layer.weight", "model.layers.0.input_layernorm.weight"
 
@@ -124,7 +124,7 @@ def test_tuned_grids_are_stored_as_they_were_learned(kind):
 
     codec, draws = Scalar(4, 64, torch.float16) if kind == "affine" else ggml_codec(kind), torch.manual_seed(0)
     W, (span, has_offsets) = torch.randn(1, 8, 512, generator=draws), codec.tuning
-    rounded, _ = codec.search(W, codec.outer_scales(W), metric=GroupMetric.diagonal(torch.ones(1, 512)))
+    rounded, _ = codec.search(W, codec.outer_scales(W), metric=BlockLDL.diagonal(torch.ones(1, 512)))
     gains, offsets = 0.1 * torch.randn(2, 1, 8, 512 // span, generator=draws)
     tuned = codec.tuned(rounded, 1 + gains, *[offsets] * has_offsets)
     wanted = rounded.decode() * (1 + gains).repeat_interleave(span, -1) + has_offsets * offsets.repeat_interleave(

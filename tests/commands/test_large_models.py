@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import bitwright
 from bitwright.backend import resources
 from bitwright.measure import measurements
-from bitwright.model.cache import cache_layers
+from bitwright.model.graph.cache import cache_layers
 from bitwright.pipeline import output
 
 DOWN, UP = (f"model.layers.0.mlp.{part}_proj.weight" for part in ("down", "up"))

@@ -12,12 +12,12 @@ from bitwright.backend.resources import PROCESS_BYTES, Resources
 from bitwright.calibrate import sampling
 from bitwright.commands import compare
 from bitwright.evaluate.text import text_windows
-from bitwright.model import rotation
-from bitwright.model.rotation import Turn
-from bitwright.model.temporaries import largest_temporary
+from bitwright.model.run.temporaries import largest_temporary
+from bitwright.model.weights import rotation
+from bitwright.model.weights.rotation import Rotation
 from bitwright.pipeline.estimate import comparison_batch
 from bitwright.pipeline.job import standard_memory
-from bitwright.pipeline.settings import Settings
+from bitwright.pipeline.request import Settings
 
 
 class Largest(TorchDispatchMode):
@@ -74,7 +74,7 @@ def test_a_text_too_long_to_cut_so_many_windows_from_is_refused(dense, monkeypat
         text_windows(pieces, tokenizer, 100, 8, "it", room=10**5)
 
 
-@pytest.mark.parametrize("turn", [Turn(-1, "norm"), Turn(-2), Turn(-1, heads=(-2, 8))])
+@pytest.mark.parametrize("turn", [Rotation(-1, "norm"), Rotation(-2), Rotation(-1, heads=(-2, 8))])
 def test_a_large_tensor_is_rotated_in_pieces_to_the_same_values(turn, monkeypatch):
     values, norm = torch.randn(1000, 96).bfloat16(), torch.rand(96)
     whole = turn.applied(values, lambda _: norm)

@@ -14,7 +14,7 @@ from running import Listener, cli, cli_json
 import bitwright
 from bitwright.evaluate import comparison, runtimes
 from bitwright.evaluate.verdict import is_far_above
-from bitwright.formats.artifact import open_any
+from bitwright.formats.read.model import open_any
 
 QUICK, SHORT = {"bits": 4, "effort": "quick"}, {"windows": 3, "length": 48}
 

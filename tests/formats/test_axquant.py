@@ -9,7 +9,7 @@ from running import Listener, cli, cli_json, logits
 import bitwright
 from bitwright.formats.axquant.rules import average_bits, axquant_role, distribution
 from bitwright.formats.axquant.schema import AxPlan
-from bitwright.model.roles import role_of
+from bitwright.model.graph.roles import role_of
 
 
 @pytest.fixture

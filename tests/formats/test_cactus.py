@@ -9,14 +9,14 @@ from safetensors.torch import load_file
 
 import bitwright
 from bitwright.codecs.scheme import FLOAT
-from bitwright.formats.cactus.codec import Codebook, decode_file, encode_cq
 from bitwright.formats.cactus.format import Cactus
-from bitwright.formats.cactus.layout import DENSE_ROTATION, INTERLEAVED, Layout
+from bitwright.formats.cactus.layout import DENSE_ROTATION, INTERLEAVED, TensorFileLayout
 from bitwright.formats.cactus.names import ADAPTERS, file_name
+from bitwright.formats.cactus.tensor_file import CactusCodec, decode_file, encode_cq
 from bitwright.formats.options import Options
-from bitwright.model.binding import take_inventory
+from bitwright.model.weights.binding import take_inventory
 from bitwright.solver.basis import Basis, hadamard, random_signs
-from bitwright.solver.grid import Rounded
+from bitwright.solver.grid import QuantizedTensor
 
 BIAS = "model.layers.1.feed_forward.expert_bias"
 
@@ -39,9 +39,9 @@ def test_files_follow_the_layouts_formulae(bits, flags):
     group = 64 if flags == DENSE_ROTATION else 32
     codes, norms = torch.randint(1 << bits, (8, 64), dtype=torch.uint8), torch.randn(8, 64 // group).half().float()
     basis = Basis((torch.rand(64) + 0.5).half().float(), random_signs(group)[:, None] * hadamard(group))
-    layout = Layout(f"CQ{bits}", (8, 64), group, flags)
-    rounded = Rounded(codes, norms, 0 * norms, Codebook.of(layout).levels)
-    content = encode_cq(layout, Codebook.of(layout).encode(rounded), basis).numpy().tobytes()
+    layout = TensorFileLayout(f"CQ{bits}", (8, 64), group, flags)
+    rounded = QuantizedTensor(codes, norms, 0 * norms, CactusCodec.of(layout).levels)
+    content = encode_cq(layout, CactusCodec.of(layout).encode(rounded), basis).numpy().tobytes()
     stream = int.from_bytes(content[-layout.data_bytes :], "little")
     for n, k in torch.cartesian_prod(torch.arange(8), torch.arange(64)).tolist():
         j, r, start = k % group, n % 4, 4 * group * (n // 4 * (64 // group) + k // group)

@@ -14,21 +14,20 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 import bitwright
-from bitwright.formats.gguf import tracing
 from bitwright.formats.gguf.container import open_either
-from bitwright.formats.gguf.converter import Request, imported
-from bitwright.formats.gguf.decoding import decode
-from bitwright.formats.gguf.expressions import Leaf, evaluate, undo
+from bitwright.formats.gguf.convert import trace as tracing
+from bitwright.formats.gguf.convert.builtin import ARCHITECTURES
+from bitwright.formats.gguf.convert.layout import Stored
+from bitwright.formats.gguf.convert.lazy import Leaf, Symbolic, evaluate, undo
+from bitwright.formats.gguf.convert.run import ConverterRequest, imported
+from bitwright.formats.gguf.convert.trace import Tracer
 from bitwright.formats.gguf.format import Gguf
-from bitwright.formats.gguf.layout import Stored
-from bitwright.formats.gguf.names import ARCHITECTURES
-from bitwright.formats.gguf.symbolic import Symbolic
+from bitwright.formats.gguf.read import decode
 from bitwright.formats.gguf.towers import trace_towers
-from bitwright.formats.gguf.tracing import Tracer
 from bitwright.formats.options import Options
-from bitwright.model.roles import Role
-from bitwright.model.weight import Weight
-from bitwright.model.weights import Weights
+from bitwright.model.graph.roles import Role
+from bitwright.model.weights.loader import Weights
+from bitwright.model.weights.weight import Weight
 from bitwright.pipeline.trial import check_runtime
 
 #: Split rows, transposed halves, reordered columns, interleaved experts and merged ones.
@@ -88,7 +87,7 @@ def test_our_own_metadata_is_the_converters(converter, family, tmp_path):
     extra = {"qwen3_moe": {"norm_topk_prob": True}, "olmoe": {"num_key_value_heads": 4}}
     extra["llama"] = {"rope_parameters": LLAMA3}
     source = open_source(tiny.make(tmp_path / "source", family, **extra.get(family, {})))
-    own, trace = Gguf(source.inventory, Options()), Tracer(source.inventory, converter).trace(Request())
+    own, trace = Gguf(source.inventory, Options()), Tracer(source.inventory, converter).trace(ConverterRequest())
     own.description.add_settings(writer := gguf.GGUFWriter(None, own.layout.architecture))
     ours = {key: field.value for key, field in writer.kv_data[0].items() if key.startswith(own.layout.architecture)}
     expected = {key: field.value for key, field in trace.fields.items() if key.startswith(trace.layout.architecture)}

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 
 import bitwright
 from bitwright.formats.gguf import checkout
-from bitwright.formats.gguf.converter import ConverterError, imported
+from bitwright.formats.gguf.convert.run import ConverterError, imported
 
 FILES = ["conversion/base.py", "gguf-py/gguf/__init__.py"]
 

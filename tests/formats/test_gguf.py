@@ -22,9 +22,9 @@ import bitwright
 from bitwright.codecs.scheme import CODEBOOKS
 from bitwright.evaluate.comparison import Compared
 from bitwright.evaluate.divergence import trace
-from bitwright.formats.artifact import open_any
 from bitwright.formats.gguf.container import open_either
-from bitwright.formats.gguf.names import ARCHITECTURES
+from bitwright.formats.gguf.convert.builtin import ARCHITECTURES
+from bitwright.formats.read.model import open_any
 
 MIXED = "Café naïve 中文 😀 def f(x):\n\treturn 12345 + 0.5  # it's   done"
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 37.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

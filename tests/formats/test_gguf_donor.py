@@ -10,8 +10,8 @@ from gguf_inputs import finish, write_float
 
 import bitwright
 from bitwright.formats.gguf.container import open_either
-from bitwright.formats.gguf.decoding import decode
-from bitwright.formats.gguf.descriptions import add_fields
+from bitwright.formats.gguf.convert.template import add_fields
+from bitwright.formats.gguf.read import decode
 
 QUICK = {"to": "gguf", "bits": "float", "effort": "quick"}
 PRIVATE = {

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from running import open_source
 
 import bitwright
-from bitwright.allocate.prices import HEDGE, Price, hedged
+from bitwright.allocate.prices import HEDGE, Price, shrink_toward_layer_mean
 from bitwright.allocate.speed import DEAREST, SLOWEST, _with_tq2_for_tq1
 from bitwright.allocate.units import Unit
 from bitwright.codecs.ggml import ggml_codec
 from bitwright.codecs.scheme import GGUF_TYPES, parse_scheme
 from bitwright.formats.gguf.container import open_either
-from bitwright.formats.gguf.speeds import preset_times, weight_times
-from bitwright.solver.groups import GroupMetric
+from bitwright.formats.gguf.presets import preset_times, weight_times
+from bitwright.solver.groups import BlockLDL
 from bitwright.solver.hessian import loosen, regularize
 
 
@@ -39,7 +39,7 @@ def test_bytes_decode_to_exactly_what_the_solver_chose(scheme, seed, size, feedb
     codec, W, x = ggml_codec(scheme.name), size * torch.randn(2, 6, 512) * torch.rand(512), torch.randn(2, 600, 512)
     W[0, 0], W[0, 1], W[0, 2, :32] = 0, W[0, 1].abs() + size, size
     H = regularize(x.mT @ x, torch.tensor([600, 600]))
-    metric = GroupMetric.of(H, codec.group, run=codec.run) if feedback else GroupMetric.diagonal(torch.rand(2, 512))
+    metric = BlockLDL.of(H, codec.group, run=codec.run) if feedback else BlockLDL.diagonal(torch.rand(2, 512))
     rounded, _ = codec.search(W, codec.outer_scales(W), metric=metric, descents=2)
     decoded = gguf.dequantize(codec.encode(rounded)["blocks"].numpy(), gguf.GGMLQuantizationType[scheme.name.upper()])
     assert np.array_equal(decoded, rounded.decode().numpy())
@@ -128,7 +128,7 @@ def test_coarse_feedback_spares_channels_that_only_other_text_wakes():
     H = regularize(seen.mT @ seen, torch.tensor([2048]), shrink_more=True)
 
     def error(H):
-        rounded, _ = codec.search(W, codec.outer_scales(W), metric=GroupMetric.of(H, codec.group, run=codec.run))
+        rounded, _ = codec.search(W, codec.outer_scales(W), metric=BlockLDL.of(H, codec.group, run=codec.run))
         return (rounded.decode() - W).square().sum()
 
     assert error(loosen(H, gated=True)) < 0.85 * error(H) and error(loosen(H, gated=False)) < error(H)
@@ -138,7 +138,7 @@ def test_only_coarse_prices_of_the_lesser_matrices_are_hedged(wide):
     weights, (coarse, fine) = open_source(wide).inventory.weights, map(parse_scheme, ("IQ2_S", "Q4_K"))
     names = [f"model.layers.{layer}.mlp.up_proj.weight" for layer in (0, 1)]
     prices = {name: Price({coarse: 16 * size, fine: size}, [1.0]) for name, size in zip(names, (1, 4), strict=True)}
-    found = hedged(weights, prices)
+    found = shrink_toward_layer_mean(weights, prices)
     assert found[names[0]].losses == {coarse: pytest.approx(16 * 2**HEDGE), fine: 1}
     assert found[names[1]] == prices[names[1]]
 

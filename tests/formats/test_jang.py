@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import bitwright
 from bitwright.codecs.packing import pack_trits, unpack_bits, unpack_trits
 from bitwright.solver.basis import Basis, hadamard
-from bitwright.solver.grid import Rounded
+from bitwright.solver.grid import QuantizedTensor
 
 MIXED = ["*q_proj=2/64", "*k_proj=4/32", "*v_proj=8/32", "*down_proj=3/32"]
 TEXT = ["llama", "qwen3_moe", "qwen3_5_text", "glm4_moe", "granitemoe", "gemma3_text"]
@@ -187,10 +187,10 @@ def test_the_samples_decode(samples):
     affine, rotated = (load_file(samples / f"jang/{name}.safetensors") for name in ("affine", "ternary_hadamard"))
     for case in (name.removesuffix(".decoded") for name in affine if name.endswith(".decoded")):
         codes = unpack_bits(affine[f"{case}.weight"], int(case[1]))
-        ours = Rounded(codes, affine[f"{case}.scales"].float(), affine[f"{case}.biases"].float()).decode()
+        ours = QuantizedTensor(codes, affine[f"{case}.scales"].float(), affine[f"{case}.biases"].float()).decode()
         assert ours.to(affine[f"{case}.decoded"].dtype).equal(affine[f"{case}.decoded"])
     scales, codes = rotated["scales"].float(), unpack_trits(rotated["weight"], "")
-    plain = Basis(rotated["signs"], hadamard(512)).backward(Rounded(codes, scales, -scales).decode())
+    plain = Basis(rotated["signs"], hadamard(512)).backward(QuantizedTensor(codes, scales, -scales).decode())
     torch.testing.assert_close(plain, rotated["unrotated"], atol=1e-6, rtol=0)
     assert pack_trits(codes).equal(rotated["weight"])
 

@@ -10,9 +10,9 @@ import torch
 from running import logits
 
 import bitwright
-from bitwright.formats.artifact import open_source
-from bitwright.model.blocks import BlockModel
-from bitwright.model.weights import Weights
+from bitwright.formats.read.model import open_source
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.weights.loader import Weights
 
 mx = pytest.importorskip("mlx.core")
 pytest.importorskip("mlx_lm")

@@ -22,9 +22,9 @@ import bitwright
 from bitwright.codecs.scheme import GGUF_TYPES
 from bitwright.formats.gguf.container import open_either
 from bitwright.formats.gguf.format import Gguf
-from bitwright.formats.gguf.modelfile import Loading, modelfile
-from bitwright.formats.gguf.ollama import sampling_parameters
-from bitwright.formats.gguf.special import Vocabulary
+from bitwright.formats.gguf.ollama.modelfile import Loading, modelfile
+from bitwright.formats.gguf.ollama.releases import sampling_parameters
+from bitwright.formats.gguf.tokenizer.special import Vocabulary
 from bitwright.formats.labels import Labels
 from bitwright.formats.options import Options
 

@@ -9,7 +9,7 @@ import torch
 from running import Listener, cli, decoded, logits
 
 import bitwright
-from bitwright.formats.served import NOT_FOR_TRANSFORMERS
+from bitwright.formats.hf.base import NOT_FOR_TRANSFORMERS
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
 SCHEMES = ("fp8", "fp8-block", "int8", "nvfp4", "mxfp4", "mxfp8")

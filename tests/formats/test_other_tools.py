@@ -12,7 +12,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, compute_dyn
 from running import decoded
 
 import bitwright
-from bitwright.formats.artifact import open_artifact
+from bitwright.formats.read.model import open_artifact
 
 ATTENTION = "model.layers.0.self_attn"
 Q, K, V = (f"{ATTENTION}.{part}_proj" for part in "qkv")

@@ -12,7 +12,8 @@ import pytest
 from serving import serve
 
 from bitwright import BitwrightError
-from bitwright.formats.gguf import checkout, package_index
+from bitwright.formats.gguf import checkout
+from bitwright.formats.gguf.convert import package_index
 
 CONTENT = b"the archive"
 PASSWORD = "Basic " + base64.b64encode(b"user:p@ss").decode()

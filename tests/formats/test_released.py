@@ -13,8 +13,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import bitwright
 from bitwright.codecs.scheme import MXFP4
-from bitwright.formats.decoding import decode_entries
-from bitwright.formats.survey import take_survey
+from bitwright.formats.read.decode import decode_entries
+from bitwright.formats.read.layout import read_stored_layout
 from bitwright.store.layout import read_checkpoint
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -32,7 +32,7 @@ def survey_of(tmp_path):
     def survey(tensors, block=FP8):
         save_file(tensors, tmp_path / "model.safetensors")
         (tmp_path / "config.json").write_text(json.dumps({"quantization_config": block}))
-        return take_survey(read_checkpoint(tmp_path))
+        return read_stored_layout(read_checkpoint(tmp_path))
 
     return survey
 
@@ -120,7 +120,7 @@ def test_cache_and_input_scales_are_not_weights(dense, tmp_path, out):
     source = tiny.edited(dense, tmp_path / "fp8", narrow, quantization_config=compressed())
     twin = tiny.edited(dense, tmp_path / "float", lambda stored: stored.update(plain))
     checkpoint, summary = read_checkpoint(source), bitwright.inspect(source)
-    assert take_survey(checkpoint).weights.keys() == tiny.tensors(dense).keys()
+    assert read_stored_layout(checkpoint).weights.keys() == tiny.tensors(dense).keys()
     assert (summary.parameters, summary.bytes) == (bitwright.inspect(dense).parameters, checkpoint.nbytes)
     found, expected = (
         tiny.tensors(bitwright.quantize(model, folder, bits=8, effort="quick").output)

@@ -9,7 +9,7 @@ from loaders import mlx_logits, vlm_logits
 from running import Listener, logits
 
 import bitwright
-from bitwright.formats.gguf.names import ARCHITECTURES
+from bitwright.formats.gguf.convert.builtin import ARCHITECTURES
 
 YARN = {"rope_type": "yarn", "rope_theta": 37.0, "factor": 4.0, "original_max_position_embeddings": 16}
 #: Leaves out the rarer rotary settings, which the same code handles in every family.

@@ -8,13 +8,13 @@ import tiny
 from running import Listener, open_source
 
 import bitwright
-from bitwright.formats.gguf import metadata
 from bitwright.formats.gguf import runtime as llama_cpp
+from bitwright.formats.gguf.convert import builtin as metadata
 from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.mlx import limits
 from bitwright.formats.mlx import runtime as mlx
 from bitwright.formats.options import Options
-from bitwright.model.twin import stored_twins
+from bitwright.model.tiny import tiny_configs
 from bitwright.pipeline import trial
 
 LINEAR = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 37.0}}
@@ -74,7 +74,7 @@ def test_an_old_llama_cpp_does_not_refuse_what_a_later_one_runs(llama_cpp_on_pat
 def test_a_file_that_llama_cpp_rejects_is_refused_unless_its_build_is_old(
     llama_cpp_on_path, monkeypatch, tmp_path, out
 ):
-    monkeypatch.setattr("bitwright.formats.gguf.descriptions.check_describable", lambda _target: None)
+    monkeypatch.setattr("bitwright.formats.gguf.convert.template.check_describable", lambda _target: None)
     source = tiny.make(tmp_path / "source", "qwen3", attention_bias=True)
     with pytest.raises(bitwright.BitwrightError, match=r"llama\.cpp fails on a shrunken copy.*number of tensors"):
         notices(source, out, "gguf")
@@ -84,7 +84,7 @@ def test_a_file_that_llama_cpp_rejects_is_refused_unless_its_build_is_old(
 
 
 def test_a_build_without_llama_cpps_examples_gives_its_verdict(llama_cpp_on_path, monkeypatch, tmp_path, out):
-    monkeypatch.setattr("bitwright.formats.gguf.descriptions.check_describable", lambda _target: None)
+    monkeypatch.setattr("bitwright.formats.gguf.convert.template.check_describable", lambda _target: None)
     (tools := tmp_path / "tools").mkdir()
     for name in ("llama-perplexity", "llama-bench"):
         (tools / name).symlink_to(shutil.which(name))
@@ -94,7 +94,7 @@ def test_a_build_without_llama_cpps_examples_gives_its_verdict(llama_cpp_on_path
 
 
 def test_a_complaint_about_shapes_refuses_only_at_full_width(llama_cpp_on_path, monkeypatch, tmp_path, out):
-    monkeypatch.setattr("bitwright.formats.gguf.descriptions.check_describable", lambda _target: None)
+    monkeypatch.setattr("bitwright.formats.gguf.convert.template.check_describable", lambda _target: None)
     source = tiny.make(tmp_path / "source", "qwen2", head_dim=32)
     with pytest.raises(bitwright.BitwrightError, match="wrong shape"):
         notices(source, out, "gguf")
@@ -106,7 +106,7 @@ def test_a_complaint_about_shapes_refuses_only_at_full_width(llama_cpp_on_path, 
 def test_a_towers_width_stays_where_another_key_repeats_it():
     config = tiny.configured("qwen3_5").to_dict()
     config["vision_config"] |= {"hidden_size": 96, "num_heads": 6}
-    widths = [stored_twins(config | more, 32)[0]["vision_config"]["hidden_size"] for more in ({}, {"projected": 96})]
+    widths = [tiny_configs(config | more, 32)[0]["vision_config"]["hidden_size"] for more in ({}, {"projected": 96})]
     assert widths == [32, 96]
 
 

@@ -12,9 +12,9 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 import bitwright
 from bitwright.formats.gguf.container import open_either
-from bitwright.formats.gguf.differences import copied_differences, differences
-from bitwright.formats.gguf.special import KNOWN_STOPS
-from bitwright.formats.gguf.splitting import IGNORE_MERGES, INEXACT, RULES
+from bitwright.formats.gguf.tokenizer.check import copied_differences, differences
+from bitwright.formats.gguf.tokenizer.pretokenizers import IGNORE_MERGES, INEXACT, RULES
+from bitwright.formats.gguf.tokenizer.special import KNOWN_STOPS
 
 WRITTEN = ["gpt-2", "smollm", "dbrx", "llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o", "deepseek-v3"]
 

@@ -11,7 +11,7 @@ from bitwright.calibrate.windows import Windows
 from bitwright.measure import block, measurements, passes
 from bitwright.measure.head import sign_offsets, sign_table
 from bitwright.measure.statistics import TEMPERING
-from bitwright.model.blocks import BlockModel
+from bitwright.model.run.blocks import BlockModel
 from bitwright.progress import Reporter
 
 WINDOWS = torch.randint(2, tiny.IMAGE, (40, 64), generator=torch.Generator().manual_seed(2))  # two chunks
@@ -83,8 +83,8 @@ def assert_statistics_equal(folder, work, windows, seen):
         weights = g.square().sum(-1, keepdim=True) ** power
         return (x * weights).T @ x * g.square().sum() / weights.sum() / (2 * tokens)
 
-    for site, weights in ours.inventory.sites().items():
-        found, name = measured.load(site), weights[0].fills[0].removesuffix(".weight")
+    for input_group, weights in ours.inventory.input_groups().items():
+        found, name = measured.load(input_group), weights[0].fills[0].removesuffix(".weight")
         if weights[0].is_table:
             g = seen[name, 0][1]
             as_head = (
@@ -103,12 +103,12 @@ def assert_statistics_equal(folder, work, windows, seen):
             shares = g.reshape(-1, found.shares.shape[1]).square().sum(0) / g.square().sum()
             if len(x):
                 power = TEMPERING if weights[0].stacked else 1
-                assert tiny.distance(found.H[expert], hessian(x, g, power)) < 1e-3, site
-                assert tiny.distance(found.shares[expert], shares) < 1e-3, site
+                assert tiny.distance(found.H[expert], hessian(x, g, power)) < 1e-3, input_group
+                assert tiny.distance(found.shares[expert], shares) < 1e-3, input_group
         if (tiles := measured.directions(weights[0])) and not weights[0].stacked:
             g = g.reshape(tokens, -1)
             unit = torch.nn.functional.normalize(g, dim=-1, eps=1e-3 * g.norm(dim=-1).median())
-            assert tiny.distance(tiles[0].H[0], unit.T @ unit / (2 * tokens)) < 1e-2, site
+            assert tiny.distance(tiles[0].H[0], unit.T @ unit / (2 * tokens)) < 1e-2, input_group
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "glm_shared", "helium", *tiny.UNUSUAL])

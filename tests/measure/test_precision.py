@@ -14,7 +14,7 @@ from bitwright.backend.resources import Resources
 from bitwright.calibrate import sampling
 from bitwright.calibrate.windows import Windows
 from bitwright.measure import measurements, passes
-from bitwright.model.blocks import BlockModel
+from bitwright.model.run.blocks import BlockModel
 from bitwright.pipeline.job import precision_for
 from bitwright.progress import Reporter
 
@@ -31,8 +31,10 @@ def test_hessians_move_a_little_and_are_summed_in_float32(source_of, family, tmp
     exact, narrow = (
         measured(source_of(family), tmp_path / str(n), own) for n, own in enumerate((torch.float32, torch.bfloat16))
     )
-    sites = block_model(source_of(family)).inventory.sites()
-    distances = torch.tensor([tiny.distance(narrow.load(site).H, exact.load(site).H) for site in sites])
+    input_groups = block_model(source_of(family)).inventory.input_groups()
+    distances = torch.tensor(
+        [tiny.distance(narrow.load(input_group).H, exact.load(input_group).H) for input_group in input_groups]
+    )
     assert distances.min() > 1e-4 and distances.median() < 0.1 and distances.max() < 0.5
 
 
@@ -40,7 +42,10 @@ def test_activations_kept_in_bfloat16_give_the_same_hessians(moe, tmp_path, monk
     kept = measured(moe, tmp_path / "kept", torch.bfloat16)
     monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", 0)
     rebuilt = measured(moe, tmp_path / "rebuilt", torch.bfloat16)
-    assert all(kept.load(site).H.equal(rebuilt.load(site).H) for site in block_model(moe).inventory.sites())
+    assert all(
+        kept.load(input_group).H.equal(rebuilt.load(input_group).H)
+        for input_group in block_model(moe).inventory.input_groups()
+    )
 
 
 def test_the_imitation_computes_what_the_hardware_does():

@@ -53,8 +53,11 @@ def test_quick_effort_fits_its_grids_to_an_outlier_channel(source_of, family, ou
 def test_every_matrix_that_multiplies_has_a_weight_for_each_column(source_of, family):
     model = block_model(source_of(family))
     found = probe(model, lambda _: None)
-    sites = model.inventory.sites()
-    assert found.keys() >= {site for site, (weight, *_) in sites.items() if weight.writer}
-    for site, weights in found.items():
-        assert weights.shape == (sites[site][0].matrices, sites[site][0].shape[-1]) and weights.min() > 0
+    input_groups = model.inventory.input_groups()
+    assert found.keys() >= {input_group for input_group, (weight, *_) in input_groups.items() if weight.writer}
+    for input_group, weights in found.items():
+        assert (
+            weights.shape == (input_groups[input_group][0].matrices, input_groups[input_group][0].shape[-1])
+            and weights.min() > 0
+        )
         torch.testing.assert_close(weights.mean(1), torch.ones(len(weights)))

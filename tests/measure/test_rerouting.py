@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from bitwright.measure.rerouting import add_rerouting
-from bitwright.model.experts import Route
+from bitwright.model.run.experts import Route
 
 
 def routed(x, router, k):

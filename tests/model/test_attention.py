@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from bitwright.model import attention
-from bitwright.model.attention import LONGEST, MatmulAttention
+from bitwright.model.run import attention
+from bitwright.model.run.attention import LONGEST, MatmulAttention
 
 
 def attend(heads, shared, length, width, **options):

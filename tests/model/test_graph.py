@@ -10,9 +10,9 @@ from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import bitwright
-from bitwright.model import twin
-from bitwright.model.roles import Role
-from bitwright.model.tape import Returns, placed
+from bitwright.model import tiny as twin
+from bitwright.model.graph.roles import Role
+from bitwright.model.run.tape import Returns, placed
 
 
 def roles(folder, layer):
@@ -23,7 +23,10 @@ def roles(folder, layer):
 def test_a_model_whose_names_say_nothing_is_understood(source_of):
     found = roles(source_of("opt"), 0)
     assert [found[f"{name}.weight"].role for name in ("self_attn.k_proj", "fc1", "fc2")] == ["attention", "mlp", "mlp"]
-    assert {name for name, weight in found.items() if weight.writes} == {"self_attn.out_proj.weight", "fc2.weight"}
+    assert {name for name, weight in found.items() if weight.writes_residual} == {
+        "self_attn.out_proj.weight",
+        "fc2.weight",
+    }
 
 
 @pytest.mark.parametrize(
@@ -31,7 +34,7 @@ def test_a_model_whose_names_say_nothing_is_understood(source_of):
 )
 def test_a_linear_closes_its_block_only_if_its_output_is_simply_added(source_of, family, closing):
     linears = block_model(source_of(family)).graph.linears
-    assert {name.split(".")[-2] for name, linear in linears.items() if linear.closes} == closing
+    assert {name.split(".")[-2] for name, linear in linears.items() if linear.is_last_op} == closing
 
 
 def test_a_rotary_embedding_in_complex_numbers_is_no_choice(source_of):
@@ -78,7 +81,7 @@ def test_state_is_passed_on_whether_or_not_a_mask_comes_before_it():
 
 
 def test_a_deep_model_that_amplifies_rounding_passes():
-    twin.check_twin(json.loads(AutoConfig.for_model("gemma4").to_json_string()))
+    twin.check_tiny_model(json.loads(AutoConfig.for_model("gemma4").to_json_string()))
 
 
 def test_names_without_their_prefix_are_read(dense, tmp_path):
@@ -118,7 +121,7 @@ def test_the_twin_of_a_huge_model_is_small_and_has_all_its_layers(glm, monkeypat
     twins, weights = [], twin.Weights
     monkeypatch.setattr(twin, "Weights", lambda source: twins.append(weights(source)) or twins[-1])
     twin._check.cache_clear()
-    twin.check_twin(tiny.config(glm))
+    twin.check_tiny_model(tiny.config(glm))
     assert twins[0].inventory.layers == 78 and twins[0].inventory.parameters < 1e9
 
 

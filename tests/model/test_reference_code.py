@@ -9,8 +9,8 @@ import torch
 from transformers.integrations import hub_kernels
 
 import bitwright
-from bitwright.model import reference_code
-from bitwright.model.skeleton import build_skeleton
+from bitwright.model.graph import reference_code
+from bitwright.model.graph.meta_model import build_meta_model
 
 
 class KernelCalledError(Exception):
@@ -75,4 +75,4 @@ def test_only_the_guarded_model_leaves_the_kernel_even_after_it_fails(family, fu
     ("stated", "used"), [("flash_attention_2", "sdpa"), ("someone/attention", "sdpa"), ("eager", "eager")]
 )
 def test_a_config_cannot_ask_for_an_attention_kernel(dense, stated, used):
-    assert build_skeleton(tiny.config(dense) | {"attn_implementation": stated}).config._attn_implementation == used
+    assert build_meta_model(tiny.config(dense) | {"attn_implementation": stated}).config._attn_implementation == used

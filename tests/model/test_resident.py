@@ -11,9 +11,9 @@ from bitwright.backend.matmul import has_integer_matmul
 from bitwright.backend.precision import Precision
 from bitwright.backend.resources import Resources
 from bitwright.calibrate import sampling
-from bitwright.model.decoding import draw
-from bitwright.model.held import Codes, Floats
-from bitwright.model.resident import Form, Holding, resident
+from bitwright.model.run.generate import draw
+from bitwright.model.run.lowbit import Codes, Floats
+from bitwright.model.run.resident import Form, Holding, resident
 
 #: Each with the most that it may move the logits.
 HOLDINGS = {

@@ -9,7 +9,7 @@ from running import Listener, logits
 import bitwright
 from bitwright.backend.resources import Resources
 from bitwright.measure import metrics
-from bitwright.model.rotation import rotate
+from bitwright.model.weights.rotation import rotate
 from bitwright.pipeline.source import Source
 
 UNTIED = {"tie_word_embeddings": False}

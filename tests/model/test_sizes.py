@@ -4,8 +4,8 @@ import pytest
 import tiny
 
 from bitwright.errors import BitwrightError
-from bitwright.model.binding import take_inventory
-from bitwright.model.graph import graph_of
+from bitwright.model.graph.trace import graph_of
+from bitwright.model.weights.binding import take_inventory
 from bitwright.store.layout import read_checkpoint
 
 
@@ -33,7 +33,7 @@ def test_an_impossible_value_is_named(dense, key, value):
 
 
 def test_more_layers_than_tensors_are_not_traced(dense, monkeypatch):
-    monkeypatch.delattr("bitwright.model.binding.graph_of")
+    monkeypatch.delattr("bitwright.model.weights.binding.graph_of")
     with pytest.raises(BitwrightError, match="declares 900 layers"):
         take_inventory(tiny.config(dense) | {"num_hidden_layers": 900}, read_checkpoint(dense).tensors)
 

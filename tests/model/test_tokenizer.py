@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, Idefics3ImageProcessor
 
 import bitwright
 from bitwright.calibrate import images
-from bitwright.model import turns
+from bitwright.text import template as turns
 
 
 @pytest.fixture

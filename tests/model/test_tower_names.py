@@ -5,10 +5,9 @@ import re
 import pytest
 import tiny
 
-from bitwright.formats.mlx.layout import mlx_name
-from bitwright.model.binding import take_inventory
-from bitwright.model.graph import graph_of
-from bitwright.model.names import with_nested_tower
+from bitwright.formats.mlx.names import mlx_name
+from bitwright.model.graph.trace import graph_of
+from bitwright.model.weights.binding import take_inventory, with_nested_tower
 from bitwright.store.layout import read_checkpoint
 
 SPELLINGS = {

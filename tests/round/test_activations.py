@@ -18,15 +18,15 @@ from bitwright.codecs.activations import _TYPES, FP8_CACHE, INPUTS
 from bitwright.codecs.scheme import FP8, NATIVE, NVFP4
 from bitwright.evaluate.comparison import Compared
 from bitwright.evaluate.divergence import trace
-from bitwright.formats.artifact import open_artifact
-from bitwright.measure.inputs import Watcher
+from bitwright.formats.read.model import open_artifact
+from bitwright.measure.inputs import Observer
 from bitwright.measure.metrics import measured_batch
 from bitwright.measure.observations import observe
 from bitwright.measure.smoothing import Smoothed
 from bitwright.measure.statistics import Statistics
-from bitwright.model.blocks import BlockModel
-from bitwright.model.rotation import UNTURNED
-from bitwright.model.weights import Weights
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.weights.loader import Weights
+from bitwright.model.weights.rotation import UNTURNED
 
 SERVED = {"to": "compressed-tensors"}
 IDS = torch.randint(3, 200, (4, 32), generator=torch.Generator().manual_seed(0))
@@ -44,7 +44,7 @@ def randn(*shape):
 
 
 def seen(x):
-    watcher = Watcher(len(x))
+    watcher = Observer(len(x))
     watcher(x)
     return watcher.inputs()
 
@@ -197,15 +197,15 @@ def test_a_price_includes_what_rounding_the_inputs_adds(dense, tmp_path, calibra
 
 
 def test_a_sink_does_not_raise_the_price_of_noise_in_other_channels(dense):
-    model, watcher, costs = block_model(dense), Watcher(1000), []
-    site, measurements = model.inventory.sites()["model.layers.0.mlp.down_proj"], Mock(shrink_more=False)
+    model, watcher, costs = block_model(dense), Observer(1000), []
+    input_group, measurements = model.inventory.input_groups()["model.layers.0.mlp.down_proj"], Mock(shrink_more=False)
     measurements.directions.return_value = measurements.row_metrics.return_value = ()
-    (rows, columns), stored = site[0].shape, model.weights.load(site[0])[None]
+    (rows, columns), stored = input_group[0].shape, model.weights.load(input_group[0])[None]
     x = watcher(torch.randn(1000, columns, generator=torch.Generator().manual_seed(0)))
     for seen in (x, torch.cat([x, 1e4 * torch.eye(columns)[:1]])):
         statistics = Statistics((seen.T @ seen)[None], torch.full((1, rows), 1 / rows), torch.tensor([1000]))
-        batch = measured_batch(site, statistics, measurements, UNTURNED)
-        costs.append(channel_costs(measurements, batch, site[0], stored, watcher.inputs()))
+        batch = measured_batch(input_group, statistics, measurements, UNTURNED)
+        costs.append(channel_costs(measurements, batch, input_group[0], stored, watcher.inputs()))
     torch.testing.assert_close(costs[1], costs[0], rtol=0.01, atol=0)
 
 

@@ -13,11 +13,11 @@ from bitwright.codecs.ggml import ggml_codec
 from bitwright.codecs.scalar import Mxfp4, Scalar, Ternary
 from bitwright.codecs.scheme import GGUF_TYPES
 from bitwright.errors import BitwrightError
-from bitwright.formats.cactus.codec import Codebook
-from bitwright.formats.cactus.layout import INTERLEAVED, Layout
+from bitwright.formats.cactus.layout import INTERLEAVED, TensorFileLayout
+from bitwright.formats.cactus.tensor_file import CactusCodec
 from bitwright.formats.mlx.format import Mlx
-from bitwright.solver.grid import Rounded
-from bitwright.solver.groups import GroupMetric
+from bitwright.solver.grid import QuantizedTensor
+from bitwright.solver.groups import BlockLDL
 
 PAIRS = tuple(itertools.product(torch.linspace(-1, 1, 24).tolist(), repeat=2))
 
@@ -38,7 +38,7 @@ class Pairs(Codec):
 
     def search(self, W, outer, *, metric, descents=0, trials=0):
         codes = torch.cdist((W / outer).nan_to_num().reshape(-1, 2), W.new_tensor(PAIRS)).argmin(-1)
-        rounded = Rounded(codes.to(torch.int16).view(*W.shape[:2], -1), outer, 0 * outer, PAIRS)
+        rounded = QuantizedTensor(codes.to(torch.int16).view(*W.shape[:2], -1), outer, 0 * outer, PAIRS)
         return rounded, (W - rounded.decode()).square().sum(-1) * metric.pivots.mean(-1, keepdim=True)
 
     def encode(self, rounded):
@@ -73,11 +73,11 @@ def test_a_vector_codebook_with_shared_scales(model, out, calibrated, monkeypatc
         Scalar(4, 128, torch.float16, anchor=8),
         Ternary(2, 128, torch.float16),
         Mxfp4(),
-        Codebook.of(Layout("CQ3", (8, 256), 128, INTERLEAVED)),
+        CactusCodec.of(TensorFileLayout("CQ3", (8, 256), 128, INTERLEAVED)),
         *(ggml_codec(scheme.name) for scheme in GGUF_TYPES),
     ],
 )
 def test_a_codec_knows_its_bytes(codec):
     W = torch.randn(1, 8, 256)
-    rounded, _ = codec.search(W, codec.outer_scales(W), metric=GroupMetric.diagonal(torch.ones(1, 256)))
+    rounded, _ = codec.search(W, codec.outer_scales(W), metric=BlockLDL.diagonal(torch.ones(1, 256)))
     assert sum(part.nbytes for part in codec.encode(rounded[0]).values()) == codec.nbytes((8, 256))

@@ -52,9 +52,9 @@ def test_an_experts_hessians_are_rebuilt_once_for_pricing_and_once_for_rounding(
 ):
     sums, runs = measurements.expert_sums, Counter()
 
-    def counted(experts, route, gradient, part, sites):
+    def counted(experts, route, gradient, part, input_groups):
         runs.update((experts.name, expert) for expert in range(part.start, part.stop))
-        return sums(experts, route, gradient, part, sites)
+        return sums(experts, route, gradient, part, input_groups)
 
     monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", 0)
     monkeypatch.setattr(measurements, "expert_sums", counted)

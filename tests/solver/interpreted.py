@@ -11,7 +11,7 @@ from triton.runtime import interpreter
 
 from bitwright.codecs.scalar import Scalar
 from bitwright.solver import solver
-from bitwright.solver.groups import GroupMetric
+from bitwright.solver.groups import BlockLDL
 from bitwright.solver.kernels import cpu
 from bitwright.solver.kernels.lanes import WARP
 from bitwright.solver.kernels.work import addressed
@@ -39,7 +39,7 @@ def launcher(work, programs):
 def main():
     torch.manual_seed(0)
     W, x, grid = torch.randn(1, 32, 8), torch.randn(1, 64, 8), Scalar(3, 4, torch.bfloat16)
-    metric = GroupMetric.of(x.mT @ x, grid.group)
+    metric = BlockLDL.of(x.mT @ x, grid.group)
     expected, least = solver.solve(W, metric, grid, descents=1, trials=2)
     cpu.launcher, solver.LANES = launcher, WARP
     interpreter.InterpretedFunction.__call__ = call

@@ -5,7 +5,7 @@ import torch
 from bitwright.codecs.ggml import ggml_codec
 from bitwright.codecs.scalar import Mxfp4, Scalar, Ternary
 from bitwright.solver.basis import Basis, hadamard, random_signs
-from bitwright.solver.groups import GroupMetric
+from bitwright.solver.groups import BlockLDL
 from bitwright.solver.hessian import DAMPING, FLATTENING, factor, regularize
 from bitwright.solver.placement import cuda_failure, solver_device
 from bitwright.solver.rows import row_metric, solve_rows
@@ -33,7 +33,7 @@ def loss(W, H, rounded):
 
 
 def plain(W, grid):
-    return solve(W, GroupMetric.diagonal(torch.ones(len(W), W.shape[2])), grid)[0]
+    return solve(W, BlockLDL.diagonal(torch.ones(len(W), W.shape[2])), grid)[0]
 
 
 @pytest.mark.parametrize("descents", [0, 2])
@@ -45,7 +45,7 @@ def plain(W, grid):
 def test_the_solver_equals_a_slow_one(grid, descents):
     """Rows may part at a tie, after which they differ throughout. There are two panels, the second one short."""
     W, H = problem(matrices=2, rows=40, columns=160)
-    metric = GroupMetric.of(H, 32)
+    metric = BlockLDL.of(H, 32)
     expected = torch.stack([slow.solve(*matrix, grid, descents) for matrix in zip(W, H, metric.order, strict=True)])
     same = (solve(W, metric, grid, descents)[0].decode() - expected).abs().amax(-1) < 1e-5
     assert same.float().mean() > 0.95
@@ -61,7 +61,7 @@ def test_pivots_price_a_column_after_feedback():
 
 def test_each_step_lowers_the_loss_that_is_reported():
     W, H = problem(tokens=1600)
-    grid, metric = Scalar(3, 32, torch.bfloat16), GroupMetric.of(H, 32)
+    grid, metric = Scalar(3, 32, torch.bfloat16), BlockLDL.of(H, 32)
     (_, swept), (solved, reported) = (solve(W, metric, grid, descents) for descents in (0, 2))
     torch.testing.assert_close(reported.double(), loss(W, H, solved), rtol=1e-3, atol=0)
     assert swept.sum() < 0.8 * loss(W, H, plain(W, grid)).sum()
@@ -71,8 +71,8 @@ def test_each_step_lowers_the_loss_that_is_reported():
 def test_a_row_does_not_depend_on_its_batch():
     W, H = problem(matrices=3, rows=3000, columns=64)
     grid = Scalar(4, 32, torch.float16)
-    alone, _ = solve(W[1:2, 7:100], GroupMetric.of(H[1:2], 32), grid, 1, 8)
-    assert solve(W, GroupMetric.of(H, 32), grid, 1, 8)[0].codes[1:2, 7:100].equal(alone.codes)
+    alone, _ = solve(W[1:2, 7:100], BlockLDL.of(H[1:2], 32), grid, 1, 8)
+    assert solve(W, BlockLDL.of(H, 32), grid, 1, 8)[0].codes[1:2, 7:100].equal(alone.codes)
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
@@ -83,7 +83,7 @@ def test_search_beats_the_plain_range(bits):
     low, high = groups.aminmax(dim=-1, keepdim=True)
     step = (high - low) / grid.top
     errors = (((groups - low) / step).round() * step + low - groups).flatten(-2)
-    rounded, reported = solve(W, GroupMetric.diagonal(weights), grid)
+    rounded, reported = solve(W, BlockLDL.diagonal(weights), grid)
     torch.testing.assert_close(reported.double(), loss(W, weights.diag_embed(), rounded), rtol=1e-3, atol=0)
     assert reported.sum() < 0.8 * (errors.square() * weights[:, None]).sum()
 
@@ -112,7 +112,7 @@ def tiny_gradients(x):
 def test_singular_hessians_still_give_close_weights(spoil):
     torch.manual_seed(0)
     x, W = spoil(torch.randn(500, 64)), torch.randn(1, 16, 64)
-    metric = GroupMetric.of(regularize((x.T @ x)[None], torch.tensor([len(x)])), 32)
+    metric = BlockLDL.of(regularize((x.T @ x)[None], torch.tensor([len(x)])), 32)
     rounded, _ = solve(W, metric, Scalar(4, 32, torch.bfloat16))
     assert not metric.failed.any()
     assert (rounded.decode() - W).norm() < 0.15 * W.norm()
@@ -121,7 +121,7 @@ def test_singular_hessians_still_give_close_weights(spoil):
 def test_an_indefinite_hessian_falls_back_alone():
     W, H = problem(matrices=2)
     H[1, 0, 1] = H[1, 1, 0] = 100.0
-    metric = GroupMetric.of(H, 32)
+    metric = BlockLDL.of(H, 32)
     assert metric.failed.tolist() == [False, True]
     assert not metric.feedback[1].any() and metric.feedback[0].any()
     assert (solve(W, metric, Scalar(4, 32, torch.float32))[0].decode() - W).norm() < 0.15 * W.norm()
@@ -148,7 +148,7 @@ def test_many_tokens_still_shrink_and_more_so_on_request(shrink_more, kept):
 def test_degenerate_groups(dtype, bits, feedback):
     _, H = problem(matrices=1, columns=32)
     W = torch.stack([torch.zeros(32), torch.full((32,), -0.375), 1e-9 * torch.randn(32), torch.rand(32) + 5])[None]
-    metric = GroupMetric.of(H, 32) if feedback else GroupMetric.diagonal(torch.ones(1, 32))
+    metric = BlockLDL.of(H, 32) if feedback else BlockLDL.diagonal(torch.ones(1, 32))
     rounded, losses = solve(W, metric, Scalar(bits, 32, dtype))
     found = rounded.decode()[0]
     assert rounded.scales.isfinite().all() and losses.isfinite().all()
@@ -167,7 +167,7 @@ def test_every_grid_gives_values_that_it_can_store(grid):
     W, H = problem()
     W[0, 0], W[0, 1], W[0, 2] = 0, 0.375, 1e-9 * W[0, 2]
     nearest = plain(W, grid)
-    solved, reported = solve(W, GroupMetric.of(H, 32), grid, descents=1)
+    solved, reported = solve(W, BlockLDL.of(H, 32), grid, descents=1)
     torch.testing.assert_close(reported.double(), loss(W, H, solved), rtol=1e-3, atol=1e-12)
     assert grid.holds(solved) and reported.sum() < 0.85 * loss(W, H, nearest).sum()
     assert not solved.decode()[0, 0].any() and (solved.decode()[0, 1] - 0.375).abs().max() < 1e-3
@@ -183,7 +183,7 @@ def test_cuda_rounds_as_the_cpu_does(name, feedback):
 
     def on(device):
         there = H.to(device)
-        metric = GroupMetric.of(there, grid.group) if feedback else GroupMetric.diagonal(there.diagonal(0, 1, 2))
+        metric = BlockLDL.of(there, grid.group) if feedback else BlockLDL.diagonal(there.diagonal(0, 1, 2))
         rounded, reported = solve(W.to(device), metric, grid, 1, 8)
         return rounded.map(torch.Tensor.cpu), float(reported.sum())
 
@@ -211,7 +211,7 @@ def test_an_error_costs_the_same_in_a_rotated_basis():
 def test_trying_more_grids_lowers_the_loss_and_stays_storable(grid):
     W, H = problem(rows=200, tokens=4000)
     W[0, 0], W[0, 1], W[0, 2] = 0, 0.375, 1e-9 * W[0, 2]
-    metric = GroupMetric.of(H, 32)
+    metric = BlockLDL.of(H, 32)
     (first, before), (tried, after) = (solve(W, metric, grid, trials=trials) for trials in (0, 25))
     assert grid.holds(first) and grid.holds(tried) and not tried.decode()[0, 0].any()
     torch.testing.assert_close(after.double(), loss(W, H, tried), rtol=1e-3, atol=1e-12)
@@ -221,7 +221,7 @@ def test_trying_more_grids_lowers_the_loss_and_stays_storable(grid):
 def test_feedback_along_rows_lowers_the_two_sided_loss_by_its_discount():
     W, H = problem(matrices=2, rows=400)
     g = torch.randn(4000, 40) @ torch.randn(40, 400) + torch.randn(4000, 400)
-    G, grid, metric = (g.T @ g)[None], Scalar(4, 32, torch.float16), GroupMetric.of(H, 32)
+    G, grid, metric = (g.T @ g)[None], Scalar(4, 32, torch.float16), BlockLDL.of(H, 32)
     rows, judge = row_metric(G, torch.tensor([4000])), regularize(G, torch.tensor([4000]))
 
     def two_sided(rounded):

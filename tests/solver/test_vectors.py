@@ -5,7 +5,7 @@ import torch
 
 from bitwright.codecs.ggml import ggml_codec
 from bitwright.codecs.scheme import CODEBOOKS
-from bitwright.solver.groups import GroupMetric
+from bitwright.solver.groups import BlockLDL
 from bitwright.solver.hessian import regularize
 from bitwright.solver.vectors import solve_vectors
 
@@ -29,7 +29,7 @@ def searched(book, w, weights, unit):
 def test_each_group_gets_its_best_scale_and_codewords(kind):
     torch.manual_seed(0)
     book, W, weights = ggml_codec(kind).book, torch.randn(1, 3, 256) * torch.rand(256), torch.rand(1, 256) + 0.1
-    rounded, loss = solve_vectors(W, GroupMetric.diagonal(weights), book)
+    rounded, loss = solve_vectors(W, BlockLDL.diagonal(weights), book)
     for row, unit, found in zip(W[0], rounded.outer[0], loss[0], strict=True):
         groups = zip(row.split(book.group), weights[0].split(book.group), strict=True)
         assert found == pytest.approx(float(sum(searched(book, *group, unit) for group in groups)), rel=1e-3)
@@ -41,8 +41,8 @@ def test_feedback_and_descents_lower_the_loss_that_is_reported(kind):
     codec, W = ggml_codec(kind), torch.randn(2, 40, 512)
     x = torch.randn(2, 1500, 512) @ (torch.randn(512, 512) * torch.arange(1, 513)[:, None] ** -0.6)
     H = regularize(x.mT @ x, torch.tensor([10**6, 10**6]))
-    metric, losses = GroupMetric.of(H, codec.group, run=codec.run), []
-    for own, descents in ((GroupMetric.diagonal(H.diagonal(dim1=1, dim2=2)), 0), (metric, 0), (metric, 4)):
+    metric, losses = BlockLDL.of(H, codec.group, run=codec.run), []
+    for own, descents in ((BlockLDL.diagonal(H.diagonal(dim1=1, dim2=2)), 0), (metric, 0), (metric, 4)):
         rounded, reported = solve_vectors(W, own, codec.book, descents)
         E = W - rounded.decode()
         losses.append((E @ H * E).sum(-1))
@@ -55,6 +55,6 @@ def test_feedback_and_descents_lower_the_loss_that_is_reported(kind):
 @pytest.mark.parametrize("kind", CODEBOOKS)
 def test_a_row_does_not_depend_on_its_neighbours(kind):
     torch.manual_seed(0)
-    book, W, metric = ggml_codec(kind).book, torch.randn(1, 70, 256), GroupMetric.diagonal(torch.rand(1, 256))
+    book, W, metric = ggml_codec(kind).book, torch.randn(1, 70, 256), BlockLDL.diagonal(torch.rand(1, 256))
     whole, part = (solve_vectors(own, metric, book)[0].decode() for own in (W, W[:, 37:41]))
     assert whole[:, 37:41].equal(part)

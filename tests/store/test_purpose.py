@@ -13,7 +13,7 @@ from serving import serve
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 import bitwright
-from bitwright.formats.artifact import open_source
+from bitwright.formats.read.model import open_source
 
 POOLED = json.dumps([{"type": f"sentence_transformers.models.{stage}"} for stage in ("Transformer", "Pooling")])
 TIED = {"tie_word_embeddings": True}

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from bitwright.measure.inputs import Inputs
 from bitwright.measure.measurements import Measurements
-from bitwright.measure.metrics import Batch
-from bitwright.model.weight import Weight
+from bitwright.measure.metrics import Hessians
+from bitwright.model.weights.weight import Weight
 
 _MOST_TRACE = 1.5  # of the real one, since the median of a sparse input says little
 
 
-def channel_costs(measurements: Measurements, batch: Batch, weight: Weight, stored: Tensor, seen: Inputs) -> Tensor:
+def channel_costs(measurements: Measurements, batch: Hessians, weight: Weight, stored: Tensor, seen: Inputs) -> Tensor:
     """The KL of noise in each input channel that is as large as a whole token, for `stored` [matrices, rows, columns].
 
     That is diag(Wᵀ G W) tr H. No later row or column makes up for such noise, and G is diagonal where it is not known.
@@ -31,4 +31,4 @@ def channel_costs(measurements: Measurements, batch: Batch, weight: Weight, stor
         for G, rows, share in zip(tiles, W.split(sizes), own.split(sizes), strict=False):
             costs += ((G @ rows * rows).sum(0) * share.sum() / G.trace().clamp_min(1e-30)).cpu()
     # A channel of one expert's down projection has nothing to do with that of another.
-    return costs.mean().expand_as(costs) if weight.stacked and weight.writes else costs
+    return costs.mean().expand_as(costs) if weight.stacked and weight.writes_residual else costs

@@ -9,8 +9,8 @@ from bitwright.allocate.prices import Prices
 from bitwright.allocate.units import Unit
 from bitwright.codecs.scheme import ANY_GROUP, FLOAT, Scheme, parse_scheme
 from bitwright.errors import BitwrightError
-from bitwright.formats.format import Format
-from bitwright.model.weight import Weight
+from bitwright.formats.base import Format
+from bitwright.model.weights.weight import Weight
 from bitwright.sizes import format_size
 
 _CURVE_POINTS = 64
@@ -59,7 +59,7 @@ def check_entries(target: Format, entries: Sequence[PlannedTensor]) -> list[Plan
         raise BitwrightError("The plan lists a tensor twice. Remove one of the entries.")
     if odd := sorted(by_name.keys() ^ weights.keys()):
         raise BitwrightError(f"{odd[0]} is in only one of the plan and the model. Make a plan for this model.")
-    target.expect({scheme for entry in entries for scheme in schemes_of(target, entry)})
+    target.validate_request({scheme for entry in entries for scheme in schemes_of(target, entry)})
     checked: list[PlannedTensor] = []
     fused: dict[str, tuple[Scheme, ...]] = {}
     for name, weight in weights.items():

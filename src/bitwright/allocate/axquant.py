@@ -14,10 +14,10 @@ from bitwright.errors import BitwrightError
 from bitwright.formats.axquant import schema
 from bitwright.formats.axquant.rules import average_bits, axquant_role, distribution, target_class
 from bitwright.formats.axquant.schema import Assignment, AxPlan
-from bitwright.formats.format import Format
-from bitwright.model.names import bare_name
-from bitwright.model.roles import Role
-from bitwright.model.weight import Weight
+from bitwright.formats.base import Format
+from bitwright.model.graph.roles import Role
+from bitwright.model.weights.binding import bare_name
+from bitwright.model.weights.weight import Weight
 
 _ONLY_KL = (
     "output_kl is Bitwright's {} of the KL per token that a tensor adds. No other metric was measured: each is "
@@ -64,7 +64,7 @@ def to_axquant(plan: Plan, target: Format, sizes: dict[str, int]) -> AxPlan:
         candidate_bits=sorted({16, *(entry.bits for entry in entries)}),
         candidate_group_sizes=groups,
         group_size=target.default_group if target.default_group in groups else groups[0],
-        objective={metric: float(metric == "output_kl") for metric in get_args(schema.Metric)},
+        objective={metric: float(metric == "output_kl") for metric in get_args(schema.LDL)},
         hardware=schema.Hardware(runtime=runtime, supported_methods=["affine", "bf16"]),
         primary_runtime=runtime,
         mtp=schema.MtpPolicy(),
@@ -100,7 +100,7 @@ def from_axquant(plan: AxPlan, target: Format) -> list[PlannedTensor]:
         found = [assigned.get(bare_name(name)) for name in weight.sources]
         schemes = [_scheme(entry) if entry else FLOAT for entry in found]
         reason = f"from an AXQuant plan: {found[0].reason if found[0] else 'not listed'}"
-        if set(schemes) != {FLOAT} and (obstacle := target.obstacle(weight)):
+        if set(schemes) != {FLOAT} and (obstacle := target.why_not_quantizable(weight)):
             schemes, reason = [FLOAT], f"kept in float, against the AXQuant plan: {obstacle}"
             spared.append(weight.name)
         entries.append(planned(target, weight, schemes, None, reason))
@@ -111,8 +111,8 @@ def from_axquant(plan: AxPlan, target: Format) -> list[PlannedTensor]:
     return check_entries(target, entries)
 
 
-def _calibration(record: CalibrationRecord) -> schema.Calibration:
-    return schema.Calibration(
+def _calibration(record: CalibrationRecord) -> schema.AxCalibration:
+    return schema.AxCalibration(
         dataset_id=", ".join(Path(name).name for name in record.arguments) or "text written by the model",
         dataset_sha256=record.sha256,
         samples=record.tokens // record.length,

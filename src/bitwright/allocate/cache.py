@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from bitwright.allocate.plan import MemoryPlan
-from bitwright.allocate.runtimes import Precision, Runtime, runtime_of
+from bitwright.allocate.runtimes import CachePrecision, RuntimeMemory, runtime_of
 from bitwright.formats.axquant.schema import KvCache, KvLayer
-from bitwright.formats.format import Format
-from bitwright.model.inventory import Inventory
-from bitwright.model.settings import count
+from bitwright.formats.base import Format
+from bitwright.model.graph.settings import count
+from bitwright.model.weights.inventory import Inventory
 
 #: The cache keeps so many bits while it takes at most this share of the memory, or leaves the weights this bpw.
 KEPT_WHILE = {16: (0.15, 6.0), 8: (0.35, 3.5), 4: (1.0, 0.0)}
@@ -27,7 +27,7 @@ _REASONS = {
 class Setup(NamedTuple):
     """One way to start the runtime, and the bytes that it then needs beside the weights."""
 
-    precision: Precision
+    precision: CachePrecision
     batch: int
     cache: int
     buffers: int
@@ -89,7 +89,7 @@ def plan_memory(target: Format, memory: int, context: int, weights: int) -> tupl
     )
 
 
-def _setups(runtime: Runtime, inventory: Inventory, context: int) -> list[Setup]:
+def _setups(runtime: RuntimeMemory, inventory: Inventory, context: int) -> list[Setup]:
     """From the largest to the smallest."""
     return [
         Setup(p, batch, _cache_bytes(runtime, context, batch, p), _buffer_bytes(runtime, inventory, context, batch))
@@ -98,13 +98,13 @@ def _setups(runtime: Runtime, inventory: Inventory, context: int) -> list[Setup]
     ]
 
 
-def _cache_bytes(runtime: Runtime, context: int, batch: int, precision: Precision) -> int:
+def _cache_bytes(runtime: RuntimeMemory, context: int, batch: int, precision: CachePrecision) -> int:
     """A sliding layer holds the batch that is being read as well as its window."""
     layers = (replace(c, window=c.window and _allocated(runtime, c.window + batch)) for c in runtime.layers)
     return sum(layer.nbytes(_allocated(runtime, context), precision.stored) for layer in layers)
 
 
-def _buffer_bytes(runtime: Runtime, inventory: Inventory, context: int, batch: int) -> int:
+def _buffer_bytes(runtime: RuntimeMemory, inventory: Inventory, context: int, batch: int) -> int:
     """An estimate: a batch's logits, activations, mask and scores, and one layer's cache as it is decoded or grown."""
     blocks = (w for w in inventory.weights.values() if w.quantizable and w.layer is not None)
     widest = max((max(w.shape[-2:]) * (inventory.top_k if w.stacked else 1) for w in blocks), default=0)
@@ -115,5 +115,5 @@ def _buffer_bytes(runtime: Runtime, inventory: Inventory, context: int, batch: i
     return min(batch, context) * (activations + attention) + max(c.nbytes(tokens, width) for c in runtime.layers)
 
 
-def _allocated(runtime: Runtime, tokens: int) -> int:
+def _allocated(runtime: RuntimeMemory, tokens: int) -> int:
     return math.ceil(tokens / runtime.step) * runtime.step

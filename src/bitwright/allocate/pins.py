@@ -8,10 +8,10 @@ from typing import NamedTuple
 from bitwright.allocate.request import SizeRequest
 from bitwright.codecs.scheme import ANY_GROUP, FLOAT, Scheme, parse_scheme
 from bitwright.errors import BitwrightError
-from bitwright.formats.format import Format
-from bitwright.formats.mlx.layout import mlx_prefixed
-from bitwright.model.roles import TOWERS, Role, role_of
-from bitwright.model.weight import Weight
+from bitwright.formats.base import Format
+from bitwright.formats.mlx.names import mlx_prefixed
+from bitwright.model.graph.roles import TOWERS, Role, role_of
+from bitwright.model.weights.weight import Weight
 
 _ROOMY = 6  # bits per weight
 _DRAFTS = "multi-token-prediction block: it only drafts, and calibration never runs it; --drop-mtp leaves it out"
@@ -76,10 +76,10 @@ def _pinned(target: Format, matched: list[Weight], scheme: Scheme, option: str, 
     check_scheme(target, scheme, option)
     if scheme != FLOAT:
         rest, towers = [w for w in matched if w.quantizable], [w for w in matched if w.roundable and w.role in TOWERS]
-        matched = [w for w in rest if not target.spares(w, scheme)] or rest or towers or matched
+        matched = [w for w in rest if not target.kept_by_default(w, scheme)] or rest or towers or matched
         if not any(target.substitutes(target.schemes(weight), scheme) for weight in matched):
-            why = mode(map(target.obstacle, matched))
-            example = next(weight.name for weight in matched if target.obstacle(weight) == why)
+            why = mode(map(target.why_not_quantizable, matched))
+            example = next(weight.name for weight in matched if target.why_not_quantizable(weight) == why)
             raise BitwrightError(
                 f"{option} matches only tensors that stay in float, such as {example}: {why}. Remove it."
             )

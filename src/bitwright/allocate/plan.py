@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import KvCache
 from bitwright.formats.options import Options
-from bitwright.model.roles import Role
+from bitwright.model.graph.roles import Role
 from bitwright.textfiles import parse_json_object, read_bytes, validate
 
 PLAN_VERSION = 1

@@ -10,18 +10,18 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from bitwright.codecs.scheme import FLOAT, Scheme
-from bitwright.formats.format import Format
-from bitwright.measure.metrics import Batch
+from bitwright.formats.base import Format
+from bitwright.measure.metrics import Hessians
 from bitwright.measure.smoothing import gains_from_smoothing
-from bitwright.model.roles import Role
-from bitwright.model.weight import Weight
-from bitwright.solver.groups import GroupMetric
+from bitwright.model.graph.roles import Role
+from bitwright.model.weights.weight import Weight
+from bitwright.solver.groups import BlockLDL
 
 SAMPLE_ELEMENTS = 1 << 16  # per weight
 MIN_SAMPLE_ROWS = 32
 #: On text that H did not see, the blocks' losses grow by about this much more than the tables'.
 UNSEEN_TEXT = 1.2
-#: The share of the way, on a logarithmic scale, that `hedged` goes.
+#: The share of the way, on a logarithmic scale, that `shrink_toward_layer_mean` goes.
 HEDGE = 0.4
 
 _PIECE_ELEMENTS = 1 << 23
@@ -54,7 +54,7 @@ def measured_price(weight: Weight, schemes: Sequence[Scheme], runs: Sequence[tup
     return Price(losses, [part for _, parts in runs for part in parts])
 
 
-def hedged(weights: Mapping[str, Weight], prices: Prices) -> Prices:
+def shrink_toward_layer_mean(weights: Mapping[str, Weight], prices: Prices) -> Prices:
     """For text of one kind. A matrix that matters less on it than its like in other layers may not on other text, so
     its coarse schemes are priced nearer to theirs."""
     kinds: dict[tuple[str, Role], dict[str, float]] = defaultdict(dict)
@@ -73,7 +73,7 @@ def hedged(weights: Mapping[str, Weight], prices: Prices) -> Prices:
 
 
 def price_batch(
-    target: Format, weight: Weight, schemes: Sequence[Scheme], stored: Tensor, batch: Batch, smoothing: Tensor | None
+    target: Format, weight: Weight, schemes: Sequence[Scheme], stored: Tensor, batch: Hessians, smoothing: Tensor | None
 ) -> tuple[list[float], list[float]]:
     """Each scheme's loss, and each matrix's likely part in it, for `stored` [matrices, rows, columns].
 
@@ -98,13 +98,13 @@ def price_batch(
     def padded(sample: Tensor) -> Tensor:
         return pad_sequence(list(sample.split(counts.tolist())), batch_first=True)
 
-    rows, metric = padded(stored[places].cpu().float()), GroupMetric.diagonal(pivots[matrices])
+    rows, metric = padded(stored[places].cpu().float()), BlockLDL.diagonal(pivots[matrices])
     rows, stands_for = basis[matrices].forward(rows) if basis else rows, padded(stands_for)
 
     def loss(scheme: Scheme) -> float:
         codec = target.codec(weight, scheme)
         if smoothing is not None and gains_from_smoothing(target.inputs(weight, scheme)):
-            W, scaled = rows * smoothing, GroupMetric.diagonal(metric.pivots / smoothing**2)
+            W, scaled = rows * smoothing, BlockLDL.diagonal(metric.pivots / smoothing**2)
             return float((codec.search(W, codec.outer_scales(W), metric=scaled)[1] * stands_for).sum())
         outer = padded(codec.outer_scales(stored)[places].cpu())
         return float((codec.search(rows, outer, metric=metric)[1] * stands_for).sum())

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from bitwright.allocate.prices import Candidates, Price, Prices
 from bitwright.codecs.scheme import CODEBOOKS, FLOAT, TERNARY, Scheme
-from bitwright.formats.format import Format
-from bitwright.model.inventory import Inventory
-from bitwright.model.roles import Role
-from bitwright.model.weight import NUMBERED, Weight
+from bitwright.formats.base import Format
+from bitwright.model.graph.roles import Role
+from bitwright.model.weights.inventory import Inventory
+from bitwright.model.weights.weight import NUMBERED, Weight
 
 # The measured KL of rounding every weight of a kind to 4/64: the geometric mean over SmolLM2-135M and Granite 3.1
 # 1B-A400M, from `benchmarks/priors.py`. A dense MLP and a layer's experts count as one kind.

@@ -9,7 +9,7 @@ from bitwright.allocate.cache import weight_budget
 from bitwright.allocate.runtimes import context_to_fit
 from bitwright.codecs.scheme import ANY_GROUP, Scheme, parse_scheme
 from bitwright.errors import BitwrightError
-from bitwright.formats.format import Format
+from bitwright.formats.base import Format
 from bitwright.formats.gguf.presets import check_preset, preset_bytes
 from bitwright.sizes import as_bytes
 

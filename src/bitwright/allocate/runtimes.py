@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from bitwright.formats.format import Format
+from bitwright.formats.base import Format
+from bitwright.formats.gguf.convert.builtin import ARCHITECTURES
 from bitwright.formats.gguf.format import Gguf
-from bitwright.formats.gguf.names import ARCHITECTURES
+from bitwright.formats.hf.vllm import serve_command
 from bitwright.formats.mlx.format import Mlx
-from bitwright.formats.mlx.layout import WHOLE_LATENT
-from bitwright.formats.servers import serve_command
-from bitwright.model.cache import CacheLayer, cache_layers
-from bitwright.model.settings import count
+from bitwright.formats.mlx.names import WHOLE_LATENT
+from bitwright.model.graph.cache import CacheLayer, cache_layers
+from bitwright.model.graph.settings import count
 
 #: Model types whose sliding layers keep only their window. In others the cache is counted for the whole context.
 WINDOWED = ("gemma3", "gemma3n", "gemma4", "gpt_oss", "cohere2")
@@ -25,7 +25,7 @@ MLX_QUANTIZED = (
 
 
 @dataclass(frozen=True)
-class Precision:
+class CachePrecision:
     """One setting of the cache. It holds for the keys and values of every layer."""
 
     bits: int
@@ -37,13 +37,13 @@ class Precision:
 
 
 @dataclass(frozen=True)
-class Runtime:
+class RuntimeMemory:
     name: str
     #: To be run in the output folder, with `context` and `batch` filled in.
     command: str | None
     layers: list[CacheLayer]
     #: From the most exact.
-    precisions: tuple[Precision, ...] = (Precision(16, 16),)
+    precisions: tuple[CachePrecision, ...] = (CachePrecision(16, 16),)
     #: How many tokens of a prompt it may be told to read at once, from the fastest.
     batches: tuple[int, ...] = (512, 256, 128, 64)
     #: The cache is allocated in whole steps of so many tokens.
@@ -53,7 +53,7 @@ class Runtime:
     advice: str | None = None
 
 
-def runtime_of(target: Format) -> Runtime:
+def runtime_of(target: Format) -> RuntimeMemory:
     return _RUNTIMES[target.name](target)
 
 
@@ -71,19 +71,21 @@ def context_to_fit(target: Format, asked: int | None, default: int) -> int:
     return asked or min(longest, window or longest, short_context or longest)
 
 
-def _llama_cpp(target: Format) -> Runtime:
+def _llama_cpp(target: Format) -> RuntimeMemory:
     """Only metadata from llama.cpp's own converter names a window. Quantized values need flash attention.
 
     Unless told not to, it saves gigabytes of earlier prompts, and up to 32 copies of what it cannot rewind.
     """
     layers = _layers(target, (*WINDOWED, "gemma2") if _kind(target) not in ARCHITECTURES else ())
-    quantized = [Precision(bits, bits + 0.5, 32, f"-ctk q{bits}_0 -ctv q{bits}_0") for bits in (8, 4)]
+    quantized = [CachePrecision(bits, bits + 0.5, 32, f"-ctk q{bits}_0 -ctv q{bits}_0") for bits in (8, 4)]
     command = "llama-cli -m model.gguf -c {context} -ub {batch} -fa on --cache-ram 0"
     command += " --ctx-checkpoints 0" * any(layer.window or layer.state_bytes for layer in layers)
-    return Runtime("llama.cpp", command, layers, (Precision(16, 16), *(quantized if _in_groups(layers, 32) else ())))
+    return RuntimeMemory(
+        "llama.cpp", command, layers, (CachePrecision(16, 16), *(quantized if _in_groups(layers, 32) else ()))
+    )
 
 
-def _mlx(target: Format) -> Runtime:
+def _mlx(target: Format) -> RuntimeMemory:
     """The cache has the dtype of the model. mlx-lm cannot quantize a sliding one, and mlx-vlm spares some layers."""
     config = target.inventory.config
     assert isinstance(target, Mlx)
@@ -92,39 +94,41 @@ def _mlx(target: Format) -> Runtime:
     layers = _layers(target, MLX_WINDOWED, expanded=target.graph.model_type in WHOLE_LATENT)
     width = torch.finfo(target.activation_dtype).bits
     group = 64 if _in_groups(layers, 64) else 32
-    precisions = [Precision(16, width)]
+    precisions = [CachePrecision(16, width)]
     if package == "mlx_lm" and _kind(target) in MLX_QUANTIZED and _in_groups(layers, group) and not slides:
         flags = f"--kv-group-size {group} --quantized-kv-start 0"
-        precisions += [Precision(bits, bits + 2 * width / group, group, f"--kv-bits {bits} {flags}") for bits in (8, 4)]
+        precisions += [
+            CachePrecision(bits, bits + 2 * width / group, group, f"--kv-bits {bits} {flags}") for bits in (8, 4)
+        ]
     command = f"{package}.generate --model . --prompt Hello --prefill-step-size {{batch}}"
-    return Runtime(package.replace("_", "-"), command, layers, tuple(precisions), holds_scores=True)
+    return RuntimeMemory(package.replace("_", "-"), command, layers, tuple(precisions), holds_scores=True)
 
 
-def _vmlx(target: Format) -> Runtime:
+def _vmlx(target: Format) -> RuntimeMemory:
     """It runs MLX's models, and quantizes only the prefixes that it stores, never the cache in use."""
     mlx = _mlx(target)
     command = "vmlx serve . --max-prompt-tokens {context} --prefill-step-size {batch} --disable-prefix-cache"
     return replace(mlx, name="vMLX", command=command, precisions=mlx.precisions[:1])
 
 
-def _vllm(target: Format) -> Runtime:
+def _vllm(target: Format) -> RuntimeMemory:
     layers = _layers(target, (*WINDOWED, "gemma2", "mistral"))
-    fp8 = [Precision(8, 8, flags="--kv-cache-dtype fp8")] if _in_groups(layers, 1) else []
+    fp8 = [CachePrecision(8, 8, flags="--kv-cache-dtype fp8")] if _in_groups(layers, 1) else []
     serve = serve_command(target.options.model_copy(update={"kv_cache": None}))
-    return Runtime(
+    return RuntimeMemory(
         "vLLM",
         f"{serve} --max-model-len {{context}} --max-num-seqs 1 --max-num-batched-tokens {{batch}}",
         layers,
-        tuple(fp8) if fp8 and target.options.kv_cache else (Precision(16, 16), *fp8),
+        tuple(fp8) if fp8 and target.options.kv_cache else (CachePrecision(16, 16), *fp8),
         batches=(2048,),
         step=16,
         advice="vLLM takes only the share of a GPU that --gpu-memory-utilization allows, so that must hold all this.",
     )
 
 
-def _cactus(target: Format) -> Runtime:
+def _cactus(target: Format) -> RuntimeMemory:
     advice = "Cactus sets up its own cache, which may be smaller: it is counted here in full."
-    return Runtime("Cactus", None, _layers(target, (), expanded=True), batches=(256,), advice=advice)
+    return RuntimeMemory("Cactus", None, _layers(target, (), expanded=True), batches=(256,), advice=advice)
 
 
 def _kind(target: Format) -> str:
@@ -148,7 +152,7 @@ def _in_groups(layers: list[CacheLayer], group: int) -> bool:
     return all(layer.kind != "latent" and not layer.compressed and layer.head % group == 0 for layer in layers)
 
 
-_RUNTIMES: dict[str, Callable[[Format], Runtime]] = {
+_RUNTIMES: dict[str, Callable[[Format], RuntimeMemory]] = {
     "gguf": _llama_cpp,
     "mlx": _mlx,
     "jang": _vmlx,

@@ -8,7 +8,7 @@ from bitwright.allocate.knapsack import Option, choose, greedy
 from bitwright.allocate.units import Unit
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.gguf.format import Gguf
-from bitwright.formats.gguf.speeds import Times, no_time, preset_times, weight_times
+from bitwright.formats.gguf.presets import Times, no_time, preset_times, weight_times
 
 #: The matrices may take this much of the preset's time, in reading a prompt and in generating, on each processor.
 SLOWEST = 1.03

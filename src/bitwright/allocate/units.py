@@ -10,10 +10,10 @@ from bitwright.allocate.request import SizeRequest
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.rules import is_expressible, role_floor
-from bitwright.formats.format import Format
-from bitwright.model.roles import Role
-from bitwright.model.selection import selection_rule
-from bitwright.model.weight import Weight
+from bitwright.formats.base import Format
+from bitwright.model.graph.roles import Role
+from bitwright.model.graph.selection import selection_rule
+from bitwright.model.weights.weight import Weight
 from bitwright.sizes import as_bytes, format_size
 
 _KEPT = {
@@ -72,7 +72,7 @@ def _units(target: Format, request: SizeRequest, settled: Mapping[str, Pin], for
     if request.uniform:
         group = f" (group {request.group_size})" if request.group_size else ""
         check_scheme(target, request.uniform, f"--bits {request.bits}{group}")
-    target.expect({pin.scheme for pin in pins.values()} | ({request.uniform} if request.uniform else set()))
+    target.validate_request({pin.scheme for pin in pins.values()} | ({request.uniform} if request.uniform else set()))
     fused: dict[str, list[Weight]] = {}
     for weight in target.inventory.weights.values():
         # AXQuant gives each stored tensor one scheme, and one may hold both gate and up.
@@ -97,7 +97,7 @@ def _join_companions(target: Format, fused: dict[str, list[Weight]], pins: Mappi
         return {pins[weight.name].scheme for weight in weights if weight.name in pins}
 
     for key, weights in list(fused.items()):
-        others = fused.get(target.companion(weights[0]) or "")
+        others = fused.get(target.prefer_same_scheme(weights[0]) or "")
         if (
             others
             and pinned(others) == pinned(weights)
@@ -132,9 +132,9 @@ def _unit(
         return _kept(target, weights, _KEPT.get(first.role, "not a weight matrix: kept"))
     legal = target.substitutes(_legal(target, weights), pin.scheme if pin else request.uniform)
     if not legal:
-        obstacle = next(filter(None, map(target.obstacle, weights)), "it can have nothing like that scheme")
+        obstacle = next(filter(None, map(target.why_not_quantizable, weights)), "it can have nothing like that scheme")
         return _kept(target, weights, f"kept in float: {obstacle}")
-    if not pin and (reason := target.spares(first, request.uniform)):
+    if not pin and (reason := target.kept_by_default(first, request.uniform)):
         return _kept(target, weights, f"kept in float: {reason}")
     floor = role_floor(first.role) if request.policy and (for_axquant or not pin) else 0
     legal = [scheme for scheme in legal if scheme.bits >= floor and (not for_axquant or is_expressible(scheme))]

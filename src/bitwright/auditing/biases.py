@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitwright.errors import BitwrightError
-from bitwright.model.roles import Role, layer_of, role_of
+from bitwright.model.graph.roles import Role, layer_of, role_of
 from bitwright.store.files import Span
 from bitwright.store.floats import Floats, decode
 from bitwright.store.header import FLOAT_DTYPES, TensorInfo

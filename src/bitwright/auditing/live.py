@@ -15,9 +15,9 @@ from bitwright.auditing.biases import Bias, read_biases
 from bitwright.auditing.checks.routing import TOLERATED_SHARE
 from bitwright.auditing.results import Finding, Result, finding
 from bitwright.errors import BitwrightError
-from bitwright.model.roles import Role, is_mtp, layer_of, role_of
-from bitwright.model.selection import SelectionRule, selection_rule
-from bitwright.model.settings import count
+from bitwright.model.graph.roles import Role, is_mtp, layer_of, role_of
+from bitwright.model.graph.selection import SelectionRule, selection_rule
+from bitwright.model.graph.settings import count
 from bitwright.store.layout import read_checkpoint
 from bitwright.store.locate import Location
 

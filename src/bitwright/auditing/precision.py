@@ -10,9 +10,9 @@ import numpy as np
 
 from bitwright.auditing.biases import Bias
 from bitwright.auditing.results import Aggregate, BiasAudit, CheckpointAudit, Rerouting, Simulation
-from bitwright.model.roles import is_mtp, layer_of
-from bitwright.model.selection import SelectionRule
-from bitwright.model.settings import count
+from bitwright.model.graph.roles import is_mtp, layer_of
+from bitwright.model.graph.selection import SelectionRule
+from bitwright.model.graph.settings import count
 from bitwright.store.floats import Floats, through
 from bitwright.store.layout import Checkpoint
 

@@ -13,7 +13,7 @@ from bitwright.auditing.biases import Bias
 from bitwright.auditing.results import Repair, Rerouting
 from bitwright.errors import BitwrightError
 from bitwright.formats.labels import inherited_terms
-from bitwright.model.selection import SelectionRule
+from bitwright.model.graph.selection import SelectionRule
 from bitwright.progress import Reporter
 from bitwright.store.adapter_files import ADAPTER_CONFIG, MLX_WEIGHTS, PEFT_WEIGHTS
 from bitwright.store.floats import decode, encode

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from bitwright.backend.node import Failure, Node, Request
+from bitwright.backend.node import ClusterNode, Failure, FileRequest
 from bitwright.backend.ray_session import ray_session
 from bitwright.backend.resources import Capacity, Resources
 from bitwright.backend.threads import HELPERS, Threading
-from bitwright.backend.workers import Progress, Result, Team, Work, Worker, WorkerLostError, packed
+from bitwright.backend.workers import Progress, Result, Work, Worker, WorkerLostError, WorkerPool, packed
 from bitwright.errors import BitwrightError
 from bitwright.store.files import Store
 from bitwright.store.mirror import Host
@@ -26,7 +26,7 @@ _CLOSE_SECONDS = 10
 
 
 @contextmanager
-def cluster_workers(address: str, resources: Resources, work: Path) -> Iterator[Team]:
+def cluster_workers(address: str, resources: Resources, work: Path) -> Iterator[WorkerPool]:
     with ray_session(address) as ray, ExitStack() as stack:
         count, needs = _places([node["Resources"] for node in ray.nodes() if node["Alive"]], resources.asked)
         actors = [_Actor(ray, needs, resources, Host(work.absolute())) for _ in range(count)]
@@ -35,7 +35,7 @@ def cluster_workers(address: str, resources: Resources, work: Path) -> Iterator[
         ray.wait([actor.greeting for actor in actors], num_returns=count, timeout=START_SECONDS)
         if not (ready := [actor for actor in actors if actor.is_ready(0)]):
             raise _no_workers()
-        yield Team(ready, _no_workers)
+        yield WorkerPool(ready, _no_workers)
 
 
 def _places(nodes: list[dict[str, float]], asked: str) -> tuple[int, dict[str, int]]:
@@ -56,7 +56,7 @@ class _Actor(Worker):
         self._ray, self._host, self._progress = ray, host, dict[int, Progress]()
         device = "cuda" if "num_gpus" in needs else "mps" if resources.asked == "mps" else "cpu"
         self._settings = device, resources.max_memory, resources.max_disk, secrets.token_hex(8)
-        self._class = ray.remote(scheduling_strategy="SPREAD", **needs)(Node)
+        self._class = ray.remote(scheduling_strategy="SPREAD", **needs)(ClusterNode)
         self._start()
 
     def _start(self) -> None:
@@ -107,7 +107,7 @@ class _Actor(Worker):
         reply = self._node.begin.remote(
             pack((work, task)), None if context is self._context else pack(context), threads
         )
-        while isinstance(message := self._ray.get(reply), Request):
+        while isinstance(message := self._ray.get(reply), FileRequest):
             reply = self._node.resume.remote(self._answer(*message))
         self._context = context
         if isinstance(message, Failure):

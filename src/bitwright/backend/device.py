@@ -26,7 +26,7 @@ _OUT_OF_MEMORY_TEXTS = ("out of memory", "_status_alloc_failed", "device_allocat
 
 
 @dataclass
-class Batches:
+class BatchSizes:
     """How much is done at once. All the parts of a job share one, so that halving it reaches them all."""
 
     #: Through a block or an expert.
@@ -53,7 +53,7 @@ class Backend:
     """A CPU. The other kinds override what differs."""
 
     device: torch.device = CPU
-    batches: Batches = field(default_factory=Batches)
+    batches: BatchSizes = field(default_factory=BatchSizes)
     precision: Precision = field(default_factory=Precision)
     #: Whether its number was chosen for a user who named none, so that a job may take the other GPUs too.
     auto_selected: bool = False
@@ -80,9 +80,9 @@ class Backend:
         """Whether it multiplies faster in that than in float32."""
         return has_instruction("avx512_bf16") or has_instruction("amx_bf16")
 
-    def largest_batches(self, memory: int) -> Batches:
+    def largest_batches(self, memory: int) -> BatchSizes:
         """On a CPU, larger ones would only leave the caches."""
-        return Batches()
+        return BatchSizes()
 
     def runs(self, tokens: int) -> list[int]:
         """How many of an expert's tokens go through it at a time."""
@@ -131,9 +131,9 @@ class Cuda(Backend):
     def has_bfloat16(self) -> bool:
         return torch.cuda.get_device_capability(self.device)[0] >= 8
 
-    def largest_batches(self, memory: int) -> Batches:
-        elements = max(Batches.elements, 1 << (memory // 256).bit_length() - 1)
-        return Batches(8192, elements, max(Batches.logits, elements // 2), 1024, memory * 7 // 10)
+    def largest_batches(self, memory: int) -> BatchSizes:
+        elements = max(BatchSizes.elements, 1 << (memory // 256).bit_length() - 1)
+        return BatchSizes(8192, elements, max(BatchSizes.logits, elements // 2), 1024, memory * 7 // 10)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -190,8 +190,8 @@ class Mps(Backend):
     def has_bfloat16(self) -> bool:
         return False
 
-    def largest_batches(self, memory: int) -> Batches:
-        return Batches(4096, logits=32_000_000, strip=1024)
+    def largest_batches(self, memory: int) -> BatchSizes:
+        return BatchSizes(4096, logits=32_000_000, strip=1024)
 
     def runs(self, tokens: int) -> list[int]:
         """Powers of two, since it keeps a compiled graph for every shape that it has met."""

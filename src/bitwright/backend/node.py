@@ -15,7 +15,7 @@ from bitwright.backend.workers import Progress, unpacked
 from bitwright.store.mirror import Mirror
 
 
-class Request(NamedTuple):
+class FileRequest(NamedTuple):
     subject: str
     arguments: tuple[Any, ...]
 
@@ -24,7 +24,7 @@ class Failure(NamedTuple):
     error: Exception
 
 
-class Node:
+class ClusterNode:
     def __init__(self, device: str, max_memory: int | None, max_disk: int | None, token: str) -> None:
         self._resources, self._mirror = Resources.of(device, max_memory), Mirror(self._ask, max_disk, token)
         self._said, self._answers = SimpleQueue[Any](), SimpleQueue[Any]()
@@ -67,5 +67,5 @@ class Node:
 
     def _ask(self, subject: str, *arguments: Any) -> Any:
         with self._asking:
-            self._said.put(Request(subject, arguments))
+            self._said.put(FileRequest(subject, arguments))
             return self._answers.get()

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar, get_args
 
 import torch
 
-from bitwright.backend.device import CPU, Backend, Batches, find_backend, is_out_of_memory
+from bitwright.backend.device import CPU, Backend, BatchSizes, find_backend, is_out_of_memory
 from bitwright.backend.matmul import bound_kernel_caches
 from bitwright.backend.memory import managed_heap, total_memory
 from bitwright.backend.precision import PrecisionName
@@ -39,7 +39,7 @@ class Capacity(NamedTuple):
     spare: int
     host_spare: int
     bfloat16: bool
-    batches: Batches
+    batches: BatchSizes
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Resources:
         batches = backend.largest_batches(self._limited(backend.total_memory()))
         return replace(self, backend=replace(backend, batches=batches))
 
-    def fit(self, needed: Callable[[Batches], int], capacity: Capacity, remedy: str) -> int:
+    def fit(self, needed: Callable[[BatchSizes], int], capacity: Capacity, remedy: str) -> int:
         """Take the largest batches with which a job fits that device, or refuse it. Returns what it then needs.
 
         A limit that the user gave stands in for the free memory, since an estimate errs on the safe side.
@@ -128,7 +128,7 @@ class Resources:
             return PROCESS_BYTES + HELPERS * (needed - PROCESS_BYTES)
         return needed
 
-    def persevere(self, step: Callable[[], Result], reporter: Reporter) -> Result:
+    def retry_on_oom(self, step: Callable[[], Result], reporter: Reporter) -> Result:
         """Take a step that continues from its saved work, with half the batches each time that memory runs out."""
         while True:
             try:

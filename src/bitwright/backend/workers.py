@@ -77,7 +77,7 @@ class Worker(ABC):
     def perform(self, work: Work[Result], context: Any, task: Any, threads: Threading) -> Result: ...
 
 
-class Team(Workers):
+class WorkerPool(Workers):
     """A worker that has finished its own layers takes the last tasks of the one that has most left."""
 
     local = False
@@ -172,7 +172,7 @@ def unpacked(data: bytes, backend: Backend, find: Callable[..., Any]) -> Any:
     return Unpacker(io.BytesIO(data)).load()
 
 
-class Card(Worker):
+class GpuWorker(Worker):
     """One of this machine's GPUs, with its own copy of what tasks share."""
 
     def __init__(self, resources: Resources) -> None:
@@ -202,4 +202,4 @@ def machine_workers(resources: Resources) -> Workers:
     gpus = [gpu for gpu, share in free_shares(backend) if share >= LEAST_FREE_SHARE]
     if all(gpu.device.index == (backend.device.index or 0) for gpu in gpus):
         return Workers(resources)
-    return Team([Card(resources.on(gpu)) for gpu in gpus])
+    return WorkerPool([GpuWorker(resources.on(gpu)) for gpu in gpus])

@@ -15,9 +15,9 @@ from typing import Any
 from bitwright.calibrate.layouts import TEXT_FIELDS, OddRecordError, read_record
 from bitwright.calibrate.rows import Rows, csv_rows, json_rows, table_rows
 from bitwright.errors import BitwrightError, UnreachableError
-from bitwright.model.chat import Chat, ChatError, Conversation
-from bitwright.model.tokenizer import Tokenizer
 from bitwright.progress import Reporter
+from bitwright.text.chat import Chat, ChatError, Conversation
+from bitwright.text.tokenizer import Tokenizer
 from bitwright.textfiles import read_chunks, well_formed
 
 _DATA_SUFFIXES = (".parquet", ".jsonl", ".jsonl.gz", ".json.gz", ".json", ".txt")

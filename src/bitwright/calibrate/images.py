@@ -13,12 +13,12 @@ from bitwright.calibrate.documents import Pictured
 from bitwright.calibrate.layouts import OddRecordError
 from bitwright.calibrate.windows import Windows
 from bitwright.errors import BitwrightError
-from bitwright.model.blocks import Images
-from bitwright.model.chat import Chat, ChatError
+from bitwright.model.run.blocks import Images
 from bitwright.progress import Reporter
 from bitwright.store.layout import Checkpoint
 from bitwright.store.locate import is_url
 from bitwright.store.side_files import plain_side_files
+from bitwright.text.chat import Chat, ChatError
 from bitwright.textfiles import well_formed
 
 #: At most this share of the windows opens with an image, and at most this share of such a window is its record.

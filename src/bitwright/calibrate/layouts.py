@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-from bitwright.calibrate.parts import Kind, Part, read_part
-from bitwright.model.chat import REASONING_KEYS, Conversation, Message
+from bitwright.calibrate.parts import Kind, MessagePart, read_part
+from bitwright.text.chat import REASONING_KEYS, Conversation, Message
 
 _CHATS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns", "contents", "texts")
 _TEXTS = ("text", "content")
@@ -186,7 +186,7 @@ def _message(turn: Fields, images: list[Any]) -> Message:
     return message | ({"tool_calls": [_call(_decoded(call)) for call in calls]} if calls else {})
 
 
-def _parts(content: Any, role: str) -> Iterator[Part]:
+def _parts(content: Any, role: str) -> Iterator[MessagePart]:
     """A mapping that is no part is data, which a model reads and writes as JSON. Only a tool gives lists of such."""
     content = _decoded_parts(content)
     expects_part = _is_parts(content) or (isinstance(content, list) and role != "tool")
@@ -200,7 +200,7 @@ def _parts(content: Any, role: str) -> Iterator[Part]:
             if fields:
                 raise OddRecordError(f"has a part {described}without text in its fields ({', '.join(fields)[:80]})")
         else:
-            yield Part(Kind.TEXT, item)
+            yield MessagePart(Kind.TEXT, item)
 
 
 def _decoded_parts(value: Any) -> Any:

@@ -15,7 +15,7 @@ class Kind(Enum):
     OTHER = auto()
 
 
-class Part(NamedTuple):
+class MessagePart(NamedTuple):
     kind: Kind
     #: What the part holds. For a call, this has a name and arguments.
     value: Any
@@ -41,7 +41,7 @@ _VALUES = {
 }
 
 
-def read_part(part: Any, *, untyped: bool = False) -> Part | None:
+def read_part(part: Any, *, untyped: bool = False) -> MessagePart | None:
     """What a part is and holds, or None if it is no part of a known type.
 
     Gemini, Bedrock and Qwen state no `type`, and name the part's field for it. Any mapping of data might have such a
@@ -58,36 +58,36 @@ def read_part(part: Any, *, untyped: bool = False) -> Part | None:
         return None
     source = fields.get("source")
     if stated == "document" and isinstance(source, dict) and source.get("type") == "text":
-        return Part(Kind.TEXT, source.get("data"))
+        return MessagePart(Kind.TEXT, source.get("data"))
     return kind and _part(kind, fields)
 
 
-def _read_untyped(fields: dict[str, Any]) -> Part | None:
+def _read_untyped(fields: dict[str, Any]) -> MessagePart | None:
     if "text" in fields or (fields.keys() == {"value"} and isinstance(fields["value"], str)):
         return _part(Kind.REASONING if fields.get("thought") is True else Kind.TEXT, fields)
     name = next((key for key in fields if key in _TYPES), None)
     if name is None:
         return None
     if not isinstance(fields[name], dict):
-        return Part(_TYPES[name], fields[name])
+        return MessagePart(_TYPES[name], fields[name])
     inner = {_normal(key): value for key, value in fields[name].items()}
     if name == "inlinedata" and str(inner.get("mimetype")).startswith("image/"):
-        return Part(Kind.IMAGE, {"data": inner.get("data")})
+        return MessagePart(Kind.IMAGE, {"data": inner.get("data")})
     return _part(_TYPES[name], inner | {"text": inner["reasoningtext"]} if "reasoningtext" in inner else inner)
 
 
-def _part(kind: Kind, fields: dict[str, Any]) -> Part:
+def _part(kind: Kind, fields: dict[str, Any]) -> MessagePart:
     if kind is Kind.TOOL_CALL:
         call = {
             "id": _first(fields, ("id", "toolcallid", "tooluseid", "callid")),
             "name": _first(fields, ("name", "toolname")),
             "arguments": _first(fields, ("input", "arguments", "args", "parameters")),
         }
-        return Part(kind, _first(fields, ("value", "function", "toolcall", "toolcalls")) or call)
+        return MessagePart(kind, _first(fields, ("value", "function", "toolcall", "toolcalls")) or call)
     value = _first(fields, _VALUES.get(kind, ()))
     if kind is Kind.TEXT and isinstance(value, dict) and "value" in value:  # beside its annotations
         value = value["value"]
-    return Part(kind, value)
+    return MessagePart(kind, value)
 
 
 def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:

@@ -9,7 +9,7 @@ from tempfile import SpooledTemporaryFile
 import torch
 from torch import Tensor
 
-from bitwright.model.tokenizer import Tokenizer
+from bitwright.text.tokenizer import Tokenizer
 
 PASSAGE = 16_384  # characters
 

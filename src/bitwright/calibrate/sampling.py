@@ -20,16 +20,16 @@ from bitwright.backend.precision import WIDE
 from bitwright.backend.resources import PROCESS_BYTES, Capacity
 from bitwright.backend.workers import Progress, Workers
 from bitwright.calibrate.unfinished import UnfinishedText
-from bitwright.model.blocks import BlockModel
-from bitwright.model.cache import cache_layers
-from bitwright.model.chat import Chat, ChatError
-from bitwright.model.decoding import Decoder
-from bitwright.model.inventory import Inventory
-from bitwright.model.resident import Form, Holding, loading_bytes, resident, resident_bytes
-from bitwright.model.tokenizer import Tokenizer
+from bitwright.model.graph.cache import cache_layers
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.run.generate import Decoder
+from bitwright.model.run.resident import Form, Holding, loading_bytes, resident, resident_bytes
+from bitwright.model.weights.inventory import Inventory
 from bitwright.progress import Reporter
 from bitwright.store.header import DTYPE_BITS
 from bitwright.store.scratch import Saved
+from bitwright.text.chat import Chat, ChatError
+from bitwright.text.tokenizer import Tokenizer
 
 LENGTH = 256
 TEMPERATURE = 0.9

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from bitwright.calibrate.passages import PASSAGE, encode, sample, sample_in_two_passes, spread
-from bitwright.model.blocks import Images
-from bitwright.model.inventory import Inventory
-from bitwright.model.tokenizer import Tokenizer
+from bitwright.model.run.blocks import Images
+from bitwright.model.weights.inventory import Inventory
+from bitwright.text.tokenizer import Tokenizer
 
 WINDOW, LONG_WINDOW = 512, 1024
 LEAST_LONG_WINDOWS = 16
@@ -48,7 +48,7 @@ def default_tokens(inventory: Inventory) -> int:
 
 def own_tokens(inventory: Inventory) -> int:
     """Of the default text: fewer where that still gives every column of a dense model TOKENS_PER_COLUMN."""
-    widest = max(site[0].shape[-1] for site in inventory.sites().values())
+    widest = max(input_group[0].shape[-1] for input_group in inventory.input_groups().values())
     narrow = not inventory.experts and TOKENS_PER_COLUMN * widest <= NARROW_TOKENS
     return min(NARROW_TOKENS, default_tokens(inventory)) if narrow else default_tokens(inventory)
 

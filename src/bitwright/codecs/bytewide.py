@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.floats import E4M3, E4M3_ASCENDING, E4M3_MAX, e4m3_bytes
-from bitwright.solver.grid import Grid, Rounded, Storage
-from bitwright.solver.groups import GroupMetric
+from bitwright.solver.grid import Grid, QuantizedTensor, Storage
+from bitwright.solver.groups import BlockLDL
 from bitwright.solver.solver import solve
 
 _GROUP = 16
@@ -45,11 +45,11 @@ class _Bytewide(Codec):
     def _grid(self) -> Grid: ...
 
     @abstractmethod
-    def _nearest(self, steps: Tensor, scales: Tensor) -> Rounded:
+    def _nearest(self, steps: Tensor, scales: Tensor) -> QuantizedTensor:
         """`steps` may be overwritten."""
 
     @abstractmethod
-    def _found(self, places: Tensor, scales: Tensor) -> Rounded:
+    def _found(self, places: Tensor, scales: Tensor) -> QuantizedTensor:
         """From the solver's codes."""
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
@@ -69,8 +69,8 @@ class _Bytewide(Codec):
         return stored.where(stored >= wanted, stored.nextafter(2 * stored)).float()
 
     def search(
-        self, W: Tensor, outer: Tensor, *, metric: GroupMetric, descents: int = 0, trials: int = 0
-    ) -> tuple[Rounded, Tensor]:
+        self, W: Tensor, outer: Tensor, *, metric: BlockLDL, descents: int = 0, trials: int = 0
+    ) -> tuple[QuantizedTensor, Tensor]:
         if metric.forward:
             units = torch.stack([outer, torch.zeros_like(outer)], -1)
             rounded, loss = solve(W, metric, self._grid, descents, units=units)
@@ -79,14 +79,14 @@ class _Bytewide(Codec):
         rounded = self._nearest(steps.flatten(-2), outer)
         return rounded, (rounded.decode().sub_(W).square_() @ metric.pivots.to(W.device)[..., None])[..., 0]
 
-    def holds(self, rounded: Rounded) -> bool:
+    def holds(self, rounded: QuantizedTensor) -> bool:
         scales, (rows, columns) = rounded.scales, rounded.codes.shape[-2:]
         firsts = torch.arange(rows) // (self.block or 1) * (self.block or 1)
         ours = self._found(rounded.codes[..., :0], scales[..., firsts, :].to(self.dtype).float())
         same_grid = rounded.levels == ours.levels and scales.shape[-1] * (self.block or columns) == columns
         return same_grid and ours.scales.equal(scales) and ours.biases.equal(rounded.biases)
 
-    def _scales(self, rounded: Rounded) -> Tensor:
+    def _scales(self, rounded: QuantizedTensor) -> Tensor:
         return rounded.scales[..., :: self.block or 1, :].to(self.dtype).contiguous()
 
 
@@ -95,14 +95,14 @@ class Fp8(_Bytewide):
 
     _grid = _Fixed(8, _GROUP, torch.float32, E4M3_ASCENDING, anchor=0, size=len(E4M3_ASCENDING))
 
-    def _nearest(self, steps: Tensor, scales: Tensor) -> Rounded:
+    def _nearest(self, steps: Tensor, scales: Tensor) -> QuantizedTensor:
         codes = steps.clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
-        return Rounded(codes, scales, torch.zeros_like(scales), E4M3)
+        return QuantizedTensor(codes, scales, torch.zeros_like(scales), E4M3)
 
-    def _found(self, places: Tensor, scales: Tensor) -> Rounded:
-        return Rounded(e4m3_bytes(places), scales, torch.zeros_like(scales), E4M3)
+    def _found(self, places: Tensor, scales: Tensor) -> QuantizedTensor:
+        return QuantizedTensor(e4m3_bytes(places), scales, torch.zeros_like(scales), E4M3)
 
-    def encode(self, rounded: Rounded) -> Tensors:
+    def encode(self, rounded: QuantizedTensor) -> Tensors:
         return {"codes": rounded.codes.view(torch.float8_e4m3fn), "scales": self._scales(rounded)}
 
 
@@ -111,11 +111,11 @@ class Int8(_Bytewide):
 
     _grid = _Fixed(8, _GROUP, torch.float32, anchor=127, size=255)
 
-    def _nearest(self, steps: Tensor, scales: Tensor) -> Rounded:
+    def _nearest(self, steps: Tensor, scales: Tensor) -> QuantizedTensor:
         return self._found(steps.round_().clamp_(-127, 127).add_(127).to(torch.uint8), scales)
 
-    def _found(self, places: Tensor, scales: Tensor) -> Rounded:
-        return Rounded(places + 1, scales, -128 * scales)
+    def _found(self, places: Tensor, scales: Tensor) -> QuantizedTensor:
+        return QuantizedTensor(places + 1, scales, -128 * scales)
 
-    def encode(self, rounded: Rounded) -> Tensors:
+    def encode(self, rounded: QuantizedTensor) -> Tensors:
         return {"codes": (rounded.codes ^ 128).view(torch.int8), "scales": self._scales(rounded)}

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from bitwright.codecs.codec import Codec, Tensors, Tuning
 from bitwright.codecs.packing import pack_bits
-from bitwright.solver.grid import Rounded, reciprocal
-from bitwright.solver.groups import GroupMetric
+from bitwright.solver.grid import QuantizedTensor, reciprocal
+from bitwright.solver.groups import BlockLDL
 from bitwright.solver.kernels.vectors import RUN
 from bitwright.solver.vectors import Codebook, solve_vectors
 
@@ -106,22 +106,22 @@ class GgmlCodebook(Codec):
         return int(math.prod(shape) // _BLOCK * self._type.type_size)
 
     def search(
-        self, W: Tensor, outer: Tensor, *, metric: GroupMetric, descents: int = 0, trials: int = 0
-    ) -> tuple[Rounded, Tensor]:
+        self, W: Tensor, outer: Tensor, *, metric: BlockLDL, descents: int = 0, trials: int = 0
+    ) -> tuple[QuantizedTensor, Tensor]:
         return solve_vectors(W, metric, self.book, descents)
 
     @property
     def tuning(self) -> Tuning:
         return Tuning(_BLOCK)
 
-    def tuned(self, rounded: Rounded, gains: Tensor, offsets: Tensor | None = None) -> Rounded:
+    def tuned(self, rounded: QuantizedTensor, gains: Tensor, offsets: Tensor | None = None) -> QuantizedTensor:
         assert rounded.outer is not None
         largest, unit = torch.finfo(torch.float16).max, self.book.unit
         outer = (rounded.outer * gains / unit).clamp(0, largest).half().float() * unit
         ratios = (outer * reciprocal(rounded.outer)).repeat_interleave(_BLOCK // self.group, -1)
         return replace(rounded, scales=rounded.scales * ratios, outer=outer)
 
-    def encode(self, rounded: Rounded) -> Tensors:
+    def encode(self, rounded: QuantizedTensor) -> Tensors:
         book, (count, length) = self.book, self.book.words.shape
         assert rounded.outer is not None
         codes, units = rounded.codes.reshape(-1, _BLOCK), rounded.outer.reshape(-1, 1)

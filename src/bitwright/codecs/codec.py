@@ -5,8 +5,8 @@ from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
-from bitwright.solver.grid import Rounded
-from bitwright.solver.groups import GroupMetric
+from bitwright.solver.grid import QuantizedTensor
+from bitwright.solver.groups import BlockLDL
 
 Tensors = dict[str, Tensor]
 
@@ -40,12 +40,12 @@ class Codec(ABC):
 
     @abstractmethod
     def search(
-        self, W: Tensor, outer: Tensor, *, metric: GroupMetric, descents: int = 0, trials: int = 0
-    ) -> tuple[Rounded, Tensor]:
+        self, W: Tensor, outer: Tensor, *, metric: BlockLDL, descents: int = 0, trials: int = 0
+    ) -> tuple[QuantizedTensor, Tensor]:
         """Round some rows, given their outer scales, as `solver.solve` does. Also returns each row's e H eᵀ."""
 
     @abstractmethod
-    def encode(self, rounded: Rounded) -> Tensors:
+    def encode(self, rounded: QuantizedTensor) -> Tensors:
         """The stored parts, for a format to name."""
 
     @property
@@ -53,14 +53,14 @@ class Codec(ABC):
         """None where the scales are too coarse for small changes, or the codes too fine to gain from them."""
         return None
 
-    def tuned(self, rounded: Rounded, gains: Tensor, offsets: Tensor | None = None) -> Rounded:
+    def tuned(self, rounded: QuantizedTensor, gains: Tensor, offsets: Tensor | None = None) -> QuantizedTensor:
         """The same codes, on the stored grids nearest to gain · value + offset. Both are [..., rows, spans]."""
         raise NotImplementedError
 
-    def recover(self, W: Tensor) -> Rounded | None:
+    def recover(self, W: Tensor) -> QuantizedTensor | None:
         """W [..., columns] as it is, if it is on one of this type's grids already. Ruling that out must be cheap."""
         return None
 
-    def holds(self, rounded: Rounded) -> bool:
+    def holds(self, rounded: QuantizedTensor) -> bool:
         """Whether these very codes, scales and biases can be stored."""
         return False

@@ -16,7 +16,7 @@ from bitwright.codecs.microscaled import Nvfp4
 from bitwright.codecs.packing import pack_bits
 from bitwright.codecs.scalar import Mxfp4, Scalar
 from bitwright.codecs.scheme import CODEBOOKS, MXFP4, NVFP4
-from bitwright.solver.grid import Grid, Rounded, Storage, reciprocal
+from bitwright.solver.grid import Grid, QuantizedTensor, Storage, reciprocal
 
 _HALF = torch.float16
 _LEAST_TRIALS = 8  # of a K-quant, whose nearest integers are often not the best
@@ -45,7 +45,7 @@ class Ggml(Scalar):
     def nbytes(self, shape: tuple[int, ...]) -> int:
         return type_bytes(self.name, math.prod(shape))
 
-    def encode(self, rounded: Rounded) -> Tensors:
+    def encode(self, rounded: QuantizedTensor) -> Tensors:
         q = rounded.codes.reshape(-1, self.block)
         scales, biases = rounded.scales.reshape(len(q), -1), rounded.biases.reshape(len(q), -1)
         d, offset = (scales, biases) if rounded.outer is None else rounded.outer.reshape(len(q), 2).split(1, 1)
@@ -86,7 +86,7 @@ class _KQuant(Ggml):
     def tuning(self) -> Tuning:
         return Tuning(self.block)
 
-    def tuned(self, rounded: Rounded, gains: Tensor, offsets: Tensor | None = None) -> Rounded:
+    def tuned(self, rounded: QuantizedTensor, gains: Tensor, offsets: Tensor | None = None) -> QuantizedTensor:
         assert rounded.outer is not None
         outer = self._stored(rounded.outer * gains[..., None])
         ratios = (outer * reciprocal(rounded.outer)).repeat_interleave(self.block // self.group, -2)
@@ -106,7 +106,7 @@ class _KQuant(Ggml):
 
 
 class _Mxfp4(Mxfp4):
-    def encode(self, rounded: Rounded) -> Tensors:
+    def encode(self, rounded: QuantizedTensor) -> Tensors:
         return _four_bit_floats(rounded, self.exponents(rounded).view(-1, 1), self.group)
 
 
@@ -116,11 +116,11 @@ class _Nvfp4(Nvfp4):
 
     has_global_scale: bool = False
 
-    def encode(self, rounded: Rounded) -> Tensors:
+    def encode(self, rounded: QuantizedTensor) -> Tensors:
         return _four_bit_floats(rounded, rounded.scales.to(self.dtype).view(torch.uint8).reshape(-1, 4), self.group)
 
 
-def _four_bit_floats(rounded: Rounded, scales: Tensor, group: int) -> Tensors:
+def _four_bit_floats(rounded: QuantizedTensor, scales: Tensor, group: int) -> Tensors:
     nibbles = _planes(encode_e2m1(rounded.codes).reshape(len(scales), -1), 4, group // 2)
     return {"blocks": torch.cat([scales, nibbles], 1).view(*rounded.codes.shape[:-1], -1)}
 

@@ -10,8 +10,8 @@ from bitwright.codecs.codec import Tensors
 from bitwright.codecs.floats import E2M1, E4M3, E4M3_ASCENDING, E4M3_MAX, e4m3_bytes, encode_e2m1, nearest_e4m3
 from bitwright.codecs.packing import pack_bits
 from bitwright.codecs.scalar import Mxfp4, Scalar
-from bitwright.solver.grid import Rounded, Storage
-from bitwright.solver.groups import GroupMetric
+from bitwright.solver.grid import QuantizedTensor, Storage
+from bitwright.solver.groups import BlockLDL
 from bitwright.solver.solver import solve
 
 _LEAST_SCALE = 2.0**-9
@@ -47,13 +47,13 @@ class Nvfp4(Scalar):
         return g[:, None, None].expand(-1, W.shape[1], 1)
 
     def search(
-        self, W: Tensor, outer: Tensor, *, metric: GroupMetric, descents: int = 0, trials: int = 0
-    ) -> tuple[Rounded, Tensor]:
+        self, W: Tensor, outer: Tensor, *, metric: BlockLDL, descents: int = 0, trials: int = 0
+    ) -> tuple[QuantizedTensor, Tensor]:
         g = outer.where(outer > 0, 1.0)
         rounded, loss = solve(W * g, metric, self, descents, trials)
         return replace(rounded, scales=rounded.scales / g, outer=g), loss / g[..., 0].square()
 
-    def encode(self, rounded: Rounded) -> Tensors:
+    def encode(self, rounded: QuantizedTensor) -> Tensors:
         g = _global_scale(rounded)
         parts = {
             "codes": pack_bits(encode_e2m1(rounded.codes), self.bits),
@@ -61,10 +61,10 @@ class Nvfp4(Scalar):
         }
         return parts | ({"global_scale": g[..., 0, :].clone()} if self.has_global_scale else {})
 
-    def recover(self, W: Tensor) -> Rounded | None:
+    def recover(self, W: Tensor) -> QuantizedTensor | None:
         return None if self.has_global_scale else super().recover(W)
 
-    def holds(self, rounded: Rounded) -> bool:
+    def holds(self, rounded: QuantizedTensor) -> bool:
         g, scales = _global_scale(rounded), rounded.scales
         same_grid = rounded.levels == E2M1 and rounded.codes.shape[-1] == self.group * scales.shape[-1]
         stored = nearest_e4m3(scales * g).abs() / g
@@ -94,18 +94,18 @@ class Mxfp8(Mxfp4):
     size: int = len(E4M3_ASCENDING)
 
     def search(
-        self, W: Tensor, outer: Tensor, *, metric: GroupMetric, descents: int = 0, trials: int = 0
-    ) -> tuple[Rounded, Tensor]:
+        self, W: Tensor, outer: Tensor, *, metric: BlockLDL, descents: int = 0, trials: int = 0
+    ) -> tuple[QuantizedTensor, Tensor]:
         rounded, loss = solve(W, metric, self, descents, trials)
         return replace(rounded, codes=e4m3_bytes(rounded.codes), levels=E4M3), loss
 
-    def encode(self, rounded: Rounded) -> Tensors:
+    def encode(self, rounded: QuantizedTensor) -> Tensors:
         return {"codes": rounded.codes.view(torch.float8_e4m3fn), "scales": self.exponents(rounded)}
 
-    def recover(self, W: Tensor) -> Rounded | None:
+    def recover(self, W: Tensor) -> QuantizedTensor | None:
         return None
 
-    def holds(self, rounded: Rounded) -> bool:
+    def holds(self, rounded: QuantizedTensor) -> bool:
         same_grid = rounded.levels == E4M3 and rounded.codes.shape[-1] == self.group * rounded.scales.shape[-1]
         return same_grid and self.store(rounded.scales).equal(rounded.scales)
 
@@ -116,5 +116,5 @@ class Mxfp8(Mxfp4):
         return torch.tensor([[1.0, 0], [2, 0]])
 
 
-def _global_scale(rounded: Rounded) -> Tensor:
+def _global_scale(rounded: QuantizedTensor) -> Tensor:
     return torch.ones_like(rounded.scales[..., :1]) if rounded.outer is None else rounded.outer

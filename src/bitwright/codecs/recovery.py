@@ -7,7 +7,7 @@ possible scales, which are ranked by how near the weights lie to their levels, a
 import torch
 from torch import Tensor
 
-from bitwright.solver.grid import Grid, Rounded, reciprocal
+from bitwright.solver.grid import Grid, QuantizedTensor, reciprocal
 
 _NEAR = 0.2  # root mean square, in steps. Weights that know nothing of a grid lie 0.29 from it.
 _STORED_ERROR = 2.0**-6  # of a group's extreme: the most that a scale and a bias in bfloat16 move a weight
@@ -18,7 +18,7 @@ _PIECE_ELEMENTS = 1 << 17
 _COARSE = 16  # steps: a wide grid is first tried as a 4-bit one, which most sources are and which is cheaper
 
 
-def recover(W: Tensor, grid: Grid) -> Rounded | None:
+def recover(W: Tensor, grid: Grid) -> QuantizedTensor | None:
     """W [..., columns] on `grid`, if every group is on it but for the rounding of floats."""
     levels = torch.tensor(grid.levels or range(grid.top + 1)).float() - (grid.anchor or 0)
     places, groups, pieces = levels[levels != 0], W.reshape(-1, grid.group), []
@@ -28,10 +28,10 @@ def recover(W: Tensor, grid: Grid) -> Rounded | None:
         if found is None:
             return None
         pieces.append(found[None])
-    return Rounded.join(pieces).map(lambda field: field.view(*W.shape[:-1], -1))
+    return QuantizedTensor.join(pieces).map(lambda field: field.view(*W.shape[:-1], -1))
 
 
-def _recover_groups(w: Tensor, grid: Grid, levels: Tensor, places: Tensor) -> Rounded | None:
+def _recover_groups(w: Tensor, grid: Grid, levels: Tensor, places: Tensor) -> QuantizedTensor | None:
     """For groups [count, group] whose extreme is at one of `places` among the `levels`."""
     gap, extreme = levels.diff().min(), w.gather(1, w.abs().argmax(1, keepdim=True))
     origin = w.amin(1, keepdim=True) if grid.anchor is None else torch.zeros_like(extreme)
@@ -62,7 +62,7 @@ def _recover_groups(w: Tensor, grid: Grid, levels: Tensor, places: Tensor) -> Ro
             break
     q, slope, bias = best.split([grid.group, 1, 1], 1)
     codes, biases = torch.bucketize(q.contiguous(), levels).to(torch.uint8), bias - (grid.anchor or 0) * slope
-    return Rounded(codes, slope.contiguous(), biases, grid.levels) if found.all() else None
+    return QuantizedTensor(codes, slope.contiguous(), biases, grid.levels) if found.all() else None
 
 
 def _rms(x: Tensor) -> Tensor:

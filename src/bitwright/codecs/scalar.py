@@ -11,8 +11,8 @@ from bitwright.codecs.floats import E2M1, encode_e2m1
 from bitwright.codecs.packing import pack_bits, pack_trits
 from bitwright.codecs.recovery import recover
 from bitwright.codecs.scheme import TERNARY_BYTES, TERNARY_GROUP
-from bitwright.solver.grid import Grid, Rounded, Storage
-from bitwright.solver.groups import GroupMetric
+from bitwright.solver.grid import Grid, QuantizedTensor, Storage
+from bitwright.solver.groups import BlockLDL
 from bitwright.solver.solver import solve
 
 _MOST_TUNED_BITS = 6
@@ -29,11 +29,11 @@ class Scalar(Grid, Codec):
         return self.group * self.bits // 8 + self.dtype.itemsize * (2 if self.anchor is None else 1)
 
     def search(
-        self, W: Tensor, outer: Tensor, *, metric: GroupMetric, descents: int = 0, trials: int = 0
-    ) -> tuple[Rounded, Tensor]:
+        self, W: Tensor, outer: Tensor, *, metric: BlockLDL, descents: int = 0, trials: int = 0
+    ) -> tuple[QuantizedTensor, Tensor]:
         return solve(W, metric, self, descents, trials)
 
-    def encode(self, rounded: Rounded) -> Tensors:
+    def encode(self, rounded: QuantizedTensor) -> Tensors:
         parts = {"codes": pack_bits(rounded.codes, self.bits), "scales": rounded.scales.to(self.dtype)}
         return parts | ({"biases": rounded.biases.to(self.dtype)} if self.anchor is None else {})
 
@@ -42,17 +42,17 @@ class Scalar(Grid, Codec):
         gains = self.bits <= _MOST_TUNED_BITS and self.dtype.itemsize > 1
         return Tuning(self.group, self.anchor is None) if gains else None
 
-    def tuned(self, rounded: Rounded, gains: Tensor, offsets: Tensor | None = None) -> Rounded:
+    def tuned(self, rounded: QuantizedTensor, gains: Tensor, offsets: Tensor | None = None) -> QuantizedTensor:
         scales = self.store(rounded.scales * gains)
         if self.anchor is not None:
             return replace(rounded, scales=scales, biases=-self.anchor * scales)
         middle = (rounded.biases + self.top / 2 * rounded.scales) * gains + (0 if offsets is None else offsets)
         return replace(rounded, scales=scales, biases=self.store(middle - self.top / 2 * scales))
 
-    def recover(self, W: Tensor) -> Rounded | None:
+    def recover(self, W: Tensor) -> QuantizedTensor | None:
         return None if self.unnested else recover(W, self)
 
-    def holds(self, rounded: Rounded) -> bool:
+    def holds(self, rounded: QuantizedTensor) -> bool:
         scales, codes = self.store(rounded.scales.clamp_min(self.storage().lowest)), rounded.codes
         biases = self.store(rounded.biases) if self.anchor is None else -self.anchor * scales
         same_grid = codes.shape[-1] == self.group * scales.shape[-1] and rounded.levels == self.levels
@@ -70,7 +70,7 @@ class Ternary(Scalar):
     def group_bytes(self) -> int:
         return TERNARY_BYTES + self.dtype.itemsize
 
-    def encode(self, rounded: Rounded) -> Tensors:
+    def encode(self, rounded: QuantizedTensor) -> Tensors:
         return {"codes": pack_trits(rounded.codes), "scales": rounded.scales.to(self.dtype)}
 
 
@@ -86,10 +86,10 @@ class Mxfp4(Scalar):
     signed: bool = False
     size: int = len(E2M1)
 
-    def encode(self, rounded: Rounded) -> Tensors:
+    def encode(self, rounded: QuantizedTensor) -> Tensors:
         return {"codes": pack_bits(encode_e2m1(rounded.codes), self.bits), "scales": self.exponents(rounded)}
 
-    def exponents(self, rounded: Rounded) -> Tensor:
+    def exponents(self, rounded: QuantizedTensor) -> Tensor:
         return (rounded.scales.log2().round() + 127).to(torch.uint8)
 
     def storage(self) -> Storage:
@@ -102,10 +102,10 @@ class Mxfp4(Scalar):
         return values.clamp(2.0**-126, 2.0**126).log2().round().exp2()
 
 
-def as_ternary(W: Tensor) -> Rounded | None:
+def as_ternary(W: Tensor) -> QuantizedTensor | None:
     """W as codes 0, 1, 2 with bias −scale, if each of its groups holds exactly −s, 0 and s alone."""
     groups = W.float().unflatten(-1, (-1, TERNARY_GROUP))
     scales = groups.abs().amax(-1)
     if not (groups.sign() * scales[..., None]).equal(groups):
         return None
-    return Rounded((W.sign() + 1).to(torch.uint8), scales, -scales)
+    return QuantizedTensor((W.sign() + 1).to(torch.uint8), scales, -scales)

@@ -17,10 +17,10 @@ from bitwright.auditing.results import Audit, Receipt
 from bitwright.errors import BitwrightError
 from bitwright.formats.gguf.container import GgufModel, open_either
 from bitwright.formats.gguf.view import as_checkpoint
-from bitwright.formats.survey import take_survey
+from bitwright.formats.read.layout import read_stored_layout
 from bitwright.inspecting.checkpoint import checkpoint_items
 from bitwright.inspecting.gguf import gguf_items
-from bitwright.model.selection import selection_rule
+from bitwright.model.graph.selection import selection_rule
 from bitwright.progress import Reporter
 from bitwright.store.layout import Checkpoint, read_checkpoint, read_checkpoint_in
 from bitwright.store.locate import Location
@@ -72,7 +72,9 @@ def audit(
     if page:
         from bitwright.report.html.audit import audit_page  # the templates are slow to import
 
-        write_new(page, audit_page(result, gguf_items(gguf) if gguf else checkpoint_items(take_survey(checkpoint))))
+        write_new(
+            page, audit_page(result, gguf_items(gguf) if gguf else checkpoint_items(read_stored_layout(checkpoint)))
+        )
     return result
 
 
@@ -83,7 +85,7 @@ def _audit(checkpoint: Checkpoint, evidence: Evidence | None, gguf: GgufModel | 
     if gguf:
         findings = [finding for finding in findings if finding.code not in _NOT_IN_GGUF] + check_gguf(gguf)
     else:
-        survey = take_survey(checkpoint)
+        survey = read_stored_layout(checkpoint)
         for check in (check_routers, check_config, check_schemes, check_activations, check_ignores, check_rotation):
             findings += check(survey)
         findings += check_side_files(checkpoint)

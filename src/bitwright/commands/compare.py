@@ -14,25 +14,25 @@ from bitwright.evaluate.comparison import Compared, compare_models
 from bitwright.evaluate.results import Comparison
 from bitwright.evaluate.runtimes import find_scorer
 from bitwright.evaluate.text import LENGTH, Scored, built_in_windows, text_windows
-from bitwright.formats.artifact import Artifact, open_any
 from bitwright.formats.gguf.container import GgufModel
-from bitwright.formats.gguf.reading import UnrelatedError
-from bitwright.formats.survey import take_survey
+from bitwright.formats.gguf.read import UnrelatedError
+from bitwright.formats.read.layout import read_stored_layout
+from bitwright.formats.read.model import Artifact, open_any
 from bitwright.inspecting.checkpoint import checkpoint_items
 from bitwright.inspecting.gguf import gguf_items
-from bitwright.model.inventory import Inventory
-from bitwright.model.tokenizer import Tokenizer
+from bitwright.model.weights.inventory import Inventory
 from bitwright.pipeline.estimate import comparison_batch, comparison_peak
 from bitwright.pipeline.extras import Extras
 from bitwright.pipeline.job import saved_traces
 from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest
-from bitwright.pipeline.selftest import tested
+from bitwright.pipeline.selftest import self_tested
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.report.html.comparison import Breakdown, comparison_page
 from bitwright.store.locate import Location
 from bitwright.store.staging import new_file, write_new
 from bitwright.store.work import work_folder
+from bitwright.text.tokenizer import Tokenizer
 from bitwright.textfiles import parse_json_object
 
 #: Windows of more tokens than this in all are checked against the memory before they are made.
@@ -85,7 +85,7 @@ def compare(
     if (windows is not None and windows < 1) or (length is not None and length < 2):
         raise BitwrightError("A comparison needs at least one window of two tokens. Raise --windows or --length.")
     reporter, resources, page = reporter or Reporter(), Resources.of(device, max_memory), new_file(html)
-    resources = tested(resources, reporter)
+    resources = self_tested(resources, reporter)
     original, others = Source(source, reporter, resources, adapter=adapter), [open_any(name) for name in names]
     inventory, tokenizer = original.inventory, original.tokenizer
     length = length or inventory.longest(LENGTH)
@@ -138,7 +138,7 @@ def compare(
         for one in compared:
             extras.check(one)
         reference = Compared(os.fspath(source), original.checkpoint.nbytes, original.model)
-        result = resources.persevere(
+        result = resources.retry_on_oom(
             lambda: compare_models(
                 reference, compared, scored, reporter, max(1, at_once * batches.tokens // usual), traces
             ),
@@ -173,7 +173,7 @@ def _breakdown(artifact: Artifact | GgufModel) -> Breakdown:
     if isinstance(artifact, GgufModel):
         store, items = artifact.store, gguf_items(artifact)
     else:
-        store, items = artifact.checkpoint.store, checkpoint_items(take_survey(artifact.checkpoint))
+        store, items = artifact.checkpoint.store, checkpoint_items(read_stored_layout(artifact.checkpoint))
     try:
         stored = parse_json_object(store.read(MANIFEST_FILE) or b"", MANIFEST_FILE)
         manifest = parse_record(Manifest, stored, MANIFEST_FILE)

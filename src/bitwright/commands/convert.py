@@ -10,22 +10,22 @@ from bitwright.allocate.units import lay_out
 from bitwright.backend.resources import Resources
 from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
-from bitwright.formats.compressed_tensors import CompressedTensors
-from bitwright.formats.format import Format
+from bitwright.formats.base import Format
+from bitwright.formats.hf.compressed_tensors import CompressedTensors
+from bitwright.formats.hf.float import write_plain
 from bitwright.formats.labels import Labels
 from bitwright.formats.options import Options
-from bitwright.formats.plain import write_plain
 from bitwright.formats.registry import format_named
-from bitwright.model.binding import take_inventory
 from bitwright.model.text_only import lacks_towers, text_only_config
-from bitwright.model.weight import Weight
-from bitwright.model.weights import Weights
+from bitwright.model.weights.binding import take_inventory
+from bitwright.model.weights.loader import Weights
+from bitwright.model.weights.weight import Weight
 from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.decoded import GgufSource, open_decoded
 from bitwright.pipeline.job import open_job
 from bitwright.pipeline.output import Quantized, record_output, report_failures
 from bitwright.pipeline.planning import check_job, choices_among, price_model, with_safe_biases
-from bitwright.pipeline.settings import Settings
+from bitwright.pipeline.request import Settings
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import round_model
 from bitwright.pipeline.writing import write_model
@@ -176,6 +176,6 @@ def _why_not(source: Source, target: Format, weight: Weight) -> str:
     if scheme is None:
         return "is stored in a way that has no equivalent there"
     if scheme not in target.schemes(weight):
-        reason = target.obstacle(weight) or target.why_not(scheme) or "that scheme does not exist there"
+        reason = target.why_not_quantizable(weight) or target.why_not(scheme) or "that scheme does not exist there"
         return f"is {scheme}, and {reason}"
     return "has grids or a column order that it cannot hold, and would be rounded a second time"

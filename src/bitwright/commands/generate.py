@@ -9,14 +9,14 @@ from pydantic import BaseModel
 
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
-from bitwright.model.chat import Chat, ChatError
-from bitwright.model.decoding import Decoder
-from bitwright.model.resident import Form, Holding, resident
+from bitwright.model.run.generate import Decoder
+from bitwright.model.run.resident import Form, Holding, resident
 from bitwright.pipeline.decoded import GgufSource, open_decoded
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.sizes import format_size
 from bitwright.store.locate import Location
+from bitwright.text.chat import Chat, ChatError
 from bitwright.textfiles import well_formed
 
 

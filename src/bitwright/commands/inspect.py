@@ -8,9 +8,9 @@ from bitwright.allocate.plan import Plan, parse_record
 from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan, is_axquant
 from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST, Rows
-from bitwright.formats.declaration import declaration_in, mapping
 from bitwright.formats.gguf.container import SUFFIX, GgufModel, open_either
-from bitwright.formats.jang.config import JANG_CONFIG, JangConfig
+from bitwright.formats.jang.schema import JANG_CONFIG, JangConfig
+from bitwright.formats.read.config import declaration_in, mapping
 from bitwright.inspecting.autoround import inspect_autoround
 from bitwright.inspecting.axquant import inspect_axquant
 from bitwright.inspecting.cactus import inspect_cactus

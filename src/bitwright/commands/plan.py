@@ -14,13 +14,12 @@ from bitwright.backend.precision import WIDE, PrecisionName
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.formats.options import Cache, Hardware, Refit
-from bitwright.model.rotation import why_not
+from bitwright.model.weights.rotation import why_not
 from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.job import Job, open_job
 from bitwright.pipeline.planning import check_job, give_notices, list_choices, preview, price_model, with_safe_biases
-from bitwright.pipeline.request import Request
-from bitwright.pipeline.selftest import check_workers, tested
-from bitwright.pipeline.settings import Text
+from bitwright.pipeline.request import Request, Text
+from bitwright.pipeline.selftest import check_workers, self_tested
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import measure_model
 from bitwright.progress import Reporter
@@ -106,7 +105,7 @@ def plan(
         work = beside(path) if path else Path(stack.enter_context(TemporaryDirectory(prefix="bitwright-")))
         job = Job(source, target, settings, work if work_dir is None else Path(work_dir).expanduser(), reporter)
         if settings.calibrated:
-            source.move_to(tested(resources, reporter))
+            source.move_to(self_tested(resources, reporter))
             stack.enter_context(work_folder(job.work, named=work_dir is not None))
             job = stack.enter_context(open_job(source, target, settings, job.work, ray, reporter))
             check_workers(job)

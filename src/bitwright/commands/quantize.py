@@ -14,7 +14,7 @@ from bitwright.backend.precision import PrecisionName
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan
-from bitwright.formats.format import Format
+from bitwright.formats.base import Format
 from bitwright.formats.labels import Labels
 from bitwright.formats.options import Cache, Hardware, Refit
 from bitwright.pipeline import keys
@@ -24,9 +24,8 @@ from bitwright.pipeline.job import Job, open_job
 from bitwright.pipeline.ladder import Ladder, as_ladder
 from bitwright.pipeline.output import Quantized, record_output, report_failures
 from bitwright.pipeline.planning import Choices, check_job, check_split, list_choices, price_model, with_safe_biases
-from bitwright.pipeline.request import Request
-from bitwright.pipeline.selftest import check_workers, tested
-from bitwright.pipeline.settings import Settings, Text
+from bitwright.pipeline.request import Request, Settings, Text
+from bitwright.pipeline.selftest import check_workers, self_tested
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import measure_model, round_model
 from bitwright.pipeline.writing import write_model
@@ -119,7 +118,7 @@ def quantize(
         options = with_safe_biases(source.require_original(), request.options, reporter)
         target = request.format(source.inventory, options)
         sizes = [_size(source, target, request, one, reporter) for one in request.rungs or [request.size]]
-        source.move_to(tested(resources, reporter))
+        source.move_to(self_tested(resources, reporter))
         with (
             work_folder(work, named=work_dir is not None, keep=work_dir is not None or work != beside(path)),
             ladder.held() if ladder else staged_folder(path) as folder,

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import torch
 
 from bitwright.evaluate.results import AnswerPair, Answers, Conduct
-from bitwright.model.blocks import BlockModel
-from bitwright.model.chat import Chat, ChatError
-from bitwright.model.decoding import Decoder
-from bitwright.model.tokenizer import Tokenizer
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.run.generate import Decoder
 from bitwright.progress import Advance
+from bitwright.text.chat import Chat, ChatError
+from bitwright.text.tokenizer import Tokenizer
 
 #: The longest answer.
 TOKENS = 192

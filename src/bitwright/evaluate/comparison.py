@@ -15,12 +15,12 @@ from bitwright.evaluate.serving import imitating_arithmetic, round_as_served
 from bitwright.evaluate.text import Scored
 from bitwright.evaluate.traces import Traces
 from bitwright.evaluate.verdict import is_far_above, is_ruinous
-from bitwright.formats.artifact import Artifact
 from bitwright.formats.gguf.container import GgufModel
-from bitwright.formats.gguf.reading import read_beside
-from bitwright.model.blocks import BlockModel
-from bitwright.model.twin import check_twin
-from bitwright.model.weights import Weights
+from bitwright.formats.gguf.read import read_beside
+from bitwright.formats.read.model import Artifact
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.tiny import check_tiny_model
+from bitwright.model.weights.loader import Weights
 from bitwright.progress import Advance, Quiet, Reporter
 
 #: A runtime that nobody asked for gets so many times as long as the decoded files took, and so many seconds more.
@@ -40,7 +40,7 @@ class Compared:
     #: Whether it is compared all the same if that fails or is slow.
     scorer_is_optional: bool = False
     #: Whether it also runs under the source's routing.
-    forces: bool = True
+    force_routing: bool = True
 
     @classmethod
     def of(
@@ -79,10 +79,12 @@ def compare_models(
     """`at_once` windows go through the models together; by default, all. `traces` keeps the source's for next time."""
     scored = _within_windows(scored, artifacts)
     windows, text, kinds = scored
-    check_twin(source.model.inventory.config)
+    check_tiny_model(source.model.inventory.config)
     for artifact in artifacts:
         check_same_model(source, artifact)
-    tallies = [Tally(source.model, artifact.model, windows, forces=artifact.forces) for artifact in artifacts]
+    tallies = [
+        Tally(source.model, artifact.model, windows, force_routing=artifact.force_routing) for artifact in artifacts
+    ]
     #: By the artifact's place in the list: why its runtime gave no figures.
     unscored: dict[int, NotScoredError] = {}
     batches = list(parts(len(windows), at_once or len(windows)))
@@ -154,10 +156,10 @@ def _unexplained_loss(
     if score.kl_decoded is None or not is_far_above(score.kl, score.kl_decoded):
         return None
     if not is_ruinous(score.kl, score.kl_decoded):
-        if artifact.scorer and artifact.scorer.departs:
+        if artifact.scorer and artifact.scorer.has_mismatch:
             return None
         with imitating_arithmetic(artifact.model, wide_blocks=score.runtime == LLAMA_CPP):
-            decoded = replace(artifact, scorer=None, forces=False)
+            decoded = replace(artifact, scorer=None, force_routing=False)
             (imitated,) = compare_models(source, [decoded], scored, Quiet(), at_once, traces).artifacts
         if not is_far_above(score.kl, imitated.kl):
             return None

@@ -16,10 +16,10 @@ from bitwright.evaluate.diagnosis import RuntimeFaultError
 from bitwright.evaluate.interval import mean_interval
 from bitwright.evaluate.results import Score
 from bitwright.evaluate.text import KINDS
-from bitwright.model.blocks import BlockModel, Images
-from bitwright.model.experts import Route
-from bitwright.model.inventory import Inventory
-from bitwright.model.roles import Role
+from bitwright.model.graph.roles import Role
+from bitwright.model.run.blocks import BlockModel, Images
+from bitwright.model.run.experts import Route
+from bitwright.model.weights.inventory import Inventory
 from bitwright.progress import Advance
 
 _DRIFT_TOKENS = 64
@@ -51,13 +51,13 @@ def trace(
     model: BlockModel,
     windows: Tensor,
     advance: Advance,
-    leader: Trace | None = None,
+    reference_routing: Trace | None = None,
     kept: slice = slice(0),
     images: Sequence[Images] = (),
 ) -> list[Trace]:
-    """Run the model as it is and, given a `leader`, once more under that one's routing."""
-    for found in tracing(model, windows, leader, kept, images):  # noqa: B007
-        advance(2 if leader else 1)
+    """Run the model as it is and, given a `reference_routing`, once more under that one's routing."""
+    for found in tracing(model, windows, reference_routing, kept, images):  # noqa: B007
+        advance(2 if reference_routing else 1)
     return found
 
 
@@ -65,19 +65,19 @@ def trace(
 def tracing(
     model: BlockModel,
     windows: Tensor,
-    leader: Trace | None = None,
+    reference_routing: Trace | None = None,
     kept: slice = slice(0),
     images: Sequence[Images] = (),
 ) -> Iterator[list[Trace]]:
     """Yields after each block, and with the last gives the traces."""
-    runs, tokens = 2 if leader else 1, windows.numel()
+    runs, tokens = 2 if reference_routing else 1, windows.numel()
     stream = model.start(model.record(windows.repeat(runs, 1), [*images] * runs))
     routes, samples = {}, []
 
     def steer(layer: int, route: Route) -> None:
         routes[layer] = route.chosen[:tokens].clone(), route.gates[:tokens].clone()
-        if leader:
-            route.chosen[tokens:], route.gates[tokens:] = leader.routes[layer]
+        if reference_routing:
+            route.chosen[tokens:], route.gates[tokens:] = reference_routing.routes[layer]
 
     for layer in range(model.inventory.layers):
         model.advance(layer, stream, partial(steer, layer))
@@ -91,9 +91,11 @@ def tracing(
 class Tally:
     """One artifact's figures, as batches of the windows come in."""
 
-    def __init__(self, source: BlockModel, artifact: BlockModel, windows: Tensor, *, forces: bool = True) -> None:
-        """Unless it `forces` the source's routing too, that figure is the plain KL."""
-        self._source, self._artifact, self._windows, self._forces = source, artifact, windows, forces
+    def __init__(
+        self, source: BlockModel, artifact: BlockModel, windows: Tensor, *, force_routing: bool = True
+    ) -> None:
+        """Unless it `force_routing` the source's routing too, that figure is the plain KL."""
+        self._source, self._artifact, self._windows, self._forces = source, artifact, windows, force_routing
         #: Per token: KL, whether the top token is the same, both surprises, and KL under the source's routing.
         self._figures = torch.zeros(5, *windows.shape, dtype=torch.float64)
         #: The first three again, through the artifact's runtime.
@@ -104,8 +106,8 @@ class Tally:
     @torch.no_grad()
     def add(self, batch: slice, reference: Trace, advance: Advance) -> None:
         source, artifact, windows = self._source, self._artifact, self._windows[batch]
-        leader = reference if reference.routes and self._forces else None
-        free, *forced = trace(artifact, windows, advance, leader, sampled(self._windows, batch))
+        reference_routing = reference if reference.routes and self._forces else None
+        free, *forced = trace(artifact, windows, advance, reference_routing, sampled(self._windows, batch))
         following = windows.roll(-1, 1).reshape(-1, 1).to(source.device)
 
         def score(part: slice) -> tuple[slice, Tensor]:

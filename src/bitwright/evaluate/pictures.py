@@ -15,12 +15,12 @@ from bitwright.calibrate.layouts import OddRecordError
 from bitwright.calibrate.passages import spread
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.divergence import token_kl, trace
-from bitwright.model.blocks import BlockModel, Images
-from bitwright.model.chat import Conversation
-from bitwright.model.decoding import Decoder
-from bitwright.model.tokenizer import Tokenizer
+from bitwright.model.run.blocks import BlockModel, Images
+from bitwright.model.run.generate import Decoder
 from bitwright.progress import Advance, Reporter
 from bitwright.store.layout import Checkpoint
+from bitwright.text.chat import Conversation
+from bitwright.text.tokenizer import Tokenizer
 
 PICTURES, ANSWER_TOKENS, PROMPT_TOKENS = 16, 64, 1024
 QUESTION = "Describe this picture."

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from bitwright.codecs.scheme import FLOAT, FP8, FP8_BLOCK, MXFP4, MXFP8, NVFP4, TERNARY, Scheme
-from bitwright.model.weight import Weight
-from bitwright.model.weights import Weights
+from bitwright.model.weights.loader import Weights
+from bitwright.model.weights.weight import Weight
 
 _SCHEMES = [Scheme(bits, group) for bits in range(2, 9) for group in (128, 64, 32)]
 _SLACK = 0.998  # a budget may end just above the size of a scheme

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 
 from bitwright.evaluate.diagnosis import NotScoredError, diagnose
-from bitwright.evaluate.stream_logits import Settings
-from bitwright.formats.artifact import Artifact
+from bitwright.evaluate.stream_logits import ScoringSettings
 from bitwright.formats.gguf.container import GgufModel
-from bitwright.formats.gguf.reading import on_disk
+from bitwright.formats.gguf.read import on_disk
 from bitwright.formats.gguf.running import RunSettings, run_settings
-from bitwright.formats.jang.config import JANG_CONFIG
+from bitwright.formats.jang.schema import JANG_CONFIG
+from bitwright.formats.read.model import Artifact
 
 LLAMA_CPP, VLLM = "llama.cpp", "vLLM"
 
@@ -48,7 +48,7 @@ class Scorer:
     #: Tells whether the installed release predates the one that the files need.
     is_old: Callable[[], bool] = lambda: False
     #: Whether the runtime is known to differ slightly from Transformers on this model, whatever the files say.
-    departs: bool = False
+    has_mismatch: bool = False
 
     @property
     def needs(self) -> RunSettings:
@@ -105,7 +105,7 @@ class Scorer:
         return _SECONDS_TO_START + nbytes / _SLOW_DISK
 
     def _command(self, ids: Path) -> list[str]:
-        settings = Settings(
+        settings = ScoringSettings(
             threads=torch.get_num_threads(),
             library=self.library,
             short_context=self.needs.short_context,

@@ -10,13 +10,13 @@ from torch import Tensor
 from bitwright.codecs.activations import FP8_CACHE, Activations
 from bitwright.evaluate.plain import round_to_nearest
 from bitwright.evaluate.runtimes import LLAMA_CPP, VLLM
-from bitwright.formats.artifact import Artifact
-from bitwright.model.blocks import BlockModel
-from bitwright.model.cache import cache_layers
-from bitwright.model.experts import Tap
-from bitwright.model.inventory import Inventory
-from bitwright.model.roles import Role
-from bitwright.model.taps import CacheTaps, tapped
+from bitwright.formats.read.model import Artifact
+from bitwright.model.graph.cache import cache_layers
+from bitwright.model.graph.roles import Role
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.run.experts import Hook
+from bitwright.model.run.hooks import CacheHooks, hooked
+from bitwright.model.weights.inventory import Inventory
 
 
 def round_as_served(
@@ -27,7 +27,7 @@ def round_as_served(
     Give the artifact's `inventory` if the model has other weights than the artifact's. An expert's gate and up read
     one tensor, which is rounded as its gate has it.
     """
-    inputs, caches, scales = dict[str, Tap](), dict[str, CacheTaps](), artifact.cache_scales() if cache else {}
+    inputs, caches, scales = dict[str, Hook](), dict[str, CacheHooks](), artifact.cache_scales() if cache else {}
     for weight in (weights[0] for weights in (inventory or model.inventory).filling.values()):
         stated = [found() for name in weight.sources if (found := artifact.entries[name].inputs)]
         if len(stated) == len(weight.sources) and weight.fills[0] in model.graph.used | {model.graph.head}:
@@ -36,7 +36,7 @@ def round_as_served(
         if weight.quantizable and attention in scales:
             keys, values = (replace(FP8_CACHE, scale=scale) for scale in scales.pop(attention))
             caches[weight.fills[0]] = keys, values
-    tapped(model, inputs, caches)
+    hooked(model, inputs, caches)
 
 
 def imitating_arithmetic(model: BlockModel, *, wide_blocks: bool) -> ExitStack:
@@ -46,13 +46,13 @@ def imitating_arithmetic(model: BlockModel, *, wide_blocks: bool) -> ExitStack:
     16 bits, which loses less than blocks of 32 do.
     """
     rounded_already = {name for experts in model.experts.values() for name in experts.taps}
-    taps: dict[str, Tap] = {}
+    taps: dict[str, Hook] = {}
     for weight in model.inventory.weights.values():
         block = 256 if wide_blocks and weight.quantizable and weight.shape[-1] % 256 == 0 else 32
         for name in weight.fills if weight.quantizable else ():
             if name in model.graph.used | {model.graph.head} and name not in rounded_already:
                 taps[name] = partial(_rounded, [Activations("int8", group=block)])
-    return tapped(model, taps, {})
+    return hooked(model, taps, {})
 
 
 def quantize_cache(model: BlockModel, runtime: str, bits: int, group: int) -> None:
@@ -69,7 +69,7 @@ def quantize_cache(model: BlockModel, runtime: str, bits: int, group: int) -> No
         attends = weight.quantizable and weight.role is Role.ATTENTION
         if attends and weight.layer is not None and layers[weight.layer].per_token:
             matrices.setdefault(weight.layer, weight.fills[0])
-    tapped(model, {}, dict.fromkeys(matrices.values(), (rounding, rounding)))
+    hooked(model, {}, dict.fromkeys(matrices.values(), (rounding, rounding)))
 
 
 def _as_q4_0(x: Tensor) -> Tensor:

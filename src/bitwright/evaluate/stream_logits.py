@@ -1,7 +1,7 @@
 """`python stream_logits.py RUNTIME MODEL IDS SETTINGS` writes a runtime's logits for the windows in IDS.
 
 The output is an int32 zero once the model is loaded, the vocabulary's size as an int32, and then a float32 row for each
-token. SETTINGS is the JSON of a `Settings`. This runs in the runtime's own environment, so it imports nothing of
+token. SETTINGS is the JSON of a `ScoringSettings`. This runs in the runtime's own environment, so it imports nothing of
 Bitwright.
 """
 
@@ -29,7 +29,7 @@ _GPU_SHARE = 0.9  # of the memory that is free
 Run = Callable[[list[int]], Any]
 
 
-class Settings(NamedTuple):
+class ScoringSettings(NamedTuple):
     threads: int
     #: The path of llama.cpp's shared library.
     library: str
@@ -58,7 +58,7 @@ class _Batch(ctypes.Structure):
 class LlamaCpp:
     """llama.cpp through its library, since none of its programs takes token ids and gives every token's logits."""
 
-    def __init__(self, file: str, length: int, settings: Settings) -> None:
+    def __init__(self, file: str, length: int, settings: ScoringSettings) -> None:
         self._library = ctypes.CDLL(settings.library)
         self._load_backends(Path(settings.library).parent)
         self._call("backend_init", None)
@@ -93,7 +93,7 @@ class LlamaCpp:
         if not ggml.ggml_backend_dev_count():
             sys.exit("none of ggml's back ends was found")
 
-    def _context_parameters(self, length: int, settings: Settings) -> _Parameters:
+    def _context_parameters(self, length: int, settings: ScoringSettings) -> _Parameters:
         """YaRN's betas and the cache's types are found by their default values, which have outlasted their offsets."""
         parameters: _Parameters = self._call("context_default_params", _Parameters)
         parameters.n_batch = max(length, 512)
@@ -149,7 +149,7 @@ def _replace(parameters: _Parameters, old: bytes, new: bytes) -> None:
     ctypes.memmove(ctypes.addressof(parameters) + offset, new, len(new))
 
 
-def load_mlx(package: str, folder: str, settings: Settings) -> Run:
+def load_mlx(package: str, folder: str, settings: ScoringSettings) -> Run:
     sys.modules["torch"] = None  # type: ignore[assignment]  # Transformers would import it, which triples the cost
     mx = import_module("mlx.core")
     load_model = import_module(f"{package}.utils").load_model
@@ -213,7 +213,7 @@ def _say_started() -> None:
 def main(runtime: str, model: str, ids: str, stated: str) -> None:
     windows = np.load(ids)
     length = windows.shape[1]
-    settings = Settings(**json.loads(stated))
+    settings = ScoringSettings(**json.loads(stated))
     with os.fdopen(os.dup(1), "wb") as output:
         os.dup2(2, 1)  # whatever the runtime prints
         run: Run

@@ -9,21 +9,21 @@ import numpy as np
 
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.results import TaskScore
-from bitwright.model.blocks import BlockModel
-from bitwright.model.skeleton import first_line
-from bitwright.model.tokenizer import Tokenizer
+from bitwright.model.graph.meta_model import first_line
+from bitwright.model.run.blocks import BlockModel
+from bitwright.text.tokenizer import Tokenizer
 
 _LENGTH, _BATCH = 4096, 4
 
 
-class Result(NamedTuple):
+class TaskResult(NamedTuple):
     value: float
     #: By question, where each has a number of its own.
     each: dict[int, float]
 
 
 #: By task, and by metric with its filter.
-Results = dict[tuple[str, str], Result]
+Results = dict[tuple[str, str], TaskResult]
 
 
 class Tasks:
@@ -69,7 +69,7 @@ class Tasks:
                 each = {own["doc_id"]: own[metric] for own in samples if own["filter"] == kind and metric in own}
                 if _is_number(value := found["results"][task].get(f"{metric},{kind}")):
                     numbers = {doc: float(x) for doc, x in each.items()} if all(map(_is_number, each.values())) else {}
-                    results[task, metric if kind == "none" else f"{metric},{kind}"] = Result(value, numbers)
+                    results[task, metric if kind == "none" else f"{metric},{kind}"] = TaskResult(value, numbers)
         return results
 
 

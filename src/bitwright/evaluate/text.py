@@ -10,8 +10,8 @@ from torch import Tensor
 
 from bitwright.calibrate.passages import encode, sample
 from bitwright.errors import BitwrightError
-from bitwright.model.chat import Chat, ChatError, Conversation
-from bitwright.model.tokenizer import Tokenizer
+from bitwright.text.chat import Chat, ChatError, Conversation
+from bitwright.text.tokenizer import Tokenizer
 
 WINDOWS, LENGTH = 16, 256
 BUILT_IN = "the built-in sample"

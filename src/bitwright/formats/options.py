@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
-from bitwright.model.roles import Role
+from bitwright.model.graph.roles import Role
 
 Hardware = Literal["ampere", "hopper", "blackwell"]
 Cache = Literal["fp8"]

@@ -1,15 +1,15 @@
 """The formats that Bitwright writes."""
 
 from bitwright.errors import BitwrightError
-from bitwright.formats.autoround import AutoRound
+from bitwright.formats.base import Format
 from bitwright.formats.cactus.format import Cactus
-from bitwright.formats.compressed_tensors import CompressedTensors
-from bitwright.formats.format import Format
 from bitwright.formats.gguf.format import Gguf
+from bitwright.formats.hf.autoround import AutoRound
+from bitwright.formats.hf.base import ServingFormat
+from bitwright.formats.hf.compressed_tensors import CompressedTensors
 from bitwright.formats.jang.format import Jang
 from bitwright.formats.mlx.format import Mlx
 from bitwright.formats.options import Options
-from bitwright.formats.served import ServingFormat
 
 FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (Mlx, Jang, AutoRound, CompressedTensors, Cactus, Gguf)}
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from bitwright.formats.format import Format
+    from bitwright.formats.base import Format
     from bitwright.formats.options import Options
-    from bitwright.model.inventory import Inventory
+    from bitwright.model.weights.inventory import Inventory
 
 #: How many tokens a runtime is tried on.
 TOKENS = 32

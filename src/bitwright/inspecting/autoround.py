@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from bitwright.codecs.scheme import FLOAT, Scheme
-from bitwright.formats.declaration import WHOLE_ROW, Rule, declaration_in
-from bitwright.formats.patterns import BadPatternError, Names
+from bitwright.formats.read.config import WHOLE_ROW, Rule, declaration_in
+from bitwright.formats.read.patterns import BadPatternError, ModuleNames
 from bitwright.inspecting.summary import Inspection, Item, problem, summarize
-from bitwright.model.roles import Role, layer_of, role_of
+from bitwright.model.graph.roles import Role, layer_of, role_of
 
 _PACKINGS = (
     "auto_round",
@@ -25,7 +25,7 @@ def inspect_autoround(block: dict[str, Any], name: str) -> Inspection:
     result = summarize("AutoRound config", name, None, (Item(role_of(modules[r]), _label(r.scheme)) for r in rules))
     routers = [rule for rule in rules if role_of(modules[rule]) is Role.ROUTER and rule.scheme == FLOAT]
     result.counts = {"patterns": len(rules), "router_patterns": len(routers)}
-    neighbours, invalid, loose = Names(f"{modules[rule]}_proj" for rule in routers), [], []
+    neighbours, invalid, loose = ModuleNames(f"{modules[rule]}_proj" for rule in routers), [], []
     for rule in rules:
         try:
             loose += [rule] if neighbours.matching(rule.pattern) and rule in routers else []

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from bitwright.formats.axquant.rules import average_bits, distribution, floor
 from bitwright.formats.axquant.schema import Assignment, AxPlan, Share
 from bitwright.inspecting.summary import Inspection, Item, Total, problem, summarize, total
-from bitwright.model.roles import role_of
+from bitwright.model.graph.roles import role_of
 
 _SLACK = 1e-6
 

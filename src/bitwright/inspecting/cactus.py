@@ -3,10 +3,10 @@
 import math
 from collections import Counter
 
-from bitwright.formats.cactus.layout import DENSE_ROTATION, STOCK_GROUP, Layout
+from bitwright.formats.cactus.layout import DENSE_ROTATION, STOCK_GROUP, TensorFileLayout
 from bitwright.formats.cactus.manifest import Row
 from bitwright.inspecting.summary import Inspection, Item, problem, summarize, total
-from bitwright.model.roles import Role, role_of
+from bitwright.model.graph.roles import Role, role_of
 
 _GROUPS = (STOCK_GROUP, 32, 64, 256)
 _MATRICES = (Role.ATTENTION, Role.MLP, Role.EXPERT, Role.SHARED_EXPERT, Role.HEAD)
@@ -53,13 +53,13 @@ def _size(row: Row) -> int:
     """A manifest does not record the group, so this is the size of the legal layout that fits, or of the stock one."""
     shape = tuple(row.shape)
     if row.precision.startswith("FP"):
-        layouts = [Layout(row.precision, shape)]
+        layouts = [TensorFileLayout(row.precision, shape)]
     elif row.precision == "INT8":
-        layouts = [Layout("INT8", shape, group) for group in (*shape[-1:], 32) if group]
+        layouts = [TensorFileLayout("INT8", shape, group) for group in (*shape[-1:], 32) if group]
     elif len(shape) == 2 and shape[1]:
-        layouts = [Layout(row.precision, shape, group) for group in _GROUPS if shape[1] % group == 0]
+        layouts = [TensorFileLayout(row.precision, shape, group) for group in _GROUPS if shape[1] % group == 0]
         if role_of(row.source_name) in (Role.EMBEDDING, Role.HEAD) or row.component == "embedding":
-            layouts.insert(0, Layout(row.precision, shape, shape[1], DENSE_ROTATION))
+            layouts.insert(0, TensorFileLayout(row.precision, shape, shape[1], DENSE_ROTATION))
     else:
         layouts = []
     sizes = [layout.file_bytes for layout in layouts]

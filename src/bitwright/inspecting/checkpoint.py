@@ -2,16 +2,16 @@
 
 from collections import Counter
 
-from bitwright.formats.declaration import mapping
-from bitwright.formats.survey import Stored, Survey, take_survey
+from bitwright.formats.read.config import mapping
+from bitwright.formats.read.layout import StoredLayout, StoredWeight, read_stored_layout
 from bitwright.inspecting.summary import Inspection, Item, Total, problem, summarize, total
-from bitwright.model.roles import Role, is_mtp, role_of
-from bitwright.model.settings import EXPERT_COUNT, TOP_K, count
+from bitwright.model.graph.roles import Role, is_mtp, role_of
+from bitwright.model.graph.settings import EXPERT_COUNT, TOP_K, count
 from bitwright.store.layout import Checkpoint
 
 
 def inspect_checkpoint(checkpoint: Checkpoint) -> Inspection:
-    survey, config = take_survey(checkpoint), checkpoint.config
+    survey, config = read_stored_layout(checkpoint), checkpoint.config
     kind = f"{survey.declaration.method} checkpoint" if survey.declaration else "checkpoint"
     result = summarize(kind, checkpoint.store.name, config.get("model_type"), checkpoint_items(survey))
     counts = {
@@ -43,17 +43,17 @@ def inspect_checkpoint(checkpoint: Checkpoint) -> Inspection:
     return result
 
 
-def checkpoint_items(survey: Survey) -> list[Item]:
+def checkpoint_items(survey: StoredLayout) -> list[Item]:
     layers, tied = count(survey.checkpoint.config, "num_hidden_layers"), _is_tied(survey)
     return [_item(survey, weight, layers, tied) for weight in survey.weights.values()]
 
 
-def _is_tied(survey: Survey) -> bool:
+def _is_tied(survey: StoredLayout) -> bool:
     has_embedding = any(role_of(name) is Role.EMBEDDING for name in survey.weights)
     return survey.checkpoint.config.get("tie_word_embeddings") is True and has_embedding
 
 
-def _item(survey: Survey, weight: Stored, layers: int | None, tied: bool) -> Item:
+def _item(survey: StoredLayout, weight: StoredWeight, layers: int | None, tied: bool) -> Item:
     role = Role.MTP if is_mtp(weight.name, layers) else role_of(weight.name)
     repeated = tied and role is Role.HEAD and len(weight.shape) == 2
     return Item(role, survey.label(weight), 0 if repeated else weight.parameters, weight.nbytes, weight.name)

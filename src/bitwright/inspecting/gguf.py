@@ -4,7 +4,7 @@ import math
 
 from bitwright.formats.gguf.container import GgufModel
 from bitwright.inspecting.summary import Inspection, Item, problem, summarize, total
-from bitwright.model.roles import role_of
+from bitwright.model.graph.roles import role_of
 
 
 def gguf_items(model: GgufModel) -> list[Item]:

@@ -3,10 +3,10 @@
 import math
 
 from bitwright.codecs.scheme import TERNARY_BYTES, TERNARY_GROUP
-from bitwright.formats.declaration import mapping
-from bitwright.formats.jang.config import TERNARY, TRUSTED_METHODS, Entry, JangConfig
+from bitwright.formats.jang.schema import TERNARY, TRUSTED_METHODS, JangConfig, JangTensor
+from bitwright.formats.read.config import mapping
 from bitwright.inspecting.summary import Inspection, Item, problem, summarize, total
-from bitwright.model.roles import role_of
+from bitwright.model.graph.roles import role_of
 
 _FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
@@ -42,13 +42,13 @@ def inspect_jang(config: JangConfig, name: str) -> Inspection:
     return result
 
 
-def _bytes_per_weight(entry: Entry) -> float:
+def _bytes_per_weight(entry: JangTensor) -> float:
     if entry.storage == TERNARY:
         return (TERNARY_BYTES + 2) / TERNARY_GROUP
     return (entry.storage_bits or entry.bits) / 8 + 4 / max(1, entry.group_size)
 
 
-def _item(module: str, entry: Entry) -> Item:
+def _item(module: str, entry: JangTensor) -> Item:
     scheme = f"{'ternary' if entry.storage == TERNARY else f'{entry.bits}-bit'}/{entry.group_size}"
     if not entry.scales_shape:
         return Item(role_of(module), scheme)

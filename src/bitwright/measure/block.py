@@ -16,12 +16,12 @@ from bitwright.backend.threads import overlapped, together
 from bitwright.measure.experts import ExpertGradients, Sums, expert_sums
 from bitwright.measure.measurements import Measurements
 from bitwright.measure.rerouting import add_rerouting
-from bitwright.measure.statistics import Accumulator, Directions
-from bitwright.model.blocks import BlockModel, Chunk, Routing, Stream
-from bitwright.model.experts import Route
-from bitwright.model.lookups import Lookup
-from bitwright.model.tape import ENTRY, State
-from bitwright.model.weight import Weight
+from bitwright.measure.statistics import Accumulator, OutputHessian
+from bitwright.model.run.blocks import BlockModel, Chunk, Routing, Stream
+from bitwright.model.run.experts import Route
+from bitwright.model.run.lookups import Lookup
+from bitwright.model.run.tape import ENTRY, State
+from bitwright.model.weights.weight import Weight
 
 #: The new gradients seldom fit the holes that the states leave, so the heap is trimmed after so many bytes of those.
 _TRIM_BYTES = 200_000_000
@@ -40,11 +40,24 @@ def backward_stage(
     stream is emptied a chunk at a time, so that the new gradients take the memory of its states.
     """
     layer = None if stage == ENTRY else stage
-    sites = {site: ws for site, ws in model.inventory.sites().items() if ws[0].layer == layer and not ws[0].stacked}
-    sites = {site: weights for site, weights in sites.items() if weights[0].name != model.graph.head}
-    sums = {site: Accumulator(sum(w.shape[0] for w in ws), ws[0].shape[1], model.backend) for site, ws in sites.items()}
-    directions = {site: Directions(weights[0], model.backend) for site, weights in sites.items()}
-    linears = {name for weights in sites.values() for weight in weights if weight.writer for name in weight.fills}
+    input_groups = {
+        input_group: ws
+        for input_group, ws in model.inventory.input_groups().items()
+        if ws[0].layer == layer and not ws[0].stacked
+    }
+    input_groups = {
+        input_group: weights for input_group, weights in input_groups.items() if weights[0].name != model.graph.head
+    }
+    sums = {
+        input_group: Accumulator(sum(w.shape[0] for w in ws), ws[0].shape[1], model.backend)
+        for input_group, ws in input_groups.items()
+    }
+    directions = {
+        input_group: OutputHessian(weights[0], model.backend) for input_group, weights in input_groups.items()
+    }
+    linears = {
+        name for weights in input_groups.values() for weight in weights if weight.writer for name in weight.fills
+    }
     seen: dict[int, list[tuple[str, Tensor, GradientEdge]]] = defaultdict(list)  # per thread
 
     def note(name: str, _module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -86,21 +99,21 @@ def backward_stage(
         for name in linears:
             module = model.module.get_submodule(name.removesuffix(".weight"))
             stack.enter_context(module.register_forward_hook(partial(note, name)))
-            if type(module) is nn.Linear and name in model.graph.linears and model.graph.linears[name].closes:
+            if type(module) is nn.Linear and name in model.graph.linears and model.graph.linears[name].is_last_op:
                 module.forward = partial(_GradientOnly.apply, module, model.backend.precision)  # type: ignore[method-assign]
                 stack.callback(delattr, module, "forward")
         each = zip(stream.chunks, stream.states, gradients, strict=True)
         chunk_bytes = sum(value.nbytes for value in stream.states[0].values())
         chunks_per_trim = max(1, _TRIM_BYTES // max(1, chunk_bytes))
         for count, calls in enumerate(stack.enter_context(overlapped(backward, each)), 1):
-            for site, weights in sites.items():
-                _add(model, weights, calls, sums[site], directions[site])
+            for input_group, weights in input_groups.items():
+                _add(model, weights, calls, sums[input_group], directions[input_group])
             calls.clear()
             if count % chunks_per_trim == 0:
                 release_memory()
-    for site in sites:
-        saving.save_directions(site, directions.pop(site))
-    return {site: sums.pop(site).finish(stream.chunks[-1].tokens.stop) for site in sites}
+    for input_group in input_groups:
+        saving.save_directions(input_group, directions.pop(input_group))
+    return {input_group: sums.pop(input_group).finish(stream.chunks[-1].tokens.stop) for input_group in input_groups}
 
 
 class _GradientOnly(torch.autograd.Function):
@@ -123,18 +136,20 @@ def _gradients(seeds: list[tuple[Tensor, Tensor]], of: list[Any]) -> tuple[Tenso
     return torch.autograd.grad([output for output, _ in seeds], of, [seed for _, seed in seeds], allow_unused=True)
 
 
-def _add(model: BlockModel, site: list[Weight], calls: Calls, sums: Accumulator, directions: Directions) -> None:
-    parameters = list(dict.fromkeys(name for weight in site for name in weight.fills))
+def _add(
+    model: BlockModel, input_group: list[Weight], calls: Calls, sums: Accumulator, directions: OutputHessian
+) -> None:
+    parameters = list(dict.fromkeys(name for weight in input_group for name in weight.fills))
     joined = [weight for name in parameters for weight in model.inventory.filling.get(name, ())]
     for call in zip(*(calls[name] for name in parameters), strict=True):
         x, gs = call[0][0], [g for _, g in call]
-        if site[0].is_table:  # it may be one of several that are joined into a table
-            sums.add_lookups(x - sum(weight.shape[0] for weight in joined[: joined.index(site[0])]), gs[0])
+        if input_group[0].is_table:  # it may be one of several that are joined into a table
+            sums.add_lookups(x - sum(weight.shape[0] for weight in joined[: joined.index(input_group[0])]), gs[0])
             continue
         g = torch.cat(gs, -1) if len(gs) > 1 else gs[0]
-        if joined != site:  # the linear has its rows in another order
+        if joined != input_group:  # the linear has its rows in another order
             rows = dict(zip(joined, g.split([weight.shape[0] for weight in joined], -1), strict=True))
-            g = torch.cat([rows[weight] for weight in site], -1)
+            g = torch.cat([rows[weight] for weight in input_group], -1)
         sums.add(x, g)
         directions.add(g)
 
@@ -167,15 +182,15 @@ def _backward_experts(
     experts, tokens, keep = model.experts[layer], len(route.x), saving.keeps_hessians(layer, len(route.x))
     chunk = model.backend.batches.tokens
     back = ExpertGradients(torch.zeros_like(route.x), torch.zeros_like(route.gates), torch.zeros_like(route.gates))
-    finished = expert_sums(experts, route, gradient, slice(None), experts.sites if keep else (), back)
+    finished = expert_sums(experts, route, gradient, slice(None), experts.input_groups if keep else (), back)
 
     def reroute() -> None:
         if router := experts.traced.router:
             add_rerouting(back.x, model.module.get_parameter(router), route, back.gates, layer, chunk)
 
     def save_sums() -> None:
-        for site, matrices in finished.items():
-            saving.save(site, matrices)
+        for input_group, matrices in finished.items():
+            saving.save(input_group, matrices)
         if not keep:
             saving.save_activations(experts.name, route, gradient)
 
@@ -183,13 +198,13 @@ def _backward_experts(
         pooled = Accumulator(1, route.x.shape[1], model.backend)
         for x, energy in zip(route.x.split(chunk), back.energy.split(chunk), strict=True):
             pooled.add(x, energy.sum(-1, keepdim=True).sqrt())
-        saving.save(f"{experts.sites[0]}.pooled", [pooled.finish(tokens)])
+        saving.save(f"{experts.input_groups[0]}.pooled", [pooled.finish(tokens)])
 
     def save_directions() -> None:
-        directions = Directions(model.inventory.sites()[experts.sites[1]][0], model.backend)
+        directions = OutputHessian(model.inventory.input_groups()[experts.input_groups[1]][0], model.backend)
         for g in gradient.split(chunk):
             directions.add(g)
-        saving.save_directions(experts.sites[1], directions)
+        saving.save_directions(experts.input_groups[1], directions)
 
     together(save_pooled, save_directions, save_sums, reroute)
     return back

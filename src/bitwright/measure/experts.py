@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bitwright.backend.threads import overlapped, threads_per_item
 from bitwright.measure.statistics import TEMPERING, Accumulator
-from bitwright.model.experts import Expert, Experts, Route, Run
+from bitwright.model.run.experts import Expert, Experts, Route, Run
 
 Sums = dict[str, Tensor]
 
@@ -26,10 +26,10 @@ def expert_sums(
     route: Route,
     gradient: Tensor,
     part: slice,
-    sites: Collection[str],
+    input_groups: Collection[str],
     back: ExpertGradients | None = None,
 ) -> dict[str, list[Sums]]:
-    """The finished sums at `sites` of each expert of `part`, given the gradient where their output is added.
+    """The finished sums at `input_groups` of each expert of `part`, given the gradient where their output is added.
 
     `back` is filled in along the way.
     """
@@ -39,8 +39,8 @@ def expert_sums(
 
     def backward(expert: Expert, runs: list[Run]) -> tuple[dict[str, Sums], list[tuple[Tensor, Tensor]]]:
         up, down = (
-            Accumulator(len(matrix), matrix.shape[1], experts.backend, hessian=name in sites, power=TEMPERING)
-            for matrix, name in zip(expert[:2], experts.sites, strict=True)
+            Accumulator(len(matrix), matrix.shape[1], experts.backend, hessian=name in input_groups, power=TEMPERING)
+            for matrix, name in zip(expert[:2], experts.input_groups, strict=True)
         )
         inputs_gradients = []
         for token, slot in runs:
@@ -69,15 +69,17 @@ def expert_sums(
             if back:
                 back.energy[token, slot] = energy
             down.add(h.detach(), outer.mul_(gate), overwrite=True)
-        both = zip(experts.sites, (up, down), strict=True)
-        return {site: sums.finish(len(route.x)) for site, sums in both if site in sites}, inputs_gradients
+        both = zip(experts.input_groups, (up, down), strict=True)
+        return {
+            input_group: sums.finish(len(route.x)) for input_group, sums in both if input_group in input_groups
+        }, inputs_gradients
 
-    finished: dict[str, list[Sums]] = {site: [] for site in sites}
+    finished: dict[str, list[Sums]] = {input_group: [] for input_group in input_groups}
     each = zip(experts.load(part), experts.assignments(route.chosen)[part], strict=True)
     with overlapped(backward, each, ahead=4) as results:
         for sums, inputs_gradients in results:
-            for site in sites:
-                finished[site].append(sums[site])
+            for input_group in input_groups:
+                finished[input_group].append(sums[input_group])
             for token, dx in inputs_gradients:
                 assert back
                 back.x.index_add_(0, token, dx)

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from bitwright.backend.threads import overlapped
 from bitwright.measure.statistics import Accumulator
-from bitwright.model.blocks import BlockModel
-from bitwright.model.decoding import probabilities
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.run.generate import probabilities
 
 _SIGN_ROWS = 1 << 20
 

@@ -54,7 +54,7 @@ class Inputs(NamedTuple):
         return _token_weights(self.sample) @ errors.square_() / max(1, len(x))
 
 
-class Watcher:
+class Observer:
     """A tap that keeps every so many of about `tokens`, and changes nothing."""
 
     def __init__(self, tokens: int) -> None:

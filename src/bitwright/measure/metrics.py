@@ -9,21 +9,21 @@ from torch import Tensor
 from bitwright.codecs.scheme import Scheme
 from bitwright.measure.measurements import Measurements
 from bitwright.measure.statistics import Statistics
-from bitwright.model.roles import Role
-from bitwright.model.rotation import UNTURNED, Turn
-from bitwright.model.weight import Weight
+from bitwright.model.graph.roles import Role
+from bitwright.model.weights.rotation import UNTURNED, Rotation
+from bitwright.model.weights.weight import Weight
 from bitwright.solver.basis import Basis
-from bitwright.solver.groups import GroupMetric
+from bitwright.solver.groups import BlockLDL
 from bitwright.solver.hessian import factor, loosen, regularize
 from bitwright.solver.placement import solver_device
-from bitwright.solver.rows import RowMetric
+from bitwright.solver.rows import OutputLDL
 
 _GATED_WORTH = 0.125  # behind a gate, few channels are active at once, so a token tells less about H
 _TEMPERED_WORTH = 2.0  # an expert's tokens are weighted more evenly, so each tells more
 
 
 @dataclass(frozen=True)
-class Batch:
+class Hessians:
     """Some of a site's experts, or its one matrix."""
 
     #: Regularized [matrices, columns, columns]. Without calibration, None; `diagonal` [matrices, columns] stands in.
@@ -35,7 +35,7 @@ class Batch:
     #: Whether a thinly fed matrix leans on its layer's pooled Hessian.
     pooling: bool = False
     #: For each tile of rows, where errors are fed back along rows too. `importance` allows for it.
-    tiles: tuple[RowMetric, ...] = ()
+    tiles: tuple[OutputLDL, ...] = ()
     #: Whether the text may be of one kind alone, and whether the input is behind a gate.
     narrow: bool = False
     gated: bool = False
@@ -44,8 +44,8 @@ class Batch:
     #: Per matrix, the median channel's share of the measured H's trace.
     median_share: Tensor | None = None
     #: H is shrunk as it was before this turn. After it, the largest channels are part of every entry of the diagonal.
-    turn: Turn = UNTURNED
-    _metrics: dict[tuple[int, int], GroupMetric] = field(default_factory=dict, init=False)
+    turn: Rotation = UNTURNED
+    _metrics: dict[tuple[int, int], BlockLDL] = field(default_factory=dict, init=False)
     # Before Python 3.12, a cached property would let only one thread at a time factor.
     _pivots: list[Tensor] = field(default_factory=list, init=False)
 
@@ -59,19 +59,19 @@ class Batch:
             self._pivots.append(factor(self.H).pivots)
         return self._pivots[0]
 
-    def metric(self, basis: Basis | None, group: int, run: int = 1) -> GroupMetric:
+    def metric(self, basis: Basis | None, group: int, run: int = 1) -> BlockLDL:
         """Weights that share this input share the metric, unless they differ in basis or group."""
         device = solver_device(self.diagonal.device)
         if self.H is None:  # a rotation spreads each channel over many
-            return GroupMetric.diagonal((torch.ones_like(self.diagonal) if basis else self.diagonal).to(device))
+            return BlockLDL.diagonal((torch.ones_like(self.diagonal) if basis else self.diagonal).to(device))
         if basis:
-            return GroupMetric.of(basis.hessian(self.H), group, device, run)
+            return BlockLDL.of(basis.hessian(self.H), group, device, run)
         if (group, run) not in self._metrics:
             self._metrics.clear()  # each is as large as H several times over
-            self._metrics[group, run] = GroupMetric.of(self.H, group, device, run)
+            self._metrics[group, run] = BlockLDL.of(self.H, group, device, run)
         return self._metrics[group, run]
 
-    def subset(self, chosen: list[int]) -> "Batch":
+    def subset(self, chosen: list[int]) -> "Hessians":
         if len(chosen) == len(self.tokens):
             return self
         index = torch.tensor(chosen)
@@ -79,12 +79,12 @@ class Batch:
         H = None if self.H is None else self.H[index]
         return replace(self, H=H, diagonal=self.diagonal[index], importance=importance, tokens=self.tokens[index])
 
-    def for_scheme(self, scheme: Scheme) -> "Batch":
+    def for_scheme(self, scheme: Scheme) -> "Hessians":
         if not (self.narrow and scheme.is_coarse) or self.H is None:
             return self
         return replace(self, H=self.turn.hessian(loosen(self.turn.hessian(self.H, undo=True), gated=self.gated)))
 
-    def rescaled(self, columns: Tensor | None, rows: Mapping[str, Tensor]) -> "Batch":
+    def rescaled(self, columns: Tensor | None, rows: Mapping[str, Tensor]) -> "Hessians":
         """For weights whose columns have been multiplied by `columns`, and whose rows divided by their `rows`."""
         importance = {name: own * rows[name] ** 2 if name in rows else own for name, own in self.importance.items()}
         if columns is None:
@@ -93,7 +93,7 @@ class Batch:
         H = None if self.H is None else self.H.div(s).div_(s[:, None])
         return replace(self, H=H, diagonal=self.diagonal / s**2, importance=importance)
 
-    def fallbacks(self, metric: GroupMetric) -> list[str | None]:
+    def fallbacks(self, metric: BlockLDL) -> list[str | None]:
         """Per matrix, how it departs from the full recipe, if it does."""
         if self.H is None:
             return [None] * len(self.tokens)
@@ -110,29 +110,33 @@ def expert_runs(weight: Weight, elements: int) -> list[slice]:
     return [slice(start, min(start + step, matrices)) for start in range(0, matrices, step)]
 
 
-def unmeasured_batch(weight: Weight, count: int, probed: Tensor | None, device: torch.device) -> Batch:
+def unmeasured_batch(weight: Weight, count: int, probed: Tensor | None, device: torch.device) -> Hessians:
     diagonal = torch.ones(count, weight.shape[-1]) if probed is None else probed
-    return Batch(None, diagonal.to(device), {}, torch.zeros(count, dtype=torch.long))
+    return Hessians(None, diagonal.to(device), {}, torch.zeros(count, dtype=torch.long))
 
 
-def measured_batch(site: list[Weight], statistics: Statistics, measurements: Measurements, turn: Turn) -> Batch:
-    first, diagonal = site[0], statistics.H.new_ones(statistics.H.shape[:2])
+def measured_batch(
+    input_group: list[Weight], statistics: Statistics, measurements: Measurements, turn: Rotation
+) -> Hessians:
+    first, diagonal = input_group[0], statistics.H.new_ones(statistics.H.shape[:2])
     # All experts read the same residual stream, so their pooled Hessian is a better guess than a diagonal.
-    pooling = first.stacked and not first.writes
-    gated = first.writes and first.role is not Role.ATTENTION
+    pooling = first.stacked and not first.writes_residual
+    gated = first.writes_residual and first.role is not Role.ATTENTION
     worth = (_GATED_WORTH if gated else 1.0) * (_TEMPERED_WORTH if first.stacked else 1.0)
-    pooled = turn.hessian(measurements.pooled(first.site), undo=True) if pooling else None
+    pooled = turn.hessian(measurements.pooled(first.input_group), undo=True) if pooling else None
     H = turn.hessian(statistics.H, undo=True)
     H = turn.hessian(regularize(H, worth * statistics.tokens, pooled, shrink_more=measurements.shrink_more))
     tiles = measurements.row_metrics(first)
     shares = statistics.shares * statistics.magnitude[:, None]
     plain, importance = (
-        dict(zip((w.name for w in site), own.cpu().split([w.shape[-2] for w in site], dim=1), strict=True))
+        dict(
+            zip((w.name for w in input_group), own.cpu().split([w.shape[-2] for w in input_group], dim=1), strict=True)
+        )
         for own in (shares, shares * torch.cat([tile.discount for tile in tiles]) if tiles else shares)
     )
     measured, narrow = statistics.H.diagonal(dim1=-2, dim2=-1), measurements.shrink_more
     median = (measured.median(-1).values / measured.sum(-1)).nan_to_num(0.0)
-    return Batch(H, diagonal, importance, statistics.tokens, pooling, tiles, narrow, gated, plain, median, turn)
+    return Hessians(H, diagonal, importance, statistics.tokens, pooling, tiles, narrow, gated, plain, median, turn)
 
 
 def _fallback(tokens: int, starved: bool, failed: bool, pooling: bool) -> str | None:

@@ -14,13 +14,13 @@ from bitwright.calibrate.passages import spread
 from bitwright.calibrate.windows import Windows
 from bitwright.codecs.activations import FP8_CACHE, Activations
 from bitwright.errors import BitwrightError
-from bitwright.measure.inputs import Inputs, Watcher
+from bitwright.measure.inputs import Inputs, Observer
 from bitwright.measure.probe import random_tokens
 from bitwright.measure.smoothing import Smoothing, channel_scales
-from bitwright.model.blocks import BlockModel
-from bitwright.model.folds import Fold, find_folds
-from bitwright.model.taps import tapped
-from bitwright.model.weight import Weight
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.run.hooks import hooked
+from bitwright.model.weights.smoothing import SmoothingMapping, find_smoothing_mappings
+from bitwright.model.weights.weight import Weight
 from bitwright.progress import Reporter
 from bitwright.store.damage import discard_damaged
 from bitwright.store.scratch import Saved, save_with_notes
@@ -42,7 +42,7 @@ class Observations:
 
     def inputs(self, weight: Weight) -> Inputs | None:
         """None for a matrix that text never reaches."""
-        return self._load(weight.layer, weight.site)
+        return self._load(weight.layer, weight.input_group)
 
     def input_scale(self, weight: Weight, rounding: Activations, scales: Tensor | None) -> Tensor:
         """For inputs that are divided by `scales`. Weights that read the same tensor get the same."""
@@ -55,7 +55,7 @@ class Observations:
         if not self.path(layer).exists():
             return {}
         saved = Saved(self.path(layer))
-        folds = (Fold(tuple(readers), tuple(divided), offset) for readers, divided, offset in saved.notes())
+        folds = (SmoothingMapping(tuple(readers), tuple(divided), offset) for readers, divided, offset in saved.notes())
         return {fold: saved.load(f"{fold.divided[0]}.scales") for fold in folds}
 
     def path(self, layer: int | None) -> Path:
@@ -92,43 +92,43 @@ def observe(
         trial = model.start(model.record(random_tokens(inventory)[:1, :_TRIAL_TOKENS]))
         for layer in range(inventory.layers):
             with model.loaded(layer):
-                folds = find_folds(model, layer, trial.chunks[0], trial.states[0])
+                folds = find_smoothing_mappings(model, layer, trial.chunks[0], trial.states[0])
                 trial.states[0] |= model.run(layer, trial.chunks[0], trial.states[0])
             watchers = _watch(model, layer, ids.numel(), cached, partial(model.advance, layer, stream))
             _save(model, watchers, folds, found.path(layer))
             release_memory()
             advance(1)
-        head, watcher = model.graph.head, Watcher(ids.numel())
+        head, watcher = model.graph.head, Observer(ids.numel())
         watcher(model.leave(stream))
-        _save(model, {inventory.filling[inventory.ties.get(head, head)][0].site: watcher}, [], found.path(None))
+        _save(model, {inventory.filling[inventory.ties.get(head, head)][0].input_group: watcher}, [], found.path(None))
     return found
 
 
 def _watch(
     model: BlockModel, layer: int, tokens: int, cached: Sequence[Weight], run: Callable[[], object]
-) -> dict[str, Watcher]:
-    watchers, sites, top_k = dict[str, Watcher](), dict[str, str](), model.inventory.top_k
+) -> dict[str, Observer]:
+    watchers, input_groups, top_k = dict[str, Observer](), dict[str, str](), model.inventory.top_k
     for weight in model.inventory.weights.values():
-        if weight.layer == layer and weight.roundable and weight.fills and weight.site not in sites:
-            sites[weight.site] = weight.fills[0]
+        if weight.layer == layer and weight.roundable and weight.fills and weight.input_group not in input_groups:
+            input_groups[weight.input_group] = weight.fills[0]
     by_parameter = {
-        name: Watcher(tokens * (top_k if len(model.graph.shapes[name]) > 2 else 1)) for name in sites.values()
+        name: Observer(tokens * (top_k if len(model.graph.shapes[name]) > 2 else 1)) for name in input_groups.values()
     }
     caches = {}
     for weight in (weight for weight in cached if weight.layer == layer and weight.fills):
-        keys, values = (watchers.setdefault(f"{weight.name}.{kind}", Watcher(tokens)) for kind in _CACHED)
+        keys, values = (watchers.setdefault(f"{weight.name}.{kind}", Observer(tokens)) for kind in _CACHED)
         caches[weight.fills[0]] = keys.cached, values.cached
-    with tapped(model, by_parameter, caches):
+    with hooked(model, by_parameter, caches):
         run()
-    return watchers | {site: by_parameter[name] for site, name in sites.items()}
+    return watchers | {input_group: by_parameter[name] for input_group, name in input_groups.items()}
 
 
-def _save(model: BlockModel, watchers: dict[str, Watcher], folds: list[Fold], path: Path) -> None:
+def _save(model: BlockModel, watchers: dict[str, Observer], folds: list[SmoothingMapping], path: Path) -> None:
     seen = {name: inputs for name, watcher in watchers.items() if (inputs := watcher.inputs())}
     if wild := next((name for name, inputs in seen.items() if not inputs.largest.isfinite().all()), None):
         raise BitwrightError(f"The activations at {wild} overflow float32. Check that the model runs.")
     tensors = {f"{name}.{field}": own for name, inputs in seen.items() for field, own in inputs._asdict().items()}
     for fold in folds:
-        squares = seen[model.inventory.weights[fold.readers[0]].site].squares
+        squares = seen[model.inventory.weights[fold.readers[0]].input_group].squares
         tensors[f"{fold.divided[0]}.scales"] = channel_scales(model.weights, fold, squares)
     save_with_notes(tensors, folds, path)

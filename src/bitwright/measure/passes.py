@@ -14,11 +14,11 @@ from bitwright.measure.block import backward_stage
 from bitwright.measure.head import backward_head, tied_sums
 from bitwright.measure.measurements import Measurements, lacking_stages
 from bitwright.measure.ranges import head_ranges, ranges_file, recording_ranges
-from bitwright.model.blocks import BlockModel, Chunk, Routing, Stream, pack_states, unpack_states
-from bitwright.model.experts import Route
-from bitwright.model.inventory import Inventory
-from bitwright.model.settings import setting
-from bitwright.model.tape import ENTRY, State
+from bitwright.model.graph.settings import setting
+from bitwright.model.run.blocks import BlockModel, Chunk, Routing, Stream, pack_states, unpack_states
+from bitwright.model.run.experts import Route
+from bitwright.model.run.tape import ENTRY, State
+from bitwright.model.weights.inventory import Inventory
 from bitwright.progress import Reporter
 from bitwright.store.damage import discard_damaged
 from bitwright.store.scratch import Journal, Saved
@@ -49,7 +49,7 @@ def measure(
     reporter: Reporter,
     workers: Workers | None = None,
     *,
-    frugal: bool = False,
+    low_disk: bool = False,
     beside: Beside | None = None,
 ) -> Measurements:
     """Gather the statistics that the folder lacks."""
@@ -64,7 +64,7 @@ def measure(
         if not resumes:
             _state(folder, "gradient").unlink(missing_ok=True)
         workers = workers or Workers()
-        passes = _Passes(model, windows, seed, folder, frugal, waits=not workers.local)
+        passes = _Passes(model, windows, seed, folder, low_disk, waits=not workers.local)
         with passes.journal:
             _run(passes, workers, min(lacking), reporter, beside)
     (folder / _DONE).touch()
@@ -131,8 +131,10 @@ def _take(passes: "_Passes", task: tuple[Callable[["_Passes", int], None], int])
 class _Passes:
     """A step starts from what the one before it saved, unless that is still here."""
 
-    def __init__(self, model: BlockModel, windows: Windows, seed: int, folder: Path, frugal: bool, waits: bool) -> None:
-        self.model, self._windows, self._seed, self.folder, self._frugal = model, windows, seed, folder, frugal
+    def __init__(
+        self, model: BlockModel, windows: Windows, seed: int, folder: Path, low_disk: bool, waits: bool
+    ) -> None:
+        self.model, self._windows, self._seed, self.folder, self._low_disk = model, windows, seed, folder, low_disk
         #: Whether a step's files must be whole when it ends, since another worker may take the next.
         self.waits, self.journal = waits, Journal()
         #: By the stage that they are for.
@@ -141,7 +143,7 @@ class _Passes:
         self._recorded: list[Chunk] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Passes, (self.model, self._windows, self._seed, self.folder, self._frugal, self.waits)
+        return _Passes, (self.model, self._windows, self._seed, self.folder, self._low_disk, self.waits)
 
     def forward(self, stage: int) -> None:
         """Saves what the stage gives and how it routes, in the dtype of the passes, and goes on from that."""
@@ -190,7 +192,7 @@ class _Passes:
                 return
             gradients = unpack_states(saved, len(chunks))
             del saved
-        measurements = Measurements(folder, model, self.journal, frugal=self._frugal)
+        measurements = Measurements(folder, model, self.journal, low_disk=self._low_disk)
         stream = _load(model, folder, chunks, [chunk.stages[stage].reads for chunk in chunks])
         sums = backward_stage(model, stage, stream, _load_routing(model, folder, stage), gradients, measurements)
         del stream
@@ -200,8 +202,8 @@ class _Passes:
                 sums[table] = tied_sums(head, sums[table], model.inventory.hidden)
             else:
                 sums[model.graph.head.removesuffix(".weight")] = head
-        for site in list(sums):
-            measurements.save(site, [sums.pop(site)])
+        for input_group in list(sums):
+            measurements.save(input_group, [sums.pop(input_group)])
         if stage != ENTRY:
             self._save_gradients(gradients, stage)
             self._gradients = {stage - 1: gradients}

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from bitwright.backend.memory import release_memory
-from bitwright.model.blocks import BlockModel
-from bitwright.model.experts import Route
-from bitwright.model.inventory import Inventory
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.run.experts import Route
+from bitwright.model.weights.inventory import Inventory
 from bitwright.progress import Advance
 
 _WINDOWS, _LENGTH = 4, 64
@@ -32,8 +32,8 @@ def probe(model: BlockModel, advance: Advance) -> dict[str, Tensor]:
     """Per site, the weight of each column's squared error [matrices, columns]. A mere lookup table has none."""
     inventory, graph, found = model.inventory, model.graph, dict[str, Tensor]()
 
-    def note(site: str, _module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        found[site] = _weights(inputs[0])[None]
+    def note(input_group: str, _module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        found[input_group] = _weights(inputs[0])[None]
 
     def note_experts(layer: int, route: Route) -> None:
         experts, inner = model.experts[layer], []
@@ -41,20 +41,22 @@ def probe(model: BlockModel, advance: Advance) -> dict[str, Tensor]:
             others = (route.chosen != expert.number).all(-1)
             x = route.x[others.int().argsort(stable=True)[:_EXPERT_TOKENS]]  # its own tokens first
             inner.append(_weights(experts.activate(nn.functional.linear(x, expert.up, expert.up_bias))))
-        found.update(zip(experts.sites, (_weights(route.x).expand(len(inner), -1), torch.stack(inner)), strict=True))
+        found.update(
+            zip(experts.input_groups, (_weights(route.x).expand(len(inner), -1), torch.stack(inner)), strict=True)
+        )
 
     with ExitStack() as hooks:
-        for site, (weight, *_) in inventory.sites().items():
+        for input_group, (weight, *_) in inventory.input_groups().items():
             if weight.writer and not weight.stacked:
                 linear = model.module.get_submodule(weight.fills[0].removesuffix(".weight"))
-                hooks.enter_context(linear.register_forward_pre_hook(partial(note, site)))
+                hooks.enter_context(linear.register_forward_pre_hook(partial(note, input_group)))
         stream = model.start(model.record(random_tokens(inventory)))
         for layer in range(inventory.layers):
             model.advance(layer, stream, partial(note_experts, layer))
             release_memory()
             advance(1)
     head = inventory.filling[inventory.ties.get(graph.head, graph.head)][0]
-    return found | {head.site: _weights(model.leave(stream))[None]}
+    return found | {head.input_group: _weights(model.leave(stream))[None]}
 
 
 def _weights(x: Tensor) -> Tensor:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from bitwright.backend.memory import release_memory
 from bitwright.calibrate.windows import Windows
-from bitwright.model.blocks import BlockModel, Stream
-from bitwright.model.inventory import Inventory
-from bitwright.model.taps import tapped
+from bitwright.model.run.blocks import BlockModel, Stream
+from bitwright.model.run.hooks import hooked
+from bitwright.model.weights.inventory import Inventory
 from bitwright.progress import Advance
 from bitwright.store.scratch import Saved, save_atomically
 
@@ -61,7 +61,7 @@ def recording_ranges(model: BlockModel, stage: int, stream: Stream) -> Iterator[
     matrices = (weight for weight in model.inventory.weights.values() if weight.quantizable and weight.layer == stage)
     names = {name for weight in matrices for name in weight.fills if name in model.graph.used}
     recorded: dict[str, Tensor] = {}
-    with tapped(model, {name: partial(observe, name) for name in names}, {}):
+    with hooked(model, {name: partial(observe, name) for name in names}, {}):
         yield recorded
     seen[RESIDUAL] = [extremes(state) for state in stream.results(stage)]
     recorded |= {name: torch.stack(values).amax(0).cpu() for name, values in seen.items()}

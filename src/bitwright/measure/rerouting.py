@@ -9,7 +9,7 @@ slope in v.
 import torch
 from torch import Tensor
 
-from bitwright.model.experts import Route
+from bitwright.model.run.experts import Route
 
 
 def add_rerouting(

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from bitwright.codecs.activations import Activations
-from bitwright.model.folds import Fold
-from bitwright.model.weight import Weight
-from bitwright.model.weights import Weights
+from bitwright.model.weights.loader import Weights
+from bitwright.model.weights.smoothing import SmoothingMapping
+from bitwright.model.weights.weight import Weight
 from bitwright.store.tensors import TORCH_DTYPES
 
 _QUIET = 0.1  # of the median mean square, for channels that only other text wakes
 _UNREAD = 1e-8  # likewise for a column of zeros
 _REACH = 2.0**14
 
-Smoothing = Mapping[Fold, Tensor]
+Smoothing = Mapping[SmoothingMapping, Tensor]
 
 
 def gains_from_smoothing(rounding: Activations | None) -> bool:
@@ -27,7 +27,7 @@ def gains_from_smoothing(rounding: Activations | None) -> bool:
     return rounding is not None and rounding.values != "e4m3"
 
 
-def channel_scales(weights: Weights, fold: Fold, squares: Tensor) -> Tensor:
+def channel_scales(weights: Weights, fold: SmoothingMapping, squares: Tensor) -> Tensor:
     """A norm's weight is stored as it was, so each scale is one that its rounded quotient stands for exactly."""
     columns, known = torch.zeros_like(squares), weights.inventory.weights
     for name in fold.readers:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bitwright.backend.device import Backend
 from bitwright.errors import BitwrightError
-from bitwright.model.weight import Weight
+from bitwright.model.weights.weight import Weight
 
 TILE_ROWS = 2048
 #: An expert sees few tokens, and a tenth of them would carry its H. So its weights |g|² are raised to this power.
@@ -82,14 +82,14 @@ def row_tiles(weight: Weight) -> list[int]:
 
     The gate leaves the gradients of an MLP's channels all but uncorrelated, and a table has too many rows.
     """
-    if not weight.writer or weight.site != weight.module or (weight.stacked and not weight.writes):
+    if not weight.writer or weight.input_group != weight.module or (weight.stacked and not weight.writes_residual):
         return []
     rows = weight.shape[-2]
     count = -(-rows // TILE_ROWS)
     return [rows * (tile + 1) // count - rows * tile // count for tile in range(count)]
 
 
-class Directions:
+class OutputHessian:
     """G = Σ g gᵀ / |g|² for each of a weight's tiles. Tokens count alike, or a few would decide it."""
 
     def __init__(self, weight: Weight, backend: Backend) -> None:
@@ -120,11 +120,13 @@ class Statistics:
         return self.H.diagonal(dim1=-2, dim2=-1).mean(-1)
 
 
-def stacked(site: str, matrices: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+def stacked(input_group: str, matrices: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
     """The finished sums of a run of matrices, as they are saved."""
     tensors = {key: torch.stack([matrix[key] for matrix in matrices]) for key in matrices[0]}
     if not tensors["hessian"].sum(0).isfinite().all():
-        raise BitwrightError(f"The activations or gradients at {site} overflow float32. Check that the model runs.")
+        raise BitwrightError(
+            f"The activations or gradients at {input_group} overflow float32. Check that the model runs."
+        )
     return tensors
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from bitwright.calibrate.windows import Windows
 from bitwright.measure.measurements import Measurements
 from bitwright.measure.statistics import Accumulator
-from bitwright.model.blocks import BlockModel
-from bitwright.model.taps import tapped
-from bitwright.model.weight import Weight
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.run.hooks import hooked
+from bitwright.model.weights.weight import Weight
 from bitwright.progress import Reporter
 
 _PASS_BYTES = 1 << 30
@@ -23,18 +23,20 @@ def measure_towers(
 ) -> None:
     """Those that are not saved yet, in as many passes as it takes to stay within `room`."""
     rows = [row for row, images in enumerate(windows.images) if images]
-    groups = list(_groups([w for w in weights if len(w.fills) == 1 and not saving.has(w.site)], min(room, _PASS_BYTES)))
+    groups = list(
+        _groups([w for w in weights if len(w.fills) == 1 and not saving.has(w.input_group)], min(room, _PASS_BYTES))
+    )
     if not rows or not groups:
         return
     with reporter.stage("Measuring the towers", len(groups) * len(rows)) as advance:
         for group in groups:
             sums = {weight: Accumulator(weight.shape[0], weight.shape[1], model.backend) for weight in group}
-            with tapped(model, {w.fills[0]: partial(_add, own) for w, own in sums.items()}, {}):
+            with hooked(model, {w.fills[0]: partial(_add, own) for w, own in sums.items()}, {}):
                 for row in rows:
                     model.record(windows.calibration[row : row + 1], windows.images[row : row + 1])
                     advance(1)
             for weight, own in sums.items():
-                saving.save(weight.site, [own.finish(max(1, own.tokens))])
+                saving.save(weight.input_group, [own.finish(max(1, own.tokens))])
 
 
 def _add(sums: Accumulator, x: Tensor, _expert: int | None) -> Tensor:

@@ -1,1 +1,1 @@
-"""What a model is made of, and how to run one block of it. `roles`, `selection` and `settings` import no torch."""
+"""What a model is made of: its traced graph, its weights, and how to run it a block at a time."""

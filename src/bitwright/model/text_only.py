@@ -1,9 +1,9 @@
 """The language model of an image-text model, as a causal model of its own."""
 
 from bitwright.errors import BitwrightError
-from bitwright.model.inventory import Inventory
-from bitwright.model.skeleton import CAUSAL, SEEING, Config, resolve_config
-from bitwright.model.twin import same_logits
+from bitwright.model.graph.meta_model import CAUSAL, SEEING, Config, resolve_config
+from bitwright.model.tiny import same_logits
+from bitwright.model.weights.inventory import Inventory
 
 #: Language models that Transformers builds only beside a tower, with the causal type that is the same on text.
 _CAUSAL_EQUIVALENTS = {

@@ -36,10 +36,10 @@ from bitwright.calibrate.windows import (
     window_shape,
 )
 from bitwright.errors import BitwrightError, UnreachableError
-from bitwright.model.blocks import Images
-from bitwright.model.inventory import Inventory
+from bitwright.model.run.blocks import Images
+from bitwright.model.weights.inventory import Inventory
 from bitwright.pipeline import keys
-from bitwright.pipeline.settings import LIST_NEEDED, Settings, Text
+from bitwright.pipeline.request import LIST_NEEDED, Settings, Text
 from bitwright.pipeline.source import Source
 from bitwright.progress import Quiet, Reporter
 from bitwright.sizes import format_size

@@ -7,19 +7,19 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bitwright.backend.resources import Resources
-from bitwright.formats.artifact import require_generative_gguf
 from bitwright.formats.gguf.container import GgufModel, open_either
-from bitwright.formats.gguf.reading import on_disk
+from bitwright.formats.gguf.read import on_disk
 from bitwright.formats.gguf.standalone import read_alone, write_tokenizer
-from bitwright.model.blocks import BlockModel
-from bitwright.model.tokenizer import Tokenizer
-from bitwright.model.weights import Weights
+from bitwright.formats.read.model import require_generative_gguf
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.weights.loader import Weights
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.store.files import LocalStore
 from bitwright.store.layout import CONFIG, Checkpoint
 from bitwright.store.locate import Location
 from bitwright.store.side_files import copy_side_files
+from bitwright.text.tokenizer import Tokenizer
 from bitwright.textfiles import write_json
 
 

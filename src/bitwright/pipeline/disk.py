@@ -15,7 +15,7 @@ import torch
 from bitwright.calibrate.unfinished import UNFINISHED_FILE
 from bitwright.errors import BitwrightError
 from bitwright.measure.passes import is_measured
-from bitwright.model.weight import Weight
+from bitwright.model.weights.weight import Weight
 from bitwright.pipeline import estimate
 from bitwright.pipeline.source import Source
 from bitwright.sizes import format_size
@@ -110,8 +110,8 @@ class DiskBudget:
         """What the passes add at their peak, and in the end."""
         if not self.tokens or (folder and is_measured(folder)):
             return 0, 0
-        there, frugal = _size(folder, "*") if folder else 0, self.limit is not None
-        peak, kept = estimate.disk_bytes(self.source.inventory, self.tokens, self.precision, frugal=frugal)
+        there, low_disk = _size(folder, "*") if folder else 0, self.limit is not None
+        peak, kept = estimate.disk_bytes(self.source.inventory, self.tokens, self.precision, low_disk=low_disk)
         return max(0, peak - there), kept - there
 
     def observing(self, folder: Path | None) -> int:
@@ -123,7 +123,7 @@ class DiskBudget:
 
     def towers(self, weights: Sequence[Weight], measured: Path | None) -> int:
         """Return what the Hessians of these linears add to the folder of the measurements."""
-        lacking = (w for w in weights if not (measured and (measured / f"{w.site}.safetensors").exists()))
+        lacking = (w for w in weights if not (measured and (measured / f"{w.input_group}.safetensors").exists()))
         return estimate.tower_bytes(lacking)
 
     def rounding(self, nbytes: int, done: int) -> int:

@@ -8,8 +8,8 @@ import torch
 from bitwright.calibrate.passages import spread
 from bitwright.codecs.scheme import FLOAT
 from bitwright.evaluate.divergence import trace
-from bitwright.model.blocks import BlockModel
-from bitwright.model.weights import Weights
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.weights.loader import Weights
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job
 from bitwright.round.distillation import STEP_TOKENS, Lesson, distil, refitted

@@ -9,19 +9,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bitwright.backend.device import CPU, Backend, Batches
+from bitwright.backend.device import CPU, Backend, BatchSizes
 from bitwright.backend.resources import PROCESS_BYTES, Resources
 from bitwright.calibrate.windows import WINDOW
 from bitwright.measure.inputs import SAMPLE
 from bitwright.measure.measurements import activation_bytes, hessian_bytes, keeps_hessians
 from bitwright.measure.metrics import expert_runs
 from bitwright.measure.statistics import row_tiles
-from bitwright.model.attention import LONGEST, SCORES
-from bitwright.model.cache import cache_layers
-from bitwright.model.inventory import Inventory
-from bitwright.model.roles import TOWERS
-from bitwright.model.temporaries import largest_temporary
-from bitwright.model.weight import Weight
+from bitwright.model.graph.cache import cache_layers
+from bitwright.model.graph.roles import TOWERS
+from bitwright.model.run.attention import LONGEST, SCORES
+from bitwright.model.run.temporaries import largest_temporary
+from bitwright.model.weights.inventory import Inventory
+from bitwright.model.weights.weight import Weight
 from bitwright.round.bundles import FULL_ROWS, most_together, rows_at_once
 from bitwright.round.distillation import step_tokens
 from bitwright.store.header import DTYPE_BITS
@@ -53,13 +53,13 @@ _BOOTSTRAP_BYTES = 1700  # for each window: its weights in a round of the interv
 _BATCH_SHARE = 3  # more windows at once may take one part in so many of the memory that is left
 _BLOCK = 128  # triangles are computed in blocks, which overhang the diagonal
 _PROBE = 2048
-_SMALL = Batches()
+_SMALL = BatchSizes()
 
 
 def memory_bytes(
     inventory: Inventory,
     tokens: int,
-    batches: Batches = _SMALL,
+    batches: BatchSizes = _SMALL,
     *,
     traced: bool = False,
     converted: bool = False,
@@ -70,7 +70,10 @@ def memory_bytes(
     `traced` takes a few seconds to count what the model's own code makes within a block. `converted` weights are
     rotated or merged with an adapter as they are loaded. A job that `prices_ahead` does so during the backward pass.
     """
-    state, sites = 4 * tokens * inventory.graph.state_width, [site[0] for site in inventory.sites().values()]
+    state, input_groups = (
+        4 * tokens * inventory.graph.state_width,
+        [input_group[0] for input_group in inventory.input_groups().values()],
+    )
     table = 4 * inventory.vocabulary * inventory.hidden
     rounding = max(
         4 * _SOLVER_COPIES * min(batches.elements, first.parameters)
@@ -85,7 +88,7 @@ def memory_bytes(
         * first.parameters
         // first.matrices
         + 2 * state * first.stacked
-        for first in sites
+        for first in input_groups
     )
     if not tokens:
         return PROCESS_BYTES + rounding
@@ -108,7 +111,7 @@ def conversion_bytes(inventory: Inventory) -> int:
     return 4 * _CONVERSION_COPIES * largest
 
 
-def correction_bytes(inventory: Inventory, tokens: int, batches: Batches, standard: int) -> int:
+def correction_bytes(inventory: Inventory, tokens: int, batches: BatchSizes, standard: int) -> int:
     """The peak while blocks make up for each other: a second copy of a block, and the two streams and their errors.
 
     `standard` is what `memory_bytes` gives for the same tokens.
@@ -135,7 +138,7 @@ def correction_disk_bytes(inventory: Inventory, tokens: int) -> int:
 
 
 def comparison_bytes(
-    inventory: Inventory, windows: int, length: int, batches: Batches = _SMALL, *, traced: bool = False
+    inventory: Inventory, windows: int, length: int, batches: BatchSizes = _SMALL, *, traced: bool = False
 ) -> int:
     """The peak while so many windows are compared together. A mixture of experts runs each twice."""
     runs, graph = 2 if inventory.graph.experts else 1, inventory.graph
@@ -180,7 +183,7 @@ class Disk(NamedTuple):
     kept: int
 
 
-def disk_bytes(inventory: Inventory, tokens: int, dtype: torch.dtype, *, frugal: bool = False) -> Disk:
+def disk_bytes(inventory: Inventory, tokens: int, dtype: torch.dtype, *, low_disk: bool = False) -> Disk:
     """What measuring puts in the work folder. A block's statistics replace its saved input."""
     state, rows = 4 * tokens * inventory.graph.state_width, defaultdict[int | None, int](int)
     for weight in (weight for weight in inventory.weights.values() if weight.quantizable):
@@ -191,7 +194,7 @@ def disk_bytes(inventory: Inventory, tokens: int, dtype: torch.dtype, *, frugal:
         own, saved = hessian_bytes(inventory, layer, experts=False) + rows[layer], state // 4 * dtype.itemsize
         if routed := inventory.graph.experts.get(layer):
             instead = activation_bytes(inventory, layer, tokens, dtype)
-            keeps = keeps_hessians(inventory, layer, instead if frugal else None)
+            keeps = keeps_hessians(inventory, layer, instead if low_disk else None)
             own += (hessian_bytes(inventory, layer, experts=True) if keeps else instead) + 2 * routed.hidden**2
             saved += tokens * (routed.hidden * (dtype.itemsize + (0 if routed.gain else 4)) + 12 * routed.top_k)
         kept, peak, largest = kept + own, peak + max(own, saved), max(largest, min(own, saved))
@@ -221,8 +224,8 @@ def observed_bytes(inventory: Inventory, tokens: int = 0, *, caches: bool = True
     Every n-th token is kept, for an odd n. That is up to twice SAMPLE where n is 1, and a third more than it otherwise.
     """
     sampled = 2 * SAMPLE if tokens < 4 * SAMPLE else 4 * SAMPLE // 3
-    sites = (site[0] for site in inventory.sites().values())
-    return (1 + caches) * sum(4 * (sampled + 4) * weight.shape[-1] + _MATRIX_BYTES for weight in sites)
+    input_groups = (input_group[0] for input_group in inventory.input_groups().values())
+    return (1 + caches) * sum(4 * (sampled + 4) * weight.shape[-1] + _MATRIX_BYTES for weight in input_groups)
 
 
 def block_bytes(inventory: Inventory, source_bytes: int) -> int:
@@ -243,7 +246,7 @@ def seconds(inventory: Inventory, tokens: int, backend: Backend, source_bytes: i
     return OVERHEAD * matmuls + kernel + _READS * source_bytes / _READ_RATE
 
 
-def launched_columns(inventory: Inventory, batches: Batches) -> float:
+def launched_columns(inventory: Inventory, batches: BatchSizes) -> float:
     """How many a GPU's kernel walks along, one after another. Until it is full, more rows take no more time."""
 
     def rows(weight: Weight) -> int:
@@ -256,8 +259,8 @@ def launched_columns(inventory: Inventory, batches: Batches) -> float:
 def operations(inventory: Inventory, tokens: int) -> tuple[int, int]:
     """The floating-point operations in the matmuls of measuring, and in those of pricing and rounding."""
     measuring = solving = 0
-    for site in inventory.sites().values():
-        first, rows = site[0], sum(weight.shape[-2] for weight in site)
+    for input_group in inventory.input_groups().values():
+        first, rows = input_group[0], sum(weight.shape[-2] for weight in input_group)
         columns, seen = first.shape[-1], tokens * (inventory.top_k if first.stacked else 1)
         product, hessian = 2 * seen * rows * columns, seen * columns * (columns + _BLOCK)
         solving += first.matrices * (2 * columns**3 // 3 + 5 * rows * columns**2)
@@ -266,12 +269,12 @@ def operations(inventory: Inventory, tokens: int) -> tuple[int, int]:
         if first.layer is None or first.is_table:
             measuring += hessian + (2 * product if inventory.tied or first.name == inventory.graph.head else 0)
         elif not first.stacked:
-            closes = any(
-                inventory.graph.linears[name].closes for name in first.fills if name in inventory.graph.linears
+            is_last_op = any(
+                inventory.graph.linears[name].is_last_op for name in first.fills if name in inventory.graph.linears
             )
-            measuring += (2 if closes else 3) * product + hessian
+            measuring += (2 if is_last_op else 3) * product + hessian
         else:
-            measuring += product * (2 if first.writes else 3)
+            measuring += product * (2 if first.writes_residual else 3)
             if keeps_hessians(inventory, first.layer):
                 measuring += hessian
             else:
@@ -290,7 +293,7 @@ def matmul_rate(backend: Backend) -> float:
     return 2 * size**3 / best
 
 
-def _logit_bytes(inventory: Inventory, batches: Batches) -> int:
+def _logit_bytes(inventory: Inventory, batches: BatchSizes) -> int:
     return min(_BYTES_PER_LOGIT * batches.logits, 6 * batches.tokens * inventory.vocabulary)
 
 
@@ -306,7 +309,7 @@ def _temporary_bytes(inventory: Inventory, windows: int, length: int) -> int:
     return _TEMPORARIES * windows * largest_temporary(inventory, length)
 
 
-def _block_bytes(weights: list[Weight], batches: Batches, tokens: int, copies: int, temporary: int = 0) -> int:
+def _block_bytes(weights: list[Weight], batches: BatchSizes, tokens: int, copies: int, temporary: int = 0) -> int:
     """A block's own weights, a few of its experts, and so many copies of one chunk's activations."""
     held = sum(
         3 * max(w.parameters // w.matrices, min(w.parameters, batches.elements)) if w.stacked else w.parameters

@@ -11,9 +11,9 @@ from bitwright.evaluate import answers, pictures
 from bitwright.evaluate.comparison import Compared
 from bitwright.evaluate.results import Score
 from bitwright.evaluate.tasks import Tasks, paired
-from bitwright.model.blocks import BlockModel
-from bitwright.model.resident import Form, Holding, resident, resident_bytes
-from bitwright.model.roles import Role
+from bitwright.model.graph.roles import Role
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.run.resident import Form, Holding, resident, resident_bytes
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.sizes import format_size

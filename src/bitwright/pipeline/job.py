@@ -10,7 +10,7 @@ import torch
 
 from bitwright.allocate.prices import Candidates
 from bitwright.backend.cluster import cluster_workers
-from bitwright.backend.device import Batches
+from bitwright.backend.device import BatchSizes
 from bitwright.backend.precision import WIDE
 from bitwright.backend.resources import Capacity, Result
 from bitwright.backend.workers import Workers, machine_workers
@@ -18,13 +18,13 @@ from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, Windo
 from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.traces import Traces
-from bitwright.formats.format import Format
-from bitwright.model.roles import Role
-from bitwright.model.weight import Weight
+from bitwright.formats.base import Format
+from bitwright.model.graph.roles import Role
+from bitwright.model.weights.weight import Weight
 from bitwright.pipeline import estimate, keys
 from bitwright.pipeline.calibration import Calibration, Calibrator, token_count, with_added, writing_bytes
 from bitwright.pipeline.disk import Demand, DiskBudget, SavedWork
-from bitwright.pipeline.settings import Settings
+from bitwright.pipeline.request import Settings
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.worth_distilling import is_worth_distilling
 from bitwright.progress import Reporter
@@ -98,10 +98,10 @@ class Job:
             # Text that is being written borrows the room that measuring will need.
             self.calibrator.unfinished_room = self.disk.measuring(None)[0]
             self.disk.reserve(self.calibrator.unfinished_room)
-        return self.persevere(self.calibrator.calibrate)
+        return self.retry_on_oom(self.calibrator.calibrate)
 
-    def persevere(self, step: Callable[[], Result]) -> Result:
-        return self.source.resources.persevere(step, self.reporter)
+    def retry_on_oom(self, step: Callable[[], Result]) -> Result:
+        return self.source.resources.retry_on_oom(step, self.reporter)
 
     def measured(self, windows: Windows) -> Path:
         """The folder of the statistics of these windows."""
@@ -116,7 +116,7 @@ class Job:
     def measurable_towers(self, weights: Iterable[Weight]) -> list[Weight]:
         """Return those that get Hessians. Under a limit, none may be wider than the language model's widest."""
         resources = self.source.resources
-        widest = max(site[0].shape[-1] for site in self.source.inventory.sites().values())
+        widest = max(input_group[0].shape[-1] for input_group in self.source.inventory.input_groups().values())
         if resources.max_memory is None and resources.max_disk is None:
             widest = max(widest, _WIDEST_TOWER)
         return [weight for weight in weights if weight.role is Role.VISION and weight.shape[-1] <= widest]
@@ -177,12 +177,12 @@ def precision_for(source: Source, capacity: Capacity) -> torch.dtype:
 def standard_memory(source: Source, settings: Settings) -> int:
     """Return the peak memory of a whole job at standard effort, on this device and within these limits."""
     resources, inventory = source.resources, source.inventory
-    needed = _memory(source, token_count(inventory, settings), Batches(), corrects=False, traced=True)
+    needed = _memory(source, token_count(inventory, settings), BatchSizes(), corrects=False, traced=True)
     writing = writing_bytes(inventory, settings, resources.capacity())
     return max(resources.claim(needed), writing)
 
 
-def _memory(source: Source, tokens: int, batches: Batches, corrects: bool, *, traced: bool = False) -> int:
+def _memory(source: Source, tokens: int, batches: BatchSizes, corrects: bool, *, traced: bool = False) -> int:
     """Return what a job needs. Writing text is not counted, since that makes do with the memory that there is."""
     inventory, resources = source.inventory, source.resources
     traced = traced or resources.max_memory is not None
@@ -202,7 +202,7 @@ def _memory(source: Source, tokens: int, batches: Batches, corrects: bool, *, tr
 def _can_correct(source: Source, tokens: int, reporter: Reporter) -> bool:
     if (limit := source.resources.max_memory) is None:
         return True
-    needed, more = (_memory(source, tokens, Batches(), corrects) for corrects in (False, True))
+    needed, more = (_memory(source, tokens, BatchSizes(), corrects) for corrects in (False, True))
     if needed <= limit < more:
         reporter.notice(
             f"Most of what --effort max gains needs about {format_size(more, up=True)} of memory. Under this "

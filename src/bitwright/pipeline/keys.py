@@ -15,8 +15,8 @@ import torch
 
 from bitwright.allocate.plan import CalibrationRecord
 from bitwright.calibrate.windows import Windows
-from bitwright.formats.format import Format
-from bitwright.formats.gguf.descriptions import Donated
+from bitwright.formats.base import Format
+from bitwright.formats.gguf.convert.template import FromFloatGguf
 from bitwright.formats.gguf.format import Gguf
 from bitwright.measure.passes import METHOD
 from bitwright.pipeline.request import Request
@@ -134,7 +134,7 @@ def _recipe(ingredients: Mapping[str, object]) -> dict[str, str]:
 
 def _donor(target: Format) -> list[str] | None:
     """The option gives only a path, where another file may lie tomorrow. These hashes cover its metadata."""
-    if isinstance(target, Gguf) and isinstance(target.description, Donated):
+    if isinstance(target, Gguf) and isinstance(target.description, FromFloatGguf):
         return [part.header_sha256 for part in target.description.donor.parts.values()]
     return None
 

@@ -11,7 +11,7 @@ from typing import Literal
 from bitwright.allocate.plan import PLAN_FILE, Record, load_plan, load_record
 from bitwright.allocate.request import SizeRequest
 from bitwright.errors import BitwrightError
-from bitwright.formats.gguf.modelfile import MODELFILE
+from bitwright.formats.gguf.ollama.modelfile import MODELFILE
 from bitwright.formats.labels import CARD_FILE
 from bitwright.pipeline import keys
 from bitwright.pipeline.job import Job

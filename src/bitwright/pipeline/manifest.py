@@ -11,8 +11,8 @@ from pydantic import Field
 from bitwright.allocate.plan import CalibrationRecord, Effort, Plan, Record, SourceRecord, load_record
 from bitwright.codecs.scheme import FLOAT
 from bitwright.evaluate.results import Comparison
-from bitwright.formats.format import Outcome
-from bitwright.model.weight import Weight
+from bitwright.formats.base import Outcome
+from bitwright.model.weights.weight import Weight
 from bitwright.pipeline.source import Source
 
 MANIFEST_VERSION = 1

@@ -21,14 +21,14 @@ from bitwright.evaluate.runtimes import Scorer, find_scorer
 from bitwright.evaluate.serving import quantize_cache, round_as_served
 from bitwright.evaluate.text import Scored, built_in_windows
 from bitwright.evaluate.verdict import is_far_above
-from bitwright.formats.artifact import Artifact, open_any
 from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.drafter import drafter_files
 from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.gguf.towers import TOWERS_FILE
-from bitwright.formats.gguf.writing import FILE
+from bitwright.formats.gguf.write import FILE
 from bitwright.formats.mlx.drafter import MTP_FILE
-from bitwright.model.blocks import BlockModel
+from bitwright.formats.read.model import Artifact, open_any
+from bitwright.model.run.blocks import BlockModel
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.keys import software
@@ -185,8 +185,8 @@ def compare_output(
     if plan and plain:
         model = BlockModel(PlainlyRounded(source.turned({}), dict.fromkeys(_rounded(job, plan), plain.scheme)))
         _use_planned_cache(model, plan)
-        each.append(Compared("plain rounding", artifact.nbytes + plain.more_bytes, model, forces=False))
-    result = job.persevere(lambda: compare_models(_original(job), each, scored, job.reporter, traces=job.traces))
+        each.append(Compared("plain rounding", artifact.nbytes + plain.more_bytes, model, force_routing=False))
+    result = job.retry_on_oom(lambda: compare_models(_original(job), each, scored, job.reporter, traces=job.traces))
     score = result.artifacts[0]
     if plain:
         other = result.artifacts.pop()
@@ -239,7 +239,7 @@ def _quick_scorer(job: Job, files: Artifact | GgufModel, nbytes: int) -> Scorer 
         job.reporter.notice(f"The output is not run in {scorer.name}, which would need more memory than the job has.")
         return None
     is_old = cache(lambda: any(runtime.is_old() for runtime in job.target.runtimes()))
-    return replace(scorer, is_old=is_old, departs=job.target.departs)
+    return replace(scorer, is_old=is_old, has_mismatch=job.target.has_mismatch)
 
 
 def _rounded(job: Job, plan: Plan) -> dict[str, PlannedTensor]:
@@ -275,8 +275,10 @@ def _worse_than_nearest(job: Job, plan: Plan, artifact: Compared, score: Score, 
     if artifact.stored:
         round_as_served(model, artifact.stored, artifact.model.inventory)
     _use_planned_cache(model, plan)
-    nearest = Compared("round-to-nearest", artifact.nbytes, model, forces=False)
-    result = job.persevere(lambda: compare_models(_original(job), [nearest], scored, job.reporter, traces=job.traces))
+    nearest = Compared("round-to-nearest", artifact.nbytes, model, force_routing=False)
+    result = job.retry_on_oom(
+        lambda: compare_models(_original(job), [nearest], scored, job.reporter, traces=job.traces)
+    )
     if not is_far_above(kl, result.artifacts[0].kl):
         return None
     return (

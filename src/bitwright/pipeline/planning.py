@@ -21,18 +21,18 @@ from bitwright.auditing.precision import audit_precision
 from bitwright.codecs.scheme import NATIVE
 from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan
-from bitwright.formats.format import Format
+from bitwright.formats.base import Format
 from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.options import Options
-from bitwright.model.inventory import LeftOut
-from bitwright.model.roles import Role
-from bitwright.model.selection import selection_rule
+from bitwright.model.graph.roles import Role
+from bitwright.model.graph.selection import selection_rule
+from bitwright.model.weights.inventory import LeftOut
 from bitwright.pipeline import estimate
 from bitwright.pipeline.calibration import Calibration, token_count
 from bitwright.pipeline.job import Job, precision_for, standard_memory
 from bitwright.pipeline.keys import software
 from bitwright.pipeline.ranges import TypeLimits, activation_ranges, choose_dtype
-from bitwright.pipeline.settings import Settings
+from bitwright.pipeline.request import Settings
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import price_schemes
 from bitwright.progress import Reporter
@@ -118,7 +118,7 @@ def _units(
     if target.packs_ternary and reads_weights:
         if not source.inventory.has_towers:  # then ternary is no smaller than 2 bits, and the headers can refuse
             lay_out(target, request, {})
-        settled = already_ternary(source.glimpse, lambda: source.weights, target)
+        settled = already_ternary(source.remote_weights, lambda: source.weights, target)
     if settled and source.inventory.has_towers and request.towers is None:
         request = replace(request, towers=TOWERS_BESIDE_TERNARY)
     units = [

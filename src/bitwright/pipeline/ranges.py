@@ -14,14 +14,14 @@ from bitwright.calibrate.library import library_windows
 from bitwright.calibrate.windows import Windows
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.errors import BitwrightError
-from bitwright.formats.autoround import AutoRound
 from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.gguf.ranges import overflows
+from bitwright.formats.hf.autoround import AutoRound
 from bitwright.measure.probe import random_tokens
 from bitwright.measure.ranges import FLOAT16_MAX, Range, Ranges, load_ranges, measure_ranges
-from bitwright.model.cache import cache_layers
-from bitwright.model.roles import Role
-from bitwright.model.weight import Weight
+from bitwright.model.graph.cache import cache_layers
+from bitwright.model.graph.roles import Role
+from bitwright.model.weights.weight import Weight
 from bitwright.pipeline import keys
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job
@@ -49,7 +49,7 @@ def activation_ranges(job: Job, calibration: Calibration | None) -> Ranges:
     discard_damaged(folder.glob("ranges*.safetensors"), job.reporter)
     if (ranges := load_ranges(source.inventory, folder)) is None:
         with job.reporter.stage("Finding the largest activations", source.inventory.layers) as advance:
-            job.persevere(lambda: measure_ranges(source.model, windows, folder, advance))
+            job.retry_on_oom(lambda: measure_ranges(source.model, windows, folder, advance))
         ranges = load_ranges(source.inventory, folder)
     return ranges or {}
 
@@ -153,7 +153,7 @@ class TypeLimits:
         inventory = self._target.inventory
         layers = cache_layers(inventory)
         for weight in inventory.weights.values():
-            if weight.role is not Role.ATTENTION or not weight.writes or weight.layer is None:
+            if weight.role is not Role.ATTENTION or not weight.writes_residual or weight.layer is None:
                 continue
             peak = self._range(weight).peak
             if peak > FLOAT16_MAX and layers[weight.layer].kind in ("full", "sliding"):

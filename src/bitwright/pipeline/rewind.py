@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bitwright.model.inventory import Inventory
+from bitwright.model.weights.inventory import Inventory
 from bitwright.progress import Reporter
 from bitwright.round.tasks import Task
 from bitwright.store.scratch import Saved

@@ -15,13 +15,13 @@ from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.formats.options import Options
 from bitwright.formats.registry import format_named
-from bitwright.model.generated import generate_checkpoint
-from bitwright.model.skeleton import first_line
+from bitwright.model.graph.meta_model import first_line
+from bitwright.model.tiny import generate_checkpoint
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job, open_job
 from bitwright.pipeline.output import compare_output
 from bitwright.pipeline.planning import list_choices, price_model
-from bitwright.pipeline.settings import Settings
+from bitwright.pipeline.request import Settings
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import measure_model, round_model
 from bitwright.pipeline.writing import write_model
@@ -51,7 +51,7 @@ _SETTINGS = Settings(tokens=1024)
 _COPIED_BYTES = PIECE_BYTES * 5 // 2
 
 
-def tested(resources: Resources, reporter: Reporter) -> Resources:
+def self_tested(resources: Resources, reporter: Reporter) -> Resources:
     """The same, or without whatever `auto` chose that fails."""
     if resources.device == CPU:
         return resources

@@ -14,18 +14,17 @@ from bitwright.allocate.plan import SourceRecord
 from bitwright.backend.memory import collection_paused
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError, SourceChangedError
-from bitwright.formats.artifact import Artifact, open_source
-from bitwright.formats.format import Format
+from bitwright.formats.base import Format
 from bitwright.formats.labels import inherited_terms
-from bitwright.model.binding import take_inventory
-from bitwright.model.blocks import BlockModel
-from bitwright.model.inventory import LeftOut
-from bitwright.model.roles import Role
-from bitwright.model.rotation import Turn, stored_turns
-from bitwright.model.tokenizer import Tokenizer
-from bitwright.model.twin import check_twin
-from bitwright.model.weight import Weight
-from bitwright.model.weights import Weights
+from bitwright.formats.read.model import Artifact, open_source
+from bitwright.model.graph.roles import Role
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.tiny import check_tiny_model
+from bitwright.model.weights.binding import take_inventory
+from bitwright.model.weights.inventory import LeftOut
+from bitwright.model.weights.loader import Weights
+from bitwright.model.weights.rotation import Rotation, stored_rotations
+from bitwright.model.weights.weight import Weight
 from bitwright.pipeline.trial import check_runtime
 from bitwright.progress import Reporter
 from bitwright.store.adapter_files import ADAPTER_CONFIG, adapter_weights_file
@@ -37,6 +36,7 @@ from bitwright.store.locate import Location
 from bitwright.store.side_files import hash_side_files, left_out_notice
 from bitwright.store.stream import StreamedStore
 from bitwright.store.tensors import TORCH_DTYPES
+from bitwright.text.tokenizer import Tokenizer
 
 _SCAN_ELEMENTS = 1 << 22
 
@@ -63,7 +63,7 @@ class Source:
         self.inventory = take_inventory(self.artifact.config, self.artifact.tensors, no_mtp)
         self._checked = False
         if rotate:
-            turns = stored_turns(self.inventory)
+            turns = stored_rotations(self.inventory)
             if any(weight.role is Role.MTP for weight in self.inventory.weights.values()):
                 raise BitwrightError(
                     f"{self.name} has multi-token-prediction blocks. They share its head under a norm of their own, so "
@@ -103,7 +103,7 @@ class Source:
         return {} if self.stream else self.checkpoint.store.downloads(self.checkpoint.shards)
 
     @property
-    def glimpse(self) -> Weights:
+    def remote_weights(self) -> Weights:
         """For a look at a few rows, which is no reason to download the rest."""
         return self.headers if self.downloads else self.weights
 
@@ -111,14 +111,14 @@ class Source:
     def weights(self) -> Weights:
         return Weights(self.local, self.inventory, self.resources.backend)
 
-    def turned(self, turns: dict[str, Turn]) -> Weights:
+    def turned(self, turns: dict[str, Rotation]) -> Weights:
         """The weights under other turns than this source's own."""
         return Weights(replace(self.local, turns=turns), self.inventory, self.resources.backend)
 
     def rotated_weights(self) -> Weights | None:
         """As `--rotate` would turn them, if it can."""
         try:
-            turns = stored_turns(self.inventory)
+            turns = stored_rotations(self.inventory)
         except BitwrightError:
             return None
         return self.turned(turns)
@@ -204,7 +204,7 @@ class Source:
     def check_model(self, target: Format) -> None:
         """Refuse a model that we or the format's runtime would get wrong. The trial writes temporary files."""
         self.name_left_out_files()
-        check_twin(self.inventory.config)
+        check_tiny_model(self.inventory.config)
         weights, given = self.model.weights, len(target.notices)
         target.check_source(weights, lambda: self.tokenizer)
         target.notices += check_runtime(target)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bitwright.allocate.allocation import schemes_of
 from bitwright.allocate.plan import Plan
-from bitwright.allocate.prices import Candidates, Prices, hedged, measured_price
+from bitwright.allocate.prices import Candidates, Prices, measured_price, shrink_toward_layer_mean
 from bitwright.allocate.priors import prior_prices
 from bitwright.backend.workers import Work
 from bitwright.codecs.scheme import FLOAT, Scheme
@@ -20,10 +20,10 @@ from bitwright.measure.passes import Beside, measure
 from bitwright.measure.probe import probe
 from bitwright.measure.smoothing import Smoothed, Smoothing, gains_from_smoothing
 from bitwright.measure.towers import measure_towers
-from bitwright.model.blocks import BlockModel
-from bitwright.model.folds import Fold
-from bitwright.model.roles import Role
-from bitwright.model.weight import Weight
+from bitwright.model.graph.roles import Role
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.weights.smoothing import SmoothingMapping
+from bitwright.model.weights.weight import Weight
 from bitwright.pipeline import keys
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.distilling import distil_model
@@ -51,7 +51,7 @@ def measure_model(
     """
     if not calibration:
         return
-    folder, frugal = job.measured(calibration.windows), job.disk.limit is not None
+    folder, low_disk = job.measured(calibration.windows), job.disk.limit is not None
     folder.mkdir(exist_ok=True)
 
     def price_ahead(layer: int) -> None:
@@ -64,21 +64,21 @@ def measure_model(
         job.disk.reserve(job.disk.measuring(folder)[0])
         model, seed = BlockModel(job.source.weights.at(job.precision)), job.settings.seed
         trace = trace_ahead(job, calibration) if compared else iter(())
-        beside = Beside(partial(next, trace, None), price_ahead) if frugal and job.source.stream else None
-        measure(model, calibration.windows, seed, folder, job.reporter, job.workers, frugal=frugal, beside=beside)
+        beside = Beside(partial(next, trace, None), price_ahead) if low_disk and job.source.stream else None
+        measure(model, calibration.windows, seed, folder, job.reporter, job.workers, low_disk=low_disk, beside=beside)
 
-    job.persevere(step)
+    job.retry_on_oom(step)
     job.disk.reserve(0)
 
 
 def price_schemes(job: Job, calibration: Calibration | None, candidates: Candidates) -> Prices:
     """The loss of each weight at each of its candidate schemes."""
-    return job.persevere(partial(_price, job, calibration, candidates))
+    return job.retry_on_oom(partial(_price, job, calibration, candidates))
 
 
 def round_model(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
     """Round each matrix to its scheme. The tasks' results hold the tensors to be stored."""
-    return job.persevere(partial(_round, job, calibration, plan))
+    return job.retry_on_oom(partial(_round, job, calibration, plan))
 
 
 def _price(job: Job, calibration: Calibration | None, candidates: Candidates) -> Prices:
@@ -96,7 +96,7 @@ def _price(job: Job, calibration: Calibration | None, candidates: Candidates) ->
         for name, figures in Saved(task.result).notes().items():
             found[name].append(figures)
     prices = {name: measured_price(weights[name], wanted[name], runs) for name, runs in found.items()}
-    return prices if calibration.has_own_text else hedged(weights, prices)
+    return prices if calibration.has_own_text else shrink_toward_layer_mean(weights, prices)
 
 
 def _round(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
@@ -144,7 +144,7 @@ def _measure_towers(job: Job, calibration: Calibration, rounded: list[Weight]) -
     """Under a limit, only those that need no more memory than the language model's own Hessians."""
     source, windows = job.source, calibration.windows
     limited = source.resources.max_memory is not None or job.disk.limit is not None
-    widest = max(site[0].shape[-1] for site in source.inventory.sites().values())
+    widest = max(input_group[0].shape[-1] for input_group in source.inventory.input_groups().values())
     narrow = job.measurable_towers(rounded)
     job.disk.reserve(job.disk.towers(narrow, job.measured(windows)))
     model = BlockModel(source.weights.at(job.precision))
@@ -167,7 +167,7 @@ def _smoothing(job: Job, observations: Observations, planned: Candidates) -> Smo
     """Wherever a reader gains from it, unless it would change a matrix that was to keep its values."""
     known, target = job.source.inventory.weights, job.target
 
-    def applies(fold: Fold) -> bool:
+    def applies(fold: SmoothingMapping) -> bool:
         linears = [known[name] for name in (*fold.readers, *fold.divided) if known[name].quantizable]
         gains = any(gains_from_smoothing(target.inputs(known[name], planned[name][0])) for name in fold.readers)
         return gains and not any(keeps_values(job.source.weights, target, w, planned[w.name][0]) for w in linears)
@@ -188,7 +188,8 @@ def _probed(job: Job, tasks: list[Task]) -> list[Task]:
     with job.reporter.stage("Probing", inventory.layers) as advance:
         found = probe(job.source.model, advance)
     return [
-        task._replace(probed=found[task.site][task.experts].clone()) if task.site in found else task for task in tasks
+        task._replace(probed=found[task.input_group][task.experts].clone()) if task.input_group in found else task
+        for task in tasks
     ]
 
 
@@ -221,21 +222,21 @@ def _tasks(
     smoothing: Smoothing,
 ) -> list[Task]:
     weights, tasks = job.source.inventory.weights, []
-    sites: dict[str, list[Weight]] = defaultdict(list)
+    input_groups: dict[str, list[Weight]] = defaultdict(list)
     for name in schemes:
-        sites[weights[name].site].append(weights[name])
-    for site, members in sites.items():
+        input_groups[weights[name].input_group].append(weights[name])
+    for input_group, members in input_groups.items():
         for run in expert_runs(members[0], job.source.resources.backend.batches.elements):
             own = {weight.name: of_run(schemes[weight.name], run) for weight in members}
-            tasks.append(_task(folder, site, run, own, smoothing))
+            tasks.append(_task(folder, input_group, run, own, smoothing))
     return tasks
 
 
-def _task(folder: Path, site: str, run: slice, schemes: Candidates, smoothing: Smoothing) -> Task:
+def _task(folder: Path, input_group: str, run: slice, schemes: Candidates, smoothing: Smoothing) -> Task:
     """A matrix's global scale may depend on the folds of its neighbours."""
     near = {name.rsplit(".", 2)[0] for name in schemes}
     folds = [fold for fold in smoothing if any(name.startswith(tuple(near)) for name in (*fold.readers, *fold.divided))]
-    return Task(site, run, schemes, folder / keys.piece(site, run, schemes, *folds))
+    return Task(input_group, run, schemes, folder / keys.piece(input_group, run, schemes, *folds))
 
 
 def _of_run(schemes: Sequence[Scheme], run: slice) -> Sequence[Scheme]:

@@ -13,16 +13,23 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
-from bitwright.formats.format import Contents, Format, Outcome
+from bitwright.formats.base import Contents, Format, Outcome
 from bitwright.formats.options import Options
-from bitwright.formats.positions import remove_known_departures
+from bitwright.formats.rope import remove_known_departures
 from bitwright.formats.runtime import TOKENS, RejectedError, Runtime, UntriedError
-from bitwright.model.graph import graph_of
-from bitwright.model.inventory import Inventory
-from bitwright.model.roles import TOWERS
-from bitwright.model.skeleton import MODEL_ERRORS, Config, architecture_of, build_skeleton, first_line, set_tensor
-from bitwright.model.twin import RandomTensors, stored_twins
-from bitwright.model.weights import Weights
+from bitwright.model.graph.meta_model import (
+    MODEL_ERRORS,
+    Config,
+    architecture_of,
+    build_meta_model,
+    first_line,
+    set_tensor,
+)
+from bitwright.model.graph.roles import TOWERS
+from bitwright.model.graph.trace import graph_of
+from bitwright.model.tiny import RandomTensors, tiny_configs
+from bitwright.model.weights.inventory import Inventory
+from bitwright.model.weights.loader import Weights
 from bitwright.store.header import TensorInfo
 from bitwright.store.privacy import without_locations
 from bitwright.store.tensors import DTYPE_NAMES
@@ -105,10 +112,10 @@ def _confirmed_error(runtime: Runtime, target: Format) -> float:
     config = architecture_of(inventory.config)
     for place in (config, config.get("text_config") or {}):
         place["tie_word_embeddings"] = inventory.tied
-    twins = stored_twins(config, TOKENS)
+    twins = tiny_configs(config, TOKENS)
     for twin in twins:
         _fit_short_factors(twin.get("text_config") or twin)
-        if target.departs:  # a departure that the user has been told of must not hide another
+        if target.has_mismatch:  # a departure that the user has been told of must not hide another
             remove_known_departures(twin)
     try:
         return _error(runtime, inventory, twins)
@@ -149,7 +156,7 @@ def _error(runtime: Runtime, inventory: Inventory, twins: list[Config]) -> float
 
 
 @dataclass
-class Saved:
+class SavedTensors:
     """Tensors as Transformers would save them."""
 
     config: Config
@@ -167,7 +174,7 @@ def _twin(inventory: Inventory, twins: list[Config]) -> tuple[Any, Weights]:
     """The first that Transformers runs, and its weights."""
     for twin in twins:
         try:
-            model, graph = build_skeleton(twin), graph_of(twin)
+            model, graph = build_meta_model(twin), graph_of(twin)
             if sum(parameter.numel() for parameter in model.parameters()) > _MOST_PARAMETERS:
                 break
             source = RandomTensors(twin, model, norms=1.0)
@@ -177,7 +184,7 @@ def _twin(inventory: Inventory, twins: list[Config]) -> tuple[Any, Weights]:
             for name in graph.shapes:
                 set_tensor(model, name, values[graph.ties.get(name, name)])
             finite = _logits(model, torch.arange(3, 3 + TOKENS)).isfinite().all()
-            weights = Weights(Saved(twin, revert_weight_conversion(model, values)))
+            weights = Weights(SavedTensors(twin, revert_weight_conversion(model, values)))
         except (BitwrightError, *MODEL_ERRORS):
             continue
         if finite and _language(weights.inventory) == _language(inventory):

@@ -4,7 +4,7 @@ import math
 
 from bitwright.allocate.plan import Plan
 from bitwright.codecs.scheme import FLOAT
-from bitwright.formats.format import Format
+from bitwright.formats.base import Format
 
 #: On finer grids than of so many bits per weight, the noise of its steps outweighs what it learns.
 COARSE_BPW = 3.75

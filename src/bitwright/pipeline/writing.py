@@ -15,12 +15,12 @@ from bitwright.allocate.units import centres
 from bitwright.backend.memory import release_memory
 from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
-from bitwright.formats.artifact import open_artifact
-from bitwright.formats.format import Contents, Outcome, Writer
+from bitwright.formats.base import Contents, Outcome, Writer
 from bitwright.formats.labels import Labels
-from bitwright.model.selection import selection_rule
-from bitwright.model.weight import Weight
-from bitwright.model.weights import Weights
+from bitwright.formats.read.model import open_artifact
+from bitwright.model.graph.selection import selection_rule
+from bitwright.model.weights.loader import Weights
+from bitwright.model.weights.weight import Weight
 from bitwright.pipeline.job import Job
 from bitwright.round.exact import check_repacked
 from bitwright.round.tasks import Task

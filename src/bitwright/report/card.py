@@ -9,9 +9,9 @@ import yaml
 
 from bitwright.allocate.plan import PLAN_FILE, SourceRecord
 from bitwright.evaluate.results import Comparison
-from bitwright.formats.gguf.modelfile import MODELFILE
+from bitwright.formats.gguf.ollama.modelfile import MODELFILE
+from bitwright.formats.hf.vllm import TRANSFORMERS
 from bitwright.formats.labels import Labels
-from bitwright.formats.servers import TRANSFORMERS
 from bitwright.pipeline.manifest import MANIFEST_FILE
 from bitwright.pipeline.output import Quantized
 from bitwright.report.comparison import figure_rows, how_scored, in_use, scored_on

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from bitwright.formats.format import Format
+from bitwright.formats.base import Format
 from bitwright.formats.labels import CARD_FILE, Labels
 from bitwright.pipeline.output import Quantized
 from bitwright.report.card import model_card

@@ -9,9 +9,9 @@ from bitwright.allocate.plan import PLAN_FILE, MemoryPlan
 from bitwright.allocate.request import DEFAULT_CONTEXT
 from bitwright.allocate.runtimes import context_to_fit
 from bitwright.evaluate.results import Comparison
-from bitwright.formats.format import Format
+from bitwright.formats.base import Format
 from bitwright.formats.gguf.drafter import drafter_files
-from bitwright.formats.gguf.modelfile import MODELFILE
+from bitwright.formats.gguf.ollama.modelfile import MODELFILE
 from bitwright.formats.labels import Labels
 from bitwright.pipeline.ladder import RECORDS, suggested
 from bitwright.pipeline.manifest import MANIFEST_FILE

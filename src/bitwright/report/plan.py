@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from bitwright.allocate.plan import Plan, PlannedTensor
-from bitwright.model.roles import QUANTIZABLE
+from bitwright.model.graph.roles import QUANTIZABLE
 from bitwright.report.statements import evidence_of, memory_of
 from bitwright.report.terminal import show, show_table
 from bitwright.report.text import fold_numbers

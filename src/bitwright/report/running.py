@@ -3,8 +3,8 @@
 import shlex
 
 from bitwright.formats.gguf.drafter import drafter_files
-from bitwright.formats.servers import TRANSFORMERS, VLLM, serve_command
-from bitwright.model.roles import Role
+from bitwright.formats.hf.vllm import TRANSFORMERS, VLLM, serve_command
+from bitwright.model.graph.roles import Role
 from bitwright.pipeline.output import Quantized
 
 _TEXT, _PICTURES = "text-generation", "image-text-to-text"

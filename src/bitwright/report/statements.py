@@ -2,7 +2,7 @@
 
 from bitwright.allocate.plan import CalibrationRecord, Plan
 from bitwright.codecs.scheme import FLOAT
-from bitwright.model.roles import TOWERS, Role
+from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.pipeline.manifest import Manifest
 from bitwright.sizes import format_size
 

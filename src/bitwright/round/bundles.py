@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from bitwright.measure.statistics import row_tiles
-from bitwright.model.inventory import Inventory
-from bitwright.model.weight import Weight
+from bitwright.model.weights.inventory import Inventory
+from bitwright.model.weights.weight import Weight
 from bitwright.round.tasks import Task
 from bitwright.solver.kernels.lanes import WARP
 from bitwright.solver.rows import block_rows
@@ -47,7 +47,7 @@ def rows_at_once(weight: Weight) -> int:
     return sum(map(block_rows, row_tiles(weight))) or weight.shape[-2]
 
 
-def most_together(site: list[Weight], room: int) -> int:
+def most_together(input_group: list[Weight], room: int) -> int:
     """Four copies of the weights and of the Hessian are held for each."""
-    nbytes = 16 * (sum(weight.parameters for weight in site) + site[0].shape[-1] ** 2)
-    return max(1, min(room // nbytes, -(-FULL_ROWS // sum(map(rows_at_once, site)))))
+    nbytes = 16 * (sum(weight.parameters for weight in input_group) + input_group[0].shape[-1] ** 2)
+    return max(1, min(room // nbytes, -(-FULL_ROWS // sum(map(rows_at_once, input_group)))))

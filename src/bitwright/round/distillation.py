@@ -13,16 +13,16 @@ from torch import Tensor
 
 from bitwright.backend.memory import release_memory
 from bitwright.codecs.codec import Tensors
-from bitwright.formats.format import Format
-from bitwright.model.attention import MatmulAttention
-from bitwright.model.blocks import BlockModel
-from bitwright.model.decoding import probabilities
-from bitwright.model.held import Floats, Held
-from bitwright.model.inventory import Inventory
-from bitwright.model.resident import held_by
-from bitwright.model.roles import Role
-from bitwright.model.trees import leaves
-from bitwright.model.weight import Weight
+from bitwright.formats.base import Format
+from bitwright.model.graph.provenance import leaves
+from bitwright.model.graph.roles import Role
+from bitwright.model.run.attention import MatmulAttention
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.run.generate import probabilities
+from bitwright.model.run.lowbit import Floats, LowBitMatrix
+from bitwright.model.run.resident import held_by
+from bitwright.model.weights.inventory import Inventory
+from bitwright.model.weights.weight import Weight
 from bitwright.progress import Advance
 from bitwright.round.kept import RoundedWeights
 from bitwright.round.tunable import Joined, Tunable
@@ -137,8 +137,8 @@ class Student:
             logits.backward(q.sub_(p).view_as(logits))
         return kl
 
-    def _hold(self, weights: list[Weight], expert: int | None, **_uses: bool) -> Held:
-        parts, precision = list[Held](), self.model.backend.precision
+    def _hold(self, weights: list[Weight], expert: int | None, **_uses: bool) -> LowBitMatrix:
+        parts, precision = list[LowBitMatrix](), self.model.backend.precision
         for weight in weights:
             values, scheme, error = self._rounded.matrix(weight, expert or 0)
             if scheme and (tuning := self._target.codec(weight, scheme).tuning):

@@ -15,15 +15,15 @@ from bitwright.codecs.activations import Activations
 from bitwright.codecs.scalar import Scalar, as_ternary
 from bitwright.codecs.scheme import FLOAT, TERNARY, Scheme
 from bitwright.errors import BitwrightError
-from bitwright.formats.artifact import Artifact
-from bitwright.formats.entry import Entry
-from bitwright.formats.format import Format
+from bitwright.formats.base import Format
+from bitwright.formats.read.lazy import LazyTensor
+from bitwright.formats.read.model import Artifact
 from bitwright.measure.metrics import expert_runs
-from bitwright.model.weight import Weight
-from bitwright.model.weights import Weights
+from bitwright.model.weights.loader import Weights
+from bitwright.model.weights.weight import Weight
 from bitwright.progress import Reporter
 from bitwright.solver.basis import Basis
-from bitwright.solver.grid import Rounded
+from bitwright.solver.grid import QuantizedTensor
 
 LOSSLESS = "repacked without loss"
 
@@ -34,7 +34,7 @@ _ANY_GRID = Scalar(8, 32, torch.float32)
 _TWO_BITS = Scheme(TERNARY.bits, TERNARY.group)
 
 
-def entries_of(weights: Weights, weight: Weight) -> list[Entry]:
+def entries_of(weights: Weights, weight: Weight) -> list[LazyTensor]:
     return [cast(Artifact, weights.source).entries[name] for name in weight.sources]
 
 
@@ -46,7 +46,7 @@ def stored_scheme(weights: Weights, weight: Weight) -> Scheme | None:
 
 def exact_form(
     weights: Weights, target: Format, weight: Weight, experts: slice, scheme: Scheme
-) -> tuple[Rounded, Basis | None] | None:
+) -> tuple[QuantizedTensor, Basis | None] | None:
     """A run of a weight's matrices under `scheme` without loss, if that is possible."""
     stored, part = stored_scheme(weights, weight), experts if weight.stacked else slice(None)
     basis, rounded = entries_of(weights, weight)[0].basis, None
@@ -91,12 +91,12 @@ def exact_scheme(weights: Weights, target: Format, weight: Weight) -> Scheme | N
     return None
 
 
-def already_ternary(glimpse: Weights, whole: Callable[[], Weights], target: Format) -> dict[str, Pin]:
+def already_ternary(remote_weights: Weights, whole: Callable[[], Weights], target: Format) -> dict[str, Pin]:
     """One row rules out almost every matrix, so an ordinary model costs next to nothing, and is not downloaded."""
-    weights = (w for w in glimpse.inventory.weights.values() if w.quantizable and _TWO_BITS in target.schemes(w))
-    possible, found = [weight for weight in weights if stored_scheme(glimpse, weight) == FLOAT], {}
+    weights = (w for w in remote_weights.inventory.weights.values() if w.quantizable and _TWO_BITS in target.schemes(w))
+    possible, found = [weight for weight in weights if stored_scheme(remote_weights, weight) == FLOAT], {}
     with ThreadPoolExecutor(_CONCURRENT_LOOKS) as pool:
-        looks = list(pool.map(lambda weight: bool(as_ternary(glimpse.load(weight, slice(0, 1)))), possible))
+        looks = list(pool.map(lambda weight: bool(as_ternary(remote_weights.load(weight, slice(0, 1)))), possible))
     for weight in compress(possible, looks):
         if (scheme := exact_scheme(whole(), target, weight)) and whole().load(weight).any():
             found[weight.name] = Pin(scheme, f"already ternary: {LOSSLESS}")
@@ -135,11 +135,11 @@ def check_repacked(source: Weights, output: Weights, names: list[str], reporter:
             advance(1)
 
 
-def _gather(weights: Weights, weight: Weight, part: slice) -> Rounded:
+def _gather(weights: Weights, weight: Weight, part: slice) -> QuantizedTensor:
     entries = cast(Artifact, weights.source).entries
 
     @cache
-    def read(name: str, start: int | None, stop: int | None) -> Rounded:
+    def read(name: str, start: int | None, stop: int | None) -> QuantizedTensor:
         rounded = entries[name].rounded
         assert rounded
         found.append(rounded(slice(start, stop)))
@@ -148,6 +148,6 @@ def _gather(weights: Weights, weight: Weight, part: slice) -> Rounded:
     def field(name: str) -> torch.Tensor:
         return weights.gather(weight, part, lambda stored, run: getattr(read(stored, run.start, run.stop), name))
 
-    found: list[Rounded] = []
+    found: list[QuantizedTensor] = []
     lines = field("codes"), field("scales"), field("biases")
-    return Rounded(*lines, found[0].levels, None if found[0].outer is None else field("outer"))
+    return QuantizedTensor(*lines, found[0].levels, None if found[0].outer is None else field("outer"))

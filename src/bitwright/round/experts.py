@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from bitwright.backend.threads import overlapped
 from bitwright.measure.statistics import Accumulator
-from bitwright.model.blocks import BlockModel, Stream
-from bitwright.model.experts import Expert, Run
+from bitwright.model.run.blocks import BlockModel, Stream
+from bitwright.model.run.experts import Expert, Run
 from bitwright.round.goal import Goal
 from bitwright.round.regression import Products, Regression
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from bitwright.backend.memory import release_memory
 from bitwright.calibrate.windows import Windows
 from bitwright.codecs.scheme import FLOAT
-from bitwright.model.blocks import BlockModel, Stream, pack_states, unpack_states
-from bitwright.model.roles import Role
-from bitwright.model.weight import Weight
+from bitwright.model.graph.roles import Role
+from bitwright.model.run.blocks import BlockModel, Stream, pack_states, unpack_states
+from bitwright.model.weights.weight import Weight
 from bitwright.round.experts import expert_shifts
 from bitwright.round.goal import Goal
 from bitwright.round.linears import linear_shift
@@ -64,7 +64,7 @@ class _Block:
         self.before, self.after = BlockModel(self.settled), BlockModel(self._begun)
 
     def round(self, layer: int, tasks: Sequence[Task], stream: Stream, goal: Goal) -> None:
-        last = [task for task in tasks if self._weight(task).writes and len(task.schemes) == 1]
+        last = [task for task in tasks if self._weight(task).writes_residual and len(task.schemes) == 1]
         first = [task for task in tasks if task not in last]
         self._perform(first)
         self._begun.include(first)
@@ -76,7 +76,7 @@ class _Block:
                 self._shift(layer, weight, own, stream, goal)
             self._perform(own)
             self._begun.include(own)
-            sublayer = [task for task in waiting if self._weight(task).writer == weight.site]
+            sublayer = [task for task in waiting if self._weight(task).writer == weight.input_group]
             self.settled.include(sublayer)
             waiting = [task for task in waiting if task not in sublayer]
         self.settled.include(waiting)

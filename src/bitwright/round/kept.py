@@ -10,10 +10,10 @@ from torch import Tensor
 
 from bitwright.codecs.codec import Tensors
 from bitwright.codecs.scheme import Scheme
-from bitwright.model.weight import Weight
-from bitwright.model.weights import Weights
+from bitwright.model.weights.loader import Weights
+from bitwright.model.weights.weight import Weight
 from bitwright.round.tasks import Task
-from bitwright.solver.grid import Rounded
+from bitwright.solver.grid import QuantizedTensor
 from bitwright.store.scratch import Saved
 
 _KEPT = "kept/"
@@ -25,10 +25,10 @@ class Kept(NamedTuple):
     scheme: Scheme
     chosen: list[int]
     #: Their codes and grids, if those can be tuned. Otherwise only what they stand for.
-    form: Rounded | Tensor
+    form: QuantizedTensor | Tensor
 
 
-def as_tensors(name: str, chosen: list[int], form: Rounded | Tensor) -> Tensors:
+def as_tensors(name: str, chosen: list[int], form: QuantizedTensor | Tensor) -> Tensors:
     fields = {"values": form} if isinstance(form, Tensor) else vars(form)
     return {f"{_prefix(name, chosen)}{key}": torch.as_tensor(own) for key, own in fields.items() if own is not None}
 
@@ -51,7 +51,9 @@ def read_kept(task: Task, name: str) -> Iterator[Kept]:
             yield Kept(scheme, chosen, own["values"])
         elif own:
             levels = tuple(own["levels"].tolist()) if "levels" in own else None
-            yield Kept(scheme, chosen, Rounded(own["codes"], own["scales"], own["biases"], levels, own.get("outer")))
+            yield Kept(
+                scheme, chosen, QuantizedTensor(own["codes"], own["scales"], own["biases"], levels, own.get("outer"))
+            )
 
 
 def _prefix(name: str, chosen: list[int]) -> str:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bitwright.backend.device import Batches
+from bitwright.backend.device import BatchSizes
 from bitwright.codecs.codec import Codec
-from bitwright.solver.grid import Rounded
-from bitwright.solver.groups import GroupMetric
-from bitwright.solver.rows import RowMetric, solve_rows
+from bitwright.solver.grid import QuantizedTensor
+from bitwright.solver.groups import BlockLDL
+from bitwright.solver.rows import OutputLDL, solve_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,26 +23,26 @@ class Problem:
     codec: Codec
     #: [matrices, rows, columns]
     shape: tuple[int, ...]
-    metric: GroupMetric
-    tiles: Sequence[RowMetric]
+    metric: BlockLDL
+    tiles: Sequence[OutputLDL]
     #: For a run of rows: gives their targets and outer scales, and takes what became of them with their losses.
     give: Callable[[slice], tuple[Tensor, Tensor]]
-    take: Callable[[slice, Rounded, Tensor], None]
+    take: Callable[[slice, QuantizedTensor, Tensor], None]
 
 
 class _Piece(NamedTuple):
     problem: Problem
     rows: slice
-    tile: RowMetric | None
+    tile: OutputLDL | None
 
 
 #: For each metric, the pieces that lie one above the other under it.
 _Launch = list[list[_Piece]]
 
 
-def solve_all(problems: Sequence[Problem], batches: Batches, descents: int, trials: int) -> None:
+def solve_all(problems: Sequence[Problem], batches: BatchSizes, descents: int, trials: int) -> None:
     for launch in _launches(problems, batches):
-        first, metric = launch[0][0], GroupMetric.join([own[0].problem.metric for own in launch])
+        first, metric = launch[0][0], BlockLDL.join([own[0].problem.metric for own in launch])
         search = partial(first.problem.codec.search, metric=metric, descents=descents, trials=trials)
         W, outer = _joined([_joined([piece.problem.give(piece.rows) for piece in own], 1) for own in launch], 0)
         tiles = [[piece.tile for piece in own if piece.tile] for own in launch]
@@ -55,7 +55,7 @@ def solve_all(problems: Sequence[Problem], batches: Batches, descents: int, tria
                 piece.problem.take(piece.rows, rounded[part], loss[part])
 
 
-def _launches(problems: Sequence[Problem], batches: Batches) -> list[_Launch]:
+def _launches(problems: Sequence[Problem], batches: BatchSizes) -> list[_Launch]:
     """Pieces that share a metric go together up to a batch. Where there is room, so do lone matrices of one shape."""
     alike: dict[tuple[object, ...], list[_Piece]] = defaultdict(list)
     for problem in problems:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from bitwright.backend.threads import overlapped
 from bitwright.measure.statistics import Accumulator
-from bitwright.model.attention import MatmulAttention
-from bitwright.model.blocks import BlockModel, Chunk, Stream
-from bitwright.model.tape import State
-from bitwright.model.weight import Weight
+from bitwright.model.run.attention import MatmulAttention
+from bitwright.model.run.blocks import BlockModel, Chunk, Stream
+from bitwright.model.run.tape import State
+from bitwright.model.weights.weight import Weight
 from bitwright.round.goal import Goal
 from bitwright.round.regression import Products, Regression
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from bitwright.model.weight import Weight
-from bitwright.model.weights import Weights
+from bitwright.model.weights.loader import Weights
+from bitwright.model.weights.weight import Weight
 from bitwright.round.tasks import Task
 from bitwright.store.scratch import Saved
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bitwright.codecs.codec import Tensors
-from bitwright.formats.format import Format
+from bitwright.formats.base import Format
 from bitwright.round.distillation import line_names
 from bitwright.round.kept import packed_tensors, read_kept
 from bitwright.round.rounding import packed_parts

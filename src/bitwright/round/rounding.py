@@ -10,15 +10,15 @@ from torch import Tensor
 
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scheme import FLOAT, Scheme
-from bitwright.formats.format import Format, Outcome
-from bitwright.measure.metrics import Batch
-from bitwright.model.weight import Weight
+from bitwright.formats.base import Format, Outcome
+from bitwright.measure.metrics import Hessians
+from bitwright.model.weights.weight import Weight
 from bitwright.round.exact import exact_form, stored_input_scale
 from bitwright.round.kept import as_tensors
 from bitwright.round.launches import Problem, solve_all
 from bitwright.round.tasks import Quantizer, Task
 from bitwright.solver.basis import Basis
-from bitwright.solver.grid import Rounded
+from bitwright.solver.grid import QuantizedTensor
 from bitwright.store.scratch import Saved, save_atomically, save_with_notes
 
 #: The solver's descents and trials.
@@ -44,9 +44,9 @@ def packed_parts(
     return [(slice(None) if weight.stacked else 0, None)]
 
 
-def _begin(quantizer: Quantizer, task: Task, batch: Batch) -> list["_Run"]:
+def _begin(quantizer: Quantizer, task: Task, batch: Hessians) -> list["_Run"]:
     shifts, runs = Saved(task.shift).load_all() if task.shift.exists() else {}, []
-    subsets: dict[tuple[Scheme, tuple[int, ...]], Batch] = {}  # gate and up share one, and so its metric
+    subsets: dict[tuple[Scheme, tuple[int, ...]], Hessians] = {}  # gate and up share one, and so its metric
     for name in task.schemes:
         weight = quantizer.weights.inventory.weights[name]
         values = quantizer.stored(weight, task.experts).to("cpu", torch.bfloat16, copy=True) if task.followed else None
@@ -92,12 +92,12 @@ class _Run:
         self._basis: Basis | None = None
         self._repacked = False
         #: By their first row. And for each matrix: its squared error, its squared norm and its predicted loss.
-        self._pieces: dict[int, Rounded] = {}
+        self._pieces: dict[int, QuantizedTensor] = {}
         self._sums = torch.zeros(len(chosen), 3, dtype=torch.float64)
         self._figures: list[dict[str, Any]] = [{} for _ in chosen]
         self._importance: Tensor | None = None
 
-    def begin(self, batch: Batch) -> None:
+    def begin(self, batch: Hessians) -> None:
         """Weights that are on the grid already keep their places, whatever their shift."""
         target, weight = self.quantizer.target, self.weight
         if found := exact_form(self.quantizer.weights, target, weight, self.experts, self.scheme):
@@ -123,7 +123,7 @@ class _Run:
             packed = [target.keep(weight, stored[index], expert) for index, expert in self._parts()]
         else:
             codec = target.codec(weight, self.scheme)
-            rounded = Rounded.join([self._pieces.pop(first) for first in sorted(self._pieces)])
+            rounded = QuantizedTensor.join([self._pieces.pop(first) for first in sorted(self._pieces)])
             packed = [
                 target.pack(weight, self.scheme, codec.encode(rounded[index]) | scale, basis and basis[index], expert)
                 for (index, expert), scale in zip(self._parts(), self._input_scales(), strict=True)
@@ -143,7 +143,7 @@ class _Run:
             Outcome(str(self.scheme), tuple(part), nbytes, **own) for own, part in zip(self._figures, cycle(packed))
         ]
 
-    def _pose(self, codec: Codec, stored: Tensor, batch: Batch) -> None:
+    def _pose(self, codec: Codec, stored: Tensor, batch: Hessians) -> None:
         device, basis, outer = stored.device, self._basis, self._outer(codec, stored)
         metric, self._importance = batch.metric(basis, codec.group, codec.run), batch.importance.get(self.weight.name)
         unmeasured = _UNMEASURED if self.quantizer.measured and batch.H is None else None
@@ -155,7 +155,7 @@ class _Run:
             target = target if self.shift is None else target + self.shift[self.chosen, rows].to(device)
             return basis.forward(target) if basis else target, outer[:, rows].to(device)
 
-        def take(rows: slice, rounded: Rounded, loss: Tensor) -> None:
+        def take(rows: slice, rounded: QuantizedTensor, loss: Tensor) -> None:
             self._pieces[rows.start] = rounded.map(lambda field: field.cpu().contiguous())
             decoded = basis.backward(rounded.decode()) if basis else rounded.decode()
             if self.values is not None:

@@ -15,15 +15,15 @@ from bitwright.allocate.plan import Effort
 from bitwright.allocate.prices import price_batch
 from bitwright.backend.device import CPU
 from bitwright.codecs.scheme import Scheme
-from bitwright.formats.format import Format
+from bitwright.formats.base import Format
 from bitwright.measure.measurements import Measurements
-from bitwright.measure.metrics import Batch, measured_batch, unmeasured_batch
+from bitwright.measure.metrics import Hessians, measured_batch, unmeasured_batch
 from bitwright.measure.observations import Observations
 from bitwright.measure.smoothing import Smoothed, gains_from_smoothing
-from bitwright.model.blocks import BlockModel
-from bitwright.model.roles import TOWERS
-from bitwright.model.rotation import Turn, turn_of
-from bitwright.model.weight import Weight
+from bitwright.model.graph.roles import TOWERS
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.weights.rotation import Rotation, turn_of
+from bitwright.model.weights.weight import Weight
 from bitwright.round.exact import stored_cache_scales
 from bitwright.solver.placement import solver_device
 from bitwright.store.scratch import save_with_notes
@@ -32,7 +32,7 @@ from bitwright.store.scratch import save_with_notes
 class Task(NamedTuple):
     """A run of one site's matrices."""
 
-    site: str
+    input_group: str
     experts: slice
     #: Per weight: the schemes to price, or the scheme of each matrix of the run.
     schemes: Mapping[str, Sequence[Scheme]]
@@ -74,7 +74,7 @@ class Quantizer:
     #: That of the passes, in which Hessians are rebuilt.
     precision: torch.dtype = torch.float32
     #: Those of `--rotate`, by stored tensor.
-    turns: Mapping[str, Turn] = field(default_factory=dict)
+    turns: Mapping[str, Rotation] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "measurements"}
@@ -85,27 +85,30 @@ class Quantizer:
             return None
         return Measurements(self.measured, BlockModel(self.weights.at(self.precision)), shrink_more=self.shrink_more)
 
-    def batches(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Batch]]:
+    def batches(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Hessians]]:
         inventory, measurements = self.weights.inventory, self.measurements
         for experts, own in groupby(tasks, lambda task: task.experts):
             same = [(task, inventory.weights[next(iter(task.schemes))]) for task in own]
-            sites = [task.site for task, _ in same if task.site in inventory.sites()]
-            statistics = measurements.load_each(sites, experts) if measurements else iter(())
+            input_groups = [task.input_group for task, _ in same if task.input_group in inventory.input_groups()]
+            statistics = measurements.load_each(input_groups, experts) if measurements else iter(())
             for task, weight in same:
-                site, turn = inventory.sites().get(task.site) or [weight], turn_of(weight, self.turns)
-                if measurements and task.site in sites:
-                    batch = measured_batch(site, next(statistics), measurements, turn)
-                elif measurements and weight.role in TOWERS and measurements.has(task.site):
-                    batch = measured_batch(site, measurements.load(task.site), measurements, turn)
+                input_group, turn = (
+                    inventory.input_groups().get(task.input_group) or [weight],
+                    turn_of(weight, self.turns),
+                )
+                if measurements and task.input_group in input_groups:
+                    batch = measured_batch(input_group, next(statistics), measurements, turn)
+                elif measurements and weight.role in TOWERS and measurements.has(task.input_group):
+                    batch = measured_batch(input_group, measurements.load(task.input_group), measurements, turn)
                     batch = replace(batch, importance={})
                 else:
                     batch = unmeasured_batch(weight, experts.stop - experts.start, task.probed, self.weights.device)
-                yield task, batch.rescaled(self.weights.columns.get(site[0].name), self.weights.rows)
+                yield task, batch.rescaled(self.weights.columns.get(input_group[0].name), self.weights.rows)
 
     def fused_with(self, weight: Weight) -> list[Weight]:
         """The others that share its scales. An expert's down projection has its own."""
         fused, inventory = self.target.fused, self.weights.inventory
-        near = inventory.sites()[weight.site] if weight.stacked else inventory.weights.values()
+        near = inventory.input_groups()[weight.input_group] if weight.stacked else inventory.weights.values()
         return [
             w for w in near if w.layer == weight.layer and w != weight and w.roundable and fused(w) == fused(weight)
         ]
@@ -126,7 +129,7 @@ def price_tasks(quantizer: Quantizer, tasks: Sequence[Task]) -> None:
         save_with_notes({}, {name: _price(quantizer, task, batch, name) for name in task.schemes}, task.result)
 
 
-def _price(quantizer: Quantizer, task: Task, batch: Batch, name: str) -> tuple[list[float], list[float]]:
+def _price(quantizer: Quantizer, task: Task, batch: Hessians, name: str) -> tuple[list[float], list[float]]:
     weight, schemes = quantizer.weights.inventory.weights[name], task.schemes[name]
     stored, smoothing = quantizer.stored(weight, task.experts), quantizer.observations.smoothing(weight.layer)
     scales = next((own for fold, own in smoothing.items() if name in fold.readers), None)

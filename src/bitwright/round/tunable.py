@@ -8,10 +8,10 @@ from torch import Tensor
 
 from bitwright.backend.precision import Precision
 from bitwright.codecs.codec import Tuning
-from bitwright.model.held import Held
+from bitwright.model.run.lowbit import LowBitMatrix
 
 
-class Tunable(Held):
+class Tunable(LowBitMatrix):
     """Each run of columns has a gain and perhaps an offset. Both are in units of the matrix's rounding error."""
 
     def __init__(self, values: Tensor, tuning: Tuning, error: float, precision: Precision) -> None:
@@ -34,10 +34,10 @@ class Tunable(Held):
         return product.view(*x.shape[:-1], len(self._values))
 
 
-class Joined(Held):
+class Joined(LowBitMatrix):
     """Matrices one above the other."""
 
-    def __init__(self, parts: Sequence[Held]) -> None:
+    def __init__(self, parts: Sequence[LowBitMatrix]) -> None:
         self.shape, self._parts = (sum(part.shape[0] for part in parts), parts[0].shape[1]), parts
 
     def rows(self, which: slice | Tensor) -> Tensor:

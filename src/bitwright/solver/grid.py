@@ -20,7 +20,7 @@ _PLASTIC = 1.324717957244746  # those of its inverse powers cover a square
 
 
 @dataclass(frozen=True)
-class Rounded:
+class QuantizedTensor:
     """w = scale · level + bias, with one scale and bias per group of consecutive columns.
 
     A codec may subclass it. Every tensor must be [..., rows, any], so that rows can be split, reordered and joined.
@@ -35,19 +35,19 @@ class Rounded:
     outer: Tensor | None = None
 
     @staticmethod
-    def join(pieces: Sequence["Rounded"]) -> "Rounded":
+    def join(pieces: Sequence["QuantizedTensor"]) -> "QuantizedTensor":
         """Runs of rows, one above the other."""
         if len(pieces) == 1:
             return pieces[0]
         return pieces[0]._with(lambda name: torch.cat([getattr(piece, name) for piece in pieces], 1))
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Rounded":
+    def map(self, change: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
         return self._with(lambda name: change(getattr(self, name)))
 
-    def _with(self, field: Callable[[str], Any]) -> "Rounded":
+    def _with(self, field: Callable[[str], Any]) -> "QuantizedTensor":
         return replace(self, **{name: field(name) for name, own in vars(self).items() if isinstance(own, Tensor)})
 
-    def __getitem__(self, index: int | slice | tuple[slice, slice] | None) -> "Rounded":
+    def __getitem__(self, index: int | slice | tuple[slice, slice] | None) -> "QuantizedTensor":
         return self.map(lambda field: field[index])
 
     def decode(self) -> Tensor:

@@ -22,7 +22,7 @@ class Coupling(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GroupMetric:
+class BlockLDL:
     """Everything is in `order`, which keeps each group's columns together. A diagonal metric has only `pivots`."""
 
     #: [matrices, columns]
@@ -38,17 +38,17 @@ class GroupMetric:
     around: Coupling | None = None
 
     @classmethod
-    def diagonal(cls, weights: Tensor) -> "GroupMetric":
+    def diagonal(cls, weights: Tensor) -> "BlockLDL":
         """Of column weights [matrices, columns] alone."""
         return cls(weights, torch.zeros(len(weights), dtype=torch.bool))
 
     @classmethod
-    def join(cls, metrics: Sequence["GroupMetric"]) -> "GroupMetric":
+    def join(cls, metrics: Sequence["BlockLDL"]) -> "BlockLDL":
         """Of the matrices of them all, which must be alike in form."""
         return metrics[0] if len(metrics) == 1 else cls(*_joined([tuple(vars(own).values()) for own in metrics]))
 
     @classmethod
-    def of(cls, H: Tensor, group: int, device: torch.device | None = None, run: int = 1) -> "GroupMetric":
+    def of(cls, H: Tensor, group: int, device: torch.device | None = None, run: int = 1) -> "BlockLDL":
         """Where a code stands for a `run` of columns, those of a group stay in their order."""
 
         def coupling(shift: Tensor, blocks: Tensor) -> Coupling:

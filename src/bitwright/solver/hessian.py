@@ -20,7 +20,7 @@ _BLOCK = 64
 
 
 @dataclass(frozen=True)
-class Metric:
+class LDL:
     """What an error e in a row costs: e H eᵀ. Each field has a leading axis over the matrices of a batch."""
 
     #: [columns, columns] in `order`.
@@ -62,7 +62,7 @@ def loosen(H: Tensor, *, gated: bool) -> Tensor:
     return loose
 
 
-def factor(H: Tensor, group: int = 1, *, sort_inside: bool = True) -> Metric:
+def factor(H: Tensor, group: int = 1, *, sort_inside: bool = True) -> LDL:
     """Write H, in activation order, as Lᵀ D L with L unit lower triangular.
 
     This is GPTQ in the form of Chee et al. (LDLQ, arXiv 2307.13304), which needs no inverse. Each `group` of
@@ -83,7 +83,7 @@ def factor(H: Tensor, group: int = 1, *, sort_inside: bool = True) -> Metric:
         ordered[m], C[m] = diagonal.diag(), diagonal.sqrt().diag()
     roots = C.diagonal(dim1=-2, dim2=-1).clone()
     C.div_(roots[..., None]).diagonal(dim1=-2, dim2=-1).zero_()
-    return Metric(ordered, order, C, torch.empty_like(roots).scatter_(1, order, roots.square()), failed)
+    return LDL(ordered, order, C, torch.empty_like(roots).scatter_(1, order, roots.square()), failed)
 
 
 def _root(H: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,7 +109,7 @@ def _inverse(lower: Tensor) -> Tensor:
     return inverse
 
 
-def between_blocks(metric: Metric, size: int) -> tuple[Tensor, list[Tensor]]:
+def between_blocks(metric: LDL, size: int) -> tuple[Tensor, list[Tensor]]:
     """The block form of a factor, for rounding `size` columns of its order at once.
 
     Returns what each column takes of the errors of earlier blocks, and each block's own H under that feedback.

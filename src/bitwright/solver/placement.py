@@ -6,7 +6,7 @@ import torch
 
 from bitwright.backend.device import BACKENDS, CPU, is_out_of_memory
 from bitwright.solver.grid import Grid
-from bitwright.solver.groups import GroupMetric
+from bitwright.solver.groups import BlockLDL
 from bitwright.solver.kernels.vectors import RUN
 from bitwright.solver.solver import solve
 from bitwright.solver.vectors import Codebook, solve_vectors
@@ -39,8 +39,8 @@ def _try_kernels(device: torch.device) -> str | None:
     book = Codebook(torch.cartesian_prod(*[torch.tensor([1.0, 3.0])] * 4), 32, 32, top=15, unit=1.0, headroom=1.0)
 
     def loss(place: torch.device) -> torch.Tensor:
-        on_grid = solve(W, GroupMetric.of(x.mT @ x, 32, place), Grid(4, 32, torch.bfloat16), descents=1, trials=4)
-        in_book = solve_vectors(W, GroupMetric.of(x.mT @ x, 32, place, RUN), book, descents=2)
+        on_grid = solve(W, BlockLDL.of(x.mT @ x, 32, place), Grid(4, 32, torch.bfloat16), descents=1, trials=4)
+        in_book = solve_vectors(W, BlockLDL.of(x.mT @ x, 32, place, RUN), book, descents=2)
         return torch.stack([((W - rounded.decode()) @ x.mT).square().sum() for rounded, _ in (on_grid, in_book)])
 
     try:

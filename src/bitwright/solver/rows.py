@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bitwright.solver.grid import Rounded
+from bitwright.solver.grid import QuantizedTensor
 from bitwright.solver.hessian import between_blocks, factor, regularize
 from bitwright.solver.kernels.lanes import WARP
 
@@ -18,7 +18,7 @@ BLOCKS = 16
 
 
 @dataclass(frozen=True)
-class RowMetric:
+class OutputLDL:
     """G, for rows that are rounded in `order`."""
 
     order: Tensor
@@ -28,17 +28,17 @@ class RowMetric:
     #: [rows] in natural order: the share of a row's loss that later blocks cannot make up for.
     discount: Tensor
 
-    def to(self, device: torch.device) -> "RowMetric":
-        return RowMetric(self.order.to(device), self.block, self.shift.to(device), self.discount)
+    def to(self, device: torch.device) -> "OutputLDL":
+        return OutputLDL(self.order.to(device), self.block, self.shift.to(device), self.discount)
 
 
-def row_metric(G: Tensor, tokens: Tensor, *, shrink_more: bool = False) -> RowMetric:
+def row_metric(G: Tensor, tokens: Tensor, *, shrink_more: bool = False) -> OutputLDL:
     """From a measured G [1, rows, rows]."""
     metric = factor(regularize(G, tokens, shrink_more=shrink_more))
     order, block = metric.order[0], block_rows(G.shape[1])
     shift, within = between_blocks(metric, block)
     left = torch.cat([own[0].diagonal() for own in within])
-    return RowMetric(order, block, shift[0], (left / metric.H[0].diagonal())[order.argsort()])
+    return OutputLDL(order, block, shift[0], (left / metric.H[0].diagonal())[order.argsort()])
 
 
 def block_rows(rows: int) -> int:
@@ -47,8 +47,11 @@ def block_rows(rows: int) -> int:
 
 
 def solve_rows(
-    W: Tensor, tiles: Sequence[Sequence[RowMetric]], solve: Callable[..., tuple[Rounded, Tensor]], *beside: Tensor
-) -> tuple[Rounded, Tensor]:
+    W: Tensor,
+    tiles: Sequence[Sequence[OutputLDL]],
+    solve: Callable[..., tuple[QuantizedTensor, Tensor]],
+    *beside: Tensor,
+) -> tuple[QuantizedTensor, Tensor]:
     """Round W [matrices, rows, columns] with `solve`, each block of rows taking up the errors of those before it.
 
     The rows are equal `tiles`, given for each matrix or once for all. Tiles do not depend on each other, so a block of
@@ -68,4 +71,4 @@ def solve_rows(
         pieces.append(rounded)
         losses.append(loss)
     back = torch.cat([order[..., start : start + block].flatten(1) for start in blocks], 1).argsort(1)
-    return Rounded.join(pieces).map(lambda field: field[matrices, back]), torch.cat(losses, 1)[matrices, back]
+    return QuantizedTensor.join(pieces).map(lambda field: field[matrices, back]), torch.cat(losses, 1)[matrices, back]

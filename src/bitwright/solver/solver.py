@@ -13,8 +13,8 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from bitwright.solver.grid import Grid, Rounded
-from bitwright.solver.groups import Coupling, GroupMetric
+from bitwright.solver.grid import Grid, QuantizedTensor
+from bitwright.solver.groups import BlockLDL, Coupling
 from bitwright.solver.kernels.lanes import LANES, WARP
 from bitwright.solver.kernels.work import DESCENT, NEAREST, SCRATCH, SWEEP, Work
 
@@ -33,8 +33,8 @@ Kind = TypeVar("Kind", bound=_Grouped)
 
 
 def solve(
-    W: Tensor, metric: GroupMetric, grid: Grid, descents: int = 0, trials: int = 0, units: Tensor | None = None
-) -> tuple[Rounded, Tensor]:
+    W: Tensor, metric: BlockLDL, grid: Grid, descents: int = 0, trials: int = 0, units: Tensor | None = None
+) -> tuple[QuantizedTensor, Tensor]:
     """Round W [matrices, rows, columns], on the metric's device. Also returns each row's e H eᵀ.
 
     Each group is rounded on its searched grid and on `trials` around it, and keeps the best. Each of `descents`
@@ -58,7 +58,7 @@ def solve(
 class State(ABC, Generic[Kind]):
     """The matrices as the kernel takes them: transposed, in the metric's order, and padded to whole lanes."""
 
-    def __init__(self, W: Tensor, metric: GroupMetric, grid: Kind) -> None:
+    def __init__(self, W: Tensor, metric: BlockLDL, grid: Kind) -> None:
         (matrices, self.rows, columns), self.metric, self.grid = W.shape, metric, grid
         # The kernel checks no bounds.
         assert metric.pivots.shape == (matrices, columns) and not columns % grid.group and not grid.group % 4
@@ -115,13 +115,13 @@ class State(ABC, Generic[Kind]):
             launch(start, stop)
 
     def lines(self) -> tuple[Tensor, Tensor]:
-        """The scales and biases, as a `Rounded` holds them."""
+        """The scales and biases, as a `QuantizedTensor` holds them."""
         grids, order = self.grids[:, :, :2, : self.rows], self.metric.order
         if order is not None:
             grids = _take(grids, self._of_groups(order).argsort(-1))
         return grids[:, :, 0].mT.contiguous(), grids[:, :, 1].mT.contiguous()
 
-    def rounded(self) -> Rounded:
+    def rounded(self) -> QuantizedTensor:
         levels = self.levels
         if self.grid.levels:
             levels = torch.bucketize(levels, levels.new_tensor(self.grid.levels), out_int32=True)
@@ -129,7 +129,7 @@ class State(ABC, Generic[Kind]):
         if self.metric.order is not None:
             codes = _take(codes, self.metric.order.argsort(-1))
         codes = torch.stack([own[:, : self.rows].T.contiguous() for own in codes])
-        return Rounded(codes, *self.lines(), self.grid.levels)
+        return QuantizedTensor(codes, *self.lines(), self.grid.levels)
 
     def _of_groups(self, order: Tensor) -> Tensor:
         return order[:, :: self.grid.group] // self.grid.group

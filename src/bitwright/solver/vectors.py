@@ -10,8 +10,8 @@ from functools import cached_property, lru_cache
 import torch
 from torch import Tensor
 
-from bitwright.solver.grid import Rounded
-from bitwright.solver.groups import Coupling, GroupMetric
+from bitwright.solver.grid import QuantizedTensor
+from bitwright.solver.groups import BlockLDL, Coupling
 from bitwright.solver.kernels.codewords import TABLE
 from bitwright.solver.kernels.vectors import ROOM, VectorWork
 from bitwright.solver.kernels.work import DESCENT, NEAREST, SWEEP
@@ -66,7 +66,7 @@ class Codebook:
         return kept * self.unit
 
 
-def solve_vectors(W: Tensor, metric: GroupMetric, book: Codebook, descents: int = 0) -> tuple[Rounded, Tensor]:
+def solve_vectors(W: Tensor, metric: BlockLDL, book: Codebook, descents: int = 0) -> tuple[QuantizedTensor, Tensor]:
     """As `solver.solve` does for a grid. Each group is rounded at every scale. `Rounded.outer` holds the units.
 
     Descents gain little, so every second one is left out.

@@ -7,8 +7,8 @@ from itertools import islice
 import numpy as np
 
 from bitwright.auditing.results import Finding, finding
-from bitwright.formats.fusion import fused_set
-from bitwright.formats.survey import Survey
+from bitwright.formats.hf.fusion import fused_set
+from bitwright.formats.read.layout import StoredLayout
 from bitwright.store.floats import decode
 from bitwright.store.header import FLOAT_DTYPES
 from bitwright.store.layout import CONCURRENT_READS, Checkpoint
@@ -17,7 +17,7 @@ from bitwright.store.layout import CONCURRENT_READS, Checkpoint
 MOST_READ = 1_000
 
 
-def check_activations(survey: Survey) -> list[Finding]:
+def check_activations(survey: StoredLayout) -> list[Finding]:
     if not survey.declaration or survey.checkpoint.missing_shards:
         return []
     weights, stored = survey.weights.values(), survey.checkpoint.tensors
@@ -42,7 +42,7 @@ def check_activations(survey: Survey) -> list[Finding]:
     ]
 
 
-def _check_values(survey: Survey) -> list[Finding]:
+def _check_values(survey: StoredLayout) -> list[Finding]:
     """Dense linears come first, and then as many experts as there are reads left for."""
     sets: dict[tuple[str, int], list[str]] = defaultdict(list)
     for weight in survey.weights.values():

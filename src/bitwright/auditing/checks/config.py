@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from bitwright.auditing.checks.files import absent_shards
 from bitwright.auditing.checks.missing import Traits, check_missing
 from bitwright.auditing.results import Finding, finding
-from bitwright.formats.declaration import mapping
-from bitwright.formats.survey import Stored, Survey
-from bitwright.model.roles import TOWERS, Role, is_mtp, layer_of, role_of
-from bitwright.model.settings import EXPERT_COUNT, MTP_COUNT, count, setting
+from bitwright.formats.read.config import mapping
+from bitwright.formats.read.layout import StoredLayout, StoredWeight
+from bitwright.model.graph.roles import TOWERS, Role, is_mtp, layer_of, role_of
+from bitwright.model.graph.settings import EXPERT_COUNT, MTP_COUNT, count, setting
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.(.*)")
 #: A shared expert's gate, and the layers of a router that is an MLP.
@@ -21,7 +21,7 @@ _OWN_WIDTH = re.compile(r"^vit\.|\.shared_transf")
 _SHARES_KEYS = re.compile("kv_shar|kv_source|shared?_kv|k_eq_v|use_cla$")
 
 
-def check_config(survey: Survey) -> list[Finding]:
+def check_config(survey: StoredLayout) -> list[Finding]:
     checkpoint = survey.checkpoint
     text = [weight for weight in survey.weights.values() if role_of(weight.name) not in TOWERS]
     findings = _check_shapes(survey, [weight for weight in text if not _OWN_WIDTH.search(weight.name)])
@@ -38,7 +38,7 @@ def _mismatch(names: list[str], message: str) -> list[Finding]:
     return finding("config-mismatch", "error", names, message, _REMEDY)
 
 
-def _check_shapes(survey: Survey, weights: list[Stored]) -> list[Finding]:
+def _check_shapes(survey: StoredLayout, weights: list[StoredWeight]) -> list[Finding]:
     config = survey.checkpoint.config
     tables = ("embed_tokens.weight", "lm_head.weight")
     # Per setting: the tensors that show it, and on which axis.
@@ -66,7 +66,7 @@ def _check_shapes(survey: Survey, weights: list[Stored]) -> list[Finding]:
     return findings
 
 
-def _check_layers(survey: Survey, weights: list[Stored]) -> list[Finding]:
+def _check_layers(survey: StoredLayout, weights: list[StoredWeight]) -> list[Finding]:
     config = survey.checkpoint.config
     layers, extra = count(config, "num_hidden_layers", "n_layer"), count(config, *MTP_COUNT) or 0
     numbered = {weight.name: layer_of(weight.name) for weight in weights if not is_mtp(weight.name, None)}
@@ -94,7 +94,7 @@ def _check_layers(survey: Survey, weights: list[Stored]) -> list[Finding]:
     return findings
 
 
-def _check_experts(survey: Survey, weights: list[Stored]) -> list[Finding]:
+def _check_experts(survey: StoredLayout, weights: list[StoredWeight]) -> list[Finding]:
     config = survey.checkpoint.config
     experts = count(config, *EXPERT_COUNT)
     if not experts or isinstance(setting(config, "moe_intermediate_size"), list):  # a set for each modality
@@ -115,7 +115,7 @@ def _check_experts(survey: Survey, weights: list[Stored]) -> list[Finding]:
     return _mismatch(wrong, f"config.json declares {experts} experts, and these tensors hold another number.")
 
 
-def _check_head(survey: Survey, weights: list[Stored]) -> list[Finding]:
+def _check_head(survey: StoredLayout, weights: list[StoredWeight]) -> list[Finding]:
     config = survey.checkpoint.config
     untied = config.get("tie_word_embeddings", setting(config, "tie_word_embeddings")) is False
     generates = re.search("ForCausalLM|ForConditionalGeneration", str(config.get("architectures")))
@@ -125,7 +125,7 @@ def _check_head(survey: Survey, weights: list[Stored]) -> list[Finding]:
     return []
 
 
-def _check_missing(survey: Survey) -> list[Finding]:
+def _check_missing(survey: StoredLayout) -> list[Finding]:
     config = survey.checkpoint.config
     settings = mapping(config.get("text_config")) | config
     traits = Traits(

@@ -4,8 +4,8 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 from bitwright.auditing.results import Finding, finding
-from bitwright.formats.declaration import mapping
-from bitwright.model.roles import TOWERS, role_of
+from bitwright.formats.read.config import mapping
+from bitwright.model.graph.roles import TOWERS, role_of
 from bitwright.store.layout import INDEX, MAX_SHARDS, SINGLE, TOKENIZERS, Checkpoint
 from bitwright.store.side_files import TEMPLATE, TEMPLATE_HOLDERS
 

@@ -4,7 +4,7 @@ from bitwright.auditing.checks.missing import Traits, check_missing
 from bitwright.auditing.checks.vocabulary import check_vocabulary
 from bitwright.auditing.results import Finding, finding
 from bitwright.formats.gguf.container import GgufModel
-from bitwright.model.roles import Role, layer_of, role_of
+from bitwright.model.graph.roles import Role, layer_of, role_of
 from bitwright.store.header import FLOAT_DTYPES
 
 _CONVERT = "Convert the model again."

@@ -2,11 +2,11 @@
 
 from bitwright.auditing.results import Finding, finding
 from bitwright.codecs.scheme import FLOAT
-from bitwright.formats.declaration import Rule
-from bitwright.formats.fusion import served_names
-from bitwright.formats.patterns import BadPatternError, Names
-from bitwright.formats.survey import Survey
-from bitwright.model.roles import Role, role_of
+from bitwright.formats.hf.fusion import served_names
+from bitwright.formats.read.config import Rule
+from bitwright.formats.read.layout import StoredLayout
+from bitwright.formats.read.patterns import BadPatternError, ModuleNames
+from bitwright.model.graph.roles import Role, role_of
 
 # Configs name modules as they are in memory, which is not always as they are on disk.
 _SPELLINGS = (
@@ -19,7 +19,7 @@ _SPELLINGS = (
 )
 
 
-def check_ignores(survey: Survey) -> list[Finding]:
+def check_ignores(survey: StoredLayout) -> list[Finding]:
     declaration = survey.declaration
     if declaration is None:
         return []
@@ -67,7 +67,7 @@ def check_ignores(survey: Survey) -> list[Finding]:
     ]
 
 
-def _all_names(survey: Survey) -> Names:
+def _all_names(survey: StoredLayout) -> ModuleNames:
     """Every tensor, module and parent of one. A tied head is a module too, though it stores nothing."""
     names = {"lm_head", "language_model.lm_head"}
     served = (other for weight in survey.weights.values() for other in served_names(weight.module))
@@ -75,4 +75,4 @@ def _all_names(survey: Survey) -> Names:
         while name and name not in names:
             names.add(name)
             name = name.rpartition(".")[0]
-    return Names([*names, *(name.replace(old, new) for old, new in _SPELLINGS for name in names if old in name)])
+    return ModuleNames([*names, *(name.replace(old, new) for old, new in _SPELLINGS for name in names if old in name)])

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from bitwright.auditing.results import Finding, finding
-from bitwright.model.roles import TOWERS, Role, is_mtp, layer_of, role_of
+from bitwright.model.graph.roles import TOWERS, Role, is_mtp, layer_of, role_of
 
 _NUMBER = re.compile(r"\b(layers|h|blocks|blk|experts)\.\d+")
 _PACKING = re.compile(r"scales?|biases|qzeros|g_idx|signs|(?:weight|input)_(?:scale|shape|zero)\w*")

@@ -8,9 +8,9 @@ import numpy as np
 from bitwright.auditing.biases import Bias
 from bitwright.auditing.precision import SEED, changed_shares
 from bitwright.auditing.results import BiasAudit, Finding, finding
-from bitwright.formats.survey import Survey
-from bitwright.model.roles import Role, role_of
-from bitwright.model.selection import SelectionRule
+from bitwright.formats.read.layout import StoredLayout
+from bitwright.model.graph.roles import Role, role_of
+from bitwright.model.graph.selection import SelectionRule
 from bitwright.store.floats import Floats
 
 #: A cast that reroutes more than this share of synthetic tokens is fragile if it may happen, and damage if it has.
@@ -20,7 +20,7 @@ _MANTISSA_BITS = {"BF16": 7, "F16": 10}
 _RESTORE = "Copy them from the original checkpoint, in its dtype."
 
 
-def check_routers(survey: Survey) -> list[Finding]:
+def check_routers(survey: StoredLayout) -> list[Finding]:
     routing = [w for w in survey.weights.values() if role_of(w.name) in (Role.ROUTER, Role.SELECTION_BIAS)]
     routing = [w for w in routing if "shared_expert_gate" not in w.name]  # it scales, and selects nothing
     coarse = [w.name for w in routing if w.quantized and (w.bits < 8 or w.packing == "fp8" or len(w.shape) < 2)]

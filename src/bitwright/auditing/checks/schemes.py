@@ -7,18 +7,18 @@ from functools import cache
 
 from bitwright.auditing.results import Finding, finding
 from bitwright.codecs.scheme import FLOAT
-from bitwright.formats.declaration import WHOLE_ROW, Declaration, block_of, mapping
-from bitwright.formats.fusion import fused_set
-from bitwright.formats.survey import Stored, Survey
-from bitwright.model.roles import Role, is_mtp, role_of
-from bitwright.model.settings import count
+from bitwright.formats.hf.fusion import fused_set
+from bitwright.formats.read.config import WHOLE_ROW, QuantizationConfig, block_of, mapping
+from bitwright.formats.read.layout import StoredLayout, StoredWeight
+from bitwright.model.graph.roles import Role, is_mtp, role_of
+from bitwright.model.graph.settings import count
 
 _LINEARS = (Role.ATTENTION, Role.MLP, Role.EXPERT, Role.SHARED_EXPERT)
 _NATIVE = ("fp8", "int8", "nvfp4", "mxfp4")
 _EXPORT = "Export the model again, or restore the config that was written with it."
 
 
-def check_schemes(survey: Survey) -> list[Finding]:
+def check_schemes(survey: StoredLayout) -> list[Finding]:
     quantized = [weight for weight in survey.weights.values() if weight.quantized]
     findings = _check_fp8(survey, [weight for weight in quantized if weight.packing == "fp8"])
     if survey.declaration is None:
@@ -42,7 +42,7 @@ def _mismatch(names: Iterable[str], message: str) -> list[Finding]:
     return finding("config-mismatch", "error", names, message, _EXPORT)
 
 
-def _packs_weights(declaration: Declaration) -> bool:
+def _packs_weights(declaration: QuantizationConfig) -> bool:
     """Some configs only quantize activations or the cache."""
     if declaration.method == "compressed-tensors":
         return declaration.settings.get("format") != "dense" and bool(declaration.settings.get("config_groups"))
@@ -51,7 +51,7 @@ def _packs_weights(declaration: Declaration) -> bool:
     return declaration.method in ("mlx", "auto-round", "gptq", "awq", "fp8")
 
 
-def _fault(survey: Survey, weight: Stored) -> str | None:
+def _fault(survey: StoredLayout, weight: StoredWeight) -> str | None:
     declared = survey.declared(weight.module)
     if weight.packing in _NATIVE and declared and not weight.fault:
         stored = (weight.bits, weight.group or declared.group)
@@ -69,7 +69,7 @@ def _fault(survey: Survey, weight: Stored) -> str | None:
     return None
 
 
-def _check_floats(survey: Survey, method: str) -> list[Finding]:
+def _check_floats(survey: StoredLayout, method: str) -> list[Finding]:
     """Loaders of these formats make a packed module of every linear that the config does not exempt."""
     layers = count(survey.checkpoint.config, "num_hidden_layers")
     undeclared = [
@@ -91,7 +91,7 @@ def _check_floats(survey: Survey, method: str) -> list[Finding]:
     ]
 
 
-def _check_fp8(survey: Survey, weights: list[Stored]) -> list[Finding]:
+def _check_fp8(survey: StoredLayout, weights: list[StoredWeight]) -> list[Finding]:
     blocks = survey.declaration.blocks if survey.declaration else []
     fits = cache(lambda shape, grid: block_of(shape, grid, blocks))  # 60,000 experts share a few shapes
     by_blocks = (w for w in weights if w.scales and (w.scales.endswith("_inv") or (w.inputs and w.inputs.group > 32)))
@@ -110,8 +110,8 @@ def _check_fp8(survey: Survey, weights: list[Stored]) -> list[Finding]:
     ]
 
 
-def _check_fused(survey: Survey) -> list[Finding]:
-    sets: dict[str, list[Stored]] = defaultdict(list)
+def _check_fused(survey: StoredLayout) -> list[Finding]:
+    sets: dict[str, list[StoredWeight]] = defaultdict(list)
     for weight in survey.weights.values():
         if len(weight.shape) > 1 and role_of(weight.name) in _LINEARS and (name := fused_set(weight.module)):
             sets[name].append(weight)
@@ -125,7 +125,7 @@ def _check_fused(survey: Survey) -> list[Finding]:
     return finding("fused-set-mixed", "error", mixed, message, "Quantize each set with one scheme.")
 
 
-def _scheme(survey: Survey, weight: Stored) -> object:
+def _scheme(survey: StoredLayout, weight: StoredWeight) -> object:
     """A group that spans a row differs from matrix to matrix, but is one scheme."""
     declared = survey.declared(weight.module)
     whole_row = declared and (declared.group == WHOLE_ROW or declared.group >= weight.shape[-1])
@@ -133,7 +133,7 @@ def _scheme(survey: Survey, weight: Stored) -> object:
     return (weight.packing, weight.bits, group, weight.inputs) if weight.quantized else None
 
 
-def check_rotation(survey: Survey) -> list[Finding]:
+def check_rotation(survey: StoredLayout) -> list[Finding]:
     checkpoint = survey.checkpoint
     jang = checkpoint.side_object("jang_config.json") or {}
     contract = mapping(checkpoint.config.get("hadamard") or jang.get("hadamard"))

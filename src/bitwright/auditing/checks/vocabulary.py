@@ -12,12 +12,12 @@ from gguf.constants import TokenType
 from bitwright.auditing.results import Finding, finding
 from bitwright.errors import BitwrightError
 from bitwright.formats.gguf.container import GgufModel
-from bitwright.formats.gguf.special import KNOWN_STOPS, Vocabulary
-from bitwright.formats.gguf.splitting import RULES, rule_of
-from bitwright.model.turns import Turns, turns_of
+from bitwright.formats.gguf.tokenizer.pretokenizers import RULES, rule_of
+from bitwright.formats.gguf.tokenizer.special import KNOWN_STOPS, Vocabulary
 from bitwright.store.files import LocalStore
 from bitwright.store.layout import CONFIG
 from bitwright.store.side_files import GENERATION_CONFIG, side_settings, token_ids
+from bitwright.text.template import Turns, turns_of
 
 _KEY = "tokenizer.ggml."
 _EDIT = "with gguf-new-metadata, or convert the model again."

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from bitwright.calibrate.windows import cut_windows
-from bitwright.model.chat import Chat, ChatError, Conversation
-from bitwright.model.tokenizer import Tokenizer
+from bitwright.text.chat import Chat, ChatError, Conversation
+from bitwright.text.tokenizer import Tokenizer
 
 #: What `--calibration` calls them.
 BUILT_IN = "built-in"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from bitwright.codecs.scheme import Scheme
 from bitwright.formats.axquant.schema import Assignment, AxRole, Constraints, Hardware, MtpPolicy, Share
-from bitwright.model.roles import Role
+from bitwright.model.graph.roles import Role
 
 _FLOORS = {"expert": 2, "mlp": 2, "attention": 4, "other": 4, "embedding": 8, "router": 8}
 _ROLES: dict[Role, AxRole] = {

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 Bpw = Annotated[float, Field(gt=0, le=16)]
 Runtime = Literal["ax-engine", "mlx-lm", "mlx-vlm", "mlx-audio"]
 Method = Literal["affine", "awq", "dwq", "gptq", "gptq-act", "bf16", "mxfp4"]
-Metric = Literal[
+LDL = Literal[
     "output_kl",
     "hidden_state_error",
     "cosine_distance",
@@ -100,7 +100,7 @@ class SoftwareVersions(Strict):
     ax_engine: str | None = None
 
 
-class Calibration(Strict):
+class AxCalibration(Strict):
     dataset_id: str
     dataset_sha256: str
     samples: int
@@ -155,7 +155,7 @@ class Assignment(Strict):
     group_size: Annotated[int, Field(gt=0)] | None
     method: Method
     predicted_loss: NonNegativeFloat
-    metrics: dict[Metric, NonNegativeFloat]
+    metrics: dict[LDL, NonNegativeFloat]
     reason: str
     scale_strategy: Literal["none", "group-affine", "channel-awq", "gptq-hessian"] = "group-affine"
     outlier_strategy: Literal["none", "percentile-clip-dwq"] = "none"
@@ -195,7 +195,7 @@ class AxPlan(Strict):
     candidate_bits: list[int]
     candidate_group_sizes: list[int] = []
     group_size: int
-    objective: dict[Metric, NonNegativeFloat]
+    objective: dict[LDL, NonNegativeFloat]
     hardware: Hardware
     primary_runtime: Runtime = "ax-engine"
     mtp: MtpPolicy
@@ -203,7 +203,7 @@ class AxPlan(Strict):
     software_versions: SoftwareVersions
     analysis_sha256: str = Field(pattern="^[0-9a-f]{64}$")
     evidence_kind: Literal["measured", "imported", "measured_development", "architecture_prior"]
-    calibration: Calibration | None = None
+    calibration: AxCalibration | None = None
     weight_distribution: dict[str, Share]
     mtp_distribution: dict[str, Share]
     kv_cache: KvCache | None = None

@@ -11,15 +11,15 @@ from torch import Tensor
 
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scheme import FLOAT, Scheme
-from bitwright.formats.cactus.codec import Codebook, encode_cq, encode_file
-from bitwright.formats.cactus.describe import describe_bundle
-from bitwright.formats.cactus.layout import DENSE_ROTATION, INT8_SCALES, INTERLEAVED, STOCK_GROUP, Layout
+from bitwright.formats.base import Contents, Format, Writer
+from bitwright.formats.cactus.bundle import describe_bundle
+from bitwright.formats.cactus.layout import DENSE_ROTATION, INT8_SCALES, INTERLEAVED, STOCK_GROUP, TensorFileLayout
 from bitwright.formats.cactus.names import ADAPTERS, file_name
-from bitwright.formats.format import Contents, Format, Writer
+from bitwright.formats.cactus.tensor_file import CactusCodec, encode_cq, encode_file
 from bitwright.formats.options import Options
-from bitwright.model.inventory import Inventory
-from bitwright.model.roles import Role
-from bitwright.model.weight import Weight
+from bitwright.model.graph.roles import Role
+from bitwright.model.weights.inventory import Inventory
+from bitwright.model.weights.weight import Weight
 from bitwright.solver.basis import Basis, hadamard, random_signs
 from bitwright.store.header import FLOAT_DTYPES
 from bitwright.store.tensors import raw_bytes
@@ -57,7 +57,7 @@ class Cactus(Format):
 
     def schemes(self, weight: Weight) -> list[Scheme]:
         """A table has one norm per row. The engine multiplies by one only at 4 bits."""
-        if weight.role not in _TABLES or self.obstacle(weight):
+        if weight.role not in _TABLES or self.why_not_quantizable(weight):
             return super().schemes(weight)
         looked_up = weight.role is Role.EMBEDDING and not self.inventory.tied
         return [Scheme(bits, weight.shape[1]) for bits in (self.bit_widths if looked_up else (4,))]
@@ -68,27 +68,29 @@ class Cactus(Format):
         group = min((scheme.group for scheme in legal), key=lambda group: (group > STOCK_GROUP, -group), default=0)
         return [scheme for scheme in legal if scheme.group == group]
 
-    def obstacle(self, weight: Weight) -> str | None:
-        return "Cactus holds routers in FP16" if weight.role is Role.ROUTER else super().obstacle(weight)
+    def why_not_quantizable(self, weight: Weight) -> str | None:
+        return "Cactus holds routers in FP16" if weight.role is Role.ROUTER else super().why_not_quantizable(weight)
 
     def float_dtype(self, weight: Weight) -> str:
         return "F16" if weight.dtype in FLOAT_DTYPES else weight.dtype
 
-    def layout(self, weight: Weight, scheme: Scheme) -> Layout:
+    def layout(self, weight: Weight, scheme: Scheme) -> TensorFileLayout:
         shape = weight.shape[-2:] if weight.stacked else weight.shape or (1,)
         if scheme == FLOAT and weight.name.endswith(".conv.conv.weight"):
-            return Layout("INT8", shape, shape[-1], INT8_SCALES)
+            return TensorFileLayout("INT8", shape, shape[-1], INT8_SCALES)
         if scheme == FLOAT:
-            return Layout("FP16", shape if len(shape) <= 4 else (shape[0], math.prod(shape[1:])))
+            return TensorFileLayout("FP16", shape if len(shape) <= 4 else (shape[0], math.prod(shape[1:])))
         dense = weight.role in _TABLES
         interleaved = shape[0] % 4 == 0 and (scheme.bits == 4 or not dense)
-        return Layout(f"CQ{scheme.bits}", shape, scheme.group, dense * DENSE_ROTATION | interleaved * INTERLEAVED)
+        return TensorFileLayout(
+            f"CQ{scheme.bits}", shape, scheme.group, dense * DENSE_ROTATION | interleaved * INTERLEAVED
+        )
 
     def nbytes(self, weight: Weight, scheme: Scheme) -> int:
         return weight.matrices * self.layout(weight, scheme).file_bytes
 
     def codec(self, weight: Weight, scheme: Scheme) -> Codec:
-        return Codebook.of(self.layout(weight, scheme))
+        return CactusCodec.of(self.layout(weight, scheme))
 
     def rotates(self, weight: Weight) -> bool:
         return True

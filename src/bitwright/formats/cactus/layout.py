@@ -19,7 +19,7 @@ def aligned(size: int) -> int:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorFileLayout:
     precision: str
     shape: tuple[int, ...]
     #: Columns per norm or scale; 0 for floats.

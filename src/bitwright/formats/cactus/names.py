@@ -2,8 +2,8 @@
 
 import re
 
-from bitwright.model.graph import Graph
-from bitwright.model.weight import NUMBERED, Weight
+from bitwright.model.graph.trace import Graph
+from bitwright.model.weights.weight import NUMBERED, Weight
 
 #: Cactus's name for each family that it converts.
 ADAPTERS = {

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
-from bitwright.formats.cactus.codec import decode_file, read_layout
 from bitwright.formats.cactus.layout import DATA_START
 from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST, Row, Rows
-from bitwright.formats.entry import Entries, Entry
+from bitwright.formats.cactus.tensor_file import decode_file, read_layout
+from bitwright.formats.read.lazy import LazyTensor, LazyTensors
 from bitwright.store.files import Store, is_inside
 from bitwright.store.header import TensorInfo
 from bitwright.store.layout import CONFIG, Checkpoint
@@ -37,12 +37,12 @@ def cactus_checkpoint(store: Store) -> Checkpoint:
     return Checkpoint(store, parse_json_object(config, store.locate(CONFIG)), None, {}, [], files, receipts)
 
 
-def cactus_entries(checkpoint: Checkpoint) -> Entries:
+def cactus_entries(checkpoint: Checkpoint) -> LazyTensors:
     entries = {}
     for row in _rows(checkpoint.store):
         file = row.output_file or ""
         load = partial(_load, Path(checkpoint.store.locate(file)), row)
-        entries[_name(row)] = Entry(
+        entries[_name(row)] = LazyTensor(
             TensorInfo("F16", tuple(row.shape)), (file,), load, FLOAT if row.bits is None else None
         )
     return entries

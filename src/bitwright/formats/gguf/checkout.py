@@ -16,7 +16,7 @@ from huggingface_hub import is_offline_mode
 from socksio import SOCKSError
 
 from bitwright.errors import BitwrightError
-from bitwright.formats.gguf.package_index import IndexSettingsError, index_client, index_url
+from bitwright.formats.gguf.convert.package_index import IndexSettingsError, index_client, index_url
 from bitwright.store.files import is_inside
 
 COMMIT = "f5e6915c2"

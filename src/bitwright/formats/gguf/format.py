@@ -13,17 +13,18 @@ from torch import Tensor
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.ggml import fits, ggml_codec, type_bytes
 from bitwright.codecs.scheme import CODEBOOKS, FLOAT, GGUF_TYPES, Scheme
-from bitwright.formats.format import Contents, Format, Writer
-from bitwright.formats.gguf import ollama
+from bitwright.formats.base import Contents, Format, Writer
 from bitwright.formats.gguf.checkout import NoConverterError
-from bitwright.formats.gguf.converter import ConverterError
-from bitwright.formats.gguf.decoding import read_rows
-from bitwright.formats.gguf.descriptions import Donated, description_of, tracer_of
+from bitwright.formats.gguf.config import CONFIG_KEY, kept_config
+from bitwright.formats.gguf.convert.layout import Layout, Stored, alike
+from bitwright.formats.gguf.convert.lazy import Call, evaluate, nodes_of, weights_of
+from bitwright.formats.gguf.convert.run import ConverterError
+from bitwright.formats.gguf.convert.template import FromFloatGguf, description_of, tracer_of
+from bitwright.formats.gguf.convert.trace import ConverterTrace
 from bitwright.formats.gguf.drafter import APART, DRAFTER_PREFIX, drafting_tensors, without_drafter
-from bitwright.formats.gguf.expressions import Call, evaluate, nodes_of, weights_of
-from bitwright.formats.gguf.joining import Arrivals, Joining
-from bitwright.formats.gguf.layout import Layout, Stored, alike
-from bitwright.formats.gguf.modelfile import MODELFILE, Loading
+from bitwright.formats.gguf.ollama import releases as ollama
+from bitwright.formats.gguf.ollama.modelfile import MODELFILE, Loading
+from bitwright.formats.gguf.read import read_rows
 from bitwright.formats.gguf.releases import (
     BUILD,
     knows_projectors,
@@ -33,29 +34,29 @@ from bitwright.formats.gguf.releases import (
 )
 from bitwright.formats.gguf.running import LONG_FACTORS, limiting_keys, settings_for
 from bitwright.formats.gguf.runtime import add_letters, installed
-from bitwright.formats.gguf.settings import CONFIG_KEY, kept_config
 from bitwright.formats.gguf.towers import TOWERS_FILE, projectors_of, trace_towers, write_towers
-from bitwright.formats.gguf.tracing import Trace
-from bitwright.formats.gguf.writing import (
+from bitwright.formats.gguf.write import (
     FILE,
     SPOOL,
+    Arrivals,
     DraftingSpools,
+    Joining,
     Listed,
     Spool,
     write_language_model,
     write_modelfile,
 )
 from bitwright.formats.options import Options
-from bitwright.formats.positions import global_rope, note_truncation, note_unscaled
+from bitwright.formats.rope import global_rope, note_truncation, note_unscaled
 from bitwright.formats.runtime import Runtime
-from bitwright.model.inventory import Inventory
-from bitwright.model.roles import TOWERS, Role
-from bitwright.model.tokenizer import Tokenizer
-from bitwright.model.weight import Weight
-from bitwright.model.weights import Weights
+from bitwright.model.graph.roles import TOWERS, Role
+from bitwright.model.weights.inventory import Inventory
+from bitwright.model.weights.loader import Weights
+from bitwright.model.weights.weight import Weight
 from bitwright.solver.basis import Basis
 from bitwright.store.privacy import without_locations
 from bitwright.store.tensors import TORCH_DTYPES
+from bitwright.text.tokenizer import Tokenizer
 
 LLAMA_CPP = "llama.cpp"
 OLLAMA = "Ollama"
@@ -78,7 +79,7 @@ class Gguf(Format):
         super().__init__(inventory, options)
         self.scale_dtype, self.description = torch.float16, description_of(self)
         self._weights: Weights | None = None
-        self._towers: Trace | None = None
+        self._towers: ConverterTrace | None = None
         #: Per weight, the tensors that are not packed rows and are written, and counted, with it.
         self._carried: dict[str, list[Listed]] = defaultdict(list)
         norms = {w.layer: w.name for w in inventory.weights.values() if w.role is Role.NORM}
@@ -202,7 +203,7 @@ class Gguf(Format):
             )
 
     def runtimes(self) -> list[Runtime]:
-        if isinstance(self.description, Donated):
+        if isinstance(self.description, FromFloatGguf):
             return []
         return installed(
             lambda inventory, _: GgufTwin(inventory, self.options), FILE, needs_later_build=bool(self._late_feature)
@@ -215,7 +216,7 @@ class Gguf(Format):
         merged = (place.stored for place in self.layout.places.get(weight.name, ()) if len(place.stored.parts) > 1)
         return next((stored.parts[0].weight for stored in merged), weight.name)
 
-    def obstacle(self, weight: Weight) -> str | None:
+    def why_not_quantizable(self, weight: Weight) -> str | None:
         if weight.role in TOWERS:
             return "llama.cpp takes towers from a file of their own"
         places = self.layout.places.get(weight.name, [])
@@ -224,10 +225,14 @@ class Gguf(Format):
             return "GGUF holds it in float"
         if self.rounds(weight) and weight.shape[-1] % 32:
             return f"32 does not divide its width of {weight.shape[-1]}"
-        return super().obstacle(weight)
+        return super().why_not_quantizable(weight)
 
     def schemes(self, weight: Weight) -> list[Scheme]:
-        return [] if self.obstacle(weight) else [scheme for scheme in GGUF_TYPES if fits(scheme.name, weight.shape)]
+        return (
+            []
+            if self.why_not_quantizable(weight)
+            else [scheme for scheme in GGUF_TYPES if fits(scheme.name, weight.shape)]
+        )
 
     def candidates(self, weight: Weight) -> list[Scheme]:
         offered = _WIDE if fits("Q4_K", weight.shape) else _NARROW
@@ -242,7 +247,7 @@ class Gguf(Format):
     def why_changed(self, weight: Weight) -> str | None:
         if weight.role in TOWERS:
             return f"not in the model's file or its size, but in {TOWERS_FILE} if there is one"
-        if isinstance(self.description, Donated) and not self.layout.holds(weight.name):
+        if isinstance(self.description, FromFloatGguf) and not self.layout.holds(weight.name):
             return "taken from the float GGUF, and counted with the final norm"
         if weight.role is Role.MTP and self._drafting and self.layout.holds(weight.name):
             return f"in the drafter's file, whose name starts with {DRAFTER_PREFIX}"
@@ -288,7 +293,7 @@ class Gguf(Format):
             rows = rows if part.factor == 1 else part.factor * rows.float()
             tensors[place.key] = rows.to(TORCH_DTYPES[self.float_dtype(weight)])
         for name, kind, _ in self._carried.get(weight.name, ()):
-            if isinstance(self.description, Donated) and name in self.description.copied:
+            if isinstance(self.description, FromFloatGguf) and name in self.description.copied:
                 tensors[name] = read_rows(self.description.donor, name)
             else:
                 tensors[name] = evaluate(self.layout.tensors[name].node, load).to(TORCH_DTYPES[kind])

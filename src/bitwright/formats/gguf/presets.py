@@ -3,17 +3,22 @@
 Where an importance matrix changes a preset, this is the smaller of the two.
 """
 
+import tomllib
 from collections import Counter
 from enum import Enum
+from functools import cache, partial
+from importlib.resources import files
 from typing import NamedTuple
 
+import numpy as np
 from gguf.constants import GGML_QUANT_SIZES
+from numpy.typing import NDArray
 
 from bitwright.errors import BitwrightError
-from bitwright.model.inventory import Inventory
-from bitwright.model.roles import QUANTIZABLE, TOWERS, Role, role_of
-from bitwright.model.settings import count
-from bitwright.model.weight import Weight
+from bitwright.model.graph.roles import QUANTIZABLE, TOWERS, Role, role_of
+from bitwright.model.graph.settings import count
+from bitwright.model.weights.inventory import Inventory
+from bitwright.model.weights.weight import Weight
 
 FLOATS = ("BF16", "F16", "F32")
 #: Those that people choose a size by, each with its main type.
@@ -133,11 +138,11 @@ def _use(inventory: Inventory, weight: Weight) -> _Use | None:
     if role in (Role.HEAD, Role.EMBEDDING):
         return _Use.HEAD if role is Role.HEAD or inventory.tied else _Use.TABLE
     if role in (Role.MLP, Role.EXPERT, Role.SHARED_EXPERT):
-        if weight.writes or weight.part in ("down_proj", "w2"):
+        if weight.writes_residual or weight.part in ("down_proj", "w2"):
             return _Use.DOWN
         return _Use.GATE if weight.part in ("gate_proj", "w1") else _Use.UP
     recurrent = weight.part == "out_proj" and not weight.module.endswith(("self_attn.out_proj", "attention.out_proj"))
-    if role is Role.ATTENTION and (weight.writes or weight.part == "o_proj") and not recurrent:
+    if role is Role.ATTENTION and (weight.writes_residual or weight.part == "o_proj") and not recurrent:
         return _Use.OUTPUT
     return _ATTENTION.get(weight.part, _Use.OTHER)
 
@@ -182,3 +187,44 @@ def _values(inventory: Inventory, preset: str, place: _Place) -> dict[str, str]:
         raised["Q4_K_S"] = "Q5_K"
     seventy_billion = shared and inventory.layers == 80
     return {preset: "Q5_K"} if seventy_billion and raised.get(preset, PRESETS[preset]) in ("Q3_K", "Q4_K") else raised
+
+
+#: [processors, 2]: for one token of a prompt, and for one that is generated.
+Times = NDArray[np.float64]
+
+#: The presets that a size is compared with, unless one is named.
+_LADDER = ("IQ1_S", "IQ2_XXS", "IQ2_M", "IQ3_XXS", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "BF16")
+#: Types that Bitwright does not write, each with one that is run much alike.
+_ALIKE = {"F32": "F16", "Q2_0": "TQ2_0"}
+
+
+def weight_times(inventory: Inventory, weight: Weight, kind: str) -> Times:
+    """A table that is only looked up costs nothing, and a prompt meets the head but once."""
+    if not weight.quantizable:
+        return no_time()
+    head = inventory.graph.embedding if inventory.tied else inventory.graph.head
+    uses = (0, weight.name == head) if weight.is_table or weight.name == head else (1, 1)
+    met = weight.parameters * (inventory.top_k / inventory.experts if weight.stacked else 1)
+    times: Times = _picoseconds(_ALIKE.get(kind, kind))[:, int(weight.stacked)] * uses * met
+    return times
+
+
+def preset_times(inventory: Inventory, preset: str | None, nbytes: int) -> Times:
+    """Without a preset, in line between the two on either side of `nbytes`."""
+    if preset:
+        own = preset_types(inventory, preset).items()
+        return sum((weight_times(inventory, inventory.weights[name], kind) for name, kind in own), no_time())
+    sizes, names = zip(*sorted((preset_bytes(inventory, name), name) for name in _LADDER), strict=True)
+    times = np.stack([preset_times(inventory, name, 0) for name in names], -1)
+    return np.apply_along_axis(partial(np.interp, nbytes, sizes), -1, times)
+
+
+def no_time() -> Times:
+    return np.zeros_like(_picoseconds("F16")[:, 0])
+
+
+@cache
+def _picoseconds(kind: str) -> Times:
+    """For a matrix and for a stack, on a second axis."""
+    tables = tomllib.loads(files(__package__).joinpath("speeds.toml").read_text(encoding="utf-8"))
+    return np.array([table[kind] for table in tables.values()])

@@ -5,10 +5,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from bitwright.errors import BitwrightError
+from bitwright.formats.gguf.config import CONFIG_KEY
 from bitwright.formats.gguf.container import GgufModel
-from bitwright.formats.gguf.settings import CONFIG_KEY
-from bitwright.formats.positions import YARN_BETAS, global_rope, sliding_window, yarn_betas
-from bitwright.model.skeleton import resolve_config
+from bitwright.formats.rope import YARN_BETAS, global_rope, sliding_window, yarn_betas
+from bitwright.model.graph.meta_model import resolve_config
 from bitwright.textfiles import parse_json_object
 
 #: The tensor by which llama.cpp knows a model with LongRoPE.

@@ -13,21 +13,20 @@ from transformers.integrations.gguf import gguf_tokenizer_mapping as mapping
 
 from bitwright.errors import BitwrightError
 from bitwright.formats.gguf.checkout import find_checkout
+from bitwright.formats.gguf.config import CONFIG_KEY, rebuilt_config
 from bitwright.formats.gguf.container import GgufModel
-from bitwright.formats.gguf.decoding import decode
-from bitwright.formats.gguf.expressions import Constant
+from bitwright.formats.gguf.convert.builtin import ARCHITECTURES
+from bitwright.formats.gguf.convert.lazy import Constant
 from bitwright.formats.gguf.format import Gguf
-from bitwright.formats.gguf.names import ARCHITECTURES
-from bitwright.formats.gguf.reading import GgufTensors, layout_in, with_head_of
-from bitwright.formats.gguf.settings import CONFIG_KEY, rebuilt_config
-from bitwright.formats.gguf.special import STOP_KEYS, Vocabulary
-from bitwright.formats.gguf.splitting import IGNORE_MERGES, RULES
+from bitwright.formats.gguf.read import GgufTensors, decode, layout_in, with_head_of
+from bitwright.formats.gguf.tokenizer.pretokenizers import IGNORE_MERGES, RULES
+from bitwright.formats.gguf.tokenizer.special import STOP_KEYS, Vocabulary
 from bitwright.formats.options import Options
-from bitwright.model.binding import take_inventory
-from bitwright.model.graph import graph_of
-from bitwright.model.inventory import Inventory
-from bitwright.model.roles import TOWERS
-from bitwright.model.skeleton import MODEL_ERRORS, Config, build_skeleton, first_line
+from bitwright.model.graph.meta_model import MODEL_ERRORS, Config, build_meta_model, first_line
+from bitwright.model.graph.roles import TOWERS
+from bitwright.model.graph.trace import graph_of
+from bitwright.model.weights.binding import take_inventory
+from bitwright.model.weights.inventory import Inventory
 from bitwright.store.header import TensorInfo
 from bitwright.store.layout import CONFIG
 from bitwright.store.side_files import GENERATION_CONFIG
@@ -80,7 +79,7 @@ def _unreadable(model: GgufModel, reason: str) -> BitwrightError:
 
 def _inventory(config: Config) -> Inventory:
     """Of the language model, as Transformers would save it."""
-    graph, model = graph_of(config), build_skeleton(config)
+    graph, model = graph_of(config), build_meta_model(config)
     values = {name: own.to("meta") for name, own in model.state_dict().items() if name not in graph.ties}
     saved = revert_weight_conversion(model, values)
     tensors = {name: TensorInfo(DTYPE_NAMES[own.dtype], tuple(own.shape)) for name, own in saved.items()}

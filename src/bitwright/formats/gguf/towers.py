@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from bitwright.formats.gguf.converter import Request
-from bitwright.formats.gguf.descriptions import add_fields
-from bitwright.formats.gguf.expressions import evaluate
-from bitwright.formats.gguf.tracing import Trace, Tracer
-from bitwright.formats.gguf.writing import Listed, Spool, write_gguf
-from bitwright.model.roles import TOWERS
-from bitwright.model.weights import Weights
+from bitwright.formats.gguf.convert.lazy import evaluate
+from bitwright.formats.gguf.convert.run import ConverterRequest
+from bitwright.formats.gguf.convert.template import add_fields
+from bitwright.formats.gguf.convert.trace import ConverterTrace, Tracer
+from bitwright.formats.gguf.write import Listed, Spool, write_gguf
+from bitwright.model.graph.roles import TOWERS
+from bitwright.model.weights.loader import Weights
 from bitwright.store.tensors import TORCH_DTYPES
 
 TOWERS_FILE = "mmproj.gguf"
@@ -19,19 +19,19 @@ TOWERS_FILE = "mmproj.gguf"
 _KEPT_LABELS = ("general.type", "general.file_type", "general.quantization_version")
 
 
-def trace_towers(tracer: Tracer) -> Trace:
+def trace_towers(tracer: Tracer) -> ConverterTrace:
     """In the dtype that they have, where llama.cpp takes it."""
     dtypes = Counter(weight.dtype for weight in tracer.inventory.weights.values() if weight.role in TOWERS)
     kind = next((dtype for dtype, _ in dtypes.most_common() if dtype in ("BF16", "F16")), "F32")
-    return tracer.trace_towers(Request(towers=True, kind=kind))
+    return tracer.trace_towers(ConverterRequest(towers=True, kind=kind))
 
 
-def projectors_of(trace: Trace) -> list[str]:
+def projectors_of(trace: ConverterTrace) -> list[str]:
     """Return llama.cpp's names for the kinds of the towers."""
     return [field.value for key, field in trace.fields.items() if key.endswith("projector_type")]
 
 
-def write_towers(trace: Trace, weights: Weights, path: Path) -> None:
+def write_towers(trace: ConverterTrace, weights: Weights, path: Path) -> None:
     spool, listed = path.with_suffix(".spool"), []
     for name, stored in trace.layout.tensors.items():
         kind = stored.kind or trace.request.kind

@@ -13,24 +13,113 @@ from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scalar import Ternary
 from bitwright.codecs.scheme import FLOAT, TERNARY, Scheme
 from bitwright.errors import BitwrightError
-from bitwright.formats.format import Contents, Writer
-from bitwright.formats.jang import config as jang
-from bitwright.formats.jang.hints import serving_hints
-from bitwright.formats.jang.vmlx import NEED_HEAD_IN_EVERY_FILE, VMLX, vmlx_requirement, why_not_vmlx
+from bitwright.formats.base import Contents, Format, Writer
+from bitwright.formats.jang import schema as jang
+from bitwright.formats.mlx.config import shares_indexers
 from bitwright.formats.mlx.format import Mlx
-from bitwright.formats.mlx.layout import is_shifted_norm
+from bitwright.formats.mlx.names import is_shifted_norm
 from bitwright.formats.options import Options
-from bitwright.model.inventory import Inventory
-from bitwright.model.roles import TOWERS, Role
-from bitwright.model.tokenizer import Tokenizer
-from bitwright.model.weight import Weight
-from bitwright.model.weights import Weights
+from bitwright.model.graph.cache import cache_layers
+from bitwright.model.graph.roles import TOWERS, Role
+from bitwright.model.graph.settings import count
+from bitwright.model.weights.inventory import Inventory
+from bitwright.model.weights.loader import Weights
+from bitwright.model.weights.weight import Weight
 from bitwright.solver.basis import Basis, hadamard, random_signs
 from bitwright.store.header import DTYPE_BITS
 from bitwright.store.layout import CONFIG, INDEX
 from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.store.writer import ShardWriter
-from bitwright.textfiles import parse_json_object, read_bytes, write_json
+from bitwright.text.tokenizer import Tokenizer
+from bitwright.textfiles import parse_json_object, read_bytes, read_text, write_json
+
+VMLX = "vMLX"
+RELEASE = "1.6.81"
+
+#: The types of today's MLX that neither vMLX nor the releases of mlx-lm and mlx-vlm that it accepts have a model for.
+_LACKING = """cohere2_moe cohere_compass diffusion_gemma ergo flint granite_docling hy_v4 inkling2 inkling2_loop
+kolibri1 lfm3 lfm3_vl llava_onevision minicpm5_moe minicpm_ocr mistral_large4 molmo3 nemotron_h_omni qwen4 qwen4_moe
+qwen4_moe_text qwen4_text unlimited_ocr""".split()  # noqa: SIM905
+#: These models remove their head for each file that lacks one. vMLX shows them every file again, and they then fail.
+NEED_HEAD_IN_EVERY_FILE = ("gemma3_text", "recurrent_gemma")
+
+
+def why_not_vmlx(target: Format) -> str | None:
+    """Give the reason why vMLX would fail on a model that MLX runs, or would compute something else."""
+    if target.graph.model_type in _LACKING:
+        return f"{VMLX} {RELEASE} lacks this type"
+    if target.graph.model_type == "lfm2_moe":
+        return f"{VMLX} {RELEASE} needs mlx-lm 0.31 for quantized experts, which routes this family by the wrong rule"
+    if target.graph.model_type == "glm_moe_dsa" and shares_indexers(target):
+        return f"{VMLX} {RELEASE} cannot share an indexer among its layers"
+    return None
+
+
+def vmlx_requirement(schemes: Mapping[Weight, Scheme]) -> str:
+    """State the releases that are known to load a bundle with these schemes."""
+    sentence = f"{VMLX} {RELEASE} is the oldest release known to load it."
+    if any(weight.stacked and scheme != FLOAT for weight, scheme in schemes.items()):
+        sentence += " It runs quantized experts only with mlx-lm 0.31: install 'mlx-lm<0.32' beside it."
+    return sentence
+
+
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty")
+# A parser, by what it looks for in the chat template. The first that is found wins.
+_TOOL_PARSERS = {
+    "<function=": "qwen3_coder",
+    "<arg_key>": "glm47",
+    "<|tool_call_start|>": "lfm2",
+    "<tool_call>": "qwen",
+}
+
+
+def serving_hints(inventory: Inventory, config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    roles = {weight.role for weight in inventory.weights.values()}
+    kinds = {layer.kind for layer in cache_layers(inventory)}
+    generation, template = _object(folder / "generation_config.json"), _template(folder)
+    sees, thinks = Role.VISION in roles, "<think>" in template
+    capabilities = {
+        "family": config["model_type"],
+        "modality": "vision" if sees else "text",
+        "has_vision": sees,
+        "has_audio": Role.AUDIO in roles,
+        "cache_type": "hybrid" if "recurrent" in kinds else "mla" if "latent" in kinds else "kv",
+        "supports_tools": "tools" in template,
+        "supports_thinking": thinks,
+        "tool_parser": next((parser for mark, parser in _TOOL_PARSERS.items() if mark in template), None),
+        "reasoning_parser": "qwen3" if thinks and config["model_type"].startswith("qwen") else None,
+    }
+    stop = generation.get("eos_token_id", config.get("eos_token_id"))
+    context = count(config, "max_position_embeddings")
+    chat = {
+        "sampling_defaults": {key: generation[key] for key in _SAMPLING if generation.get(key) is not None},
+        "stop_token_ids": [stop] if isinstance(stop, int) else stop,
+        "context_length": context and {"native": context},
+    }
+    architecture = {
+        "type": config["model_type"],
+        "has_vision": sees,
+        "has_ssm": "recurrent" in kinds,
+        "has_moe": bool(inventory.experts),
+        "num_hidden_layers": inventory.layers,
+    }
+    return {
+        "architecture": architecture,
+        "capabilities": {key: value for key, value in capabilities.items() if value is not None},
+        "chat": {key: value for key, value in chat.items() if value},
+    }
+
+
+def _object(path: Path) -> dict[str, Any]:
+    return parse_json_object(read_bytes(path), path.name) if path.exists() else {}
+
+
+def _template(folder: Path) -> str:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    settings = _object(folder / "tokenizer_config.json") | _object(folder / "chat_template.json")
+    return str(settings.get("chat_template") or "")
+
 
 _VISION_PATH = "vMLX does that only for vision-language models"
 #: vMLX takes no other for packed ternary. Beside bfloat16 tensors, MLX then computes in float32.
@@ -54,7 +143,7 @@ class Jang(Mlx):
         if self.scale_dtype.itemsize > torch.float16.itemsize:
             self.scale_dtype = torch.float16  # MLX still computes in float32, from the first norm on
         self._may_be_ternary = False
-        self._sees = self.graph.sees and inventory.has_towers
+        self._sees = self.graph.is_multimodal and inventory.has_towers
         self.shifts_norms = not self._sees  # vMLX's vision-language path always adds the 1 itself
         self.bit_widths = (1, *Mlx.bit_widths) if self._sees else Mlx.bit_widths
         if options.hadamard is not None and options.hadamard not in jang.HADAMARD_BLOCKS:
@@ -76,7 +165,7 @@ class Jang(Mlx):
             if peak * _EMBEDDING_GAIN > torch.finfo(torch.float16).max:
                 self.scale_dtype = torch.bfloat16
 
-    def expect(self, schemes: Collection[Scheme]) -> None:
+    def validate_request(self, schemes: Collection[Scheme]) -> None:
         self._may_be_ternary = TERNARY in schemes or (self._sees and self.options.low_bits)
 
     @property

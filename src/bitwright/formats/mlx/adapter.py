@@ -8,12 +8,12 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from bitwright.formats.mlx.layout import is_shifted_norm, mlx_name, to_mlx
-from bitwright.model.adapter import SAVE_AGAIN, Adapter, rows_of_stack
-from bitwright.model.inventory import Inventory
-from bitwright.model.names import bare_name
-from bitwright.model.peft_config import Alpha
-from bitwright.model.weight import Weight
+from bitwright.formats.mlx.names import is_shifted_norm, mlx_name, to_mlx
+from bitwright.model.weights.binding import bare_name
+from bitwright.model.weights.inventory import Inventory
+from bitwright.model.weights.lora import SAVE_AGAIN, Adapter, rows_of_stack
+from bitwright.model.weights.peft import Alpha
+from bitwright.model.weights.weight import Weight
 from bitwright.store.adapter_files import ADAPTER_CONFIG
 from bitwright.store.files import Store
 from bitwright.textfiles import validate

@@ -6,9 +6,9 @@ They require some keys that Transformers leaves out, have other defaults for oth
 import math
 from collections.abc import Callable
 
-from bitwright.formats.format import Format
+from bitwright.formats.base import Format
 from bitwright.formats.mlx.limits import INSTEAD, Config, check_followed, ropes
-from bitwright.formats.positions import attention_factor, factor_of, note_unscaled, yarn_gain
+from bitwright.formats.rope import attention_factor, factor_of, note_unscaled, yarn_gain
 
 _NOT_SETTINGS = ("_", "output_", "return_dict", "chunk_size", "id2label", "label2id", "is_encoder", "transformers_")
 #: The types of Transformers that mlx-lm or mlx-vlm has a model for.

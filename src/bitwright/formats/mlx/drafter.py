@@ -7,9 +7,9 @@ does the original's.
 
 from typing import Any
 
-from bitwright.formats.format import Contents
-from bitwright.model.inventory import Inventory
-from bitwright.model.settings import MTP_COUNT, setting
+from bitwright.formats.base import Contents
+from bitwright.model.graph.settings import MTP_COUNT, setting
+from bitwright.model.weights.inventory import Inventory
 from bitwright.sizes import format_size
 from bitwright.store.header import DTYPE_BITS, encode_header
 from bitwright.store.tensors import TORCH_DTYPES, raw_bytes

@@ -11,22 +11,22 @@ from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.named import named_codec
 from bitwright.codecs.scalar import Scalar
 from bitwright.codecs.scheme import FLOAT, MXFP4, MXFP8, NVFP4, TERNARY, Scheme
-from bitwright.formats.format import Contents, Format
+from bitwright.formats.base import Contents, Format
 from bitwright.formats.mlx.config import is_known_type, mlx_config, pooling_head, why_not_mlx_lm
 from bitwright.formats.mlx.drafter import NO_MTP, add_drafter, drafter_tensors
-from bitwright.formats.mlx.layout import WHOLE_LATENT, is_shifted_norm, loaded_as, mlx_name, to_mlx
 from bitwright.formats.mlx.limits import INSTEAD
+from bitwright.formats.mlx.names import WHOLE_LATENT, is_shifted_norm, loaded_as, mlx_name, to_mlx
 from bitwright.formats.mlx.runtime import MLX_LM, MLX_VLM, RELEASES, installed, installed_with
 from bitwright.formats.options import Options
 from bitwright.formats.runtime import Runtime
-from bitwright.model.inventory import Inventory
-from bitwright.model.roles import Role
-from bitwright.model.tokenizer import Tokenizer
-from bitwright.model.weight import Weight
-from bitwright.model.weights import Weights
+from bitwright.model.graph.roles import Role
+from bitwright.model.weights.inventory import Inventory
+from bitwright.model.weights.loader import Weights
+from bitwright.model.weights.weight import Weight
 from bitwright.solver.basis import Basis
 from bitwright.store.layout import CONFIG
 from bitwright.store.tensors import TORCH_DTYPES
+from bitwright.text.tokenizer import Tokenizer
 from bitwright.textfiles import write_json
 
 MODES = (MXFP4, NVFP4, MXFP8)
@@ -93,7 +93,7 @@ class Mlx(Format):
         needed = f"It needs a release of {loader} that has {self.graph.model_type}, which {RELEASES[loader]} lacks."
         return {loader: needed}
 
-    def obstacle(self, weight: Weight) -> str | None:
+    def why_not_quantizable(self, weight: Weight) -> str | None:
         if weight.name in self._unused:
             return "left out: the model never runs its tower's pooling head, and MLX has no place for it"
         if weight.part == "kv_b_proj" and self.graph.model_type not in WHOLE_LATENT:
@@ -103,7 +103,7 @@ class Mlx(Format):
         beside = (f"{weight.module}.{leaf}" for leaf in ("e_score_correction_bias", "expert_bias", "tid2eid"))
         if weight.role is Role.ROUTER and any(name in self.inventory.weights for name in beside):
             return "MLX cannot quantize this family's routers"
-        return super().obstacle(weight)
+        return super().why_not_quantizable(weight)
 
     def schemes(self, weight: Weight) -> list[Scheme]:
         affine = super().schemes(weight)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bitwright.formats.format import Format
-from bitwright.formats.positions import Rope, attention_factor, factor_of, note_truncation, note_window
+from bitwright.formats.base import Format
+from bitwright.formats.rope import Rope, attention_factor, factor_of, note_truncation, note_window
 
 Config = dict[str, Any]
 
@@ -80,7 +80,7 @@ def check_followed(target: Format, text: Config) -> None:
         note_truncation(target, loader)
     for own in ropes(text).values() if loader == "mlx-lm" else ():
         if own["rope_type"] == "longrope" and own["short_factor"] != own["long_factor"]:
-            target.depart(
+            target.note_mismatch(
                 "mlx-lm always uses LongRoPE's long factors, so it differs on texts of up to "
                 f"{own['original_max_position_embeddings']} tokens, which Bitwright measures with the short ones."
             )

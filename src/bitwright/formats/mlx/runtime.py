@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitwright.formats.format import Format
+from bitwright.formats.base import Format
 from bitwright.formats.runtime import TOKENS, RejectedError, Runtime, UntriedError, run_program
 
 MLX_LM = "mlx-lm"

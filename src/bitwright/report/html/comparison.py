@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from bitwright.evaluate.results import Comparison
 from bitwright.inspecting.summary import Item
-from bitwright.model.roles import role_of
+from bitwright.model.graph.roles import role_of
 from bitwright.pipeline.manifest import Manifest
 from bitwright.report.comparison import figure_rows, how_scored, in_use, scored_on
 from bitwright.report.html.charts import Series, chart

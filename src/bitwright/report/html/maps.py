@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from bitwright.inspecting.summary import Item
-from bitwright.model.roles import QUANTIZABLE, Role, layer_of
+from bitwright.model.graph.roles import QUANTIZABLE, Role, layer_of
 
 SHADES = 9
 _MAX_ROWS, _MAX_COLUMNS = 512, 40  # far above any real model; a stranger's names can't swell the page past them

@@ -8,7 +8,7 @@ import numpy as np
 
 from bitwright.allocate.plan import Plan
 from bitwright.inspecting.summary import Item
-from bitwright.model.roles import Role
+from bitwright.model.graph.roles import Role
 from bitwright.pipeline.manifest import Manifest
 from bitwright.report.html.charts import Series, chart
 from bitwright.report.html.comparison import Breakdown, figures_section, layers_section, maps_section

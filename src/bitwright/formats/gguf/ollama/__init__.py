@@ -1,0 +1,1 @@
+"""The Modelfile, and the releases of Ollama that load it."""

@@ -1,0 +1,1 @@
+"""The formats that Transformers, vLLM and SGLang load."""

@@ -1,0 +1,100 @@
+"""What vLLM and SGLang run: on which GPUs, split how, and started by which command."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from bitwright.codecs.scheme import FLOAT, FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, NATIVE, NVFP4, Scheme
+from bitwright.formats.hf.fusion import fused_set
+from bitwright.formats.options import Options
+from bitwright.model.graph.roles import TOWERS, Role
+from bitwright.model.graph.settings import count
+from bitwright.model.weights.inventory import Inventory
+from bitwright.model.weights.weight import Weight
+
+TRANSFORMERS, VLLM, SGLANG = "Transformers", "vLLM", "SGLang"
+#: The key of a caution that leaves vLLM on offer for other GPUs.
+VLLM_ON_BLACKWELL = "vLLM on Blackwell"
+#: The oldest releases that the written files have been held to.
+RELEASES = {TRANSFORMERS: "5.27.1", VLLM: "0.32.0", SGLANG: "1.0.1"}
+#: The schemes that each multiplies as they are. It runs the others with 16-bit activations.
+MULTIPLIES = {
+    "ampere": (INT8,),
+    "hopper": (INT8, FP8, FP8_BLOCK),
+    "blackwell": tuple(scheme for scheme in NATIVE if scheme != INT8),  # CUTLASS has no INT8 kernel for it
+}
+#: The integer widths of Marlin, which are all that SGLang runs.
+MARLIN_BITS = (4, 8)
+
+_REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa")
+
+
+def serve_command(options: Options) -> str:
+    """To be run in the output folder."""
+    flags = {"--tensor-parallel-size": options.tensor_parallel, "--kv-cache-dtype": options.kv_cache}
+    return " ".join(["vllm serve .", *(f"{flag} {value}" for flag, value in flags.items() if value)])
+
+
+class Shards:
+    """A model's matrices as each of so many GPUs holds them."""
+
+    def __init__(self, inventory: Inventory, ways: int) -> None:
+        self.ways, self.heads = ways, count(inventory.config, "num_attention_heads", "n_head") or ways
+        self.key_heads = count(inventory.config, "num_key_value_heads") or self.heads
+        self._fused_rows: dict[str, float] = {}
+        for weight in inventory.weights.values():
+            if weight.roundable:
+                name = fused_set(weight.module) or weight.name
+                self._fused_rows[name] = self._fused_rows.get(name, 0) + sum(self.rows(weight))
+
+    @property
+    def even(self) -> bool:
+        """Heads of keys and values are repeated where there are fewer of them than GPUs."""
+        return self.heads % self.ways == 0 and (self.key_heads % self.ways == 0 or self.ways % self.key_heads == 0)
+
+    def columns(self, weight: Weight) -> float:
+        """A linear that ends a sublayer is split along its inputs. In a tower, any may be."""
+        return weight.shape[-1] / (self.ways if weight.writes_residual or weight.role in TOWERS else 1)
+
+    def rows(self, weight: Weight) -> list[float]:
+        """Of each part that it is loaded as."""
+        rows, key_ways = weight.shape[-2], min(self.ways, self.key_heads)
+        if weight.writes_residual or weight.part in _REPLICATED:
+            return [rows]
+        if weight.part == "qkv_proj":
+            head = rows / (self.heads + 2 * self.key_heads)
+            return [head * self.heads / self.ways, *[head * self.key_heads / key_ways] * 2]
+        if weight.part in ("gate_up_proj", "input_linear"):
+            return [rows / 2 / self.ways] * 2
+        return [rows / (key_ways if weight.part in ("k_proj", "v_proj") else self.ways)]
+
+    def fused_rows(self, weight: Weight) -> float:
+        return self._fused_rows[fused_set(weight.module) or weight.name]
+
+    def hold_blocks(self, weight: Weight, side: int) -> bool:
+        """Only the last rows of a linear that is whole on every GPU may end within a block."""
+        whole = (weight.writes_residual and not weight.stacked) or weight.part == _REPLICATED[-1]
+        return self.columns(weight) % side == 0 and (whole or all(rows % side == 0 for rows in self.rows(weight)))
+
+
+def marlin_has_tile(rows: float, columns: float) -> bool:
+    """Say whether Marlin multiplies a matrix of this shape. Its tiles are 64 by 128, either way round."""
+    return rows % 64 == 0 and columns % 64 == 0 and (rows % 128 == 0 or columns % 128 == 0)
+
+
+def humming_widths(schemes: Iterable[Scheme]) -> list[int]:
+    """List the integer widths among these schemes that vLLM runs only through the optional Humming kernels."""
+    return sorted({scheme.bits for scheme in schemes if not scheme.name and scheme.bits not in MARLIN_BITS})
+
+
+def sglang_lacks(schemes: Mapping[Weight, Scheme], options: Options) -> Iterator[str]:
+    """Each thing in a model for which SGLang has no kernel."""
+    for weight, scheme in schemes.items():
+        if scheme != FLOAT and weight.is_table:
+            yield "a quantized embedding"
+        elif not scheme.name and scheme.bits not in MARLIN_BITS:
+            yield "integers of other widths than 4 and 8 bits"
+        elif weight.stacked and scheme in (MXFP8, INT8):
+            yield f"{scheme} experts"
+        elif scheme in (MXFP8, FP8_BLOCK) and (options.weights_only or weight.role is Role.HEAD):
+            yield f"{scheme} with 16-bit activations"
+        elif scheme in (NVFP4, MXFP4) and weight.part == "kv_b_proj":
+            yield f"kv_b_proj in {scheme}"

@@ -1,0 +1,1 @@
+"""Run a model a block at a time, or hold it whole to generate text."""

@@ -1,0 +1,45 @@
+"""Look tokens up in a table that is not loaded. A table of per-layer or n-gram inputs may outweigh all the blocks."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from bitwright.model.weights.loader import Weights
+
+
+class Lookup(NamedTuple):
+    table: str
+    ids: Tensor
+    rows: Tensor
+
+
+class Lookups(TorchFunctionMode):
+    """Reads only the rows that are asked for, except of the embedding. With gradients on, each lookup is noted."""
+
+    def __init__(self, model: nn.Module, weights: Weights, noted: list[Lookup] | None = None) -> None:
+        super().__init__()
+        self._tables = {id(model.get_parameter(name)): name for name in weights.inventory.graph.tables}
+        self._weights, self._noted = weights, noted
+
+    def __torch_function__(self, func: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        table = self._tables.get(id(args[1])) if func is nn.functional.embedding else None
+        if table is None:
+            return func(*args, **(kwargs or {}))
+        ids = args[0]
+        rows = func(ids, args[1]) if table == self._weights.inventory.graph.embedding else self._read(table, ids)
+        if self._noted is None:
+            return rows
+        self._noted.append(Lookup(table, ids, rows.requires_grad_()))
+        return rows.clone()
+
+    def _read(self, table: str, ids: Tensor) -> Tensor:
+        wanted, positions = ids.cpu().unique(return_inverse=True)
+        rows, first = [], 0
+        for weight in self._weights.inventory.filling[table]:
+            own = wanted[(wanted >= first) & (wanted < first + weight.shape[0])] - first
+            rows += [self._weights.load(weight, slice(row, row + 1)).float() for row in own.tolist()]
+            first += weight.shape[0]
+        return torch.cat(rows)[positions].to(ids.device)

@@ -1,0 +1,157 @@
+"""Matrices that are held otherwise than as float32 parameters, and a way to run a model's own code on them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from bitwright.backend.precision import Precision
+from bitwright.model.graph.provenance import leaves, mapped
+from bitwright.solver.basis import hadamard
+
+GROUP = 32
+
+_PIECE_ELEMENTS = 1 << 20  # decoded at a time on a CPU, so that they stay in its cache
+_TALL = 1 << 14
+_NESTED = {list, tuple}
+_USUAL_TOKENS, _PADDING = 128, 8  # oneDNN compiles a kernel for every number of tokens
+
+
+class LowBitMatrix(ABC):
+    """A matrix [rows, columns]."""
+
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def rows(self, which: slice | Tensor) -> Tensor:
+        """In float32, on the device."""
+
+    def linear(self, x: Tensor) -> Tensor:
+        step = max(1, _PIECE_ELEMENTS * (1 if x.is_cpu else 64) // self.shape[1])
+        products = [x @ self.rows(slice(first, first + step)).T for first in range(0, self.shape[0], step)]
+        return torch.cat(products, -1) if len(products) > 1 else products[0]
+
+    def each(self, x: Tensor) -> Tensor:
+        """`linear` for x [matrices, tokens, columns], where this is so many matrices one above the other."""
+        return x @ self.rows(slice(None)).view(len(x), -1, x.shape[-1]).mT
+
+
+class Floats(LowBitMatrix):
+    def __init__(self, matrix: Tensor, precision: Precision) -> None:
+        self.shape, self._matrix, self._precision = matrix.shape, matrix, precision
+
+    def rows(self, which: slice | Tensor) -> Tensor:
+        return self._matrix[which].float()
+
+    def linear(self, x: Tensor) -> Tensor:
+        """On a CPU, a matrix as tall as a head is multiplied faster in pieces."""
+        tall = x.is_cpu and self._precision.exact and self.shape[0] > _TALL
+        return super().linear(x) if tall else self._precision.linear(x, self._matrix)
+
+    def each(self, x: Tensor) -> Tensor:
+        return self._precision.matmul(x, self._matrix.unflatten(0, (len(x), -1)).mT)
+
+
+class Codes(LowBitMatrix):
+    """Rounded to the nearest of 8 or 4 bits in groups, kept at `place`, and decoded on `device` for each use."""
+
+    def __init__(self, pieces: Iterable[Tensor], bits: int, place: torch.device, device: torch.device) -> None:
+        self._bits, self._device = bits, device
+        self._stored = [torch.cat(own).to(place) for own in zip(*map(self._encode, pieces), strict=True)]
+        self.shape = len(self._stored[0]), GROUP * self._stored[0].shape[1]
+
+    def rows(self, which: slice | Tensor) -> Tensor:
+        which = which if isinstance(which, slice) else which.to(self._stored[0].device)
+        codes, scales, biases = (own[which].to(self._device) for own in self._stored)
+        codes = codes if self._bits == 8 else torch.cat([codes & 15, codes >> 4], -1)
+        return codes.float().mul_(scales.float()).add_(biases.float()).flatten(-2)
+
+    def _encode(self, piece: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        groups, top = piece.float().unflatten(1, (-1, GROUP)), (1 << self._bits) - 1
+        biases = groups.amin(-1, keepdim=True).bfloat16()
+        scales = ((groups.amax(-1, keepdim=True) - biases) / top).bfloat16()
+        codes = (groups - biases).div_(scales.float().clamp_min(1e-30)).round_().clamp_(0, top).to(torch.uint8)
+        return codes if self._bits == 8 else codes[..., : GROUP // 2] | codes[..., GROUP // 2 :] << 4, scales, biases
+
+
+class Integers(LowBitMatrix):
+    """For oneDNN's integer matmul, which an x86 processor runs at two to four times the rate of float32.
+
+    Weights have 7 bits and a scale for each row, since AVX2 adds pairs of products in 16. Inputs have 8 and a scale for
+    each token. A few channels would set that scale, so both are first rotated in groups.
+    """
+
+    def __init__(self, pieces: Iterable[Tensor], lookups: LowBitMatrix | None = None) -> None:
+        codes, self._scales = (torch.cat(own) for own in zip(*map(self._encode, pieces), strict=True))
+        self.shape, self._lookups, self._zeros = codes.shape, lookups, torch.zeros(len(codes), dtype=torch.long)
+        self._packed = torch.ops.onednn.qlinear_prepack(codes, [_USUAL_TOKENS, codes.shape[1]])
+
+    def rows(self, which: slice | Tensor) -> Tensor:
+        if self._lookups:
+            return self._lookups.rows(which)
+        return _rotated(self._packed.to_dense().T[which] * self._scales[which][..., None])
+
+    def linear(self, x: Tensor) -> Tensor:
+        flat = _rotated(x.flatten(0, -2))
+        steps = flat.abs().amax(1, keepdim=True).clamp_min_(1e-30).div_(127)
+        codes = flat.new_empty(-(-len(flat) // _PADDING) * _PADDING, flat.shape[1], dtype=torch.uint8)
+        codes[: len(flat)] = flat.div_(steps).add_(128.5)
+        product: Tensor = torch.ops.onednn.qlinear_pointwise(
+            codes, 1.0, 128, self._packed, self._scales, self._zeros, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        return product[: len(flat)].mul_(steps).view(*x.shape[:-1], -1)
+
+    @staticmethod
+    def _encode(piece: Tensor) -> tuple[Tensor, Tensor]:
+        rotated = _rotated(piece.float())
+        scales = rotated.abs().amax(1).clamp_min_(1e-30) / 63
+        return rotated.div_(scales[:, None]).round_().to(torch.int8), scales
+
+
+def _rotated(x: Tensor) -> Tensor:
+    return (x.reshape(-1, GROUP) @ hadamard(GROUP)).view(x.shape)
+
+
+@dataclass
+class Unheld(LowBitMatrix):
+    """Read from the source for each use."""
+
+    shape: tuple[int, ...]
+    #: Give it a run of rows at a time, and give one row.
+    pieces: Callable[[], Iterable[Tensor]]
+    row: Callable[[int], Tensor]
+
+    def rows(self, which: slice | Tensor) -> Tensor:
+        if isinstance(which, slice):
+            return torch.cat(list(self.pieces()))[which].float()
+        return torch.stack([self.row(row) for row in which.flatten().tolist()]).float().view(*which.shape, -1)
+
+    def linear(self, x: Tensor) -> Tensor:
+        return torch.cat([x @ piece.float().T for piece in self.pieces()], -1)
+
+
+class Substitution(TorchFunctionMode):
+    """In this thread, each of these parameters, by its `id`, is taken from where it is held."""
+
+    def __init__(self, held: Mapping[int, LowBitMatrix]) -> None:
+        super().__init__()
+        self._held = held
+
+    def __torch_function__(self, func: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, held = kwargs or {}, self._held
+        if func is nn.functional.linear and len(args) > 1 and (matrix := held.get(id(args[1]))):
+            bias = args[2] if len(args) > 2 else kwargs.get("bias")
+            return matrix.linear(args[0]) if bias is None else matrix.linear(args[0]) + bias
+        if func is nn.functional.embedding and (matrix := held.get(id(args[1]))):
+            return matrix.rows(args[0])
+        given = (*args, *kwargs.values())
+        if held.keys().isdisjoint(map(id, leaves(given) if _NESTED.intersection(map(type, given)) else given)):
+            return func(*args, **kwargs)
+        if func.__name__ in ("__get__", "size", "dim") and not isinstance(found := func(*args, **kwargs), Tensor):
+            return found
+        args, kwargs = mapped(lambda own: held[id(own)].rows(slice(None)) if id(own) in held else own, (args, kwargs))
+        return func(*args, **kwargs)

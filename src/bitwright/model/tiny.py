@@ -1,0 +1,276 @@
+"""A checkpoint of random weights in a model's shapes, for trying and timing a device without a download."""
+
+import json
+import re
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
+
+from bitwright.errors import BitwrightError
+from bitwright.model.graph.meta_model import (
+    MODEL_ERRORS,
+    Config,
+    architecture_of,
+    build_meta_model,
+    first_line,
+    resolve_config,
+    set_tensor,
+    unsupported,
+)
+from bitwright.model.graph.provenance import leaves, mapped
+from bitwright.model.graph.settings import count
+from bitwright.model.graph.trace import graph_of
+from bitwright.model.run.blocks import BlockModel
+from bitwright.model.weights.binding import bare_name
+from bitwright.model.weights.loader import Weights
+from bitwright.store.header import TensorInfo
+from bitwright.store.layout import CONFIG
+from bitwright.store.tensors import DTYPE_NAMES
+from bitwright.store.writer import ShardWriter
+from bitwright.textfiles import write_json
+
+#: Of the median token's relative error. Another order of summation gives 1e-6.
+TOLERANCE = 1e-3
+
+_VOCABULARY, _WIDTH, _SPAN = 512, 64, 8
+_WINDOWS = 2, 19
+_WIDTHS = r"intermediate_size|ffn_dim|ffn_hidden|n_inner|expert_dim"
+_SPANS = r"sliding_window$|chunk_size|index_topk$"
+
+Shrink = Callable[[str, int, Config], int]
+
+
+def check_tiny_model(config: Config) -> None:
+    """Refuse a model whose twin gives other logits block by block than whole."""
+    _check(json.dumps(architecture_of(config), sort_keys=True))
+
+
+@torch.no_grad()
+def same_function(config: Config, change: Callable[[Config, Callable[[str], Tensor]], dict[str, Tensor]]) -> bool:
+    """Whether a twin gives the same logits, and so has the same routing, with the parameters that `change` gives."""
+    source, _, expected = _run_smallest(config)
+    try:
+        _compare(_run_whole(source.config, change(source.config, source.load))[2][None], expected[None])
+    except MODEL_ERRORS:
+        return False
+    return True
+
+
+@torch.no_grad()
+def same_logits(config: Config, derive: Callable[[Config], Config]) -> bool:
+    """Say whether a twin gives the same logits as the model whose config is derived from it, on the same weights."""
+    source, _, expected = _run_smallest(config)
+    values = {bare_name(name): source.load(name) for name in source.tensors}
+    try:
+        other = derive(source.config)
+        graph = graph_of(other)
+        weights = {name: values[bare_name(graph.ties.get(name, name))] for name in graph.shapes}
+        _compare(_run_whole(other, weights)[2][None], expected[None])
+    except (BitwrightError, KeyError, *MODEL_ERRORS):
+        return False
+    return True
+
+
+def twin_configs(config: Config, wanted: tuple[Shrink, ...]) -> list[Config]:
+    """From the smallest twin to the model itself. A setting may depend on another in ways that only the model knows."""
+    full, twins = resolve_config(config).to_dict() | config, [config]
+    shrinks: tuple[Shrink, ...] = ()
+    for shrink in wanted:
+        with suppress(BitwrightError):
+            resolve_config(twin := _shrunk(full, (*shrinks, shrink)))
+            shrinks += (shrink,)
+            twins.insert(0, twin)
+    return twins
+
+
+def tiny_configs(config: Config, tokens: int) -> list[Config]:
+    """Twins to be written out: their towers are shrunk too, and so many tokens fit every window."""
+    twins = twin_configs(config, (*_SHRINKS, _ranks))
+    for twin in twins:
+        text = twin.get("text_config") or twin
+        text |= {key: max(tokens, span) for key in text if re.search(_SPANS, key) and (span := count(text, key))}
+        for key in ("vision_config", "audio_config"):
+            if tower := twin.get(key):
+                # A width that another key repeats must stay, since a runtime may read either.
+                repeated = [*twin.values(), *tower.values()].count(tower.get("hidden_size")) > 1
+                small = twin | {key: _shrunk(tower, (_depth,) if repeated else (_depth, _heads, _widths))}
+                with suppress(BitwrightError):
+                    resolve_config(small)
+                    twin |= small
+    return twins
+
+
+class RandomTensors:
+    """Any matrix is a view of one short run of random numbers, so a twin that could not be shrunk still fits."""
+
+    def __init__(self, config: Config, model: Any, norms: float = 0.5) -> None:
+        self.config, self._norms, ties = config, norms, graph_of(config).ties
+        self._like = {name: tensor for name, tensor in model.state_dict().items() if name not in ties}
+        self.tensors = {name: TensorInfo(DTYPE_NAMES[t.dtype], tuple(t.shape)) for name, t in self._like.items()}
+
+    def load(self, name: str, part: slice = slice(None)) -> Tensor:
+        like: Tensor = self._like[name]
+        if like.is_floating_point():
+            strides = [7**axis for axis in reversed(range(like.dim()))]
+            length = 1 + sum(size * stride for size, stride in zip(like.shape, strides, strict=True))
+            pool = torch.randn(length, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+            pool = pool * max(like.shape[-2:]) ** -0.5 if like.dim() > 1 else self._norms + 0.1 * pool
+            like = pool.as_strided(like.shape, strides)
+        return like[part] if like.dim() else like
+
+
+@lru_cache(maxsize=16)
+@torch.no_grad()
+def _check(settings: str) -> None:
+    config = json.loads(settings)
+    model_type, (source, ids, expected) = config["model_type"], _run_smallest(config)
+    model, where = BlockModel(Weights(source)), "its first steps"
+    try:
+        stream = model.start(model.record(ids))
+        for layer in model.graph.returns:
+            where = f"block {layer}"
+            model.advance(layer, stream)
+            stream.results(layer)  # it must have a state for each token
+            hidden = stream.chunks[0].stages[layer].result or 0
+            _compare(stream.states[0][hidden], expected[layer])
+            stream.states[0][hidden] = expected[layer]  # a deep random model would amplify the order of summation
+        where, features = "its logits", model.leave(stream)
+        with model.loaded("head"):
+            _compare(model.head(features.flatten(0, 1)[None])[1], expected[None])
+    except MODEL_ERRORS as error:
+        reason = f"run block by block, a shrunken copy departs from Transformers at {where}: {first_line(error)}"
+        raise unsupported(model_type, reason) from error
+
+
+def _run_smallest(config: Config) -> tuple[RandomTensors, Tensor, dict[int | None, Tensor]]:
+    *shrunken, whole = twin_configs(config, (*_SHRINKS, _spans))
+    for twin in shrunken:
+        with suppress(BitwrightError, *MODEL_ERRORS):
+            return _run_whole(twin)
+    try:
+        return _run_whole(whole)
+    except (BitwrightError, *MODEL_ERRORS) as error:
+        raise unsupported(config["model_type"], f"Transformers fails to run it: {first_line(error)}") from error
+
+
+def _run_whole(
+    config: Config, changed: Mapping[str, Tensor] = {}
+) -> tuple[RandomTensors, Tensor, dict[int | None, Tensor]]:
+    """The twin's weights, some tokens, and for those each block's output and the logits."""
+    model, graph, outputs = build_meta_model(config), graph_of(config), dict[int | None, Tensor]()
+    source = RandomTensors(config, model)
+    for name in graph.shapes:
+        set_tensor(model, name, changed[name] if name in changed else source.load(graph.ties.get(name, name)))
+
+    def note(layer: int, _module: Any, _inputs: Any, output: Any) -> None:
+        outputs[layer] = leaves(output)[0].clone()
+
+    for layer, block in enumerate(model.get_submodule(graph.blocks)):
+        block.register_forward_hook(partial(note, layer))
+    ids = torch.randint(
+        3, min(200, graph.shapes[graph.embedding][0]), _WINDOWS, generator=torch.Generator().manual_seed(0)
+    )
+    outputs[None] = model(input_ids=ids.clone(), use_cache=False).logits
+    if not outputs[None].isfinite().all():
+        raise ArithmeticError("its logits are not finite")
+    return source, ids, outputs
+
+
+def _compare(found: Tensor, expected: Tensor) -> None:
+    """A near tie may send a token to other experts, so the median is judged."""
+    found, expected = found.flatten(0, -2), expected.flatten(0, -2)
+    error = float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)).median())
+    if not error <= TOLERANCE:
+        raise ArithmeticError(f"the relative error is {error:.2g}")
+
+
+def _shrunk(config: Config, shrinks: tuple[Shrink, ...]) -> Config:
+    """Every layer is kept, since each may be of its own kind. Towers stay as they are."""
+
+    def least(key: str, value: int) -> int:
+        return min(shrink(key, value, config) for shrink in shrinks) if value > 1 else value
+
+    small = dict(config)
+    for key, value in config.items():
+        if key == "text_config" and value:
+            small[key] = _shrunk(value, shrinks)
+        elif isinstance(value, int | list):
+            small[key] = mapped(partial(least, key), value, int)
+    return small
+
+
+def _vocabulary(key: str, value: int, _config: Config) -> int:
+    if key.endswith(("token_id", "token_index")) and value >= _VOCABULARY:
+        return _VOCABULARY - 1 - value % 256
+    return min(value, _VOCABULARY) if "vocab_size" in key else value
+
+
+def _widths(key: str, value: int, config: Config) -> int:
+    """Those that differ still do, since a runtime may take one for the other."""
+    if not re.search(_WIDTHS, key):
+        return value
+    widths = {count(config, other) for other in config if re.search(_WIDTHS, other)}
+    return min(value, _WIDTH + _WIDTH // 2 * sum(0 < (other or 0) < value for other in widths))
+
+
+def _spans(key: str, value: int, _config: Config) -> int:
+    """So that a window of a few tokens outgrows them."""
+    return min(value, _SPAN) if re.search(_SPANS, key) else value
+
+
+def _experts(key: str, value: int, config: Config) -> int:
+    most = max(16, 4 * (config.get("n_group") or 1))
+    return min(value, most) if re.fullmatch(r"(n|num)_(\w+_)?experts", key) else value
+
+
+def _ranks(key: str, value: int, _config: Config) -> int:
+    return min(value, _WIDTH) if key.endswith("lora_rank") else value
+
+
+def _depth(key: str, value: int, _config: Config) -> int:
+    return 1 if key in ("depth", "num_hidden_layers") else value
+
+
+def _heads(key: str, value: int, config: Config) -> int:
+    """Fewer heads of the same size, and a residual stream narrower by the same factor."""
+    heads = count(config, "num_attention_heads", "n_head", "n_heads", "num_heads") or 1
+    factor = heads // next(kept for kept in (*range(2, heads), heads) if heads % kept == 0)
+    return (
+        max(1, value // factor)
+        if re.search(r"^(hidden_size|n_embd|d_model|n_head|[no]_groups|mamba_d_ssm)$|heads$", key)
+        else value
+    )
+
+
+_SHRINKS: tuple[Shrink, ...] = (_vocabulary, _widths, _experts, _heads)
+
+
+_POOL = 1 << 24
+
+
+def generate_checkpoint(folder: Path, config: Config) -> Path:
+    """In bfloat16. Its tokens are bytes, so the vocabulary must be 256 or more."""
+    folder.mkdir(parents=True)
+    graph, writer = graph_of(config), ShardWriter(folder, {"format": "pt"})
+    generator = torch.Generator().manual_seed(0)
+    for name, shape in graph.shapes.items():
+        if name not in graph.ties:
+            count = torch.Size(shape).numel()
+            pool = torch.randn(min(count, _POOL + 1), generator=generator)  # an odd length, so that no rows repeat
+            pool = pool * shape[-1] ** -0.5 if len(shape) > 1 else 1 + 0.1 * pool
+            writer.add({name: [pool.bfloat16().repeat(-(-count // len(pool)))[:count].view(shape)]})
+    writer.finish()
+    write_json(folder / CONFIG, config | {"dtype": "bfloat16"})
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+    return folder

@@ -1,0 +1,116 @@
+"""A checkpoint's weights, each in its place in the model's graph."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from bitwright.model.graph.roles import TOWERS
+from bitwright.model.graph.settings import count
+from bitwright.model.graph.trace import Graph
+from bitwright.model.weights.weight import Weight
+
+
+class LeftOut(StrEnum):
+    TIED = "tied to the embedding, which is stored once"
+    SHARED = "tied to another tensor, which is stored once"
+    COMPUTED = "position table, which runtimes compute from the config"
+    UNEXPECTED = "the model has no place for it, so Transformers ignores it too"
+
+
+class Conversion(NamedTuple):
+    """A rule of Transformers that rearranges stored tensors, each of which matches one of its patterns."""
+
+    rule: Any
+    patterns: tuple[str | None, ...]
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    graph: Graph
+    config: dict[str, Any]
+    weights: dict[str, Weight]
+    #: Stored tensors that the model does not use, each with the reason.
+    left_out: dict[str, str]
+    #: Parameters that take the values of another.
+    ties: dict[str, str]
+    #: By the first parameter that each fills.
+    conversions: dict[str, Conversion]
+    #: Whether this model's checkpoints call an expert's projections w1, w3 and w2.
+    numbered_experts: bool
+
+    @property
+    def layers(self) -> int:
+        return self.graph.layers
+
+    @property
+    def tied(self) -> bool:
+        return self.graph.head in self.ties
+
+    @cached_property
+    def experts(self) -> int:
+        """Routed experts per layer; zero in a dense model."""
+        return max((experts.count for experts in self.graph.experts.values()), default=0)
+
+    @cached_property
+    def top_k(self) -> int:
+        return max((experts.top_k for experts in self.graph.experts.values()), default=0)
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(weight.parameters for weight in self.weights.values())
+
+    @cached_property
+    def dtype(self) -> str:
+        """The dtype that most of the model is stored in."""
+        totals: Counter[str] = Counter()
+        for weight in self.weights.values():
+            totals[weight.dtype] += weight.parameters
+        return totals.most_common(1)[0][0]
+
+    @property
+    def active_parameters(self) -> int:
+        """Those of the blocks that one token meets."""
+        blocks = (weight for weight in self.weights.values() if weight.layer is not None and not weight.is_table)
+        return sum(w.parameters * self.top_k // self.experts if w.stacked else w.parameters for w in blocks)
+
+    @property
+    def hidden(self) -> int:
+        return self.graph.shapes[self.graph.embedding][1]
+
+    @property
+    def vocabulary(self) -> int:
+        return self.graph.shapes[self.graph.embedding][0]
+
+    @property
+    def has_towers(self) -> bool:
+        return any(weight.role in TOWERS for weight in self.weights.values())
+
+    def longest(self, tokens: int) -> int:
+        """A window length, cut to what the model's positions allow."""
+        return min(tokens, count(self.config, "max_position_embeddings", "n_positions", "max_seq_len") or tokens)
+
+    def input_groups(self) -> dict[str, list[Weight]]:
+        """The quantizable weights, grouped by the Hessian that they share."""
+        return self._sites
+
+    @cached_property
+    def filling(self) -> dict[str, list[Weight]]:
+        """The weights of each parameter, in the order of its rows, under the first parameter that they fill."""
+        found = defaultdict(list)
+        for weight in self.weights.values():
+            if weight.fills:
+                found[weight.fills[0]].append(weight)
+        for parameter, conversion in self.conversions.items():
+            found[parameter].sort(key=lambda weight, order=conversion.sources: order.index(weight.sources[0]))  # type: ignore[misc]
+        return dict(found)
+
+    @cached_property
+    def _sites(self) -> dict[str, list[Weight]]:
+        input_groups = defaultdict(list)
+        for weight in self.weights.values():
+            if weight.quantizable:
+                input_groups[weight.input_group].append(weight)
+        return dict(input_groups)
