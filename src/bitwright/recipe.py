@@ -1,0 +1,136 @@
+"""The tuned constants of the method. docs/method.md has the formulas in which they stand.
+
+Sizes of batches and buffers are not here: they are tuned for speed, and stand beside the code that they serve.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+
+class Search(NamedTuple):
+    """How hard the solver works at one effort."""
+
+    #: The passes of coordinate descent over all groups, after the GPTQ sweep.
+    descents: int
+    #: The grids around the searched one on which each group is also rounded.
+    trials: int
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The method's constants, in the order of its steps."""
+
+    # Measuring: measure/hessians.py
+
+    #: An expert sees few tokens, and a tenth of them would carry its H, so their weights |g|² are raised to this power.
+    expert_tempering: float = 0.75
+    #: The output Hessian G is block-diagonal, in tiles of at most this many rows.
+    tile_rows: int = 2048
+
+    # Regularizing: measure/hessians.py
+
+    #: A token counts this much in λ behind a gate, where few channels are active at once and it tells less about H.
+    gated_token_worth: float = 0.125
+    #: A token counts this much in an expert's λ, since tempering weights an expert's tokens more evenly.
+    expert_token_worth: float = 2.0
+    #: H loses at least this share of its off-diagonal, because the model will meet other kinds of text.
+    min_shrinkage: float = 0.12
+    #: This replaces `min_shrinkage` in rounding if the text is narrow, which means that the model wrote none of it.
+    narrow_shrinkage: float = 0.25
+    #: An expert's H that has moved toward its layer's pooled H is then shrunk by at most this much.
+    max_pooled_shrinkage: float = 0.3
+    #: The diagonal moves toward its mean by this share of λ.
+    flattening: float = 0.3
+    #: This is added to the diagonal, whose mean is 1, as GPTQ's `percdamp` is.
+    damping: float = 0.003
+    #: At two bits or fewer on narrow text, H loses this share of the off-diagonal that it has left.
+    coarse_shrinkage: float = 0.15
+    #: This replaces `coarse_shrinkage` behind a gate, where other text wakes the most channels.
+    coarse_gated_shrinkage: float = 0.3
+    #: In that same case, the diagonal moves this share of the way toward its mean.
+    coarse_gated_flattening: float = 0.3
+
+    # Predicting losses: allocate/prices.py
+
+    #: On text that H did not see, the blocks' losses grow by about this factor more than the tables' do.
+    unseen_text_factor: float = 1.2
+    #: On narrow text, a low predicted loss goes this share of the way to its like in other layers, on a log scale.
+    layer_mean_shrinkage: float = 0.4
+    #: This share of a stack's loss is spread evenly over its experts, since a cold expert is not cold on all text.
+    even_expert_share: float = 0.1
+
+    # Rounding: round/quantize.py and solver/
+
+    #: Quick effort only searches each group's grid.
+    quick: Search = Search(descents=0, trials=0)
+    #: Standard effort adds trial grids and coordinate descent.
+    standard: Search = Search(descents=2, trials=16)
+    #: Max effort does more of both.
+    max: Search = Search(descents=4, trials=48)
+    #: Whether errors are fed back along rows too, under the output Hessian G.
+    row_feedback: bool = True
+    #: A tile's rows are rounded in about this many blocks, each of which takes up the errors of those before it.
+    row_blocks: int = 16
+    #: Without calibration, each column's weight gains this share of the median, for channels that only text wakes.
+    probe_floor: float = 0.3
+
+    # Rounded activations: measure/observations.py and measure/smoothing.py
+
+    #: An input scale leaves at most this many octaves above the largest value that was seen on text.
+    headroom_octaves: int = 2
+    #: It leaves at most this many if only random tokens were run.
+    blind_headroom_octaves: int = 4
+    #: Smoothing adds this share of the median to each channel's mean square, for channels that only other text wakes.
+    smoothing_floor: float = 0.1
+
+    # Error correction at max effort: round/correction.py
+
+    #: Whether max effort rounds the blocks in order, and corrects each for the errors before it.
+    error_correction: bool = True
+    #: This is added to the diagonal of the inputs' correlation matrix, since the model will meet other kinds of text.
+    correction_ridge: float = 0.1
+    #: An input that was hardly active is scaled as if it had this share of the mean activity.
+    correction_flattening: float = 0.1
+    #: The two halves' agreement is judged over this many neighbouring principal directions.
+    correction_window: int = 33
+    #: A token is weighted as if its hidden state had at least this share of the median size.
+    correction_min_size: float = 0.5
+
+    # Distillation: round/distillation.py
+
+    #: Above this many bits per weight, the noise of distillation's steps outweighs what it learns.
+    distillation_max_bpw: float = 3.75
+    #: Adam's first step for a gain or an offset is this share of the matrix's rounding error.
+    distillation_rate: float = 0.015
+    #: Its first step for a norm or a router is this share of that parameter's median magnitude.
+    distillation_float_rate: float = 0.002
+
+    def search(self, effort: str) -> Search:
+        """Return the solver's settings at an effort."""
+        return {"quick": self.quick, "standard": self.standard, "max": self.max}[effort]
+
+
+_current = Recipe()
+
+
+def current_recipe() -> Recipe:
+    """Return the recipe in force. Call this where a constant is used, and not on import, so that it can be varied."""
+    return _current
+
+
+@contextmanager
+def varied_recipe(**changes: Any) -> Iterator[None]:
+    """Change some constants for an experiment, in all threads of this process.
+
+    Ray's workers do not see the change, and the names of saved work do not depend on it. So use a fresh work folder
+    when you vary a constant of measuring or of predicting losses.
+    """
+    global _current
+    before = _current
+    _current = replace(before, **changes)
+    try:
+        yield
+    finally:
+        _current = before
