@@ -1,4 +1,4 @@
-"""An audit: routing precision, findings, and the gate's decision."""
+"""Show an audit in the terminal: its routing precision, its findings and the gate's decision."""
 
 from bitwright.auditing.results import Audit, BiasAudit, CheckpointAudit, Finding, Gate, Simulation
 from bitwright.report.terminal import show, show_table
@@ -19,6 +19,7 @@ _NAMES = 4
 
 
 def show_audit(audit: Audit) -> None:
+    """Print the whole audit."""
     pinned = f" at {audit.revision}" if audit.revision else ""
     show(f"{audit.model}{pinned} ({audit.model_type}): read {format_size(audit.bytes_read)}.\n")
     _show_precision(audit.checkpoint_audit)
@@ -36,7 +37,8 @@ def show_audit(audit: Audit) -> None:
 
 
 def _show_precision(precision: CheckpointAudit) -> None:
-    mean, simulation = precision.aggregate.synthetic, precision.simulation
+    mean = precision.aggregate.synthetic
+    simulation = precision.simulation
     if not mean or not simulation:
         show("It has no selection biases.\n")
         return
@@ -48,6 +50,7 @@ def _show_precision(precision: CheckpointAudit) -> None:
 
 
 def bias_row(tensor: BiasAudit) -> tuple[str, ...]:
+    """Return one bias's cells under `BIAS_HEADINGS`."""
     return (
         f"{tensor.layer}{' (MTP)' if tensor.mtp else ''}",
         tensor.dtype,
@@ -58,10 +61,12 @@ def bias_row(tensor: BiasAudit) -> tuple[str, ...]:
 
 
 def simulation_line(simulation: Simulation) -> str:
+    """Return the sentence that says how rerouting was simulated."""
     return f"Rerouting is simulated on {simulation.tokens:,} tokens of synthetic logits: {simulation.rule}."
 
 
 def gate_line(gate: Gate) -> str:
+    """Return the gate's decision as a sentence, with any evidence that was missing."""
     missing = f" Not recorded: {', '.join(gate.missing)}." if gate.missing else ""
     return f"Gate: {gate.decision} ({gate.reason}).{missing}"
 

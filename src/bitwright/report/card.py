@@ -1,4 +1,4 @@
-"""The model card. It gets uploaded, so it holds no local path, and no name can become markup in it."""
+"""Write the model card. It gets uploaded, so it holds no local path, and no name can become markup in it."""
 
 import re
 import shlex
@@ -27,18 +27,25 @@ _MARKUP = re.compile(r"[^A-Za-z0-9 .,/%;:'()-]|:(?! )|(?<=www)\.", re.IGNORECASE
 
 
 def command_line(verb: str, source: SourceRecord, options: Mapping[str, Any]) -> str:
-    words = ["bitwright", verb, as_argument(f"{source.name}@{source.revision}" if source.revision else source.name)]
-    for name, given in {"adapter": source.adapter if source.adapter != source.name else None, **options}.items():
+    """Return the command that makes the same output again, from options named as in the Python function."""
+    model = f"{source.name}@{source.revision}" if source.revision else source.name
+    adapter = source.adapter if source.adapter != source.name else None
+    words = ["bitwright", verb, as_argument(model)]
+    for name, given in {"adapter": adapter, **options}.items():
         flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")
-        for value in given if isinstance(given, list | tuple) else [given]:
-            if value is not None and value is not False:
-                words += [flag] if value is True else [flag, str(value)]
+        values = given if isinstance(given, list | tuple) else [given]
+        for value in values:
+            if value is True:
+                words.append(flag)
+            elif value is not None and value is not False:
+                words += [flag, str(value)]
     return shlex.join([*words, "-o", "OUT"])
 
 
 def front_matter(result: Quantized, labels: Labels) -> str:
+    """Return the card's YAML header, from which the Hub takes the base model, licence, library and task."""
     kind = result.manifest.format
-    misread = any(TRANSFORMERS in own.manifest.cautions for own in (result, *result.rungs))
+    misread = any(TRANSFORMERS in output.manifest.cautions for output in (result, *result.rungs))
     library = "vllm" if misread else _LIBRARIES.get(kind)
     front = {
         **({"base_model": labels.base_model, "base_model_relation": "quantized"} if labels.base_model else {}),
@@ -51,6 +58,7 @@ def front_matter(result: Quantized, labels: Labels) -> str:
 
 
 def origin_of(source: SourceRecord) -> str:
+    """Name the source with its revision and its adapter, escaped for Markdown."""
     pinned = f" at revision {source.revision}" if source.revision else ""
     adapter = "its adapter" if source.adapter == source.name else f"the adapter {source.adapter}"
     return escaped(source.name + pinned + (f" with {adapter} merged in" if source.adapter else ""))
@@ -74,7 +82,9 @@ def running_paragraphs(result: Quantized, before: Sequence[str] = (), modelfile:
 
 
 def model_card(result: Quantized, command: str, labels: Labels, notes: Sequence[str] = ()) -> str:
-    plan, manifest = result.plan, result.manifest
+    """Return the card of one output. `command` made it, and `notes` are the notices that still hold for it."""
+    plan = result.plan
+    manifest = result.manifest
     paragraphs = [
         front_matter(result, labels),
         failure_banner(result),
@@ -98,11 +108,13 @@ def model_card(result: Quantized, command: str, labels: Labels, notes: Sequence[
 
 
 def projector_of(result: Quantized) -> str:
+    """Return a sentence on the towers' file, or nothing if there is none."""
     name = result.projector
     return f"Images or audio also need `{name}`, of {format_size(result.files[name])}." if name else ""
 
 
 def how_measured(comparison: Comparison) -> str:
+    """Return the sentences that say on what text, and in which runtime, the figures were measured."""
     return (
         f"Measured against {escaped(comparison.source)}, {scored_on(comparison)}. {escaped(how_scored(comparison))} "
         "KL is in nats per token, and lower is closer. No task was run."
@@ -118,9 +130,10 @@ def _measured(result: Quantized) -> list[str]:
 
 
 def escaped(text: str) -> str:
+    """Replace each character that could be Markdown or HTML with its entity."""
     return _MARKUP.sub(lambda found: f"&#{ord(found[0])};" if found[0].isprintable() else " ", text)
 
 
 def code(text: str) -> str:
-    """Indented, since a fence could be closed from within."""
+    """Return a block of code. It is indented, since a fence could be closed from within."""
     return "\n".join(f"    {''.join(c if c.isprintable() else ' ' for c in line)}" for line in text.split("\n"))

@@ -1,4 +1,4 @@
-"""A comparison, with the artifacts side by side and the closest first."""
+"""Describe a comparison, with the artifacts side by side and the closest first."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -63,16 +63,20 @@ _LAYERS_PER_ROW = 6
 
 
 def figure_rows(scores: Sequence[Score]) -> list[tuple[str, ...]]:
-    rows = ((title, *map(figure, scores)) for title, figure in _FIGURES.items())
-    tasks = [
-        (f"{own[0].task}, {own[0].metric} (source: {own[0].source:.4g})", *map(_task_cell, own))
-        for own in zip(*(score.tasks or () for score in scores), strict=True)
-    ]
-    return [row for row in rows if any(row[1:])] + tasks
+    """Return a row for each figure that some artifact has: its title, and then a cell for each artifact."""
+    rows: list[tuple[str, ...]] = []
+    for title, figure in _FIGURES.items():
+        cells = [figure(score) for score in scores]
+        if any(cells):
+            rows.append((title, *cells))
+    for results in zip(*(score.tasks or () for score in scores), strict=True):
+        first = results[0]
+        rows.append((f"{first.task}, {first.metric} (source: {first.source:.4g})", *map(_task_cell, results)))
+    return rows
 
 
 def in_use(score: Score) -> str:
-    """What the figures mean to someone who will run the model."""
+    """Say what the figures mean to someone who will run the model."""
     if score.top1 == 1:
         return "On this text it always picked the same likeliest token as the original."
     change = f"{abs(score.ppl / score.ppl_source - 1):.1%} {'higher' if score.ppl > score.ppl_source else 'lower'}"
@@ -87,10 +91,12 @@ def in_use(score: Score) -> str:
 
 
 def scored_on(comparison: Comparison) -> str:
+    """Return the phrase that names the windows and their text."""
     return f"on {comparison.windows} x {comparison.length} tokens of {comparison.text}"
 
 
 def how_scored(comparison: Comparison) -> str:
+    """Say in which runtime each artifact ran, and whether there was text enough for an interval."""
     scores = comparison.artifacts
     runtimes = " and ".join(dict.fromkeys(score.runtime for score in scores if score.runtime))
     decoded = "in Transformers' graph, in float32"
@@ -108,6 +114,7 @@ def how_scored(comparison: Comparison) -> str:
 
 
 def show_comparison(comparison: Comparison) -> None:
+    """Print the table of figures, how they were measured, and any limits that were missed."""
     scores = sorted(comparison.artifacts, key=lambda score: score.kl)
     rows = figure_rows(scores)
     layers = list(scores[0].routing_by_layer or ())
@@ -115,8 +122,10 @@ def show_comparison(comparison: Comparison) -> None:
         run = layers[first : first + _LAYERS_PER_ROW]
         cells = (" ".join(f"{100 * (s.routing_by_layer or {})[layer]:.1f}" for layer in run) for s in scores)
         rows.append((f"  in layers {run[0]}-{run[-1]}, %", *cells))
-    for span in positions if len(positions := scores[0].kl_by_position or {}) > 1 else ():
-        rows.append((f"KL, positions {span}", *(f"{(s.kl_by_position or {})[span]:.3g}" for s in scores)))
+    spans = scores[0].kl_by_position or {}
+    if len(spans) > 1:
+        for span in spans:
+            rows.append((f"KL, positions {span}", *(f"{(score.kl_by_position or {})[span]:.3g}" for score in scores)))
     show(f"Against {comparison.source}, {scored_on(comparison)}:\n")
     show_table(("", *(score.artifact for score in scores)), rows)
     show(how_scored(comparison))

@@ -1,4 +1,4 @@
-"""What an output holds for people to read."""
+"""Write the files of an output that are for people: its card, its report and a ladder's chart."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +13,7 @@ from bitwright.report.ladder import CHART_FILE, ladder_card, ladder_chart
 
 
 def write_documents(result: Quantized, folder: Path, command: str, labels: Labels, notes: Sequence[str]) -> None:
+    """Write the report and the card of one output."""
     (folder / REPORT_FILE).write_text(output_page(result.plan, result.manifest, notes), encoding="utf-8")
     (folder / CARD_FILE).write_text(model_card(result, command, labels, notes), encoding="utf-8")
 
@@ -20,6 +21,7 @@ def write_documents(result: Quantized, folder: Path, command: str, labels: Label
 def write_ladder_documents(
     result: Quantized, folder: Path, command: str, labels: Labels, notes: Sequence[str], target: Format
 ) -> None:
+    """Write a ladder's one card, and its chart if any rung was measured."""
     if chart := ladder_chart(result, labels, target):
         (folder / CHART_FILE).write_text(render_chart(chart), encoding="utf-8")
     (folder / CARD_FILE).write_text(ladder_card(result, command, labels, notes, target), encoding="utf-8")

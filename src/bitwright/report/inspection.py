@@ -1,4 +1,4 @@
-"""The summary of a checkpoint, plan, config or manifest."""
+"""Show the summary of a checkpoint, plan, config or manifest in the terminal."""
 
 from bitwright.inspecting.summary import Inspection
 from bitwright.report.terminal import show, show_table
@@ -6,6 +6,7 @@ from bitwright.sizes import format_size
 
 
 def show_inspection(result: Inspection) -> None:
+    """Print the totals, a row for each role, the totals that were recomputed, and any problems."""
     show(f"{result.name}: {result.kind}{f', {result.family}' if result.family else ''}")
     figures = [
         f"{result.parameters:,} parameters" if result.parameters else "",

@@ -1,4 +1,4 @@
-"""The one card of a ladder, with its table and chart."""
+"""Write the one card of a ladder, with its table and its chart."""
 
 import sys
 from collections.abc import Sequence
@@ -35,66 +35,70 @@ from bitwright.sizes import format_size
 CHART_FILE = "bitwright_ladder.svg"
 HEADINGS = ("Name", "Size", "Bits per weight", "KL", "KL of plain rounding", "Same top token")
 
+_ON_PRESETS = (
+    "A preset's name gives a file's size. Each tensor's type was chosen for this model, so it is not that preset's."
+)
+
 
 def name_of(rung: Quantized) -> str:
-    """Without the suffix of a file or of its first part."""
+    """Return a rung's name, without the suffix of its file or of its first part."""
     name = rung.output.name
     return name.removesuffix(".gguf").partition("-00001-of-")[0]
 
 
 def figures_of(rung: Quantized) -> tuple[str, ...]:
-    score = rung.comparison.artifacts[0] if rung.comparison else None
-    plain = f"{own.kl:.3g} at {own.bpw:.2f}" if score and (own := score.plain_rounding) else ""
-    lost = (f"{score.kl:.3g}", plain, f"{score.top1:.1%}") if score else ("not measured", "", "")
-    return format_size(rung.file_bytes), f"{rung.manifest.bpw:.2f}", *lost
+    """Return a rung's cells under `HEADINGS`, after its name."""
+    size = format_size(rung.file_bytes), f"{rung.manifest.bpw:.2f}"
+    if not rung.comparison:
+        return *size, "not measured", "", ""
+    score = rung.comparison.artifacts[0]
+    plain = score.plain_rounding
+    return *size, f"{score.kl:.3g}", f"{plain.kl:.3g} at {plain.bpw:.2f}" if plain else "", f"{score.top1:.1%}"
 
 
 def compared_together(result: Quantized) -> Comparison | None:
-    """Every size that was measured, since some may have run in the runtime and others not."""
-    each = [(name_of(rung), rung.comparison) for rung in result.rungs if rung.comparison]
-    scores = [own.artifacts[0].model_copy(update={"artifact": name}) for name, own in each]
-    return each[0][1].model_copy(update={"artifacts": scores}) if each else None
+    """Return one comparison of all the rungs that were measured. Some may have run in the runtime, and others not."""
+    measured = [(name_of(rung), rung.comparison) for rung in result.rungs if rung.comparison]
+    if not measured:
+        return None
+    scores = [comparison.artifacts[0].model_copy(update={"artifact": name}) for name, comparison in measured]
+    _, first = measured[0]
+    return first.model_copy(update={"artifacts": scores})
 
 
 def ladder_chart(result: Quantized, labels: Labels, target: Format) -> Chart | None:
-    """None where nothing was measured. A size that loses nothing has no place on the scale."""
+    """Return the chart of KL against size and memory, or None if nothing was measured."""
     kls = [(rung, rung.comparison.artifacts[0].kl) for rung in result.rungs if rung.comparison]
-    kls = [(rung, kl) for rung, kl in kls if kl > 1e-6]
+    kls = [(rung, kl) for rung, kl in kls if kl > 1e-6]  # a size that loses nothing has no place on a log scale
     memory = _memory(target)
-    beside = memory.cache_bytes + memory.buffer_bytes
-    unit, name = (1e9, "GB") if result.rungs[-1].file_bytes > 2e9 else (1e6, "MB")
-    sizes, needs = ([((rung.file_bytes + more) / unit, kl) for rung, kl in kls] for more in (0, beside))
+    beside_weights = memory.cache_bytes + memory.buffer_bytes
+    unit, unit_name = (1e9, "GB") if result.rungs[-1].file_bytes > 2e9 else (1e6, "MB")
+    sizes = [(rung.file_bytes / unit, kl) for rung, kl in kls]
+    needs = [((rung.file_bytes + beside_weights) / unit, kl) for rung, kl in kls]
     series = [
         Series("Size", sizes, dots=True, labels=[_label(rung, labels) for rung, _ in kls]),
         Series(f"Memory for {memory.context:,} tokens", needs, dots=True),
     ]
-    return chart("KL against size and memory", name, "KL, lower is closer", series, log=True)
+    return chart("KL against size and memory", unit_name, "KL, lower is closer", series, log=True)
 
 
 def ladder_card(result: Quantized, command: str, labels: Labels, notes: Sequence[str], target: Format) -> str:
-    manifest, memory, chosen = result.manifest, _memory(target), suggested(result.rungs)
-    gguf, stem, beside = manifest.format == "gguf", name_of(chosen), memory.cache_bytes + memory.buffer_bytes
-    rows = [(*HEADINGS, "Memory needed"), ("---", *["---:"] * len(HEADINGS))]
-    for rung in result.rungs:
-        link = f"[`{rung.output.name}`](./{quote(rung.output.name)})"
-        parts = f", first of {len(rung.model_files)}" if gguf and len(rung.model_files) > 1 else ""
-        parts += "" if rung.passed else ", **failed**"
-        rows.append((link + parts, *figures_of(rung), format_size(rung.file_bytes + beside)))
-    wanted = [f"{stem}/*"]
-    if gguf:
-        wanted = [f"{stem}.*", *[f"{stem}-0*"] * (len(chosen.model_files) > 1), *filter(None, [chosen.projector])]
-        wanted += drafter_files(chosen.files)
-    download = "hf download OWNER/REPOSITORY --local-dir . " + " ".join(f"--include '{files}'" for files in wanted)
+    """Return the card of a ladder. `command` made it, and `notes` are the notices that still hold for it."""
+    manifest = result.manifest
+    memory = _memory(target)
+    chosen = suggested(result.rungs)
+    stem = name_of(chosen)
+    gguf = manifest.format == "gguf"
+    has_presets = any(not name_of(rung).endswith("bpw") for rung in result.rungs)
     paragraphs = [
         front_matter(result, labels),
         failure_banner(result),
         f"# {escaped(labels.name or '')}, {manifest.format}",
         f"Quantizations of {origin_of(manifest.source)}. The original's licence and terms apply.",
         "## Choosing a size",
-        "\n".join(f"| {' | '.join(row)} |" for row in rows),
+        _table(result.rungs, memory),
         f"![KL against size and memory]({CHART_FILE})" if ladder_chart(result, labels, target) else "",
-        "A preset's name gives a file's size. Each tensor's type was chosen for this model, so it is not that preset's."
-        * any(not name_of(rung).endswith("bpw") for rung in result.rungs),
+        _ON_PRESETS if has_presets else "",
         f"The memory is an estimate for one sequence of {memory.context:,} tokens in {memory.runtime}: the weights, "
         f"{format_size(memory.cache_bytes)} of unquantized cache and {format_size(memory.buffer_bytes)} of buffers.",
         projector_of(chosen),
@@ -103,7 +107,7 @@ def ladder_card(result: Quantized, command: str, labels: Labels, notes: Sequence
         *dict.fromkeys(escaped(said) for rung in result.rungs for said in caveats(rung.plan, rung.manifest)),
         "## Running it",
         f"For `{stem}`, with this repository's id in the first line:",
-        *running_paragraphs(chosen, [download] if gguf else [download, f"cd {stem}"], f"{stem}.{MODELFILE}"),
+        *running_paragraphs(chosen, _download_lines(chosen), f"{stem}.{MODELFILE}"),
         *map(escaped, notes),
         "## How it was made",
         code(command),
@@ -114,10 +118,39 @@ def ladder_card(result: Quantized, command: str, labels: Labels, notes: Sequence
     return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 
+def _table(rungs: Sequence[Quantized], memory: MemoryPlan) -> str:
+    """Return the Markdown table of the sizes, with a link to each."""
+    rows = [(*HEADINGS, "Memory needed"), ("---", *["---:"] * len(HEADINGS))]
+    for rung in rungs:
+        name = f"[`{rung.output.name}`](./{quote(rung.output.name)})"
+        if rung.manifest.format == "gguf" and len(rung.model_files) > 1:
+            name += f", first of {len(rung.model_files)}"
+        if not rung.passed:
+            name += ", **failed**"
+        needed = rung.file_bytes + memory.cache_bytes + memory.buffer_bytes
+        rows.append((name, *figures_of(rung), format_size(needed)))
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _download_lines(rung: Quantized) -> list[str]:
+    """Return the commands that fetch one rung's files from the Hub, and go to their folder."""
+    stem = name_of(rung)
+    download = "hf download OWNER/REPOSITORY --local-dir ."
+    if rung.manifest.format != "gguf":
+        return [f"{download} --include '{stem}/*'", f"cd {stem}"]
+    patterns = [f"{stem}.*"]
+    if len(rung.model_files) > 1:
+        patterns.append(f"{stem}-0*")
+    if rung.projector:
+        patterns.append(rung.projector)
+    patterns += drafter_files(rung.files)
+    return [" ".join([download, *(f"--include '{pattern}'" for pattern in patterns)])]
+
+
 def _label(rung: Quantized, labels: Labels) -> str:
     return name_of(rung).removeprefix(f"{labels.name}-")
 
 
 def _memory(target: Format) -> MemoryPlan:
-    """What the runtime needs beside the weights, as it is started by default."""
+    """Return what the runtime needs beside the weights, when it is started with its defaults."""
     return plan_memory(target, sys.maxsize, context_to_fit(target, None, DEFAULT_CONTEXT), 0)[0]

@@ -1,4 +1,4 @@
-"""A plan, folded by role and layer."""
+"""Show a plan in the terminal, with its tensors grouped by role."""
 
 import math
 from collections import defaultdict
@@ -14,6 +14,7 @@ from bitwright.sizes import format_size
 
 
 def show_plan(plan: Plan) -> None:
+    """Print a row for each role and projection, then the totals and what they rest on."""
     kinds: dict[tuple[str, str], list[PlannedTensor]] = defaultdict(list)
     for tensor in plan.tensors:
         part = tensor.name.removesuffix(".weight").rpartition(".")[2]
@@ -40,13 +41,24 @@ def show_plan(plan: Plan) -> None:
 
 
 def _columns(tensors: Sequence[PlannedTensor], plan: Plan) -> tuple[str, ...]:
-    layers: dict[str, list[int]] = defaultdict(list)
-    for tensor in tensors:
-        widths = sorted({scheme.partition("/")[0] for scheme in tensor.scheme.split(",")})
-        layers[f"{', '.join(widths)} by expert" if "," in tensor.scheme else tensor.scheme] += (
-            [] if tensor.layer is None else [tensor.layer]
-        )
-    schemes = "\n".join(f"{s}: {fold_numbers(found)}" if found else s for s, found in sorted(layers.items()))
-    nbytes, loss = sum(t.bytes for t in tensors), sum(t.predicted_loss or 0.0 for t in tensors)
+    """Return the size, bits per weight, share of the loss and schemes of one row's tensors."""
+    nbytes = sum(tensor.bytes for tensor in tensors)
+    parameters = sum(math.prod(tensor.shape) for tensor in tensors)
+    loss = sum(tensor.predicted_loss or 0.0 for tensor in tensors)
     share = f"{loss / plan.predicted_loss:.1%}" if plan.predicted_loss and loss else ""
-    return format_size(nbytes), f"{8 * nbytes / sum(math.prod(t.shape) for t in tensors):.2f}", share, schemes
+    return format_size(nbytes), f"{8 * nbytes / parameters:.2f}", share, _layers_by_scheme(tensors)
+
+
+def _layers_by_scheme(tensors: Sequence[PlannedTensor]) -> str:
+    """Return a line for each scheme, such as `4/64: 0-2,5`."""
+    layers: dict[str, list[int]] = {}
+    for tensor in tensors:
+        label = tensor.scheme
+        if "," in label:
+            widths = sorted({scheme.partition("/")[0] for scheme in label.split(",")})
+            label = f"{', '.join(widths)} by expert"
+        numbers = layers.setdefault(label, [])
+        if tensor.layer is not None:
+            numbers.append(tensor.layer)
+    lines = [f"{label}: {fold_numbers(numbers)}" if numbers else label for label, numbers in sorted(layers.items())]
+    return "\n".join(lines)

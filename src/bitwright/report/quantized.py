@@ -1,4 +1,4 @@
-"""The end of a `quantize` run."""
+"""Report the end of a `quantize` run, as JSON or on the terminal."""
 
 from collections import Counter
 from typing import Any
@@ -14,7 +14,7 @@ from bitwright.report.terminal import show, show_table
 
 
 def summarize(result: Quantized) -> dict[str, Any]:
-    """The manifest without its list of tensors, and what the plan says about the whole."""
+    """Return the verdict, the manifest without its list of tensors, and what the plan says about the whole."""
     verdict = {"passed": result.passed, "failures": list(result.failures)}
     if result.rungs:
         rungs = list(map(summarize, result.rungs))
@@ -34,6 +34,7 @@ def summarize(result: Quantized) -> dict[str, Any]:
 
 
 def show_quantized(result: Quantized) -> None:
+    """Print what was made and what it lost, and then any checks that failed."""
     if result.rungs:
         _show_ladder(result)
     else:
@@ -73,5 +74,6 @@ def _show_ladder(result: Quantized) -> None:
 
 
 def _fallbacks(result: Quantized) -> dict[str, int]:
+    """Count the matrices that departed from the method, by the reason."""
     parts = (part for tensor in result.manifest.tensors for part in tensor.parts)
     return dict(Counter(fallback.reason for part in parts for fallback in part.fallbacks))

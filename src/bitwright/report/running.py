@@ -1,4 +1,4 @@
-"""The commands that run an output. A runtime gets one only where we expect it to load the files."""
+"""Build the commands that run an output. A runtime gets one only where we expect it to load the files."""
 
 import shlex
 
@@ -44,7 +44,7 @@ def task_of(result: Quantized) -> str:
 
 
 def as_argument(name: str) -> str:
-    """A folder's name must not be taken for an option."""
+    """Return a folder's name so that no program takes it for an option."""
     return f"./{name}" if name.startswith("-") else name
 
 

@@ -1,4 +1,4 @@
-"""What the terminal, the card and the page all say about an output: what its figures rest on, and leave out."""
+"""Say what an output's figures rest on and leave out, in the same words on the terminal, the card and the page."""
 
 from bitwright.allocate.plan import CalibrationRecord, Plan
 from bitwright.codecs.scheme import FLOAT
@@ -15,7 +15,7 @@ FAILED = "These files failed Bitwright's checks, and should not be used or publi
 
 
 def evidence_of(plan: Plan) -> str:
-    """Where the plan's own figures come from."""
+    """Say where the plan's predicted losses come from."""
     if plan.evidence == "imported":
         return "The schemes are those of another tool's plan."
     if plan.calibration:
@@ -35,7 +35,7 @@ def evidence_of(plan: Plan) -> str:
 
 
 def rounding_of(plan: Plan, manifest: Manifest) -> str:
-    """A stored plan may be carried out at another effort, or on other text, than it was made with."""
+    """Say at which effort and on what text the weights were rounded. These may differ from a stored plan's."""
     if not any(tensor.action == "quantized" for tensor in manifest.tensors):
         return ""
     probed = "without calibration text: one pass over random tokens showed which columns matter most"
@@ -47,11 +47,12 @@ def rounding_of(plan: Plan, manifest: Manifest) -> str:
 
 
 def making_of(plan: Plan, manifest: Manifest) -> str:
+    """Say how the plan was made and how the weights were rounded."""
     return f"{evidence_of(plan)} {rounding_of(plan, manifest)}".strip()
 
 
 def caveats(plan: Plan, manifest: Manifest) -> list[str]:
-    """What a reader of the closing comparison must also know."""
+    """Return what a reader of the closing comparison must also know, a few sentences for each thing."""
     said = list(manifest.cautions.values())
     if (search := plan.kl_search) and manifest.comparison:
         kl = manifest.comparison.artifacts[0].kl
@@ -98,8 +99,9 @@ def caveats(plan: Plan, manifest: Manifest) -> list[str]:
 
 
 def memory_of(plan: Plan) -> str:
-    """What `--fit` counted. It holds only if the runtime is started with the plan's command."""
-    memory, cache = plan.memory, plan.kv_cache
+    """Say what `--fit` counted. It holds only if the runtime is started with the plan's command."""
+    memory = plan.memory
+    cache = plan.kv_cache
     if not memory or not cache:
         return ""
     held = f"a cache at {cache.default_bits} bits" if cache.default_bits < 16 else "an unquantized cache"

@@ -1,4 +1,4 @@
-"""Results on stdout, progress and messages on stderr. Names from a checkpoint never become markup or escapes."""
+"""Print results to stdout, and progress and messages to stderr. Names never become markup or escapes."""
 
 import logging
 import time
@@ -20,6 +20,7 @@ _LOG_WIDTH = 120
 
 
 def plain(value: object) -> Text:
+    """Return a value as text that the terminal shows as it is."""
     return Text(printable(value))
 
 
@@ -31,19 +32,22 @@ def _console(*, stderr: bool = False) -> Console:
 
 
 def say(message: str) -> None:
+    """Print a message to stderr."""
     _console(stderr=True).print(plain(message), soft_wrap=True)
 
 
 def show(line: str = "") -> None:
+    """Print a line of the result to stdout."""
     _console().print(plain(line), soft_wrap=True)
 
 
 def show_piece(text: str) -> None:
+    """Print a piece of generated text at once, without ending the line."""
     print(plain(text).plain, end="", flush=True)
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, left: Sequence[int] = (0,)) -> None:
-    """Columns are aligned to the right, but for those in `left`."""
+    """Print a table. Its columns are aligned to the right, except those in `left`."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for index, heading in enumerate(headings):
         table.add_column(plain(heading), justify="left" if index in left else "right", overflow="fold")
@@ -54,13 +58,15 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, lef
 
 
 class LoggedNotices(logging.Handler):
-    """Shows the notices of code that has no reporter at hand, such as a request that waits."""
+    """This handler shows the notices of code that has no reporter at hand, such as a request that waits."""
 
     def emit(self, record: logging.LogRecord) -> None:
         say(f"Note: {record.getMessage()}")
 
 
 class TerminalReporter(Reporter):
+    """This reporter draws a bar for each stage on a terminal, and prints a line now and then elsewhere."""
+
     def __init__(self) -> None:
         self._console = _console(stderr=True)
 
@@ -88,9 +94,11 @@ class TerminalReporter(Reporter):
 
         def advance(done: float) -> None:
             nonlocal finished, last
-            finished, now = finished + done, time.monotonic()
+            finished += done
+            now = time.monotonic()
             if now - last >= _LOG_SECONDS and 0 < finished < total:
-                left, last = timedelta(seconds=round((now - start) * (total / finished - 1))), now
+                last = now
+                left = timedelta(seconds=round((now - start) * (total / finished - 1)))
                 say(f"{title}: {finished / total:.0%}, {left} left")
 
         yield advance

@@ -1,15 +1,15 @@
-"""Text that every kind of report needs."""
+"""Format the small pieces of text that every kind of report needs."""
 
 from collections.abc import Iterable
 
 
 def printable(value: object) -> str:
-    """With control and direction characters spelled out, since names may come from a stranger's checkpoint."""
+    """Spell out a value's control and direction characters, since names may come from a stranger's checkpoint."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in str(value))
 
 
 def fold_numbers(numbers: Iterable[int]) -> str:
-    """0, 1, 2, 5 as `0-2,5`."""
+    """Join numbers into ranges, so that 0, 1, 2 and 5 become `0-2,5`."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and runs[-1][1] == number - 1:

@@ -1,4 +1,4 @@
-"""The page of `audit --html`."""
+"""Build the page of `audit --html`."""
 
 from collections.abc import Sequence
 
@@ -15,6 +15,7 @@ _NAMES = 20
 
 
 def audit_page(audit: Audit, items: Sequence[Item]) -> str:
+    """Return the HTML of an audit. `items` are the checkpoint's tensors, for the map of bits."""
     figures = {
         "Result": "Passed" if audit.passed else "Failed",
         "Findings": str(len(audit.findings)),
@@ -34,7 +35,7 @@ def audit_page(audit: Audit, items: Sequence[Item]) -> str:
 
 
 def _finding(finding: Finding) -> tuple[str, ...]:
-    more = [f"and {len(finding.tensors) - _NAMES:,} more"] * (len(finding.tensors) > _NAMES)
+    more = [f"and {len(finding.tensors) - _NAMES:,} more"] if len(finding.tensors) > _NAMES else []
     return (
         finding.severity,
         f"{finding.code}: {finding.message}",

@@ -1,4 +1,4 @@
-"""Charts of points and lines, laid out for the SVG template."""
+"""Lay out charts of points and lines for the SVG template."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ _TICKS = 6
 
 @dataclass(frozen=True)
 class Series:
+    """A series is one named set of points, drawn as a line, as dots or as both."""
+
     name: str
     points: Sequence[tuple[float, float]]
     line: bool = True
@@ -22,17 +24,25 @@ class Series:
 
 
 class Axis:
+    """An axis maps values to the pixels between `start` and `end`, with a small margin around the values."""
+
     def __init__(self, values: Sequence[float], start: float, end: float, *, log: bool, whole: bool = False) -> None:
-        self.start, self.end, self._log, self._whole = start, end, log, whole
+        self.start = start
+        self.end = end
+        self._log = log
+        #: Whether ticks fall only on whole numbers.
+        self._whole = whole
         low, high = self._scaled(min(values)), self._scaled(max(values))
         margin = 0.04 * (high - low) or (0.3 if log else 0.05 * abs(low) or 0.5)
         self._low, self._high = low - margin, high + margin
 
     def place(self, value: float) -> float:
+        """Return the pixel of a value."""
         return round(self.start + (self.end - self.start) * self._share(value), 1)
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
+        """Return the pixel and the label of each tick, at round values."""
         if self._log and self._high - self._low > 1:
             powers = range(math.floor(self._low), math.ceil(self._high) + 1)
             values = [m * 10.0**p for p in powers for m in ((1, 2, 5) if self._high - self._low < 3 else (1,))]
@@ -52,6 +62,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Chart:
+    """A chart draws its series on shared axes. With `log`, the vertical one is logarithmic."""
+
     title: str
     x_label: str
     y_label: str
@@ -70,7 +82,7 @@ class Chart:
 
     @property
     def legend(self) -> list[tuple[int, int, str]]:
-        """Where each series is named, below the chart. A long name keeps its end, where paths differ."""
+        """Return where each series is named, below the chart. A long name keeps its end, where names differ."""
         names = [
             s.name if len(s.name) <= _LEGEND_CHARACTERS else f"…{s.name[1 - _LEGEND_CHARACTERS :]}" for s in self.series
         ]
@@ -86,6 +98,6 @@ class Chart:
 
 
 def chart(title: str, x_label: str, y_label: str, series: Sequence[Series], *, log: bool = False) -> Chart | None:
-    """None where there is nothing to draw."""
+    """Return a chart of the series that have points, or None if none has."""
     drawn = [one for one in series if one.points]
     return Chart(title, x_label, y_label, drawn, log) if drawn else None

@@ -1,4 +1,4 @@
-"""The sections that show a comparison, and the page of `compare --html`."""
+"""Build the sections that show a comparison, and the page of `compare --html`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +17,7 @@ from bitwright.store.privacy import without_locations
 
 @dataclass(frozen=True)
 class Breakdown:
-    """Where one artifact's bytes are and, if Bitwright made it, its loss."""
+    """A breakdown says where one artifact's bytes are and, if Bitwright made it, where its loss is."""
 
     items: Sequence[Item]
     manifest: Manifest | None
@@ -32,7 +32,7 @@ class Breakdown:
 
 
 def comparison_page(comparison: Comparison, breakdowns: Mapping[str, Breakdown]) -> str:
-    """Pages get shared, so models and texts are named without their folders and hosts."""
+    """Return the HTML of a comparison. Pages get shared, so nothing is named with its folder or host."""
     names = _public_names([score.artifact for score in comparison.artifacts])
     public = {
         "source": without_locations(comparison.source),
@@ -70,20 +70,27 @@ def _public_names(locations: Sequence[str]) -> dict[str, str]:
 
 
 def figures_section(comparison: Comparison) -> Section:
+    """Show the table of figures, with the closest artifact first."""
     scores = sorted(comparison.artifacts, key=lambda score: score.kl)
     rows = figure_rows(scores)
     if not comparison.passed:
         rows.append(("Checks failed", *("; ".join(score.failures) for score in scores)))
     note = f"Measured {scored_on(comparison)}. {how_scored(comparison)} KL is in nats per token."
-    note += f" {in_use(scores[0])}" * (len(scores) == 1)
+    if len(scores) == 1:
+        note += f" {in_use(scores[0])}"
     return Section("What was lost", note, [Table(("", *(score.artifact for score in scores)), rows)])
 
 
 def answers_section(comparison: Comparison) -> Section | None:
+    """Show the greedy answers side by side, if they were compared."""
     if not (each := [score.answers.pairs for score in comparison.artifacts if score.answers]):
         return None
     rows = [
-        (pairs[0].question, pairs[0].source, *("The same" if own.parts_at is None else own.artifact for own in pairs))
+        (
+            pairs[0].question,
+            pairs[0].source,
+            *("The same" if pair.parts_at is None else pair.artifact for pair in pairs),
+        )
         for pairs in zip(*each, strict=True)
     ]
     titles = ("Question", "Source", *(score.artifact for score in comparison.artifacts))
@@ -91,6 +98,7 @@ def answers_section(comparison: Comparison) -> Section | None:
 
 
 def positions_section(comparison: Comparison) -> Section | None:
+    """Chart the KL against the position in the window."""
     lines = [
         Series(s.artifact, [(int(span.partition("-")[2]) + 1, kl) for span, kl in s.kl_by_position.items()], dots=True)
         for s in comparison.artifacts
@@ -101,6 +109,7 @@ def positions_section(comparison: Comparison) -> Section | None:
 
 
 def layers_section(comparison: Comparison | None, breakdowns: Mapping[str, Breakdown]) -> Section | None:
+    """Chart each layer's predicted loss, routing agreement and drift."""
     scores = comparison.artifacts if comparison else []
     kl = [Series(name, _by_layer(breakdown.losses.items()), dots=True) for name, breakdown in breakdowns.items()]
     drift = [Series(s.artifact, [(n, 100 * x) for n, x in enumerate(s.drift_by_layer)], dots=True) for s in scores]
@@ -116,6 +125,7 @@ def layers_section(comparison: Comparison | None, breakdowns: Mapping[str, Break
 
 
 def maps_section(title: str, breakdown: Breakdown) -> Section:
+    """Show one artifact's bits and predicted loss by layer and role."""
     panels = [bits_map("Bits per weight", breakdown.items), loss_map("Share of the predicted KL, %", breakdown.losses)]
     return Section(title, "" if panels[1] else "There are no figures for the loss of single tensors.", panels)
 

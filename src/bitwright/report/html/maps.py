@@ -1,4 +1,4 @@
-"""Heat maps: a figure by layer and role, and tokens by layer and expert."""
+"""Lay out heat maps: a figure by layer and role, and tokens by layer and expert."""
 
 import math
 import re
@@ -18,6 +18,8 @@ Place = tuple[int | None, str]  # layer, column
 
 @dataclass(frozen=True)
 class LayerMap:
+    """A layer map has a row for each layer, and a column for each role or projection."""
+
     title: str
     columns: Sequence[str]
     #: Per layer its name, and per column a text and a shade, or None.
@@ -29,6 +31,8 @@ class LayerMap:
 
 @dataclass(frozen=True)
 class ExpertMap:
+    """An expert map shows how many calibration tokens reached each expert of each layer."""
+
     tokens: Mapping[int, Sequence[int]]
     kind = "experts"
 
@@ -37,14 +41,14 @@ class ExpertMap:
         return max(map(len, self.tokens.values()))
 
     def shades(self, layer: int) -> list[int | None]:
-        """From 1/16 of the layer's mean to 16 times it. None for an expert that saw nothing."""
+        """Shade each expert from 1/16 of the layer's mean to 16 times it. One that saw no token gets None."""
         counts = self.tokens[layer]
         mean = sum(counts) / len(counts)
         return [_shade(0.5 + math.log2(count / mean) / 8) if count else None for count in counts]
 
 
 def place_of(name: str, role: str) -> Place:
-    """Matrices get a column for each projection, and other tensors one for their role."""
+    """Return a tensor's layer and column. Each projection has a column, and other tensors have their role's."""
     layer = None if role in (Role.VISION, Role.AUDIO, Role.MTP) else layer_of(name)
     if role not in QUANTIZABLE or layer is None:
         return layer, role
@@ -53,6 +57,7 @@ def place_of(name: str, role: str) -> Place:
 
 
 def bits_map(title: str, items: Iterable[Item]) -> LayerMap | None:
+    """Return the map of bits per weight, or None if no tensor has a known size."""
     nbytes: dict[Place, float] = defaultdict(float)
     parameters: dict[Place, int] = defaultdict(int)
     for item in items:
@@ -65,7 +70,7 @@ def bits_map(title: str, items: Iterable[Item]) -> LayerMap | None:
 
 
 def loss_map(title: str, losses: Mapping[Place, float]) -> LayerMap | None:
-    """Each place's share of the loss, in percent."""
+    """Return the map of each place's share of the loss, in percent."""
     positive = {place: loss for place, loss in losses.items() if loss > 0}
     total, most = sum(positive.values()), max(positive.values(), default=0)
     return _layer_map(title, positive, lambda x: (f"{100 * x / total:.2f}", _shade(1 + math.log10(x / most) / 2)))

@@ -1,4 +1,4 @@
-"""The page that each output holds."""
+"""Build the report that each output holds."""
 
 import math
 from collections import defaultdict
@@ -24,6 +24,7 @@ _STEPS = (-2, -1, 0, 1, 2, 5)
 
 
 def output_page(plan: Plan, manifest: Manifest, notes: Sequence[str] = ()) -> str:
+    """Return the HTML of an output's report. `notes` are the notices that still hold for it."""
     comparison = manifest.comparison
     figures = {"Size": format_size(manifest.bytes), "Bits per weight": f"{manifest.bpw:.3f}"}
     if comparison:
@@ -56,6 +57,7 @@ def _memory(plan: Plan) -> Section | None:
 
 
 def _curve(plan: Plan) -> Section | None:
+    """Show what other sizes would lose, as the plan predicts it."""
     curve = [(nbytes, loss) for nbytes, loss in plan.curve if loss > 0]
     if len(curve) < 2 or not plan.predicted_loss:
         return None
@@ -65,7 +67,8 @@ def _curve(plan: Plan) -> Section | None:
         Series("This plan", [(plan.bytes / unit, plan.predicted_loss)], line=False, dots=True),
     ]
     sizes, losses = zip(*curve, strict=True)
-    step, rows = 10 ** round(math.log10(plan.bytes / 10)), []
+    step = 10 ** round(math.log10(plan.bytes / 10))
+    rows = []
     for nbytes in (plan.bytes + count * step for count in _STEPS):
         if sizes[0] <= nbytes <= sizes[-1]:
             loss = plan.predicted_loss if nbytes == plan.bytes else math.exp(np.interp(nbytes, sizes, np.log(losses)))
@@ -81,12 +84,13 @@ def _curve(plan: Plan) -> Section | None:
 
 
 def _experts(plan: Plan, manifest: Manifest) -> Section | None:
+    """Show how many calibration tokens reached each expert."""
     layers = {t.name: t.layer for t in plan.tensors if t.role is Role.EXPERT and t.name.endswith("down_proj.weight")}
     tokens: dict[int, list[int]] = defaultdict(list)
     for part in (part for tensor in manifest.tensors for part in tensor.parts):
         if (layer := layers.get(part.planned)) is not None and part.tokens:
             tokens[layer] += part.tokens
-    counts = [count for own in tokens.values() for count in own]
+    counts = [count for layer_counts in tokens.values() for count in layer_counts]
     if not any(counts):
         return None
     note = (

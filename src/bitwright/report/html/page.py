@@ -12,6 +12,8 @@ from bitwright.report.text import printable
 
 @dataclass(frozen=True)
 class Table:
+    """A table is a panel of headings and rows."""
+
     headings: Sequence[str]
     rows: Sequence[Sequence[object]]
     #: The columns that are aligned to the left.
@@ -21,6 +23,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Section:
+    """A section has a title, a note and some panels. Panels that are None are left out."""
+
     title: str
     note: str
     panels: Sequence[Table | Chart | LayerMap | ExpertMap | None] = ()
@@ -37,10 +41,11 @@ _TEMPLATES = Environment(
 
 
 def render_page(title: str, summary: str, figures: dict[str, str], sections: Sequence[Section | None]) -> str:
+    """Return the HTML of a page, with its headline figures at the top."""
     page = _TEMPLATES.get_template("page.html")
     return page.render(title=title, summary=summary, figures=figures, sections=filter(None, sections))
 
 
 def render_chart(chart: Chart) -> str:
-    """A chart as an SVG file of its own."""
+    """Return a chart as an SVG file of its own."""
     return _TEMPLATES.get_template("chart.svg").render(panel=chart, standalone=True)
