@@ -3,7 +3,7 @@
 import torch
 
 from bitwright.solver import solver
-from bitwright.solver.groups import BlockLDL
+from bitwright.solver.hessian import BlockLDL
 
 
 def solve(W, H, order, grid, descents):
@@ -62,10 +62,10 @@ def _polish(W, H, levels, scale, bias, grid):
 
 
 def _refit(W, H, levels, scale, bias, grid):
-    free = grid.anchor is None
-    A = torch.stack([levels, torch.ones_like(levels)] if free else [levels - grid.anchor], -1)
+    free = grid.zero_point is None
+    A = torch.stack([levels, torch.ones_like(levels)] if free else [levels - grid.zero_point], -1)
     new_scale = grid.store(torch.linalg.solve(A.mT @ H @ A, A.mT @ H @ W[..., None])[:, 0]).double()
     best_bias = ((W - levels * new_scale) @ H).sum(-1, keepdim=True) / H.sum()
-    new_bias = grid.store(best_bias).double() if free else -grid.anchor * new_scale
+    new_bias = grid.store(best_bias).double() if free else -grid.zero_point * new_scale
     better = _loss(W - _values(levels, new_scale, new_bias), H) < _loss(W - _values(levels, scale, bias), H)
     return new_scale.where(better[:, None], scale), new_bias.where(better[:, None], bias)

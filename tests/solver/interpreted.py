@@ -11,7 +11,7 @@ from triton.runtime import interpreter
 
 from bitwright.codecs.scalar import Scalar
 from bitwright.solver import solver
-from bitwright.solver.groups import BlockLDL
+from bitwright.solver.hessian import BlockLDL
 from bitwright.solver.kernels import cpu
 from bitwright.solver.kernels.lanes import WARP
 from bitwright.solver.kernels.work import addressed

@@ -8,15 +8,15 @@ import pytest
 SOLVE = """
 import hashlib, torch
 from bitwright.codecs.scalar import Scalar
-from bitwright.solver.groups import GroupMetric
+from bitwright.solver.hessian import BlockLDL
 from bitwright.codecs.floats import E2M1
 from bitwright.solver.solver import solve
 
 torch.manual_seed(0)
 torch.set_num_threads(1)
 W, x = torch.randn(1, 256, 128), torch.randn(1, 400, 128)
-for grid in (Scalar(4, 64, torch.float32), Scalar(4, 32, torch.float32, E2M1, anchor=0, size=len(E2M1))):
-    rounded, _ = solve(W, GroupMetric.of(x.mT @ x, grid.group), grid, 1, 8)
+for grid in (Scalar(4, 64, torch.float32), Scalar(4, 32, torch.float32, E2M1, zero_point=0, size=len(E2M1))):
+    rounded, _ = solve(W, BlockLDL.of(x.mT @ x, grid.group), grid, 1, 8)
     print(hashlib.sha256(rounded.decode().numpy()).hexdigest())
 assert torch.get_num_threads() == 1
 """

@@ -5,16 +5,15 @@ import torch
 from bitwright.codecs.ggml import ggml_codec
 from bitwright.codecs.scalar import Mxfp4, Scalar, Ternary
 from bitwright.solver.basis import Basis, hadamard, random_signs
-from bitwright.solver.groups import BlockLDL
-from bitwright.solver.hessian import DAMPING, FLATTENING, factor, regularize
+from bitwright.solver.hessian import DAMPING, FLATTENING, BlockLDL, factor, regularize
 from bitwright.solver.placement import cuda_failure, solver_device
 from bitwright.solver.rows import row_metric, solve_rows
 from bitwright.solver.solver import solve
 
 GRIDS = {
-    "symmetric": Scalar(4, 32, torch.float16, anchor=8),
+    "symmetric": Scalar(4, 32, torch.float16, zero_point=8),
     "ternary": Ternary(2, 32, torch.float16),
-    "codebook": Scalar(2, 32, torch.float16, (-127.0, -38.0, 38.0, 127.0), anchor=0),
+    "codebook": Scalar(2, 32, torch.float16, (-127.0, -38.0, 38.0, 127.0), zero_point=0),
     "mxfp4": Mxfp4(),
     "affine": Scalar(3, 32, torch.bfloat16),
 }
@@ -123,7 +122,7 @@ def test_an_indefinite_hessian_falls_back_alone():
     H[1, 0, 1] = H[1, 1, 0] = 100.0
     metric = BlockLDL.of(H, 32)
     assert metric.failed.tolist() == [False, True]
-    assert not metric.feedback[1].any() and metric.feedback[0].any()
+    assert not metric.inner_feedback[1].any() and metric.inner_feedback[0].any()
     assert (solve(W, metric, Scalar(4, 32, torch.float32))[0].decode() - W).norm() < 0.15 * W.norm()
 
 

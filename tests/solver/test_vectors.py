@@ -5,8 +5,7 @@ import torch
 
 from bitwright.codecs.ggml import ggml_codec
 from bitwright.codecs.scheme import CODEBOOKS
-from bitwright.solver.groups import BlockLDL
-from bitwright.solver.hessian import regularize
+from bitwright.solver.hessian import BlockLDL, regularize
 from bitwright.solver.vectors import solve_vectors
 
 
@@ -41,7 +40,7 @@ def test_feedback_and_descents_lower_the_loss_that_is_reported(kind):
     codec, W = ggml_codec(kind), torch.randn(2, 40, 512)
     x = torch.randn(2, 1500, 512) @ (torch.randn(512, 512) * torch.arange(1, 513)[:, None] ** -0.6)
     H = regularize(x.mT @ x, torch.tensor([10**6, 10**6]))
-    metric, losses = BlockLDL.of(H, codec.group, run=codec.run), []
+    metric, losses = BlockLDL.of(H, codec.group, vector_dim=codec.vector_dim), []
     for own, descents in ((BlockLDL.diagonal(H.diagonal(dim1=1, dim2=2)), 0), (metric, 0), (metric, 4)):
         rounded, reported = solve_vectors(W, own, codec.book, descents)
         E = W - rounded.decode()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.floats import E4M3, E4M3_ASCENDING, E4M3_MAX, e4m3_bytes
 from bitwright.solver.grid import Grid, QuantizedTensor, Storage
-from bitwright.solver.groups import BlockLDL
+from bitwright.solver.hessian import BlockLDL
 from bitwright.solver.solver import solve
 
 _GROUP = 16
@@ -69,7 +69,7 @@ class _Bytewide(Codec):
         return stored.where(stored >= wanted, stored.nextafter(2 * stored)).float()
 
     def search(
-        self, W: Tensor, outer: Tensor, *, metric: BlockLDL, descents: int = 0, trials: int = 0
+        self, W: Tensor, outer: Tensor, metric: BlockLDL, descents: int = 0, trials: int = 0
     ) -> tuple[QuantizedTensor, Tensor]:
         if metric.forward:
             units = torch.stack([outer, torch.zeros_like(outer)], -1)
@@ -93,7 +93,7 @@ class _Bytewide(Codec):
 class Fp8(_Bytewide):
     """A code is the float's byte."""
 
-    _grid = _Fixed(8, _GROUP, torch.float32, E4M3_ASCENDING, anchor=0, size=len(E4M3_ASCENDING))
+    _grid = _Fixed(8, _GROUP, torch.float32, E4M3_ASCENDING, zero_point=0, size=len(E4M3_ASCENDING))
 
     def _nearest(self, steps: Tensor, scales: Tensor) -> QuantizedTensor:
         codes = steps.clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
@@ -109,7 +109,7 @@ class Fp8(_Bytewide):
 class Int8(_Bytewide):
     """A code is the integer plus 128. The search leaves out −128, which some kernels cannot negate."""
 
-    _grid = _Fixed(8, _GROUP, torch.float32, anchor=127, size=255)
+    _grid = _Fixed(8, _GROUP, torch.float32, zero_point=127, size=255)
 
     def _nearest(self, steps: Tensor, scales: Tensor) -> QuantizedTensor:
         return self._found(steps.round_().clamp_(-127, 127).add_(127).to(torch.uint8), scales)

@@ -13,7 +13,7 @@ from torch import Tensor
 from bitwright.codecs.codec import Codec, Tensors, Tuning
 from bitwright.codecs.packing import pack_bits
 from bitwright.solver.grid import QuantizedTensor, reciprocal
-from bitwright.solver.groups import BlockLDL
+from bitwright.solver.hessian import BlockLDL
 from bitwright.solver.kernels.vectors import RUN
 from bitwright.solver.vectors import Codebook, solve_vectors
 
@@ -92,7 +92,7 @@ TYPES: dict[str, tuple[dict[str, Any], Callable[[_Fields], list[Tensor]]]] = {
 class GgmlCodebook(Codec):
     """Its one part is uint8 [..., rows, bytes per row]."""
 
-    run = RUN
+    vector_dim = RUN
 
     def __init__(self, name: str) -> None:
         self.name, self.group, self._type = name, TYPES[name][0]["group"], getattr(quants, name)
@@ -106,7 +106,7 @@ class GgmlCodebook(Codec):
         return int(math.prod(shape) // _BLOCK * self._type.type_size)
 
     def search(
-        self, W: Tensor, outer: Tensor, *, metric: BlockLDL, descents: int = 0, trials: int = 0
+        self, W: Tensor, outer: Tensor, metric: BlockLDL, descents: int = 0, trials: int = 0
     ) -> tuple[QuantizedTensor, Tensor]:
         return solve_vectors(W, metric, self.book, descents)
 

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 from torch import Tensor
 
 from bitwright.solver.grid import QuantizedTensor
-from bitwright.solver.groups import BlockLDL
+from bitwright.solver.hessian import BlockLDL
 
 Tensors = dict[str, Tensor]
 
@@ -24,11 +24,15 @@ class Codec(ABC):
     #: How many consecutive columns the metric must keep together.
     group: int
     #: How many of them are rounded as one, and so must keep their order.
-    run: ClassVar[int] = 1
+    vector_dim: ClassVar[int] = 1
     #: Whether the weights of a diagonal metric can change what `search` gives.
     searches_grids = True
     #: Whether its outer scale is one for a whole matrix. Matrices that must share it take the least of theirs.
     has_global_scale = False
+
+    @property  # SHIM
+    def run(self) -> int:  # SHIM
+        return self.vector_dim  # SHIM
 
     @abstractmethod
     def nbytes(self, shape: tuple[int, ...]) -> int:
@@ -40,7 +44,7 @@ class Codec(ABC):
 
     @abstractmethod
     def search(
-        self, W: Tensor, outer: Tensor, *, metric: BlockLDL, descents: int = 0, trials: int = 0
+        self, W: Tensor, outer: Tensor, metric: BlockLDL, descents: int = 0, trials: int = 0
     ) -> tuple[QuantizedTensor, Tensor]:
         """Round some rows, given their outer scales, as `solver.solve` does. Also returns each row's e H eᵀ."""
 

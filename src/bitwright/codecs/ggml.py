@@ -70,7 +70,7 @@ class _KQuant(Ggml):
 
     @property
     def unnested(self) -> Grid:
-        return Grid(self.bits, self.group, torch.float32, self.levels, self.anchor)
+        return Grid(self.bits, self.group, torch.float32, self.levels, self.zero_point)
 
     def storage(self) -> Storage:
         return super().storage()._replace(lowest=self.lowest, highest=self.highest)
@@ -80,7 +80,7 @@ class _KQuant(Ggml):
 
     def units(self, scales: Tensor, biases: Tensor) -> Tensor:
         d = self._unit(scales)
-        return torch.stack([d, self._unit(-biases) if self.anchor is None else 0 * d], -1)
+        return torch.stack([d, self._unit(-biases) if self.zero_point is None else 0 * d], -1)
 
     @property
     def tuning(self) -> Tuning:
@@ -91,7 +91,7 @@ class _KQuant(Ggml):
         outer = self._stored(rounded.outer * gains[..., None])
         ratios = (outer * reciprocal(rounded.outer)).repeat_interleave(self.block // self.group, -2)
         scales = rounded.scales * ratios[..., 0]
-        biases = rounded.biases * ratios[..., 1] if self.anchor is None else -self.anchor * scales
+        biases = rounded.biases * ratios[..., 1] if self.zero_point is None else -self.zero_point * scales
         return replace(rounded, scales=scales, biases=biases, outer=outer)
 
     def _unit(self, values: Tensor) -> Tensor:
@@ -152,22 +152,22 @@ def _trits(q: Tensor, count: int) -> Tensor:
     return ((numbers * 256 + 242) // 243).to(torch.uint8)
 
 
-_TERNARY = Ggml(2, 256, _HALF, anchor=1, signed=False, size=3)
+_TERNARY = Ggml(2, 256, _HALF, zero_point=1, signed=False, size=3)
 #: Per type: its grid, and the parts of a block in order.
 _TYPES: dict[str, tuple[Ggml, Callable[[_Fields], list[Tensor]]]] = {
-    "Q4_0": (Ggml(4, 32, _HALF, anchor=8), lambda f: [f.d, _planes(f.q, 4, 16)]),
+    "Q4_0": (Ggml(4, 32, _HALF, zero_point=8), lambda f: [f.d, _planes(f.q, 4, 16)]),
     "Q4_1": (Ggml(4, 32, _HALF), lambda f: [f.d, f.offset, _planes(f.q, 4, 16)]),
-    "Q5_0": (Ggml(5, 32, _HALF, anchor=16), lambda f: [f.d, _planes(f.q >> 4, 1, 1), _planes(f.q, 4, 16)]),
+    "Q5_0": (Ggml(5, 32, _HALF, zero_point=16), lambda f: [f.d, _planes(f.q >> 4, 1, 1), _planes(f.q, 4, 16)]),
     "Q5_1": (Ggml(5, 32, _HALF), lambda f: [f.d, f.offset, _planes(f.q >> 4, 1, 1), _planes(f.q, 4, 16)]),
     # From −127 to 127: some kernels negate a code, which −128 would not survive.
-    "Q8_0": (Ggml(8, 32, _HALF, anchor=127, size=255), lambda f: [f.d, f.q - 127]),
-    "IQ4_NL": (Ggml(4, 32, _HALF, _IQ4, anchor=0), lambda f: [f.d, _planes(f.q, 4, 16)]),
-    "Q1_0": (Ggml(1, 128, _HALF, (-1.0, 1.0), anchor=0, signed=False), lambda f: [f.d, pack_bits(f.q, 1)]),
+    "Q8_0": (Ggml(8, 32, _HALF, zero_point=127, size=255), lambda f: [f.d, f.q - 127]),
+    "IQ4_NL": (Ggml(4, 32, _HALF, _IQ4, zero_point=0), lambda f: [f.d, _planes(f.q, 4, 16)]),
+    "Q1_0": (Ggml(1, 128, _HALF, (-1.0, 1.0), zero_point=0, signed=False), lambda f: [f.d, pack_bits(f.q, 1)]),
     "TQ2_0": (_TERNARY, lambda f: [_planes(f.q, 2, 32), f.d]),
     "TQ1_0": (_TERNARY, lambda f: [_trits(f.q[:, :160], 5), _trits(f.q[:, 160:240], 5), _trits(f.q[:, 240:], 4), f.d]),
     "Q2_K": (_KQuant(2, 16, _HALF, highest=15), lambda f: [f.i | (f.j << 4), _planes(f.q, 2, 32), f.d, f.offset]),
     "Q3_K": (
-        _KQuant(3, 16, _HALF, lowest=-32, highest=31, anchor=4),
+        _KQuant(3, 16, _HALF, lowest=-32, highest=31, zero_point=4),
         lambda f: [
             _planes(f.q >> 2, 1, 32),
             _planes(f.q, 2, 32),
@@ -182,11 +182,11 @@ _TYPES: dict[str, tuple[Ggml, Callable[[_Fields], list[Tensor]]]] = {
         lambda f: [f.d, f.offset, *_six_bit_pairs(f.i, f.j), _planes(f.q >> 4, 1, 32), _planes(f.q, 4, 32)],
     ),
     "Q6_K": (
-        _KQuant(6, 16, _HALF, lowest=-128, highest=127, anchor=32),
+        _KQuant(6, 16, _HALF, lowest=-128, highest=127, zero_point=32),
         lambda f: [_planes(f.q, 4, 64), _planes(f.q >> 4, 2, 32), f.i, f.d],
     ),
     "IQ4_XS": (
-        _KQuant(4, 32, _HALF, _IQ4, lowest=-32, highest=31, anchor=0),
+        _KQuant(4, 32, _HALF, _IQ4, lowest=-32, highest=31, zero_point=0),
         lambda f: [f.d, _planes((f.i + 32) >> 4, 2, 1), _planes(f.i + 32, 4, 1), _planes(f.q, 4, 16)],
     ),
 }

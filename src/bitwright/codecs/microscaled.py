@@ -11,7 +11,7 @@ from bitwright.codecs.floats import E2M1, E4M3, E4M3_ASCENDING, E4M3_MAX, e4m3_b
 from bitwright.codecs.packing import pack_bits
 from bitwright.codecs.scalar import Mxfp4, Scalar
 from bitwright.solver.grid import QuantizedTensor, Storage
-from bitwright.solver.groups import BlockLDL
+from bitwright.solver.hessian import BlockLDL
 from bitwright.solver.solver import solve
 
 _LEAST_SCALE = 2.0**-9
@@ -30,7 +30,7 @@ class Nvfp4(Scalar):
     group: int = 16
     dtype: torch.dtype = torch.float8_e4m3fn
     levels: tuple[float, ...] = E2M1
-    anchor: int = 0
+    zero_point: int = 0
     signed: bool = False
     size: int = len(E2M1)
     #: Whether each matrix stores a g. Otherwise it is 1.
@@ -47,7 +47,7 @@ class Nvfp4(Scalar):
         return g[:, None, None].expand(-1, W.shape[1], 1)
 
     def search(
-        self, W: Tensor, outer: Tensor, *, metric: BlockLDL, descents: int = 0, trials: int = 0
+        self, W: Tensor, outer: Tensor, metric: BlockLDL, descents: int = 0, trials: int = 0
     ) -> tuple[QuantizedTensor, Tensor]:
         g = outer.where(outer > 0, 1.0)
         rounded, loss = solve(W * g, metric, self, descents, trials)
@@ -94,7 +94,7 @@ class Mxfp8(Mxfp4):
     size: int = len(E4M3_ASCENDING)
 
     def search(
-        self, W: Tensor, outer: Tensor, *, metric: BlockLDL, descents: int = 0, trials: int = 0
+        self, W: Tensor, outer: Tensor, metric: BlockLDL, descents: int = 0, trials: int = 0
     ) -> tuple[QuantizedTensor, Tensor]:
         rounded, loss = solve(W, metric, self, descents, trials)
         return replace(rounded, codes=e4m3_bytes(rounded.codes), levels=E4M3), loss

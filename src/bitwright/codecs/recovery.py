@@ -20,7 +20,7 @@ _COARSE = 16  # steps: a wide grid is first tried as a 4-bit one, which most sou
 
 def recover(W: Tensor, grid: Grid) -> QuantizedTensor | None:
     """W [..., columns] on `grid`, if every group is on it but for the rounding of floats."""
-    levels = torch.tensor(grid.levels or range(grid.top + 1)).float() - (grid.anchor or 0)
+    levels = torch.tensor(grid.levels or range(grid.top + 1)).float() - (grid.zero_point or 0)
     places, groups, pieces = levels[levels != 0], W.reshape(-1, grid.group), []
     tries = [places[places.abs() <= _COARSE], places] if len(places) > 2 * _COARSE else [places]
     for piece in groups.tensor_split(list(range(_PROBE_GROUPS, len(groups), _PIECE_ELEMENTS // grid.group))):
@@ -34,9 +34,9 @@ def recover(W: Tensor, grid: Grid) -> QuantizedTensor | None:
 def _recover_groups(w: Tensor, grid: Grid, levels: Tensor, places: Tensor) -> QuantizedTensor | None:
     """For groups [count, group] whose extreme is at one of `places` among the `levels`."""
     gap, extreme = levels.diff().min(), w.gather(1, w.abs().argmax(1, keepdim=True))
-    origin = w.amin(1, keepdim=True) if grid.anchor is None else torch.zeros_like(extreme)
+    origin = w.amin(1, keepdim=True) if grid.zero_point is None else torch.zeros_like(extreme)
     x = w - origin
-    scales = (x.amax(1, keepdim=True) if grid.anchor is None else extreme) / places
+    scales = (x.amax(1, keepdim=True) if grid.zero_point is None else extreme) / places
     scales = scales if grid.signed else scales.abs()
     each = (x * inverse[..., None] for inverse in reciprocal(scales).T.split(max(1, _PIECE_ELEMENTS // x.numel())))
     distances = torch.cat([_rms(steps.sub_(_nearest(steps, levels, grid))) for steps in each])[..., 0].T / gap
@@ -45,12 +45,12 @@ def _recover_groups(w: Tensor, grid: Grid, levels: Tensor, places: Tensor) -> Qu
 
     # Of grids that fit alike, the coarsest comes first.
     ranked = scales.gather(1, (distances + 1e-5 * places.abs()).argsort(dim=1, stable=True)[:, :_FITS])
-    noise = _float_error(w, x if grid.anchor is None else origin)
+    noise = _float_error(w, x if grid.zero_point is None else origin)
     errors = _STORED_ERROR * extreme.abs() + grid.storage().least
     best, found, left = torch.zeros(len(w), grid.group + 2), torch.zeros(len(w), dtype=torch.bool), torch.arange(len(w))
     for scale in ranked.split(1, 1):
         q = _nearest(x[left] * reciprocal(scale[left]), levels, grid)
-        slope, bias = _regress(w[left], q, scale[left], origin[left], free=grid.anchor is None)
+        slope, bias = _regress(w[left], q, scale[left], origin[left], free=grid.zero_point is None)
         on_grid = _rms(w[left] - q * slope - bias) <= noise[left].minimum(_NEAR * gap * slope.abs())
         q, slope, bias = _stored(q, slope, bias, grid)
         error = _rms(w[left] - q * slope - bias)
@@ -61,7 +61,7 @@ def _recover_groups(w: Tensor, grid: Grid, levels: Tensor, places: Tensor) -> Qu
         if not len(left):
             break
     q, slope, bias = best.split([grid.group, 1, 1], 1)
-    codes, biases = torch.bucketize(q.contiguous(), levels).to(torch.uint8), bias - (grid.anchor or 0) * slope
+    codes, biases = torch.bucketize(q.contiguous(), levels).to(torch.uint8), bias - (grid.zero_point or 0) * slope
     return QuantizedTensor(codes, slope.contiguous(), biases, grid.levels) if found.all() else None
 
 
@@ -95,7 +95,7 @@ def _regress(w: Tensor, q: Tensor, scale: Tensor, bias: Tensor, *, free: bool) -
 
 def _stored(q: Tensor, scale: Tensor, bias: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor]:
     """Where the bias is free, code 0 may be any level at or beyond either end. Take the one that is stored best."""
-    if grid.anchor is not None:
+    if grid.zero_point is not None:
         return q, grid.store(scale), bias
     span, stored = q.amax(1, keepdim=True), grid.store(scale)
     bias = bias + (scale - stored) * q.mean(1, keepdim=True)

@@ -12,7 +12,7 @@ from bitwright.codecs.packing import pack_bits, pack_trits
 from bitwright.codecs.recovery import recover
 from bitwright.codecs.scheme import TERNARY_BYTES, TERNARY_GROUP
 from bitwright.solver.grid import Grid, QuantizedTensor, Storage
-from bitwright.solver.groups import BlockLDL
+from bitwright.solver.hessian import BlockLDL
 from bitwright.solver.solver import solve
 
 _MOST_TUNED_BITS = 6
@@ -26,26 +26,26 @@ class Scalar(Grid, Codec):
 
     @property
     def group_bytes(self) -> int:
-        return self.group * self.bits // 8 + self.dtype.itemsize * (2 if self.anchor is None else 1)
+        return self.group * self.bits // 8 + self.dtype.itemsize * (2 if self.zero_point is None else 1)
 
     def search(
-        self, W: Tensor, outer: Tensor, *, metric: BlockLDL, descents: int = 0, trials: int = 0
+        self, W: Tensor, outer: Tensor, metric: BlockLDL, descents: int = 0, trials: int = 0
     ) -> tuple[QuantizedTensor, Tensor]:
         return solve(W, metric, self, descents, trials)
 
     def encode(self, rounded: QuantizedTensor) -> Tensors:
         parts = {"codes": pack_bits(rounded.codes, self.bits), "scales": rounded.scales.to(self.dtype)}
-        return parts | ({"biases": rounded.biases.to(self.dtype)} if self.anchor is None else {})
+        return parts | ({"biases": rounded.biases.to(self.dtype)} if self.zero_point is None else {})
 
     @property
     def tuning(self) -> Tuning | None:
         gains = self.bits <= _MOST_TUNED_BITS and self.dtype.itemsize > 1
-        return Tuning(self.group, self.anchor is None) if gains else None
+        return Tuning(self.group, self.zero_point is None) if gains else None
 
     def tuned(self, rounded: QuantizedTensor, gains: Tensor, offsets: Tensor | None = None) -> QuantizedTensor:
         scales = self.store(rounded.scales * gains)
-        if self.anchor is not None:
-            return replace(rounded, scales=scales, biases=-self.anchor * scales)
+        if self.zero_point is not None:
+            return replace(rounded, scales=scales, biases=-self.zero_point * scales)
         middle = (rounded.biases + self.top / 2 * rounded.scales) * gains + (0 if offsets is None else offsets)
         return replace(rounded, scales=scales, biases=self.store(middle - self.top / 2 * scales))
 
@@ -54,7 +54,7 @@ class Scalar(Grid, Codec):
 
     def holds(self, rounded: QuantizedTensor) -> bool:
         scales, codes = self.store(rounded.scales.clamp_min(self.storage().lowest)), rounded.codes
-        biases = self.store(rounded.biases) if self.anchor is None else -self.anchor * scales
+        biases = self.store(rounded.biases) if self.zero_point is None else -self.zero_point * scales
         same_grid = codes.shape[-1] == self.group * scales.shape[-1] and rounded.levels == self.levels
         same_lines = scales.equal(rounded.scales) and biases.equal(rounded.biases)
         return same_grid and same_lines and int(codes.max()) <= self.top and not self.unnested
@@ -62,7 +62,7 @@ class Scalar(Grid, Codec):
 
 @dataclass(frozen=True)
 class Ternary(Scalar):
-    anchor: int = 1
+    zero_point: int = 1
     signed: bool = False
     size: int = 3
 
@@ -82,7 +82,7 @@ class Mxfp4(Scalar):
     group: int = 32
     dtype: torch.dtype = torch.uint8
     levels: tuple[float, ...] = E2M1
-    anchor: int = 0
+    zero_point: int = 0
     signed: bool = False
     size: int = len(E2M1)
 

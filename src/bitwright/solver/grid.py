@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -77,12 +77,17 @@ class Grid:
     dtype: torch.dtype
     #: Ascending. None for evenly spaced levels, which are the codes themselves.
     levels: tuple[float, ...] | None = None
-    #: The level whose value is always zero, so that bias = −anchor · scale. None where the bias is free.
-    anchor: int | None = None
+    #: The level whose value is always zero, so that bias = −zero_point · scale. None where the bias is free.
+    zero_point: int | None = None
     #: Whether a scale may be negative.
     signed: bool = True
     #: How many codes there are, where some go unused.
     size: int | None = None
+    anchor: int | None = field(default=None, kw_only=True, compare=False)  # SHIM
+
+    def __post_init__(self) -> None:  # SHIM
+        if self.anchor is not None:  # SHIM
+            object.__setattr__(self, "zero_point", self.anchor)  # SHIM
 
     @property
     def top(self) -> int:
@@ -92,8 +97,8 @@ class Grid:
     def ends(self) -> list[float]:
         """The outermost levels, from the anchor. Two only where a negative scale gives another grid."""
         levels = self.levels or range(self.top + 1)
-        high, low = (level - (self.anchor or 0) for level in (levels[-1], levels[0]))
-        return [high, low] if self.anchor is not None and self.signed and high != -low else [high]
+        high, low = (level - (self.zero_point or 0) for level in (levels[-1], levels[0]))
+        return [high, low] if self.zero_point is not None and self.signed and high != -low else [high]
 
     @property
     def spacing(self) -> tuple[float, float]:
@@ -124,7 +129,7 @@ class Grid:
 
         With a free bias, the group is given in steps from the middle of its range. Otherwise its extreme is 1.
         """
-        if self.anchor is not None:
+        if self.zero_point is not None:
             places = torch.linspace(1 - 1.2 / (self.top + 1), 1 + 4.5 / (self.top + 1), _ANCHORED_STARTS)
             slopes = torch.cat([end * places for end in self.ends])
             return torch.stack([slopes, torch.zeros_like(slopes)], 1)
@@ -135,7 +140,7 @@ class Grid:
 
     def trials(self, count: int) -> Tensor:
         """About `count` grids around a searched one, itself first: a stretch, and a move in steps [count, 2]."""
-        if self.anchor is not None:
+        if self.zero_point is not None:
             changes = (2 * ((0.5 + torch.arange(count) * _GOLDEN) % 1) - 1) * min(0.3, 2 * ANCHORED_REACH / self.top)
             return torch.stack([1 + changes, torch.zeros(count)], 1)
         points = (0.5 + torch.arange(count)[:, None] / torch.tensor([_PLASTIC, _PLASTIC**2])) % 1

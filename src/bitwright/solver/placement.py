@@ -6,7 +6,7 @@ import torch
 
 from bitwright.backend.device import BACKENDS, CPU, is_out_of_memory
 from bitwright.solver.grid import Grid
-from bitwright.solver.groups import BlockLDL
+from bitwright.solver.hessian import BlockLDL
 from bitwright.solver.kernels.vectors import RUN
 from bitwright.solver.solver import solve
 from bitwright.solver.vectors import Codebook, solve_vectors

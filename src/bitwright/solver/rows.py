@@ -5,45 +5,18 @@ problem for the solver, with any grid.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from bitwright.solver.grid import QuantizedTensor
-from bitwright.solver.hessian import between_blocks, factor, regularize
-from bitwright.solver.kernels.lanes import WARP
-
-BLOCKS = 16
-
-
-@dataclass(frozen=True)
-class OutputLDL:
-    """G, for rows that are rounded in `order`."""
-
-    order: Tensor
-    block: int
-    #: [rows, rows] in that order: what each row's target takes of the errors of earlier blocks.
-    shift: Tensor
-    #: [rows] in natural order: the share of a row's loss that later blocks cannot make up for.
-    discount: Tensor
-
-    def to(self, device: torch.device) -> "OutputLDL":
-        return OutputLDL(self.order.to(device), self.block, self.shift.to(device), self.discount)
+from bitwright.solver.hessian import OutputLDL as OutputLDL
+from bitwright.solver.hessian import block_rows as block_rows
+from bitwright.solver.hessian import regularize
 
 
-def row_metric(G: Tensor, tokens: Tensor, *, shrink_more: bool = False) -> OutputLDL:
-    """From a measured G [1, rows, rows]."""
-    metric = factor(regularize(G, tokens, shrink_more=shrink_more))
-    order, block = metric.order[0], block_rows(G.shape[1])
-    shift, within = between_blocks(metric, block)
-    left = torch.cat([own[0].diagonal() for own in within])
-    return OutputLDL(order, block, shift[0], (left / metric.H[0].diagonal())[order.argsort()])
-
-
-def block_rows(rows: int) -> int:
-    """How many of a tile's rows are rounded at once."""
-    return WARP * max(1, round(rows / BLOCKS / WARP))
+def row_metric(G: Tensor, tokens: Tensor, *, shrink_more: bool = False) -> OutputLDL:  # SHIM
+    return OutputLDL.of(regularize(G, tokens, shrink_more=shrink_more))
 
 
 def solve_rows(
@@ -60,7 +33,7 @@ def solve_rows(
     """
     size, block = len(tiles[0][0].order), tiles[0][0].block
     order = torch.stack([torch.stack([tile.order + size * i for i, tile in enumerate(own)]) for own in tiles])
-    shift = torch.stack([tile.shift for own in tiles for tile in own]).view(*order.shape, size)
+    shift = torch.stack([tile.feedback for own in tiles for tile in own]).view(*order.shape, size)
     matrices, blocks = torch.arange(len(W), device=W.device)[:, None], range(0, size, block)
     E, pieces, losses = W[matrices[..., None], order], [], []
     for start in blocks:

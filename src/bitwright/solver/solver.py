@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from bitwright.solver.grid import Grid, QuantizedTensor
-from bitwright.solver.groups import BlockLDL, Coupling
+from bitwright.solver.hessian import BlockLDL, Coupling
 from bitwright.solver.kernels.lanes import LANES, WARP
 from bitwright.solver.kernels.work import DESCENT, NEAREST, SCRATCH, SWEEP, Work
 
@@ -49,7 +49,7 @@ def solve(
     if outer is not None:
         state.nest(outer)
     state.run(NEAREST if metric.forward is None else SWEEP, grid, trials)
-    for _ in range(descents if metric.around else 0):
+    for _ in range(descents if metric.descent else 0):
         state.run(DESCENT, grid, trials=0)
     rounded = replace(state.rounded(), outer=outer).map(lambda field: field.to(W.device))
     return rounded, state.loss[:, : W.shape[1]].clamp_min(0).to(W.device)
@@ -62,7 +62,7 @@ class State(ABC, Generic[Kind]):
         (matrices, self.rows, columns), self.metric, self.grid = W.shape, metric, grid
         # The kernel checks no bounds.
         assert metric.pivots.shape == (matrices, columns) and not columns % grid.group and not grid.group % 4
-        assert metric.feedback is None or metric.feedback.shape[-1] == grid.group
+        assert metric.inner_feedback is None or metric.inner_feedback.shape[-1] == grid.group
         padded, lanes = -(-self.rows // WARP) * WARP, LANES if W.device.type == "cpu" else WARP
         self.W = (W.new_empty if padded == self.rows else W.new_zeros)(matrices, columns, padded)
         for own, w in zip(self.W, W, strict=True):
@@ -86,7 +86,7 @@ class State(ABC, Generic[Kind]):
         """The fields that every kernel takes."""
         tensors = {name: getattr(self, name) for name in ("W", "E", "levels", "grids", "loss", "scratch")}
         sizes = {"rows": self.W.shape[2], "columns": self.W.shape[1], "panel": targets.shape[1]}
-        own = {"targets": targets, "shift": coupling.shift, "blocks": coupling.blocks}
+        own = {"targets": targets, "shift": coupling.feedback, "blocks": coupling.H}
         return tensors | sizes | own | {"step": step, "group": self.grid.group}
 
     def nest(self, outer: Tensor) -> None:
@@ -98,7 +98,7 @@ class State(ABC, Generic[Kind]):
     def run(self, step: int, grid: Kind, trials: int) -> None:
         """Take one step over all the groups."""
         W, E, columns = self.W, self.E, self.W.shape[1]
-        coupling = {SWEEP: self.metric.forward, DESCENT: self.metric.around}.get(step)
+        coupling = {SWEEP: self.metric.forward, DESCENT: self.metric.descent}.get(step)
         panel = min(columns, grid.group * max(1, _PANEL // grid.group)) if coupling else columns
         targets = W.new_empty(len(W), panel, W.shape[2]) if coupling else W
         if step != DESCENT:
@@ -108,9 +108,9 @@ class State(ABC, Generic[Kind]):
         for start in range(0, columns, panel):
             stop = min(columns, start + panel)
             if coupling:
-                own = torch.baddbmm(W[:, start:stop], coupling.shift[:, start:stop, :start], E[:, :start])
+                own = torch.baddbmm(W[:, start:stop], coupling.feedback[:, start:stop, :start], E[:, :start])
                 if step == DESCENT:
-                    own.baddbmm_(coupling.shift[:, start:stop, stop:], E[:, stop:])
+                    own.baddbmm_(coupling.feedback[:, start:stop, stop:], E[:, stop:])
                 targets[:, : stop - start] = own
             launch(start, stop)
 
@@ -144,19 +144,19 @@ class _GridState(State[Grid]):
         return Work(
             **self.places(step, targets, coupling),
             pivots=self.metric.pivots.contiguous(),
-            feedback=coupling.blocks if self.metric.feedback is None else self.metric.feedback,
-            totals=coupling.blocks.sum((2, 3)),
+            feedback=coupling.H if self.metric.inner_feedback is None else self.metric.inner_feedback,
+            totals=coupling.H.sum((2, 3)),
             starts=starts,
             trials=tried,
             codebook=codebook,
             start_count=len(starts),
             trial_count=len(tried),
             level_count=len(codebook),
-            free=grid.anchor is None,
+            free=grid.zero_point is None,
             mirrors=len(grid.ends) > 1,
             nested=self.nested,
             top=grid.top,
-            centre=grid.top / 2 if grid.anchor is None else grid.anchor,
+            centre=grid.top / 2 if grid.zero_point is None else grid.zero_point,
             **grid.storage()._asdict(),
             level_epsilon=spacing[0],
             level_least=spacing[1],

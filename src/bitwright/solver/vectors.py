@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bitwright.solver.grid import QuantizedTensor
-from bitwright.solver.groups import BlockLDL, Coupling
+from bitwright.solver.hessian import BlockLDL, Coupling
 from bitwright.solver.kernels.codewords import TABLE
 from bitwright.solver.kernels.vectors import ROOM, VectorWork
 from bitwright.solver.kernels.work import DESCENT, NEAREST, SWEEP
@@ -75,7 +75,7 @@ def solve_vectors(W: Tensor, metric: BlockLDL, book: Codebook, descents: int = 0
     state, units = _VectorState(own, metric, book), book.units(own)
     state.nest(torch.stack([units, units], -1))
     state.run(NEAREST if metric.forward is None else SWEEP, book, book.top + 1)
-    for _ in range(descents // 2 if metric.around else 0):
+    for _ in range(descents // 2 if metric.descent else 0):
         state.run(DESCENT, book, _DESCENT_TRIALS)
     rounded = replace(state.rounded(), outer=units).map(lambda field: field.to(W.device))
     return rounded, state.loss[:, : W.shape[1]].clamp_min(0).to(W.device)
@@ -87,8 +87,8 @@ class _VectorState(State[Codebook]):
 
     def work(self, step: int, grid: Codebook, trials: int, targets: Tensor, coupling: Coupling) -> VectorWork:
         values, halves, seconds = _tables(grid, self.W.device)
-        assert step == NEAREST or coupling.runs
-        inner, weights = coupling.runs or (coupling.blocks, self.metric.pivots.contiguous())
+        assert step == NEAREST or coupling.vectors
+        inner, weights = coupling.vectors or (coupling.H, self.metric.pivots.contiguous())
         return VectorWork(
             **self.places(step, targets, coupling),
             inner=inner,
