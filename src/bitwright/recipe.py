@@ -5,7 +5,6 @@ Sizes of batches and buffers are not here: they are tuned for speed, and stand b
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 
@@ -18,8 +17,7 @@ class Search(NamedTuple):
     trials: int
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     """The method's constants, in the order of its steps."""
 
     # Measuring: measure/hessians.py
@@ -129,7 +127,7 @@ def varied_recipe(**changes: Any) -> Iterator[None]:
     """
     global _current
     before = _current
-    _current = replace(before, **changes)
+    _current = before._replace(**changes)
     try:
         yield
     finally:
