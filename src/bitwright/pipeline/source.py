@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -22,8 +24,8 @@ from bitwright.model.run.blocks import BlockModel
 from bitwright.model.tiny import check_tiny_model
 from bitwright.model.weights.binding import take_inventory
 from bitwright.model.weights.inventory import LeftOut
-from bitwright.model.weights.loader import Weights
-from bitwright.model.weights.rotation import Rotation, stored_rotations
+from bitwright.model.weights.loader import Transform, Weights
+from bitwright.model.weights.rotation import ResidualRotation, Rotation, stored_rotations
 from bitwright.model.weights.weight import Weight
 from bitwright.pipeline.trial import check_runtime
 from bitwright.progress import Reporter
@@ -52,9 +54,11 @@ class Source:
         adapter: Location | None = None,
         *,
         rotate: bool = False,
+        allow_gguf: bool = False,
+        llama_cpp: str | None = None,
     ) -> None:
         self.location, self.resources, self._reporter = os.fspath(model), resources, reporter
-        self.artifact = open_source(model, adapter)
+        self.artifact = open_source(model, adapter, allow_gguf=allow_gguf, llama_cpp=llama_cpp)
         self.checkpoint = self.artifact.checkpoint
         #: It goes into outputs, so it holds no path and no host.
         self.name = self.checkpoint.store.public_name
@@ -62,6 +66,7 @@ class Source:
         self._side_hashes = hash_side_files(self.checkpoint) if self.checkpoint.store.is_on_disk else None
         self.inventory = take_inventory(self.artifact.config, self.artifact.tensors, no_mtp)
         self._checked = False
+        self.transforms: list[Transform] = []
         if rotate:
             turns = stored_rotations(self.inventory)
             if any(weight.role is Role.MTP for weight in self.inventory.weights.values()):
@@ -69,7 +74,8 @@ class Source:
                     f"{self.name} has multi-token-prediction blocks. They share its head under a norm of their own, so "
                     "they cannot be rotated with it. Add --drop-mtp, or drop --rotate."
                 )
-            self.artifact = replace(self.artifact, turns=turns)
+            self.artifact = Artifact(self.checkpoint, turns)
+            self.transforms.append(ResidualRotation(turns))
         if self.checkpoint.adapter and adapter is None:
             reporter.notice(f"The LoRA adapter in {self.checkpoint.adapter.name} is merged into {self.name}.")
         for notice in self.artifact.notices:
@@ -88,7 +94,7 @@ class Source:
     @cached_property
     def local(self) -> Artifact:
         if self.stream:
-            return replace(self.artifact, checkpoint=replace(self.checkpoint, store=self.stream))
+            return Artifact(replace(self.checkpoint, store=self.stream), self.artifact.turns)
         return self.artifact.on_disk()
 
     @cached_property
@@ -113,7 +119,15 @@ class Source:
 
     def turned(self, turns: dict[str, Rotation]) -> Weights:
         """The weights under other turns than this source's own."""
-        return Weights(replace(self.local, turns=turns), self.inventory, self.resources.backend)
+        return Weights(Artifact(self.local.checkpoint, turns), self.inventory, self.resources.backend)
+
+    @property
+    def untransformed_weights(self) -> Weights:
+        return self.turned({})
+
+    @property
+    def rotated_tensors(self) -> Collection[str]:
+        return self.artifact.turns
 
     def rotated_weights(self) -> Weights | None:
         """As `--rotate` would turn them, if it can."""
@@ -268,6 +282,19 @@ class Source:
                 f"config.json ties {graph.head} to the embedding, but their values differ. "
                 "Set tie_word_embeddings to false, or remove the stale tensor."
             )
+
+
+@contextmanager
+def open_decoded(
+    location: Location, reporter: Reporter, resources: Resources, no_mtp: str | None, llama_cpp: Location | None
+) -> Iterator[Source]:
+    """Open a model for a command that only decodes it, and so can take a GGUF too."""
+    checkout = None if llama_cpp is None else str(llama_cpp)
+    source = Source(location, reporter, resources, no_mtp, allow_gguf=True, llama_cpp=checkout)
+    try:
+        yield source
+    finally:
+        source.artifact.close()
 
 
 def _check_range(name: str, low: float, high: float, limit: float) -> None:

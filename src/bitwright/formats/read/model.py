@@ -1,8 +1,13 @@
-"""A model in any readable format, as the float tensors that it stands for."""
+"""Open a model in any readable format, as the float tensors that it stands for.
+
+`open_model` returns an `Artifact` for safetensors, Cactus and GGUF alike. `open_source` does the same for a model that
+a command works from: it also merges a LoRA adapter, and refuses a model that does not generate text.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +26,8 @@ from bitwright.formats.read.layout import read_stored_layout
 from bitwright.formats.read.lazy import LazyTensor, LazyTensors
 from bitwright.formats.read.merging import UNTIED, Merged, merge_adapter
 from bitwright.model.graph.meta_model import architecture_of
+from bitwright.model.weights.inventory import Inventory
+from bitwright.model.weights.loader import Weights
 from bitwright.model.weights.rotation import Rotation
 from bitwright.store.adapter_files import (
     ADAPTER_CONFIG,
@@ -41,94 +48,150 @@ from bitwright.store.purpose import (
     read_generative_checkpoint,
     require_generative_adapter,
 )
+from bitwright.text.tokenizer import Tokenizer
 from bitwright.textfiles import parse_json_object
 
+#: The quantized types that makers release models in.
 _RELEASED = (FP8, FP8_BLOCK, MXFP4, MXFP8)
-_RANK_POOLING = 4  # llama.cpp's number for a reranker's
+_RANK_POOLING = 4  # This is llama.cpp's number for a reranker's pooling.
 
 
-@dataclass(frozen=True)
 class Artifact:
-    """Its headers may be remote; loading needs `on_disk`."""
+    """A stored model: its config, its tensors decoded on demand, its tokenizer's files and its size.
 
-    checkpoint: Checkpoint
-    #: By name: what a rotation of the residual stream does to its tensors.
-    turns: Mapping[str, Rotation] = field(default_factory=dict)
+    It is opened from its headers, which may be remote. Call `on_disk` before loading much of it.
+    """
+
+    #: The header of a GGUF, for what only that format has. None for any other model.
+    gguf: GgufModel | None = None
+
+    def __init__(self, checkpoint: Checkpoint, turns: Mapping[str, Rotation] | None = None) -> None:
+        self._checkpoint = checkpoint
+        self.turns = turns or {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Artifact, (self.checkpoint, self.turns)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """The files as they are stored, with the config and the tokenizer among them."""
+        return self._checkpoint
+
+    @property
+    def store(self) -> Store:
+        """The place where the weights lie."""
+        return self.checkpoint.store
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the stored tensors."""
+        return self.checkpoint.nbytes
 
     @cached_property
     def entries(self) -> LazyTensors:
+        """The float tensors that the files stand for, with any adapter merged in."""
         plain = self._merged.entries
-        return plain | _turned(plain, self.turns) if self.turns else plain
+        return plain | _turned(plain, self.turns) if getattr(self, "turns", None) else plain
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorInfo]:
+        """The dtype and shape of each of the `entries`."""
+        return {name: entry.info for name, entry in self.entries.items()}
 
     @property
     def config(self) -> dict[str, Any]:
+        """The config under which Transformers would run the `entries`."""
         return self._merged.config
 
     @property
     def notices(self) -> tuple[str, ...]:
-        """What the user should know about the merging of its adapter."""
+        """What the user should know about the merging of the adapter."""
         return self._merged.notices
 
     @property
     def title(self) -> str:
         """The name of the model that these tensors are, which is not the base's once an adapter is merged in."""
-        name, adapter = self.checkpoint.store.public_name, self.checkpoint.adapter
+        name = self.checkpoint.store.public_name
+        adapter = self.checkpoint.adapter
         if not adapter:
             return name
         which = "its adapter" if adapter.public_name == name else f"the adapter {adapter.public_name}"
         return f"{name} with {which} merged in"
 
+    @property
+    def is_original(self) -> bool:
+        """Whether the model is in float, or in one of the float formats that models are released in: FP8 and MXFP4."""
+        is_mlx_quantized = "quantization" in self.checkpoint.config
+        released = () if is_mlx_quantized else _RELEASED
+        for entry in self._stored.values():
+            allowed = (FLOAT, None) if entry.rounded is None else released
+            if entry.scheme not in allowed:
+                return False
+        return bool(self.checkpoint.shards)
+
+    def load(self, name: str, part: slice = slice(None)) -> Tensor:
+        """Return a tensor's values, or a slice of its first axis."""
+        return self.entries[name].load(part)
+
+    def upload(self, device: torch.device, name: str, part: slice) -> Tensor:
+        """Return what `load` does, on a device. It is decoded there if its type allows that."""
+        entry = self.entries[name]
+        return entry.upload(part, device) if entry.upload else entry.load(part).to(device)
+
+    def prefetch(self, names: Sequence[str], *, idle: bool) -> None:
+        """Begin to read the bytes of these tensors. `idle` says that the host's processor has time to spare."""
+        if self.checkpoint.shards:
+            infos = (self.checkpoint.tensors[origin] for name in names for origin in self.entries[name].origins)
+            ranges = {(info.file, info.start, info.nbytes) for info in infos}
+            self.store.prefetch(joined(ranges), idle=idle)
+
+    def cache_scales(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Return the scales of keys and of values, by the stored name of each attention module with an FP8 cache."""
+        return read_cache_scales(read_stored_layout(self.checkpoint)) if self.checkpoint.shards else {}
+
+    def vocabulary(self, inventory: Inventory) -> dict[int, str]:
+        """Return the tokenizer's tokens by id, or none if the model has no tokenizer."""
+        if not self.checkpoint.has_tokenizer:
+            return {}
+        return Tokenizer(self.checkpoint.on_disk(weights=False), inventory).vocabulary
+
+    def on_disk(self) -> "Artifact":
+        """Return the same model in a local folder, downloading what is not there yet."""
+        local = self.checkpoint.on_disk()
+        return self if local.store is self.store else Artifact(local, self.turns)
+
+    def local_path(self) -> Path:
+        """Return the path that a runtime is given, once the model is downloaded."""
+        return Path(self.on_disk().store.locate("")).absolute()
+
+    def beside(
+        self, source: Weights, llama_cpp: str | None = None, *, towers: bool = False, is_ours: bool = False
+    ) -> "Artifact":
+        """Return the model ready to be compared with `source`. Only a GGUF needs the arguments: see `read_beside`."""
+        return self.on_disk()
+
+    def close(self) -> None:
+        """Remove any temporary files that reading the model needed."""
+
     @cached_property
     def _merged(self) -> Merged:
-        """A quantized head beside a tied table is what runs, and may have been rounded otherwise."""
-        entries, store = self._stored, self.checkpoint.adapter
+        entries = self._stored
         config = config_from_mlx(self.checkpoint.config, self.checkpoint.tensors)
-        own_head = any(name.endswith("lm_head.weight") and entry.rounded for name, entry in entries.items())
-        config = config | UNTIED if own_head and any(n.endswith("embed_tokens.weight") for n in entries) else config
-        return merge_adapter(entries, config, store) if store else Merged(entries, config)
+        # A quantized head beside a tied embedding is what runs, and may have been rounded otherwise.
+        has_quantized_head = any(name.endswith("lm_head.weight") and entry.rounded for name, entry in entries.items())
+        if has_quantized_head and any(name.endswith("embed_tokens.weight") for name in entries):
+            config = config | UNTIED
+        adapter = self.checkpoint.adapter
+        return merge_adapter(entries, config, adapter) if adapter else Merged(entries, config)
 
     @cached_property
     def _stored(self) -> LazyTensors:
+        """The decoded tensors under Transformers' names, before any adapter."""
         checkpoint = self.checkpoint
         if not checkpoint.shards:
             return cactus_entries(checkpoint)
         entries = with_rotation(decode_entries(read_stored_layout(checkpoint)), checkpoint)
         return from_mlx(entries, architecture_of(checkpoint.config), jang=checkpoint.store.exists(JANG_CONFIG))
-
-    @cached_property
-    def tensors(self) -> dict[str, TensorInfo]:
-        return {name: entry.info for name, entry in self.entries.items()}
-
-    @property
-    def is_original(self) -> bool:
-        """In float, or in one of the float formats that models are released in: FP8 and MXFP4."""
-        config = self.checkpoint.config
-        kinds = {(entry.scheme, entry.rounded is None) for entry in self._stored.values()}
-        released = {(FLOAT, True), (None, True), *([] if "quantization" in config else [(s, False) for s in _RELEASED])}
-        return bool(self.checkpoint.shards) and kinds <= released
-
-    def load(self, name: str, part: slice = slice(None)) -> Tensor:
-        return self.entries[name].load(part)
-
-    def upload(self, device: torch.device, name: str, part: slice) -> Tensor:
-        entry = self.entries[name]
-        return entry.upload(part, device) if entry.upload else entry.load(part).to(device)
-
-    def prefetch(self, names: Sequence[str], *, idle: bool) -> None:
-        if self.checkpoint.shards:
-            infos = (self.checkpoint.tensors[origin] for name in names for origin in self.entries[name].origins)
-            self.checkpoint.store.prefetch(joined({(i.file, i.start, i.nbytes) for i in infos}), idle=idle)
-
-    def cache_scales(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """By the stored name of each attention module whose cache is in FP8: the scales of its keys and its values."""
-        return read_cache_scales(read_stored_layout(self.checkpoint)) if self.checkpoint.shards else {}
-
-    def on_disk(self) -> "Artifact":
-        local = self.checkpoint.on_disk()
-        return self if local.store is self.checkpoint.store else replace(self, checkpoint=local)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Artifact, (self.checkpoint, self.turns)
 
 
 def _turned(entries: LazyTensors, turns: Mapping[str, Rotation]) -> LazyTensors:
@@ -145,24 +208,78 @@ def _turned(entries: LazyTensors, turns: Mapping[str, Rotation]) -> LazyTensors:
     return {name: LazyTensor(entries[name].info, entries[name].origins, partial(load, name)) for name in turns}
 
 
-def open_source(location: Location, adapter: Location | None) -> Artifact:
-    """A model that generates text, with its adapter: the one named, or one that lies at `location`."""
+def open_model(location: Location) -> Artifact:
+    """Open a safetensors checkpoint, a Cactus bundle or a GGUF from its headers."""
+    found = open_either(location)
+    if isinstance(found, GgufModel):
+        return _gguf_artifact(found, None)
+    if _is_cactus(found):
+        return Artifact(cactus_checkpoint(found))
+    return Artifact(read_checkpoint_in(found).require_complete())
+
+
+def open_any(location: Location) -> Artifact | GgufModel:  # SHIM
+    model = open_model(location)
+    return model.gguf or model
+
+
+def open_artifact(location: Location) -> Artifact:
+    """Open a model whose tensors may be repacked, which a GGUF's may not."""
+    model = open_model(location)
+    if model.gguf:
+        raise _gguf_refusal(location)
+    return model
+
+
+def open_source(
+    location: Location, adapter: Location | None, *, allow_gguf: bool = False, llama_cpp: str | None = None
+) -> Artifact:
+    """Open a model that generates text, with its adapter: the one named, or one that lies at `location`.
+
+    A GGUF is refused unless the caller only decodes it, and says so with `allow_gguf`. It takes no adapter, and may
+    need the converter of the llama.cpp checkout `llama_cpp`.
+    """
     store = open_either(location)
     if isinstance(store, GgufModel):
         require_generative_gguf(store)
-        return _checkpoint_only(store, location)
-    if not (adapter or store.exists(ADAPTER_CONFIG) or store.exists(PEFT_WEIGHTS)):
-        if _is_cactus(store):
-            return Artifact(cactus_checkpoint(store))
-        return Artifact(read_generative_checkpoint(store).require_complete())
-    tuned = store if adapter is None else open_store(adapter)
-    require_generative_adapter(tuned)
-    _require_adapter_files(tuned)
-    if tuned.locate("") != store.locate("") and store.exists(ADAPTER_CONFIG):
+        if adapter or not allow_gguf:
+            raise _gguf_refusal(location)
+        return _gguf_artifact(store, llama_cpp)
+    if adapter or store.exists(ADAPTER_CONFIG) or store.exists(PEFT_WEIGHTS):
+        return _open_with_adapter(store, location, adapter)
+    if _is_cactus(store):
+        return Artifact(cactus_checkpoint(store))
+    return Artifact(read_generative_checkpoint(store).require_complete())
+
+
+def _gguf_artifact(gguf: GgufModel, llama_cpp: str | None) -> Artifact:
+    from bitwright.formats.read.gguf import GgufArtifact  # That module subclasses `Artifact`, so it imports this one.
+
+    return GgufArtifact(gguf, llama_cpp)
+
+
+def _gguf_refusal(location: Location) -> BitwrightError:
+    return BitwrightError(
+        f"{location} is a GGUF model, which is neither rounded again nor repacked. Name the checkpoint that it was "
+        "made from, or decode it with `bitwright convert --to float`."
+    )
+
+
+def _is_cactus(store: Store) -> bool:
+    return store.exists(CONVERSION_MANIFEST) and store.exists("config.txt")
+
+
+def _open_with_adapter(store: Store, location: Location, adapter: Location | None) -> Artifact:
+    """Open a base model with an adapter. `store` may hold the base, the adapter, or both."""
+    adapter_store = store if adapter is None else open_store(adapter)
+    require_generative_adapter(adapter_store)
+    _require_adapter_files(adapter_store)
+    if adapter_store.locate("") != store.locate("") and store.exists(ADAPTER_CONFIG):
         raise BitwrightError(f"{store.name} has an adapter of its own. Name its base model, or drop --adapter.")
     files = store.listing() or ()
-    if ADAPTER_CONFIG in files and all(is_adapter_weights(file) for file in files if file.endswith(".safetensors")):
-        store = _open_base(tuned, location)
+    has_only_adapter_weights = all(is_adapter_weights(file) for file in files if file.endswith(".safetensors"))
+    if ADAPTER_CONFIG in files and has_only_adapter_weights:
+        store = _open_base(adapter_store, location)
     elif adapter is None and adapter_weights_file(store) == MLX_WEIGHTS:
         # Transformers applies an adapter that lies beside the weights, and mlx-lm does not.
         raise BitwrightError(
@@ -170,8 +287,9 @@ def open_source(location: Location, adapter: Location | None) -> Artifact:
             f"give --adapter {location}. If it is fused already, move {ADAPTER_CONFIG} out of the folder."
         )
     checkpoint = read_generative_checkpoint(store).require_complete()
-    needed = [ADAPTER_CONFIG, adapter_weights_file(tuned), *Checkpoint.of_side_files(tuned).side_files()]
-    return Artifact(replace(checkpoint, adapter=tuned.on_disk(needed)))
+    needed = [ADAPTER_CONFIG, adapter_weights_file(adapter_store)]
+    needed += Checkpoint.of_side_files(adapter_store).side_files()
+    return Artifact(replace(checkpoint, adapter=adapter_store.on_disk(needed)))
 
 
 def _require_adapter_files(store: Store) -> None:
@@ -187,7 +305,7 @@ def _require_adapter_files(store: Store) -> None:
 
 
 def _open_base(adapter: Store, location: Location) -> Store:
-    """The model that an adapter's config names as the one it was trained on."""
+    """Open the model that an adapter's config names as the one it was trained on."""
     settings = parse_json_object(adapter.read(ADAPTER_CONFIG) or b"", adapter.locate(ADAPTER_CONFIG))
     named = settings.get("base_model_name_or_path") or settings.get("model")
     remedy = f"Name the base model, and give --adapter {location}."
@@ -195,7 +313,7 @@ def _open_base(adapter: Store, location: Location) -> Store:
         raise BitwrightError(f"{adapter.name} is a LoRA adapter, and its config names no base model. {remedy}")
     try:
         return open_store(named)
-    except (BitwrightError, RuntimeError) as error:  # pathlib raises the latter for the home of an unknown user
+    except (BitwrightError, RuntimeError) as error:  # pathlib raises the latter for the home of an unknown user.
         raise BitwrightError(
             f"{adapter.name} is a LoRA adapter, and its base model, {named}, cannot be found. {remedy}"
         ) from error
@@ -208,30 +326,3 @@ def require_generative_gguf(file: GgufModel) -> None:
         raise purpose.refusal(next(iter(file.parts)))
     if file.get(".attention.causal") is False:
         raise Purpose(ENCODER, "its attention is not causal").refusal(next(iter(file.parts)))
-
-
-def open_any(location: Location) -> Artifact | GgufModel:
-    return _open(open_either(location))
-
-
-def _open(found: Store | GgufModel) -> Artifact | GgufModel:
-    if isinstance(found, GgufModel):
-        return found
-    return Artifact(cactus_checkpoint(found) if _is_cactus(found) else read_checkpoint_in(found).require_complete())
-
-
-def _is_cactus(store: Store) -> bool:
-    return store.exists(CONVERSION_MANIFEST) and store.exists("config.txt")
-
-
-def open_artifact(location: Location) -> Artifact:
-    return _checkpoint_only(open_any(location), location)
-
-
-def _checkpoint_only(found: Artifact | GgufModel, location: Location) -> Artifact:
-    if isinstance(found, GgufModel):
-        raise BitwrightError(
-            f"{location} is a GGUF model, which is neither rounded again nor repacked. Name the checkpoint that it was "
-            "made from, or decode it with `bitwright convert --to float`."
-        )
-    return found

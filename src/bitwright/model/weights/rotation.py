@@ -1,13 +1,15 @@
-"""A rotation of the residual stream, folded into all that reads it or writes to it (QuaRot, arXiv 2404.00456).
+"""Fold a rotation of the residual stream into all that reads it or writes to it (QuaRot, arXiv 2404.00456).
 
-An RMS norm without its weight does not notice a rotation. So each norm's weight goes into the matrices that read its
-output, and then the model computes what it did. But no column of a matrix is far larger than the rest any more.
+With an orthogonal Q, the stream x becomes Q x. A matrix that reads the stream becomes W diag(g) Qᵀ, where g is the
+weight of the norm in front of it. A matrix that writes to the stream becomes Q W, and every such norm's weight becomes
+one. An RMS norm without its weight commutes with Q, so the model computes what it did. But no column of a matrix is far
+larger than the rest any more.
 """
 
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -22,193 +24,326 @@ from bitwright.model.graph.settings import count
 from bitwright.model.graph.trace import Graph, graph_of, run_without_weights, traceable_model
 from bitwright.model.tiny import same_function
 from bitwright.model.weights.inventory import Inventory
+from bitwright.model.weights.loader import Transform, Weights
 from bitwright.model.weights.weight import Weight
 from bitwright.solver.basis import hadamard, random_signs
 
+_QWEN_PROJECTOR = r"merger(_list\.\d+)?\.linear_fc2"
+_IDEFICS_PROJECTOR = r"modality_projection\.proj"
 #: The last linear of a tower, whose output takes the place of tokens' embeddings. Text alone cannot show which it is.
-_QWEN = r"merger(_list\.\d+)?\.linear_fc2"
-_PROJECTORS = dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN)
-_PROJECTORS |= dict.fromkeys(("idefics3", "smolvlm"), r"modality_projection\.proj")
+_PROJECTORS = {
+    "qwen3_vl": _QWEN_PROJECTOR,
+    "qwen3_vl_moe": _QWEN_PROJECTOR,
+    "qwen3_5": _QWEN_PROJECTOR,
+    "qwen3_5_moe": _QWEN_PROJECTOR,
+    "idefics3": _IDEFICS_PROJECTOR,
+    "smolvlm": _IDEFICS_PROJECTOR,
+}
 _WIDEST_FACTOR = 64
 _PIECE_ELEMENTS = 1 << 22
 
 
 class Rotation(NamedTuple):
-    """What becomes of one parameter. Axes count from the last."""
+    """What the rotation does to one tensor. Axes are negative, and so count from the last."""
 
-    #: The axis that lies along the stream. None for a norm, whose weight is folded away.
+    #: The axis that lies along the stream. None for a norm, whose weight is folded away, and for a bias of values.
     axis: int | None
-    #: The norm whose weight it takes first, and what a norm adds to its weight.
+    #: The norm whose weight the tensor takes first.
     norm: str | None = None
+    #: What that norm adds to its weight.
     offset: float = 0.0
     #: The axis that lies along the heads of values, which are rotated one by one, and their width.
     heads: tuple[int, int] | None = None
 
     def applied(self, values: Tensor, load: Callable[[str], Tensor]) -> Tensor:
+        """Return the values rotated, in float32, or a norm's neutral weight. `load` reads the norm by its name."""
         if self.axis is None and not self.heads:
             return torch.full_like(values, 1 - self.offset)
         if values.numel() <= _PIECE_ELEMENTS or self.mixes_first_axis(values.dim()):
             return self._applied_at_once(values, load)
-        # Each step makes a copy in float32, and a table of a large vocabulary would take gigabytes for each.
-        turned = torch.empty_like(values, dtype=torch.float32, memory_format=torch.contiguous_format)
-        pieces = -(-values.numel() // _PIECE_ELEMENTS)
-        for piece, place in zip(values.chunk(pieces), turned.chunk(pieces), strict=True):
+        # Each step makes a copy in float32, and the embedding of a large vocabulary would take gigabytes for each.
+        rotated = torch.empty_like(values, dtype=torch.float32, memory_format=torch.contiguous_format)
+        pieces = math.ceil(values.numel() / _PIECE_ELEMENTS)
+        for piece, place in zip(values.chunk(pieces), rotated.chunk(pieces), strict=True):
             place.copy_(self._applied_at_once(piece, load))
-        return turned
+        return rotated
 
     def mixes_first_axis(self, rank: int) -> bool:
-        """Whether a tensor with so many axes must be turned whole, because its rows are mixed with each other."""
+        """Return whether a tensor with so many axes must be rotated whole, because its rows are mixed."""
         return self.axis == -rank or (self.heads is not None and self.heads[0] == -rank)
+
+    def transposed(self) -> "Rotation":
+        """Return the rotation of the same tensor with its last two axes swapped."""
+        return self if self.axis is None else self._replace(axis=-3 - self.axis)
+
+    def from_source_basis(self, H: Tensor) -> Tensor:
+        """Return Q H Qᵀ: the Hessian [..., columns, columns] of the matrix's inputs once they are rotated."""
+        return self.hessian(H)
+
+    def to_source_basis(self, H: Tensor) -> Tensor:
+        """Return Qᵀ H Q: the Hessian [..., columns, columns] of the matrix's inputs before they were rotated."""
+        return self.hessian(H, undo=True)
+
+    def hessian(self, H: Tensor, *, undo: bool = False) -> Tensor:
+        """Rotate both sides of H, or undo that. H is returned as it is if the matrix's inputs are not rotated."""
+        if self.axis == -1:
+            width = H.shape[-1]
+        elif self.heads and self.heads[0] == -1:
+            width = self.heads[1]
+        else:
+            return H
+        for _side in range(2):
+            H = rotate(H.mT.unflatten(-1, (-1, width)), undo=undo).flatten(-2)
+        return H
 
     def _applied_at_once(self, values: Tensor, load: Callable[[str], Tensor]) -> Tensor:
         values = values.float()
         if self.axis is not None:
             along = values.movedim(self.axis, -1)
-            along = along * (load(self.norm).float() + self.offset) if self.norm else along
+            if self.norm:
+                along = along * (load(self.norm).float() + self.offset)
             values = rotate(along).movedim(-1, self.axis)
         if self.heads:
             axis, width = self.heads
             values = rotate(values.movedim(axis, -1).unflatten(-1, (-1, width))).flatten(-2).movedim(-1, axis)
         return values.contiguous()
 
-    def transposed(self) -> "Rotation":
-        return self._replace(axis=self.axis and -3 - self.axis)
 
-    def hessian(self, H: Tensor, *, undo: bool = False) -> Tensor:
-        """H [..., columns, columns] of the matrix's inputs, as the turn makes it or as it was before."""
-        width = H.shape[-1] if self.axis == -1 else self.heads[1] if self.heads and self.heads[0] == -1 else 0
-        for _ in range(2 if width else 0):
-            H = rotate(H.mT.unflatten(-1, (-1, width)), undo=undo).flatten(-2)
-        return H
+#: Stands for the rotation of a matrix that has none. It leaves a Hessian as it is.
+UNROTATED = Rotation(None)
+UNTURNED = UNROTATED  # SHIM
 
 
-UNTURNED = Rotation(None)
+class ResidualRotation(Transform):
+    """The transform of `--rotate`.
+
+    It rotates the source's stored tensors before they are assembled into weights, so it must be the first transform.
+    """
+
+    name = "rotated"
+
+    def __init__(self, rotations: Mapping[str, Rotation]) -> None:
+        #: By the name of each stored tensor that changes.
+        self.rotations = rotations
+        #: The last tensor that had to be rotated whole, which is kept for the next slice of its rows.
+        self._last_whole: tuple[str, Tensor] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ResidualRotation, (self.rotations,)
+
+    def changes(self, weight: Weight) -> bool:
+        """Return whether the weight reads the stream, writes to it, or is a norm that is folded away."""
+        return weight.sources[0] in self.rotations
+
+    def apply(self, weight: Weight, part: slice, before: Weights) -> Tensor:
+        """Return a slice of the rotated weight."""
+        return before.gather(weight, part, partial(self._read, before))
+
+    def apply_on_device(self, weight: Weight, part: slice, before: Weights) -> Tensor:
+        """Rotate each stored tensor on the CPU, and assemble the weight on the device."""
+        return before.gather(weight, part, lambda name, rows: self._read(before, name, rows).to(before.device))
+
+    def _read(self, before: Weights, name: str, part: slice) -> Tensor:
+        """Return a slice of one stored tensor, rotated."""
+        assert not before.transforms, "the rotation reads stored tensors, so it would skip an earlier transform"
+        source = before.source
+        rotation = self.rotations[name]
+        if not rotation.mixes_first_axis(len(source.tensors[name].shape)):
+            return rotation.applied(source.load(name, part), source.load)
+        whole = self._last_whole
+        if whole is None or whole[0] != name:
+            whole = name, rotation.applied(source.load(name), source.load)
+            self._last_whole = whole
+        return whole[1][part].clone()
 
 
-def turn_of(weight: Weight, stored: Mapping[str, Rotation]) -> Rotation:
-    """With the weight's own axes."""
-    turn = stored.get(weight.sources[0], UNTURNED)
-    return turn.transposed() if weight.transposed else turn
+def rotation_of(weights: Weights, weight: Weight) -> Rotation:
+    """Return how one of these weights is rotated, in terms of its own axes and not those of its stored tensor."""
+    return turn_of(weight, getattr(weights.source, "turns", {}))  # SHIM
+
+
+def turn_of(weight: Weight, stored: Mapping[str, Rotation]) -> Rotation:  # SHIM
+    rotation = stored.get(weight.sources[0], UNROTATED)
+    return rotation.transposed() if weight.transposed else rotation
 
 
 def rotate(x: Tensor, *, undo: bool = False) -> Tensor:
-    """Along the last axis: random signs, then a Kronecker product of flat matrices, which costs little at any width."""
+    """Apply Q along the last axis, or Qᵀ with `undo`. Q flips random signs, and then takes a Hadamard transform."""
     signs = random_signs(x.shape[-1]).to(x.device)
-    return _spread(x) * signs if undo else _spread(x * signs)
+    return hadamard_transform(x) * signs if undo else hadamard_transform(x * signs)
 
 
-def _spread(x: Tensor) -> Tensor:
-    """It is its own inverse."""
+def hadamard_transform(x: Tensor) -> Tensor:
+    """Multiply the last axis by a Kronecker product of two mixing matrices, which costs little at any width.
+
+    The product is orthogonal and symmetric, so the transform is its own inverse.
+    """
     inner = math.gcd(x.shape[-1], _WIDEST_FACTOR)
+    outer = x.shape[-1] // inner
     blocks = x.reshape(-1, inner) @ hadamard(inner).to(x.device)
-    spread: Tensor = _flat(x.shape[-1] // inner).to(x.device) @ blocks.view(-1, x.shape[-1] // inner, inner)
-    return spread.view(x.shape)
+    mixed: Tensor = _mixing_matrix(outer).to(x.device) @ blocks.view(-1, outer, inner)
+    return mixed.view(x.shape)
 
 
 @lru_cache(maxsize=4)
-def _flat(size: int) -> Tensor:
-    """Hadamard's matrix or, where there is none of Sylvester's, Hartley's."""
-    if not size & (size - 1):
+def _mixing_matrix(size: int) -> Tensor:
+    """Return the orthonormal Hadamard matrix if the size is a power of two, and Hartley's matrix otherwise."""
+    if size.bit_count() == 1:
         return hadamard(size)
     angles = torch.outer(torch.arange(size), torch.arange(size)).remainder(size).double() * (2 * math.pi / size)
     return ((angles.cos() + angles.sin()) / math.sqrt(size)).float()
 
 
 def why_not(inventory: Inventory) -> str | None:
-    """What rules the rotation out, as far as can be seen without the twin."""
-    graph, roles = inventory.graph, {weight.role for weight in inventory.weights.values()}
+    """Return what rules the rotation out, as far as can be seen without running a tiny model."""
     if inventory.tied:
         return "its head is tied to its embedding, and only the head may take the last norm's weight"
-    if roles & {*TOWERS} and graph.model_type not in _PROJECTORS:
+    has_towers = any(weight.role in TOWERS for weight in inventory.weights.values())
+    if has_towers and inventory.graph.model_type not in _PROJECTORS:
         return "it is not known where its towers write to the residual stream"
-    if _traced(_settings(inventory.config), 0.0) is None:
+    if _stream_rotations(_architecture_json(inventory.config), 0.0) is None:
         return "a norm has a bias, or lies on the way to the residual stream"
     return None
 
 
 def stored_rotations(inventory: Inventory) -> dict[str, Rotation]:
-    """By the name of each stored tensor that changes. They are first proven on a shrunken twin of the model."""
-    graph, reason = inventory.graph, why_not(inventory)
-    turns = None if reason else _proven(_settings(inventory.config))
-    if turns is None:
+    """Return the rotation of each stored tensor that changes, once they are proven on a tiny model of the same kind."""
+    graph = inventory.graph
+    reason = why_not(inventory)
+    proven = None if reason else _proven_rotations(_architecture_json(inventory.config))
+    if proven is None:
         reason = reason or "a shrunken copy of it computes something else once it is rotated"
         raise BitwrightError(f"This {graph.model_type} model cannot be rotated: {reason}. Drop --rotate.")
-    turns, found = turns | dict(_projectors(graph)), dict[str, Rotation]()
+    by_parameter = proven | _projector_rotations(graph)
+
+    by_stored_tensor: dict[str, Rotation] = {}
     for weight in inventory.weights.values():
-        if weight.role is not Role.MTP and weight.fills and (turn := turns.get(weight.fills[0])):
-            if weight.fills[0] in inventory.conversions and not weight.quantizable:
-                raise BitwrightError(
-                    f"{weight.name} is rearranged as it is loaded, and cannot be rotated. Drop --rotate."
-                )
-            turn = turn._replace(norm=turn.norm and inventory.filling[turn.norm][0].sources[0])
-            found |= dict.fromkeys(weight.sources, turn.transposed() if weight.transposed else turn)
-    return found
+        if weight.role is Role.MTP or not weight.fills or weight.fills[0] not in by_parameter:
+            continue
+        if weight.fills[0] in inventory.conversions and not weight.quantizable:
+            raise BitwrightError(f"{weight.name} is rearranged as it is loaded, and cannot be rotated. Drop --rotate.")
+        rotation = by_parameter[weight.fills[0]]
+        if rotation.norm:
+            rotation = rotation._replace(norm=inventory.filling[rotation.norm][0].sources[0])
+        if weight.transposed:
+            rotation = rotation.transposed()
+        by_stored_tensor |= dict.fromkeys(weight.sources, rotation)
+    return by_stored_tensor
 
 
-def _settings(config: Config) -> str:
+def _architecture_json(config: Config) -> str:
+    """Return a config's architecture as a string, which can be the key of a cache."""
     return json.dumps(architecture_of(config), sort_keys=True)
 
 
-def _projectors(graph: Graph) -> Iterator[tuple[str, Rotation]]:
-    for name in graph.shapes if graph.model_type in _PROJECTORS else ():
-        if found := re.search(rf"{_PROJECTORS[graph.model_type]}\.(?P<kind>weight|bias)$", name):
-            yield name, Rotation(-2 if found["kind"] == "weight" else -1)
+def _projector_rotations(graph: Graph) -> dict[str, Rotation]:
+    """Return the rotations of the linears through which a tower writes to the stream."""
+    if graph.model_type not in _PROJECTORS:
+        return {}
+    pattern = rf"{_PROJECTORS[graph.model_type]}\.(?P<kind>weight|bias)$"
+    rotations = {}
+    for name in graph.shapes:
+        if found := re.search(pattern, name):
+            rotations[name] = Rotation(-2 if found["kind"] == "weight" else -1)
+    return rotations
 
 
 @lru_cache(maxsize=4)
-def _proven(settings: str) -> dict[str, Rotation] | None:
-    """Some norms add one to their weight, and a gate on the attention's output rules out turning its heads."""
-    for heads, offset in ((True, 0.0), (False, 0.0), (False, 1.0)):
-        if same_function(json.loads(settings), partial(_changes, heads, offset)):
-            return _turns(json.loads(settings), heads, offset)
+def _proven_rotations(architecture: str) -> dict[str, Rotation] | None:
+    """Return, by parameter, the first variant of the rotations that leaves a tiny model's function as it is.
+
+    There are variants because some norms add one to their weight, and a gate on the attention's output rules out
+    rotating its heads.
+    """
+    for rotate_heads, offset in ((True, 0.0), (False, 0.0), (False, 1.0)):
+        if same_function(json.loads(architecture), partial(_rotated_parameters, rotate_heads, offset)):
+            return _parameter_rotations(json.loads(architecture), rotate_heads, offset)
     return None
 
 
-def _changes(heads: bool, offset: float, twin: Config, load: Callable[[str], Tensor]) -> dict[str, Tensor]:
-    graph = graph_of(twin)
-    swapped = {name for own in graph.experts.values() if own.transposed for name in (own.up, own.down)}
-    turns = {name: own.transposed() if name in swapped else own for name, own in _turns(twin, heads, offset).items()}
-    return {name: turn.applied(load(name), load) for name, turn in turns.items()}
+def _rotated_parameters(
+    rotate_heads: bool, offset: float, config: Config, load: Callable[[str], Tensor]
+) -> dict[str, Tensor]:
+    """Return the new values of the parameters of a tiny model, which `load` reads."""
+    transposed = set()
+    for experts in graph_of(config).experts.values():
+        if experts.transposed:
+            transposed |= {experts.up, experts.down}
+    rotated = {}
+    for name, rotation in _parameter_rotations(config, rotate_heads, offset).items():
+        oriented = rotation.transposed() if name in transposed else rotation
+        rotated[name] = oriented.applied(load(name), load)
+    return rotated
 
 
-def _turns(config: Config, heads: bool, offset: float) -> dict[str, Rotation]:
-    turns, graph = dict(_traced(_settings(config), offset) or {}), graph_of(config)
-    for name in [name for name in turns if heads and name.endswith(".v_proj.weight")]:
-        output, bias = name.replace("v_proj", "o_proj"), name.removesuffix("weight") + "bias"
-        width = graph.shapes[name][0] // (count(config, "num_key_value_heads", "num_attention_heads") or 1)
-        if output in turns and width and not graph.shapes[name][0] % width and not graph.shapes[output][1] % width:
-            turns |= {name: turns[name]._replace(heads=(-2, width)), output: turns[output]._replace(heads=(-1, width))}
-            turns |= {bias: Rotation(None, heads=(-1, width))} if bias in graph.shapes else {}
-    return turns
+def _parameter_rotations(config: Config, rotate_heads: bool, offset: float) -> dict[str, Rotation]:
+    """Return the rotations of the stream, by parameter, and with `rotate_heads` those of the heads of values too."""
+    rotations = dict(_stream_rotations(_architecture_json(config), offset) or {})
+    if not rotate_heads:
+        return rotations
+    shapes = graph_of(config).shapes
+    for v_proj in [name for name in rotations if name.endswith(".v_proj.weight")]:
+        o_proj = v_proj.replace("v_proj", "o_proj")
+        width = shapes[v_proj][0] // (count(config, "num_key_value_heads", "num_attention_heads") or 1)
+        if o_proj not in rotations or not width or shapes[v_proj][0] % width or shapes[o_proj][1] % width:
+            continue
+        rotations[v_proj] = rotations[v_proj]._replace(heads=(-2, width))
+        rotations[o_proj] = rotations[o_proj]._replace(heads=(-1, width))
+        if _bias_of(v_proj) in shapes:
+            rotations[_bias_of(v_proj)] = Rotation(None, heads=(-1, width))
+    return rotations
 
 
 @lru_cache(maxsize=16)
-def _traced(settings: str, offset: float) -> dict[str, Rotation] | None:
-    """The stream is whatever comes from the embedding through no matrix. None unless each reader has one plain norm."""
-    config = json.loads(settings)
-    model, graph, inputs = traceable_model(config), graph_of(config), dict[str, Origin]()
+def _stream_rotations(architecture: str, offset: float) -> dict[str, Rotation] | None:
+    """Return the rotations of the parameters around the stream, or None if a reader has more than one vector before it.
+
+    The stream is whatever comes from the embedding through no matrix.
+    """
+    config = json.loads(architecture)
+    graph = graph_of(config)
     hidden = graph.shapes[graph.embedding][1]
+    inputs = _input_origins(config, graph)
+    readers = {name: origins for name, origins in inputs.items() if graph.embedding in origins}
+    writers = [name for name in readers.get(graph.head, ()) if name in inputs and name not in readers]
+    biases = {_bias_of(name) for name in (*writers, *readers)} & graph.shapes.keys()
+
+    rotations = {graph.embedding: Rotation(-1)}
+    for name in writers:
+        if graph.shapes[name][-2] == hidden:
+            rotations[name] = Rotation(-2)
+    for name in biases:
+        if name.removesuffix("bias") + "weight" in rotations:
+            rotations[name] = Rotation(-1)
+    for experts in graph.experts.values():
+        rotations[experts.down] = Rotation(-2)
+        if experts.biased:
+            rotations[f"{experts.down}_bias"] = Rotation(-1)
+    for name, origins in readers.items():
+        norms = [other for other in origins if graph.shapes.get(other) == (hidden,) and other not in biases]
+        if len(norms) > 1:
+            return None
+        norm = norms[0] if norms else None
+        rotations[name] = Rotation(-1, norm, offset)
+        if norm:
+            rotations[norm] = Rotation(None, offset=offset)
+    return rotations
+
+
+def _input_origins(config: Config, graph: Graph) -> dict[str, Origin]:
+    """Trace the model, and return the parameters that each linear's input came from, and each stack of experts'."""
+    model = traceable_model(config)
+    inputs: dict[str, Origin] = {}
 
     def note(name: str, _module: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        inputs[name] = origin(next(iter((*args, *kwargs.values()))))
+        first_argument = next(iter((*args, *kwargs.values())))
+        inputs[name] = origin(first_argument)
 
     for experts in graph.experts.values():
         model.get_submodule(experts.module).register_forward_pre_hook(partial(note, experts.up), with_kwargs=True)
-    inputs |= run_without_weights(model, use_cache=False)[1].inputs
-    readers = {name: found for name, found in inputs.items() if graph.embedding in found}
-    writers = [name for name in readers.get(graph.head, ()) if name in inputs and name not in readers]
-    biases = {name.removesuffix("weight") + "bias" for name in (*writers, *readers)} & graph.shapes.keys()
-    turns = {graph.embedding: Rotation(-1)} | {
-        name: Rotation(-2) for name in writers if graph.shapes[name][-2] == hidden
-    }
-    turns |= {name: Rotation(-1) for name in biases if name.removesuffix("bias") + "weight" in turns}
-    for experts in graph.experts.values():
-        turns |= {experts.down: Rotation(-2)} | ({f"{experts.down}_bias": Rotation(-1)} if experts.biased else {})
-    for name, found in readers.items():
-        norms = [own for own in found if graph.shapes.get(own) == (hidden,) and own not in biases]
-        if len(norms) > 1:
-            return None
-        turns |= {name: Rotation(-1, next(iter(norms), None), offset)} | dict.fromkeys(
-            norms, Rotation(None, offset=offset)
-        )
-    return turns
+    _, tracer = run_without_weights(model, use_cache=False)
+    return inputs | tracer.inputs
+
+
+def _bias_of(weight_name: str) -> str:
+    return weight_name.removesuffix("weight") + "bias"
