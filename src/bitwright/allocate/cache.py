@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from bitwright.allocate.axquant.schema import KvCache, KvLayer
 from bitwright.allocate.plan import MemoryPlan
-from bitwright.allocate.runtimes import CachePrecision, RuntimeMemory, runtime_of
-from bitwright.formats.axquant.schema import KvCache, KvLayer
 from bitwright.formats.base import Format
+from bitwright.formats.memory import CachePrecision, RuntimeMemory
 from bitwright.model.graph.settings import count
 from bitwright.model.weights.inventory import Inventory
 
@@ -37,9 +37,17 @@ class Setup(NamedTuple):
         return self.cache + self.buffers
 
 
+def context_to_fit(target: Format, asked: int | None, default: int) -> int:
+    """Return the context for `--fit`: the one asked for, or else `default` within the limits of model and runtime."""
+    if asked:
+        target.check_context(asked)
+        return asked
+    return target.default_context(target.inventory.longest(default))
+
+
 def weight_budget(target: Format, memory: int, context: int, smallest: int) -> int:
     """The bytes that the weights may take. It is less than `smallest` only if no set-up leaves them that."""
-    runtime = runtime_of(target)
+    runtime = target.runtime_memory()
     setups = _setups(runtime, target.inventory, context)
     for setup in setups:
         room, (share, bpw) = memory - setup.nbytes, KEPT_WHILE[setup.precision.bits]
@@ -52,7 +60,7 @@ def weight_budget(target: Format, memory: int, context: int, smallest: int) -> i
 
 def plan_memory(target: Format, memory: int, context: int, weights: int) -> tuple[MemoryPlan, KvCache]:
     """The most exact cache, and then the largest batch, that weights of so many bytes leave room for."""
-    runtime = runtime_of(target)
+    runtime = target.runtime_memory()
     setups = _setups(runtime, target.inventory, context)
     precision, batch, cache, buffers = next((s for s in setups if weights + s.nbytes <= memory), setups[-1])
     command = runtime.command and f"{runtime.command.format(context=context, batch=batch)} {precision.flags}".strip()

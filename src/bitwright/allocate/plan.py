@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
+from bitwright.allocate.axquant.schema import KvCache
 from bitwright.errors import BitwrightError
-from bitwright.formats.axquant.schema import KvCache
 from bitwright.formats.options import Options
 from bitwright.model.graph.roles import Role
 from bitwright.textfiles import parse_json_object, read_bytes, validate

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from bitwright.allocate.cache import weight_budget
-from bitwright.allocate.runtimes import context_to_fit
+from bitwright.allocate.cache import context_to_fit, weight_budget
 from bitwright.codecs.scheme import ANY_GROUP, Scheme, parse_scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.base import Format

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from bitwright.allocate.axquant.rules import is_expressible, role_floor
 from bitwright.allocate.pins import Pin, check_scheme, resolve_pins
 from bitwright.allocate.request import SizeRequest
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.errors import BitwrightError
-from bitwright.formats.axquant.rules import is_expressible, role_floor
 from bitwright.formats.base import Format
 from bitwright.model.graph.roles import Role
 from bitwright.model.graph.selection import selection_rule

@@ -1,4 +1,13 @@
-"""What a format declares about itself."""
+"""The interface of an output format, in three parts, one for each kind of caller.
+
+| Part          | Caller                     | Main methods                                                    |
+|---------------|----------------------------|-----------------------------------------------------------------|
+| `SchemeRules` | The allocator              | `rules`, which returns one `WeightRules` record for a weight    |
+| `Exporter`    | Rounding and writing       | `codec`, `pack`, `keep`, `writer`, `describe`, and `nbytes`     |
+| `RuntimeSpec` | `--fit`, the trial, a card | `runtime_memory`, `cautions`, `requirements`, `run_flags`       |
+
+A format subclasses `Format`, which joins the three, and is listed in `registry.py`.
+"""
 
 import copy
 from abc import ABC, abstractmethod
@@ -6,7 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,6 +25,7 @@ from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scheme import FLOAT, NATIVE, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.labels import Labels
+from bitwright.formats.memory import RuntimeMemory
 from bitwright.formats.options import Options
 from bitwright.formats.read.model import Artifact
 from bitwright.formats.runtime import Runtime
@@ -32,21 +42,188 @@ from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.store.writer import ShardWriter
 from bitwright.text.tokenizer import Tokenizer
 
+#: The keys of a source's config that describe how its own tensors are stored.
+_STORAGE_KEYS = ("quantization", "quantization_config", "compression_config", "hadamard", "jang_norms_pre_shifted")
+
+
+class Notice(NamedTuple):
+    """Something that the user should know about a model in a format."""
+
+    text: str
+    #: Whether it says that the runtime differs from Transformers even on a short text.
+    is_mismatch: bool = False
+
+
+class FormatBase(ABC):
+    """What the three parts of a format share: its name, the model and the user's options."""
+
+    name: ClassVar[str]
+    #: Those of the options in `registry.REFUSALS` that this format takes. It refuses the rest of them.
+    takes_options: ClassVar[frozenset[str]] = frozenset()
+    #: Why multi-token-prediction blocks must be left out, where they must.
+    no_mtp: ClassVar[str | None] = None
+
+    def __init__(self, inventory: Inventory, options: Options) -> None:
+        self.inventory = inventory
+        self.graph = inventory.graph
+        self.options = options
+        self.scale_dtype: torch.dtype = TORCH_DTYPES[inventory.dtype]
+        #: What the user should know about this model in this format.
+        self.notices: list[str] = []
+        #: Whether a notice says that the runtime differs from Transformers even on a short text.
+        self.has_mismatch = False
+
+    @cached_property
+    def parameters(self) -> int:
+        """The number of parameters that bits per weight are counted over."""
+        return self.inventory.parameters
+
+    @cached_property
+    def architecture(self) -> Any:
+        """Transformers' config object for the model, which has the defaults that config.json leaves out."""
+        return resolve_config(public_settings(self.inventory.config))
+
+    @classmethod
+    def why_no_mtp(cls, options: Options) -> str | None:
+        """Return the reason why the output has no multi-token-prediction blocks, or None if it keeps them."""
+        if options.drop_mtp:
+            return "multi-token-prediction block: dropped on request"
+        return cls.no_mtp
+
+    def refuse(self, reason: str, instead: str) -> BitwrightError:
+        """Return the error which says why the model cannot be written in this format, and what to do instead."""
+        return BitwrightError(
+            f"This {self.graph.model_type} model cannot be written as {self.name}: {reason}. {instead}."
+        )
+
+    def _record_notices(self, notices: Iterable[Notice]) -> None:
+        """Keep the notices that a constructor's checks of the model returned."""
+        for notice in notices:
+            self.notices.append(notice.text)
+            self.has_mismatch |= notice.is_mismatch
+
+
+# What the allocator asks.
+
+
+@dataclass(frozen=True)
+class WeightRules:
+    """What a format allows for one weight."""
+
+    #: Whether the weight is of a kind that may be quantized. A norm or a bias is not.
+    is_roundable: bool
+    #: The quantized schemes that the runtime accepts for it.
+    schemes: tuple[Scheme, ...]
+    #: Those of `schemes` that a budget chooses among.
+    candidates: tuple[Scheme, ...]
+    #: Weights with the same name here must share a scheme, because the runtime fuses them.
+    fused_group: str
+    #: Another fused group whose scheme the weight should share, unless `--set` tells them apart.
+    preferred_group: str | None
+    #: Whether the loaders also accept it in float.
+    may_float: bool
+    #: Why it has no quantized scheme, if it has none.
+    why_float: str | None
+
+
+class SchemeRules(FormatBase):
+    """The part of a format that says which schemes each weight may have."""
+
+    bit_widths: tuple[int, ...]
+    group_sizes: tuple[int, ...] = (32, 64, 128)
+    #: The group size of `--bits` and `--set` when none is named.
+    default_group: int
+    #: Whether each expert of a stack may have a scheme of its own.
+    mixes_experts: ClassVar[bool] = False
+    #: Whether a source is searched for weights that are ternary already.
+    packs_ternary: ClassVar[bool] = False
+
+    def rules(self, weight: Weight) -> WeightRules:
+        """Return what the format allows for a weight. Its fused group is final only after `validate_request`."""
+        schemes = self.schemes(weight)
+        return WeightRules(
+            is_roundable=self.rounds(weight),
+            schemes=tuple(schemes),
+            candidates=tuple(self.candidates(weight)) if schemes else (),
+            fused_group=self.unit(weight),
+            preferred_group=self.prefer_same_scheme(weight),
+            may_float=self.may_float(weight),
+            why_float=self.why_not_quantizable(weight),
+        )
+
+    # A format overrides the next methods, each of which fills one field of `WeightRules`.
+
+    def rounds(self, weight: Weight) -> bool:
+        """Say whether a weight is of a kind that may be quantized."""
+        return weight.roundable
+
+    def schemes(self, weight: Weight) -> list[Scheme]:
+        """List the quantized schemes that the runtime accepts for a weight."""
+        if self.why_not_quantizable(weight):
+            return []
+        groups = [group for group in self.group_sizes if weight.shape[-1] % group == 0]
+        return [Scheme(bits, group) for bits in self.bit_widths for group in groups]
+
+    def candidates(self, weight: Weight) -> list[Scheme]:
+        """List the schemes that a budget chooses among. By default, a named type is used only on request."""
+        return [scheme for scheme in self.schemes(weight) if not scheme.name]
+
+    def unit(self, weight: Weight) -> str:
+        """Return the name of a weight's fused group, all of whose weights must share a scheme."""
+        return weight.name
+
+    def prefer_same_scheme(self, weight: Weight) -> str | None:
+        """Return the name of another fused group whose scheme a weight should share, if there is one."""
+        return None
+
+    def may_float(self, weight: Weight) -> bool:
+        """Say whether the loaders accept a weight in float."""
+        return True
+
+    def why_not_quantizable(self, weight: Weight) -> str | None:
+        """Return the reason why a weight has no quantized scheme, or None if it has some."""
+        if not self.rounds(weight):
+            return "it is not a weight matrix"
+        width = weight.shape[-1]
+        if all(width % group for group in self.group_sizes):
+            return f"no group size ({', '.join(map(str, self.group_sizes))}) divides its width of {width}"
+        return None
+
+    # The next methods depend on the schemes that the user asked for. `asked` is None under a budget.
+
+    def validate_request(self, schemes: Collection[Scheme]) -> None:
+        """Take note of the schemes that were asked for or planned, and refuse a model that cannot have them."""
+
+    def kept_by_default(self, weight: Weight, asked: Scheme | None) -> str | None:
+        """Return the reason why `--bits` or a budget leaves in float a weight that `--set` could quantize."""
+        return None
+
+    def substitutes(self, legal: list[Scheme], asked: Scheme | None) -> list[Scheme]:
+        """List those of a weight's legal schemes that may serve for the one that was asked for."""
+        return legal
+
+    def why_not(self, scheme: Scheme) -> str | None:
+        """Return the reason why no weight can have a scheme, if the list of legal ones does not explain it."""
+        return "--to compressed-tensors has it" if scheme in NATIVE else None
+
+
+# What rounding and writing call.
+
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one matrix, or of a tensor that is none."""
+    """What became of one matrix, or of a tensor that is not a matrix."""
 
     scheme: str
     stored_as: tuple[str, ...]
     nbytes: int
-    #: None where no calibration was needed: the values were kept.
+    #: The calibration tokens that reached it. It is None where the values were kept, so that none were needed.
     tokens: int | None = None
     squared_error: float = 0.0
     squared_norm: float = 0.0
     loss: float | None = 0.0
     fallback: str | None = None
-    #: Whether channel scales were folded into it.
+    #: Whether smoothing scaled its channels.
     smoothed: bool = False
     #: Whether it is a float that distillation has changed.
     refitted: bool = False
@@ -54,7 +231,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Contents:
-    """An output whose weights and side files have been written."""
+    """An output whose weights and side files have been written, as `Exporter.describe` gets it."""
 
     folder: Path
     source: str
@@ -69,190 +246,156 @@ class Contents:
     cache_bits: int = 16
     #: `describe` adds what the user should know.
     notices: list[str] = field(default_factory=list)
-    #: It also adds any left-out tensors that it puts in a file apart, each with the reason.
+    #: It also adds any left-out tensors that it puts in a separate file, each with the reason.
     set_aside: dict[str, str] = field(default_factory=dict)
 
 
 class Writer(Protocol):
+    """Writes the tensors that `Exporter.pack` and `Exporter.keep` return into an output's files."""
+
     def add(self, tensors: Mapping[str, Iterable[Tensor]]) -> None:
         """Write one weight's tensors, each given as pieces of its first axis."""
 
-    def finish(self) -> None: ...
+    def finish(self) -> None:
+        """Complete the files after the last weight."""
 
 
-class Format(ABC):
-    """A format, applied to one model. Construction refuses a model that its runtimes cannot load."""
+class Exporter(FormatBase):
+    """The part of a format that turns weights into files, and knows beforehand how many bytes each will take.
 
-    name: ClassVar[str]
-    bit_widths: tuple[int, ...]
-    group_sizes: tuple[int, ...] = (32, 64, 128)
-    #: The group of `--bits` and `--set` when none is named.
-    default_group: int
+    A quantized weight is rounded in `basis`, on the grid of `codec`, and `pack` names the encoded parts. A float weight
+    goes through `keep`. `writer` stores the tensors of both, and then `describe` writes the config.
+    """
+
     #: The safetensors metadata that its loaders expect.
     metadata: ClassVar[dict[str, str]] = {"format": "pt"}
-    #: Why multi-token-prediction blocks must be left out, where they must.
-    no_mtp: ClassVar[str | None] = None
-    #: Whether each expert has tensors of its own, and whether it may also have a scheme of its own.
+    #: Whether each expert of a stack has tensors of its own.
     splits_experts: ClassVar[bool] = False
-    mixes_experts: ClassVar[bool] = False
-    #: Whether a source is searched for weights that are ternary already.
-    packs_ternary: ClassVar[bool] = False
     #: Dtypes that its loaders also take for scales, where `convert` needs them to keep the values.
     other_scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = ()
 
-    def __init__(self, inventory: Inventory, options: Options) -> None:
-        self.inventory, self.graph, self.options = inventory, inventory.graph, options
-        self.scale_dtype: torch.dtype = TORCH_DTYPES[inventory.dtype]
-        #: What the user should know about this model in this format.
-        self.notices: list[str] = []
-        #: Whether a notice says that the runtime differs from Transformers even on a short text.
-        self.has_mismatch = False
+    # Before the work.
 
-    @cached_property
-    def parameters(self) -> int:
-        """Those that bits per weight are counted over."""
-        return self.inventory.parameters
+    def attach(self, weights: Weights) -> None:
+        """Take the model's values, if writing a weight needs those of others. `check_source` does this too."""
 
-    @classmethod
-    def why_no_mtp(cls, options: Options) -> str | None:
-        return "multi-token-prediction block: dropped on request" if options.drop_mtp else cls.no_mtp
+    def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:
+        """Refuse, before the long work, a source with a fault that its headers could not show."""
+
+    def adopt_rotation(self, names: set[str], block: int) -> None:
+        """Store the named weights in the Hadamard basis that they are in already, or refuse the model."""
+        raise self.refuse(
+            "its weights are rotated, and loaders would silently ignore that", "Use --to jang or --to float"
+        )
+
+    # A quantized weight.
+
+    def rotates(self, weight: Weight) -> bool:
+        """Say whether a weight is stored in a rotated basis when it is quantized."""
+        return False
+
+    def basis(self, weight: Weight, scheme: Scheme, W: Tensor, H: Tensor | None) -> Basis | None:
+        """Return the basis in which W [matrices, rows, columns] is rounded and stored, or None to leave W as it is."""
+        return None
 
     @abstractmethod
-    def codec(self, weight: Weight, scheme: Scheme) -> Codec: ...
-
-    @abstractmethod
-    def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
-        """Name a codec's parts: of a matrix, of a run of a stack's experts or, with `splits_experts`, of `expert`."""
+    def codec(self, weight: Weight, scheme: Scheme) -> Codec:
+        """Return the number type that rounds and encodes a weight in a quantized scheme."""
 
     def inputs(self, weight: Weight, scheme: Scheme) -> Activations | None:
-        """How the runtime rounds a weight's inputs, if it does. Where that is calibrated, `pack` gets `input_scale`."""
+        """Return how the runtime rounds a weight's inputs, if it does. If that is calibrated, `pack` gets a scale."""
         return None
 
     def fused(self, weight: Weight) -> str:
-        """Weights with the same name here share their global scale and their inputs' scale."""
+        """Return the name of the set of weights that share their global scale and their `input_scale` with this one."""
         return weight.name
+
+    @abstractmethod
+    def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
+        """Return a codec's encoded parts under the format's names and in its layout.
+
+        The parts are those of a matrix, of a range of a stack's experts or, with `splits_experts`, of `expert`.
+        """
 
     def pack_cache(self, weight: Weight, scales: Tensor) -> Tensors:
         """Name the FP8 scales [2] of the keys and values in a weight's block, if they are stored beside this weight."""
         return {}
 
-    def cache_bytes(self, weight: Weight) -> int:
-        return sum(tensor.nbytes for tensor in self.pack_cache(weight, torch.ones(2)).values())
+    # A float weight.
 
-    def extra_bytes(self, weight: Weight, scheme: Scheme) -> int:
-        """Of what `pack` adds to the codec's parts."""
-        return 0
+    def float_dtype(self, weight: Weight) -> str:
+        """Return the name of the dtype in which a weight is stored when it is not quantized."""
+        return weight.dtype
+
+    def narrows(self, weight: Weight) -> bool:
+        """Say whether a float weight is stored with fewer bits than it has in the source."""
+        return weight.dtype in FLOAT_DTYPES and DTYPE_BITS[self.float_dtype(weight)] < DTYPE_BITS[weight.dtype]
+
+    def why_changed(self, weight: Weight) -> str | None:
+        """Describe how the format alters a weight that is not quantized, or return None if it does not."""
+        dtype = self.float_dtype(weight)
+        return f"{self.name} holds it in {dtype}" if dtype != weight.dtype else None
 
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
-        """Likewise for values that stay in float."""
+        """Return the values of a weight that stays in float, under the format's names and in its layout."""
         return {weight.name: values.to(TORCH_DTYPES[self.float_dtype(weight)])}
+
+    # The files.
+
+    def writer(self, folder: Path) -> Writer:
+        """Return a writer of the output's tensors."""
+        return ShardWriter(folder, self.metadata)
+
+    def base_config(self) -> dict[str, Any]:
+        """Return the output's config, before anything about its quantization is added."""
+        return plain_config(self.inventory)
 
     @abstractmethod
     def describe(self, contents: Contents) -> None:
         """Write config.json, and whatever else tells a loader what the tensors are."""
 
-    def attach(self, weights: Weights) -> None:  # noqa: B027
-        """Take the model's values, where writing needs more than each weight's own. `check_source` does this too."""
-
-    def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:  # noqa: B027
-        """Refuse, before the long work, what the headers could not show."""
-
-    def runtimes(self) -> list[Runtime]:
-        """The installed ones that a twin can be tried in, the usual one first."""
-        return []
-
-    def writer(self, folder: Path) -> Writer:
-        return ShardWriter(folder, self.metadata)
-
-    def rounds(self, weight: Weight) -> bool:
-        """Whether a weight is of a kind that may be quantized."""
-        return weight.roundable
-
-    def unit(self, weight: Weight) -> str:
-        """Weights with the same unit must share a scheme, because the runtime fuses them."""
-        return weight.name
-
-    def prefer_same_scheme(self, weight: Weight) -> str | None:
-        """Another unit whose scheme this weight's should share, unless `--set` tells them apart."""
-        return None
-
-    def validate_request(self, schemes: Collection[Scheme]) -> None:  # noqa: B027
-        """Learn which schemes were asked for by name or by width, and refuse a model that cannot have them."""
-
-    def kept_by_default(self, weight: Weight, asked: Scheme | None) -> str | None:
-        """Why `--bits`, or with None a budget, leaves in float a weight that `--set` could quantize."""
-        return None
-
-    def substitutes(self, legal: list[Scheme], asked: Scheme | None) -> list[Scheme]:
-        """Those of a weight's schemes that may serve for the one asked for or, with None, under a budget."""
-        return legal
-
-    def schemes(self, weight: Weight) -> list[Scheme]:
-        """The quantized schemes that the runtime accepts for a weight."""
-        groups = [] if self.why_not_quantizable(weight) else [g for g in self.group_sizes if weight.shape[-1] % g == 0]
-        return [Scheme(bits, group) for bits in self.bit_widths for group in groups]
-
-    def candidates(self, weight: Weight) -> list[Scheme]:
-        """Those that a budget chooses among."""
-        return [scheme for scheme in self.schemes(weight) if not scheme.name]
-
-    def why_not_quantizable(self, weight: Weight) -> str | None:
-        """Why a weight has no quantized scheme, if it has none."""
-        if not self.rounds(weight):
-            return "it is not a weight matrix"
-        if all(weight.shape[-1] % group for group in self.group_sizes):
-            return f"no group size ({', '.join(map(str, self.group_sizes))}) divides its width of {weight.shape[-1]}"
-        return None
-
-    def may_float(self, weight: Weight) -> bool:
-        return True
-
-    def float_dtype(self, weight: Weight) -> str:
-        return weight.dtype
-
-    def narrows(self, weight: Weight) -> bool:
-        return weight.dtype in FLOAT_DTYPES and DTYPE_BITS[self.float_dtype(weight)] < DTYPE_BITS[weight.dtype]
-
-    def why_changed(self, weight: Weight) -> str | None:
-        """How the format alters a weight that is not rounded, if it does."""
-        dtype = self.float_dtype(weight)
-        return f"{self.name} holds it in {dtype}" if dtype != weight.dtype else None
-
-    def why_not(self, scheme: Scheme) -> str | None:
-        """Why no weight can have a scheme, where there is more to say than the list of those that it can."""
-        return "--to compressed-tensors has it" if scheme in NATIVE else None
-
-    def rotates(self, weight: Weight) -> bool:
-        return False
-
-    def adopt_rotation(self, names: set[str], block: int) -> None:
-        """Store these weights in the Hadamard basis that they are in already."""
-        raise self.refuse(
-            "its weights are rotated, and loaders would silently ignore that", "Use --to jang or --to float"
-        )
-
-    def basis(self, weight: Weight, scheme: Scheme, W: Tensor, H: Tensor | None) -> Basis | None:
-        """The basis in which W [matrices, rows, columns] is rounded and stored, unless it is its own."""
-        return None
+    # Sizes.
 
     def nbytes(self, weight: Weight, scheme: Scheme) -> int:
+        """Return exactly how many bytes of tensors are written for a weight in a scheme."""
         if scheme == FLOAT:
-            return weight.parameters * DTYPE_BITS[self.float_dtype(weight)] // 8 + self.cache_bytes(weight)
-        return (
-            self.codec(weight, scheme).nbytes(weight.shape)
-            + self.extra_bytes(weight, scheme)
-            + self.cache_bytes(weight)
-        )
+            stored = weight.parameters * DTYPE_BITS[self.float_dtype(weight)] // 8
+        else:
+            stored = self.codec(weight, scheme).nbytes(weight.shape) + self.extra_bytes(weight, scheme)
+        return stored + self.cache_bytes(weight)
 
-    @cached_property
-    def architecture(self) -> Any:
-        return resolve_config(public_settings(self.inventory.config))
+    def extra_bytes(self, weight: Weight, scheme: Scheme) -> int:
+        """Return the bytes that `pack` adds to the codec's parts."""
+        return 0
 
-    def base_config(self) -> dict[str, Any]:
-        return plain_config(self.inventory)
+    def cache_bytes(self, weight: Weight) -> int:
+        """Return the bytes of the KV cache's scales that are stored beside a weight."""
+        return sum(tensor.nbytes for tensor in self.pack_cache(weight, torch.ones(2)).values())
+
+
+# What is said of the runtime.
+
+
+class RuntimeSpec(FormatBase):
+    """The part of a format that knows the programs which run its files."""
+
+    def runtimes(self) -> list[Runtime]:
+        """List the installed runtimes in which a tiny random model can be tried, the usual one first."""
+        return []
+
+    @abstractmethod
+    def runtime_memory(self) -> RuntimeMemory:
+        """Return how the runtime holds this model's KV cache, and the command that sets the cache up."""
+
+    def check_context(self, tokens: int) -> None:
+        """Refuse a context in which the runtime would compute something else than the source."""
+
+    def default_context(self, tokens: int) -> int:
+        """Return the longest context, up to `tokens`, that suits the runtime when the user asks for none."""
+        return tokens
 
     def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
-        """For each runtime that must not load an output with these schemes, or not as it is: a sentence saying so."""
+        """Map each runtime that must not load an output with these schemes, or not as it is, to a warning."""
         return {}
 
     def requirements(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
@@ -264,28 +407,23 @@ class Format(ABC):
         return ()
 
     def next_step(self, source: str, output: Path) -> str | None:
-        """What the user must still do before the output runs."""
+        """Describe what the user must still do before the output runs, or return None if it is ready."""
         return None
 
-    def note_mismatch(self, notice: str) -> None:
-        self.notices.append(notice)
-        self.has_mismatch = True
 
-    def refuse(self, reason: str, instead: str) -> BitwrightError:
-        return BitwrightError(
-            f"This {self.graph.model_type} model cannot be written as {self.name}: {reason}. {instead}."
-        )
+class Format(SchemeRules, Exporter, RuntimeSpec):
+    """An output format, applied to one model. Its constructor refuses a model that its runtimes cannot load."""
 
 
 def plain_config(inventory: Inventory) -> dict[str, Any]:
-    """The source's config, without its paths and whatever it says about tensors that an output does not have."""
-    stale = ("quantization", "quantization_config", "compression_config", "hadamard", "jang_norms_pre_shifted")
-    config: dict[str, Any] = public_settings(copy.deepcopy(inventory.config)) | {
-        "model_type": inventory.graph.model_type
-    }
-    predicts = any(weight.role is Role.MTP for weight in inventory.weights.values())
-    for place in (config, config.get("text_config") or {}):
-        for key in stale:
-            place.pop(key, None)
-        place |= {key: 0 for key in MTP_COUNT if place.get(key) and not predicts}
+    """Return the source's config, without its paths and whatever it says about tensors that an output does not have."""
+    config: dict[str, Any] = public_settings(copy.deepcopy(inventory.config))
+    config["model_type"] = inventory.graph.model_type
+    has_mtp = any(weight.role is Role.MTP for weight in inventory.weights.values())
+    for section in (config, config.get("text_config") or {}):
+        for key in _STORAGE_KEYS:
+            section.pop(key, None)
+        for key in MTP_COUNT:
+            if section.get(key) and not has_mtp:
+                section[key] = 0
     return config

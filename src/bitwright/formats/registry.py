@@ -1,11 +1,10 @@
-"""The formats that Bitwright writes."""
+"""The formats that Bitwright writes, and the check that a format takes the options it was given."""
 
 from bitwright.errors import BitwrightError
 from bitwright.formats.base import Format
 from bitwright.formats.cactus.format import Cactus
 from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.hf.autoround import AutoRound
-from bitwright.formats.hf.base import ServingFormat
 from bitwright.formats.hf.compressed_tensors import CompressedTensors
 from bitwright.formats.jang.format import Jang
 from bitwright.formats.mlx.format import Mlx
@@ -13,24 +12,39 @@ from bitwright.formats.options import Options
 
 FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (Mlx, Jang, AutoRound, CompressedTensors, Cactus, Gguf)}
 
+_ONLY_FOR_SERVERS = (
+    "--hardware and --tensor-parallel are for vLLM and SGLang. Use --to compressed-tensors or --to autoround."
+)
+#: The options that only some formats take, each with the error for a format that lacks it in `takes_options`.
+REFUSALS = {
+    "hadamard": "The runtimes of {format} would ignore the rotation of --hadamard. Use it with --to jang.",
+    "metadata_from": "--metadata-from gives a GGUF file its metadata. Use it with --to gguf.",
+    "hardware": _ONLY_FOR_SERVERS,
+    "tensor_parallel": _ONLY_FOR_SERVERS,
+    "kv_cache": "{format} has no place for the scales of --kv-cache. Use it with --to compressed-tensors.",
+    "llama_cpp": "--llama-cpp names the converter for GGUF files. Use it with --to gguf.",
+    # These two are not fields of `Options`, so the code that reads them calls `check_option`.
+    "split": "--split divides a GGUF file, and {format} has shards of its own. Drop it.",
+    "ignore_speed": "--ignore-speed is for GGUF, and {format} is chosen by loss alone. Drop it.",
+}
+
 
 def format_named(name: str, options: Options) -> type[Format]:
+    """Return the class of the format that `--to` names, after checking that it takes the options which are set."""
     if name not in FORMATS:
         raise BitwrightError(
             f"{name!r} is not a format that can be written. Use --to with one of: {', '.join(FORMATS)}."
         )
-    if options.hadamard is not None and name != Jang.name:
-        raise BitwrightError(f"The runtimes of {name} would ignore the rotation of --hadamard. Use it with --to jang.")
-    if options.metadata_from is not None and name != Gguf.name:
-        raise BitwrightError("--metadata-from gives a GGUF file its metadata. Use it with --to gguf.")
+    format_class = FORMATS[name]
+    for option in REFUSALS:
+        if option in Options.model_fields and getattr(options, option) is not None:
+            check_option(format_class, option)
     if options.rotate and options.metadata_from is not None:
         raise BitwrightError("--rotate changes the norms, which --metadata-from would put back. Drop one of them.")
-    if (options.hardware or options.tensor_parallel) and not issubclass(FORMATS[name], ServingFormat):
-        raise BitwrightError(
-            "--hardware and --tensor-parallel are for vLLM and SGLang. Use --to compressed-tensors or --to autoround."
-        )
-    if options.kv_cache and name != CompressedTensors.name:
-        raise BitwrightError(f"{name} has no place for the scales of --kv-cache. Use it with --to compressed-tensors.")
-    if options.llama_cpp is not None and name != Gguf.name:
-        raise BitwrightError("--llama-cpp names the converter for GGUF files. Use it with --to gguf.")
-    return FORMATS[name]
+    return format_class
+
+
+def check_option(format_class: type[Format], option: str) -> None:
+    """Refuse an option of `REFUSALS` that the user gave, unless the format takes it."""
+    if option not in format_class.takes_options:
+        raise BitwrightError(REFUSALS[option].format(format=format_class.name))

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from bitwright.formats.base import Format
+from bitwright.formats.base import Format, Notice
 
 Rope = dict[str, Any]
 
@@ -12,16 +12,17 @@ YARN_BETAS = 32.0, 1.0
 
 
 def yarn_gain(factor: float, weight: float = 1.0) -> float:
-    """By how much YaRN multiplies queries and keys, unless told otherwise."""
+    """Return the factor by which YaRN multiplies queries and keys by default: 1 + 0.1 · weight · ln(factor)."""
     return 1 + 0.1 * weight * math.log(max(1, factor))
 
 
 def factor_of(rope: Rope, positions: int) -> float:
+    """Return by how much a scaling stretches the context, in a model of so many positions."""
     return float(rope.get("factor") or positions / rope["original_max_position_embeddings"])
 
 
 def attention_factor(rope: Rope, positions: int) -> float:
-    """Of YaRN or LongRoPE, in a model of so many positions."""
+    """Return the factor by which YaRN or LongRoPE multiplies queries and keys, in a model of so many positions."""
     factor = factor_of(rope, positions)
     if rope.get("attention_factor") is not None:
         return float(rope["attention_factor"])
@@ -33,6 +34,7 @@ def attention_factor(rope: Rope, positions: int) -> float:
 
 
 def yarn_betas(rope: Rope) -> tuple[float, float]:
+    """Return YaRN's `beta_fast` and `beta_slow`, with the defaults for those that a config leaves out."""
     return float(rope.get("beta_fast") or YARN_BETAS[0]), float(rope.get("beta_slow") or YARN_BETAS[1])
 
 
@@ -63,21 +65,26 @@ def remove_known_departures(settings: dict[str, Any]) -> None:
             remove_known_departures(value)
 
 
-def note_window(target: Format, runtime: str) -> None:
-    """For a runtime that attends to the whole text in every layer."""
-    if window := sliding_window(target.architecture):
-        target.notices.append(f"{runtime} ignores this model's sliding window, so it differs beyond {window} tokens.")
+def window_notices(target: Format, runtime: str) -> list[Notice]:
+    """Return the notice for a runtime that attends to the whole text in every layer, if the model has a window."""
+    window = sliding_window(target.architecture)
+    if not window:
+        return []
+    return [Notice(f"{runtime} ignores this model's sliding window, so it differs beyond {window} tokens.")]
 
 
-def note_unscaled(target: Format, runtime: str) -> None:
+def unscaled_notice(target: Format, runtime: str) -> Notice:
+    """Return the notice for a runtime that ignores the model's dynamic rotary scaling."""
     limit = target.architecture.get_text_config().max_position_embeddings
-    target.notices.append(f"{runtime} ignores dynamic rotary scaling, so this model differs beyond {limit} tokens.")
+    return Notice(f"{runtime} ignores dynamic rotary scaling, so this model differs beyond {limit} tokens.")
 
 
-def note_truncation(target: Format, runtime: str) -> None:
-    """Refuse an untruncated YaRN, but for gpt-oss, which is published so and which these runtimes always truncate."""
+def truncation_notice(target: Format, runtime: str) -> Notice:
+    """Return the notice for a runtime that truncates YaRN's range although the model does not.
+
+    Only gpt-oss, which is published so, gets away with a notice. Any other model is refused.
+    """
     if target.graph.model_type != "gpt_oss":
         raise target.refuse(f"{runtime} would ignore YaRN's truncate = false", "Use --to autoround")
-    target.note_mismatch(
-        f"{runtime} truncates YaRN's range, unlike this model, so some rotary frequencies differ a little."
-    )
+    text = f"{runtime} truncates YaRN's range, unlike this model, so some rotary frequencies differ a little."
+    return Notice(text, is_mismatch=True)

@@ -1,1 +1,1 @@
-"""AXQuant plans."""
+# SHIM

@@ -16,6 +16,7 @@ from bitwright.formats.cactus.bundle import describe_bundle
 from bitwright.formats.cactus.layout import DENSE_ROTATION, INT8_SCALES, INTERLEAVED, STOCK_GROUP, TensorFileLayout
 from bitwright.formats.cactus.names import ADAPTERS, file_name
 from bitwright.formats.cactus.tensor_file import CactusCodec, encode_cq, encode_file
+from bitwright.formats.memory import RuntimeMemory, runtime_layers
 from bitwright.formats.options import Options
 from bitwright.model.graph.roles import Role
 from bitwright.model.weights.inventory import Inventory
@@ -127,6 +128,11 @@ class Cactus(Format):
 
     def describe(self, contents: Contents) -> None:
         describe_bundle(self, contents, self.layout)
+
+    def runtime_memory(self) -> RuntimeMemory:
+        layers = runtime_layers(self.inventory, windowed=(), expands_latent=True)
+        advice = "Cactus sets up its own cache, which may be smaller: it is counted here in full."
+        return RuntimeMemory("Cactus", None, layers, batches=(256,), advice=advice)
 
     def next_step(self, source: str, output: Path) -> str:
         return (

@@ -13,9 +13,10 @@ from torch import Tensor
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.ggml import fits, ggml_codec, type_bytes
 from bitwright.codecs.scheme import CODEBOOKS, FLOAT, GGUF_TYPES, Scheme
-from bitwright.formats.base import Contents, Format, Writer
+from bitwright.formats.base import Contents, Format, Notice, Writer
 from bitwright.formats.gguf.checkout import NoConverterError
 from bitwright.formats.gguf.config import CONFIG_KEY, kept_config
+from bitwright.formats.gguf.convert.builtin import ARCHITECTURES
 from bitwright.formats.gguf.convert.layout import Layout, Stored, alike
 from bitwright.formats.gguf.convert.lazy import Call, evaluate, nodes_of, weights_of
 from bitwright.formats.gguf.convert.run import ConverterError
@@ -46,8 +47,16 @@ from bitwright.formats.gguf.write import (
     write_language_model,
     write_modelfile,
 )
+from bitwright.formats.memory import (
+    WINDOWED,
+    CachePrecision,
+    RuntimeMemory,
+    can_quantize_cache,
+    model_family,
+    runtime_layers,
+)
 from bitwright.formats.options import Options
-from bitwright.formats.rope import global_rope, note_truncation, note_unscaled
+from bitwright.formats.rope import global_rope, truncation_notice, unscaled_notice
 from bitwright.formats.runtime import Runtime
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.model.weights.inventory import Inventory
@@ -71,6 +80,7 @@ class Gguf(Format):
     """Rows of matrices are packed and moved into place. Any other tensor is computed, and goes with one weight."""
 
     name = "gguf"
+    takes_options = frozenset({"metadata_from", "llama_cpp", "split", "ignore_speed"})
     bit_widths = (1, 2, 3, 4, 5, 6, 8)
     group_sizes = (16, 32)
     default_group = 32
@@ -112,23 +122,53 @@ class Gguf(Format):
         self._parts = 1
 
     def _check_positions(self, metadata: Mapping[str, Any]) -> None:
-        """Refuse a rotary embedding that no flag makes llama.cpp follow, and say what limits the context."""
+        """Refuse a rotary embedding that no flag makes llama.cpp follow, and note what limits the context."""
         rope = global_rope(self.architecture)
-        architecture = self.layout.architecture
-        if metadata.get(f"{architecture}.rope.scaling.type") == "yarn" and not rope.get("truncate", True):
-            note_truncation(self, "llama.cpp")
+        scaling = metadata.get(f"{self.layout.architecture}.rope.scaling.type")
+        notices = []
+        if scaling == "yarn" and not rope.get("truncate", True):
+            notices.append(truncation_notice(self, LLAMA_CPP))
         if rope.get("rope_type") == "dynamic" and "alpha" not in rope:
-            note_unscaled(self, "llama.cpp")
+            notices.append(unscaled_notice(self, LLAMA_CPP))
         if window := self.run_settings.window:
-            self.notices.append(
+            text = (
                 f"llama.cpp ignores this model's sliding window and would differ beyond {window} tokens, so the "
                 "file's context ends there."
             )
+            notices.append(Notice(text))
         if length := self.run_settings.short_context:
-            self.notices.append(
+            text = (
                 "llama.cpp chooses LongRoPE's factors by the size of its context, not by the length of the text. "
                 f"Texts of up to {length} tokens need -c {length}, and longer ones a larger context."
             )
+            notices.append(Notice(text))
+        self._record_notices(notices)
+
+    def runtime_memory(self) -> RuntimeMemory:
+        """Describe llama.cpp's cache. Quantized values need flash attention, so the command turns that on."""
+        # Only metadata from llama.cpp's own converter names a window.
+        is_built_in = model_family(self.inventory) in ARCHITECTURES
+        layers = runtime_layers(self.inventory, () if is_built_in else (*WINDOWED, "gemma2"))
+        precisions = [CachePrecision(16, 16)]
+        if can_quantize_cache(layers, 32):
+            precisions += [CachePrecision(bits, bits + 0.5, 32, f"-ctk q{bits}_0 -ctv q{bits}_0") for bits in (8, 4)]
+        # By default, llama.cpp saves gigabytes of earlier prompts, and up to 32 copies of what it cannot rewind.
+        command = "llama-cli -m model.gguf -c {context} -ub {batch} -fa on --cache-ram 0"
+        if any(layer.window or layer.state_bytes for layer in layers):
+            command += " --ctx-checkpoints 0"
+        return RuntimeMemory(LLAMA_CPP, command, layers, tuple(precisions))
+
+    def check_context(self, tokens: int) -> None:
+        window = self.run_settings.window
+        if window and tokens > window:
+            raise self.refuse(
+                f"llama.cpp ignores its sliding window, and would be wrong beyond {window} tokens",
+                f"Use --context {window}, or --to autoround",
+            )
+
+    def default_context(self, tokens: int) -> int:
+        """Stay within a window that llama.cpp ignores, and within the range of LongRoPE's short factors."""
+        return min(tokens, self.run_settings.window or tokens, self.run_settings.short_context or tokens)
 
     def run_flags(self) -> tuple[str, ...]:
         """The command of `--fit` has a context already, which must stand."""

@@ -23,7 +23,9 @@ from bitwright.formats.hf.vllm import (
     Shards,
     humming_widths,
     sglang_lacks,
+    vllm_memory,
 )
+from bitwright.formats.memory import RuntimeMemory
 from bitwright.formats.options import Options
 from bitwright.model.graph.meta_model import build_meta_model
 from bitwright.model.graph.roles import TOWERS, Role
@@ -47,6 +49,7 @@ def as_one(names: list[str]) -> str | None:
 class ServingFormat(Format):
     """Symmetric grids, each expert a linear of its own, and one scheme for whatever the servers fuse."""
 
+    takes_options = frozenset({"hardware", "tensor_parallel"})
     bit_widths = (2, 3, 4, 5, 6, 7, 8)
     default_group = 128
     splits_experts = True
@@ -231,6 +234,9 @@ class ServingFormat(Format):
             parameters[scheme] += weight.parameters
         del parameters[FLOAT]
         return next((scheme for scheme, _ in parameters.most_common()), None)
+
+    def runtime_memory(self) -> RuntimeMemory:
+        return vllm_memory(self.inventory, self.options)
 
     def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
         said = {name: f"Do not load it in {name}: {why}." for name, why in self.misread_by(schemes).items() if why}

@@ -50,6 +50,7 @@ _LEAVES = {"scales": "weight_scale", "global_scale": "weight_global_scale", "inp
 
 class CompressedTensors(ServingFormat):
     name = "compressed-tensors"
+    takes_options = ServingFormat.takes_options | {"kv_cache"}
     package = "compressed-tensors 0.21.0"
     other_scale_dtypes = (torch.float16, torch.float32)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from bitwright.codecs.scheme import FLOAT, FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, NATIVE, NVFP4, Scheme
 from bitwright.formats.hf.fusion import fused_set
+from bitwright.formats.memory import WINDOWED, CachePrecision, RuntimeMemory, can_quantize_cache, runtime_layers
 from bitwright.formats.options import Options
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.model.graph.settings import count
@@ -28,9 +29,33 @@ _REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa")
 
 
 def serve_command(options: Options) -> str:
-    """To be run in the output folder."""
-    flags = {"--tensor-parallel-size": options.tensor_parallel, "--kv-cache-dtype": options.kv_cache}
-    return " ".join(["vllm serve .", *(f"{flag} {value}" for flag, value in flags.items() if value)])
+    """Return the command that serves an output in vLLM, when it is run in the output folder."""
+    command = "vllm serve ."
+    if options.tensor_parallel:
+        command += f" --tensor-parallel-size {options.tensor_parallel}"
+    if options.kv_cache:
+        command += f" --kv-cache-dtype {options.kv_cache}"
+    return command
+
+
+def vllm_memory(inventory: Inventory, options: Options) -> RuntimeMemory:
+    """Describe vLLM's cache for a model. With `--kv-cache`, only the FP8 cache is offered."""
+    layers = runtime_layers(inventory, (*WINDOWED, "gemma2", "mistral"))
+    precisions: tuple[CachePrecision, ...] = (CachePrecision(16, 16),)
+    if can_quantize_cache(layers, 1):
+        fp8 = CachePrecision(8, 8, flags="--kv-cache-dtype fp8")
+        precisions = (fp8,) if options.kv_cache else (*precisions, fp8)
+    # The chosen precision brings its own flag.
+    serve = serve_command(options.model_copy(update={"kv_cache": None}))
+    return RuntimeMemory(
+        VLLM,
+        f"{serve} --max-model-len {{context}} --max-num-seqs 1 --max-num-batched-tokens {{batch}}",
+        layers,
+        precisions,
+        batches=(2048,),
+        step=16,
+        advice="vLLM takes only the share of a GPU that --gpu-memory-utilization allows, so that must hold all this.",
+    )
 
 
 class Shards:

@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from bitwright.codecs.scheme import FLOAT, TERNARY, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.base import Contents, Format, Writer
 from bitwright.formats.jang import schema as jang
+from bitwright.formats.memory import RuntimeMemory
 from bitwright.formats.mlx.config import shares_indexers
 from bitwright.formats.mlx.format import Mlx
 from bitwright.formats.mlx.names import is_shifted_norm
@@ -133,6 +135,7 @@ class Jang(Mlx):
     """vMLX computes in the dtype of the tensors, so floats keep theirs: activations may overflow float16."""
 
     name = "jang"
+    takes_options = frozenset({"hadamard"})
     packs_ternary = True
     writes_drafter = False
 
@@ -172,6 +175,12 @@ class Jang(Mlx):
     def activation_dtype(self) -> torch.dtype:
         usual = super().activation_dtype
         return torch.promote_types(usual, _TERNARY_SCALES) if self._may_be_ternary else usual
+
+    def runtime_memory(self) -> RuntimeMemory:
+        """Describe vMLX's cache. It is MLX's, but vMLX quantizes only stored prefixes and never the cache in use."""
+        mlx = super().runtime_memory()
+        command = "vmlx serve . --max-prompt-tokens {context} --prefill-step-size {batch} --disable-prefix-cache"
+        return replace(mlx, name=VMLX, command=command, precisions=mlx.precisions[:1])
 
     def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
         return {}

@@ -6,9 +6,9 @@ They require some keys that Transformers leaves out, have other defaults for oth
 import math
 from collections.abc import Callable
 
-from bitwright.formats.base import Format
+from bitwright.formats.base import Format, Notice
 from bitwright.formats.mlx.limits import INSTEAD, Config, check_followed, ropes
-from bitwright.formats.rope import attention_factor, factor_of, note_unscaled, yarn_gain
+from bitwright.formats.rope import attention_factor, factor_of, unscaled_notice, yarn_gain
 
 _NOT_SETTINGS = ("_", "output_", "return_dict", "chunk_size", "id2label", "label2id", "is_encoder", "transformers_")
 #: The types of Transformers that mlx-lm or mlx-vlm has a model for.
@@ -40,40 +40,63 @@ _MOONVIT = {"depth": "num_hidden_layers", "embed_dim": "hidden_size", "num_heads
 _MOONVIT |= {f"init_pos_emb_{side}": f"pos_emb_{side}" for side in ("height", "width")}
 
 
-def mlx_config(target: Format) -> Config:
-    kind, config, resolved = target.graph.model_type, target.base_config(), target.architecture.to_dict()
+def mlx_config(target: Format) -> tuple[Config, list[Notice]]:
+    """Return the config for MLX's loaders, and notices of what they compute otherwise than Transformers.
+
+    Here and below, `text` is the language model's part of the config, which in a model without towers is all of it.
+    """
+    model_type = target.graph.model_type
+    inventory = target.inventory
+    config = target.base_config()
+    resolved = target.architecture.to_dict()
     for key in ("text_config", "vision_config"):
         if resolved.get(key):
             config[key] = _spelled_out(config.get(key) or {}, resolved[key])
     config = _spelled_out(config, resolved)
     if not config.get("text_config"):
-        config.pop("text_config", None)  # mlx-lm fails on a null one
+        config.pop("text_config", None)  # mlx-lm fails on a null one.
+
     text = config.get("text_config", config)
-    known = resolved.get("text_config") or resolved
-    config["tie_word_embeddings"] = text["tie_word_embeddings"] = target.inventory.tied
-    if target.inventory.experts:
-        text["num_experts"] = target.inventory.experts
-    if (target.inventory.experts or kind in ("exaone4", "falcon_h1", "glm_ocr", "internvl")) and kind in _LOADED:
-        text.setdefault("head_dim", target.inventory.hidden // text["num_attention_heads"])
-    _rope(target, text, known.get("rope_parameters") or {})
-    if kind not in _LOADED:
-        return config
-    check_followed(target, text)
-    if kind == "gemma4_unified" and config.get("vision_config"):
-        config["vision_config"]["model_patch_size"] = target.architecture.vision_config.model_patch_size
-    if kind == "llama4" and (tower := config.get("vision_config")):
-        tower |= {"vision_feature_layer": -1} | tower | {"rope_theta": tower["rope_parameters"]["rope_theta"]}
-    if kind == "gemma4":
-        config["vocab_size"] = text["vocab_size"]  # mlx-lm puts its own default over the language model's
-    if kind == "aya_vision":
-        config.setdefault("alignment_intermediate_size", text["hidden_size"])
+    config["tie_word_embeddings"] = text["tie_word_embeddings"] = inventory.tied
+    if inventory.experts:
+        text["num_experts"] = inventory.experts
+    needs_head_dim = inventory.experts or model_type in ("exaone4", "falcon_h1", "glm_ocr", "internvl")
+    if needs_head_dim and model_type in _LOADED:
+        text.setdefault("head_dim", inventory.hidden // text["num_attention_heads"])
+
+    resolved_text = resolved.get("text_config") or resolved
+    rope_parameters = resolved_text.get("rope_parameters") or {}
+    notices = _adapt_rope(target, text, rope_parameters)
+    _flatten_rope(model_type, text, rope_parameters)
+    if model_type not in _LOADED:
+        return config, notices
+
+    notices += check_followed(target, text)
+    _adapt_top_level(target, config, text)
     if pooling_head(target):
         config["vision_config"]["vision_use_head"] = False
-        target.notices.append("The vision tower's pooling head is left out: this model never runs it.")
-    text |= _SETTINGS[kind](text) if kind in _SETTINGS else {}
-    if adjust := _BY_FAMILY.get(kind.removesuffix("_text")):
-        adjust(target, config, text)
-    return config
+        notices.append(Notice("The vision tower's pooling head is left out: this model never runs it."))
+    if model_type in _SETTINGS:
+        text |= _SETTINGS[model_type](text)
+    adapt_family = _BY_FAMILY.get(model_type.removesuffix("_text"))
+    if adapt_family:
+        adapt_family(target, config, text)
+    return config, notices
+
+
+def _adapt_top_level(target: Format, config: Config, text: Config) -> None:
+    """Add the settings that some multimodal models need outside the language model's part of the config."""
+    model_type = target.graph.model_type
+    tower = config.get("vision_config")
+    if model_type == "gemma4_unified" and tower:
+        tower["model_patch_size"] = target.architecture.vision_config.model_patch_size
+    if model_type == "llama4" and tower:
+        tower.setdefault("vision_feature_layer", -1)
+        tower["rope_theta"] = tower["rope_parameters"]["rope_theta"]
+    if model_type == "gemma4":
+        config["vocab_size"] = text["vocab_size"]  # mlx-lm puts its own default over the language model's.
+    if model_type == "aya_vision":
+        config.setdefault("alignment_intermediate_size", text["hidden_size"])
 
 
 def is_known_type(model_type: str) -> bool:
@@ -104,29 +127,43 @@ def _spelled_out(stated: Config, resolved: Config) -> Config:
     return stated | {key: resolved[key] for key in unset if resolved[key] is not None}
 
 
-def _rope(target: Format, text: Config, parameters: Config) -> None:
-    """Most of mlx-lm does not look inside rope_parameters, and would use a base of 10000."""
-    text |= {"rope_parameters": parameters} if parameters else {}
-    kind = target.graph.model_type
-    if kind in _SECTIONS:
-        parameters.setdefault("mrope_section", list(_SECTIONS[kind]))
-    for own in ropes(text).values():
-        if own["rope_type"] == "yarn":
-            _yarn(own, text.get("max_position_embeddings", 0))
-        if own["rope_type"] == "dynamic" and kind in _LOADED and kind not in _DYNAMIC and "alpha" not in own:
-            own |= {key: "default" for key in ("type", "rope_type") if key in own}
-            own.pop("factor", None)
-            note_unscaled(target, "MLX")
-    if kind.startswith("lfm3") and "proportional" in str(parameters.get("full_attention")):
-        parameters["full_attention"]["type"] = parameters["full_attention"].pop("rope_type")  # MLX refuses that key
-    if parameters and "rope_type" not in parameters and not kind.startswith(("gemma3", "olmo3")):
-        return  # settings per kind of layer, which Transformers would overwrite with the flat ones
+def _adapt_rope(target: Format, text: Config, parameters: Config) -> list[Notice]:
+    """Put the rotary `parameters` in the config in a form that MLX takes, and return notices of what that loses."""
+    model_type = target.graph.model_type
+    if parameters:
+        text["rope_parameters"] = parameters
+    if model_type in _SECTIONS:
+        parameters.setdefault("mrope_section", list(_SECTIONS[model_type]))
+    lacks_dynamic = model_type in _LOADED and model_type not in _DYNAMIC
+    notices = []
+    for rope in ropes(text).values():
+        if rope["rope_type"] == "yarn":
+            _yarn(rope, text.get("max_position_embeddings", 0))
+        if rope["rope_type"] == "dynamic" and lacks_dynamic and "alpha" not in rope:
+            rope |= {key: "default" for key in ("type", "rope_type") if key in rope}
+            rope.pop("factor", None)
+            notices.append(unscaled_notice(target, "MLX"))
+    if model_type.startswith("lfm3") and "proportional" in str(parameters.get("full_attention")):
+        full = parameters["full_attention"]
+        full["type"] = full.pop("rope_type")  # MLX refuses that key.
+    return notices
+
+
+def _flatten_rope(model_type: str, text: Config, parameters: Config) -> None:
+    """Repeat the rotary `parameters` under their older, flat keys.
+
+    Most of mlx-lm does not look inside rope_parameters, and would use a base of 10000.
+    """
+    is_per_layer_kind = parameters and "rope_type" not in parameters
+    if is_per_layer_kind and not model_type.startswith(("gemma3", "olmo3")):
+        return  # Transformers would overwrite the settings of each kind of layer with the flat ones.
     rope = dict(parameters.get("full_attention", parameters))
     text |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    for key in ("rope_theta",) if rope.get("rope_type") == "proportional" else ("rope_theta", "partial_rotary_factor"):
-        rope.pop(key, None)
-    scaled = rope.get("rope_type", "default") != "default" or "mrope_section" in rope
-    text["rope_scaling"] = rope | {"type": rope["rope_type"]} if scaled else None
+    rope.pop("rope_theta", None)
+    if rope.get("rope_type") != "proportional":
+        rope.pop("partial_rotary_factor", None)
+    is_scaled = rope.get("rope_type", "default") != "default" or "mrope_section" in rope
+    text["rope_scaling"] = rope | {"type": rope["rope_type"]} if is_scaled else None
 
 
 def _yarn(rope: Config, positions: int) -> None:

@@ -12,6 +12,14 @@ from bitwright.codecs.named import named_codec
 from bitwright.codecs.scalar import Scalar
 from bitwright.codecs.scheme import FLOAT, MXFP4, MXFP8, NVFP4, TERNARY, Scheme
 from bitwright.formats.base import Contents, Format
+from bitwright.formats.memory import (
+    WINDOWED,
+    CachePrecision,
+    RuntimeMemory,
+    can_quantize_cache,
+    model_family,
+    runtime_layers,
+)
 from bitwright.formats.mlx.config import is_known_type, mlx_config, pooling_head, why_not_mlx_lm
 from bitwright.formats.mlx.drafter import NO_MTP, add_drafter, drafter_tensors
 from bitwright.formats.mlx.limits import INSTEAD
@@ -34,6 +42,11 @@ MODES = (MXFP4, NVFP4, MXFP8)
 _NEVER_TIED = """deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 gemma3 glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe
 glm_moe_dsa gpt_oss helium hy_v4 idefics2 idefics3 kimi_k25 llama4 llava_next mimo_v2_flash mistral_large4 mllama
 muse_glimmer phi qwen2_moe smolvlm solar_open stablelm""".split()  # noqa: SIM905
+#: Model types whose sliding layers keep only their window in MLX.
+_WINDOWED = (*WINDOWED, "afmoe", "exaone4", "exaone_moe", "olmo3")
+#: Model types whose attention in mlx-lm can read a quantized cache.
+_QUANTIZED_CACHE = """llama mistral mixtral qwen2 qwen3 qwen3_moe qwen3_5 qwen3_5_moe granitemoe olmoe glm4_moe lfm2
+lfm2_moe""".split()  # noqa: SIM905
 
 
 class Mlx(Format):
@@ -52,7 +65,10 @@ class Mlx(Format):
 
     def __init__(self, inventory: Inventory, options: Options) -> None:
         super().__init__(inventory, options)
-        self._config, self._unused = mlx_config(self), pooling_head(self)
+        self._config, notices = mlx_config(self)
+        self._record_notices(notices)
+        #: The weights that the output leaves out, because the model never runs them.
+        self._unused = pooling_head(self)
         if options.rotate and self.writes_drafter and drafter_tensors(inventory):
             raise self.refuse(
                 "its multi-token-prediction block shares the head under another norm, so it cannot be rotated with it",
@@ -81,6 +97,26 @@ class Mlx(Format):
 
     def runtimes(self) -> list[Runtime]:
         return installed(self.loaders(), Mlx, must_pass=not is_known_type(self.graph.model_type))
+
+    def runtime_memory(self) -> RuntimeMemory:
+        """Describe MLX's cache, which has the dtype of the activations.
+
+        mlx-lm cannot quantize a sliding cache. mlx-vlm spares some layers, so it is offered no quantized cache.
+        """
+        loader = self.loaders()[0]
+        layers = runtime_layers(self.inventory, _WINDOWED, expands_latent=self.graph.model_type in WHOLE_LATENT)
+        float_bits = torch.finfo(self.activation_dtype).bits
+        precisions = [CachePrecision(16, float_bits)]
+        group = 64 if can_quantize_cache(layers, 64) else 32
+        slides = "sliding_attention" in (self.inventory.config.get("layer_types") or ())
+        reads_quantized = loader == MLX_LM and model_family(self.inventory) in _QUANTIZED_CACHE
+        if reads_quantized and can_quantize_cache(layers, group) and not slides:
+            for bits in (8, 4):
+                flags = f"--kv-bits {bits} --kv-group-size {group} --quantized-kv-start 0"
+                precisions.append(CachePrecision(bits, bits + 2 * float_bits / group, group, flags))
+        package = loader.replace("-", "_")
+        command = f"{package}.generate --model . --prompt Hello --prefill-step-size {{batch}}"
+        return RuntimeMemory(loader, command, layers, tuple(precisions), holds_scores=True)
 
     def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
         reason = None if self.inventory.has_towers else why_not_mlx_lm(self)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bitwright.formats.base import Format
-from bitwright.formats.rope import Rope, attention_factor, factor_of, note_truncation, note_window
+from bitwright.formats.base import Format, Notice
+from bitwright.formats.rope import Rope, attention_factor, factor_of, truncation_notice, window_notices
 
 Config = dict[str, Any]
 
@@ -69,21 +69,28 @@ _COUNTING = "bailing_hybrid deepseek_v4 ergo hy_v4 kimi_linear mistral_large4"
 _ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function", "mlp_hidden_act", "mamba_hidden_act")
 
 
-def check_followed(target: Format, text: Config) -> None:
-    """Refuse what changes every prediction. What matters only in long texts, or a little, gets a notice."""
-    if fault := next(chain(_ignored(target), _unscaled(target, text), _faults(target, text)), None):
+def check_followed(target: Format, text: Config) -> list[Notice]:
+    """Refuse a setting that MLX ignores and that changes every prediction, and return notices for the others.
+
+    Those others matter only in long texts, or only a little. `text` is the language model's part of the config.
+    """
+    fault = next(chain(_ignored(target), _unscaled(target, text), _faults(target, text)), None)
+    if fault:
         raise target.refuse(f"MLX {fault}", INSTEAD)
-    loader, rope = "mlx-vlm" if target.inventory.has_towers else "mlx-lm", text.get("rope_parameters") or {}
-    if _among(target, _NO_WINDOW):
-        note_window(target, loader)
-    if rope.get("rope_type") == "yarn" and not rope.get("truncate", True):
-        note_truncation(target, loader)
-    for own in ropes(text).values() if loader == "mlx-lm" else ():
-        if own["rope_type"] == "longrope" and own["short_factor"] != own["long_factor"]:
-            target.note_mismatch(
-                "mlx-lm always uses LongRoPE's long factors, so it differs on texts of up to "
-                f"{own['original_max_position_embeddings']} tokens, which Bitwright measures with the short ones."
-            )
+    loader = "mlx-vlm" if target.inventory.has_towers else "mlx-lm"
+    notices = window_notices(target, loader) if _among(target, _NO_WINDOW) else []
+    parameters = text.get("rope_parameters") or {}
+    if parameters.get("rope_type") == "yarn" and not parameters.get("truncate", True):
+        notices.append(truncation_notice(target, loader))
+    if loader == "mlx-lm":
+        for rope in ropes(text).values():
+            if rope["rope_type"] == "longrope" and rope["short_factor"] != rope["long_factor"]:
+                sentence = (
+                    "mlx-lm always uses LongRoPE's long factors, so it differs on texts of up to "
+                    f"{rope['original_max_position_embeddings']} tokens, which Bitwright measures with the short ones."
+                )
+                notices.append(Notice(sentence, is_mismatch=True))
+    return notices
 
 
 def ropes(text: Config) -> dict[str, Rope]:

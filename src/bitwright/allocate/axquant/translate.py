@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import get_args
 
 from bitwright.allocate.allocation import check_entries, planned, schemes_of
+from bitwright.allocate.axquant import schema
+from bitwright.allocate.axquant.rules import average_bits, axquant_role, distribution, target_class
+from bitwright.allocate.axquant.schema import Assignment, AxPlan
 from bitwright.allocate.plan import CalibrationRecord, Plan, PlannedTensor
 from bitwright.codecs.scheme import FLOAT, MXFP4, Scheme
 from bitwright.errors import BitwrightError
-from bitwright.formats.axquant import schema
-from bitwright.formats.axquant.rules import average_bits, axquant_role, distribution, target_class
-from bitwright.formats.axquant.schema import Assignment, AxPlan
 from bitwright.formats.base import Format
 from bitwright.model.graph.roles import Role
 from bitwright.model.weights.binding import bare_name
@@ -64,7 +64,7 @@ def to_axquant(plan: Plan, target: Format, sizes: dict[str, int]) -> AxPlan:
         candidate_bits=sorted({16, *(entry.bits for entry in entries)}),
         candidate_group_sizes=groups,
         group_size=target.default_group if target.default_group in groups else groups[0],
-        objective={metric: float(metric == "output_kl") for metric in get_args(schema.LDL)},
+        objective={metric: float(metric == "output_kl") for metric in get_args(schema.AxMetric)},
         hardware=schema.Hardware(runtime=runtime, supported_methods=["affine", "bf16"]),
         primary_runtime=runtime,
         mtp=schema.MtpPolicy(),
