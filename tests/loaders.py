@@ -1,9 +1,9 @@
 """Logits from the formats' real loaders.
 
-Transformers' quantized loaders and vMLX patch their libraries for the whole process, so they run in one of their own:
-`python loaders.py LOADER FOLDER...` leaves a `logits.pt` in each folder.
+Transformers' quantized loaders and vMLX patch their libraries for the whole process, so they run in a `Subprocess`.
 """
 
+import gc
 import os
 import subprocess
 import sys
@@ -67,23 +67,62 @@ def transformers(folder):
     return model(tiny.IDS).logits.float()
 
 
-def run_apart(loader, folders):
-    """vMLX 1.6.81 cannot run any quantized experts with mlx-lm 0.32, so `make test` gives it 0.31.3 in a folder."""
-    own = {"PYTHONPATH": str(Path(sys.prefix, loader.__name__))}
-    command = [sys.executable, __file__, loader.__name__, *map(str, folders)]
-    subprocess.run(command, check=True, capture_output=True, env=os.environ | own)
+class Subprocess:
+    """Runs one of the loaders above in a process of its own, which starts at the first use and serves every folder."""
+
+    def __init__(self, loader):
+        self._name = loader.__name__
+        self._process = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self._process:
+            self._process.terminate()
+            self._process.communicate()
+
+    def outcome(self, folder):
+        """Return the folder's logits, or the end of the traceback if the loader fails."""
+        saved = _logits_file(folder)
+        if not saved.exists():
+            self._process = self._process or self._start()
+            print(folder, file=self._process.stdin, flush=True)
+            assert self._process.stdout.readline(), f"The process of {self._name} has ended."
+        return torch.load(saved)
+
+    def logits(self, folder):
+        """Return the folder's logits, and fail if the loader does."""
+        found = self.outcome(folder)
+        assert not isinstance(found, str), found
+        return found
+
+    def _start(self):
+        # vMLX 1.6.81 cannot run quantized experts with mlx-lm 0.32, so the Makefile puts 0.31.3 in a folder for it.
+        environment = os.environ | {"PYTHONPATH": str(Path(sys.prefix, self._name))}
+        command = [sys.executable, __file__, self._name]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
 
 
-def result_of(folder):
-    found = torch.load(folder / "logits.pt")
-    assert not isinstance(found, str), found
-    return found
+def _logits_file(folder):
+    """Return a path beside the folder, so that an edited copy of the folder does not inherit the logits."""
+    return folder.with_name(f"{folder.name}.logits.pt")
+
+
+def _serve(loader):
+    """Read a folder from each line of the input, save its logits, and answer with a line."""
+    gc.set_threshold(700, 10, 100)  # a full collection visits all of torch
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the loaders print too
+    for line in sys.stdin:
+        folder = Path(line.removesuffix("\n"))
+        try:
+            result = loader(folder)
+        except Exception:  # noqa: BLE001 - reported by the test of that folder
+            result = traceback.format_exc()[-1500:]
+        torch.save(result, _logits_file(folder))
+        print("done", file=answers, flush=True)
 
 
 if __name__ == "__main__":
-    for path in map(Path, sys.argv[2:]):
-        try:
-            result = globals()[sys.argv[1]](path)
-        except Exception:  # noqa: BLE001 - reported by the test of that folder
-            result = traceback.format_exc()[-1500:]
-        torch.save(result, path / "logits.pt")
+    _serve(globals()[sys.argv[1]])

@@ -1,6 +1,7 @@
 """JANG bundles in the real vMLX."""
 
 import json
+from functools import cache
 
 import loaders
 import pytest
@@ -19,7 +20,8 @@ from bitwright.solver.grid import QuantizedTensor
 
 MIXED = ["*q_proj=2/64", "*k_proj=4/32", "*v_proj=8/32", "*down_proj=3/32"]
 TEXT = ["llama", "qwen3_moe", "qwen3_5_text", "glm4_moe", "granitemoe", "gemma3_text"]
-CASES = [*TEXT, "qwen3_5", "qwen3_5_moe", "rotated", "already_ternary", "pack", "pack_with_signs"]
+PRISM_PACKS = ["pack", "pack_with_signs"]
+CASES = [*TEXT, "qwen3_5", "qwen3_5_moe", "rotated", "already_ternary", *PRISM_PACKS]
 _WIDE = {"hidden_size": 512, "intermediate_size": 512}
 #: Models whose residual stream passes 65,504: a family, its dtype, its sizes, and the options.
 LARGE_ACTIVATIONS = {
@@ -40,14 +42,35 @@ def amplify(stored):
             value.mul_(1000)
 
 
-def write_large_activations(root):
-    for case, (family, dtype, sizes, options) in LARGE_ACTIVATIONS.items():
-        made = tiny.make(root / f"{case}.made", family, dtype, tie_word_embeddings=False, **sizes)
-        source = tiny.edited(made, root / f"{case}.source", amplify)
-        output = root / (f"{case}.mlx" if "to" in options else case)
-        bitwright.quantize(source, output, bits=8, effort="quick", **{"to": "jang"} | options)
-        if "to" in options:
-            bitwright.convert(output, root / case, to="jang")
+def write_large_activations(case, folder):
+    family, dtype, sizes, options = LARGE_ACTIVATIONS[case]
+    made = tiny.make(folder.with_name("made"), family, dtype, tie_word_embeddings=False, **sizes)
+    source = tiny.edited(made, folder.with_name("source"), amplify)
+    output = folder.with_name("mlx") if "to" in options else folder
+    bitwright.quantize(source, output, bits=8, effort="quick", **{"to": "jang"} | options)
+    if "to" in options:
+        bitwright.convert(output, folder, to="jang")
+
+
+def write_bundle(case, folder, source_of):
+    """Write the bundle of a case into `folder`, and what it was made from beside it."""
+    quick = {"to": "jang", "effort": "quick"}
+    if case in LARGE_ACTIVATIONS:
+        write_large_activations(case, folder)
+    elif case == "rotated":
+        pins = ["*up_proj=ternary", "*gate_proj=1/128"]
+        bitwright.quantize(source_of("wide_vl"), folder, to="jang", bits=4, pins=pins, hadamard=512, tokens=1024)
+    elif case == "already_ternary":
+        source = ternary.float_model(source_of("wide_vl"), folder.with_name("float"))
+        bitwright.quantize(source, folder, bits=4, **quick)
+    elif case in PRISM_PACKS:
+        pack = folder.with_name("mlx")
+        torch.save(ternary.prism_pack(source_of("wide_vl"), pack, case == "pack"), folder.with_name("plain.pt"))
+        cli("convert", pack, "--to", "jang", "-o", folder, "--set", "vision_tower.*=6/128")
+    else:
+        bitwright.quantize(source_of(case), folder, bits=5, pins=MIXED, **quick)
+    if "vision_config" in tiny.config(folder):
+        tiny.save_qwen_processor(folder)
 
 
 def described(folder):
@@ -55,70 +78,72 @@ def described(folder):
 
 
 @pytest.fixture(scope="module")
-def bundles(source_of, tmp_path_factory):
-    root, wide, quick = tmp_path_factory.mktemp("jang"), source_of("wide_vl"), {"to": "jang", "effort": "quick"}
-    for family in CASES[:-4]:
-        bitwright.quantize(source_of(family), root / family, bits=5, pins=MIXED, **quick)
-    pins = ["*up_proj=ternary", "*gate_proj=1/128"]
-    bitwright.quantize(wide, root / "rotated", to="jang", bits=4, pins=pins, hadamard=512, tokens=1024)
-    bitwright.quantize(ternary.float_model(wide, root / "float"), root / "already_ternary", bits=4, **quick)
-    for name in CASES[-2:]:
-        torch.save(ternary.prism_pack(wide, root / f"{name}.mlx", name == "pack"), root / f"{name}.pt")
-        cli("convert", root / f"{name}.mlx", "--to", "jang", "-o", root / name, "--set", "vision_tower.*=6/128")
-    write_large_activations(root)
-    for name in (*CASES, *LARGE_ACTIVATIONS):
-        if "vision_config" in tiny.config(root / name):
-            tiny.save_qwen_processor(root / name)
-    loaders.run_apart(loaders.vmlx, [root / name for name in (*CASES, *LARGE_ACTIVATIONS)])
-    return root
+def bundle_of(source_of, tmp_path_factory):
+    """Return a function that gives the folder of a case's bundle, and makes each only once."""
+
+    @cache
+    def bundle(case):
+        folder = tmp_path_factory.mktemp("jang") / case
+        write_bundle(case, folder, source_of)
+        return folder
+
+    return bundle
+
+
+@pytest.fixture(scope="module")
+def vmlx():
+    with loaders.Subprocess(loaders.vmlx) as process:
+        yield process
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_vmlx_matches_our_reader(bundles, case):
-    ours, theirs = logits(bundles / case), loaders.result_of(bundles / case)
+def test_vmlx_matches_our_reader(bundle_of, vmlx, case):
+    ours, theirs = logits(bundle_of(case)), vmlx.logits(bundle_of(case))
     assert ((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).median() < 0.02
-    assert bitwright.inspect(bundles / case).consistent and bitwright.audit(bundles / case).passed
+    assert bitwright.inspect(bundle_of(case)).consistent and bitwright.audit(bundle_of(case)).passed
 
 
-def test_the_bundle_declares_what_it_needs(bundles):
-    runtime = described(bundles / "rotated")["runtime"]
+def test_the_bundle_declares_what_it_needs(bundle_of):
+    runtime = described(bundle_of("rotated"))["runtime"]
     assert all(value for key, value in runtime.items() if key.startswith("requires"))
     assert not any(
-        value for key, value in described(bundles / "llama")["runtime"].items() if key.startswith("requires")
+        value for key, value in described(bundle_of("llama"))["runtime"].items() if key.startswith("requires")
     )
-    assert described(bundles / "rotated")["capabilities"]["cache_type"] == "hybrid"
-    assert described(bundles / "llama")["chat"]["stop_token_ids"] == [1]
-    assert "tool_parser" not in described(bundles / "llama")["capabilities"]
+    assert described(bundle_of("rotated"))["capabilities"]["cache_type"] == "hybrid"
+    assert described(bundle_of("llama"))["chat"]["stop_token_ids"] == [1]
+    assert "tool_parser" not in described(bundle_of("llama"))["capabilities"]
 
 
-def test_ternary_weights_are_found_and_repacked_while_the_tower_takes_six_bits(bundles):
+def test_ternary_weights_are_found_and_repacked_while_the_tower_takes_six_bits(bundle_of):
     manifest, name = (
-        bitwright.load_manifest(bundles / "already_ternary"),
+        bitwright.load_manifest(bundle_of("already_ternary")),
         "model.language_model.layers.1.mlp.up_proj.weight",
     )
-    assert decoded(bundles / "already_ternary", name).equal(decoded(bundles / "float", name))
+    assert decoded(bundle_of("already_ternary"), name).equal(
+        decoded(bundle_of("already_ternary").with_name("float"), name)
+    )
     assert [tensor.action for tensor in manifest.tensors if tensor.name == name] == ["repacked"]
     assert {part.scheme[0] for part in parts(manifest) if "visual" in part.planned} == {"6", "f"}
 
 
-@pytest.mark.parametrize("case", CASES[-2:])
-def test_a_prism_pack_is_repacked_without_loss(bundles, case):
-    for name, plain in torch.load(bundles / f"{case}.pt").items():
+@pytest.mark.parametrize("case", PRISM_PACKS)
+def test_a_prism_pack_is_repacked_without_loss(bundle_of, case):
+    for name, plain in torch.load(bundle_of(case).with_name("plain.pt")).items():
         ours = name.replace("language_model.model", "model.language_model").removeprefix("language_model.")
-        torch.testing.assert_close(decoded(bundles / case, ours), plain, atol=1e-6, rtol=0)
-        assert tiny.tensors(bundles / case)[name].dtype == torch.uint8
-    assert described(bundles / case)["quantization"]["bit_widths_used"] == [2, 6]
-    assert bitwright.load_manifest(bundles / case).comparison.artifacts[0].kl < 1e-5
+        torch.testing.assert_close(decoded(bundle_of(case), ours), plain, atol=1e-6, rtol=0)
+        assert tiny.tensors(bundle_of(case))[name].dtype == torch.uint8
+    assert described(bundle_of(case))["quantization"]["bit_widths_used"] == [2, 6]
+    assert bitwright.load_manifest(bundle_of(case)).comparison.artifacts[0].kl < 1e-5
 
 
-def test_ternary_goes_to_mlx_and_back(bundles, tmp_path):
-    bitwright.convert(bundles / "already_ternary", tmp_path / "mlx", to="mlx")
+def test_ternary_goes_to_mlx_and_back(bundle_of, tmp_path):
+    bitwright.convert(bundle_of("already_ternary"), tmp_path / "mlx", to="mlx")
     bitwright.convert(tmp_path / "mlx", tmp_path / "jang", to="jang")
-    first, second = tiny.tensors(bundles / "already_ternary"), tiny.tensors(tmp_path / "jang")
+    first, second = tiny.tensors(bundle_of("already_ternary")), tiny.tensors(tmp_path / "jang")
     assert first.keys() == second.keys() and all(
         first[name].equal(second[name]) for name in first if "norm" not in name
     )
-    assert tiny.distance(loaders.vlm_logits(tmp_path / "mlx"), logits(bundles / "already_ternary")) < 0.02
+    assert tiny.distance(loaders.vlm_logits(tmp_path / "mlx"), logits(bundle_of("already_ternary"))) < 0.02
 
 
 def test_the_solver_works_in_the_rotated_basis(source_of, tmp_path):
@@ -161,15 +186,15 @@ def test_what_vmlx_cannot_load_is_refused(dense, out, arguments, message):
     assert message in cli("quantize", dense, "-o", out, "--to", "jang", *arguments, code=2).stderr
 
 
-def test_a_rotation_is_applied_or_refused_but_never_ignored(bundles, tmp_path, out):
+def test_a_rotation_is_applied_or_refused_but_never_ignored(bundle_of, tmp_path, out):
     def lose_signs(stored):
         del stored["language_model.lm_head.signs"]
 
-    rotated = bundles / "rotated"
+    rotated = bundle_of("rotated")
     assert "silently ignore" in cli("convert", rotated, "--to", "mlx", "-o", out, code=2).stderr
     undeclared = tiny.edited(rotated, tmp_path / "undeclared", hadamard=None)
     (undeclared / "jang_config.json").unlink()
-    legacy = tiny.edited(bundles / "llama", tmp_path / "legacy")
+    legacy = tiny.edited(bundle_of("llama"), tmp_path / "legacy")
     (legacy / "jang_config.json").write_text(json.dumps({"quantization": {"hadamard_rotation": True}}))
     for folder in (tiny.edited(rotated, tmp_path / "signless", lose_signs), undeclared, legacy):
         assert "cannot be applied" in cli("generate", folder, "--prompt", "a", code=2).stderr
@@ -201,17 +226,17 @@ def test_a_model_that_vmlx_would_get_wrong_is_refused(source_of, family, cause):
         bitwright.plan(source_of(family), to="jang", bits=4, effort="quick")
 
 
-def test_only_a_bundle_with_experts_needs_the_older_mlx_lm(bundles):
-    dense, sparse = (bitwright.load_manifest(bundles / case).requirements["vMLX"] for case in ("llama", "qwen3_moe"))
+def test_only_a_bundle_with_experts_needs_the_older_mlx_lm(bundle_of):
+    dense, sparse = (bitwright.load_manifest(bundle_of(case)).requirements["vMLX"] for case in ("llama", "qwen3_moe"))
     assert "1.6.81" in dense and "mlx-lm" not in dense and "mlx-lm<0.32" in sparse
 
 
 @pytest.mark.parametrize("case", LARGE_ACTIVATIONS)
-def test_activations_beyond_float16_are_held(bundles, case):
-    ours, theirs = logits(bundles / case), loaders.result_of(bundles / case)
+def test_activations_beyond_float16_are_held(bundle_of, vmlx, case):
+    ours, theirs = logits(bundle_of(case)), vmlx.logits(bundle_of(case))
     assert ((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).median() < 0.05
-    assert bitwright.inspect(bundles / case).consistent and bitwright.audit(bundles / case).passed
+    assert bitwright.inspect(bundle_of(case)).consistent and bitwright.audit(bundle_of(case)).passed
 
 
-def test_a_float16_model_keeps_the_contract_that_lets_vmlx_compute_in_float16(bundles):
-    assert tiny.config(bundles / "rotated")["hadamard"] == described(bundles / "rotated")["hadamard"]
+def test_a_float16_model_keeps_the_contract_that_lets_vmlx_compute_in_float16(bundle_of):
+    assert tiny.config(bundle_of("rotated"))["hadamard"] == described(bundle_of("rotated"))["hadamard"]

@@ -1,6 +1,7 @@
 """FP8, INT8 and FP4 in Transformers and MLX, and what files for servers must keep to. tests/servers has vLLM."""
 
 import json
+from functools import cache
 
 import loaders
 import pytest
@@ -54,50 +55,57 @@ def root(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def outputs(root):
-    for name, options in CASES.items():
-        quantize(root / name.partition("-")[0], root / name, **options)
-    for name in STOPPED:
-        stated = tiny.config(root / name)["quantization_config"] | {"global_compression_ratio": None}
-        tiny.edited(root / name, root / f"{name}-unstopped", quantization_config=stated)
-    unstopped = [f"{name}-unstopped" for name in STOPPED]
-    loaders.run_apart(loaders.transformers, (root / name for name in (*CASES, *unstopped)))
-    return root
+def output_of(root):
+    """Return a function that gives the folder of one of CASES, and makes each only once."""
+
+    @cache
+    def output(name):
+        return quantize(root / name.partition("-")[0], root / name, **CASES[name]).output
+
+    return output
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    with loaders.Subprocess(loaders.transformers) as process:
+        yield process
 
 
 @pytest.mark.parametrize("name", STOPPED)
-def test_transformers_is_stopped_only_where_it_would_fail_or_give_nonsense(outputs, name):
-    theirs = torch.load(outputs / f"{name}-unstopped/logits.pt")
-    assert isinstance(theirs, str) or not distance(theirs, logits(outputs / name, rounds_for_experts=False)) < 0.05
+def test_transformers_is_stopped_only_where_it_would_fail_or_give_nonsense(output_of, transformers, out, name):
+    stated = tiny.config(output_of(name))["quantization_config"] | {"global_compression_ratio": None}
+    theirs = transformers.outcome(tiny.edited(output_of(name), out, quantization_config=stated))
+    assert isinstance(theirs, str) or not distance(theirs, logits(output_of(name), rounds_for_experts=False)) < 0.05
 
 
 @pytest.mark.parametrize("name", ["moe-fp8-weights", "moe-fp8-beside-integers"])
-def test_integer_experts_set_the_overall_format_that_sglang_reads(outputs, name):
-    stated = tiny.config(outputs / name)["quantization_config"]
+def test_integer_experts_set_the_overall_format_that_sglang_reads(output_of, name):
+    stated = tiny.config(output_of(name))["quantization_config"]
     assert {group["format"] for group in stated["config_groups"].values()} == {"float-quantized", "pack-quantized"}
     assert stated["format"] == "pack-quantized"
 
 
-def test_blackwell_gets_no_int8_activations(outputs, out):
-    assert "no kernel for INT8" in bitwright.load_manifest(outputs / "dense-int8").cautions["vLLM on Blackwell"]
-    manifest = quantize(outputs / "moe", out, bits="int8", hardware="blackwell").manifest
+def test_blackwell_gets_no_int8_activations(root, output_of, out):
+    assert "no kernel for INT8" in bitwright.load_manifest(output_of("dense-int8")).cautions["vLLM on Blackwell"]
+    manifest = quantize(root / "moe", out, bits="int8", hardware="blackwell").manifest
     groups = tiny.config(out)["quantization_config"]["config_groups"].values()
     kinds = {(group["weights"]["type"], group.get("input_activations", {}).get("type")) for group in groups}
     assert kinds == {("int", None), ("float", "float")}  # the experts get FP8
     assert not any("vLLM" in runtime for runtime in manifest.cautions)
 
 
-def test_mx_weights_alone_stay_so_on_blackwell(outputs, out):
+def test_mx_weights_alone_stay_so_on_blackwell(root, output_of, out):
     assert (
-        "rounds the activations" in bitwright.load_manifest(outputs / "moe-mxfp4-weights").cautions["vLLM on Blackwell"]
+        "rounds the activations"
+        in bitwright.load_manifest(output_of("moe-mxfp4-weights")).cautions["vLLM on Blackwell"]
     )
-    plan = quantize(outputs / "moe", out, bits="mxfp4", weights_only=True, hardware="blackwell").plan
+    plan = quantize(root / "moe", out, bits="mxfp4", weights_only=True, hardware="blackwell").plan
     assert {tensor.scheme for tensor in plan.tensors if tensor.role == "expert"} == {"4/32"}
     assert "vllm serve . --linear-backend marlin" in (out / "README.md").read_text()
 
 
-def test_only_the_widths_that_marlin_lacks_need_humming(outputs):
-    odd, usual = (bitwright.load_manifest(outputs / name).requirements for name in ("dense-widths", "dense-cache"))
+def test_only_the_widths_that_marlin_lacks_need_humming(output_of):
+    odd, usual = (bitwright.load_manifest(output_of(name)).requirements for name in ("dense-widths", "dense-cache"))
     assert "5, 6, 7 bits, it needs Humming" in odd["vLLM"] and "SGLang" not in odd
     assert "0.32.0" in usual["vLLM"] and "Humming" not in usual["vLLM"] and "--dtype bfloat16" in usual["SGLang"]
 
@@ -110,9 +118,9 @@ def test_autoround_gives_servers_only_a_head_that_vllm_loads(root, out):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_transformers_matches_unless_the_card_forbids_it(outputs, name):
-    folder, manifest = outputs / name, bitwright.load_manifest(outputs / name)
-    theirs, card = torch.load(folder / "logits.pt"), (folder / "README.md").read_text()
+def test_transformers_matches_unless_the_card_forbids_it(output_of, transformers, name):
+    folder, manifest = output_of(name), bitwright.load_manifest(output_of(name))
+    theirs, card = transformers.outcome(folder), (folder / "README.md").read_text()
     limit = 0.05 if name.endswith("int8") else 0.01  # it scales a token to 127.5, and vLLM and we to 127
     matches = not isinstance(theirs, str) and distance(theirs, logits(folder, rounds_for_experts=False)) < limit
     assert matches == ("Do not load it in Transformers" not in card), theirs
@@ -126,10 +134,10 @@ def test_transformers_matches_unless_the_card_forbids_it(outputs, name):
 
 
 @pytest.mark.parametrize("name", ["dense-nvfp4", "moe-nvfp4", "wide-fp8-block", "dense-int8-weights", "dense-cache"])
-def test_convert_keeps_every_byte_and_scale(outputs, out, name):
-    bitwright.convert(outputs / name, out, to="compressed-tensors")
-    assert tiny.config(out)["quantization_config"] == tiny.config(outputs / name)["quantization_config"]
-    found, expected = tiny.tensors(out), tiny.tensors(outputs / name)
+def test_convert_keeps_every_byte_and_scale(output_of, out, name):
+    bitwright.convert(output_of(name), out, to="compressed-tensors")
+    assert tiny.config(out)["quantization_config"] == tiny.config(output_of(name))["quantization_config"]
+    found, expected = tiny.tensors(out), tiny.tensors(output_of(name))
     assert found.keys() == expected.keys() and all(found[key].double().equal(expected[key].double()) for key in found)
 
 
@@ -143,10 +151,10 @@ def test_mlx_runs_its_float_modes(root, out, model, bits):
 
 
 @pytest.mark.parametrize("name", ["moe-mxfp4", "dense-mxfp8"])
-def test_mx_moves_to_mlx_and_back_exactly(outputs, tmp_path, name):
-    bitwright.convert(outputs / name, tmp_path / "mlx", to="mlx")
+def test_mx_moves_to_mlx_and_back_exactly(output_of, tmp_path, name):
+    bitwright.convert(output_of(name), tmp_path / "mlx", to="mlx")
     bitwright.convert(tmp_path / "mlx", tmp_path / "back", to="compressed-tensors")
-    found, expected = tiny.tensors(tmp_path / "back"), tiny.tensors(outputs / name)
+    found, expected = tiny.tensors(tmp_path / "back"), tiny.tensors(output_of(name))
     assert all(found[key].double().equal(expected[key].double()) for key in expected)
 
 

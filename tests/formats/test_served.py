@@ -1,6 +1,7 @@
 """AutoRound and compressed-tensors files in Transformers, and theirs in our reader."""
 
 import json
+from functools import cache
 
 import loaders
 import pytest
@@ -13,8 +14,6 @@ from bitwright.codecs.packing import pack_bits
 from bitwright.formats.hf.base import NOT_FOR_TRANSFORMERS
 
 FAMILIES = [family for family in (*tiny.FAMILIES, "glm_shared") if family != "gpt_oss"]
-CASES = [(to, family) for to in ("autoround", "compressed-tensors") for family in (*FAMILIES, "low_bits")]
-CASES = [case for case in CASES if case[0] == "autoround" or case[1] not in ("granitemoe", "qwen3_vl_moe")]
 MIXED = ["*.0.*o_proj=8/32", "*.1.*o_proj=float", "*.0.*down_proj=8/32"]
 _SMALL = {"intermediate_size": 128, "head_dim": 16, "pad_token_id": 1}
 _DELTA = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 2}
@@ -33,6 +32,10 @@ AWKWARD = {
     # Its attention computes a mask as it is initialized.
     "gpt_neo": {"intermediate_size": 128, "attention_types": [[["global", "local"], 1]], "window_size": 8},
 }
+#: A format and a family. The two that are left out of compressed-tensors are refused there.
+CASES = [(to, family) for to in ("autoround", "compressed-tensors") for family in (*FAMILIES, "low_bits", *AWKWARD)]
+CASES.remove(("compressed-tensors", "granitemoe"))
+CASES.remove(("compressed-tensors", "qwen3_vl_moe"))
 UP = "model.layers.0.mlp.up_proj"
 
 
@@ -41,89 +44,98 @@ def amplify(stored):
         stored[f"model.layers.0.mlp.{part}.weight"].mul_(1000)
 
 
+def options_for(to, family):
+    """Return the options of a family's output, so that the families together meet each feature of the format."""
+    options = {"bits": 4, "group_size": 32}
+    if family == "low_bits":
+        return options | {"low_bits": True, "pins": [*MIXED, "*[qkv]_proj=3", "*.1.mlp.*=2/32"]}
+    if family in ("qwen3_moe", "mixtral"):
+        return options | {"pins": MIXED if to == "autoround" else [*MIXED[:2], "*experts*=8/32"]}
+    if family in ("qwen3_5", "idefics3") or (family, to) == ("gemma3", "autoround"):
+        return options | {"towers": 8}
+    if family in AWKWARD:
+        return options | {"pins": ["*.0.*[qkv]_proj=float"] if family == "nemotron_h" else ["*.1.mlp.*=8/32"]}
+    return options
+
+
 @pytest.fixture(scope="module")
-def outputs(source_of, tmp_path_factory):
-    root = tmp_path_factory.mktemp("served")
-    for to, family in CASES:
-        source, options = source_of("llama" if family == "low_bits" else family), {"bits": 4, "group_size": 32}
-        if family == "low_bits":
-            options |= {"low_bits": True, "pins": [*MIXED, "*[qkv]_proj=3", "*.1.mlp.*=2/32"]}
-        elif family in ("qwen3_moe", "mixtral"):
-            options |= {"pins": MIXED if to == "autoround" else [*MIXED[:2], "*experts*=8/32"]}
-        elif family in ("qwen3_5", "idefics3") or (family, to) == ("gemma3", "autoround"):
-            options |= {"towers": 8}
-        bitwright.quantize(source, root / to / family, to=to, effort="quick", **options)
-    quick = {"to": "autoround", "bits": 4, "effort": "quick"}
-    bitwright.quantize(source_of("mixtral"), root / "autoround/for_servers", hardware="hopper", **quick)
-    large = tiny.edited(source_of("llama"), tmp_path_factory.mktemp("large") / "source", amplify)
-    bitwright.quantize(large, root / "autoround/large", **quick)
-    for folder in root.iterdir():
-        loaders.run_apart(loaders.transformers, folder.iterdir())
-    return root
+def source_for(source_of, tmp_path_factory):
+    """Return a function like `source_of`, which also knows the cases of this module."""
+
+    @cache
+    def source(family):
+        if family not in AWKWARD:
+            return source_of("llama" if family == "low_bits" else family)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(tiny.SETTINGS, family, AWKWARD[family])
+            return tiny.make(tmp_path_factory.mktemp("awkward") / family, family)
+
+    return source
+
+
+@pytest.fixture(scope="module")
+def output_of(source_for, tmp_path_factory):
+    """Return a function that gives the folder of a family's output in a format, and makes each only once."""
+
+    @cache
+    def output(to, family):
+        folder = tmp_path_factory.mktemp(to) / family
+        return bitwright.quantize(source_for(family), folder, to=to, effort="quick", **options_for(to, family)).output
+
+    return output
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    """Give each format a process of its own, since their loaders patch Transformers in different ways."""
+    with loaders.Subprocess(loaders.transformers) as autoround, loaders.Subprocess(loaders.transformers) as compressed:
+        yield {"autoround": autoround, "compressed-tensors": compressed}
 
 
 @pytest.mark.parametrize(("to", "family"), CASES)
-def test_transformers_loads_every_key_and_matches(outputs, to, family):
-    folder = outputs / to / family
-    ours, theirs = logits(folder), loaders.result_of(folder)
+def test_transformers_loads_every_key_and_matches(output_of, transformers, to, family):
+    folder = output_of(to, family)
+    ours, theirs = logits(folder), transformers[to].logits(folder)
     assert ((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).median() < 0.02
     assert not [finding for finding in bitwright.audit(folder).findings if finding.code != "processor-missing"]
     assert bitwright.load_manifest(folder).bytes == sum(tensor.nbytes for tensor in tiny.tensors(folder).values())
 
 
-@pytest.fixture(scope="module")
-def awkward(tmp_path_factory):
-    root = tmp_path_factory.mktemp("awkward")
-    for family, settings in AWKWARD.items():
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setitem(tiny.SETTINGS, family, settings)
-            source = tiny.make(root / "source" / family, family)
-        pins = ["*.0.*[qkv]_proj=float"] if family == "nemotron_h" else ["*.1.mlp.*=8/32"]
-        for to in ("autoround", "compressed-tensors"):
-            bitwright.quantize(source, root / to / family, to=to, bits=4, group_size=32, effort="quick", pins=pins)
-    for to in ("autoround", "compressed-tensors"):
-        loaders.run_apart(loaders.transformers, (root / to).iterdir())
-    return root
-
-
-@pytest.mark.parametrize("family", AWKWARD)
 @pytest.mark.parametrize("to", ["autoround", "compressed-tensors"])
-def test_families_at_the_limits_of_a_loader_load_and_match(awkward, to, family):
-    test_transformers_loads_every_key_and_matches(awkward, to, family)
-
-
-@pytest.mark.parametrize("to", ["autoround", "compressed-tensors"])
-def test_published_names_are_kept(awkward, to):
-    source, output = (tiny.tensors(awkward / folder / "nemotron_h") for folder in ("source", to))
+def test_published_names_are_kept(source_for, output_of, to):
+    source = tiny.tensors(source_for("nemotron_h"))
+    output = tiny.tensors(output_of(to, "nemotron_h"))
     assert {name.rpartition(".")[0] for name in output} == {name.rpartition(".")[0] for name in source}
 
 
-def test_a_tensor_is_stored_for_transformers_or_for_the_servers_and_only_they_are_offered(awkward, out):
-    source, default = awkward / "source/olmo_hybrid", awkward / "autoround/olmo_hybrid"
+def test_a_tensor_is_stored_for_transformers_or_for_the_servers_and_only_they_are_offered(source_for, output_of, out):
+    source = source_for("olmo_hybrid")
     served = bitwright.quantize(source, out, to="autoround", bits=4, effort="quick", hardware="hopper").manifest
     assert {name for name in tiny.tensors(out) if "conv" in name} == {n for n in tiny.tensors(source) if "conv" in n}
     assert "Transformers" in served.cautions and "vLLM" in served.requirements
-    assert list(bitwright.load_manifest(default).requirements) == ["Transformers"]
+    assert list(bitwright.load_manifest(output_of("autoround", "olmo_hybrid")).requirements) == ["Transformers"]
 
 
-def test_sglang_is_not_offered_shapes_that_its_marlin_lacks(outputs):
-    assert "no tile" in bitwright.load_manifest(outputs / "autoround/llama").cautions["SGLang"]
+def test_sglang_is_not_offered_shapes_that_its_marlin_lacks(output_of):
+    assert "no tile" in bitwright.load_manifest(output_of("autoround", "llama")).cautions["SGLang"]
 
 
-def test_transformers_stops_at_experts_that_are_named_for_servers(outputs):
-    assert NOT_FOR_TRANSFORMERS in torch.load(outputs / "autoround/for_servers/logits.pt")
+def test_transformers_stops_at_experts_that_are_named_for_servers(source_of, transformers, out):
+    bitwright.quantize(source_of("mixtral"), out, to="autoround", bits=4, effort="quick", hardware="hopper")
+    assert NOT_FOR_TRANSFORMERS in transformers["autoround"].outcome(out)
 
 
-def test_a_float32_model_that_would_overflow_float16_runs_in_bfloat16(outputs):
-    ours, theirs = logits(outputs / "autoround/large"), loaders.result_of(outputs / "autoround/large")
-    assert tiny.config(outputs / "autoround/large")["dtype"] == "bfloat16"
+def test_a_float32_model_that_would_overflow_float16_runs_in_bfloat16(dense, transformers, tmp_path, out):
+    bitwright.quantize(tiny.edited(dense, tmp_path / "source", amplify), out, to="autoround", bits=4, effort="quick")
+    ours, theirs = logits(out), transformers["autoround"].logits(out)
+    assert tiny.config(out)["dtype"] == "bfloat16"
     assert ((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).median() < 0.05
 
 
-def test_what_only_one_loader_needs_in_float_is_packed_for_the_other(awkward):
+def test_what_only_one_loader_needs_in_float_is_packed_for_the_other(output_of):
     module = "model.layers.0.self_attn.o_proj"
-    assert f"{module}.weight" in tiny.tensors(awkward / "compressed-tensors/nanochat")
-    assert f"{module}.qweight" in tiny.tensors(awkward / "autoround/nanochat")
+    assert f"{module}.weight" in tiny.tensors(output_of("compressed-tensors", "nanochat"))
+    assert f"{module}.qweight" in tiny.tensors(output_of("autoround", "nanochat"))
 
 
 @pytest.mark.parametrize("to", ["autoround", "compressed-tensors"])
