@@ -17,8 +17,7 @@ from bitwright.round.bundles import bundled
 from bitwright.round.launches import Problem, solve_all
 from bitwright.round.tasks import Task
 from bitwright.solver.grid import QuantizedTensor
-from bitwright.solver.groups import BlockLDL
-from bitwright.solver.rows import OutputLDL, block_rows
+from bitwright.solver.hessian import BlockLDL, OutputLDL, block_rows
 from bitwright.store.header import TensorInfo
 
 _QWEN3 = {"vocab_size": 151_936, "head_dim": 128, "num_attention_heads": 32, "tie_word_embeddings": False}
@@ -56,7 +55,7 @@ def launches(config: dict, memory: int) -> Iterator[tuple[int, int]]:
         return torch.empty(shape, dtype=dtype, device="meta")
 
     class Counting(Scalar):
-        def search(self, W, outer, **_settings):
+        def search(self, W, outer, *_rest, **_settings):
             calls.append((W.shape[0] * W.shape[1], W.shape[2]))
             return QuantizedTensor(W, W[..., :1], W[..., :1]), W[..., 0]
 

@@ -19,7 +19,7 @@ import torch
 
 from bitwright.codecs.ggml import ggml_codec
 from bitwright.codecs.scheme import GGUF_TYPES
-from bitwright.solver.groups import BlockLDL
+from bitwright.solver.hessian import BlockLDL
 
 HIDDEN, VOCABULARY, EXPERTS, CHOSEN = 1024, 64, 32, 8
 #: Layers, an MLP's width, and the tokens of the prompt.
@@ -31,7 +31,7 @@ def rows_of(kind, width):
     if kind in ("F16", "BF16"):
         return W[0].to(torch.float16 if kind == "F16" else torch.bfloat16).view(torch.uint8).numpy()
     codec = ggml_codec(kind)
-    rounded, _ = codec.search(W, codec.outer_scales(W), metric=BlockLDL.diagonal(torch.ones(1, width)))
+    rounded, _ = codec.search(W, codec.outer_scales(W), BlockLDL.diagonal(torch.ones(1, width)))
     return codec.encode(rounded[0])["blocks"].numpy()
 
 

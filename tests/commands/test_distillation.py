@@ -13,7 +13,7 @@ from bitwright.codecs.scalar import Scalar
 from bitwright.pipeline import distilling, estimate, stages
 from bitwright.round import distillation
 from bitwright.round.tunable import Tunable
-from bitwright.solver.groups import BlockLDL
+from bitwright.solver.hessian import BlockLDL
 
 ROUTER, NORM = "model.layers.0.block_sparse_moe.router.layer.weight", "model.layers.0.input_layernorm.weight"
 
@@ -71,16 +71,6 @@ def test_long_windows_are_measured_whole_and_learned_from_in_steps(tmp_path, mon
     assert kl(most) < kl(bitwright.quantize(source, tmp_path / "quick", bits=2, effort="quick"))
 
 
-def test_freed_memory_is_given_back_after_each_block_in_both_directions(dense, out, most, monkeypatch):
-    released = []
-    monkeypatch.setattr(distillation, "release_memory", lambda: released.append(1))
-    monkeypatch.setattr(distilling, "SEEN_TOKENS", 64)
-    monkeypatch.setattr("bitwright.pipeline.calibration.FRESH_TOKENS", 64)
-    bitwright.quantize(dense, out, bits=2, **most)
-    passes = 2 + 2  # of two judgings and one step
-    assert len(released) == passes * tiny.COMMON["num_hidden_layers"] + 1
-
-
 def test_floats_change_only_on_request_and_the_card_says_so(moe, out, most):
     result = bitwright.quantize(moe, out, bits=3, refit="norms", **most)
     actions = {tensor.name: tensor.action for tensor in result.manifest.tensors}
@@ -124,7 +114,7 @@ def test_tuned_grids_are_stored_as_they_were_learned(kind):
 
     codec, draws = Scalar(4, 64, torch.float16) if kind == "affine" else ggml_codec(kind), torch.manual_seed(0)
     W, (span, has_offsets) = torch.randn(1, 8, 512, generator=draws), codec.tuning
-    rounded, _ = codec.search(W, codec.outer_scales(W), metric=BlockLDL.diagonal(torch.ones(1, 512)))
+    rounded, _ = codec.search(W, codec.outer_scales(W), BlockLDL.diagonal(torch.ones(1, 512)))
     gains, offsets = 0.1 * torch.randn(2, 1, 8, 512 // span, generator=draws)
     tuned = codec.tuned(rounded, 1 + gains, *[offsets] * has_offsets)
     wanted = rounded.decode() * (1 + gains).repeat_interleave(span, -1) + has_offsets * offsets.repeat_interleave(

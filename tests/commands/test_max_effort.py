@@ -15,8 +15,9 @@ def kl(result):
     return result.comparison.artifacts[0].kl
 
 
-def drift(result):
-    return result.comparison.artifacts[0].drift_by_layer[-1]
+def drifts(result):
+    """Return the relative error of each block's output."""
+    return result.comparison.artifacts[0].drift_by_layer
 
 
 def weights(result):
@@ -29,19 +30,33 @@ def tokens_seen(result):
 
 
 def with_and_without_shifts(source, folder, monkeypatch, **settings):
+    """Round twice from one measurement, and return both results."""
     settings |= {"effort": "max", "work_dir": folder / "work"}
     shifted = bitwright.quantize(source, folder / "shifted", **settings)
     monkeypatch.setattr(stages, "round_in_order", lambda *_: None)
     return shifted, bitwright.quantize(source, folder / "plain", **settings)
 
 
+def strengthen_the_residual_stream(stored):
+    """Give the embedding the size of a block's output.
+
+    Otherwise the random linear attention of Qwen 3.5 drowns it. Rounding then leaves the hidden state over 80% off,
+    and any comparison of two roundings is noise.
+    """
+    for name, value in stored.items():
+        if "embed_tokens" in name:
+            value.mul_(8)
+
+
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "helium"])
-def test_shifts_bring_every_family_closer(source_of, family, text, tmp_path, monkeypatch):
-    settings = {"bits": 3, "calibration": text, "tokens": 3072}
-    shifted, plain = with_and_without_shifts(source_of(family), tmp_path, monkeypatch, **settings)
-    assert drift(shifted) < drift(plain)
-    # With random weights, Qwen 3.5's hidden state ends over 80% off, and its KL no longer follows the drift.
-    assert kl(shifted) < kl(plain) or family.startswith("qwen3_5")
+def test_shifts_bring_every_block_of_every_family_closer(source_of, family, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(sampling, "is_practical", lambda *_, **__: False)  # writing more text would take longest
+    source = source_of(family)
+    if family.startswith("qwen3_5"):
+        source = tiny.edited(source, tmp_path / "source", strengthen_the_residual_stream)
+    shifted, plain = with_and_without_shifts(source, tmp_path, monkeypatch, bits=3, calibration=text, tokens=3072)
+    assert all(ours < theirs for ours, theirs in zip(drifts(shifted), drifts(plain), strict=True))
+    assert kl(shifted) < kl(plain)
     assert shifted.manifest.bytes == plain.manifest.bytes
 
 

@@ -17,8 +17,7 @@ from bitwright.codecs.ggml import ggml_codec
 from bitwright.codecs.scheme import GGUF_TYPES, parse_scheme
 from bitwright.formats.gguf.container import open_either
 from bitwright.formats.gguf.presets import preset_times, weight_times
-from bitwright.solver.groups import BlockLDL
-from bitwright.solver.hessian import loosen, regularize
+from bitwright.solver.hessian import BlockLDL, loosen, regularize
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +38,10 @@ def test_bytes_decode_to_exactly_what_the_solver_chose(scheme, seed, size, feedb
     codec, W, x = ggml_codec(scheme.name), size * torch.randn(2, 6, 512) * torch.rand(512), torch.randn(2, 600, 512)
     W[0, 0], W[0, 1], W[0, 2, :32] = 0, W[0, 1].abs() + size, size
     H = regularize(x.mT @ x, torch.tensor([600, 600]))
-    metric = BlockLDL.of(H, codec.group, run=codec.run) if feedback else BlockLDL.diagonal(torch.rand(2, 512))
-    rounded, _ = codec.search(W, codec.outer_scales(W), metric=metric, descents=2)
+    metric = (
+        BlockLDL.of(H, codec.group, vector_dim=codec.vector_dim) if feedback else BlockLDL.diagonal(torch.rand(2, 512))
+    )
+    rounded, _ = codec.search(W, codec.outer_scales(W), metric, descents=2)
     decoded = gguf.dequantize(codec.encode(rounded)["blocks"].numpy(), gguf.GGMLQuantizationType[scheme.name.upper()])
     assert np.array_equal(decoded, rounded.decode().numpy())
     bits = np.log2(3) if scheme.name.startswith("TQ") else scheme.bits
@@ -128,7 +129,7 @@ def test_coarse_feedback_spares_channels_that_only_other_text_wakes():
     H = regularize(seen.mT @ seen, torch.tensor([2048]), shrink_more=True)
 
     def error(H):
-        rounded, _ = codec.search(W, codec.outer_scales(W), metric=BlockLDL.of(H, codec.group, run=codec.run))
+        rounded, _ = codec.search(W, codec.outer_scales(W), BlockLDL.of(H, codec.group, vector_dim=codec.vector_dim))
         return (rounded.decode() - W).square().sum()
 
     assert error(loosen(H, gated=True)) < 0.85 * error(H) and error(loosen(H, gated=False)) < error(H)
