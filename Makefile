@@ -2,17 +2,26 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install -q
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
+PARALLEL := -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-servers lint
+.PHONY: demo test test-families test-system test-servers lint
 
 demo: .venv/installed
 	$(BIN)/bitwright quantize $(DEMO_MODEL) --to mlx --bpw 4.5 --tokens 8192 -o out/demo-$$(date +%Y%m%d-%H%M%S)
 
+# Each test is in exactly one of the next three targets. pyproject.toml says what the markers mean.
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) $(PARALLEL) -m "not families and not system"
+
+test-families: .venv/installed-dev
+	$(PYTEST) $(PARALLEL) -m "families and not system"
+
+test-system: .venv/installed-dev
+	$(PYTEST) $(PARALLEL) -m system
 
 test-servers: .venv/installed-dev .venv/installed-servers
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/servers
+	$(PYTEST) tests/servers
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

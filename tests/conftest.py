@@ -1,6 +1,10 @@
+"""The fixtures that all tests share, and the rules that give each test its target in the Makefile."""
+
+import gc
 import os
 import shutil
 import sys
+from functools import wraps
 from pathlib import Path
 
 import pytest
@@ -12,9 +16,98 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - its workers would otherwise starve on a busy machine
 # Tests run side by side. Those that use two threads take ten times as long if the threads spin while they wait.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# On a CPU, MLX runs a C++ compiler for each fused kernel, which takes over a second each time.
+os.environ["MLX_DISABLE_COMPILE"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+#: `make test` runs a test that has a parameter named `family` on these, and `make test-families` on the others.
+CORE_FAMILIES = ("llama", "granitemoe", "qwen3_moe", "qwen3_5_text")
+
+#: A test that uses one of these fixtures gets that marker.
+FIXTURE_MARKERS = {"converter": "families", "llama_cpp": "system", "llama_cpp_on_path": "system", "ollama": "system"}
+
+#: The steps that a job takes only in modules that name them, as in `pytestmark = pytest.mark.job_steps("trial")`.
+#: Each starts a process or runs one more model. The values are a step's function, and what stands in for it.
+OPTIONAL_STEPS = {
+    "trial": ("bitwright.pipeline.source.check_runtime", lambda *_: []),
+    "runtime": ("bitwright.pipeline.output._quick_scorer", lambda *_: None),
+    "plain_rounding": ("bitwright.pipeline.output._plain_rounding", lambda *_: None),
+}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector away from the million objects that importing torch and Transformers makes."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_itemcollected(item):
+    """Add the markers that follow from a test's fixtures and from its family."""
+    for fixture, marker in FIXTURE_MARKERS.items():
+        if fixture in item.fixturenames:
+            item.add_marker(marker)
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if "family" in parameters and parameters["family"] not in CORE_FAMILIES:
+        item.add_marker("families")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _skip_optional_steps(request):
+    """Leave out each of OPTIONAL_STEPS that the module's `job_steps` marker does not name."""
+    marker = request.node.get_closest_marker("job_steps")
+    wanted = set(marker.args) if marker else set()
+    assert wanted <= OPTIONAL_STEPS.keys(), "The marker names a step that does not exist."
+    with pytest.MonkeyPatch.context() as patch:
+        for step, (function, stand_in) in OPTIONAL_STEPS.items():
+            if step not in wanted:
+                patch.setattr(function, stand_in)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _skip_fsync():
+    """Waiting for the disk takes a sixth of a tiny job, and only a power cut would show the difference."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
+
+
+def _must_pass(command):
+    @wraps(command)
+    def checked(*arguments, **options):
+        result = command(*arguments, **options)
+        if not result.passed:
+            failures = getattr(result, "quantized", result).failures
+            pytest.fail(f"The output failed its closing checks: {' '.join(failures)}")
+        return result
+
+    return checked
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _outputs_must_pass():
+    """Fail a test whose output fails its closing checks. The product only records that in its result."""
+    import bitwright
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bitwright, "quantize", _must_pass(bitwright.quantize))
+        patch.setattr(bitwright, "convert", _must_pass(bitwright.convert))
+        yield
+
+
+@pytest.fixture
+def output_may_fail(monkeypatch):
+    """Let `bitwright.quantize` return an output that failed its closing checks."""
+    import bitwright
+
+    monkeypatch.setattr(bitwright, "quantize", bitwright.quantize.__wrapped__)
 
 
 @pytest.fixture(scope="session")
@@ -52,7 +145,7 @@ def calibrated(text):
 
 @pytest.fixture
 def batches(monkeypatch):
-    """Sets the sizes of the CPU's batches."""
+    """Return a function that sets the sizes of the CPU's batches."""
     from bitwright.backend.device import Backend, BatchSizes
 
     return lambda **sizes: monkeypatch.setattr(Backend, "largest_batches", lambda *_: BatchSizes(**sizes))
@@ -65,7 +158,7 @@ def out(tmp_path):
 
 @pytest.fixture(scope="session")
 def samples():
-    """Other tools' real files, for the few tests that can use them. They are not part of this repository."""
+    """Return the folder of other tools' real files, which are not part of this repository."""
     folder = Path(__file__).parents[2] / "shared" / "samples"
     if not folder.is_dir():
         pytest.skip("there is no folder of samples beside the checkout")
@@ -81,7 +174,7 @@ def glm(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def source_of(tmp_path_factory):
-    """A tiny model of any family, made once."""
+    """Return a function that gives the folder of a tiny model of any family, and makes each only once."""
     import tiny
 
     root = tmp_path_factory.mktemp("families")
@@ -91,22 +184,6 @@ def source_of(tmp_path_factory):
         return root / name if (root / name).exists() else tiny.make(root / name, family, **settings)
 
     return get
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _no_runtimes(request):
-    """As for a user with none installed. A trial costs seconds, and test_trial.py has those.
-
-    Most tests also go without plain rounding, which is one more model to run.
-    """
-    with pytest.MonkeyPatch.context() as patch:
-        if request.path.name != "test_trial.py":
-            patch.setattr("bitwright.pipeline.source.check_runtime", lambda _target: [])
-        if request.path.name != "test_runtimes.py":
-            patch.setattr("bitwright.pipeline.output._quick_scorer", lambda *_: None)
-        if request.path.parent.name not in ("evaluate", "report") and request.path.name != "test_devices.py":
-            patch.setattr("bitwright.pipeline.output._plain_rounding", lambda *_: None)
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -66,11 +66,13 @@ def test_a_plan_that_saw_no_activations_is_mended_within_its_size(loud, out):
     assert any(DOWN in notice and "overflow" in notice for notice in heard.notices)
 
 
+@pytest.mark.usefixtures("output_may_fail")
 def test_a_type_that_is_asked_for_by_name_stays_and_fails(loud, out):
     result = bitwright.quantize(loud, out, to="gguf", bits="Q5_1", effort="quick")
     assert schemes(result)[DOWN] == "Q5_1" and f"NaN, since the inputs of {DOWN}" in result.failures[0]
 
 
+@pytest.mark.usefixtures("output_may_fail")
 def test_values_beyond_llama_cpps_cache_fail_without_llama_cpp(dense, out, tmp_path):
     def huge_values(stored):
         stored["model.layers.0.self_attn.v_proj.weight"] *= 1e5

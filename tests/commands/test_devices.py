@@ -17,6 +17,8 @@ from bitwright.model.weights.loader import Weights
 from bitwright.pipeline import selftest, stages
 from bitwright.solver import placement
 
+pytestmark = pytest.mark.job_steps("plain_rounding")
+
 
 @pytest.fixture
 def untested(monkeypatch):

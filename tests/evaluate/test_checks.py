@@ -9,6 +9,8 @@ from running import Listener, cli, cli_json
 
 import bitwright
 
+pytestmark = pytest.mark.job_steps("plain_rounding")
+
 QUICK = "--effort", "quick"
 
 
@@ -43,6 +45,7 @@ def test_ruined_files_fail_and_every_record_says_so_first(dense, out, tmp_path, 
     assert all((out / name).is_file() for name in result["files"]) and (tmp_path / "out.work").is_dir()
 
 
+@pytest.mark.usefixtures("output_may_fail")
 def test_the_work_of_a_failed_job_serves_the_next_without_its_rounding(dense, calibrated, out, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         after_writing(patch, scales_times(math.nan))

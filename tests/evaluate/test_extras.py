@@ -14,6 +14,8 @@ import bitwright
 from bitwright.evaluate import answers, comparison, pictures
 from bitwright.pipeline import stages
 
+pytestmark = pytest.mark.job_steps("plain_rounding")
+
 SHORT = {"windows": 1, "length": 16}
 
 

@@ -9,6 +9,8 @@ import bitwright
 from bitwright.evaluate.interval import MIN_WINDOWS, mean_interval
 from bitwright.evaluate.text import spread_windows
 
+pytestmark = pytest.mark.job_steps("plain_rounding")
+
 #: The mean KL of each window of a long text. Plain resampling of seven windows covers the last two about half the time.
 TEXTS = {
     "even": lambda draw, n: draw.lognormal(0, 0.2, n),

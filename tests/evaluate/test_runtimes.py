@@ -16,6 +16,8 @@ from bitwright.evaluate import comparison, runtimes
 from bitwright.evaluate.verdict import is_far_above
 from bitwright.formats.read.model import open_any
 
+pytestmark = pytest.mark.job_steps("runtime", "plain_rounding")
+
 QUICK, SHORT = {"bits": 4, "effort": "quick"}, {"windows": 3, "length": 48}
 
 
@@ -79,6 +81,7 @@ def test_an_old_llama_cpp_that_rejects_the_files_is_only_a_notice(dense, out, ll
     assert "too old" in " ".join(heard.notices)
 
 
+@pytest.mark.usefixtures("output_may_fail")
 def test_nan_in_llama_cpp_fails_the_job(dense, out, tmp_path, llama_cpp_on_path):
     def huge_keys(stored):
         stored["model.layers.0.self_attn.k_proj.weight"] *= 1e5

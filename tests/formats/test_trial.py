@@ -17,6 +17,8 @@ from bitwright.formats.options import Options
 from bitwright.model.tiny import tiny_configs
 from bitwright.pipeline import trial
 
+pytestmark = pytest.mark.job_steps("trial")
+
 LINEAR = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 37.0}}
 
 

@@ -18,6 +18,8 @@ from bitwright.allocate.plan import PlannedTensor
 from bitwright.pipeline.manifest import Fallback
 from bitwright.report.html.output import output_page
 
+pytestmark = pytest.mark.job_steps("plain_rounding")
+
 HOSTILE = "<img src=x onerror=alert(1)>[a](b)`\x1b[31m"
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 PROBE = """<script>

@@ -10,6 +10,8 @@ import bitwright
 from bitwright.formats.labels import Labels
 from bitwright.store.layout import read_checkpoint
 
+pytestmark = pytest.mark.job_steps("plain_rounding")
+
 
 def reports(source, out, *arguments):
     shown = cli("quantize", source, "-o", out, *arguments).stdout
