@@ -67,6 +67,18 @@ class Recipe(NamedTuple):
     standard: Search = Search(descents=2, trials=16)
     #: Max effort does more of both.
     max: Search = Search(descents=4, trials=48)
+    #: The scale search clips each end of a group's range by each of these, in steps of the min-max grid.
+    clip_steps: tuple[float, ...] = (-0.25, 0.1, 0.45, 0.8, 1.2)
+    #: With a fixed zero point, the scale search starts from this many scales of each sign.
+    symmetric_starts: int = 10
+    #: A trial grid moves each end of the searched grid by at most this many steps.
+    trial_reach: float = 0.6
+    #: This replaces `trial_reach` for a grid with a fixed zero point.
+    symmetric_trial_reach: float = 0.8
+    #: A K-quant gets at least this many trial grids at any effort, since its nearest integer scale is often not best.
+    min_k_quant_trials: int = 8
+    #: Coordinate descent tries this many neighbouring scales for each group of a codebook type.
+    codebook_descent_trials: int = 3
     #: Whether errors are fed back along rows too, under the output Hessian G.
     row_feedback: bool = True
     #: A tile's rows are rounded in about this many blocks, each of which takes up the errors of those before it.
@@ -100,6 +112,8 @@ class Recipe(NamedTuple):
 
     #: Above this many bits per weight, the noise of distillation's steps outweighs what it learns.
     distillation_max_bpw: float = 3.75
+    #: The scales of affine and symmetric grids are tuned up to this many bits, since finer ones gain nothing.
+    max_tuned_bits: int = 6
     #: Adam's first step for a gain or an offset is this share of the matrix's rounding error.
     distillation_rate: float = 0.015
     #: Its first step for a norm or a router is this share of that parameter's median magnitude.
