@@ -36,6 +36,7 @@ def run_line(words):
         assert passed_on <= {name for option in get_command(app).commands["quantize"].params for name in option.opts}
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, dense, moe, source_of, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

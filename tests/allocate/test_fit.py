@@ -83,6 +83,7 @@ def mlx_model(folder):
     return load_model(folder)[0]
 
 
+@pytest.mark.system
 @needs_llama_cpp
 @pytest.mark.parametrize(("fit", "bits"), [("4GB", 16), ("90MB", 8), ("65MB", 4)])
 def test_llama_cpp_allocates_what_the_plan_says(mistral, out, fit, bits):
@@ -93,6 +94,7 @@ def test_llama_cpp_allocates_what_the_plan_says(mistral, out, fit, bits):
     assert buffers <= plan.memory.buffer_bytes <= 3 * buffers
 
 
+@pytest.mark.system
 @needs_llama_cpp
 def test_a_window_that_llama_cpp_keeps_is_counted(tmp_path, out):
     kinds = ["sliding_attention"] * 5 + ["full_attention"]
@@ -115,6 +117,7 @@ def test_a_window_that_llama_cpp_keeps_is_counted(tmp_path, out):
     assert "--ctx-checkpoints 0" in memory.command
 
 
+@pytest.mark.system
 def test_mlx_lm_runs_the_cards_command_within_the_plan(tmp_path, out):
     """With many heads and a long prompt, the scores are most of the buffers."""
     source = tiny.make(tmp_path / "source", head_dim=32, num_attention_heads=8, **LONG)
@@ -132,6 +135,7 @@ QUANTIZED = ("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text"
 QUANTIZED += ("olmoe", "glm4_moe", "lfm2", "lfm2_moe")
 
 
+@pytest.mark.families
 @pytest.mark.parametrize(
     ("family", "settings", "bits"),
     [

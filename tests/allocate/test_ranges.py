@@ -42,6 +42,7 @@ def test_the_ranges_are_those_of_the_whole_models_inputs(dense, tmp_path):
     assert load_ranges(model.inventory, tmp_path)[DOWN] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("size", [{"like": "Q5_K_M"}, {"bpw": 5.2}, {"bits": 5}])
 @pytest.mark.parametrize("effort", ["quick", "standard"])
 def test_a_matrix_with_large_inputs_gets_no_type_that_sums_them_in_float16(loud, out, text, size, effort):

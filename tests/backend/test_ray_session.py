@@ -32,6 +32,7 @@ assert {name: os.environ[name] for name in before} == before
 """
 
 
+@pytest.mark.system
 @pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")
 def test_a_local_head_contacts_only_loopback_whatever_the_environment_says(tmp_path):
     settings = {

@@ -58,6 +58,7 @@ def test_running_the_head_leaves_the_model_alone_for_other_threads(dense, monkey
         assert model.head(torch.ones(1, 3, model.inventory.hidden))[1].shape == (1, 3, tiny.VOCABULARY)
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("family", ["llama", "glm4_moe"])
 def test_helpers_side_by_side_give_the_bytes_of_one_alone(source_of, family, text, tmp_path, monkeypatch):
     settings, pools = {"bpw": 6, "effort": "max", "calibration": text, "tokens": 4096}, []

@@ -66,6 +66,7 @@ def adapter(dense, tmp_path_factory):
     return folder
 
 
+@pytest.mark.families
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("case", CASES)
 def test_a_saved_or_loaded_adapter_gives_the_logits_of_peft(source_of, case, tmp_path, out):
@@ -138,6 +139,7 @@ def test_a_merged_adapter_is_not_merged_twice(dense, adapter, tmp_path, out):
     assert tiny.distance(logits(out), merged_logits(dense, adapter)) < 0.03
 
 
+@pytest.mark.families
 def test_a_loaded_model_and_a_list_give_what_their_files_do(model, tmp_path, out):
     records = [tiny.words(400), [{"role": "user", "content": tiny.words(400, 1)}], tiny.words(400, 2)]
     lines = [{"text": one} if isinstance(one, str) else {"messages": one} for one in records]
@@ -277,6 +279,7 @@ STATES = {
 }
 
 
+@pytest.mark.families
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("state", STATES)
 def test_a_loaded_model_is_saved_as_it_runs(source_of, state):

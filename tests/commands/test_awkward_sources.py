@@ -54,6 +54,7 @@ def fused_and_transposed(stored):
         stored[f"{name.rsplit('.', 2)[0]}.experts.{kind}"] = stored.pop(name).mT
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("layout", [one_by_one, fused_and_transposed])
 def test_every_expert_layout_gives_the_same_output(moe, tmp_path, calibrated, layout):
     source = tiny.edited(moe, tmp_path / "source", layout)
@@ -89,6 +90,7 @@ def test_a_huge_weight_is_held_or_named(tmp_path, out):
     assert decoded(out, UP)[0, 0] == pytest.approx(1e6, rel=0.01)
 
 
+@pytest.mark.families
 @pytest.mark.parametrize(("width", "group"), [(96, "/32"), (100, "float"), (4304, "float")])
 def test_widths_that_groups_do_not_divide(tmp_path, out, calibrated, width, group):
     source = tiny.make(tmp_path / "source", intermediate_size=width, dtype=torch.bfloat16)

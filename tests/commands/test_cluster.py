@@ -20,6 +20,7 @@ def weights(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
+@pytest.mark.system
 @loopback_only
 def test_two_nodes_give_the_same_bytes_though_a_worker_is_killed(moe, tmp_path, out, monkeypatch):
     """The source is behind a URL, and they get it from the caller, as they do every work file."""

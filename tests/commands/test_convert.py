@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 import bitwright
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("chain", [("autoround", "mlx"), ("autoround", "compressed-tensors", "jang", "autoround")])
 def test_repacking_keeps_every_value(source_of, tmp_path, chain):
     folder = bitwright.quantize(source_of("qwen3_moe"), tmp_path / "0", to=chain[0], bits=4, tokens=256).output
@@ -93,6 +94,7 @@ def test_what_would_be_rounded_again_is_refused(dense, tmp_path, out):
     assert not out.exists()
 
 
+@pytest.mark.families
 def test_one_measurement_serves_every_format_and_one_table_ranks_them(dense, tmp_path, calibrated):
     formats, listener = ["mlx", "jang", "autoround", "compressed-tensors", "cactus"], Listener()
     for to in formats:

@@ -55,6 +55,7 @@ def test_any_changed_byte_or_name_shows(tmp_path):
         assert not scratch.is_intact(file)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("kept", [0, measurements.KEPT_HESSIAN_BYTES])
 def test_each_file_of_the_passes_at_each_step(moe, tmp_path, monkeypatch, kept):
     """Every state file at every step, and every statistic once all are saved. test_ranges.py has the ranges' files."""
@@ -103,6 +104,7 @@ def unwritten(dense, tmp_path_factory):
     return root / "out.work", weights(bitwright.quantize(dense, root / "clean", bpw=5, tokens=128))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("harm", [zero_the_end, Path.unlink])
 @pytest.mark.parametrize(
     ("pattern", "redone"),
@@ -130,6 +132,7 @@ def test_a_piece_damaged_during_the_run_is_not_written(dense, out, monkeypatch):
         bitwright.quantize(dense, out, bits=4, effort="quick")
 
 
+@pytest.mark.system
 def test_each_kind_of_file_of_max_effort(moe, tmp_path, text, monkeypatch, batches):
     batches(elements=4 * 96 * 96)  # several tasks to a stack
     settings, moments = {"bits": 4, "effort": "max", "calibration": text, "tokens": 256}, []

@@ -29,6 +29,7 @@ def weights(result):
     return {name: (result.output / name).read_bytes() for name in result.files}
 
 
+@pytest.mark.families
 @pytest.mark.parametrize(
     ("kind", "family", "settings"),
     [
@@ -57,6 +58,7 @@ def test_every_stage_gives_the_cpus_bytes(source_of, kind, family, settings, tmp
     assert found.comparison.artifacts[0].kl == pytest.approx(expected.comparison.artifacts[0].kl, rel=1e-4)
 
 
+@pytest.mark.families
 def test_codebooks_are_rounded_on_the_device(tmp_path, calibrated, untested):
     source = tiny.make(tmp_path / "source", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
     settings = {"to": "gguf", "bits": "IQ2_XS", **calibrated, "tokens": 512}
@@ -93,6 +95,7 @@ def test_packed_codes_are_decoded_on_the_device(dense, out, to, bits):
     assert found.equal(decoded(out, name)) and seen.uploaded < (1.2 if bits == "int8" else 0.8) * found.numel()
 
 
+@pytest.mark.families
 def test_a_sound_device_passes_the_test_at_start_up_and_one_that_reports_no_kl_does_not(monkeypatch):
     kl, listener = divergence.token_kl, Listener()
     monkeypatch.setattr(selftest, "_SETTINGS", selftest.Settings(tokens=16))
@@ -120,6 +123,7 @@ def test_a_job_too_large_for_the_free_memory_is_refused(dense, out, untested):
         bitwright.quantize(dense, out, bits=4, device="meta")
 
 
+@pytest.mark.families
 def test_running_out_of_memory_halves_the_batches(moe, tmp_path, calibrated, batches, monkeypatch):
     """In the middle of the backward pass, and again in rounding."""
     backward, round_tasks, listener = passes.backward_stage, stages.round_tasks, Listener()
@@ -145,6 +149,7 @@ def test_running_out_of_memory_halves_the_batches(moe, tmp_path, calibrated, bat
         bitwright.quantize(moe, tmp_path / "never", bpw=5, **calibrated)
 
 
+@pytest.mark.families
 def test_every_gpu_of_a_machine_takes_its_own_layers(moe, tmp_path, calibrated, monkeypatch):
     expected, round_tasks, seen = (
         bitwright.quantize(moe, tmp_path / "one", bpw=5, **calibrated),
@@ -170,6 +175,7 @@ def test_mps_meets_few_shapes():
     assert len({size for tokens in range(5000) for size in backend.runs(tokens)}) == 12
 
 
+@pytest.mark.families
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 @pytest.mark.parametrize(
     ("family", "to"),

@@ -15,6 +15,8 @@ from bitwright.calibrate import passages
 from bitwright.sizes import parse_size
 from bitwright.store import scratch, writer
 
+pytestmark = pytest.mark.system
+
 
 def folder_bytes(folder):
     total = 0

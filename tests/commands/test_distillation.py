@@ -27,6 +27,7 @@ def most(text, tmp_path):
     return {"effort": "max", "calibration": text, "tokens": 3072, "work_dir": tmp_path / "work"}
 
 
+@pytest.mark.families
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -44,6 +45,7 @@ def test_it_lowers_the_kl_of_other_text_in_the_same_bytes(source_of, family, set
     assert {tensor.action for tensor in distilled.manifest.tensors} <= {"quantized", "copied", "refitted", "left_out"}
 
 
+@pytest.mark.families
 def test_the_files_lose_what_the_student_did(moe, out, most, monkeypatch):
     def noting(source, rounded, target, floats, lesson, *rest):
         judging = lesson.windows[: distillation.JUDGING_TOKENS // lesson.windows.shape[1]]
@@ -58,6 +60,7 @@ def test_the_files_lose_what_the_student_did(moe, out, most, monkeypatch):
     assert abs(measured - after) < 0.25 * (before - after)
 
 
+@pytest.mark.families
 def test_long_windows_are_measured_whole_and_learned_from_in_steps(tmp_path, monkeypatch):
     def noting(source, rounded, target, floats, lesson, *rest):
         lengths.append(lesson.windows.shape[1])
@@ -71,6 +74,7 @@ def test_long_windows_are_measured_whole_and_learned_from_in_steps(tmp_path, mon
     assert kl(most) < kl(bitwright.quantize(source, tmp_path / "quick", bits=2, effort="quick"))
 
 
+@pytest.mark.families
 def test_floats_change_only_on_request_and_the_card_says_so(moe, out, most):
     result = bitwright.quantize(moe, out, bits=3, refit="norms", **most)
     actions = {tensor.name: tensor.action for tensor in result.manifest.tensors}
@@ -80,12 +84,14 @@ def test_floats_change_only_on_request_and_the_card_says_so(moe, out, most):
     assert "norms were refitted" in card and "--refit norms" in card
 
 
+@pytest.mark.families
 @pytest.mark.parametrize(("family", "bits"), [("llama", 4), ("granitemoe", 2)])
 def test_fine_grids_and_experts_are_not_distilled_unasked(source_of, family, bits, out, most, monkeypatch):
     monkeypatch.setattr(stages, "distil_model", lambda *_: pytest.fail("It was distilled."))
     assert bitwright.quantize(source_of(family), out, bits=bits, **most).manifest.bytes
 
 
+@pytest.mark.families
 def test_a_result_that_is_worse_is_undone(dense, tmp_path, most, monkeypatch):
     monkeypatch.setattr(distillation, "RATE", 3.0)
     bitwright.quantize(dense, tmp_path / "undone", bits=2, reporter=(listener := Listener()), **most)
@@ -108,6 +114,7 @@ def test_a_refit_that_cannot_be_done_is_refused(dense, out, options, message):
     assert message in " ".join(cli("quantize", dense, "--bits", 4, "-o", out, *options.split(), code=2).stderr.split())
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("kind", ["affine", "Q4_0", "Q4_1", "Q2_K", "Q3_K", "IQ4_XS", "IQ1_M", "IQ2_S", "IQ3_XXS"])
 def test_tuned_grids_are_stored_as_they_were_learned(kind):
     import gguf

@@ -46,6 +46,7 @@ def test_fp8_is_decoded_with_the_configured_blocks_and_never_copied_bare(tmp_pat
     assert "no scale" in cli("quantize", bare, "-o", tmp_path / "no", "--bits", 4, code=2).stderr
 
 
+@pytest.mark.families
 def test_an_mxfp4_source_keeps_its_experts_without_loss(source_of, tmp_path, out):
     def pack(stored):
         for name in [name for name in stored if name.endswith("_proj")]:
@@ -74,6 +75,7 @@ def test_towers_stay_as_they_are_and_count_in_the_budget(source_of, out):
     assert "cannot be met" in cli("plan", source, "--bpw", 8, "--effort", "quick", code=2).stderr
 
 
+@pytest.mark.families
 def test_calibration_files_may_hold_images(source_of, tmp_path, out):
     source = tiny.with_processor(source_of("idefics3"), tmp_path / "source")
     records = [{"image": "a.png", "text": tiny.words(300)}, {"text": tiny.words(300, 1)}]
@@ -89,6 +91,7 @@ def test_calibration_files_may_hold_images(source_of, tmp_path, out):
     assert "processor_config.json" in bitwright.quantize(source, out, **settings).manifest.side_files
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("to", ["mlx", "autoround", "compressed-tensors", "cactus"])
 def test_a_float32_bias_keeps_its_ordering_in_every_output(tmp_path, out, to):
     def narrow(stored):
@@ -123,6 +126,7 @@ def test_cache_sizes_are_those_of_transformers(source_of, family):
         assert ours.nbytes(7 if ours.kind == "sliding" else tiny.IDS.shape[1]) == expected
 
 
+@pytest.mark.system
 def test_a_preview_of_755_gb_reads_only_headers(glm):
     with serve(glm) as server:
         plan = cli_json(
@@ -159,6 +163,7 @@ class Counter(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("kept", [0, 10**9])
 def test_the_estimate_counts_the_operations_that_a_run_makes(tmp_path, out, text, monkeypatch, kept):
     source = tiny.make(tmp_path / "source", "granitemoe", hidden_size=512, intermediate_size=512, num_hidden_layers=1)

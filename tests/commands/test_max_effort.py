@@ -60,6 +60,7 @@ def test_shifts_bring_every_block_of_every_family_closer(source_of, family, text
     assert shifted.manifest.bytes == plain.manifest.bytes
 
 
+@pytest.mark.families
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -76,6 +77,7 @@ def test_shifts_serve_every_kind_of_grid(source_of, family, settings, text, tmp_
     assert kl(shifted) < kl(plain)
 
 
+@pytest.mark.families
 def test_the_model_adds_a_quarter_to_given_text_only(dense, tmp_path, calibrated):
     given = bitwright.quantize(dense, tmp_path / "given", bits=4, effort="max", **calibrated)
     own = bitwright.quantize(dense, tmp_path / "own", bits=4, effort="max", tokens=256)
@@ -86,12 +88,14 @@ def test_a_single_window_is_enough(moe, out, text):
     assert tokens_seen(bitwright.quantize(moe, out, bits=4, effort="max", calibration=text, tokens=16)) == 16
 
 
+@pytest.mark.families
 def test_its_plan_gives_the_same_bytes_again(moe, tmp_path, calibrated):
     plan = bitwright.plan(moe, bpw=5, effort="max", **calibrated)
     direct = bitwright.quantize(moe, tmp_path / "direct", bpw=5, effort="max", **calibrated)
     assert weights(bitwright.quantize(moe, tmp_path / "planned", plan=plan)) == weights(direct)
 
 
+@pytest.mark.families
 def test_a_model_too_large_to_write_is_still_shifted(dense, out, calibrated, monkeypatch):
     monkeypatch.setattr(sampling, "is_practical", lambda *_, **__: False)
     shifts, listener, shift = [], Listener(), in_order.linear_shift
@@ -108,6 +112,7 @@ def test_a_limit_that_only_standard_effort_meets_costs_the_shifts_and_not_the_ru
     assert "only tries more grids" in " ".join(listener.notices)
 
 
+@pytest.mark.system
 def test_interruptions_at_every_save_end_in_the_same_bytes(moe, tmp_path, out, calibrated, monkeypatch, batches):
     batches(elements=3 * 96 * 96)  # several tasks to a stack
     settings = {"bits": 4, "effort": "max", "work_dir": tmp_path / "work", **calibrated}
@@ -131,12 +136,14 @@ def test_interruptions_at_every_save_end_in_the_same_bytes(moe, tmp_path, out, c
     assert runs > 10 and weights(result) == expected
 
 
+@pytest.mark.families
 def test_trials_of_other_sizes_leave_nothing_stale(dense, tmp_path, calibrated):
     found = bitwright.quantize(dense, tmp_path / "found", max_kl=0.01, effort="max", **calibrated)
     again = bitwright.quantize(dense, tmp_path / "again", plan=found.plan, **calibrated)
     assert kl(found) <= 0.01 and weights(found) == weights(again)
 
 
+@pytest.mark.system
 @loopback_only
 def test_ray_gives_the_same_bytes(moe, tmp_path, calibrated):
     settings = {"bits": 4, "effort": "max", "work_dir": tmp_path / "work", **calibrated}

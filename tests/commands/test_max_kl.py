@@ -9,6 +9,7 @@ from bitwright.pipeline import output
 from bitwright.pipeline.choosing import AIM, MAX_TRIALS, search
 
 
+@pytest.mark.families
 def test_the_output_meets_the_kl_and_a_smaller_one_does_not(dense, calibrated, tmp_path):
     shared = calibrated | {"work_dir": tmp_path / "work"}
     result = bitwright.quantize(dense, tmp_path / "out", max_kl=0.02, **shared)
@@ -18,6 +19,7 @@ def test_the_output_meets_the_kl_and_a_smaller_one_does_not(dense, calibrated, t
     assert bitwright.plan(dense, max_kl=0.02, **shared).tensors == result.plan.tensors
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("effort", ["quick", "standard"])
 def test_the_reported_kl_is_of_windows_that_chose_nothing(dense, calibrated, tmp_path, out, monkeypatch, effort):
     def noting(source, artifacts, text, *more, **named):

@@ -89,6 +89,7 @@ def large_cache(tmp_path_factory):
     return tiny.make(tmp_path_factory.mktemp("models") / "large_cache", **shape, max_position_embeddings=512)
 
 
+@pytest.mark.families
 def test_a_jobs_memory_counts_the_caches_of_writing_text(large_cache, text, monkeypatch):
     monkeypatch.setattr("bitwright.backend.device.total_memory", lambda: 16 * 10**9)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
@@ -98,6 +99,7 @@ def test_a_jobs_memory_counts_the_caches_of_writing_text(large_cache, text, monk
     assert standard_memory(source, Settings(tokens=16_384, sources=(text,))) < PROCESS_BYTES + caches
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("limit", [1_300_000_000, 2_000_000_000, 3_500_000_000])
 def test_writing_text_takes_as_many_windows_as_the_limit_holds(large_cache, limit):
     source = open_source(large_cache, limit)

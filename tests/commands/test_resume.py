@@ -60,6 +60,7 @@ def expected(moe, tmp_path_factory):
     return weights(bitwright.quantize(moe, tmp_path_factory.mktemp("resume") / "out", **SETTINGS).output)
 
 
+@pytest.mark.system
 def test_kills_at_random_moments_of_every_stage(moe, tmp_path, out):
     chooser = random.Random(0)
     runs = [(tmp_path / "clean", "none"), *((out, stage) for stage in (*STAGES, "Comparing", "none"))]
@@ -70,6 +71,7 @@ def test_kills_at_random_moments_of_every_stage(moe, tmp_path, out):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["clean", "out"]
 
 
+@pytest.mark.system
 def test_a_disk_that_fills_again_and_again(moe, out, expected, monkeypatch):
     failures, raw_bytes = 0, scratch.raw_bytes
 

@@ -33,6 +33,7 @@ def documents(path, content):
     return read(path, "{{ messages | map(attribute='content') | join('/') }}")[0].split("\n\n")
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("way", SAVED)
 def test_a_model_a_text_and_a_plan_saved_another_way_give_the_same_weights(dense, text, tmp_path, way):
     clean = bitwright.quantize(dense, tmp_path / "clean", bpw=5, calibration=text, tokens=256)

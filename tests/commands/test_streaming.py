@@ -60,6 +60,7 @@ def assert_same(found, expected):
         assert (found.output / name).read_bytes() == (expected.output / name).read_bytes(), name
 
 
+@pytest.mark.system
 def test_twice_the_limit_is_read_at_most_five_times(source, expected, tmp_path, out, monkeypatch):
     sizes, commit, work, limit = [], scratch.commit, tmp_path / "work", size(source) // 2
     monkeypatch.setattr(scratch, "commit", lambda *names: sizes.append(size(work)) or commit(*names))
@@ -97,6 +98,7 @@ def test_a_block_that_is_read_ahead_is_fetched_once(tmp_path, monkeypatch):
     assert server.sent < 1.05 * block * blocks
 
 
+@pytest.mark.system
 def test_without_a_limit_it_is_read_once_and_a_dropped_connection_loses_nothing(source, expected, out):
     def drop(handler):
         if down and server.sent > 0.6 * size(source):
@@ -113,6 +115,7 @@ def test_without_a_limit_it_is_read_once_and_a_dropped_connection_loses_nothing(
     assert server.sent < 1.4 * size(source) and [path.name for path in out.parent.iterdir()] == [out.name]
 
 
+@pytest.mark.system
 def test_a_source_that_changes_between_reads_is_noticed(source, tmp_path, out):
     class Meddler(Listener):
         def stage(self, title, total):

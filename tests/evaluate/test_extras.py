@@ -69,6 +69,7 @@ def tasks(tmp_path, monkeypatch):
     return folder, rows
 
 
+@pytest.mark.families
 def test_tasks_are_paired_with_the_source(dense, coarse, tasks):
     (folder, rows), tokenizer = tasks, open_source(dense).tokenizer.backend
     same, other = cli_json("compare", dense, dense, coarse, "--tasks", folder, "--windows", 1, "--limit", 30)[
@@ -94,6 +95,7 @@ def test_tasks_are_paired_with_the_source(dense, coarse, tasks):
     )
 
 
+@pytest.mark.families
 def test_a_task_without_its_data_is_refused(dense, coarse, tasks):
     (tasks[0] / "rows.jsonl").unlink()
     with pytest.raises(bitwright.BitwrightError, match="lm-eval cannot load"):
@@ -135,6 +137,7 @@ def test_the_kl_on_pictures_is_that_of_transformers_on_the_sources_answer(seeing
     assert score.images == 1 and score.kl_images == pytest.approx(float((p.exp() * (p - q)).sum(-1).mean()), rel=0.01)
 
 
+@pytest.mark.families
 def test_a_tower_that_saw_pictures_loses_less_on_others(seeing, tmp_path, monkeypatch):
     source, root = seeing
     settings = {"bits": 8, "towers": 2, "calibration": root / "seen.jsonl", "tokens": 8192}

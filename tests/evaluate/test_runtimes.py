@@ -152,6 +152,7 @@ def test_the_cache_that_fit_chose_is_in_the_figures(tmp_path, out, llama_cpp_on_
     assert "OLLAMA_KV_CACHE_TYPE=q4_0 ollama serve" in (out / "README.md").read_text()
 
 
+@pytest.mark.families
 def test_mlx_lm_agrees_and_shows_a_setting_that_only_it_reads(moe, out):
     pytest.importorskip("mlx_lm")
     bitwright.quantize(moe, out, **QUICK)

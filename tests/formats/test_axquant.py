@@ -7,8 +7,8 @@ from loaders import mlx_logits
 from running import Listener, cli, cli_json, logits
 
 import bitwright
-from bitwright.formats.axquant.rules import average_bits, axquant_role, distribution
-from bitwright.formats.axquant.schema import AxPlan
+from bitwright.allocate.axquant.rules import average_bits, axquant_role, distribution
+from bitwright.allocate.axquant.schema import AxPlan
 from bitwright.model.graph.roles import role_of
 
 

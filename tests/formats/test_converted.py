@@ -127,6 +127,7 @@ def test_other_spellings_of_a_checkpoint_give_the_same_file(converter, source_of
     assert_same_tensors(written(tmp_path / "fused", tmp_path / "from-fused"), expected)
 
 
+@pytest.mark.system
 def test_a_huge_model_is_planned_from_its_headers(converter, glm, monkeypatch):
     monkeypatch.setattr(Weights, "load", None)
     target = Gguf(open_source(glm).inventory, Options())

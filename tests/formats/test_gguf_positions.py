@@ -5,7 +5,7 @@ import tiny
 from running import open_source
 
 import bitwright
-from bitwright.allocate.runtimes import context_to_fit
+from bitwright.allocate.cache import context_to_fit
 from bitwright.formats.gguf.container import open_either
 from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.gguf.releases import is_too_old, why_later_build

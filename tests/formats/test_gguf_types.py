@@ -48,6 +48,7 @@ def test_bytes_decode_to_exactly_what_the_solver_chose(scheme, seed, size, feedb
     assert size < 1e-3 or tiny.distance(rounded.decode()[1], W[1]) < 2.2 * 2.0**-bits
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("kind", ["TQ1_0", "TQ2_0", None])
 @pytest.mark.parametrize("effort", ["quick", "standard"])
 def test_ternary_weights_are_kept_exactly(wide, tmp_path, out, calibrated, kind, effort):
@@ -79,6 +80,7 @@ def test_bits_name_a_type(wide, bits, kind):
     assert {tensor.scheme for tensor in plan.tensors} == {kind, "float"}
 
 
+@pytest.mark.families
 def test_a_budget_goes_below_two_bits_and_loses_less_as_it_grows(wide, tmp_path, calibrated):
     sizes = [1.8, 2.4, 3.2]
     ladder = bitwright.quantize(wide, tmp_path / "out", to="gguf", bpw=sizes, **calibrated)
@@ -88,6 +90,7 @@ def test_a_budget_goes_below_two_bits_and_loses_less_as_it_grows(wide, tmp_path,
     assert losses[0][1] > 1.5 * losses[1][1] > 1.5**2 * losses[2][1]
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("preset", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q4_0"])
 def test_speed_stays_near_the_presets_unless_it_is_ignored(tmp_path, preset):
     source = tiny.make(tmp_path / "deep", hidden_size=256, intermediate_size=1024, num_hidden_layers=8)

@@ -96,13 +96,14 @@ def vmlx():
         yield process
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["llama", *(pytest.param(case, marks=pytest.mark.families) for case in CASES[1:])])
 def test_vmlx_matches_our_reader(bundle_of, vmlx, case):
     ours, theirs = logits(bundle_of(case)), vmlx.logits(bundle_of(case))
     assert ((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).median() < 0.02
     assert bitwright.inspect(bundle_of(case)).consistent and bitwright.audit(bundle_of(case)).passed
 
 
+@pytest.mark.families
 def test_the_bundle_declares_what_it_needs(bundle_of):
     runtime = described(bundle_of("rotated"))["runtime"]
     assert all(value for key, value in runtime.items() if key.startswith("requires"))
@@ -114,6 +115,7 @@ def test_the_bundle_declares_what_it_needs(bundle_of):
     assert "tool_parser" not in described(bundle_of("llama"))["capabilities"]
 
 
+@pytest.mark.families
 def test_ternary_weights_are_found_and_repacked_while_the_tower_takes_six_bits(bundle_of):
     manifest, name = (
         bitwright.load_manifest(bundle_of("already_ternary")),
@@ -126,6 +128,7 @@ def test_ternary_weights_are_found_and_repacked_while_the_tower_takes_six_bits(b
     assert {part.scheme[0] for part in parts(manifest) if "visual" in part.planned} == {"6", "f"}
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("case", PRISM_PACKS)
 def test_a_prism_pack_is_repacked_without_loss(bundle_of, case):
     for name, plain in torch.load(bundle_of(case).with_name("plain.pt")).items():
@@ -136,6 +139,7 @@ def test_a_prism_pack_is_repacked_without_loss(bundle_of, case):
     assert bitwright.load_manifest(bundle_of(case)).comparison.artifacts[0].kl < 1e-5
 
 
+@pytest.mark.families
 def test_ternary_goes_to_mlx_and_back(bundle_of, tmp_path):
     bitwright.convert(bundle_of("already_ternary"), tmp_path / "mlx", to="mlx")
     bitwright.convert(tmp_path / "mlx", tmp_path / "jang", to="jang")
@@ -146,6 +150,7 @@ def test_ternary_goes_to_mlx_and_back(bundle_of, tmp_path):
     assert tiny.distance(loaders.vlm_logits(tmp_path / "mlx"), logits(bundle_of("already_ternary"))) < 0.02
 
 
+@pytest.mark.families
 def test_the_solver_works_in_the_rotated_basis(source_of, tmp_path):
     def spike(stored):
         for name in (name for name in stored if name.endswith("mlp.up_proj.weight")):
@@ -186,6 +191,7 @@ def test_what_vmlx_cannot_load_is_refused(dense, out, arguments, message):
     assert message in cli("quantize", dense, "-o", out, "--to", "jang", *arguments, code=2).stderr
 
 
+@pytest.mark.families
 def test_a_rotation_is_applied_or_refused_but_never_ignored(bundle_of, tmp_path, out):
     def lose_signs(stored):
         del stored["language_model.lm_head.signs"]
@@ -231,6 +237,7 @@ def test_only_a_bundle_with_experts_needs_the_older_mlx_lm(bundle_of):
     assert "1.6.81" in dense and "mlx-lm" not in dense and "mlx-lm<0.32" in sparse
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("case", LARGE_ACTIVATIONS)
 def test_activations_beyond_float16_are_held(bundle_of, vmlx, case):
     ours, theirs = logits(bundle_of(case)), vmlx.logits(bundle_of(case))
@@ -238,5 +245,6 @@ def test_activations_beyond_float16_are_held(bundle_of, vmlx, case):
     assert bitwright.inspect(bundle_of(case)).consistent and bitwright.audit(bundle_of(case)).passed
 
 
+@pytest.mark.families
 def test_a_float16_model_keeps_the_contract_that_lets_vmlx_compute_in_float16(bundle_of):
     assert tiny.config(bundle_of("rotated"))["hadamard"] == described(bundle_of("rotated"))["hadamard"]

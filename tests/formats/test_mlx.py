@@ -115,6 +115,7 @@ def test_an_image_matches_in_mlx_vlm_with_the_tower_quantized(source_of, family,
     assert tiny.distance(vlm_logits(out, ids, images | {"pixel_values": -images["pixel_values"]}), expected) > 0.05
 
 
+@pytest.mark.families
 def test_shared_indexers_run_in_the_loader_that_the_card_names(make, out):
     """With few heads, many positions score exactly zero, and the two libraries break the ties differently."""
     source = make("glm_moe_dsa", **tiny.VARIANTS["glm_shared"][1], index_n_heads=32)
@@ -246,6 +247,7 @@ def test_a_config_saved_by_transformers_gets_the_keys_that_mlx_lm_needs(make, fa
     assert tiny.distance(mlx_logits(out), tiny.whole(source)(tiny.IDS).logits.detach()) < 2e-3
 
 
+@pytest.mark.families
 def test_a_towers_pooling_head_is_left_out(make, out):
     source, listener = make("lfm2_vl"), Listener()
     result = bitwright.quantize(source, out, bits=8, towers=8, effort="quick", reporter=listener)
@@ -255,6 +257,7 @@ def test_a_towers_pooling_head_is_left_out(make, out):
     assert tiny.distance(vlm_logits(out), logits(out)) < 2e-3
 
 
+@pytest.mark.families
 def test_matrices_that_a_loader_joins_share_a_scheme_and_are_read_back_joined(make, out):
     source = make("glm5_next", **QUIRKS["glm5_next"])
     plan = bitwright.quantize(source, out, bits=4, pins=["*.0.*k_proj=8/32"], effort="quick").plan
@@ -268,6 +271,7 @@ def test_matrices_that_a_loader_joins_share_a_scheme_and_are_read_back_joined(ma
     assert tiny.distance(logits(joined), logits(out)) < 1e-5
 
 
+@pytest.mark.families
 def test_an_image_matches_in_a_dense_qwen3_vl(make, out):
     source, (ids, images) = make("qwen3_vl"), tiny.qwen_image()
     bitwright.quantize(source, out, bits="float", effort="quick")
@@ -280,6 +284,7 @@ def test_a_type_that_mlx_lacks_is_refused(make, out):
     assert not out.exists()
 
 
+@pytest.mark.families
 def test_a_type_that_a_later_mlx_has_is_written_once_it_passes_the_trial(dense, out, monkeypatch):
     def fail(_loader, _folder):
         raise UntriedError("it does not start")

@@ -71,6 +71,7 @@ def transformers():
         yield process
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("name", STOPPED)
 def test_transformers_is_stopped_only_where_it_would_fail_or_give_nonsense(output_of, transformers, out, name):
     stated = tiny.config(output_of(name))["quantization_config"] | {"global_compression_ratio": None}
@@ -117,6 +118,7 @@ def test_autoround_gives_servers_only_a_head_that_vllm_loads(root, out):
     assert "head only of 4 or 8 bits" in manifest.cautions["vLLM"] and list(manifest.requirements) == ["Transformers"]
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("name", CASES)
 def test_transformers_matches_unless_the_card_forbids_it(output_of, transformers, name):
     folder, manifest = output_of(name), bitwright.load_manifest(output_of(name))
@@ -133,6 +135,7 @@ def test_transformers_matches_unless_the_card_forbids_it(output_of, transformers
     )
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("name", ["dense-nvfp4", "moe-nvfp4", "wide-fp8-block", "dense-int8-weights", "dense-cache"])
 def test_convert_keeps_every_byte_and_scale(output_of, out, name):
     bitwright.convert(output_of(name), out, to="compressed-tensors")
@@ -150,6 +153,7 @@ def test_mlx_runs_its_float_modes(root, out, model, bits):
     assert result.plan.bytes == sum(tensor.nbytes for tensor in tiny.tensors(out).values())
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("name", ["moe-mxfp4", "dense-mxfp8"])
 def test_mx_moves_to_mlx_and_back_exactly(output_of, tmp_path, name):
     bitwright.convert(output_of(name), tmp_path / "mlx", to="mlx")
@@ -158,6 +162,7 @@ def test_mx_moves_to_mlx_and_back_exactly(output_of, tmp_path, name):
     assert all(found[key].double().equal(expected[key].double()) for key in expected)
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("options", [{"bits": "fp8-block"}, {"bpw": 12, "hardware": "hopper"}])
 def test_an_fp8_release_is_repacked_with_its_float32_scales(root, tmp_path, out, options):
     def narrow(stored):

@@ -101,6 +101,7 @@ def test_transformers_loads_every_key_and_matches(output_of, transformers, to, f
     assert bitwright.load_manifest(folder).bytes == sum(tensor.nbytes for tensor in tiny.tensors(folder).values())
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("to", ["autoround", "compressed-tensors"])
 def test_published_names_are_kept(source_for, output_of, to):
     source = tiny.tensors(source_for("nemotron_h"))
@@ -108,6 +109,7 @@ def test_published_names_are_kept(source_for, output_of, to):
     assert {name.rpartition(".")[0] for name in output} == {name.rpartition(".")[0] for name in source}
 
 
+@pytest.mark.families
 def test_a_tensor_is_stored_for_transformers_or_for_the_servers_and_only_they_are_offered(source_for, output_of, out):
     source = source_for("olmo_hybrid")
     served = bitwright.quantize(source, out, to="autoround", bits=4, effort="quick", hardware="hopper").manifest
@@ -120,6 +122,7 @@ def test_sglang_is_not_offered_shapes_that_its_marlin_lacks(output_of):
     assert "no tile" in bitwright.load_manifest(output_of("autoround", "llama")).cautions["SGLang"]
 
 
+@pytest.mark.families
 def test_transformers_stops_at_experts_that_are_named_for_servers(source_of, transformers, out):
     bitwright.quantize(source_of("mixtral"), out, to="autoround", bits=4, effort="quick", hardware="hopper")
     assert NOT_FOR_TRANSFORMERS in transformers["autoround"].outcome(out)
@@ -132,12 +135,14 @@ def test_a_float32_model_that_would_overflow_float16_runs_in_bfloat16(dense, tra
     assert ((theirs - ours).norm(dim=-1) / ours.norm(dim=-1)).median() < 0.05
 
 
+@pytest.mark.families
 def test_what_only_one_loader_needs_in_float_is_packed_for_the_other(output_of):
     module = "model.layers.0.self_attn.o_proj"
     assert f"{module}.weight" in tiny.tensors(output_of("compressed-tensors", "nanochat"))
     assert f"{module}.qweight" in tiny.tensors(output_of("autoround", "nanochat"))
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("to", ["autoround", "compressed-tensors"])
 def test_a_budget_keeps_to_what_servers_run(source_of, to, out, calibrated):
     plan = bitwright.quantize(source_of("glm4_moe"), out, to=to, bpw=11, **calibrated).plan
@@ -187,6 +192,7 @@ def test_what_loaders_would_get_wrong_is_refused(source_of, out, family, argumen
     assert message in cli("quantize", source_of(family), "-o", out, *arguments, code=2).stderr
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("to", ["autoround", "compressed-tensors"])
 def test_mtp_is_kept_and_declared_or_dropped(source_of, tmp_path, to):
     extra = {f"model.layers.2.{part}.weight": torch.randn(64, 64) for part in ("eh_proj", "self_attn.q_proj")}

@@ -23,6 +23,7 @@ def check(to, family, pattern, followed):
     return found
 
 
+@pytest.mark.families
 @pytest.mark.parametrize(
     ("family", "pattern", "followed"),
     [
@@ -115,6 +116,7 @@ def test_a_longrope_gain_that_mlx_would_not_derive_is_refused(tmp_path, more):
     assert word == "refused" and "attention_factor" in reason
 
 
+@pytest.mark.families
 def test_an_image_matches_where_the_config_leaves_mrope_section_to_its_default(tmp_path, out):
     source = tiny.make(tmp_path / "source", "qwen3_vl_moe", head_dim=128, rope_parameters={"rope_theta": 37.0})
     bitwright.quantize(source, out, bits="float", effort="quick")

@@ -40,6 +40,7 @@ def test_a_model_that_llama_cpp_follows_passes(llama_cpp_on_path, moe, out):
     assert notices(moe, out, "gguf") == [] and list(trial._verdicts.values()) == [trial.Verdict()]
 
 
+@pytest.mark.families
 def test_a_setting_that_mlx_ignores_is_found(monkeypatch, tmp_path, out):
     monkeypatch.setattr(limits, "_SCALINGS", {})
     source, listener = tiny.make(tmp_path / "source", "qwen3_moe", **LINEAR), Listener()

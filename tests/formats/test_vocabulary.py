@@ -37,6 +37,7 @@ def test_every_rule_is_among_those_tried():
     assert {RULES[rule] for rule in WRITTEN} == set(RULES.values())
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("rule", WRITTEN)
 def test_random_texts_get_the_tokens_of_tokenizer_json(source, file, rule):
     made = v.byte_level(rule, 3000, crossing=True)
@@ -50,6 +51,7 @@ def test_random_texts_get_the_tokens_of_tokenizer_json(source, file, rule):
         assert v.byte_level(other, 3000, crossing=True).encode(text[:20_000]).ids != made.encode(text[:20_000]).ids
 
 
+@pytest.mark.system
 def test_digits_that_a_step_of_their_own_splits_off(source, out):
     made, text = v.byte_level("gpt-2"), "x = [\n    1,\n    22,\n]\n\n1. a"
     undivided = made.encode(text).ids
@@ -61,6 +63,7 @@ def test_digits_that_a_step_of_their_own_splits_off(source, out):
     assert not bitwright.audit(out).findings
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("settings", [{"legacy": True}, {"legacy": False}, {"add_prefix_space": False}])
 def test_random_texts_get_the_tokens_of_sentencepiece(source, file, settings):
     model = v.sentencepiece_model()
@@ -74,6 +77,7 @@ def test_random_texts_get_the_tokens_of_sentencepiece(source, file, settings):
     assert all(agrees) == (not notices(folder)) and agrees[0] == (settings != {"legacy": False})
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("single", [None, "<|start|> $A", "<|turn|> $A", "<|start|> $A <|turn|>"])
 @pytest.mark.parametrize("named", ["<|start|>", None])
 def test_the_tokens_around_a_text_are_the_post_processors(source, file, single, named):
@@ -82,6 +86,7 @@ def test_the_tokens_around_a_text_are_the_post_processors(source, file, single, 
     assert v.llama_tokens(file, "the 22") == made.encode("the 22").ids
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("config", "generation", "settings", "stops"),
     [
@@ -99,6 +104,7 @@ def test_stops_arrive_from_wherever_they_are_kept(source, file, config, generati
     assert v.llama_stops(file) == stops | {5}
 
 
+@pytest.mark.system
 def test_llama_cpp_knows_these_stops_by_name(source, tmp_path):
     # It drops <|end|> beside the tokens of gpt-oss and Solar, and </s> beside Gemma's.
     apart = {"<|end|>", "</s>"}
@@ -121,6 +127,7 @@ def test_a_stop_that_has_no_key_is_named_before_the_work_and_on_the_card(source,
     assert "Rounding" in heard.stages and "holds three stop tokens" in (out / "README.md").read_text()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("change", "word"),
     [

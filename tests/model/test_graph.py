@@ -80,6 +80,7 @@ def test_state_is_passed_on_whether_or_not_a_mask_comes_before_it():
     assert returns.imitate((torch.ones(3, 20, 8),), given)[0].shape == (3, 20, 8) and given["shared"]["0"] is longer
 
 
+@pytest.mark.families
 def test_a_deep_model_that_amplifies_rounding_passes():
     twin.check_tiny_model(json.loads(AutoConfig.for_model("gemma4").to_json_string()))
 
@@ -117,6 +118,7 @@ def test_state_that_bypasses_the_forward_pass_is_refused_and_placed(tmp_path, ou
     assert not listener.stages
 
 
+@pytest.mark.system
 def test_the_twin_of_a_huge_model_is_small_and_has_all_its_layers(glm, monkeypatch):
     twins, weights = [], twin.Weights
     monkeypatch.setattr(twin, "Weights", lambda source: twins.append(weights(source)) or twins[-1])

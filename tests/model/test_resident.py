@@ -76,6 +76,7 @@ def test_a_tall_matrix_gives_the_same_products_and_gradients_in_pieces():
     assert tiny.distance(found, expected) < 1e-5 and tiny.distance(*gradients) < 1e-5
 
 
+@pytest.mark.system
 def test_the_form_follows_the_memory(glm):
     inventory, shape = open_source(glm).inventory, (1024, 256)
 

@@ -27,6 +27,7 @@ def test_it_is_orthogonal_and_flat(width):
     assert torch.allclose(rotate(R, undo=True), torch.eye(width), atol=1e-5)
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "gpt_oss"])
 def test_hessians_are_shrunk_in_the_sources_basis(family, tmp_path, calibrated, monkeypatch):
     """With norms of one, every matrix reads the same there with and without the rotation."""
@@ -94,6 +95,7 @@ def test_large_columns_then_cost_little_and_the_plan_and_card_remember(dense, tm
     assert all(words in (out / "README.md").read_text() for words in ("--rotate", "steering vectors"))
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("to", ["mlx", "jang", "gguf", "autoround", "compressed-tensors", "cactus"])
 def test_rotated_files_of_every_format_are_compared_with_the_plain_source(to, dense, out):
     settings = {"to": to, "effort": "quick"} | ({"bpw": 6} if to in ("gguf", "cactus") else {"bits": 4})

@@ -157,6 +157,7 @@ def enlarged(made, layers, experts):
     return made.plan.model_copy(update={"tensors": planned}), made.manifest.model_copy(update={"tensors": stored})
 
 
+@pytest.mark.system
 @pytest.mark.skipif(not CHROMIUM, reason="there is no Chromium")
 @pytest.mark.parametrize(("scheme", "paper"), [(1, "rgb(255, 255, 255)"), (0, "rgb(20, 23, 28)")])
 def test_a_browser_shows_78_layers_of_256_experts_in_light_and_dark(made, tmp_path, scheme, paper):

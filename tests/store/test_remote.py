@@ -127,6 +127,7 @@ def test_a_wrong_content_range_is_refused(folder, stated):
         bitwright.audit(server.url)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("command", ["audit", "inspect"])
 def test_a_755_gb_checkpoint_costs_only_its_headers_and_no_torch(glm, command):
     with serve(glm) as server:
