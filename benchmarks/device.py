@@ -24,7 +24,7 @@ CHECK_TOKENS, CHECK_VOCABULARY, CHECK_EXPERTS = 1024, 2048, 16
 
 
 def check(name: str, config: dict, folder: Path, device: str) -> None:
-    """One layer on both, and both outputs scored on both."""
+    """Quantize one layer on the device and on the CPU, score the outputs on both, and stop if they disagree."""
     smaller = {"num_hidden_layers": 1, "vocab_size": CHECK_VOCABULARY}
     smaller |= {"num_experts": min(CHECK_EXPERTS, config["num_experts"])} if "num_experts" in config else {}
     model, work = generate_checkpoint(folder / "check", config | smaller), folder / "check-work"
@@ -33,10 +33,8 @@ def check(name: str, config: dict, folder: Path, device: str) -> None:
     for saved in work.glob("measured-*"):  # the tokens stay
         shutil.rmtree(saved)
     outputs.append(bitwright.quantize(model, folder / "on-cpu", device="cpu", precision="float32", **settings).output)
-    (ours, theirs), (again,) = (
-        [score.kl for score in bitwright.compare(model, some, windows=2, device=place).artifacts]
-        for some, place in ((outputs, device), (outputs[1:], "cpu"))
-    )
+    ours, theirs = (score.kl for score in bitwright.compare(model, outputs, windows=2, device=device).artifacts)
+    again = bitwright.compare(model, outputs[1:], windows=2, device="cpu").artifacts[0].kl
     print(f"{name}: the device's output has {ours / theirs:.3f} of the KL of the CPU's,", end=" ")
     print(f"and it scores that at {theirs / again:.4f} of the CPU's figure", flush=True)
     if abs(ours / theirs - 1) > 0.1 or abs(theirs / again - 1) > 0.01:
@@ -44,15 +42,18 @@ def check(name: str, config: dict, folder: Path, device: str) -> None:
 
 
 def time_stages(name: str, config: dict, folder: Path, given: argparse.Namespace) -> None:
-    few, watch = config | {"num_hidden_layers": given.layers}, Stopwatch()
-    model, inventory = generate_checkpoint(folder / "timed", few), inventory_of(few)
+    """Print each stage's seconds, and the share of the device's matmul rate that measuring and rounding reach."""
+    shallow = config | {"num_hidden_layers": given.layers}
+    watch = Stopwatch()
+    model = generate_checkpoint(folder / "timed", shallow)
+    inventory = inventory_of(shallow)
     tokens = given.tokens or token_count(inventory, Settings())
     settings = {"bpw": 4.5, "tokens": tokens, "device": given.device, "precision": given.precision}
     made = bitwright.quantize(model, folder / "output", reporter=watch, **settings).manifest
     backend = Resources.of(given.device, None).backend
     with backend.computing():
         narrow, exact = (
-            estimate.matmul_rate(backend.at(own)) for own in (getattr(torch, made.precision), torch.float32)
+            estimate.matmul_rate(backend.at(dtype)) for dtype in (getattr(torch, made.precision), torch.float32)
         )
     measuring, solving = estimate.operations(inventory, tokens)
     floors = {"Measuring": measuring / narrow, "Rounding": solving / exact}
@@ -60,10 +61,12 @@ def time_stages(name: str, config: dict, folder: Path, given: argparse.Namespace
     for stage, seconds in watch.seconds.items():
         together = seconds + (watch.seconds["Pricing"] if stage == "Rounding" else 0)
         share = f"  {floors[stage] / together:.0%} of the matmul rate" if stage in floors else ""
-        print(f"  {stage:26}{seconds:8.1f} s{share}{', with pricing' * (stage == 'Rounding')}", flush=True)
+        remark = ", with pricing" if stage == "Rounding" else ""
+        print(f"  {stage:26}{seconds:8.1f} s{share}{remark}", flush=True)
 
 
 def count_launches(name: str, config: dict, memory: int) -> None:
+    """Print the share of the weights that are rounded in launches large enough to fill an H100."""
     weights = Counter()
     for rows, columns in launches(config, memory):
         weights[rows] += rows * columns

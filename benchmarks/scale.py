@@ -20,6 +20,7 @@ TOKENIZER, VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152
 
 
 def generate(folder: Path, layers: int, experts: int, width: int, hidden: int) -> None:
+    """Write a random Qwen3 mixture of experts a tensor at a time, so that it need not fit in memory."""
     folder.mkdir(parents=True)
     writer, noise = ShardWriter(folder, {"format": "pt"}), torch.randn(1 << 25)
 

@@ -48,7 +48,10 @@ def inventory_of(config: dict) -> Inventory:
 
 
 def launches(config: dict, memory: int) -> Iterator[tuple[int, int]]:
-    """The rows and columns of each call of the solver at one width. The real scheduling runs, on empty tensors."""
+    """Yield the rows and columns of each call of the solver at one width.
+
+    The product's own scheduling runs, on meta tensors.
+    """
     inventory, batches, calls = inventory_of(config), Cuda().largest_batches(memory), []
 
     def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:

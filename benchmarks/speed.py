@@ -16,6 +16,8 @@ from bitwright.progress import Advance
 
 
 class Stopwatch(bitwright.Reporter):
+    """A reporter that adds up the seconds of each stage."""
+
     def __init__(self) -> None:
         self.seconds: Counter[str] = Counter()
 
@@ -27,6 +29,7 @@ class Stopwatch(bitwright.Reporter):
 
 
 def with_random_weights(model: str, folder: Path) -> Path:
+    """Save a model's config and tokenizer with random weights, and return the folder."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 

@@ -27,6 +27,7 @@ DENSE, SPARSE = (3, 8192, 128), (2, 512, 512)
 
 
 def rows_of(kind, width):
+    """Return 32 random rows of a width, as the bytes of a GGUF type."""
     W = 0.02 * torch.randn(1, 32, width)
     if kind in ("F16", "BF16"):
         return W[0].to(torch.float16 if kind == "F16" else torch.bfloat16).view(torch.uint8).numpy()
@@ -36,7 +37,7 @@ def rows_of(kind, width):
 
 
 def write(path, kind, layers, width, stack):
-    """Attention is narrow. Returns the weights that a token meets."""
+    """Write a model with narrow attention, and return the number of weights that a token meets."""
     writer, met = gguf.GGUFWriter(path, "llama"), 0
     settings = {"block_count": layers, "embedding_length": HIDDEN, "feed_forward_length": width, "head_count": 4}
     settings |= {"key_length": 64, "value_length": 64, "context_length": 1024, "vocab_size": VOCABULARY}
@@ -65,7 +66,7 @@ def write(path, kind, layers, width, stack):
 
 
 def picoseconds(kind, layers, width, tokens, stack):
-    """For each weight that a token meets: in a prompt, and in generating."""
+    """Return the time for each weight that a token meets, in a prompt and in generating."""
     with tempfile.TemporaryDirectory() as folder:
         met = write(Path(folder, "model.gguf"), kind, layers, width, stack)
         command = ["llama-bench", "-m", f"{folder}/model.gguf", "-t", 1, "-p", tokens, "-n", 32, "-r", 3, "--no-warmup"]

@@ -55,32 +55,43 @@ _SKIPPED += r"|^(vocab|hidden)_size|num_hidden_layers"
 
 
 def changes(config):
-    """Each a label, and the settings of the language model to change."""
-    found, settings = {"nothing": {}}, config.to_dict()
-    for key, value in settings.items():
-        for other in () if re.search(_SKIPPED, key) else _others(key, value):
-            found[f"{key}={other}"] = {key: other}
+    """Return the changes to try on a language model's config: for each label, the settings to replace."""
+    found = {"nothing": {}}
+    for key, value in config.to_dict().items():
+        if not re.search(_SKIPPED, key):
+            found |= {f"{key}={other}": {key: other} for other in _other_values(key, value)}
     if hasattr(config, "use_sliding_window"):
         found["window"] = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+    return found | _rope_changes(config)
+
+
+def _rope_changes(config):
+    """Return each of ROPES as a change, for each kind of layer that has rotary settings of its own."""
     rope = getattr(config, "rope_parameters", None) or {}
+    if not rope:
+        return {}
+    settings = config.to_dict()
+    head_dim = settings.get("head_dim") or config.hidden_size // config.num_attention_heads
     # Transformers scales no rotary embedding whose head_dim is None.
-    stated = {} if settings.get("head_dim", 1) else {"head_dim": config.hidden_size // config.num_attention_heads}
-    for kind in [None] if "rope_type" in rope else filter(rope.get, rope):
+    stated = {} if settings.get("head_dim", 1) else {"head_dim": head_dim}
+    layer_kinds = [None] if "rope_type" in rope else [kind for kind in rope if rope[kind]]
+    found = {}
+    for kind in layer_kinds:
+        kept = {key: value for key, value in rope.get(kind, rope).items() if re.search("theta|partial|mrope", key)}
         for label, change in ROPES.items():
-            own = {k: v for k, v in rope.get(kind, rope).items() if re.search("theta|partial|mrope", k)}
-            own |= {"rope_type": "default"} | change
-            longer = {"max_position_embeddings": 1024} if label == "longrope" else {}
-            if longer:
-                head = settings.get("head_dim") or config.hidden_size // config.num_attention_heads
-                pairs = int(head * own.get("partial_rotary_factor", 1)) // 2
-                own |= {"short_factor": [1.5] * pairs, "long_factor": [4.0] * pairs}
-            found[f"{kind or 'rope'} {label}"] = (
-                {"rope_parameters": rope | {kind: own} if kind else own} | stated | longer
-            )
+            changed = kept | {"rope_type": "default"} | change
+            longer = {}
+            if label == "longrope":
+                pairs = int(head_dim * changed.get("partial_rotary_factor", 1)) // 2
+                changed |= {"short_factor": [1.5] * pairs, "long_factor": [4.0] * pairs}
+                longer = {"max_position_embeddings": 1024}
+            parameters = rope | {kind: changed} if kind else changed
+            found[f"{kind or 'rope'} {label}"] = {"rope_parameters": parameters} | stated | longer
     return found
 
 
-def _others(key, value):
+def _other_values(key, value):
+    """Return the values to try in place of a setting's."""
     if isinstance(value, bool):
         return [not value]
     if key.endswith("sliding_window"):
@@ -88,11 +99,18 @@ def _others(key, value):
     if key == "head_dim":
         return [2 * (value or 16)]
     if isinstance(value, float):
-        return [0.1 if "eps" in key else 1.5 if "capping" in key or "limit" in key else value / 2 or 0.5] + [None] * (
-            "capping" in key
-        )
+        if "eps" in key:
+            return [0.1]
+        if "capping" in key:
+            return [1.5, None]
+        return [1.5] if "limit" in key else [value / 2 or 0.5]
     if isinstance(value, int):
-        return [2 * value or 1] + [0] * (value == 1) + [None] * ("lora" in key)
+        others = [2 * value or 1]
+        if value == 1:
+            others.append(0)
+        if "lora" in key:
+            others.append(None)
+        return others
     if isinstance(value, str):
         return ["relu"] if "act" in key else []
     if isinstance(value, list):
@@ -102,7 +120,12 @@ def _others(key, value):
 
 @torch.no_grad()
 def outcome(to, configure, settings, folder):
-    """One word, and the details. The word is "invalid" where Transformers itself does not run the model."""
+    """Run one changed model in the runtime, and return a verdict and its details.
+
+    The verdict is "invalid" if Transformers does not run the model, "refused" if Bitwright does not write it, and
+    "fails" if the runtime does not load it. A runtime that follows Transformers gets "agrees", or "needless" if a
+    notice said otherwise. One that departs gets "notice" if a notice said so, and "wrong" if none did.
+    """
     try:
         model = tiny.randomized(configure(**copy.deepcopy(settings))).eval()
         model.set_experts_implementation("eager")
@@ -128,8 +151,9 @@ def outcome(to, configure, settings, folder):
         return "fails", repr(error)
     error = median_error(found[-12:], expected[0, -13:-1])
     told = target.has_mismatch or any(int(n) < IDS.shape[1] for n in re.findall(r"beyond (\d+)", str(target.notices)))
-    words = ("needless", "agrees") if error < LIMIT else ("notice", "wrong")
-    return words[not told], f"{error:.3f}"
+    if error < LIMIT:
+        return "needless" if told else "agrees", f"{error:.3f}"
+    return "notice" if told else "wrong", f"{error:.3f}"
 
 
 def _mlx(target, folder):
@@ -140,7 +164,7 @@ def _mlx(target, folder):
 
 
 def outcomes(to, configure, pattern=""):
-    """For each change whose label matches, the label and its `outcome`."""
+    """Yield the label and the `outcome` of each change whose label matches the pattern."""
     for label, change in changes(configure().get_text_config()).items():
         if re.search(pattern, label):
             with tempfile.TemporaryDirectory() as folder:

@@ -9,7 +9,7 @@ from bitwright.commands import quantize
 
 
 def after_writing(monkeypatch, damage):
-    """`damage` gets the folder of each output or rung."""
+    """Call `damage` on the folder of each output or rung, as soon as its weights are written."""
     write_model = quantize.write_model
 
     def write_and_damage(job, plan, rounded, folder, labels):
@@ -21,7 +21,7 @@ def after_writing(monkeypatch, damage):
 
 
 def scales_times(factor):
-    """Multiply the scales of each down projection, in a file of any kind."""
+    """Return a damage that multiplies the scales of each down projection, in a file of any kind."""
 
     def damage(folder):
         for file in folder.glob("*.gguf"):
@@ -39,5 +39,6 @@ def scales_times(factor):
 
 
 def set_field(file, key, value):
+    """Overwrite a number in a GGUF's metadata."""
     field = gguf.GGUFReader(file, "r+").fields[key]
     field.parts[field.data[0]][0] = value

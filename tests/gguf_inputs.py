@@ -6,7 +6,10 @@ import torch
 
 
 def write_float(source, path, spoil=False):
-    """A Gemma as llama.cpp's converter writes it, with 1 added to the norms."""
+    """Write a tiny Gemma as llama.cpp's converter does, with 1 added to the norms.
+
+    With `spoil`, one matrix differs a little from the source's.
+    """
     writer, names = gguf.GGUFWriter(path, "gemma3"), gguf.TensorNameMap(gguf.MODEL_ARCH.GEMMA3, 2)
     writer.add_block_count(2)
     writer.add_array("tokenizer.ggml.scores", [0.5, 1.5])
@@ -18,6 +21,7 @@ def write_float(source, path, spoil=False):
 
 
 def finish(writer):
+    """Write out and close a GGUF."""
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

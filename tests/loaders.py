@@ -24,6 +24,7 @@ def _call(model, ids, images=None):
 
 
 def mlx_logits(folder, ids=tiny.IDS):
+    """Return a folder's logits from mlx-lm."""
     from mlx_lm.utils import load_model
 
     return _call(load_model(folder)[0], ids)
@@ -41,12 +42,14 @@ def _call_vlm(model, ids, images=None):
 
 
 def vlm_logits(folder, ids=tiny.IDS, images=None):
+    """Return a folder's logits from mlx-vlm."""
     from mlx_vlm.utils import load_model
 
     return _call_vlm(load_model(folder), ids, images)
 
 
 def vmlx(folder):
+    """Return a JANG bundle's logits from vMLX."""
     from vmlx_engine.utils import jang_loader
 
     if "vision_config" in tiny.config(folder):
@@ -56,6 +59,7 @@ def vmlx(folder):
 
 @torch.no_grad()
 def transformers(folder):
+    """Return a folder's logits from Transformers, which must find a place for every tensor."""
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     loader = AutoModelForImageTextToText if "vision_config" in tiny.config(folder) else AutoModelForCausalLM

@@ -18,7 +18,7 @@ def backend(template):
 
 
 def read(source, template=TEMPLATE, memory=10**9, **options):
-    """The text, and the notices."""
+    """Return the calibration text of a source, and the notices that reading it gave."""
     listener = Listener()
     reader = Reader(SimpleNamespace(backend=backend(template)), listener, memory, **options)
     return "".join(reader.read(source)), listener.notices

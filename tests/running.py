@@ -18,8 +18,11 @@ from bitwright.progress import Reporter
 
 
 class Listener(Reporter):
+    """A reporter that records the titles of the stages and the notices."""
+
     def __init__(self):
-        self.stages, self.notices = [], []
+        self.stages = []
+        self.notices = []
 
     def stage(self, title, total):
         self.stages.append(title)
@@ -30,12 +33,14 @@ class Listener(Reporter):
 
 
 def cli(*arguments, code=0):
+    """Run the command line in this process, check its exit code, and return its result."""
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result
 
 
 def cli_json(*arguments, code=0):
+    """Run the command line with `--json`, and return what it prints."""
     return json.loads(cli(*arguments, "--json", code=code).stdout)
 
 
@@ -48,20 +53,24 @@ def block_model(folder):
 
 
 def decoded(folder, name):
+    """Return one weight of a folder as the product's reader decodes it, in float32."""
     weights = block_model(folder).weights
     return weights.load(weights.inventory.weights[name]).float()
 
 
 @torch.no_grad()
 def logits(folder, ids=tiny.IDS, *, rounds_for_experts=True):
+    """Return a folder's logits from the product's reader, with activations rounded as a runtime would."""
     model = block_model(folder)
     round_as_served(model, model.weights.source)
-    for experts in () if rounds_for_experts else model.experts.values():
-        experts.taps.clear()
+    if not rounds_for_experts:
+        for experts in model.experts.values():
+            experts.taps.clear()
     (run,) = trace(model, ids, lambda _: None)
     with model.loaded("head"):
         return model.head(run.features)[1]
 
 
 def parts(manifest):
+    """Return the stored parts of all the manifest's tensors."""
     return [part for tensor in manifest.tensors for part in tensor.parts]

@@ -64,12 +64,17 @@ class Server(ThreadingHTTPServer):
 
 @contextmanager
 def serve(folder, interfere=None, delay=0.0, validators=("ETag", "Last_Modified")):
-    """`interfere` sees each request first, and returns true if it has dealt with it.
+    """Serve a folder, and give the server, whose `requests` and `sent` record its traffic.
 
+    `interfere` sees each request first, and returns true if it has dealt with it.
     `validators` are the headers by which the server tells one version of a file from another.
     """
     with Server(("127.0.0.1", 0), Handler) as server:
-        server.folder, server.interfere, server.delay, server.requests, server.sent = folder, interfere, delay, [], 0
+        server.folder = folder
+        server.interfere = interfere
+        server.delay = delay
+        server.requests = []
+        server.sent = 0
         server.validators = validators
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

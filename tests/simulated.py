@@ -26,6 +26,8 @@ state = SimpleNamespace(kind="cuda", launches=[], uploaded=0)
 
 
 class OnDevice(torch.Tensor):
+    """A tensor that claims to be on the simulated device, and keeps its values in a CPU tensor."""
+
     @staticmethod
     def __new__(cls, held):
         assert state.kind != "mps" or held.dtype not in NOT_ON_MPS, f"MPS has no {held.dtype}"
@@ -48,13 +50,15 @@ class OnDevice(torch.Tensor):
 
 
 class Factories(TorchDispatchMode):
+    """Catches the operations that make a tensor on the device from nothing."""
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return run(func, args, kwargs or {})
 
 
 @cache
 def lacking_on_mps():
-    """By torch's own table of kernels: those of which the CPU has one, and MPS neither one nor a decomposition."""
+    """Return the operations for which torch's table gives the CPU a kernel, and MPS no kernel or decomposition."""
     table = files("torchgen").joinpath("packaged/ATen/native/native_functions.yaml").read_text(encoding="utf-8")
     entries = {re.match(r"[\w.]+", entry)[0]: entry for entry in table.split("\n- func: ")[1:]}
 
@@ -63,7 +67,11 @@ def lacking_on_mps():
         return " ".join(re.findall(r"^    ([\w, ]+): \w+", entry + (entries[delegate[1]] if delegate else ""), re.M))
 
     found = {name: kernels(entry) for name, entry in entries.items()}
-    return {name for name, own in found.items() if re.search(r"\bCPU", own) and not re.search(r"\bMPS|Composite", own)}
+    return {
+        name
+        for name, devices in found.items()
+        if re.search(r"\bCPU", devices) and not re.search(r"\bMPS|Composite", devices)
+    }
 
 
 def unwrap(value):
@@ -75,6 +83,7 @@ def unwrap(value):
 
 
 def run(func, args, kwargs):
+    """Run an operation on the CPU, after checking that the imitated device would accept it."""
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     there = any(isinstance(tensor, OnDevice) for tensor in tensors)
     if func in INDEXING:
@@ -96,7 +105,7 @@ def run(func, args, kwargs):
 
 
 def launcher(work, programs):
-    """The CPU's kernel, given what a GPU's would be."""
+    """Stand in for the GPU's launcher: run the CPU's kernel on the same arguments, and record each launch."""
     assert all(isinstance(field, OnDevice) for field in work if isinstance(field, torch.Tensor))
     launch = cpu.launcher(type(work)(*map(unwrap, work)), programs * WARP // LANES)
 
@@ -108,7 +117,7 @@ def launcher(work, programs):
 
 
 def backend_like(kind, memory):
-    """The real back end, but for what it asks of the driver."""
+    """Return the real back end of a kind of device, with fixed answers in place of its driver's."""
     asks = {"total_memory": memory, "free_memory": memory, "has_bfloat16": False, "release": None}
     methods = {name: lambda _, answer=answer: answer for name, answer in asks.items()}
     return type("Simulated", (device.BACKENDS[kind],), methods | {"count": staticmethod(lambda: 1)})
@@ -116,7 +125,7 @@ def backend_like(kind, memory):
 
 @contextmanager
 def simulated(kind, memory=80 * 2**30):
-    """Within this, the device is called `meta`."""
+    """Imitate a device of a kind, `cuda` or `mps`, under the name `meta`, and give the record of its use."""
     make = torch.tensor
     vars(state).update(kind=kind, launches=[], uploaded=0)
     with pytest.MonkeyPatch.context() as patch, Factories():

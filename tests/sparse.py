@@ -10,7 +10,10 @@ LAYER_3 = np.linspace(33.985321044921875, 34.62297058105469, 174).astype(np.floa
 
 
 def write_shard(path, tensors):
-    """`tensors` maps a name to (dtype, shape), (dtype, shape, bytes) or a float32 array."""
+    """Write a sparse safetensors file.
+
+    `tensors` maps a name to (dtype, shape), (dtype, shape, bytes) or a float32 array.
+    """
     header, planted, position = {}, {}, 0
     for name, entry in tensors.items():
         dtype, shape, *data = ("F32", entry.shape, entry.tobytes()) if isinstance(entry, np.ndarray) else entry
@@ -28,6 +31,7 @@ def write_shard(path, tensors):
 
 
 def write(folder, config, tensors, shards=2):
+    """Write a sparse checkpoint with an index and side files, and return its folder."""
     folder.mkdir(parents=True)
     names, weight_map = list(tensors), {}
     for number in range(shards):
@@ -43,7 +47,7 @@ def write(folder, config, tensors, shards=2):
 
 
 def small_moe():
-    """The config and tensors of a sound model: one dense layer and one of experts."""
+    """Return the config and tensors of a sound model, which has one dense layer and one of experts."""
     config = {
         "model_type": "glm4_moe",
         "architectures": ["Glm4MoeForCausalLM"],
@@ -88,6 +92,7 @@ def pack(tensors, module, style, bits=4, group=64):
 
 
 def quantized_moe(style):
+    """Return the config and tensors of that model as another tool would pack it."""
     config, tensors = small_moe()
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         pack(tensors, name.removesuffix(".weight"), {"auto-round": "gptq"}.get(style, style))
@@ -118,7 +123,7 @@ def quantized_moe(style):
 
 
 def glm_5_2(folder):
-    """GLM-5.2-FP8's names and shapes: 141 shards, 118,629 tensors, 76 selection biases."""
+    """Write a checkpoint with GLM-5.2-FP8's names and shapes: 141 shards, 118,629 tensors, 76 selection biases."""
     hidden, tensors, random = 6144, {}, np.random.default_rng(0)
 
     def fp8(name, rows, columns):

@@ -11,6 +11,7 @@ from bitwright.codecs.packing import pack_bits
 
 
 def trits(shape):
+    """Return random codes 0, 1 and 2 of a shape, and a scale for each 128 columns."""
     codes = torch.randint(3, shape, dtype=torch.uint8)
     return codes, ((torch.rand(shape[0], shape[1] // 128) + 0.5) * shape[1] ** -0.5).half()
 
@@ -20,6 +21,8 @@ def is_language_matrix(name, value):
 
 
 def float_model(source, folder):
+    """Copy a checkpoint, with ternary values in its language model's matrices."""
+
     def make_ternary(stored):
         for name, value in stored.items():
             if is_language_matrix(name, value) and value.shape[1] % 128 == 0:
@@ -30,7 +33,7 @@ def float_model(source, folder):
 
 
 def prism_pack(source, folder, signs_in_sidecar):
-    """Returns the plain weights that the pack stands for, by their MLX names."""
+    """Write a rotated ternary pack, and return the plain weights that it stands for, by their MLX names."""
     bitwright.quantize(source, folder, bits="float", effort="quick")
     stored, plain, rotated = tiny.tensors(folder), {}, []
     signs = torch.randint(2, (512,)) * 2.0 - 1

@@ -156,12 +156,14 @@ IDS = torch.randint(IMAGE, (2, 24), generator=torch.Generator().manual_seed(1))
 
 
 def words(count, seed=0):
+    """Return so many random words, with accents, digits and line breaks among them."""
     chooser = random.Random(seed)
     syllables = ["ka", "to", "mi", "ré", "su", "lon", "ver", "the", "qu", "中", "7", "x_", "Z", ".", "\n"]
     return " ".join("".join(chooser.choices(syllables, k=chooser.randint(1, 3))) for _ in range(count))
 
 
 def save_tokenizer(folder, seed=0):
+    """Train a byte-level tokenizer on random words, and save it with a chat template."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
@@ -177,16 +179,19 @@ def save_tokenizer(folder, seed=0):
 
 
 def make(folder, family="llama", dtype=torch.float32, **settings):
+    """Save a tiny random model of a family with its tokenizer, and return the folder."""
     build(family, **settings).to(dtype).save_pretrained(folder)
     save_tokenizer(folder)
     return folder
 
 
 def build(family, seed=0, bias=(-0.1, 0.14), **settings):
+    """Return a tiny random model of a family. The settings override those of its language model."""
     return randomized(configured(family, **settings), seed, bias)
 
 
 def configured(family, **settings):
+    """Return the Transformers config of a tiny model of a family."""
     language, tower, outer = TOWERS.get(family, (family, None, {}))
     text = copy.deepcopy(COMMON | SETTINGS.get(language, _DENSE) | settings)
     if tower:
@@ -196,10 +201,13 @@ def configured(family, **settings):
 
 
 def randomized(config, seed=0, bias=(-0.1, 0.14)):
-    """A random model. Its weights are large and its norms uneven, so that every tensor moves the logits."""
+    """Return a random model, with large weights and uneven norms so that every tensor moves the logits.
+
+    The routers' selection biases are drawn from the range `bias`.
+    """
     torch.manual_seed(seed)
-    sees = hasattr(config, "vision_config")
-    model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_config(config)
+    is_multimodal = hasattr(config, "vision_config")
+    model = (AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM).from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "norm" in name:
@@ -216,6 +224,7 @@ def randomized(config, seed=0, bias=(-0.1, 0.14)):
 
 
 def tensors(folder):
+    """Return every tensor of a folder's safetensors files, by name."""
     return {name: value.clone() for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
 
 
@@ -224,7 +233,7 @@ def config(folder):
 
 
 def edited(source, folder, change=None, **settings):
-    """A copy of a checkpoint, after `change` has had its way with the dictionary of tensors."""
+    """Copy a checkpoint, with `change` applied to its dictionary of tensors and the settings to its config."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
     stored = tensors(source)
     if change:
@@ -235,16 +244,18 @@ def edited(source, folder, change=None, **settings):
 
 
 def whole(folder):
+    """Load a folder in Transformers, in float32."""
     loader = AutoModelForImageTextToText if "vision_config" in config(folder) else AutoModelForCausalLM
     return loader.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
 
 
 def distance(found, expected):
+    """Return the relative error |found − expected| / |expected|, in the Frobenius norm."""
     return float((found - expected).norm() / expected.norm())
 
 
 def qwen_image():
-    """Token ids with an image of 4 x 4 patches among them, and the image as Qwen's processor would give it."""
+    """Return token ids with an image of 4 x 4 patches among them, and the image as Qwen's processor gives it."""
     ids = torch.cat([IDS[:1, :3], torch.tensor([[IMAGE_START, *[IMAGE] * 4, IMAGE_END]]), IDS[1:]], 1)
     pixels = torch.randn(16, 3 * 2 * 4 * 4, generator=torch.Generator().manual_seed(3))
     kinds = (ids == IMAGE).int()
@@ -252,6 +263,7 @@ def qwen_image():
 
 
 def with_processor(idefics3, folder):
+    """Copy a tiny Idefics 3 and give it a processor for pictures."""
     from transformers import AutoTokenizer, Idefics3ImageProcessor, Idefics3Processor
 
     source = edited(idefics3, folder, image_token_id=IMAGE + 1)
@@ -264,6 +276,7 @@ def with_processor(idefics3, folder):
 
 
 def save_qwen_processor(folder):
+    """Save the settings of Qwen's image processor, which loaders of vision-language models need."""
     sizes = {"patch_size": 4, "merge_size": 2, "temporal_patch_size": 2, "min_pixels": 256, "max_pixels": 1024}
     classes = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen3VLProcessor"}
     (folder / "preprocessor_config.json").write_text(json.dumps(sizes | classes))

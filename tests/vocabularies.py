@@ -50,6 +50,7 @@ CASED_OR_MARKED = ["é", "жук", "Ж", "É", "e\u0301", "नमस्ते", 
 
 
 def texts(count, seed, bits=(*PLAIN, *CASED_OR_MARKED)):
+    """Return so many short random texts."""
     chooser = random.Random(seed)
     return ["".join(chooser.choices(bits, k=chooser.randint(1, 12))) for _ in range(count)]
 
@@ -72,7 +73,10 @@ def _trained(rule, size):
 
 
 def byte_level(rule="qwen2", size=tiny.VOCABULARY, *, crossing=False, single=None):
-    """With `crossing`, merges cross every boundary of the rule, so that a wrong split gives other tokens."""
+    """Return a byte-level tokenizer that splits by one of llama.cpp's rules.
+
+    With `crossing`, merges cross every boundary of the rule, so that a wrong split gives other tokens.
+    """
     made = Tokenizer.from_str(_trained(None if crossing else rule, size))
     made.pre_tokenizer = splitter(rule)
     if single:
@@ -92,7 +96,7 @@ def sentencepiece_model():
 
 
 def source(dense, folder, made, config=None, files=None, **settings):
-    """A model with this tokenizer and no generation config. Settings of None are left out."""
+    """Copy a model with this tokenizer and no generation config. Settings of None are left out."""
     tiny.edited(dense, folder, **config or {})
     for file in ("tokenizer.json", "generation_config.json", "chat_template.jinja"):
         (folder / file).unlink()
@@ -108,7 +112,7 @@ def source(dense, folder, made, config=None, files=None, **settings):
 
 
 def vocabulary_file(folder, path, **changes):
-    """The vocabulary of a source as it is written, but for `changes` to its keys. None removes one."""
+    """Write a GGUF of a source's vocabulary alone, with `changes` to its keys. None removes a key."""
     tokenizer, writer = open_source(folder).tokenizer, gguf.GGUFWriter(path, "llama")
     add_vocabulary(writer, tokenizer, len(tokenizer.vocabulary))
     for name, value in changes.items():
@@ -132,8 +136,10 @@ def _tokenize(file, text):
 
 
 def llama_tokens(file, text):
+    """Return the ids that llama.cpp gives a text."""
     return json.loads(_tokenize(file, text).stdout)
 
 
 def llama_stops(file):
+    """Return the ids at which llama.cpp stops generating."""
     return set(map(int, re.findall(rb"EOG token +=\s*(\d+)", _tokenize(file, "a").stderr)))

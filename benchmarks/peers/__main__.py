@@ -21,6 +21,8 @@ MLX = "mlx-lm==0.32.2", "mlx[cpu]==0.32.5"
 
 
 class Peer(NamedTuple):
+    """Another tool's run: `job` names a function of jobs.py, which gets `setting`."""
+
     tool: str
     #: What it was asked for, with any setting that is below its default.
     label: str
@@ -51,13 +53,13 @@ PEERS = {
 
 
 def ask(*arguments: object) -> Any:
-    """Bitwright runs apart, since a child's peak memory starts at its parent's."""
+    """Return the JSON of a Bitwright command. It runs apart, since a child's peak memory starts at its parent's."""
     command = [*BITWRIGHT, *map(str, arguments), "--json"]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
 
 
 def run_pair(name: str, given: argparse.Namespace) -> dict[Path, dict[str, float]]:
-    """A peer, and then Bitwright in that peer's format at no more bytes."""
+    """Run a peer, and then Bitwright in that peer's format at no more bytes. Return each output's time and memory."""
     peer, folder = PEERS[name], given.folder
     python = environment(folder / f"env-{peer.job}", peer.requirements) if peer.requirements else sys.executable
 
@@ -75,6 +77,7 @@ def run_pair(name: str, given: argparse.Namespace) -> dict[Path, dict[str, float
 
 
 def common(given: argparse.Namespace) -> list[object]:
+    """Return the arguments that all of Bitwright's runs share."""
     return [
         given.model,
         "--calibration",
@@ -87,6 +90,7 @@ def common(given: argparse.Namespace) -> list[object]:
 
 
 def scores(artifacts: list[Path], kind: str, text: str, given: argparse.Namespace) -> dict[Path, Any]:
+    """Return each artifact's score on a text, and compute only those that are not saved yet."""
     kept = {artifact: Path(f"{artifact}.{kind}.json") for artifact in artifacts}
     if missing := [artifact for artifact, file in kept.items() if not file.exists()]:
         for score in ask("compare", given.model, *missing, "--text", text, "--windows", given.windows)["artifacts"]:
@@ -95,13 +99,14 @@ def scores(artifacts: list[Path], kind: str, text: str, given: argparse.Namespac
 
 
 def table(pairs: dict[str, dict[Path, Any]], scored: dict[str, dict[Path, Any]]) -> str:
+    """Return the results as a Markdown table."""
     rows = [["Format", "Peer", "bpw", *(f"KL, {kind}" for kind in scored), "Seconds", "Peak GB"]]
     rows.append(["---"] * len(rows[0]))
     for name, pair in pairs.items():
         peer, first = PEERS[name], next(iter(scored.values()))
         figures = [
             [f"{first[path]['bpw']:.2f}" for path in pair],
-            *([f"{own[path]['kl']:.3f}" for path in pair] for own in scored.values()),
+            *([f"{by_path[path]['kl']:.3f}" for path in pair] for by_path in scored.values()),
             [f"{run['seconds']:.0f}" for run in pair.values()],
             [f"{run['peak'] / 1e9:.1f}" for run in pair.values()],
         ]
@@ -110,11 +115,12 @@ def table(pairs: dict[str, dict[Path, Any]], scored: dict[str, dict[Path, Any]])
 
 
 def chart(pairs: dict[str, dict[Path, Any]], scored: dict[Path, Any], title: str) -> str:
+    """Return an SVG chart of KL against size."""
     points: dict[str, list[tuple[float, float]]] = {"Bitwright, in each peer's format": []}
     for name, pair in pairs.items():
         for tool, path in zip((PEERS[name].tool, next(iter(points))), pair, strict=True):
             points.setdefault(tool, []).append((scored[path]["bpw"], scored[path]["kl"]))
-    series = [Series(tool, own, line=False, dots=True) for tool, own in points.items()]
+    series = [Series(tool, tool_points, line=False, dots=True) for tool, tool_points in points.items()]
     return render_chart(Chart(title, "Bits per weight", "KL from the original", series, log=True))
 
 

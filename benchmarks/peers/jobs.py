@@ -9,7 +9,7 @@ from typing import Any
 
 
 def _model(source: Path, inputs: Path) -> tuple[Any, Any, list[list[int]]]:
-    """In float32, since bfloat16 is hundreds of times slower on most CPUs."""
+    """Return the model, its tokenizer and the windows. It is in float32, since most CPUs are very slow in bfloat16."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -45,15 +45,15 @@ def axquant(source: Path, _inputs: Path, output: Path, bpw: str) -> None:
     ):
         subprocess.run([sys.executable, "-m", "axquant", *map(str, step)], check=True)
     schemes = {
-        own["module_path"]: {"bits": own["bits"], "group_size": own["group_size"]}
-        for own in json.loads(Path(plan).read_text())["assignments"]
-        if own["method"] == "affine"
+        entry["module_path"]: {"bits": entry["bits"], "group_size": entry["group_size"]}
+        for entry in json.loads(Path(plan).read_text())["assignments"]
+        if entry["method"] == "affine"
     }
     convert(str(source), str(output), quantize=True, quant_predicate=lambda path, _module: schemes.get(path, False))
 
 
 def imatrix(_source: Path, inputs: Path, output: Path, _setting: str) -> None:
-    """llama.cpp takes text, so it gets the windows decoded."""
+    """Make llama.cpp's importance matrix. It takes text, so it gets the windows decoded."""
     length = len(json.loads((inputs / "tokens.json").read_text())[0])
     output.mkdir()
     files = ["-m", inputs / "float/model.gguf", "-f", inputs / "tokens.txt", "-o", output / "imatrix.gguf"]
@@ -67,7 +67,7 @@ def llama_cpp(_source: Path, inputs: Path, output: Path, preset: str) -> None:
 
 
 def auto_round(source: Path, inputs: Path, output: Path, setting: str) -> None:
-    """`setting` is ITERATIONSxBATCH."""
+    """Run AutoRound. `setting` is ITERATIONSxBATCH."""
     import torch
     from auto_round import AutoRound
 

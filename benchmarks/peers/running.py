@@ -17,7 +17,7 @@ class RunFailedError(Exception):
 
 
 def environment(folder: Path, requirements: Sequence[str]) -> Path:
-    """The Python of a virtual environment. It borrows this one's packages, torch above all, where their versions do."""
+    """Make a virtual environment and return its Python. It borrows this one's packages where their versions do."""
     python = folder / "bin/python"
     if not (folder / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
@@ -30,7 +30,7 @@ def environment(folder: Path, requirements: Sequence[str]) -> Path:
 
 
 def timed(command: Sequence[object], output: Path) -> dict[str, float]:
-    """Run a command that makes the folder `output`, unless it has been run. Returns its seconds and peak bytes."""
+    """Run a command that makes the folder `output`, unless it has been run, and return its seconds and peak bytes."""
     record, log = Path(f"{output}.json"), Path(f"{output}.log")
     if not record.exists():
         print(f"Running {output.name}", file=sys.stderr, flush=True)

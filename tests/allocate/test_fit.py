@@ -14,6 +14,7 @@ import gguf
 import pytest
 import tiny
 import torch
+from gguf_inputs import finish
 from running import Listener, cli, cli_json
 
 import bitwright
@@ -108,7 +109,7 @@ def test_a_window_that_llama_cpp_keeps_is_counted(tmp_path, out):
     writer.add_chat_template("{% for m in messages %}{{ m.content }}{% endfor %}")
     for name, value in tiny.tensors(source).items():
         writer.add_tensor(names.get_name(name, (".weight",)), (value.float() + ("norm" in name)).numpy())
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    finish(writer)
     memory = bitwright.quantize(
         source, out, to="gguf", fit="1GB", context=8192, metadata_from=tmp_path / "float.gguf", effort="quick"
     ).plan.memory

@@ -33,7 +33,7 @@ def test_complete_evidence_is_eligible(folder):
 def test_no_fact_may_be_false_or_missing(folder, fact):
     assert gate(folder, COMPLETE | {fact: False})[0] == ("reject" if "Fp32" in fact else "hold")
     assert gate(folder, COMPLETE | {fact: None}) == ("hold", "evidence-is-missing")
-    misspelt = {key + "x" * (key == fact): True for key in COMPLETE} | {"decision": ELIGIBLE}
+    misspelt = {f"{key}x" if key == fact else key: True for key in COMPLETE} | {"decision": ELIGIBLE}
     assert gate(folder, misspelt) == ("hold", "evidence-is-missing")
 
 

@@ -93,4 +93,4 @@ def test_any_one_tensor_of_a_gguf_is_missed(model, out, tmp_path):
         writer.close()
         found = errors(tmp_path / "less.gguf")
         # Without a head, llama.cpp ties it to the embedding, and the file cannot show that this is wrong.
-        assert list(found) == ["tensor-missing"] * (lost.name != "output.weight"), lost.name
+        assert list(found) == ([] if lost.name == "output.weight" else ["tensor-missing"]), lost.name

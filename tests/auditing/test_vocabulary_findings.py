@@ -72,8 +72,8 @@ def test_a_llama_that_adds_no_bos(source, tmp_path):
 
 def test_files_beside_it_that_are_damaged_or_anothers_are_passed_over(source):
     folder = source(v.byte_level())
-    file, own = v.vocabulary_file(folder, folder / "a.gguf"), json.loads((folder / "tokenizer.json").read_text())
-    odd = [own | {key: value} for key in ("model", "pre_tokenizer", "post_processor") for value in (3, {"type": []})]
+    file, sound = v.vocabulary_file(folder, folder / "a.gguf"), json.loads((folder / "tokenizer.json").read_text())
+    odd = [sound | {key: value} for key in ("model", "pre_tokenizer", "post_processor") for value in (3, {"type": []})]
     for content in ("{", "[]", v.byte_level("gpt-2").to_str(), *map(json.dumps, odd)):
         (folder / "tokenizer.json").write_text(content, encoding="utf-8")
         assert not findings(file)

@@ -45,7 +45,7 @@ def test_a_narrow_dense_model_takes_less_of_the_default_text(dense, moe, text):
     inventory = open_source(dense).inventory
     assert calibration.token_count(inventory, Settings()) == 20_480
     others = (Settings("max"), Settings(sources=(text,)), Settings(sources=("self", text)))
-    assert {calibration.token_count(inventory, own) for own in others} == {32_768}
+    assert {calibration.token_count(inventory, settings) for settings in others} == {32_768}
     assert calibration.token_count(open_source(moe).inventory, Settings()) == 32_768
 
 
@@ -135,5 +135,5 @@ def test_a_model_too_large_to_sample_uses_the_named_data_set(dense, text, out, m
 def test_a_template_that_refuses_a_lone_question_leaves_plain_prompts(dense):
     refusing, plain = (open_source(dense).tokenizer for _ in range(2))
     refusing.backend.chat_template, plain.backend.chat_template = "{{ raise_exception('no system message') }}", None
-    found, expected = (list(itertools.islice(sampling._prompts(own, 0), 20)) for own in (refusing, plain))
+    found, expected = (list(itertools.islice(sampling._prompts(tokenizer, 0), 20)) for tokenizer in (refusing, plain))
     assert found == expected

@@ -55,8 +55,8 @@ def test_parts_give_the_tokens_of_the_whole(tokenizer, monkeypatch):
     spaced = Tokenizer(models.BPE())  # as SentencePiece does, it opens every text with a space
     spaced.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     spaced.train_from_iterator(text.split(), trainers.BpeTrainer(vocab_size=300, initial_alphabet=["\n"]))
-    for own in (tokenizer, SimpleNamespace(encode=lambda part: torch.tensor(spaced.encode(part).ids, dtype=int))):
-        assert passages.encode(own, text).equal(own.encode(text))
+    for encoder in (tokenizer, SimpleNamespace(encode=lambda part: torch.tensor(spaced.encode(part).ids, dtype=int))):
+        assert passages.encode(encoder, text).equal(encoder.encode(text))
 
 
 def test_compare_takes_windows_from_all_over_a_long_text(tokenizer, monkeypatch):

@@ -85,22 +85,22 @@ def test_an_adapter_is_found_beside_the_weights_or_finds_its_base(dense, adapter
     beside = shutil.copytree(adapter, shutil.copytree(dense, tmp_path / "beside"), dirs_exist_ok=True)
     cli("quantize", dense, "--adapter", adapter, "-o", out, "--bits", 4, "--effort", "quick")
     for source in (beside, adapter):
-        listener, own = Listener(), tmp_path / f"{source.name}-out"
-        bitwright.quantize(source, own, bits=4, effort="quick", reporter=listener)
-        assert weights(own) == weights(out) and "is merged" in listener.notices[0]
-        assert not list(own.glob("adapter*"))
+        listener, output = Listener(), tmp_path / f"{source.name}-out"
+        bitwright.quantize(source, output, bits=4, effort="quick", reporter=listener)
+        assert weights(output) == weights(out) and "is merged" in listener.notices[0]
+        assert not list(output.glob("adapter*"))
     assert "--adapter tuned" in (out / "README.md").read_text()
     with_it, without = (
-        bitwright.compare(dense, out, adapter=own, windows=1).artifacts[0].kl for own in (adapter, None)
+        bitwright.compare(dense, out, adapter=given, windows=1).artifacts[0].kl for given in (adapter, None)
     )
     assert with_it < without
 
 
 def test_an_adapters_own_template_is_published(dense, adapter, tmp_path, out):
-    own, tokenizer = shutil.copytree(adapter, tmp_path / "own"), AutoTokenizer.from_pretrained(dense)
+    folder, tokenizer = shutil.copytree(adapter, tmp_path / "own"), AutoTokenizer.from_pretrained(dense)
     tokenizer.chat_template = "tuned: " + tiny.TEMPLATE
-    tokenizer.save_pretrained(own)
-    bitwright.quantize(dense, out, adapter=own, bits=4, effort="quick")
+    tokenizer.save_pretrained(folder)
+    bitwright.quantize(dense, out, adapter=folder, bits=4, effort="quick")
     assert AutoTokenizer.from_pretrained(out).chat_template.startswith("tuned: ")
 
 

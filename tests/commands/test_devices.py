@@ -65,7 +65,7 @@ def test_codebooks_are_rounded_on_the_device(tmp_path, calibrated, untested):
     expected = bitwright.quantize(source, tmp_path / "cpu", device="cpu", **settings)
     with simulated("cuda") as seen:
         found = bitwright.quantize(source, tmp_path / "device", device="meta", **settings)
-    losses = [sum(part.predicted_loss or 0 for part in parts(own.manifest)) for own in (found, expected)]
+    losses = [sum(part.predicted_loss or 0 for part in parts(result.manifest)) for result in (found, expected)]
     assert seen.launches and losses[0] == pytest.approx(losses[1], rel=0.02)
 
 

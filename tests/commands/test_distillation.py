@@ -123,7 +123,7 @@ def test_tuned_grids_are_stored_as_they_were_learned(kind):
     W, (span, has_offsets) = torch.randn(1, 8, 512, generator=draws), codec.tuning
     rounded, _ = codec.search(W, codec.outer_scales(W), BlockLDL.diagonal(torch.ones(1, 512)))
     gains, offsets = 0.1 * torch.randn(2, 1, 8, 512 // span, generator=draws)
-    tuned = codec.tuned(rounded, 1 + gains, *[offsets] * has_offsets)
+    tuned = codec.tuned(rounded, 1 + gains, offsets) if has_offsets else codec.tuned(rounded, 1 + gains)
     wanted = rounded.decode() * (1 + gains).repeat_interleave(span, -1) + has_offsets * offsets.repeat_interleave(
         span, -1
     )
@@ -138,4 +138,4 @@ def test_the_gradients_are_those_of_the_plain_product():
     matrix = Tunable(torch.randn(6, 64, generator=draws).bfloat16(), Tuning(32, offsets=True), 0.1, Precision())
     x, seed = torch.randn(2, 5, 64, generator=draws).requires_grad_(), torch.randn(2, 5, 6, generator=draws)
     products = matrix.linear(x), x @ matrix.rows(slice(None)).T
-    torch.testing.assert_close(*(torch.autograd.grad(own, [x, *matrix.parameters], seed) for own in products))
+    torch.testing.assert_close(*(torch.autograd.grad(product, [x, *matrix.parameters], seed) for product in products))

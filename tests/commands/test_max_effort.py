@@ -25,7 +25,9 @@ def weights(result):
 
 
 def tokens_seen(result):
-    (tensor,) = (own for own in result.manifest.tensors if own.name == "model.layers.0.self_attn.q_proj.weight")
+    (tensor,) = (
+        tensor for tensor in result.manifest.tensors if tensor.name == "model.layers.0.self_attn.q_proj.weight"
+    )
     return tensor.parts[0].tokens[0]
 
 
@@ -80,8 +82,8 @@ def test_shifts_serve_every_kind_of_grid(source_of, family, settings, text, tmp_
 @pytest.mark.families
 def test_the_model_adds_a_quarter_to_given_text_only(dense, tmp_path, calibrated):
     given = bitwright.quantize(dense, tmp_path / "given", bits=4, effort="max", **calibrated)
-    own = bitwright.quantize(dense, tmp_path / "own", bits=4, effort="max", tokens=256)
-    assert (given.manifest.calibration.tokens, tokens_seen(given), tokens_seen(own)) == (2048, 2560, 256)
+    self_written = bitwright.quantize(dense, tmp_path / "own", bits=4, effort="max", tokens=256)
+    assert (given.manifest.calibration.tokens, tokens_seen(given), tokens_seen(self_written)) == (2048, 2560, 256)
 
 
 def test_a_single_window_is_enough(moe, out, text):

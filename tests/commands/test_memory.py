@@ -25,7 +25,7 @@ class Largest(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        sizes = [own.untyped_storage().nbytes() for own in tree_leaves(result) if isinstance(own, torch.Tensor)]
+        sizes = [leaf.untyped_storage().nbytes() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         self.nbytes = max([self.nbytes, *sizes])
         return result
 

@@ -62,9 +62,9 @@ def tasks(tmp_path, monkeypatch):
     common |= {"test_split": "train", "doc_to_text": "q"}
     choose = {"output_type": "multiple_choice", "doc_to_choice": "options", "doc_to_target": "gold"}
     write = {"output_type": "generate_until", "doc_to_target": "q", "generation_kwargs": {"max_gen_toks": 3}}
-    for name, own, metric in (("choose", choose, "acc"), ("write", write, "exact_match")):
+    for name, settings, metric in (("choose", choose, "acc"), ("write", write, "exact_match")):
         (folder / f"{name}.yaml").write_text(
-            json.dumps({"task": name, "metric_list": [{"metric": metric}]} | common | own)
+            json.dumps({"task": name, "metric_list": [{"metric": metric}]} | common | settings)
         )
     return folder, rows
 
@@ -75,7 +75,7 @@ def test_tasks_are_paired_with_the_source(dense, coarse, tasks):
     same, other = cli_json("compare", dense, dense, coarse, "--tasks", folder, "--windows", 1, "--limit", 30)[
         "artifacts"
     ]
-    assert [(own["task"], own["questions"], own["flips"]) for own in same["tasks"]] == [
+    assert [(task["task"], task["questions"], task["flips"]) for task in same["tasks"]] == [
         ("choose", 30, 0),
         ("write", 30, 0),
     ]
@@ -125,7 +125,7 @@ def test_the_kl_on_pictures_is_that_of_transformers_on_the_sources_answer(seeing
     bitwright.quantize(source, out, bits=8, towers=2, effort="quick")
     (score,) = bitwright.compare(source, out, images=root / "unseen/0.png", **SHORT).artifacts
     decoded = bitwright.convert(out, tmp_path / "float", to="float").output
-    models = [AutoModelForImageTextToText.from_pretrained(own, dtype=torch.float32) for own in (source, decoded)]
+    models = [AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32) for folder in (source, decoded)]
     processor = AutoProcessor.from_pretrained(source)
     processor.image_processor.do_image_splitting = False
     picture = [[Image.open(root / "unseen/0.png")]]
@@ -133,7 +133,7 @@ def test_the_kl_on_pictures_is_that_of_transformers_on_the_sources_answer(seeing
         text=[f"<image>{pictures.QUESTION}"], images=picture, add_special_tokens=False, return_tensors="pt"
     )
     ids = models[0].generate(**inputs, max_new_tokens=5, do_sample=False)
-    p, q = (own(ids, pixel_values=inputs.pixel_values).logits[0, -6:-1].detach().log_softmax(-1) for own in models)
+    p, q = (model(ids, pixel_values=inputs.pixel_values).logits[0, -6:-1].detach().log_softmax(-1) for model in models)
     assert score.images == 1 and score.kl_images == pytest.approx(float((p.exp() * (p - q)).sum(-1).mean()), rel=0.01)
 
 
@@ -147,7 +147,7 @@ def test_a_tower_that_saw_pictures_loses_less_on_others(seeing, tmp_path, monkey
     outputs = [tmp_path / "calibrated", tmp_path / "blind"]
     calibrated, blind = bitwright.compare(source, outputs, images=root / "unseen.jsonl", **SHORT).artifacts
     assert calibrated.kl_images < 0.8 * blind.kl_images and calibrated.images == 6
-    assert ["calibrated on pictures" in (own / "README.md").read_text() for own in outputs] == [True, False]
+    assert ["calibrated on pictures" in (output / "README.md").read_text() for output in outputs] == [True, False]
 
 
 def test_pictures_that_cannot_be_scored_are_refused(seeing, dense, coarse, text, tmp_path):

@@ -28,9 +28,11 @@ def made(dense, tmp_path_factory, llama_cpp_on_path):
 
 def test_llama_cpp_agrees_with_the_decoded_file_and_closes_the_job(dense, made):
     (score,) = cli_json("compare", dense, made.output, "--runtime", "--windows", 3, "--length", 48)["artifacts"]
-    (own,) = bitwright.compare(dense, made.output, **SHORT).artifacts
-    assert (score["runtime"], own.runtime) == ("llama.cpp", None) and score["kl_decoded"] == pytest.approx(own.kl)
-    assert score["kl"] != own.kl and score["kl"] == pytest.approx(own.kl, rel=0.1)
+    (decoded,) = bitwright.compare(dense, made.output, **SHORT).artifacts
+    assert (score["runtime"], decoded.runtime) == ("llama.cpp", None) and score["kl_decoded"] == pytest.approx(
+        decoded.kl
+    )
+    assert score["kl"] != decoded.kl and score["kl"] == pytest.approx(decoded.kl, rel=0.1)
     assert made.comparison.artifacts[0].runtime == "llama.cpp"
     assert "The files ran in llama.cpp" in (made.output / "README.md").read_text()
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from gguf_inputs import add_drafter
+from gguf_inputs import add_drafter, finish
 from running import Listener, logits, open_source
 from safetensors.torch import save_file
 from transformers import AutoTokenizer
@@ -59,7 +59,7 @@ def assert_same_tensors(ours, expected, tolerance=0.0):
 
 
 def settings_of(model):
-    return {key: own.value for key, own in model.fields.items() if key.startswith((model.architecture, "clip."))}
+    return {key: field.value for key, field in model.fields.items() if key.startswith((model.architecture, "clip."))}
 
 
 def written(source, out, **options):
@@ -87,13 +87,15 @@ def test_our_own_metadata_is_the_converters(converter, family, tmp_path):
     extra = {"qwen3_moe": {"norm_topk_prob": True}, "olmoe": {"num_key_value_heads": 4}}
     extra["llama"] = {"rope_parameters": LLAMA3}
     source = open_source(tiny.make(tmp_path / "source", family, **extra.get(family, {})))
-    own, trace = Gguf(source.inventory, Options()), Tracer(source.inventory, converter).trace(ConverterRequest())
-    own.description.add_settings(writer := gguf.GGUFWriter(None, own.layout.architecture))
-    ours = {key: field.value for key, field in writer.kv_data[0].items() if key.startswith(own.layout.architecture)}
+    built_in, trace = Gguf(source.inventory, Options()), Tracer(source.inventory, converter).trace(ConverterRequest())
+    built_in.description.add_settings(writer := gguf.GGUFWriter(None, built_in.layout.architecture))
+    ours = {
+        key: field.value for key, field in writer.kv_data[0].items() if key.startswith(built_in.layout.architecture)
+    }
     expected = {key: field.value for key, field in trace.fields.items() if key.startswith(trace.layout.architecture)}
     assert ours.items() >= expected.items() and len(expected) > 6
-    assert own.layout.tensors.keys() == trace.layout.tensors.keys()
-    for name, stored in own.layout.tensors.items():
+    assert built_in.layout.tensors.keys() == trace.layout.tensors.keys()
+    for name, stored in built_in.layout.tensors.items():
         one, other = (
             evaluate(node, lambda name: source.weights.load(source.inventory.weights[name]))
             for node in (stored.node, trace.layout.tensors[name].node)
@@ -257,7 +259,7 @@ def test_the_newest_types_decode(tmp_path):
     blocks = {"one": (41, 128, scale + bytes([0b110] * 16)), "two": (42, 64, scale + bytes([0b11100100] * 16))}
     for name, (kind, count, data) in (blocks | {"eight": (43, 2, bytes([0x38, 0xC0]))}).items():
         writer.add_tensor(name, np.frombuffer(data, np.int8), raw_shape=(1, count), raw_dtype=kind)
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    finish(writer)
     found = [decode(open_either(tmp_path / "a.gguf"), name)[0, :4].tolist() for name in ("one", "two", "eight")]
     assert found == [[-0.5, 0.5, 0.5, -0.5], [-0.5, 0, 0.5, 1], [1, -2]]
 

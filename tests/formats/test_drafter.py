@@ -13,12 +13,12 @@ def with_block(source, folder):
     config, qwen = tiny.config(source), "qwen" in source.name
     hidden = config.get("text_config", config)["hidden_size"]
     norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm") if qwen else ("enorm", "hnorm", "shared_head.norm")
-    own, layer = ("mtp.", "mtp.layers.0.") if qwen else ("model.layers.2.",) * 2
+    prefix, layer = ("mtp.", "mtp.layers.0.") if qwen else ("model.layers.2.",) * 2
 
     def add(stored):
         stored |= {layer + n.partition("layers.1.")[2]: t.clone() for n, t in stored.items() if "layers.1." in n}
-        stored |= {f"{own}{norm}.weight": torch.rand(hidden) for norm in norms}
-        stored[f"{own}{'fc' if qwen else 'eh_proj'}.weight"] = torch.randn(hidden, 2 * hidden) / 8
+        stored |= {f"{prefix}{norm}.weight": torch.rand(hidden) for norm in norms}
+        stored[f"{prefix}{'fc' if qwen else 'eh_proj'}.weight"] = torch.randn(hidden, 2 * hidden) / 8
 
     count = {"mtp_num_hidden_layers" if qwen else "num_nextn_predict_layers": 1}
     return tiny.edited(source, folder, add, **({"text_config": config["text_config"] | count} if qwen else count))

@@ -61,7 +61,7 @@ def test_ternary_weights_are_kept_exactly(wide, tmp_path, out, calibrated, kind,
     size = {"bits": kind} if kind else {"bpw": 2.4, "ignore_speed": True}
     bitwright.quantize(source, out, to="gguf", effort=effort, **size, **calibrated)
     found = stored(out)
-    kinds = {own for own, values in found.values() if values.shape[-1] % 256 == 0}
+    kinds = {stored_kind for stored_kind, values in found.values() if values.shape[-1] % 256 == 0}
     assert kinds == {kind} if kind else kinds <= {"TQ1_0", "TQ2_0"}
     assert np.array_equal(
         found["blk.1.ffn_down.weight"][1], tiny.tensors(source)["model.layers.1.mlp.down_proj.weight"]

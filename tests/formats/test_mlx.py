@@ -95,7 +95,7 @@ def test_an_activation_that_mlx_lm_would_ignore_is_refused(dense, out, tmp_path)
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "helium"])
 def test_every_family_matches_in_mlx(source_of, family, out):
-    result = bitwright.quantize(source_of(family), out, bpw=9 + 13 * (family in tiny.TOWERS), tokens=256)
+    result = bitwright.quantize(source_of(family), out, bpw=22 if family in tiny.TOWERS else 9, tokens=256)
     assert result.comparison.artifacts[0].kl < 0.05 and bitwright.audit(out).passed
     assert result.manifest.bytes == result.plan.bytes == sum(tensor.nbytes for tensor in tiny.tensors(out).values())
     if family != "idefics3":

@@ -228,7 +228,7 @@ def test_shared_experts_follow_the_routed_ones_unless_pinned(source_of, out, to)
 def test_what_sglang_would_misread_stays_in_float(source_of):
     assert schemes(source_of("deepseek_v3"), "autoround", bits=4)["model.layers.0.self_attn.kv_b_proj"] == "float"
     plain, served = (schemes(source_of("llama"), bits=4, **more) for more in ({}, {"hardware": "ampere"}))
-    assert [own["model.layers.0.self_attn.o_proj"] for own in (plain, served)] == ["4/64", "float"]
+    assert [chosen["model.layers.0.self_attn.o_proj"] for chosen in (plain, served)] == ["4/64", "float"]
 
 
 def test_what_the_flags_change_is_said(root, tmp_path):

@@ -87,7 +87,7 @@ def test_modelopt_has_reciprocal_scales_and_a_config_of_its_own(dense, tmp_path,
     artifact = open_artifact(folder)
     assert torch.allclose(decoded(folder, f"{Q}.weight"), decoded(theirs, f"{Q}.weight"))
     assert torch.allclose(artifact.entries[f"{Q}.weight"].inputs().scale, INPUT_G)
-    scales = {module: list(map(float, own)) for module, own in artifact.cache_scales().items()}
+    scales = {module: list(map(float, pair)) for module, pair in artifact.cache_scales().items()}
     assert scales == {ATTENTION: [0.5, 0.25], "model.layers.1.self_attn": [1, 1]}
     assert not bitwright.audit(folder).findings
 

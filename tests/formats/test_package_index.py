@@ -78,7 +78,7 @@ def test_the_password_goes_to_the_mirror_and_no_further(home, monkeypatch, kept_
         checkout._download(archive := io.BytesIO())
     assert archive.read() == CONTENT
     assert {headers["Authorization"] for _, headers in mirror.requests} == {PASSWORD}
-    assert [headers["Authorization"] for _, headers in storage.requests] == [None] * (route != "same server")
+    assert [headers["Authorization"] for _, headers in storage.requests] == ([] if route == "same server" else [None])
 
 
 def test_pips_proxy_is_used(home, monkeypatch):

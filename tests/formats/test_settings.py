@@ -47,8 +47,8 @@ def test_every_setting_in_mlx(family, pattern, followed):
 
 @pytest.mark.parametrize("family", ARCHITECTURES)
 def test_every_setting_in_llama_cpp(llama_cpp_on_path, monkeypatch, family):
-    own = {"qwen3_moe": {"norm_topk_prob": True}, "olmoe": {"num_key_value_heads": 4}}.get(family, {})
-    monkeypatch.setitem(tiny.SETTINGS, family, tiny.SETTINGS[family] | own)
+    required = {"qwen3_moe": {"norm_topk_prob": True}, "olmoe": {"num_key_value_heads": 4}}.get(family, {})
+    monkeypatch.setitem(tiny.SETTINGS, family, tiny.SETTINGS[family] | required)
     yarn = [f"rope yarn {key}" for key in ("attention_factor", "mscale_all_dim", "no_factor")]
     followed = {
         "qwen3": [*yarn, "rope yarn betas"],

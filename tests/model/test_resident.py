@@ -42,8 +42,8 @@ def test_each_form_gives_nearly_the_models_logits(source_of, family, name):
     expected = tiny.whole(source_of(family))(tiny.IDS).logits
     with resident(model, holding):
         found = model.module(input_ids=tiny.IDS, use_cache=False).logits
-        held = [own for key, own in model.module.named_parameters() if key.endswith("o_proj.weight")]
-    assert held and not any(any(own.stride()) for own in held)
+        held = [parameter for key, parameter in model.module.named_parameters() if key.endswith("o_proj.weight")]
+    assert held and not any(any(parameter.stride()) for parameter in held)
     assert ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < most
 
 
@@ -72,7 +72,7 @@ def test_codes_miss_by_at_most_half_a_step(bits):
 def test_a_tall_matrix_gives_the_same_products_and_gradients_in_pieces():
     W, x = torch.randn(20_001, 128), torch.randn(1, 3, 128, requires_grad=True)
     found, expected = Floats(W, Precision()).linear(x), x @ W.T
-    gradients = [torch.autograd.grad(own, x, expected.detach())[0] for own in (found, expected)]
+    gradients = [torch.autograd.grad(product, x, expected.detach())[0] for product in (found, expected)]
     assert tiny.distance(found, expected) < 1e-5 and tiny.distance(*gradients) < 1e-5
 
 

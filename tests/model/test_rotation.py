@@ -32,7 +32,7 @@ def test_it_is_orthogonal_and_flat(width):
 def test_hessians_are_shrunk_in_the_sources_basis(family, tmp_path, calibrated, monkeypatch):
     """With norms of one, every matrix reads the same there with and without the rotation."""
     made = tiny.make(tmp_path / "made", family, **UNTIED)
-    source = tiny.edited(made, tmp_path / "source", lambda own: [own[n].fill_(1) for n in own if "norm" in n])
+    source = tiny.edited(made, tmp_path / "source", lambda stored: [stored[n].fill_(1) for n in stored if "norm" in n])
     seen, regularize = [], metrics.regularize
     monkeypatch.setattr(metrics, "regularize", lambda *a, **k: seen.append(regularize(*a, **k)) or seen[-1])
     for rotates in (False, True):
@@ -61,7 +61,9 @@ def test_the_logits_and_the_routing_stay(family, tmp_path):
 def test_a_towers_projectors_turn_with_it(family, tmp_path):
     source, (ids, images) = tiny.make(tmp_path / "source", family, **UNTIED), tiny.qwen_image()
     images = {"pixel_values": torch.randn(1, 1, 3, 16, 16)} if family == "idefics3" else images
-    found, expected = (tiny.whole(own)(ids, **images).logits for own in (rotated(source, tmp_path / "turned"), source))
+    found, expected = (
+        tiny.whole(folder)(ids, **images).logits for folder in (rotated(source, tmp_path / "turned"), source)
+    )
     assert tiny.distance(found, expected) < 1e-4
 
 

@@ -166,7 +166,9 @@ def test_a_browser_shows_78_layers_of_256_experts_in_light_and_dark(made, tmp_pa
     # The page forbids scripts, so the probe needs that lifted.
     (tmp_path / "page.html").write_text(page.replace("default-src 'none';", "") + PROBE)
     quiet = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
-    flags = ["--headless", *quiet.split(), "--disable-sync", *["--no-sandbox"] * (os.geteuid() == 0)]
+    flags = ["--headless", *quiet.split(), "--disable-sync"]
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
     flags += [f"--user-data-dir={tmp_path}/profile", f"--blink-settings=preferredColorScheme={scheme}"]
     command = [CHROMIUM, *flags, "--window-size=1280,900", "--dump-dom", (tmp_path / "page.html").as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout

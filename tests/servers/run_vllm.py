@@ -42,9 +42,12 @@ def run(folder, ids):
     llm = LLM(str(folder), dtype=dtype, enforce_eager=True, max_logprobs=-1, **small, **text)
     asked = SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False)
     outputs = llm.generate([{"prompt_token_ids": row} for row in ids.tolist()], asked, use_tqdm=False)
-    scores = [[[own[token].logprob for token in sorted(own)] for own in out.prompt_logprobs[1:]] for out in outputs]
+    scores = [
+        [[logprobs[token].logprob for token in sorted(logprobs)] for logprobs in out.prompt_logprobs[1:]]
+        for out in outputs
+    ]
     (stood_in,) = llm.apply_model(
-        lambda model: [name for name, own in model.named_modules() if "stood_in" in vars(own)]
+        lambda model: [name for name, module in model.named_modules() if "stood_in" in vars(module)]
     )
     return {"scores": torch.tensor(scores), "stood_in": stood_in}
 

@@ -48,19 +48,21 @@ def unpack(words, bits):
 
 def decode(layer, prefix, stated):
     """The loaded parameters of a linear, or of experts, as floats [..., rows, columns]."""
-    own = {name.removeprefix(prefix): value.data for name, value in layer.named_parameters() if name.startswith(prefix)}
-    if "qweight" in own:
-        codes, scales = unpack(own["qweight"].mT, stated.num_bits) - 2 ** (stated.num_bits - 1), own["scales"].mT
+    loaded = {
+        name.removeprefix(prefix): value.data for name, value in layer.named_parameters() if name.startswith(prefix)
+    }
+    if "qweight" in loaded:
+        codes, scales = unpack(loaded["qweight"].mT, stated.num_bits) - 2 ** (stated.num_bits - 1), loaded["scales"].mT
         return codes * scales.float().repeat_interleave(stated.group_size, -1)
-    if "weight_packed" not in own:
-        values = own["weight"].float()
+    if "weight_packed" not in loaded:
+        values = loaded["weight"].float()
     elif stated.type == "float":
-        values = E2M1[unpack(own["weight_packed"], 4)]
+        values = E2M1[unpack(loaded["weight_packed"], 4)]
     else:
-        values = unpack(own["weight_packed"], stated.num_bits) - 2 ** (stated.num_bits - 1)
-    scales = own["weight_scale"]
+        values = unpack(loaded["weight_packed"], stated.num_bits) - 2 ** (stated.num_bits - 1)
+    scales = loaded["weight_scale"]
     scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
-    if (g := own.get("weight_global_scale")) is not None:
+    if (g := loaded.get("weight_global_scale")) is not None:
         scales = scales / shared(g, values.dim() == 3)[..., None, None]
     high, wide = stated.block_structure or (1, values.shape[-1] // scales.shape[-1])
     return values * scales.repeat_interleave(high, -2).repeat_interleave(wide, -1)[..., : values.shape[-2], :]
@@ -173,7 +175,7 @@ def install():
         module = importlib.import_module(f"{_PACKAGE}.compressed_tensors_moe.compressed_tensors_moe_{name}")
         for chooser in filter(re.compile(r"select_\w+_backend").fullmatch, dir(module)):
             setattr(module, chooser, lambda *args, **kwargs: (None, Absent))
-        for kind in (own for own in vars(module).values() if getattr(own, "__module__", None) == module.__name__):
+        for kind in (value for value in vars(module).values() if getattr(value, "__module__", None) == module.__name__):
             if isinstance(kind, type):
                 _after_creating(kind, lambda _, layer: layer.stated)
 
@@ -188,8 +190,8 @@ def _install_for_autoround():
     """As on a GPU that takes the Marlin path."""
 
     def stated_of(method, _):
-        own = method.quant_config
-        return SimpleNamespace(num_bits=own.weight_bits, group_size=own.group_size), None
+        config = method.quant_config
+        return SimpleNamespace(num_bits=config.weight_bits, group_size=config.group_size), None
 
     inc_wna16_scheme.current_platform = SimpleNamespace(is_xpu=bool, is_cpu=bool, is_cuda=bool)
     inc_wna16_linear.check_marlin_supported = marlin_utils.check_moe_marlin_supports_layer = lambda *_, **__: True

@@ -21,7 +21,7 @@ COMPRESSED = {"to": "compressed-tensors"}
 #: A family, and the options.
 CASES = {
     **{
-        f"{family}-{bits}{'-weights' * alone}": (family, COMPRESSED | {"bits": bits, "weights_only": alone})
+        f"{family}-{bits}{'-weights' if alone else ''}": (family, COMPRESSED | {"bits": bits, "weights_only": alone})
         for family in ("llama", "qwen3_moe")
         for bits in SCHEMES
         for alone in (False, True)

@@ -166,8 +166,10 @@ def test_403_for_absent_files_gives_the_result_of_404(folder, tmp_path):
     max(partial.glob("*.safetensors")).unlink()
 
     def findings(status):
-        with serve(partial, lambda request: not (partial / request.path[1:]).exists() and request.reply(status)) as own:
-            return [finding.code for finding in bitwright.audit(own.url).findings]
+        with serve(
+            partial, lambda request: not (partial / request.path[1:]).exists() and request.reply(status)
+        ) as server:
+            return [finding.code for finding in bitwright.audit(server.url).findings]
 
     assert findings(403) == findings(404) != []
     with serve(folder, lambda request: request.reply(403)) as server:
@@ -181,7 +183,7 @@ def test_a_stalled_server_is_told_of_and_given_up(folder, waits, monkeypatch, ma
             request.reply(200, Content_Length=1000)
         for _ in range(100):
             time.sleep(0.02)
-            request.wfile.write(b" " * (manner == "trickles"))
+            request.wfile.write(b" " if manner == "trickles" else b"")
         return True
 
     monkeypatch.setattr(http, "SILENT_SECONDS", (0.1, 0.1, 0.1))
