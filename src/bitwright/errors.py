@@ -1,8 +1,8 @@
-"""The errors that Bitwright raises on purpose."""
+"""Bitwright raises these errors on purpose."""
 
 
 class BitwrightError(Exception):
-    """Unusable input. The message names the cause and the remedy; the command line exits with 2."""
+    """The input cannot be used. The message names the cause and the remedy; the command line exits with 2."""
 
 
 class UnreachableError(BitwrightError):

@@ -1,4 +1,4 @@
-"""How long jobs tell their caller what they are doing."""
+"""Long jobs tell their caller what they are doing through a `Reporter`."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ _log = logging.getLogger("bitwright")
 
 
 class Reporter:
-    """Receives progress and notices. This one logs them; subclass it to show them another way."""
+    """A reporter receives progress and notices. This one logs them; subclass it to show them another way."""
 
     @contextmanager
     def stage(self, title: str, total: float) -> Iterator[Advance]:
@@ -24,7 +24,7 @@ class Reporter:
 
 
 class Quiet(Reporter):
-    """For work that the user did not ask for."""
+    """This reporter hides work that the user did not ask for. Its notices go to the debug log."""
 
     @contextmanager
     def stage(self, title: str, total: float) -> Iterator[Advance]:

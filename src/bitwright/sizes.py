@@ -1,4 +1,4 @@
-"""Byte counts as people type and read them."""
+"""Parse and format byte counts as people type and read them."""
 
 import re
 from decimal import Decimal
@@ -20,7 +20,8 @@ def parse_size(text: str) -> int:
             f"Write {number.replace(',', '.')} or {number.replace(',', '')}."
         )
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    return int(Decimal(number.replace(",", ".")) * (1024 if binary else 1000) ** power)
+    base = 1024 if binary else 1000
+    return int(Decimal(number.replace(",", ".")) * base**power)
 
 
 def format_size(count: float, *, up: bool = False) -> str:
@@ -28,10 +29,13 @@ def format_size(count: float, *, up: bool = False) -> str:
     for power, unit in ((4, "TB"), (3, "GB"), (2, "MB"), (1, "kB")):
         if count >= 1000**power:
             digits = 2 if power > 2 else 1
-            shown = count + -count % 10 ** (3 * power - digits) if up else count
-            return f"{shown / 1000**power:.{digits}f} {unit}"
+            if up:
+                last_digit = 10 ** (3 * power - digits)
+                count += -count % last_digit
+            return f"{count / 1000**power:.{digits}f} {unit}"
     return f"{count:.0f} B"
 
 
 def as_bytes(size: int | str | None) -> int | None:
+    """Return an option's size in bytes, whether it was given as a number or as text."""
     return parse_size(size) if isinstance(size, str) else size

@@ -1,4 +1,4 @@
-"""Text and JSON as editors save them: with byte-order marks, in UTF-16, with any line ending."""
+"""Read and write text and JSON. Input may have a byte-order mark, be in UTF-16, and have any line ending."""
 
 import io
 import json
@@ -15,18 +15,19 @@ from bitwright.errors import BitwrightError
 Model = TypeVar("Model", bound=BaseModel)
 
 MAX_NESTING = 100
-CHUNK = 2**20  # characters
+CHUNK = 2**20  # This many characters are read at a time.
 
 _COMPRESSED = re.compile(rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd)|(?P<bz2>BZh\d1AY)")
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
-_NUMBERS = re.compile(r"\[\n([-+.,\deE\s]+)\]")  # a string cannot hold a raw line break
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_NUMBERS = re.compile(r"\[\n([-+.,\deE\s]+)\]")  # This cannot match in a string, which has no raw line break.
 
 
 class InvalidFileError(BitwrightError):
-    """Well-formed JSON that breaks its schema."""
+    """A file is well-formed JSON, but breaks its schema."""
 
 
 def read_bytes(path: Path) -> bytes:
+    """Return a file's content, or raise an error that tells the user why it cannot be read."""
     try:
         return path.read_bytes()
     except OSError as error:
@@ -34,12 +35,13 @@ def read_bytes(path: Path) -> bytes:
 
 
 def marked_encoding(data: bytes) -> str | None:
-    """The encoding that a byte-order mark names. Without a mark it would be a guess."""
+    """Return the encoding that a byte-order mark names, or None without a mark."""
     found = json.detect_encoding(data)
     return found if found in ("utf-8-sig", "utf-16", "utf-32") else None
 
 
 def decode_text(data: bytes, name: str) -> str:
+    """Decode a file's content, and turn every line ending into a line feed. `name` is for messages."""
     try:
         text = data.decode(marked_encoding(data) or "utf-8")
     except UnicodeDecodeError as error:
@@ -54,7 +56,7 @@ def _refuse_binary(text: str, name: str) -> None:
 
 
 def read_chunks(path: Path) -> Iterator[str]:
-    """What `read_text` gives, a part at a time, and from a compressed file too."""
+    """Yield the text of a file a chunk at a time, decoded as by `read_text`. The file may be compressed."""
     try:
         with path.open("rb") as file:
             stream = file
@@ -75,15 +77,17 @@ def read_chunks(path: Path) -> Iterator[str]:
 
 
 def well_formed(text: str) -> str:
-    """JSON and a command line can hold half a character, which no tokenizer takes."""
-    return text if text.isascii() else _HALF_CHARACTER.sub("\ufffd", text)
+    """Replace lone surrogates with U+FFFD. JSON and command lines can hold them, but no tokenizer takes them."""
+    return text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", text)
 
 
 def read_text(path: Path) -> str:
+    """Return the text of a file in UTF-8, or in the encoding that its byte-order mark names."""
     return decode_text(read_bytes(path), str(path))
 
 
 def parse_json(data: bytes, name: str) -> Any:
+    """Parse a file's content as JSON of at most MAX_NESTING levels. `name` is for messages."""
     try:
         value = json.loads(decode_text(data, name))
         if _depth(value) <= MAX_NESTING:
@@ -96,13 +100,19 @@ def parse_json(data: bytes, name: str) -> Any:
 
 
 def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [x.values() if type(x) is dict else x for x in level if type(x) in (dict, list)]:
-        depth, level = depth + 1, list(chain.from_iterable(level))
-    return depth
+    """Return the number of levels of lists and objects in a JSON value, without recursion."""
+    depth = 0
+    level = [value]
+    while True:
+        containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
+        if not containers:
+            return depth
+        depth += 1
+        level = list(chain.from_iterable(containers))
 
 
 def parse_json_object(data: bytes, name: str) -> dict[str, Any]:
+    """Parse a file's content as JSON, and refuse anything but an object."""
     value = parse_json(data, name)
     if not isinstance(value, dict):
         raise BitwrightError(f"{name} must hold a JSON object, not a {type(value).__name__}. Check the file.")
@@ -120,10 +130,11 @@ def validate(model: type[Model], value: Any, name: str) -> Model:
 
 
 def json_text(value: Any) -> str:
-    """Indented JSON, with each list of numbers on one line."""
+    """Return a value or a pydantic model as indented JSON, with each list of numbers on one line."""
     text = json.dumps(value.model_dump(mode="json") if isinstance(value, BaseModel) else value, indent=2)
     return _NUMBERS.sub(lambda found: f"[{' '.join(found[1].split())}]", text) + "\n"
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write a value to a UTF-8 file, formatted by `json_text`."""
     path.write_text(json_text(value), encoding="utf-8")

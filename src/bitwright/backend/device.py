@@ -1,4 +1,4 @@
-"""What differs between kinds of device: their memory, dtypes, batch sizes and kernels."""
+"""Backends describe what differs between kinds of device: memory, dtypes, batch sizes and kernels."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -19,20 +19,24 @@ CPU = torch.device("cpu")
 #: A GPU with less of its memory free is left to the programs that are using it.
 LEAST_FREE_SHARE = 0.5
 
-_LEAST_TOKENS, _LEAST_ELEMENTS, _LEAST_LOGITS = 512, 1 << 20, 2_000_000
+_LEAST_TOKENS = 512
+_LEAST_ELEMENTS = 1 << 20
+_LEAST_LOGITS = 2_000_000
+#: This many elements of a tensor stay in a CPU's cache.
 _CACHED_ELEMENTS = 1 << 18
-#: In lower case. The second is that of cuBLAS and cuSOLVER, and the third that of cuDNN.
+#: Errors are matched in lower case. The second text comes from cuBLAS and cuSOLVER, and the third from cuDNN.
 _OUT_OF_MEMORY_TEXTS = ("out of memory", "_status_alloc_failed", "device_allocation_failed")
 
 
 @dataclass
 class BatchSizes:
-    """How much is done at once. All the parts of a job share one, so that halving it reaches them all."""
+    """These sizes bound the work done at once. A job shares one instance, so halving it reaches every stage."""
 
-    #: Through a block or an expert.
+    #: The tokens that go through a block or an expert together.
     tokens: int = 2048
-    #: Of the weights, or of their Hessians, that are loaded or solved together.
+    #: The elements of the weights, or of their Hessians, that are loaded or solved together.
     elements: int = 1 << 22
+    #: The logits that are computed together.
     logits: int = 8_000_000
     #: The columns of a symmetric product that are computed together.
     strip: int = 128
@@ -40,9 +44,10 @@ class BatchSizes:
     room: int = 0
 
     def halve(self) -> bool:
-        """Returns whether any could be."""
+        """Halve the sizes in place, down to their minimums, and return whether any of them changed."""
         before = replace(self)
-        self.tokens, self.logits = max(_LEAST_TOKENS, self.tokens // 2), max(_LEAST_LOGITS, self.logits // 2)
+        self.tokens = max(_LEAST_TOKENS, self.tokens // 2)
+        self.logits = max(_LEAST_LOGITS, self.logits // 2)
         self.elements = max(_LEAST_ELEMENTS, self.elements // 2)
         self.room = self.room // 2 if self.elements > _LEAST_ELEMENTS else 0
         return self != before
@@ -50,71 +55,85 @@ class BatchSizes:
 
 @dataclass(frozen=True)
 class Backend:
-    """A CPU. The other kinds override what differs."""
+    """A backend is a device with its batch sizes and precision. This base class is the CPU."""
 
     device: torch.device = CPU
     batches: BatchSizes = field(default_factory=BatchSizes)
     precision: Precision = field(default_factory=Precision)
-    #: Whether its number was chosen for a user who named none, so that a job may take the other GPUs too.
+    #: Whether we chose the GPU's index because the user named none. The job may then use the other GPUs too.
     auto_selected: bool = False
 
-    #: Whether the solver's kernel runs on it, and whether it has a memory apart from the host's.
+    #: Whether the solver's kernel runs on the device.
     has_kernel: ClassVar[bool] = True
+    #: Whether the device's memory is separate from the host's.
     discrete: ClassVar[bool] = False
+    #: Whether `torch.linalg.eigh` runs on the device.
     has_eigh: ClassVar[bool] = True
     #: Whether starting a small operation costs more than doing it.
     slow_to_launch: ClassVar[bool] = False
 
     @staticmethod
     def count() -> int:
+        """Return the number of usable devices of this kind."""
         return 1
 
     def total_memory(self) -> int:
+        """Return the device's memory in bytes, whether it is free or not."""
         return total_memory()
 
     def free_memory(self) -> int:
-        """What a job could get. On a host that includes swap, and what other programs would lose to it."""
+        """Return the bytes that a job could get. On a CPU this includes swap and what other programs use now."""
         return self.total_memory() + int(psutil.swap_memory().free)
 
     def has_bfloat16(self) -> bool:
-        """Whether it multiplies faster in that than in float32."""
+        """Return whether the device multiplies faster in bfloat16 than in float32."""
         return has_instruction("avx512_bf16") or has_instruction("amx_bf16")
 
     def largest_batches(self, memory: int) -> BatchSizes:
-        """On a CPU, larger ones would only leave the caches."""
+        """Return the best batch sizes for `memory` bytes. On a CPU, larger ones would only overflow the caches."""
         return BatchSizes()
 
     def runs(self, tokens: int) -> list[int]:
-        """How many of an expert's tokens go through it at a time."""
-        whole, rest = divmod(tokens, self.batches.tokens)
-        return [self.batches.tokens] * whole + [rest] * bool(rest)
+        """Split an expert's `tokens` into chunks that go through it one at a time, and return their sizes."""
+        full_chunks, remainder = divmod(tokens, self.batches.tokens)
+        sizes = [self.batches.tokens] * full_chunks
+        if remainder:
+            sizes.append(remainder)
+        return sizes
 
     def cached_rows(self, x: Tensor) -> list[slice]:
-        """Runs of x's rows that stay in the cache through several passes over them."""
+        """Split the rows of `x` [rows, columns] into ranges that stay in the cache through several passes."""
         step = len(x) if self.slow_to_launch else max(1, _CACHED_ELEMENTS // x.shape[1])
         return [slice(first, first + step) for first in range(0, len(x), step)]
 
     def computing(self) -> AbstractContextManager[object]:
-        """The settings under which all work on it is done."""
+        """Return a context with the settings under which all work on the device is done."""
         return fast_matmul()
 
     def differentiating(self) -> AbstractContextManager[object]:
-        """Those under which gradients come out the same every time."""
+        """Return a context in which gradients come out the same on every run."""
         return nullcontext()
 
     def release(self) -> None:
+        """Give the memory that the allocator has cached back to the system."""
         release_memory(0)
 
     def at(self, dtype: torch.dtype) -> Self:
-        return replace(self, precision=Precision(dtype, dtype == torch.float32 or self.has_bfloat16()))
+        """Return this backend with its matmuls in `dtype`. The two share their batch sizes."""
+        native = dtype == torch.float32 or self.has_bfloat16()
+        return replace(self, precision=Precision(dtype, native))
 
 
 class Cuda(Backend):
-    discrete = slow_to_launch = True
+    """This backend is an NVIDIA GPU."""
+
+    discrete = True
+    slow_to_launch = True
 
     @staticmethod
     def count() -> int:
-        return torch.cuda.device_count() if torch.cuda.is_available() else 0  # it counts those with too old a driver
+        # `device_count` alone also counts GPUs whose driver is too old.
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
     def total_memory(self) -> int:
         return int(torch.cuda.get_device_properties(self.device).total_memory)
@@ -126,14 +145,16 @@ class Cuda(Backend):
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            return 0  # there is not even room for this process's context
+            return 0  # There is not even room for this process's CUDA context.
 
     def has_bfloat16(self) -> bool:
         return torch.cuda.get_device_capability(self.device)[0] >= 8
 
     def largest_batches(self, memory: int) -> BatchSizes:
-        elements = max(BatchSizes.elements, 1 << (memory // 256).bit_length() - 1)
-        return BatchSizes(8192, elements, max(BatchSizes.logits, elements // 2), 1024, memory * 7 // 10)
+        power_of_two = 1 << ((memory // 256).bit_length() - 1)
+        elements = max(BatchSizes.elements, power_of_two)
+        logits = max(BatchSizes.logits, elements // 2)
+        return BatchSizes(tokens=8192, elements=elements, logits=logits, strip=1024, room=memory * 7 // 10)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -149,7 +170,7 @@ class Cuda(Backend):
             reduction = "allow_bf16_reduced_precision_reduction"
             stack.callback(setattr, matmul, reduction, getattr(matmul, reduction))
             setattr(matmul, reduction, False)
-            if torch.cuda.is_initialized():  # otherwise the caller cannot have entered a stream
+            if torch.cuda.is_initialized():  # Otherwise the caller cannot have entered a stream.
                 stack.enter_context(self._on_default_stream())
             stack.enter_context(super().computing())
             yield
@@ -166,7 +187,7 @@ class Cuda(Backend):
             callers.wait_stream(default)
 
     def differentiating(self) -> AbstractContextManager[object]:
-        """The fused kernels of attention add up gradients in any order."""
+        """Use unfused attention, because the fused kernels add up gradients in no fixed order."""
         return sdpa_kernel(SDPBackend.MATH)
 
     def release(self) -> None:
@@ -174,7 +195,10 @@ class Cuda(Backend):
 
 
 class Mps(Backend):
-    has_kernel = has_eigh = False
+    """This backend is an Apple GPU. It has no solver kernel, so rounding stays on the CPU."""
+
+    has_kernel = False
+    has_eigh = False
     slow_to_launch = True
 
     @staticmethod
@@ -191,30 +215,37 @@ class Mps(Backend):
         return False
 
     def largest_batches(self, memory: int) -> BatchSizes:
-        return BatchSizes(4096, logits=32_000_000, strip=1024)
+        return BatchSizes(tokens=4096, logits=32_000_000, strip=1024)
 
     def runs(self, tokens: int) -> list[int]:
-        """Powers of two, since it keeps a compiled graph for every shape that it has met."""
-        whole, rest = divmod(tokens, self.batches.tokens)
-        return [self.batches.tokens] * whole + [1 << bit for bit in range(rest.bit_length()) if rest >> bit & 1]
+        """Split the last chunk into powers of two, because MPS keeps a compiled graph for every shape it meets."""
+        full_chunks, remainder = divmod(tokens, self.batches.tokens)
+        powers_of_two = [1 << bit for bit in range(remainder.bit_length()) if remainder & (1 << bit)]
+        return [self.batches.tokens] * full_chunks + powers_of_two
 
     def release(self) -> None:
         torch.mps.empty_cache()
 
 
-#: By torch's name, the fastest first.
+#: The kinds of device under torch's names, with the fastest first.
 BACKENDS: dict[str, type[Backend]] = {"cuda": Cuda, "mps": Mps, "cpu": Backend}
 
 
 def find_backend(name: str) -> Backend:
+    """Return the backend for a value of `--device`, such as `auto`, `cpu` or `cuda:1`."""
     counts = {kind: backend.count() for kind, backend in BACKENDS.items()}
-    kind, _, index = (next(filter(counts.get, counts)) if name == "auto" else name).partition(":")
-    if not (index or "0").isdecimal() or int(index or 0) >= counts.get(kind, 0):
-        usable = ", ".join(filter(counts.get, counts))
-        raise BitwrightError(f"There is no device {name!r} here. Use --device with one of: auto, {usable}.")
-    if kind == "cuda" and not index and counts[kind] > 1:
-        return _least_busy_gpu(BACKENDS[kind](torch.device(kind)))
-    return BACKENDS[kind](torch.device(name if index and kind == "cuda" else kind))
+    usable = [kind for kind, count in counts.items() if count]
+    wanted = usable[0] if name == "auto" else name
+    kind, _, index = wanted.partition(":")
+    number = index or "0"
+    if not number.isdecimal() or int(number) >= counts.get(kind, 0):
+        raise BitwrightError(f"There is no device {name!r} here. Use --device with one of: auto, {', '.join(usable)}.")
+    if kind == "cuda" and index:
+        return BACKENDS[kind](torch.device(name))
+    backend = BACKENDS[kind](torch.device(kind))
+    if kind == "cuda" and counts[kind] > 1:
+        return _least_busy_gpu(backend)
+    return backend
 
 
 def free_shares(backend: Backend) -> Iterator[tuple[Backend, float]]:
@@ -237,10 +268,12 @@ def _least_busy_gpu(backend: Backend) -> Backend:
 
     Asking a GPU takes some of its memory, so those after the first good one are not asked.
     """
-    best, best_share = backend, 0.0
+    best = backend
+    best_share = 0.0
     for gpu, share in free_shares(backend):
         if share > best_share:
-            best, best_share = replace(gpu, auto_selected=True), share
+            best = replace(gpu, auto_selected=True)
+            best_share = share
         if share >= LEAST_FREE_SHARE:
             break
     return best

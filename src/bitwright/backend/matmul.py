@@ -7,24 +7,28 @@ from typing import Any
 
 import torch
 
-_PROBE = 256
-_FLOAT32_ERROR = 1e-5  # relative; bfloat16 arithmetic gives about 2e-3
+_PROBE_SIZE = 256
+#: A float32 product has a relative error below this. Bfloat16 arithmetic gives about 2e-3.
+_FLOAT32_ERROR = 1e-5
 # oneDNN and torch's wrapper of it each keep code for 1,024 shapes, and every expert has its own number of tokens.
-_CACHES, _CACHED_SHAPES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), 64
+_CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+_CACHED_SHAPES = 64
 
 
 def has_instruction(name: str) -> bool:
+    """Return whether the CPU has an instruction set, given by torch's name for it."""
     return bool(torch.cpu.get_capabilities().get(name))
 
 
 def has_integer_matmul() -> bool:
+    """Return whether oneDNN can multiply 8-bit integers on this CPU."""
     return bool(torch.backends.mkldnn.is_available()) and has_instruction("avx2")
 
 
 def bound_kernel_caches() -> None:
-    """Must come before the first matmul or convolution, which reads these settings."""
-    for cache in _CACHES:
-        os.environ.setdefault(cache, str(_CACHED_SHAPES))
+    """Limit oneDNN's caches of compiled kernels. Call this before the first matmul, which reads the limits."""
+    for variable in _CACHE_VARIABLES:
+        os.environ.setdefault(variable, str(_CACHED_SHAPES))
 
 
 @contextmanager
@@ -39,7 +43,7 @@ def fast_matmul() -> Iterator[None]:
     with true_float32(onednn.matmul, onednn.conv, onednn.rnn):
         if has_instruction("avx512_bf16") and not has_instruction("amx_bf16"):
             onednn.matmul.fp32_precision = "bf16"
-            if not _is_exact():
+            if not _matmul_is_float32():
                 onednn.matmul.fp32_precision = "ieee"
         yield
 
@@ -57,7 +61,8 @@ def true_float32(*operations: Any) -> Iterator[None]:
             operation.fp32_precision = precision
 
 
-def _is_exact() -> bool:
-    x = torch.randn(_PROBE, _PROBE, generator=torch.Generator().manual_seed(0))
+def _matmul_is_float32() -> bool:
+    """Return whether a matmul under the current settings is as accurate as float32."""
+    x = torch.randn(_PROBE_SIZE, _PROBE_SIZE, generator=torch.Generator().manual_seed(0))
     exact = x.double() @ x.double()
     return bool((x @ x - exact).norm() < _FLOAT32_ERROR * exact.norm())

@@ -1,4 +1,4 @@
-"""How much memory there is, and when to give it back."""
+"""Find the memory limit of this process, and control when its heap gives freed pages back."""
 
 import ctypes
 import gc
@@ -12,12 +12,19 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4  # from glibc's malloc.h
+# These are options of `mallopt`, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+
+# Each dictionary below is one configuration of the heap.
 # Other threads have heaps of 64 MiB, which are unmapped when empty unless the padding is as large.
 _RETAINING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1, _M_TOP_PAD: 1 << 26}
 # 32 MiB is the most that glibc takes from its heap by itself. Batches are sized to stay below it.
 _TIGHT = {_M_MMAP_MAX: 65_536, _M_MMAP_THRESHOLD: 1 << 25, _M_TRIM_THRESHOLD: 1 << 28, _M_TOP_PAD: 1 << 17}
 _USUAL = _TIGHT | {_M_TRIM_THRESHOLD: 1 << 26}
+#: Unless a job sets another size, `release_memory` leaves a process alone that is smaller than this.
 _SLACK_BYTES = 1_000_000_000
 
 _retained = ContextVar("retained", default=_SLACK_BYTES)
@@ -47,7 +54,10 @@ def managed_heap(retained: int) -> Iterator[None]:
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
-    """Importing torch, or reading large headers, makes a million objects that the collector would visit many times."""
+    """Pause the garbage collector.
+
+    Importing torch, or reading large headers, makes a million objects that the collector would visit many times.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -64,14 +74,22 @@ def _configure(options: dict[int, int]) -> None:
 
 
 def release_memory(above: int | None = None) -> None:
-    """Return freed pages if the process has grown large. Ragged expert batches fragment the heap without bound."""
-    if (library := _glibc()) and _resident() > (_retained.get() if above is None else above):
+    """Give freed pages back if the process is larger than `above` bytes, or than the size that `managed_heap` set.
+
+    Experts' batches differ in size, and would otherwise fragment the heap without bound.
+    """
+    library = _glibc()
+    threshold = _retained.get() if above is None else above
+    if library and _resident_bytes() > threshold:
         library.malloc_trim(0)
 
 
-def _resident() -> int:
+def _resident_bytes() -> int:
     statm = Path("/proc/self/statm")
-    return int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if statm.exists() else sys.maxsize
+    if not statm.exists():
+        return sys.maxsize
+    pages = int(statm.read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE")
 
 
 def total_memory() -> int:
@@ -81,14 +99,14 @@ def total_memory() -> int:
     """
     total: int = psutil.virtual_memory().total
     for file in _cgroup_limit_files():
-        with suppress(OSError, ValueError):  # most groups have no such file, or "max" in it
+        with suppress(OSError, ValueError):  # Most groups have no such file, or "max" in it.
             total = min(total, int(file.read_text()))
     return total
 
 
 def _cgroup_limit_files() -> Iterator[Path]:
     """Yield the files that may limit this process's cgroup or one above it, in both versions of cgroups."""
-    groups = {"": "/", "memory": "/"}  # by controller; version 2 names none
+    groups = {"": "/", "memory": "/"}  # The keys are controllers, and version 2 names none.
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text(errors="surrogateescape").splitlines():
             _, controllers, path = line.split(":", 2)

@@ -32,7 +32,7 @@ def ray_session(address: str) -> Iterator[Any]:
             "--ray needs Ray. Install Bitwright with its `ray` extra, or `pip install ray`."
         ) from error
     if address == "auto" and os.environ.get("RAY_ADDRESS") == "local":
-        address = "local"  # Ray would start a head for this too
+        address = "local"  # Ray would start a head for this too.
     if address not in ("local", "auto"):
         _check_listening(address)
     if ray.is_initialized():
@@ -123,4 +123,5 @@ def _host_and_port(address: str) -> tuple[str, str]:
 
 def _cause(error: BaseException) -> str:
     """Return Ray's message on one line. Where Ray wraps an error in a general one, the inner one names the cause."""
-    return " ".join(str(error.__cause__ or error).split())[:500].rstrip(".") or type(error).__name__
+    one_line = " ".join(str(error.__cause__ or error).split())
+    return one_line[:500].rstrip(".") or type(error).__name__

@@ -1,8 +1,8 @@
-"""Where, and within what limits, a job runs."""
+"""Choose a job's device, fit the job into its memory limit, and recover when memory runs out."""
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar, get_args
 
@@ -19,31 +19,39 @@ from bitwright.sizes import as_bytes, format_size
 
 Result = TypeVar("Result")
 
-#: Python, torch, Transformers and the compiled kernels.
+#: Python, torch, Transformers and the compiled kernels take this much before any tensor is loaded.
 PROCESS_BYTES = 750_000_000
 
 # The process keeps freed pages for reuse up to this size, and up to this multiple of what the job needs.
-_RETAINED_BYTES, _RETAINED_SHARE = 2_000_000_000, 1.25
-_FRAGMENTATION_BYTES = 3_000_000_000  # what keeping them may add to its peak
-_SPARE_SHARE, _SPARE_OF_LIMIT = 0.7, 0.9
+_RETAINED_BYTES = 2_000_000_000
+_RETAINED_SHARE = 1.25
+# Keeping freed pages may add this much to the peak.
+_FRAGMENTATION_BYTES = 3_000_000_000
+# A fully loaded model may take this share of the device's memory, and this share of `--max-memory`.
+_SPARE_SHARE = 0.7
+_SPARE_OF_LIMIT = 0.9
 
 
 class Capacity(NamedTuple):
-    """What a device offers, here or on another machine."""
+    """A capacity is what one device offers, here or on another machine. Memory is in bytes."""
 
     device: str
-    #: Within `--max-memory`. Unlike what is free, it is the same on every run.
+    #: The device's memory, capped by `--max-memory`. Unlike `free`, it is the same on every run.
     memory: int
     free: int
-    #: What a copy of the whole model may take of it, and of the host's memory where that is another.
+    #: The part of the device's memory that a fully loaded model may take.
     spare: int
+    #: The same for the host's memory, or 0 if the device has no separate memory.
     host_spare: int
+    #: Whether the device multiplies faster in bfloat16 than in float32.
     bfloat16: bool
     batches: BatchSizes
 
 
 @dataclass(frozen=True)
 class Resources:
+    """Resources are a job's device, and the user's limits on its memory, disk and precision."""
+
     backend: Backend = field(default_factory=Backend)
     max_memory: int | None = None
     max_disk: int | None = None
@@ -61,9 +69,10 @@ class Resources:
         *,
         cluster: bool = False,
     ) -> "Resources":
-        """With a `cluster`, `cuda` is asked of its nodes, and need not be here."""
+        """Check the user's options and find the device. With a `cluster`, only its nodes need to have CUDA."""
         bound_kernel_caches()
-        if (precision := precision or "auto") not in get_args(PrecisionName):
+        precision = precision or "auto"
+        if precision not in get_args(PrecisionName):
             raise BitwrightError(f"{precision!r} is not a precision. Use one of: {', '.join(get_args(PrecisionName))}.")
         asked = device or "auto"
         backend = find_backend("auto" if cluster and asked == "cuda" else asked)
@@ -75,32 +84,42 @@ class Resources:
 
     @property
     def memory(self) -> int:
+        """Return the device's memory, capped by `--max-memory`."""
         return self._limited(self.backend.total_memory())
 
     def capacity(self) -> Capacity:
+        """Measure what the device offers within the limits."""
         backend = self.backend
-        spare, host = (
-            int(min(_SPARE_SHARE * total, _SPARE_OF_LIMIT * (self.max_memory or total)))
-            for total in (backend.total_memory(), total_memory() * backend.discrete)
+        return Capacity(
+            device=str(self.device),
+            memory=self.memory,
+            free=backend.free_memory(),
+            spare=self._spare(backend.total_memory()),
+            host_spare=self._spare(total_memory()) if backend.discrete else 0,
+            bfloat16=backend.has_bfloat16(),
+            batches=backend.batches,
         )
-        free = backend.free_memory()
-        return Capacity(str(self.device), self.memory, free, spare, host, backend.has_bfloat16(), backend.batches)
 
     def on(self, backend: Backend) -> "Resources":
-        """The same limits on another device, with the largest batches that it takes."""
+        """Return the same limits on another device, with the largest batches that it takes."""
         batches = backend.largest_batches(self._limited(backend.total_memory()))
         return replace(self, backend=replace(backend, batches=batches))
 
     def fit(self, needed: Callable[[BatchSizes], int], capacity: Capacity, remedy: str) -> int:
-        """Take the largest batches with which a job fits that device, or refuse it. Returns what it then needs.
+        """Set the largest batch sizes with which a job fits `capacity`, and return the bytes that it then needs.
 
-        A limit that the user gave stands in for the free memory, since an estimate errs on the safe side.
+        A job that cannot fit is refused, and `remedy` continues the message's advice. A limit that the user gave stands
+        in for the free memory, since an estimate errs on the safe side.
         """
-        room, batches = self.max_memory or capacity.free, self.backend.batches
-        vars(batches).update(vars(capacity.batches))
-        while capacity.device != "cpu" and needed(batches) > min(room, capacity.memory) and batches.halve():
-            pass
-        if (least := needed(batches)) <= room:
+        room = self.max_memory or capacity.free
+        batches = self.backend.batches
+        vars(batches).update(vars(capacity.batches))  # Every stage holds this object, so it is changed in place.
+        if capacity.device != "cpu":
+            while needed(batches) > min(room, capacity.memory):
+                if not batches.halve():
+                    break
+        least = needed(batches)
+        if least <= room:
             return least
         need = f"This job needs about {format_size(least, up=True)} of memory"
         if self.max_memory:
@@ -123,26 +142,45 @@ class Resources:
                 raise BitwrightError(f"The device ran out of memory. Use --device cpu{remedy}.") from error
 
     def claim(self, needed: int) -> int:
-        """Return what a job takes that needs so much. With room to spare, it works on two things at once."""
+        """Return the peak memory of a job that needs `needed` bytes. With room, it does two tasks at once."""
         if self._overlaps(needed) and torch.get_num_threads() % HELPERS == 0:
             return PROCESS_BYTES + HELPERS * (needed - PROCESS_BYTES)
         return needed
 
     def retry_on_oom(self, step: Callable[[], Result], reporter: Reporter) -> Result:
         """Take a step that continues from its saved work, with half the batches each time that memory runs out."""
-        while True:
-            try:
+        for attempt in self.attempts(reporter):
+            with attempt:
                 return step()
-            except RuntimeError as error:
-                if not is_out_of_memory(error) or not self.backend.batches.halve():
-                    raise
-            gc.collect()  # the traceback held the step's tensors
+        raise AssertionError("The attempts never end.")
+
+    def attempts(self, reporter: Reporter) -> Iterator[AbstractContextManager[None]]:
+        """Yield a context for each attempt at a step, without end. The caller leaves the loop once one succeeds.
+
+        A context swallows an out-of-memory error if the batches can still be halved, and halves them.
+        """
+        while True:
+            yield self._halving_batches_on_oom()
+            gc.collect()  # The traceback held the step's tensors.
             self.backend.release()
             reporter.notice("The device ran out of memory, so the job goes on with batches of half the size.")
 
+    @contextmanager
+    def _halving_batches_on_oom(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if not is_out_of_memory(error) or not self.backend.batches.halve():
+                raise
+
+    def _spare(self, total: int) -> int:
+        """Return how much of a memory of `total` bytes a fully loaded model may take."""
+        limit = self.max_memory or total
+        return int(min(_SPARE_SHARE * total, _SPARE_OF_LIMIT * limit))
+
     @property
     def _host_room(self) -> int:
-        """The host's memory that is left if the heap is allowed to fragment."""
+        """Return the host's memory that is left if the heap is allowed to fragment."""
         return (self.max_memory or total_memory()) - _FRAGMENTATION_BYTES
 
     def _retained(self, needed: int) -> int:
@@ -151,6 +189,7 @@ class Resources:
         return min(_RETAINED_BYTES, int(_RETAINED_SHARE * needed)) if has_room else 0
 
     def _overlaps(self, needed: int) -> bool:
+        """Return whether a CPU job has the memory to do two tasks at once."""
         return self.device == CPU and bool(self._retained(needed)) and (1 + HELPERS) * needed <= self._host_room
 
     def _limited(self, memory: int) -> int:

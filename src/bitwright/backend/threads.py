@@ -16,6 +16,7 @@ import torch
 
 Result = TypeVar("Result")
 
+#: This many helper threads work at once, and share torch's threads equally.
 HELPERS = 2
 
 _allowed = ContextVar("allowed", default=False)
@@ -23,7 +24,7 @@ _allowed = ContextVar("allowed", default=False)
 
 @contextmanager
 def overlapping(allowed: bool) -> Iterator[None]:
-    """Allow `overlapped` to use helpers, which take more memory. Their own calls never do."""
+    """Allow or forbid `overlapped` to use helper threads, which take more memory. Helpers never start others."""
     token = _allowed.set(allowed and torch.get_num_threads() % HELPERS == 0)
     try:
         yield
@@ -32,20 +33,25 @@ def overlapping(allowed: bool) -> Iterator[None]:
 
 
 def threads_per_item() -> int:
+    """Return the number of torch's threads that each item of `overlapped` gets."""
     return torch.get_num_threads() // (HELPERS if _allowed.get() else 1)
 
 
 class Threading(NamedTuple):
-    """How a task's work is shared among threads. That decides the order of sums, so workers follow their caller."""
+    """Workers copy these thread settings from their caller, because the settings decide the order of sums."""
 
     threads: int
     overlaps: bool
 
     @classmethod
     def here(cls, *, alone: bool) -> "Threading":
-        return cls(torch.get_num_threads(), _allowed.get()) if alone else cls(threads_per_item(), False)
+        """Return the settings that a task would have in this process, either `alone` or as one of many."""
+        if alone:
+            return cls(torch.get_num_threads(), overlaps=_allowed.get())
+        return cls(threads_per_item(), overlaps=False)
 
     def applied(self, on_cpu: bool) -> AbstractContextManager[None]:
+        """Set torch's thread count now, and return a context in which work overlaps as it does for the caller."""
         torch.set_num_threads(self.threads)
         return overlapping(self.overlaps and on_cpu)
 
@@ -54,12 +60,17 @@ class Threading(NamedTuple):
 def overlapped(
     work: Callable[..., Result], items: Iterable[Iterable[Any]], ahead: int = HELPERS
 ) -> Iterator[Iterator[Result]]:
-    """Like `starmap`, but `work` may run `ahead` of the result being taken. On leaving, nothing runs any more."""
-    if not _allowed.get() or (isinstance(items, Sized) and len(items) == 1):  # a lone item gets all the threads
+    """Yield an iterator of `work(*item)` for each item, in order.
+
+    Where `overlapping` allows it, helper threads run up to `ahead` items beyond the result that is being taken. No work
+    is still running once the context has ended.
+    """
+    if not _allowed.get() or (isinstance(items, Sized) and len(items) == 1):  # A lone item gets all the threads.
         yield starmap(work, items)
         return
-    threads, share = torch.get_num_threads(), threads_per_item()
-    pool = ThreadPoolExecutor(HELPERS, initializer=_prepare, initargs=(share, torch.is_grad_enabled()))
+    threads = torch.get_num_threads()
+    share = threads_per_item()
+    pool = ThreadPoolExecutor(HELPERS, initializer=_start_helper, initargs=(share, torch.is_grad_enabled()))
 
     def results() -> Iterator[Result]:
         pending: deque[Future[Result]] = deque()
@@ -80,11 +91,13 @@ def overlapped(
 
 
 def together(*steps: Callable[[], None]) -> None:
-    """Take steps that do not depend on each other."""
-    with overlapped(lambda step: step(), zip(steps), ahead=len(steps)) as results:
-        deque(results, maxlen=0)
+    """Run steps that do not depend on each other, two at once where that is allowed, and wait for them all."""
+    items = ((step,) for step in steps)
+    with overlapped(lambda step: step(), items, ahead=len(steps)) as results:
+        for _ in results:
+            pass
 
 
-def _prepare(threads: int, gradients: bool) -> None:
+def _start_helper(threads: int, gradients: bool) -> None:
     torch.set_num_threads(threads)
     torch.set_grad_enabled(gradients)

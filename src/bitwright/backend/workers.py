@@ -1,4 +1,4 @@
-"""Where tasks run: in this process, or on several workers that each own some of the model's layers."""
+"""Run tasks in this process, or on several workers that each own some of the model's layers."""
 
 import io
 import pickle
@@ -21,99 +21,120 @@ from bitwright.progress import Advance
 from bitwright.store.files import Store
 
 Result = TypeVar("Result")
-#: Takes what all tasks share, and one task. It leaves anything large in the work folder.
+#: A work function takes the context that all tasks share, and one task. It leaves anything large in the work folder.
 Work = Callable[[Any, Any], Result]
 
-_TASKS_AHEAD = 64  # so that a long task holds up no others
+#: This many tasks may start ahead of the oldest unfinished one, so that a long task holds up no others.
+_TASKS_AHEAD = 64
 
 
 class Progress:
-    """Lets a task report, wherever it runs."""
+    """A task reports through this wrapper, which a cluster recognizes and connects to the caller's reporter."""
 
     def __init__(self, advance: Advance) -> None:
         self.advance = advance
 
 
 class Workers:
-    """This process alone."""
+    """Workers run a job's tasks. This base class runs them all in this process."""
 
     count = 1
-    #: Whether a task sees the very objects that it was given.
+    #: Whether a task gets the caller's objects themselves, and not copies of them.
     local = True
 
     def __init__(self, resources: Resources | None = None) -> None:
         self._resources = resources or Resources()
 
     def capacity(self) -> Capacity:
-        """That of the smallest."""
+        """Return the capacity that every worker has, which is that of the smallest."""
         return self._resources.capacity()
 
     def owner(self, layer: int | None, layers: int) -> int:
-        return min(max(0, layer or 0), layers - 1) * self.count // layers
+        """Return the number of the worker that owns a layer. Each worker owns one range of the model's `layers`."""
+        clamped = min(max(0, layer or 0), layers - 1)
+        return clamped * self.count // layers
 
     def run(
         self, work: Work[None], context: Any, tasks: Sequence[tuple[int, Any]], done: Callable[[Any], None]
     ) -> None:
-        """Tasks that do not depend on each other, each after its owner. `done` hears of each as it is finished."""
+        """Run independent tasks, given as pairs (owner, task), and call `done` with each task that finishes."""
         with overlapped(work, ((context, task) for _, task in tasks), _TASKS_AHEAD) as results:
             for (_, task), _ in zip(tasks, results, strict=True):
                 release_memory()
                 done(task)
 
     def call(self, work: Work[Result], context: Any, task: Any, owner: int = 0) -> Result:
-        """One task, with all the threads."""
+        """Run one task with all of a worker's threads, and return its result."""
         return work(context, task)
 
 
 class WorkerLostError(Exception):
-    """It has died, and no other could be started in its place."""
+    """A worker has died, and no other could be started in its place."""
 
 
 class Worker(ABC):
-    @abstractmethod
-    def capacity(self) -> Capacity: ...
+    """A worker is one member of a pool, and runs one task at a time on its device."""
 
     @abstractmethod
-    def perform(self, work: Work[Result], context: Any, task: Any, threads: Threading) -> Result: ...
+    def capacity(self) -> Capacity:
+        """Return what the worker's device offers."""
+
+    @abstractmethod
+    def perform(self, work: Work[Result], context: Any, task: Any, threads: Threading) -> Result:
+        """Return `work(context, task)`, computed on the worker's device, or raise `WorkerLostError`."""
 
 
 class WorkerPool(Workers):
-    """A worker that has finished its own layers takes the last tasks of the one that has most left."""
+    """A pool runs tasks on several workers, and carries on without those that are lost.
+
+    A worker that has finished its own layers takes the last tasks of the worker that has most left.
+    """
 
     local = False
 
-    def __init__(self, members: Sequence[Worker], last_words: Callable[[], Exception] = WorkerLostError) -> None:
-        self.count, self._members, self._last_words = len(members), dict(enumerate(members)), last_words
+    def __init__(self, members: Sequence[Worker], all_lost_error: Callable[[], Exception] = WorkerLostError) -> None:
+        self.count = len(members)
+        self._members = dict(enumerate(members))
+        self._all_lost_error = all_lost_error
 
     def capacity(self) -> Capacity:
-        each = [member.capacity() for member in self._members.values()]
-        least = min(each, key=lambda own: own.memory)
-        return least._replace(free=min(own.free for own in each), bfloat16=all(own.bfloat16 for own in each))
+        capacities = [member.capacity() for member in self._members.values()]
+        smallest = min(capacities, key=lambda capacity: capacity.memory)
+        return smallest._replace(
+            free=min(capacity.free for capacity in capacities),
+            bfloat16=all(capacity.bfloat16 for capacity in capacities),
+        )
 
     def run(
         self, work: Work[None], context: Any, tasks: Sequence[tuple[int, Any]], done: Callable[[Any], None]
     ) -> None:
-        queues = [deque(task for owner, task in tasks if owner == own) for own in range(self.count)]
+        queues = [deque(task for owner, task in tasks if owner == number) for number in range(self.count)]
         threads = Threading.here(alone=False)
         while any(queues):
             self._drain(queues, lambda member, task: member.perform(work, context, task, threads), done)
 
     def call(self, work: Work[Result], context: Any, task: Any, owner: int = 0) -> Result:
         while self._members:
-            number = min(self._members, key=lambda own: abs(own - owner))
+            number = min(self._members, key=lambda candidate: abs(candidate - owner))
             try:
                 return self._members[number].perform(work, context, task, Threading.here(alone=True))
             except WorkerLostError:
                 del self._members[number]
-        raise self._last_words()
+        raise self._all_lost_error()
 
     def _drain(
         self, queues: list[deque[Any]], perform: Callable[[Worker, Any], None], done: Callable[[Any], None]
     ) -> None:
-        """After a failure, the tasks under way are finished, and no others are begun."""
+        """Work through the queues with one thread for each worker, and call `done` in the caller's thread.
+
+        A lost worker's task goes back into its queue. After any other failure, the tasks under way are finished, and no
+        others are begun.
+        """
         if not self._members:
-            raise self._last_words()
-        lock, news, failures = threading.Lock(), SimpleQueue[Any](), list[BaseException]()
+            raise self._all_lost_error()
+        lock = threading.Lock()
+        finished: SimpleQueue[Any] = SimpleQueue()  # Each thread puts its finished tasks here, and then None.
+        failures: list[BaseException] = []
 
         def serve(number: int, member: Worker) -> None:
             try:
@@ -121,9 +142,9 @@ class WorkerPool(Workers):
                     with lock:
                         if failures or not any(queues):
                             return
-                        task = queues[number].popleft() if queues[number] else max(queues, key=len).pop()
+                        task = _next_task(queues, number)
                     perform(member, task)
-                    news.put(task)
+                    finished.put(task)
             except WorkerLostError:
                 with lock:
                     queues[number].appendleft(task)
@@ -131,14 +152,14 @@ class WorkerPool(Workers):
             except BaseException as error:  # noqa: BLE001 - it is raised in the caller's thread
                 failures.append(error)
             finally:
-                news.put(None)
+                finished.put(None)
 
         members = list(self._members.items())
         for member in members:
             threading.Thread(target=serve, args=member, daemon=True).start()
         try:
             for _ in members:
-                for task in iter(news.get, None):
+                for task in iter(finished.get, None):
                     done(task)
         except BaseException as error:
             failures.append(error)
@@ -147,50 +168,78 @@ class WorkerPool(Workers):
             raise failures.pop()
 
 
-def packed(value: Any, name: Callable[[Any], Any], pickler: Any = pickle.Pickler) -> bytes:
-    """Pickled, but for the objects that have a `name`. A device always has one: its batches and dtype."""
+def _next_task(queues: list[deque[Any]], number: int) -> Any:
+    """Take the first task of this worker's queue, or else the last task of the longest queue."""
+    if queues[number]:
+        return queues[number].popleft()
+    return max(queues, key=len).pop()
 
-    class Packer(pickler):  # type: ignore[misc]
-        def persistent_id(self, own: Any) -> Any:
-            if isinstance(own, Backend):
-                return "backend", own.batches, own.precision.dtype
-            return ("device",) if isinstance(own, torch.device) else name(own)
 
-    Packer(file := io.BytesIO()).dump(value)
+def pickle_for_worker(value: Any, reference_to: Callable[[Any], Any], pickler: Any = pickle.Pickler) -> bytes:
+    """Pickle a value, with references in place of the objects that must not be copied.
+
+    `reference_to` returns a tuple for such an object, and None for any other. Backends and devices always become
+    references, so that the worker can put its own device in their place.
+    """
+
+    class ReferencingPickler(pickler):  # type: ignore[misc]
+        def persistent_id(self, item: Any) -> Any:
+            if isinstance(item, Backend):
+                return "backend", item.batches, item.precision.dtype
+            if isinstance(item, torch.device):
+                return ("device",)
+            return reference_to(item)
+
+    file = io.BytesIO()
+    ReferencingPickler(file).dump(value)
     return file.getvalue()
 
 
-def unpacked(data: bytes, backend: Backend, find: Callable[..., Any]) -> Any:
-    """Of what this program `packed` itself, for the device of `backend`."""
+def unpickle_on_worker(data: bytes, backend: Backend, resolve: Callable[..., Any]) -> Any:
+    """Load what `pickle_for_worker` made, for the device of `backend`. `resolve` turns a reference into its object."""
 
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, name: Any) -> Any:
-            if name[0] == "backend":
-                return replace(backend, batches=name[1]).at(name[2])
-            return backend.device if name[0] == "device" else find(*name)
+    class ResolvingUnpickler(pickle.Unpickler):
+        def persistent_load(self, reference: Any) -> Any:
+            kind, *arguments = reference
+            if kind == "backend":
+                batches, dtype = arguments
+                return replace(backend, batches=batches).at(dtype)
+            if kind == "device":
+                return backend.device
+            return resolve(kind, *arguments)
 
-    return Unpacker(io.BytesIO(data)).load()
+    return ResolvingUnpickler(io.BytesIO(data)).load()
 
 
 class GpuWorker(Worker):
-    """One of this machine's GPUs, with its own copy of what tasks share."""
+    """This worker is one of this machine's GPUs. It has a copy of the tasks' context that refers to its device."""
 
     def __init__(self, resources: Resources) -> None:
-        self._resources, self._context = resources, (None, None)
+        self._resources = resources
+        self._callers_context: Any = None
+        self._context: Any = None
 
     def capacity(self) -> Capacity:
         return self._resources.capacity()
 
     def perform(self, work: Work[Result], context: Any, task: Any, threads: Threading) -> Result:
-        if context is not self._context[0]:
-            shared: dict[int, Any] = {}
+        if context is not self._callers_context:
+            self._context = self._copy_for_device(context)
+            self._callers_context = context
+        return work(self._context, task)
 
-            def name(own: Any) -> Any:
-                same = isinstance(own, Store | FunctionType | torch.Tensor)
-                return ("shared", id(shared.setdefault(id(own), own))) if same else None
+    def _copy_for_device(self, context: Any) -> Any:
+        """Copy a context with this GPU as its device. The copy shares the stores, functions and tensors."""
+        shared: dict[int, Any] = {}
 
-            self._context = context, unpacked(packed(context, name), self._resources.backend, lambda _, at: shared[at])
-        return work(self._context[1], task)
+        def reference_to(item: Any) -> Any:
+            if not isinstance(item, Store | FunctionType | torch.Tensor):
+                return None
+            shared[id(item)] = item
+            return "shared", id(item)
+
+        data = pickle_for_worker(context, reference_to)
+        return unpickle_on_worker(data, self._resources.backend, lambda _kind, key: shared[key])
 
 
 def machine_workers(resources: Resources) -> Workers:
