@@ -1,4 +1,9 @@
-"""A GGUF model as the float tensors of the checkpoint that it was made from."""
+"""Read a GGUF model back as the float tensors of the checkpoint that it was made from.
+
+`decode` turns a tensor's blocks into floats. `layout_in` finds the layout that the file follows, and `GgufTensors`
+applies that layout in reverse. `read_beside` joins these steps for a file whose source is at hand, and `standalone.py`
+does so for a file alone.
+"""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +22,7 @@ from bitwright.formats.gguf.checkout import NoConverterError, find_checkout
 from bitwright.formats.gguf.container import GgufModel, GgufTensor
 from bitwright.formats.gguf.convert.builtin import ARCHITECTURES, named_layout
 from bitwright.formats.gguf.convert.layout import Layout, Place
-from bitwright.formats.gguf.convert.lazy import can_undo, filled, undo
+from bitwright.formats.gguf.convert.lazy import can_undo, undo
 from bitwright.formats.gguf.convert.run import ConverterError, ConverterRequest
 from bitwright.formats.gguf.convert.trace import Tracer
 from bitwright.model.graph.roles import TOWERS, Role
@@ -28,38 +33,56 @@ from bitwright.model.weights.weight import Weight
 from bitwright.store.header import TensorInfo
 from bitwright.store.tensors import TORCH_DTYPES
 
+#: Even one bit leaves a matrix with a smaller relative error than this.
+_UNRELATED = 0.95
+#: About so many elements of a matrix are compared with the source.
+_SAMPLE_ELEMENTS = 1 << 20
+_HEAD = "output.weight"
+#: The bits of a code in the types that the gguf package cannot decode.
+_CODE_BITS = {"Q1_0": 1, "Q2_0": 2}
+
 
 def read_rows(model: GgufModel, name: str, rows: range | None = None) -> Tensor:
-    """Uint8 [rows, bytes per row]. All axes but the last count as rows."""
+    """Return a tensor's packed rows as uint8 [rows, bytes per row]. All axes but the last count as rows."""
     tensor = model.tensors[name]
     height = math.prod(tensor.shape[:-1])
-    rows, size = range(height) if rows is None else rows, tensor.nbytes // height
-    span = model.store.read_range(tensor.file, tensor.start + rows.start * size, len(rows) * size)
-    return torch.frombuffer(bytearray(span.data if span else b""), dtype=torch.uint8).view(len(rows), size)
+    row_bytes = tensor.nbytes // height
+    if rows is None:
+        rows = range(height)
+    span = model.store.read_range(tensor.file, tensor.start + rows.start * row_bytes, len(rows) * row_bytes)
+    return torch.frombuffer(bytearray(span.data if span else b""), dtype=torch.uint8).view(len(rows), row_bytes)
 
 
 def decode(model: GgufModel, name: str, rows: range | None = None) -> Tensor:
-    """Float32 [rows, columns]. NaN becomes infinity, since readers take NaN for what a file lacks."""
-    kind, data = model.tensors[name].kind, read_rows(model, name, rows)
+    """Return a tensor's rows as float32 [rows, columns].
+
+    NaN becomes infinity, since `GgufTensors` takes NaN for an element that the file lacks.
+    """
+    kind = model.tensors[name].kind
+    data = read_rows(model, name, rows)
     if kind in TORCH_DTYPES:
         values = data.view(TORCH_DTYPES[kind]).float()
-    elif kind in ("Q1_0", "Q2_0"):
-        blocks, bits = data.view(-1, 18), int(kind[1])
-        codes = (
-            (blocks[:, 2:, None] >> torch.arange(0, 8, bits, dtype=torch.uint8) & (1 << bits) - 1).flatten(1).float()
-        )
-        values = (blocks[:, :2].contiguous().view(torch.float16) * (codes * (2 // bits) - 1)).view(len(data), -1)
+    elif kind in _CODE_BITS:
+        values = _decode_low_bits(data, _CODE_BITS[kind])
     else:
         try:
             values = torch.from_numpy(np.array(dequantize(data.numpy(), GGMLQuantizationType[kind])))
         except NotImplementedError as error:
             raise BitwrightError(f"{name} is of type {kind}, which cannot be decoded. Use another file.") from error
-    return values.nan_to_num_(torch.inf, torch.inf, -torch.inf)
+    return values.nan_to_num_(nan=torch.inf, posinf=torch.inf, neginf=-torch.inf)
 
 
-_UNRELATED = 0.95  # even one bit leaves a matrix closer to its source than this
-_SAMPLE_ELEMENTS = 1 << 20
-_HEAD = "output.weight"
+def _decode_low_bits(data: Tensor, bits: int) -> Tensor:
+    """Decode rows of Q1_0, where w = d (2q − 1), or of Q2_0, where w = d (q − 1).
+
+    A block is a float16 d and 16 bytes of codes q, with the first code of each byte in its lowest bits.
+    """
+    blocks = data.view(-1, 18)
+    d = blocks[:, :2].contiguous().view(torch.float16)
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8)
+    mask = (1 << bits) - 1
+    q = ((blocks[:, 2:, None] >> shifts) & mask).flatten(1).float()
+    return (d * (q * (2 // bits) - 1)).view(len(data), -1)
 
 
 class UnrelatedError(BitwrightError):
@@ -67,42 +90,53 @@ class UnrelatedError(BitwrightError):
 
 
 def on_disk(model: GgufModel) -> GgufModel:
+    """Return the model with all its parts on the local disk, and refuse one whose download is unfinished."""
     if unfinished := [*model.missing, *model.truncated]:
         raise BitwrightError(f"{unfinished[0]} is missing or cut short. The download is unfinished: fetch it again.")
     return replace(model, store=model.store.on_disk(list(model.parts)))
 
 
 def layout_in(model: GgufModel, inventory: Inventory, llama_cpp: str | None) -> Layout:
-    """Converters have written a family in several ways. Each weight is taken by the first that the file follows."""
+    """Return the layout that a file follows.
+
+    Converters have written a family in several ways. Each weight is read by the first candidate that fits the file.
+    """
     layout = Layout(model.architecture, {})
-    for way in _ways(model, inventory, llama_cpp):
-        found, taken = way.fitted(model.tensors), {*layout.places, *layout.computed}
-        old = {place.stored.name for name in taken for place in found.places.get(name, ())}
-        old |= {stored.name for name in taken for stored in found.computed.get(name, ())}
-        layout = Layout(model.architecture, {n: s for n, s in found.tensors.items() if n not in old} | layout.tensors)
+    for candidate in _candidate_layouts(model, inventory, llama_cpp):
+        fitting = candidate.fitted(model.tensors)
+        redundant: set[str] = set()
+        for name in {*layout.places, *layout.computed}:
+            redundant.update(place.stored.name for place in fitting.places.get(name, ()))
+            redundant.update(stored.name for stored in fitting.computed.get(name, ()))
+        added = {name: stored for name, stored in fitting.tensors.items() if name not in redundant}
+        layout = Layout(model.architecture, added | layout.tensors)
         if all(layout.holds(name) for name, weight in inventory.weights.items() if weight.quantizable):
             break
     return layout
 
 
-def _ways(model: GgufModel, inventory: Inventory, llama_cpp: str | None) -> Iterator[Layout]:
+def _candidate_layouts(model: GgufModel, inventory: Inventory, llama_cpp: str | None) -> Iterator[Layout]:
+    """Yield the layouts that a file may follow. The converter is fetched and run only once its layouts are needed."""
     named = named_layout(inventory, model.architecture)
     if inventory.graph.model_type in ARCHITECTURES:
         yield named
-    with suppress(NoConverterError, ConverterError):  # names alone fit many families, and values are checked
+    # The converter may be missing or fail, since names alone fit many families, and the values are checked later.
+    with suppress(NoConverterError, ConverterError):
         tracer = Tracer(inventory, find_checkout(llama_cpp))
-        yield (first := tracer.trace(ConverterRequest())).layout
+        unmerged = tracer.trace(ConverterRequest())
+        yield unmerged.layout
         for fusions in ((), ("fuse_gate_up_exps", "fuse_qkv")):
-            yield tracer.trace(ConverterRequest(merges=True, fusions=fusions), first.spelling).layout
+            yield tracer.trace(ConverterRequest(merges=True, fusions=fusions), unmerged.spelling).layout
     yield named
 
 
 def read_beside(
     model: GgufModel, source: Weights, llama_cpp: str | None = None, *, towers: bool = False, is_ours: bool = False
 ) -> "GgufTensors":
-    """With `towers`, those of the source stand in for an mmproj file.
+    """Open a file as the tensors of its `source`, or raise `UnrelatedError` if it was made from another model.
 
-    A file that `is_ours` was just made from this source, so it is read however far its values are from the source's.
+    With `towers`, those of the source stand in for an mmproj file. A file that `is_ours` was just made from this
+    source, so it is read however far its values are from the source's.
     """
     inventory = with_head_of(model, source.inventory)
     layout = layout_in(model, inventory, llama_cpp)
@@ -110,26 +144,41 @@ def read_beside(
 
 
 def with_head_of(model: GgufModel, inventory: Inventory) -> Inventory:
-    """A file may have a head of its own, though its source is tied."""
+    """Return the inventory, untied if the file has a head of its own although the source's is its embedding."""
     if not inventory.tied or _HEAD not in model.tensors:
         return inventory
-    weights = {name: TensorInfo(w.dtype, w.shape) for name, w in inventory.weights.items() if w.role not in TOWERS}
+    tensors = {
+        name: TensorInfo(weight.dtype, weight.shape)
+        for name, weight in inventory.weights.items()
+        if weight.role not in TOWERS
+    }
+    tensors[inventory.graph.head] = tensors[inventory.graph.embedding]
     config: dict[str, Any] = inventory.config | {"tie_word_embeddings": False}
     if config.get("text_config"):
         config["text_config"] = {**config["text_config"], "tie_word_embeddings": False}
-    return take_inventory(config, weights | {inventory.graph.head: weights[inventory.graph.embedding]})
+    return take_inventory(config, tensors)
 
 
 class GgufTensors:
-    """What the file lacks is taken from the source, if there is one: rows that no token has, and unused tensors."""
+    """This presents a GGUF model under the names and in the shapes of an inventory's weights.
+
+    What the file lacks is taken from the source, or is zero without one: rows that no token has, and unused tensors.
+    """
 
     def __init__(
         self, model: GgufModel, inventory: Inventory, layout: Layout, source: Weights | None, *, towers: bool = False
     ) -> None:
-        self._model, self._layout, self._source, self._inventory = on_disk(model), layout, source, inventory
-        self._weights = {name: w for name, w in inventory.weights.items() if w.role not in (*TOWERS, Role.MTP)}
+        self._model = on_disk(model)
+        self._layout = layout
+        self._source = source
+        self._inventory = inventory
+        self._weights = {
+            name: weight for name, weight in inventory.weights.items() if weight.role not in (*TOWERS, Role.MTP)
+        }
         if towers and source:
-            self._weights |= {name: w for name, w in source.inventory.weights.items() if w.role in TOWERS}
+            self._weights |= {
+                name: weight for name, weight in source.inventory.weights.items() if weight.role in TOWERS
+            }
         self.config = inventory.config
         self.tensors = {
             name: TensorInfo("F32" if "F" in weight.dtype else weight.dtype, weight.shape)
@@ -137,89 +186,124 @@ class GgufTensors:
         }
 
     def load(self, name: str, part: slice = slice(None)) -> Tensor:
+        """Return a weight, or a slice of its first axis, in float32 or, for integers, in int64."""
         weight = self._weights[name]
         first, last, _ = part.indices(weight.shape[0] if weight.shape else 1)
+        # NaN marks the elements that no tensor has given yet.
         values = torch.full((last - first, *weight.shape[1:]), torch.nan)
         for place in self._layout.places.get(name, ()):
-            self._restore(weight, place, values, first)
+            self._restore_rows(weight, place, values, first)
         for stored in self._layout.computed.get(name, ()):
             decoded = self._decode(stored.name).view(stored.shape)
-            if (known := undo(stored.node, decoded, name)) is not None:
-                values = torch.where(values.isnan(), known.reshape(-1, *weight.shape[1:])[first:last], values)
-        values = values if weight.shape else values[0]
+            recovered = undo(stored.node, decoded, name)
+            if recovered is not None:
+                values = torch.where(values.isnan(), recovered.reshape(-1, *weight.shape[1:])[first:last], values)
+        if not weight.shape:
+            values = values[0]
         if values.isnan().any():
-            values = filled(values, self._original(weight, part))  # type: ignore[assignment]
+            original = self._original(weight, part)
+            values = torch.where(values.isnan(), original, values)
         return values if self.tensors[name].dtype == "F32" else values.long()
 
-    def _restore(self, weight: Weight, place: Place, values: Tensor, first: int) -> None:
-        """Into `values`, which is the weight from `first` on."""
-        part, name, start = place.part, place.stored.name, place.first
+    def _restore_rows(self, weight: Weight, place: Place, values: Tensor, first: int) -> None:
+        """Decode the rows at one place into `values`, which stands for `weight[first : first + len(values)]`."""
+        part = place.part
+        name = place.stored.name
+        last = first + len(values)
+        in_part = slice(place.first, place.first + len(part.rows))
         if weight.stacked:
+            # The first axis counts experts, and each expert has its rows of every part.
             height = place.stored.shape[1]
-            experts = self._decode(name, range(first * height, (first + len(values)) * height))
-            rows, found = part.index, experts.unflatten(0, (-1, height))[:, start : start + len(part.rows)]
+            experts = self._decode(name, range(first * height, last * height)).unflatten(0, (-1, height))
+            rows = part.index
+            decoded = experts[:, in_part]
         elif isinstance(part.rows, range):
-            low, high = max(first, part.rows.start), min(first + len(values), part.rows.stop)
+            # The rows are consecutive, so only those that are asked for are read.
+            low = max(first, part.rows.start)
+            high = min(last, part.rows.stop)
             if low >= high:
                 return
-            start -= part.rows.start
-            rows, found = slice(low - first, high - first), self._decode(name, range(start + low, start + high))
+            offset = place.first - part.rows.start
+            rows = slice(low - first, high - first)
+            decoded = self._decode(name, range(offset + low, offset + high))
         else:
-            rows = torch.from_numpy(part.rows) - first
-            wanted = (rows >= 0) & (rows < len(values))
-            rows, found = rows[wanted], self._decode(name, range(start, start + len(rows)))[wanted]
-        found = found if part.columns is None else found[..., part.columns.argsort()]
-        values[..., rows, :] = found if part.factor == 1 else found / part.factor
+            all_rows = torch.from_numpy(part.rows) - first
+            wanted = (all_rows >= 0) & (all_rows < len(values))
+            rows = all_rows[wanted]
+            decoded = self._decode(name, range(in_part.start, in_part.stop))[wanted]
+        if part.columns is not None:
+            decoded = decoded[..., part.columns.argsort()]
+        values[..., rows, :] = decoded if part.factor == 1 else decoded / part.factor
 
     def _decode(self, name: str, rows: range | None = None) -> Tensor:
-        """Some types have a scale for each matrix, in a tensor of its own."""
-        values, scale = decode(self._model, name, rows), f"{name.removesuffix('.weight')}.scale"
-        if scale in self._model.tensors and scale not in self._layout.tensors:
-            scales, height = decode(self._model, scale).flatten(), math.prod(self._model.tensors[name].shape[:-1])
+        """Decode rows, with the scale for each matrix that some types keep in a tensor of its own."""
+        tensor = self._model.tensors[name]
+        values = decode(self._model, name, rows)
+        scale_name = f"{name.removesuffix('.weight')}.scale"
+        if scale_name in self._model.tensors and scale_name not in self._layout.tensors:
+            scales = decode(self._model, scale_name).flatten()
+            height = math.prod(tensor.shape[:-1])
             first = rows.start if rows else 0
-            values = values * scales[torch.arange(first, first + len(values)) * len(scales) // height, None]
+            matrix_of_row = torch.arange(first, first + len(values)) * len(scales) // height
+            values = values * scales[matrix_of_row, None]
         if not values.isfinite().all():
-            file = self._model.tensors[name].file
-            raise NotFiniteError(f"{name} holds NaN or infinity. {file} is damaged: fetch it or make it again.")
+            raise NotFiniteError(f"{name} holds NaN or infinity. {tensor.file} is damaged: fetch it or make it again.")
         return values
 
-    def lacking(self) -> list[str]:
-        """The weights that the model needs and the file does not give."""
+    def _original(self, weight: Weight, part: slice) -> Tensor:
+        """Return the source's values, or zero without a source. A tied source gives its embedding for the head."""
+        if not self._source:
+            return torch.zeros(())
+        weights = self._source.inventory.weights
+        in_source = weights.get(weight.name) or weights[self._inventory.graph.embedding]
+        return self._source.load(in_source, part).float()
 
-        def given(name: str) -> bool:
+    def lacking(self) -> list[str]:
+        """Return the weights that the model needs and the file does not give."""
+
+        def is_given(name: str) -> bool:
             computed = self._layout.computed.get(name, ())
             return name in self._layout.places or any(can_undo(stored.node) for stored in computed)
 
         used = self._inventory.graph.used
-        return [name for name, weight in self._weights.items() if used.intersection(weight.fills) and not given(name)]
-
-    def _original(self, weight: Weight, part: slice) -> Tensor:
-        if not self._source:
-            return torch.zeros(())
-        weights, graph = self._source.inventory.weights, self._inventory.graph
-        return self._source.load(weights.get(weight.name) or weights[graph.embedding], part).float()
+        needed = (name for name, weight in self._weights.items() if used.intersection(weight.fills))
+        return [name for name in needed if not is_given(name)]
 
     def distance(self, weight: Weight) -> float:
-        """‖stored − source‖ / ‖source‖, over some later rows: two orders of heads may agree in the first."""
-        part = weight.runs(_SAMPLE_ELEMENTS)[len(weight.runs(_SAMPLE_ELEMENTS)) * 3 // 4]
+        """Return ‖stored − source‖ / ‖source‖ over some later rows. Two orders of heads may agree in the first ones."""
+        slices = weight.runs(_SAMPLE_ELEMENTS)
+        part = slices[len(slices) * 3 // 4]
         expected = self._original(weight, part)
         return float((self.load(weight.name, part) - expected).norm() / expected.norm().clamp_min(1e-30))
 
     def check_related(self, *, compare_values: bool = True) -> "GgufTensors":
-        """One matrix of each kind, since a layout that is misread would pass for a large loss."""
-        matrices = [weight for weight in self._weights.values() if weight.quantizable]
-        lacking = [weight for weight in matrices if not self._layout.holds(weight.name) and not self._is_split(weight)]
-        kinds = {(weight.role, weight.part): weight for weight in matrices if compare_values}.values()
-        if odd := next(iter(lacking), None) or next((w for w in kinds if not self.distance(w) <= _UNRELATED), None):
+        """Raise `UnrelatedError` unless the file has the source's matrices. A misread layout would pass for a loss."""
+        if unrelated := self._first_unrelated(compare_values):
             raise UnrelatedError(
-                f"{next(iter(self._model.parts))} does not hold {odd.name} as the source does. Name the model that it "
-                f"was made from; if this is it, name a llama.cpp that converts {self._model.architecture!r} with "
-                "--llama-cpp."
+                f"{next(iter(self._model.parts))} does not hold {unrelated.name} as the source does. Name the model "
+                f"that it was made from; if this is it, name a llama.cpp that converts {self._model.architecture!r} "
+                "with --llama-cpp."
             )
         return self
 
-    def _is_split(self, weight: Weight) -> bool:
-        """Without the converter, latent attention's two halves are taken from the source, if they are in float."""
+    def _first_unrelated(self, compare_values: bool) -> Weight | None:
+        """Return a matrix that the file lacks, or else one that is far from the source's."""
+        matrices = [weight for weight in self._weights.values() if weight.quantizable]
+        for weight in matrices:
+            if not self._layout.holds(weight.name) and not self._is_split_in_float(weight):
+                return weight
+        if compare_values:
+            one_of_each_kind = {(weight.role, weight.part): weight for weight in matrices}
+            for weight in one_of_each_kind.values():
+                if not self.distance(weight) <= _UNRELATED:  # A distance of NaN fails too.
+                    return weight
+        return None
+
+    def _is_split_in_float(self, weight: Weight) -> bool:
+        """Tell whether the file has latent attention's `kv_b_proj` as two halves in float.
+
+        Only the converter knows how to join them, so without it the source's values stand in.
+        """
         halves = [tensor for name, tensor in self._model.tensors.items() if "_k_b." in name or "_v_b." in name]
         return weight.part == "kv_b_proj" and bool(halves) and all(map(_is_float, halves))
 
