@@ -1,4 +1,7 @@
-"""The config.json of a GGUF that has none: kept in its metadata, or rebuilt from that."""
+"""Give a GGUF the config.json that Transformers needs.
+
+Bitwright's own files keep theirs in the metadata. For another tool's file, it is rebuilt from llama.cpp's keys.
+"""
 
 import json
 import math
@@ -11,11 +14,11 @@ from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.read import decode
 from bitwright.model.graph.meta_model import Config, architecture_of
 
-#: Where Bitwright's own files keep it.
+#: Bitwright's own files keep their config under this key.
 CONFIG_KEY = "bitwright.config"
 
 _SIGMOID = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
-#: Per architecture: its model type, and the settings that llama.cpp takes for granted.
+#: Each architecture has a model type in Transformers, and the settings that llama.cpp takes for granted.
 FAMILIES: dict[str, tuple[str, Config]] = {
     **{name: (name, {}) for name in ("llama", "qwen2", "qwen3", "phi3", "gemma", "gemma2", "granite", "granitemoe")},
     **{name: (name, {}) for name in ("olmo2", "olmoe", "smollm3", "starcoder2", "glm4", "lfm2", "exaone4")},
@@ -33,7 +36,7 @@ FAMILIES: dict[str, tuple[str, Config]] = {
     "lfm2moe": ("lfm2_moe", {}),
     "minimax-m2": ("minimax_m2", {}),
 }
-#: Per key of the metadata, the settings that it gives, of those that a model type has.
+#: Each key of the metadata gives these settings, as far as a model type has them.
 _SETTINGS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -70,7 +73,7 @@ _SETTINGS = {
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
 }
-#: Settings that show in whether a file has a tensor.
+#: Each of these settings is true if the file has a tensor whose name ends so.
 _SHOWN = {
     "attention_bias": "attn_q.bias",
     "mlp_bias": "ffn_up.bias",
@@ -78,116 +81,192 @@ _SHOWN = {
     "use_expert_bias": "exp_probs_b.bias",
     "enable_moe_block": "ffn_gate_inp.weight",
 }
+#: A block that has one of these tensors is a layer of that type.
 _RECURRENT = {"ssm_conv1d.weight": "linear_attention", "shortconv.conv.weight": "conv"}
+#: Each rotary setting of Transformers, and its key under `rope.scaling`.
+_SCALING_KEYS = {
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
+    "truncate": "yarn_truncate",
+    "factor": "factor",
+    "original_max_position_embeddings": "original_context_length",
+}
 
 
 def kept_config(config: Config) -> str:
+    """Return the JSON that a file keeps under `CONFIG_KEY`, which has only the settings of the architecture."""
     return json.dumps(architecture_of(config))
 
 
 def rebuilt_config(model: GgufModel) -> Config:
-    """A guess, to be held to the file by converting it back."""
+    """Guess a config from a file's metadata and tensor names. The caller should check it by converting it back."""
     if model.architecture not in FAMILIES:
         raise BitwrightError(f"Bitwright cannot rebuild the settings of a {model.architecture!r} model")
-    kind, config = FAMILIES[model.architecture]
-    kind = "mixtral" if kind == "llama" and model.get(".expert_count") else kind
-    has, layers = CONFIG_MAPPING[kind].__dataclass_fields__, model.get(".block_count")
+    model_type, assumed = FAMILIES[model.architecture]
+    if model_type == "llama" and model.get(".expert_count"):
+        model_type = "mixtral"
+    layers = model.get(".block_count")
     layers -= model.get(".nextn_predict_layers") or 0
-    config = config | {"model_type": kind, "num_hidden_layers": layers, "num_key_value_heads": None}
-    for key, names in _SETTINGS.items():
-        if (value := model.get(f".{key}")) is not None:
-            value = next(filter(None, value)) if isinstance(value, list) else value
-            config |= {name: _tidy(value) for name in names.split() if name in has}
-    config |= {key: any(name.endswith(end) for name in model.tensors) for key, end in _SHOWN.items() if key in has}
+
+    config: Config = assumed | {"model_type": model_type, "num_hidden_layers": layers, "num_key_value_heads": None}
+    config |= _stated_settings(model, model_type)
     config["num_key_value_heads"] = config["num_key_value_heads"] or config["num_attention_heads"]
-    config["vocab_size"], config["tie_word_embeddings"] = (
-        model.tensors["token_embd.weight"].shape[0],
-        "output.weight" not in model.tensors,
-    )
-    for key, name in (("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
-        config[f"{key}_token_id"] = model.get(f"tokenizer.ggml.{name}_token_id")
+    config["vocab_size"] = model.tensors["token_embd.weight"].shape[0]
+    config["tie_word_embeddings"] = "output.weight" not in model.tensors
+    config["bos_token_id"] = model.get("tokenizer.ggml.bos_token_id")
+    config["eos_token_id"] = model.get("tokenizer.ggml.eos_token_id")
+    config["pad_token_id"] = model.get("tokenizer.ggml.padding_token_id")
     config["head_dim"] = model.get(".attention.key_length") or config["hidden_size"] // config["num_attention_heads"]
     config["rope_parameters"] = _rope(model, config["head_dim"])
-    kinds = [[kind for end, kind in _RECURRENT.items() if f"blk.{i}.{end}" in model.tensors] for i in range(layers)]
-    if any(kinds):
-        config["layer_types"] = [own[0] if own else "full_attention" for own in kinds]
-    elif isinstance(pattern := model.get(".attention.sliding_window_pattern"), list):
-        config["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
-    return config | _of_family(model, config)
+    layer_types = _layer_types(model, layers)
+    if layer_types is not None:
+        config["layer_types"] = layer_types
+    return config | _family_settings(model, config)
 
 
-def _of_family(model: GgufModel, config: Config) -> Config:
-    kind, rope, head = config["model_type"], config["rope_parameters"], config["head_dim"]
-    own: Config = {}
-    if inner := model.get(".ssm.inner_size"):
-        own["linear_value_head_dim"] = inner // config["linear_num_value_heads"]
-    if kind.startswith("lfm2"):
-        own["block_auto_adjust_ff_dim"] = False
-    if kind == "phi3":
-        own["sliding_window"] = config.get("sliding_window") or None
-        own["original_max_position_embeddings"] = model.get(".rope.scaling.original_context_length")
-    if kind == "ministral3":
-        own["rope_parameters"] = rope | {"llama_4_scaling_beta": model.get(".attention.temperature_scale") or 0.0}
-        own["rope_parameters"].setdefault("original_max_position_embeddings", config["max_position_embeddings"])
-    if kind == "deepseek_v3":
-        turning = model.get(".rope.dimension_count")
-        own |= {"qk_rope_head_dim": turning, "qk_nope_head_dim": model.get(".attention.key_length_mla") - turning}
-        own |= {"head_dim": turning, "num_key_value_heads": config["num_attention_heads"]}
-        own["rope_parameters"] = {key: value for key, value in rope.items() if key != "partial_rotary_factor"}
-    if kind in ("gemma2", "gemma3_text"):  # llama.cpp knows the 27B models by their depth
-        largest = config["num_hidden_layers"] == (46 if kind == "gemma2" else 62)
-        own["query_pre_attn_scalar"] = config["hidden_size"] // config["num_attention_heads"] if largest else head
-    if kind in ("gemma3_text", "gemma4_text"):
+def _stated_settings(model: GgufModel, model_type: str) -> Config:
+    """Return the settings that a key or the presence of a tensor gives directly."""
+    known = CONFIG_MAPPING[model_type].__dataclass_fields__
+    settings: Config = {}
+    for key, names in _SETTINGS.items():
+        value = model.get(f".{key}")
+        if value is None:
+            continue
+        if isinstance(value, list):  # There is one for each layer, which is zero where the layer has no use for it.
+            value = next(filter(None, value))
+        settings |= {name: _tidy(value) for name in names.split() if name in known}
+    for setting, ending in _SHOWN.items():
+        if setting in known:
+            settings[setting] = any(name.endswith(ending) for name in model.tensors)
+    return settings
+
+
+def _layer_types(model: GgufModel, layers: int) -> list[str] | None:
+    """Return the type of each layer, or None if the file shows neither recurrent layers nor a pattern of windows."""
+    types = []
+    for layer in range(layers):
+        recurrent = (kind for name, kind in _RECURRENT.items() if f"blk.{layer}.{name}" in model.tensors)
+        types.append(next(recurrent, "full_attention"))
+    if any(kind != "full_attention" for kind in types):
+        return types
+    pattern = model.get(".attention.sliding_window_pattern")
+    if isinstance(pattern, list):
+        return ["sliding_attention" if slides else "full_attention" for slides in pattern]
+    return None
+
+
+def _family_settings(model: GgufModel, config: Config) -> Config:
+    """Return the settings in which a family departs from `config`, which the common rules gave."""
+    model_type = config["model_type"]
+    rope = config["rope_parameters"]
+    settings: Config = {}
+    if inner_size := model.get(".ssm.inner_size"):
+        settings["linear_value_head_dim"] = inner_size // config["linear_num_value_heads"]
+    if model_type.startswith("lfm2"):
+        settings["block_auto_adjust_ff_dim"] = False
+    if model_type == "phi3":
+        settings["sliding_window"] = config.get("sliding_window") or None
+        settings["original_max_position_embeddings"] = model.get(".rope.scaling.original_context_length")
+    if model_type == "ministral3":
+        settings["rope_parameters"] = rope | {"llama_4_scaling_beta": model.get(".attention.temperature_scale") or 0.0}
+        settings["rope_parameters"].setdefault("original_max_position_embeddings", config["max_position_embeddings"])
+    if model_type == "deepseek_v3":
+        rotary_dim = model.get(".rope.dimension_count")
+        settings["qk_rope_head_dim"] = rotary_dim
+        settings["qk_nope_head_dim"] = model.get(".attention.key_length_mla") - rotary_dim
+        settings["head_dim"] = rotary_dim
+        settings["num_key_value_heads"] = config["num_attention_heads"]
+        settings["rope_parameters"] = {key: value for key, value in rope.items() if key != "partial_rotary_factor"}
+    if model_type in ("gemma2", "gemma3_text"):
+        # The 27B models scale their queries otherwise, and llama.cpp knows them by their depth.
+        is_27b = config["num_hidden_layers"] == (46 if model_type == "gemma2" else 62)
+        scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
+        settings["query_pre_attn_scalar"] = scalar
+    if model_type in ("gemma3_text", "gemma4_text"):
         sliding = {"rope_type": "default", "rope_theta": model.get(".rope.freq_base_swa") or 10000.0}
-        own["rope_parameters"] = {"full_attention": rope, "sliding_attention": sliding}
-    if kind == "gemma4_text":
-        full, heads = config["layer_types"].index("full_attention"), model.get(".attention.head_count_kv")
-        own |= {"head_dim": model.get(".attention.key_length_swa"), "global_head_dim": head}
-        own |= {"vocab_size_per_layer_input": config["vocab_size"]}
-        own["use_double_wide_mlp"] = isinstance(model.get(".feed_forward_length"), list)
-        own["attention_k_eq_v"] = f"blk.{full}.attn_v.weight" not in model.tensors
-        own |= {"num_global_key_value_heads": heads[full]} if isinstance(heads, list) else {}
-    return own
+        settings["rope_parameters"] = {"full_attention": rope, "sliding_attention": sliding}
+    if model_type == "gemma4_text":
+        settings |= _gemma4_settings(model, config)
+    return settings
 
 
-def _rope(model: GgufModel, head: int) -> Config:
+def _gemma4_settings(model: GgufModel, config: Config) -> Config:
+    """Return the settings of Gemma 4, whose full and sliding layers have heads of different sizes and counts."""
+    full_layer = config["layer_types"].index("full_attention")
+    settings: Config = {
+        "head_dim": model.get(".attention.key_length_swa"),
+        "global_head_dim": config["head_dim"],
+        "vocab_size_per_layer_input": config["vocab_size"],
+        "use_double_wide_mlp": isinstance(model.get(".feed_forward_length"), list),
+        "attention_k_eq_v": f"blk.{full_layer}.attn_v.weight" not in model.tensors,
+    }
+    key_value_heads = model.get(".attention.head_count_kv")
+    if isinstance(key_value_heads, list):
+        settings["num_global_key_value_heads"] = key_value_heads[full_layer]
+    return settings
+
+
+def _rope(model: GgufModel, head_dim: int) -> Config:
+    """Return Transformers' `rope_parameters`, from a file's keys and its tensors of rotary divisors."""
+
     def scaling(key: str) -> Any:
         return _tidy(model.get(f".rope.scaling.{key}"))
 
-    theta, turning = model.get(".rope.freq_base") or 10000.0, model.get(".rope.dimension_count") or head
+    theta = model.get(".rope.freq_base") or 10000.0
     rope: Config = {"rope_type": "default", "rope_theta": _tidy(theta)}
-    rope |= {"partial_rotary_factor": turning / head} if turning != head else {}
+    rotary_dim = model.get(".rope.dimension_count") or head_dim
+    if rotary_dim != head_dim:
+        rope["partial_rotary_factor"] = rotary_dim / head_dim
     if sections := model.get(".rope.dimension_sections"):
-        rope |= {"mrope_section": sections[:3], "mrope_interleaved": True}
+        rope["mrope_section"] = sections[:3]
+        rope["mrope_interleaved"] = True
     if scaling("type") in ("linear", "yarn"):
-        keys = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow", "truncate": "yarn_truncate"}
-        keys |= {"factor": "factor", "original_max_position_embeddings": "original_context_length"}
-        rope |= {name: scaling(key) for name, key in keys.items() if scaling(key) is not None}
-        rope |= {"rope_type": scaling("type")}
-    if (logarithm := scaling("yarn_log_multiplier")) is not None:
-        rope |= dict.fromkeys(
-            ("mscale", "mscale_all_dim"), logarithm * (10 if model.architecture == "deepseek2" else 1)
-        )
+        rope |= {name: scaling(key) for name, key in _SCALING_KEYS.items() if scaling(key) is not None}
+        rope["rope_type"] = scaling("type")
+    log_multiplier = scaling("yarn_log_multiplier")
+    if log_multiplier is not None:
+        # DeepSeek's files hold a tenth of the setting.
+        mscale = log_multiplier * 10 if model.architecture == "deepseek2" else log_multiplier
+        rope["mscale"] = mscale
+        rope["mscale_all_dim"] = mscale
     if "rope_factors_long.weight" in model.tensors:
-        rope |= {f"{x}_factor": decode(model, f"rope_factors_{x}.weight")[0].tolist() for x in ("long", "short")}
-        rope |= {"rope_type": "longrope", "original_max_position_embeddings": scaling("original_context_length")}
+        rope["long_factor"] = decode(model, "rope_factors_long.weight")[0].tolist()
+        rope["short_factor"] = decode(model, "rope_factors_short.weight")[0].tolist()
+        rope["rope_type"] = "longrope"
+        rope["original_max_position_embeddings"] = scaling("original_context_length")
     if "rope_freqs.weight" in model.tensors:
-        rope |= _from_divisors(decode(model, "rope_freqs.weight")[0].tolist(), theta)
+        rope |= _rope_from_divisors(decode(model, "rope_freqs.weight")[0].tolist(), theta)
     return rope
 
 
-def _from_divisors(divisors: list[float], theta: float) -> Config:
-    """Either some pairs do not turn, or it is Llama 3's ramp, which has its usual ends."""
-    factor, pairs = _tidy(max(divisors)), len(divisors)
+def _rope_from_divisors(divisors: list[float], theta: float) -> Config:
+    """Return the rotary scaling that divides each pair's frequency by one of `divisors`.
+
+    Huge divisors mean that only some pairs rotate. Anything else is taken for Llama 3's ramp with its usual ends, 1
+    and 4. On that ramp, a pair of wavelength λ and divisor d gives the original context length:
+
+        L = λ (1 + 3 (factor / d − 1) / (factor − 1))
+    """
+    largest = max(divisors)
+    factor = _tidy(largest)
+    pairs = len(divisors)
     if factor > 1e20:
         return {"rope_type": "proportional", "partial_rotary_factor": divisors.count(1.0) / pairs}
-    waves = [2 * math.pi * theta ** (pair / pairs) for pair in range(pairs)]
-    ramp = [(wave, own) for wave, own in zip(waves, divisors, strict=True) if 1 < own < max(divisors)]
-    length = next((round(wave * (1 + 3 * (factor / own - 1) / (factor - 1))) for wave, own in ramp), 8192)
-    ends = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    return {"rope_type": "llama3", "factor": factor, "original_max_position_embeddings": length, **ends}
+    length = 8192
+    for pair, divisor in enumerate(divisors):
+        if 1 < divisor < largest:
+            wavelength = 2 * math.pi * theta ** (pair / pairs)
+            length = round(wavelength * (1 + 3 * (factor / divisor - 1) / (factor - 1)))
+            break
+    return {
+        "rope_type": "llama3",
+        "factor": factor,
+        "original_max_position_embeddings": length,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+    }
 
 
 def _tidy(value: Any) -> Any:
-    """Without the digits that float32 added."""
+    """Return a value without the digits that storing it in float32 added."""
     return float(f"{value:.7g}") if isinstance(value, float) else value

@@ -1,6 +1,8 @@
-"""The header of a GGUF file, or of each part of a split one, read by range and without trusting it.
+"""Read the header of a GGUF file, or of each part of a split one, by range and without trusting it.
 
-gguf's own reader needs a whole local file, and takes 12 s against 0.7 for a vocabulary of 150,000 tokens and merges.
+A file holds the magic "GGUF", a version, the counts of its tensors and keys, the keys with their values, an entry for
+each tensor, padding, and then the tensors' data. The gguf package's own reader needs a whole local file, and takes
+12 s against 0.7 for a vocabulary of 150,000 tokens and merges.
 """
 
 import hashlib
@@ -17,23 +19,50 @@ from gguf.constants import GGML_QUANT_SIZES
 from bitwright.errors import BitwrightError
 from bitwright.formats.gguf.drafter import drafter_files
 from bitwright.store.files import Store, is_inside
-from bitwright.store.header import MAX_HEADER_BYTES
-from bitwright.store.layout import MAX_SHARDS, MAX_TENSORS, Shard
+from bitwright.store.header import FLOAT_DTYPES, MAX_HEADER_BYTES, TensorInfo
+from bitwright.store.layout import MAX_SHARDS, MAX_TENSORS, Checkpoint, Shard
 from bitwright.store.locate import Location, is_url, open_file, open_store
 
 SUFFIX = ".gguf"
 
-_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
+#: GGUF's number for each type of scalar, and its code in `struct`.
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING = 8
+_ARRAY = 9
+_DEFAULT_ALIGNMENT = 32
+_MAX_RANK = 4
 #: By number: each type's name, and the weights and bytes of its blocks. The gguf package lacks the newest.
 _TYPES = {41: ("Q1_0", 128, 18), 42: ("Q2_0", 64, 18), 43: ("F8_E4M3", 1, 1)}
 _TYPES |= {int(kind): (kind.name, block, size) for kind, (block, size) in GGML_QUANT_SIZES.items()}
-_FIRST_READ = 1 << 20
+#: Each read takes this many bytes more than are needed so far.
+_READ_AHEAD = 1 << 20
+#: This matches the name of one part of a split model, and gives its stem and the number of parts.
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+#: This matches `owner/name[@revision]/file`, and gives the repository and the file.
 _HUB_FILE = re.compile(r"([\w.-]+/[\w.-]+(?:@[^/]+)?)/(.+)")
+
+#: Transformers' model types for the mixtures of experts whose routing the audit knows.
+_MODEL_TYPES = {
+    "deepseek2": "deepseek_v3",
+    "glm4moe": "glm4_moe",
+    "glm-dsa": "glm_moe_dsa",
+    "lfm2moe": "lfm2_moe",
+    "gpt-oss": "gpt_oss",
+    "minimax-m2": "minimax_m2",
+    "ernie4_5-moe": "ernie4_5_moe",
+}
+#: Each setting of a router in a config, and its key in the metadata.
+_ROUTING_SETTINGS = {
+    "n_routed_experts": ".expert_count",
+    "num_experts_per_tok": ".expert_used_count",
+    "n_group": ".expert_group_count",
+    "topk_group": ".expert_group_used_count",
+}
 
 
 class GgufTensor(NamedTuple):
+    """A tensor has a ggml type, a shape in PyTorch's order, and a range of bytes in one of the model's files."""
+
     kind: str
     shape: tuple[int, ...]
     file: str
@@ -42,6 +71,8 @@ class GgufTensor(NamedTuple):
 
 
 class Field(NamedTuple):
+    """A value of the metadata has GGUF's number for its type and, if it is an array, for the type of its items."""
+
     kind: int
     value: Any
     item_kind: int | None = None
@@ -49,41 +80,55 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True)
 class GgufModel:
+    """This holds the headers of all of a model's files. Its tensors' data stays in the store."""
+
     store: Store
     fields: dict[str, Field]
     tensors: dict[str, GgufTensor]
+    #: The files that were read, by name, and those of a split model that were not found.
     parts: dict[str, Shard]
     missing: list[str]
 
     @property
     def architecture(self) -> str:
+        """llama.cpp knows the model's family by this name."""
         return str(self.get("general.architecture"))
 
     @property
     def nbytes(self) -> int:
+        """The tensors take this many bytes, without headers and padding."""
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     @property
     def truncated(self) -> list[str]:
+        """These files are shorter than their headers say."""
         return [file for file, part in self.parts.items() if part.truncated]
 
     def get(self, key: str) -> Any:
-        """A key that starts with a dot is the architecture's own."""
+        """Return a value of the metadata, or None. A key that starts with a dot is under the architecture's name."""
         field = self.fields.get(f"{self.architecture}{key}" if key.startswith(".") else key)
         return field.value if field else None
 
 
 def open_either(location: Location) -> GgufModel | Store:
-    """A GGUF model, or the store of whatever else is there. A file is a path, a URL, or owner/name/file on the Hub."""
+    """Open the GGUF model at a location, or else return the store of whatever is there.
+
+    A location is a folder, a repository, or one file: a path, a URL, or owner/name/file on the Hub.
+    """
     text = os.fspath(location)
     local = Path(text).expanduser()
     if text.lower().endswith(SUFFIX) and not os.path.isdir(local):  # noqa: PTH112
-        on_hub = None if is_url(text) or os.path.isdir(local.parent) else _HUB_FILE.fullmatch(text)  # noqa: PTH112
-        return read_gguf(open_store(on_hub[1]), on_hub[2]) if on_hub else read_gguf(*open_file(text))
+        may_be_on_hub = not is_url(text) and not os.path.isdir(local.parent)  # noqa: PTH112
+        if may_be_on_hub and (on_hub := _HUB_FILE.fullmatch(text)):
+            repository, file = on_hub.groups()
+            return read_gguf(open_store(repository), file)
+        return read_gguf(*open_file(text))
+
     store = open_store(location)
     files = store.listing() or ()
-    apart = {*drafter_files(files), *(file for file in files if "mmproj" in file)}
-    models = {_PART.sub(r"\1", file): file for file in files if file.endswith(SUFFIX) and file not in apart}
+    companions = {*drafter_files(files), *(file for file in files if "mmproj" in file)}
+    # The parts of a split model count as one.
+    models = {_PART.sub(r"\1", file): file for file in files if file.endswith(SUFFIX) and file not in companions}
     if not models or any(file.endswith(".safetensors") for file in files):
         return store
     first = min(models.values())
@@ -93,12 +138,10 @@ def open_either(location: Location) -> GgufModel | Store:
 
 
 def read_gguf(store: Store, file: str) -> GgufModel:
-    split = _PART.fullmatch(file)
-    count = min(int(split[2]), MAX_SHARDS) if split else 1
-    files = [f"{split[1]}-{n:05d}-of-{split[2]}.gguf" for n in range(1, count + 1)] if split else [file]
-    model = GgufModel(store, {}, {}, {}, [])
-    for name in files:
-        first = store.read_range(name, 0, _FIRST_READ) if is_inside(name) else None
+    """Read the header of a file or, if it is one part of a split model, the headers of all the parts."""
+    model = GgufModel(store, fields={}, tensors={}, parts={}, missing=[])
+    for name in _part_names(file):
+        first = store.read_range(name, 0, _READ_AHEAD) if is_inside(name) else None
         if first is None:
             model.missing.append(name)
         else:
@@ -108,43 +151,84 @@ def read_gguf(store: Store, file: str) -> GgufModel:
     return model
 
 
+def _part_names(file: str) -> list[str]:
+    split = _PART.fullmatch(file)
+    if not split:
+        return [file]
+    stem, total = split.groups()
+    count = min(int(total), MAX_SHARDS)
+    return [f"{stem}-{number:05d}-of-{total}.gguf" for number in range(1, count + 1)]
+
+
+def as_checkpoint(model: GgufModel) -> Checkpoint:
+    """Present a model as a checkpoint, for the audit. A tensor that is not in float appears as a vector of bytes."""
+    config: dict[str, Any] = {setting: model.get(key) for setting, key in _ROUTING_SETTINGS.items()}
+    config["model_type"] = _MODEL_TYPES.get(model.architecture, model.architecture)
+    tensors = {}
+    for name, tensor in model.tensors.items():
+        if tensor.kind in FLOAT_DTYPES:
+            tensors[name] = TensorInfo(tensor.kind, tensor.shape, tensor.file, tensor.start)
+        else:
+            tensors[name] = TensorInfo("U8", (tensor.nbytes,), tensor.file, tensor.start)
+    return Checkpoint(model.store, config, None, dict(model.parts), model.missing, tensors, {})
+
+
 class _Parser:
+    """This reads one file's header into a model. It starts with the file's first bytes, and fetches more as needed."""
+
     def __init__(self, model: GgufModel, file: str, data: bytes, size: int) -> None:
-        self._model, self._file, self._data, self._size, self._position = model, file, bytearray(data), size, 0
+        self._model = model
+        self._file = file
+        self._data = bytearray(data)
+        self._size = size
+        self._position = 0
 
     def parse(self) -> None:
         if self._take(4) != b"GGUF" or self._number("I") not in (2, 3):
             raise self._damaged("it does not start as a little-endian GGUF of version 2 or 3")
-        tensors, keys = self._count(MAX_TENSORS), self._count(MAX_TENSORS)
-        fields = {self._string(): self._field() for _ in range(keys)}
-        listed = [self._tensor() for _ in range(tensors)]
-        alignment = fields.get("general.alignment", Field(4, 32)).value
+        tensor_count = self._count(MAX_TENSORS)
+        key_count = self._count(MAX_TENSORS)
+        fields = {self._string(): self._field() for _ in range(key_count)}
+        entries = [self._tensor() for _ in range(tensor_count)]
+
+        alignment = fields["general.alignment"].value if "general.alignment" in fields else _DEFAULT_ALIGNMENT
         if type(alignment) is not int or alignment < 1:
             raise self._damaged("its alignment is not a positive number")
-        end = start = -(-self._position // alignment) * alignment
-        for name, tensor in sorted(listed, key=lambda pair: pair[1].start):
-            if start + tensor.start < end or name in self._model.tensors:
+        data_start = self._position + -self._position % alignment
+        end = data_start
+        for name, tensor in sorted(entries, key=lambda entry: entry[1].start):
+            start = data_start + tensor.start
+            if start < end or name in self._model.tensors:
                 raise self._damaged(f"{name!r} overlaps another tensor, or appears twice")
-            self._model.tensors[name] = tensor._replace(start=start + tensor.start)
-            end = start + tensor.start + tensor.nbytes
-        self._model.fields.update(fields | self._model.fields)
+            self._model.tensors[name] = tensor._replace(start=start)
+            end = start + tensor.nbytes
+
+        # Where several parts have a key, the first one's value stands.
+        for key, field in fields.items():
+            self._model.fields.setdefault(key, field)
         digest = hashlib.sha256(self._data[: self._position]).hexdigest()
-        self._model.parts[self._file] = Shard(self._size, end if listed else 0, self._position, digest)
+        self._model.parts[self._file] = Shard(self._size, end if entries else 0, self._position, digest)
 
     def _tensor(self) -> tuple[str, GgufTensor]:
-        name, rank = self._string(), self._number("I")
-        shape = tuple(reversed([self._number("Q") for _ in range(min(rank, 4))]))
-        (kind, block, size), offset = _TYPES.get(self._number("I"), ("", 0, 0)), self._number("Q")
-        if not 1 <= rank <= 4 or not block or shape[-1] % block:
+        """Read a tensor's entry, whose start counts from the beginning of the data."""
+        name = self._string()
+        rank = self._number("I")
+        dimensions = [self._number("Q") for _ in range(min(rank, _MAX_RANK))]
+        shape = tuple(reversed(dimensions))
+        kind, block_weights, block_bytes = _TYPES.get(self._number("I"), ("", 0, 0))
+        offset = self._number("Q")
+        if not 1 <= rank <= _MAX_RANK or not block_weights or shape[-1] % block_weights:
             raise self._damaged(f"{name!r} has an unknown type, or a shape that does not fit it")
-        return name, GgufTensor(kind, shape, self._file, offset, math.prod(shape) // block * size)
+        nbytes = math.prod(shape) // block_weights * block_bytes
+        return name, GgufTensor(kind, shape, self._file, offset, nbytes)
 
     def _field(self) -> Field:
         kind = self._number("I")
         if kind != _ARRAY:
             return Field(kind, self._values(kind, 1)[0])
-        item = self._number("I")
-        return Field(kind, self._values(item, self._count(MAX_HEADER_BYTES // 8)), item)
+        item_kind = self._number("I")
+        count = self._count(MAX_HEADER_BYTES // 8)
+        return Field(kind, self._values(item_kind, count), item_kind)
 
     def _values(self, kind: int, count: int) -> list[Any]:
         if kind == _STRING:
@@ -167,14 +251,15 @@ class _Parser:
         return int.from_bytes(self._take(struct.calcsize(f"<{code}")), "little")
 
     def _take(self, count: int) -> bytearray:
-        start, self._position = self._position, self._position + count
+        start = self._position
+        self._position += count
         if self._position > len(self._data):
             if self._position > min(self._size, MAX_HEADER_BYTES):
                 raise self._damaged(f"it runs past the end of the file, or past {MAX_HEADER_BYTES:,} bytes")
-            more = self._model.store.read_range(
-                self._file, len(self._data), self._position - len(self._data) + _FIRST_READ
-            )
-            self._data += more.data if more else b""
+            lacking = self._position - len(self._data)
+            more = self._model.store.read_range(self._file, len(self._data), lacking + _READ_AHEAD)
+            if more:
+                self._data += more.data
         return self._data[start : self._position]
 
     def _damaged(self, fault: str) -> BitwrightError:

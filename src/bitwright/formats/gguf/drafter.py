@@ -1,4 +1,7 @@
-"""The file of a multi-token-prediction block that would stop a runtime from loading the model's own file."""
+"""A multi-token-prediction block that would stop a runtime from loading the model goes to a file of its own.
+
+That file is the drafter, with which llama.cpp decodes speculatively.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -25,19 +28,29 @@ def _stem(name: str) -> str:
 
 def drafting_tensors(names: Collection[str], layers: int) -> set[str]:
     """Return the tensors of the blocks that follow a model's own `layers`."""
-    return {name for name in names if (block := re.match(r"blk\.(\d+)\.", name)) and int(block[1]) >= layers}
+    drafting = set()
+    for name in names:
+        block = re.match(r"blk\.(\d+)\.", name)
+        if block and int(block[1]) >= layers:
+            drafting.add(name)
+    return drafting
 
 
 def without_drafter(architecture: str, metadata: Mapping[str, Any]) -> dict[str, Any]:
     """Return the metadata of the same model without its multi-token-prediction blocks."""
-    count_key, drafting_key = (f"{architecture}.{key}" for key in ("block_count", "nextn_predict_layers"))
+    count_key = f"{architecture}.block_count"
+    drafting_key = f"{architecture}.nextn_predict_layers"
     if not metadata.get(drafting_key):
         return dict(metadata)
     blocks = metadata[count_key]
     layers = blocks - metadata[drafting_key]
 
-    def shortened(key: str, value: Any) -> Any:
-        per_block = key.startswith(f"{architecture}.") and not key.endswith("sections")
-        return value[:layers] if per_block and isinstance(value, list) and len(value) == blocks else value
-
-    return {key: shortened(key, value) for key, value in metadata.items() if key != drafting_key} | {count_key: layers}
+    kept = dict(metadata)
+    del kept[drafting_key]
+    kept[count_key] = layers
+    for key, value in metadata.items():
+        # A list of rotary sections may have as many entries as there are blocks by chance.
+        is_setting = key.startswith(f"{architecture}.") and not key.endswith("sections")
+        if is_setting and isinstance(value, list) and len(value) == blocks:
+            kept[key] = value[:layers]
+    return kept

@@ -1,4 +1,4 @@
-"""Where llama.cpp holds a matrix's inputs in float16, whose largest value is 65,504."""
+"""Tell where a matrix's inputs overflow in llama.cpp, which holds some values in float16, with a limit of 65,504."""
 
 import torch
 

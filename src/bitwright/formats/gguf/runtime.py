@@ -15,8 +15,8 @@ from torch import Tensor
 
 from bitwright.formats.base import Format
 from bitwright.formats.gguf.container import read_gguf
+from bitwright.formats.gguf.positions import run_settings
 from bitwright.formats.gguf.releases import is_too_old
-from bitwright.formats.gguf.running import run_settings
 from bitwright.formats.options import Options
 from bitwright.formats.runtime import TOKENS, RejectedError, Runtime, UntriedError, run_program
 from bitwright.model.weights.inventory import Inventory

@@ -1,4 +1,4 @@
-"""A GGUF model without the checkpoint that it was made from."""
+"""Read a GGUF model without the checkpoint that it was made from, and rebuild its tokenizer for Transformers."""
 
 import math
 from collections.abc import Mapping
@@ -38,28 +38,36 @@ _UNREAD = (".scale", "_scale", "rope_freqs.weight", "rope_factors_long.weight", 
 
 
 class _GgufToRead(Gguf):
-    """It describes a file that will run in Transformers, so llama.cpp's limits on positions do not matter."""
+    """This describes a file that will run in Transformers, so llama.cpp's limits on positions do not matter."""
 
     def _check_positions(self, metadata: Mapping[str, Any]) -> None:
         pass
 
 
 def read_alone(model: GgufModel, llama_cpp: str | None) -> GgufTensors:
-    """Its settings are those that it keeps, those of a config.json beside it, or else rebuilt from its metadata."""
-    kept, file = model.get(CONFIG_KEY), next(iter(model.parts))
+    """Open a file as the tensors of a Transformers model, or refuse it if any cannot be recovered.
+
+    The config is the one that the file keeps, or a config.json beside it, or else one rebuilt from its metadata. The
+    last two are checked against the metadata.
+    """
+    file = next(iter(model.parts))
+    kept = model.get(CONFIG_KEY)
     stated = kept.encode() if isinstance(kept, str) else model.store.read(str(Path(file).with_name(CONFIG)))
     try:
-        inventory = _inventory(parse_json_object(stated, CONFIG) if stated else rebuilt_config(model))
+        config = parse_json_object(stated, CONFIG) if stated else rebuilt_config(model)
+        inventory = _inventory(config)
     except (BitwrightError, *MODEL_ERRORS) as error:
         raise _unreadable(model, first_line(error)) from error
     inventory = with_head_of(model, inventory)
     if inventory.graph.model_type not in ARCHITECTURES:
+        # `layout_in` would do without the converter, but with no source to fill the gaps its absence is an error.
         find_checkout(llama_cpp)
     layout = layout_in(model, inventory, llama_cpp)
-    blocks = range(inventory.layers, model.get(".block_count") or 0)
-    unread = [name for name in model.tensors if name not in layout.tensors and not name.endswith(_UNREAD)]
-    if unread := [name for name in unread if not name.startswith(tuple(f"blk.{layer}." for layer in blocks))]:
-        raise _unreadable(model, f"the settings leave no place for {unread[0]}")
+
+    mtp_blocks = tuple(f"blk.{layer}." for layer in range(inventory.layers, model.get(".block_count") or 0))
+    for name in model.tensors:
+        if name not in layout.tensors and not name.endswith(_UNREAD) and not name.startswith(mtp_blocks):
+            raise _unreadable(model, f"the settings leave no place for {name}")
     if not kept:
         _check_settings(model, _GgufToRead(inventory, Options(llama_cpp=llama_cpp)))
     tensors = GgufTensors(model, inventory, layout, None)
@@ -78,26 +86,29 @@ def _unreadable(model: GgufModel, reason: str) -> BitwrightError:
 
 
 def _inventory(config: Config) -> Inventory:
-    """Of the language model, as Transformers would save it."""
-    graph, model = graph_of(config), build_meta_model(config)
-    values = {name: own.to("meta") for name, own in model.state_dict().items() if name not in graph.ties}
-    saved = revert_weight_conversion(model, values)
-    tensors = {name: TensorInfo(DTYPE_NAMES[own.dtype], tuple(own.shape)) for name, own in saved.items()}
-    towers = {own for w in take_inventory(config, tensors).weights.values() if w.role in TOWERS for own in w.sources}
-    return take_inventory(config, {name: info for name, info in tensors.items() if name not in towers})
+    """Return the inventory of a config's language model, as Transformers would save it."""
+    graph = graph_of(config)
+    model = build_meta_model(config)
+    untied = {name: tensor.to("meta") for name, tensor in model.state_dict().items() if name not in graph.ties}
+    saved = revert_weight_conversion(model, untied)
+    tensors = {name: TensorInfo(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for name, tensor in saved.items()}
+    weights = take_inventory(config, tensors).weights.values()
+    in_towers = {source for weight in weights if weight.role in TOWERS for source in weight.sources}
+    return take_inventory(config, {name: info for name, info in tensors.items() if name not in in_towers})
 
 
 def _check_settings(model: GgufModel, target: Gguf) -> None:
-    """Converting them must give the file's metadata again, wherever both have a key."""
+    """Refuse a config unless converting it gives the file's settings and constants again, where both have them."""
     writer = GGUFWriter(None, target.layout.architecture)
     target.description.add_settings(writer)
     for key, ours in writer.kv_data[0].items():
         if not key.endswith((".block_count", ".vocab_size")) and not _same(ours.value, model.get(key)):
             raise _unreadable(model, f"its {key} is {model.get(key)}, and the settings give {ours.value}")
     for name, stored in target.layout.tensors.items():
-        computed = isinstance(stored.node, Constant) and name in model.tensors and stored.node.values.flatten().float()
-        if computed is not False and not _same(computed.tolist(), decode(model, name).flatten().tolist()):
-            raise _unreadable(model, f"the settings give another {name}")
+        if isinstance(stored.node, Constant) and name in model.tensors:
+            expected = stored.node.values.flatten().float().tolist()
+            if not _same(expected, decode(model, name).flatten().tolist()):
+                raise _unreadable(model, f"the settings give another {name}")
     if "rope_freqs.weight" in model.tensors and "rope_freqs.weight" not in target.layout.tensors:
         raise _unreadable(model, "the settings give no rope_freqs.weight")
 
@@ -111,23 +122,45 @@ def _same(ours: Any, theirs: Any) -> bool:
 
 
 def write_tokenizer(model: GgufModel, folder: Path) -> None:
-    """As the files that Transformers loads."""
+    """Write a model's vocabulary, chat template and stop tokens as the files that Transformers loads."""
+    vocabulary = Vocabulary(model.fields)
+    backend = _convert_tokenizer(model)
+    _follow_llama_cpp(backend, vocabulary)
+    PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        chat_template=vocabulary.template or None,
+        bos_token=vocabulary.token("bos") or None,
+        eos_token=vocabulary.token("eos") or None,
+        pad_token=vocabulary.token("padding") or None,
+    ).save_pretrained(folder)
+    stated_stops = filter(None, map(vocabulary.token, STOP_KEYS))
+    stop_ids = [vocabulary.tokens.index(token) for token in (*stated_stops, *sorted(vocabulary.stops))]
+    write_json(folder / GENERATION_CONFIG, {"eos_token_id": list(dict.fromkeys(stop_ids))})
+
+
+def _convert_tokenizer(model: GgufModel) -> Any:
+    """Return the `tokenizers.Tokenizer` that Transformers makes of a file's vocabulary."""
+    file = next(iter(model.parts))
     if not hasattr(mapping, "convert_gguf_tokenizer"):
         raise BitwrightError(
-            f"This release of Transformers cannot read the vocabulary of {next(iter(model.parts))}. Upgrade it, or put "
+            f"This release of Transformers cannot read the vocabulary of {file}. Upgrade it, or put "
             "the tokenizer files of the model that it was made from beside it."
         )
-    vocabulary, names = Vocabulary(model.fields), mapping.GGUF_TOKENIZER_MAPPING["tokenizer"]
-    stated = {name: model.get(f"tokenizer.{key}") for key, name in names.items()}
+    names = mapping.GGUF_TOKENIZER_MAPPING["tokenizer"]
+    values = {name: model.get(f"tokenizer.{key}") for key, name in names.items()}
+    stated = {name: value for name, value in values.items() if value is not None}
     try:
-        backend, _ = mapping.convert_gguf_tokenizer(
-            model.architecture, {k: own for k, own in stated.items() if own is not None}
-        )
+        backend, _ = mapping.convert_gguf_tokenizer(model.architecture, stated)
     except Exception as error:  # noqa: BLE001, RUF100 - the tokenizers library raises a bare Exception
         raise BitwrightError(
-            f"The vocabulary of {next(iter(model.parts))} does not load: {first_line(error)}. "
+            f"The vocabulary of {file} does not load: {first_line(error)}. "
             "Put the tokenizer files of the model that it was made from beside it."
         ) from error
+    return backend
+
+
+def _follow_llama_cpp(backend: Any, vocabulary: Vocabulary) -> None:
+    """Make a converted tokenizer split text, add a space and add BOS as llama.cpp does with this vocabulary."""
     if vocabulary.kind == "gpt2" and vocabulary.rule in RULES:
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in RULES[vocabulary.rule]]
         backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
@@ -135,13 +168,8 @@ def write_tokenizer(model: GgufModel, folder: Path) -> None:
     if vocabulary.get("add_space_prefix") is False and isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace):
         backend.pre_tokenizer.prepend_scheme = "never"
     bos = vocabulary.id_of("bos") if vocabulary.adds_bos else None
-    opening = [] if bos is None else [{"id": "bos", "ids": [bos], "tokens": [vocabulary.tokens[bos]]}]
-    backend.post_processor = processors.TemplateProcessing("bos $A" if opening else "$A", special_tokens=opening)
-    names = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding"}
-    PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        chat_template=vocabulary.template or None,
-        **{name: vocabulary.token(kind) or None for name, kind in names.items()},
-    ).save_pretrained(folder)
-    stops = [*filter(None, map(vocabulary.token, STOP_KEYS)), *sorted(vocabulary.stops)]
-    write_json(folder / GENERATION_CONFIG, {"eos_token_id": list(dict.fromkeys(map(vocabulary.tokens.index, stops)))})
+    if bos is None:
+        backend.post_processor = processors.TemplateProcessing("$A", special_tokens=[])
+    else:
+        special = {"id": "bos", "ids": [bos], "tokens": [vocabulary.tokens[bos]]}
+        backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[special])

@@ -1,4 +1,4 @@
-"""The mmproj file, from which llama.cpp takes vision and audio towers."""
+"""Write the mmproj file, from which llama.cpp takes vision and audio towers. They stay in float."""
 
 from collections import Counter
 from pathlib import Path
@@ -16,11 +16,12 @@ from bitwright.store.tensors import TORCH_DTYPES
 
 TOWERS_FILE = "mmproj.gguf"
 
+#: Of the converter's `general` keys, only these are kept. The others describe its temporary folder.
 _KEPT_LABELS = ("general.type", "general.file_type", "general.quantization_version")
 
 
 def trace_towers(tracer: Tracer) -> ConverterTrace:
-    """In the dtype that they have, where llama.cpp takes it."""
+    """Trace the converter on the towers, in their commonest 16-bit dtype, or in float32 if they have none."""
     dtypes = Counter(weight.dtype for weight in tracer.inventory.weights.values() if weight.role in TOWERS)
     kind = next((dtype for dtype, _ in dtypes.most_common() if dtype in ("BF16", "F16")), "F32")
     return tracer.trace_towers(ConverterRequest(towers=True, kind=kind))
@@ -32,11 +33,19 @@ def projectors_of(trace: ConverterTrace) -> list[str]:
 
 
 def write_towers(trace: ConverterTrace, weights: Weights, path: Path) -> None:
-    spool, listed = path.with_suffix(".spool"), []
+    """Compute each traced tensor from the source's weights, and write them all with the converter's settings."""
+
+    def load(name: str) -> torch.Tensor:
+        return weights.load(weights.inventory.weights[name])
+
+    spool = path.with_suffix(".spool")
+    listed = []
     for name, stored in trace.layout.tensors.items():
         kind = stored.kind or trace.request.kind
-        values: torch.Tensor = evaluate(stored.node, lambda own: weights.load(weights.inventory.weights[own]))
+        values = evaluate(stored.node, load)
         Spool(spool).add({name: [values.to(TORCH_DTYPES[kind])]})
         listed.append(Listed(name, kind, stored.shape or (1,)))
-    fields = {key: own for key, own in trace.fields.items() if key in _KEPT_LABELS or not key.startswith("general.")}
+    fields = {
+        key: field for key, field in trace.fields.items() if key in _KEPT_LABELS or not key.startswith("general.")
+    }
     write_gguf(path, trace.layout.architecture, lambda writer: add_fields(writer, fields), listed, spool)

@@ -1,4 +1,7 @@
-"""A model's settings as GGUF metadata."""
+"""Give the layout and the settings of seven common families without llama.cpp's converter, so that they work offline.
+
+A test holds both to the converter's. Any other family goes through the converter, and none should be added here.
+"""
 
 from functools import lru_cache
 from typing import Any
@@ -29,11 +32,18 @@ ARCHITECTURES = {
     "olmoe": "olmoe",
     "granitemoe": "granitemoe",
 }
+
+#: These architectures put the two rows of each rotary pair side by side. Transformers has them half a head apart.
 _PAIRS_ADJACENT = ("llama", "granite", "granitemoe", "smollm3")
+#: For these families, llama.cpp takes rotary frequencies as a tensor, and a bias on any projection of attention.
+_LIKE_LLAMA = ("llama", "mistral", "granitemoe")
+#: This divisor stands for a rotary pair whose frequency is zero.
+_NO_ROTATION = 1e30
+_USE_AUTOROUND = "Use --to autoround"
 
 
 def gguf_name(inventory: Inventory, architecture: str, weight: Weight) -> str | None:
-    """None for a tensor that the architecture has no one name for."""
+    """Return a weight's name in a GGUF, or None if the architecture has no single name for it."""
     if weight.role in (*TOWERS, Role.MTP):
         return None
     if weight.stacked:
@@ -46,25 +56,31 @@ def gguf_name(inventory: Inventory, architecture: str, weight: Weight) -> str | 
 
 
 def named_layout(inventory: Inventory, architecture: str) -> Layout:
-    """Beyond `ARCHITECTURES` it is a guess, and has only matrices: converters rewrite the other tensors freely."""
+    """Return the layout in which each weight is one tensor, under its usual name.
+
+    Beyond `ARCHITECTURES` this is a guess, and has only the matrices, since converters rewrite other tensors freely.
+    """
     tensors = {}
     for weight in inventory.weights.values():
-        known = weight.quantizable or inventory.graph.model_type in ARCHITECTURES
-        if known and (name := gguf_name(inventory, architecture, weight)):
-            node = _in_order(inventory, architecture, weight)
+        if not weight.quantizable and inventory.graph.model_type not in ARCHITECTURES:
+            continue
+        if name := gguf_name(inventory, architecture, weight):
+            node = _expression(inventory, architecture, weight)
             tensors[name] = Stored.of(name, node, None if weight.quantizable else "F32", inventory.weights)
     return Layout(architecture, tensors)
 
 
-def _in_order(inventory: Inventory, architecture: str, weight: Weight) -> Node:
-    """Some architectures put the rows of each rotary pair side by side."""
-    leaf, part = Leaf(weight.shape, weight.name), weight.name.split(".")[-2]
+def _expression(inventory: Inventory, architecture: str, weight: Weight) -> Node:
+    """Return the weight itself or, for queries and keys, its rows in the architecture's order of rotary pairs."""
+    leaf = Leaf(weight.shape, weight.name)
+    part = weight.name.split(".")[-2]
     if architecture not in _PAIRS_ADJACENT or part not in ("q_proj", "k_proj"):
         return leaf
-    keys = ("num_key_value_heads",) if part == "k_proj" else ()
-    heads = count(inventory.config, *keys, "num_attention_heads") or 1
-    rows = Symbolic(leaf, torch.float32, lambda _: torch.empty(weight.shape)).unflatten(0, (heads, 2, -1))
-    return node_of(rows.transpose(1, 2).flatten(0, 2))
+    settings = ("num_key_value_heads", "num_attention_heads") if part == "k_proj" else ("num_attention_heads",)
+    heads = count(inventory.config, *settings) or 1
+    matrix = Symbolic(leaf, torch.float32, lambda _: torch.empty(weight.shape))
+    # The rows go from [heads, 2, pairs] to [heads, pairs, 2].
+    return node_of(matrix.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2))
 
 
 @lru_cache(maxsize=2)
@@ -73,37 +89,34 @@ def _name_map(architecture: str, layers: int) -> TensorNameMap | None:
     return TensorNameMap(known, layers) if known else None
 
 
-_INSTEAD = "Use --to autoround"
-#: Those whose graph in llama.cpp takes rotary frequencies as a tensor, and a bias on any projection of attention.
-_LIKE_LLAMA = ("llama", "mistral", "granitemoe")
-#: The divisor of a pair that does not turn.
-_STILL = 1e30
-
-
 def check_describable(target: Format) -> None:
     """Refuse what llama.cpp's graph for the architecture would silently do otherwise."""
-    config, model_type = target.architecture, target.graph.model_type
+    config = target.architecture
+    model_type = target.graph.model_type
     if config.hidden_act not in ("silu", "swish"):
-        raise target.refuse(f"llama.cpp would ignore its activation, {config.hidden_act}", _INSTEAD)
+        raise target.refuse(f"llama.cpp would ignore its activation, {config.hidden_act}", _USE_AUTOROUND)
     if model_type not in _LIKE_LLAMA and any(name.endswith("o_proj.bias") for name in target.inventory.weights):
-        raise target.refuse("llama.cpp has no place for the biases of attention_bias", _INSTEAD)
+        raise target.refuse("llama.cpp has no place for the biases of attention_bias", _USE_AUTOROUND)
     if model_type in ("qwen3_moe", "olmoe") and config.norm_topk_prob != (model_type == "qwen3_moe"):
         raise target.refuse(f"llama.cpp would ignore norm_topk_prob = {config.norm_topk_prob}", "Use --to mlx")
-    if 0 < sum(weight.stacked for weight in target.inventory.weights.values()) < 3 * target.inventory.layers:
+    stacks = sum(weight.stacked for weight in target.inventory.weights.values())
+    if 0 < stacks < 3 * target.inventory.layers:  # A layer of experts has three stacks: gate, up and down.
         raise target.refuse("llama.cpp expects experts in every layer", "Use --to mlx")
     if model_type in ("qwen2", "olmoe") and _head_size(config) * config.num_attention_heads != config.hidden_size:
-        raise target.refuse("llama.cpp would ignore its head_dim", _INSTEAD)
+        raise target.refuse("llama.cpp would ignore its head_dim", _USE_AUTOROUND)
     if model_type == "olmoe" and config.clip_qkv:
-        raise target.refuse("llama.cpp would ignore clip_qkv", _INSTEAD)
+        raise target.refuse("llama.cpp would ignore clip_qkv", _USE_AUTOROUND)
     if model_type == "olmoe" and (target.inventory.tied or config.num_key_value_heads != config.num_attention_heads):
         raise target.refuse("llama.cpp needs it untied, with as many key-value heads as query heads", "Use --to mlx")
     kind = config.rope_parameters["rope_type"]
     if kind not in ("default", "dynamic", "linear", "yarn") and not rope_divisors(target):
-        raise target.refuse(f"llama.cpp has no {kind} rotary scaling for it", _INSTEAD)
+        raise target.refuse(f"llama.cpp has no {kind} rotary scaling for it", _USE_AUTOROUND)
 
 
 def add_settings(writer: GGUFWriter, target: Format) -> None:
-    config, inventory = target.architecture, target.inventory
+    """Write the settings of the model's architecture as metadata."""
+    config = target.architecture
+    inventory = target.inventory
     head = _head_size(config)
     writer.add_block_count(inventory.layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -133,39 +146,53 @@ def add_settings(writer: GGUFWriter, target: Format) -> None:
 
 def _add_rope(writer: GGUFWriter, target: Format) -> None:
     config = target.architecture
-    rope, positions = config.rope_parameters, config.max_position_embeddings
-    kind, gain = rope["rope_type"], 1.0
+    rope = config.rope_parameters
+    positions = config.max_position_embeddings
+    kind = rope["rope_type"]
     writer.add_rope_dimension_count(_head_size(config))
     writer.add_rope_freq_base(rope["rope_theta"])
+
+    # llama.cpp derives a gain from the scaling factor, and multiplies that by the file's attention factor.
+    implied_gain = 1.0
     if kind in ("linear", "yarn") and not rope_divisors(target):
         writer.add_rope_scaling_type(RopeScalingType(kind))
         writer.add_rope_scaling_factor(factor_of(rope, positions))
-        gain = yarn_gain(factor_of(rope, positions))
+        implied_gain = yarn_gain(factor_of(rope, positions))
     if kind == "longrope":
         writer.add_rope_scaling_type(RopeScalingType.LONGROPE)
     if kind in ("linear", "yarn", "longrope"):
         writer.add_rope_scaling_orig_ctx_len(rope.get("original_max_position_embeddings", positions))
-    if kind in ("yarn", "longrope") and (wanted := attention_factor(rope, positions)) != gain:
-        writer.add_rope_scaling_attn_factors(wanted / gain)
+    if kind in ("yarn", "longrope"):
+        gain = attention_factor(rope, positions)
+        if gain != implied_gain:
+            writer.add_rope_scaling_attn_factors(gain / implied_gain)
 
 
 def rope_divisors(target: Format) -> dict[str, Tensor]:
-    """Tensors that slow each rotary frequency by a factor of its own, for what no metadata can say."""
+    """Return the tensors, of [head size / 2], by which llama.cpp divides the rotary frequencies θ^(−2i / head size).
+
+    They express the scalings that no key of the metadata can.
+    """
     config = target.architecture
-    rope, head = config.rope_parameters, _head_size(config)
+    rope = config.rope_parameters
+    head = _head_size(config)
     kind = rope["rope_type"]
     if target.graph.model_type not in _LIKE_LLAMA:
         return {}
     if kind == "longrope":
-        return {f"rope_factors_{x}.weight": torch.tensor(rope[f"{x}_factor"]).float() for x in ("long", "short")}
+        return {
+            "rope_factors_long.weight": torch.tensor(rope["long_factor"]).float(),
+            "rope_factors_short.weight": torch.tensor(rope["short_factor"]).float(),
+        }
     if kind in ("llama3", "proportional") or _other_ramp(rope):
-        plain = rope["rope_theta"] ** (-torch.arange(0, head, 2) / head)
-        return {"rope_freqs.weight": (plain / ROPE_INIT_FUNCTIONS[kind](config)[0]).clamp_max(_STILL)}
+        unscaled = rope["rope_theta"] ** (-torch.arange(0, head, 2) / head)
+        scaled = ROPE_INIT_FUNCTIONS[kind](config)[0]
+        return {"rope_freqs.weight": (unscaled / scaled).clamp_max(_NO_ROTATION)}
     return {}
 
 
 def _other_ramp(rope: Rope) -> bool:
-    """Whether YaRN blends other frequencies than llama.cpp's does."""
+    """Tell whether the model's YaRN blends other frequencies than llama.cpp's does."""
     return rope["rope_type"] == "yarn" and (yarn_betas(rope) != YARN_BETAS or not rope.get("truncate", True))
 
 

@@ -1,4 +1,7 @@
-"""What may be taken from the float GGUF of `--metadata-from`, which may be of another fine-tune than the source."""
+"""Decide what may be taken from the donor, which is the float GGUF that `--metadata-from` names.
+
+The donor may be of another fine-tune than the source, and may hold its maker's private paths.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -8,8 +11,8 @@ import torch
 from torch import Tensor
 
 from bitwright.formats.gguf.container import Field, GgufModel
+from bitwright.formats.gguf.positions import LONG_FACTORS
 from bitwright.formats.gguf.read import decode
-from bitwright.formats.gguf.running import LONG_FACTORS
 from bitwright.formats.rope import global_rope
 from bitwright.store.privacy import without_locations
 
@@ -40,6 +43,7 @@ def public_settings_of(donor: GgufModel) -> dict[str, Field]:
 
 
 def vocabulary_of(donor: GgufModel) -> dict[str, Field]:
+    """Return the donor's tokens, their settings and its chat templates."""
     return {key: field for key, field in donor.fields.items() if key.startswith(_VOCABULARY_KEYS)}
 
 
@@ -51,18 +55,20 @@ def _names_a_location(value: Any) -> bool:
 
 def other_settings(donor: GgufModel, config: Any) -> Iterator[str]:
     """Describe each setting that the donor states otherwise than Transformers' `config` of the source does."""
-    text, rope = config.get_text_config(), global_rope(config)
-    expected: dict[str, Any] = {key: getattr(text, name, None) for key, name in _TUNABLE.items()}
-    if "alpha" not in rope:  # which the converter folds into the base
+    text_config = config.get_text_config()
+    rope = global_rope(config)
+    expected: dict[str, Any] = {key: getattr(text_config, name, None) for key, name in _TUNABLE.items()}
+    # The converter multiplies the base by a power of alpha, so with an alpha the bases cannot be compared.
+    if "alpha" not in rope:
         expected["rope.freq_base"] = rope.get("rope_theta")
         yield from _other_scaling(donor, rope)
     if donor.get(".rope.scaling.type") in ("linear", "yarn"):
         expected["rope.scaling.factor"] = rope.get("factor")
-    for key, ours in expected.items():
-        theirs = donor.get(f".{key}")
-        comparable = isinstance(ours, int | float) and isinstance(theirs, int | float)
-        if comparable and not math.isclose(ours, theirs, rel_tol=1e-3):
-            yield f"its {key} is {theirs:g}, and the source's is {ours:g}"
+    for key, in_source in expected.items():
+        in_donor = donor.get(f".{key}")
+        comparable = isinstance(in_source, int | float) and isinstance(in_donor, int | float)
+        if comparable and not math.isclose(in_source, in_donor, rel_tol=1e-3):
+            yield f"its {key} is {in_donor:g}, and the source's is {in_source:g}"
 
 
 def _other_scaling(donor: GgufModel, rope: Mapping[str, Any]) -> Iterator[str]:
@@ -76,7 +82,7 @@ def _other_scaling(donor: GgufModel, rope: Mapping[str, Any]) -> Iterator[str]:
 
 
 def holds_values(donor: GgufModel, names: list[str], values: Tensor) -> bool:
-    """Whether one of the donor's named tensors has these values, in any order and in a form that converters write.
+    """Tell whether one of the donor's named tensors has these values, in any order and in a form that converters write.
 
     They add 1 to the norms of some families, and store a recurrent layer's A for its logarithm.
     """

@@ -15,7 +15,8 @@ import httpx2
 PYPI = "https://pypi.org/simple"
 
 _INDEX_VARIABLES = ("PIP_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX_URL")
-_PIP_SECTIONS = ("global", "download", "install")  # a later one overrides an earlier one
+#: A later section of pip's files overrides an earlier one.
+_PIP_SECTIONS = ("global", "download", "install")
 
 
 class IndexSettingsError(Exception):
@@ -61,7 +62,7 @@ def index_client(index: httpx2.URL) -> httpx2.Client:
 
 
 class _IndexCredentials(httpx2.Auth):
-    """Adds the password from the index's URL, or else from `.netrc`, to requests for the index's own server."""
+    """This adds the password from the index's URL, or else from `.netrc`, to requests for the index's own server."""
 
     def __init__(self, index: httpx2.URL) -> None:
         credentials = (index.username, index.password) if index.userinfo else _netrc_credentials(index.host)

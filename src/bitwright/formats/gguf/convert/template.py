@@ -1,4 +1,11 @@
-"""Where a GGUF's layout and metadata come from: Bitwright itself, llama.cpp's converter, or a float GGUF."""
+"""A template is everything in a GGUF but the values of its weights: the layout, the settings and the vocabulary.
+
+    BuiltIn        takes them from Bitwright's own tables, for the families in `builtin.py`.
+    FromConverter  traces llama.cpp's converter, for every other family.
+    FromFloatGguf  takes them from the file that `--metadata-from` names.
+
+A template is made from headers alone, so that a plan needs no weights. `attach` and `check` follow once there are some.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -38,17 +45,21 @@ from bitwright.model.weights.loader import Weights
 from bitwright.model.weights.weight import Weight
 from bitwright.text.tokenizer import Tokenizer
 
-_SAME = 0.01  # a float copy differs from its source by no more than a cast
+#: A float copy differs from its source only by a cast, whose relative error is below this.
+_MAX_CAST_ERROR = 0.01
 _INSTEAD = "Name a newer llama.cpp with --llama-cpp or a float GGUF with --metadata-from, or use another format"
 
 
 class Template(ABC):
+    """A template gives a GGUF its layout, its settings and its vocabulary."""
+
     layout: Layout
     #: Weights whose values are in the metadata.
     read: frozenset[str] = frozenset()
 
     def __init__(self, target: Format) -> None:
-        self.target, self.inventory = target, target.inventory
+        self.target = target
+        self.inventory = target.inventory
         #: The tokenizer's metadata, unless Bitwright's own writer gives it.
         self.vocabulary: dict[str, Field] = {}
         #: Tensors that are taken from a float GGUF as they are.
@@ -59,10 +70,11 @@ class Template(ABC):
 
     @abstractmethod
     def check(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> list[str]:
-        """Notices on the vocabulary. Refuses one that cannot be written."""
+        """Settle the vocabulary, and return notices on how it departs from the source's, or refuse the model."""
 
     @abstractmethod
-    def add_settings(self, writer: GGUFWriter) -> None: ...
+    def add_settings(self, writer: GGUFWriter) -> None:
+        """Write the architecture's settings as metadata."""
 
     def metadata(self) -> dict[str, Any]:
         """Return the values that `add_settings` writes, by key."""
@@ -71,12 +83,14 @@ class Template(ABC):
         return {key: field.value for key, field in writer.kv_data[0].items()}
 
     def add_vocabulary(self, writer: GGUFWriter, tokenizer: Callable[[], Tokenizer]) -> None:
+        """Write the vocabulary that `check` adopted, or else the one that Bitwright makes from the tokenizer."""
         if self.vocabulary:
             add_fields(writer, self.vocabulary)
         else:
             add_vocabulary(writer, tokenizer(), self.inventory.vocabulary)
 
     def _adopt_vocabulary(self, fields: Mapping[str, Field], tokenizer: Tokenizer) -> list[str]:
+        """Take the converter's vocabulary if it is usable, and return notices on the one that will be written."""
         self.vocabulary = completed(fields, tokenizer, self.inventory.vocabulary)
         if self.vocabulary:
             return list(copied_differences(self.vocabulary, tokenizer, "llama.cpp's converter"))
@@ -84,12 +98,15 @@ class Template(ABC):
 
 
 def description_of(target: Format) -> Template:
+    """Return the template for a model: a float GGUF if one is named, else a built-in one, else the converter's."""
     if target.options.metadata_from is not None:
         return FromFloatGguf(target, target.options.metadata_from)
     return BuiltIn(target) if target.graph.model_type in ARCHITECTURES else FromConverter(target)
 
 
 class BuiltIn(Template):
+    """This template needs the converter only for a vocabulary that Bitwright cannot write."""
+
     def __init__(self, target: Format) -> None:
         super().__init__(target)
         check_describable(target)
@@ -106,7 +123,7 @@ class BuiltIn(Template):
             return differences(loaded)
         except BitwrightError:
             fields: dict[str, Field] = {}
-            with suppress(BitwrightError, ConverterError):  # then the first error stands
+            with suppress(BitwrightError, ConverterError):  # The first error is then raised again.
                 fields = tracer_of(self.target, weights).trace(ConverterRequest(vocabulary=True)).fields
             return self._adopt_vocabulary(fields, loaded)
 
@@ -115,22 +132,29 @@ class BuiltIn(Template):
 
 
 class FromConverter(Template):
+    """This template traces the converter twice: on headers for the plan, and then with values and side files."""
+
     def __init__(self, target: Format) -> None:
         super().__init__(target)
         self._trace = self._first_trace()
-        self.layout, self.read = self._trace.layout, self._trace.read
+        self.layout = self._trace.layout
+        self.read = self._trace.read
         if reason := crashes_on(self.layout.architecture, self._trace.fields):
             raise target.refuse(reason, "Use --to mlx")
-        used = {name for name, w in self.inventory.weights.items() if target.graph.used.intersection(w.fills)}
-        if lost := sorted(name for name in used - self.read if not self.layout.holds(name)):
+        used = {name for name, weight in self.inventory.weights.items() if target.graph.used.intersection(weight.fills)}
+        lost = sorted(name for name in used - self.read if not self.layout.holds(name))
+        if lost:
             reason = f"llama.cpp's converter leaves out {len(lost)} of the tensors that it uses, such as {lost[0]}"
             raise target.refuse(reason, "Name a newer llama.cpp with --llama-cpp, or use --to autoround")
 
     def _first_trace(self) -> ConverterTrace:
+        """Trace with the multi-token-prediction blocks if the converter keeps any, and otherwise without them."""
         tracer = tracer_of(self.target)
-        if predicting := [name for name, weight in self.inventory.weights.items() if weight.role is Role.MTP]:
-            with suppress(ConverterError):  # the model runs without them
-                if any(map((trace := tracer.trace(ConverterRequest(mtp=True))).layout.holds, predicting)):
+        mtp_weights = [name for name, weight in self.inventory.weights.items() if weight.role is Role.MTP]
+        if mtp_weights:
+            with suppress(ConverterError):  # The model runs without them.
+                trace = tracer.trace(ConverterRequest(mtp=True))
+                if any(trace.layout.holds(name) for name in mtp_weights):
                     return trace
         try:
             return tracer.trace(ConverterRequest())
@@ -138,19 +162,15 @@ class FromConverter(Template):
             raise self.target.refuse(f"llama.cpp's converter fails ({error})", _INSTEAD) from error
 
     def attach(self, weights: Weights) -> None:
-        """Matrices keep their places, which the plan counts on."""
+        """Trace again, for the metadata and the computed tensors. Matrices keep the places that the plan counts on."""
         request = replace(self._trace.request, vocabulary=isinstance(weights.source, Artifact))
         try:
             self._trace = tracer_of(self.target, weights).trace(request, self._trace.spelling)
         except ConverterError as error:
             raise self.target.refuse(f"llama.cpp's converter fails ({error})", _INSTEAD) from error
-        planned, found = (
-            {name: None if own.parts else own.shape for name, own in layout.tensors.items()}
-            for layout in (self.layout, self._trace.layout)
-        )
-        if planned != found:
+        if _outline(self.layout) != _outline(self._trace.layout):
             raise self.target.refuse("its tensors in llama.cpp depend on more than config.json", _INSTEAD)
-        computed = {name: own for name, own in self._trace.layout.tensors.items() if not own.parts}
+        computed = {name: stored for name, stored in self._trace.layout.tensors.items() if not stored.parts}
         self.layout = Layout(self.layout.architecture, self.layout.tensors | computed)
 
     def check(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> list[str]:
@@ -158,8 +178,19 @@ class FromConverter(Template):
 
     def add_settings(self, writer: GGUFWriter) -> None:
         fields = for_released(self.layout.architecture, self._trace.fields)
-        labels = [key for key in fields if key.startswith("general.") and not key.startswith("general.sampling.")]
-        add_fields(writer, {k: own for k, own in fields.items() if k not in labels and not k.startswith(VOCABULARY)})
+        add_fields(writer, {key: field for key, field in fields.items() if _is_setting(key)})
+
+
+def _outline(layout: Layout) -> dict[str, tuple[int, ...] | None]:
+    """Return what two traces must agree in: the names of all tensors, and the shapes of the computed ones."""
+    return {name: None if stored.parts else stored.shape for name, stored in layout.tensors.items()}
+
+
+def _is_setting(key: str) -> bool:
+    """Tell whether a key of the converter's is neither of the vocabulary nor a label, which Bitwright writes itself."""
+    if key.startswith("general."):
+        return key.startswith("general.sampling.")
+    return not key.startswith(VOCABULARY)
 
 
 class FromFloatGguf(Template):
@@ -167,18 +198,22 @@ class FromFloatGguf(Template):
 
     def __init__(self, target: Format, location: str) -> None:
         super().__init__(target)
-        if not isinstance(donor := open_either(location), GgufModel):
+        donor = open_either(location)
+        if not isinstance(donor, GgufModel):
             raise BitwrightError(f"{location} is not a GGUF file. Make one in float with llama.cpp's converter.")
-        self.donor, self._location = on_disk(donor), location
-        self._found = layout_in(self.donor, self.inventory, target.options.llama_cpp)
-        known = {name: stored for name, stored in self._found.tensors.items() if weights_of(stored.node)}
+        self.donor = on_disk(donor)
+        self._location = location
+        self._donor_layout = layout_in(self.donor, self.inventory, target.options.llama_cpp)
+        known = {name: stored for name, stored in self._donor_layout.tensors.items() if weights_of(stored.node)}
         self.layout = Layout(donor.architecture, self._selection_biases() | known)
         self.copied = {name: tensor for name, tensor in donor.tensors.items() if name not in self.layout.tensors}
         self._settings = public_settings_of(self.donor)
         if target.options.drop_mtp and self.donor.get(".nextn_predict_layers"):
             self._drop_drafter()
         self.vocabulary = vocabulary_of(self.donor)
-        if refitted := [weight for weight in self._unplaced() if weight.role in target.options.refit_roles]:
+
+        refitted = [weight for weight in self._unplaced() if weight.role in target.options.refit_roles]
+        if refitted:
             raise BitwrightError(
                 f"--refit changes {refitted[0].name}, which would be copied from {location} as it is there. Drop "
                 "--refit, or name a llama.cpp that converts this model with --llama-cpp."
@@ -187,17 +222,18 @@ class FromFloatGguf(Template):
             raise BitwrightError(f"{location} is of another model: {setting}. Convert it from this model.")
 
     def _selection_biases(self) -> dict[str, Stored]:
-        """The job may centre these, and every converter writes them as they are, under one name."""
-        found = {}
+        """Return the routers' selection biases as tensors to take from the source, since the job may centre them.
+
+        This is safe without a layout, since every converter writes them unchanged, under one name.
+        """
+        biases = {}
         for weight in self.inventory.weights.values():
-            name = (
-                gguf_name(self.inventory, self.donor.architecture, weight)
-                if weight.role is Role.SELECTION_BIAS
-                else None
-            )
+            if weight.role is not Role.SELECTION_BIAS:
+                continue
+            name = gguf_name(self.inventory, self.donor.architecture, weight)
             if name and name in self.donor.tensors and self.donor.tensors[name].shape == weight.shape:
-                found[name] = Stored(name, weight.shape, Leaf(weight.shape, weight.name), "F32")
-        return found
+                biases[name] = Stored(name, weight.shape, Leaf(weight.shape, weight.name), "F32")
+        return biases
 
     def _drop_drafter(self) -> None:
         for name in drafting_tensors(self.copied, self.inventory.layers):
@@ -208,13 +244,17 @@ class FromFloatGguf(Template):
     def _unplaced(self) -> list[Weight]:
         """Return the weights that the model uses and the output can have only as copies of the donor's tensors."""
         used = self.inventory.graph.used
-        text = (w for w in self.inventory.weights.values() if w.role not in TOWERS and used.intersection(w.fills))
-        return [weight for weight in text if not self.layout.holds(weight.name)]
+        return [
+            weight
+            for weight in self.inventory.weights.values()
+            if weight.role not in TOWERS and used.intersection(weight.fills) and not self.layout.holds(weight.name)
+        ]
 
     def check(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> list[str]:
-        stored = GgufTensors(self.donor, self.inventory, self._found, weights)
+        """Refuse a donor with other values than the source's, and then fit its vocabulary to the source's tokenizer."""
+        stored = GgufTensors(self.donor, self.inventory, self._donor_layout, weights)
         for name in self.layout.places:
-            if stored.distance(self.inventory.weights[name]) > _SAME:
+            if stored.distance(self.inventory.weights[name]) > _MAX_CAST_ERROR:
                 raise BitwrightError(f"{self._location} has other values for {name}. Convert it from this model.")
         for weight in self._unplaced():
             self._check_copy(weight, weights)
@@ -225,13 +265,15 @@ class FromFloatGguf(Template):
         return self._follow_tokenizer(loaded)
 
     def _check_copy(self, weight: Weight, weights: Weights) -> None:
-        """Refuse a donor whose tensor for a weight is not the source's."""
-        block = () if weight.layer is None else ("blk", str(weight.layer))
+        """Refuse a donor whose tensor for a weight is not the source's.
+
+        The tensor's name is unknown, so any of the weight's size in the weight's block may be it.
+        """
+        block = None if weight.layer is None else str(weight.layer)
         names = [
             name
             for name, tensor in self.copied.items()
-            if math.prod(tensor.shape) == weight.parameters
-            and (tuple(name.split(".")[:2]) if name.startswith("blk.") else ()) == block
+            if math.prod(tensor.shape) == weight.parameters and _block_of(name) == block
         ]
         remedy = "or name a llama.cpp that converts it with --llama-cpp"
         if names and not holds_values(self.donor, names, weights.load(weight)):
@@ -270,8 +312,9 @@ class FromFloatGguf(Template):
             ) from error
 
     def _rename_added_tokens(self, tokenizer: Tokenizer) -> None:
-        """A fine-tune may give a reserved or unused token a name, such as one that its chat template prints."""
-        tokens_key, kinds_key = (f"{VOCABULARY}ggml.{key}" for key in ("tokens", "token_type"))
+        """Give added tokens the source's names. A fine-tune may name a reserved token for its chat template."""
+        tokens_key = f"{VOCABULARY}ggml.tokens"
+        kinds_key = f"{VOCABULARY}ggml.token_type"
         tokens = list(self.vocabulary[tokens_key].value)
         kinds = list(self.vocabulary[kinds_key].value) if kinds_key in self.vocabulary else None
         for token, index in tokenizer.added.items():
@@ -286,7 +329,8 @@ class FromFloatGguf(Template):
             self.vocabulary[kinds_key] = self.vocabulary[kinds_key]._replace(value=kinds)
 
     def _replace_templates(self, tokenizer: Tokenizer) -> None:
-        prefix, writer = f"{VOCABULARY}chat_template", GGUFWriter(None, self.donor.architecture)
+        prefix = f"{VOCABULARY}chat_template"
+        writer = GGUFWriter(None, self.donor.architecture)
         add_chat_templates(writer, tokenizer)
         self.vocabulary = {key: field for key, field in self.vocabulary.items() if not key.startswith(prefix)}
         for key, written in writer.kv_data[0].items():
@@ -299,17 +343,24 @@ class FromFloatGguf(Template):
     def add_vocabulary(self, writer: GGUFWriter, tokenizer: Callable[[], Tokenizer]) -> None:
         if self.vocabulary:
             add_fields(writer, self.vocabulary)
-        elif table := self.donor.tensors.get("token_embd.weight"):  # which may lack the source's padding rows
-            with suppress(BitwrightError):  # neither has a vocabulary, and `check` has said so
-                add_vocabulary(writer, tokenizer(), table.shape[0])
+        elif embedding := self.donor.tensors.get("token_embd.weight"):
+            # The donor's embedding gives the size, since it may lack the source's padding rows.
+            with suppress(BitwrightError):  # Neither has a vocabulary, and `check` has said so.
+                add_vocabulary(writer, tokenizer(), embedding.shape[0])
+
+
+def _block_of(name: str) -> str | None:
+    return name.split(".")[1] if name.startswith("blk.") else None
 
 
 def tracer_of(target: Format, weights: Weights | None = None) -> Tracer:
+    """Return a tracer for a format's model. With `weights`, the converter also sees the values and the side files."""
     side_files = weights.source.checkpoint if weights and isinstance(weights.source, Artifact) else None
     return Tracer(target.inventory, find_checkout(target.options.llama_cpp), weights, side_files)
 
 
 def add_fields(writer: GGUFWriter, fields: Mapping[str, Field]) -> None:
+    """Write fields as metadata, except for empty arrays, which the gguf package refuses."""
     for key, (kind, value, item) in fields.items():
         if value != []:
             writer.add_key_value(key, value, GGUFValueType(kind), None if item is None else GGUFValueType(item))

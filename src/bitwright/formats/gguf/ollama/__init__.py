@@ -1,1 +1,1 @@
-"""The Modelfile, and the releases of Ollama that load it."""
+"""Write the Modelfile from which Ollama creates a model, and say which releases of Ollama load it."""

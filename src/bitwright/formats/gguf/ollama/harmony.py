@@ -1,4 +1,4 @@
-"""A Go template for gpt-oss that passes tools to the model.
+"""Make a Go template for gpt-oss that passes tools to the model.
 
 For other families, Ollama 0.30 and later run the file's own Jinja where that has tools. A gpt-oss template in the
 Harmony format is always taken from the Modelfile, so it must print the tools, their calls and their results itself.
@@ -15,6 +15,7 @@ _DEVELOPER = "<|start|>developer<|message|>"
 _ASSISTANT = "<|start|>assistant"
 _EFFORT = re.compile(r"(?<=Reasoning: )(low|medium|high)")
 
+#: This prints a parameter's JSON schema as a TypeScript type.
 _TYPE = r"""
 {{- define "type" }}
 {{- $kind := toTypeScriptType . }}
@@ -32,6 +33,7 @@ _TYPE = r"""
 {{- else }}{{ $kind }}
 {{- end }}
 {{- end }}"""
+#: This prints the tools as a TypeScript namespace.
 _TOOLS = r"""
 {{- "# Tools\n\n## functions\n\nnamespace functions {\n\n" }}
 {{- range .Tools }}{{ $parameters := .Function.Parameters }}
@@ -45,6 +47,7 @@ _TOOLS = r"""
 {{- else }}()
 {{- end }}{{ " => any;\n\n" }}
 {{- end }}{{ "} // namespace functions" }}"""
+#: This prints the conversation. `harmony_template` replaces the words in capitals.
 _FRAME = r"""
 {{- $answered := -1 }}{{ $called := "" }}{{ $open := false }}
 {{- range $i, $message := .Messages }}
@@ -89,7 +92,8 @@ def harmony_template(prompt: str, marks: tuple[str, ...], actions: Callable[[str
         f"(.*){end}{developer}(.*){system}(.*){end}{user}{question}{end}"
         f"{assistant}(.*){answer}{end}{user}{last_question}{end}{assistant}"
     )
-    if not (found := re.fullmatch(conversation, prompt, re.DOTALL)):
+    found = re.fullmatch(conversation, prompt, re.DOTALL)
+    if not found:
         return None
     head, before_system, after_system, before_answer = found.groups()
     printed_head = actions(head)

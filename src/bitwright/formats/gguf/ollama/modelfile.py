@@ -1,4 +1,4 @@
-"""A Modelfile, from which Ollama creates a model.
+"""Make the Modelfile, from which Ollama creates a model.
 
 Before 0.30, Ollama does not run Jinja. So the chat template is rendered with a mark for each message, and the text
 between the marks goes into a Go template. There it stands only in quoted strings, so none of it can become a directive.
@@ -19,12 +19,15 @@ from bitwright.text.template import PROMPT_DATE, prompts_of
 
 MODELFILE = "Modelfile"
 
-# Digits survive a template's filters.
-_SYSTEM, *_TURNS = (f"80417{index}3" for index in range(6))
+#: These marks stand for the system message, and for questions and answers in turn. Digits survive a template's filters.
+_SYSTEM = "8041703"
+_TURNS = [f"80417{index}3" for index in range(1, 6)]
 _DATE_FORMAT = re.compile(r"""strftime_now\(\s*["']([^"']*%[^"']*)["']""")
+#: Where each of strftime's directives is in Ollama's `currentDate`, which is YYYY-MM-DD.
 _DATE_PARTS = {"%Y": (0, 4), "%y": (2, 4), "%m": (5, 7), "%d": (8, 10)}
 _MONTHS = {"%B": calendar.month_name, "%b": calendar.month_abbr}
 _ELSEWHERE = "llama.cpp and LM Studio use the file's own template."
+#: `_go_template` replaces the words in capitals, most of them by the fields of `Pieces`.
 _TEMPLATE = """\
 {{- $last := "" }}
 {{- if OPENS_WITH_SYSTEM }}BEFORE_SYSTEM{{ .System }}AFTER_SYSTEM
@@ -42,7 +45,7 @@ _LATE_SYSTEM = "{{- if and $.System (eq (len (slice $.Messages $i)) 1) }}{{ $.Sy
 
 
 class Pieces(NamedTuple):
-    """What a template puts between the messages."""
+    """A chat template puts these texts between the messages."""
 
     #: Before the first question, without a system message.
     start: str
@@ -56,20 +59,28 @@ class Pieces(NamedTuple):
     late_system: bool = False
 
     def prompt(self, turns: Sequence[str], system: bool) -> str:
-        text = self.before_system + _SYSTEM + self.after_system if system and not self.late_system else self.start
+        """Return the prompt for questions and answers in turn, ending in a question, with a system mark or without."""
+        text = self.start
+        if system and not self.late_system:
+            text = self.before_system + _SYSTEM + self.after_system
         for question, answer in zip(turns[::2], turns[1::2], strict=False):
             text += question + self.before_answer + answer + self.after_answer
-        return text + (_SYSTEM + self.after_system) * (system and self.late_system) + turns[-1] + self.end
+        if system and self.late_system:
+            text += _SYSTEM + self.after_system
+        return text + turns[-1] + self.end
 
     @property
     def default_system(self) -> str:
-        before, after = self.before_system, self.after_system
-        fits = not self.late_system and self.start.startswith(before) and self.start.endswith(after)
-        return self.start[len(before) : len(self.start) - len(after)] if fits else ""
+        """The template supplies this system message where a conversation has none. It may be empty."""
+        if self.late_system or not self.start.startswith(self.before_system):
+            return ""
+        if not self.start.endswith(self.after_system):
+            return ""
+        return self.start[len(self.before_system) : len(self.start) - len(self.after_system)]
 
 
 class Loading(NamedTuple):
-    """What Ollama loads, and how."""
+    """This says which files Ollama loads, and with which context and cache."""
 
     architecture: str = ""
     #: The model's file or its parts. By default, the one file that the labels name.
@@ -89,34 +100,40 @@ def modelfile(
     sampling: Mapping[str, float],
     loading: Loading = Loading(),  # noqa: B008 - it is immutable
 ) -> tuple[str, list[str]]:
-    """Its text, and what the user should know about it. `sampling` has Ollama's names for its parameters."""
-    lines, notices = _loading_lines(labels, loading), list[str]()
-    ends = dict.fromkeys((*map(vocabulary.token, STOP_KEYS), *stops))
+    """Return a Modelfile's text, and the notices about it. `sampling` has Ollama's names for its parameters."""
+    lines = _loading_lines(labels, loading)
+    notices: list[str] = []
+    stop_strings = dict.fromkeys((*map(vocabulary.token, STOP_KEYS), *stops))
     if not vocabulary.template:
         lines.append("TEMPLATE {{ .Prompt }}")
     elif pieces := _pieces(vocabulary, notices):
-        dates, harmony = _dates(vocabulary.template), None
-        if loading.architecture == "gpt-oss":
-            marks = (_SYSTEM, *_TURNS[:3])
-            harmony = harmony_template(pieces.prompt(_TURNS[:3], system=True), marks, partial(_actions, dates=dates))
-        template = harmony or _template(pieces, dates)
+        dates = _dates(vocabulary.template)
+        harmony = _harmony(pieces, dates) if loading.architecture == "gpt-oss" else None
+        template = harmony or _go_template(pieces, dates)
         lines.append(f'TEMPLATE """{template}"""')
-        if _is_plain(system := pieces.default_system) and not any(today in system for today in dates):
+        system = pieces.default_system
+        if _is_plain(system) and not any(today in system for today in dates):
             lines.append(f'SYSTEM """{system}"""')
         if str(PROMPT_DATE.year) in template:
             notices.append(f"The Modelfile's template cannot tell the date as the source's does. {_ELSEWHERE}")
         if harmony:
-            ends.pop(END_OF_MESSAGE, None)
+            stop_strings.pop(END_OF_MESSAGE, None)
         elif re.search(r"\btools\b", vocabulary.template):
-            # Later releases prefer the file's Jinja, unless they take the Go template for Harmony.
-            looks_like_harmony = loading.architecture == "gpt-oss" and END_OF_MESSAGE in template
-            releases = "Ollama" if looks_like_harmony else f"Ollama before {SERVER_RELEASE}"
-            notices.append(f"The Modelfile's template is for plain chat, so {releases} offers no tools. {_ELSEWHERE}")
-    lines += [f'PARAMETER stop "{stop}"' for stop in ends if _is_plain(stop) and not set(stop) & set('"\n')]
+            notices.append(_no_tools_notice(loading.architecture, template))
+
+    lines += [f'PARAMETER stop "{stop}"' for stop in stop_strings if _is_plain(stop) and not set(stop) & set('"\n')]
     lines += [f"PARAMETER {name} {value}" for name, value in sampling.items()]
-    if isinstance(licence := labels.terms.get("license_name") or labels.terms.get("license"), str):
+    licence = labels.terms.get("license_name") or labels.terms.get("license")
+    if isinstance(licence, str):
         lines.append(f'LICENSE "{licence}"')
     return "\n".join(lines) + "\n", notices
+
+
+def _no_tools_notice(architecture: str, template: str) -> str:
+    # Later releases prefer the file's Jinja, unless they take the Go template for Harmony.
+    looks_like_harmony = architecture == "gpt-oss" and END_OF_MESSAGE in template
+    releases = "Ollama" if looks_like_harmony else f"Ollama before {SERVER_RELEASE}"
+    return f"The Modelfile's template is for plain chat, so {releases} offers no tools. {_ELSEWHERE}"
 
 
 def _loading_lines(labels: Labels, loading: Loading) -> list[str]:
@@ -134,14 +151,24 @@ def _loading_lines(labels: Labels, loading: Loading) -> list[str]:
     return lines
 
 
-def _pieces(vocabulary: Vocabulary, notices: list[str]) -> Pieces | None:
-    cases = [(system, count) for system in (False, True) for count in (1, 3, 5)]
-    roles = [(("user", "assistant")[index % 2], mark) for index, mark in enumerate(_TURNS)]
-    chats = [[("system", _SYSTEM)] * system + roles[:count] for system, count in cases]
+def _render_marked_chats(vocabulary: Vocabulary) -> dict[tuple[bool, int], str]:
+    """Return the chat template's prompts for marks, by whether there is a system message and the number of turns."""
+    turns = [("assistant" if index % 2 else "user", mark) for index, mark in enumerate(_TURNS)]
+    chats = {}
+    for system in (False, True):
+        opening = [("system", _SYSTEM)] if system else []
+        for count in (1, 3, 5):
+            chats[system, count] = opening + turns[:count]
     bos = vocabulary.token("bos")
-    rendered = prompts_of(vocabulary.template, bos, vocabulary.token("eos"), chats)
-    # Ollama adds the token that the file asks for.
-    prompts = {case: text.removeprefix(bos * vocabulary.adds_bos) for case, text in zip(cases, rendered, strict=True)}
+    prompts = prompts_of(vocabulary.template, bos, vocabulary.token("eos"), list(chats.values()))
+    if vocabulary.adds_bos:  # Ollama then adds the token itself.
+        prompts = [prompt.removeprefix(bos) for prompt in prompts]
+    return dict(zip(chats, prompts, strict=True))
+
+
+def _pieces(vocabulary: Vocabulary, notices: list[str]) -> Pieces | None:
+    """Return the texts that the chat template puts between messages, and add a notice where they fall short of it."""
+    prompts = _render_marked_chats(vocabulary)
     plain = re.fullmatch("(.*)".join(["", *_TURNS[:3], ""]), prompts[False, 3], re.DOTALL)
     if not plain:
         notices.append(
@@ -150,54 +177,79 @@ def _pieces(vocabulary: Vocabulary, notices: list[str]) -> Pieces | None:
         )
         return None
     start, before_answer, after_answer, end = plain.groups()
-    pieces = Pieces(start, before_answer, after_answer, end, start, "\n\n")
+    pieces = Pieces(start, before_answer, after_answer, end, before_system=start, after_system="\n\n")
+    cases = list(prompts)
     if early := re.match(f"(.*){_SYSTEM}(.*){_TURNS[0]}", prompts[True, 3], re.DOTALL):
         pieces = pieces._replace(before_system=early[1], after_system=early[2])
     elif late := re.search(f"{_SYSTEM}(.*){_TURNS[2]}", prompts[True, 3], re.DOTALL):
         pieces = pieces._replace(after_system=late[1], late_system=True)
     else:
         notices.append("The chat template takes no system message. The Modelfile puts one before the first question.")
-        cases = cases[:3]
+        cases = [(system, count) for system, count in cases if not system]
     if any(pieces.prompt(_TURNS[:count], system) != prompts[system, count] for system, count in cases):
         notices.append(f"The Modelfile's template differs from the source's in some conversations. {_ELSEWHERE}")
     return pieces
 
 
-def _template(pieces: Pieces, dates: Mapping[str, str]) -> str:
+def _harmony(pieces: Pieces, dates: Mapping[str, str]) -> str | None:
+    turns = _TURNS[:3]
+    return harmony_template(pieces.prompt(turns, system=True), (_SYSTEM, *turns), partial(_actions, dates=dates))
+
+
+def _go_template(pieces: Pieces, dates: Mapping[str, str]) -> str:
+    """Return the Go template for plain chat that puts these pieces between the messages."""
     fills = {name.upper(): _actions(text, dates) for name, text in pieces._asdict().items() if isinstance(text, str)}
-    frame = _TEMPLATE.replace("LATE_SYSTEM", _LATE_SYSTEM * pieces.late_system)
+    frame = _TEMPLATE.replace("LATE_SYSTEM", _LATE_SYSTEM if pieces.late_system else "")
     frame = frame.replace("OPENS_WITH_SYSTEM", "false" if pieces.late_system else ".System")
     return re.sub("|".join(fills), lambda name: fills[name[0]], frame)
 
 
 def _actions(text: str, dates: Mapping[str, str]) -> str:
-    parts = re.split(f"({'|'.join(map(re.escape, sorted(dates, key=len, reverse=True)))})", text)
+    """Return the Go actions that print a text, with the current date wherever the text has one of `dates`."""
+    longest_first = sorted(dates, key=len, reverse=True)
+    any_date = "|".join(map(re.escape, longest_first))
+    parts = re.split(f"({any_date})", text)
     return "".join(dates.get(part) or _quoted(part) for part in parts if part)
 
 
 def _quoted(text: str) -> str:
-    """Ollama drops what is not printable from a Modelfile, and three quotes would end the template."""
-    escaped = re.sub(r'[^ -~]|["\\]', lambda c: "\\n" if c[0] == "\n" else f"\\U{ord(c[0]):08x}", text)
-    return '{{ "' + escaped.replace("\\U0000", "\\u") + '" }}'
+    """Return a Go action that prints a text, with quotes, backslashes and all but printable ASCII escaped.
+
+    Ollama drops what is not printable from a Modelfile, and three quotes would end the template.
+    """
+
+    def escape(match: re.Match[str]) -> str:
+        code = ord(match[0])
+        if match[0] == "\n":
+            return "\\n"
+        return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+    return '{{ "' + re.sub(r'[^ -~]|["\\]', escape, text) + '" }}'
 
 
 def _dates(template: str) -> dict[str, str]:
-    """Each way in which the template prints the date, with the Go that prints today's so."""
+    """Map each way in which the template may print `PROMPT_DATE` to the Go actions that print the current date so."""
     dates = {str(PROMPT_DATE): "{{ currentDate }}", str(PROMPT_DATE - timedelta(1)): "{{ yesterdayDate }}"}
     for layout in _DATE_FORMAT.findall(template):
         parts = re.findall("%.|[^%]+", layout)
-        if {"%Y"} <= {part for part in parts if part[0] == "%"} <= {*_DATE_PARTS, *_MONTHS}:
+        directives = {part for part in parts if part[0] == "%"}
+        if "%Y" in directives and directives <= {*_DATE_PARTS, *_MONTHS}:
             dates.setdefault(date.strftime(PROMPT_DATE, layout), "".join(map(_date_part, parts)))
     return dates
 
 
 def _date_part(part: str) -> str:
+    """Return the Go actions for one directive of strftime, or for the text between two."""
     if part in _MONTHS:
-        names = (f'if eq (slice currentDate 5 7) "{n:02}" }}}}{_quoted(_MONTHS[part][n])}' for n in range(1, 13))
-        return "{{ " + "{{ else ".join(names) + "{{ end }}"
-    return "{{{{ slice currentDate {} {} }}}}".format(*_DATE_PARTS[part]) if part in _DATE_PARTS else _quoted(part)
+        names = _MONTHS[part]
+        branches = (f'if eq (slice currentDate 5 7) "{month:02}" }}}}{_quoted(names[month])}' for month in range(1, 13))
+        return "{{ " + "{{ else ".join(branches) + "{{ end }}"
+    if part in _DATE_PARTS:
+        start, stop = _DATE_PARTS[part]
+        return f"{{{{ slice currentDate {start} {stop} }}}}"
+    return _quoted(part)
 
 
 def _is_plain(text: str) -> bool:
-    """Whether it stays as it is between a Modelfile's quotes."""
+    """Tell whether a text is not empty, and stays as it is between a Modelfile's quotes."""
     return bool(text) and text.replace("\n", "").isprintable() and not re.search(r'"""|\A"|"\Z', text)

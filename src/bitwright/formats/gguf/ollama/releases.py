@@ -1,4 +1,4 @@
-"""Which releases of Ollama load a GGUF, and the settings in which its defaults depart from the source's."""
+"""Say which releases of Ollama load a GGUF, and set the sampling in which its defaults depart from the source's."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -14,6 +14,7 @@ _LACKING = """deepseek2-ocr exaone-moe glm-dsa hunyuan_vl jais2 kimi-linear main
 plamo3 step35 llama4 qwen3vl qwen3vlmoe""".split()  # noqa: SIM905
 #: The tested release runs these in an engine of its own, whose YaRN is not the source's.
 _OTHER_YARN = ("mistral3", "qwen3", "qwen3moe", "qwen3next", "qwen35", "qwen35moe")
+#: The tested release lacks these ggml types.
 _LATER_TYPES = ("NVFP4", "Q1_0")
 #: The projectors with which the tested release answers about a picture. Others stop the model, or crash it.
 _TESTED_PROJECTORS = ("gemma3", "pixtral", "qwen2vl_merger", "qwen2.5vl_merger")
@@ -21,7 +22,12 @@ _TESTED_PROJECTORS = ("gemma3", "pixtral", "qwen2vl_merger", "qwen2.5vl_merger")
 #: What Transformers samples with where generation_config.json is silent. Ollama's own are 0.8, 40 and 0.9.
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
 _SAMPLERS = (*_SAMPLING_DEFAULTS, "min_p", "typical_p")
-_PENALTIES = {"repetition_penalty": "repeat_penalty", **{key: key for key in ("presence_penalty", "frequency_penalty")}}
+#: Each penalty of generation_config.json, and Ollama's name for it.
+_PENALTIES = {
+    "repetition_penalty": "repeat_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+}
 
 
 def why_server_release(
@@ -40,11 +46,12 @@ def why_server_release(
 
 
 def has_other_yarn(architecture: str, metadata: Mapping[str, Any]) -> bool:
-    """Whether the tested release loads a model, and scales its rotary embedding otherwise than the source does."""
+    """Tell whether the tested release would scale a model's rotary embedding otherwise than the source does."""
     return architecture in _OTHER_YARN and metadata.get(f"{architecture}.rope.scaling.type") == "yarn"
 
 
 def tested_release_takes(projectors: Collection[str]) -> bool:
+    """Tell whether the tested release runs towers with all of these projectors."""
     return set(projectors) <= set(_TESTED_PROJECTORS)
 
 
@@ -56,6 +63,7 @@ def requirement(feature: str | None) -> str:
 
 
 def unknown_support(feature: str) -> str:
+    """Return the caution for a model of which `feature` needs a later llama.cpp than the tested one."""
     return f"No release of Ollama is known to load it: it needs a llama.cpp later than b{BUILD}, for {feature}."
 
 
@@ -75,6 +83,6 @@ def sampling_parameters(generation: Mapping[str, Any], context: int) -> dict[str
     penalties = {name: float(numbers[key]) for key, name in _PENALTIES.items() if numbers.get(key)}
     if penalties.get("repeat_penalty", 0) <= 0:
         penalties["repeat_penalty"] = 1.0
-    if penalties != {"repeat_penalty": 1.0}:  # Ollama looks back over 64 tokens, and Transformers over all
+    if penalties != {"repeat_penalty": 1.0}:  # Ollama looks back over 64 tokens, and Transformers over all.
         penalties["repeat_last_n"] = context
     return parameters | penalties

@@ -1,4 +1,4 @@
-"""Where llama.cpp will split, start or stop text otherwise than the source's tokenizer does."""
+"""Find where llama.cpp will split, start or stop text otherwise than the source's tokenizer does."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,38 +12,42 @@ from bitwright.formats.gguf.tokenizer.write import merges_of, splitting_rule, st
 from bitwright.text.tokenizer import Tokenizer
 
 _SPACE = "▁"
+_PREPEND_SPACE = {"type": "Prepend", "prepend": _SPACE}
 #: The steps that llama.cpp does for a SentencePiece vocabulary. The last finds nothing to split after the second.
 _BUILT_IN = (
-    {"type": "Prepend", "prepend": _SPACE},
+    _PREPEND_SPACE,
     {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE},
     {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False},
 )
 
 
 def differences(tokenizer: Tokenizer) -> list[str]:
-    """Notices for a vocabulary that is written here. Refuses one that cannot be."""
-    rule, described = splitting_rule(tokenizer), tokenizer.describe()
-    found = _of_bytes(described, rule) if rule else _of_pieces(described)
-    return [*found, *_of_added(described), *_of_ends(tokenizer), *_of_stops(tokenizer)]
+    """Return the notices for a vocabulary that Bitwright writes, or refuse one that it cannot write."""
+    rule = splitting_rule(tokenizer)
+    described = tokenizer.describe()
+    splitting = _byte_level_notices(described, rule) if rule else _sentencepiece_notices(described)
+    return [*splitting, *_added_token_notices(described), *_bos_eos_notices(tokenizer), *_stop_notices(tokenizer)]
 
 
-def copied_differences(fields: Mapping[str, Field], tokenizer: Tokenizer, place: str) -> Iterator[str]:
-    """Notices for a vocabulary that is taken from elsewhere."""
-    theirs = Vocabulary(fields)
-    if not tokenizer.agrees_with(dict(filter(lambda pair: pair[1] in tokenizer.added, enumerate(theirs.tokens)))):
-        yield f"{place} has other special tokens than the source, and the output has them too."
-    if tokenizer.backend.is_fast and (rule := theirs.better_rule(rule_of(tokenizer.describe()))):
-        yield f"{place} splits text by the rule {theirs.rule}, and so does the output. The source's is {rule}."
-    if missed := theirs.missed_stops(tokenizer.stops):
-        yield f"{place} does not stop at {_listed(missed)}, and nor does the output. Give it as a stop string."
-    if [theirs.id_of("bos")] * theirs.adds_bos != tokenizer.opening:
-        yield f"{place} has another rule for the BOS token than the source, and the output has it too."
-    if tokenizer.template and theirs.template.strip() != tokenizer.template.strip():
-        yield f"{place} lacks the source's chat template, and so does the output. Give llama.cpp --chat-template-file."
+def copied_differences(fields: Mapping[str, Field], tokenizer: Tokenizer, origin: str) -> Iterator[str]:
+    """Yield the notices for a vocabulary that is taken from elsewhere. `origin` says from where, to begin each one."""
+    copied = Vocabulary(fields)
+    added = {index: token for index, token in enumerate(copied.tokens) if token in tokenizer.added}
+    if not tokenizer.agrees_with(added):
+        yield f"{origin} has other special tokens than the source, and the output has them too."
+    if tokenizer.backend.is_fast and (rule := copied.better_rule(rule_of(tokenizer.describe()))):
+        yield f"{origin} splits text by the rule {copied.rule}, and so does the output. The source's is {rule}."
+    if missed := copied.missed_stops(tokenizer.stops):
+        yield f"{origin} does not stop at {_listed(missed)}, and nor does the output. Give it as a stop string."
+    opening = [copied.id_of("bos")] if copied.adds_bos else []
+    if opening != tokenizer.opening:
+        yield f"{origin} has another rule for the BOS token than the source, and the output has it too."
+    if tokenizer.template and copied.template.strip() != tokenizer.template.strip():
+        yield f"{origin} lacks the source's chat template, and so does the output. Give llama.cpp --chat-template-file."
 
 
-def _of_bytes(described: dict[str, Any], rule: str) -> Iterator[str]:
-    yield from _ignored(steps_of(described, "normalizer"))
+def _byte_level_notices(described: dict[str, Any], rule: str) -> Iterator[str]:
+    yield from _skipped_step_notices(steps_of(described, "normalizer"))
     if rule in INEXACT:
         yield (
             f"llama.cpp only comes near this tokenizer's splitting rule, {rule}. Words with combining marks, or whose "
@@ -51,14 +55,17 @@ def _of_bytes(described: dict[str, Any], rule: str) -> Iterator[str]:
         )
     model = described["model"]
     if bool(model.get("ignore_merges")) != (rule in IGNORE_MERGES):
-        merged, added = BPE(model["vocab"], merges_of(described)), {t["content"] for t in described["added_tokens"]}
-        if words := [word for word in model["vocab"] if word not in added and len(merged.tokenize(word)) > 1]:
+        # The setting matters only for the tokens that the merges alone do not produce.
+        merging = BPE(model["vocab"], merges_of(described))
+        added = {token["content"] for token in described["added_tokens"]}
+        words = [word for word in model["vocab"] if word not in added and len(merging.tokenize(word)) > 1]
+        if words:
             yield f"llama.cpp cannot follow this tokenizer's ignore_merges, so {_listed(words)} may get other tokens."
 
 
-def _of_pieces(described: dict[str, Any]) -> Iterator[str]:
+def _sentencepiece_notices(described: dict[str, Any]) -> Iterator[str]:
     steps = [*steps_of(described, "normalizer"), *steps_of(described, "pre_tokenizer")]
-    yield from _ignored([step for step in steps if step not in _BUILT_IN and step["type"] != "Metaspace"])
+    yield from _skipped_step_notices([step for step in steps if step not in _BUILT_IN and step["type"] != "Metaspace"])
     pieces = described["model"]["vocab"].keys() - {token["content"] for token in described["added_tokens"]}
     for step in (step for step in steps if step["type"] == "Metaspace"):
         if step["prepend_scheme"] == "first":
@@ -68,21 +75,30 @@ def _of_pieces(described: dict[str, Any]) -> Iterator[str]:
         if step["split"] and any(_SPACE in piece[1:] for piece in pieces):
             yield "llama.cpp merges tokens across spaces. This tokenizer does not."
     normalized = [token["content"] for token in described["added_tokens"] if token["normalized"]]
-    if normalized and _BUILT_IN[0] in steps:
+    if normalized and _PREPEND_SPACE in steps:
         yield f"This tokenizer takes the space before {_listed(normalized)} as part of that token. llama.cpp does not."
-    pairs = {(p[:i], p[i:]) for p in pieces for i in range(1, len(p)) if p[:i] in pieces and p[i:] in pieces}
-    if unmerged := sorted({"".join(pair) for pair in pairs.difference(merges_of(described))}):
+    if unmerged := _extra_merges(pieces, merges_of(described)):
         yield f"llama.cpp merges any two tokens that spell a third, so it makes {_listed(unmerged)} more often."
     if any(f"<0x{byte:02X}>" not in described["model"]["vocab"] for byte in range(256)):
         yield "This vocabulary lacks tokens for some bytes, and llama.cpp fails on a character that needs one."
 
 
-def _ignored(steps: list[dict[str, Any]]) -> Iterator[str]:
+def _extra_merges(pieces: set[str], merges: list[tuple[str, str]]) -> list[str]:
+    """Return the pieces that two others spell, although no merge joins those two."""
+    pairs = set()
+    for piece in pieces:
+        for cut in range(1, len(piece)):
+            if piece[:cut] in pieces and piece[cut:] in pieces:
+                pairs.add((piece[:cut], piece[cut:]))
+    return sorted({first + second for first, second in pairs.difference(merges)})
+
+
+def _skipped_step_notices(steps: list[dict[str, Any]]) -> Iterator[str]:
     if names := ", ".join(dict.fromkeys(step["type"] for step in steps)):
         yield f"llama.cpp skips a step of this tokenizer ({names}), so text that the step changes gets other tokens."
 
 
-def _of_added(described: dict[str, Any]) -> Iterator[str]:
+def _added_token_notices(described: dict[str, Any]) -> Iterator[str]:
     added = described["added_tokens"]
     if stripping := [token["content"] for token in added if token["lstrip"] or token["rstrip"]]:
         yield f"This tokenizer strips the spaces beside {_listed(stripping)}. llama.cpp keeps them."
@@ -92,25 +108,30 @@ def _of_added(described: dict[str, Any]) -> Iterator[str]:
         yield f"llama.cpp takes {_listed(plain)} for a stop token, by its name. To this tokenizer it is plain text."
 
 
-def _of_ends(tokenizer: Tokenizer) -> Iterator[str]:
-    backend, opening, closing = tokenizer.backend, tokenizer.opening, tokenizer.closing
-    names, template, start = backend.convert_ids_to_tokens, tokenizer.template or "", tokenizer.turns.start
+def _bos_eos_notices(tokenizer: Tokenizer) -> Iterator[str]:
+    backend = tokenizer.backend
+    opening = tokenizer.opening
+    closing = tokenizer.closing
+    names = backend.convert_ids_to_tokens
+    template = tokenizer.template or ""
+    chat_start = tokenizer.turns.start
     for key in tokenizer.overruled:
         yield f"tokenizer_config.json's {key} disagrees with tokenizer.json, which the output follows."
     if lost := opening[1:] + closing[1:]:
         yield f"llama.cpp adds at most one BOS and one EOS token to a text, so it leaves out {_listed(names(lost))}."
-    if opening and start and not start.startswith(names(opening[0])):
+    if opening and chat_start and not chat_start.startswith(names(opening[0])):
         yield "llama.cpp puts the BOS token before a conversation too. The chat template does not."
     if closing and template:
         yield "This tokenizer appends an EOS token to every text, and llama.cpp does so to chat prompts too."
-    for key, written in (("bos_token", [*opening, backend.bos_token_id][:1]), ("eos_token", stop_ids(tokenizer)[:1])):
+    written_ids = {"bos_token": opening[:1] or [backend.bos_token_id], "eos_token": stop_ids(tokenizer)[:1]}
+    for key, written in written_ids.items():
         if key in template and (getattr(backend, key) is None or written != [getattr(backend, f"{key}_id")]):
             yield f"llama.cpp gives the chat template another {key} than Transformers does."
     if backend.chat_template and not template:
         yield "None of the chat templates is named default, so llama.cpp uses its own. Give it --chat-template-file."
 
 
-def _of_stops(tokenizer: Tokenizer) -> Iterator[str]:
+def _stop_notices(tokenizer: Tokenizer) -> Iterator[str]:
     stops = [str(name) for name in tokenizer.backend.convert_ids_to_tokens(stop_ids(tokenizer))]
     unlisted = stops[len(STOP_KEYS) :]
     if not stops:
@@ -122,4 +143,6 @@ def _of_stops(tokenizer: Tokenizer) -> Iterator[str]:
 
 
 def _listed(tokens: list[str]) -> str:
-    return ", ".join(map(repr, tokens[:3])) + (f" and {len(tokens) - 3} more" if len(tokens) > 3 else "")
+    """Quote the first three tokens, and count the rest."""
+    shown = ", ".join(map(repr, tokens[:3]))
+    return f"{shown} and {len(tokens) - 3} more" if len(tokens) > 3 else shown

@@ -1,13 +1,19 @@
-"""The rules by which llama.cpp splits text before merging bytes. They are built in, and a GGUF only names one."""
+"""llama.cpp splits text by a built-in rule before it merges bytes, and a GGUF only names that rule.
+
+This module finds the name by comparing a tokenizer's regular expressions with those of each rule.
+"""
 
 from typing import Any
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LEAD, _MARKS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_MARKS = r" ?[^\s\p{L}\p{N}]+"
 _WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
-_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_DIGIT = r"\p{N}"
+_DIGITS = r"\p{N}{1,3}"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_MARKS}|\s+(?!\S)|\s+"
 _DEEPSEEK = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
 
@@ -22,6 +28,7 @@ RULES = {
     "gpt-4o": (rf"{_WORDS[0]}{_CONTRACTIONS}?|{_WORDS[1]}{_CONTRACTIONS}?|{_DIGITS}|{_MARKS}[\r\n/]*|{_SPACES}",),
     "deepseek-v3": (_DIGITS, "[一-龥぀-ゟ゠-ヿ]+", rf"{_DEEPSEEK}| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"),
 }
+#: llama.cpp has these further names for the same patterns.
 _OTHER_NAMES = {
     "gpt-2": "phi-2 mpt olmo jais gigachat mellum exaone4 trillion",
     "smollm": "starcoder refact command-r codeshell exaone minerva-7b",
@@ -38,20 +45,27 @@ INEXACT = ("tekken", "gpt-4o")
 
 
 def steps_of(described: dict[str, Any], stage: str) -> list[dict[str, Any]]:
-    """What a tokenizer.json does as its `normalizer` or `pre_tokenizer`, without the nesting."""
+    """Return the steps of a tokenizer.json's `normalizer` or `pre_tokenizer`, with nested sequences flattened."""
     step = described.get(stage)
-    if not step or step["type"] != "Sequence":
-        return [step] if step else []
-    return [own for inner in step[f"{stage.replace('_', '')}s"] for own in steps_of({stage: inner}, stage)]
+    if not step:
+        return []
+    if step["type"] != "Sequence":
+        return [step]
+    steps = []
+    for inner in step["normalizers" if stage == "normalizer" else "pretokenizers"]:
+        steps += steps_of({stage: inner}, stage)
+    return steps
 
 
 def is_byte_level(described: dict[str, Any]) -> bool:
+    """Tell whether a tokenizer.json maps text to bytes before it merges, as GPT-2's does."""
     return any(step["type"] == "ByteLevel" for step in steps_of(described, "pre_tokenizer"))
 
 
 def rule_of(described: dict[str, Any]) -> str | None:
-    """The name for a byte-level tokenizer.json, if it has one."""
-    model, steps = described["model"], steps_of(described, "pre_tokenizer")
+    """Return llama.cpp's name for the splitting rule of a byte-level tokenizer.json, or None if it has none."""
+    model = described["model"]
+    steps = steps_of(described, "pre_tokenizer")
     affixed = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     if model.get("type", "BPE") != "BPE" or affixed or not steps or steps[-1]["type"] != "ByteLevel":
         return None
@@ -61,7 +75,7 @@ def rule_of(described: dict[str, Any]) -> str | None:
 
 
 def _pattern(step: dict[str, Any]) -> str | None:
-    """None for a step that does not split."""
+    """Return the regular expression by which a step splits, None if it does not split, or "unknown" for any other."""
     if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
         return _GPT2 if step.get("use_regex", True) else None
     if step["type"] == "Digits" and step["individual_digits"]:

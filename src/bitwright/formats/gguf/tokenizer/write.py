@@ -1,4 +1,4 @@
-"""A tokenizer and its chat template as GGUF metadata."""
+"""Write a tokenizer and its chat template as GGUF metadata, or complete a vocabulary that another tool wrote."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,13 +11,15 @@ from bitwright.formats.gguf.tokenizer.pretokenizers import is_byte_level, rule_o
 from bitwright.formats.gguf.tokenizer.special import KNOWN_STOPS, STOP_KEYS, Vocabulary
 from bitwright.text.tokenizer import Tokenizer
 
+#: Every key of a vocabulary starts with this.
 VOCABULARY = "tokenizer."
 
-_LAST = -1e9
+#: llama.cpp makes the merge with the highest score first. This score is for tokens that no merge makes.
+_LOWEST_SCORE = -1e9
 
 
 def splitting_rule(tokenizer: Tokenizer) -> str | None:
-    """None for a SentencePiece vocabulary, which has no such rule."""
+    """Return llama.cpp's name for a tokenizer's splitting rule, or None for SentencePiece. Refuse an unknown rule."""
     described = tokenizer.describe()
     model = described["model"]
     if model["type"] == "BPE" and model.get("byte_fallback") and not is_byte_level(described):
@@ -31,59 +33,73 @@ def splitting_rule(tokenizer: Tokenizer) -> str | None:
 
 
 def merges_of(described: dict[str, Any]) -> list[tuple[str, str]]:
+    """Return a tokenizer.json's merges as pairs, in order of priority. Older files have each as one string."""
     pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in described["model"]["merges"])
     return [(first, second) for first, second in pairs]
 
 
 def stop_ids(tokenizer: Tokenizer) -> list[int]:
-    """In the order of their claim to a key. The first is also what llama.cpp appends, and templates call eos_token."""
-    ends, name = (
-        list(dict.fromkeys([*tokenizer.closing[:1], *tokenizer.stops])),
-        tokenizer.backend.convert_ids_to_tokens,
-    )
-    if len(ends) > len(STOP_KEYS):
-        ends[1:] = sorted(ends[1:], key=lambda index: name(index) in KNOWN_STOPS)
-    return ends
+    """Return the ids of the stop tokens, in the order in which they get a GGUF's three keys.
+
+    The first is also the token that llama.cpp appends, and that chat templates call eos_token. If there are too many,
+    those that llama.cpp knows by name come last.
+    """
+    ids = list(dict.fromkeys([*tokenizer.closing[:1], *tokenizer.stops]))
+    if len(ids) > len(STOP_KEYS):
+        ids[1:] = sorted(ids[1:], key=lambda index: tokenizer.backend.convert_ids_to_tokens(index) in KNOWN_STOPS)
+    return ids
 
 
 def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
-    described, backend, rule = tokenizer.describe(), tokenizer.backend, splitting_rule(tokenizer)
-    known, merges = tokenizer.vocabulary, merges_of(described)
-    unknown = described["model"]["vocab"].get(described["model"]["unk_token"], backend.unk_token_id)
+    """Write a tokenizer's tokens, merges, special ids and chat templates, padded to an embedding of `size` rows."""
+    described = tokenizer.describe()
+    backend = tokenizer.backend
+    rule = splitting_rule(tokenizer)
+    known = tokenizer.vocabulary
+    merges = merges_of(described)
+    unknown_id = described["model"]["vocab"].get(described["model"]["unk_token"], backend.unk_token_id)
+
     tokens = [known.get(index, f"[PAD{index}]") for index in range(size)]
-    kinds = {
-        token["id"]: TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
-        for token in described["added_tokens"]
-    }
+    kinds = dict.fromkeys(known, TokenType.NORMAL)
+    for added in described["added_tokens"]:
+        kinds[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     if rule:
         # llama.cpp does not load a file without merges. One whose parts are no tokens never applies.
         writer.add_token_merges([" ".join(merge) for merge in merges] or ["[PAD] [PAD]"])
     else:
-        ranks = {"".join(merge): -float(rank) for rank, merge in reversed(list(enumerate(merges)))}
-        writer.add_token_scores([ranks.get(token, _LAST) for token in tokens])
+        writer.add_token_scores(_scores(tokens, merges))
         writer.add_add_space_prefix(backend.tokenize("a")[0].startswith("▁"))
-        kinds |= {
-            index: TokenType.BYTE for index, token in known.items() if len(token) == 6 and token.startswith("<0x")
-        }
-        kinds |= {unknown: TokenType.UNKNOWN}
+        for index, token in known.items():
+            if len(token) == 6 and token.startswith("<0x"):
+                kinds[index] = TokenType.BYTE
+        kinds[unknown_id] = TokenType.UNKNOWN
     writer.add_tokenizer_model("gpt2" if rule else "llama")
     writer.add_tokenizer_pre(rule or "default")
     writer.add_token_list(tokens)
-    writer.add_token_types(
-        [kinds.get(index, TokenType.NORMAL if index in known else TokenType.UNUSED) for index in range(size)]
-    )
+    writer.add_token_types([kinds.get(index, TokenType.UNUSED) for index in range(size)])
     writer.add_add_bos_token(bool(tokenizer.opening))
     writer.add_add_eos_token(bool(tokenizer.closing))
-    ids = {"bos": [*tokenizer.opening, backend.bos_token_id][0]} | dict(
-        zip(STOP_KEYS, stop_ids(tokenizer), strict=False)
-    )
-    for kind, index in (ids | {"unknown": unknown, "padding": backend.pad_token_id}).items():
+
+    special_ids = {"bos": tokenizer.opening[0] if tokenizer.opening else backend.bos_token_id}
+    special_ids.update(zip(STOP_KEYS, stop_ids(tokenizer), strict=False))
+    special_ids["unknown"] = unknown_id
+    special_ids["padding"] = backend.pad_token_id
+    for kind, index in special_ids.items():
         if index is not None and index < size:
             writer.add_uint32(f"tokenizer.ggml.{kind}_token_id", index)
     add_chat_templates(writer, tokenizer)
 
 
+def _scores(tokens: list[str], merges: list[tuple[str, str]]) -> list[float]:
+    """Return SentencePiece scores that follow BPE's merges: minus the rank of the first merge that makes each token."""
+    scores: dict[str, float] = {}
+    for rank, (first, second) in enumerate(merges):
+        scores.setdefault(first + second, -float(rank))
+    return [scores.get(token, _LOWEST_SCORE) for token in tokens]
+
+
 def add_chat_templates(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
+    """Write a tokenizer's chat template, or each of its named ones."""
     if template := tokenizer.backend.chat_template:
         if isinstance(template, dict):
             template = [{"name": name, "template": text} for name, text in template.items()]
@@ -91,31 +107,39 @@ def add_chat_templates(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
 
 
 def completed(fields: Mapping[str, Field], tokenizer: Tokenizer, size: int) -> dict[str, Field]:
-    """The converter's vocabulary, with what it misses of the source's. Empty unless it is this tokenizer's."""
-    theirs, own = Vocabulary(fields), {key: field for key, field in fields.items() if key.startswith(VOCABULARY)}
-    kinds = theirs.listed("token_type", int)
-    normal = {index: token for index, token in enumerate(theirs.tokens[: len(kinds)]) if kinds[index] == 1}
-    if not 0 < len(theirs.tokens) <= size or not tokenizer.agrees_with(normal):
+    """Return the vocabulary in another tool's metadata, padded to `size` and with what it misses of the source's.
+
+    The result is empty if those are not this tokenizer's tokens.
+    """
+    given = Vocabulary(fields)
+    typed_tokens = enumerate(zip(given.tokens, given.listed("token_type", int), strict=False))
+    normal = {index: token for index, (token, kind) in typed_tokens if kind == TokenType.NORMAL}
+    if not 0 < len(given.tokens) <= size or not tokenizer.agrees_with(normal):
         return {}
+    result = {key: field for key, field in fields.items() if key.startswith(VOCABULARY)}
 
     def put(key: str, kind: GGUFValueType, value: Any) -> None:
-        own[f"{VOCABULARY}{key}"] = Field(int(kind), value)
+        result[f"{VOCABULARY}{key}"] = Field(int(kind), value)
 
-    lacking = range(len(theirs.tokens), size)
-    padding = {"tokens": [f"[PAD{index}]" for index in lacking], "scores": [_LAST] * len(lacking)}
-    for key, more in (padding | {"token_type": [int(TokenType.UNUSED)] * len(lacking)}).items():
-        if field := own.get(name := f"{VOCABULARY}ggml.{key}"):
-            own[name] = field._replace(value=field.value + more)
-    missed = [index for index in stop_ids(tokenizer) if theirs.missed_stops([index])]
-    free = [key for key in STOP_KEYS if theirs.get(f"{key}_token_id") is None]
-    for key, index in zip(free, missed, strict=False):
+    def extend(key: str, values: list[Any]) -> None:
+        if field := result.get(f"{VOCABULARY}{key}"):
+            result[f"{VOCABULARY}{key}"] = field._replace(value=field.value + values)
+
+    lacking = range(len(given.tokens), size)
+    extend("ggml.tokens", [f"[PAD{index}]" for index in lacking])
+    extend("ggml.scores", [_LOWEST_SCORE] * len(lacking))
+    extend("ggml.token_type", [int(TokenType.UNUSED)] * len(lacking))
+
+    missed_stops = [index for index in stop_ids(tokenizer) if given.missed_stops([index])]
+    free_keys = [key for key in STOP_KEYS if given.get(f"{key}_token_id") is None]
+    for key, index in zip(free_keys, missed_stops, strict=False):
         put(f"ggml.{key}_token_id", GGUFValueType.UINT32, index)
-    if tokenizer.opening or theirs.get("add_bos_token") is None:
+    if tokenizer.opening or given.get("add_bos_token") is None:
         put("ggml.add_bos_token", GGUFValueType.BOOL, bool(tokenizer.opening))
-    for index in tokenizer.opening[:1]:
-        put("ggml.bos_token_id", GGUFValueType.UINT32, index)
-    if tokenizer.backend.is_fast and (rule := theirs.better_rule(rule_of(tokenizer.describe()))):
+    if tokenizer.opening:
+        put("ggml.bos_token_id", GGUFValueType.UINT32, tokenizer.opening[0])
+    if tokenizer.backend.is_fast and (rule := given.better_rule(rule_of(tokenizer.describe()))):
         put("ggml.pre", GGUFValueType.STRING, rule)
-    if tokenizer.template and not theirs.template:
+    if tokenizer.template and not given.template:
         put("chat_template", GGUFValueType.STRING, tokenizer.template)
-    return own
+    return result

@@ -1,0 +1,90 @@
+"""The `general.*` keys of a GGUF tell people what it is: its name, size, licence, base model, type and sampling."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+from gguf import GGUFValue, GGUFValueType, LlamaFileType, model_weight_count_rounded_notation
+
+from bitwright.formats.gguf.presets import FLOATS, PRESETS, nearest_preset
+from bitwright.formats.labels import Labels
+from bitwright.model.graph.roles import TOWERS
+from bitwright.model.weights.inventory import Inventory
+from bitwright.store.side_files import GENERATION_CONFIG, side_settings
+
+_HUB = "https://huggingface.co"
+#: The number of each preset in `general.file_type`. The gguf package lacks Q2_0.
+_FILE_TYPES = {kind.name.partition("_")[2]: kind.value for kind in LlamaFileType} | {"Q2_0": 41}
+#: A file that has this share of its parameters in one type is named for that type.
+_NEARLY_ALL = 0.95
+#: Each key of a model card, and its name under `general`.
+_LICENCE_KEYS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
+#: Each key of generation_config.json, and its name under `general.sampling`.
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+def general_keys(labels: Labels, inventory: Inventory, sampling: Mapping[str, float]) -> dict[str, GGUFValue]:
+    """Return the metadata for a model's name, size, licence, base model and recommended sampling."""
+    values: dict[str, str | float | None] = {"type": "model", "name": labels.name, "size_label": _size_label(inventory)}
+    for key, value in labels.terms.items():
+        values[_LICENCE_KEYS[key]] = value if isinstance(value, str) else ",".join(value)
+    if labels.base_model:
+        owner, name = labels.base_model.split("/")
+        values["base_model.0.name"] = name
+        values["base_model.0.organization"] = owner
+        values["base_model.0.repo_url"] = f"{_HUB}/{labels.base_model}"
+    values |= {f"sampling.{name}": value for name, value in sampling.items()}
+    keys = {
+        f"general.{key}": GGUFValue(value, GGUFValueType.get_type(value))
+        for key, value in values.items()
+        if value not in (None, "")
+    }
+    if labels.base_model:
+        keys["general.base_model.count"] = GGUFValue(1, GGUFValueType.UINT32)
+    return keys
+
+
+def sampling_of(folder: Path) -> dict[str, float]:
+    """Return the sampling settings that the model's makers recommend, under llama.cpp's names."""
+    stated = side_settings(folder, GENERATION_CONFIG)
+    sampling: dict[str, float] = {}
+    for key, name in _SAMPLING_KEYS.items():
+        value = stated.get(key)
+        if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 2**31:
+            sampling[name] = int(value) if key == "top_k" else float(value)
+    return sampling
+
+
+def file_type(inventory: Inventory, preset: str | None, parameters_by_type: Counter[str], nbytes: int) -> int:
+    """Return the number for `general.file_type`, by which runtimes and the Hub name a file's quantization.
+
+    That is the preset that was asked for, or else the type that nearly all of the file has, or else the preset whose
+    size is nearest. A file in float is always named for its commonest type.
+    """
+    commonest, parameters = parameters_by_type.most_common(1)[0]
+    if parameters_by_type.keys() <= set(FLOATS):
+        return _FILE_TYPES[commonest]
+    if preset:
+        return _FILE_TYPES[preset]
+    if PRESETS.get(commonest) == commonest and parameters >= _NEARLY_ALL * parameters_by_type.total():
+        return _FILE_TYPES[commonest]
+    return _FILE_TYPES[nearest_preset(inventory, nbytes)]
+
+
+def _size_label(inventory: Inventory) -> str:
+    """Return a label such as 135M or, with the active parameters of a mixture of experts, 30B-A3.3B."""
+    weights = [weight for weight in inventory.weights.values() if weight.role not in TOWERS]
+    total = sum(weight.parameters for weight in weights)
+    stacks = [weight for weight in weights if weight.stacked]
+    idle = sum(math.ceil(stack.parameters * (1 - inventory.top_k / stack.matrices)) for stack in stacks)
+    label: str = model_weight_count_rounded_notation(total)
+    if idle:
+        label += f"-A{model_weight_count_rounded_notation(total - idle)}"
+    return label
