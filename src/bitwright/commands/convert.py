@@ -20,11 +20,13 @@ from bitwright.model.text_only import lacks_towers, text_only_config
 from bitwright.model.weights.binding import take_inventory
 from bitwright.model.weights.loader import Weights
 from bitwright.model.weights.weight import Weight
+from bitwright.pipeline.choices import choices_among
 from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.decoded import GgufSource, open_decoded
 from bitwright.pipeline.job import open_job
 from bitwright.pipeline.output import Quantized, record_output, report_failures
-from bitwright.pipeline.planning import check_job, choices_among, price_model, with_safe_biases
+from bitwright.pipeline.planning import price_model
+from bitwright.pipeline.preflight import check_job, with_safe_biases
 from bitwright.pipeline.request import Settings
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import round_model

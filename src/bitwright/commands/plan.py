@@ -1,7 +1,8 @@
-"""`bitwright plan`."""
+"""`bitwright plan`: the stages of a job as far as allocation."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,24 +10,25 @@ from typing import Any
 from torch import nn
 
 from bitwright.allocate.axquant import to_axquant
-from bitwright.allocate.plan import Effort, Plan
+from bitwright.allocate.plan import Effort, Estimate, Plan
 from bitwright.backend.precision import WIDE, PrecisionName
-from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.formats.options import Cache, Hardware, Refit
 from bitwright.model.weights.rotation import why_not
+from bitwright.pipeline import estimate
+from bitwright.pipeline.calibration import token_count
 from bitwright.pipeline.choosing import choose_plan
-from bitwright.pipeline.job import Job, open_job
-from bitwright.pipeline.planning import check_job, give_notices, list_choices, preview, price_model, with_safe_biases
-from bitwright.pipeline.request import Request, Text
-from bitwright.pipeline.selftest import check_workers, self_tested
+from bitwright.pipeline.job import precision_for, standard_memory
+from bitwright.pipeline.planning import price_model
+from bitwright.pipeline.preflight import check_job, give_notices
+from bitwright.pipeline.prepare import Places, prepare
+from bitwright.pipeline.request import Machine, ModelInput, Request, Settings, Text
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import measure_model
 from bitwright.progress import Reporter
-from bitwright.store.loaded import as_location
 from bitwright.store.locate import Location
 from bitwright.store.staging import new_file, write_new
-from bitwright.store.work import beside, work_folder
+from bitwright.store.work import beside
 from bitwright.textfiles import json_text
 
 
@@ -84,46 +86,105 @@ def plan(
     """
     if as_ is not None and (as_, to) != ("axquant", "mlx"):
         raise BitwrightError("--as writes only AXQuant's plans, which are for MLX. Use --as axquant with --to mlx.")
-    request, reporter, path = Request.of(locals() | {"policy": as_ or policy}), reporter or Reporter(), new_file(output)
+    request = Request.of(
+        ModelInput(model, adapter, tokenizer),
+        Machine(device, max_memory, max_disk, precision, ray),
+        to=to,
+        sizing={
+            "bpw": bpw,
+            "size": size,
+            "bits": bits,
+            "group_size": group_size,
+            "fit": fit,
+            "context": context,
+            "pins": pins,
+            "towers": towers,
+            "policy": as_ or policy,
+            "like": like,
+            "max_kl": max_kl,
+            "ignore_speed": ignore_speed,
+        },
+        options={
+            "low_bits": low_bits,
+            "hadamard": hadamard,
+            "rotate": rotate,
+            "refit": refit,
+            "centre_biases": centre_biases,
+            "drop_mtp": drop_mtp,
+            "metadata_from": metadata_from,
+            "llama_cpp": llama_cpp,
+            "hardware": hardware,
+            "tensor_parallel": tensor_parallel,
+            "weights_only": weights_only,
+            "kv_cache": kv_cache,
+        },
+        effort=effort,
+        calibration=calibration,
+        tokens=tokens,
+        seed=seed,
+    )
+    request = replace(request, plan_only=True, for_axquant=bool(as_))
+    reporter = reporter or Reporter()
+    path = new_file(output)
     settings = request.settings
     if request.rungs:
         raise BitwrightError("A plan has one size. Give --like or --bpw once, or make a ladder with `quantize`.")
     if max_kl is not None and not settings.calibrated:
         raise BitwrightError("plan --effort quick reads no weights, so it cannot measure --max-kl. Drop one of them.")
-    with ExitStack() as stack:
-        location = stack.enter_context(as_location(model, tokenizer, path))
-        resources = Resources.of(device, max_memory, max_disk, precision, cluster=bool(ray))
-        # AXQuant keeps multi-token prediction in a file of its own, and counts it.
-        source = Source(
-            location, reporter, resources, None if as_ else request.no_mtp, adapter, rotate=request.options.rotate
-        )
-        options = with_safe_biases(source.require_original(), request.options, reporter)
-        target = request.format(source.inventory, options)
-        choices = list_choices(
-            source, target, request.size, reporter, reads_weights=settings.calibrated, for_axquant=bool(as_)
-        )
-        work = beside(path) if path else Path(stack.enter_context(TemporaryDirectory(prefix="bitwright-")))
-        job = Job(source, target, settings, work if work_dir is None else Path(work_dir).expanduser(), reporter)
+
+    with _places(path, work_dir) as places, prepare(request, places, nullcontext(), reporter) as (job, sizes, _):
+        source = job.source
+        choices = sizes[0].choices
         if settings.calibrated:
-            source.move_to(self_tested(resources, reporter))
-            stack.enter_context(work_folder(job.work, named=work_dir is not None))
-            job = stack.enter_context(open_job(source, target, settings, job.work, ray, reporter))
-            check_workers(job)
             check_job(job, choices, None)
         else:
-            give_notices(source, target, reporter)
+            give_notices(source, job.target, reporter)
             if settings.sources:
                 reporter.notice("--effort quick uses no calibration, so --calibration is not read.")
         text = job.calibrate()
         measure_model(job, text, choices.candidates)
-        result = choose_plan(job, text, price_model(job, text, choices))
+        frontier = price_model(job, text, choices)
+        result = choose_plan(job, text, frontier)
         if settings.calibrated:
             source.check_unchanged()
-    if not (request.options.rotate or as_ or why_not(source.inventory)) and source.inventory.hidden >= WIDE:
+
+    could_rotate = not (request.options.rotate or as_ or why_not(source.inventory))
+    if could_rotate and source.inventory.hidden >= WIDE:
         reporter.notice("This model's head is not tied, so --rotate is likely to lower the loss at the same size.")
     if not settings.calibrated:
-        result = result.model_copy(update={"estimate": preview(source, settings, result.bytes)})
+        result = result.model_copy(update={"estimate": _estimate_full_run(source, settings, result.bytes)})
     if path:
-        sizes = {name: info.count for name, info in source.artifact.tensors.items()}
-        write_new(path, json_text(to_axquant(result, target, sizes) if as_ else result))
+        counts = {name: info.count for name, info in source.artifact.tensors.items()}
+        write_new(path, json_text(to_axquant(result, job.target, counts) if as_ else result))
     return result
+
+
+@contextmanager
+def _places(output: Path | None, work_dir: Location | None) -> Iterator[Places]:
+    """Choose the work folder: the user's, or else one beside the plan, or else a temporary one."""
+    if work_dir is not None:
+        yield Places(output, Path(work_dir).expanduser(), work_is_named=True)
+    elif output:
+        yield Places(output, beside(output), work_is_named=False)
+    else:
+        with TemporaryDirectory(prefix="bitwright-") as temporary:
+            yield Places(output, Path(temporary), work_is_named=False)
+
+
+def _estimate_full_run(source: Source, settings: Settings, nbytes: int) -> Estimate:
+    """Return the disk, memory and time that standard effort would need for an output of `nbytes`."""
+    inventory = source.inventory
+    tokens = token_count(inventory, settings)
+    operations = sum(estimate.operations(inventory, tokens))
+    backend = source.resources.backend.at(precision_for(source, source.resources.capacity()))
+    with backend.computing():
+        seconds = estimate.seconds(inventory, tokens, backend, source.checkpoint.nbytes)
+    return Estimate(
+        tokens=tokens,
+        source_bytes=source.checkpoint.nbytes,
+        disk_bytes=estimate.disk_bytes(inventory, tokens, backend.precision.dtype).peak + 2 * nbytes,
+        memory_bytes=standard_memory(source, settings),
+        operations=operations,
+        device=str(source.resources.device),
+        seconds=round(seconds),
+    )

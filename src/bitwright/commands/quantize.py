@@ -1,41 +1,38 @@
-"""`bitwright quantize`."""
+"""`bitwright quantize`: the stages of a job in order, for one size or for a ladder of them."""
 
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
 from bitwright.allocate.plan import PLAN_FILE, Effort, Plan
 from bitwright.allocate.request import SizeRequest
 from bitwright.backend.precision import PrecisionName
-from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.formats.axquant.schema import AxPlan
-from bitwright.formats.base import Format
 from bitwright.formats.labels import Labels
 from bitwright.formats.options import Cache, Hardware, Refit
 from bitwright.pipeline import keys
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.choosing import choose_plan, enlarged_plan
-from bitwright.pipeline.job import Job, open_job
+from bitwright.pipeline.job import Job
 from bitwright.pipeline.ladder import Ladder, as_ladder
 from bitwright.pipeline.output import Quantized, record_output, report_failures
-from bitwright.pipeline.planning import Choices, check_job, check_split, list_choices, price_model, with_safe_biases
-from bitwright.pipeline.request import Request, Settings, Text
-from bitwright.pipeline.selftest import check_workers, self_tested
-from bitwright.pipeline.source import Source
+from bitwright.pipeline.planning import Frontier, price_model
+from bitwright.pipeline.preflight import check_job
+from bitwright.pipeline.prepare import Places, prepare
+from bitwright.pipeline.request import Machine, ModelInput, Request, Text
 from bitwright.pipeline.stages import measure_model, round_model
 from bitwright.pipeline.writing import write_model
 from bitwright.progress import Reporter
 from bitwright.report.card import command_line
 from bitwright.report.documents import write_documents, write_ladder_documents
-from bitwright.store.loaded import as_location
 from bitwright.store.locate import Location
 from bitwright.store.staging import check_new, staged_folder
-from bitwright.store.work import beside, is_work_folder, work_folder
+from bitwright.store.work import beside, is_work_folder
 
 
 def quantize(
@@ -91,7 +88,7 @@ def quantize(
 
     Args:
         model: A folder, a Hub id with an optional `@revision`, a folder's URL, or a loaded Transformers or PEFT model.
-        tokenizer: That of a loaded model. By default, the one where the model was loaded from.
+        tokenizer: The tokenizer of a loaded model. By default, the one where the model was loaded from.
         to: The format. By default the plan's, or `mlx`.
         bpw, size, bits, fit, like, max_kl, plan: The size, in one way. `size` and `fit` take bytes, or `"700MB"`.
             Several values of `like` and `bpw` make a ladder, whose sizes are the result's `rungs`.
@@ -106,134 +103,170 @@ def quantize(
     Raises:
         BitwrightError: For unusable input, before the long work starts.
     """
-    request, reporter, path = Request.of(locals()), reporter or Reporter(), Path(output).expanduser()
+    request = Request.of(
+        ModelInput(model, adapter, tokenizer),
+        Machine(device, max_memory, max_disk, precision, ray),
+        to=to,
+        sizing={
+            "bpw": bpw,
+            "size": size,
+            "bits": bits,
+            "group_size": group_size,
+            "fit": fit,
+            "context": context,
+            "pins": pins,
+            "towers": towers,
+            "policy": policy,
+            "like": like,
+            "max_kl": max_kl,
+            "ignore_speed": ignore_speed,
+        },
+        options={
+            "low_bits": low_bits,
+            "hadamard": hadamard,
+            "rotate": rotate,
+            "refit": refit,
+            "centre_biases": centre_biases,
+            "drop_mtp": drop_mtp,
+            "metadata_from": metadata_from,
+            "llama_cpp": llama_cpp,
+            "hardware": hardware,
+            "tensor_parallel": tensor_parallel,
+            "weights_only": weights_only,
+            "kv_cache": kv_cache,
+        },
+        effort=effort,
+        calibration=calibration,
+        tokens=tokens,
+        seed=seed,
+        plan=plan,
+        name=name,
+        base_model=base_model,
+        split=split,
+    )
+    reporter = reporter or Reporter()
+    path = Path(output).expanduser()
     request = as_ladder(request, path)
-    ladder = Ladder(path, request, reporter) if request.rungs else None
-    if not ladder:
-        check_new(path, folder=True)
-    work = _work_path(path, plan, work_dir)
-    with as_location(model, tokenizer, path) as location:
-        resources = Resources.of(device, max_memory, max_disk, precision, cluster=bool(ray))
-        source = Source(location, reporter, resources, request.no_mtp, adapter, rotate=request.options.rotate)
-        options = with_safe_biases(source.require_original(), request.options, reporter)
-        target = request.format(source.inventory, options)
-        sizes = [_size(source, target, request, one, reporter) for one in request.rungs or [request.size]]
-        source.move_to(self_tested(resources, reporter))
-        with (
-            work_folder(work, named=work_dir is not None, keep=work_dir is not None or work != beside(path)),
-            ladder.held() if ladder else staged_folder(path) as folder,
-            open_job(source, target, _settings(request, sizes, reporter), work, ray, reporter) as job,
-        ):
-            check_workers(job)
-            if ladder:
-                result = _climb(job, request, sizes, ladder, folder)
-            else:
-                ((choices, labels),) = sizes
-                check_job(job, choices, path)
-                text = job.calibrate()
-                measure_model(job, text, choices.candidates, compared=max_kl is None)
-                result = _make(job, text, choices, labels, folder, path)
-                write_documents(result, folder, _command(result, request, [request.size]), labels, target.notices)
-            report_failures(job, result)
+    if request.rungs:
+        ladder = Ladder(path, request, reporter)
+        return _quantize_ladder(request, ladder, _places(path, plan, work_dir), reporter)
+    check_new(path, folder=True)
+
+    with prepare(request, _places(path, plan, work_dir), staged_folder(path), reporter) as (job, sizes, folder):
+        choices, labels = sizes[0]
+        check_job(job, choices, path)
+        # Calibrate: read the text, or have the model write it.
+        text = job.calibrate()
+        # Measure: run the model forward and backward on that text, and save the Hessians.
+        measure_model(job, text, choices.candidates, compared=max_kl is None)
+        # Price: predict each matrix's loss at each scheme.
+        frontier = price_model(job, text, choices)
+        # Allocate: choose the schemes that lose least within the size.
+        chosen = choose_plan(job, text, frontier)
+        # Round: quantize each matrix with GPTQ.
+        rounded = round_model(job, text, chosen)
+        # Write: put the pieces together in the runtime's files.
+        written = write_model(job, chosen, rounded, folder, labels)
+        del rounded
+        # Check: run those files beside the source, and record the result.
+        result = record_output(job, text, chosen, written, folder, path)
+        result = _enlarge_if_over_max_kl(job, text, frontier, result, folder, labels)
+        # Document: add the model card and the report.
+        write_documents(result, folder, _command(result, request, [request.size]), labels, job.target.notices)
+        report_failures(job, result)
     return result
 
 
-class _Size(NamedTuple):
-    choices: Choices
-    labels: Labels
+def _carry_out(job: Job, text: Calibration | None, plan: Plan, labels: Labels, folder: Path, path: Path) -> Quantized:
+    """Round, write and check one plan in `folder`, which will become `path`."""
+    rounded = round_model(job, text, plan)
+    written = write_model(job, plan, rounded, folder, labels)
+    return record_output(job, text, plan, written, folder, path)
 
 
-def _make(job: Job, text: Calibration | None, choices: Choices, labels: Labels, folder: Path, path: Path) -> Quantized:
-    """All that follows measuring, for one size."""
-
-    def carry_out(plan: Plan) -> Quantized:
-        rounded = round_model(job, text, plan)
-        written = write_model(job, plan, rounded, folder, labels)
-        return record_output(job, text, plan, written, folder, path)
-
-    frontier = price_model(job, text, choices)
-    result = carry_out(choose_plan(job, text, frontier))
-    # A larger size can mend a missed --max-kl, but no other failure.
-    if result.comparison and len(result.failures) == 1:
-        larger = enlarged_plan(job, text, frontier, result.plan, result.comparison.artifacts[0].kl)
-        if larger:
-            shutil.rmtree(folder)
-            folder.mkdir()
-            result = carry_out(larger)
-    return result
-
-
-def _climb(job: Job, request: Request, sizes: list[_Size], ladder: Ladder, folder: Path) -> Quantized:
-    """Make the rungs that the ladder lacks. Its card is brought up to date after each."""
-    left = [(asked, *size) for asked, size in zip(request.rungs, sizes, strict=True) if ladder.lacks(size.labels.stem)]
-    check_job(job, replace(sizes[0].choices, nbytes=sum(choices.nbytes for _, choices, _ in left)), ladder.path)
-    ladder.check_same_inputs(job)
-    text = job.calibrate()
-    ladder.check_same(keys.ladder_text(text.record if text else None))
-
-    def describe() -> Quantized:
-        result, asked = ladder.finished(job, folder)
-        command = _command(result, request, asked)
-        write_ladder_documents(result, folder, command, sizes[0].labels, ladder.notes, job.target)
-        ladder.publish(folder)
+def _enlarge_if_over_max_kl(
+    job: Job, text: Calibration | None, frontier: Frontier, result: Quantized, folder: Path, labels: Labels
+) -> Quantized:
+    """Make the output once more at a larger size if its only failure is a missed `--max-kl`, which that can mend."""
+    if not result.comparison or len(result.failures) != 1:
         return result
-
-    measure_model(job, text if left else None, sizes[0].choices.candidates, compared=True)
-    for asked, choices, labels in left:
-        job.reporter.notice(f"Making {labels.stem}.")
-        rung = _make(job, text, choices, labels, folder, ladder.path / labels.stem)
-        write_documents(rung, folder, _command(rung, request, [asked]), labels, job.target.notices)
-        ladder.add(labels.stem, asked, rung, folder, job.target.notices)
-        result = describe()
-    return result if left else describe()
+    larger = enlarged_plan(job, text, frontier, result.plan, result.comparison.artifacts[0].kl)
+    if not larger:
+        return result
+    shutil.rmtree(folder)
+    folder.mkdir()
+    return _carry_out(job, text, larger, labels, folder, result.output)
 
 
-def _size(
-    source: Source, target: Format, request: Request, size: SizeRequest | Plan | AxPlan, reporter: Reporter
-) -> _Size:
-    labels = request.labels.completed(source.checkpoint)
-    preset, label = (size.preset, size.label) if isinstance(size, SizeRequest) else (None, None)
-    stem = "-".join(filter(None, (labels.name, label))) if request.rungs or request.labels.name else labels.stem
-    try:
-        choices = list_choices(source, target, size, reporter)
-        check_split(target, choices, labels.split)
-    except BitwrightError as error:
-        if request.rungs:
-            raise BitwrightError(f"For {label}: {error}") from error
-        raise
-    return _Size(choices, replace(labels, stem=stem, preset=preset))
+def _quantize_ladder(request: Request, ladder: Ladder, places: Places, reporter: Reporter) -> Quantized:
+    """Measure once, and make each rung that the ladder lacks. Its card is brought up to date after each."""
+    with prepare(request, places, ladder.held(), reporter) as (job, sizes, folder):
+        first = sizes[0]
+        rungs = zip(request.rungs, sizes, strict=True)
+        missing = [(asked, size) for asked, size in rungs if ladder.lacks(size.labels.stem)]
+        missing_bytes = sum(size.choices.nbytes for _, size in missing)
+        check_job(job, replace(first.choices, nbytes=missing_bytes), ladder.path)
+        ladder.check_same_inputs(job)
+        text = job.calibrate()
+        ladder.check_same(keys.ladder_text(text.record if text else None))
+        if missing:
+            measure_model(job, text, first.choices.candidates, compared=True)
+        else:
+            result = _document_ladder(job, request, ladder, folder, first.labels)
+        for asked, (choices, labels) in missing:
+            job.reporter.notice(f"Making {labels.stem}.")
+            chosen = choose_plan(job, text, price_model(job, text, choices))
+            rung = _carry_out(job, text, chosen, labels, folder, ladder.path / labels.stem)
+            write_documents(rung, folder, _command(rung, request, [asked]), labels, job.target.notices)
+            ladder.add(labels.stem, asked, rung, folder, job.target.notices)
+            result = _document_ladder(job, request, ladder, folder, first.labels)
+        report_failures(job, result)
+    return result
 
 
-def _settings(request: Request, sizes: list[_Size], reporter: Reporter) -> Settings:
-    settings = request.settings
-    if not settings.calibrated and not settings.planned and (settings.sources or settings.tokens):
-        reporter.notice("--effort quick uses no calibration, so --calibration and --tokens have no effect.")
-    return replace(settings, effort="quick") if all(size.choices.lossless for size in sizes) else settings
+def _document_ladder(job: Job, request: Request, ladder: Ladder, folder: Path, labels: Labels) -> Quantized:
+    """Write the card and the report of all the rungs that are finished, and return those rungs."""
+    result, asked = ladder.finished(job, folder)
+    write_ladder_documents(result, folder, _command(result, request, asked), labels, ladder.notes, job.target)
+    ladder.publish(folder)
+    return result
 
 
 def _command(result: Quantized, request: Request, sizes: Sequence[SizeRequest | Plan | AxPlan]) -> str:
-    """With only what decides the output, and no path of this machine."""
-    made, text = result.manifest, result.manifest.calibration
+    """Return the command that makes this output again. It has only what decides the output, and no local path."""
+    manifest = result.manifest
+    text = manifest.calibration
     asked = [asdict(size) for size in sizes if isinstance(size, SizeRequest)]
-    several = {key: [size[key] for size in asked] for key in ("like", "bpw")}
+    sizing: dict[str, Any] = {"plan": PLAN_FILE}
+    if asked:
+        sizing = asked[0] | {key: [size[key] for size in asked] for key in ("like", "bpw")}
     options = {
-        "to": made.format,
-        **(asked[0] | several if asked else {"plan": PLAN_FILE}),
+        "to": manifest.format,
+        **sizing,
         **result.plan.options.model_dump(),
-        **{key: getattr(request.labels, key) for key in ("name", "base_model", "split")},
-        "effort": made.effort,
+        "name": request.labels.name,
+        "base_model": request.labels.base_model,
+        "split": request.labels.split,
+        "effort": manifest.effort,
         "calibration": text and text.arguments,
         "tokens": text and text.asked_tokens,
-        "seed": made.seed or None,
+        "seed": manifest.seed or None,
     }
-    return command_line("quantize", made.source, options)
+    return command_line("quantize", manifest.source, options)
 
 
-def _work_path(output: Path, plan: Plan | AxPlan | Location | None, work_dir: Location | None) -> Path:
-    if work_dir is None:
-        planned = None if plan is None or isinstance(plan, Plan | AxPlan) else beside(Path(plan).expanduser())
-        return planned if planned and is_work_folder(planned) else beside(output)
-    work = Path(work_dir).expanduser()
-    if work.resolve().is_relative_to(output.resolve()):
-        raise BitwrightError(f"The work folder cannot be inside {output}, which appears only when complete. Move it.")
-    return work
+def _places(output: Path, plan: Plan | AxPlan | Location | None, work_dir: Location | None) -> Places:
+    """Choose the work folder: the user's, or else the plan's, or else a temporary one beside the output."""
+    if work_dir is not None:
+        work = Path(work_dir).expanduser()
+        if work.resolve().is_relative_to(output.resolve()):
+            raise BitwrightError(
+                f"The work folder cannot be inside {output}, which appears only when complete. Move it."
+            )
+        return Places(output, work, work_is_named=True)
+    work = beside(output)
+    if plan is not None and not isinstance(plan, Plan | AxPlan):
+        plans_work = beside(Path(plan).expanduser())
+        if is_work_folder(plans_work):
+            work = plans_work
+    return Places(output, work, work_is_named=False, keeps_work=work != beside(output))

@@ -8,6 +8,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import cache
 from importlib.metadata import version
 
 import numpy as np
@@ -32,11 +33,16 @@ _SPLITTING_FILES = ("tokenizer.json", "merges.txt", ".model")
 
 def software() -> dict[str, str]:
     """Return the versions of the packages that can change a result."""
-    return {package: version(package) for package in _SOFTWARE}
+    return {package: _version(package) for package in _SOFTWARE}
+
+
+@cache  # Reading a package's metadata takes milliseconds.
+def _version(package: str) -> str:
+    return version(package)
 
 
 def _key(source: Source, *settings: object) -> str:
-    """Every saved result depends on the config, the weights, the adapter and the rotation."""
+    """Hash the settings with what every saved result depends on: the config, weights, adapter and rotation."""
     rotated = ["rotated"] if source.artifact.turns else []
     return hashlib.sha256(json.dumps([source.record.sha256, *settings, *rotated]).encode()).hexdigest()[:20]
 
@@ -54,7 +60,7 @@ def written_text(source: Source, purpose: str, shape: Sequence[int], seed: int) 
 
 
 def released_text(source: Source, purpose: str, shape: Sequence[int], seed: int) -> str:
-    """Name the same as releases 0.3.0 and 0.5.0 did, whose saved tokens are kept."""
+    """Name text that the model wrote as releases 0.3.0 and 0.5.0 did, so that their saved tokens are found."""
     purposes = [] if purpose == "default" else [purpose]
     return _key(source, *purposes, shape, seed, source.tokenizer.fingerprint)
 
@@ -83,12 +89,12 @@ def traced(source: Source, windows: str) -> str:
 def solved(kind: str, source: Source, target: Format, measured_folder: str | None, *settings: object) -> str:
     """Name a folder of `priced` or `rounded` pieces. The settings are what else the solver was given."""
     options = target.options.model_dump(exclude={"refit"})
-    form = target.name, options, str(target.scale_dtype), _layout(target), _donor(target)
-    return f"{kind}-{_key(source, measured_folder, METHOD, software(), form, *settings)}"
+    storage = (target.name, options, str(target.scale_dtype), _layout(target), _donor(target))
+    return f"{kind}-{_key(source, measured_folder, METHOD, software(), storage, *settings)}"
 
 
 def piece(*task: object) -> str:
-    """Name one task's result within such a folder."""
+    """Name one task's result within a folder of priced or rounded pieces."""
     return hashlib.sha256(repr(task).encode()).hexdigest()[:20]
 
 
@@ -105,12 +111,12 @@ def ladder_options(request: Request) -> dict[str, str]:
     options |= {"effort": settings.effort, "tokens": settings.tokens, "seed": settings.seed}
     options["set"] = options.pop("pins")
     del options["like"], options["bpw"]
-    return _recipe({f"--{name.replace('_', '-')}": value for name, value in options.items()})
+    return _hash_each({f"--{name.replace('_', '-')}": value for name, value in options.items()})
 
 
 def ladder_inputs(source: Source, target: Format, *, corrects: bool, distils: bool) -> dict[str, str]:
-    """Return the same for the files that they are made from, and for the steps that the machine had room for."""
-    return _recipe(
+    """Return a hash of each file that a ladder's rungs are made from, and of the steps that there was room for."""
+    return _hash_each(
         {
             "MODEL": source.record.sha256,
             SIDE_FILES: source.side_file_hashes,
@@ -123,17 +129,17 @@ def ladder_inputs(source: Source, target: Format, *, corrects: bool, distils: bo
 
 
 def ladder_text(calibration: CalibrationRecord | None) -> dict[str, str]:
-    """Return the same for their calibration tokens."""
-    return _recipe({"--calibration": calibration and calibration.sha256})
+    """Return a hash of the calibration tokens that a ladder's rungs share."""
+    return _hash_each({"--calibration": calibration and calibration.sha256})
 
 
-def _recipe(ingredients: Mapping[str, object]) -> dict[str, str]:
+def _hash_each(ingredients: Mapping[str, object]) -> dict[str, str]:
     encoded = {name: json.dumps(value, sort_keys=True).encode() for name, value in ingredients.items()}
     return {name: hashlib.sha256(data).hexdigest()[:16] for name, data in encoded.items()}
 
 
 def _donor(target: Format) -> list[str] | None:
-    """The option gives only a path, where another file may lie tomorrow. These hashes cover its metadata."""
+    """Hash the metadata of the `--metadata-from` file, since another file may lie at its path tomorrow."""
     if isinstance(target, Gguf) and isinstance(target.description, FromFloatGguf):
         return [part.header_sha256 for part in target.description.donor.parts.values()]
     return None

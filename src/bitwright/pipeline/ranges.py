@@ -24,8 +24,8 @@ from bitwright.model.graph.roles import Role
 from bitwright.model.weights.weight import Weight
 from bitwright.pipeline import keys
 from bitwright.pipeline.calibration import Calibration
+from bitwright.pipeline.entries import open_entry
 from bitwright.pipeline.job import Job
-from bitwright.store.damage import discard_damaged
 
 #: A type is chosen only if it holds this many times the largest activation that was seen, since other text has larger.
 HEADROOM = 4
@@ -45,9 +45,9 @@ def activation_ranges(job: Job, calibration: Calibration | None) -> Ranges:
         return {}
     windows = calibration.windows if calibration else _probe_windows(job)
     folder = job.measured(windows) if calibration else job.work.absolute() / keys.probed(source, windows)
-    folder.mkdir(exist_ok=True)
-    discard_damaged(folder.glob("ranges*.safetensors"), job.reporter)
-    if (ranges := load_ranges(source.inventory, folder)) is None:
+    open_entry(folder, job.reporter, checked=set(), files="ranges*.safetensors")
+    ranges = load_ranges(source.inventory, folder)
+    if ranges is None:
         with job.reporter.stage("Finding the largest activations", source.inventory.layers) as advance:
             job.retry_on_oom(lambda: measure_ranges(source.model, windows, folder, advance))
         ranges = load_ranges(source.inventory, folder)

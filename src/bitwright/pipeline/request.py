@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
+
+from torch import nn
 
 from bitwright.allocate.plan import SELF, CalibrationRecord, Effort, Plan, parse_record
 from bitwright.allocate.request import SizeRequest
+from bitwright.backend.precision import PrecisionName
 from bitwright.calibrate.library import BUILT_IN
 from bitwright.calibrate.windows import MIN_TOKENS
 from bitwright.errors import BitwrightError
@@ -30,6 +33,8 @@ LIST_NEEDED = "The plan was measured on a list of texts, which is not here. Give
 
 @dataclass(frozen=True)
 class Settings:
+    """How hard a job works, and the text that it calibrates on."""
+
     effort: Effort = "standard"
     #: The sources of text, to be mixed evenly. With none, the default.
     sources: tuple[Text, ...] = ()
@@ -50,6 +55,7 @@ class Settings:
 
     @property
     def calibrated(self) -> bool:
+        """Whether the job measures the model on text."""
         return self.effort != "quick"
 
     @classmethod
@@ -61,98 +67,185 @@ class Settings:
         tokens: int | None,
         seed: int | None,
     ) -> "Settings":
-        """What the user gave; for the rest, what the plan was made with, or else the defaults."""
-        asks_for_text, sources = calibration is not None or tokens is not None, _sources(calibration)
+        """Take each setting from the user, or else from the plan, or else from the defaults."""
+        sources = _sources(calibration)
         if plan is None:
             return cls(effort or "standard", sources, tokens, seed or 0)
-        effort = effort or ("standard" if asks_for_text and plan.effort == "quick" else plan.effort)
-        seed = plan.seed if seed is None else seed
+        asks_for_text = calibration is not None or tokens is not None
+        if not effort:
+            effort = "standard" if asks_for_text and plan.effort == "quick" else plan.effort
+        if seed is None:
+            seed = plan.seed
         record = plan.calibration
         if record is None:
             return cls(effort, sources, tokens, seed)
-        unchanged = not asks_for_text and (seed == plan.seed or not record.has_own_text)
-        if record.kind == "list" and calibration is None and not unchanged:
+        is_same_text = not asks_for_text and (seed == plan.seed or not record.has_own_text)
+        if record.kind == "list" and calibration is None and not is_same_text:
             raise BitwrightError(LIST_NEEDED)
-        tokens = record.asked_tokens if tokens is None else tokens
-        earlier = plan.software.get("bitwright") != version("bitwright")
-        return cls(effort, sources or record.arguments, tokens, seed, record if unchanged else None, earlier)
+        return cls(
+            effort,
+            sources or record.arguments,
+            record.asked_tokens if tokens is None else tokens,
+            seed,
+            planned=record if is_same_text else None,
+            planned_earlier=plan.software.get("bitwright") != version("bitwright"),
+        )
 
 
 def _sources(text: Text | None) -> tuple[Text, ...]:
-    """A list names sources if it holds a path, or only the names of files. Any other list is the text itself."""
+    """Return the sources that the `calibration` argument names.
+
+    A list names several sources if it holds a path, or only the names of files. Any other list is the text itself.
+    """
+    if text is None:
+        return ()
     if not isinstance(text, list | tuple) or not text:
-        return () if text is None else (text,)
+        return (text,)
     if not any(isinstance(item, os.PathLike) for item in text):
-        exists = os.path.exists  # unlike Path.exists, it takes any string
-        return (
-            tuple(text)
-            if all(isinstance(item, str) and (item in (SELF, BUILT_IN) or exists(item)) for item in text)
-            else (text,)
-        )
+        return tuple(text) if all(map(_names_a_source, text)) else (text,)
     if not all(isinstance(item, str | os.PathLike) for item in text):
         raise BitwrightError("`calibration` holds both paths and records. Save the records as a file, and name that.")
     return tuple(text)
 
 
+def _names_a_source(item: object) -> bool:
+    # Unlike Path.exists, os.path.exists takes any string.
+    return isinstance(item, str) and (item in (SELF, BUILT_IN) or os.path.exists(item))  # noqa: PTH110
+
+
+class ModelInput(NamedTuple):
+    """The model to quantize, as the user gave it."""
+
+    model: Location | nn.Module
+    adapter: Location | None
+    #: The tokenizer of a loaded model.
+    tokenizer: Any
+
+
+class Machine(NamedTuple):
+    """Where a job runs and within which limits, as the user gave them."""
+
+    device: str | None
+    max_memory: int | str | None
+    max_disk: int | str | None
+    precision: PrecisionName | None
+    ray: str | None
+
+
 @dataclass(frozen=True)
 class Request:
+    """The arguments of `quantize` or `plan`, checked as far as they can be without the model."""
+
+    model: ModelInput
+    machine: Machine
     #: A size to plan for, or a plan that exists.
     size: SizeRequest | Plan | AxPlan
     format: type[Format]
     options: Options
     settings: Settings
     labels: Labels
-    #: The sizes of a ladder, of which `size` is the first. Empty for one size.
+    #: The sizes of a ladder, of which `size` is the first. It is empty for one size.
     rungs: tuple[SizeRequest, ...] = ()
+    #: Whether the job ends with a plan, and writes no model.
+    plan_only: bool = False
+    #: Whether that plan is to be written in AXQuant's schema.
+    for_axquant: bool = False
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "Request":
-        """From a command's arguments, which have the names of the fields that they fill."""
-        sizing, plan = {field.name: arguments[field.name] for field in fields(SizeRequest)}, arguments.get("plan")
-        if plan is not None and any(value not in (None, (), []) and value is not False for value in sizing.values()):
+    def of(
+        cls,
+        model: ModelInput,
+        machine: Machine,
+        *,
+        to: str | None,
+        sizing: Mapping[str, Any],
+        options: Mapping[str, Any],
+        effort: Effort | None,
+        calibration: Text | None,
+        tokens: int | None,
+        seed: int | None,
+        plan: Plan | AxPlan | Location | None = None,
+        name: str | None = None,
+        base_model: str | None = None,
+        split: int | str | None = None,
+    ) -> "Request":
+        """Check a command's arguments, and fill what the user left out from `plan` or from the defaults.
+
+        Args:
+            sizing: The fields of `SizeRequest`, of which `like` and `bpw` may hold several values.
+            options: The fields of `Options`.
+        """
+        size: SizeRequest | Plan | AxPlan
+        sizes: tuple[SizeRequest, ...] = ()
+        if plan is None:
+            sizes = _sizes(sizing)
+            size = sizes[0]
+        elif any(map(_is_given, sizing.values())):
             raise BitwrightError(
                 "--plan already fixes every scheme. Drop the other size options and --set, or edit it."
             )
-        sizes = _sizes(sizing) if plan is None else ()
-        size = sizes[0] if plan is None else plan if isinstance(plan, Plan | AxPlan) else _read_plan(plan)
-        stored, donor = size if isinstance(size, Plan) else None, arguments["metadata_from"]
-        given = {name: arguments[name] for name in Options.model_fields}
-        given["refit"] = sorted({given["refit"]} if isinstance(given["refit"], str) else {*given["refit"]})
-        options = validate(
-            Options, given | {"metadata_from": donor and os.fspath(donor), "llama_cpp": None}, "The request"
-        )
-        if stored:
-            options = stored.options.model_copy(update=options.model_dump(exclude_defaults=True))
-        options = options.model_copy(update={"llama_cpp": given["llama_cpp"] and os.fspath(given["llama_cpp"])})
-        settings = Settings.resolve(stored, *(arguments[name] for name in ("effort", "calibration", "tokens", "seed")))
-        if options.refit and settings.effort != "max":
+        else:
+            size = plan if isinstance(plan, Plan | AxPlan) else _read_plan(plan)
+        stored_plan = size if isinstance(size, Plan) else None
+
+        checked_options = _options(options, stored_plan)
+        settings = Settings.resolve(stored_plan, effort, calibration, tokens, seed)
+        if checked_options.refit and settings.effort != "max":
             raise BitwrightError("--refit is a part of distillation, which only max effort has. Add --effort max.")
-        kind = format_named(arguments["to"] or (stored.format if stored else "mlx"), options)
-        labels = Labels(arguments.get("name"), arguments.get("base_model"), as_bytes(arguments.get("split")))
+
+        kind = format_named(to or (stored_plan.format if stored_plan else "mlx"), checked_options)
+        labels = Labels(name, base_model, as_bytes(split))
         if labels.split is not None and kind.name != "gguf":
             raise BitwrightError(f"--split divides a GGUF file, and {kind.name} has shards of its own. Drop it.")
         if sizing["ignore_speed"] and kind.name != "gguf":
             raise BitwrightError(f"--ignore-speed is for GGUF, and {kind.name} is chosen by loss alone. Drop it.")
-        return cls(size, kind, options, settings, labels, sizes if len(sizes) > 1 else ())
+        rungs = sizes if len(sizes) > 1 else ()
+        return cls(model, machine, size, kind, checked_options, settings, labels, rungs)
 
     @property
     def no_mtp(self) -> str | None:
+        """The reason why multi-token-prediction blocks are left out, or None if they are kept."""
+        if self.for_axquant:  # AXQuant keeps them in a file of their own, and counts them.
+            return None
         return self.format.why_no_mtp(self.options)
+
+    @property
+    def reads_weights(self) -> bool:
+        """Whether the job reads the weights. A plan at quick effort is made from the headers alone."""
+        return self.settings.calibrated or not self.plan_only
+
+
+def _is_given(value: object) -> bool:
+    return value not in (None, (), []) and value is not False
 
 
 def _sizes(sizing: Mapping[str, Any]) -> tuple[SizeRequest, ...]:
-    """One for each `like` and each `bpw`."""
-    rest: dict[str, Any] = {**sizing, "like": None, "bpw": None}
-    asked = [
-        SizeRequest(**rest | {key: value})
-        for key in ("like", "bpw")
-        for value in (sizing[key] if isinstance(sizing[key], list | tuple) else [sizing[key]])
-        if value is not None
-    ]
-    return tuple({size.label: size for size in asked}.values()) or (SizeRequest(**rest),)
+    """Return a size for each distinct value of `like` and of `bpw`, or else the one size that was asked for."""
+    shared: dict[str, Any] = {**sizing, "like": None, "bpw": None}
+    by_label = {}
+    for key in ("like", "bpw"):
+        values = sizing[key] if isinstance(sizing[key], list | tuple) else [sizing[key]]
+        for value in values:
+            if value is not None:
+                size = SizeRequest(**shared | {key: value})
+                by_label[size.label] = size
+    return tuple(by_label.values()) or (SizeRequest(**shared),)
 
 
-def _read_plan(file: str) -> Plan | AxPlan:
+def _options(given: Mapping[str, Any], stored_plan: Plan | None) -> Options:
+    """Validate the options that were given, and lay them over those of the plan."""
+    refit = {given["refit"]} if isinstance(given["refit"], str) else set(given["refit"])
+    metadata_from = given["metadata_from"] and os.fspath(given["metadata_from"])
+    fields = {**given, "refit": sorted(refit), "metadata_from": metadata_from, "llama_cpp": None}
+    options = validate(Options, fields, "The request")
+    if stored_plan:
+        options = stored_plan.options.model_copy(update=options.model_dump(exclude_defaults=True))
+    # A dump leaves this field out, so it is set last.
+    return options.model_copy(update={"llama_cpp": given["llama_cpp"] and os.fspath(given["llama_cpp"])})
+
+
+def _read_plan(file: Location) -> Plan | AxPlan:
+    """Read a plan of Bitwright's or of AXQuant's."""
     path = Path(file).expanduser()
     stored = parse_json_object(read_bytes(path), str(path))
     if not is_axquant(stored):

@@ -18,9 +18,10 @@ from bitwright.formats.registry import format_named
 from bitwright.model.graph.meta_model import first_line
 from bitwright.model.tiny import generate_checkpoint
 from bitwright.pipeline.calibration import Calibration
+from bitwright.pipeline.choices import list_choices
 from bitwright.pipeline.job import Job, open_job
 from bitwright.pipeline.output import compare_output
-from bitwright.pipeline.planning import list_choices, price_model
+from bitwright.pipeline.planning import price_model
 from bitwright.pipeline.request import Settings
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import measure_model, round_model

@@ -1,0 +1,180 @@
+"""Turn a size or a stored plan into what is left to decide, before anything is measured."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from bitwright.allocate.allocation import check_entries, schemes_of
+from bitwright.allocate.axquant import from_axquant
+from bitwright.allocate.cache import plan_memory
+from bitwright.allocate.pins import Pin
+from bitwright.allocate.plan import Plan, PlannedTensor
+from bitwright.allocate.prices import Candidates
+from bitwright.allocate.request import SizeRequest
+from bitwright.allocate.units import Unit, lay_out
+from bitwright.codecs.scheme import NATIVE, Scheme
+from bitwright.errors import BitwrightError
+from bitwright.formats.axquant.schema import AxPlan
+from bitwright.formats.base import Format
+from bitwright.pipeline.source import Source
+from bitwright.progress import Reporter
+from bitwright.round.exact import already_ternary, stored_scheme
+from bitwright.sizes import format_size
+
+#: The scheme of a ternary model's towers, unless the user gives one.
+TOWERS_BESIDE_TERNARY = "6/128"
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What is left to decide: the schemes of some units, or nothing, where a plan exists."""
+
+    #: A size to plan for, a stored plan, or the tensors of another tool's plan.
+    size: SizeRequest | Plan | list[PlannedTensor]
+    #: The most that the output can take.
+    nbytes: int
+    units: list[Unit] = field(default_factory=list)
+    #: This is False for a preview, which is made from the headers alone.
+    reads_weights: bool = True
+
+    @property
+    def candidates(self) -> Candidates:
+        """The schemes that must be priced, by the name of the weight."""
+        return {weight.name: unit.schemes for unit in self.units if not unit.lossless for weight in unit.weights}
+
+    @property
+    def planned_tensors(self) -> Sequence[PlannedTensor]:
+        """The tensors of the plan that exists, if one does."""
+        if isinstance(self.size, SizeRequest):
+            return ()
+        return self.size.tensors if isinstance(self.size, Plan) else self.size
+
+    def possible_schemes(self, target: Format) -> Candidates:
+        """Return every scheme that each weight may end up with."""
+        if isinstance(self.size, SizeRequest):
+            return {weight.name: unit.schemes for unit in self.units for weight in unit.weights}
+        return {tensor.name: schemes_of(target, tensor) for tensor in self.planned_tensors}
+
+    @property
+    def lossless(self) -> bool:
+        """Whether every matrix keeps its values, so that calibration could improve nothing."""
+        return bool(self.units) and all(unit.lossless for unit in self.units if unit.weights[0].quantizable)
+
+
+def list_choices(
+    source: Source,
+    target: Format,
+    size: SizeRequest | Plan | AxPlan,
+    reporter: Reporter,
+    *,
+    reads_weights: bool = True,
+    for_axquant: bool = False,
+) -> Choices:
+    """Return the choices that a size leaves open, or check a stored plan against the model."""
+    if isinstance(size, SizeRequest):
+        units = _units(source, target, size, reads_weights=reads_weights, for_axquant=for_axquant)
+        return replace(choices_among(units, target, size), reads_weights=reads_weights)
+    if isinstance(size, Plan):
+        adopted = _adopt(size, target, reporter)
+        return Choices(adopted, adopted.bytes)
+    imported = from_axquant(size, target)
+    return Choices(imported, sum(tensor.bytes for tensor in imported))
+
+
+def choices_among(units: list[Unit], target: Format, size: SizeRequest) -> Choices:
+    """Return the choices among these units' schemes, with the most bytes that an output of this size can take."""
+    largest = sum(max(unit.nbytes(target, scheme) for scheme in unit.schemes) for unit in units)
+    budget = budget_for(units, target, size)
+    return Choices(size, min(largest, budget or largest), units)
+
+
+def smallest_bytes(units: list[Unit], target: Format) -> int:
+    """Return the size of the output in which every unit has its smallest scheme."""
+    return sum(min(unit.nbytes(target, scheme) for scheme in unit.schemes) for unit in units)
+
+
+def budget_for(units: list[Unit], target: Format, size: SizeRequest) -> int | None:
+    """Return the bytes that a size allows, or None if it is given as a scheme or as a KL."""
+    return size.budget(target, smallest_bytes(units, target))
+
+
+def check_split(target: Format, choices: Choices, split: int | None) -> None:
+    """Refuse a `--split` whose parts are too small for some tensor, even at its smallest scheme."""
+    if split is None:
+        return
+    least_bytes = {}
+    for unit in choices.units:
+        for weight in unit.weights:
+            least_bytes[weight.name] = min(target.nbytes(weight, scheme) for scheme in unit.schemes)
+    least_bytes |= {tensor.name: tensor.bytes for tensor in choices.planned_tensors}
+    name, nbytes = max(least_bytes.items(), key=lambda item: item[1])
+    if nbytes > split:
+        raise BitwrightError(
+            f"A part of {format_size(split)} cannot hold {name}, which takes {format_size(nbytes)} or more. "
+            "Give a larger --split."
+        )
+
+
+def plan_totals(target: Format, tensors: list[PlannedTensor]) -> dict[str, Any]:
+    """Return the fields of a `Plan` that follow from its tensors. It has a predicted loss only if they all do."""
+    nbytes = sum(tensor.bytes for tensor in tensors)
+    losses = [tensor.predicted_loss for tensor in tensors if tensor.predicted_loss is not None]
+    return {
+        "tensors": tuple(tensors),
+        "bytes": nbytes,
+        "bpw": 8 * nbytes / target.parameters,
+        "predicted_loss": float(f"{sum(losses):.4g}") if len(losses) == len(tensors) else None,
+    }
+
+
+def with_memory(plan: Plan, target: Format, fit: int, context: int) -> Plan:
+    """Add to a plan how its runtime divides `fit` bytes between the weights and a cache of `context` tokens."""
+    memory, kv_cache = plan_memory(target, fit, context, plan.bytes)
+    return plan.model_copy(update={"memory": memory, "kv_cache": kv_cache})
+
+
+def _units(
+    source: Source, target: Format, request: SizeRequest, *, reads_weights: bool, for_axquant: bool
+) -> list[Unit]:
+    """Return the units with their schemes. For a format that packs ternary, first look for weights that are so."""
+    settled: dict[str, Pin] = {}
+    if target.packs_ternary and reads_weights:
+        # Without towers, ternary is no smaller than 2 bits, so the headers can refuse a size before weights are read.
+        if not source.inventory.has_towers:
+            lay_out(target, request, {})
+        settled = already_ternary(source.remote_weights, lambda: source.weights, target)
+    if settled and source.inventory.has_towers and request.towers is None:
+        request = replace(request, towers=TOWERS_BESIDE_TERNARY)
+    units = lay_out(target, request, settled, for_axquant=for_axquant)
+    units = [unit.on_grids(_native_schemes(source, unit)) for unit in units]
+    return units if reads_weights else [replace(unit, legal=()) for unit in units]
+
+
+def _native_schemes(source: Source, unit: Unit) -> list[Scheme]:
+    """Return the native schemes in which the source stores all of a unit's weights already."""
+    return [
+        scheme for scheme in NATIVE if all(stored_scheme(source.headers, weight) == scheme for weight in unit.weights)
+    ]
+
+
+def _adopt(plan: Plan, target: Format, reporter: Reporter) -> Plan:
+    """Check a stored plan against the model's headers, and bring its totals up to date after any edits."""
+    if plan.format != target.name:
+        raise BitwrightError(f"The plan is for {plan.format}, not {target.name}. Use --to {plan.format}.")
+    totals = plan_totals(target, check_entries(target, plan.tensors))
+    adopted = plan.model_copy(update=totals | {"estimate": None, "options": target.options})
+    if plan.budget_bytes is not None and adopted.bytes > plan.budget_bytes:
+        reporter.notice(
+            f"As edited, the plan takes {format_size(adopted.bytes)}, "
+            f"which is over the {format_size(plan.budget_bytes)} that it was made for."
+        )
+    if not plan.memory:
+        return adopted
+    adopted = with_memory(adopted, target, plan.memory.fit_bytes, plan.memory.context)
+    memory = adopted.memory
+    if memory and adopted.bytes + memory.cache_bytes + memory.buffer_bytes > memory.fit_bytes:
+        reporter.notice(
+            f"With {memory.runtime}'s cache and buffers, the plan does not fit in the {format_size(memory.fit_bytes)} "
+            "that it was made for. Make a new one with --fit."
+        )
+    return adopted
