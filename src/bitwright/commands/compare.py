@@ -1,4 +1,4 @@
-"""`bitwright compare`."""
+"""`bitwright compare`: how far quantized models are from their source."""
 
 import os
 from collections.abc import Sequence
@@ -6,21 +6,21 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from torch import Tensor
+
 from bitwright.allocate.plan import parse_record
 from bitwright.backend.resources import PROCESS_BYTES, Resources
 from bitwright.calibrate.documents import Reader
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.comparison import Compared, compare_models
-from bitwright.evaluate.results import Comparison
+from bitwright.evaluate.results import Comparison, Score
 from bitwright.evaluate.runtimes import find_scorer
 from bitwright.evaluate.text import LENGTH, Scored, built_in_windows, text_windows
-from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.read import UnrelatedError
 from bitwright.formats.read.layout import read_stored_layout
-from bitwright.formats.read.model import Artifact, open_any
+from bitwright.formats.read.model import Artifact, open_model
 from bitwright.inspecting.checkpoint import checkpoint_items
 from bitwright.inspecting.gguf import gguf_items
-from bitwright.model.weights.inventory import Inventory
 from bitwright.pipeline.estimate import comparison_batch, comparison_peak
 from bitwright.pipeline.extras import Extras
 from bitwright.pipeline.job import saved_traces
@@ -32,7 +32,6 @@ from bitwright.report.html.comparison import Breakdown, comparison_page
 from bitwright.store.locate import Location
 from bitwright.store.staging import new_file, write_new
 from bitwright.store.work import work_folder
-from bitwright.text.tokenizer import Tokenizer
 from bitwright.textfiles import parse_json_object
 
 #: Windows of more tokens than this in all are checked against the memory before they are made.
@@ -84,111 +83,128 @@ def compare(
         raise BitwrightError("There is nothing to compare. Name at least one quantized model after the source.")
     if (windows is not None and windows < 1) or (length is not None and length < 2):
         raise BitwrightError("A comparison needs at least one window of two tokens. Raise --windows or --length.")
-    reporter, resources, page = reporter or Reporter(), Resources.of(device, max_memory), new_file(html)
+    reporter = reporter or Reporter()
+    resources = Resources.of(device, max_memory)
+    page = new_file(html)
     resources = self_tested(resources, reporter)
-    original, others = Source(source, reporter, resources, adapter=adapter), [open_any(name) for name in names]
-    inventory, tokenizer = original.inventory, original.tokenizer
+    original = Source(source, reporter, resources, adapter=adapter)
+    opened = [(open_model(name), os.fspath(name)) for name in names]
+    inventory = original.inventory
+    tokenizer = original.tokenizer
+
     length = length or inventory.longest(LENGTH)
     remedy = ", or ask for a shorter --length"
-    remedy += " or fewer --windows" if windows else ""
+    if windows:
+        remedy += " or fewer --windows"
     if windows and windows * length > _MANY_TOKENS:
         resources.fit(
-            lambda _: comparison_peak(inventory, (windows, length), 1, len(others), resources),
+            lambda _: comparison_peak(inventory, (windows, length), 1, len(opened), resources),
             resources.capacity(),
             remedy,
         )
-    if text is None:
-        scored = built_in_windows(tokenizer, windows, length)
-    else:
-        content, label = Reader(tokenizer, reporter, resources.memory).read(Path(text).expanduser()), os.fspath(text)
-        scored = Scored(
-            text_windows(content, tokenizer, windows, length, label, resources.memory - PROCESS_BYTES), label
-        )
-    ids = scored.windows
-    for name, other in zip(names, others, strict=True):
-        if not tokenizer.agrees_with(_vocabulary(other, inventory)):
+    scored = _read_windows(original, text, windows, length, reporter)
+
+    for artifact, name in opened:
+        if not tokenizer.agrees_with(artifact.vocabulary(inventory)):
             raise BitwrightError(
                 f"{name} has another tokenizer than {source}, so their predictions cannot be compared. "
                 "Name the model that it was made from."
             )
     checkout = None if llama_cpp is None else os.fspath(llama_cpp)
-    pairs = [(other, os.fspath(name)) for other, name in zip(others, names, strict=True)]
-    scorers = [find_scorer(other, name, checkout) if runtime else None for other, name in pairs]
+    scorers = [find_scorer(artifact, name, checkout) if runtime else None for artifact, name in opened]
     if any(scorer and scorer.is_mlx_on_cpu for scorer in scorers):
         reporter.notice(
-            f"MLX has no GPU here, and on a CPU its {ids.numel():,} tokens may take hours. To score fewer, lower "
-            "--windows or --length."
+            f"MLX has no GPU here, and on a CPU its {scored.windows.numel():,} tokens may take hours. To score fewer, "
+            "lower --windows or --length."
         )
     extras = Extras(original, reporter, answers, tasks, limit, images)
-    if images and any(isinstance(other, GgufModel) for other in others):
+    if images and any(artifact.gguf for artifact, _ in opened):
         reporter.notice("An mmproj file is not read, so for a GGUF the source's own tower sees the pictures.")
+
+    at_once, needed = _fit_batch(original, scored.windows, len(opened), remedy)
     batches = resources.backend.batches
-    resources.fit(lambda _: comparison_batch(inventory, ids, len(others), resources)[1], resources.capacity(), remedy)
-    at_once, needed = comparison_batch(inventory, ids, len(others), resources)
-    usual = batches.tokens
+    first_tokens = batches.tokens
     with resources.claimed(needed, remedy), ExitStack() as stack:
         traces = None
         if work_dir is not None:
             work = stack.enter_context(work_folder(Path(work_dir).expanduser(), named=True, clears=False))
             traces = saved_traces(original.identified(), work)
         compared = [
-            replace(_beside(other, name, original, checkout, towers=bool(images)), scorer=scorer)
-            for (other, name), scorer in zip(pairs, scorers, strict=True)
+            replace(_beside(artifact, name, original, checkout, towers=bool(images)), scorer=scorer)
+            for (artifact, name), scorer in zip(opened, scorers, strict=True)
         ]
         for one in compared:
             extras.check(one)
         reference = Compared(os.fspath(source), original.checkpoint.nbytes, original.model)
-        result = resources.retry_on_oom(
-            lambda: compare_models(
-                reference, compared, scored, reporter, max(1, at_once * batches.tokens // usual), traces
-            ),
-            reporter,
-        )
+
+        def run() -> Comparison:
+            # Running out of memory shrinks the device's batches, and the windows that go together shrink with them.
+            together = max(1, at_once * batches.tokens // first_tokens)
+            return compare_models(reference, compared, scored, reporter, together, traces)
+
+        result = resources.retry_on_oom(run, reporter)
         extras.add(compared, result.artifacts)
     original.check_unchanged()
+
     for score in result.artifacts:
-        if min_quality_retention is not None and not score.quality_retention >= min_quality_retention:
-            score.failures.append(f"quality retention {score.quality_retention:.4f} is below {min_quality_retention}")
-        if max_size_ratio is not None and not score.size_ratio <= max_size_ratio:
-            score.failures.append(f"size ratio {score.size_ratio:.4f} is above {max_size_ratio}")
+        _apply_limits(score, min_quality_retention, max_size_ratio)
     if page:
-        breakdowns = {one.name: _breakdown(other) for one, other in zip(compared, others, strict=True)}
-        write_new(page, comparison_page(result, breakdowns))
+        write_new(page, comparison_page(result, {name: _breakdown(artifact) for artifact, name in opened}))
     return result
 
 
-def _beside(
-    artifact: Artifact | GgufModel, name: str, source: Source, llama_cpp: str | None, *, towers: bool
-) -> Compared:
-    """A GGUF is checked against the source and completed from it, so a rotated one needs the source rotated too."""
+def _read_windows(source: Source, text: Location | None, count: int | None, length: int, reporter: Reporter) -> Scored:
+    """Return the windows to score on, from the user's text or else from the built-in sample."""
+    if text is None:
+        return built_in_windows(source.tokenizer, count, length)
+    memory = source.resources.memory
+    content = Reader(source.tokenizer, reporter, memory).read(Path(text).expanduser())
+    label = os.fspath(text)
+    return Scored(text_windows(content, source.tokenizer, count, length, label, memory - PROCESS_BYTES), label)
+
+
+def _fit_batch(source: Source, windows: Tensor, artifacts: int, remedy: str) -> tuple[int, int]:
+    """Fit the device's batch sizes to its memory, and return how many windows go together and the peak then."""
+    resources = source.resources
+
+    def batch_and_peak() -> tuple[int, int]:
+        return comparison_batch(source.inventory, windows, artifacts, resources)
+
+    resources.fit(lambda _: batch_and_peak()[1], resources.capacity(), remedy)
+    return batch_and_peak()
+
+
+def _apply_limits(score: Score, min_quality_retention: float | None, max_size_ratio: float | None) -> None:
+    """Add to a score's failures each limit that it misses. A figure that is NaN misses its limit."""
+    if min_quality_retention is not None and not score.quality_retention >= min_quality_retention:
+        score.failures.append(f"quality retention {score.quality_retention:.4f} is below {min_quality_retention}")
+    if max_size_ratio is not None and not score.size_ratio <= max_size_ratio:
+        score.failures.append(f"size ratio {score.size_ratio:.4f} is above {max_size_ratio}")
+
+
+def _beside(artifact: Artifact, name: str, source: Source, llama_cpp: str | None, *, towers: bool) -> Compared:
+    """Make an artifact ready to run beside its source.
+
+    A GGUF is checked against the source and completed from it, so a rotated one needs the source rotated too.
+    """
     try:
         return Compared.of(artifact, name, source.weights, llama_cpp, towers=towers)
     except UnrelatedError:
-        if (rotated := source.rotated_weights()) is None:
+        rotated = source.rotated_weights()
+        if rotated is None:
             raise
         return Compared.of(artifact, name, rotated, llama_cpp, towers=towers)
 
 
-def _breakdown(artifact: Artifact | GgufModel) -> Breakdown:
-    if isinstance(artifact, GgufModel):
-        store, items = artifact.store, gguf_items(artifact)
-    else:
-        store, items = artifact.checkpoint.store, checkpoint_items(read_stored_layout(artifact.checkpoint))
+def _breakdown(artifact: Artifact) -> Breakdown:
+    """Return an artifact's tensors for the report, with its manifest if Bitwright made it."""
+    items = gguf_items(artifact.gguf) if artifact.gguf else checkpoint_items(read_stored_layout(artifact.checkpoint))
     try:
-        stored = parse_json_object(store.read(MANIFEST_FILE) or b"", MANIFEST_FILE)
+        stored = parse_json_object(artifact.store.read(MANIFEST_FILE) or b"", MANIFEST_FILE)
         manifest = parse_record(Manifest, stored, MANIFEST_FILE)
-    except BitwrightError:  # another tool made it
+    except BitwrightError:  # Another tool made it.
         return Breakdown(items, None)
-    # A folder may hold several GGUF files, and the manifest is of one.
-    return Breakdown(
-        items, manifest if not isinstance(artifact, GgufModel) or manifest.bytes == artifact.nbytes else None
-    )
-
-
-def _vocabulary(artifact: Artifact | GgufModel, inventory: Inventory) -> dict[int, str]:
-    if isinstance(artifact, GgufModel):
-        tokens, kinds = (artifact.get(f"tokenizer.ggml.{key}") or () for key in ("tokens", "token_type"))
-        # Converters respell added and unused tokens.
-        return {index: token for index, (token, kind) in enumerate(zip(tokens, kinds, strict=False)) if kind == 1}
-    checkpoint = artifact.checkpoint
-    return Tokenizer(checkpoint.on_disk(weights=False), inventory).vocabulary if checkpoint.has_tokenizer else {}
+    # A folder may hold several GGUF files, and the manifest describes only one.
+    if artifact.gguf and manifest.bytes != artifact.nbytes:
+        return Breakdown(items, None)
+    return Breakdown(items, manifest)

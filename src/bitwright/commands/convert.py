@@ -1,4 +1,4 @@
-"""`bitwright convert`."""
+"""`bitwright convert`: the same values in another format."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,13 +22,12 @@ from bitwright.model.weights.loader import Weights
 from bitwright.model.weights.weight import Weight
 from bitwright.pipeline.choices import choices_among
 from bitwright.pipeline.choosing import choose_plan
-from bitwright.pipeline.decoded import GgufSource, open_decoded
 from bitwright.pipeline.job import open_job
 from bitwright.pipeline.output import Quantized, record_output, report_failures
 from bitwright.pipeline.planning import price_model
 from bitwright.pipeline.preflight import check_job, with_safe_biases
 from bitwright.pipeline.request import Settings
-from bitwright.pipeline.source import Source
+from bitwright.pipeline.source import Source, open_decoded
 from bitwright.pipeline.stages import round_model
 from bitwright.pipeline.writing import write_model
 from bitwright.progress import Reporter
@@ -46,10 +45,12 @@ _INSTEAD = "Use --to float, or quantize the original model to this format"
 
 @dataclass(frozen=True)
 class Converted:
+    """The folder that `convert` has written, with its format and the bytes of its weights."""
+
     output: Path
     format: str
     bytes: int
-    #: The plan, the manifest and the comparison with the artifact. None for `float`.
+    #: The plan, the manifest and the comparison with the artifact. It is None for `float`.
     quantized: Quantized | None
 
     @property
@@ -78,7 +79,8 @@ def convert(
     Raises:
         BitwrightError: If the format cannot hold the same values.
     """
-    reporter, path = reporter or Reporter(), Path(output).expanduser()
+    reporter = reporter or Reporter()
+    path = Path(output).expanduser()
     options = Options(low_bits=low_bits, llama_cpp=None if llama_cpp is None else str(llama_cpp))
     kind = None if to == "float" else format_named(to, options)
     if pins and not kind:
@@ -91,9 +93,9 @@ def convert(
     source = Source(artifact, reporter, resources, kind.why_no_mtp(options))
     target = _target(source, kind, with_safe_biases(source, options, reporter))
     request = SizeRequest(bits=str(FLOAT), pins=pins)
-    settled = _repackable(source, target, reporter) | (
-        already_ternary(source.weights, lambda: source.weights, target) if target.packs_ternary else {}
-    )
+    settled = _repackable(source, target, reporter)
+    if target.packs_ternary:
+        settled |= already_ternary(source.weights, lambda: source.weights, target)
     if not settled and not pins:
         raise BitwrightError(f"{source.name} has no quantized tensors to repack. Use `bitwright quantize`.")
     units = lay_out(target, request, settled)
@@ -106,7 +108,8 @@ def convert(
         check_job(job, choices, path)
         plan = choose_plan(job, None, price_model(job, None, choices))
         labels = Labels().completed(source.checkpoint)
-        written = write_model(job, plan, round_model(job, None, plan), folder, labels)
+        rounded = round_model(job, None, plan)
+        written = write_model(job, plan, rounded, folder, labels)
         result = record_output(job, None, plan, written, folder, path)
         command = command_line("convert", result.manifest.source, {"to": to, "pins": pins, "low_bits": low_bits})
         write_documents(result, folder, command, labels, target.notices)
@@ -114,58 +117,63 @@ def convert(
     return Converted(path, to, result.manifest.bytes, result)
 
 
-def _decode(source: Source | GgufSource, path: Path, reporter: Reporter) -> Converted:
+def _decode(source: Source, path: Path, reporter: Reporter) -> Converted:
+    """Write the source as a float32 checkpoint."""
     inventory = source.inventory
     text_config = None
-    if lacks_towers(inventory):  # Transformers would fill the towers with random numbers
+    if lacks_towers(inventory):  # Transformers would fill the towers with random numbers.
         text_config = text_only_config(inventory)
         reporter.notice(
             f"{source.name} has no towers, so the output is its language model, {text_config['model_type']}."
         )
     check_space({path: 4 * inventory.parameters})
-    side_files = source.side_files if isinstance(source, GgufSource) else source.local.checkpoint
-    if isinstance(source, Source):
-        source.name_left_out_files()
+    side_files = source.local.checkpoint
+    source.name_left_out_files()
     weights = source.model.weights
     if text_config:
         weights = Weights(weights.source, take_inventory(text_config, weights.source.tensors), weights.backend)
     with staged_folder(path) as folder, reporter.stage("Decoding", inventory.parameters) as advance:
         write_plain(weights, folder, advance)
         copy_side_files(side_files, folder)
-        if isinstance(source, Source):
-            source.check_unchanged()
+        source.check_unchanged()
     return Converted(path, "float", read_checkpoint(path).nbytes, None)
 
 
 def _target(source: Source, kind: type[Format], options: Options) -> Format:
-    """The format, with the source's own rotation, and its rounding of activations and of the cache."""
+    """Make the format, with the source's Hadamard rotation and its rounding of activations and of the cache."""
     weights = source.weights
     if kind is CompressedTensors:
-        alone = not any(entry.inputs for entry in source.artifact.entries.values())
+        weights_only = not any(entry.inputs for entry in source.artifact.entries.values())
         cache = "fp8" if source.local.cache_scales() else None
-        options = options.model_copy(update={"weights_only": alone, "kv_cache": cache})
-    rotated = {
-        name: basis for name, w in source.inventory.weights.items() if (basis := entries_of(weights, w)[0].basis)
-    }
+        options = options.model_copy(update={"weights_only": weights_only, "kv_cache": cache})
+    bases = {name: entries_of(weights, weight)[0].basis for name, weight in source.inventory.weights.items()}
+    rotated = {name: load_basis for name, load_basis in bases.items() if load_basis}
     target = kind(source.inventory, options)
     if rotated:
-        target.adopt_rotation(set(rotated), len(next(iter(rotated.values()))().R))
+        load_basis = next(iter(rotated.values()))
+        target.adopt_rotation(set(rotated), len(load_basis().R))
     return target
 
 
 def _repackable(source: Source, target: Format, reporter: Reporter) -> dict[str, Pin]:
-    """A scheme for every quantized weight, under the first of the format's scale dtypes that holds them all."""
-    weights, usual = source.weights, target.scale_dtype
+    """Pin every quantized weight to a scheme that keeps its values, or refuse the conversion.
+
+    The format is left with the first of its scale dtypes that holds them all.
+    """
+    weights = source.weights
+    usual_dtype = target.scale_dtype
     quantized = [weight for weight in source.inventory.weights.values() if stored_scheme(weights, weight) != FLOAT]
     with reporter.stage("Checking what can be repacked", 1):
-        for dtype in dict.fromkeys((usual, *target.other_scale_dtypes)):
-            target.scale_dtype, settled = dtype, {}
+        for dtype in dict.fromkeys((usual_dtype, *target.other_scale_dtypes)):
+            target.scale_dtype = dtype
+            settled = {}
             for weight in quantized:
-                if not (scheme := exact_scheme(weights, target, weight)):
+                scheme = exact_scheme(weights, target, weight)
+                if not scheme:
                     break
                 settled[weight.name] = Pin(scheme, LOSSLESS)
             else:
-                if dtype != usual:
+                if dtype != usual_dtype:
                     reporter.notice(
                         f"The scales need {dtype} to stay exact, so the runtime may compute in a wider dtype."
                     )
@@ -174,6 +182,7 @@ def _repackable(source: Source, target: Format, reporter: Reporter) -> dict[str,
 
 
 def _why_not(source: Source, target: Format, weight: Weight) -> str:
+    """Say why a weight cannot be repacked, in words that follow its name."""
     scheme = stored_scheme(source.weights, weight)
     if scheme is None:
         return "is stored in a way that has no equivalent there"

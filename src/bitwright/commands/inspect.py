@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from bitwright.allocate.axquant.schema import AxPlan, is_axquant
 from bitwright.allocate.plan import Plan, parse_record
 from bitwright.errors import BitwrightError
-from bitwright.formats.axquant.schema import AxPlan, is_axquant
 from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST, Rows
 from bitwright.formats.gguf.container import SUFFIX, GgufModel, open_either
 from bitwright.formats.jang.schema import JANG_CONFIG, JangConfig

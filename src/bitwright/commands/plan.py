@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from bitwright.allocate.axquant import to_axquant
+from bitwright.allocate.axquant.translate import to_axquant
 from bitwright.allocate.plan import Effort, Estimate, Plan
 from bitwright.backend.precision import WIDE, PrecisionName
 from bitwright.errors import BitwrightError

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import nn
 
+from bitwright.allocate.axquant.schema import AxPlan
 from bitwright.allocate.plan import PLAN_FILE, Effort, Plan
 from bitwright.allocate.request import SizeRequest
 from bitwright.backend.precision import PrecisionName
 from bitwright.errors import BitwrightError
-from bitwright.formats.axquant.schema import AxPlan
 from bitwright.formats.labels import Labels
 from bitwright.formats.options import Cache, Hardware, Refit
 from bitwright.pipeline import keys

@@ -15,16 +15,16 @@ from bitwright.evaluate.serving import imitating_arithmetic, round_as_served
 from bitwright.evaluate.text import Scored
 from bitwright.evaluate.traces import Traces
 from bitwright.evaluate.verdict import is_far_above, is_ruinous
-from bitwright.formats.gguf.container import GgufModel
-from bitwright.formats.gguf.read import read_beside
 from bitwright.formats.read.model import Artifact
 from bitwright.model.run.blocks import BlockModel
 from bitwright.model.tiny import check_tiny_model
+from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.loader import Weights
 from bitwright.progress import Advance, Quiet, Reporter
 
 #: A runtime that nobody asked for gets so many times as long as the decoded files took, and so many seconds more.
-PATIENCE, GRACE = 3, 15
+PATIENCE = 3
+GRACE = 15
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,9 @@ class Compared:
     model: BlockModel
     #: Its checkpoint, which may say how activations are rounded.
     stored: Artifact | None = None
+    #: The runtime that also runs it, if any does.
     scorer: Scorer | None = None
-    #: Whether it is compared all the same if that fails or is slow.
+    #: Whether it is compared all the same if the runtime fails or is slow.
     scorer_is_optional: bool = False
     #: Whether it also runs under the source's routing.
     force_routing: bool = True
@@ -45,7 +46,7 @@ class Compared:
     @classmethod
     def of(
         cls,
-        artifact: Artifact | GgufModel,
+        artifact: Artifact,
         name: str,
         source: Weights,
         llama_cpp: str | None = None,
@@ -53,15 +54,14 @@ class Compared:
         towers: bool = False,
         is_ours: bool = False,
     ) -> "Compared":
-        if isinstance(artifact, GgufModel):
-            tensors = read_beside(artifact, source, llama_cpp, towers=towers, is_ours=is_ours)
-            return cls(name, artifact.nbytes, BlockModel(Weights(tensors, backend=source.backend)))
-        model = BlockModel(Weights(local := artifact.on_disk(), backend=source.backend))
+        """Open an artifact so that it runs as its runtime would. A GGUF is read with the help of its `source`."""
+        local = artifact.beside(source, llama_cpp, towers=towers, is_ours=is_ours)
+        model = BlockModel(Weights(local, backend=source.backend))
         round_as_served(model, local)
-        return cls(name, artifact.checkpoint.nbytes, model, local)
+        return cls(name, artifact.nbytes, model, local)
 
     def for_generating(self) -> BlockModel:
-        """Its cache stays in float, since the model must keep it from token to token."""
+        """Return the model with its cache in float, since generating must keep that from token to token."""
         model = BlockModel(self.model.weights)
         if self.stored:
             round_as_served(model, self.stored, cache=False)
@@ -76,7 +76,12 @@ def compare_models(
     at_once: int = 0,
     traces: Traces | None = None,
 ) -> Comparison:
-    """`at_once` windows go through the models together; by default, all. `traces` keeps the source's for next time."""
+    """Run the source and each artifact on the same windows, and return each artifact's score.
+
+    Args:
+        at_once: How many windows go through the models together. By default they all do.
+        traces: Keeps the source's side for the next comparison.
+    """
     scored = _within_windows(scored, artifacts)
     windows, text, kinds = scored
     check_tiny_model(source.model.inventory.config)
@@ -85,8 +90,9 @@ def compare_models(
     tallies = [
         Tally(source.model, artifact.model, windows, force_routing=artifact.force_routing) for artifact in artifacts
     ]
-    #: By the artifact's place in the list: why its runtime gave no figures.
-    unscored: dict[int, NotScoredError] = {}
+    # For each artifact, this is why its runtime gave no figures.
+    unscored: list[NotScoredError | None] = [None] * len(artifacts)
+
     batches = list(parts(len(windows), at_once or len(windows)))
     with reporter.stage("Comparing", len(batches) * work_units(source.model, len(artifacts))) as advance:
         for batch in batches:
@@ -95,10 +101,10 @@ def compare_models(
                 start = time.monotonic()
                 tally.add(batch, reference, advance)
                 tally.check_finite(artifact.name)
-                if not artifact.scorer or index in unscored:
+                if not artifact.scorer or unscored[index]:
                     continue
                 seconds = GRACE + PATIENCE * (time.monotonic() - start) if artifact.scorer_is_optional else None
-                source.model.backend.release()  # the runtime may want the same GPU
+                source.model.backend.release()  # The runtime may want the same GPU.
                 try:
                     with artifact.scorer.logits(windows[batch], seconds) as read:
                         tally.add_served(batch, reference, artifact.scorer.name, read)
@@ -110,20 +116,26 @@ def compare_models(
                         ) from error
                     unscored[index] = error
             del reference
+
     scores = []
-    for index, (tally, artifact) in enumerate(zip(tallies, artifacts, strict=True)):
-        runtime = artifact.scorer.name if artifact.scorer and index not in unscored else None
-        scores.append(score := tally.score(artifact.name, artifact.nbytes, kinds, runtime))
-        problem = unscored.get(index) or _unexplained_loss(source, artifact, score, scored, at_once, traces)
-        if not (problem and artifact.scorer):
-            continue
-        if not isinstance(problem, RuntimeFaultError):
-            reporter.notice(f"{artifact.name} was not scored in its runtime. {problem}")
-        elif artifact.scorer.is_old():
-            reporter.notice(f"{problem} That release is older than {artifact.name} needs, so try a later one.")
-        else:
-            score.failures.append(str(problem).removesuffix("."))
+    for tally, artifact, failure in zip(tallies, artifacts, unscored, strict=True):
+        runtime = artifact.scorer.name if artifact.scorer and not failure else None
+        score = tally.score(artifact.name, artifact.nbytes, kinds, runtime)
+        problem = failure or _unexplained_loss(source, artifact, score, scored, at_once, traces)
+        if problem and artifact.scorer:
+            _report_problem(problem, artifact.scorer, score, reporter)
+        scores.append(score)
     return Comparison(source=source.name, text=text, windows=len(windows), length=windows.shape[1], artifacts=scores)
+
+
+def _report_problem(problem: NotScoredError, scorer: Scorer, score: Score, reporter: Reporter) -> None:
+    """Count a runtime's problem as a failure if the files are to blame, and otherwise give a notice."""
+    if not isinstance(problem, RuntimeFaultError):
+        reporter.notice(f"{score.artifact} was not scored in its runtime. {problem}")
+    elif scorer.is_old():
+        reporter.notice(f"{problem} That release is older than {score.artifact} needs, so try a later one.")
+    else:
+        score.failures.append(str(problem).removesuffix("."))
 
 
 def _within_windows(scored: Scored, artifacts: list[Compared]) -> Scored:
@@ -136,7 +148,8 @@ def _within_windows(scored: Scored, artifacts: list[Compared]) -> Scored:
 
 def _reference(source: BlockModel, windows: Tensor, batch: slice, traces: Traces | None, advance: Advance) -> Trace:
     """Return the source's side of one batch, from `traces` if it is there."""
-    if traces and (reference := traces.get(batch, windows, source.device)):
+    reference = traces.get(batch, windows, source.device) if traces else None
+    if reference:
         advance(source.inventory.layers)
         return reference
     (reference,) = trace(source, windows[batch], advance, kept=sampled(windows, batch))
@@ -173,18 +186,22 @@ def keep_trace(source: BlockModel, windows: Tensor, traces: Traces) -> Iterator[
     """Put in `traces` what `compare_models` would for these windows. It pauses between blocks."""
     batch = slice(0, len(windows))
     for found in tracing(source, windows, kept=sampled(windows, batch)):
-        for own in found:
-            traces.put(batch, windows, own)
+        for finished in found:
+            traces.put(batch, windows, finished)
         yield
 
 
 def check_same_model(source: Compared, artifact: Compared) -> None:
     """Refuse an artifact whose tensors have other shapes than the source's."""
-    ours, theirs = (
-        {"experts per token": (inventory.top_k,)}
-        | {name: inventory.graph.shapes[name] for name in inventory.graph.used - {inventory.graph.head}}
-        for inventory in (source.model.inventory, artifact.model.inventory)
-    )
-    if ours != theirs:
-        odd = min(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
+    expected = _shapes(source.model.inventory)
+    found = _shapes(artifact.model.inventory)
+    if expected != found:
+        odd = min(name for name in expected.keys() | found.keys() if expected.get(name) != found.get(name))
         raise BitwrightError(f"{artifact.name} differs from {source.name} in {odd}. Name the model it was made from.")
+
+
+def _shapes(inventory: Inventory) -> dict[str, tuple[int, ...]]:
+    """Return the shapes that an artifact must share with its source. The head is left out, since it may be tied."""
+    graph = inventory.graph
+    shapes: dict[str, tuple[int, ...]] = {name: graph.shapes[name] for name in graph.used - {graph.head}}
+    return {"experts per token": (inventory.top_k,)} | shapes

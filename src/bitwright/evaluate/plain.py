@@ -1,4 +1,4 @@
-"""The source under plain rounding, or round-to-nearest: each weight goes to the nearest step of an even grid."""
+"""The baseline that an output is held against: round-to-nearest (RTN), which reports call plain rounding."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -6,36 +6,40 @@ from typing import NamedTuple
 from torch import Tensor
 
 from bitwright.codecs.scheme import FLOAT, FP8, FP8_BLOCK, MXFP4, MXFP8, NVFP4, TERNARY, Scheme
-from bitwright.model.weights.loader import Weights
+from bitwright.model.weights.loader import Transform, Weights
 from bitwright.model.weights.weight import Weight
 
 _SCHEMES = [Scheme(bits, group) for bits in range(2, 9) for group in (128, 64, 32)]
-_SLACK = 0.998  # a budget may end just above the size of a scheme
+#: A scheme may be this much smaller than the plan, since a budget may end just above its size.
+_SLACK = 0.998
 #: The bits of an even grid that is no finer than these types, which spend some of theirs on an exponent or leave
 #: codes unused.
 _EVEN_BITS = {FP8: 5, FP8_BLOCK: 5, MXFP8: 5, MXFP4: 3, NVFP4: 3, TERNARY: 1}
 
 
-class PlainlyRounded(Weights):
-    """The source's weights, with those named in `schemes` rounded to nearest as they are read."""
+class RoundToNearest(Transform):
+    """The transform that rounds the weights named in `schemes` to the nearest step of an even grid."""
 
-    def __init__(self, source: Weights, schemes: Mapping[str, Scheme]) -> None:
-        super().__init__(source.source, source.inventory, source.backend)
-        self._source = source
+    name = "round to nearest"
+
+    def __init__(self, schemes: Mapping[str, Scheme]) -> None:
         self._schemes = schemes
 
     def changes(self, weight: Weight) -> bool:
+        """Return whether the weight has a scheme."""
         return weight.name in self._schemes
 
-    def load(self, weight: Weight, part: slice = slice(None)) -> Tensor:
-        return self._rounded(weight, self._source.load(weight, part))
+    def apply(self, weight: Weight, part: slice, before: Weights) -> Tensor:
+        """Return a slice of the rounded weight."""
+        return self._rounded(weight, before.load(weight, part))
 
-    def upload(self, weight: Weight, part: slice = slice(None)) -> Tensor:
-        return self._rounded(weight, self._source.upload(weight, part))
+    def apply_on_device(self, weight: Weight, part: slice, before: Weights) -> Tensor:
+        """Upload a slice of the weight, and round it on the device."""
+        return self._rounded(weight, before.upload(weight, part))
 
     def _rounded(self, weight: Weight, values: Tensor) -> Tensor:
-        scheme = self._schemes.get(weight.name)
-        return round_to_nearest(values, scheme.bits, _group(weight, scheme)) if scheme else values
+        scheme = self._schemes[weight.name]
+        return round_to_nearest(values, scheme.bits, _group(weight, scheme))
 
 
 class Uniform(NamedTuple):
@@ -72,9 +76,11 @@ def round_to_nearest(values: Tensor, bits: int, group: int) -> Tensor:
 
 
 def _group(weight: Weight, scheme: Scheme) -> int:
+    """Return the largest usual group size that fits the scheme and divides a row, or else the whole row."""
     columns = weight.shape[-1]
     return next((group for group in (128, 64, 32) if group <= scheme.group and columns % group == 0), columns)
 
 
 def _bytes(weight: Weight, scheme: Scheme) -> int:
+    """Return the bytes of a weight's codes, with a 16-bit scale and bias for each group."""
     return weight.parameters * scheme.bits // 8 + 4 * weight.parameters // _group(weight, scheme)

@@ -19,19 +19,18 @@ from torch import Tensor
 
 from bitwright.evaluate.diagnosis import NotScoredError, diagnose
 from bitwright.evaluate.stream_logits import ScoringSettings
-from bitwright.formats.gguf.container import GgufModel
-from bitwright.formats.gguf.read import on_disk
 from bitwright.formats.gguf.running import RunSettings, run_settings
 from bitwright.formats.jang.schema import JANG_CONFIG
 from bitwright.formats.read.model import Artifact
 
-LLAMA_CPP, VLLM = "llama.cpp", "vLLM"
+LLAMA_CPP = "llama.cpp"
+VLLM = "vLLM"
 
 _SCRIPT = Path(__file__).with_name("stream_logits.py")
 _LLAMA_PROGRAMS = "llama-perplexity", "llama-cli", "llama-server"
 _LLAMA_LIBRARIES = "libllama.so", "libllama.dylib", "llama.dll"
-_SECONDS_TO_START = 120  # a GPU's kernels may have to be compiled
-_SLOW_DISK = 20e6  # bytes per second
+_SECONDS_TO_START = 120  # A GPU's kernels may have to be compiled.
+_SLOW_DISK_BYTES_PER_SECOND = 20e6
 
 
 @dataclass(frozen=True)
@@ -39,13 +38,15 @@ class Scorer:
     """A runtime, with one artifact's files."""
 
     name: str
-    artifact: Artifact | GgufModel
+    artifact: Artifact
+    #: The interpreter of the environment in which the runtime is installed.
     python: str = sys.executable
+    #: The path of llama.cpp's shared library.
     library: str = ""
     #: The precision that the runtime is to keep its KV cache in.
     cache_bits: int = 16
     cache_group: int = 0
-    #: Tells whether the installed release predates the one that the files need.
+    #: This tells whether the installed release predates the one that the files need.
     is_old: Callable[[], bool] = lambda: False
     #: Whether the runtime is known to differ slightly from Transformers on this model, whatever the files say.
     has_mismatch: bool = False
@@ -53,16 +54,20 @@ class Scorer:
     @property
     def needs(self) -> RunSettings:
         """What the runtime must be told, or kept within, for this model."""
-        return run_settings(self.artifact) if isinstance(self.artifact, GgufModel) else RunSettings()
+        return run_settings(self.artifact.gguf) if self.artifact.gguf else RunSettings()
 
     @property
     def is_mlx_on_cpu(self) -> bool:
+        """Whether this is mlx-lm or mlx-vlm on a machine where MLX has no GPU."""
         on_gpu = sys.platform == "darwin" or any(_installed(f"mlx-cuda{suffix}") for suffix in ("", "-12", "-13"))
         return self.name not in (LLAMA_CPP, VLLM) and not on_gpu
 
     @property
     def is_quick(self) -> bool:
-        """MLX has only slow kernels for a CPU. vLLM takes minutes to start, and wants the GPU to itself."""
+        """Whether the runtime is quick enough to be run without being asked for.
+
+        MLX has only slow kernels for a CPU. vLLM takes minutes to start, and wants the GPU to itself.
+        """
         return self.name != VLLM and not self.is_mlx_on_cpu
 
     @contextmanager
@@ -72,7 +77,8 @@ class Scorer:
         The runtime is stopped after `seconds`, which are counted from when it has loaded the model.
         """
         with tempfile.TemporaryDirectory(prefix="bitwright-") as folder, tempfile.TemporaryFile() as log:
-            np.save(ids := Path(folder, "ids.npy"), windows.cpu().numpy())
+            ids = Path(folder, "ids.npy")
+            np.save(ids, windows.cpu().numpy())
             environment = os.environ | {"HF_HUB_OFFLINE": "1"}
             with subprocess.Popen(
                 self._command(ids), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=environment
@@ -92,17 +98,16 @@ class Scorer:
 
                 try:
                     with _deadline(process, seconds and self._seconds_to_load, late):
-                        read(1, "i4")
+                        read(1, "i4")  # The runtime sends a zero once it has loaded the model.
                     with _deadline(process, seconds, late):
-                        size = int(read(1, "i4"))
-                        yield lambda rows: read(rows * size, "f4").view(rows, size)
+                        vocabulary = int(read(1, "i4"))
+                        yield lambda rows: read(rows * vocabulary, "f4").view(rows, vocabulary)
                 finally:
                     process.kill()
 
     @property
     def _seconds_to_load(self) -> float:
-        nbytes = self.artifact.nbytes if isinstance(self.artifact, GgufModel) else self.artifact.checkpoint.nbytes
-        return _SECONDS_TO_START + nbytes / _SLOW_DISK
+        return _SECONDS_TO_START + self.artifact.nbytes / _SLOW_DISK_BYTES_PER_SECOND
 
     def _command(self, ids: Path) -> list[str]:
         settings = ScoringSettings(
@@ -113,13 +118,8 @@ class Scorer:
             cache_bits=self.cache_bits,
             cache_group=self.cache_group,
         )
-        arguments = self.name, self._path(), ids, json.dumps(settings._asdict())
+        arguments = [self.name, self.artifact.local_path(), ids, json.dumps(settings._asdict())]
         return [self.python, "-P", str(_SCRIPT), *map(str, arguments)]
-
-    def _path(self) -> Path:
-        if isinstance(self.artifact, GgufModel):
-            return Path(on_disk(self.artifact).store.locate(min(self.artifact.parts))).absolute()
-        return Path(self.artifact.on_disk().checkpoint.store.locate("")).absolute()
 
 
 @contextmanager
@@ -139,15 +139,18 @@ def _deadline(process: subprocess.Popen[bytes], seconds: float | None, late: Eve
         timer.cancel()
 
 
-def find_scorer(artifact: Artifact | GgufModel, name: str, llama_cpp: str | None) -> Scorer:
-    if isinstance(artifact, GgufModel):
-        if library := _llama_library(llama_cpp):
+def find_scorer(artifact: Artifact, name: str, llama_cpp: str | None) -> Scorer:
+    """Return the installed runtime that an artifact is for, or raise a `NotScoredError` that says why there is none."""
+    if artifact.gguf:
+        library = _llama_library(llama_cpp)
+        if library:
             return Scorer(LLAMA_CPP, artifact, library=str(library))
         raise NotScoredError(
             f"{name} runs in llama.cpp, whose library was not found. Put a build with shared libraries on PATH, or "
             "name its checkout with --llama-cpp."
         )
-    checkpoint, config = artifact.checkpoint, artifact.checkpoint.config
+    checkpoint = artifact.checkpoint
+    config = checkpoint.config
     if not checkpoint.shards or checkpoint.store.exists(JANG_CONFIG):
         raise NotScoredError(f"{name} is for none of llama.cpp, mlx-lm and vLLM. Compare it without --runtime.")
     if config.get("model_file"):
@@ -155,9 +158,15 @@ def find_scorer(artifact: Artifact | GgufModel, name: str, llama_cpp: str | None
             f"mlx-lm would run the code that the config of {name} names. Compare it without --runtime."
         )
     mlx = "mlx-vlm" if "vision_config" in config else "mlx-lm"
-    wanted = [mlx] if "quantization" in config else [VLLM] if "quantization_config" in config else [VLLM, mlx]
+    if "quantization" in config:
+        wanted = [mlx]
+    elif "quantization_config" in config:
+        wanted = [VLLM]
+    else:  # Either one runs a model in float.
+        wanted = [VLLM, mlx]
     for runtime in wanted:
-        if python := _python_with(runtime.lower()):
+        python = _python_with(runtime.lower())
+        if python:
             return Scorer(runtime, artifact, python)
     raise NotScoredError(f"{name} runs in {wanted[0]}, which is not installed. Run `pip install {wanted[0].lower()}`.")
 
@@ -167,7 +176,7 @@ def _installed(package: str) -> bool:
 
 
 def _python_with(package: str) -> str | None:
-    """This one, or that of another environment whose programs are on PATH."""
+    """Return an interpreter that has a package: this one, or that of an environment whose programs are on PATH."""
     if _installed(package):
         return sys.executable
     program = shutil.which(package if package == "vllm" else f"{package.replace('-', '_')}.generate")
@@ -175,6 +184,7 @@ def _python_with(package: str) -> str | None:
 
 
 def _llama_library(checkout: str | None) -> Path | None:
+    """Find llama.cpp's shared library in a checkout's build, or beside its programs on PATH."""
     folders = [Path(checkout).expanduser() / "build" / "bin"] if checkout else []
     for program in filter(None, map(shutil.which, _LLAMA_PROGRAMS)):
         folder = Path(program).resolve().parent

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bitwright.allocate.allocation import check_entries, schemes_of
-from bitwright.allocate.axquant import from_axquant
+from bitwright.allocate.axquant.schema import AxPlan
+from bitwright.allocate.axquant.translate import from_axquant
 from bitwright.allocate.cache import plan_memory
 from bitwright.allocate.pins import Pin
 from bitwright.allocate.plan import Plan, PlannedTensor
@@ -14,7 +15,6 @@ from bitwright.allocate.request import SizeRequest
 from bitwright.allocate.units import Unit, lay_out
 from bitwright.codecs.scheme import NATIVE, Scheme
 from bitwright.errors import BitwrightError
-from bitwright.formats.axquant.schema import AxPlan
 from bitwright.formats.base import Format
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter

@@ -208,7 +208,7 @@ def _peak_memory(source: Source, tokens: int, batches: BatchSizes, corrects: boo
     """Return the bytes that a job needs. Writing text is not counted, since it adapts to the memory that there is."""
     inventory = source.inventory
     traced = traced or source.resources.max_memory is not None
-    converted = bool(source.artifact.turns or source.checkpoint.adapter)
+    converted = bool(source.transforms or source.checkpoint.adapter)
     prices_ahead = source.resources.max_disk is not None
     if corrects:
         tokens = with_added(tokens)

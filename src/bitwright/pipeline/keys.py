@@ -42,9 +42,9 @@ def _version(package: str) -> str:
 
 
 def _key(source: Source, *settings: object) -> str:
-    """Hash the settings with what every saved result depends on: the config, weights, adapter and rotation."""
-    rotated = ["rotated"] if source.artifact.turns else []
-    return hashlib.sha256(json.dumps([source.record.sha256, *settings, *rotated]).encode()).hexdigest()[:20]
+    """Hash the settings with what every saved result depends on: the config, weights, adapter and transforms."""
+    transforms = [transform.name for transform in source.transforms]
+    return hashlib.sha256(json.dumps([source.record.sha256, *settings, *transforms]).encode()).hexdigest()[:20]
 
 
 def model(source: Source) -> str:

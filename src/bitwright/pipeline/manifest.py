@@ -113,7 +113,7 @@ def account(
             name=name,
             dtype=info.dtype,
             shape=info.shape,
-            action="copied" if name in copied else _action(parts[name], name in merged, name in source.artifact.turns),
+            action="copied" if name in copied else _action(parts[name], name in merged, name in source.rotated_tensors),
             reason=reasons[name],
             bytes=sum(part.bytes for part in parts[name]),
             parts=tuple(parts[name]),

@@ -15,19 +15,18 @@ from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError, NotFiniteError, SourceChangedError
 from bitwright.evaluate.comparison import Compared, check_same_model, compare_models, keep_trace
 from bitwright.evaluate.diagnosis import NotScoredError
-from bitwright.evaluate.plain import PlainlyRounded, Uniform, even_grid, uniform_scheme
+from bitwright.evaluate.plain import RoundToNearest, Uniform, even_grid, uniform_scheme
 from bitwright.evaluate.results import Comparison, PlainRounding, Score
 from bitwright.evaluate.runtimes import Scorer, find_scorer
 from bitwright.evaluate.serving import quantize_cache, round_as_served
 from bitwright.evaluate.text import Scored, built_in_windows
 from bitwright.evaluate.verdict import is_far_above
-from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.drafter import drafter_files
 from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.gguf.towers import TOWERS_FILE
 from bitwright.formats.gguf.write import FILE
 from bitwright.formats.mlx.drafter import MTP_FILE
-from bitwright.formats.read.model import Artifact, open_any
+from bitwright.formats.read.model import Artifact, open_model
 from bitwright.model.run.blocks import BlockModel
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job
@@ -183,7 +182,9 @@ def compare_output(
         each = [replace(artifact, scorer=scorer, scorer_is_optional=True)]
         _use_planned_cache(artifact.model, plan)
     if plan and plain:
-        model = BlockModel(PlainlyRounded(source.turned({}), dict.fromkeys(_rounded(job, plan), plain.scheme)))
+        model = BlockModel(
+            source.untransformed_weights.then(RoundToNearest(dict.fromkeys(_rounded(job, plan), plain.scheme)))
+        )
         _use_planned_cache(model, plan)
         each.append(Compared("plain rounding", artifact.nbytes + plain.more_bytes, model, force_routing=False))
     result = job.retry_on_oom(lambda: compare_models(_original(job), each, scored, job.reporter, traces=job.traces))
@@ -201,17 +202,17 @@ def _original(job: Job) -> Compared:
     return Compared(job.source.artifact.title, job.source.checkpoint.nbytes, job.source.model)
 
 
-def _open_output(job: Job, folder: Path, name: str) -> tuple[Artifact | GgufModel, Compared]:
+def _open_output(job: Job, folder: Path, name: str) -> tuple[Artifact, Compared]:
     """A GGUF's layout may need a converter that is not here. Any other failure to read the files is their fault."""
     files = None
     try:
-        files = open_any(folder)
+        files = open_model(folder)
         artifact = Compared.of(files, name, job.source.weights, job.target.options.llama_cpp, is_ours=True)
         check_same_model(_original(job), artifact)
     except SourceChangedError:
         raise
     except BitwrightError as error:
-        if isinstance(files, GgufModel) and not (files.missing or files.truncated):
+        if files and files.gguf and not (files.gguf.missing or files.gguf.truncated):
             raise
         raise UnreadableOutputError(str(error)) from error
     return files, artifact
@@ -224,13 +225,13 @@ def _use_planned_cache(model: BlockModel, plan: Plan) -> None:
         quantize_cache(model, plan.memory.runtime or "", planned.default_bits, planned.default_group_size)
 
 
-def _quick_scorer(job: Job, files: Artifact | GgufModel, nbytes: int) -> Scorer | None:
+def _quick_scorer(job: Job, files: Artifact, nbytes: int) -> Scorer | None:
     """A runtime holds the whole model, beyond any limit that this process keeps."""
     resources = job.source.resources
     try:
         scorer = find_scorer(files, "The output", job.target.options.llama_cpp)
     except NotScoredError as error:
-        if isinstance(files, GgufModel):  # the other runtimes need a GPU or a Mac, and the card says what ran
+        if files.gguf:  # the other runtimes need a GPU or a Mac, and the card says what ran
             job.reporter.notice(f"{error} Only Bitwright's own decoding of it is checked.")
         return None
     if not scorer.is_quick:
@@ -271,7 +272,9 @@ def _worse_than_nearest(job: Job, plan: Plan, artifact: Compared, score: Score, 
         return None
     weights = job.source.inventory.weights
     grids = {t.name: even_grid(schemes_of(job.target, t)) for t in plan.tensors if weights[t.name].shape}
-    model = BlockModel(PlainlyRounded(job.source.turned({}), {name: grid for name, grid in grids.items() if grid}))
+    model = BlockModel(
+        job.source.untransformed_weights.then(RoundToNearest({name: grid for name, grid in grids.items() if grid}))
+    )
     if artifact.stored:
         round_as_served(model, artifact.stored, artifact.model.inventory)
     _use_planned_cache(model, plan)

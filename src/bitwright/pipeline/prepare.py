@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from bitwright.allocate.axquant.schema import AxPlan
 from bitwright.allocate.plan import Plan
 from bitwright.allocate.request import SizeRequest
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
-from bitwright.formats.axquant.schema import AxPlan
 from bitwright.formats.base import Format
 from bitwright.formats.labels import Labels
 from bitwright.pipeline.choices import Choices, check_split, list_choices

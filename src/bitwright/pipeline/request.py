@@ -9,17 +9,17 @@ from typing import Any, NamedTuple, get_args
 
 from torch import nn
 
+from bitwright.allocate.axquant.schema import AxPlan, is_axquant
 from bitwright.allocate.plan import SELF, CalibrationRecord, Effort, Plan, parse_record
 from bitwright.allocate.request import SizeRequest
 from bitwright.backend.precision import PrecisionName
 from bitwright.calibrate.library import BUILT_IN
 from bitwright.calibrate.windows import MIN_TOKENS
 from bitwright.errors import BitwrightError
-from bitwright.formats.axquant.schema import AxPlan, is_axquant
 from bitwright.formats.base import Format
 from bitwright.formats.labels import Labels
 from bitwright.formats.options import Options
-from bitwright.formats.registry import format_named
+from bitwright.formats.registry import check_option, format_named
 from bitwright.inspecting.axquant import inspect_axquant
 from bitwright.sizes import as_bytes
 from bitwright.store.locate import Location
@@ -195,10 +195,10 @@ class Request:
 
         kind = format_named(to or (stored_plan.format if stored_plan else "mlx"), checked_options)
         labels = Labels(name, base_model, as_bytes(split))
-        if labels.split is not None and kind.name != "gguf":
-            raise BitwrightError(f"--split divides a GGUF file, and {kind.name} has shards of its own. Drop it.")
-        if sizing["ignore_speed"] and kind.name != "gguf":
-            raise BitwrightError(f"--ignore-speed is for GGUF, and {kind.name} is chosen by loss alone. Drop it.")
+        if labels.split is not None:
+            check_option(kind, "split")
+        if sizing["ignore_speed"]:
+            check_option(kind, "ignore_speed")
         rungs = sizes if len(sizes) > 1 else ()
         return cls(model, machine, size, kind, checked_options, settings, labels, rungs)
 
