@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from bitwright.inspecting.summary import Inspection as Inspection
     from bitwright.pipeline.manifest import Manifest as Manifest
     from bitwright.pipeline.manifest import load_manifest as load_manifest
-    from bitwright.pipeline.output import Quantized as Quantized
+    from bitwright.pipeline.quantized import Quantized as Quantized
     from bitwright.progress import Reporter as Reporter
 
 _HOMES = {
@@ -44,7 +44,7 @@ _HOMES = {
     "LoadedAudit": "auditing.live",
     "Manifest": "pipeline.manifest",
     "Plan": "allocate.plan",
-    "Quantized": "pipeline.output",
+    "Quantized": "pipeline.quantized",
     "Reporter": "progress",
     "Score": "evaluate.results",
     "audit": "commands.audit",

@@ -16,7 +16,7 @@ import bitwright
 from bitwright.backend import resources
 from bitwright.measure import measurements
 from bitwright.model.graph.cache import cache_layers
-from bitwright.pipeline import output
+from bitwright.pipeline import output, record
 
 DOWN, UP = (f"model.layers.0.mlp.{part}_proj.weight" for part in ("down", "up"))
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -168,7 +168,7 @@ class Counter(TorchDispatchMode):
 def test_the_estimate_counts_the_operations_that_a_run_makes(tmp_path, out, text, monkeypatch, kept):
     source = tiny.make(tmp_path / "source", "granitemoe", hidden_size=512, intermediate_size=512, num_hidden_layers=1)
     monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", kept)
-    monkeypatch.setattr(output, "_closing_checks", lambda *_: output._Checked(None, (), {}))
+    monkeypatch.setattr(record, "closing_checks", lambda *_: output.CheckResults(None, (), {}))
     monkeypatch.setattr(resources, "overlapping", lambda _: contextlib.nullcontext())  # the counter sees one thread
     with Counter() as counter:
         bitwright.quantize(source, out, bpw=5, calibration=text, tokens=2048)

@@ -23,9 +23,10 @@ from bitwright.model.weights.weight import Weight
 from bitwright.pipeline.choices import choices_among
 from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.job import open_job
-from bitwright.pipeline.output import Quantized, record_output, report_failures
 from bitwright.pipeline.planning import price_model
 from bitwright.pipeline.preflight import check_job, with_safe_biases
+from bitwright.pipeline.quantized import Quantized
+from bitwright.pipeline.record import record_output, report_failures
 from bitwright.pipeline.request import Settings
 from bitwright.pipeline.source import Source, open_decoded
 from bitwright.pipeline.stages import round_model

@@ -20,10 +20,11 @@ from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.choosing import choose_plan, enlarged_plan
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.ladder import Ladder, as_ladder
-from bitwright.pipeline.output import Quantized, record_output, report_failures
 from bitwright.pipeline.planning import Frontier, price_model
 from bitwright.pipeline.preflight import check_job
 from bitwright.pipeline.prepare import Places, prepare
+from bitwright.pipeline.quantized import Quantized
+from bitwright.pipeline.record import record_output, report_failures
 from bitwright.pipeline.request import Machine, ModelInput, Request, Text
 from bitwright.pipeline.stages import measure_model, round_model
 from bitwright.pipeline.writing import write_model

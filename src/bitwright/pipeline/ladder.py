@@ -16,7 +16,7 @@ from bitwright.formats.labels import CARD_FILE
 from bitwright.pipeline import keys
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.manifest import MANIFEST_FILE, load_manifest
-from bitwright.pipeline.output import Quantized
+from bitwright.pipeline.quantized import Quantized
 from bitwright.pipeline.request import Request
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
@@ -29,10 +29,13 @@ LADDER_FILE = "bitwright_ladder.json"
 #: Where the plans, manifests and reports of GGUF rungs are, in a folder each.
 RECORDS = "bitwright"
 
+#: A rung with at most this KL counts as close to the source.
 _CLOSE_KL = 0.05
 
 
 class Rung(Record):
+    """One finished size of a ladder: what was asked for, and where its files are."""
+
     like: str | None
     bpw: float | None
     #: The files of weights, and the folder of the plan and manifest, from the ladder's folder.
@@ -41,6 +44,8 @@ class Rung(Record):
 
 
 class LadderRecord(Record):
+    """The content of `bitwright_ladder.json`."""
+
     kind: Literal["bitwright.ladder"] = "bitwright.ladder"
     version: int = 1
     #: A hash of each option that the rungs have in common.
@@ -54,7 +59,10 @@ class LadderRecord(Record):
 def suggested(rungs: Sequence[Quantized]) -> Quantized:
     """Return the smallest rung that stays close to the source, or else the largest, among those that passed."""
     sound = [rung for rung in rungs if rung.passed] or rungs
-    return next((rung for rung in sound if rung.comparison and rung.comparison.artifacts[0].kl <= _CLOSE_KL), sound[-1])
+    for rung in sound:
+        if rung.comparison and rung.comparison.artifacts[0].kl <= _CLOSE_KL:
+            return rung
+    return sound[-1]
 
 
 def as_ladder(request: Request, path: Path) -> Request:
@@ -66,12 +74,19 @@ def as_ladder(request: Request, path: Path) -> Request:
 
 
 class Ladder:
+    """A ladder's folder. It refuses rungs that were made in another way, and overwrites nothing of the user's."""
+
     def __init__(self, path: Path, request: Request, reporter: Reporter) -> None:
-        self.path, self._request, self._reporter, self._record = path, request, reporter, LadderRecord()
+        self.path = path
+        self._request = request
+        self._reporter = reporter
+        self._record = LadderRecord()
+        #: For each file that the user has changed: where this run puts the new one.
         self._asides: dict[str, Path] = {}
         self._open()
 
     def _open(self) -> None:
+        """Read the ladder's record if there is one, and check that this request fits it."""
         if (self.path / LADDER_FILE).is_file():
             self._record = load_record(LadderRecord, self.path / LADDER_FILE)
         else:
@@ -82,6 +97,7 @@ class Ladder:
 
     @property
     def notes(self) -> tuple[str, ...]:
+        """The format's notices about all the rungs so far, for the card."""
         return self._record.notes
 
     @contextmanager
@@ -90,11 +106,11 @@ class Ladder:
         created = not self.path.exists()
         try:
             with scratch_folder(self.path / f"{OURS}partial", self.path) as scratch:
-                self._open()  # another run may have added to it since
+                self._open()  # Another run may have added to it since.
                 yield scratch
         finally:
             if created:
-                with suppress(OSError):  # it has a rung
+                with suppress(OSError):  # The folder stays if it has a rung.
                     self.path.rmdir()
 
     def check_same(self, recipe: Mapping[str, str]) -> None:
@@ -104,15 +120,15 @@ class Ladder:
                 raise self._mixed(ingredient)
 
     def check_same_inputs(self, job: Job) -> None:
-        """Do the same for the job's inputs, once the source has been hashed."""
+        """Refuse a job whose input files are not those of the other rungs. The source must be hashed."""
         is_unrecorded = self._record.rungs and keys.SIDE_FILES not in self._record.recipe
         self.check_same(keys.ladder_inputs(job.source, job.target, corrects=job.corrects, distils=job.distils))
         if is_unrecorded:
             self._check_copies(job.source)
 
     def _check_copies(self, source: Source) -> None:
-        """A ladder of release 0.5.0 has no hash of the source's side files, but it has those of its copies of them."""
-        #: For each side file, the hashes that a copy of today's version may have.
+        """Compare the source's side files with the ladder's copies, since release 0.5.0 recorded no hash of them."""
+        # For each side file, these are the hashes that a copy of today's version may have.
         versions = {name: {digest} for name, digest in source.side_file_hashes.items() if name != CARD_FILE}
         with plain_side_files(source.checkpoint.on_disk(weights=False)) as temporary:
             copies = LocalStore(Path(temporary))
@@ -123,7 +139,7 @@ class Ladder:
         rung = next(iter(self._record.rungs.values()))
         folder = "" if rung.records.startswith(f"{RECORDS}/") else f"{rung.records}/"
         for name, digests in versions.items():
-            if f"adapter/{name}" in versions:  # the adapter's file took its place
+            if f"adapter/{name}" in versions:  # The adapter's file took its place.
                 continue
             written = self._record.written.get(folder + name.removeprefix("adapter/"), ())
             if not digests.issuperset(written) or (name in (TEMPLATE, GENERATION_CONFIG) and not written):
@@ -136,10 +152,11 @@ class Ladder:
         )
 
     def lacks(self, stem: str) -> bool:
-        """Whether a rung must be made. Refuses one whose place is taken."""
+        """Return whether a rung must be made, and refuse one whose place is taken by the user's files."""
         rung = self._record.rungs.get(stem)
-        taken = [stem, f"{RECORDS}/{stem}", f"{stem}.gguf", *(f.name for f in self.path.glob(f"{stem}-0*-of-*.gguf"))]
-        for name in rung.weights if rung else taken:
+        parts = [file.name for file in self.path.glob(f"{stem}-0*-of-*.gguf")]
+        places = rung.weights if rung else [stem, f"{RECORDS}/{stem}", f"{stem}.gguf", *parts]
+        for name in places:
             if self._is_users(name):
                 raise BitwrightError(
                     f"{self.path / name} is not what Bitwright wrote there, and it overwrites nothing. Move it away."
@@ -151,31 +168,39 @@ class Ladder:
 
     def add(self, stem: str, size: SizeRequest, made: Quantized, folder: Path, notes: Sequence[str]) -> None:
         """Take a finished output from the scratch folder. GGUF files lie side by side, and share the rest."""
-        gguf = made.manifest.format == "gguf"
-        records, weights = f"{RECORDS}/{stem}" if gguf else stem, list(made.files)
-        if gguf:
+        if made.manifest.format == "gguf":
             (folder / CARD_FILE).unlink()
             (folder / MODELFILE).rename(folder / f"{stem}.{MODELFILE}")
-        moved = list(folder.iterdir())
-        if gguf:  # the stem may start as the records' names do
-            moved = [file for file in moved if file.name.startswith("bitwright_") and not file.name.startswith(stem)]
+            records = f"{RECORDS}/{stem}"
+            weights = list(made.files)
+            # The stem may start as the records' names do.
+            moved = [
+                file
+                for file in folder.iterdir()
+                if file.name.startswith("bitwright_") and not file.name.startswith(stem)
+            ]
+        else:
+            records = stem
+            weights = [f"{stem}/{name}" for name in made.files]
+            moved = list(folder.iterdir())
         (folder / records).mkdir(parents=True)
         for file in moved:
             file.rename(folder / records / file.name)
-        weights = weights if gguf else [f"{stem}/{name}" for name in weights]
         self._record.rungs[stem] = Rung(like=size.preset, bpw=size.bpw, weights=tuple(weights), records=records)
         self._record = self._record.model_copy(update={"notes": tuple(dict.fromkeys((*self.notes, *notes)))})
         self.publish(folder)
 
     def publish(self, folder: Path) -> None:
         """Move the scratch folder's files in. They are recorded first, so that a killed run knows them as its own."""
-        store, written = LocalStore(folder), self._record.written
+        store = LocalStore(folder)
+        written = self._record.written
         names = sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
         digests = {name: store.sha256(name) for name in names}
         unchanged = {name for name in names if written.get(name, ())[-1:] == (digests[name],)}
         written |= {name: (*written.get(name, ()), digests[name]) for name in names if name not in unchanged}
         write_json(folder / LADDER_FILE, self._record)
         (folder / LADDER_FILE).replace(self.path / LADDER_FILE)
+        # A manifest is moved last, since it marks its rung as whole.
         for name in sorted(names, key=lambda name: name.endswith(MANIFEST_FILE)):
             place = self.path / name
             place.parent.mkdir(parents=True, exist_ok=True)
@@ -187,12 +212,13 @@ class Ladder:
         folder.mkdir()
 
     def finished(self, job: Job, folder: Path) -> tuple[Quantized, list[SizeRequest]]:
-        """All the rungs there are, with what was asked of each. The suggested one's Modelfile goes to `folder`."""
+        """Return all the whole rungs, and what was asked of each. The suggested one's Modelfile goes to `folder`."""
         whole = {stem: rung for stem, rung in self._record.rungs.items() if self._is_whole(rung)}
         made = {stem: self._load(job, rung) for stem, rung in whole.items()}
         rungs = tuple(sorted(made.values(), key=lambda rung: rung.file_bytes))
         stem = next(stem for stem, rung in made.items() if rung is suggested(rungs))
-        if made[stem].passed and (modelfile := self.path / f"{stem}.{MODELFILE}").exists():
+        modelfile = self.path / f"{stem}.{MODELFILE}"
+        if made[stem].passed and modelfile.exists():
             shutil.copyfile(modelfile, folder / MODELFILE)
         asked = [replace(self._request.rungs[0], like=rung.like, bpw=rung.bpw) for rung in whole.values()]
         return replace(rungs[0], output=self.path, rungs=rungs), asked
@@ -205,17 +231,18 @@ class Ladder:
         return replace(made, output=self.path / made.model_files[0]) if made.plan.format == "gguf" else made
 
     def _is_whole(self, rung: Rung) -> bool:
-        """The manifest is moved last."""
+        """Return whether a rung's weights, plan and manifest are all in place."""
         names = (*rung.weights, f"{rung.records}/{PLAN_FILE}", f"{rung.records}/{MANIFEST_FILE}")
         return all((self.path / name).is_file() for name in names)
 
     def _is_users(self, name: str) -> bool:
+        """Return whether something that Bitwright did not write lies under this name."""
         if not (self.path / name).is_file():
             return os.path.lexists(self.path / name)
         return LocalStore(self.path).sha256(name) not in self._record.written.get(name, ())
 
     def _beside_users(self, name: str) -> Path:
-        """One place for each file in a run, however often it is rewritten."""
+        """Return the place for a new file whose name the user's has. It stays the same throughout a run."""
         if name not in self._asides:
             self._asides[name] = aside(self.path / name)
             self._reporter.notice(f"{self.path / name} was changed, and stays. The new one is {self._asides[name]}.")
