@@ -11,7 +11,7 @@ from bitwright.calibrate import sampling
 from bitwright.calibrate.library import library_windows
 from bitwright.calibrate.windows import cut_windows, default_tokens
 from bitwright.evaluate.text import built_in_texts
-from bitwright.pipeline import calibration, keys
+from bitwright.pipeline import calibration, calibration_text, keys
 from bitwright.pipeline.request import Settings
 from bitwright.progress import Reporter
 from bitwright.store.scratch import save_atomically
@@ -124,7 +124,7 @@ def test_a_model_too_large_to_sample_uses_the_named_data_set(dense, text, out, m
         fetched.append((f"{name}@{revision}", any(name in notice for notice in listener.notices)))
         return text
 
-    monkeypatch.setattr(calibration, "fetch_dataset", fetch)
+    monkeypatch.setattr(calibration_text, "fetch_dataset", fetch)
     record = bitwright.plan(dense, bpw=6, tokens=512, reporter=listener).calibration
     assert fetched == [(calibration.DEFAULT_DATASET, True)]
     assert [(part.kind, part.tokens) for part in record.parts] == [("built-in", 256), ("dataset", 256)]
