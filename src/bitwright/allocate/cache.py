@@ -11,7 +11,8 @@ from bitwright.formats.memory import CachePrecision, RuntimeMemory
 from bitwright.model.graph.settings import count
 from bitwright.model.weights.inventory import Inventory
 
-#: The cache keeps so many bits while it takes at most this share of the memory, or leaves the weights this bpw.
+#: For each width of the cache, a share of the memory and a bpw. The cache keeps that width while it takes at most that
+#: share, or while it leaves the weights at least that bpw.
 KEPT_WHILE = {16: (0.15, 6.0), 8: (0.35, 3.5), 4: (1.0, 0.0)}
 #: A prompt is read in smaller batches where the buffers would take more of the memory than this.
 BUFFER_SHARE = 0.1
@@ -46,82 +47,115 @@ def context_to_fit(target: Format, asked: int | None, default: int) -> int:
 
 
 def weight_budget(target: Format, memory: int, context: int, smallest: int) -> int:
-    """The bytes that the weights may take. It is less than `smallest` only if no set-up leaves them that."""
+    """Return the bytes of `memory` that the weights may take: below `smallest` only if every set-up leaves less."""
     runtime = target.runtime_memory()
     setups = _setups(runtime, target.inventory, context)
     for setup in setups:
-        room, (share, bpw) = memory - setup.nbytes, KEPT_WHILE[setup.precision.bits]
-        modest = setup.buffers <= BUFFER_SHARE * memory or setup.batch == runtime.batches[-1]
-        cheap = setup.cache <= share * memory or 8 * room >= bpw * target.parameters
-        if room >= smallest and modest and (cheap or setup.precision == runtime.precisions[-1]):
+        room = memory - setup.nbytes
+        cache_share, ample_bpw = KEPT_WHILE[setup.precision.bits]
+        buffers_are_fine = setup.buffers <= BUFFER_SHARE * memory or setup.batch == runtime.batches[-1]
+        cache_is_cheap = setup.cache <= cache_share * memory or 8 * room >= ample_bpw * target.parameters
+        cache_is_fine = cache_is_cheap or setup.precision == runtime.precisions[-1]
+        if room >= smallest and buffers_are_fine and cache_is_fine:
             return room
     return memory - setups[-1].nbytes
 
 
 def plan_memory(target: Format, memory: int, context: int, weights: int) -> tuple[MemoryPlan, KvCache]:
-    """The most exact cache, and then the largest batch, that weights of so many bytes leave room for."""
+    """Plan the most exact cache, and then the largest batch, that weights of so many bytes leave room for."""
     runtime = target.runtime_memory()
     setups = _setups(runtime, target.inventory, context)
-    precision, batch, cache, buffers = next((s for s in setups if weights + s.nbytes <= memory), setups[-1])
-    command = runtime.command and f"{runtime.command.format(context=context, batch=batch)} {precision.flags}".strip()
-    positions = target.inventory.longest(context)
-    warnings = {
-        "That does not fit.": weights + cache + buffers > memory,
-        "The quantized cache adds a loss, which only the measured KL includes.": precision.bits < 16,
-        "The cache of this type of model is unknown, and is not counted.": not cache,
-        f"The model's config gives it only {positions:,} positions.": positions < context,
-        "What the towers need to read images or audio is not counted.": target.inventory.has_towers,
-        runtime.advice or "": runtime.advice,
-    }
-    bits, group = precision.bits, precision.group
+    setup = next((setup for setup in setups if weights + setup.nbytes <= memory), setups[-1])
+    precision = setup.precision
+    command = None
+    if runtime.command:
+        command = f"{runtime.command.format(context=context, batch=setup.batch)} {precision.flags}".strip()
+    memory_plan = MemoryPlan(
+        fit_bytes=memory,
+        context=context,
+        cache_bytes=setup.cache,
+        buffer_bytes=setup.buffers,
+        runtime=runtime.name,
+        command=command,
+    )
     layers = [
-        KvLayer(layer_index=index, bits=bits if layer.per_token else 16, group_size=group, reason=_REASONS[layer.kind])
+        KvLayer(
+            layer_index=index,
+            bits=precision.bits if layer.per_token else 16,
+            group_size=precision.group,
+            reason=_REASONS[layer.kind],
+        )
         for index, layer in enumerate(runtime.layers)
     ]
-    return (
-        MemoryPlan(
-            fit_bytes=memory,
-            context=context,
-            cache_bytes=cache,
-            buffer_bytes=buffers,
-            runtime=runtime.name,
-            command=command,
-        ),
-        KvCache(
-            allocation_basis="architecture-prior",
-            default_bits=bits,
-            default_group_size=group,
-            warnings=[warning for warning, applies in warnings.items() if applies],
-            layers=layers,
-        ),
+    cache_plan = KvCache(
+        allocation_basis="architecture-prior",
+        default_bits=precision.bits,
+        default_group_size=precision.group,
+        warnings=_warnings(runtime, target.inventory, setup, context, fits=weights + setup.nbytes <= memory),
+        layers=layers,
     )
+    return memory_plan, cache_plan
+
+
+def _warnings(runtime: RuntimeMemory, inventory: Inventory, setup: Setup, context: int, *, fits: bool) -> list[str]:
+    """List what the user should know about a set-up, above all what its figures leave out."""
+    warnings = []
+    if not fits:
+        warnings.append("That does not fit.")
+    if setup.precision.bits < 16:
+        warnings.append("The quantized cache adds a loss, which only the measured KL includes.")
+    if not setup.cache:
+        warnings.append("The cache of this type of model is unknown, and is not counted.")
+    positions = inventory.longest(context)
+    if positions < context:
+        warnings.append(f"The model's config gives it only {positions:,} positions.")
+    if inventory.has_towers:
+        warnings.append("What the towers need to read images or audio is not counted.")
+    if runtime.advice:
+        warnings.append(runtime.advice)
+    return warnings
 
 
 def _setups(runtime: RuntimeMemory, inventory: Inventory, context: int) -> list[Setup]:
-    """From the largest to the smallest."""
-    return [
-        Setup(p, batch, _cache_bytes(runtime, context, batch, p), _buffer_bytes(runtime, inventory, context, batch))
-        for p in runtime.precisions
-        for batch in runtime.batches
-    ]
+    """List the ways to start the runtime: the most exact cache first, and for each cache the largest batch first."""
+    setups = []
+    for precision in runtime.precisions:
+        for batch in runtime.batches:
+            cache = _cache_bytes(runtime, context, batch, precision)
+            buffers = _buffer_bytes(runtime, inventory, context, batch)
+            setups.append(Setup(precision, batch, cache, buffers))
+    return setups
 
 
 def _cache_bytes(runtime: RuntimeMemory, context: int, batch: int, precision: CachePrecision) -> int:
-    """A sliding layer holds the batch that is being read as well as its window."""
-    layers = (replace(c, window=c.window and _allocated(runtime, c.window + batch)) for c in runtime.layers)
-    return sum(layer.nbytes(_allocated(runtime, context), precision.stored) for layer in layers)
+    """Return the bytes of one sequence's cache."""
+    total = 0
+    for layer in runtime.layers:
+        # A sliding layer holds the batch that is being read as well as its window.
+        window = layer.window and _allocated(runtime, layer.window + batch)
+        total += replace(layer, window=window).nbytes(_allocated(runtime, context), precision.stored)
+    return total
 
 
 def _buffer_bytes(runtime: RuntimeMemory, inventory: Inventory, context: int, batch: int) -> int:
-    """An estimate: a batch's logits, activations, mask and scores, and one layer's cache as it is decoded or grown."""
-    blocks = (w for w in inventory.weights.values() if w.quantizable and w.layer is not None)
-    widest = max((max(w.shape[-2:]) * (inventory.top_k if w.stacked else 1) for w in blocks), default=0)
-    tokens, width = _allocated(runtime, context), runtime.precisions[0].stored
-    heads = count(inventory.config, "num_attention_heads", "n_head", "n_heads") or 1
+    """Estimate a batch's logits, activations, mask and scores, and one layer's cache as it is decoded or grown."""
+    widest = 0
+    for weight in inventory.weights.values():
+        if weight.quantizable and weight.layer is not None:
+            active_matrices = inventory.top_k if weight.stacked else 1
+            widest = max(widest, max(weight.shape[-2:]) * active_matrices)
     activations = 4 * (inventory.vocabulary + 4 * widest + 8 * inventory.hidden)
-    attention = tokens * (6 + runtime.holds_scores * 2 * heads * int(width) // 8)
-    return min(batch, context) * (activations + attention) + max(c.nbytes(tokens, width) for c in runtime.layers)
+
+    tokens = _allocated(runtime, context)
+    value_bits = runtime.precisions[0].stored
+    heads = count(inventory.config, "num_attention_heads", "n_head", "n_heads") or 1
+    score_bytes = 2 * heads * int(value_bits) // 8 if runtime.holds_scores else 0
+    attention = tokens * (6 + score_bytes)
+
+    largest_layer = max(layer.nbytes(tokens, value_bits) for layer in runtime.layers)
+    return min(batch, context) * (activations + attention) + largest_layer
 
 
 def _allocated(runtime: RuntimeMemory, tokens: int) -> int:
+    """Round a number of tokens up to the step in which the runtime allocates its cache."""
     return math.ceil(tokens / runtime.step) * runtime.step

@@ -1,19 +1,47 @@
-"""Choose one option per unit so that the summed loss is small and the bytes stay within a budget."""
+"""The multiple-choice knapsack: choose one option per unit, for a small summed loss within a budget of bytes."""
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Option = tuple[int, float]  # bytes, loss
+#: The bytes and the loss of one way to store a unit.
+Option = tuple[int, float]
+#: The options of each unit.
+Options = Sequence[Sequence[Option]]
 
-_CORE_MOVES = 600  # how many departures from the greedy choice the exact search weighs
-_STEPS = 20_000  # its resolution in bytes is the span that those moves cover, divided by this
+#: How many departures from the greedy choice the dynamic program weighs.
+_CORE_MOVES = 600
+#: Its resolution in bytes is the span that those moves cover, divided by this.
+_TABLE_CELLS = 20_000
 
 
-def choose(units: Sequence[Sequence[Option]], budget: int) -> list[int]:
-    """The index of each unit's option. The smallest options must fit.
+class _Upgrade(NamedTuple):
+    """A step from one option on a unit's convex hull to the next larger one."""
+
+    #: The loss that it saves per byte.
+    rate: float
+    unit: int
+    #: The index of the larger option.
+    option: int
+    extra_bytes: int
+    saved_loss: float
+
+
+class _Move(NamedTuple):
+    """A change of one unit from its chosen option to any other."""
+
+    #: The change in loss, with the change in bytes charged at the greedy choice's marginal rate.
+    reduced_cost: float
+    unit: int
+    option: int
+    extra_bytes: int
+
+
+def choose(units: Options, budget: int) -> list[int]:
+    """Return the index of each unit's option. The smallest options together must fit the budget.
 
     Buying the best loss per byte first is optimal until a step no longer fits. What that leaves unspent is settled by
     dynamic programming over the moves that are closest to paying for themselves.
@@ -24,30 +52,49 @@ def choose(units: Sequence[Sequence[Option]], budget: int) -> list[int]:
     return chosen
 
 
-def frontier(units: Sequence[Sequence[Option]], points: int) -> list[Option]:
-    """The total bytes and loss of the best choices, at about so many sizes from the smallest to the largest."""
-    chosen, steps = _steps(units)
-    start = [options[index] for options, index in zip(units, chosen, strict=True)]
-    sizes = np.cumsum([sum(size for size, _ in start), *(units[u][b][0] - units[u][a][0] for _, u, a, b in steps)])
-    # Summed from the small end, where the losses would otherwise be lost in rounding.
-    gains = [units[u][a][1] - units[u][b][1] for _, u, a, b in steps]
-    losses = np.cumsum([sum(min(loss for _, loss in options) for options in units), *reversed(gains)])[::-1]
-    shown = np.unique(
-        np.searchsorted(sizes, np.geomspace(max(1, sizes[0]), sizes[-1], points).round()).clip(0, len(steps))
-    )
-    return [(int(sizes[i]), float(losses[i])) for i in shown]
+def greedy(units: Options, budget: int) -> tuple[list[int], float]:
+    """Buy upgrades in the order of their loss per byte, until one does not fit.
+
+    Return the index of each unit's option, and the loss per byte of that upgrade, which is 0 if all of them fitted.
+    """
+    chosen, upgrades = _upgrades(units)
+    spare = spare_bytes(units, chosen, budget)
+    for upgrade in upgrades:
+        spare -= upgrade.extra_bytes
+        if spare < 0:
+            return chosen, upgrade.rate
+        chosen[upgrade.unit] = upgrade.option
+    return chosen, 0.0
 
 
-def _spare(units: Sequence[Sequence[Option]], chosen: list[int], budget: int) -> int:
-    return budget - sum(options[index][0] for options, index in zip(units, chosen, strict=True))
+def frontier(units: Options, points: int) -> list[Option]:
+    """Return the total bytes and loss of the best choices, at about so many sizes from the smallest to the largest."""
+    smallest, upgrades = _upgrades(units)
+    sizes = np.cumsum([_total_bytes(units, smallest), *(upgrade.extra_bytes for upgrade in upgrades)])
+    # The losses are summed from the least one up, or else the small ones would be lost in rounding.
+    least_loss = sum(min(loss for _, loss in options) for options in units)
+    losses = np.cumsum([least_loss, *(upgrade.saved_loss for upgrade in reversed(upgrades))])[::-1]
+    wanted_sizes = np.geomspace(max(1, sizes[0]), sizes[-1], points).round()
+    shown = np.unique(np.searchsorted(sizes, wanted_sizes).clip(0, len(upgrades)))
+    return [(int(sizes[index]), float(losses[index])) for index in shown]
+
+
+def spare_bytes(units: Options, chosen: Sequence[int], budget: int) -> int:
+    """Return what a choice leaves of the budget."""
+    return budget - _total_bytes(units, chosen)
+
+
+def _total_bytes(units: Options, chosen: Sequence[int]) -> int:
+    return sum(options[index][0] for options, index in zip(units, chosen, strict=True))
 
 
 def _rate(smaller: Option, larger: Option) -> float:
+    """Return the loss that the larger option saves for each byte that it adds."""
     return (smaller[1] - larger[1]) / (larger[0] - smaller[0])
 
 
 def _hull(options: Sequence[Option]) -> list[int]:
-    """The options worth their bytes at some price, smallest first."""
+    """List the options on the lower convex hull, smallest first. Only they are worth their bytes at some rate."""
     hull: list[int] = []
     for index in sorted(range(len(options)), key=options.__getitem__):
         if hull and options[index][1] >= options[hull[-1]][1]:
@@ -58,73 +105,89 @@ def _hull(options: Sequence[Option]) -> list[int]:
     return hull
 
 
-def _steps(units: Sequence[Sequence[Option]]) -> tuple[list[int], list[tuple[float, int, int, int]]]:
-    """Each unit's smallest option, and every step up from there, best first: its rate, unit, start and end."""
-    hulls = [_hull(options) for options in units]
-    steps = [(_rate(units[u][a], units[u][b]), u, a, b) for u, hull in enumerate(hulls) for a, b in pairwise(hull)]
-    return [hull[0] for hull in hulls], sorted(steps, key=lambda step: -step[0])
+def _upgrades(units: Options) -> tuple[list[int], list[_Upgrade]]:
+    """Return the index of each unit's smallest option, and every upgrade from there, the best rate first."""
+    smallest = []
+    upgrades = []
+    for unit, options in enumerate(units):
+        hull = _hull(options)
+        smallest.append(hull[0])
+        for start, end in pairwise(hull):
+            extra_bytes = options[end][0] - options[start][0]
+            saved_loss = options[start][1] - options[end][1]
+            upgrades.append(_Upgrade(saved_loss / extra_bytes, unit, end, extra_bytes, saved_loss))
+    upgrades.sort(key=lambda upgrade: -upgrade.rate)
+    return smallest, upgrades
 
 
-def greedy(units: Sequence[Sequence[Option]], budget: int) -> tuple[list[int], float]:
-    """Also returns the loss per byte of the first step that did not fit."""
-    chosen, steps = _steps(units)
-    spare = _spare(units, chosen, budget)
-    for rate, unit, smaller, larger in steps:
-        spare -= units[unit][larger][0] - units[unit][smaller][0]
-        if spare < 0:
-            return chosen, rate
-        chosen[unit] = larger
-    return chosen, 0.0
+def _core_moves(units: Options, chosen: list[int], rate: float) -> list[_Move]:
+    """List the moves that come closest to paying for themselves when a byte costs `rate`."""
+    moves = []
+    for unit, (options, current) in enumerate(zip(units, chosen, strict=True)):
+        current_size, current_loss = options[current]
+        for index, (size, loss) in enumerate(options):
+            if index != current:
+                extra_bytes = size - current_size
+                moves.append(_Move(loss - current_loss + rate * extra_bytes, unit, index, extra_bytes))
+    return sorted(moves)[:_CORE_MOVES]
 
 
-def _exchange(units: Sequence[Sequence[Option]], chosen: list[int], budget: int, rate: float) -> None:
-    moves = sorted(
-        (loss - options[held][1] + rate * (size - options[held][0]), unit, index, size - options[held][0])
-        for unit, (options, held) in enumerate(zip(units, chosen, strict=True))
-        for index, (size, loss) in enumerate(options)
-        if index != held
-    )[:_CORE_MOVES]
+def _exchange(units: Options, chosen: list[int], budget: int, rate: float) -> None:
+    """Improve `chosen` in place by the best set of core moves, at most one for each unit, that fits the budget."""
+    moves = _core_moves(units, chosen, rate)
     if not rate or not moves:
         return
-    by_unit: dict[int, list[tuple[int, int]]] = {}
-    for _, unit, index, extra in moves:
-        by_unit.setdefault(unit, []).append((index, extra))
-    spare = _spare(units, chosen, budget)
-    reach = max(spare, *(abs(move[3]) for move in moves))
-    grain = int(np.gcd.reduce([move[3] for move in moves])) or 1
-    grain *= -(-4 * reach // (grain * _STEPS)) or 1
+    moves_of: dict[int, list[_Move]] = {}
+    for move in moves:
+        moves_of.setdefault(move.unit, []).append(move)
+
+    # Bytes are counted in grains, and the table spans twice the largest move on either side of the greedy choice.
+    spare = spare_bytes(units, chosen, budget)
+    reach = max(spare, *(abs(move.extra_bytes) for move in moves))
+    grain = int(np.gcd.reduce([move.extra_bytes for move in moves])) or 1
+    grain *= _divide_up(4 * reach, grain * _TABLE_CELLS) or 1
     middle = 2 * reach // grain + 1
-    # best[middle + n]: the lowest change in loss for n more grains. Sizes round up, so the budget always holds.
+
+    # best[middle + n] is the lowest change in loss for n more grains. Sizes round up, so the budget always holds.
     best: NDArray[np.float64] = np.full(2 * middle + 1, np.inf)
     best[middle] = 0.0
     trail = []
-    for unit, options in by_unit.items():
-        held = units[unit][chosen[unit]][1]
-        shifts = [0, *(-(-extra // grain) for _, extra in options)]
-        changes = [0.0, *(units[unit][index][1] - held for index, _ in options)]
+    for unit, unit_moves in moves_of.items():
+        current_loss = units[unit][chosen[unit]][1]
+        # Row 0 of the table leaves the unit as it is, and each other row makes one of its moves.
+        shifts = [0, *(_divide_up(move.extra_bytes, grain) for move in unit_moves)]
+        changes = [0.0, *(units[unit][move.option][1] - current_loss for move in unit_moves)]
         padded = np.pad(best, middle, constant_values=np.inf)
-        table = np.stack([padded[middle - s :][: len(best)] + c for s, c in zip(shifts, changes, strict=True)])
+        table = np.stack(
+            [padded[middle - shift :][: len(best)] + change for shift, change in zip(shifts, changes, strict=True)]
+        )
         trail.append((unit, shifts, table.argmin(0).astype(np.int16)))
         best = table.min(0)
-    place = int(best[: middle + spare // grain + 1].argmin())
-    for unit, shifts, picks in reversed(trail):
-        if pick := int(picks[place]):
-            chosen[unit] = by_unit[unit][pick - 1][0]
-            place -= shifts[pick]
+
+    # Walk back from the best cell that is within the budget.
+    cell = int(best[: middle + spare // grain + 1].argmin())
+    for unit, shifts, best_rows in reversed(trail):
+        row = int(best_rows[cell])
+        if row:
+            chosen[unit] = moves_of[unit][row - 1].option
+            cell -= shifts[row]
 
 
-def _spend_rest(units: Sequence[Sequence[Option]], chosen: list[int], budget: int) -> None:
+def _spend_rest(units: Options, chosen: list[int], budget: int) -> None:
+    """Make the single change to `chosen` that saves the most loss and still fits, until no change saves any."""
     while True:
-        spare = _spare(units, chosen, budget)
-        gain, unit, index = max(
-            (
-                (options[held][1] - loss, unit, index)
-                for unit, (options, held) in enumerate(zip(units, chosen, strict=True))
-                for index, (size, loss) in enumerate(options)
-                if size - options[held][0] <= spare
-            ),
-            default=(0.0, 0, 0),
+        spare = spare_bytes(units, chosen, budget)
+        affordable = (
+            (options[current][1] - loss, unit, index)
+            for unit, (options, current) in enumerate(zip(units, chosen, strict=True))
+            for index, (size, loss) in enumerate(options)
+            if size - options[current][0] <= spare
         )
-        if gain <= 0:
+        saved_loss, unit, index = max(affordable, default=(0.0, 0, 0))
+        if saved_loss <= 0:
             return
         chosen[unit] = index
+
+
+def _divide_up(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)

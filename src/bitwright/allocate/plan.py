@@ -34,17 +34,21 @@ Stored = TypeVar("Stored", bound=Record)
 
 
 class SourceRecord(Record):
+    """The model that a plan was made for, with enough to tell whether another is the same."""
+
     name: str
     revision: str | None
     model_type: str
     parameters: PositiveInt
-    #: Of config.json and each weight file. Null for one that was neither read nor hashed by its server.
+    #: The hash of config.json and of each weight file. It is null for one neither read nor hashed by its server.
     sha256: dict[str, str | None]
     #: The LoRA adapter that was merged into it.
     adapter: str | None = None
 
 
 class CalibrationRecord(Record):
+    """The calibration text that a plan was measured on."""
+
     kind: TextKind
     #: The file, folder or data set, as it was named.
     name: str | None
@@ -52,26 +56,32 @@ class CalibrationRecord(Record):
     asked_tokens: PositiveInt | None
     tokens: PositiveInt
     length: PositiveInt
-    #: Of the token ids.
+    #: The hash of the token ids.
     sha256: str = Field(pattern="^[0-9a-f]{64}$")
     #: What a mixed text is made of.
     sources: tuple["CalibrationRecord", ...] = ()
 
     @property
     def parts(self) -> tuple["CalibrationRecord", ...]:
+        """The sources of a mixed text, or else this text alone."""
         return self.sources or (self,)
 
     @property
     def has_own_text(self) -> bool:
+        """Whether the model itself wrote any of the text."""
         return any(part.kind == "self-written" for part in self.parts)
 
     @property
     def arguments(self) -> tuple[str, ...]:
         """The values of `--calibration` that give this text."""
-        return tuple(part.name or SELF for part in self.sources) or ((self.name,) if self.name else ())
+        if self.sources:
+            return tuple(part.name or SELF for part in self.sources)
+        return (self.name,) if self.name else ()
 
 
 class PlannedTensor(Record):
+    """The plan's entry for one weight. A person may edit its `scheme`."""
+
     name: str
     role: Role
     layer: int | None
@@ -82,15 +92,17 @@ class PlannedTensor(Record):
     #: KL per token that this tensor's rounding is expected to add. Null once its scheme was edited.
     predicted_loss: float | None
     reason: str
-    #: Of the scheme and loss as they were planned, which shows an edit. Plans of release 0.3.0 have none.
+    #: A checksum of the scheme and loss as they were planned, which shows an edit. Plans of release 0.3.0 have none.
     checksum: str | None = Field(default=None, exclude_if=lambda value: value is None)
 
     def signed(self) -> "PlannedTensor":
+        """Return the entry with the checksum of its present scheme and loss."""
         checksum = zlib.crc32(f"{self.scheme} {self.predicted_loss}".encode())
         return self.model_copy(update={"checksum": f"{checksum:08x}"})
 
     @property
     def edited(self) -> bool:
+        """Whether the scheme or loss was changed after the entry was signed."""
         return self.checksum not in (None, self.signed().checksum)
 
 
@@ -132,6 +144,8 @@ class Estimate(Record):
 
 
 class Plan(Record):
+    """The contents of bitwright_plan.json: each tensor's scheme, and all that is needed to carry the plan out."""
+
     kind: Literal["bitwright.plan"] = "bitwright.plan"
     version: int = PLAN_VERSION
     format: str
@@ -164,15 +178,18 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
 
 
 def load_record(kind: type[Stored], path: Path) -> Stored:
+    """Read a stored file of this kind, and refuse one that is malformed."""
     return parse_record(kind, parse_json_object(read_bytes(path), str(path)), str(path))
 
 
 def parse_record(kind: type[Stored], stored: dict[str, Any], file: str) -> Stored:
-    """A stored object, whose `kind` and `version` must be those that this release writes."""
-    name, version = (kind.model_fields[field].default for field in ("kind", "version"))
+    """Validate a stored object, whose `kind` and `version` must be those that this release writes."""
+    name = kind.model_fields["kind"].default
+    version = kind.model_fields["version"].default
     if stored.get("kind") != name:
         raise BitwrightError(f'{file} is not a Bitwright {kind.__name__.lower()}: it lacks "kind": "{name}". Check it.')
-    if isinstance(found := stored.get("version"), int) and found > version:
+    found = stored.get("version")
+    if isinstance(found, int) and found > version:
         raise BitwrightError(f"{file} has format version {found}, and this release reads {version}. Upgrade Bitwright.")
     if found != version:
         raise BitwrightError(f'{file} has the format version {found!r}. Restore "version": {version}.')

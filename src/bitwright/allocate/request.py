@@ -18,7 +18,7 @@ DEFAULT_CONTEXT = 8192
 
 @dataclass(frozen=True)
 class SizeRequest:
-    """Exactly one of `bpw`, `size`, `bits`, `fit`, `like` and `max_kl`, with any constraints on single tensors."""
+    """A size in exactly one of `bpw`, `size`, `bits`, `fit`, `like` and `max_kl`, with any constraints on tensors."""
 
     bpw: float | None = None
     size: int | str | None = None
@@ -26,7 +26,7 @@ class SizeRequest:
     group_size: int | None = None
     fit: int | str | None = None
     context: int | None = None
-    #: Each GLOB=BITS[/GROUP].
+    #: The values of `--set`, each GLOB=BITS[/GROUP].
     pins: Sequence[str] = ()
     towers: int | str | None = None
     policy: str | None = None
@@ -37,7 +37,8 @@ class SizeRequest:
     ignore_speed: bool = False
 
     def __post_init__(self) -> None:
-        if sum(value is not None for value in (self.bpw, self.size, self.bits, self.fit, self.like, self.max_kl)) != 1:
+        sizes = (self.bpw, self.size, self.bits, self.fit, self.like, self.max_kl)
+        if sum(size is not None for size in sizes) != 1:
             raise BitwrightError(
                 "Give the size in exactly one way: --bpw 4.5, --size 700MB, --bits 4, --fit 24GB, --like Q4_K_M, "
                 "--max-kl 0.05 or --plan FILE."
@@ -58,31 +59,40 @@ class SizeRequest:
             raise BitwrightError(f"{self.policy!r} is not a policy. Use --policy {' or '.join(POLICIES)}.")
         if self.like is not None:
             check_preset(self.like)
-        as_bytes(self.size), as_bytes(self.fit), self.uniform
+        # Parsing refuses a malformed value now, before any work is done.
+        as_bytes(self.size)
+        as_bytes(self.fit)
+        _ = self.uniform
 
     @property
     def preset(self) -> str | None:
+        """The usual spelling of the preset that `like` names, if it is given."""
         return self.like and check_preset(self.like)
 
     @property
     def label(self) -> str | None:
-        """What ends the name of a file of this size."""
+        """The last part of the name of a file of this size, such as 4.5bpw or Q4_K_M."""
         return self.preset if self.bpw is None else f"{float(self.bpw):.10g}bpw"
 
     @property
     def uniform(self) -> Scheme | None:
+        """The one scheme that `bits` and `group_size` ask for, or None under a budget."""
         if self.bits is None:
             return None
         scheme = parse_scheme(str(self.bits))
-        grouped = self.group_size is not None and scheme.group == ANY_GROUP
-        return parse_scheme(f"{scheme.bits}/{self.group_size}") if grouped else scheme
+        if self.group_size is not None and scheme.group == ANY_GROUP:
+            return parse_scheme(f"{scheme.bits}/{self.group_size}")
+        return scheme
 
     def tokens(self, target: Format) -> int:
-        """The context that `fit` makes room for."""
+        """Return the context that `fit` makes room for."""
         return context_to_fit(target, self.context, DEFAULT_CONTEXT)
 
     def budget(self, target: Format, smallest: int) -> int | None:
-        """The most tensor bytes that may be written, of a model that cannot take fewer than `smallest`."""
+        """Return the most bytes of tensors that may be written, or None for `bits` and `max_kl`, which set no limit.
+
+        `smallest` is the least that the model can take. `fit` shrinks the cache to leave room for that.
+        """
         if self.bpw is not None:
             return int(Fraction(str(self.bpw)) * target.parameters / 8)
         if self.like is not None:

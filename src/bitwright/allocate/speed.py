@@ -1,12 +1,12 @@
-"""Keep a GGUF about as fast as llama.cpp's preset of its size, by adding a price for time to each option's loss."""
+"""Keep a GGUF about as fast as llama.cpp's preset of its size, by adding a charge for time to each option's loss."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from bitwright.allocate.knapsack import Option, choose, greedy
+from bitwright.allocate.knapsack import Option, Options, choose, greedy, spare_bytes
 from bitwright.allocate.units import Unit
-from bitwright.codecs.scheme import FLOAT, Scheme
+from bitwright.codecs.scheme import Scheme
 from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.gguf.presets import Times, no_time, preset_times, weight_times
 
@@ -15,55 +15,74 @@ SLOWEST = 1.03
 #: But no more than this much of the least loss is paid for that.
 DEAREST = 1.5
 
-_FIRST_PRICE = 0.02  # as a share of the loss, for all of the preset's time
+#: The first charge for all of the preset's time, as a share of the least loss.
+_FIRST_CHARGE = 0.02
+#: The factor by which a charge rises in each round while its time is too long.
 _RISE = 1.12
-_PLAIN_ROUNDS, _ROUNDS, _SPREAD = 80, 200, 0.3
+_ROUNDS = 200
+#: After so many rounds, each unit's charges vary at random by up to `_JITTER` of themselves.
+_ROUNDS_WITHOUT_JITTER = 80
+_JITTER = 0.3
 
 
 def choose_with_speed(
-    target: Gguf, units: Sequence[Unit], options: Sequence[Sequence[Option]], budget: int, preset: str | None
+    target: Gguf, units: Sequence[Unit], options: Options, budget: int, preset: str | None
 ) -> list[int]:
-    """As `knapsack.choose`. The price of whichever time is too long rises, until none is."""
+    """Return the index of each unit's option, as `knapsack.choose` does, but keep each time within the preset's.
+
+    This is a Lagrangian relaxation. Each kind of time has a charge, which rises while that time is too long. The search
+    ends when none is, or when the loss grows too large, and returns the choice whose worst time was the shortest.
+    """
     limit = np.maximum(SLOWEST * preset_times(target.inventory, preset, budget), 1.0)
+    # For each unit, the times of each of its schemes as shares of the limit.
     times = [np.array([_times(target, unit, scheme) for scheme in unit.schemes]) / limit for unit in units]
-
     # Where two times pull against each other, units that are alike would all flip together for ever.
-    unlike = np.random.default_rng(0).uniform(-_SPREAD, _SPREAD, (len(units), *limit.shape))
+    jitters = np.random.default_rng(0).uniform(-_JITTER, _JITTER, (len(units), *limit.shape))
 
-    def charged(prices: Times, spread: float) -> list[list[Option]]:
-        extras = ((own * prices * (1 + spread * odd)).sum((1, 2)) for own, odd in zip(times, unlike, strict=True))
-        return [
-            [(size, loss + float(extra)) for (size, loss), extra in zip(own, more, strict=True)]
-            for own, more in zip(options, extras, strict=True)
-        ]
+    def with_charges(charges: Times, *, jittered: bool) -> list[list[Option]]:
+        charged = []
+        for unit_options, unit_times, jitter in zip(options, times, jitters, strict=True):
+            costs = unit_times * charges
+            if jittered:
+                costs = costs * (1 + jitter)
+            pairs = zip(unit_options, costs.sum((1, 2)), strict=True)
+            charged.append([(size, loss + float(cost)) for (size, loss), cost in pairs])
+        return charged
 
-    def loss(chosen: Sequence[int]) -> float:
-        return sum(own[index][1] for own, index in zip(options, chosen, strict=True))
+    def total_loss(chosen: Sequence[int]) -> float:
+        return sum(unit_options[index][1] for unit_options, index in zip(options, chosen, strict=True))
 
-    def slowness(chosen: Sequence[int]) -> Times:
-        return sum((own[index] for own, index in zip(times, chosen, strict=True)), no_time())
+    def total_times(chosen: Sequence[int]) -> Times:
+        return sum((unit_times[index] for unit_times, index in zip(times, chosen, strict=True)), no_time())
 
-    prices, chosen = no_time(), choose(options, budget)
-    least, best = loss(greedy(options, budget)[0]), chosen
-    for turn in range(_ROUNDS):
-        if not (long := slowness(chosen) > 1).any():
+    def worst_time(chosen: Sequence[int]) -> float:
+        return float(total_times(chosen).max())
+
+    least_loss = total_loss(greedy(options, budget)[0])
+    # With no loss to weigh it against, any charge decides.
+    first_charge = _FIRST_CHARGE * (least_loss or 1e-9)
+    charges = no_time()
+    chosen = choose(options, budget)
+    fastest = chosen
+    for round_index in range(_ROUNDS):
+        too_long = total_times(chosen) > 1
+        if not too_long.any():
             break
-        # With no loss to weigh it against, any price decides.
-        prices = np.maximum(prices * _RISE**long, _FIRST_PRICE * (least or 1e-9) * long)
-        priced = charged(prices, turn >= _PLAIN_ROUNDS)
-        if loss(tried := greedy(priced, budget)[0]) > DEAREST * least:
+        charges = np.maximum(charges * _RISE**too_long, first_charge * too_long)
+        charged = with_charges(charges, jittered=round_index >= _ROUNDS_WITHOUT_JITTER)
+        chosen, _ = greedy(charged, budget)
+        if total_loss(chosen) > DEAREST * least_loss:
             break
-        chosen = tried if slowness(tried).max() > 1 else choose(priced, budget)
-        best = min(best, chosen, key=lambda own: float(slowness(own).max()))
-    return _with_tq2_for_tq1(units, options, best, budget)
+        if worst_time(chosen) <= 1:  # Only a choice that may be the last is worth the full search.
+            chosen = choose(charged, budget)
+        fastest = min(fastest, chosen, key=worst_time)
+    return _with_tq2_for_tq1(units, options, fastest, budget)
 
 
-def _with_tq2_for_tq1(
-    units: Sequence[Unit], options: Sequence[Sequence[Option]], chosen: Sequence[int], budget: int
-) -> list[int]:
+def _with_tq2_for_tq1(units: Sequence[Unit], options: Options, chosen: Sequence[int], budget: int) -> list[int]:
     """Spend what is left of the budget on TQ2_0, which holds the same values as TQ1_0 and has a kernel on Metal."""
     chosen = list(chosen)
-    spare = budget - sum(choices[index][0] for choices, index in zip(options, chosen, strict=True))
+    spare = spare_bytes(options, chosen, budget)
     for number, unit in enumerate(units):
         names = [scheme.name for scheme in unit.schemes]
         if names[chosen[number]] == "TQ1_0" and "TQ2_0" in names:
@@ -76,5 +95,8 @@ def _with_tq2_for_tq1(
 
 
 def _times(target: Gguf, unit: Unit, scheme: Scheme) -> Times:
-    kinds = ((w, target.float_dtype(w) if scheme == FLOAT else scheme.name.upper()) for w in unit.weights)
-    return sum((weight_times(target.inventory, weight, kind) for weight, kind in kinds), no_time())
+    """Return the times that llama.cpp takes for a unit's weights in a scheme."""
+    total = no_time()
+    for weight in unit.weights:
+        total = total + weight_times(target.inventory, weight, target.ggml_type(weight, scheme))
+    return total

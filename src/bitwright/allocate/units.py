@@ -1,8 +1,7 @@
-"""What there is to choose: the weights that take a scheme together, and the schemes open to them."""
+"""What there is to choose: the units of weights that take a scheme together, and the schemes open to each unit."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from bitwright.allocate.axquant.rules import is_expressible, role_floor
@@ -16,6 +15,7 @@ from bitwright.model.graph.selection import selection_rule
 from bitwright.model.weights.weight import Weight
 from bitwright.sizes import as_bytes, format_size
 
+#: The plan's reason for keeping a weight of each protected role in float.
 _KEPT = {
     Role.ROUTER: "router: kept, so that tokens reach the same experts",
     Role.SELECTION_BIAS: "selection bias: kept, so that tokens reach the same experts",
@@ -29,37 +29,48 @@ _KEPT = {
 
 @dataclass(frozen=True)
 class Unit:
+    """Weights that take one scheme together, or one expert of them. The knapsack picks one of its `schemes`."""
+
     weights: tuple[Weight, ...]
     schemes: tuple[Scheme, ...]
     #: Why there is no choice, where there is none.
     reason: str | None = None
-    #: Set where the unit is one expert of a stack.
+    #: The expert's index, where the unit is one expert of a stack.
     expert: int | None = None
-    #: The schemes that it may take if its weights turn out to be on their grid, and those known to lose nothing.
+    #: The schemes that it may take if its weights turn out to be on their grid already.
     legal: tuple[Scheme, ...] = ()
+    #: The schemes that are known to lose nothing.
     exact: tuple[Scheme, ...] = ()
     #: Whether its one scheme is a type that was asked for by name.
     named: bool = False
 
     @property
     def lossless(self) -> bool:
+        """Whether every scheme on offer keeps the values as they are."""
         return set(self.schemes) <= {FLOAT, *self.exact}
 
     def on_grids(self, schemes: Collection[Scheme]) -> "Unit":
-        """Those of `schemes` that are legal join the choice, at no loss."""
+        """Return the unit with those of `schemes` that are legal added to its choice, as schemes that lose nothing."""
         exact = (*self.exact, *(scheme for scheme in self.legal if scheme in schemes))
         return replace(self, schemes=tuple(dict.fromkeys((*self.schemes, *exact))), exact=exact)
 
     def nbytes(self, target: Format, scheme: Scheme) -> int:
-        return sum(target.nbytes(w, scheme) // (1 if self.expert is None else w.matrices) for w in self.weights)
+        """Return the bytes that the unit takes in a scheme."""
+        if self.expert is None:
+            return sum(target.nbytes(weight, scheme) for weight in self.weights)
+        return sum(target.nbytes(weight, scheme) // weight.matrices for weight in self.weights)
 
 
 def lay_out(
     target: Format, request: SizeRequest, settled: Mapping[str, Pin], *, for_axquant: bool = False
 ) -> list[Unit]:
-    """Every weight in a unit. Refuses a request that cannot be met. `settled` schemes lose nothing, and always hold."""
-    units = _units(target, request, settled, for_axquant)
-    smallest = _smallest(target, units)
+    """Put every weight in a unit, and refuse a budget that even the smallest schemes exceed.
+
+    `settled` gives the weights that are on a scheme's grid already. Those schemes lose nothing, and override any pin.
+    With `for_axquant`, the units allow only what an AXQuant plan can express.
+    """
+    units = _UnitBuilder(target, request, settled, for_axquant).build()
+    smallest = _smallest_bytes(target, units)
     budget = request.budget(target, smallest)
     if budget is not None and budget < smallest:
         savings = _savings(target, request, settled, for_axquant, units)
@@ -67,150 +78,226 @@ def lay_out(
     return units
 
 
-def _units(target: Format, request: SizeRequest, settled: Mapping[str, Pin], for_axquant: bool) -> list[Unit]:
-    pins = resolve_pins(target, request, settled) | dict(settled)
-    if request.uniform:
-        group = f" (group {request.group_size})" if request.group_size else ""
-        check_scheme(target, request.uniform, f"--bits {request.bits}{group}")
-    target.validate_request({pin.scheme for pin in pins.values()} | ({request.uniform} if request.uniform else set()))
-    fused: dict[str, list[Weight]] = {}
-    for weight in target.inventory.weights.values():
-        # AXQuant gives each stored tensor one scheme, and one may hold both gate and up.
-        key = weight.sources[0] if for_axquant else target.unit(weight)
-        fused.setdefault(key if target.rounds(weight) else weight.name, []).append(weight)
-    _join_companions(target, fused, pins)
-    units = []
-    for weights in map(tuple, fused.values()):
-        if 0 < sum(weight.name in settled for weight in weights) < len(weights):
-            raise target.refuse(
-                f"it fuses {weights[0].name} with tensors of which only some are quantized", "Use --to mlx"
-            )
-        unit = _unit(target, weights, request, pins, for_axquant)
-        unit = unit.on_grids([settled[weight.name].scheme for weight in weights if weight.name in settled])
-        split = target.mixes_experts and weights[0].stacked and len(unit.schemes) > 1
-        units += [replace(unit, expert=expert) for expert in range(weights[0].matrices)] if split else [unit]
-    return units
-
-
-def _join_companions(target: Format, fused: dict[str, list[Weight]], pins: Mapping[str, Pin]) -> None:
-    def pinned(weights: list[Weight]) -> set[Scheme]:
-        return {pins[weight.name].scheme for weight in weights if weight.name in pins}
-
-    for key, weights in list(fused.items()):
-        others = fused.get(target.prefer_same_scheme(weights[0]) or "")
-        if (
-            others
-            and pinned(others) == pinned(weights)
-            and set(target.schemes(others[0])) <= set(_legal(target, weights))
-        ):
-            others += fused.pop(key)
-
-
-def _legal(target: Format, weights: Sequence[Weight]) -> list[Scheme]:
-    first, *others = map(target.schemes, weights)
-    return [scheme for scheme in first if all(scheme in own for own in others)]
-
-
 def centres(target: Format, weight: Weight) -> bool:
-    """Whether a selection bias has a constant subtracted, which leaves the choice of experts as it was."""
-    wanted = weight.role is Role.SELECTION_BIAS and (target.options.centre_biases or target.narrows(weight))
-    return wanted and weight.dtype == "F32" and selection_rule(target.inventory.config).known
+    """Say whether a weight is a selection bias from which a constant is subtracted, so that it narrows with less error.
+
+    The choice of experts stays as it was.
+    """
+    if weight.role is not Role.SELECTION_BIAS or weight.dtype != "F32":
+        return False
+    is_wanted = target.options.centre_biases or target.narrows(weight)
+    return is_wanted and selection_rule(target.inventory.config).known
 
 
-def _unit(
-    target: Format, weights: tuple[Weight, ...], request: SizeRequest, pins: Mapping[str, Pin], for_axquant: bool
-) -> Unit:
-    first = weights[0]
-    asked = {pins[weight.name].scheme: pins[weight.name] for weight in weights if weight.name in pins}
-    if len(asked) > 1:
-        names = " and ".join(weight.name for weight in weights if weight.name in pins)
-        raise BitwrightError(
-            f"{names} would have different schemes, but {target.name} fuses them. Give them one with --set."
-        )
-    pin = next(iter(asked.values()), None)
-    if not first.quantizable and not pin:
-        return _kept(target, weights, _KEPT.get(first.role, "not a weight matrix: kept"))
-    legal = target.substitutes(_legal(target, weights), pin.scheme if pin else request.uniform)
-    if not legal:
-        obstacle = next(filter(None, map(target.why_not_quantizable, weights)), "it can have nothing like that scheme")
-        return _kept(target, weights, f"kept in float: {obstacle}")
-    if not pin and (reason := target.kept_by_default(first, request.uniform)):
-        return _kept(target, weights, f"kept in float: {reason}")
-    floor = role_floor(first.role) if request.policy and (for_axquant or not pin) else 0
-    legal = [scheme for scheme in legal if scheme.bits >= floor and (not for_axquant or is_expressible(scheme))]
-    if not legal:
-        return _kept(target, weights, f"kept in float by the {request.policy} policy")
-    pin = pin or (Pin(request.uniform, f"--bits {request.bits}") if request.uniform else None)
-    if pin:
-        return _kept(target, weights, pin.reason) if pin.scheme == FLOAT else _nearest(target, weights, pin, legal)
-    offered = target.candidates(first)
-    floats = (FLOAT,) if all(map(target.may_float, weights)) else ()
-    return Unit(weights, (*(scheme for scheme in legal if scheme in offered), *floats), legal=tuple(legal))
+class _UnitBuilder:
+    """Applies one request to the format's rules for each weight."""
+
+    def __init__(self, target: Format, request: SizeRequest, settled: Mapping[str, Pin], for_axquant: bool) -> None:
+        self.target = target
+        self.request = request
+        self.settled = settled
+        self.for_axquant = for_axquant
+        self.pins = resolve_pins(target, request, settled) | dict(settled)
+
+        asked = {pin.scheme for pin in self.pins.values()}
+        if request.uniform:
+            group = f" (group {request.group_size})" if request.group_size else ""
+            check_scheme(target, request.uniform, f"--bits {request.bits}{group}")
+            asked.add(request.uniform)
+        target.validate_request(asked)
+        self.rules = {name: target.rules(weight) for name, weight in target.inventory.weights.items()}
+
+    def build(self) -> list[Unit]:
+        """Return a unit for each fused group, or for each expert of it where the format lets experts differ."""
+        groups = self._fused_groups()
+        self._join_preferred_groups(groups)
+        units: list[Unit] = []
+        for weights in groups.values():
+            first = weights[0]
+            exact = [self.settled[weight.name].scheme for weight in weights if weight.name in self.settled]
+            if 0 < len(exact) < len(weights):
+                raise self.target.refuse(
+                    f"it fuses {first.name} with tensors of which only some are quantized", "Use --to mlx"
+                )
+            unit = self._unit(tuple(weights)).on_grids(exact)
+            if self.target.mixes_experts and first.stacked and len(unit.schemes) > 1:
+                units += [replace(unit, expert=expert) for expert in range(first.matrices)]
+            else:
+                units.append(unit)
+        return units
+
+    def _fused_groups(self) -> dict[str, list[Weight]]:
+        """Group the weights that must share a scheme, in the inventory's order."""
+        groups: dict[str, list[Weight]] = {}
+        for weight in self.target.inventory.weights.values():
+            rules = self.rules[weight.name]
+            if not rules.is_roundable:
+                key = weight.name
+            elif self.for_axquant:
+                key = weight.sources[0]  # AXQuant gives each stored tensor one scheme, and one may hold gate and up.
+            else:
+                key = rules.fused_group
+            groups.setdefault(key, []).append(weight)
+        return groups
+
+    def _join_preferred_groups(self, groups: dict[str, list[Weight]]) -> None:
+        """Merge each group into the one whose scheme it should share, if their pins agree and it limits no choice."""
+        for key, weights in list(groups.items()):
+            preferred = groups.get(self.rules[weights[0].name].preferred_group or "")
+            if not preferred or self._pins_of(preferred).keys() != self._pins_of(weights).keys():
+                continue
+            if set(self.rules[preferred[0].name].schemes) <= set(self._legal(weights)):
+                preferred += groups.pop(key)
+
+    def _unit(self, weights: tuple[Weight, ...]) -> Unit:
+        """Return the unit of one fused group: kept in float, fixed at one scheme, or with a choice for the budget."""
+        target = self.target
+        request = self.request
+        first = weights[0]
+        pin = self._only_pin(weights)
+        if not first.quantizable and not pin:
+            return self._kept(weights, _KEPT.get(first.role, "not a weight matrix: kept"))
+
+        legal = target.substitutes(self._legal(weights), pin.scheme if pin else request.uniform)
+        if not legal:
+            reasons = (self.rules[weight.name].why_float for weight in weights)
+            why_float = next(filter(None, reasons), "it can have nothing like that scheme")
+            return self._kept(weights, f"kept in float: {why_float}")
+        if not pin and (reason := target.kept_by_default(first, request.uniform)):
+            return self._kept(weights, f"kept in float: {reason}")
+
+        # A pin overrides the policy's floor, unless AXQuant is to read the plan.
+        if request.policy and (self.for_axquant or not pin):
+            legal = [scheme for scheme in legal if scheme.bits >= role_floor(first.role)]
+        if self.for_axquant:
+            legal = [scheme for scheme in legal if is_expressible(scheme)]
+        if not legal:
+            return self._kept(weights, f"kept in float by the {request.policy} policy")
+
+        if not pin and request.uniform:
+            pin = Pin(request.uniform, f"--bits {request.bits}")
+        if pin and pin.scheme == FLOAT:
+            return self._kept(weights, pin.reason)
+        if pin:
+            return self._pinned(weights, pin, legal)
+
+        choice = [scheme for scheme in legal if scheme in self.rules[first.name].candidates]
+        if all(self.rules[weight.name].may_float for weight in weights):
+            choice.append(FLOAT)
+        return Unit(weights, tuple(choice), legal=tuple(legal))
+
+    def _legal(self, weights: Sequence[Weight]) -> list[Scheme]:
+        """List the quantized schemes that all of these weights can have."""
+        first, *others = (self.rules[weight.name].schemes for weight in weights)
+        return [scheme for scheme in first if all(scheme in schemes for schemes in others)]
+
+    def _pins_of(self, weights: Sequence[Weight]) -> dict[Scheme, Pin]:
+        """Return the pins on these weights, one for each distinct scheme."""
+        pins = (self.pins[weight.name] for weight in weights if weight.name in self.pins)
+        return {pin.scheme: pin for pin in pins}
+
+    def _only_pin(self, weights: Sequence[Weight]) -> Pin | None:
+        """Return a fused group's pin if it has one, and refuse pins that disagree."""
+        pins = self._pins_of(weights)
+        if len(pins) > 1:
+            names = " and ".join(weight.name for weight in weights if weight.name in self.pins)
+            raise BitwrightError(
+                f"{names} would have different schemes, but {self.target.name} fuses them. Give them one with --set."
+            )
+        return next(iter(pins.values()), None)
+
+    def _kept(self, weights: tuple[Weight, ...], reason: str) -> Unit:
+        """Return a unit that stays in float. Its reason also says how the values change on the way."""
+        target = self.target
+        first = weights[0]
+        if not self.rules[first.name].may_float:
+            raise BitwrightError(
+                f"{first.name} would stay in float, and {target.name} loaders need it packed. Give it bits with --set."
+            )
+        if centres(target, first):
+            reason += "; centred, which changes no token's experts"
+        if change := target.why_changed(first):
+            reason += f"; {change}"
+        return Unit(weights, (FLOAT,), reason)
+
+    def _pinned(self, weights: tuple[Weight, ...], pin: Pin, legal: list[Scheme]) -> Unit:
+        """Return a unit that is fixed at the pin's scheme, or else at the nearest one that its weights can have."""
+        scheme, reason = pin
+        if scheme not in legal:
+            bits = pin.scheme.bits
+            group = pin.scheme.group or self.target.default_group
+            scheme = _nearest(legal, bits, group)
+            if (scheme.bits, scheme.group) != (bits, group) or pin.scheme.name:
+                reason += f"; {scheme} is the nearest that it can have"
+        return Unit(weights, (scheme,), reason, legal=(scheme,), named=bool(scheme.name) and scheme == pin.scheme)
 
 
-def _kept(target: Format, weights: tuple[Weight, ...], reason: str) -> Unit:
-    first = weights[0]
-    if not target.may_float(first):
-        raise BitwrightError(
-            f"{first.name} would stay in float, and {target.name} loaders need it packed. Give it bits with --set."
-        )
-    changes = "centred, which changes no token's experts" if centres(target, first) else None, target.why_changed(first)
-    return Unit(weights, (FLOAT,), "; ".join(filter(None, (reason, *changes))))
+def _nearest(legal: list[Scheme], bits: int, group: int) -> Scheme:
+    """Return the legal scheme closest to a width and group size. Unnamed types, more bits and smaller groups win."""
+
+    def distance(scheme: Scheme) -> tuple[int, ...]:
+        by_width = (scheme.bits < bits, abs(scheme.bits - bits))
+        by_group = (scheme.group > group, abs(scheme.group - group))
+        return (bool(scheme.name), *by_width, *by_group)
+
+    return min(legal, key=distance)
 
 
-def _nearest(target: Format, weights: tuple[Weight, ...], pin: Pin, legal: list[Scheme]) -> Unit:
-    """The scheme asked for, or else the closest that these weights can have."""
-    scheme, reason = pin
-    if scheme not in legal:
-        bits, group = scheme.bits, scheme.group or target.default_group
-        scheme = min(
-            legal,
-            key=lambda s: (bool(s.name), s.bits < bits, abs(s.bits - bits), s.group > group, abs(s.group - group)),
-        )
-        if (scheme.bits, scheme.group) != (bits, group) or pin.scheme.name:
-            reason += f"; {scheme} is the nearest that it can have"
-    return Unit(weights, (scheme,), reason, legal=(scheme,), named=bool(scheme.name) and scheme == pin.scheme)
-
-
-def _smallest(target: Format, units: list[Unit]) -> int:
+def _smallest_bytes(target: Format, units: list[Unit]) -> int:
     return sum(min(unit.nbytes(target, scheme) for scheme in unit.schemes) for unit in units)
+
+
+def _bpw_rounded_up(nbytes: int, parameters: int) -> float:
+    """Return bits per weight to three decimals, rounded up so that asking for that figure gives enough room."""
+    return math.ceil(8000 * nbytes / parameters) / 1000
+
+
+def _too_small(target: Format, request: SizeRequest, budget: int, smallest: int) -> str:
+    """Return the error for a budget below the smallest file, with the least request that would be met."""
+    fit = as_bytes(request.fit)
+    if fit is None:
+        asked = f"A budget of {format_size(budget)} ({8 * budget / target.parameters:.3f} bpw)"
+        remedy = f"ask for --bpw {_bpw_rounded_up(smallest, target.parameters)} or more"
+    else:
+        asked = f"--fit {request.fit}, of which the cache and buffers take {format_size(fit - budget)},"
+        enough = format_size(1.01 * (smallest + fit - budget), up=True).replace(" ", "")
+        remedy = f"ask for a shorter --context, or --fit {enough}"
+    is_constrained = request.pins or request.policy or request.towers is not None
+    condition = " under these constraints" if is_constrained else ""
+    return (
+        f"{asked} cannot be met. The smallest {target.name} file of this model{condition} has {smallest:,} bytes "
+        f"({format_size(smallest)}): {remedy}."
+    )
 
 
 def _savings(
     target: Format, request: SizeRequest, settled: Mapping[str, Pin], for_axquant: bool, units: list[Unit]
 ) -> Iterator[str]:
-    """A sentence for each change of options that allows a smaller file."""
-    smallest, parameters = _smallest(target, units), target.parameters
-    lower = type(target)(target.inventory, target.options.model_copy(update={"low_bits": True}))
-    changes = {
-        "With --towers 4": (target, replace(request, towers=4)),
-        "With --low-bits": (lower, request),
-        "Without --set": (target, replace(request, pins=())),
-        "Without --policy": (target, replace(request, policy=request.policy if for_axquant else None)),
-    }
-    sizes = {}
-    for change, (other, asked) in changes.items():
-        with suppress(BitwrightError):  # it does not apply to this model or format
-            sizes[change] = _smallest(other, _units(other, asked, settled, for_axquant)), parameters
-    mtp = [unit for unit in units if unit.weights[0].role is Role.MTP and not for_axquant]
-    dropped = sum(weight.parameters for weight in {weight for unit in mtp for weight in unit.weights})
-    sizes["With --drop-mtp"] = smallest - _smallest(target, mtp), parameters - dropped
-    for change, (nbytes, count) in sizes.items():
+    """Yield a sentence for each change of options that allows a smaller file than `units` do."""
+    smallest = _smallest_bytes(target, units)
+
+    def sentence(change: str, nbytes: int, parameters: int) -> str:
+        return f"{change} it has {format_size(nbytes)} ({_bpw_rounded_up(nbytes, parameters)} bpw)."
+
+    with_low_bits = type(target)(target.inventory, target.options.model_copy(update={"low_bits": True}))
+    changes = [
+        ("With --towers 4", target, replace(request, towers=4)),
+        ("With --low-bits", with_low_bits, request),
+        ("Without --set", target, replace(request, pins=())),
+        ("Without --policy", target, replace(request, policy=request.policy if for_axquant else None)),
+    ]
+    for change, other_target, other_request in changes:
+        try:
+            other_units = _UnitBuilder(other_target, other_request, settled, for_axquant).build()
+            nbytes = _smallest_bytes(other_target, other_units)
+        except BitwrightError:
+            continue  # The change does not apply to this model or format.
         if nbytes < smallest:
-            yield f"{change} it has {format_size(nbytes)} ({math.ceil(8000 * nbytes / count) / 1000} bpw)."
+            yield sentence(change, nbytes, target.parameters)
 
-
-def _too_small(target: Format, request: SizeRequest, budget: int, smallest: int) -> str:
-    parameters = target.parameters
-    constrained = request.pins or request.policy or request.towers is not None
-    asked = f"A budget of {format_size(budget)} ({8 * budget / parameters:.3f} bpw)"
-    remedy = f"ask for --bpw {math.ceil(8000 * smallest / parameters) / 1000} or more"
-    if (fit := as_bytes(request.fit)) is not None:
-        asked = f"--fit {request.fit}, of which the cache and buffers take {format_size(fit - budget)},"
-        enough = format_size(1.01 * (smallest + fit - budget), up=True).replace(" ", "")
-        remedy = f"ask for a shorter --context, or --fit {enough}"
-    return (
-        f"{asked} cannot be met. The smallest {target.name} file of this model"
-        f"{' under these constraints' if constrained else ''} has {smallest:,} bytes ({format_size(smallest)}): "
-        f"{remedy}."
-    )
+    mtp_units = [unit for unit in units if unit.weights[0].role is Role.MTP]
+    mtp_bytes = _smallest_bytes(target, mtp_units)
+    if mtp_bytes and not for_axquant:
+        mtp_weights = {weight for unit in mtp_units for weight in unit.weights}
+        mtp_parameters = sum(weight.parameters for weight in mtp_weights)
+        yield sentence("With --drop-mtp", smallest - mtp_bytes, target.parameters - mtp_parameters)

@@ -37,10 +37,14 @@ AxRole = Literal[
 
 
 class Strict(BaseModel):
+    """A part of an AXQuant plan, which refuses unknown keys, NaN and infinity."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class SourceModel(Strict):
+    """The model that the plan is for."""
+
     model_id: str
     revision: str | None = None
     architecture: str | None = None
@@ -49,6 +53,8 @@ class SourceModel(Strict):
 
 
 class ArchitectureProfile(Strict):
+    """What AXQuant knows of the model's family, and how far it supports it."""
+
     adapter_id: str = "generic"
     product_family: str = "unknown"
     config_model_type: str | None = None
@@ -64,6 +70,8 @@ class ArchitectureProfile(Strict):
 
 
 class Hardware(Strict):
+    """The widths, group sizes and methods that the runtime supports. Every assignment must be among them."""
+
     name: str = "apple-silicon"
     runtime: Runtime = "ax-engine"
     supported_bits: list[Literal[2, 3, 4, 6, 8, 16]] = [2, 3, 4, 6, 8, 16]
@@ -72,6 +80,8 @@ class Hardware(Strict):
 
 
 class MtpPolicy(Strict):
+    """How few bits the multi-token-prediction blocks may have."""
+
     mode: Literal["protected", "adaptive", "disabled"] = "protected"
     candidate_bits: list[int] = [8, 16]
     min_bits: int = Field(default=8, ge=8, le=16)
@@ -82,6 +92,8 @@ class MtpPolicy(Strict):
 
 
 class Constraints(Strict):
+    """The limits that the plan was made under."""
+
     effective_bpw_limit: Bpw = 4.8
     lm_head_min_bits: Literal[8, 16] = 16
     max_model_size_ratio_to_uniform4: float = 1.1
@@ -91,6 +103,8 @@ class Constraints(Strict):
 
 
 class SoftwareVersions(Strict):
+    """The releases that made the plan."""
+
     axquant: str
     python: str
     safetensors: str
@@ -101,6 +115,8 @@ class SoftwareVersions(Strict):
 
 
 class AxCalibration(Strict):
+    """The text that the sensitivities were measured on."""
+
     dataset_id: str
     dataset_sha256: str
     samples: int
@@ -112,11 +128,15 @@ class AxCalibration(Strict):
 
 
 class Share(Strict):
+    """The parameters that have one width, as a number and as a fraction of all."""
+
     parameters: NonNegativeInt
     fraction: float
 
 
 class KvLayer(Strict):
+    """The precision of one layer's KV cache."""
+
     layer_index: NonNegativeInt
     bits: int
     group_size: int | None
@@ -124,6 +144,8 @@ class KvLayer(Strict):
 
 
 class KvCache(Strict):
+    """The precision of the KV cache. Bitwright's own plans hold this record too."""
+
     schema_version: Literal["axquant.kv-plan.v1"] = "axquant.kv-plan.v1"
     allocation_basis: Literal["architecture-prior", "measured"]
     min_bits: int = 4
@@ -136,6 +158,8 @@ class KvCache(Strict):
 
 
 class NearTie(Strict):
+    """A tensor for which another method was almost as good as the chosen one."""
+
     tensor: str
     bits: int
     group_size: int | None
@@ -147,6 +171,8 @@ class NearTie(Strict):
 
 
 class Assignment(Strict):
+    """The scheme of one tensor of the source."""
+
     tensor: str
     module_path: str
     role: AxRole
@@ -163,11 +189,13 @@ class Assignment(Strict):
 
     @property
     def storage_bpw(self) -> float:
-        """As AXQuant charges it, which for mxfp4 is more than it occupies."""
+        """The bits per weight that AXQuant charges, which for mxfp4 is more than it occupies."""
         return self.bits + (32 / self.group_size if self.group_size and self.bits < 16 else 0)
 
 
 class AxPlan(Strict):
+    """A whole AXQuant plan."""
+
     schema_version: Literal["axquant.plan.v1", "axquant.plan.v2"]
     quantizer: Literal["axquant"] = "axquant"
     status: Literal["planned"] = "planned"
@@ -219,4 +247,5 @@ class AxPlan(Strict):
 
 
 def is_axquant(stored: dict[str, Any]) -> bool:
+    """Say whether a JSON object claims to be an AXQuant plan, of any version."""
     return str(stored.get("schema_version")).startswith("axquant.plan.")

@@ -1,4 +1,4 @@
-"""Bitwright's plans as AXQuant's, and AXQuant's as Bitwright's."""
+"""Translation of Bitwright's plans to AXQuant's, and back."""
 
 import hashlib
 import platform
@@ -26,16 +26,10 @@ _ONLY_KL = (
 
 
 def to_axquant(plan: Plan, target: Format, sizes: dict[str, int]) -> AxPlan:
-    """`sizes` gives each source tensor's parameters."""
-    inventory, measured = target.inventory, plan.evidence == "measured"
-    by_source: dict[str, Assignment] = {}
-    for entry in plan.tensors:
-        weight, (scheme,) = inventory.weights[entry.name], schemes_of(target, entry)
-        for name in weight.sources:
-            before = by_source[name].predicted_loss if name in by_source else 0
-            loss = before + (entry.predicted_loss or 0.0) / len(weight.sources)
-            by_source[name] = _assignment(name, weight, sizes[name], scheme, loss, entry.reason)
-    entries = list(by_source.values())
+    """Return a plan as `axquant.plan.v1`. `sizes` gives the number of parameters of each source tensor."""
+    inventory = target.inventory
+    measured = plan.evidence == "measured"
+    entries = _assignments(plan, target, sizes)
     nominal, effective = average_bits(entries)
     limit = min(16.0, max(effective, 8 * (plan.budget_bytes or 0) / plan.source.parameters))
     groups = sorted({entry.group_size for entry in entries if entry.group_size}) or [target.default_group]
@@ -89,26 +83,54 @@ def to_axquant(plan: Plan, target: Format, sizes: dict[str, int]) -> AxPlan:
 
 
 def from_axquant(plan: AxPlan, target: Format) -> list[PlannedTensor]:
-    """What the format cannot quantize stays in float, and says so."""
-    family, inventory = target.graph, target.inventory
+    """Return the entries for an AXQuant plan. What the format cannot quantize stays in float, with a notice."""
+    inventory = target.inventory
     assigned = {bare_name(entry.tensor): entry for entry in plan.assignments}
     sources = {bare_name(name) for weight in inventory.weights.values() for name in weight.sources}
-    if odd := sorted((assigned.keys() ^ sources) - set(map(bare_name, inventory.left_out)) - {bare_name(family.head)}):
-        raise BitwrightError(f"{odd[0]} is in only one of the plan and the model. Name the model that it was made for.")
-    entries, spared = [], []
+    optional = {bare_name(name) for name in (*inventory.left_out, target.graph.head)}
+    unmatched = (assigned.keys() ^ sources) - optional
+    if unmatched:
+        raise BitwrightError(
+            f"{min(unmatched)} is in only one of the plan and the model. Name the model that it was made for."
+        )
+
+    entries = []
+    kept_in_float = []
     for weight in inventory.weights.values():
-        found = [assigned.get(bare_name(name)) for name in weight.sources]
-        schemes = [_scheme(entry) if entry else FLOAT for entry in found]
-        reason = f"from an AXQuant plan: {found[0].reason if found[0] else 'not listed'}"
-        if set(schemes) != {FLOAT} and (obstacle := target.why_not_quantizable(weight)):
-            schemes, reason = [FLOAT], f"kept in float, against the AXQuant plan: {obstacle}"
-            spared.append(weight.name)
+        assignments = [assigned.get(bare_name(name)) for name in weight.sources]
+        schemes = [_scheme(assignment) if assignment else FLOAT for assignment in assignments]
+        reason = f"from an AXQuant plan: {assignments[0].reason if assignments[0] else 'not listed'}"
+        why_float = target.why_not_quantizable(weight)
+        if why_float and set(schemes) != {FLOAT}:
+            schemes = [FLOAT]
+            reason = f"kept in float, against the AXQuant plan: {why_float}"
+            kept_in_float.append(weight.name)
         entries.append(planned(target, weight, schemes, None, reason))
-    if routers := sum(entry.role is Role.ROUTER and entry.scheme != str(FLOAT) for entry in entries):
+
+    routers = sum(entry.role is Role.ROUTER and entry.scheme != str(FLOAT) for entry in entries)
+    if routers:
         target.notices.append(f"The plan quantizes {routers} routers, which changes the experts that tokens reach.")
-    if spared:
-        target.notices.append(f"{target.name} cannot quantize {len(spared)} tensors of the plan, such as {spared[0]}.")
+    if kept_in_float:
+        target.notices.append(
+            f"{target.name} cannot quantize {len(kept_in_float)} tensors of the plan, such as {kept_in_float[0]}."
+        )
     return check_entries(target, entries)
+
+
+def _assignments(plan: Plan, target: Format, sizes: dict[str, int]) -> list[Assignment]:
+    """Return an assignment for each source tensor.
+
+    A weight's loss is shared evenly among its source tensors, and a tensor that holds several weights adds theirs up.
+    """
+    by_source: dict[str, Assignment] = {}
+    for entry in plan.tensors:
+        weight = target.inventory.weights[entry.name]
+        (scheme,) = schemes_of(target, entry)
+        for name in weight.sources:
+            earlier_loss = by_source[name].predicted_loss if name in by_source else 0
+            loss = earlier_loss + (entry.predicted_loss or 0.0) / len(weight.sources)
+            by_source[name] = _assignment(name, weight, sizes[name], scheme, loss, entry.reason)
+    return list(by_source.values())
 
 
 def _calibration(record: CalibrationRecord) -> schema.AxCalibration:
@@ -124,8 +146,11 @@ def _calibration(record: CalibrationRecord) -> schema.AxCalibration:
 
 
 def _scheme(entry: Assignment) -> Scheme:
-    named = FLOAT if entry.bits == 16 else MXFP4 if entry.method == "mxfp4" else None
-    return named or Scheme(entry.bits, entry.group_size or 0)
+    if entry.bits == 16:
+        return FLOAT
+    if entry.method == "mxfp4":
+        return MXFP4
+    return Scheme(entry.bits, entry.group_size or 0)
 
 
 def _assignment(name: str, weight: Weight, parameters: int, scheme: Scheme, loss: float, reason: str) -> Assignment:

@@ -191,7 +191,7 @@ class Gguf(Format):
         found = {LLAMA_CPP: sentence}
         if OLLAMA not in self.cautions(schemes):
             feature = self._why_later_ollama(
-                {self._kind(w, scheme) for w, scheme in schemes.items() if scheme != FLOAT}
+                {self.ggml_type(w, scheme) for w, scheme in schemes.items() if scheme != FLOAT}
             )
             found[OLLAMA] = ollama.requirement(feature)
         return found
@@ -299,10 +299,11 @@ class Gguf(Format):
 
     def nbytes(self, weight: Weight, scheme: Scheme) -> int:
         rows = weight.matrices * sum(place.part.count for place in self.layout.places.get(weight.name, ()))
-        own = type_bytes(self._kind(weight, scheme), rows * weight.shape[-1]) if rows else 0
+        own = type_bytes(self.ggml_type(weight, scheme), rows * weight.shape[-1]) if rows else 0
         return own + sum(tensor.nbytes for tensor in self._carried.get(weight.name, ()))
 
-    def _kind(self, weight: Weight, scheme: Scheme) -> str:
+    def ggml_type(self, weight: Weight, scheme: Scheme) -> str:
+        """Return the name of the ggml type in which a weight's rows are stored under a scheme."""
         return self.float_dtype(weight) if scheme == FLOAT else scheme.name.upper()
 
     def codec(self, weight: Weight, scheme: Scheme) -> Codec:
@@ -348,7 +349,7 @@ class Gguf(Format):
         self._fitted_context = contents.context
         tensors, arrivals = [], Arrivals(self.layout)
         for name, (scheme,) in contents.schemes.items():
-            kind = self._kind(self.inventory.weights[name], scheme)
+            kind = self.ggml_type(self.inventory.weights[name], scheme)
             carried = {tensor.name: tensor for tensor in self._carried.get(name, ())}
             for whole in filter(None, map(arrivals.completes, contents.outcomes[name][0].stored_as)):
                 tensors.append(carried.get(whole) or Listed(whole, kind, self.layout.tensors[whole].shape))
