@@ -16,6 +16,7 @@ from bitwright.textfiles import decode_text
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.{0,100000}?)\n---", re.DOTALL)
+#: The keys that an output takes from its source's card, each with the pattern that its value must match.
 _INHERITED = {
     "license": r"[\w.+-]{1,100}",
     "license_name": r"[\w.+ -]{1,100}",
@@ -25,7 +26,9 @@ _INHERITED = {
 
 @dataclass(frozen=True)
 class Labels:
-    #: Safe in a file's name and in a command.
+    """The names and the licence that go into an output's files and its card."""
+
+    #: The model's name, which is safe in a file's name and in a command.
     name: str | None = None
     base_model: str | None = None
     #: The most bytes of one GGUF file.
@@ -46,12 +49,14 @@ class Labels:
             raise BitwrightError(f"--base-model {self.base_model!r} is not a Hub id. Write it as owner/name.")
 
     def completed(self, checkpoint: Checkpoint) -> "Labels":
-        """With the source's own for whatever the user did not give."""
+        """Return the labels with the source's licence, and with its name and Hub id where the user gave none."""
         origin = (checkpoint.adapter or checkpoint.store).public_name
-        base = self.base_model or ((found := HUB_ID.match(origin)) and found[0]) or None
-        words = re.findall(r"\w[\w.+]*", (base or origin).rpartition("/")[2].replace("mmproj", ""), re.ASCII)
+        hub_id = HUB_ID.match(origin)
+        base_model = self.base_model or (hub_id[0] if hub_id else None)
+        last_part = (base_model or origin).rpartition("/")[2]
+        words = re.findall(r"\w[\w.+]*", last_part.replace("mmproj", ""), re.ASCII)
         name = self.name or "-".join(words)[:100].removesuffix(".gguf") or "model"
-        return replace(self, name=name, base_model=base, terms=inherited_terms(checkpoint))
+        return replace(self, name=name, base_model=base_model, terms=inherited_terms(checkpoint))
 
 
 def inherited_terms(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -60,7 +65,7 @@ def inherited_terms(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _terms_in_card(store: Store) -> dict[str, Any]:
-    """A card that cannot be read gives none."""
+    """Return the licence keys of a card's front matter that are safe to repeat. An unreadable card gives none."""
     try:
         found = _FRONT_MATTER.match(decode_text(store.read(CARD_FILE) or b"", CARD_FILE))
         front = yaml.load(found[1], yaml.BaseLoader) if found else None

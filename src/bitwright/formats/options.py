@@ -12,6 +12,8 @@ Refit = Literal["norms", "routers"]
 
 
 class Options(BaseModel):
+    """The options that a format is made with. `registry.format_named` refuses those that it does not take."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     #: Let a budget take widths that only some of a format's runtimes run, or that are rarely worth having.
@@ -40,4 +42,5 @@ class Options(BaseModel):
 
     @property
     def refit_roles(self) -> set[Role]:
+        """The roles of the floats that `refit` names."""
         return {Role(kind.removesuffix("s")) for kind in self.refit}

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 #: How many tokens a runtime is tried on.
 TOKENS = 32
 
-_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 
 
 class RejectedError(Exception):
@@ -30,10 +30,12 @@ class UntriedError(Exception):
 
 @dataclass(frozen=True)
 class Runtime:
+    """An installed runtime, in which a tiny random model of the user's architecture can be tried."""
+
     name: str
-    #: What writes a twin for it.
+    #: Makes the format that writes the tiny model for it.
     format: Callable[["Inventory", "Options"], "Format"]
-    #: From a folder to some token ids, and the logits of the last of them but one.
+    #: Runs the model in a folder. It returns some token ids, and logits that end at the last of them but one.
     run: Callable[[Path], tuple[Tensor, Tensor]]
     #: Whether it predates the release that the format is written for, so that a fault may be its own.
     is_old: Callable[[], bool]
@@ -42,7 +44,8 @@ class Runtime:
 
 
 def run_program(command: Sequence[object]) -> subprocess.CompletedProcess[str]:
-    """llama.cpp takes options from the environment too, among them models to download."""
+    """Run a runtime's program offline and capture its output. Raise `UntriedError` if it hangs or does not start."""
+    # llama.cpp takes options from the environment too, among them models to download.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
     try:
         return subprocess.run(
@@ -52,9 +55,9 @@ def run_program(command: Sequence[object]) -> subprocess.CompletedProcess[str]:
             text=True,
             errors="replace",
             env=environment | {"HF_HUB_OFFLINE": "1"},
-            timeout=_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired as error:
-        raise UntriedError(f"it took more than {_SECONDS} seconds") from error
+        raise UntriedError(f"it took more than {_TIMEOUT_SECONDS} seconds") from error
     except OSError as error:
         raise UntriedError(f"{Path(str(command[0])).name} does not start ({error.strerror})") from error

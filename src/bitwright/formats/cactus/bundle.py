@@ -17,28 +17,83 @@ from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.text.tokenizer import Tokenizer
 from bitwright.textfiles import write_json
 
+#: The fields of a row that weights_manifest.json repeats, for Cactus's graph builder.
+_FOR_GRAPHS = {
+    "source_name",
+    "hf_name",
+    "adapter_name",
+    "shape",
+    "precision",
+    "status",
+    "component",
+    "scale_factor",
+    "adapter_family",
+    "source_names",
+    "transform",
+    "qdq_restore",
+}
 
-def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Returns the settings of tokenizer_config.txt."""
-    described, backend, template = tokenizer.describe(), tokenizer.backend, tokenizer.template
-    model, vocabulary = described["model"], tokenizer.vocabulary
+
+def describe_bundle(target: Format, contents: Contents, layout: Callable[[Weight, Scheme], TensorFileLayout]) -> None:
+    """Write every file of a bundle but its tensors. `layout` gives the layout of each tensor's file."""
+    folder = contents.folder
+    adapter = ADAPTERS[target.graph.model_type]
+    _write_manifests(folder, list(_rows(target, contents, layout)))
+    write_json(folder / CONFIG, target.base_config())
+    settings = _settings(target) | {"model_type": adapter}
+    write_json(folder / "hf_config.json", settings)
+    _write_settings(folder / "config.txt", dict(sorted(settings.items())))
+    if any((folder / file).exists() for file in TOKENIZERS):
+        tokenizer_settings = _write_tokenizer(folder, contents.tokenizer())
+        _write_settings(folder / "tokenizer_config.txt", tokenizer_settings | {"model_type": adapter})
+
+
+def _write_manifests(folder: Path, rows: list[Row]) -> None:
+    write_json(folder / CONVERSION_MANIFEST, [row.model_dump() for row in rows])
+    bindings = [row.model_dump(include=_FOR_GRAPHS) | {"output_name": row.output_file} for row in rows]
+    write_json(folder / "weights_manifest.json", {"weights": bindings})
+    summary = {
+        "total_tensors": len(rows),
+        "total_bytes": sum(row.bytes for row in rows),
+        "fallback_reasons": Counter(row.fallback_reason for row in rows if row.fallback_reason),
+        "counts_by_status": Counter(row.status for row in rows),
+        "counts_by_component": Counter(row.component for row in rows),
+        "counts_by_precision": Counter(row.precision for row in rows),
+    }
+    write_json(folder / "conversion_summary.json", summary)
+
+
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Write the vocabulary, merges, template and special tokens, and return the settings of tokenizer_config.txt."""
+    described = tokenizer.describe()
+    model = described["model"]
+    vocabulary = tokenizer.vocabulary
+    template = tokenizer.template
     merges = (merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", ()))
-    write_lines(folder / "vocab.txt", (f"{i}\t{vocabulary[i]}" for i in sorted(vocabulary)))
-    write_lines(folder / "merges.txt", ("#version: 0.2", *merges))
+    _write_lines(folder / "vocab.txt", (f"{token_id}\t{vocabulary[token_id]}" for token_id in sorted(vocabulary)))
+    _write_lines(folder / "merges.txt", ("#version: 0.2", *merges))
     if template:
         (folder / "chat_template.jinja2").write_text(template, encoding="utf-8", newline="\n")
-    ids = {f"{kind}_token_id": getattr(backend, f"{kind}_token_id") for kind in ("eos", "pad", "bos", "unk")}
-    sizes = {key: value for key, value in ids.items() if value is not None}
-    special = {
-        "special_tokens": {str(i): vocabulary[i] for i in sizes.values()},
+
+    special_ids = {}
+    for key in ("eos_token_id", "pad_token_id", "bos_token_id", "unk_token_id"):
+        token_id = getattr(tokenizer.backend, key)
+        if token_id is not None:
+            special_ids[key] = token_id
+    longest = min(tokenizer.backend.model_max_length, 2**31 - 1)
+    common = special_ids | {"vocab_size": len(vocabulary), "model_max_length": longest}
+    special = common | {
+        "special_tokens": {str(token_id): vocabulary[token_id] for token_id in special_ids.values()},
         "additional_special_tokens": [
             {"token": token["content"], "id": token["id"]} for token in described["added_tokens"]
         ],
     }
-    sizes |= {"vocab_size": len(vocabulary), "model_max_length": min(backend.model_max_length, 2**31 - 1)}
-    write_json(folder / "special_tokens.json", sizes | special | ({"chat_template": template} if template else {}))
+    if template:
+        special["chat_template"] = template
+    write_json(folder / "special_tokens.json", special)
+
     byte_level = "ByteLevel" in str(described.get("decoder"))
-    return sizes | {
+    return common | {
         "tokenizer_type": "bpe" if model.get("type") == "BPE" else "sentencepiece",
         "vocab_format": "id_tab_token",
         "normalizer": "none" if byte_level else "metaspace",
@@ -48,54 +103,38 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
-def write_lines(path: Path, lines: Iterable[str]) -> None:
-    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8", newline="\n")
+def _write_settings(path: Path, settings: dict[str, Any]) -> None:
+    """Write `key=value` lines. Dictionaries, nulls and values of several lines have no such form, and are left out."""
 
-
-_FOR_GRAPHS = {"source_name", "hf_name", "adapter_name", "shape", "precision", "status", "component", "scale_factor"}
-_FOR_GRAPHS |= {"adapter_family", "source_names", "transform", "qdq_restore"}
-
-
-def describe_bundle(target: Format, contents: Contents, layout: Callable[[Weight, Scheme], TensorFileLayout]) -> None:
-    folder, adapter = contents.folder, ADAPTERS[target.graph.model_type]
-    rows = list(_rows(target, contents, layout))
-    write_json(folder / CONVERSION_MANIFEST, [row.model_dump() for row in rows])
-    bindings = [row.model_dump(include=_FOR_GRAPHS) | {"output_name": row.output_file} for row in rows]
-    write_json(folder / "weights_manifest.json", {"weights": bindings})
-    counts = {
-        f"counts_by_{key}": Counter(getattr(row, key) for row in rows) for key in ("status", "component", "precision")
-    }
-    reasons = Counter(row.fallback_reason for row in rows if row.fallback_reason)
-    totals = {"total_tensors": len(rows), "total_bytes": sum(row.bytes for row in rows), "fallback_reasons": reasons}
-    write_json(folder / "conversion_summary.json", totals | counts)
-    write_json(folder / CONFIG, target.base_config())
-    settings = _settings(target) | {"model_type": adapter}
-    write_json(folder / "hf_config.json", settings)
-    write_settings(folder / "config.txt", dict(sorted(settings.items())))
-    if any((folder / file).exists() for file in TOKENIZERS):
-        tokenizer = write_tokenizer(folder, contents.tokenizer())
-        write_settings(folder / "tokenizer_config.txt", tokenizer | {"model_type": adapter})
-
-
-def write_settings(path: Path, settings: dict[str, Any]) -> None:
     def text(value: Any) -> str:
         if isinstance(value, list):
             return ",".join(map(text, value))
         return str(value).lower() if isinstance(value, bool) else str(value)
 
     lines = (f"{key}={text(value)}" for key, value in settings.items() if not isinstance(value, dict | None))
-    write_lines(path, (line for line in lines if "\n" not in line))
+    _write_lines(path, (line for line in lines if "\n" not in line))
+
+
+def _write_lines(path: Path, lines: Iterable[str]) -> None:
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8", newline="\n")
+
+
+def _component(weight: Weight) -> str:
+    if weight.role in TOWERS:
+        return str(weight.role.value)
+    return "embedding" if weight.role in (Role.EMBEDDING, Role.HEAD) else "language"
 
 
 def _rows(target: Format, contents: Contents, layout: Callable[[Weight, Scheme], TensorFileLayout]) -> Iterator[Row]:
+    """Yield the manifest's row for each file: one for a weight, or one for each expert of a stack."""
     for weight in target.inventory.weights.values():
         schemes = contents.schemes[weight.name]
         for index, outcome in enumerate(contents.outcomes[weight.name]):
             scheme = schemes[index % len(schemes)]
-            stored, kept = layout(weight, scheme), scheme == FLOAT
+            stored = layout(weight, scheme)
+            kept = scheme == FLOAT
             numbered = target.inventory.numbered_experts
             name = f"{weight.expert_module(index, numbered=numbered)}.weight" if weight.stacked else weight.name
-            table = weight.role in (Role.EMBEDDING, Role.HEAD)
             yield Row(
                 source_name=name,
                 hf_name=name,
@@ -105,7 +144,7 @@ def _rows(target: Format, contents: Contents, layout: Callable[[Weight, Scheme],
                 bytes=outcome.nbytes,
                 shape=list(weight.shape[1:] if weight.stacked else weight.shape),
                 dtype=str(TORCH_DTYPES[weight.dtype]),
-                component=weight.role.value if weight.role in TOWERS else "embedding" if table else "language",
+                component=_component(weight),
                 policy="fallback" if kept else "convert",
                 status="fallback" if kept else "converted",
                 precision=stored.precision,  # type: ignore[arg-type]
@@ -121,17 +160,24 @@ def _rows(target: Format, contents: Contents, layout: Callable[[Weight, Scheme],
 
 
 def _aliases(target: Format, weight: Weight, expert: int) -> list[str]:
-    """The name under which Cactus's graph builder looks for a Qwen expert."""
+    """List the other name under which Cactus's graph builder looks for a Qwen expert. Other weights have none."""
     if not weight.stacked or target.inventory.numbered_experts:
         return []
     return [f"model.layers.{weight.layer}.mlp.{NUMBERED[weight.part]}_weights.{expert}"]
 
 
 def _settings(target: Format) -> dict[str, Any]:
-    inventory, whole = target.inventory, target.architecture.to_dict()
+    """Return the settings of config.txt: the config's flat values, and Cactus's own names for the main sizes."""
+    inventory = target.inventory
+    whole = target.architecture.to_dict()
     text = whole.get("text_config") or whole
-    heads, rope = text["num_attention_heads"], text.get("rope_parameters") or {}
-    widths = [w.shape[-2] for w in inventory.weights.values() if w.role is Role.MLP and w.part in ("up_proj", "w3")]
+    heads = text["num_attention_heads"]
+    rope = text.get("rope_parameters") or {}
+    widths = [
+        weight.shape[-2]
+        for weight in inventory.weights.values()
+        if weight.role is Role.MLP and weight.part in ("up_proj", "w3")
+    ]
     settings = {key: value for key, value in (text | whole).items() if not (key[0] == "_" or isinstance(value, dict))}
     settings |= {
         "vocab_size": inventory.vocabulary,
@@ -154,8 +200,8 @@ def _settings(target: Format) -> dict[str, Any]:
         "tie_word_embeddings": inventory.tied,
     }
     if "linear_key_head_dim" in text:
-        settings |= dict.fromkeys(
-            ("linear_q_proj_dim", "linear_k_proj_dim"), text["linear_key_head_dim"] * text["linear_num_key_heads"]
-        )
+        key_width = text["linear_key_head_dim"] * text["linear_num_key_heads"]
+        settings["linear_q_proj_dim"] = key_width
+        settings["linear_k_proj_dim"] = key_width
         settings["linear_v_proj_dim"] = text["linear_value_head_dim"] * text["linear_num_value_heads"]
     return {key: value for key, value in settings.items() if value is not None}

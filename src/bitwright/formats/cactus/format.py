@@ -26,19 +26,23 @@ from bitwright.store.header import FLOAT_DTYPES
 from bitwright.store.tensors import raw_bytes
 
 #: Input scales go as (activation size)^α / (weight size)^(1 − α), within this factor of 1.
-ALPHA, SCALE_RANGE = 0.35, 16.0
+ALPHA = 0.35
+SCALE_RANGE = 16.0
 
 _TABLES = (Role.EMBEDDING, Role.HEAD)
-_INT8_TOP = 127
+_INT8_MAX = 127
 
 
 class Cactus(Format):
+    """A Cactus bundle, less the graphs that only Cactus's own converter can build."""
+
     name = "cactus"
     bit_widths = (1, 2, 3, 4)
     group_sizes = (32, 64, 128, 256)
     default_group = STOCK_GROUP
     no_mtp = "multi-token-prediction block: Cactus's graphs never run it"
-    splits_experts = mixes_experts = True
+    splits_experts = True
+    mixes_experts = True
 
     def __init__(self, inventory: Inventory, options: Options) -> None:
         super().__init__(inventory, options)
@@ -49,22 +53,25 @@ class Cactus(Format):
             self.notices.append(
                 "Cactus's own converter leaves Qwen's experts in FP16; its graphs may not take them as CQ."
             )
-        text = self.architecture.get_text_config()
-        if (scaling := text.rope_parameters["rope_type"]) != "default":
+        scaling = self.architecture.get_text_config().rope_parameters["rope_type"]
+        if scaling != "default":
             self.notices.append(
                 f"Cactus's config.txt cannot state {scaling} rotary scaling. Whether the graphs that `cactus convert` "
                 "builds apply it has not been checked."
             )
 
     def schemes(self, weight: Weight) -> list[Scheme]:
-        """A table has one norm per row. The engine multiplies by one only at 4 bits."""
+        """List a weight's schemes. A table has one norm per row, and the engine multiplies by one only at 4 bits."""
         if weight.role not in _TABLES or self.why_not_quantizable(weight):
             return super().schemes(weight)
         looked_up = weight.role is Role.EMBEDDING and not self.inventory.tied
         return [Scheme(bits, weight.shape[1]) for bits in (self.bit_widths if looked_up else (4,))]
 
     def candidates(self, weight: Weight) -> list[Scheme]:
-        """One group only, since each has its own rotation, and so its own factor of the Hessian."""
+        """List the schemes of one group size: the largest up to Cactus's usual one, if there is any.
+
+        Each group size has its own rotation, and so would need its own factor of the Hessian.
+        """
         legal = self.schemes(weight)
         group = min((scheme.group for scheme in legal), key=lambda group: (group > STOCK_GROUP, -group), default=0)
         return [scheme for scheme in legal if scheme.group == group]
@@ -76,16 +83,17 @@ class Cactus(Format):
         return "F16" if weight.dtype in FLOAT_DTYPES else weight.dtype
 
     def layout(self, weight: Weight, scheme: Scheme) -> TensorFileLayout:
+        """Return the layout of the file that holds a weight, or each expert of a stack."""
         shape = weight.shape[-2:] if weight.stacked else weight.shape or (1,)
         if scheme == FLOAT and weight.name.endswith(".conv.conv.weight"):
             return TensorFileLayout("INT8", shape, shape[-1], INT8_SCALES)
         if scheme == FLOAT:
             return TensorFileLayout("FP16", shape if len(shape) <= 4 else (shape[0], math.prod(shape[1:])))
-        dense = weight.role in _TABLES
-        interleaved = shape[0] % 4 == 0 and (scheme.bits == 4 or not dense)
-        return TensorFileLayout(
-            f"CQ{scheme.bits}", shape, scheme.group, dense * DENSE_ROTATION | interleaved * INTERLEAVED
-        )
+        is_table = weight.role in _TABLES
+        flags = DENSE_ROTATION if is_table else 0
+        if shape[0] % 4 == 0 and (scheme.bits == 4 or not is_table):
+            flags |= INTERLEAVED
+        return TensorFileLayout(f"CQ{scheme.bits}", shape, scheme.group, flags)
 
     def nbytes(self, weight: Weight, scheme: Scheme) -> int:
         return weight.matrices * self.layout(weight, scheme).file_bytes
@@ -97,12 +105,8 @@ class Cactus(Format):
         return True
 
     def basis(self, weight: Weight, scheme: Scheme, W: Tensor, H: Tensor | None) -> Basis:
-        s = torch.ones(len(W), 1, W.shape[2])
-        if H is not None:
-            sizes = torch.linalg.vector_norm(W, dim=1, dtype=torch.float32).cpu(), H.diagonal(0, 1, 2).sqrt().cpu()
-            weights, activations = (size.clamp_min(1e-3 * size.mean() + 1e-30).log() for size in sizes)
-            log = ALPHA * activations - (1 - ALPHA) * weights
-            s = (log - log.mean(-1, keepdim=True)).exp().clamp(1 / SCALE_RANGE, SCALE_RANGE).half().float()[:, None]
+        """Return input scales and a rotation: a dense one for a table, or else Hadamard's with random signs."""
+        s = torch.ones(len(W), 1, W.shape[2]) if H is None else _input_scales(W, H)
         if weight.role in _TABLES:
             return Basis(s, _dense_rotation(scheme.group))
         return Basis(s, random_signs(scheme.group)[:, None] * hadamard(scheme.group))
@@ -112,11 +116,13 @@ class Cactus(Format):
         return {file_name(self.graph, weight, expert): encode_cq(self.layout(weight, scheme), parts, basis)}
 
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
-        layout, file = self.layout(weight, FLOAT), file_name(self.graph, weight, expert)
+        """Return the bytes of a float weight's file: in FP16, or in INT8 for a depthwise convolution."""
+        layout = self.layout(weight, FLOAT)
+        file = file_name(self.graph, weight, expert)
         if layout.precision == "FP16":
             return {file: encode_file(layout, [], values.half())}
-        scales = (values.float().abs().amax(-1, keepdim=True) / _INT8_TOP).half()
-        codes = (values.float() / scales.float()).nan_to_num(0.0).round().clamp(-_INT8_TOP, _INT8_TOP)
+        scales = (values.float().abs().amax(-1, keepdim=True) / _INT8_MAX).half()
+        codes = (values.float() / scales.float()).nan_to_num(0.0).round().clamp(-_INT8_MAX, _INT8_MAX)
         return {file: encode_file(layout, [scales], codes.to(torch.int8))}
 
     def why_changed(self, weight: Weight) -> str | None:
@@ -143,6 +149,8 @@ class Cactus(Format):
 
 
 class _Files:
+    """Writes each tensor, which holds the bytes of a whole file, to the file that it is named after."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -155,8 +163,25 @@ class _Files:
         pass
 
 
+def _input_scales(W: Tensor, H: Tensor) -> Tensor:
+    """Return the scales s [matrices, 1, columns] for W [matrices, rows, columns] and its Hessians H.
+
+    s_j ∝ (√H_jj)^α / ‖W[:, j]‖^(1 − α), with a geometric mean of 1 before it is clamped and rounded to float16.
+    """
+
+    def floored_log(sizes: Tensor) -> Tensor:
+        return sizes.clamp_min(1e-3 * sizes.mean() + 1e-30).log()
+
+    log_weights = floored_log(torch.linalg.vector_norm(W, dim=1, dtype=torch.float32).cpu())
+    log_activations = floored_log(H.diagonal(0, 1, 2).sqrt().cpu())
+    log_s = ALPHA * log_activations - (1 - ALPHA) * log_weights
+    s = (log_s - log_s.mean(-1, keepdim=True)).exp()
+    return s.clamp(1 / SCALE_RANGE, SCALE_RANGE).half().float()[:, None]
+
+
 @lru_cache(maxsize=1)
 def _dense_rotation(size: int) -> Tensor:
+    """Return a random orthogonal matrix [size, size], rounded to the float16 in which it is stored."""
     random = torch.randn(size, size, generator=torch.Generator().manual_seed(size))
     rotation: Tensor = torch.linalg.qr(random).Q
     return rotation.half().float().contiguous()

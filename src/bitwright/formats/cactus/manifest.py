@@ -8,6 +8,8 @@ CONVERSION_MANIFEST = "conversion_manifest.json"
 
 
 class Row(BaseModel):
+    """What became of one tensor of the source, in the fields of Cactus's own converter."""
+
     source_name: str
     hf_name: str | None = None
     adapter_name: str | None = None

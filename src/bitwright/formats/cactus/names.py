@@ -13,7 +13,7 @@ ADAPTERS = {
     **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "qwen"),
 }
 
-# Within a block. The first that matches all of a name wins.
+#: Patterns for the names within a block, each with Cactus's name. The first that matches a whole name wins.
 _BLOCK = (
     (r"self_attn\.([qkv])_proj\.weight", r"attn_\1"),
     (r"self_attn\.(?:o|out)_proj\.weight", "attn_output"),
@@ -30,6 +30,7 @@ _BLOCK = (
     (r"linear_attn\.in_proj_(\w+)\.weight", r"linear_attn_\1"),
     (r"linear_attn\.out_proj\.weight", "linear_attn_output"),
 )
+#: Parts of the names in Qwen's vision tower, which are replaced in order.
 _TOWER = (
     ("model.visual.", "vision_"),
     ("patch_embed.proj", "patch_embedding"),
@@ -43,23 +44,32 @@ _TOWER = (
 )
 
 
-def file_name(family: Graph, weight: Weight, expert: int | None) -> str:
+def file_name(graph: Graph, weight: Weight, expert: int | None) -> str:
+    """Return the name of the file that holds a weight, or one expert of a stack."""
     name = weight.name
+    is_bias = name.endswith(".bias")
     if expert is not None:
         return f"layer_{weight.layer}_moe_expert_{expert}_{NUMBERED[weight.part]}.weights"
     if name.startswith("model.visual."):
         for old, new in _TOWER:
             name = name.replace(old, new)
-        return f"{_flat(name)}{'.bias' if name.endswith('.bias') else ''}.weights"
+        return f"{_flat(name)}.bias.weights" if is_bias else f"{_flat(name)}.weights"
     if weight.layer is None:
-        known = {family.embedding: "token_embeddings", family.head: "output_weight"}
-        stem = known.get(name, "output_norm" if weight.part in ("norm", "embedding_norm") else _flat(name))
+        tables = {graph.embedding: "token_embeddings", graph.head: "output_weight"}
+        stem = tables.get(name, "output_norm" if weight.part in ("norm", "embedding_norm") else _flat(name))
     else:
-        inner = name.removeprefix(f"{family.blocks}.{weight.layer}.")
-        found = (match.expand(new) for old, new in _BLOCK if (match := re.fullmatch(old, inner)))
-        stem = f"layer_{weight.layer}_{next(found, _flat(inner))}"
-    return f"{stem}.bias" if name.endswith(".bias") else f"{stem}.weights"
+        within_block = name.removeprefix(f"{graph.blocks}.{weight.layer}.")
+        stem = f"layer_{weight.layer}_{_name_in_block(within_block)}"
+    return f"{stem}.bias" if is_bias else f"{stem}.weights"
+
+
+def _name_in_block(name: str) -> str:
+    for pattern, template in _BLOCK:
+        if match := re.fullmatch(pattern, name):
+            return match.expand(template)
+    return _flat(name)
 
 
 def _flat(name: str) -> str:
+    """Return Cactus's name for a tensor that it has no rule for: the module's path, with underscores for dots."""
     return re.sub(r"\W", "_", name.removesuffix(".weight").removesuffix(".bias"))

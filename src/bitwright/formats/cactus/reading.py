@@ -22,7 +22,7 @@ _EXPERT = re.compile(r"_moe_expert_(\d+)_(w[123])\.")
 
 
 def cactus_checkpoint(store: Store) -> Checkpoint:
-    """A checkpoint without shards, whose tensors are the bundle's files."""
+    """Open a bundle as a checkpoint without shards, whose tensors are its files, and check each file's header."""
     store = store.on_disk(store.listing() or ())
     files = {}
     for row in _rows(store):
@@ -38,6 +38,7 @@ def cactus_checkpoint(store: Store) -> Checkpoint:
 
 
 def cactus_entries(checkpoint: Checkpoint) -> LazyTensors:
+    """Return a bundle's tensors under the source's names. Each is decoded when it is loaded."""
     entries = {}
     for row in _rows(checkpoint.store):
         file = row.output_file or ""
@@ -49,13 +50,15 @@ def cactus_entries(checkpoint: Checkpoint) -> LazyTensors:
 
 
 def _rows(store: Store) -> list[Row]:
+    """Return the manifest's rows that have a file."""
     stored = parse_json(store.read(CONVERSION_MANIFEST) or b"", CONVERSION_MANIFEST)
     return [row for row in validate(Rows, stored, CONVERSION_MANIFEST).root if row.output_file]
 
 
 def _name(row: Row) -> str:
-    """The rows of a fused stack all have its name, and only their files tell the experts apart."""
-    name, expert = row.hf_name or row.source_name, _EXPERT.search(row.output_file or "")
+    """Return a row's tensor name. The rows of a fused stack share one, and only their files tell the experts apart."""
+    name = row.hf_name or row.source_name
+    expert = _EXPERT.search(row.output_file or "")
     return f"{name.partition('.experts.')[0]}.experts.{expert[1]}.{expert[2]}.weight" if expert else name
 
 

@@ -5,7 +5,7 @@ import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -35,24 +35,44 @@ from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.weight import NUMBERED, Weight
 from bitwright.store.tensors import TORCH_DTYPES
 
+#: The bits of the words that integer codes are packed in.
 WORD = 32
 #: The value of a setting that only Transformers reads. It fails on it, and quotes up to 50 characters.
 NOT_FOR_TRANSFORMERS = "Transformers misreads this model; see README.md"
+_NO_SHARED_FUSION = "SGLang needs --disable-shared-experts-fusion: shared experts have other schemes."
 
 
-def as_one(names: list[str]) -> str | None:
-    """A pattern for a module's names, where the first is so unlike the stored one that alone it looks like a slip."""
-    alike = any(name.startswith(names[0]) for name in (names[-1], names[-1].replace(".block_sparse_moe.", ".mlp.")))
-    return None if alike else f"^(?:{'|'.join(map(re.escape, names))})$"
+def float_pattern(names: list[str]) -> str | None:
+    """Return one regex for all of a module's names, or None if they can simply be listed.
+
+    The regex is for a name in memory that is so unlike the stored one that, listed alone, it looks like a mistake.
+    """
+    in_memory = names[0]
+    stored = names[-1]
+    if stored.startswith(in_memory) or stored.replace(".block_sparse_moe.", ".mlp.").startswith(in_memory):
+        return None
+    return f"^(?:{'|'.join(map(re.escape, names))})$"
+
+
+class _Unloadable(NamedTuple):
+    """A weight that must be packed although Transformers cannot load it so."""
+
+    weight: Weight
+    reason: str
 
 
 class ServingFormat(Format):
-    """Symmetric grids, each expert a linear of its own, and one scheme for whatever the servers fuse."""
+    """A format with symmetric grids, each expert as a linear of its own, and one scheme for whatever servers fuse.
+
+    Transformers and the servers do not always accept the same files. Transformers comes first unless `for_servers`
+    is set, and `misread_by` says which runtime an output does not suit.
+    """
 
     takes_options = frozenset({"hardware", "tensor_parallel"})
     bit_widths = (2, 3, 4, 5, 6, 7, 8)
     default_group = 128
     splits_experts = True
+    #: The dtype of the scales, in a format where it is not the model's.
     fixed_scale_dtype: torch.dtype | None = None
     #: The package through which Transformers loads the format, with its oldest release known to work.
     package: ClassVar[str]
@@ -66,27 +86,46 @@ class ServingFormat(Format):
             raise self.refuse(f"{heads} do not split {self.shards.ways} ways", "Give another --tensor-parallel")
         #: Whether a server comes first where no file can suit both it and Transformers.
         self.for_servers = bool(options.hardware or options.tensor_parallel)
-        self._waiting: Tensors = {}
         #: The schemes that were asked for, or once there is a plan, those that it has.
         self.expected: set[Scheme] = set()
+        #: Float tensors that `keep` holds back until the others of the same parameter have come.
+        self._waiting: Tensors = {}
         #: The parameters that Transformers would make from other stored tensors, but for this format's loader.
-        self._unconverted = [name for name, found in inventory.conversions.items() if self.drops(found.rule)]
-        self._unpackable = self.unpackable(self.graph, model := build_meta_model(inventory.config))
-        self._tables = {f"{name}.weight" for name, own in model.named_modules() if isinstance(own, torch.nn.Embedding)}
-        blocks = [w for w in inventory.weights.values() if w.quantizable and w.layer is not None and not w.is_table]
-        self._stacks = {(w.layer, w.shape[1:]): w for w in blocks if w.stacked}
-        stuck = [w for w in blocks if w.fills[0] in self._unpackable]
-        #: A weight that must be packed though Transformers cannot take it so, and why.
-        self._stuck: tuple[Weight, str] | None = None
-        if any(w.stacked for w in stuck) or 2 * sum(w.parameters for w in stuck) > sum(w.parameters for w in blocks):
-            weight = max(stuck, key=lambda weight: (weight.stacked, weight.parameters))
-            self._stuck, self._unpackable = (weight, self._unpackable[weight.fills[0]]), {}
+        self._unconverted = [name for name, conversion in inventory.conversions.items() if self.drops(conversion.rule)]
+
+        model = build_meta_model(inventory.config)
+        self._unpackable = self.unpackable(self.graph, model)
+        self._tables = {
+            f"{name}.weight" for name, module in model.named_modules() if isinstance(module, torch.nn.Embedding)
+        }
+        block_weights = [
+            weight
+            for weight in inventory.weights.values()
+            if weight.quantizable and weight.layer is not None and not weight.is_table
+        ]
+        #: The stacks of routed experts, by their layer and the shape of one expert's matrix.
+        self._stacks = {(weight.layer, weight.shape[1:]): weight for weight in block_weights if weight.stacked}
+        self._unloadable = self._find_unloadable(block_weights)
+        if self._unloadable:  # Only servers can load the output, so Transformers' limits no longer matter.
+            self._unpackable = {}
+
+    def _find_unloadable(self, block_weights: list[Weight]) -> _Unloadable | None:
+        """Return a weight that Transformers needs in float, if such weights include experts or most parameters."""
+        unpackable = [weight for weight in block_weights if weight.fills[0] in self._unpackable]
+        has_experts = any(weight.stacked for weight in unpackable)
+        in_float = sum(weight.parameters for weight in unpackable)
+        if not has_experts and 2 * in_float <= sum(weight.parameters for weight in block_weights):
+            return None
+        largest = max(unpackable, key=lambda weight: (weight.stacked, weight.parameters))
+        return _Unloadable(largest, self._unpackable[largest.fills[0]])
 
     @property
     def _rearranged(self) -> list[str]:
         """The parameters that are stored as Transformers holds them, and not under their published names."""
-        named_experts = self._stacks and self.expected & set(NATIVE)
-        return [] if self.for_servers or self._stuck or named_experts else self._unconverted
+        has_native_experts = self._stacks and self.expected & set(NATIVE)
+        if self.for_servers or self._unloadable or has_native_experts:
+            return []
+        return self._unconverted
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -94,31 +133,44 @@ class ServingFormat(Format):
         return TORCH_DTYPES[self.inventory.dtype]
 
     def base_config(self) -> dict[str, Any]:
-        """SGLang computes in float16 where no dtype is stated, so one always is."""
+        """Return the config with its dtype stated, since SGLang computes in float16 where none is."""
         config = super().base_config()
         if not (config.get("dtype") or config.get("torch_dtype")):
             config["dtype"] = str(self.compute_dtype).removeprefix("torch.")
         return config
 
     def validate_request(self, schemes: Collection[Scheme]) -> None:
+        """Refuse a model whose experts cannot be packed, or that only servers could load if none was asked for."""
         self.expected = set(schemes)
-        if self._stuck and not (self.for_servers or set(schemes) & set(NATIVE)):
-            (weight, reason), kinds = self._stuck, ServingFormat.__subclasses__()
-            limits = {kind.name: kind.unpackable(self.graph, build_meta_model(self.inventory.config)) for kind in kinds}
-            able = next((name for name, own in limits.items() if weight.fills[0] not in own), "mlx")
-            raise self.refuse(f"{weight.name} must be packed, but {reason}", f"Use --to {able}, or --hardware for vLLM")
-        if stack := next((weight for weight in self._stacks.values() if not self.schemes(weight)), None):
-            instead = "Give a smaller --tensor-parallel" if self.shards.ways > 1 else "Use --to mlx"
-            raise self.refuse(f"{stack.name} must be packed, but {self.why_not_quantizable(stack)}", instead)
+        if self._unloadable and not self._is_meant_for_servers:
+            weight, reason = self._unloadable
+            instead = f"Use --to {self._format_that_packs(weight)}, or --hardware for vLLM"
+            raise self.refuse(f"{weight.name} must be packed, but {reason}", instead)
+        for stack in self._stacks.values():
+            if not self.schemes(stack):
+                instead = "Give a smaller --tensor-parallel" if self.shards.ways > 1 else "Use --to mlx"
+                raise self.refuse(f"{stack.name} must be packed, but {self.why_not_quantizable(stack)}", instead)
+
+    @property
+    def _is_meant_for_servers(self) -> bool:
+        """Whether the user named a server's hardware, or asked for a type that GPUs multiply as it is."""
+        return self.for_servers or bool(self.expected & set(NATIVE))
+
+    def _format_that_packs(self, weight: Weight) -> str:
+        """Name a serving format in which Transformers loads this weight packed, or else MLX."""
+        for format_class in ServingFormat.__subclasses__():
+            if weight.fills[0] not in format_class.unpackable(self.graph, build_meta_model(self.inventory.config)):
+                return format_class.name
+        return "mlx"
 
     @staticmethod
     @abstractmethod
     def unpackable(graph: Graph, model: Any) -> dict[str, str]:
-        """The parameters of a skeleton that the loader cannot take packed, each with the reason."""
+        """Map each parameter of a meta model that the loader cannot take packed to the reason."""
 
     @abstractmethod
     def drops(self, rule: Any) -> bool:
-        """Whether the loader disables a rule of Transformers, whose result must then be stored instead."""
+        """Say whether the loader disables a conversion rule of Transformers, whose result must then be stored."""
 
     def why_not_quantizable(self, weight: Weight) -> str | None:
         if reason := self.kept_by_loaders(weight):
@@ -128,7 +180,7 @@ class ServingFormat(Format):
         return super().why_not_quantizable(weight)
 
     def kept_by_loaders(self, weight: Weight) -> str | None:
-        """Why a weight stays in float whatever the scheme."""
+        """Return the reason why the loaders need a weight in float whatever the scheme, if they do."""
         if not weight.roundable:
             return super().why_not_quantizable(weight)
         if weight.role is Role.EMBEDDING and self.inventory.tied:
@@ -143,15 +195,23 @@ class ServingFormat(Format):
 
     @property
     def packs_embedding(self) -> bool:
+        """Whether the format can hold this model's embedding quantized."""
         return False
 
     def schemes(self, weight: Weight) -> list[Scheme]:
-        """vLLM looks up only codes that do not cross words."""
-        legal = (scheme for scheme in super().schemes(weight) if self.shards.columns(weight) % scheme.group == 0)
-        return [scheme for scheme in legal if not (weight.is_table and WORD % scheme.bits)]
+        """List the integer schemes whose groups divide the columns on each GPU."""
+        legal = [scheme for scheme in super().schemes(weight) if self.shards.columns(weight) % scheme.group == 0]
+        if weight.is_table:  # vLLM looks up only codes that do not cross words.
+            return [scheme for scheme in legal if WORD % scheme.bits == 0]
+        return legal
 
     def candidates(self, weight: Weight) -> list[Scheme]:
-        widths = self.bit_widths if self.options.hardware else (*MARLIN_BITS, *(2, 3) * self.options.low_bits)
+        """List Marlin's widths, with 2 and 3 bits under `--low-bits`, or every width under `--hardware`."""
+        widths: tuple[int, ...] = MARLIN_BITS
+        if self.options.hardware:
+            widths = self.bit_widths
+        elif self.options.low_bits:
+            widths = (*MARLIN_BITS, 2, 3)
         return [scheme for scheme in super().candidates(weight) if scheme.bits in widths]
 
     def kept_by_default(self, weight: Weight, asked: Scheme | None) -> str | None:
@@ -175,60 +235,96 @@ class ServingFormat(Format):
         return self.unit(stack) if stack else None
 
     def _merged_with(self, weight: Weight) -> Weight | None:
-        """SGLang loads a shared expert of the routed ones' shape as one more of them, unless it has a gate."""
+        """Return the stack of routed experts to which SGLang would add a shared expert's weight, if any.
+
+        SGLang loads a shared expert of the routed ones' shape as one more of them, unless it has a gate.
+        """
         gated = f"{weight.module.rpartition('.')[0]}_gate.weight" in self.inventory.weights
         shared = weight.role is Role.SHARED_EXPERT and weight.quantizable and not gated
         return self._stacks.get((weight.layer, weight.shape)) if shared else None
 
     def codec(self, weight: Weight, scheme: Scheme) -> Codec:
-        """Marlin with 8-bit activations, which older releases of vLLM offer, misreads a negative scale."""
-        anchor = 1 << (scheme.bits - 1)
-        return Scalar(scheme.bits, scheme.group, self.scale_dtype, anchor=anchor, signed=not self.for_servers)
+        """Return a symmetric grid, with only positive scales if the output is for servers."""
+        # Marlin with 8-bit activations, which older releases of vLLM offer, misreads a negative scale.
+        zero_point = 1 << (scheme.bits - 1)
+        return Scalar(scheme.bits, scheme.group, self.scale_dtype, zero_point=zero_point, signed=not self.for_servers)
 
     def stored(self, weight: Weight) -> str:
+        """Return the name under which a weight is stored, which is the one that the model's makers publish."""
         return with_nested_tower(self.graph, weight.published or weight.name)
 
     def module(self, weight: Weight, expert: int | None, *, numbered: bool = False) -> str:
-        parent, _, part = (module := self.stored(weight).removesuffix(".weight")).rpartition(".")
-        return module if expert is None else f"{parent}.{expert}.{NUMBERED[part] if numbered else part}"
+        """Return the stored name of a weight's module, or of one expert's. `numbered` experts are w1, w2 and w3."""
+        module = self.stored(weight).removesuffix(".weight")
+        if expert is None:
+            return module
+        parent, _, part = module.rpartition(".")
+        return f"{parent}.{expert}.{NUMBERED[part] if numbered else part}"
 
     def keep(self, weight: Weight, values: torch.Tensor, expert: int | None) -> Tensors:
+        """Return a float weight as it is published or, if the loader would not convert it, as Transformers holds it.
+
+        A conversion may join several tensors, and nothing is returned until the last of them has come.
+        """
         if not weight.fills or weight.fills[0] not in self._rearranged:
             return {self.stored(weight): values}
-        name, self._waiting[weight.sources[0]] = weight.fills[0], values
-        rule, patterns, sources = copy.deepcopy(self.inventory.conversions[name])
+        parameter = weight.fills[0]
+        self._waiting[weight.sources[0]] = values
+        rule, patterns, sources = copy.deepcopy(self.inventory.conversions[parameter])
         if not self._waiting.keys() >= set(sources):
             return {}
         for source, pattern in zip(sources, patterns, strict=True):
-            rule.add_tensor(name, source, pattern, self._waiting.pop(source))
-        found = rule.convert(name, model=build_meta_model(self.inventory.config), config=self.architecture)
-        return {own: value[0] if isinstance(value, list) else value for own, value in found.items()}
+            rule.add_tensor(parameter, source, pattern, self._waiting.pop(source))
+        converted = rule.convert(parameter, model=build_meta_model(self.inventory.config), config=self.architecture)
+        return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
     def linears(self, contents: Contents) -> Iterator[tuple[Weight, list[str], Scheme]]:
-        """Every matrix but the lookup tables, with its names in memory, then on disk. Experts give their parent."""
+        """Yield every matrix but the lookup tables, with its module's names and its scheme.
+
+        The names in memory come first, and the stored one last. For experts, they are those of the parent module.
+        """
         for name, (scheme,) in contents.schemes.items():
             weight = self.inventory.weights[name]
-            own = [n for n in weight.fills if n.endswith(".weight") and len(self.graph.shapes[n]) == 2]
+            parameters = [
+                parameter
+                for parameter in weight.fills
+                if parameter.endswith(".weight") and len(self.graph.shapes[parameter]) == 2
+            ]
             if weight.stacked:
-                own = [weight.fills[0], self.module(weight, None)]
-            elif own and own[0] not in self._rearranged:
-                own.append(self.stored(weight))
-            if own and own[0] not in self._tables and weight.role is not Role.EMBEDDING:
-                yield weight, list(dict.fromkeys(name.rpartition(".")[0] for name in own)), scheme
+                parameters = [weight.fills[0], self.module(weight, None)]
+            elif parameters and parameters[0] not in self._rearranged:
+                parameters.append(self.stored(weight))
+            if parameters and parameters[0] not in self._tables and weight.role is not Role.EMBEDDING:
+                modules = dict.fromkeys(parameter.rpartition(".")[0] for parameter in parameters)
+                yield weight, list(modules), scheme
 
     def served_names(self, weight: Weight, names: list[str]) -> list[str]:
-        """SGLang looks for a fused linear's own name, and then takes the default before it tries the parts."""
-        spellings = [] if weight.stacked else names[-1:] if weight.role in TOWERS else names
-        return [other for name in spellings for other in served_names(name)]
+        """List the names that servers give a linear with these `names`, above all that of its fused set.
+
+        SGLang looks for a fused linear's own name, and then takes the default before it tries the parts.
+        """
+        if weight.stacked:
+            return []
+        spellings = names[-1:] if weight.role in TOWERS else names
+        return [served for name in spellings for served in served_names(name)]
 
     def mtp_patterns(self) -> list[str]:
-        names = [weight.name for weight in self.inventory.weights.values() if weight.role is Role.MTP]
-        blocks = (n.partition("mtp")[0] + "mtp" if "mtp" in n else re.sub(r"(?<=\d\.).*", "", n) for n in names)
-        # SGLang runs a block that is numbered after the others as `model.decoder`.
-        moved = "" if self.graph.blocks.startswith("model.decoder.") else r"|model\.decoder\."
-        return [f"^(?:{re.escape(block)}{moved * ('mtp' not in block)}).*$" for block in dict.fromkeys(blocks)]
+        """List a regex for each multi-token-prediction block, which matches all of its modules."""
+        prefixes = []
+        for name, weight in self.inventory.weights.items():
+            if weight.role is Role.MTP:
+                prefixes.append(name.partition("mtp")[0] + "mtp" if "mtp" in name else re.sub(r"(?<=\d\.).*", "", name))
+        patterns = []
+        for prefix in dict.fromkeys(prefixes):
+            spellings = re.escape(prefix)
+            # SGLang runs a block that is numbered after the others as `model.decoder`.
+            if "mtp" not in prefix and not self.graph.blocks.startswith("model.decoder."):
+                spellings += r"|model\.decoder\."
+            patterns.append(f"^(?:{spellings}).*$")
+        return patterns
 
     def commonest(self, contents: Contents) -> Scheme | None:
+        """Return the quantized scheme that most parameters of the linears have, or None if all are in float."""
         parameters: Counter[Scheme] = Counter()
         for weight, _, scheme in self.linears(contents):
             parameters[scheme] += weight.parameters
@@ -239,10 +335,16 @@ class ServingFormat(Format):
         return vllm_memory(self.inventory, self.options)
 
     def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
-        said = {name: f"Do not load it in {name}: {why}." for name, why in self.misread_by(schemes).items() if why}
-        if any(schemes[weight] != schemes[stack] for weight in schemes if (stack := self._merged_with(weight))):
-            said.setdefault(SGLANG, "SGLang needs --disable-shared-experts-fusion: shared experts have other schemes.")
-        return said
+        cautions = {
+            runtime: f"Do not load it in {runtime}: {reason}."
+            for runtime, reason in self.misread_by(schemes).items()
+            if reason
+        }
+        for weight, scheme in schemes.items():
+            stack = self._merged_with(weight)
+            if stack and schemes[stack] != scheme:
+                cautions.setdefault(SGLANG, _NO_SHARED_FUSION)
+        return cautions
 
     def requirements(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
         sentences = {
@@ -266,8 +368,8 @@ class ServingFormat(Format):
             reasons |= dict.fromkeys((VLLM, SGLANG), unknown)
         elif self._unconverted:
             reasons[TRANSFORMERS] = f"it cannot make {self._unconverted[0]} from the tensors that servers need"
-        if self._stuck:
-            reasons[TRANSFORMERS] = self._stuck[1]
+        if self._unloadable:
+            reasons[TRANSFORMERS] = self._unloadable.reason
         if lacking := " or ".join(dict.fromkeys(sglang_lacks(schemes, self.options))):
             reasons[SGLANG] = f"it has no kernel for {lacking}"
         return reasons

@@ -44,10 +44,10 @@ def write_plain(weights: Weights, folder: Path, advance: Advance) -> None:
     writer.finish()
     config = plain_config(inventory)
     config["dtype"] = "float32"
-    for place in (config, config.get("text_config") or {}, config.get("vision_config") or {}):
-        place |= {key: "float32" for key in ("dtype", "torch_dtype") if key in place}
-        if any(isinstance(kind, dict) for kind in (place.get("rope_parameters") or {}).values()):
-            place.pop("rope_scaling", None)  # MLX's copy for one kind of layer, which would replace them all
+    for section in (config, config.get("text_config") or {}, config.get("vision_config") or {}):
+        section |= {key: "float32" for key in ("dtype", "torch_dtype") if key in section}
+        if any(isinstance(kind, dict) for kind in (section.get("rope_parameters") or {}).values()):
+            section.pop("rope_scaling", None)  # MLX's copy for one kind of layer, which would replace them all
     write_json(folder / CONFIG, config)
 
 
@@ -81,26 +81,27 @@ def _tensors_of(parameter: str, weights: Weights, published: Inventory, model: A
 
 def _experts(weights: Weights, stacks: list[Weight], published: Inventory) -> Iterator[Named]:
     """Yield a layer's down projections, or its gate and up: a tensor for each expert, or all experts in one."""
-    holding: dict[tuple[str, ...], list[Weight]] = {}
+    by_tensors: dict[tuple[str, ...], list[Weight]] = {}
     for stack in stacks:
-        holding.setdefault(published.weights[stack.name].sources, []).append(stack)
-    for names, held in holding.items():
-        layout = published.weights[held[0].name]
+        by_tensors.setdefault(published.weights[stack.name].sources, []).append(stack)
+    for names, together in by_tensors.items():
+        layout = published.weights[together[0].name]
         if len(names) > 1 or ".experts.0." in names[0]:
             for expert, name in enumerate(names):
-                yield name, iter(_arranged(weights, held, layout, slice(expert, expert + 1)))
+                yield name, iter(_arranged(weights, together, layout, slice(expert, expert + 1)))
         else:
-            yield names[0], (_arranged(weights, held, layout, run) for run in layout.runs(_PIECE_ELEMENTS))
+            yield names[0], (_arranged(weights, together, layout, experts) for experts in layout.runs(_PIECE_ELEMENTS))
 
 
 def _arranged(weights: Weights, stacks: list[Weight], layout: Weight, experts: slice) -> Tensor:
-    """Return a run of experts [experts, rows, columns], with the stacks' rows joined and the axes as in `layout`."""
+    """Return some experts [experts, rows, columns], with the stacks' rows joined and the axes as in `layout`."""
     parts = [weights.load(stack, experts).float() for stack in stacks]
     joined = torch.stack(parts, dim=2).flatten(1, 2) if layout.row_step > 1 else torch.cat(parts, dim=1)
     return joined.mT if layout.transposed else joined
 
 
 def _pieces(weights: Weights, weight: Weight) -> Iterator[Tensor]:
+    """Yield a weight in pieces of its first axis, in float32 unless it holds integers."""
     for part in weight.runs(_PIECE_ELEMENTS):
         values = weights.load(weight, part)
         yield values.float() if TORCH_DTYPES[weight.dtype].is_floating_point else values

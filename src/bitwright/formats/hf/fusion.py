@@ -10,13 +10,13 @@ _SETS = {
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 _MEMBERS = {member: name for name, members in _SETS.items() for member in members}
-#: What one of the two calls the set that a linear is in.
+#: A second name, which one of the two servers uses, for the set that a linear is in.
 _ALIASES = {"w1": "w13", "q_a_proj": "fused_qkv_a_proj_with_mqa"}
 _EXPERTS = re.compile(r".*\.experts(?=\.)")
 
 
 def fused_set(module: str) -> str | None:
-    """The name of the set that a module belongs to. All of a layer's routed experts are one."""
+    """Return the name of the fused set that a module belongs to, if any. All of a layer's routed experts are one."""
     if found := _EXPERTS.match(module):
         return found[0]
     parent, _, part = module.rpartition(".")
@@ -24,7 +24,13 @@ def fused_set(module: str) -> str | None:
 
 
 def served_names(module: str) -> list[str]:
-    """The other names under which a server looks up a dense linear's scheme."""
+    """List the other names under which a server looks up a dense linear's scheme."""
     parent, _, part = module.rpartition(".")
-    renamed = [f"{parent.removesuffix('.mamba')}.mixer.{part}"] if parent.endswith(".mamba") else []  # as vLLM does
-    return [*renamed, *(f"{parent}.{names[part]}" for names in (_MEMBERS, _ALIASES) if part in names)]
+    names = []
+    if parent.endswith(".mamba"):  # vLLM renames this module.
+        names.append(f"{parent.removesuffix('.mamba')}.mixer.{part}")
+    if part in _MEMBERS:
+        names.append(f"{parent}.{_MEMBERS[part]}")
+    if part in _ALIASES:
+        names.append(f"{parent}.{_ALIASES[part]}")
+    return names

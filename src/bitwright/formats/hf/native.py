@@ -9,12 +9,15 @@ FP8_CACHE = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "ten
 
 
 class _Stated(NamedTuple):
+    """The fields of a config group that differ between schemes."""
+
     format: str
     weights: dict[str, Any]
     inputs: dict[str, Any]
 
 
-_ROWS, _TOKENS = {"strategy": "channel"}, {"strategy": "token"}
+_ROWS = {"strategy": "channel"}
+_TOKENS = {"strategy": "token"}
 _MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 _NV = {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
 _STATED = {
@@ -32,9 +35,13 @@ _STATED = {
 
 
 def config_group(scheme: Scheme, *, rounds_inputs: bool) -> dict[str, Any]:
-    """Less its targets. Servers take integers with 16-bit activations only if they are packed in words."""
+    """Return a scheme's entry in `config_groups`, without its targets."""
     stated = _STATED.get(scheme) or _Stated(PACKED, {"strategy": "group", "group_size": scheme.group}, {})
-    integers = scheme == INT8 or not scheme.name
-    common = {"num_bits": scheme.bits, "type": "int" if integers else "float", "symmetric": True}
-    group = {"format": PACKED if integers and not rounds_inputs else stated.format, "weights": common | stated.weights}
-    return group | ({"input_activations": common | {"dynamic": True} | stated.inputs} if rounds_inputs else {})
+    is_integer = scheme == INT8 or not scheme.name
+    common = {"num_bits": scheme.bits, "type": "int" if is_integer else "float", "symmetric": True}
+    group: dict[str, Any] = {"format": stated.format, "weights": common | stated.weights}
+    if rounds_inputs:
+        group["input_activations"] = common | {"dynamic": True} | stated.inputs
+    elif is_integer:
+        group["format"] = PACKED  # Servers take integers with 16-bit activations only if they are packed in words.
+    return group

@@ -11,12 +11,14 @@ from bitwright.model.graph.settings import count
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.weight import Weight
 
-TRANSFORMERS, VLLM, SGLANG = "Transformers", "vLLM", "SGLang"
+TRANSFORMERS = "Transformers"
+VLLM = "vLLM"
+SGLANG = "SGLang"
 #: The key of a caution that leaves vLLM on offer for other GPUs.
 VLLM_ON_BLACKWELL = "vLLM on Blackwell"
 #: The oldest releases that the written files have been held to.
 RELEASES = {TRANSFORMERS: "5.27.1", VLLM: "0.32.0", SGLANG: "1.0.1"}
-#: The schemes that each multiplies as they are. It runs the others with 16-bit activations.
+#: The schemes that each generation of GPU multiplies as they are. It runs the others with 16-bit activations.
 MULTIPLIES = {
     "ampere": (INT8,),
     "hopper": (INT8, FP8, FP8_BLOCK),
@@ -25,6 +27,7 @@ MULTIPLIES = {
 #: The integer widths of Marlin, which are all that SGLang runs.
 MARLIN_BITS = (4, 8)
 
+#: The linears of which every GPU holds a whole copy.
 _REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa")
 
 
@@ -59,10 +62,11 @@ def vllm_memory(inventory: Inventory, options: Options) -> RuntimeMemory:
 
 
 class Shards:
-    """A model's matrices as each of so many GPUs holds them."""
+    """A model's matrices as each GPU holds them, when tensor parallelism splits them so many `ways`."""
 
     def __init__(self, inventory: Inventory, ways: int) -> None:
-        self.ways, self.heads = ways, count(inventory.config, "num_attention_heads", "n_head") or ways
+        self.ways = ways
+        self.heads = count(inventory.config, "num_attention_heads", "n_head") or ways
         self.key_heads = count(inventory.config, "num_key_value_heads") or self.heads
         self._fused_rows: dict[str, float] = {}
         for weight in inventory.weights.values():
@@ -72,32 +76,39 @@ class Shards:
 
     @property
     def even(self) -> bool:
-        """Heads of keys and values are repeated where there are fewer of them than GPUs."""
+        """Whether the heads split evenly. Key-value heads are repeated if they are fewer than the GPUs."""
         return self.heads % self.ways == 0 and (self.key_heads % self.ways == 0 or self.ways % self.key_heads == 0)
 
     def columns(self, weight: Weight) -> float:
-        """A linear that ends a sublayer is split along its inputs. In a tower, any may be."""
+        """Return the columns on each GPU. Output projections are split by columns, as any linear of a tower may be."""
         return weight.shape[-1] / (self.ways if weight.writes_residual or weight.role in TOWERS else 1)
 
     def rows(self, weight: Weight) -> list[float]:
-        """Of each part that it is loaded as."""
-        rows, key_ways = weight.shape[-2], min(self.ways, self.key_heads)
+        """Return the rows on each GPU, for each of the parts that a server loads the weight as."""
+        rows = weight.shape[-2]
+        key_ways = min(self.ways, self.key_heads)
         if weight.writes_residual or weight.part in _REPLICATED:
             return [rows]
         if weight.part == "qkv_proj":
-            head = rows / (self.heads + 2 * self.key_heads)
-            return [head * self.heads / self.ways, *[head * self.key_heads / key_ways] * 2]
+            head_dim = rows / (self.heads + 2 * self.key_heads)
+            query_rows = head_dim * self.heads / self.ways
+            key_rows = head_dim * self.key_heads / key_ways
+            return [query_rows, key_rows, key_rows]
         if weight.part in ("gate_up_proj", "input_linear"):
-            return [rows / 2 / self.ways] * 2
+            half = rows / 2 / self.ways
+            return [half, half]
         return [rows / (key_ways if weight.part in ("k_proj", "v_proj") else self.ways)]
 
     def fused_rows(self, weight: Weight) -> float:
+        """Return the rows on each GPU of the fused linear that a weight is part of."""
         return self._fused_rows[fused_set(weight.module) or weight.name]
 
     def hold_blocks(self, weight: Weight, side: int) -> bool:
-        """Only the last rows of a linear that is whole on every GPU may end within a block."""
-        whole = (weight.writes_residual and not weight.stacked) or weight.part == _REPLICATED[-1]
-        return self.columns(weight) % side == 0 and (whole or all(rows % side == 0 for rows in self.rows(weight)))
+        """Say whether each GPU's part of a weight is made of whole square blocks with this side."""
+        # Only the last rows of a linear whose rows are all on every GPU may end within a block.
+        may_end_in_block = (weight.writes_residual and not weight.stacked) or weight.part == "kv_a_proj_with_mqa"
+        rows_fit = may_end_in_block or all(rows % side == 0 for rows in self.rows(weight))
+        return self.columns(weight) % side == 0 and rows_fit
 
 
 def marlin_has_tile(rows: float, columns: float) -> bool:
@@ -111,7 +122,7 @@ def humming_widths(schemes: Iterable[Scheme]) -> list[int]:
 
 
 def sglang_lacks(schemes: Mapping[Weight, Scheme], options: Options) -> Iterator[str]:
-    """Each thing in a model for which SGLang has no kernel."""
+    """Yield a phrase for each weight whose scheme SGLang has no kernel for."""
     for weight, scheme in schemes.items():
         if scheme != FLOAT and weight.is_table:
             yield "a quantized embedding"
