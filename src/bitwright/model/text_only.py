@@ -21,7 +21,7 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def lacks_towers(inventory: Inventory) -> bool:
-    """Say whether the config declares a vision tower whose weights are absent, as they are from a GGUF."""
+    """Return whether the config declares a vision tower whose weights are absent, as they are from a GGUF."""
     return not inventory.has_towers and getattr(resolve_config(inventory.config), "vision_config", None) is not None
 
 
@@ -29,7 +29,7 @@ def text_only_config(inventory: Inventory) -> Config:
     """Return the config of a causal model that computes on text what an image-text model does.
 
     Raises:
-        BitwrightError: If Transformers has no such model, as a shrunken twin of each shows.
+        BitwrightError: If Transformers has no such model, as a tiny random model of each type shows.
     """
     whole = inventory.config | {"tie_word_embeddings": inventory.tied}
     config = _language_config(whole)

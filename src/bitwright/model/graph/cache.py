@@ -10,7 +10,7 @@ from typing import Any, Literal
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from bitwright.errors import BitwrightError
-from bitwright.model.graph.meta_model import architecture_of
+from bitwright.model.graph.meta_model import architecture_json
 from bitwright.model.graph.provenance import leaves
 from bitwright.model.graph.trace import PROBE_TOKENS, run_without_weights, traceable_model
 from bitwright.model.weights.inventory import Inventory
@@ -18,11 +18,13 @@ from bitwright.model.weights.inventory import Inventory
 #: What models call their cache, as an argument and among their outputs. Older releases of Transformers have the second.
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 
-_COMPRESSED_SPAN = 256  # tokens: enough for a cache that keeps one entry for every so many
+_COMPRESSED_SPAN = 256  # So many tokens are enough to show a cache that keeps one entry for many tokens.
 
 
 @dataclass(frozen=True)
 class CacheLayer:
+    """What one block keeps for each sequence."""
+
     kind: Literal["full", "sliding", "latent", "recurrent"]
     #: Values kept for each token, and for how many tokens at most.
     per_token: int = 0
@@ -35,44 +37,50 @@ class CacheLayer:
     head: int = 0
 
     def nbytes(self, context: int, bits: float = 16) -> int:
+        """Return the size for one sequence of `context` tokens, with so many bits for each key and value."""
         values = self.per_token * min(context, self.window or context) + int(self.compressed * context)
         return self.state_bytes + math.ceil(values * bits / 8)
 
 
 def cache_layers(inventory: Inventory) -> list[CacheLayer]:
-    """One for each block. A block that keeps nothing, or reads another's keys, takes no bytes."""
-    found = observed_cache(inventory)[1]
-    return [*found, *[CacheLayer("recurrent")] * inventory.layers][: max(inventory.layers, len(found))]
+    """Return the cache of each block. A block that keeps nothing, or reads another's keys, takes no bytes."""
+    _, found = observed_cache(inventory)
+    return found + [CacheLayer("recurrent")] * max(0, inventory.layers - len(found))
 
 
 def observed_cache(inventory: Inventory) -> tuple[type | None, list[CacheLayer]]:
-    """The class of the cache that the model returns, if it returns one, and its layers."""
-    return _observe(json.dumps(architecture_of(inventory.config), sort_keys=True))
+    """Return the class of the cache that the model returns, if it returns one, and its layers."""
+    return _observe(architecture_json(inventory.config))
 
 
 @lru_cache(maxsize=4)
-def _observe(settings: str) -> tuple[type | None, list[CacheLayer]]:
-    model = traceable_model(json.loads(settings))
-    tokens = _COMPRESSED_SPAN if re.search("compress|kpool", settings) else PROBE_TOKENS
+def _observe(architecture: str) -> tuple[type | None, list[CacheLayer]]:
+    model = traceable_model(json.loads(architecture))
+    tokens = _COMPRESSED_SPAN if re.search("compress|kpool", architecture) else PROBE_TOKENS
     try:
         cache = run_without_weights(model, tokens, use_cache=True)[0].get(CACHE)
     except BitwrightError:
         cache = None
-    return None if cache is None else type(cache), [_layer(layer, tokens) for layer in getattr(cache, "layers", ())]
+    if cache is None:
+        return None, []
+    return type(cache), [_layer(layer, tokens) for layer in getattr(cache, "layers", ())]
 
 
 def _layer(layer: Any, tokens: int) -> CacheLayer:
-    """Runtimes hold keys and values in 16 bits, and recurrent state in 32."""
-    held = {name: [tensor for tensor in leaves(value) if tensor.dim() > 1] for name, value in vars(layer).items()}
-    sizes = {name: sum(tensor.numel() for tensor in own) for name, own in held.items()}
-    state = 2 * sizes.get("conv_states", 0) + 4 * sizes.get("recurrent_states", 0)
-    if not held.get("keys"):
-        return CacheLayer("recurrent", state_bytes=state)
-    per_token = (sizes["keys"] + sizes["values"]) // layer.keys.shape[-2]
+    """Describe a layer of Transformers' cache that has seen so many tokens."""
+    tensors = {name: [tensor for tensor in leaves(value) if tensor.dim() > 1] for name, value in vars(layer).items()}
+    sizes = {name: sum(tensor.numel() for tensor in kept) for name, kept in tensors.items()}
+    # Runtimes hold a convolution's state in 16 bits, and recurrent state in 32.
+    state_bytes = 2 * sizes.get("conv_states", 0) + 4 * sizes.get("recurrent_states", 0)
+    if not tensors.get("keys"):
+        return CacheLayer("recurrent", state_bytes=state_bytes)
     window = getattr(layer, "sliding_window", None)
-    latent = layer.keys.shape[1] == 1 and layer.keys.shape != layer.values.shape
-    compressed = sizes.get("compressed_states", 0) / tokens
-    head = math.gcd(layer.keys.shape[-1], layer.values.shape[-1])
+    is_latent = layer.keys.shape[1] == 1 and layer.keys.shape != layer.values.shape
     return CacheLayer(
-        "sliding" if window else "latent" if latent else "full", per_token, window, state, compressed, head
+        kind="sliding" if window else "latent" if is_latent else "full",
+        per_token=(sizes["keys"] + sizes["values"]) // layer.keys.shape[-2],
+        window=window,
+        state_bytes=state_bytes,
+        compressed=sizes.get("compressed_states", 0) / tokens,
+        head=math.gcd(layer.keys.shape[-1], layer.values.shape[-1]),
     )

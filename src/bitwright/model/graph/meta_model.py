@@ -1,6 +1,12 @@
-"""A Transformers model without its weights."""
+"""Build a Transformers model without its weights: the meta model.
+
+Numbers that no model could have are refused first. Transformers checks most settings' types, but few of their values.
+It would loop over a billion layers, allocate a rotary table for a head of a billion channels, or run with a negative
+epsilon and give NaN.
+"""
 
 import copy
+import json
 import math
 import re
 from typing import Any
@@ -15,11 +21,6 @@ from bitwright.backend.device import CPU
 from bitwright.errors import BitwrightError
 from bitwright.model.graph.reference_code import drop_kernel_settings, use_reference_functions
 from bitwright.model.graph.settings import EXPERT_COUNT, MTP_COUNT, TOP_K
-
-# The numbers in a config.json that no model could have, refused before Transformers builds anything from them.
-#
-# Transformers checks most settings' types, but few of their values. It would loop over a billion layers, allocate a
-# rotary table for a head of a billion channels, or run with a negative epsilon and give NaN.
 
 LAYER_COUNT = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
@@ -57,41 +58,55 @@ def check_sizes(settings: dict[str, Any], path: str = "") -> None:
 
 
 def _wanted(key: str, value: Any, *, in_tower: bool) -> str | None:
-    """What should stand in place of a setting's value, or None if the value may be right."""
+    """Return what should stand in place of a setting's value, or None if the value may be right."""
     if key == "architectures" and value is not None:
-        return None if all(isinstance(name, str) for name in (value if type(value) is list else [value])) else "a name"
-    if value is None or isinstance(value, list | dict):  # a default, or a value for each layer
+        names = value if type(value) is list else [value]
+        return None if all(isinstance(name, str) for name in names) else "a name"
+    if value is None or isinstance(value, list | dict):  # This asks for a default, or gives a value for each layer.
         return None
     if key in _RANGES:
         least, most = _RANGES[key]
-        least = -1 if in_tower else max(least, 1) if key == "num_hidden_layers" else least
+        if in_tower:
+            least = -1
+        elif key == "num_hidden_layers":
+            least = 1
         is_whole = type(value) is int or (type(value) is float and value.is_integer())
         return None if is_whole and least <= value <= most else f"a whole number from {max(least, 1)} to {most:,}"
-    if type(value) in (int, float) and _WIDTH.search(key) and value > _WIDEST:
+    is_number = type(value) in (int, float)
+    if is_number and _WIDTH.search(key) and value > _WIDEST:
         return f"a whole number up to {_WIDEST:,}"
-    if type(value) in (int, float) and key == "partial_rotary_factor" and not 0 <= value <= 1:
+    if is_number and key == "partial_rotary_factor" and not 0 <= value <= 1:
         return "a fraction"
     if key in _POSITIVE and not in_tower:
-        is_number = type(value) in (int, float) and value < 1e30
-        return None if is_number and (value >= 0 if "eps" in key else value > 0) else "a positive number"
+        is_positive = is_number and value < 1e30 and (value >= 0 if "eps" in key else value > 0)
+        return None if is_positive else "a positive number"
     return "a number" if type(value) is float and math.isnan(value) else None
 
 
 Config = dict[str, Any]
 
-CAUSAL, SEEING = (
-    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-)
+#: The model types that Transformers builds as causal language models, and as image-text models.
+CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+SEEING = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 #: What a model's own code raises on a config that it cannot build or run.
-MODEL_ERRORS = (StrictDataclassError, ValueError, TypeError, LookupError, AssertionError, ArithmeticError)
-MODEL_ERRORS += (AttributeError, RuntimeError, ImportError)  # type: ignore[assignment]
+MODEL_ERRORS = (
+    StrictDataclassError,
+    ValueError,
+    TypeError,
+    LookupError,
+    AssertionError,
+    ArithmeticError,
+    AttributeError,
+    RuntimeError,
+    ImportError,
+)
 
 _NOT_ARCHITECTURE = ("quantization", "quantization_config", "compression_config", "auto_map", "dtype", "torch_dtype")
 _ALIASES = {"prism_hadamard_qwen35": "qwen3_5", "kimi_k2": "deepseek_v3"}
 
 
 def unsupported(model_type: str, reason: str) -> BitwrightError:
+    """Return the error that refuses a type of model."""
     return BitwrightError(
         f"This model of type {model_type!r} cannot be run or quantized: {reason}. "
         "Name a decoder that Transformers runs; docs/formats.md has the rule and its exceptions."
@@ -99,11 +114,12 @@ def unsupported(model_type: str, reason: str) -> BitwrightError:
 
 
 def first_line(error: Exception) -> str:
+    """Return the start of an error's message, on one line, to be quoted within a sentence."""
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
 
 
 def architecture_of(config: Config) -> Config:
-    """The settings that decide what a model computes, under the model type that Transformers knows them by."""
+    """Return the settings that decide what a model computes, under the type that Transformers knows."""
     settings = {key: value for key, value in copy.deepcopy(config).items() if key not in _NOT_ARCHITECTURE}
     model_type = _ALIASES.get(str(config.get("model_type")), str(config.get("model_type")))
     if not config.keys() & {"text_config", "vision_config"} and f"{model_type}_text" in CAUSAL:
@@ -118,12 +134,17 @@ def architecture_of(config: Config) -> Config:
     check_sizes(settings)
     for place in (settings, settings.get("text_config")):
         if isinstance(place, dict) and place.get("rope_parameters"):
-            place.pop("rope_scaling", None)  # the same again, for older readers
+            place.pop("rope_scaling", None)  # It says the same again, for older readers.
     return settings | {"model_type": model_type}
 
 
+def architecture_json(config: Config) -> str:
+    """Return `architecture_of` as a string, which can be the key of a cache."""
+    return json.dumps(architecture_of(config), sort_keys=True)
+
+
 def resolve_config(config: Config) -> Any:
-    """Transformers' own config, with every default filled in."""
+    """Return Transformers' own config, with every default filled in."""
     settings = architecture_of(config)
     kind = CONFIG_MAPPING[settings["model_type"]]
     try:
@@ -133,7 +154,7 @@ def resolve_config(config: Config) -> Any:
 
 
 def build_meta_model(config: Config, device: torch.device = CPU) -> Any:
-    """The model, with `meta_tensor` tensors for all that a checkpoint stores. Tied ones are the same object."""
+    """Return the model with a `meta_tensor` for all that a checkpoint stores. Tied ones are one object."""
     resolved = resolve_config(config)
     if resolved.is_encoder_decoder:
         raise unsupported(resolved.model_type, "it has an encoder as well as a decoder")
@@ -153,25 +174,33 @@ def build_meta_model(config: Config, device: torch.device = CPU) -> Any:
 
 
 def meta_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> nn.Parameter:
-    """One value, repeated in no memory. In float it is NaN, so that a weight cannot be used unloaded and unnoticed."""
+    """Return a parameter that repeats one value, and so takes no memory.
+
+    In float the value is NaN, so that a weight cannot be used unloaded and unnoticed.
+    """
     value = torch.full((), torch.nan if dtype.is_floating_point else 1, dtype=dtype, device=device)
     return nn.Parameter(value.expand(shape), requires_grad=False)
 
 
 def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    """Make a tensor the model's parameter of this name, without a copy."""
     owner, _, leaf = name.rpartition(".")
     parameter = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=False)
     setattr(model.get_submodule(owner), leaf, parameter)
 
 
 def find_blocks(model: Any, embedding: str) -> str:
-    """The name of the list of decoder blocks. A tower has such a list too, but farther from the embedding."""
-    lists = {name: own for name, own in model.named_modules() if isinstance(own, nn.ModuleList) and len(own)}
+    """Return the name of the list of decoder blocks. A tower has such a list too, but farther from the embedding."""
+    lists = {
+        name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList) and len(module)
+    }
     layers = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", None)
+    parents = [embedding[: index + 1] for index, letter in enumerate(embedding) if letter == "."]
 
     def rank(name: str) -> tuple[int, bool, int]:
-        shared = sum(name.startswith(embedding[: i + 1]) for i, letter in enumerate(embedding) if letter == ".")
-        return shared, len(lists[name]) == layers, sum(p.numel() for p in lists[name].parameters())
+        shared_parents = sum(name.startswith(parent) for parent in parents)
+        size = sum(parameter.numel() for parameter in lists[name].parameters())
+        return shared_parents, len(lists[name]) == layers, size
 
     outermost = [name for name in lists if not any(name.startswith(f"{other}.") for other in lists)]
     if not outermost:
@@ -184,7 +213,7 @@ def _rejected(error: Exception) -> BitwrightError:
 
 
 def _compute_buffers(module: Any, owner: Any, device: torch.device) -> None:
-    """Rotary tables and the like are computed, never stored. Each tower's own class knows how."""
+    """Fill in rotary tables and the like, which are never stored. Each tower's own class knows how."""
     owner = module if hasattr(module, "_init_weights") else owner
     if module._non_persistent_buffers_set:
         for name in module._non_persistent_buffers_set:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 
 def leaves(tree: Any, kind: Any = Tensor) -> list[Any]:
+    """Return the tensors, or other objects of a `kind`, in nested lists, tuples and dictionaries."""
     if isinstance(tree, kind):
         return [tree]
     if isinstance(tree, dict | UserDict):
@@ -20,7 +21,7 @@ def leaves(tree: Any, kind: Any = Tensor) -> list[Any]:
 
 
 def mapped(change: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any:
-    """A copy with each leaf changed."""
+    """Return a copy of nested lists, tuples and dictionaries with each of its `leaves` changed."""
     if isinstance(tree, kind):
         return change(tree)
     if isinstance(tree, dict | UserDict):
@@ -34,7 +35,7 @@ def mapped(change: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any:
 
 
 def containers(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that a block can fill for later blocks, as with shared keys and values."""
+    """Return the arguments that a block can fill for later blocks, as with shared keys and values."""
     return [value for value in (*args, *kwargs.values()) if isinstance(value, list | dict | UserDict)]
 
 
@@ -42,8 +43,10 @@ def containers(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
 #: matrix's output that was simply added in, or None if more was done to it.
 Origin = dict[str, float | None]
 
-#: In the origin of whatever depends on the text, and of whatever has seen other tokens than its own.
-TOKENS, MIXING = "<tokens>", "<mixing>"
+#: This is in the origin of whatever depends on the text.
+TOKENS = "<tokens>"
+#: This is in the origin of whatever has seen other tokens than its own.
+MIXING = "<mixing>"
 #: Goes before a parameter that only took part in a choice, such as that of experts.
 CHOICE = "?"
 
@@ -60,19 +63,23 @@ _LARGE = 1 << 18
 
 
 def origin(*tensors: Tensor) -> Origin:
-    """Of one tensor, or of something computed from several."""
+    """Return the origin of one tensor, or of something that is computed from several."""
     if len(tensors) == 1:
         return getattr(tensors[0], "origin", {})
     return {name: None for tensor in tensors for name in origin(tensor)}
 
 
 def mark(tensor: Tensor, found: Origin) -> Tensor:
+    """Attach an origin to a tensor, and return the tensor."""
     tensor.origin = found  # type: ignore[attr-defined]
     return tensor
 
 
 class Provenance(TorchFunctionMode):
-    """A product with a matrix, or a lookup, is not computed: it gives zeros. So any size of model takes moments."""
+    """Marks the result of each torch operation with its origin.
+
+    A product with a matrix, or a lookup, is not computed: it gives zeros. So any size of model takes moments.
+    """
 
     def __init__(self, parameters: dict[str, Tensor]) -> None:
         super().__init__()
@@ -86,36 +93,51 @@ class Provenance(TorchFunctionMode):
             mark(parameter, {name: None})
 
     def __torch_function__(self, func: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.__name__
+        kwargs = kwargs or {}
+        name = func.__name__
         tensors = leaves((args, kwargs))
-        active = [tensor for tensor in tensors if TOKENS in origin(tensor)]
-        fixed = [key.removeprefix(CHOICE) for t in tensors if TOKENS not in origin(t) for key in origin(t)]
-        matrix = next((key for key in fixed if key in self._matrices), None)
-        if matrix and (name == "embedding" or (active and name in _PRODUCTS)):
-            self.used.update(fixed)
-            if name != "embedding":
-                self.inputs[matrix] = self.inputs.get(matrix, {}) | origin(*active)
-            elif active:
-                self.tables.append(matrix)
-            found: Origin = dict.fromkeys([*fixed, *([TOKENS] if active else [])]) | {matrix: 1.0}
+        activations = [tensor for tensor in tensors if TOKENS in origin(tensor)]
+        constants = [tensor for tensor in tensors if TOKENS not in origin(tensor)]
+        parameters = [key.removeprefix(CHOICE) for tensor in constants for key in origin(tensor)]
+        matrix = next((key for key in parameters if key in self._matrices), None)
+        if matrix and (name == "embedding" or (activations and name in _PRODUCTS)):
+            found = self._note_matrix(matrix, parameters, activations, is_lookup=name == "embedding")
             return mark(_zeros(func, args, kwargs), found)
-        sizes = [tensor.numel() if tensor.is_floating_point() else 0 for tensor in active]
+
+        sizes = [tensor.numel() for tensor in activations if tensor.is_floating_point()]
         skipped = name in _COSTLY and max(sizes, default=0) > _LARGE
         result = _zeros(func, args, kwargs) if skipped else func(*args, **kwargs)
-        if outputs := [args[0]] if name == "__setitem__" else leaves(result):
-            self.used.update(fixed)
-            found = _combined(name, args, kwargs, tensors)
-            if active and (name in _MIXERS or (name in _PRODUCTS and len(active) > 1)):
-                found[MIXING] = None
-            for output in outputs:
-                continuous = output.is_floating_point() or output.is_complex()
-                mark(output, found if continuous else {_chosen(key): None for key in found})
-                if output._base is not None and args and output is args[0] and name.endswith("_"):
-                    mark(output._base, origin(output._base, output))
+        outputs = [args[0]] if name == "__setitem__" else leaves(result)
+        if not outputs:
+            return result
+        self.used.update(parameters)
+        found = _combined(name, args, kwargs, tensors)
+        if activations and (name in _MIXERS or (name in _PRODUCTS and len(activations) > 1)):
+            found[MIXING] = None
+        for output in outputs:
+            continuous = output.is_floating_point() or output.is_complex()
+            mark(output, found if continuous else {_chosen(key): None for key in found})
+            changed_a_view = output._base is not None and args and output is args[0] and name.endswith("_")
+            if changed_a_view:
+                mark(output._base, origin(output._base, output))
         return result
+
+    def _note_matrix(self, matrix: str, parameters: list[str], activations: list[Tensor], *, is_lookup: bool) -> Origin:
+        """Note a product with a matrix or a lookup in it, and return the origin of the result."""
+        self.used.update(parameters)
+        if not is_lookup:
+            self.inputs[matrix] = self.inputs.get(matrix, {}) | origin(*activations)
+        elif activations:
+            self.tables.append(matrix)
+        found: Origin = dict.fromkeys(parameters)
+        if activations:
+            found[TOKENS] = None
+        found[matrix] = 1.0
+        return found
 
 
 def _combined(name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> Origin:
+    """Return the origin of an operation's result. Only sums, reshapes and constant factors keep a multiple."""
     if name in _SAME_VALUES and tensors:
         return dict(origin(tensors[0]))
     if name in _SCALINGS and len(tensors) == 1 and isinstance(args[-1], int | float):
@@ -133,7 +155,7 @@ def _chosen(key: str) -> str:
 
 
 def _zeros(func: Callable[..., Any], args: Any, kwargs: Any) -> Tensor:
-    """In the shape of an operation's result. NumPy's take no memory until they are written."""
+    """Return zeros in the shape of an operation's result. NumPy's take no memory until they are written."""
     if func.__name__ == "embedding":
         shape = (*args[0].shape, args[1].shape[1])
     elif func.__name__ == "linear" and len(args) > 1:

@@ -5,6 +5,8 @@ from enum import StrEnum
 
 
 class Role(StrEnum):
+    """What a tensor does in its model."""
+
     EMBEDDING = "embedding"
     HEAD = "head"
     ATTENTION = "attention"
@@ -57,20 +59,21 @@ _known: dict[str, Role] = {}
 
 
 def role_of(name: str) -> Role:
-    """The role of a tensor or module. One inside an MTP block has its ordinary role here; see `is_mtp`."""
-    pattern = _NUMBER.sub(".0", f".{name}.")  # 100,000 names share a few dozen patterns
+    """Guess the role of a tensor or module. One inside an MTP block has its ordinary role here; see `is_mtp`."""
+    pattern = _NUMBER.sub(".0", f".{name}.")  # 100,000 names share a few dozen patterns.
     if pattern not in _known:
         _known[pattern] = next((role for role, rule in _RULES if rule.search(pattern)), Role.OTHER)
     return _known[pattern]
 
 
 def layer_of(name: str) -> int | None:
+    """Return the number of the block that a name lies in, if it lies in one."""
     found = _LAYER.search(name)
     return int(found[1]) if found else None
 
 
 def is_mtp(name: str, layers: int | None) -> bool:
-    """Whether a tensor belongs to a multi-token-prediction block, which the ordinary forward pass never runs."""
+    """Return whether a tensor is in a multi-token-prediction block, which the ordinary forward pass never runs."""
     if _MTP.search(name):
         return True
     layer = layer_of(name)

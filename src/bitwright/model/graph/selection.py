@@ -26,6 +26,8 @@ _ASSUMED_TOP_K = 8
 
 @dataclass(frozen=True)
 class SelectionRule:
+    """How a router's logits and selection biases decide a token's experts."""
+
     scoring: Scoring
     top_k: int
     groups: int
@@ -39,6 +41,7 @@ class SelectionRule:
         return f"top {self.top_k} of {score} + bias{within}{'' if self.known else ' (assumed)'}"
 
     def scores(self, logits: Floats) -> Floats:
+        """Return the scores [tokens, experts] that the bias is added to."""
         scores: Floats = logits
         if self.scoring == "sigmoid":
             scores = 1 / (1 + np.exp(-np.maximum(logits, -80)))
@@ -48,18 +51,22 @@ class SelectionRule:
         return scores
 
     def select(self, biased: Floats) -> NDArray[np.bool_]:
-        """Which experts each token takes, given scores plus bias [tokens, experts]. A tie for last marks them all."""
+        """Return which experts each token takes, given scores plus bias [tokens, experts].
+
+        Experts that tie for the last place are all taken.
+        """
         tokens, experts = biased.shape
         if self.groups_kept < self.groups <= experts and experts % self.groups == 0:
             grouped = biased.reshape(tokens, self.groups, -1).copy()
-            losers = np.sort(grouped, -1)[..., -2:].sum(-1).argsort(-1)[:, : -self.groups_kept]
+            group_scores = np.sort(grouped, -1)[..., -2:].sum(-1)  # A group's score is that of its best two experts.
+            losers = group_scores.argsort(-1)[:, : -self.groups_kept]
             grouped[np.arange(tokens)[:, None], losers] = -np.inf
             biased = grouped.reshape(tokens, experts)
         taken: NDArray[np.bool_] = biased >= np.sort(biased, -1)[:, -min(self.top_k, experts), None]
         return taken
 
     def centre(self, bias: Floats) -> float:
-        """The constant to subtract so that the biases survive a narrow dtype.
+        """Return the constant to subtract so that the biases survive a narrow dtype.
 
         The median leaves the smallest values. With groups it must be the minimum: mlx-lm masks losing groups with
         zero, which would beat a negative score.
@@ -68,11 +75,21 @@ class SelectionRule:
 
 
 def selection_rule(config: dict[str, Any]) -> SelectionRule:
-    text = config.get("text_config")
-    names = [str(place.get("model_type")).removesuffix("_text") for place in (text, config) if isinstance(place, dict)]
-    name = next((n for n in (_ALIASES.get(n, n) for n in names) if n in _SCORING or n in _UNBIASED), None)
-    top_k = count(config, *TOP_K)
-    groups = (count(config, "n_group") or 1) if name is None or name in _GROUPED else 1
-    scoring: Scoring = "logits" if name in _UNBIASED else _SCORING.get(name or "", "sigmoid")
-    kept = min(groups, count(config, "topk_group") or groups)
-    return SelectionRule(scoring, top_k or _ASSUMED_TOP_K, groups, kept, known=name is not None)
+    """Return the rule of a config's architecture. An unfamiliar one is assumed to route as DeepSeek-V3 does."""
+    family = _known_family(config)
+    scoring: Scoring = "logits" if family in _UNBIASED else _SCORING.get(family or "", "sigmoid")
+    top_k = count(config, *TOP_K) or _ASSUMED_TOP_K
+    groups = (count(config, "n_group") or 1) if family is None or family in _GROUPED else 1
+    groups_kept = min(groups, count(config, "topk_group") or groups)
+    return SelectionRule(scoring, top_k, groups, groups_kept, known=family is not None)
+
+
+def _known_family(config: dict[str, Any]) -> str | None:
+    """Return the type of the language model, or else of the whole model, if its rule is listed here."""
+    for place in (config.get("text_config"), config):
+        if isinstance(place, dict):
+            model_type = str(place.get("model_type")).removesuffix("_text")
+            family = _ALIASES.get(model_type, model_type)
+            if family in _SCORING or family in _UNBIASED:
+                return family
+    return None

@@ -6,19 +6,20 @@ from bitwright.errors import BitwrightError
 
 
 def setting(config: dict[str, Any], *keys: str) -> Any:
-    """The first of several synonymous settings that the language model's config has, or None."""
+    """Return the first of several synonymous settings that the language model's config has, or None."""
     text = config.get("text_config")
     places = (text, config) if isinstance(text, dict) else (config,)
     return next((place[key] for place in places for key in keys if place.get(key) is not None), None)
 
 
 def count(config: dict[str, Any], *keys: str) -> int | None:
-    """A `setting` that is a positive whole number, or None."""
+    """Return a `setting` if it is a positive whole number, and None otherwise."""
     value = setting(config, *keys)
     return value if type(value) is int and value > 0 else None
 
 
 def required_count(config: dict[str, Any], *keys: str) -> int:
+    """Return a `count`, and refuse a config that lacks it."""
     value = count(config, *keys)
     if value is None:
         raise BitwrightError(f"config.json needs a positive whole number for {keys[0]}. Restore the original file.")

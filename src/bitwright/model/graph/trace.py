@@ -17,7 +17,7 @@ from bitwright.model.graph.meta_model import (
     MODEL_ERRORS,
     SEEING,
     Config,
-    architecture_of,
+    architecture_json,
     build_meta_model,
     find_blocks,
     first_line,
@@ -27,10 +27,13 @@ from bitwright.model.graph.provenance import CHOICE, MIXING, TOKENS, Origin, Pro
 from bitwright.model.graph.roles import QUANTIZABLE, Role, role_of
 from bitwright.model.run.tape import Returns, placed
 
+#: The length of the text that a model is traced on.
+PROBE_TOKENS = 5
+
 
 @dataclass(frozen=True)
 class RoutedExperts:
-    """One block's."""
+    """The form of one block's routed experts, and how the block uses them."""
 
     module: str
     count: int
@@ -52,34 +55,59 @@ class RoutedExperts:
 
     @property
     def up(self) -> str:
+        """The name of the parameter that holds the up projections, and the gates if there are any."""
         return f"{self.module}.{'gate_up_proj' if self.gated else 'up_proj'}"
 
     @property
     def down(self) -> str:
+        """The name of the parameter that holds the down projections."""
         return f"{self.module}.down_proj"
 
     @property
     def parameters(self) -> tuple[str, ...]:
+        """The names of the two stacks, and of their biases if they have any."""
         return self.up, self.down, *((f"{self.up}_bias", f"{self.down}_bias") if self.biased else ())
 
 
 def find_experts(model: Any, blocks: str) -> dict[int, RoutedExperts]:
-    """By layer. From here on, each is called with its tokens, their choices and their weights."""
+    """Return the routed experts by layer. From here on, each is called with tokens, their choices and their gates."""
     found = {}
     for layer, block in enumerate(model.get_submodule(blocks)):
         for name, module in block.named_modules(prefix=f"{blocks}.{layer}"):
-            if type(module).__name__ == "Llama4TextMoe":  # the one current family outside the interface
-                module.forward, own = partial(_llama4, module), module.experts
-                own._apply_gate = partial(_gate, own.act_fn)
-                count, width, hidden = own.down_proj.shape
-                kind = {"gated": True, "interleaved": False, "transposed": True, "biased": False, "scales_input": True}
-                found[layer] = RoutedExperts(f"{name}.experts", count, hidden, width, **kind)  # type: ignore[arg-type]
+            if type(module).__name__ == "Llama4TextMoe":
+                found[layer] = _adapt_llama4(name, module)
             elif hasattr(module, "is_concatenated") and layer not in found:
                 count, hidden, width = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
-                kinds = module.has_gate, not module.is_concatenated, module.is_transposed, module.has_bias
-                normed = getattr(module, "has_post_expert_norm", False)
-                found[layer] = RoutedExperts(name, count, hidden, width, *kinds, normed)
+                found[layer] = RoutedExperts(
+                    name,
+                    count,
+                    hidden,
+                    width,
+                    gated=module.has_gate,
+                    interleaved=not module.is_concatenated,
+                    transposed=module.is_transposed,
+                    biased=module.has_bias,
+                    normed=getattr(module, "has_post_expert_norm", False),
+                )
     return found
+
+
+def _adapt_llama4(name: str, moe: Any) -> RoutedExperts:
+    """Put Llama 4's experts behind Transformers' experts interface. It is the one current family outside that."""
+    moe.forward = partial(_llama4, moe)
+    moe.experts._apply_gate = partial(_gate, moe.experts.act_fn)
+    count, width, hidden = moe.experts.down_proj.shape
+    return RoutedExperts(
+        f"{name}.experts",
+        count,
+        hidden,
+        width,
+        gated=True,
+        interleaved=False,
+        transposed=True,
+        biased=False,
+        scales_input=True,
+    )
 
 
 def _llama4(moe: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,11 +123,10 @@ def _gate(activation: Any, inner: Tensor) -> Tensor:
     return gated
 
 
-PROBE_TOKENS = 5
-
-
 @dataclass(frozen=True)
 class Linear:
+    """The place of one linear in its block."""
+
     role: Role
     #: The linear that ends its sublayer, by writing to the residual stream. It may be this one.
     writer: str
@@ -113,9 +140,11 @@ class Linear:
 
 @dataclass
 class Graph:
+    """A model's blocks, linears, experts and parameters, which depend on its config alone."""
+
     model_type: str
     is_multimodal: bool
-    #: The list of blocks, and the parameters of the two tables.
+    #: The list of blocks, and the parameters of the embedding and the head.
     blocks: str
     embedding: str
     head: str
@@ -132,7 +161,7 @@ class Graph:
     tables: list[str] = field(default_factory=list)
     #: By the name of their weight, in the order of use.
     linears: dict[str, Linear] = field(default_factory=dict)
-    #: The parameters that choose experts, or positions to attend to.
+    #: Routers, selection biases and indexers: the parameters that choose experts, or positions to attend to.
     choosers: dict[str, Role] = field(default_factory=dict)
     experts: dict[int, RoutedExperts] = field(default_factory=dict)
     #: What each block hands on. A block that text never reaches has none.
@@ -146,20 +175,23 @@ class Graph:
         return self.blocks.rpartition(".")[0]
 
     def layer_of(self, name: str) -> int | None:
+        """Return the number of the decoder block that a name lies in, if it lies in one."""
         index = name.removeprefix(f"{self.blocks}.").partition(".")[0]
         return int(index) if index.isdecimal() else None
 
 
 def graph_of(config: Config) -> Graph:
-    return _trace(json.dumps(architecture_of(config), sort_keys=True))
+    """Return a config's graph. Each architecture is traced once, so callers share the result."""
+    return _trace(architecture_json(config))
 
 
 @torch.no_grad()
 def run_without_weights(
     model: Any, tokens: int = PROBE_TOKENS, watching: TorchFunctionMode | None = None, **options: Any
 ) -> tuple[Any, Provenance]:
-    """A skeleton's output for a few tokens."""
-    ids, provenance = torch.arange(tokens)[None] % PROBE_TOKENS + 3, Provenance(dict(model.named_parameters()))
+    """Run a meta model on a few tokens, and return its output and the provenance of its tensors."""
+    ids = torch.arange(tokens)[None] % PROBE_TOKENS + 3
+    provenance = Provenance(dict(model.named_parameters()))
     for parameter in model.parameters():
         if parameter.is_floating_point() and parameter.numel():
             parameter.as_strided((), ()).fill_(1)
@@ -171,7 +203,7 @@ def run_without_weights(
 
 
 def traceable_model(config: Config) -> Any:
-    """A skeleton that `run_without_weights` can take."""
+    """Return a meta model that `run_without_weights` can take."""
     model = build_meta_model(config)
     for layer, experts in find_experts(model, graph_of(config).blocks).items():
         model.get_submodule(experts.module).forward = partial(_note_experts, {}, layer, experts.module)
@@ -179,49 +211,46 @@ def traceable_model(config: Config) -> Any:
 
 
 def _note_experts(notes: dict[int, list[Origin]], layer: int, name: str, *args: Tensor, **kwargs: Tensor) -> Tensor:
-    """Stands in for a block's experts in `run_without_weights`."""
+    """Stand in for a block's experts. Note the origins of their input and of their choice, and its size."""
     x, chosen, gates = *args, *kwargs.values()
     notes.setdefault(layer, []).extend([origin(x), origin(chosen, gates), {"top_k": chosen.shape[-1]}])
     return mark(torch.zeros(x.shape), {TOKENS: None, name: 1.0})
 
 
 @lru_cache(maxsize=16)
-def _trace(settings: str) -> Graph:
-    config = json.loads(settings)
+def _trace(architecture: str) -> Graph:
+    config = json.loads(architecture)
     model = build_meta_model(config)
-    graph, watch = _outline(model, config["model_type"]), _Watch()
+    graph = _outline(model, config["model_type"])
     graph.experts = find_experts(model, graph.blocks)
-    for layer, experts in graph.experts.items():
-        model.get_submodule(experts.module).forward = partial(_note_experts, watch.routes, layer, experts.module)
-    for layer, block in enumerate(model.get_submodule(graph.blocks)):
-        block.forward = partial(watch.block, layer, block.forward)
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Linear):
-            module.register_forward_hook(partial(watch.linear, f"{name}.weight"))
-    _, seen = run_without_weights(model, use_cache=False)
-    if not watch.order or watch.order != sorted(set(watch.order)):
+    observer = _Observer()
+    observer.attach(model, graph)
+    _, provenance = run_without_weights(model, use_cache=False)
+    if not observer.order or observer.order != sorted(set(observer.order)):
         raise unsupported(graph.model_type, "its blocks do not run once each, in order")
-    if graph.head not in watch.inputs:
+    if graph.head not in observer.inputs:
         raise unsupported(graph.model_type, "its logits do not come from a linear head")
-    rows = graph.shapes[graph.embedding][0]
-    tables = dict.fromkeys(graph.ties.get(name, name) for name in seen.tables)
-    graph.tables = [name for name in tables if 2 * graph.shapes[name][0] >= rows]
-    graph.returns, graph.experts = watch.returns, {k: v for k, v in graph.experts.items() if k in watch.routes}
+
+    vocabulary = graph.shapes[graph.embedding][0]
+    looked_up = dict.fromkeys(graph.ties.get(name, name) for name in provenance.tables)
+    graph.tables = [name for name in looked_up if 2 * graph.shapes[name][0] >= vocabulary]
+    graph.returns = observer.returns
+    graph.experts = {layer: experts for layer, experts in graph.experts.items() if layer in observer.routes}
     routed = tuple(f"{experts.module}." for experts in graph.experts.values())
-    graph.used = {graph.ties.get(name, name) for name in seen.used} | {
-        name for name in graph.shapes if name.startswith(routed)
-    }
-    inputs = (name for name in graph.tables if name != graph.embedding and graph.layer_of(name) is None)
-    graph.state_width = watch.width + sum(graph.shapes[name][1] for name in inputs)
-    for layer in watch.order:
-        _read_block(graph, layer, watch, seen.inputs)
+    graph.used = {graph.ties.get(name, name) for name in provenance.used}
+    graph.used |= {name for name in graph.shapes if name.startswith(routed)}
+    other_tables = [name for name in graph.tables if name != graph.embedding and graph.layer_of(name) is None]
+    graph.state_width = observer.width + sum(graph.shapes[name][1] for name in other_tables)
+    for layer in observer.order:
+        _read_block(graph, layer, observer, provenance.inputs)
     _check_quantizable(graph)
     return graph
 
 
 def _outline(model: Any, model_type: str) -> Graph:
-    """What can be seen without running it."""
-    state, modules = model.state_dict(keep_vars=True), {id(module): name for name, module in model.named_modules()}
+    """Return as much of the graph as can be seen without running the model."""
+    state = model.state_dict(keep_vars=True)
+    modules = {id(module): name for name, module in model.named_modules()}
     try:
         tables = model.get_input_embeddings(), model.get_output_embeddings()
     except MODEL_ERRORS:
@@ -229,7 +258,9 @@ def _outline(model: Any, model_type: str) -> Graph:
     embedding, head = (f"{modules.get(id(table))}.weight" for table in tables)
     if embedding not in state or head not in state:
         raise unsupported(model_type, "it has no single embedding and output head")
-    first = {id(tensor): name for name, tensor in reversed(state.items())} | {id(state[embedding]): embedding}
+    # A tied tensor goes by its first name, but the embedding always by its own.
+    first = {id(tensor): name for name, tensor in reversed(state.items())}
+    first[id(state[embedding])] = embedding
     blocks = find_blocks(model, embedding)
     return Graph(
         model_type,
@@ -246,8 +277,8 @@ def _outline(model: Any, model_type: str) -> Graph:
     )
 
 
-class _Watch:
-    """What the blocks, linears and experts were given, and gave."""
+class _Observer:
+    """Notes what the blocks, linears and experts are given, and what they give."""
 
     def __init__(self) -> None:
         self.order: list[int] = []
@@ -258,11 +289,22 @@ class _Watch:
         self.inputs: dict[str, Tensor] = {}
         self.routes: dict[int, list[Origin]] = {}
 
+    def attach(self, model: Any, graph: Graph) -> None:
+        for layer, experts in graph.experts.items():
+            model.get_submodule(experts.module).forward = partial(_note_experts, self.routes, layer, experts.module)
+        for layer, block in enumerate(model.get_submodule(graph.blocks)):
+            block.forward = partial(self.block, layer, block.forward)
+        for name, module in model.named_modules():
+            if isinstance(module, nn.Linear):
+                module.register_forward_hook(partial(self.linear, f"{name}.weight"))
+
     def block(self, layer: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = placed(args, kwargs)
-        for tensor in given.values():
+        for tensor in given.values():  # Origins begin anew in each block.
             mark(tensor, {TOKENS: None} if TOKENS in origin(tensor) else {})
-        state = {id(own): own.numel() for own in given.values() if origin(own) and own.is_floating_point()}
+        state = {
+            id(tensor): tensor.numel() for tensor in given.values() if origin(tensor) and tensor.is_floating_point()
+        }
         self.width = max(self.width, sum(state.values()) // PROBE_TOKENS)
         result = forward(*args, **kwargs)
         hidden, *others = leaves(result)
@@ -276,38 +318,59 @@ class _Watch:
             self.inputs[name] = args[0]
 
 
-def _read_block(graph: Graph, layer: int, watch: _Watch, inputs: dict[str, Origin]) -> None:
-    """Sort a block's linears into sublayers. Each is a writer, and all that leads to it from the residual stream."""
-    start, (output, handed) = f"{graph.blocks}.{layer}.", watch.outputs[layer]
-    own = {name: found for name, found in inputs.items() if name.startswith(start)}
+def _read_block(graph: Graph, layer: int, observer: _Observer, all_inputs: dict[str, Origin]) -> None:
+    """Sort a block's linears into sublayers, and find its routers and indexers.
+
+    A sublayer is a linear that writes to the residual stream, and all that leads to it from the stream.
+    """
+    prefix = f"{graph.blocks}.{layer}."
+    output, handed_on = observer.outputs[layer]
+    inputs = {name: found for name, found in all_inputs.items() if name.startswith(prefix)}
     if layer in graph.experts:
-        _read_experts(graph, layer, watch.routes[layer], own, output, handed)
-    shared = {*graph.ties, *graph.ties.values()}
-    linears = [name for name in own if name in watch.inputs and name not in graph.choosers and name not in shared]
+        _read_experts(graph, layer, observer.routes[layer], inputs, output, handed_on)
+    tied = {*graph.ties, *graph.ties.values()}
+    linears = [name for name in inputs if name in observer.inputs and name not in graph.choosers and name not in tied]
     # A name may only protect a linear.
-    linears = [name for name in linears if role_of(name.removeprefix(start)) in (*QUANTIZABLE, Role.OTHER)]
-    writers = [name for name in linears if name in output and own[name].keys() & own.keys() - output.keys()]
-    writers = writers or [name for name in linears if name in output]
-    readers = handed, *own.values(), *watch.routes.get(layer, ())
+    linears = [name for name in linears if role_of(name.removeprefix(prefix)) in (*QUANTIZABLE, Role.OTHER)]
+    in_output = [name for name in linears if name in output]
+    inner_matrices = inputs.keys() - output.keys()
+    writers = [name for name in in_output if inputs[name].keys() & inner_matrices] or in_output
+    read_in_block = [handed_on, *inputs.values(), *observer.routes.get(layer, ())]
+
     for writer in writers:
-        role = Role.ATTENTION if MIXING in own[writer] else Role.SHARED_EXPERT if layer in graph.experts else Role.MLP
-        members = _upstream([writer], own, stop={*output})
-        by_input = defaultdict(list)
-        for name in (name for name in linears if name in own[writer] and role is not Role.ATTENTION):
-            by_input[id(watch.inputs[name]), name.rsplit(".", 2)[0]].append(name)
-        pairs = {name: tuple(sorted(pair)) for pair in by_input.values() if len(pair) == 2 for name in pair}
-        for name in (name for name in linears if name in members and name not in graph.linears):
-            read = any(key in found for found in readers for key in (name, CHOICE + name))
-            is_last_op = bool(output.get(name)) and not read
-            graph.linears[name] = Linear(role, writer, pairs.get(name, ()), output.get(name), is_last_op)
-    choices = [key[1:] for found in (*own.values(), handed) for key in found if key[1:] in own and key[0] == CHOICE]
-    for name in _upstream(choices, own, stop={*graph.linears}) - graph.linears.keys():
+        if MIXING in inputs[writer]:
+            role = Role.ATTENTION
+            pairs = {}
+        else:
+            role = Role.SHARED_EXPERT if layer in graph.experts else Role.MLP
+            pairs = _gate_up_pairs([name for name in linears if name in inputs[writer]], observer)
+        members = _upstream([writer], inputs, stop={*output})
+        for name in linears:
+            if name in members and name not in graph.linears:
+                is_read = any(name in found or CHOICE + name in found for found in read_in_block)
+                is_last_op = bool(output.get(name)) and not is_read
+                graph.linears[name] = Linear(role, writer, pairs.get(name, ()), output.get(name), is_last_op)
+
+    keys = [key for found in (*inputs.values(), handed_on) for key in found]
+    choices = [key.removeprefix(CHOICE) for key in keys if key.startswith(CHOICE)]
+    choosing = _upstream([name for name in choices if name in inputs], inputs, stop={*graph.linears})
+    for name in choosing - graph.linears.keys():
         graph.choosers.setdefault(name, Role.INDEXER)
 
 
+def _gate_up_pairs(linears: list[str], observer: _Observer) -> dict[str, tuple[str, ...]]:
+    """Return each linear's pair, where just two linears of one module read the same tensor."""
+    by_input = defaultdict(list)
+    for name in linears:
+        module = name.rsplit(".", 2)[0]
+        by_input[id(observer.inputs[name]), module].append(name)
+    return {name: tuple(sorted(pair)) for pair in by_input.values() if len(pair) == 2 for name in pair}
+
+
 def _read_experts(
-    graph: Graph, layer: int, route: list[Origin], inputs: dict[str, Origin], output: Origin, handed: Origin
+    graph: Graph, layer: int, route: list[Origin], inputs: dict[str, Origin], output: Origin, handed_on: Origin
 ) -> None:
+    """Find a block's router and selection biases, and what the block does with its experts' output."""
     experts = graph.experts[layer]
     if len(route) != 3:
         raise unsupported(graph.model_type, f"{experts.module} runs more than once in a block")
@@ -320,7 +383,7 @@ def _read_experts(
         is_bias = graph.shapes[name] == (experts.count,) and CHOICE + name in choice
         graph.choosers[name] = Role.SELECTION_BIAS if is_bias else Role.ROUTER
     # Then the experts' output can be added after the block has run, which saves running it again.
-    last = not any(experts.module in found for found in (handed, *inputs.values()))
+    last = not any(experts.module in found for found in (handed_on, *inputs.values()))
     routers = [name for name in deciding if name in inputs and inputs[name].keys() == x.keys()]
     graph.experts[layer] = replace(
         experts,
@@ -331,7 +394,7 @@ def _read_experts(
 
 
 def _upstream(names: list[str], inputs: dict[str, Origin], stop: set[str]) -> set[str]:
-    """These, and the matrices that lead to them."""
+    """Return these matrices and those that lead to them, without passing through any in `stop`."""
     found = list(names)
     for name in found:
         found += [key for key in inputs.get(name, ()) if key in inputs and key not in stop and key not in found]
@@ -339,6 +402,7 @@ def _upstream(names: list[str], inputs: dict[str, Origin], stop: set[str]) -> se
 
 
 def _check_quantizable(graph: Graph) -> None:
+    """Refuse a model in whose blocks most values belong to neither linears nor experts."""
     sizes = {name: torch.Size(graph.shapes[name]).numel() for name in graph.used - {*graph.tables, graph.head}}
     sizes = {name: size for name, size in sizes.items() if graph.layer_of(name) is not None}
     known = {*graph.linears, *(name for experts in graph.experts.values() for name in experts.parameters)}

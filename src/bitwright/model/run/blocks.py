@@ -22,7 +22,7 @@ from bitwright.model.run.lowbit import Floats, Substitution
 from bitwright.model.run.tape import ENTRY, Recorder, Stage, State
 from bitwright.model.weights.loader import Weights
 
-#: A stage, the output head, the towers, or the few parameters between blocks, which are always held.
+#: A stage, the output head, the towers, or the few parameters between blocks, which are always loaded.
 Part = int | Literal["head", "towers", "between"]
 #: What the processor made of one window's images. Empty for a window of text.
 Images = dict[str, Tensor]
@@ -30,7 +30,7 @@ Images = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Chunk:
-    """A run of windows that are computed together, and what the model does with them around its blocks."""
+    """Some windows that are computed together, and what the model does with them around its blocks."""
 
     windows: slice
     length: int
@@ -38,13 +38,17 @@ class Chunk:
 
     @property
     def tokens(self) -> slice:
+        """The place of its tokens among those of all the windows."""
         return slice(self.windows.start * self.length, self.windows.stop * self.length)
 
     def result(self, stage: int, state: State) -> Tensor:
-        """The last hidden state [windows, length, width] up to a stage. Several residual streams lie side by side."""
-        key = next(key for index in range(stage, ENTRY - 1, -1) if (key := self.stages[index].result) in state)
+        """Return the last hidden state [windows, length, width] up to a stage. Several streams lie side by side."""
+        keys = (self.stages[index].result for index in range(stage, ENTRY - 1, -1))
+        hidden = next(state[key] for key in keys if key in state)
         shape = self.windows.stop - self.windows.start, self.length
-        return (state[key].movedim(0, -2) if state[key].shape[1:-1] == shape else state[key]).reshape(*shape, -1)
+        if hidden.shape[1:-1] == shape:
+            hidden = hidden.movedim(0, -2)
+        return hidden.reshape(*shape, -1)
 
 
 @dataclass
@@ -55,6 +59,7 @@ class Stream:
     states: list[State]
 
     def results(self, stage: int) -> list[Tensor]:
+        """Return each chunk's last hidden state up to a stage."""
         return [chunk.result(stage, state) for chunk, state in zip(self.chunks, self.states, strict=True)]
 
 
@@ -71,22 +76,33 @@ class _Reached(Exception):
 
 
 class BlockModel:
+    """Runs Transformers' own code a block at a time, and loads each block's weights only while it runs.
+
+    `record` cuts windows into chunks, `start` embeds them, `advance` takes them through one block, and `leave` gives
+    the head's input.
+    """
+
     def __init__(self, weights: Weights) -> None:
-        self.weights, self.device, self.inventory = weights, weights.device, weights.inventory
+        self.weights = weights
+        self.device = weights.device
         self.backend = weights.backend
-        self.graph = graph = weights.inventory.graph
+        self.inventory = weights.inventory
+        self.graph = weights.inventory.graph
         self.module = build_meta_model(self.inventory.config, self.device)
-        find_experts(self.module, graph.blocks)
+        find_experts(self.module, self.graph.blocks)
         self.experts = {
             layer: Experts(weights, traced, self.module.get_submodule(traced.module))
-            for layer, traced in graph.experts.items()
+            for layer, traced in self.graph.experts.items()
         }
         self._dtypes = {name: tensor.dtype for name, tensor in self.module.state_dict().items()}
+        #: The parameters that each part loads.
         self._parts: dict[Part, list[str]] = defaultdict(list)
-        read_in_parts = {*graph.tables} - {graph.embedding} | {n for e in graph.experts.values() for n in e.parameters}
+        never_whole = set(self.graph.tables) - {self.graph.embedding}
+        for experts in self.graph.experts.values():
+            never_whole.update(experts.parameters)
         for name in (*self.inventory.filling, *self.inventory.ties):
             first = self.inventory.ties.get(name, name)
-            if name not in read_in_parts and first in self.inventory.filling:
+            if name not in never_whole and first in self.inventory.filling:
                 self._parts[self._part_of(name, first)].append(first)
         self._load(self._parts["between"])
 
@@ -94,25 +110,27 @@ class BlockModel:
         return BlockModel, (self.weights,)
 
     def prefetch(self, layer: int) -> None:
-        self.weights.prefetch(w for w in self.inventory.weights.values() if w.layer == layer and not w.is_table)
+        """Begin to read a block's weights."""
+        weights = self.inventory.weights.values()
+        self.weights.prefetch(weight for weight in weights if weight.layer == layer and not weight.is_table)
 
     @contextmanager
     def loaded(self, *parts: Part, without: Collection[str] = ()) -> Iterator[None]:
-        """Hold the weights of these parts. A block's routed experts are not among them."""
+        """Keep the weights of these parts loaded. A block's routed experts are not among them."""
         names = list(dict.fromkeys(name for part in parts for name in self._parts[part] if name not in without))
         try:
             self._load(names)
             if parts == ("head",):
-                _ = self._tail  # taping it replaces the head for a moment, so no other thread may be running that
+                _ = (
+                    self._tail
+                )  # Taping it replaces the head for a moment, so it is done before any thread runs the head.
             yield
         finally:
-            for name in (own for first in names for own in self.inventory.filling[first][0].fills):
-                if name not in self._parts["between"] and name in self._dtypes:
-                    self._set(name, meta_tensor(self.graph.shapes[name], self._dtypes[name], self.device))
+            self._unload(names)
 
     @contextmanager
     def whole(self, held: Collection[str], output_of: Callable[[Experts], Callable[[Route], Tensor]]) -> Iterator[None]:
-        """Hold all of the language model, but for the parameters that are `held` elsewhere."""
+        """Keep all of the language model loaded, but for the parameters that are `held` elsewhere."""
         try:
             with self.loaded(*range(ENTRY, self.graph.layers), "head", without=held):
                 for experts in self.experts.values():
@@ -124,22 +142,21 @@ class BlockModel:
                 experts.resident = None
 
     def record(self, windows: Tensor, images: Sequence[Images] = ()) -> list[Chunk]:
-        """Cut token ids [windows, length] into chunks."""
-        step = 1 if any(images) else max(1, self.backend.batches.tokens // windows.shape[1])
-        parts = [slice(first, min(len(windows), first + step)) for first in range(0, len(windows), step)]
+        """Cut token ids [windows, length] into chunks, and tape what the model does around its blocks for each."""
+        has_images = any(images)
+        length = windows.shape[1]
+        step = 1 if has_images else max(1, self.backend.batches.tokens // length)
         constants: list[Tensor] = []
-        with self.loaded("towers") if any(images) else nullcontext():
-            return [
-                Chunk(
-                    part,
-                    windows.shape[1],
-                    self._tape(windows[part], images[part.start] if any(images) else {}, constants),
-                )
-                for part in parts
-            ]
+        chunks = []
+        with self.loaded("towers") if has_images else nullcontext():
+            for first in range(0, len(windows), step):
+                part = slice(first, min(len(windows), first + step))
+                stages = self._tape(windows[part], images[first] if has_images else {}, constants)
+                chunks.append(Chunk(part, length, stages))
+        return chunks
 
     def start(self, chunks: list[Chunk]) -> Stream:
-        """The first block's input."""
+        """Return the stream as it enters the first block."""
         stream = Stream(chunks, [{} for _ in chunks])
         self.advance(ENTRY, stream)
         return stream
@@ -163,7 +180,7 @@ class BlockModel:
     def run(
         self, stage: int, chunk: Chunk, state: State, routed: Tensor | None = None, noted: list[Lookup] | None = None
     ) -> State:
-        """What a stage gives for one chunk, if its experts' output is `routed`, or else zero. Needs `loaded(stage)`."""
+        """Return what a loaded stage gives for one chunk, if its experts' output is `routed`, or else zero."""
         if stage in self.experts:
             self.experts[stage].noted.output = routed
         looks_up = stage not in self.graph.returns or len(self.graph.tables) > 1
@@ -176,24 +193,33 @@ class BlockModel:
                 self.experts[stage].noted.output = None
 
     def leave(self, stream: Stream) -> Tensor:
-        """The head's input [windows, length, width], for a stream that has passed every block."""
+        """Return the head's input [windows, length, width], for a stream that has passed every block."""
         self.advance(self.graph.layers, stream)
         return torch.cat(stream.results(self.graph.layers))
 
     def head(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The head's output for its input [1, tokens, width], and the logits. Needs `loaded("head")`."""
+        """Return the loaded head's output for its input [1, tokens, width], and the logits that the model makes of it."""
         with self._narrowed("head"):
             output = self.module.get_submodule(self.graph.head.removesuffix(".weight"))(features)
         tail = self._tail
-        return output, tail.run(self.module, dict.fromkeys(tail.reads, output)).get(tail.result or 0, output)
+        given = tail.run(self.module, dict.fromkeys(tail.reads, output))
+        return output, given.get(tail.result or 0, output)
 
     def _narrowed(self, part: Part) -> AbstractContextManager[object]:
-        """Routers and the like stay in float32, as runtimes keep them. Lookups multiply nothing."""
+        """Return a context in which a part's quantizable matrices are multiplied in the backend's precision.
+
+        Routers and the like stay in float32, as runtimes keep them. The lookups of the first stage multiply nothing.
+        """
         if (self.backend.precision.exact and part != "head") or part == ENTRY:
             return nullcontext()
-        names = (name for name in self._parts[part] if self.inventory.filling[name][0].quantizable)
-        matrices = (self.module.get_parameter(own) for name in names for own in self.inventory.filling[name][0].fills)
-        return Substitution({id(matrix): Floats(matrix, self.backend.precision) for matrix in matrices})
+        substitutes = {}
+        for first in self._parts[part]:
+            weight = self.inventory.filling[first][0]
+            if weight.quantizable:
+                for name in weight.fills:
+                    matrix = self.module.get_parameter(name)
+                    substitutes[id(matrix)] = Floats(matrix, self.backend.precision)
+        return Substitution(substitutes)
 
     def _run_all(self, stage: int, stream: Stream, routed: Tensor | None) -> None:
         def run(index: int, chunk: Chunk) -> None:
@@ -204,21 +230,24 @@ class BlockModel:
             list(results)
 
     def _route(self, stage: int, stream: Stream) -> tuple[Route, Tensor]:
-        """Every token's route, and what the experts' output is to be added to: the block's own, or zeros."""
-        experts, tokens, route = self.experts[stage], stream.chunks[-1].tokens.stop, None
+        """Return every token's route, and what the experts' output is to be added to: the block's own, or zeros."""
+        experts = self.experts[stage]
+        tokens = stream.chunks[-1].tokens.stop
         total = torch.zeros(tokens, experts.traced.hidden, device=self.device)
 
         def run(index: int, chunk: Chunk) -> tuple[Chunk, Route]:
-            given, key = self.run(stage, chunk, stream.states[index]), chunk.stages[stage].result or 0
-            if experts.traced.gain:
+            given = self.run(stage, chunk, stream.states[index])
+            if experts.traced.gain:  # The new state is a view of `total`, so the experts' output is added to it.
+                key = chunk.stages[stage].result or 0
                 given[key] = total[chunk.tokens].view_as(given[key]).copy_(given[key])
                 _hand_on(stage, stream, index, given)
             return chunk, experts.noted.route
 
+        route = None
         with overlapped(run, list(enumerate(stream.chunks))) as results:
-            for chunk, own in results:
-                route = route or Route(*(field.new_empty(tokens, field.shape[1]) for field in own))
-                for whole, piece in zip(route, own, strict=True):
+            for chunk, chunk_route in results:
+                route = route or Route(*(field.new_empty(tokens, field.shape[1]) for field in chunk_route))
+                for whole, piece in zip(route, chunk_route, strict=True):
                     whole[chunk.tokens] = piece
         assert route
         return route, total
@@ -232,8 +261,11 @@ class BlockModel:
     def _tape(
         self, windows: Tensor, images: Images, constants: list[Tensor], *, to_the_end: bool = False
     ) -> dict[int, Stage]:
-        graph, recorder = self.graph, Recorder(self.module, self.graph.tables, constants)
-        blocks, head = self.module.get_submodule(graph.blocks), self.module.get_submodule(graph.head[: -len(".weight")])
+        """Record the stages of a forward pass, with stand-ins for the blocks. It ends at the head, or `to_the_end`."""
+        graph = self.graph
+        recorder = Recorder(self.module, graph.tables, constants)
+        blocks = self.module.get_submodule(graph.blocks)
+        head = self.module.get_submodule(graph.head.removesuffix(".weight"))
 
         def relay(layer: int, /, *args: Any, **kwargs: Any) -> Any:
             if layer not in graph.returns:
@@ -256,13 +288,17 @@ class BlockModel:
         finally:
             for module in (head, *blocks):
                 del module.forward
-        return recorder.finish(graph.layers + to_the_end)
+        return recorder.finish(graph.layers + 1 if to_the_end else graph.layers)
 
     def _part_of(self, name: str, first: str) -> Part:
-        if (layer := self.graph.layer_of(name)) is not None:
+        """Return the part that a parameter belongs to. `first` is the parameter that it is tied to, or itself."""
+        layer = self.graph.layer_of(name)
+        if layer is not None:
             return layer
-        if name == self.graph.head or first == self.graph.embedding:
-            return "head" if name == self.graph.head else ENTRY
+        if name == self.graph.head:
+            return "head"
+        if first == self.graph.embedding:
+            return ENTRY
         return "towers" if self.inventory.filling[first][0].role in TOWERS else "between"
 
     def _load(self, parameters: list[str]) -> None:
@@ -272,10 +308,17 @@ class BlockModel:
                 tensors.append(torch.empty(weight.shape, dtype=self._dtypes[name], device=self.device))
                 for part in weight.runs(self.backend.batches.elements):
                     tensors[-1][part if weight.shape else ...] = self.weights.upload(weight, part)
-            for own, tensor in self._converted(name, tensors).items():
-                self._set(own, tensor)
+            for filled, tensor in self._converted(name, tensors).items():
+                self._set(filled, tensor)
+
+    def _unload(self, parameters: list[str]) -> None:
+        for first in parameters:
+            for name in self.inventory.filling[first][0].fills:
+                if name not in self._parts["between"] and name in self._dtypes:
+                    self._set(name, meta_tensor(self.graph.shapes[name], self._dtypes[name], self.device))
 
     def _converted(self, name: str, tensors: list[Tensor]) -> dict[str, Tensor]:
+        """Return the parameters that Transformers' loading rule makes of these stored tensors."""
         if name not in self.inventory.conversions:
             return {name: tensors[0]}
         conversion = self.inventory.conversions[name]
@@ -283,25 +326,28 @@ class BlockModel:
         for source, pattern, tensor in zip(conversion.sources, conversion.patterns, tensors, strict=True):
             rule.add_tensor(name, source, pattern, lambda tensor=tensor: tensor)
         converted = rule.convert(name, model=self.module, config=self.module.config)
-        return {own: value[0] if isinstance(value, list) else value for own, value in converted.items()}
+        return {filled: value[0] if isinstance(value, list) else value for filled, value in converted.items()}
 
     def _set(self, name: str, tensor: Tensor) -> None:
         set_tensor(self.module, name, tensor)
-        for alias in (alias for alias, first in self.inventory.ties.items() if first == name):
-            set_tensor(self.module, alias, self.module.get_parameter(name))
+        for alias, first in self.inventory.ties.items():
+            if first == name:
+                set_tensor(self.module, alias, self.module.get_parameter(name))
 
 
 def _hand_on(stage: int, stream: Stream, index: int, given: State) -> None:
+    """Add what a stage gave to a chunk's state, and drop what no later stage needs."""
     live = stream.chunks[index].stages[stage].live
     stream.states[index] = {key: value for key, value in stream.states[index].items() if key in live} | given
 
 
 def pack_states(states: list[State]) -> dict[str, Tensor]:
-    """The states of some chunks, as they are saved."""
+    """Return the states of some chunks as named tensors, which can be saved."""
     return {f"{index}.{key}": value for index, state in enumerate(states) for key, value in state.items()}
 
 
 def unpack_states(tensors: dict[str, Tensor], chunks: int) -> list[State]:
+    """Return the states of so many chunks from the tensors of `pack_states`."""
     states: list[State] = [{} for _ in range(chunks)]
     for name, value in tensors.items():
         index, key = map(int, name.split("."))

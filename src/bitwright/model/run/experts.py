@@ -25,11 +25,13 @@ class Route(NamedTuple):
 Run = tuple[Tensor, Tensor]
 #: Given a matrix's input, and its number if it is an expert's, what the matrix is to read instead.
 Hook = Callable[[Tensor, int | None], Tensor]
-#: A tensor, but for one that is `LowBitMatrix` while the model generates.
+#: A tensor, or a `LowBitMatrix` while the model generates.
 Matrix = Any
 
 
 class Expert(NamedTuple):
+    """The matrices and biases of one expert."""
+
     up: Matrix  # [width, hidden], below the gate if there is one
     down: Matrix  # [hidden, width]
     up_bias: Tensor | None
@@ -45,22 +47,29 @@ class Experts:
     """
 
     def __init__(self, weights: Weights, traced: RoutedExperts, module: Any) -> None:
-        self.traced, self.multiplier = traced, traced.gain or 1.0
+        self.traced = traced
+        #: What their output is multiplied by as it is added up.
+        self.multiplier = traced.gain or 1.0
         self.backend = weights.backend
-        self._weights, self._module, filling = weights, module, weights.inventory.filling
-        self.stacks = filling[traced.up], filling[traced.down]
-        self.input_groups = self.stacks[0][0].input_group, self.stacks[1][0].input_group
-        self.name = self.input_groups[1].rpartition(".")[0]
-        #: Gives their output at once, while the whole model is held.
+        self._weights = weights
+        self._module = module
+        up = weights.inventory.filling[traced.up]
+        down = weights.inventory.filling[traced.down]
+        #: The weights of gate and up, and the weight of down.
+        self.stacks = up, down
+        self.input_groups = up[0].input_group, down[0].input_group
+        self.name = down[0].input_group.rpartition(".")[0]
+        #: Gives their output at once, while the whole model is loaded.
         self.resident: Callable[[Route], Tensor] | None = None
         #: This thread's last `route`, and the `output` that it is to be answered with.
         self.noted = threading.local()
-        #: By parameter. `add_output` applies them.
+        #: The hooks on their inputs, by parameter. `add_output` applies them.
         self.taps: dict[str, Hook] = {}
         self.biases = cache(self._load_biases)
         module.forward = self._answer
 
     def load(self, part: slice = slice(None)) -> Iterator[Expert]:
+        """Yield a slice of the experts, which are loaded a batch at a time."""
         down = self.stacks[1][0]
         start, stop, _ = part.indices(down.matrices)
         step = max(1, self.backend.batches.elements * down.matrices // down.parameters)
@@ -69,40 +78,50 @@ class Experts:
                 self._weights.load_input_group(input_group, slice(first, min(stop, first + step)))
                 for input_group in self.stacks
             ]
-            for number, (up, own) in enumerate(zip(*stacks, strict=True), first):
-                yield self.expert(number, up, own)
+            for number, matrices in enumerate(zip(*stacks, strict=True), first):
+                yield self.expert(number, *matrices)
 
     def expert(self, number: int, up: Matrix, down: Matrix) -> Expert:
+        """Return an expert with these matrices and its own biases."""
         up_bias, down_bias = (None if bias is None else bias[number] for bias in self.biases())
         return Expert(up, down, up_bias, down_bias, number)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+        """Return x Wᵀ + bias, in whatever form the matrix W is held."""
         if isinstance(matrix, Tensor):
             return self.backend.precision.linear(x, matrix, bias)
         product: Tensor = matrix.linear(x)
         return product if bias is None else product + bias
 
     def assignments(self, chosen: Tensor) -> list[list[Run]]:
-        """Per expert, the tokens and slots that chose it, a run at a time."""
+        """Return the tokens and slots that chose each expert in chosen [tokens, k], cut into batches."""
+        k = chosen.shape[1]
         counts = torch.bincount(chosen.flatten(), minlength=self.traced.count).tolist()
         order = chosen.flatten().argsort(stable=True)
-        pairs = zip((order // chosen.shape[1]).split(counts), (order % chosen.shape[1]).split(counts), strict=True)
-        return [
-            list(zip(t.split(sizes), s.split(sizes), strict=True)) if (sizes := self.backend.runs(len(t))) else []
-            for t, s in pairs
-        ]
+        assignments = []
+        for tokens, slots in zip((order // k).split(counts), (order % k).split(counts), strict=True):
+            sizes = self.backend.runs(len(tokens))
+            assignments.append(list(zip(tokens.split(sizes), slots.split(sizes), strict=True)) if sizes else [])
+        return assignments
 
     def inputs(self, route: Route, run: Run) -> tuple[Tensor, Tensor]:
-        """What an expert reads for these tokens, and the weights [tokens, 1] of its output."""
-        x, gates = self.backend.precision.rounded(route.x.index_select(0, run[0])), route.gates[run][:, None]
-        return (x.mul_(gates), torch.ones_like(gates)) if self.traced.scales_input else (x, gates)
+        """Return what an expert reads for these tokens [tokens, hidden], and the gates [tokens, 1] on its output."""
+        x = self.backend.precision.rounded(route.x.index_select(0, run[0]))
+        gates = route.gates[run][:, None]
+        if self.traced.scales_input:
+            return x.mul_(gates), torch.ones_like(gates)
+        return x, gates
 
     def activate(self, inner: Tensor) -> Tensor:
-        inner = inner.unflatten(-1, (2, -1)).mT.flatten(-2) if self.traced.interleaved else inner
-        activated: Tensor = (self._module._apply_gate if self.traced.gated else self._module.act_fn)(inner)
+        """Return the down projection's input [tokens, width], given the outputs of gate and up side by side."""
+        if self.traced.interleaved:
+            inner = inner.unflatten(-1, (2, -1)).mT.flatten(-2)
+        activation = self._module._apply_gate if self.traced.gated else self._module.act_fn
+        activated: Tensor = activation(inner)
         return activated
 
     def normalize(self, expert: Expert, outer: Tensor) -> Tensor:
+        """Apply the norm that some models put on each expert's output [tokens, hidden]."""
         if not self.traced.normed:
             return outer
         numbers = torch.full((len(outer),), expert.number, device=outer.device)
@@ -114,9 +133,10 @@ class Experts:
 
         def output(expert: Expert, run: Run) -> tuple[Tensor, Tensor]:
             x, gates = self.inputs(route, run)
-            up, down = (self.taps.get(name, lambda x, _: x) for name in (self.traced.up, self.traced.down))
-            inner = self.linear(up(x, expert.number), expert.up, expert.up_bias)
-            outer = self.linear(down(self.activate(inner), expert.number), expert.down, expert.down_bias)
+            up_hook = self.taps.get(self.traced.up, _unchanged)
+            down_hook = self.taps.get(self.traced.down, _unchanged)
+            inner = self.linear(up_hook(x, expert.number), expert.up, expert.up_bias)
+            outer = self.linear(down_hook(self.activate(inner), expert.number), expert.down, expert.down_bias)
             return run[0], self.normalize(expert, outer).mul_(scale * gates)
 
         each = zip(experts, self.assignments(route.chosen), strict=True)
@@ -126,15 +146,17 @@ class Experts:
         return total
 
     def output(self, experts: Iterable[Expert], route: Route) -> Tensor:
-        with overlapping(allowed=False):  # a few tokens are not worth starting threads for
+        """Return the output [tokens, hidden] of experts that are all in memory."""
+        with overlapping(allowed=False):  # A few tokens are not worth starting threads for.
             return self.add_output(torch.zeros_like(route.x), route, 1.0, experts)
 
     def _answer(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         given = (*args, *kwargs.values())
-        self.noted.route = route = Route(*(tensor.flatten(0, -2) for tensor in given))
+        route = Route(*(tensor.flatten(0, -2) for tensor in given))
+        self.noted.route = route
         output: Tensor | None = getattr(self.noted, "output", None)
         if self.resident:
-            with torch._C.DisableTorchFunction():  # the modes of the model around them would see every small step
+            with torch._C.DisableTorchFunction():  # The modes of the model around them would see every small step.
                 output = self.resident(route)
         return torch.zeros_like(given[0]) if output is None else output.view_as(given[0]).clone()
 
@@ -142,5 +164,12 @@ class Experts:
         if not self.traced.biased:
             return None, None
         filling = self._weights.inventory.filling
-        up, down = (self._weights.upload(filling[f"{n}_bias"][0]).float() for n in (self.traced.up, self.traced.down))
-        return up.unflatten(-1, (-1, 2)).mT.flatten(-2) if self.traced.interleaved else up, down
+        up = self._weights.upload(filling[f"{self.traced.up}_bias"][0]).float()
+        down = self._weights.upload(filling[f"{self.traced.down}_bias"][0]).float()
+        if self.traced.interleaved:
+            up = up.unflatten(-1, (-1, 2)).mT.flatten(-2)
+        return up, down
+
+
+def _unchanged(x: Tensor, _expert: int | None) -> Tensor:
+    return x

@@ -19,43 +19,52 @@ CacheHooks = tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]
 
 
 def hooked(model: BlockModel, inputs: Mapping[str, Hook], caches: Mapping[str, CacheHooks]) -> ExitStack:
-    """Until the result is closed. Both are by parameter; a cache is that of the attention which holds its parameter."""
-    stack, routed = ExitStack(), {name: own for own in model.experts.values() for name in own.traced.parameters}
-    for name, tap in inputs.items():
+    """Install hooks on matrices' inputs and on attention caches, until the result is closed.
+
+    Both are given by the name of a parameter. A cache is that of the attention module which holds the parameter.
+    """
+    stack = ExitStack()
+    routed = {name: experts for experts in model.experts.values() for name in experts.traced.parameters}
+    for name, hook in inputs.items():
         if name in routed:
-            routed[name].taps[name] = tap
+            routed[name].taps[name] = hook
             stack.callback(routed[name].taps.pop, name)
         elif name not in model.graph.tables:
             linear = model.module.get_submodule(name.rpartition(".")[0])
-            stack.enter_context(linear.register_forward_pre_hook(partial(_read, tap)))
-    for name, taps in caches.items():
+            stack.enter_context(linear.register_forward_pre_hook(partial(_hook_input, hook)))
+    for name, hooks in caches.items():
         if attention := _attention(model, name):
-            hook = partial(_give_cache, taps, inspect.signature(attention.forward))
-            stack.enter_context(attention.register_forward_pre_hook(hook, with_kwargs=True))
+            give_cache = partial(_give_cache, hooks, inspect.signature(attention.forward))
+            stack.enter_context(attention.register_forward_pre_hook(give_cache, with_kwargs=True))
     return stack
 
 
-def _read(tap: Hook, _module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (tap(args[0], None), *args[1:]) if args else args
+def _hook_input(hook: Hook, _module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (hook(args[0], None), *args[1:]) if args else args
 
 
 def _attention(model: BlockModel, name: str) -> nn.Module | None:
-    """None in a block that text never reaches."""
+    """Return the nearest module around a parameter that takes a cache. A block that text skips has none."""
     if model.graph.layer_of(name) not in model.graph.returns:
         return None
-    path = name.rpartition(".")[0]
-    while model.graph.layer_of(path := path.rpartition(".")[0]) is not None:
+    linear = name.rpartition(".")[0]
+    path = linear.rpartition(".")[0]
+    while model.graph.layer_of(path) is not None:
         module: nn.Module = model.module.get_submodule(path)
         if CACHE in inspect.signature(module.forward).parameters:
             return module
+        path = path.rpartition(".")[0]
     raise BitwrightError(f"The cache beside {name} cannot be reached in Transformers. Leave the cache in 16 bits.")
 
 
 def _give_cache(
-    taps: CacheHooks, signature: inspect.Signature, module: Any, args: Any, kwargs: Any
+    hooks: CacheHooks, signature: inspect.Signature, module: Any, args: Any, kwargs: Any
 ) -> tuple[Any, dict[str, Any]]:
-    bound = signature.bind(*args, **kwargs)
-    cache = bound.arguments[CACHE] = DynamicCache(config=getattr(module, "config", None))
+    """Give an attention module a fresh cache that passes keys and values through the hooks."""
+    key_hook, value_hook = hooks
+    cache = DynamicCache(config=getattr(module, "config", None))
     update = cache.update
-    cache.update = lambda keys, values, *more, **named: update(taps[0](keys), taps[1](values), *more, **named)
+    cache.update = lambda keys, values, *more, **named: update(key_hook(keys), value_hook(values), *more, **named)
+    bound = signature.bind(*args, **kwargs)
+    bound.arguments[CACHE] = cache
     return bound.args, bound.kwargs

@@ -8,26 +8,37 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from bitwright.model.graph.meta_model import architecture_of
+from bitwright.model.graph.meta_model import architecture_json
 from bitwright.model.graph.provenance import leaves
 from bitwright.model.graph.trace import graph_of, run_without_weights, traceable_model
 from bitwright.model.weights.inventory import Inventory
 
-_SHORT = 256  # tokens: a whole number of the chunks that scans work in
+_SHORT = 256  # So many tokens are a whole number of the chunks that scans work in.
 
 
 def largest_temporary(inventory: Inventory, length: int) -> int:
-    """Its bytes for one window, extrapolated from two short ones that are run without weights."""
-    settings, short = json.dumps(architecture_of(inventory.config), sort_keys=True), inventory.longest(2 * _SHORT) // 2
-    once, twice = _sizes(settings, short), _sizes(settings, 2 * short)
-    times = length / short
-    # Each operation's result grows with the tokens, and perhaps with their pairs.
-    pairs = {key: max(0, twice[key] / 2 - size) for key, size in once.items() if twice.get(key, 0) > size}
-    grown = (max(0, once[key] - own) * times + own * times**2 for key, own in pairs.items())
-    return int(max(grown, default=0))
+    """Return the bytes of a block's largest temporary tensor, for one window of `length` tokens.
+
+    Each operation's result grows with the tokens, and perhaps with their pairs: size = a n + b n². Two short windows
+    are run without weights to find a and b.
+    """
+    architecture = architecture_json(inventory.config)
+    short = inventory.longest(2 * _SHORT) // 2
+    once = _sizes(architecture, short)
+    twice = _sizes(architecture, 2 * short)
+    n = length / short
+    largest = 0.0
+    for key, size in once.items():
+        if twice.get(key, 0) > size:
+            b = max(0, twice[key] / 2 - size)
+            a = max(0, size - b)
+            largest = max(largest, a * n + b * n**2)
+    return int(largest)
 
 
 class _Sizes(TorchFunctionMode):
+    """Notes the largest result of each kind of operation within each block."""
+
     def __init__(self) -> None:
         super().__init__()
         self.layer: int | None = None
@@ -47,8 +58,9 @@ class _Sizes(TorchFunctionMode):
 
 
 @lru_cache(maxsize=4)
-def _sizes(settings: str, tokens: int) -> dict[tuple[int, str, int], int]:
-    config, sizes = json.loads(settings), _Sizes()
+def _sizes(architecture: str, tokens: int) -> dict[tuple[int, str, int], int]:
+    config = json.loads(architecture)
+    sizes = _Sizes()
     model = traceable_model(config)
     for layer, block in enumerate(model.get_submodule(graph_of(config).blocks)):
         block.register_forward_pre_hook(partial(sizes.enter, layer))

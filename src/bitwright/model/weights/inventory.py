@@ -13,6 +13,8 @@ from bitwright.model.weights.weight import Weight
 
 
 class LeftOut(StrEnum):
+    """The reasons for which a stored tensor is no weight."""
+
     TIED = "tied to the embedding, which is stored once"
     SHARED = "tied to another tensor, which is stored once"
     COMPUTED = "position table, which runtimes compute from the config"
@@ -29,6 +31,8 @@ class Conversion(NamedTuple):
 
 @dataclass(frozen=True)
 class Inventory:
+    """An account of a checkpoint: each stored tensor is part of a weight, or is left out for a reason."""
+
     graph: Graph
     config: dict[str, Any]
     weights: dict[str, Weight]
@@ -43,23 +47,27 @@ class Inventory:
 
     @property
     def layers(self) -> int:
+        """The number of decoder blocks."""
         return self.graph.layers
 
     @property
     def tied(self) -> bool:
+        """Whether the head takes the embedding's values."""
         return self.graph.head in self.ties
 
     @cached_property
     def experts(self) -> int:
-        """Routed experts per layer; zero in a dense model."""
+        """The number of routed experts in a layer, which is zero in a dense model."""
         return max((experts.count for experts in self.graph.experts.values()), default=0)
 
     @cached_property
     def top_k(self) -> int:
+        """The number of routed experts that each token takes in a layer."""
         return max((experts.top_k for experts in self.graph.experts.values()), default=0)
 
     @cached_property
     def parameters(self) -> int:
+        """The number of values in all the weights."""
         return sum(weight.parameters for weight in self.weights.values())
 
     @cached_property
@@ -72,29 +80,35 @@ class Inventory:
 
     @property
     def active_parameters(self) -> int:
-        """Those of the blocks that one token meets."""
-        blocks = (weight for weight in self.weights.values() if weight.layer is not None and not weight.is_table)
-        return sum(w.parameters * self.top_k // self.experts if w.stacked else w.parameters for w in blocks)
+        """The number of the blocks' parameters that one token is multiplied with."""
+        total = 0
+        for weight in self.weights.values():
+            if weight.layer is not None and not weight.is_table:
+                total += weight.parameters * self.top_k // self.experts if weight.stacked else weight.parameters
+        return total
 
     @property
     def hidden(self) -> int:
+        """The width of the embedding."""
         return self.graph.shapes[self.graph.embedding][1]
 
     @property
     def vocabulary(self) -> int:
+        """The number of rows in the embedding."""
         return self.graph.shapes[self.graph.embedding][0]
 
     @property
     def has_towers(self) -> bool:
+        """Whether the checkpoint holds a vision or audio tower."""
         return any(weight.role in TOWERS for weight in self.weights.values())
 
     def longest(self, tokens: int) -> int:
-        """A window length, cut to what the model's positions allow."""
+        """Return a window length, cut to what the model's positions allow."""
         return min(tokens, count(self.config, "max_position_embeddings", "n_positions", "max_seq_len") or tokens)
 
     def input_groups(self) -> dict[str, list[Weight]]:
-        """The quantizable weights, grouped by the Hessian that they share."""
-        return self._sites
+        """Return the quantizable weights, grouped by the Hessian that they share."""
+        return self._input_groups
 
     @cached_property
     def filling(self) -> dict[str, list[Weight]]:
@@ -108,7 +122,7 @@ class Inventory:
         return dict(found)
 
     @cached_property
-    def _sites(self) -> dict[str, list[Weight]]:
+    def _input_groups(self) -> dict[str, list[Weight]]:
         input_groups = defaultdict(list)
         for weight in self.weights.values():
             if weight.quantizable:

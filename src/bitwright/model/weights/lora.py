@@ -14,7 +14,7 @@ from bitwright.store.adapter_files import adapter_weights_file
 from bitwright.store.files import Store
 from bitwright.store.tensors import TensorFile
 
-#: Takes a run of a stored tensor's first axis, in float32, and changes it in place.
+#: Takes a slice of a stored tensor's first axis, in float32, and changes it in place.
 Update = Callable[[Tensor, slice], object]
 
 SAVE_AGAIN = "Save the adapter again, from the model that was trained."
@@ -41,15 +41,16 @@ class Adapter:
             raise self.refusal(f"has no values for {empty}, as when a sharded model is saved ungathered", SAVE_AGAIN)
 
     def refusal(self, reason: str, remedy: str | None = None) -> BitwrightError:
+        """Return the error that refuses this adapter. `reason` continues a sentence that names it."""
         return BitwrightError(f"The adapter {self.name} {reason}. {remedy or self.remedy}")
 
     def misfit(self, name: str, stored: tuple[int, ...] | None, adapted: tuple[int, ...]) -> BitwrightError:
-        """The refusal of a tensor that the base lacks, or has in another shape."""
+        """Return the refusal of a tensor that the base lacks, or has in another shape."""
         found = f"which has shape {list(stored)} and not {list(adapted)}" if stored else "which the model lacks"
         return self.refusal(f"changes {name}, {found}", f"Name the model that it was trained on. {self.remedy}")
 
     def load(self, key: str) -> Tensor:
-        """A factor or a vector of magnitudes, in float32."""
+        """Return a factor or a vector of magnitudes, in float32."""
         values = self.saved.load(key)
         if not values.is_floating_point():
             raise self.refusal(f"holds {key} as {values.dtype}, and not as floats", SAVE_AGAIN)
@@ -94,7 +95,7 @@ class Adapter:
 
 
 def open_tensors(store: Store) -> TensorFile:
-    """The tensors of an adapter, whose file must be whole."""
+    """Open the tensors of an adapter, whose file must be whole."""
     file = adapter_weights_file(store)
     local = store.on_disk([file])
     saved = TensorFile(local, file)
@@ -105,7 +106,7 @@ def open_tensors(store: Store) -> TensorFile:
 
 
 def rows_of_stack(weight: Weight, values: Tensor) -> Tensor:
-    """The view of stored experts that holds one projection, as [..., rows, columns]."""
+    """Return the view of stored experts that holds one projection, as [..., rows, columns]."""
     rows = (values.mT if weight.transposed else values)[..., weight.first_row :: weight.row_step, :]
     return rows[..., : weight.shape[1], :]
 
@@ -113,7 +114,7 @@ def rows_of_stack(weight: Weight, values: Tensor) -> Tensor:
 def _add_to_rows(
     A: Tensor, B: Tensor, scale: float, norms: Tensor | None, first: int, values: Tensor, part: slice
 ) -> None:
-    offset = (part.start or 0) - first  # the row of B that belongs to the first row of `values`
+    offset = (part.start or 0) - first  # This row of B belongs to the first row of `values`.
     start = max(offset, 0)
     end = min(offset + len(values), len(B))
     if start < end:
@@ -127,7 +128,7 @@ def _add_to_rows(
 def _add_to_stack(
     weight: Weight, expert: int | None, A: Tensor, B: Tensor, scale: float, values: Tensor, part: slice
 ) -> None:
-    """`values` are a run of experts, or all of one."""
+    """Add scale · B A to `values`, which are a slice of a stack, or all of one `expert` that is stored alone."""
     experts = part if expert is None else expert
     rows_of_stack(weight, values).add_(B[experts] @ A[experts] * scale)
 

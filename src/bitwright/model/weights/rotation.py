@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from bitwright.errors import BitwrightError
-from bitwright.model.graph.meta_model import Config, architecture_of
+from bitwright.model.graph.meta_model import Config, architecture_json
 from bitwright.model.graph.provenance import Origin, origin
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.model.graph.settings import count
@@ -201,7 +201,7 @@ def why_not(inventory: Inventory) -> str | None:
     has_towers = any(weight.role in TOWERS for weight in inventory.weights.values())
     if has_towers and inventory.graph.model_type not in _PROJECTORS:
         return "it is not known where its towers write to the residual stream"
-    if _stream_rotations(_architecture_json(inventory.config), 0.0) is None:
+    if _stream_rotations(architecture_json(inventory.config), 0.0) is None:
         return "a norm has a bias, or lies on the way to the residual stream"
     return None
 
@@ -210,7 +210,7 @@ def stored_rotations(inventory: Inventory) -> dict[str, Rotation]:
     """Return the rotation of each stored tensor that changes, once they are proven on a tiny model of the same kind."""
     graph = inventory.graph
     reason = why_not(inventory)
-    proven = None if reason else _proven_rotations(_architecture_json(inventory.config))
+    proven = None if reason else _proven_rotations(architecture_json(inventory.config))
     if proven is None:
         reason = reason or "a shrunken copy of it computes something else once it is rotated"
         raise BitwrightError(f"This {graph.model_type} model cannot be rotated: {reason}. Drop --rotate.")
@@ -229,11 +229,6 @@ def stored_rotations(inventory: Inventory) -> dict[str, Rotation]:
             rotation = rotation.transposed()
         by_stored_tensor |= dict.fromkeys(weight.sources, rotation)
     return by_stored_tensor
-
-
-def _architecture_json(config: Config) -> str:
-    """Return a config's architecture as a string, which can be the key of a cache."""
-    return json.dumps(architecture_of(config), sort_keys=True)
 
 
 def _projector_rotations(graph: Graph) -> dict[str, Rotation]:
@@ -278,7 +273,7 @@ def _rotated_parameters(
 
 def _parameter_rotations(config: Config, rotate_heads: bool, offset: float) -> dict[str, Rotation]:
     """Return the rotations of the stream, by parameter, and with `rotate_heads` those of the heads of values too."""
-    rotations = dict(_stream_rotations(_architecture_json(config), offset) or {})
+    rotations = dict(_stream_rotations(architecture_json(config), offset) or {})
     if not rotate_heads:
         return rotations
     shapes = graph_of(config).shapes
