@@ -1,4 +1,7 @@
-"""A checkpoint of random weights in a model's shapes, for trying and timing a device without a download."""
+"""Models with random weights: tiny ones that stand in for a user's model in checks, and full-size ones for timing.
+
+A tiny model has the user's config with its widths shrunk and every layer kept.
+"""
 
 import json
 import re
@@ -17,7 +20,7 @@ from bitwright.errors import BitwrightError
 from bitwright.model.graph.meta_model import (
     MODEL_ERRORS,
     Config,
-    architecture_of,
+    architecture_json,
     build_meta_model,
     first_line,
     resolve_config,
@@ -36,25 +39,29 @@ from bitwright.store.tensors import DTYPE_NAMES
 from bitwright.store.writer import ShardWriter
 from bitwright.textfiles import write_json
 
-#: Of the median token's relative error. Another order of summation gives 1e-6.
+#: The limit on the median token's relative error. Another order of summation gives 1e-6.
 TOLERANCE = 1e-3
 
-_VOCABULARY, _WIDTH, _SPAN = 512, 64, 8
+_VOCABULARY = 512
+_WIDTH = 64
+_SPAN = 8
+#: The shape of the token ids that a tiny model is run on.
 _WINDOWS = 2, 19
 _WIDTHS = r"intermediate_size|ffn_dim|ffn_hidden|n_inner|expert_dim"
 _SPANS = r"sliding_window$|chunk_size|index_topk$"
 
+#: Given a setting's name, its value and its config, returns a value that is no greater.
 Shrink = Callable[[str, int, Config], int]
 
 
 def check_tiny_model(config: Config) -> None:
-    """Refuse a model whose twin gives other logits block by block than whole."""
-    _check(json.dumps(architecture_of(config), sort_keys=True))
+    """Refuse a model whose tiny version gives other logits block by block than whole."""
+    _check(architecture_json(config))
 
 
 @torch.no_grad()
 def same_function(config: Config, change: Callable[[Config, Callable[[str], Tensor]], dict[str, Tensor]]) -> bool:
-    """Whether a twin gives the same logits, and so has the same routing, with the parameters that `change` gives."""
+    """Return whether a tiny model keeps its logits, and so its routing, with the parameters of `change`."""
     source, _, expected = _run_smallest(config)
     try:
         _compare(_run_whole(source.config, change(source.config, source.load))[2][None], expected[None])
@@ -65,7 +72,7 @@ def same_function(config: Config, change: Callable[[Config, Callable[[str], Tens
 
 @torch.no_grad()
 def same_logits(config: Config, derive: Callable[[Config], Config]) -> bool:
-    """Say whether a twin gives the same logits as the model whose config is derived from it, on the same weights."""
+    """Return whether a tiny model gives the same logits under a derived config, on the same weights."""
     source, _, expected = _run_smallest(config)
     values = {bare_name(name): source.load(name) for name in source.tensors}
     try:
@@ -79,43 +86,58 @@ def same_logits(config: Config, derive: Callable[[Config], Config]) -> bool:
 
 
 def twin_configs(config: Config, wanted: tuple[Shrink, ...]) -> list[Config]:
-    """From the smallest twin to the model itself. A setting may depend on another in ways that only the model knows."""
-    full, twins = resolve_config(config).to_dict() | config, [config]
-    shrinks: tuple[Shrink, ...] = ()
+    """Return configs from the smallest to the model's own, each shrunk in one way fewer than the last.
+
+    Callers need them all, because a setting may depend on another in ways that only the model knows.
+    """
+    full = resolve_config(config).to_dict() | config
+    configs = [config]
+    accepted: tuple[Shrink, ...] = ()
     for shrink in wanted:
         with suppress(BitwrightError):
-            resolve_config(twin := _shrunk(full, (*shrinks, shrink)))
-            shrinks += (shrink,)
-            twins.insert(0, twin)
-    return twins
+            smaller = _shrunk(full, (*accepted, shrink))
+            resolve_config(smaller)
+            accepted += (shrink,)
+            configs.insert(0, smaller)
+    return configs
 
 
 def tiny_configs(config: Config, tokens: int) -> list[Config]:
-    """Twins to be written out: their towers are shrunk too, and so many tokens fit every window."""
-    twins = twin_configs(config, (*_SHRINKS, _ranks))
-    for twin in twins:
-        text = twin.get("text_config") or twin
-        text |= {key: max(tokens, span) for key in text if re.search(_SPANS, key) and (span := count(text, key))}
+    """Return tiny configs that are to be written out: their towers are shrunk too, and `tokens` fit every window."""
+    configs = twin_configs(config, (*_SHRINKS, _ranks))
+    for tiny in configs:
+        text = tiny.get("text_config") or tiny
+        for key in text:
+            if re.search(_SPANS, key) and (span := count(text, key)):
+                text[key] = max(tokens, span)
         for key in ("vision_config", "audio_config"):
-            if tower := twin.get(key):
+            if tower := tiny.get(key):
                 # A width that another key repeats must stay, since a runtime may read either.
-                repeated = [*twin.values(), *tower.values()].count(tower.get("hidden_size")) > 1
-                small = twin | {key: _shrunk(tower, (_depth,) if repeated else (_depth, _heads, _widths))}
+                repeated = [*tiny.values(), *tower.values()].count(tower.get("hidden_size")) > 1
+                smaller = tiny | {key: _shrunk(tower, (_depth,) if repeated else (_depth, _heads, _widths))}
                 with suppress(BitwrightError):
-                    resolve_config(small)
-                    twin |= small
-    return twins
+                    resolve_config(smaller)
+                    tiny |= smaller
+    return configs
 
 
 class RandomTensors:
-    """Any matrix is a view of one short run of random numbers, so a twin that could not be shrunk still fits."""
+    """A source of random weights for a model.
+
+    Any matrix is a view of one short run of random numbers, so a model that could not be shrunk still fits in memory.
+    """
 
     def __init__(self, config: Config, model: Any, norms: float = 0.5) -> None:
-        self.config, self._norms, ties = config, norms, graph_of(config).ties
+        self.config = config
+        self._norms = norms
+        ties = graph_of(config).ties
         self._like = {name: tensor for name, tensor in model.state_dict().items() if name not in ties}
-        self.tensors = {name: TensorInfo(DTYPE_NAMES[t.dtype], tuple(t.shape)) for name, t in self._like.items()}
+        self.tensors = {
+            name: TensorInfo(DTYPE_NAMES[like.dtype], tuple(like.shape)) for name, like in self._like.items()
+        }
 
     def load(self, name: str, part: slice = slice(None)) -> Tensor:
+        """Return a tensor's values, which are seeded by its name, or a slice of its first axis."""
         like: Tensor = self._like[name]
         if like.is_floating_point():
             strides = [7**axis for axis in reversed(range(like.dim()))]
@@ -128,20 +150,23 @@ class RandomTensors:
 
 @lru_cache(maxsize=16)
 @torch.no_grad()
-def _check(settings: str) -> None:
-    config = json.loads(settings)
-    model_type, (source, ids, expected) = config["model_type"], _run_smallest(config)
-    model, where = BlockModel(Weights(source)), "its first steps"
+def _check(architecture: str) -> None:
+    config = json.loads(architecture)
+    model_type = config["model_type"]
+    source, ids, expected = _run_smallest(config)
+    model = BlockModel(Weights(source))
+    where = "its first steps"
     try:
         stream = model.start(model.record(ids))
         for layer in model.graph.returns:
             where = f"block {layer}"
             model.advance(layer, stream)
-            stream.results(layer)  # it must have a state for each token
+            stream.results(layer)  # This fails unless there is a state for each token.
             hidden = stream.chunks[0].stages[layer].result or 0
             _compare(stream.states[0][hidden], expected[layer])
-            stream.states[0][hidden] = expected[layer]  # a deep random model would amplify the order of summation
-        where, features = "its logits", model.leave(stream)
+            stream.states[0][hidden] = expected[layer]  # A deep random model would amplify the order of summation.
+        features = model.leave(stream)
+        where = "its logits"
         with model.loaded("head"):
             _compare(model.head(features.flatten(0, 1)[None])[1], expected[None])
     except MODEL_ERRORS as error:
@@ -150,10 +175,11 @@ def _check(settings: str) -> None:
 
 
 def _run_smallest(config: Config) -> tuple[RandomTensors, Tensor, dict[int | None, Tensor]]:
+    """Return `_run_whole` of the smallest version of a model that runs."""
     *shrunken, whole = twin_configs(config, (*_SHRINKS, _spans))
-    for twin in shrunken:
+    for tiny in shrunken:
         with suppress(BitwrightError, *MODEL_ERRORS):
-            return _run_whole(twin)
+            return _run_whole(tiny)
     try:
         return _run_whole(whole)
     except (BitwrightError, *MODEL_ERRORS) as error:
@@ -163,8 +189,10 @@ def _run_smallest(config: Config) -> tuple[RandomTensors, Tensor, dict[int | Non
 def _run_whole(
     config: Config, changed: Mapping[str, Tensor] = {}
 ) -> tuple[RandomTensors, Tensor, dict[int | None, Tensor]]:
-    """The twin's weights, some tokens, and for those each block's output and the logits."""
-    model, graph, outputs = build_meta_model(config), graph_of(config), dict[int | None, Tensor]()
+    """Run a model with random weights. Return those, the tokens, and each block's output with the logits under None."""
+    model = build_meta_model(config)
+    graph = graph_of(config)
+    outputs: dict[int | None, Tensor] = {}
     source = RandomTensors(config, model)
     for name in graph.shapes:
         set_tensor(model, name, changed[name] if name in changed else source.load(graph.ties.get(name, name)))
@@ -184,15 +212,16 @@ def _run_whole(
 
 
 def _compare(found: Tensor, expected: Tensor) -> None:
-    """A near tie may send a token to other experts, so the median is judged."""
-    found, expected = found.flatten(0, -2), expected.flatten(0, -2)
+    """Raise if the median token's error is too large. A near tie may send any single token to other experts."""
+    found = found.flatten(0, -2)
+    expected = expected.flatten(0, -2)
     error = float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)).median())
     if not error <= TOLERANCE:
         raise ArithmeticError(f"the relative error is {error:.2g}")
 
 
 def _shrunk(config: Config, shrinks: tuple[Shrink, ...]) -> Config:
-    """Every layer is kept, since each may be of its own kind. Towers stay as they are."""
+    """Return a smaller config. Every layer is kept, since each may be of its own kind, and so are the towers."""
 
     def least(key: str, value: int) -> int:
         return min(shrink(key, value, config) for shrink in shrinks) if value > 1 else value
@@ -213,7 +242,7 @@ def _vocabulary(key: str, value: int, _config: Config) -> int:
 
 
 def _widths(key: str, value: int, config: Config) -> int:
-    """Those that differ still do, since a runtime may take one for the other."""
+    """Shrink the MLPs' widths. Those that differ still do, since a runtime may take one for the other."""
     if not re.search(_WIDTHS, key):
         return value
     widths = {count(config, other) for other in config if re.search(_WIDTHS, other)}
@@ -221,7 +250,7 @@ def _widths(key: str, value: int, config: Config) -> int:
 
 
 def _spans(key: str, value: int, _config: Config) -> int:
-    """So that a window of a few tokens outgrows them."""
+    """Shrink sliding windows and the like, so that a window of a few tokens outgrows them."""
     return min(value, _SPAN) if re.search(_SPANS, key) else value
 
 
@@ -239,7 +268,7 @@ def _depth(key: str, value: int, _config: Config) -> int:
 
 
 def _heads(key: str, value: int, config: Config) -> int:
-    """Fewer heads of the same size, and a residual stream narrower by the same factor."""
+    """Keep fewer heads of the same size, and narrow the residual stream by the same factor."""
     heads = count(config, "num_attention_heads", "n_head", "n_heads", "num_heads") or 1
     factor = heads // next(kept for kept in (*range(2, heads), heads) if heads % kept == 0)
     return (
@@ -256,21 +285,26 @@ _POOL = 1 << 24
 
 
 def generate_checkpoint(folder: Path, config: Config) -> Path:
-    """In bfloat16. Its tokens are bytes, so the vocabulary must be 256 or more."""
+    """Write a checkpoint of random bfloat16 weights, for trying and timing a device without a download.
+
+    Its tokens are bytes, so the vocabulary must be 256 or more.
+    """
     folder.mkdir(parents=True)
-    graph, writer = graph_of(config), ShardWriter(folder, {"format": "pt"})
+    graph = graph_of(config)
+    writer = ShardWriter(folder, {"format": "pt"})
     generator = torch.Generator().manual_seed(0)
     for name, shape in graph.shapes.items():
         if name not in graph.ties:
             count = torch.Size(shape).numel()
-            pool = torch.randn(min(count, _POOL + 1), generator=generator)  # an odd length, so that no rows repeat
+            pool = torch.randn(min(count, _POOL + 1), generator=generator)  # The length is odd, so no rows repeat.
             pool = pool * shape[-1] ** -0.5 if len(shape) > 1 else 1 + 0.1 * pool
             writer.add({name: [pool.bfloat16().repeat(-(-count // len(pool)))[:count].view(shape)]})
     writer.finish()
     write_json(folder / CONFIG, config | {"dtype": "bfloat16"})
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(letters)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
     return folder

@@ -27,7 +27,7 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEMPLATE_DATE = date(2025, 1, 1)
 _TODAY = re.compile(r"""\bstrftime_now\(\s*(["'][^"']*["'])\s*\)""")
 _TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError, AttributeError)
-_MARK = "80417{:04}3"  # digits survive a template's filters
+_MARK = "80417{:04}3"  # Digits survive a template's filters.
 
 
 class ChatError(BitwrightError):
@@ -36,7 +36,7 @@ class ChatError(BitwrightError):
 
 @dataclass
 class Conversation:
-    """In OpenAI's layout, but that every content is a string, and a call's arguments are a mapping if they can be."""
+    """A chat in OpenAI's layout, but every content is a string, and a call's arguments a mapping if they can be."""
 
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
@@ -52,18 +52,23 @@ class _Trial:
 
 
 class Chat:
-    """The template of a Transformers tokenizer, or `template`. With neither, turns are written plainly."""
+    """Renders conversations in a Transformers tokenizer's template, or in `template`, or else as plain lines."""
 
     def __init__(self, backend: Any, template: str | None = None) -> None:
-        self._backend, self._template = backend, template
+        self._backend = backend
+        self._template = template
         #: Per kind of text, in how many conversations it had to be moved.
         self.moved = Counter[str]()
 
     def ask(self, question: str) -> str:
-        """The prompt after which the model answers."""
+        """Return the prompt after which the model answers a question."""
         return self.render(Conversation([{"role": "user", "content": question}]), prompt=True)
 
     def render(self, conversation: Conversation, *, prompt: bool = False, images: int = 0) -> str:
+        """Return a conversation as text, moving one more kind of text at a time until the template loses nothing.
+
+        With `prompt`, the text ends where the model answers. So many `images` are put before the first question.
+        """
         marked, marks = _marked(conversation)
         moves: set[str] = set()
         while True:
@@ -74,17 +79,24 @@ class Chat:
                     text = self._apply(fitted, best.parts, best.arguments_as_text, prompt, images)
                     self.moved.update(moved)
                     return text
-                lost, failure = best.lost, f"leaves out its {best.lost[0]}"
+                lost = best.lost
+                failure = f"leaves out its {lost[0]}"
             except _TEMPLATE_ERRORS as error:
-                lost, failure = [], f"rejects it ({' '.join(str(error).split())})"
+                lost = []
+                failure = f"rejects it ({' '.join(str(error).split())})"
             untried = [kind for kind in (*lost, "repeated roles", *_MOVES) if kind in _MOVES and kind not in moves]
             if not untried:
                 raise ChatError(failure)
             moves.add(untried[0])
 
     def _best(self, marked: Conversation, marks: dict[str, str], prompt: bool, images: int) -> _Trial:
-        calls, trials, errors = _calls(marked), [], []
-        for parts, as_text in product([True] if images else [False, True], [False, True] if calls else [False]):
+        """Try contents as strings and as typed parts, and arguments as mappings and as JSON. Return the best."""
+        calls = _calls(marked)
+        parts_options = [True] if images else [False, True]
+        as_text_options = [False, True] if calls else [False]
+        trials = []
+        errors = []
+        for parts, as_text in product(parts_options, as_text_options):
             try:
                 text = self._apply(marked, parts, as_text, prompt, images)
             except _TEMPLATE_ERRORS as error:
@@ -95,7 +107,8 @@ class Chat:
                 errors.append(TypeError("it takes no typed parts"))
                 continue
             lost = [kind for mark, kind in marks.items() if mark not in text]
-            if not as_text and any(isinstance(c["arguments"], dict) and str(c["arguments"]) in text for c in calls):
+            mappings = [call["arguments"] for call in calls if isinstance(call["arguments"], dict)]
+            if not as_text and any(str(arguments) in text for arguments in mappings):
                 lost.append("tool calls")
             trials.append(_Trial(parts, as_text, lost))
             if not lost:
@@ -110,9 +123,8 @@ class Chat:
         if as_text:
             conversation = deepcopy(conversation)
             for call in _calls(conversation):
-                call["arguments"] = (
-                    call["arguments"] if isinstance(call["arguments"], str) else _json(call["arguments"])
-                )
+                if not isinstance(call["arguments"], str):
+                    call["arguments"] = _json(call["arguments"])
         messages = conversation.messages
         if parts:
             messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
@@ -143,11 +155,13 @@ def _joined(*texts: str) -> str:
 
 
 def _marked(conversation: Conversation) -> tuple[Conversation, dict[str, str]]:
-    """A copy with a mark in each text that must come out, and the kind of text that each mark stands for."""
-    marked, marks = deepcopy(conversation), dict[str, str]()
+    """Return a copy with a mark in each text that must come out, and the kind of text that each mark stands for."""
+    marked = deepcopy(conversation)
+    marks: dict[str, str] = {}
 
     def mark(kind: str) -> str:
-        marks[new := _MARK.format(len(marks))] = kind
+        new = _MARK.format(len(marks))
+        marks[new] = kind
         return new
 
     for message in marked.messages:
@@ -161,7 +175,7 @@ def _marked(conversation: Conversation) -> tuple[Conversation, dict[str, str]]:
             call["arguments"] = f"{call['arguments']}{mark('tool calls')}"
     for tool in marked.tools:
         tool["function"]["name"] += mark("tools")
-    last = marked.messages[-1]  # templates rightly drop the reasoning of earlier turns
+    last = marked.messages[-1]  # Templates rightly drop the reasoning of earlier turns.
     if last["role"] == "assistant" and re.search(r"[^\s>]\s*</think>", last["content"]):
         last["content"] = last["content"].replace("</think>", f"{mark('reasoning')}</think>", 1)
     elif last.get("reasoning"):
@@ -170,12 +184,15 @@ def _marked(conversation: Conversation) -> tuple[Conversation, dict[str, str]]:
 
 
 def _moved(conversation: Conversation, kinds: set[str]) -> tuple[Conversation, list[str]]:
-    """The conversation with these kinds of text moved, and those of them that it had."""
+    """Return the conversation with these kinds of text moved, and those of the kinds that it had."""
     moved = []
-    for kind in (kind for kind in _MOVES if kind in kinds):
-        before, conversation = conversation, deepcopy(conversation)
-        _MOVES[kind](conversation)
-        moved += [kind] if conversation != before else []
+    for kind, move in _MOVES.items():
+        if kind in kinds:
+            before = conversation
+            conversation = deepcopy(conversation)
+            move(conversation)
+            if conversation != before:
+                moved.append(kind)
     return conversation, moved
 
 
@@ -192,7 +209,9 @@ def _calls_into_answer(conversation: Conversation) -> None:
 
 
 def _tools_into_system_prompt(conversation: Conversation) -> None:
-    messages, tools, conversation.tools = conversation.messages, conversation.tools, []
+    messages = conversation.messages
+    tools = conversation.tools
+    conversation.tools = []
     if tools and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": ""})
     messages[0]["content"] = _joined(messages[0]["content"], *map(_json, tools))

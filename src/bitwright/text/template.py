@@ -20,7 +20,9 @@ PROMPT_DATE = date(2087, 11, 23)
 #: Each message's role and text.
 Chat = Sequence[tuple[str, str]]
 
-_QUESTION, _ANSWER, _NEXT = "first-question", "first-answer", "next-question"
+_QUESTION = "first-question"
+_ANSWER = "first-answer"
+_NEXT = "next-question"
 _TURNS = (("user", _QUESTION), ("assistant", _ANSWER), ("user", _NEXT))
 _TRAINING_MARK = re.compile(r"\{%-?\s*(?:end)?generation\s*-?%\}")
 
@@ -29,15 +31,17 @@ class Turns(NamedTuple):
     """The text that a template puts around a short conversation. Empty where it rejects that."""
 
     start: str = ""
-    #: After an answer: up to the next question, and where there is none.
+    #: What lies between an answer and the next question.
     between: str = ""
+    #: What follows the last answer.
     end: str = ""
     #: Why no conversation can be rendered, if so.
     fault: str | None = None
 
     def missed_stop(self, specials: Collection[str], stops: Collection[str]) -> str | None:
-        """The special token that ends an answer, unless generation stops there."""
-        between, end = self.between.lstrip(), self.end.lstrip()
+        """Return the special token that ends an answer, unless generation already stops there."""
+        between = self.between.lstrip()
+        end = self.end.lstrip()
         if any(stop in between or end.startswith(stop) for stop in stops if stop):
             return None
         return max((token for token in specials if token and between.startswith(token)), key=len, default=None)
@@ -45,6 +49,7 @@ class Turns(NamedTuple):
 
 @lru_cache(maxsize=8)
 def turns_of(template: str, bos: str, eos: str) -> Turns:
+    """Render a short conversation in a template, and return the text around its messages."""
     try:
         return Turns(*_run_apart("turns", template, bos, eos))
     except subprocess.TimeoutExpired:
@@ -54,7 +59,7 @@ def turns_of(template: str, bos: str, eos: str) -> Turns:
 
 
 def prompts_of(template: str, bos: str, eos: str, chats: Sequence[Chat]) -> list[str]:
-    """The text after which the model answers each chat. Empty where the template rejects it."""
+    """Return the text after which the model answers each chat. It is empty where the template rejects one."""
     try:
         return _run_apart("prompts", template, bos, eos, chats)
     except subprocess.SubprocessError:
@@ -62,8 +67,9 @@ def prompts_of(template: str, bos: str, eos: str, chats: Sequence[Chat]) -> list
 
 
 def _run_apart(*request: object) -> list[Any]:
-    """A template is a stranger's program, and Jinja's sandbox does not limit its time. So it gets a process."""
-    command, given = [sys.executable, "-P", __file__], json.dumps(request).encode()
+    """Render in another process. A template is a stranger's program, and Jinja's sandbox does not limit its time."""
+    command = [sys.executable, "-P", __file__]
+    given = json.dumps(request).encode()
     done = subprocess.run(command, input=given, capture_output=True, timeout=MOST_SECONDS, check=True)
     return list(json.loads(done.stdout))
 
@@ -80,7 +86,7 @@ def _compile(source: str, bos: str, eos: str) -> Template:
 
 
 def _layouts(chat: Chat) -> tuple[list[dict[str, Any]], ...]:
-    """With each content as a string, and as typed parts."""
+    """Return a chat's messages twice: with each content as a string, and as typed parts."""
     return (
         [{"role": role, "content": text} for role, text in chat],
         [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in chat],
@@ -94,7 +100,8 @@ def _turns(source: str, bos: str, eos: str) -> Turns:
         return Turns(fault=f"line {error.lineno}: {error.message}")
     for messages in _layouts(_TURNS):
         with suppress(TemplateError, TypeError):
-            longer, shorter = (template.render(messages=messages[:n], add_generation_prompt=False) for n in (3, 2))
+            longer = template.render(messages=messages, add_generation_prompt=False)
+            shorter = template.render(messages=messages[:2], add_generation_prompt=False)
             if _ANSWER in longer:
                 between = longer.partition(_ANSWER)[2].partition(_NEXT)[0]
                 return Turns(longer.partition(_QUESTION)[0], between, shorter.partition(_ANSWER)[2])

@@ -29,12 +29,14 @@ def _load(loader: Any, folder: Path, name: str) -> Any:
         return loader.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # noqa: BLE001, RUF100 - the tokenizers library raises a bare Exception
         reason = " ".join(str(error).split())
-        if loader is AutoTokenizer and (folder / "tokenizer.model").exists():  # the error is the last reader's
+        if loader is AutoTokenizer and (folder / "tokenizer.model").exists():  # The error is the last reader's.
             reason = f"sentencepiece cannot read its tokenizer.model, and nor can other readers ({reason})"
         raise BitwrightError(f"The tokenizer of {name} does not load: {reason}. {_REMEDY}") from error
 
 
 class Tokenizer:
+    """A Transformers tokenizer, its `backend`, with what the checkpoint's other files say about its tokens."""
+
     def __init__(self, checkpoint: Checkpoint, inventory: Inventory) -> None:
         if not checkpoint.has_tokenizer:
             raise BitwrightError(f"{checkpoint.store.name} has no tokenizer. {_REMEDY}")
@@ -46,7 +48,9 @@ class Tokenizer:
             self._generation = side_settings(folder, GENERATION_CONFIG)
             self._settings = side_settings(folder, TOKENIZER_CONFIG)
             named = side_settings(folder, "special_tokens_map.json")
-        self._checkpoint, self._config, self._embeddings = checkpoint, checkpoint.config, inventory.vocabulary
+        self._checkpoint = checkpoint
+        self._config = checkpoint.config
+        self._embeddings = inventory.vocabulary
         #: The tokens that are found in text before it is split.
         self.added: dict[str, int] = {str(token): i for i, token in self.backend.added_tokens_decoder.items()}
         for key in ("bos_token", "eos_token"):
@@ -54,7 +58,7 @@ class Tokenizer:
                 setattr(self.backend, key, self._named_elsewhere(key, named.get(key)))
 
     def _named_elsewhere(self, key: str, entry: Any) -> str | None:
-        """A special token, by its entry in special_tokens_map.json or else by its id in a config."""
+        """Find a special token by its entry in special_tokens_map.json, or else by its id in a config."""
         name = entry.get("content") if isinstance(entry, dict) else entry
         ids = token_ids(f"{key}_id", self._generation, self._config, self._config.get("text_config"))
         found = [token for token, index in self.added.items() if (token == name if name else index in ids[:1])]
@@ -70,7 +74,9 @@ class Tokenizer:
         ends = [i for i in (self.backend.eos_token_id, *stated) if i is not None and i < self._embeddings]
         specials = {token: index for token, index in self.added.items() if token.strip() and index < self._embeddings}
         missed = self.turns.missed_stop(specials, self.backend.convert_ids_to_tokens(ends))
-        return list(dict.fromkeys([*ends, *([specials[missed]] if missed else [])]))
+        if missed:
+            ends.append(specials[missed])
+        return list(dict.fromkeys(ends))
 
     @property
     def template(self) -> str | None:
@@ -80,7 +86,9 @@ class Tokenizer:
 
     @property
     def turns(self) -> Turns:
-        bos, eos = self.backend.bos_token or "", self.backend.eos_token or ""
+        """The text that the chat template puts around messages."""
+        bos = self.backend.bos_token or ""
+        eos = self.backend.eos_token or ""
         return turns_of(self.template, bos, eos) if self.template else Turns()
 
     @property
@@ -90,7 +98,7 @@ class Tokenizer:
         return [key for key, value in done.items() if self._settings.get(key) is (not value)]
 
     def describe(self) -> dict[str, Any]:
-        """As tokenizer.json does."""
+        """Return the tokenizer as tokenizer.json describes it."""
         if not hasattr(self.backend, "backend_tokenizer"):
             raise BitwrightError(
                 f"This format cannot hold a {type(self.backend).__name__}. Add a tokenizer.json, or use --to mlx."
@@ -98,7 +106,10 @@ class Tokenizer:
         return dict(json.loads(self.backend.backend_tokenizer.to_str()))
 
     def complete_stops(self, folder: Path) -> list[int]:
-        """mlx-lm and vLLM take stop ids from the tokenizer and one config. Write down any others, and return them."""
+        """Add to an output's generation config the stop ids that runtimes would miss, and return them.
+
+        mlx-lm and vLLM take stop ids only from the tokenizer and from one config.
+        """
         read = token_ids("eos_token_id", self._generation) or token_ids("eos_token_id", self._config)
         if others := [index for index in self.stops if index not in (self.backend.eos_token_id, *read)]:
             ids = {key: setting(self._config, key) for key in ("bos_token_id", "pad_token_id")}
@@ -107,14 +118,17 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Text that the model wrote is saved under this hash, so its recipe must not change."""
-        vocabulary = self._of_own_class().get_vocab()  # which may add default tokens
+        """A hash of the vocabulary, the template and the opening tokens.
+
+        Text that the model wrote is saved under this hash, so its recipe must not change.
+        """
+        vocabulary = self._auto_tokenizer().get_vocab()  # That class may add default tokens.
         described = [sorted(vocabulary.items()), self.backend.chat_template, self.opening]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
     def class_differs(self) -> bool:
-        """Whether AutoTokenizer gives a sample other tokens than tokenizer.json does."""
-        return not self._splits_alike(self._of_own_class())
+        """Return whether AutoTokenizer gives a sample other tokens than tokenizer.json does."""
+        return not self._splits_alike(self._auto_tokenizer())
 
     def _splits_alike(self, other: Any) -> bool:
         return bool(other(_SAMPLE, verbose=False).input_ids == self.backend(_SAMPLE, verbose=False).input_ids)
@@ -139,20 +153,21 @@ class Tokenizer:
 
     def _class_defaults(self) -> dict[str, Any]:
         """Return what the named class supplies where the files are silent, and the generic class would not."""
-        named = self._of_own_class()
+        named = self._auto_tokenizer()
         vocabulary = self.backend.get_vocab()
         tokens = {key: getattr(self.backend, key) or getattr(named, key) for key in _SPECIAL_TOKENS}
         known = {key: token for key, token in tokens.items() if token in vocabulary}
         return known | {"model_input_names": named.model_input_names, "padding_side": named.padding_side}
 
-    def _of_own_class(self) -> Any:
-        """As runtimes load it, unless that needs the checkpoint's code."""
+    def _auto_tokenizer(self) -> Any:
+        """Load the tokenizer as runtimes do, unless that needs the checkpoint's code."""
         with plain_side_files(self._checkpoint) as folder, suppress(BitwrightError):
             return _load(AutoTokenizer, Path(folder), "")
         return self.backend
 
     @property
     def can_chat(self) -> bool:
+        """Whether there is a chat template."""
         return bool(self.backend.chat_template)
 
     @property
@@ -162,25 +177,28 @@ class Tokenizer:
 
     @property
     def closing(self) -> list[int]:
-        """Those that it puts after."""
+        """The tokens that this tokenizer puts after every document."""
         return self._around[1]
 
     @cached_property
     def _around(self) -> tuple[list[int], list[int]]:
-        bare, whole = (self.backend("a", add_special_tokens=add).input_ids for add in (False, True))
+        bare = self.backend("a", add_special_tokens=False).input_ids
+        whole = self.backend("a", add_special_tokens=True).input_ids
         start = next((i for i in range(len(whole)) if whole[i : i + len(bare)] == bare), 0)
         return whole[:start], whole[start + len(bare) :]
 
     @property
     def vocabulary(self) -> dict[int, str]:
+        """The tokens by id."""
         return {index: token for token, index in self.backend.get_vocab().items()}
 
     def agrees_with(self, theirs: dict[int, str]) -> bool:
-        """Whether the ids that both have mean the same. One may have gained a padding token."""
+        """Return whether the ids that both have mean the same. One may have gained a padding token."""
         ours = self.vocabulary
         return all(ours[i] == theirs[i] for i in ours.keys() & theirs.keys())
 
     def encode(self, text: str) -> Tensor:
+        """Return a text's token ids [tokens], without the opening and closing tokens."""
         ids = torch.tensor(self.backend(text, add_special_tokens=False, verbose=False).input_ids, dtype=torch.long)
         if len(ids) and int(ids.max()) >= self._embeddings:
             raise BitwrightError(

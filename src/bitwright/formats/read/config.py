@@ -24,6 +24,7 @@ class DeclaredInputs(NamedTuple):
 
     @property
     def is_calibrated(self) -> bool:
+        """Whether the checkpoint must store a scale for the inputs."""
         return self.scales in ("nvfp4", "static")
 
     def __str__(self) -> str:
@@ -45,6 +46,8 @@ _MODELOPT = {
 
 @dataclass(frozen=True)
 class Rule:
+    """The scheme that a config gives to the modules that match a pattern."""
+
     pattern: Pattern
     #: FLOAT for an ignore pattern.
     scheme: Scheme
@@ -53,6 +56,8 @@ class Rule:
 
 @dataclass(frozen=True)
 class QuantizationConfig:
+    """A checkpoint's declared quantization, in one form for all tools."""
+
     #: `mlx`, or the config's `quant_method`.
     method: str
     #: For the linears that no rule names. None where the config does not say.
@@ -64,11 +69,12 @@ class QuantizationConfig:
     settings: dict[str, Any] = field(default_factory=dict)
     #: Whether loaders take the bits of a module that no rule names from its shapes, as JANG's do.
     guesses: bool = False
-    #: Of the quantized linears that no rule names.
+    #: How the inputs are rounded for the quantized linears that no rule names.
     inputs: DeclaredInputs | None = None
 
     @property
     def fp8_cache(self) -> bool:
+        """Whether the KV cache is declared to be in FP8."""
         stated = mapping(self.settings.get("kv_cache_scheme"))
         named = (str(self.settings.get(key)).upper() for key in ("kv_cache_scheme", "kv_cache_quant_algo"))
         return (stated.get("type"), stated.get("num_bits")) == ("float", 8) or "FP8" in named
@@ -76,19 +82,23 @@ class QuantizationConfig:
     @property
     def blocks(self) -> list[tuple[int, int]]:
         """The rows and columns that share an FP8 scale, for each size that is declared."""
-        groups = mapping(self.settings.get("config_groups")).values()
-        stated = [mapping(mapping(group).get("weights")).get("block_structure") for group in groups]
-        pairs = (b for b in (self.settings.get("weight_block_size"), *stated) if isinstance(b, list) and len(b) == 2)
+        stated = [self.settings.get("weight_block_size")]
+        for group in mapping(self.settings.get("config_groups")).values():
+            stated.append(mapping(mapping(group).get("weights")).get("block_structure"))
+        pairs = [size for size in stated if isinstance(size, list) and len(size) == 2]
         return [(high, wide) for high, wide in pairs if type(high) is type(wide) is int and min(high, wide) > 0]
 
     def matches(self, rule: Rule, names: ModuleNames) -> list[str]:
-        """To AutoRound's loader, a key that names a linear is exact, and every other key is a regex."""
+        """Return the modules that a rule matches.
+
+        To AutoRound's loader, a key that names a linear is exact, and every other key is a regex.
+        """
         text = rule.pattern.text
         exact = self.method == "auto-round" and text in names and role_of(text) is not Role.ROUTER
         return [text] if exact else names.matching(rule.pattern)
 
     def resolve(self, names: ModuleNames) -> dict[str, Rule]:
-        """The rule that governs each module that any rule matches."""
+        """Return the governing rule of each module that has one. A module's own name beats a pattern."""
         governing: dict[str, Rule] = {}
         for rule in sorted(self.rules, key=lambda rule: rule.pattern.text not in names):
             try:
@@ -99,15 +109,18 @@ class QuantizationConfig:
 
 
 def block_of(shape: Sequence[int], grid: Sequence[int], blocks: Iterable[tuple[int, int]]) -> tuple[int, int] | None:
-    """The first of these blocks that cuts a matrix into this grid of scales. Those at the edges may be smaller."""
-    fitting = (b for b in blocks if [-(-n // size) for n, size in zip(shape[-2:], b, strict=False)] == list(grid[-2:]))
-    return next(fitting, None)
+    """Return the first block size that cuts a matrix into this grid of scales. Blocks at the edges may be smaller."""
+    for block in blocks:
+        counts = [-(-length // size) for length, size in zip(shape[-2:], block, strict=False)]
+        if counts == list(grid[-2:]):
+            return block
+    return None
 
 
 def declaration_of(
     config: dict[str, Any], jang: dict[str, Any] | None, modelopt: Any = None
 ) -> QuantizationConfig | None:
-    """`jang` and `modelopt` are the files that those tools put beside the config."""
+    """Return a config's quantization, if any. `jang` and `modelopt` are those tools' files beside it."""
     text = mapping(config.get("text_config"))
     mlx = mapping(config.get("quantization"))
     block = mapping(
@@ -154,7 +167,7 @@ def declaration_in(block: dict[str, Any]) -> QuantizationConfig:
 
 
 def mapping(value: Any) -> dict[str, Any]:
-    """A part of a stranger's JSON that should be an object."""
+    """Return a part of a stranger's JSON if it is an object, as it should be, and an empty one otherwise."""
     return value if isinstance(value, dict) else {}
 
 
@@ -171,48 +184,62 @@ def _scheme(entry: dict[str, Any], inherited: Scheme | None, bits_key: str = "bi
 
 
 def _mlx(block: dict[str, Any]) -> QuantizationConfig:
-    """An entry inherits nothing from the top level, only MLX's own defaults."""
-    rules = [
-        Rule(Pattern(name, "exact"), scheme)
-        for name, entry in block.items()
-        if (scheme := FLOAT if entry is False else isinstance(entry, dict) and _scheme(entry, Scheme(4, 64)))
-    ]
-    return QuantizationConfig("mlx", _scheme(block, Scheme(4, 64)), rules, settings=block)
+    """Read MLX's `quantization`, in which a module's entry inherits only MLX's own defaults, and not the top level."""
+    defaults = Scheme(4, 64)
+    rules = []
+    for name, entry in block.items():
+        scheme = FLOAT if entry is False else None
+        if isinstance(entry, dict):
+            scheme = _scheme(entry, defaults)
+        if scheme:
+            rules.append(Rule(Pattern(name, "exact"), scheme))
+    return QuantizationConfig("mlx", _scheme(block, defaults), rules, settings=block)
 
 
 def _auto_round(block: dict[str, Any]) -> QuantizationConfig:
-    default, blocks = _scheme(block, None), block.get("block_name_to_quantize")
-    rules = [
-        Rule(Pattern(key, "search"), scheme)
-        for key, entry in mapping(block.get("extra_config")).items()
-        if (scheme := _scheme(mapping(entry), default))
-    ]
-    scope = tuple(name.strip() for name in (blocks.split(",") if isinstance(blocks, str) else _strings(blocks)))
+    default = _scheme(block, None)
+    rules = []
+    for key, entry in mapping(block.get("extra_config")).items():
+        if scheme := _scheme(mapping(entry), default):
+            rules.append(Rule(Pattern(key, "search"), scheme))
+    blocks = block.get("block_name_to_quantize")
+    names = blocks.split(",") if isinstance(blocks, str) else _strings(blocks)
+    scope = tuple(name.strip() for name in names)
     return QuantizationConfig("auto-round", default, rules, scope or ("",), block)
 
 
 def _compressed_tensors(block: dict[str, Any]) -> QuantizationConfig:
     def named(targets: Any, scheme: Scheme, inputs: DeclaredInputs | None = None) -> list[Rule]:
-        """Leaves out class names, such as `Linear`."""
+        """Return a rule for each target that is not the name of a class, such as `Linear`."""
         return [
             Rule(Pattern(text[3:], "start") if text.startswith("re:") else Pattern(text, "exact"), scheme, inputs)
             for text in _strings(targets)
             if not (text[:1].isupper() and "." not in text)
         ]
 
-    default, usual, rules = None, None, named(block.get("ignore"), FLOAT)
+    default = None
+    default_inputs = None
+    rules = named(block.get("ignore"), FLOAT)
     for group in map(mapping, mapping(block.get("config_groups")).values()):
         if scheme := _scheme(mapping(group.get("weights")), None, "num_bits"):
-            targets, inputs = _strings(group.get("targets")), _inputs(mapping(group.get("input_activations")))
-            rules += named([*targets, *[r"re:.*embed_tokens$"] * ("Embedding" in targets)], scheme, inputs)
-            default, usual = (scheme, inputs) if "Linear" in targets else (default, usual)
-    return QuantizationConfig("compressed-tensors", default, rules, settings=block, inputs=usual)
+            targets = _strings(group.get("targets"))
+            inputs = _inputs(mapping(group.get("input_activations")))
+            if "Embedding" in targets:
+                targets.append(r"re:.*embed_tokens$")
+            rules += named(targets, scheme, inputs)
+            if "Linear" in targets:
+                default = scheme
+                default_inputs = inputs
+    return QuantizationConfig("compressed-tensors", default, rules, settings=block, inputs=default_inputs)
 
 
 def _inputs(stated: dict[str, Any]) -> DeclaredInputs | None:
-    if not (scheme := _scheme(stated, None, "num_bits")) or scheme == FLOAT:
+    """Read the `input_activations` of a group in compressed-tensors."""
+    scheme = _scheme(stated, None, "num_bits")
+    if not scheme or scheme == FLOAT:
         return None
-    group, floats = max(0, scheme.group), stated.get("type") == "float"
+    group = max(0, scheme.group)
+    floats = stated.get("type") == "float"
     values = {4: "e2m1", 8: "e4m3"}.get(scheme.bits, f"fp{scheme.bits}") if floats else f"int{scheme.bits}"
     if stated.get("strategy") == "tensor_group":
         return DeclaredInputs(values, "nvfp4", group)

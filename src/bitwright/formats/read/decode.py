@@ -32,67 +32,82 @@ class _Asymmetric(Activations):
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.scale is None:
-            low, high = x.amin(-1, keepdim=True).clamp_max(0), x.amax(-1, keepdim=True).clamp_min(0)
+            low = x.amin(-1, keepdim=True).clamp_max(0)
+            high = x.amax(-1, keepdim=True).clamp_min(0)
             scale = ((high - low) / 255).clamp_min(torch.finfo(x.dtype).tiny)
             zero = (-128 - low / scale).round()
         else:
-            scale, zero = self.scale.to(x), x.new_zeros(()) if self.zero is None else self.zero.to(x)
+            scale = self.scale.to(x)
+            zero = x.new_zeros(()) if self.zero is None else self.zero.to(x)
         return ((x / scale + zero).round().clamp(-128, 127) - zero) * scale
 
 
 def read_inputs(weight: StoredWeight, stored: StoredTensors) -> Activations:
+    """Return how a runtime rounds a weight's inputs, with the scale and zero point that are stored for that."""
     assert weight.inputs
-    (values, scales, group, symmetric), scale = weight.inputs, None
+    values, scales, group, symmetric = weight.inputs
+    scale = None
     if values not in ("e2m1", "e4m3", "int8"):
         raise BitwrightError(f"The inputs of {weight.name} are rounded to {values}, which Bitwright cannot reproduce.")
     if weight.inputs.is_calibrated:
-        if not (name := weight.input_scale):
+        name = weight.input_scale
+        if not name:
             raise BitwrightError(f"{weight.name} lacks the scale of its inputs. Fetch or export the model again.")
         scale = stored.load(name).float()
         scale = scale.view(weight.shape[0] if len(weight.shape) == 3 and scale.numel() > 1 else 1, -1).amax(1)
-        scale = 1 / scale if scales == "nvfp4" and "global" not in name else scale  # ModelOpt's multiplies
+        if scales == "nvfp4" and "global" not in name:  # ModelOpt stores the reciprocal.
+            scale = 1 / scale
     if symmetric:
         return Activations(values, scales, group, scale)  # type: ignore[arg-type]
     zero = next((stored.load(name) for name in weight.tensors if name.endswith(".input_zero_point")), None)
     return _Asymmetric("int8", scales, group, scale, zero)
 
 
-def read_cache_scales(survey: StoredLayout) -> dict[str, tuple[Tensor, Tensor]]:
-    """An attention that stores none has scales of 1, as in vLLM."""
-    if not (survey.declaration and survey.declaration.fp8_cache):
+def read_cache_scales(layout: StoredLayout) -> dict[str, tuple[Tensor, Tensor]]:
+    """Return the scales of an FP8 cache's keys and values, by attention module. Missing scales are 1, as in vLLM."""
+    if not (layout.declaration and layout.declaration.fp8_cache):
         return {}
-    stored, one = StoredTensors(survey.checkpoint), torch.ones(1)
-    found: dict[str, dict[str, Tensor]] = {module: {} for module in survey.attentions}
+    stored = StoredTensors(layout.checkpoint)
+    found: dict[str, dict[str, Tensor]] = {module: {} for module in layout.attentions}
     for name in stored.tensors:
         if match := _CACHE_SCALE.fullmatch(name):
-            module = next((own for own in (name.rpartition(".")[0], f"{match[1]}.attn") if own in found), match[1])
+            parent, letters = match.groups()
+            candidates = name.rpartition(".")[0], f"{parent}.attn"
+            module = next((candidate for candidate in candidates if candidate in found), parent)
             scale = stored.load(name).float()
-            found.setdefault(module, {}).update(dict.fromkeys(match[2], scale.view(1) if scale.numel() == 1 else scale))
-    return {module: (own.get("k", one), own.get("v", one)) for module, own in found.items()}
+            if scale.numel() == 1:
+                scale = scale.view(1)
+            found.setdefault(module, {}).update(dict.fromkeys(letters, scale))  # A `kv_scale` serves both.
+    one = torch.ones(1)
+    return {module: (scales.get("k", one), scales.get("v", one)) for module, scales in found.items()}
 
 
 #: Where codes are unpacked, if not on the host.
 Device = torch.device | None
 
 _ALL = slice(None)
-_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight columns lies in its word
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # This is where each of eight columns lies in its word.
 _NVFP4_RANGE = 6 * 448
 _USUAL_BLOCK = (128, 128)
 
 
-def decode_entries(survey: StoredLayout) -> LazyTensors:
-    """Nothing is read until an entry is loaded."""
-    decoder = _Decoder(survey)
-    return {name: decoder.entry(weight) for name, weight in survey.weights.items()}
+def decode_entries(layout: StoredLayout) -> LazyTensors:
+    """Return each weight as a float tensor. Nothing is read until one is loaded."""
+    decoder = _Decoder(layout)
+    return {name: decoder.entry(weight) for name, weight in layout.weights.items()}
 
 
 class _Decoder:
-    def __init__(self, survey: StoredLayout) -> None:
-        self._survey, self._stored = survey, StoredTensors(survey.checkpoint)
-        self._settings = survey.declaration.settings if survey.declaration else {}
-        self._declared = survey.declaration.blocks if survey.declaration else []
+    """Reads a checkpoint's weights. Each packing has a method, which gives a slice of a weight's codes and grids."""
+
+    def __init__(self, layout: StoredLayout) -> None:
+        self._layout = layout
+        self._stored = StoredTensors(layout.checkpoint)
+        self._settings = layout.declaration.settings if layout.declaration else {}
+        self._declared = layout.declaration.blocks if layout.declaration else []
         self._blocks = self._declared or [_USUAL_BLOCK]
-        floats = {self._stored.tensors[w.tensors[0]].dtype for w in survey.weights.values() if w.packing == "float"}
+        in_float = (weight for weight in layout.weights.values() if weight.packing == "float")
+        floats = {self._stored.tensors[weight.tensors[0]].dtype for weight in in_float}
         self._dtype = min(floats, key=FLOAT_DTYPES.index, default="BF16")
 
     def entry(self, weight: StoredWeight) -> LazyTensor:
@@ -111,7 +126,8 @@ class _Decoder:
             "fp8": self._fp8_rounded,
         }
         self._check(weight, weight.packing in readers)
-        rounded, scheme = partial(readers[weight.packing], weight), self._scheme(weight)
+        rounded = partial(readers[weight.packing], weight)
+        scheme = self._scheme(weight)
 
         def values(part: slice, device: Device = None) -> Tensor:
             if weight.packing == "fp8":
@@ -135,17 +151,18 @@ class _Decoder:
         if "float" in str(self._settings.get("format")) and weight.packing == "compressed":
             fault = "its codes are floats"
         if fault:
-            name = self._survey.checkpoint.store.name
+            name = self._layout.checkpoint.store.name
             raise BitwrightError(f"{weight.name} of {name} cannot be decoded: {fault}. Run `bitwright audit` on it.")
 
     def _scheme(self, weight: StoredWeight) -> Scheme | None:
+        """Return the scheme that holds a weight as it is stored, or None if it can only be decoded."""
         scales = self._stored.tensors.get(weight.scales or f"{weight.module}.scales")
         if weight.packing == "fp8":
             return self._fp8_scheme(weight, scales) if scales else None
         if weight.packing == "mxfp4" and scales and scales.dtype in FLOAT_DTYPES:
-            return None  # they may not be powers of two
+            return None  # Its scales may not be powers of two.
         if weight.packing in ("mxfp4", "nvfp4") or (scales and scales.dtype == "U8"):
-            named = (s for s in (MXFP4, NVFP4, MXFP8) if (s.bits, s.group) == (weight.bits, weight.group))
+            named = (kind for kind in (MXFP4, NVFP4, MXFP8) if (kind.bits, kind.group) == (weight.bits, weight.group))
             return None if f"{weight.module}.global_scale" in weight.tensors else next(named, None)
         symmetric = f"{weight.module}.weight_zero_point" not in weight.tensors
         if weight.packing in ("int8", "compressed") and (weight.bits, weight.group) == (8, None) and symmetric:
@@ -153,8 +170,9 @@ class _Decoder:
         return Scheme(weight.bits, weight.group or weight.shape[-1])
 
     def _fp8_scheme(self, weight: StoredWeight, scales: TensorInfo) -> Scheme | None:
-        """A scale for a whole matrix is held exactly by one for each row."""
-        (*stack, rows, columns), grid = (1, *weight.shape), _grid(scales.shape)
+        """Return the FP8 scheme that holds these scales. One for a whole matrix is held exactly by one for each row."""
+        *stack, rows, columns = (1, *weight.shape)
+        grid = _grid(scales.shape)
         if self._stored.tensors[weight.tensors[0]].dtype != "F8_E4M3" or len(weight.shape) < 2:
             return None
         if (rows, columns) == _USUAL_BLOCK and scales.count == math.prod(stack) and _USUAL_BLOCK in self._declared:
@@ -167,6 +185,7 @@ class _Decoder:
         return FP8_BLOCK if grid == blocks and block_of(weight.shape, grid, self._blocks) == _USUAL_BLOCK else None
 
     def _side(self, weight: StoredWeight, ending: str, part: slice = _ALL) -> Tensor | None:
+        """Load the tensor beside a weight's codes whose name ends so, if there is one."""
         name = next((name for name in weight.tensors[1:] if name.endswith(ending)), None)
         return None if name is None else self._stored.load(name, part)
 
@@ -182,11 +201,13 @@ class _Decoder:
         if scales.is_floating_point():
             return QuantizedTensor(codes, scales.float(), self._needed(weight, ".biases", part=part).float())
         scales = decode_e4m3(scales) if weight.group == 16 else decode_e8m0(scales)
-        if (whole := self._side(weight, ".global_scale")) is not None:
+        whole = self._side(weight, ".global_scale")
+        if whole is not None:
             whole = (whole[part] if whole.numel() > 1 else whole).float()
             scales = scales * whole.view(-1, *[1] * (scales.dim() - 1)) / _NVFP4_RANGE
-        codes, levels = (codes, E4M3) if weight.bits == 8 else (decode_e2m1(codes), E2M1)
-        return QuantizedTensor(codes, scales, torch.zeros_like(scales), levels)
+        if weight.bits == 8:
+            return QuantizedTensor(codes, scales, torch.zeros_like(scales), E4M3)
+        return QuantizedTensor(decode_e2m1(codes), scales, torch.zeros_like(scales), E2M1)
 
     def _ternary(self, weight: StoredWeight, part: slice, device: Device = None) -> QuantizedTensor:
         scales = self._needed(weight, ".scales", part=part).float()
@@ -203,9 +224,10 @@ class _Decoder:
         return QuantizedTensor(decode_e2m1(unpack_bits(stored, 4, device)), scales, torch.zeros_like(scales), E2M1)
 
     def _nvfp4(self, weight: StoredWeight, part: slice, device: Device = None) -> QuantizedTensor:
-        """A fused stack may have a global scale for each expert, or for each expert's gate and its up."""
+        """Read NVFP4. A fused stack may have a global scale g for each expert, or for each one's gate and up."""
         codes = decode_e2m1(unpack_bits(self._stored.load(weight.tensors[0], part), 4, device))
-        name, stacked = weight.global_scale or "", len(weight.shape) == 3
+        name = weight.global_scale or ""
+        stacked = len(weight.shape) == 3
         g = self._stored.load(name).float()
         g = g.view(weight.shape[0], -1, 1)[part] if stacked and g.numel() > 1 else g.view(-1, 1)[:1]
         g = (1 / g if name.endswith("_2") else g).repeat_interleave(codes.shape[-2] // g.shape[-2], -2)
@@ -216,15 +238,18 @@ class _Decoder:
         def by_rows(values: Tensor) -> Tensor:
             return values.float().view(len(values) if values.numel() > 1 else 1, -1).expand(weight.shape[0], -1)[part]
 
-        codes, zeros = self._stored.load(weight.tensors[0], part), self._side(weight, ".weight_zero_point")
-        scales, zero = by_rows(self._scales(weight)), 128 if zeros is None else 128 + by_rows(zeros)
+        codes = self._stored.load(weight.tensors[0], part)
+        zeros = self._side(weight, ".weight_zero_point")
+        scales = by_rows(self._scales(weight))
+        zero = 128 if zeros is None else 128 + by_rows(zeros)
         return QuantizedTensor(codes.view(torch.uint8).to(device) ^ 128, scales, -scales * zero)
 
     def _gptq(self, weight: StoredWeight, part: slice, device: Device = None) -> QuantizedTensor:
-        words, zeros = self._stored.load(weight.tensors[0]), unpack_bits(self._needed(weight, ".qzeros"), weight.bits)
+        words = self._stored.load(weight.tensors[0])
+        zeros = unpack_bits(self._needed(weight, ".qzeros"), weight.bits)
         if weight.packing == "awq":
-            codes, zeros = (x.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1) for x in (unpack_bits(words, 4), zeros))
-            codes = codes.T[part]
+            codes = _from_awq_order(unpack_bits(words, 4)).T[part]
+            zeros = _from_awq_order(zeros)
         else:
             codes = unpack_bits(words.T[part], weight.bits, device)
             if self._zeros_are_less_one():
@@ -234,10 +259,10 @@ class _Decoder:
         return _grouped(weight, codes, scales, zeros.T[part], order)
 
     def _zeros_are_less_one(self) -> bool:
-        packing = str(
-            self._settings.get("packing_format", "auto_round:auto_gptq" if self._settings.get("sym", True) else "")
-        )
-        if self._survey.declaration and self._survey.declaration.method == "auto-round":
+        """Return whether each stored zero point is one less than its value, as in GPTQ's first format."""
+        default = "auto_round:auto_gptq" if self._settings.get("sym", True) else ""
+        packing = str(self._settings.get("packing_format", default))
+        if self._layout.declaration and self._layout.declaration.method == "auto-round":
             return "auto_gptq" in packing
         return "gptq_v2" not in (self._settings.get("checkpoint_format"), self._settings.get("format"))
 
@@ -253,10 +278,13 @@ class _Decoder:
 
     def _fp8(self, weight: StoredWeight, part: slice, device: Device) -> Tensor:
         place = device if device and device.type == "cuda" else None
-        stored, (scales, wide) = self._stored.load(weight.tensors[0], part, place), self._fp8_scales(weight, part)
-        usual, scales = stored.dtype == torch.float8_e4m3fn, scales.to(device)
-        # As bytes, since MPS has no such dtype.
-        values = decode_e4m3(stored.view(torch.uint8).to(device)) if usual else stored.float().to(device)
+        stored = self._stored.load(weight.tensors[0], part, place)
+        scales, wide = self._fp8_scales(weight, part)
+        scales = scales.to(device)
+        if stored.dtype == torch.float8_e4m3fn:
+            values = decode_e4m3(stored.view(torch.uint8).to(device))  # It travels as bytes, since MPS lacks the dtype.
+        else:
+            values = stored.float().to(device)
         return values.mul_(scales if scales.shape[-1] == 1 else scales[..., torch.arange(weight.shape[-1]) // wide])
 
     def _fp8_rounded(self, weight: StoredWeight, part: slice) -> QuantizedTensor:
@@ -265,21 +293,30 @@ class _Decoder:
         return QuantizedTensor(codes, scales, torch.zeros_like(scales), E4M3)
 
     def _fp8_scales(self, weight: StoredWeight, part: slice) -> tuple[Tensor, int]:
-        """Each row's, and the columns under one. A scale for a tensor, an expert or a row is a block of that shape."""
+        """Return each row's scales, and the number of columns under one.
+
+        A scale for a whole tensor, an expert or a row is taken as a block of that shape.
+        """
         scales = self._scales(weight)
         if scales.numel() == 1:
             return scales.flatten(), 1
-        scales = scales.view(*(grid := _grid(scales.shape)), *[1] * (len(weight.shape) - len(grid)))
+        grid = _grid(scales.shape)
+        scales = scales.view(*grid, *[1] * (len(weight.shape) - len(grid)))
         if scales.shape == weight.shape:
             return scales[part], 1
         if len(weight.shape) == 3 and scales.shape[1:] == (weight.shape[2], 1) != (weight.shape[1], 1):
-            scales = scales.mT  # FBGEMM holds experts transposed, but not the scales of their down projections
+            scales = scales.mT  # FBGEMM holds experts transposed, but not the scales of their down projections.
         high, wide = self._block(weight, scales.shape)
         rows = torch.arange(weight.shape[-2])
-        return scales[rows[part] // high] if len(weight.shape) == 2 else scales[part][..., rows // high, :], wide
+        if len(weight.shape) == 2:
+            return scales[rows[part] // high], wide
+        return scales[part][..., rows // high, :], wide
 
     def _block(self, weight: StoredWeight, grid: torch.Size) -> tuple[int, int]:
-        """The configured size comes first: the shapes alone mislead where it does not divide them."""
+        """Return the rows and columns under one scale.
+
+        The configured size comes first: the shapes alone mislead where it does not divide them.
+        """
         blocks = list(self._blocks)
         if len(grid) == len(weight.shape) > 1 and grid[:-2] == weight.shape[:-2] and grid.numel():
             blocks.append((max(1, weight.shape[-2] // grid[-2]), max(1, weight.shape[-1] // grid[-1])))
@@ -290,15 +327,20 @@ class _Decoder:
 
 
 def _grid(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """ModelOpt gives a matrix's block scales an axis of length one after each of theirs."""
+    """Return the shape of some scales without the axis of length one that ModelOpt puts after each of a matrix's."""
     return shape[::2] if len(shape) == 4 and shape[1] == shape[3] == 1 else shape
+
+
+def _from_awq_order(packed: Tensor) -> Tensor:
+    return packed.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1)
 
 
 def _grouped(
     weight: StoredWeight, codes: Tensor, scales: Tensor, zeros: Tensor, order: Tensor | None
 ) -> QuantizedTensor:
-    """Where groups are reordered or ragged, each column gets a grid of its own."""
-    biases, columns = -scales * zeros, codes.shape[-1]
+    """Return codes with their groups' grids. Where groups are reordered or ragged, each column gets its own grid."""
+    biases = -scales * zeros
+    columns = codes.shape[-1]
     plain = torch.arange(columns) // (weight.group or columns)
     order = plain if order is None or order.min() < 0 else order.long()
     if order.equal(plain) and columns % (weight.group or columns) == 0:

@@ -1,4 +1,4 @@
-"""From headers alone: which stored tensors make up each weight, and how it is packed."""
+"""Find from headers alone which stored tensors make up each weight, and how it is packed."""
 
 import math
 import re
@@ -65,36 +65,45 @@ class StoredWeight:
 
     @property
     def input_scale(self) -> str | None:
-        own = (name for name in self.tensors[1:] if name.startswith(self.module) and "zero" not in name[-10:])
-        return next((name for name in own if name.endswith(_INPUT_SCALES)), None)
+        """The tensor that holds the scale of its inputs, if there is one."""
+        sides = (name for name in self.tensors[1:] if name.startswith(self.module) and "zero" not in name[-10:])
+        return next((name for name in sides if name.endswith(_INPUT_SCALES)), None)
 
     @property
     def global_scale(self) -> str | None:
+        """The tensor that holds NVFP4's second scale, if there is one."""
         return next((name for name in self.tensors if name.endswith(("weight_global_scale", "_scale_2"))), None)
 
     @property
     def module(self) -> str:
+        """The name of the module that holds it."""
         return self.name.removesuffix(".weight")
 
     @property
     def quantized(self) -> bool:
+        """Whether it must be decoded to give its values."""
         return self.packing not in ("float", "integer")
 
     @property
     def parameters(self) -> int:
+        """The number of its values once they are unpacked."""
         return math.prod(self.shape)
 
 
 @dataclass(frozen=True)
 class StoredLayout:
+    """A checkpoint's weights as they are packed, and what its config declares about them."""
+
     checkpoint: Checkpoint
     declaration: QuantizationConfig | None
     weights: dict[str, StoredWeight]
-    #: Of the modules that hold a matrix or a stack of them.
+    #: The names of the modules that hold a matrix or a stack of them.
     matrices: ModuleNames
+    #: The governing rule of each module that has one.
     rules: dict[str, Rule]
 
     def declared(self, module: str) -> Scheme | None:
+        """Return the scheme that the config gives a module, if it gives one."""
         return _declared(self.declaration, self.rules, module)
 
     @property
@@ -104,7 +113,7 @@ class StoredLayout:
         return [parent for parent, _, part in modules if part in KEY_PARTS and role_of(parent) not in TOWERS]
 
     def label(self, weight: StoredWeight) -> str:
-        """Such as `BF16` or `4-bit/64`."""
+        """Return a short name for a weight's storage, such as `BF16` or `4-bit/64`."""
         if weight.packing in ("float", "integer", "fp8", "int8"):
             return self.checkpoint.tensors[weight.tensors[0]].dtype
         if weight.packing == "nvfp4":
@@ -114,13 +123,45 @@ class StoredLayout:
 
 
 def read_stored_layout(checkpoint: Checkpoint) -> StoredLayout:
-    tensors, config = checkpoint.tensors, checkpoint.config
-    packed = any(info.dtype in ("F8_E4M3", "I8") for info in tensors.values())  # which spares the others a request
-    modelopt = checkpoint.side_object(MODELOPT_CONFIG) if packed and not config.get("quantization_config") else None
-    declaration = declaration_of(config, checkpoint.side_object(JANG_CONFIG), modelopt)
+    """Group a checkpoint's tensors into weights, and work out the packing of each from its shapes and the config."""
+    tensors = checkpoint.tensors
+    declaration = _declaration(checkpoint)
+    groups, activation_scales = _group_tensors(tensors, is_declared=declaration is not None)
+    names = {main: _logical_name(main, members) for main, members in groups.items()}
+    matrices = ModuleNames(name.removesuffix(".weight") for main, name in names.items() if len(tensors[main].shape) > 1)
+    rules = declaration.resolve(matrices) if declaration else {}
+    weights = {}
+    for main, members in groups.items():
+        name = names[main]
+        module = name.removesuffix(".weight")
+        declared = _declared(declaration, rules, module)
+        sides = {member.rpartition(".")[2]: tensors[member] for member in members[1:]}
+        if declaration and declaration.guesses and declared and module not in rules:
+            declared = _guessed(tensors[main], sides.get("scales"), declared)
+        scales = next(filter(_is_weight_scale, members[1:]), None)
+        shape, packing, bits, group, fault = _unpack(main, tensors[main], sides, scales, declared)
+        nbytes = sum(tensors[member].nbytes for member in members)
+        governing = rules.get(module, declaration)
+        inputs = governing.inputs if governing and packing not in ("float", "integer") else None
+        weights[name] = StoredWeight(name, tuple(members), shape, packing, bits, group, nbytes, fault, scales, inputs)
+    _attach(activation_scales, weights, tensors)
+    return StoredLayout(checkpoint, declaration, weights, matrices, rules)
+
+
+def _declaration(checkpoint: Checkpoint) -> QuantizationConfig | None:
+    # ModelOpt's file is looked for only if the tensors could be its own, which spares other models a request.
+    could_be_modelopt = any(info.dtype in ("F8_E4M3", "I8") for info in checkpoint.tensors.values())
+    modelopt = None
+    if could_be_modelopt and not checkpoint.config.get("quantization_config"):
+        modelopt = checkpoint.side_object(MODELOPT_CONFIG)
+    return declaration_of(checkpoint.config, checkpoint.side_object(JANG_CONFIG), modelopt)
+
+
+def _group_tensors(tensors: Mapping[str, TensorInfo], *, is_declared: bool) -> tuple[dict[str, list[str]], list[str]]:
+    """Return each weight's tensors under its main one, and the scales of activations that belong to no weight."""
     groups: dict[str, list[str]] = {}
     activation_scales = []
-    quantized = declaration is not None or any(info.dtype.startswith("F8") for info in tensors.values())
+    quantized = is_declared or any(info.dtype.startswith("F8") for info in tensors.values())
     for name in tensors:
         owner = _owner(name, tensors)
         if quantized and owner == name and _ACTIVATION_SCALE.fullmatch(name.rpartition(".")[2]):
@@ -129,31 +170,14 @@ def read_stored_layout(checkpoint: Checkpoint) -> StoredLayout:
         members = groups.setdefault(owner, [owner])
         if name != owner:
             members.append(name)
-    names = {main: _logical_name(main, members) for main, members in groups.items()}
-    matrices = ModuleNames(name.removesuffix(".weight") for main, name in names.items() if len(tensors[main].shape) > 1)
-    rules = declaration.resolve(matrices) if declaration else {}
-    weights = {}
-    for main, members in groups.items():
-        name = names[main]
-        declared = _declared(declaration, rules, name.removesuffix(".weight"))
-        sides = {member.rpartition(".")[2]: tensors[member] for member in members[1:]}
-        if declaration and declaration.guesses and declared and name.removesuffix(".weight") not in rules:
-            declared = _guessed(tensors[main], sides.get("scales"), declared)
-        scales = next(filter(_is_weight_scale, members[1:]), None)
-        shape, packing, bits, group, fault = _unpack(main, tensors[main], sides, scales, declared)
-        nbytes = sum(tensors[member].nbytes for member in members)
-        stating = rules.get(name.removesuffix(".weight"), declaration)
-        inputs = stating.inputs if stating and packing not in ("float", "integer") else None
-        weights[name] = StoredWeight(name, tuple(members), shape, packing, bits, group, nbytes, fault, scales, inputs)
-    _attach(activation_scales, weights, tensors)
-    return StoredLayout(checkpoint, declaration, weights, matrices, rules)
+    return groups, activation_scales
 
 
 def _attach(scales: list[str], weights: dict[str, StoredWeight], tensors: Mapping[str, TensorInfo]) -> None:
-    """Scales of the cache and of activations serve only the source's kernels. Each counts with the nearest matrix."""
+    """Count each scale of the cache or of activations with the nearest matrix. Only the source's kernels use it."""
     if not scales:
         return
-    under = {parent: name for name, w in weights.items() if len(w.shape) > 1 for parent in _parents(name)}
+    under = {parent: name for name, weight in weights.items() if len(weight.shape) > 1 for parent in _parents(name)}
     for scale in scales:
         if name := next((under[parent] for parent in _parents(scale) if parent in under), None):
             weight = weights[name]
@@ -163,9 +187,10 @@ def _attach(scales: list[str], weights: dict[str, StoredWeight], tensors: Mappin
 
 
 def _parents(name: str) -> Iterator[str]:
-    """The modules around a tensor, from its own out to the model, whose name is empty."""
+    """Yield the modules around a tensor, from its own out to the model, whose name is empty."""
     while name:
-        yield (name := name.rpartition(".")[0])
+        name = name.rpartition(".")[0]
+        yield name
 
 
 def _declared(declaration: QuantizationConfig | None, rules: dict[str, Rule], module: str) -> Scheme | None:
@@ -175,13 +200,14 @@ def _declared(declaration: QuantizationConfig | None, rules: dict[str, Rule], mo
 
 
 def _guessed(codes: TensorInfo, scales: TensorInfo | None, default: Scheme) -> Scheme:
+    """Return the scheme whose bits fit these shapes, at the default group size."""
     if not scales or not scales.count or not scales.shape or not codes.shape:
         return default
     return Scheme(max(1, 32 * codes.shape[-1] // (scales.shape[-1] * default.group)), default.group)
 
 
 def _owner(name: str, tensors: Mapping[str, TensorInfo]) -> str:
-    """The tensor of codes that a scale or the like belongs to; for any other tensor, itself."""
+    """Return the tensor of codes that a scale or the like belongs to. Any other tensor is its own owner."""
     module, _, leaf = name.rpartition(".")
     if leaf in _SIDE_LEAVES:
         owners = [f"{module}.{main}" for main in _MAIN_LEAVES]
@@ -195,12 +221,12 @@ def _owner(name: str, tensors: Mapping[str, TensorInfo]) -> str:
 
 
 def _is_weight_scale(name: str) -> bool:
+    """Return whether a tensor holds a weight's scales, and not those of its inputs or a global scale."""
     leaf = name.rpartition(".")[2]
-    return (
-        leaf in _SCALES
-        if leaf in _SIDE_LEAVES
-        else bool((joined := _JOINED.fullmatch(leaf)) and not any(joined.groups()[1:]))
-    )
+    if leaf in _SIDE_LEAVES:
+        return leaf in _SCALES
+    joined = _JOINED.fullmatch(leaf)
+    return joined is not None and not any(joined.groups()[1:])
 
 
 def _logical_name(main: str, members: list[str]) -> str:
@@ -210,13 +236,16 @@ def _logical_name(main: str, members: list[str]) -> str:
     return main.removesuffix("_blocks") if len(members) > 1 else main
 
 
+#: The `shape`, `packing`, `bits`, `group` and `fault` of a `StoredWeight`.
 _Unpacked = tuple[tuple[int, ...], Packing, int, int | None, str | None]
 
 
 def _unpack(
     name: str, main: TensorInfo, sides: dict[str, TensorInfo], scales: str | None, declared: Scheme | None
 ) -> _Unpacked:
-    bits, leaf = DTYPE_BITS[main.dtype], name.rpartition(".")[2]
+    """Recognize a weight's packing from its main tensor and its `sides`, which are given by their names' last parts."""
+    bits = DTYPE_BITS[main.dtype]
+    leaf = name.rpartition(".")[2]
     if main.dtype in FLOAT_DTYPES:
         return main.shape, "float", bits, None, None
     if main.dtype.startswith("F8") and leaf not in _SIDE_LEAVES:
@@ -246,20 +275,24 @@ def _unpack(
             return main.shape, "int8", bits, None, None
         if declared and declared.group > 0 and grid.shape == (main.shape[0], main.shape[1] / declared.group):
             return main.shape, "int8", bits, declared.group, None
-    if main.dtype == "U8" and sides:  # two codes to a byte, as in bitsandbytes
+    if main.dtype == "U8" and sides:  # There are two codes to a byte, as in bitsandbytes.
         return (*main.shape[:-1], 2 * main.shape[-1]), "other", 4, None, None
     return main.shape, "other", bits, None, None if sides else "it has no scale"
 
 
 def _is_mxfp4(codes: TensorInfo, scales: TensorInfo, name: str) -> bool:
-    """Two codes to a byte. Float scales mean integer codes, but under the name that only FP8 loaders use."""
+    """Return whether the tensors are MXFP4, with two codes to a byte.
+
+    Float scales mean integer codes, except under the name that only FP8 loaders use.
+    """
     fits = scales.shape == (*codes.shape[:-1], 2 * codes.shape[-1] / MXFP4.group)
     return fits and codes.dtype in ("U8", "I8") and (scales.dtype in ("U8", "F8_E8M0") or name.endswith("_scale_inv"))
 
 
 def _by_rows(packing: Packing, codes: TensorInfo, scales: TensorInfo | None, declared: Scheme | None) -> _Unpacked:
-    """Rows packed into 32-bit words. Shapes alone cannot tell 4/32 from 2/64, so the config must."""
-    row_bits, bits = 32 * codes.shape[-1], declared.bits if declared and declared.bits else 4
+    """Describe rows that are packed into 32-bit words. Shapes alone cannot tell 4/32 from 2/64, so the config must."""
+    row_bits = 32 * codes.shape[-1]
+    bits = declared.bits if declared and declared.bits else 4
     shape = (*codes.shape[:-1], row_bits // bits)
     if scales is None or not scales.count:
         return shape, packing, bits, None, "it has no scales"
@@ -274,12 +307,17 @@ def _by_rows(packing: Packing, codes: TensorInfo, scales: TensorInfo | None, dec
 
 
 def _gptq(codes: TensorInfo, sides: dict[str, TensorInfo]) -> _Unpacked:
-    """GPTQ packs along the input and AWQ along the output. In both, the zeros' width tells the bits."""
-    scales, zeros = sides.get("scales"), sides.get("qzeros")
+    """Describe GPTQ, which packs along the input, or AWQ, which packs along the output.
+
+    In both, the width of the zero points tells the bits.
+    """
+    scales = sides.get("scales")
+    zeros = sides.get("qzeros")
     if not scales or not zeros or any(len(info.shape) != 2 or not info.count for info in (codes, scales, zeros)):
         return codes.shape, "gptq", 4, None, "it lacks scales or zero points"
     groups, rows = scales.shape
-    bits, awq = max(1, 32 * zeros.shape[1] // rows), codes.shape[1] != rows
+    bits = max(1, 32 * zeros.shape[1] // rows)
+    awq = codes.shape[1] != rows
     columns = codes.shape[0] if awq else 32 * codes.shape[0] // bits
     group = columns // groups if columns % groups == 0 else 1 << (columns // groups).bit_length()
     fits = zeros.shape[0] == groups and bits <= 8 and (not awq or codes.shape[1] == zeros.shape[1])

@@ -15,11 +15,13 @@ from bitwright.store.header import TensorInfo
 
 @dataclass(frozen=True, slots=True)
 class LazyTensor:
+    """A float tensor that is read and decoded only when it is asked for."""
+
     #: The dtype is the one in which it would be kept as a float; `load` may give a wider one.
     info: TensorInfo
     #: The stored tensors or files that it comes from.
     origins: tuple[str, ...]
-    #: Its values, or a run of its first axis.
+    #: Its values, or a slice of its first axis.
     load: Callable[[slice], Tensor]
     #: None for a quantized tensor that can only be decoded.
     scheme: Scheme | None = FLOAT
@@ -36,7 +38,7 @@ LazyTensors = dict[str, LazyTensor]
 
 
 def derived(parts: Sequence[LazyTensor], shape: tuple[int, ...], how: Callable[..., Tensor]) -> LazyTensor:
-    """A small tensor that is computed from others."""
+    """Return a small tensor that `how` computes from the whole of some others."""
     return LazyTensor(
         TensorInfo(parts[0].info.dtype, shape),
         tuple(origin for part in parts for origin in part.origins),

@@ -20,35 +20,43 @@ from bitwright.textfiles import parse_json_object
 UNTIED = {"tie_word_embeddings": False}
 
 _COMPARED_ELEMENTS = 1 << 22
-_UNTRAINED_DORA = 2**-6  # its magnitudes are the base's row norms, to within their rounding to bfloat16
+_UNTRAINED_DORA = 2**-6  # Its magnitudes are the base's row norms, to within their rounding to bfloat16.
 
 
 class Merged(NamedTuple):
+    """A model's tensors and config once its adapter is merged in, and what the user should know about that."""
+
     entries: LazyTensors
     config: dict[str, Any]
     notices: tuple[str, ...] = ()
 
 
 def merge_adapter(entries: LazyTensors, config: dict[str, Any], store: Store) -> Merged:
-    """An adapter may change a tied table's two uses differently. Then the model has two tables."""
+    """Return the base's tensors with the adapter in `store` added to them: W + scale · B A.
+
+    An adapter may change a tied embedding and its use as the head differently. The merged model is then untied.
+    """
     settings = parse_json_object(store.read(ADAPTER_CONFIG) or b"", store.locate(ADAPTER_CONFIG))
     is_mlx = adapter_weights_file(store) == MLX_WEIGHTS
     base = _inventory(entries, config)
-    table = base.filling[base.graph.embedding][0].sources[0]
+    embedding = base.filling[base.graph.embedding][0].sources[0]
     copies = [name for name, reason in base.left_out.items() if reason is LeftOut.TIED]
-    # MLX's factors for a tied table act on its use as the head too, and PEFT's do not.
+    # MLX's factors for a tied embedding act on its use as the head too, and PEFT's do not.
     stays_tied = is_mlx and not any("lm_head." in key for key in open_tensors(store).tensors)
     untied = Merged(entries, config)
     if base.tied and not stays_tied:
         tensors = {name: entry for name, entry in entries.items() if name not in copies}
+        tensors[base.graph.head] = entries[embedding]
         nested = {"text_config": config["text_config"] | UNTIED} if config.get("text_config") else {}
-        untied = Merged(tensors | {base.graph.head: entries[table]}, config | UNTIED | nested)
-    adapter = (MlxAdapter if is_mlx else PeftAdapter)(store, settings, _inventory(untied.entries, untied.config))
+        untied = Merged(tensors, config | UNTIED | nested)
+    adapter_class = MlxAdapter if is_mlx else PeftAdapter
+    adapter = adapter_class(store, settings, _inventory(untied.entries, untied.config))
     updates = dict(adapter.updates)
-    if updates.keys() & {table, base.graph.head}:
-        entries, config = untied.entries, untied.config
-    if stays_tied and table in updates:
-        updates |= dict.fromkeys(copies, updates[table])
+    if updates.keys() & {embedding, base.graph.head}:
+        entries = untied.entries
+        config = untied.config
+    if stays_tied and embedding in updates:
+        updates |= dict.fromkeys(copies, updates[embedding])
     _require_change(adapter, entries)
     merged = {
         name: LazyTensor(entries[name].info, entries[name].origins, partial(_updated, entries[name], changes))
@@ -69,11 +77,15 @@ def _updated(entry: LazyTensor, updates: list[Update], part: slice) -> Tensor:
 
 
 def _require_change(adapter: Adapter, entries: LazyTensors) -> None:
-    """The base is read only if no factors add anything, and then only as far as the first value that changes."""
+    """Refuse an adapter that changes no weight.
+
+    The base is read only if no factors add anything, and then only as far as the first value that changes.
+    """
     if adapter.adds_anything:
         return
     has_magnitudes = any(key.endswith(".m") or "magnitude_vector" in key for key in adapter.saved.tensors)
-    single_experts = {name for w in adapter.base.weights.values() if len(w.sources) > 1 for name in w.sources}
+    weights = adapter.base.weights.values()
+    single_experts = {name for weight in weights if len(weight.sources) > 1 for name in weight.sources}
     for name, updates in adapter.updates.items():
         entry = entries[name]
         for part in _runs(entry.info.shape, is_expert=name in single_experts):
@@ -88,7 +100,7 @@ def _require_change(adapter: Adapter, entries: LazyTensors) -> None:
 
 
 def _runs(shape: tuple[int, ...], *, is_expert: bool) -> list[slice]:
-    """Runs of a tensor's first axis. One expert's matrix is in one run, since its updates take it whole."""
+    """Cut a tensor's first axis into slices. One expert's matrix stays whole, since its updates need that."""
     if not shape or is_expert:
         return [slice(None)]
     step = max(1, _COMPARED_ELEMENTS // torch.Size(shape[1:]).numel())

@@ -14,14 +14,16 @@ import regex
 from bitwright.errors import BitwrightError
 
 MAX_PATTERN_LENGTH = 2_000
-MAX_REPEATS = 100_000  # the product of a pattern's counted repeats, which compiling unrolls
-MATCH_SECONDS = 10.0  # for all of a config's patterns together
+MAX_REPEATS = 100_000  # This limits the product of a pattern's counted repeats, which compiling unrolls.
+MATCH_SECONDS = 10.0  # This is for all of a config's patterns together.
 
 _PLAIN = regex.compile(r"[\w.]+", regex.ASCII)
 
 
 @dataclass(frozen=True)
 class Pattern:
+    """A pattern from a config, with the way in which that config's loader matches it."""
+
     text: str
     #: exact; search: a regex found anywhere; start: a regex at the start; parts: a regex that ends on a dot, or a
     #: suffix; within: a substring; glob.
@@ -46,6 +48,7 @@ class ModuleNames:
         return name in self._names
 
     def matching(self, pattern: Pattern) -> list[str]:
+        """Return the names that a pattern matches. All calls share one limit on their time."""
         if pattern.style == "exact":
             return [pattern.text] if pattern.text in self._names else []
         start = time.monotonic()
@@ -86,13 +89,13 @@ class ModuleNames:
         elif pattern.style == "glob":
             yield from self._found(pattern, f"^{fnmatch.translate(text)}", deadline)
         elif text.startswith(".*") and not text.startswith((".*?", ".*+")) and "|" not in text:
-            yield from self._found(pattern, text[2:], deadline)  # the same matches, without the quadratic search
+            yield from self._found(pattern, text[2:], deadline)  # It matches the same, without a quadratic search.
         else:
             yield from self._found(pattern, text if pattern.style == "search" else f"^(?:{text})", deadline)
 
     def _containing(self, text: str) -> Iterator[str]:
-        lines, position = self._lines, 0
-        while text.strip() and (found := lines.find(text, position)) >= 0:
+        position = 0
+        while text.strip() and (found := self._lines.find(text, position)) >= 0:
             name, position = self._line_at(found + 1)
             yield name
 
@@ -115,7 +118,7 @@ class ModuleNames:
             yield name
 
     def _line_at(self, position: int) -> tuple[str, int]:
-        """The name that holds this position or ends at it, and where it ends."""
+        """Return the name that holds this position or ends at it, and where it ends."""
         end = self._lines.index("\n", position)
         return self._lines[self._lines.rindex("\n", 0, position) + 1 : end], end
 

@@ -16,8 +16,8 @@ LONGEST = 512
 #: The scores that a long window holds at once.
 SCORES = 1 << 24
 
-_STRIP = 128  # queries at a time, so that little above the diagonal is computed
-_NEGLIGIBLE = 1e-20  # a smaller probability would give subnormal products, which a CPU takes far longer over
+_STRIP = 128  # So many queries are taken at a time, so that little above the diagonal is computed.
+_NEGLIGIBLE = 1e-20  # A smaller probability would give subnormal products, which a CPU takes far longer over.
 
 
 class MatmulAttention(TorchFunctionMode):
@@ -43,60 +43,74 @@ class MatmulAttention(TorchFunctionMode):
 
 
 def _shares_keys(queries: Tensor, keys: Tensor) -> bool:
-    """As an indexer's positions do. Torch would copy the keys for each."""
+    """Return whether a matmul has one set of keys for many of queries, as an indexer's does.
+
+    Torch would copy the keys for each.
+    """
     return queries.dim() == keys.dim() == 4 and keys.shape[1] == 1 < queries.shape[1]
 
 
 def _in_strips(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False, **options: Any
 ) -> Tensor:
-    (windows, heads, length, _), sharing = query.shape, query.shape[1] // key.shape[1]
+    """Call torch's attention on one strip of queries and one head of keys at a time, so that few scores exist."""
+    windows, heads, length, _ = query.shape
+    sharing = heads // key.shape[1]
     output = value.new_empty(windows, length, heads, value.shape[-1]).transpose(1, 2)
-    rows, places = max(1, SCORES // (windows * sharing * key.shape[2])), torch.arange(length, device=query.device)
+    rows = max(1, SCORES // (windows * sharing * key.shape[2]))
+    positions = torch.arange(length, device=query.device)
     for start in range(0, length, rows):
-        own = slice(start, start + rows)
-        seen = slice(min(length, own.stop) if is_causal else None)
-        mask = places[own, None] >= places[seen] if is_causal else None
-        for shared in range(key.shape[1]):
-            group, keys = (
-                slice(shared * sharing, (shared + 1) * sharing),
-                (slice(None), slice(shared, shared + 1), seen),
-            )
+        strip = slice(start, start + rows)
+        seen = slice(min(length, strip.stop) if is_causal else None)
+        mask = positions[strip, None] >= positions[seen] if is_causal else None
+        for key_head in range(key.shape[1]):
+            group = slice(key_head * sharing, (key_head + 1) * sharing)
+            keys = slice(None), slice(key_head, key_head + 1), seen
             if attn_mask is not None:
-                mask = attn_mask.expand(windows, heads, length, -1)[:, group, own]
-            output[:, group, own] = nn.functional.scaled_dot_product_attention(
-                query[:, group, own], key[keys], value[keys], mask, **options
+                mask = attn_mask.expand(windows, heads, length, -1)[:, group, strip]
+            output[:, group, strip] = nn.functional.scaled_dot_product_attention(
+                query[:, group, strip], key[keys], value[keys], mask, **options
             )
     return output
 
 
 def _is_one_step(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> bool:
-    """One new token for each row, which sees all of the cache. Heads that share keys then read them once."""
+    """Return whether each row has one new token, which sees all of the cache, on a CPU.
+
+    Heads that share keys can then read them once.
+    """
     masked = options.get("is_causal") or options.get("attn_mask") is not None or options.get("dropout_p")
     return bool(query.is_cpu and query.shape[2] == 1 and key.shape[:3] == value.shape[:3] and not masked)
 
 
 def _is_plain(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> bool:
+    """Return whether this is causal attention over a short window on a CPU, with no other mask."""
     causal = options.get("is_causal") and options.get("attn_mask") is None and not options.get("dropout_p")
     shapes = key.shape[:3] == value.shape[:3] and query.shape[::2] == key.shape[::2]
     return bool(causal and shapes and query.is_cpu and query.shape[2] <= LONGEST)
 
 
 class _Attention(torch.autograd.Function):
-    """The queries that share a head of keys make one matrix, in which each position has a row for each of them."""
+    """Causal attention by plain matmuls.
+
+    The queries that share a head of keys make one matrix, in which each position has a row for each of them.
+    """
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        (windows, heads, length, _), sharing = query.shape, query.shape[1] // key.shape[1]
+        windows, heads, length, _ = query.shape
+        sharing = heads // key.shape[1]
         output = value.new_empty(windows, length, heads, value.shape[-1]).transpose(1, 2)
         mask = query.new_full((_STRIP, _STRIP), -torch.inf).triu(1).repeat_interleave(sharing, 0)
-        ctx.strips, ctx.scale = [], scale
-        for window, own in _strips(windows, length):
-            size, q = own.stop - own.start, _rows(query[window, :, own], sharing) * scale
-            scores = q @ key[window, :, : own.stop].mT
-            scores[..., own] += mask[: size * sharing, :size]
+        ctx.strips = []
+        ctx.scale = scale
+        for window, strip in _strips(windows, length):
+            size = strip.stop - strip.start
+            q = _rows(query[window, :, strip], sharing) * scale
+            scores = q @ key[window, :, : strip.stop].mT
+            scores[..., strip] += mask[: size * sharing, :size]
             p = torch.threshold_(scores.softmax(-1), _NEGLIGIBLE, 0.0)
-            _put(output[window, :, own], p @ value[window, :, : own.stop])
+            _put(output[window, :, strip], p @ value[window, :, : strip.stop])
             if any(ctx.needs_input_grad):
                 ctx.strips.append((q, p))
         ctx.save_for_backward(query, key, value, output)
@@ -104,30 +118,37 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        (query, key, value, output), (gradient,) = ctx.saved_tensors, gradients
-        sharing, means = query.shape[1] // key.shape[1], (gradient * output).sum(-1, keepdim=True)
-        dq, dk, dv = torch.empty_like(query), key.new_zeros(key.shape), value.new_zeros(value.shape)
-        for (window, own), (q, p) in zip(_strips(len(query), query.shape[2]), ctx.strips, strict=True):
-            seen, g = (window, slice(None), slice(own.stop)), _rows(gradient[window, :, own], sharing)
-            dscores = (g @ value[seen].mT).sub_(_rows(means[window, :, own], sharing)).mul_(p)
+        query, key, value, output = ctx.saved_tensors
+        (gradient,) = gradients
+        sharing = query.shape[1] // key.shape[1]
+        means = (gradient * output).sum(-1, keepdim=True)
+        dq = torch.empty_like(query)
+        dk = key.new_zeros(key.shape)
+        dv = value.new_zeros(value.shape)
+        for (window, strip), (q, p) in zip(_strips(len(query), query.shape[2]), ctx.strips, strict=True):
+            seen = window, slice(None), slice(strip.stop)
+            g = _rows(gradient[window, :, strip], sharing)
+            dscores = (g @ value[seen].mT).sub_(_rows(means[window, :, strip], sharing)).mul_(p)
             dv[seen].add_(p.mT @ g)
             dk[seen].add_(dscores.mT @ q)
-            _put(dq[window, :, own], (dscores @ key[seen]).mul_(ctx.scale))
+            _put(dq[window, :, strip], (dscores @ key[seen]).mul_(ctx.scale))
         return dq, dk, dv, None
 
 
 def _strips(windows: int, length: int) -> list[tuple[int, slice]]:
     return [
-        (w, slice(start, min(length, start + _STRIP))) for w in range(windows) for start in range(0, length, _STRIP)
+        (window, slice(start, min(length, start + _STRIP)))
+        for window in range(windows)
+        for start in range(0, length, _STRIP)
     ]
 
 
 def _rows(strip: Tensor, sharing: int) -> Tensor:
-    """From [heads, positions, width] to [heads of keys, positions · sharing, width]."""
+    """Rearrange [heads, positions, width] as [heads of keys, positions · sharing, width]."""
     rows: Tensor = strip.unflatten(0, (-1, sharing)).transpose(1, 2).flatten(1, 2)
     return rows
 
 
 def _put(strip: Tensor, rows: Tensor) -> None:
-    """The reverse of `_rows`."""
+    """Undo `_rows`, and write the result into `strip`."""
     strip.unflatten(0, (len(rows), -1)).copy_(rows.unflatten(1, (strip.shape[1], -1)).transpose(1, 2))

@@ -198,7 +198,7 @@ class BlockModel:
         return torch.cat(stream.results(self.graph.layers))
 
     def head(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the loaded head's output for its input [1, tokens, width], and the logits that the model makes of it."""
+        """Return the loaded head's output for its input [1, tokens, width], and the logits made from it."""
         with self._narrowed("head"):
             output = self.module.get_submodule(self.graph.head.removesuffix(".weight"))(features)
         tail = self._tail

@@ -17,43 +17,57 @@ _STATE_TYPES = Tensor, dict, list, int, type(None)
 
 
 def probabilities(logits: Tensor) -> Tensor:
-    """Softmax, but never so small as to be subnormal when squared: a CPU multiplies those a hundred times slower."""
+    """Return a softmax in which no value is so small as to be subnormal when it is squared.
+
+    A CPU multiplies subnormal numbers a hundred times slower.
+    """
     return (logits - logits.amax(-1, keepdim=True)).clamp_min_(-28.0).softmax(-1)
 
 
 def draw(p: Tensor, uniform: Tensor) -> Tensor:
-    """One token [n] from each of p [n, vocabulary], which need not sum to one: first a span, then a token in it.
+    """Sample a token [n] from each row of p [n, vocabulary], which need not sum to one, given uniform numbers [n].
 
-    The running sums are the host's, since a GPU's differ from run to run.
+    A span of tokens is drawn first, and then a token in it. The running sums are the host's, since a GPU's differ from
+    run to run.
     """
     spans = nn.functional.pad(p, (0, -p.shape[1] % _SPAN)) if p.shape[1] % _SPAN else p
-    spans, rows = spans.unflatten(1, (-1, _SPAN)), torch.arange(len(p))
+    spans = spans.unflatten(1, (-1, _SPAN))
     sums = spans.sum(-1).cpu()
     ends = sums.cumsum(-1)
-    aim = uniform[:, None] * ends[:, -1:]
-    span = torch.searchsorted(ends, aim).clamp_max_(ends.shape[1] - 1)
-    within = torch.searchsorted(spans[rows, span[:, 0]].cpu().cumsum(-1), aim - (ends - sums).gather(1, span))
+    point = uniform[:, None] * ends[:, -1:]
+    span = torch.searchsorted(ends, point).clamp_max_(ends.shape[1] - 1)
+    ends_in_span = spans[torch.arange(len(p)), span[:, 0]].cpu().cumsum(-1)
+    within = torch.searchsorted(ends_in_span, point - (ends - sums).gather(1, span))
     return (span * _SPAN + within.clamp_max_(_SPAN - 1))[:, 0].clamp_max_(p.shape[1] - 1)
 
 
 class Decoder:
-    """Rows of at most `length` tokens, in lockstep. The model must be `resident`."""
+    """Generates rows of at most `length` tokens, in lockstep. The model must be `resident`."""
 
     def __init__(self, model: BlockModel, length: int, temperature: float, generator: torch.Generator) -> None:
-        self._model, self._temperature, self._generator = model, temperature, generator
-        self._kind, self._seen = observed_cache(model.inventory)[0], list[Tensor]()
-        self._cache = DynamicCache(config=model.module.config) if self._kind == DynamicCache else None
-        layers = self._cache.layers if self._cache is not None else []
-        layers[:] = [_ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in layers]
+        self._model = model
+        self._temperature = temperature
+        self._generator = generator
+        self._cache_class, _ = observed_cache(model.inventory)
+        #: The tokens that the model reads in a step.
+        self._seen: list[Tensor] = []
+        self._cache = DynamicCache(config=model.module.config) if self._cache_class == DynamicCache else None
+        if self._cache is not None:
+            layers = self._cache.layers
+            layers[:] = [_ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in layers]
 
     def step(self, ids: Tensor, images: Images | None = None) -> list[int]:
         """Take in ids [rows, new tokens], and sample each row's next. A model without a cache reads them all again."""
-        self._seen = [*([] if self._kind else self._seen), ids.to(self._model.device)]
-        options: dict[str, Any] = {CACHE: self._cache, "use_cache": True} if self._kind else {"use_cache": False}
+        options: dict[str, Any] = {"use_cache": False}
+        if self._cache_class:
+            options = {CACHE: self._cache, "use_cache": True}
+            self._seen = []
+        self._seen.append(ids.to(self._model.device))
         options |= {name: value.to(self._model.device) for name, value in (images or {}).items()}
         with MatmulAttention():
             output = self._model.module(input_ids=torch.cat(self._seen, 1), logits_to_keep=1, **options)
-        logits, self._cache = output.logits[:, -1], output.get(CACHE)
+        logits = output.logits[:, -1]
+        self._cache = output.get(CACHE)
         if not self._temperature:
             return list(logits.argmax(-1).tolist())
         p = logits.sub_(logits.amax(-1, keepdim=True)).div_(self._temperature).clamp_min_(-60.0).exp_()
@@ -123,7 +137,8 @@ class _ReservedLayer(DynamicLayer):  # type: ignore[misc]
         self.length = length
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        start, states = self.get_seq_length(), (key_states, value_states)
+        start = self.get_seq_length()
+        states = key_states, value_states
         if not start:
             self.lazy_initialization(*states)
             self.buffers = [new.new_empty(*new.shape[:2], self.length, new.shape[3]) for new in states]

@@ -15,40 +15,46 @@ from bitwright.solver.basis import hadamard
 
 GROUP = 32
 
-_PIECE_ELEMENTS = 1 << 20  # decoded at a time on a CPU, so that they stay in its cache
+_PIECE_ELEMENTS = 1 << 20  # So many are decoded at a time on a CPU, so that they stay in its cache.
 _TALL = 1 << 14
 _NESTED = {list, tuple}
-_USUAL_TOKENS, _PADDING = 128, 8  # oneDNN compiles a kernel for every number of tokens
+_USUAL_TOKENS = 128
+_PADDING = 8  # Tokens are padded to a multiple of this, since oneDNN compiles a kernel for every number of them.
 
 
 class LowBitMatrix(ABC):
-    """A matrix [rows, columns]."""
+    """A matrix W [rows, columns] that is held in some form of its own."""
 
     shape: tuple[int, ...]
 
     @abstractmethod
     def rows(self, which: slice | Tensor) -> Tensor:
-        """In float32, on the device."""
+        """Return some rows in float32, on the device."""
 
     def linear(self, x: Tensor) -> Tensor:
+        """Return x Wᵀ for x [..., columns], decoding W a piece at a time."""
         step = max(1, _PIECE_ELEMENTS * (1 if x.is_cpu else 64) // self.shape[1])
         products = [x @ self.rows(slice(first, first + step)).T for first in range(0, self.shape[0], step)]
         return torch.cat(products, -1) if len(products) > 1 else products[0]
 
     def each(self, x: Tensor) -> Tensor:
-        """`linear` for x [matrices, tokens, columns], where this is so many matrices one above the other."""
+        """Return `linear` for x [matrices, tokens, columns], where W is so many matrices one above the other."""
         return x @ self.rows(slice(None)).view(len(x), -1, x.shape[-1]).mT
 
 
 class Floats(LowBitMatrix):
+    """A float matrix that is multiplied in a given precision."""
+
     def __init__(self, matrix: Tensor, precision: Precision) -> None:
-        self.shape, self._matrix, self._precision = matrix.shape, matrix, precision
+        self.shape = matrix.shape
+        self._matrix = matrix
+        self._precision = precision
 
     def rows(self, which: slice | Tensor) -> Tensor:
         return self._matrix[which].float()
 
     def linear(self, x: Tensor) -> Tensor:
-        """On a CPU, a matrix as tall as a head is multiplied faster in pieces."""
+        """Return x Wᵀ. On a CPU, a matrix as tall as a head is multiplied faster in pieces."""
         tall = x.is_cpu and self._precision.exact and self.shape[0] > _TALL
         return super().linear(x) if tall else self._precision.linear(x, self._matrix)
 
@@ -57,37 +63,47 @@ class Floats(LowBitMatrix):
 
 
 class Codes(LowBitMatrix):
-    """Rounded to the nearest of 8 or 4 bits in groups, kept at `place`, and decoded on `device` for each use."""
+    """A matrix rounded to nearest at 8 or 4 bits in groups, kept at `place`, and decoded on `device` for each use."""
 
     def __init__(self, pieces: Iterable[Tensor], bits: int, place: torch.device, device: torch.device) -> None:
-        self._bits, self._device = bits, device
-        self._stored = [torch.cat(own).to(place) for own in zip(*map(self._encode, pieces), strict=True)]
-        self.shape = len(self._stored[0]), GROUP * self._stored[0].shape[1]
+        self._bits = bits
+        self._device = device
+        #: The codes, the scales and the biases, each [rows, groups, ...].
+        self._stored = [torch.cat(field).to(place) for field in zip(*map(self._encode, pieces), strict=True)]
+        rows, groups = self._stored[0].shape[:2]
+        self.shape = rows, GROUP * groups
 
     def rows(self, which: slice | Tensor) -> Tensor:
-        which = which if isinstance(which, slice) else which.to(self._stored[0].device)
-        codes, scales, biases = (own[which].to(self._device) for own in self._stored)
-        codes = codes if self._bits == 8 else torch.cat([codes & 15, codes >> 4], -1)
+        if not isinstance(which, slice):
+            which = which.to(self._stored[0].device)
+        codes, scales, biases = (field[which].to(self._device) for field in self._stored)
+        if self._bits != 8:
+            codes = torch.cat([codes & 15, codes >> 4], -1)
         return codes.float().mul_(scales.float()).add_(biases.float()).flatten(-2)
 
     def _encode(self, piece: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        groups, top = piece.float().unflatten(1, (-1, GROUP)), (1 << self._bits) - 1
+        groups = piece.float().unflatten(1, (-1, GROUP))
+        maxq = (1 << self._bits) - 1
         biases = groups.amin(-1, keepdim=True).bfloat16()
-        scales = ((groups.amax(-1, keepdim=True) - biases) / top).bfloat16()
-        codes = (groups - biases).div_(scales.float().clamp_min(1e-30)).round_().clamp_(0, top).to(torch.uint8)
-        return codes if self._bits == 8 else codes[..., : GROUP // 2] | codes[..., GROUP // 2 :] << 4, scales, biases
+        scales = ((groups.amax(-1, keepdim=True) - biases) / maxq).bfloat16()
+        codes = (groups - biases).div_(scales.float().clamp_min(1e-30)).round_().clamp_(0, maxq).to(torch.uint8)
+        if self._bits != 8:
+            codes = codes[..., : GROUP // 2] | codes[..., GROUP // 2 :] << 4
+        return codes, scales, biases
 
 
 class Integers(LowBitMatrix):
-    """For oneDNN's integer matmul, which an x86 processor runs at two to four times the rate of float32.
+    """A matrix for oneDNN's integer matmul, which an x86 processor runs at two to four times the rate of float32.
 
     Weights have 7 bits and a scale for each row, since AVX2 adds pairs of products in 16. Inputs have 8 and a scale for
     each token. A few channels would set that scale, so both are first rotated in groups.
     """
 
     def __init__(self, pieces: Iterable[Tensor], lookups: LowBitMatrix | None = None) -> None:
-        codes, self._scales = (torch.cat(own) for own in zip(*map(self._encode, pieces), strict=True))
-        self.shape, self._lookups, self._zeros = codes.shape, lookups, torch.zeros(len(codes), dtype=torch.long)
+        codes, self._scales = (torch.cat(field) for field in zip(*map(self._encode, pieces), strict=True))
+        self.shape = codes.shape
+        self._lookups = lookups
+        self._zeros = torch.zeros(len(codes), dtype=torch.long)
         self._packed = torch.ops.onednn.qlinear_prepack(codes, [_USUAL_TOKENS, codes.shape[1]])
 
     def rows(self, which: slice | Tensor) -> Tensor:
@@ -118,11 +134,12 @@ def _rotated(x: Tensor) -> Tensor:
 
 @dataclass
 class Unheld(LowBitMatrix):
-    """Read from the source for each use."""
+    """A matrix for which there is no room, and which is read from the source for each use."""
 
     shape: tuple[int, ...]
-    #: Give it a run of rows at a time, and give one row.
+    #: Reads all the rows, some at a time.
     pieces: Callable[[], Iterable[Tensor]]
+    #: Reads one row.
     row: Callable[[int], Tensor]
 
     def rows(self, which: slice | Tensor) -> Tensor:
@@ -135,14 +152,15 @@ class Unheld(LowBitMatrix):
 
 
 class Substitution(TorchFunctionMode):
-    """In this thread, each of these parameters, by its `id`, is taken from where it is held."""
+    """Puts a `LowBitMatrix` in the place of each of some parameters, given by `id`, in this thread."""
 
     def __init__(self, held: Mapping[int, LowBitMatrix]) -> None:
         super().__init__()
         self._held = held
 
     def __torch_function__(self, func: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, held = kwargs or {}, self._held
+        kwargs = kwargs or {}
+        held = self._held
         if func is nn.functional.linear and len(args) > 1 and (matrix := held.get(id(args[1]))):
             bias = args[2] if len(args) > 2 else kwargs.get("bias")
             return matrix.linear(args[0]) if bias is None else matrix.linear(args[0]) + bias
@@ -151,7 +169,13 @@ class Substitution(TorchFunctionMode):
         given = (*args, *kwargs.values())
         if held.keys().isdisjoint(map(id, leaves(given) if _NESTED.intersection(map(type, given)) else given)):
             return func(*args, **kwargs)
-        if func.__name__ in ("__get__", "size", "dim") and not isinstance(found := func(*args, **kwargs), Tensor):
-            return found
-        args, kwargs = mapped(lambda own: held[id(own)].rows(slice(None)) if id(own) in held else own, (args, kwargs))
+        if func.__name__ in ("__get__", "size", "dim"):  # A shape or a dtype is no reason to decode the matrix.
+            found = func(*args, **kwargs)
+            if not isinstance(found, Tensor):
+                return found
+
+        def decoded(tensor: Tensor) -> Tensor:
+            return held[id(tensor)].rows(slice(None)) if id(tensor) in held else tensor
+
+        args, kwargs = mapped(decoded, (args, kwargs))
         return func(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""The whole language model at once, as generating needs it: in as many bits as there is room for."""
+"""Load the whole language model at once, as generating needs it, in as many bits as there is room for."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -27,34 +27,41 @@ class Abreast(NamedTuple):
 
 
 def output_abreast(experts: Experts, runs: Sequence[Abreast], route: Route) -> Tensor:
-    """Every expert gets as many rows as the busiest. The spare ones go to a place after the last token's."""
-    (tokens, k), device = route.chosen.shape, route.x.device
+    """Return the experts' output [tokens, hidden], computed by batched matmuls over several experts at once.
+
+    Every expert gets as many rows as the busiest. The outputs of the spare rows go to a place after the last token's.
+    """
+    tokens, k = route.chosen.shape
     counts = torch.bincount(route.chosen.flatten(), minlength=experts.traced.count)
-    depth = 1 << (int(counts.max()) - 1).bit_length()  # so that there are few shapes
-    rows, order = torch.arange(depth, device=device), route.chosen.flatten().argsort(stable=True)
-    choices = order[((counts.cumsum(0) - counts)[:, None] + rows).clamp_max_(tokens * k - 1)]
-    places, outputs = (
-        choices.where(rows < counts[:, None], tokens * k),
-        route.x.new_empty(tokens * k + 1, route.x.shape[1]),
-    )
+    depth = 1 << (int(counts.max()) - 1).bit_length()  # It is a power of two, so that there are few shapes.
+    rows = torch.arange(depth, device=route.x.device)
+    order = route.chosen.flatten().argsort(stable=True)
+    starts = counts.cumsum(0) - counts
+    choices = order[(starts[:, None] + rows).clamp_max_(tokens * k - 1)]  # [experts, depth], each token · k + slot
+    places = choices.where(rows < counts[:, None], tokens * k)
+    outputs = route.x.new_empty(tokens * k + 1, route.x.shape[1])
     for numbers, up, down in runs:
-        own = choices[numbers]
-        x, gates = experts.inputs(route, (own.flatten() // k, own.flatten() % k))
+        batch = choices[numbers]
+        x, gates = experts.inputs(route, (batch.flatten() // k, batch.flatten() % k))
         up_bias, down_bias = (0 if bias is None else bias[numbers, None] for bias in experts.biases())
-        inner = up.each(x.unflatten(0, own.shape)).add_(up_bias)
-        outer = down.each(experts.activate(inner.flatten(0, 1)).unflatten(0, own.shape)).add_(down_bias)
+        inner = up.each(x.unflatten(0, batch.shape)).add_(up_bias)
+        outer = down.each(experts.activate(inner.flatten(0, 1)).unflatten(0, batch.shape)).add_(down_bias)
         outputs[places[numbers].flatten()] = outer.flatten(0, 1).mul_(gates)
     return outputs[:-1].view(tokens, k, -1).sum(1)
 
 
 _PIECE_ELEMENTS = 1 << 23
-_PIECE_COPIES = 4  # in float32, while a piece is rounded
+_PIECE_COPIES = 4  # So many float32 copies of a piece exist while it is rounded.
 
 
 class Form(Enum):
-    """Each with its bytes for a weight."""
+    """The ways to hold a matrix in memory. Each one's value is its bytes per parameter."""
 
-    FLOAT32, BFLOAT16, CODES8, INTEGERS, CODES4 = 4.0, 2.0, 1.125, 1.0, 0.625
+    FLOAT32 = 4.0
+    BFLOAT16 = 2.0
+    CODES8 = 1.125
+    INTEGERS = 1.0
+    CODES4 = 0.625
 
 
 class Holding(NamedTuple):
@@ -66,14 +73,17 @@ class Holding(NamedTuple):
 
 
 def resident_bytes(inventory: Inventory, form: Form) -> tuple[int, int]:
-    """Of the matrices that are held in that form, and of all the rest."""
-    names = set(_matrices(inventory))
-    sizes = {name: sum(w.parameters for w in own) for name, own in inventory.filling.items()}
-    others = sizes.keys() & inventory.graph.used - names - {*inventory.graph.tables}
+    """Return the bytes of the matrices that are held in this form, and the bytes of all the rest."""
+    graph = inventory.graph
+    matrices = set(_matrices(inventory))
+    sizes = {name: sum(weight.parameters for weight in weights) for name, weights in inventory.filling.items()}
+    others = sizes.keys() & (graph.used - matrices - set(graph.tables))
     rest = 4 * sum(sizes[name] for name in others)
-    if form is Form.INTEGERS:  # it cannot be looked up in, so the embedding has codes too or instead
-        rest += int(sizes[inventory.graph.embedding] * (Form.CODES8.value - (not inventory.tied)))
-    return int(form.value * sum(sizes[name] for name in names)), rest
+    if form is Form.INTEGERS:
+        # Tokens cannot be looked up in this form, so the embedding has codes: as well if it is tied, or else instead.
+        replaced = 0.0 if inventory.tied else Form.INTEGERS.value
+        rest += int(sizes[graph.embedding] * (Form.CODES8.value - replaced))
+    return int(form.value * sum(sizes[name] for name in matrices)), rest
 
 
 def loading_bytes(inventory: Inventory, form: Form) -> int:
@@ -85,34 +95,43 @@ def loading_bytes(inventory: Inventory, form: Form) -> int:
 
 
 def resident(model: BlockModel, holding: Holding, *, abreast: bool = False) -> AbstractContextManager[None]:
-    """Within this, and in this thread, `model.module` runs as any other. Experts that run `abreast` take no taps."""
+    """Return a context in which `model.module` runs as any other model does, in this thread.
+
+    Experts that run `abreast` are batched together, and take no hooks.
+    """
     return held_by(model, _Holder(model, holding).hold, abreast=abreast and holding.room == torch.inf)
 
 
 @contextmanager
 def held_by(model: BlockModel, hold: Callable[..., LowBitMatrix], *, abreast: bool = False) -> Iterator[None]:
-    """The same, with each matrix as `hold` gives it. That is called as `_Holder.hold` is."""
-    inventory, held = model.inventory, dict[int, LowBitMatrix]()
+    """Make a model `resident` with each matrix as `hold` gives it. That is called as `_Holder.hold` is."""
+    inventory = model.inventory
     dense = [name for name in _matrices(inventory) if not inventory.filling[name][0].stacked]
+    substitutes: dict[int, LowBitMatrix] = {}
     for name in dense:
-        weights, table = inventory.filling[name], name == inventory.graph.embedding
-        matrix = hold(weights, None, looked_up=table, multiplied=not table or inventory.tied)
+        is_embedding = name == inventory.graph.embedding
+        multiplied = not is_embedding or inventory.tied
+        matrix = hold(inventory.filling[name], None, looked_up=is_embedding, multiplied=multiplied)
         aliases = [alias for alias, first in inventory.ties.items() if first == name]
-        held |= {id(model.module.get_parameter(own)): matrix for own in (name, *aliases)}
+        for parameter in (name, *aliases):
+            substitutes[id(model.module.get_parameter(parameter))] = matrix
 
-    def output_of(own: Experts) -> Callable[[Route], Tensor]:
-        if abreast and not own.traced.normed:
-            runs = own.stacks[1][0].runs(model.backend.batches.elements // 4)
-            return partial(output_abreast, own, [Abreast(n, *(hold(stack, n) for stack in own.stacks)) for n in runs])
-        each = [own.expert(n, *(hold(stack, n) for stack in own.stacks)) for n in range(own.traced.count)]
-        return partial(own.output, each)
+    def output_of(experts: Experts) -> Callable[[Route], Tensor]:
+        up, down = experts.stacks
+        if abreast and not experts.traced.normed:
+            runs = down[0].runs(model.backend.batches.elements // 4)
+            return partial(output_abreast, experts, [Abreast(run, hold(up, run), hold(down, run)) for run in runs])
+        numbers = range(experts.traced.count)
+        return partial(
+            experts.output, [experts.expert(number, hold(up, number), hold(down, number)) for number in numbers]
+        )
 
-    with model.whole(dense, output_of), Substitution(held):
+    with model.whole(dense, output_of), Substitution(substitutes):
         yield
 
 
 def _matrices(inventory: Inventory) -> list[str]:
-    """The parameters that are held in a form. Tables other than the embedding are looked up in the source."""
+    """Return the parameters that are held in a form. Tables other than the embedding stay in the source."""
     apart = {*inventory.conversions, *inventory.graph.tables} - {inventory.graph.embedding}
     return [
         name
@@ -122,19 +141,27 @@ def _matrices(inventory: Inventory) -> list[str]:
 
 
 class _Holder:
+    """Loads matrices into a `Holding`'s form, and counts the room that is left for them."""
+
     def __init__(self, model: BlockModel, holding: Holding) -> None:
-        self._weights, self._form = model.weights, holding.form
-        self._rooms = {model.device: holding.room} | ({} if model.device == CPU else {CPU: holding.host_room})
+        self._weights = model.weights
+        self._form = holding.form
+        self._rooms = {model.device: holding.room}
+        if model.device != CPU:
+            self._rooms[CPU] = holding.host_room
 
     def hold(
         self, parts: list[Weight], expert: int | slice | None, *, looked_up: bool = False, multiplied: bool = True
     ) -> LowBitMatrix:
-        """Weights one above the other, or those of one expert or a run of experts in those stacks."""
-        weights, form = self._weights, self._form
+        """Return these weights one above the other as one matrix. Of stacks, it takes one expert or a slice of them."""
+        weights = self._weights
+        form = self._form
         run = slice(expert, expert + 1) if isinstance(expert, int) else expert
-        shape = sum(part.shape[-2] for part in parts) * (run.stop - run.start if run else 1), parts[0].shape[-1]
+        count = run.stop - run.start if run else 1
+        shape = count * sum(part.shape[-2] for part in parts), parts[0].shape[-1]
         pieces: Callable[[], Iterable[Tensor]] = partial(self._pieces, parts, run)
-        if (place := self._place(form.value * shape[0] * shape[1])) is None:
+        place = self._place(form.value * shape[0] * shape[1])
+        if place is None:
             return Unheld(shape, pieces, partial(self._row, parts))
         if form in (Form.FLOAT32, Form.BFLOAT16) or shape[1] % GROUP:
             precision = weights.backend.at(torch.bfloat16 if form is Form.BFLOAT16 else torch.float32).precision
@@ -144,6 +171,7 @@ class _Holder:
         return Codes(pieces(), 4 if form is Form.CODES4 else 8, place, weights.device)
 
     def _place(self, nbytes: float) -> torch.device | None:
+        """Take so many bytes from the first place that has room for them, and return that place."""
         for place, room in self._rooms.items():
             if nbytes <= room:
                 self._rooms[place] -= nbytes

@@ -25,8 +25,9 @@ Place = tuple[int | str, int]
 
 
 def placed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Place, Tensor]:
-    each: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-    return {(key, index): tensor for key, value in each for index, tensor in enumerate(leaves(value))}
+    """Return the tensors among a call's arguments, by their places."""
+    arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    return {(key, index): tensor for key, value in arguments for index, tensor in enumerate(leaves(value))}
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Returns:
 
     @classmethod
     def of(cls, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any], given: dict[Place, Tensor]) -> "Returns":
+        """Describe what a block returned. `given` holds the tensors among its arguments from before it ran."""
+
         def described(output: Tensor) -> _Output:
             same = [at for at, tensor in given.items() if tensor is output and output is not leaves(result)[0]]
             like = same or [at for at, tensor in given.items() if tensor.shape == output.shape]
@@ -55,8 +58,12 @@ class Returns:
         return cls(mapped(described, (result, containers(args, kwargs))))
 
     def imitate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor | None]]:
-        """A result of no value, and the tensors in it and in the containers: None for those only passed on."""
-        given, made = placed(args, kwargs), list[Tensor | None]()
+        """Return a result of this form whose values mean nothing, and fill the containers likewise.
+
+        Also returns each tensor that was made for them, or None where an argument is only passed on.
+        """
+        given = placed(args, kwargs)
+        made: list[Tensor | None] = []
         hidden = next(iter(given.values()))
 
         def stand_in(output: _Output) -> Tensor | None:
@@ -69,7 +76,10 @@ class Returns:
         result, filled = mapped(stand_in, self.form, _Output)
         for container, content in zip(containers(args, kwargs), filled, strict=True):
             container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
+            if isinstance(container, list):
+                container.extend(content)
+            else:
+                container.update(content)
         return result, made
 
 
@@ -91,46 +101,57 @@ class _Step:
 
 @dataclass
 class Stage:
+    """The recorded steps up to and including one block, or up to the head or the logits."""
+
     steps: list[_Step] = field(default_factory=list)
-    #: The earlier stages' variables that it needs, its own that later ones need, and all that they need.
+    #: The variables of earlier stages that it needs.
     reads: set[int] = field(default_factory=set)
+    #: The variables that it computes and that are live after it.
     gives: set[int] = field(default_factory=set)
+    #: Its result, and all the variables that later stages need from it or from before it.
     live: set[int] = field(default_factory=set)
     #: Its hidden state, the head's input, or the logits.
     result: int | None = None
 
     def run(self, model: nn.Module, state: State) -> State:
-        """The values that it gives."""
+        """Replay the steps on a state, and return the variables that the stage gives."""
         values = dict(state)
 
         def value(name: _Name) -> Tensor:
             return model.get_parameter(name.key) if isinstance(name.key, str) else values[name.key]
 
         for step in self.steps:
-            if isinstance(step.function, str):  # a block may overwrite its input
+            if isinstance(step.function, str):  # This is a block, which may overwrite its input.
                 args, kwargs = mapped(lambda name: value(name).clone(), step.arguments, _Name)
                 result = model.get_submodule(step.function)(*args, **kwargs), containers(args, kwargs)
             else:
                 args, kwargs = mapped(value, step.arguments, _Name)
-                args = (args[0].clone(), *args[1:]) if step.in_place else args
+                if step.in_place:
+                    args = args[0].clone(), *args[1:]
                 returned = step.function(*args, **kwargs)
                 result = args[0] if step.in_place else returned
-            values |= {key: own for key, own in zip(step.outputs, leaves(result), strict=True) if key is not None}
+            values |= {key: new for key, new in zip(step.outputs, leaves(result), strict=True) if key is not None}
         return {key: values[key] for key in sorted(self.gives)}
 
 
 class Recorder(TorchFunctionMode):
+    """Records each torch operation on a variable as a step, while the model's forward pass runs."""
+
     def __init__(self, model: nn.Module, tables: Collection[str], constants: list[Tensor]) -> None:
         """`constants` are those of earlier recordings, and are used again where they are equal."""
         super().__init__()
         self._names = {id(tensor): name for name, tensor in model.named_parameters()}
         self._tables = {id(model.get_parameter(name)) for name in tables}
-        self._constants, self._met = constants, dict[tuple[int, int], tuple[Tensor, Tensor]]()
-        self._count, self._steps = 0, list[_Step]()
+        self._constants = constants
+        #: By a tensor's id and version: that tensor, and the constant that stands for it.
+        self._met: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        self._count = 0
+        self._steps: list[_Step] = []
         self._stages: dict[int, Stage] = {}
 
     def __torch_function__(self, func: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.__name__
+        kwargs = kwargs or {}
+        name = func.__name__
         looks_up = name == "embedding" and id(args[1]) in self._tables
         if not any(hasattr(tensor, "variable") or id(tensor) in self._tables for tensor in leaves((args, kwargs))):
             return func(*args, **kwargs)
@@ -143,7 +164,7 @@ class Recorder(TorchFunctionMode):
         return result
 
     def block(self, layer: int, name: str, returns: Returns, /, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for a block."""
+        """Stand in for a block: record its call as the last step of a stage, and imitate its result."""
         with torch._C.DisableTorchFunction():
             if ENTRY not in self._stages:
                 self.end(ENTRY, leaves((args, kwargs))[0])
@@ -154,29 +175,37 @@ class Recorder(TorchFunctionMode):
         return result
 
     def end(self, stage: int, result: Tensor) -> None:
-        self._stages[stage], self._steps = Stage(self._steps, result=getattr(result, "variable", None)), []
+        """Make a stage of the steps that were recorded since the last one."""
+        self._stages[stage] = Stage(self._steps, result=getattr(result, "variable", None))
+        self._steps = []
 
     def fresh(self, like: Tensor, width: int) -> Tensor:
-        """A variable that no step computes."""
+        """Return a variable that no step computes, shaped as `like` is but for its width."""
         with torch._C.DisableTorchFunction():
             tensor = like.new_zeros(*like.shape[:-1], width)
         self._new(tensor)
         return tensor
 
     def finish(self, last: int) -> dict[int, Stage]:
-        """Every stage up to `last`, less the steps that nothing needs."""
+        """Return every stage up to `last`, without the steps that nothing needs. It works from the end back."""
         stages = {index: self._stages.get(index, Stage()) for index in range(ENTRY, last + 1)}
         live: set[int] = set()
         for stage in reversed(stages.values()):
-            stage.live = live | {stage.result} if stage.result is not None else live
-            needed, steps, born = set(stage.live), [], set[int | None]()
+            stage.live = live if stage.result is None else live | {stage.result}
+            needed = set(stage.live)
+            computed: set[int | None] = set()
+            kept = []
             for step in reversed(stage.steps):
                 if needed.intersection(step.outputs):
                     read = {name.key for name in leaves(step.arguments, _Name) if isinstance(name.key, int)}
-                    needed, stage.reads, born = needed | read, stage.reads | read, born | {*step.outputs}
-                    steps.append(step)
-            stage.steps, stage.reads, stage.gives = steps[::-1], stage.reads - born, stage.live & born
-            live = needed - born
+                    needed |= read
+                    stage.reads |= read
+                    computed.update(step.outputs)
+                    kept.append(step)
+            stage.steps = kept[::-1]
+            stage.reads = stage.reads - computed
+            stage.gives = stage.live & computed
+            live = needed - computed
         return stages
 
     def _new(self, tensor: Tensor) -> int:
@@ -185,15 +214,20 @@ class Recorder(TorchFunctionMode):
         return self._count
 
     def _named(self, tensor: Tensor) -> _Name | Tensor:
+        """Return what stands for a tensor in a step: the name of a variable or a parameter, or else a constant."""
         if key := getattr(tensor, "variable", None) or self._names.get(id(tensor)):
             return _Name(key)
-        met = id(tensor), tensor._version
-        if met not in self._met:
-            alike = (c for c in self._constants if (c.shape, c.dtype, c.device) == _kind(tensor) and c.equal(tensor))
-            if (constant := next(alike, None)) is None:
-                self._constants.append(constant := tensor.clone())
-            self._met[met] = tensor, constant  # the tensor is held, so that its id stays its own
-        return self._met[met][1]
+        identity = id(tensor), tensor._version
+        if identity not in self._met:
+            self._met[identity] = tensor, self._constant(tensor)  # The tensor is kept so that its id is not reused.
+        return self._met[identity][1]
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        for constant in self._constants:
+            if _kind(constant) == _kind(tensor) and constant.equal(tensor):
+                return constant
+        self._constants.append(tensor.clone())
+        return self._constants[-1]
 
 
 def _kind(tensor: Tensor) -> tuple[Any, ...]:

@@ -22,8 +22,8 @@ from bitwright.textfiles import validate
 Alpha = Annotated[float, Field(allow_inf_nan=False, ge=-1e15, le=1e15)]
 Rank = Annotated[int, Field(gt=0)]
 
-_MATCH_SECONDS = 1.0  # for one pattern and one name, which takes microseconds unless the pattern backtracks
-_MOST_REPEATS = 100_000  # `regex` unrolls counted repeats as it compiles them
+_MATCH_SECONDS = 1.0  # One pattern takes microseconds on one name, unless it backtracks.
+_MOST_REPEATS = 100_000  # `regex` unrolls counted repeats as it compiles them.
 _PLAIN_NAME = re.compile(r"[\w.]+", re.ASCII)
 
 
@@ -47,16 +47,16 @@ class PeftConfig(BaseModel):
     _compiled: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     def scale(self, names: list[str], rank: int) -> float:
-        """The multiple of B A that is added to a module, which patterns may know by any of `names`."""
+        """Return the multiple of B A that is added to a module, which patterns may know by any of `names`."""
         alpha = self._first_match("alpha_pattern", self.alpha_pattern, names)
         return (self.lora_alpha if alpha is None else alpha) / (rank**0.5 if self.use_rslora else rank)
 
     def rank(self, names: list[str]) -> float | None:
-        """The rank that the config states for a module, if it states one."""
+        """Return the rank that the config states for a module, if it states one."""
         return self._first_match("rank_pattern", self.rank_pattern, names) or self.r
 
     def targets(self, module: str, layer: int) -> bool:
-        """Whether PEFT would give factors to this module of a block."""
+        """Return whether PEFT would give factors to this module of a block."""
         kept_whole = any(f".{name}." in f".{module}." for name in self.modules_to_save or ())
         if kept_whole or self._names("exclude_modules", self.exclude_modules, module):
             return False
@@ -64,7 +64,7 @@ class PeftConfig(BaseModel):
         return self._names("target_modules", self.target_modules, module) and (not layers or layer in layers)
 
     def _names(self, key: str, modules: list[str] | str | None, module: str) -> bool:
-        """A list gives the ends of names, and a string is a pattern for the whole name."""
+        """Return whether a setting names a module. A list gives the ends of names, and a string is a pattern."""
         if isinstance(modules, str):
             return self._matches(key, modules, rf"(?:{modules})", module)
         return any(module == name or module.endswith(f".{name}") for name in modules or ())
@@ -108,6 +108,8 @@ _CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
 class PeftAdapter(Adapter):
+    """Checks a PEFT adapter against its base, and turns its tensors into updates of the base's tensors."""
+
     remedy = "Merge it with PEFT's merge_and_unload, and quantize the result."
 
     def __init__(self, store: Store, settings: dict[str, Any], base: Inventory) -> None:
@@ -141,9 +143,10 @@ class PeftAdapter(Adapter):
         keys = [parts.get(side) or parts.get(f"embedding_{side}") for side in "AB"]
         if not keys[0] or not keys[1]:
             raise self.refusal(f"lacks the factor {'B' if keys[0] else 'A'} for {module}", SAVE_AGAIN)
-        if len(parts) > 2 + ("magnitude_vector" in parts):
+        if len(parts.keys() - {"magnitude_vector"}) > 2:
             raise self.refusal(f"has other tensors than A and B for {module}")
-        A, B = self.load(keys[0]), self.load(keys[1])
+        A = self.load(keys[0])
+        B = self.load(keys[1])
         if A.dim() != 2 or B.dim() != 2 or len(A) != B.shape[1]:
             raise self.refusal(f"has an A and a B for {module} that are not factors of a matrix")
         if "embedding_A" in parts:
@@ -154,7 +157,8 @@ class PeftAdapter(Adapter):
         weights = self._weights(f"{module}.weight", (len(B), A.shape[1]))
         magnitudes = self._magnitudes(module, parts, len(B))
         names = [module, f"{module}.weight"] if self._config.target_parameters else [module]
-        if (rank := self._config.rank(names)) not in (None, len(A)):
+        rank = self._config.rank(names)
+        if rank not in (None, len(A)):
             raise self.refusal(
                 f"has factors of rank {len(A)} for {module}, and its config says {rank:.0f}, so its scale is unknown",
                 "Restore the adapter_config.json that was saved with it.",
@@ -176,6 +180,7 @@ class PeftAdapter(Adapter):
         return self.load(key) if key else None
 
     def _add_to_experts(self, module: str, stacks: list[Weight], A: Tensor, B: Tensor) -> None:
+        """Split A [experts · rank, columns] and B [rows, rank · experts] among the stacks' experts."""
         count = stacks[0].matrices
         if len(A) % count:
             raise self.refusal(f"has factors for {module} that are not those of {count} experts")
@@ -188,34 +193,44 @@ class PeftAdapter(Adapter):
             self.add_to_stack(weight, A, B[:, index::2] if alternate else B.chunk(len(stacks), 1)[index], scale)
 
     def _weights(self, name: str, shape: tuple[int, ...]) -> list[tuple[Weight, int]]:
-        """The weights that hold a parameter's rows, each with the first of its own."""
+        """Return the weights that hold a parameter's rows, each with the parameter's row at which it starts."""
         target = self._names.target(name)
         weights = self.base.filling.get(target.parameter, []) if target else []
-        if stack := next((w for w in weights if w.stacked and name in w.sources), None):  # one expert's matrix
+        stack = next((weight for weight in weights if weight.stacked and name in weight.sources), None)
+        if stack:  # The name is that of one expert's matrix.
             weights = [replace(stack, shape=stack.shape[1:], sources=(name,), published=None)]
-        if target and target.converter:  # the name may be that of one of several tensors that Transformers joins
-            weights = [w for w in weights if bare_name(w.published or "") == bare_name(target.spelling)] or weights
+        if target and target.converter:  # The name may be that of one of several tensors that Transformers joins.
+            named = [weight for weight in weights if bare_name(weight.published or "") == bare_name(target.spelling)]
+            weights = named or weights
         joined = weights[0].shape if weights else None
         if len(weights) > 1:
             joined = (sum(weight.shape[0] for weight in weights), *weights[0].shape[1:])
         if joined != shape:
             raise self.misfit(name, joined, shape)
-        return [(weight, sum(w.shape[0] for w in weights[:index])) for index, weight in enumerate(weights)]
+        return [(weight, sum(above.shape[0] for above in weights[:index])) for index, weight in enumerate(weights)]
 
     def _stacks(self, module: str, rows: int, columns: int) -> list[Weight]:
-        """PEFT names the factors of a layer's experts for their module, so the shape says which they are."""
+        """Return the stacks of experts that a module's factors belong to, if any.
+
+        PEFT names the factors of a layer's experts for their module, so only the shape tells the projection.
+        """
         target = self._names.target(f"{module}.down_proj")
-        routed = [e for e in self.base.graph.experts.values() if target and e.down == target.parameter]
-        stacks = [self.base.filling[name] for experts in routed for name in (experts.up, experts.down)]
-        fits = [s for s in stacks if (len(s) * s[0].shape[1], s[0].shape[2]) == (rows, columns)]
+        routed = [
+            experts for experts in self.base.graph.experts.values() if target and experts.down == target.parameter
+        ]
+        groups = [self.base.filling[name] for experts in routed for name in (experts.up, experts.down)]
+        fits = [group for group in groups if (len(group) * group[0].shape[1], group[0].shape[2]) == (rows, columns)]
         if routed and len(fits) != 1 and not module[-1].isdecimal():
             raise self.refusal(f"has factors for {module} in a layout that is not known")
         return fits[0] if fits else []
 
     def _check_targets(self, factored: list[str]) -> None:
-        """Only the language model's linears are looked for: an adapter may have been trained without the towers."""
+        """Check that the linears which the config targets have factors.
+
+        Only the language model's are looked for: an adapter may have been trained without the towers.
+        """
         graph = self.base.graph
-        blocks = graph.blocks  # as the adapter names them, which is what its patterns were written for
+        blocks = graph.blocks  # This becomes the adapter's name for them, which its patterns were written for.
         adapted = set()
         for module in factored:
             target = self._names.target(f"{module}.weight")
@@ -230,7 +245,10 @@ class PeftAdapter(Adapter):
         self.check_complete([module_of(name) for name in targeted], {module_of(name) for name in adapted})
 
     def _check_whole_modules(self) -> None:
-        """A table that was trained in full is often left out of a save, and the adapter is of no use without it."""
+        """Refuse an adapter that lacks an embedding or a head that was trained in full.
+
+        Those are often left out of a save, and the adapter is of no use without them.
+        """
         for table in (self.base.graph.embedding, self.base.graph.head):
             module = table.removesuffix(".weight").rpartition(".")[2]
             is_saved = any(weight.sources[0] in self.updates for weight in self.base.filling.get(table, ()))
