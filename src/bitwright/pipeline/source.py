@@ -44,6 +44,8 @@ _SCAN_ELEMENTS = 1 << 22
 
 
 class Source:
+    """The model that a command works from: its headers, its weights, its tokenizer and what identifies it."""
+
     @collection_paused()
     def __init__(
         self,
@@ -57,7 +59,9 @@ class Source:
         allow_gguf: bool = False,
         llama_cpp: str | None = None,
     ) -> None:
-        self.location, self.resources, self._reporter = os.fspath(model), resources, reporter
+        self.location = os.fspath(model)
+        self.resources = resources
+        self._reporter = reporter
         self.artifact = open_source(model, adapter, allow_gguf=allow_gguf, llama_cpp=llama_cpp)
         self.checkpoint = self.artifact.checkpoint
         #: It goes into outputs, so it holds no path and no host.
@@ -84,6 +88,7 @@ class Source:
         self.headers = Weights(self.artifact, self.inventory)
 
     def require_original(self) -> "Source":
+        """Return this source, and refuse it if it is already quantized."""
         if not self.artifact.is_original:
             raise BitwrightError(
                 f"{self.name} is already quantized, and rounding it again would add to its loss. Name the original "
@@ -93,28 +98,35 @@ class Source:
 
     @cached_property
     def local(self) -> Artifact:
+        """The model with its weights at hand: downloaded, or read through `stream`."""
         if self.stream:
             return Artifact(replace(self.checkpoint, store=self.stream), self.artifact.turns)
         return self.artifact.on_disk()
 
     @cached_property
     def stream(self) -> StreamedStore | None:
-        """For a URL, and under a limit on the disk for a Hub model that is not in its cache."""
-        store, shards = self.checkpoint.store, self.checkpoint.shards
+        """The store that reads the weights without downloading them whole, where they are read so.
+
+        They are for a URL and, under a limit on the disk, for a Hub model that is not in its cache.
+        """
+        store = self.checkpoint.store
+        shards = self.checkpoint.shards
         limited = self.resources.max_disk is not None and store.downloads(shards)
         return StreamedStore(self.checkpoint) if shards and (type(store) is HttpStore or limited) else None
 
     @property
     def downloads(self) -> dict[Path, int]:
+        """The bytes that `local` would download, and where it would put them."""
         return {} if self.stream else self.checkpoint.store.downloads(self.checkpoint.shards)
 
     @property
     def remote_weights(self) -> Weights:
-        """For a look at a few rows, which is no reason to download the rest."""
+        """The weights for a look at a few rows, which is no reason to download the rest."""
         return self.headers if self.downloads else self.weights
 
     @cached_property
     def weights(self) -> Weights:
+        """The weights that a job measures and rounds, with its transforms applied."""
         return Weights(self.local, self.inventory, self.resources.backend)
 
     def turned(self, turns: dict[str, Rotation]) -> Weights:
@@ -123,14 +135,16 @@ class Source:
 
     @property
     def untransformed_weights(self) -> Weights:
+        """The weights as the model has them, with only its adapter merged in."""
         return self.turned({})
 
     @property
     def rotated_tensors(self) -> Collection[str]:
+        """The names of the stored tensors that the rotation changes."""
         return self.artifact.turns
 
     def rotated_weights(self) -> Weights | None:
-        """As `--rotate` would turn them, if it can."""
+        """Return the weights as `--rotate` would rotate them, or None if it cannot."""
         try:
             turns = stored_rotations(self.inventory)
         except BitwrightError:
@@ -139,10 +153,12 @@ class Source:
 
     @cached_property
     def model(self) -> BlockModel:
+        """The model that runs `weights` a block at a time."""
         return BlockModel(self.weights)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        """The tokenizer, which needs no download of the weights."""
         return Tokenizer(self.checkpoint.on_disk(weights=False), self.inventory)
 
     @cached_property
@@ -200,13 +216,13 @@ class Source:
             self._reporter.notice(notice)
 
     def move_to(self, resources: Resources) -> None:
-        """Before any work is done with it."""
+        """Use other resources from now on. Call this before any work is done with the source."""
         self.resources = resources
         for bound in ("weights", "model"):
             vars(self).pop(bound, None)
 
     def identified(self) -> "Source":
-        """From now on, `record` and `key` depend on the weights' values."""
+        """Return this source, whose `record` hashes the weight files if it is first read after this call."""
         self._checked = True
         return self
 
@@ -219,7 +235,8 @@ class Source:
         """Refuse a model that we or the format's runtime would get wrong. The trial writes temporary files."""
         self.name_left_out_files()
         check_tiny_model(self.inventory.config)
-        weights, given = self.model.weights, len(target.notices)
+        weights = self.model.weights
+        given = len(target.notices)
         target.check_source(weights, lambda: self.tokenizer)
         target.notices += check_runtime(target)
         for notice in target.notices[given:]:
@@ -227,15 +244,15 @@ class Source:
 
     def check_values(self, target: Format, work: Path) -> None:
         """Read every weight once, so that a bad one stops the job now and not hours in."""
-        tuned = self.checkpoint.adapter
-        adapter = tuned and tuned.sha256(adapter_weights_file(tuned))
-        key = hashlib.sha256(repr((target.name, target.options, adapter)).encode()).hexdigest()[:20]
+        adapter = self.checkpoint.adapter
+        adapter_hash = adapter and adapter.sha256(adapter_weights_file(adapter))
+        key = hashlib.sha256(repr((target.name, target.options, adapter_hash)).encode()).hexdigest()[:20]
         stamp = self.stream and self.stream.folder_in(work) / f"checked-{key}"
         if not (stamp and stamp.exists()):
             self._scan(target)
             self._check_tie()
         self._checked = True
-        if self.stream:  # whose last bytes must be read before the server is asked whether it kept to one version
+        if self.stream:  # Its last bytes must be read before the server is asked whether it kept to one version.
             for file in self.stream.sizes:
                 self.stream.sha256(file)
         self.check_unchanged()
@@ -243,24 +260,25 @@ class Source:
             stamp.touch()
 
     def _scan(self, target: Format) -> None:
-        """In the order of the files, so that a streamed one is hashed by the same read."""
-        weights, stored, entries = self.weights, self.checkpoint.tensors, self.artifact.entries
+        """Check each weight's range, in the order of the files, so that a streamed file is hashed by the same read."""
+        weights = self.weights
 
         def place(weight: Weight) -> tuple[str, int]:
-            info = stored.get(entries[weight.sources[0]].origins[0])
+            origin = self.artifact.entries[weight.sources[0]].origins[0]
+            info = self.checkpoint.tensors.get(origin)
             return (info.file, info.start) if info else ("", 0)
 
         with self._reporter.stage("Checking the weights", self.inventory.parameters) as advance:
             for weight in sorted(self.inventory.weights.values(), key=place):
-                dtypes = (
-                    TORCH_DTYPES[target.float_dtype(weight)],
-                    target.scale_dtype if target.rounds(weight) else torch.float32,
-                )
-                for run in weight.runs(_SCAN_ELEMENTS) if dtypes[0].is_floating_point and weight.parameters else ():
-                    values = weights.upload(weight, run).float()
-                    low, high = values.aminmax() if values.is_cpu else (values.amin(), values.amax())
-                    name = weight.sources[run.start if len(weight.sources) > 1 else 0]
-                    _check_range(name, float(low), float(high), min(torch.finfo(dtype).max for dtype in dtypes))
+                float_dtype = TORCH_DTYPES[target.float_dtype(weight)]
+                scale_dtype = target.scale_dtype if target.rounds(weight) else torch.float32
+                if float_dtype.is_floating_point and weight.parameters:
+                    limit = min(torch.finfo(float_dtype).max, torch.finfo(scale_dtype).max)
+                    for run in weight.runs(_SCAN_ELEMENTS):
+                        values = weights.upload(weight, run).float()
+                        low, high = values.aminmax() if values.is_cpu else (values.amin(), values.amax())
+                        name = weight.sources[run.start if len(weight.sources) > 1 else 0]
+                        _check_range(name, float(low), float(high), limit)
                 advance(weight.parameters)
 
     def check_same(self, planned: SourceRecord) -> None:
@@ -275,7 +293,9 @@ class Source:
                 )
 
     def _check_tie(self) -> None:
-        graph, stored = self.inventory.graph, self.local
+        """Refuse a stored head that differs from the embedding which the config ties it to."""
+        graph = self.inventory.graph
+        stored = self.local
         head = next((name for name, reason in self.inventory.left_out.items() if reason is LeftOut.TIED), None)
         if head and not stored.load(head).equal(self.weights.load(self.inventory.weights[graph.embedding])):
             raise BitwrightError(
@@ -300,7 +320,7 @@ def open_decoded(
 def _check_range(name: str, low: float, high: float, limit: float) -> None:
     if not -torch.inf < low <= high < torch.inf:
         raise BitwrightError(f"{name} (or an expert beside it) holds NaN or infinity. Fetch or export the model again.")
-    if max(-low, high) > min(limit, 1e15):  # the solver squares weights in float32
+    if max(-low, high) > min(limit, 1e15):  # The solver squares weights in float32.
         raise BitwrightError(
             f"{name} holds {max(-low, high):.3g}, which overflows the output's floats or scales. "
             "Repair that tensor, or write the model from bfloat16 as mlx or compressed-tensors."

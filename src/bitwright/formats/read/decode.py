@@ -332,7 +332,8 @@ def _grid(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _from_awq_order(packed: Tensor) -> Tensor:
-    return packed.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1)
+    ordered: Tensor = packed.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1)
+    return ordered
 
 
 def _grouped(

@@ -218,9 +218,7 @@ def open_model(location: Location) -> Artifact:
     return Artifact(read_checkpoint_in(found).require_complete())
 
 
-def open_any(location: Location) -> Artifact | GgufModel:  # SHIM
-    model = open_model(location)
-    return model.gguf or model
+open_any = open_model  # SHIM
 
 
 def open_artifact(location: Location) -> Artifact:
