@@ -157,7 +157,7 @@ def test_the_self_test_does_not_remember_a_lack_of_memory(monkeypatch):
         for copy, words in ((run_out_of_memory, "too little memory"), (lambda _: "it was tried again", "tried again")):
             monkeypatch.setattr(selftest, "_copy_fault", copy)
             with pytest.raises(BitwrightError, match=words):
-                selftest.tested(Resources.of("meta", None), Listener())
+                selftest.self_tested(Resources.of("meta", None), Listener())
     selftest._fault.cache_clear()
 
 

@@ -102,12 +102,12 @@ def test_a_sound_device_passes_the_test_at_start_up_and_one_that_reports_no_kl_d
     with simulated("mps"):
         named = resources.Resources.of("meta", None)
         selftest._fault.cache_clear()
-        assert selftest.tested(named, listener) is named
+        assert selftest.self_tested(named, listener) is named
         selftest._fault.cache_clear()
         monkeypatch.setattr(divergence, "token_kl", lambda p, q: kl(p, q) * p.is_cpu)
         with pytest.raises(bitwright.BitwrightError, match=r"meta fails a small job: it measures a KL of 0 "):
-            selftest.tested(named, listener)
-        assert selftest.tested(selftest.replace(named, asked="auto"), listener).device.type == "cpu"
+            selftest.self_tested(named, listener)
+        assert selftest.self_tested(selftest.replace(named, asked="auto"), listener).device.type == "cpu"
         selftest._fault.cache_clear()
     assert len(listener.notices) == 1 and "so the CPU is used" in listener.notices[0]
 

@@ -12,6 +12,7 @@ from running import Listener, cli, decoded, logits
 import bitwright
 from bitwright.codecs.packing import pack_bits
 from bitwright.formats.hf.base import NOT_FOR_TRANSFORMERS
+from bitwright.formats.hf.fusion import fused_set, served_names
 
 FAMILIES = [family for family in (*tiny.FAMILIES, "glm_shared") if family != "gpt_oss"]
 MIXED = ["*.0.*o_proj=8/32", "*.1.*o_proj=float", "*.0.*down_proj=8/32"]
@@ -163,14 +164,10 @@ def test_an_all_positive_group_does_not_wrap(dense, tmp_path, out):
 
 
 def test_a_mamba_layer_is_also_listed_as_vllm_names_it():
-    from bitwright.formats.hf.vllm import served_names
-
     assert served_names("model.layers.0.mamba.in_proj") == ["model.layers.0.mixer.in_proj"]
 
 
 def test_a_fused_set_with_a_member_missing_is_still_one_set():
-    from bitwright.formats.hf.vllm import fused_set
-
     assert fused_set("model.layers.0.self_attn.q_proj") == fused_set("model.layers.0.self_attn.k_proj")
     assert fused_set("model.layers.0.self_attn.o_proj") is None
 
