@@ -412,7 +412,16 @@ class RuntimeSpec(FormatBase):
 
 
 class Format(SchemeRules, Exporter, RuntimeSpec):
-    """An output format, applied to one model. Its constructor refuses a model that its runtimes cannot load."""
+    """An output format, applied to one model. Its constructor refuses a model that its runtimes cannot load.
+
+    Only these methods change the object after that:
+
+    - `check_source` and `attach` take the model's values. They may add notices and change `scale_dtype`.
+    - `adopt_rotation`, which only `convert` calls, takes over the source's rotation.
+    - `validate_request` records the schemes, which can change fused groups, stored names and flags.
+    - `keep` may hold a tensor back until the others that are stored with it have come.
+    - `describe` may record facts about the files, which `requirements` and `run_flags` then use.
+    """
 
 
 def plain_config(inventory: Inventory) -> dict[str, Any]:

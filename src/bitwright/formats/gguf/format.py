@@ -77,7 +77,11 @@ _HALVES = ("BF16", "F16")
 
 
 class Gguf(Format):
-    """Rows of matrices are packed and moved into place. Any other tensor is computed, and goes with one weight."""
+    """A GGUF file. The rows of matrices are packed, and moved to where llama.cpp's layout has them.
+
+    Any other tensor of the file is computed in float, and one weight carries it: the tensor is written with that
+    weight, and counts toward its size.
+    """
 
     name = "gguf"
     takes_options = frozenset({"metadata_from", "llama_cpp", "split", "ignore_speed"})
@@ -87,19 +91,12 @@ class Gguf(Format):
 
     def __init__(self, inventory: Inventory, options: Options) -> None:
         super().__init__(inventory, options)
-        self.scale_dtype, self.description = torch.float16, description_of(self)
+        self.scale_dtype = torch.float16
+        self.description = description_of(self)
         self._weights: Weights | None = None
         self._towers: ConverterTrace | None = None
-        #: Per weight, the tensors that are not packed rows and are written, and counted, with it.
-        self._carried: dict[str, list[Listed]] = defaultdict(list)
-        norms = {w.layer: w.name for w in inventory.weights.values() if w.role is Role.NORM}
-        carrier = norms.get(None) or [w.name for w in inventory.weights.values() if not w.stacked][-1]
-        for stored in (stored for stored in self.layout.tensors.values() if not stored.parts):
-            read = [inventory.weights[name] for name in weights_of(stored.node)]
-            owners = [w.name for w in read if w.name not in self.layout.places]
-            owner = next(iter(owners), norms.get(read[0].layer, carrier) if read else carrier)
-            self._carried[owner].append(Listed(stored.name, _float_kind(stored, read), stored.shape or (1,)))
-        self._carried[carrier] += [Listed(name, t.kind, t.shape) for name, t in self.description.copied.items()]
+        #: For each weight, the tensors that are not packed rows and are written, and counted, with it.
+        self._carried = self._assign_carriers()
         architecture = self.layout.architecture
         names = {*self.layout.tensors, *self.description.copied}
         #: The settings of the model's own file.
@@ -117,9 +114,35 @@ class Gguf(Format):
         self._late_feature = why_later_build(architecture, self._metadata)
         if self._late_feature:
             self.notices.append(later_build_sentence(self._late_feature))
-        #: Of the output that was described last: the context that `--fit` chose, and the number of its parts.
+        #: The context that `--fit` chose for the output that was described last, and the number of its files.
         self._fitted_context: int | None = None
         self._parts = 1
+
+    def _assign_carriers(self) -> dict[str, list[Listed]]:
+        """Give each tensor that is not made of packed rows to a weight, and return those of each weight.
+
+        A tensor goes with the first weight that it is computed from and that has no rows in the file, or else with a
+        norm of the same layer. The final norm carries what is left.
+        """
+        weights = self.inventory.weights
+        norm_of_layer = {weight.layer: weight.name for weight in weights.values() if weight.role is Role.NORM}
+        last_resort = norm_of_layer.get(None) or [name for name, weight in weights.items() if not weight.stacked][-1]
+        carried: dict[str, list[Listed]] = defaultdict(list)
+        for stored in self.layout.tensors.values():
+            if stored.parts:
+                continue
+            inputs = [weights[name] for name in weights_of(stored.node)]
+            unplaced = [weight.name for weight in inputs if weight.name not in self.layout.places]
+            if unplaced:
+                carrier = unplaced[0]
+            elif inputs:
+                carrier = norm_of_layer.get(inputs[0].layer, last_resort)
+            else:
+                carrier = last_resort
+            carried[carrier].append(Listed(stored.name, _float_kind(stored, inputs), stored.shape or (1,)))
+        for name, tensor in self.description.copied.items():
+            carried[last_resort].append(Listed(name, tensor.kind, tensor.shape))
+        return carried
 
     def _check_positions(self, metadata: Mapping[str, Any]) -> None:
         """Refuse a rotary embedding that no flag makes llama.cpp follow, and note what limits the context."""
@@ -171,7 +194,7 @@ class Gguf(Format):
         return min(tokens, self.run_settings.window or tokens, self.run_settings.short_context or tokens)
 
     def run_flags(self) -> tuple[str, ...]:
-        """The command of `--fit` has a context already, which must stand."""
+        """Return the flags for YaRN, and those for the context unless `--fit` has chosen one."""
         context = () if self._fitted_context else self.run_settings.context_flags
         return *self.run_settings.yarn_flags, *context
 
@@ -188,17 +211,16 @@ class Gguf(Format):
             sentence = later_build_sentence(self._late_feature)
         elif self._towers and not knows_projectors(projectors_of(self._towers)):
             sentence = later_build_sentence("its towers")
-        found = {LLAMA_CPP: sentence}
+        sentences = {LLAMA_CPP: sentence}
         if OLLAMA not in self.cautions(schemes):
-            feature = self._why_later_ollama(
-                {self.ggml_type(w, scheme) for w, scheme in schemes.items() if scheme != FLOAT}
-            )
-            found[OLLAMA] = ollama.requirement(feature)
-        return found
+            kinds = {self.ggml_type(weight, scheme) for weight, scheme in schemes.items() if scheme != FLOAT}
+            sentences[OLLAMA] = ollama.requirement(self._why_later_ollama(kinds))
+        return sentences
 
     def _why_later_ollama(self, kinds: Collection[str]) -> str | None:
         """Name what rules out the tested release of Ollama, in an output whose tensors have these ggml types."""
-        architecture, names = self.layout.architecture, {*self.layout.tensors, *self.description.copied}
+        architecture = self.layout.architecture
+        names = {*self.layout.tensors, *self.description.copied}
         if self._parts > 1:
             return "a model in several files"
         if ollama.has_other_yarn(architecture, self._metadata):
@@ -207,25 +229,31 @@ class Gguf(Format):
 
     @property
     def layout(self) -> Layout:
+        """The file's tensors, and where each weight's rows go in them."""
         return self.description.layout
 
     @cached_property
     def parameters(self) -> int:
-        """Those of the model's own file."""
-        weights = self.inventory.weights.values()
-        apart = (w for w in weights if w.role in TOWERS or (w.role is Role.MTP and not self.layout.holds(w.name)))
-        return self.inventory.parameters - sum(weight.parameters for weight in apart)
+        """The number of parameters in the model's own file, which has no towers and may lack a drafting block."""
+        total = self.inventory.parameters
+        for weight in self.inventory.weights.values():
+            if weight.role in TOWERS or (weight.role is Role.MTP and not self.layout.holds(weight.name)):
+                total -= weight.parameters
+        return total
 
     @classmethod
     def why_no_mtp(cls, options: Options) -> str | None:
-        donated = "multi-token-prediction block: taken from the float GGUF, if that has it"
-        return super().why_no_mtp(options) or (None if options.metadata_from is None else donated)
+        reason = super().why_no_mtp(options)
+        if not reason and options.metadata_from is not None:
+            return "multi-token-prediction block: taken from the float GGUF, if that has it"
+        return reason
 
     def attach(self, weights: Weights) -> None:
         self._weights = weights
         self.description.attach(weights)
 
     def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:
+        """Check the source against its description, and trace the towers. Without them, the output takes only text."""
         self.attach(weights)
         self.notices += self.description.check(weights, tokenizer)
         try:
@@ -237,7 +265,7 @@ class Gguf(Format):
             ) from error
         except ConverterError as error:
             reason = f"fails on the towers ({without_locations(str(error))})"
-            remedy = " Put the model's preprocessor_config.json beside it." * ("'image_mean'" in reason)
+            remedy = " Put the model's preprocessor_config.json beside it." if "'image_mean'" in reason else ""
             self.notices.append(
                 f"The output takes only text, without an mmproj file: llama.cpp's converter {reason}.{remedy}"
             )
@@ -253,8 +281,11 @@ class Gguf(Format):
         return weight.roundable or (weight.drafts and weight.name in self.layout.places)
 
     def unit(self, weight: Weight) -> str:
-        merged = (place.stored for place in self.layout.places.get(weight.name, ()) if len(place.stored.parts) > 1)
-        return next((stored.parts[0].weight for stored in merged), weight.name)
+        """Name the first weight of the tensor that this one is merged into, since a tensor has one type."""
+        for place in self.layout.places.get(weight.name, ()):
+            if len(place.stored.parts) > 1:
+                return place.stored.parts[0].weight
+        return weight.name
 
     def why_not_quantizable(self, weight: Weight) -> str | None:
         if weight.role in TOWERS:
@@ -268,11 +299,9 @@ class Gguf(Format):
         return super().why_not_quantizable(weight)
 
     def schemes(self, weight: Weight) -> list[Scheme]:
-        return (
-            []
-            if self.why_not_quantizable(weight)
-            else [scheme for scheme in GGUF_TYPES if fits(scheme.name, weight.shape)]
-        )
+        if self.why_not_quantizable(weight):
+            return []
+        return [scheme for scheme in GGUF_TYPES if fits(scheme.name, weight.shape)]
 
     def candidates(self, weight: Weight) -> list[Scheme]:
         offered = _WIDE if fits("Q4_K", weight.shape) else _NARROW
@@ -293,14 +322,14 @@ class Gguf(Format):
             return f"in the drafter's file, whose name starts with {DRAFTER_PREFIX}"
         if self.layout.holds(weight.name):
             return None
-        return (
-            "in the metadata" if weight.name in self.description.read else "not in the file: llama.cpp does not use it"
-        )
+        if weight.name in self.description.read:
+            return "in the metadata"
+        return "not in the file: llama.cpp does not use it"
 
     def nbytes(self, weight: Weight, scheme: Scheme) -> int:
         rows = weight.matrices * sum(place.part.count for place in self.layout.places.get(weight.name, ()))
-        own = type_bytes(self.ggml_type(weight, scheme), rows * weight.shape[-1]) if rows else 0
-        return own + sum(tensor.nbytes for tensor in self._carried.get(weight.name, ()))
+        row_bytes = type_bytes(self.ggml_type(weight, scheme), rows * weight.shape[-1]) if rows else 0
+        return row_bytes + sum(tensor.nbytes for tensor in self._carried.get(weight.name, ()))
 
     def ggml_type(self, weight: Weight, scheme: Scheme) -> str:
         """Return the name of the ggml type in which a weight's rows are stored under a scheme."""
@@ -310,8 +339,9 @@ class Gguf(Format):
         return ggml_codec(scheme.name)
 
     def basis(self, weight: Weight, scheme: Scheme, W: Tensor, H: Tensor | None) -> Basis | None:
-        """Groups are formed after the converter has reordered or scaled the columns."""
-        part, width = self.layout.places[weight.name][0].part, weight.shape[-1]
+        """Return the converter's reordering and scaling of the columns, if any. Groups are formed after those."""
+        part = self.layout.places[weight.name][0].part
+        width = weight.shape[-1]
         if part.columns is None and part.factor == 1:
             return None
         order = torch.eye(1) if part.columns is None else torch.eye(width)[:, part.columns]
@@ -321,6 +351,8 @@ class Gguf(Format):
         return {place.key: place.part.take(parts["blocks"]) for place in self.layout.places[weight.name]}
 
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
+        """Return a weight's rows as the converter arranges them, and the tensors that the weight carries."""
+
         def load(name: str) -> Tensor:
             if name == weight.name:
                 return values
@@ -329,9 +361,12 @@ class Gguf(Format):
 
         tensors: Tensors = {}
         for place in self.layout.places.get(weight.name, ()):
-            part, rows = place.part, place.part.take(values)
-            rows = rows if part.columns is None else rows[..., part.columns]
-            rows = rows if part.factor == 1 else part.factor * rows.float()
+            part = place.part
+            rows = part.take(values)
+            if part.columns is not None:
+                rows = rows[..., part.columns]
+            if part.factor != 1:
+                rows = part.factor * rows.float()
             tensors[place.key] = rows.to(TORCH_DTYPES[self.float_dtype(weight)])
         for name, kind, _ in self._carried.get(weight.name, ()):
             if isinstance(self.description, FromFloatGguf) and name in self.description.copied:
@@ -346,15 +381,12 @@ class Gguf(Format):
         return Joining(spool, self.layout, stacks, folder)
 
     def describe(self, contents: Contents) -> None:
+        """Assemble the model's files from the spooled tensors, and write the towers' file and Ollama's Modelfile."""
         self._fitted_context = contents.context
-        tensors, arrivals = [], Arrivals(self.layout)
-        for name, (scheme,) in contents.schemes.items():
-            kind = self.ggml_type(self.inventory.weights[name], scheme)
-            carried = {tensor.name: tensor for tensor in self._carried.get(name, ())}
-            for whole in filter(None, map(arrivals.completes, contents.outcomes[name][0].stored_as)):
-                tensors.append(carried.get(whole) or Listed(whole, kind, self.layout.tensors[whole].shape))
+        tensors = self._tensor_list(contents)
         add_metadata = partial(self._add_metadata, contents=contents)
-        architecture, kinds = self.layout.architecture, {tensor.kind for tensor in tensors}
+        architecture = self.layout.architecture
+        kinds = {tensor.kind for tensor in tensors}
         files = write_language_model(contents, self.inventory, architecture, add_metadata, tensors, self._drafting)
         self._parts = len(files)
         if notice := slow_types_notice(kinds):
@@ -366,13 +398,27 @@ class Gguf(Format):
             )
         if self._towers and self._weights:
             write_towers(self._towers, self._weights, contents.folder / TOWERS_FILE)
-        if contents.labels.name:  # not of a trial
+        if contents.labels.name:  # A trial's output has no name, and needs no Modelfile.
             self._write_modelfile(contents, files, kinds)
 
+    def _tensor_list(self, contents: Contents) -> list[Listed]:
+        """List the file's tensors in the order in which they were written, which is when their last part arrived."""
+        tensors = []
+        arrivals = Arrivals(self.layout)
+        for name, (scheme,) in contents.schemes.items():
+            kind = self.ggml_type(self.inventory.weights[name], scheme)
+            carried = {tensor.name: tensor for tensor in self._carried.get(name, ())}
+            for key in contents.outcomes[name][0].stored_as:
+                completed = arrivals.completes(key)
+                if completed:
+                    listed = carried.get(completed) or Listed(completed, kind, self.layout.tensors[completed].shape)
+                    tensors.append(listed)
+        return tensors
+
     def _write_modelfile(self, contents: Contents, files: Sequence[Path], kinds: Collection[str]) -> None:
-        """The projector's line is a comment where it would stop the model in the release that the card names."""
+        """Write the Modelfile. Its projector is commented out if it would stop the release that the card names."""
         projectors = projectors_of(self._towers) if self._towers else []
-        if self._late_feature:  # any release that loads the model is later than those known
+        if self._late_feature:  # Any release that loads the model is later than those known.
             takes_projector = True
         elif self._why_later_ollama(kinds):
             takes_projector = knows_projectors(projectors)
@@ -406,14 +452,21 @@ class Gguf(Format):
 
 
 class GgufTwin(Gguf):
-    """A twin has too few embeddings for the model's own tokenizer."""
+    """The GGUF of a tiny random model, which has too few embeddings for the real model's tokenizer."""
 
     def _add_vocabulary(self, writer: GGUFWriter, contents: Contents) -> None:
         add_letters(writer, self.inventory.vocabulary)
 
 
 def _float_kind(stored: Stored, read: list[Weight]) -> str:
-    """A matrix keeps 16 bits where that loses nothing. Routers never do: runtimes would narrow their inputs too."""
-    dtypes = {weight.dtype if weight.role is not Role.ROUTER else "F32" for weight in read}
-    exact = len(dtypes) == 1 and dtypes <= {*_HALVES} and not any(isinstance(n, Call) for n in nodes_of(stored.node))
-    return stored.kind or (dtypes.pop() if exact else "F32")
+    """Return the ggml type of a float tensor that is made from these weights.
+
+    It keeps 16 bits where that loses nothing. A router never does, since runtimes would narrow its inputs too.
+    """
+    if stored.kind:
+        return stored.kind
+    dtypes = {"F32" if weight.role is Role.ROUTER else weight.dtype for weight in read}
+    is_one_half_type = len(dtypes) == 1 and dtypes <= set(_HALVES)
+    if is_one_half_type and not any(isinstance(node, Call) for node in nodes_of(stored.node)):
+        return dtypes.pop()
+    return "F32"

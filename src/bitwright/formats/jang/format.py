@@ -16,14 +16,13 @@ from bitwright.codecs.scheme import FLOAT, TERNARY, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.base import Contents, Format, Writer
 from bitwright.formats.jang import schema as jang
+from bitwright.formats.jang.hints import serving_hints
 from bitwright.formats.memory import RuntimeMemory
 from bitwright.formats.mlx.config import shares_indexers
 from bitwright.formats.mlx.format import Mlx
 from bitwright.formats.mlx.names import is_shifted_norm
 from bitwright.formats.options import Options
-from bitwright.model.graph.cache import cache_layers
 from bitwright.model.graph.roles import TOWERS, Role
-from bitwright.model.graph.settings import count
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.loader import Weights
 from bitwright.model.weights.weight import Weight
@@ -33,10 +32,13 @@ from bitwright.store.layout import CONFIG, INDEX
 from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.store.writer import ShardWriter
 from bitwright.text.tokenizer import Tokenizer
-from bitwright.textfiles import parse_json_object, read_bytes, read_text, write_json
+from bitwright.textfiles import parse_json_object, read_bytes, write_json
 
 VMLX = "vMLX"
 RELEASE = "1.6.81"
+
+#: The entry of each quantized module in jang_config.json.
+Manifest = dict[str, dict[str, Any]]
 
 #: The types of today's MLX that neither vMLX nor the releases of mlx-lm and mlx-vlm that it accepts have a model for.
 _LACKING = """cohere2_moe cohere_compass diffusion_gemma ergo flint granite_docling hy_v4 inkling2 inkling2_loop
@@ -65,64 +67,6 @@ def vmlx_requirement(schemes: Mapping[Weight, Scheme]) -> str:
     return sentence
 
 
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty")
-# A parser, by what it looks for in the chat template. The first that is found wins.
-_TOOL_PARSERS = {
-    "<function=": "qwen3_coder",
-    "<arg_key>": "glm47",
-    "<|tool_call_start|>": "lfm2",
-    "<tool_call>": "qwen",
-}
-
-
-def serving_hints(inventory: Inventory, config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    roles = {weight.role for weight in inventory.weights.values()}
-    kinds = {layer.kind for layer in cache_layers(inventory)}
-    generation, template = _object(folder / "generation_config.json"), _template(folder)
-    sees, thinks = Role.VISION in roles, "<think>" in template
-    capabilities = {
-        "family": config["model_type"],
-        "modality": "vision" if sees else "text",
-        "has_vision": sees,
-        "has_audio": Role.AUDIO in roles,
-        "cache_type": "hybrid" if "recurrent" in kinds else "mla" if "latent" in kinds else "kv",
-        "supports_tools": "tools" in template,
-        "supports_thinking": thinks,
-        "tool_parser": next((parser for mark, parser in _TOOL_PARSERS.items() if mark in template), None),
-        "reasoning_parser": "qwen3" if thinks and config["model_type"].startswith("qwen") else None,
-    }
-    stop = generation.get("eos_token_id", config.get("eos_token_id"))
-    context = count(config, "max_position_embeddings")
-    chat = {
-        "sampling_defaults": {key: generation[key] for key in _SAMPLING if generation.get(key) is not None},
-        "stop_token_ids": [stop] if isinstance(stop, int) else stop,
-        "context_length": context and {"native": context},
-    }
-    architecture = {
-        "type": config["model_type"],
-        "has_vision": sees,
-        "has_ssm": "recurrent" in kinds,
-        "has_moe": bool(inventory.experts),
-        "num_hidden_layers": inventory.layers,
-    }
-    return {
-        "architecture": architecture,
-        "capabilities": {key: value for key, value in capabilities.items() if value is not None},
-        "chat": {key: value for key, value in chat.items() if value},
-    }
-
-
-def _object(path: Path) -> dict[str, Any]:
-    return parse_json_object(read_bytes(path), path.name) if path.exists() else {}
-
-
-def _template(folder: Path) -> str:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
-    settings = _object(folder / "tokenizer_config.json") | _object(folder / "chat_template.json")
-    return str(settings.get("chat_template") or "")
-
-
 _VISION_PATH = "vMLX does that only for vision-language models"
 #: vMLX takes no other for packed ternary. Beside bfloat16 tensors, MLX then computes in float32.
 _TERNARY_SCALES = torch.float16
@@ -132,7 +76,7 @@ _SCAN_ELEMENTS = 1 << 22
 
 
 class Jang(Mlx):
-    """vMLX computes in the dtype of the tensors, so floats keep theirs: activations may overflow float16."""
+    """A JANG bundle. Floats keep their dtype, since vMLX computes in it and activations may overflow float16."""
 
     name = "jang"
     takes_options = frozenset({"hadamard"})
@@ -144,16 +88,18 @@ class Jang(Mlx):
         if reason := why_not_vmlx(self):
             raise self.refuse(reason, "Use --to mlx")
         if self.scale_dtype.itemsize > torch.float16.itemsize:
-            self.scale_dtype = torch.float16  # MLX still computes in float32, from the first norm on
+            self.scale_dtype = torch.float16  # MLX still computes in float32, from the first norm on.
+        #: Whether the request lets any weight be ternary. `validate_request` decides that.
         self._may_be_ternary = False
-        self._sees = self.graph.is_multimodal and inventory.has_towers
-        self.shifts_norms = not self._sees  # vMLX's vision-language path always adds the 1 itself
-        self.bit_widths = (1, *Mlx.bit_widths) if self._sees else Mlx.bit_widths
+        #: Whether vMLX loads it on its vision-language path, which alone has 1 bit, ternary and the rotation.
+        self._is_vision_language = self.graph.is_multimodal and inventory.has_towers
+        self.shifts_norms = not self._is_vision_language  # vMLX's vision-language path always adds the 1 itself.
+        self.bit_widths = (1, *Mlx.bit_widths) if self._is_vision_language else Mlx.bit_widths
         if options.hadamard is not None and options.hadamard not in jang.HADAMARD_BLOCKS:
             raise BitwrightError(f"--hadamard takes a block size: one of {', '.join(map(str, jang.HADAMARD_BLOCKS))}.")
         #: The weights that are stored rotated, if they are quantized.
         self.rotated = {name for name, weight in inventory.weights.items() if self._can_rotate(weight)}
-        if options.hadamard and not self._sees:
+        if options.hadamard and not self._is_vision_language:
             raise self.refuse(f"it would be rotated, and {_VISION_PATH}", "Drop --hadamard")
         if options.hadamard and not self.rotated:
             raise self.refuse(f"{options.hadamard} divides the width of none of its matrices", "Drop --hadamard")
@@ -169,7 +115,7 @@ class Jang(Mlx):
                 self.scale_dtype = torch.bfloat16
 
     def validate_request(self, schemes: Collection[Scheme]) -> None:
-        self._may_be_ternary = TERNARY in schemes or (self._sees and self.options.low_bits)
+        self._may_be_ternary = TERNARY in schemes or (self._is_vision_language and self.options.low_bits)
 
     @property
     def activation_dtype(self) -> torch.dtype:
@@ -189,28 +135,40 @@ class Jang(Mlx):
         return {VMLX: vmlx_requirement(schemes)}
 
     def _can_rotate(self, weight: Weight) -> bool:
-        block, tied = self.options.hadamard, self.inventory.tied and weight.role is Role.EMBEDDING
-        return bool(block and weight.quantizable and not (weight.stacked or tied or weight.shape[-1] % block))
+        """Say whether `--hadamard` applies to a weight. vMLX rotates neither stacked experts nor a tied embedding."""
+        block = self.options.hadamard
+        is_tied = self.inventory.tied and weight.role is Role.EMBEDDING
+        if not block or not weight.quantizable or weight.stacked or is_tied:
+            return False
+        return weight.shape[-1] % block == 0
 
     def rotates(self, weight: Weight) -> bool:
         return weight.name in self.rotated
 
     def adopt_rotation(self, names: set[str], block: int) -> None:
-        if not self._sees:
+        if not self._is_vision_language:
             raise self.refuse(f"its weights are rotated, and {_VISION_PATH}", "Use --to float")
-        self.options, self.rotated = self.options.model_copy(update={"hadamard": block}), names
+        self.options = self.options.model_copy(update={"hadamard": block})
+        self.rotated = names
 
     def schemes(self, weight: Weight) -> list[Scheme]:
         legal = [scheme for scheme in super().schemes(weight) if not scheme.name]
-        packs = legal and self._sees and not weight.stacked and weight.shape[-1] % TERNARY.group == 0
-        return [*legal, TERNARY] if packs else legal
+        takes_ternary = (
+            legal and self._is_vision_language and not weight.stacked and weight.shape[-1] % TERNARY.group == 0
+        )
+        return [*legal, TERNARY] if takes_ternary else legal
 
     def candidates(self, weight: Weight) -> list[Scheme]:
-        """vMLX widens 1-bit and ternary as it loads them, so they save only disk."""
-        return [s for s in self.schemes(weight) if self.options.low_bits or (s.bits > 1 and s != TERNARY)]
+        """List 1-bit and ternary only under `--low-bits`. vMLX widens them as it loads, so they save only disk."""
+        legal = self.schemes(weight)
+        if self.options.low_bits:
+            return legal
+        return [scheme for scheme in legal if scheme.bits > 1 and scheme != TERNARY]
 
     def why_not(self, scheme: Scheme) -> str | None:
-        return _VISION_PATH if not self._sees and (scheme == TERNARY or scheme.bits == 1) else super().why_not(scheme)
+        if not self._is_vision_language and (scheme == TERNARY or scheme.bits == 1):
+            return _VISION_PATH
+        return super().why_not(scheme)
 
     @property
     def needs_head(self) -> bool:
@@ -222,6 +180,7 @@ class Jang(Mlx):
         return super().writer(folder)
 
     def extra_bytes(self, weight: Weight, scheme: Scheme) -> int:
+        """Return the bytes of a rotated weight's signs, which are a float32 for each column."""
         return 4 * weight.shape[-1] if self.rotates(weight) else 0
 
     def codec(self, weight: Weight, scheme: Scheme) -> Codec:
@@ -234,48 +193,72 @@ class Jang(Mlx):
         return Basis(random_signs(weight.shape[-1]), hadamard(block)) if block and weight.name in self.rotated else None
 
     def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
-        return super().pack(weight, scheme, parts | ({"signs": basis.s} if basis else {}), basis, expert)
+        if basis:
+            parts = parts | {"signs": basis.s}
+        return super().pack(weight, scheme, parts, basis, expert)
 
     def entry(self, scheme: Scheme) -> dict[str, Any]:
-        return super().entry(scheme) | ({"storage_bits": 1} if scheme.bits == 1 else {})
+        entry = super().entry(scheme)
+        if scheme.bits == 1:
+            entry["storage_bits"] = 1
+        return entry
 
     def describe(self, contents: Contents) -> None:
-        config, manifest = self.config(contents), self._manifest(contents)
+        """Write config.json and jang_config.json, and mark the index as JANG's."""
+        folder = contents.folder
+        manifest = self._manifest(contents)
         if not manifest:
             raise BitwrightError("A JANG bundle needs at least one quantized tensor. Ask for a smaller size.")
+        config = self._model_config(contents, manifest)
+        write_json(folder / CONFIG, config)
+        if _has_ternary(manifest) and self.inventory.dtype == "BF16":
+            contents.notices.append(
+                "Ternary's scales are in float16 and the rest in bfloat16, so vMLX computes in float32."
+            )
+        file_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+        write_json(folder / jang.JANG_CONFIG, self._jang_config(contents, config, manifest, file_bytes))
+        index = parse_json_object(read_bytes(folder / INDEX), str(folder / INDEX))
+        index["metadata"] = {"format": "jang", "format_version": "2.0", "total_size": file_bytes}
+        write_json(folder / INDEX, index)
+
+    def _model_config(self, contents: Contents, manifest: Manifest) -> dict[str, Any]:
+        """Return config.json, which is MLX's with the changes that vMLX needs."""
+        config = self.config(contents)
         del config["quantization_config"]
         default = config["quantization"]
         default["bits"] = max(2, default["bits"])
         default.pop("storage_bits", None)
-        contract = self._contract(manifest)
         # vMLX casts Qwen 3.5's activations to float16 if config.json has the contract. jang_config.json is enough.
         if self.graph.model_type != "qwen3_5" or self.activation_dtype == torch.float16:
-            config |= contract
+            config |= self._contract(manifest)
         if self.shifts_norms and is_shifted_norm(self.graph.model_type, "model.norm"):
             config["jang_norms_pre_shifted"] = True
-        write_json(contents.folder / CONFIG, config)
-        classes, floats = self._size_report(contents)
-        ternary, total = any("storage" in entry for entry in manifest.values()), classes.total()
-        if ternary and self.inventory.dtype == "BF16":
-            contents.notices.append(
-                "Ternary's scales are in float16 and the rest in bfloat16, so vMLX computes in float32."
-            )
-        files = sum(file.stat().st_size for file in contents.folder.glob("*.safetensors"))
+        return config
+
+    def _jang_config(
+        self, contents: Contents, config: dict[str, Any], manifest: Manifest, file_bytes: int
+    ) -> dict[str, Any]:
+        """Return jang_config.json, for a bundle with this config.json whose shards have `file_bytes` in all."""
+        default = config["quantization"]
+        contract = self._contract(manifest)
+        has_ternary = _has_ternary(manifest)
+        bytes_by_class, float_parameters = self._size_report(contents)
+        tensor_bytes = bytes_by_class.total()
         parameters = sum(weight.parameters * self.copies(weight) for weight in self.inventory.weights.values())
-        described = {
+        return {
             "format": "jang",
             "format_version": "2.0",
             "weight_format": "affine",
             "quantization": {
-                "method": jang.TRUSTED_METHODS[-1 if ternary else 0],
+                "method": jang.TRUSTED_METHODS[-1 if has_ternary else 0],
                 "bits": default["bits"],
                 "block_size": default["group_size"],
                 "group_size": default["group_size"],
                 "mode": "affine",
                 "quantization_backend": "bitwright",
                 "bit_widths_used": sorted({entry["bits"] for entry in manifest.values()}),
-                "effective_bits_per_parameter": round(8 * total / parameters, 4),
-                "passthrough_parameter_count": floats,
+                "effective_bits_per_parameter": round(8 * tensor_bytes / parameters, 4),
+                "passthrough_parameter_count": float_parameters,
                 "tensor_quantization_manifest_schema": 2,
                 "tensor_quantization_manifest_count": len(manifest),
                 "tensor_quantization_manifest": manifest,
@@ -287,55 +270,68 @@ class Jang(Mlx):
             },
             "runtime": {
                 "requires_hadamard_activation_transform": bool(contract),
-                "requires_jang_ternary_packed_expansion": ternary,
+                "requires_jang_ternary_packed_expansion": has_ternary,
                 "requires_jang_affine1_expansion": any(entry["bits"] == 1 for entry in manifest.values()),
                 "bundle_has_mtp": False,
                 "mtp_layers": 0,
-                "total_weight_bytes": files,
+                "total_weight_bytes": file_bytes,
             },
-            "size_report": {"bytes_by_class": dict(classes), "total_weight_bytes": total},
+            "size_report": {"bytes_by_class": dict(bytes_by_class), "total_weight_bytes": tensor_bytes},
             **serving_hints(self.inventory, config, contents.folder),
         }
-        write_json(contents.folder / jang.JANG_CONFIG, described)
-        index, metadata = contents.folder / INDEX, {"format": "jang", "format_version": "2.0", "total_size": files}
-        write_json(index, parse_json_object(read_bytes(index), str(index)) | {"metadata": metadata})
 
-    def _manifest(self, contents: Contents) -> dict[str, dict[str, Any]]:
+    def _manifest(self, contents: Contents) -> Manifest:
         manifest = {}
         for name, (scheme,) in contents.schemes.items():
-            weight = self.inventory.weights[name]
-            for module in self.modules(weight) if scheme != FLOAT else ():
-                storage = (
-                    {"storage": jang.TERNARY, "runtime_bits": 2} if scheme == TERNARY else {"storage_bits": scheme.bits}
-                )
-                height = weight.shape[0] * self.copies(weight) // len(self.modules(weight))
-                scales_shape = [height, *weight.shape[1:-1], weight.shape[-1] // scheme.group]
-                manifest[module] = self.entry(scheme) | storage | {"source_tensor": name, "scales_shape": scales_shape}
-                if name in self.rotated:
-                    direction = "inverse" if weight.role is Role.EMBEDDING else "forward"
-                    rotation = {
-                        "block_size": self.options.hadamard,
-                        "direction": direction,
-                        "signs_tensor": f"{module}.signs",
-                    }
-                    manifest[module]["hadamard"] = rotation
+            if scheme != FLOAT:
+                weight = self.inventory.weights[name]
+                for module in self.modules(weight):
+                    manifest[module] = self._manifest_entry(weight, scheme, module)
         return manifest
 
-    def _contract(self, manifest: dict[str, dict[str, Any]]) -> dict[str, Any]:
-        rotated = {module: entry["hadamard"]["direction"] for module, entry in manifest.items() if "hadamard" in entry}
-        lists = {
-            f"{way}_modules": [module for module in rotated if rotated[module] == way] for way in ("forward", "inverse")
+    def _manifest_entry(self, weight: Weight, scheme: Scheme, module: str) -> dict[str, Any]:
+        entry = self.entry(scheme)
+        if scheme == TERNARY:
+            entry["storage"] = jang.TERNARY
+            entry["runtime_bits"] = 2
+        else:
+            entry["storage_bits"] = scheme.bits
+        entry["source_tensor"] = weight.name
+        height = weight.shape[0] * self.copies(weight) // len(self.modules(weight))
+        entry["scales_shape"] = [height, *weight.shape[1:-1], weight.shape[-1] // scheme.group]
+        if self.rotates(weight):
+            entry["hadamard"] = {
+                "block_size": self.options.hadamard,
+                "direction": "inverse" if weight.role is Role.EMBEDDING else "forward",
+                "signs_tensor": f"{module}.signs",
+            }
+        return entry
+
+    def _contract(self, manifest: Manifest) -> dict[str, Any]:
+        """Return the `hadamard` key that declares the rotation, or nothing if no module is rotated."""
+        directions = {
+            module: entry["hadamard"]["direction"] for module, entry in manifest.items() if "hadamard" in entry
         }
-        terms = {"contract": jang.CONTRACT, "block_size": self.options.hadamard, **jang.CONTRACT_TERMS, **lists}
-        return {"hadamard": terms | {"gdn_v_grouped": True}} if rotated else {}
+        if not directions:
+            return {}
+        contract = {
+            "contract": jang.CONTRACT,
+            "block_size": self.options.hadamard,
+            **jang.CONTRACT_TERMS,
+            "forward_modules": [module for module, direction in directions.items() if direction == "forward"],
+            "inverse_modules": [module for module, direction in directions.items() if direction == "inverse"],
+            "gdn_v_grouped": True,
+        }
+        return {"hadamard": contract}
 
     def _size_report(self, contents: Contents) -> tuple[Counter[str], int]:
-        """The bytes of each class, and the parameters in float."""
+        """Return the bytes in each of JANG's classes of tensors, and the number of parameters in float."""
         classes: Counter[str] = Counter()
         floats = 0
         for name, (scheme,) in contents.schemes.items():
             weight = self.inventory.weights[name]
-            tower, nbytes = "vision" if weight.role in TOWERS else "text", self.nbytes(weight, scheme)
+            tower = "vision" if weight.role in TOWERS else "text"
+            nbytes = self.nbytes(weight, scheme)
             if scheme == FLOAT:
                 bits = DTYPE_BITS[self.float_dtype(weight)]
                 classes[f"{tower}_float{bits}"] += nbytes
@@ -344,3 +340,7 @@ class Jang(Mlx):
                 signs = self.extra_bytes(weight, scheme)
                 classes += {f"{tower}_packed": nbytes - signs, f"{tower}_signs": signs}
         return classes, floats
+
+
+def _has_ternary(manifest: Manifest) -> bool:
+    return any("storage" in entry for entry in manifest.values())

@@ -22,7 +22,7 @@ from bitwright.textfiles import validate
 
 
 class _Signs(BaseModel):
-    """A pack may keep its signs in the sidecar: one vector for each width."""
+    """The signs that a pack may keep in its sidecar: one vector for each width, all concatenated."""
 
     sign_widths: list[int] = []
     sign_values: list[float] = []
@@ -33,15 +33,15 @@ class _Signs(BaseModel):
 
 
 def with_rotation(entries: LazyTensors, checkpoint: Checkpoint) -> LazyTensors:
-    """Entries that load unrotated. A rotation that cannot be applied is refused, never ignored."""
+    """Return entries that undo the declared rotation as they load. One that cannot be undone is refused."""
     name = checkpoint.store.name
     contract, shared = _declared(checkpoint)
     listed = {_key(module) for module in contract.modules} if contract else set()
     rotated = {}
     for stored, entry in entries.items():
         signs = next((origin for origin in entry.origins if origin.endswith(".signs")), None)
-        if contract and (key := _key(stored)) in listed:
-            listed.remove(key)
+        if contract and _key(stored) in listed:
+            listed.remove(_key(stored))
             if len(entry.info.shape) != 2 or entry.info.shape[1] % contract.block_size:
                 raise _refusal(name, f"its block size does not divide the width of {stored}")
             width = entry.info.shape[1]
@@ -55,15 +55,18 @@ def with_rotation(entries: LazyTensors, checkpoint: Checkpoint) -> LazyTensors:
 
 
 def _key(module: str) -> str:
+    """Return a name for a module or its weight that does not depend on the checkpoint's prefixes."""
     return bare_name(f"{module.removesuffix('.weight')}.weight")
 
 
 def _declared(checkpoint: Checkpoint) -> tuple[Hadamard | None, _Signs]:
-    name, jang = checkpoint.store.name, checkpoint.side_object(JANG_CONFIG) or {}
+    """Return the checked contract of a checkpoint's rotation, if it has one, and the signs in its sidecar."""
+    name = checkpoint.store.name
+    jang = checkpoint.side_object(JANG_CONFIG) or {}
     quantization = mapping(checkpoint.config.get("quantization_config"))
     if mapping(jang.get("quantization")).get("hadamard_rotation") or _has_online_transform(quantization):
         raise _refusal(name, f"it is not of the kind {CONTRACT}")
-    stated = [block for place in (checkpoint.config, jang) if (block := place.get("hadamard"))]
+    stated = [config["hadamard"] for config in (checkpoint.config, jang) if config.get("hadamard")]
     if len(stated) == 2 and stated[0] != stated[1]:
         raise _refusal(name, f"config.json and {JANG_CONFIG} describe it differently")
     sidecar = {
@@ -76,9 +79,8 @@ def _declared(checkpoint: Checkpoint) -> tuple[Hadamard | None, _Signs]:
         }
         stated = [sidecar | modules | {"contract": CONTRACT if sidecar.get("version", 1) == 1 else "unknown"}]
     if not stated:
-        if mapping(jang.get("runtime")).get("requires_hadamard_activation_transform") or "hadamard" in str(
-            checkpoint.config.get("model_type")
-        ):
+        is_required = mapping(jang.get("runtime")).get("requires_hadamard_activation_transform")
+        if is_required or "hadamard" in str(checkpoint.config.get("model_type")):
             raise _refusal(name, "the model needs one, and nothing describes it")
         return None, _Signs()
     contract = validate(Hadamard, stated[0], f"The rotation of {name}")
@@ -90,6 +92,7 @@ def _declared(checkpoint: Checkpoint) -> tuple[Hadamard | None, _Signs]:
 
 
 def _has_online_transform(quantization: dict[str, Any]) -> bool:
+    """Say whether a compressed-tensors config has a transform that runs on activations."""
     groups = map(mapping, mapping(mapping(quantization.get("transform_config")).get("config_groups")).values())
     uses = (mapping(use) for group in groups for use in group.get("apply") or ())
     return any(not str(use.get("location")).startswith("weight_") for use in uses)

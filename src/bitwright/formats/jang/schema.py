@@ -5,7 +5,9 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
 JANG_CONFIG = "jang_config.json"
-SIDECAR, SIDECAR_PREFIX = "hadamard.json", "prism.hadamard."
+#: The file in which Prism's packs describe their rotation, and the prefix of its keys.
+SIDECAR = "hadamard.json"
+SIDECAR_PREFIX = "prism.hadamard."
 TERNARY = "ternary_packed_26b"
 CONTRACT = "prism.hadamard.v1"
 HADAMARD_BLOCKS = (512, 1024, 2048, 4096)
@@ -26,10 +28,14 @@ CONTRACT_TERMS = {
 
 
 class Open(BaseModel):
+    """A part of jang_config.json, which may have keys beyond those that are read."""
+
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
 
 class JangTensor(Open):
+    """The manifest's entry for one quantized module."""
+
     bits: int
     group_size: int
     storage: str | None = None
@@ -41,6 +47,8 @@ class JangTensor(Open):
 
 
 class Quantization(Open):
+    """The bundle's default scheme and its manifest."""
+
     method: str | None = None
     bits: int | None = None
     bit_widths_used: list[int] | None = None
@@ -53,6 +61,8 @@ class Quantization(Open):
 
 
 class Hadamard(Open):
+    """The contract of the rotation: its block size, and the modules that it applies to."""
+
     contract: str
     block_size: int
     forward_modules: list[str] = []
@@ -63,25 +73,31 @@ class Hadamard(Open):
         return [*self.forward_modules, *self.inverse_modules]
 
     def breaches(self) -> list[str]:
+        """List, as sentences, the rules of vMLX that this contract breaks."""
+        breaches = []
+        if self.contract != CONTRACT:
+            breaches.append(f"The rotation's contract must be {CONTRACT}.")
+        if self.block_size not in HADAMARD_BLOCKS:
+            breaches.append(f"The rotation's block_size must be one of {HADAMARD_BLOCKS}.")
+        if not self.modules or len(self.modules) != len(set(self.modules)):
+            breaches.append("The rotation must list modules, each once.")
         terms = self.model_extra or {}
-        rules = {
-            f"The rotation's contract must be {CONTRACT}.": self.contract != CONTRACT,
-            f"The rotation's block_size must be one of {HADAMARD_BLOCKS}.": self.block_size not in HADAMARD_BLOCKS,
-            "The rotation must list modules, each once.": not 0 < len(self.modules) == len(set(self.modules)),
-            **{
-                f"The rotation's {key} must be {value}.": terms.get(key, value) != value
-                for key, value in CONTRACT_TERMS.items()
-            },
-        }
-        return [rule for rule, broken in rules.items() if broken]
+        for key, value in CONTRACT_TERMS.items():
+            if terms.get(key, value) != value:
+                breaches.append(f"The rotation's {key} must be {value}.")
+        return breaches
 
 
 class SizeReport(Open):
+    """The bytes that the bundle claims for each class of tensors."""
+
     bytes_by_class: dict[str, NonNegativeInt] = {}
     total_weight_bytes: int | None = None
 
 
 class JangConfig(Open):
+    """The whole of jang_config.json."""
+
     format: str
     format_version: str = "2.0"
     quantization: Quantization

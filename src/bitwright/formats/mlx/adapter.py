@@ -42,6 +42,8 @@ class _MlxConfig(BaseModel):
 
 
 class MlxAdapter(Adapter):
+    """Merges an mlx-lm adapter into its base model, whose tensors it finds by MLX's names for them."""
+
     remedy = "Merge it with mlx_lm.fuse, and quantize the result."
     _other_base = "Name the model that it was trained on, or merge it with mlx_lm.fuse and quantize the result."
 
@@ -69,6 +71,7 @@ class MlxAdapter(Adapter):
         self._check_targets({bare_name(module) for module in factors})
 
     def _add_factors(self, module: str, parts: dict[str, str]) -> None:
+        """Check one module's LoRA or DoRA tensors, whose keys `parts` gives, and register their update."""
         parameters = self._config.lora_parameters
         expected = _FACTORS if self._config.fine_tune_type == "dora" else _FACTORS[:2]
         if not parameters or parts.keys() != set(expected):
@@ -77,27 +80,19 @@ class MlxAdapter(Adapter):
                 "fine-tune saves",
                 SAVE_AGAIN,
             )
-        a, b = self.load(parts["lora_a"]), self.load(parts["lora_b"])
+        a = self.load(parts["lora_a"])
+        b = self.load(parts["lora_b"])
         pieces = self._pieces(bare_name(module))
         if not pieces:
             raise self.refusal(f"changes {module}, for which no place in the model is known", self._other_base)
         weight = pieces[0][0]
-        if weight.stacked and a.dim() == 2 and not len(a) % weight.matrices:
-            a = a.unflatten(0, (weight.matrices, -1))  # as older releases of mlx-lm keep it
-        if a.dim() != len(weight.shape) or b.dim() != a.dim():
-            raise self.refusal(f"has factors for {module} that do not fit its shape, {list(weight.shape)}")
-        # A linear's factors are [columns, rank] and [rank, rows], a table's the reverse, and experts' as PEFT's are.
-        if weight.stacked:
-            A, B = a, b
-        elif weight.is_table:
-            A, B = b, a
-        else:
-            A, B = a.T, b.T
+        A, B = self._oriented(module, weight, a, b)
         if A.shape[:-1] != (*B.shape[:-2], B.shape[-1]) or (weight.stacked and "m" in parts):
             raise self.refusal(f"has tensors for {module} that are not factors of a matrix")
         heights = [len(rows) for _, rows in pieces]
         stored = (*weight.shape[:-2], sum(heights), weight.shape[-1])
-        if (adapted := (*B.shape[:-1], A.shape[-1])) != stored:
+        adapted = (*B.shape[:-1], A.shape[-1])
+        if adapted != stored:
             raise self.misfit(module, stored, adapted)
         magnitudes = self.load(parts["m"]) if "m" in parts else None
         if magnitudes is not None and magnitudes.shape != (len(B),):
@@ -110,8 +105,21 @@ class MlxAdapter(Adapter):
                 norms = None if magnitudes is None else magnitudes.split(heights)[index]
                 self.add_to_rows(piece, A, piece_of_B, parameters.scale, norms, rows.start)
 
+    def _oriented(self, module: str, weight: Weight, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """Return mlx-lm's factors as A [..., rank, columns] and B [..., rows, rank], so that the update is B A."""
+        if weight.stacked and a.dim() == 2 and not len(a) % weight.matrices:
+            a = a.unflatten(0, (weight.matrices, -1))  # Older releases of mlx-lm keep it flat.
+        if a.dim() != len(weight.shape) or b.dim() != a.dim():
+            raise self.refusal(f"has factors for {module} that do not fit its shape, {list(weight.shape)}")
+        # A linear's factors are [columns, rank] and [rank, rows], a table's the reverse, and experts' as PEFT's are.
+        if weight.stacked:
+            return a, b
+        if weight.is_table:
+            return b, a
+        return a.T, b.T
+
     def _pieces(self, module: str) -> list[tuple[Weight, range]]:
-        """The rows of the base's weights that make up a module of MLX. Gate and up may be joined on either side."""
+        """List the weights and rows that make up a module of MLX. Gate and up may be joined on either side."""
 
         def matrix(name: str) -> Weight | None:
             weight = self._weights.get(f"{name}.weight")
@@ -120,7 +128,8 @@ class MlxAdapter(Adapter):
         parent, _, leaf = module.rpartition(".")
         if weight := matrix(module):
             return [(weight, range(weight.shape[-2]))]
-        gate, up = matrix(f"{parent}.gate_proj"), matrix(f"{parent}.up_proj")
+        gate = matrix(f"{parent}.gate_proj")
+        up = matrix(f"{parent}.up_proj")
         if leaf == "gate_up_proj" and gate and up:
             return [(half, range(half.shape[-2])) for half in (gate, up)]
         if leaf in ("gate_proj", "up_proj") and (joined := matrix(f"{parent}.gate_up_proj")):
@@ -129,9 +138,11 @@ class MlxAdapter(Adapter):
         return []
 
     def _replace_tensors(self, keys: dict[str, str]) -> None:
-        """`keys` are those of the tensors that were saved whole, by their bare names."""
+        """Register the tensors that were saved whole. `keys` maps their bare names to their keys in the file."""
+        if not keys:
+            return
         unplaced = dict(keys)
-        for weight in self.base.weights.values() if keys else ():
+        for weight in self.base.weights.values():
             layout = to_mlx(self.base, weight, torch.empty(weight.shape, device="meta"))
             shapes = {bare_name(name): tuple(view.shape) for name, view in layout.items()}
             found = [unplaced.pop(name) for name in shapes if name in unplaced]
@@ -150,15 +161,20 @@ class MlxAdapter(Adapter):
                 self.replace_rows(weight, found[0])
             else:
                 self.updates[weight.sources[0]].append(partial(self._replace_rearranged, weight, found))
-        for key in unplaced.values():
+        if unplaced:
+            key = next(iter(unplaced.values()))
             raise self.refusal(f"has {key}, for which no place in the model is known", self._other_base)
 
     def _replace_experts(self, weight: Weight, key: str, expert: int | None, values: Tensor, part: slice) -> None:
+        """Overwrite `values`, which are a part of a stored stack or of one `expert`, with the tuned ones."""
         tuned = self.saved.load(key, part) if expert is None else self.saved.load(key, slice(expert, expert + 1))[0]
         rows_of_stack(weight, values).copy_(tuned)
 
     def _replace_rearranged(self, weight: Weight, keys: list[str], values: Tensor, part: slice) -> None:
-        """MLX's tensors are views of the source's, so filling those views undoes MLX's layout."""
+        """Overwrite `values` with tuned ones that MLX stores in another layout.
+
+        MLX's tensors are views of the source's, so filling those views undoes MLX's layout.
+        """
         tuned = torch.empty(weight.shape)
         for key, view in zip(keys, to_mlx(self.base, weight, tuned).values(), strict=True):
             view.copy_(self.saved.load(key))
@@ -167,7 +183,10 @@ class MlxAdapter(Adapter):
         values.copy_(tuned[part] if tuned.dim() else tuned)
 
     def _check_targets(self, adapted: set[str]) -> None:
-        """Where the config lists no keys, releases of mlx-lm differ in what they adapt, so the file's own are taken."""
+        """Check that the file has factors for all the modules that the config says were adapted.
+
+        Where the config lists no keys, releases of mlx-lm differ in what they adapt, so the file's own are taken.
+        """
         if not self._config.lora_parameters or self._config.num_layers is None:
             return
         keys = self._config.lora_parameters.keys
@@ -178,6 +197,7 @@ class MlxAdapter(Adapter):
             if weight.quantizable and weight.layer is not None and weight.layer >= first_layer:
                 module = name.removesuffix(".weight")
                 within_block = module.partition(f".{weight.layer}.")[2]
-                if weight.part in kinds if keys is None else within_block in map(bare_name, keys):
+                is_targeted = weight.part in kinds if keys is None else within_block in map(bare_name, keys)
+                if is_targeted:
                     targeted.append(module)
         self.check_complete(targeted, adapted)

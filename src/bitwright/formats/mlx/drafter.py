@@ -36,7 +36,7 @@ def add_drafter(contents: Contents, inventory: Inventory, config: dict[str, Any]
     source = contents.original
     if not names or not source:
         return
-    names.sort(key=lambda name: -DTYPE_BITS[source.tensors[name].dtype])  # which keeps them aligned
+    names.sort(key=lambda name: -DTYPE_BITS[source.tensors[name].dtype])  # The widest first keeps all aligned.
     tensors = {name: source.tensors[name] for name in names}
     with (contents.folder / MTP_FILE).open("wb") as file:
         file.write(encode_header(tensors, {"format": "pt"}))
@@ -45,8 +45,9 @@ def add_drafter(contents: Contents, inventory: Inventory, config: dict[str, Any]
         size = format_size(file.tell())
     contents.set_aside.update(dict.fromkeys(names, f"multi-token-prediction block: in {MTP_FILE}, outside the budget"))
     for key in MTP_COUNT:
-        for place in (config, config.get("text_config") or {}):
-            place |= {key: setting(inventory.config, key) or place[key]} if key in place else {}
+        for section in (config, config.get("text_config") or {}):
+            if key in section:
+                section[key] = setting(inventory.config, key) or section[key]
     contents.notices.append(
         f"{MTP_FILE} has the multi-token-prediction block, in float. Its {size} are outside the budget, and are loaded "
         "only where mlx-vlm is given this folder as its --draft-model too. --drop-mtp leaves it out."

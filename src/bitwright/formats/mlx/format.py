@@ -37,6 +37,7 @@ from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.text.tokenizer import Tokenizer
 from bitwright.textfiles import write_json
 
+#: MLX's float modes. Every other scheme is in its affine mode.
 MODES = (MXFP4, NVFP4, MXFP8)
 #: The loaders that have no tied head, so that a tied table is stored twice.
 _NEVER_TIED = """deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 gemma3 glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe
@@ -50,7 +51,7 @@ lfm2_moe""".split()  # noqa: SIM905
 
 
 class Mlx(Format):
-    """Scales are in the model's own dtype: any other makes MLX promote every activation to float32."""
+    """An MLX checkpoint. Its scales are in the model's dtype, since any other makes MLX compute in float32."""
 
     name = "mlx"
     bit_widths: tuple[int, ...] = (2, 3, 4, 5, 6, 8)
@@ -136,8 +137,9 @@ class Mlx(Format):
             return "MLX holds it as two halves, one of them transposed, and would round it again"
         if self.graph.model_type == "ergo" and weight.part in ("lm_head", "wo"):
             return "mlx-vlm casts activations to the dtype of this matrix"
-        beside = (f"{weight.module}.{leaf}" for leaf in ("e_score_correction_bias", "expert_bias", "tid2eid"))
-        if weight.role is Role.ROUTER and any(name in self.inventory.weights for name in beside):
+        # A router with one of these beside its weight is a module of its own in MLX, and not a linear.
+        siblings = (f"{weight.module}.{leaf}" for leaf in ("e_score_correction_bias", "expert_bias", "tid2eid"))
+        if weight.role is Role.ROUTER and any(name in self.inventory.weights for name in siblings):
             return "MLX cannot quantize this family's routers"
         return super().why_not_quantizable(weight)
 
@@ -152,7 +154,7 @@ class Mlx(Format):
         return super().nbytes(weight, scheme) * self.copies(weight)
 
     def codec(self, weight: Weight, scheme: Scheme) -> Codec:
-        if scheme in MODES:  # only experts may have a global scale, and MLX cannot apply it on a CPU
+        if scheme in MODES:  # Only experts may have a global scale, and MLX cannot apply it on a CPU.
             return named_codec(scheme, self.scale_dtype, global_scale=False)
         return Scalar(scheme.bits, scheme.group, self.scale_dtype)
 
@@ -162,27 +164,37 @@ class Mlx(Format):
         return self.graph.model_type in _NEVER_TIED
 
     def copies(self, weight: Weight) -> int:
+        """Return how often a weight is stored: never if it is unused, and twice for a table that cannot be tied."""
         if weight.name in self._unused:
             return 0
-        return 1 + (self.needs_head and weight.name == self.inventory.ties.get(self.graph.head))
+        is_tied_table = weight.name == self.inventory.ties.get(self.graph.head)
+        return 2 if is_tied_table and self.needs_head else 1
 
     def modules(self, weight: Weight) -> list[str]:
-        """Where there are two, they are copies of it, or else its halves."""
+        """Name the MLX modules that hold a weight. Two modules are copies of a tied table, or else gate and up."""
         module = mlx_name(self.graph, weight).removesuffix(".weight")
         if weight.part == "input_linear" and module.endswith("gate_up_proj"):
             return [module.replace("gate_up", half) for half in ("gate", "up")]
         head = "language_model.lm_head" if module.startswith("language_model.") else "lm_head"
         return [module, head][: self.copies(weight)]
 
-    def _spread(self, weight: Weight, leaves: Tensors) -> Tensors:
-        modules, copies = self.modules(weight), self.copies(weight)
-        pieces = {leaf: tensor.chunk(len(modules) // copies) * copies for leaf, tensor in leaves.items()}
-        return {f"{module}.{leaf}": pieces[leaf][index] for index, module in enumerate(modules) for leaf in leaves}
+    def _name_leaves(self, weight: Weight, leaves: Tensors) -> Tensors:
+        """Put a weight's tensors under its modules' names. Each module gets a copy of them, or else its half."""
+        modules = self.modules(weight)
+        is_halved = len(modules) > self.copies(weight)
+        named = {}
+        for index, module in enumerate(modules):
+            for leaf, tensor in leaves.items():
+                named[f"{module}.{leaf}"] = tensor.chunk(len(modules))[index] if is_halved else tensor
+        return named
 
     def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
         codes = parts.pop("codes")
-        parts = {"scales": parts["scales"].view(torch.uint8)} if scheme in MODES else parts
-        return self._spread(weight, {"weight": codes if scheme == TERNARY else codes.view(torch.uint32), **parts})
+        if scheme != TERNARY:  # JANG's packed ternary stays in bytes.
+            codes = codes.view(torch.uint32)
+        if scheme in MODES:
+            parts = {"scales": parts["scales"].view(torch.uint8)}
+        return self._name_leaves(weight, {"weight": codes, **parts})
 
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
         if weight.name in self._unused:
@@ -190,27 +202,33 @@ class Mlx(Format):
         if self.shifts_norms and is_shifted_norm(self.graph.model_type, weight.name):
             values = values.float() + 1
         values = values.to(TORCH_DTYPES[self.float_dtype(weight)])
-        several = len(self.modules(weight)) > 1
-        return self._spread(weight, {"weight": values}) if several else to_mlx(self.inventory, weight, values)
+        if len(self.modules(weight)) > 1:
+            return self._name_leaves(weight, {"weight": values})
+        return to_mlx(self.inventory, weight, values)
 
     def config(self, contents: Contents) -> dict[str, Any]:
+        """Return the output's config. The commonest scheme is its default, and every matrix is listed even so."""
         parameters: Counter[Scheme] = Counter()
-        modules: dict[str, Any] = {}
+        entries: dict[str, Any] = {}
         for name, (scheme,) in contents.schemes.items():
             weight = self.inventory.weights[name]
             if scheme != FLOAT:
                 parameters[scheme] += weight.parameters
-                loaded = [loaded_as(self.graph.model_type, module) for module in self.modules(weight)]
-                modules |= dict.fromkeys(self.modules(weight) + loaded, self.entry(scheme))
+                stored_modules = self.modules(weight)
+                loaded_modules = [loaded_as(self.graph.model_type, module) for module in stored_modules]
+                entries |= dict.fromkeys(stored_modules + loaded_modules, self.entry(scheme))
             elif len(weight.shape) > 1:
-                stored = contents.outcomes[name][0].stored_as
-                modules |= {name.removesuffix(".weight"): False for name in stored if name.endswith(".weight")}
+                for stored in contents.outcomes[name][0].stored_as:
+                    if stored.endswith(".weight"):
+                        entries[stored.removesuffix(".weight")] = False
         if not parameters:
             return self._config
-        block = self.entry(parameters.most_common(1)[0][0]) | modules
-        return self._config | {"quantization": block, "quantization_config": block}
+        commonest, _ = parameters.most_common(1)[0]
+        quantization = self.entry(commonest) | entries
+        return self._config | {"quantization": quantization, "quantization_config": quantization}
 
     def entry(self, scheme: Scheme) -> dict[str, Any]:
+        """Return how the config states a scheme. It has all three keys, since an entry inherits none of them."""
         return {"group_size": scheme.group, "bits": scheme.bits, "mode": scheme.name if scheme in MODES else "affine"}
 
     def describe(self, contents: Contents) -> None:

@@ -59,12 +59,16 @@ _SCALINGS = {
     ("yarn",): "deepseek_v2 mellum qwen3_5 qwen3_5_moe qwen4",
 }
 _ANY_SCALING = ("linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
+#: The types for which MLX ignores a sliding window.
 _NO_WINDOW = """dots1 gemma2 idefics2 llava llava_next llava_onevision ministral3 mistral mistral3 mixtral
 paligemma phi3 phimoe qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_moe starcoder2"""
+#: Those whose head it always ties to the embedding.
 _ALWAYS_TIED = """aya_vision cohere cohere2 cohere2_moe cohere2_vision gemma gemma2 gemma4 lfm2 lfm2_moe lfm2_vl
 paligemma"""
+#: Those whose head_dim it derives from the hidden size.
 _NO_HEAD_DIM = """aya_vision cohere2 cohere2_vision exaone idefics2 idefics3 internlm3 llava llava_next mixtral phi3
 qwen2 smolvlm"""
+#: Those for which it only counts the dense or hashed layers, and takes them to come first.
 _COUNTING = "bailing_hybrid deepseek_v4 ergo hy_v4 kimi_linear mistral_large4"
 _ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function", "mlp_hidden_act", "mamba_hidden_act")
 
@@ -74,7 +78,10 @@ def check_followed(target: Format, text: Config) -> list[Notice]:
 
     Those others matter only in long texts, or only a little. `text` is the language model's part of the config.
     """
-    fault = next(chain(_ignored(target), _unscaled(target, text), _faults(target, text)), None)
+    faults = chain(
+        _ignored(target), _rope_faults(target, text), _shared_faults(target, text), _family_faults(target, text)
+    )
+    fault = next(faults, None)
     if fault:
         raise target.refuse(f"MLX {fault}", INSTEAD)
     loader = "mlx-vlm" if target.inventory.has_towers else "mlx-lm"
@@ -94,19 +101,23 @@ def check_followed(target: Format, text: Config) -> list[Notice]:
 
 
 def ropes(text: Config) -> dict[str, Rope]:
-    """The rotary settings of each kind of layer, or under "" those of all."""
+    """Return the rotary settings by kind of layer. Settings that hold for all layers are under the empty name."""
     stated = text.get("rope_parameters") or {}
-    return {kind: own for kind, own in ({"": stated} | stated).items() if isinstance(own, dict) and "rope_type" in own}
+    by_layer_kind = {"": stated} | stated
+    return {kind: rope for kind, rope in by_layer_kind.items() if isinstance(rope, dict) and "rope_type" in rope}
 
 
 def _among(target: Format, types: str) -> bool:
-    """A type may be narrowed to one language model, after a slash."""
+    """Say whether the model is one of these types. A type may be narrowed to one language model, after a slash."""
     kind = target.graph.model_type
     return not {kind, f"{kind}/{target.architecture.get_text_config().model_type}"}.isdisjoint(types.split())
 
 
 def _ignored(target: Format) -> Iterator[str]:
-    """A key that the config's class does not declare is one that Transformers ignores too."""
+    """Yield a phrase for each setting whose value is not the one that MLX assumes.
+
+    A key that the config's class does not declare is one that Transformers ignores too.
+    """
     text = target.architecture.get_text_config()
     for key, value, types in _FIXED:
         if _among(target, types) and hasattr(type(text), key) and (getattr(text, key) or None) != (value or None):
@@ -118,64 +129,105 @@ def _ignored(target: Format) -> Iterator[str]:
 
 
 def _function(activation: str) -> str:
-    """GELU's approximations are within 0.001 of each other."""
+    """Return one name for activations that are alike. GELU's approximations are within 0.001 of each other."""
     return "gelu" if activation.startswith("gelu") else activation.replace("swish", "silu")
 
 
-def _unscaled(target: Format, text: Config) -> Iterator[str]:
-    known = next((kinds for kinds, types in _SCALINGS.items() if _among(target, types)), _ANY_SCALING)
-    positions, each = text.get("max_position_embeddings", 0), ropes(text)
-    for layers, rope in each.items():
-        plain = layers == "sliding_attention" and _among(target, "gemma3 gemma3_text olmo3")
-        if (kind := rope["rope_type"]) != "default" and (plain or kind not in known):
-            yield f"has no {kind} rotary scaling for it"
-        derived = rope | {"factor": None, "attention_factor": None}
-        if (kind == "yarn" and factor_of(rope, positions) <= 1 and attention_factor(rope, positions) != 1) or (
-            kind == "longrope"
-            and not math.isclose(attention_factor(rope, positions), attention_factor(derived, positions), rel_tol=1e-3)
-        ):
+def _rope_faults(target: Format, text: Config) -> Iterator[str]:
+    """Yield a phrase for each rotary setting that MLX does not follow."""
+    supported = next((scalings for scalings, types in _SCALINGS.items() if _among(target, types)), _ANY_SCALING)
+    by_layer_kind = ropes(text)
+    for layer_kind, rope in by_layer_kind.items():
+        scaling = rope["rope_type"]
+        is_never_scaled = layer_kind == "sliding_attention" and _among(target, "gemma3 gemma3_text olmo3")
+        if scaling != "default" and (is_never_scaled or scaling not in supported):
+            yield f"has no {scaling} rotary scaling for it"
+        if _ignores_attention_factor(rope, text.get("max_position_embeddings", 0)):
             yield "would ignore its rotary attention_factor"
-    if _among(target, "olmo3") and len({rope["rope_theta"] for rope in each.values()}) > 1:
+    if _among(target, "olmo3") and len({rope["rope_theta"] for rope in by_layer_kind.values()}) > 1:
         yield "has one rope_theta for all its layers"
 
 
-def _faults(target: Format, text: Config) -> Iterator[str]:
-    kind, names, width = target.graph.model_type, "\n".join(target.inventory.weights), text.get("intermediate_size")
-    rows = {weight.part: weight.shape[:1] for weight in target.inventory.weights.values()}
-    biased = {name.split(".")[-2] for name in target.inventory.weights if name.endswith(".bias")}
-    layers, mlps = text.get("layer_types") or [], text.get("mlp_layer_types") or []
-    turning = [bool(turns) for turns in text.get("no_rope_layers") or ()]
-    clips = any(any(limits or ()) for key, limits in text.items() if key.endswith("swiglu_limit_list"))
-    uniform = kind in ("kimi_linear", "lfm2_vl", "mimo_v2_flash") and len(set(layers)) == 1
-    uniform |= kind in ("jamba", "lfm2") and names.count("q_proj.w") in (0, target.graph.layers)
-    factors = {x for key, own in text.items() if kind == "falcon_h1" and "_multiplier" in key for x in np.ravel(own)}
-    faults = {
-        "always ties its output head": _among(target, _ALWAYS_TIED) and not target.inventory.tied,
-        "would ignore its head_dim": _among(target, _NO_HEAD_DIM)
-        and text.get("head_dim") not in (None, target.inventory.hidden // text["num_attention_heads"]),
-        "gates its attention only per head": kind == "laguna" and text["gating"] not in (True, "per-head"),
-        "needs both its softcappings": kind == "gemma2"
-        and not (text.get("attn_logit_softcapping") and text.get("final_logit_softcapping")),
-        "leaves every fourth layer without rotary positions": kind == "llama4"
-        and turning != [layer % 4 != 3 for layer in range(len(turning))],
-        "has a different model under that name": kind in ("bert", "bitnet", "minimax", "nanochat", "olmo"),
-        "has no experts in it": kind == "llama4_text" and target.inventory.experts,
-        "renormalizes its routing weights": kind == "jamba" and target.inventory.experts,
-        "leaves the logits of a tied head unscaled": kind == "minicpm3" and target.inventory.tied,
-        "applies its multipliers only to weights in float": factors - {1},
-        "needs its MLP four times as wide as the model": kind == "gpt_neox" and width != 4 * target.inventory.hidden,
-        "has it only with a Qwen3 inside": kind == "internvl" and text["model_type"] != "qwen3",
-        "needs its convolutions split by head": kind == "olmo_hybrid" and rows.get("v_conv1d") != rows.get("g_proj"),
-        "ignores its partial rotary embedding": kind == "glm" and text.get("partial_rotary_factor", 1) != 1,
-        "needs biases on its attention and head": kind == "phimoe" and not {"lm_head", "q_proj"} <= biased,
-        "needs a single key-value head": kind in ("gpt_bigcode", "recurrent_gemma")
-        and text["num_key_value_heads"] != 1,
-        "needs rotary scaling": kind == "minicpm3" and not text["rope_scaling"],
-        "needs its dense or hashed layers to come first": _among(target, _COUNTING) and mlps != sorted(mlps),
-        "ends it with full attention": kind == "bailing_hybrid" and layers[-1] != "full_attention",
-        "never clips its experts": kind == "bailing_hybrid" and clips,
-        "always renormalizes its routing weights": kind == "bailing_hybrid" and not text["moe_renormalize"],
-        "normalizes all its groups as one": kind == "mamba2" and text["n_groups"] > 1,
-        "needs layers of both kinds": uniform,
-    }
-    return (fault for fault, found in faults.items() if found)
+def _ignores_attention_factor(rope: Rope, positions: int) -> bool:
+    """Say whether MLX would multiply queries and keys by another factor than Transformers does."""
+    if rope["rope_type"] == "yarn":
+        return factor_of(rope, positions) <= 1 and attention_factor(rope, positions) != 1
+    if rope["rope_type"] == "longrope":
+        from_lengths = attention_factor(rope | {"factor": None, "attention_factor": None}, positions)
+        return not math.isclose(attention_factor(rope, positions), from_lengths, rel_tol=1e-3)
+    return False
+
+
+def _shared_faults(target: Format, text: Config) -> Iterator[str]:
+    """Yield a phrase for each assumption that many of MLX's models make and that this model breaks."""
+    inventory = target.inventory
+    if _among(target, _ALWAYS_TIED) and not inventory.tied:
+        yield "always ties its output head"
+    if _among(target, _NO_HEAD_DIM):
+        derived_head_dim = inventory.hidden // text["num_attention_heads"]
+        if text.get("head_dim") not in (None, derived_head_dim):
+            yield "would ignore its head_dim"
+    mlp_kinds = text.get("mlp_layer_types") or []
+    if _among(target, _COUNTING) and mlp_kinds != sorted(mlp_kinds):
+        yield "needs its dense or hashed layers to come first"
+
+
+def _family_faults(target: Format, text: Config) -> Iterator[str]:
+    """Yield a phrase for each assumption that MLX's model of this one type makes and that this model breaks."""
+    inventory = target.inventory
+    layer_kinds = text.get("layer_types") or []
+    match target.graph.model_type:
+        case "bailing_hybrid":
+            if layer_kinds[-1] != "full_attention":
+                yield "ends it with full attention"
+            if any(any(limits or ()) for key, limits in text.items() if key.endswith("swiglu_limit_list")):
+                yield "never clips its experts"
+            if not text["moe_renormalize"]:
+                yield "always renormalizes its routing weights"
+        case "bert" | "bitnet" | "minimax" | "nanochat" | "olmo":
+            yield "has a different model under that name"
+        case "falcon_h1":
+            multipliers = (np.ravel(value) for key, value in text.items() if "_multiplier" in key)
+            if any(factor != 1 for factor in chain.from_iterable(multipliers)):
+                yield "applies its multipliers only to weights in float"
+        case "gemma2" if not (text.get("attn_logit_softcapping") and text.get("final_logit_softcapping")):
+            yield "needs both its softcappings"
+        case "glm" if text.get("partial_rotary_factor", 1) != 1:
+            yield "ignores its partial rotary embedding"
+        case "gpt_bigcode" | "recurrent_gemma" if text["num_key_value_heads"] != 1:
+            yield "needs a single key-value head"
+        case "gpt_neox" if text.get("intermediate_size") != 4 * inventory.hidden:
+            yield "needs its MLP four times as wide as the model"
+        case "internvl" if text["model_type"] != "qwen3":
+            yield "has it only with a Qwen3 inside"
+        case "jamba" if inventory.experts:
+            yield "renormalizes its routing weights"
+        case "jamba" | "lfm2":
+            attention_layers = sum("q_proj.w" in name for name in inventory.weights)
+            if attention_layers in (0, target.graph.layers):
+                yield "needs layers of both kinds"
+        case "kimi_linear" | "lfm2_vl" | "mimo_v2_flash" if len(set(layer_kinds)) == 1:
+            yield "needs layers of both kinds"
+        case "laguna" if text["gating"] not in (True, "per-head"):
+            yield "gates its attention only per head"
+        case "llama4":
+            has_rope = [bool(flag) for flag in text.get("no_rope_layers") or ()]
+            if has_rope != [layer % 4 != 3 for layer in range(len(has_rope))]:
+                yield "leaves every fourth layer without rotary positions"
+        case "llama4_text" if inventory.experts:
+            yield "has no experts in it"
+        case "mamba2" if text["n_groups"] > 1:
+            yield "normalizes all its groups as one"
+        case "minicpm3":
+            if inventory.tied:
+                yield "leaves the logits of a tied head unscaled"
+            if not text["rope_scaling"]:
+                yield "needs rotary scaling"
+        case "olmo_hybrid":
+            rows = {weight.part: weight.shape[:1] for weight in inventory.weights.values()}
+            if rows.get("v_conv1d") != rows.get("g_proj"):
+                yield "needs its convolutions split by head"
+        case "phimoe":
+            biased = {name.split(".")[-2] for name in inventory.weights if name.endswith(".bias")}
+            if not {"lm_head", "q_proj"} <= biased:
+                yield "needs biases on its attention and head"

@@ -15,13 +15,15 @@ from bitwright.model.graph.trace import Graph
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.weight import NUMBERED, Weight
 
+#: The families whose checkpoints store γ − 1 for these norms, where MLX stores γ.
 _SHIFTING = ("qwen3_5", "qwen3_next", "minicpmv4_", "minicpm_ocr")
 _SHIFTED = (".input_layernorm", ".post_attention_layernorm", "model.norm", ".q_norm", ".k_norm")
 #: The loaders that keep latent attention's kv_b_proj in one piece.
 WHOLE_LATENT = ("deepseek_v2", "minicpm3")
+#: The families whose tower is `vision_tower.vision_model` in MLX.
 _NESTED_TOWERS = ("aya_", "cohere2", "gemma3", "llava", "minimax_m3", "mistral", "paligemma")
 _CONVOLUTIONS = {f"{x}_conv1d": f"{x}_conv.conv" for x in "qkv"}
-#: Parts of a name, replaced in order. A model's own rules read these back.
+#: For each type, the parts of a name that MLX spells otherwise, replaced in order. Transformers' rules read these back.
 _SYNONYMS = {
     **{kind: {"switch_mlp": "experts"} for kind in ("afmoe", "dots1", "gpt_oss", "llama4")},
     **{f"gemma4{kind}": {"switch_mlp": "experts.switch_glu"} for kind in ("", "_text", "_unified")},
@@ -39,8 +41,8 @@ _SYNONYMS = {
     "nemotron_h": {"model": "backbone"},
     "olmo_hybrid": {"attention_layer_norm": "input_layernorm", "feedforward_layer_norm": "post_attention_layernorm"},
 }
-#: Likewise, but MLX's alone, so `from_mlx` undoes them.
-_OWN = {
+#: More such parts, which Transformers does not know, so that `from_mlx` must undo them.
+_MLX_ONLY = {
     "deepseek_v4": {f"hc_head.hc_{x}": f"hc_head.{x}" for x in ("fn", "base", "scale")}
     | {f"shared_experts.{w}": f"shared_experts.{named}" for named, w in NUMBERED.items()},
     "glm5_next": _CONVOLUTIONS,
@@ -69,55 +71,68 @@ _FUSED: dict[str, dict[str, tuple[str, ...]]] = {
 
 
 def mlx_prefixed(graph: Graph, weight: Weight) -> str:
-    """In a model with towers, the language model is `language_model` and the towers lie beside it."""
-    kind, name = graph.model_type, weight.name
+    """Return a weight's name under MLX's prefixes: the language model is `language_model`, with towers beside it."""
+    kind = graph.model_type
+    name = weight.name
     if not re.search("(language|text)_model", graph.prefix) and not kind.startswith("qwen3_5"):
         return name
     if name.startswith(f"{graph.prefix}."):
         return "language_model.model" + name.removeprefix(graph.prefix)
     if name.startswith(graph.head.removesuffix("weight")):
         return "language_model.lm_head." + name.rpartition(".")[2]
-    name = (name if kind == "mistral_large4" else weight.published or name).removeprefix("model.")
+    if kind != "mistral_large4":
+        name = weight.published or name
+    name = name.removeprefix("model.")
     tower = "vision_tower.vision_model." if kind.startswith(_NESTED_TOWERS) else "vision_tower."
     return re.sub(r"^(visual|vision_tower)\.(vision_model\.)?", tower, name)
 
 
 def mlx_name(graph: Graph, weight: Weight) -> str:
-    kind, name = graph.model_type, mlx_prefixed(graph, weight)
-    name = name.replace(".experts.", ".switch_mlp.") if weight.stacked else name
+    """Return the name under which MLX stores a weight."""
+    kind = graph.model_type
+    name = mlx_prefixed(graph, weight)
+    if weight.stacked:
+        name = name.replace(".experts.", ".switch_mlp.")
     if kind == "bailing_hybrid" and f"{graph.blocks}.{weight.layer}.self_attn.kv_b_proj.weight" not in graph.shapes:
         name = name.replace("attention.dense", "attention.o_proj")
-    own = {} if kind == "granitemoehybrid" and graph.experts else _OWN.get(kind, {})
-    return _replaced(name, [*_SYNONYMS.get(kind, {}).items(), *own.items()])
+    mlx_only = {} if kind == "granitemoehybrid" and graph.experts else _MLX_ONLY.get(kind, {})
+    return _replaced(name, [*_SYNONYMS.get(kind, {}).items(), *mlx_only.items()])
 
 
 def loaded_as(model_type: str, module: str) -> str:
+    """Return a module's name after the loader has fused it with others. Most modules keep their name."""
     return _replaced(module, [(part, whole) for whole, parts in _FUSED.get(model_type, {}).items() for part in parts])
 
 
 def _replaced(name: str, pairs: Iterable[tuple[str, str]]) -> str:
+    """Replace each old part of a dotted name by the new one, in order, but never within a longer word."""
     for old, new in pairs:
         name = re.sub(rf"(?<![^.]){re.escape(old)}(?![A-Za-z_])", new, name)
     return name
 
 
 def is_shifted_norm(model_type: str, name: str) -> bool:
+    """Say whether a tensor is a zero-centred norm, to which MLX's checkpoints have 1 added."""
     return model_type.startswith(_SHIFTING) and name.removesuffix(".weight").endswith(_SHIFTED)
 
 
 def to_mlx(inventory: Inventory, weight: Weight, values: Tensor) -> dict[str, Tensor]:
-    """The tensors that stand for one in float."""
-    kind, name, shape = inventory.graph.model_type, mlx_name(inventory.graph, weight), weight.shape
+    """Return the tensors that stand for a float weight in MLX. They are views of `values`."""
+    kind = inventory.graph.model_type
+    name = mlx_name(inventory.graph, weight)
     parent = name.removesuffix(".weight").rpartition(".")[0]
     if weight.part == "kv_b_proj" and kind not in WHOLE_LATENT:
-        width, heads = count(inventory.config, "qk_nope_head_dim"), count(inventory.config, "num_attention_heads")
+        width = count(inventory.config, "qk_nope_head_dim")
+        heads = count(inventory.config, "num_attention_heads")
         halves = values.view(heads or 1, -1, values.shape[1])
         return {f"{parent}.embed_q.weight": halves[:, :width].mT, f"{parent}.unembed_out.weight": halves[:, width:]}
     if weight.part == "gate_up_proj_bias":
         return {f"{parent}.gate_proj.bias": values[..., ::2], f"{parent}.up_proj.bias": values[..., 1::2]}
     if weight.part == "down_proj_bias":
         return {f"{parent}.down_proj.bias": values}
-    return {name: values.movedim(1, -1) if _is_convolution(name, shape) and kind != "minimax_m3_vl" else values}
+    if _is_convolution(name, weight.shape) and kind != "minimax_m3_vl":
+        return {name: values.movedim(1, -1)}  # MLX has the input channels last.
+    return {name: values}
 
 
 def config_from_mlx(config: dict[str, Any], stored_names: Iterable[str]) -> dict[str, Any]:
@@ -134,44 +149,78 @@ def config_from_mlx(config: dict[str, Any], stored_names: Iterable[str]) -> dict
 
 def from_mlx(entries: LazyTensors, config: dict[str, Any], jang: bool) -> LazyTensors:
     """Undo whichever of MLX's layouts the shapes and names show. The inventory undoes prefixes and `switch_mlp`."""
-    entries, model_type = dict(entries), config["model_type"]
-
-    def join(name: str, parts: list[str], shape: tuple[int, ...], how: Callable[..., Tensor]) -> None:
-        entries[name] = derived([entries.pop(part) for part in parts], shape, how)
-
+    entries = dict(entries)
+    model_type = config["model_type"]
     for whole, parts in _FUSED.get(model_type, {}).items():
         for name in [name for name in entries if name.endswith(f".{whole}.weight") and "switch_mlp" not in name]:
             _split(entries, name, [name.replace(whole, part) for part in parts])
-    moved = False
+
+    has_mlx_conv1d = False
     for name, shape in [(name, entry.info.shape) for name, entry in entries.items()]:
-        parent = name.rsplit(".", 2)[0]
-        if len(shape) > 2 and _is_convolution(name, first := (shape[0], shape[-1], *shape[1:-1])):
-            moved = moved or len(shape) == 3
-            join(name, [name], first, lambda values: values.movedim(-1, 1))
-        elif name.endswith(".embed_q.weight") and (other := f"{parent}.unembed_out.weight") in entries:
-            size = shape[0] * (shape[2] + entries[other].info.shape[1]), shape[1]
-            join(f"{parent}.kv_b_proj.weight", [name, other], size, lambda k, v: torch.cat([k.mT, v], 1).flatten(0, 1))
-        elif name.endswith(".experts.gate_proj.bias") and (other := f"{parent}.up_proj.bias") in entries:
-            size = shape[0], 2 * shape[1]
-            join(f"{parent}.gate_up_proj_bias", [name, other], size, lambda *both: torch.stack(both, -1).flatten(1))
-        elif name.endswith(".experts.down_proj.bias"):
-            entries[f"{parent}.down_proj_bias"] = entries.pop(name)
-        elif name.endswith(".wo_a.weight") and len(shape) == 3:
-            join(name, [name], (shape[0] * shape[1], shape[2]), lambda values: values.flatten(0, 1))
-        elif model_type == "granitemoehybrid" and name.endswith(".mlp.gate_proj.weight"):
-            both = [name, f"{parent}.up_proj.weight"]
-            join(f"{parent}.gate_up_proj.weight", both, (2 * shape[0], shape[1]), lambda *both: torch.cat(both))
+        torch_shape = (shape[0], shape[-1], *shape[1:-1]) if len(shape) > 2 else None
+        if torch_shape and _is_convolution(name, torch_shape):
+            has_mlx_conv1d |= len(shape) == 3
+            _join(entries, name, [name], torch_shape, lambda values: values.movedim(-1, 1))
+        else:
+            _undo_layout(entries, name, shape, model_type)
+
     # mlx-lm takes the convolutions' layout as the sign that norms hold γ. JANG goes by its own stamp.
-    if config.get("jang_norms_pre_shifted") and "text_config" not in config if jang else moved:
+    is_stamped = config.get("jang_norms_pre_shifted") and "text_config" not in config
+    norms_are_shifted = is_stamped if jang else has_mlx_conv1d
+    if norms_are_shifted:
         for name in [name for name in entries if is_shifted_norm(model_type, name)]:
-            join(name, [name], entries[name].info.shape, lambda values: values.float() - 1)
-    undone = [(new, old) for old, new in _OWN.get(model_type, {}).items()]
-    return {_replaced(name, undone): entry for name, entry in entries.items()}
+            _join(entries, name, [name], entries[name].info.shape, lambda values: values.float() - 1)
+    renames = [(new, old) for old, new in _MLX_ONLY.get(model_type, {}).items()]
+    return {_replaced(name, renames): entry for name, entry in entries.items()}
+
+
+def _undo_layout(entries: LazyTensors, name: str, shape: tuple[int, ...], model_type: str) -> None:
+    """Restore the tensor that `name` is a part of, if MLX splits or reshapes that one."""
+    parent = name.rsplit(".", 2)[0]
+    value_half = f"{parent}.unembed_out.weight"
+    up_bias = f"{parent}.up_proj.bias"
+    if name.endswith(".embed_q.weight") and value_half in entries:
+        rows = shape[0] * (shape[2] + entries[value_half].info.shape[1])
+        _join(
+            entries,
+            f"{parent}.kv_b_proj.weight",
+            [name, value_half],
+            (rows, shape[1]),
+            lambda keys, values: torch.cat([keys.mT, values], 1).flatten(0, 1),
+        )
+    elif name.endswith(".experts.gate_proj.bias") and up_bias in entries:
+        joined = (shape[0], 2 * shape[1])
+        _join(
+            entries,
+            f"{parent}.gate_up_proj_bias",
+            [name, up_bias],
+            joined,
+            lambda gate, up: torch.stack([gate, up], -1).flatten(1),
+        )
+    elif name.endswith(".experts.down_proj.bias"):
+        entries[f"{parent}.down_proj_bias"] = entries.pop(name)
+    elif name.endswith(".wo_a.weight") and len(shape) == 3:
+        _join(entries, name, [name], (shape[0] * shape[1], shape[2]), lambda values: values.flatten(0, 1))
+    elif model_type == "granitemoehybrid" and name.endswith(".mlp.gate_proj.weight"):
+        halves = [name, f"{parent}.up_proj.weight"]
+        joined = (2 * shape[0], shape[1])
+        _join(entries, f"{parent}.gate_up_proj.weight", halves, joined, lambda gate, up: torch.cat([gate, up]))
+
+
+def _join(
+    entries: LazyTensors, name: str, parts: list[str], shape: tuple[int, ...], compute: Callable[..., Tensor]
+) -> None:
+    """Replace the entries `parts` by one entry, which `compute` makes from their values when it is loaded."""
+    entries[name] = derived([entries.pop(part) for part in parts], shape, compute)
 
 
 def _split(entries: LazyTensors, name: str, parts: list[str]) -> None:
-    """The first factor of a low-rank pair is as high as the second is wide. The other parts share what is left."""
-    whole, seconds = entries.pop(name), [entries.get(part.replace("_a_proj.", "_b_proj.")) for part in parts]
+    """Replace a fused entry by its `parts`, whose heights the checkpoint does not state.
+
+    The first factor of a low-rank pair is as high as the second is wide. The other parts share what is left.
+    """
+    whole = entries.pop(name)
+    seconds = [entries.get(part.replace("_a_proj.", "_b_proj.")) for part in parts]
     known = [second.info.shape[1] if second else 0 for second in seconds]
     heights = [rows or (whole.info.shape[0] - sum(known)) // known.count(0) for rows in known]
     for part, rows, end in zip(parts, heights, accumulate(heights), strict=True):
@@ -179,7 +228,7 @@ def _split(entries: LazyTensors, name: str, parts: list[str]) -> None:
 
 
 def _is_convolution(name: str, shape: tuple[int, ...]) -> bool:
-    """Whether it is a kernel in PyTorch's order: depthwise along a sequence, or square over an image."""
+    """Say whether a tensor is a kernel in PyTorch's order: depthwise along a sequence, or square over an image."""
     if len(shape) == 3:
         return shape[1] == 1 != shape[2] and name.endswith(("conv.weight", "conv1d.weight"))
     return len(shape) > 3 and name.endswith(".weight") and shape[-1] == shape[-2] != shape[1]

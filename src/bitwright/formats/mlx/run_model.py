@@ -8,7 +8,9 @@ import numpy as np
 
 
 def save_logits(loader: str, folder: Path) -> None:
-    mx, utils = import_module("mlx.core"), import_module(f"{loader}.utils")
+    """Run the folder's model on its ids.npy, and save logits.npy [tokens, vocabulary] beside that."""
+    mx = import_module("mlx.core")
+    utils = import_module(f"{loader}.utils")
     ids = mx.array(np.load(folder / "ids.npy"))[None]
     print("loading", flush=True)
     if loader == "mlx_lm":
