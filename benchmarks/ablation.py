@@ -4,28 +4,27 @@ Finished runs are kept in the folder.
 """
 
 import argparse
-from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
 import bitwright
-from bitwright.measure.measurements import Measurements
-from bitwright.pipeline import output, stages
-from bitwright.round.rounding import EFFORTS
-from bitwright.solver import hessian
+from bitwright.pipeline import output
+from bitwright.recipe import Recipe, varied_recipe
 
-DESCENTS, TRIALS = EFFORTS["standard"]
+STANDARD = Recipe().standard
+#: Changes to the recipe. Text that is given counts as narrow, so `narrow_shrinkage` is the least shrinkage here.
 LEFT_OUT = {
-    "Standard": nullcontext(),
-    "Without trials": patch.dict(EFFORTS, standard=(DESCENTS, 0)),
-    "Without descents": patch.dict(EFFORTS, standard=(0, TRIALS)),
-    "Without feedback along rows": patch.object(Measurements, "directions", lambda *_: []),
-    "Without any error feedback": patch.object(hessian, "NARROW_SHRINKAGE", 1.0),
-    "Without the least shrinkage": patch.object(hessian, "NARROW_SHRINKAGE", 0.0),
+    "Standard": {},
+    "Without trials": {"standard": STANDARD._replace(trials=0)},
+    "Without descents": {"standard": STANDARD._replace(descents=0)},
+    "Without feedback along rows": {"row_feedback": False},
+    "Without any error feedback": {"narrow_shrinkage": 1.0},
+    "Without the least shrinkage": {"narrow_shrinkage": 0.0},
 }
 
 
 def main() -> None:
+    """Make each run that the folder lacks, and print a row of KLs for each."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("folder", type=Path, help="for the outputs and their work folder")
@@ -34,20 +33,24 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=32768)
     parser.add_argument("--bpw", type=float, default=4.5)
     given = parser.parse_args()
+
     common = {"calibration": given.calibration, "tokens": given.tokens, "work_dir": given.folder / "work"}
     plan = bitwright.plan(given.model, bpw=given.bpw, **common)
     priors = bitwright.plan(given.model, bpw=given.bpw, effort="quick")
-    runs = {name: (change, {"plan": plan, **common}) for name, change in LEFT_OUT.items()}
-    runs["With priors in place of prices"] = nullcontext(), {"plan": priors, **common}
-    runs["Quick"] = nullcontext(), {"plan": priors}
-    most = {"bpw": given.bpw, "effort": "max", **common}
-    runs["Max"] = nullcontext(), most
-    runs["Max, without shifts"] = patch.object(stages, "round_in_order", lambda *_: None), most
+    max_effort = {"bpw": given.bpw, "effort": "max", **common}
+    # Each run is a change to the recipe, and the arguments of `quantize`.
+    runs = {name: (changes, {"plan": plan, **common}) for name, changes in LEFT_OUT.items()}
+    runs["With priors in place of prices"] = {}, {"plan": priors, **common}
+    runs["Quick"] = {}, {"plan": priors}
+    runs["Max"] = {}, max_effort
+    runs["Max, without error correction"] = {"error_correction": False}, max_effort
+
     folders = [given.folder / str(index) for index in range(len(runs))]
-    for folder, (change, settings) in zip(folders, runs.values(), strict=True):
+    for folder, (changes, settings) in zip(folders, runs.values(), strict=True):
         if folder.exists():
             continue
-        with change, patch.object(output, "_closing_comparison", lambda *_: None):
+        # All the outputs are scored together below, so each one's closing comparison is skipped.
+        with varied_recipe(**changes), patch.object(output, "_closing_comparison", lambda *_: None):
             bitwright.quantize(given.model, folder, **settings)
     columns = [bitwright.compare(given.model, folders, text=text).artifacts for text in given.text]
     for name, *scores in zip(runs, *columns, strict=True):

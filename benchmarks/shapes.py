@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from bitwright.round.launches import Problem, solve_all
 
 from bitwright.backend.device import Cuda
 from bitwright.codecs.scalar import Scalar
@@ -14,7 +15,6 @@ from bitwright.model.graph.trace import graph_of
 from bitwright.model.weights.binding import take_inventory
 from bitwright.model.weights.inventory import Inventory
 from bitwright.round.bundles import bundled
-from bitwright.round.launches import Problem, solve_all
 from bitwright.round.tasks import Task
 from bitwright.solver.grid import QuantizedTensor
 from bitwright.solver.hessian import BlockLDL, OutputLDL, block_rows

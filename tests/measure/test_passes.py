@@ -10,9 +10,9 @@ from running import block_model, logits
 from bitwright.calibrate.windows import Windows
 from bitwright.measure import block, measurements, passes
 from bitwright.measure.head import sign_offsets, sign_table
-from bitwright.measure.statistics import TEMPERING
 from bitwright.model.run.blocks import BlockModel
 from bitwright.progress import Reporter
+from bitwright.recipe import Recipe
 
 WINDOWS = torch.randint(2, tiny.IMAGE, (40, 64), generator=torch.Generator().manual_seed(2))  # two chunks
 
@@ -102,7 +102,7 @@ def assert_statistics_equal(folder, work, windows, seen):
             assert found.tokens[expert] == len(x)
             shares = g.reshape(-1, found.shares.shape[1]).square().sum(0) / g.square().sum()
             if len(x):
-                power = TEMPERING if weights[0].stacked else 1
+                power = Recipe().expert_tempering if weights[0].stacked else 1
                 assert tiny.distance(found.H[expert], hessian(x, g, power)) < 1e-3, input_group
                 assert tiny.distance(found.shares[expert], shares) < 1e-3, input_group
         if (tiles := measured.directions(weights[0])) and not weights[0].stacked:

@@ -55,6 +55,7 @@ def test_the_imitation_computes_what_the_hardware_does():
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
+@pytest.mark.families
 def test_a_job_in_real_bfloat16_tensors_loses_what_the_imitation_does(source_of, family, tmp_path, monkeypatch):
     """It writes its text from a bfloat16 copy, and rebuilds its experts' Hessians."""
     monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", 0)
@@ -70,6 +71,7 @@ def test_a_job_in_real_bfloat16_tensors_loses_what_the_imitation_does(source_of,
     assert losses[0] == pytest.approx(losses[1], rel=0.05)
 
 
+@pytest.mark.families
 def test_auto_takes_it_only_where_it_is_faster(dense, glm):
     fast = Resources().capacity()._replace(bfloat16=True)
     assert precision_for(open_source(glm), fast) == torch.bfloat16

@@ -19,14 +19,12 @@ from bitwright.codecs.scheme import FP8, NATIVE, NVFP4
 from bitwright.evaluate.comparison import Compared
 from bitwright.evaluate.divergence import trace
 from bitwright.formats.read.model import open_artifact
+from bitwright.measure.hessians import Statistics, regularized_hessians
 from bitwright.measure.inputs import Observer
-from bitwright.measure.metrics import measured_batch
 from bitwright.measure.observations import observe
-from bitwright.measure.smoothing import Smoothed
-from bitwright.measure.statistics import Statistics
 from bitwright.model.run.blocks import BlockModel
 from bitwright.model.weights.loader import Weights
-from bitwright.model.weights.rotation import UNTURNED
+from bitwright.model.weights.smoothing import ChannelSmoothing
 
 SERVED = {"to": "compressed-tensors"}
 IDS = torch.randint(3, 200, (4, 32), generator=torch.Generator().manual_seed(0))
@@ -97,7 +95,7 @@ def test_smoothing_keeps_the_function_and_spares_what_routers_and_indexers_read(
     smoothing = {fold: s for layer in range(model.inventory.layers) for fold, s in found.smoothing(layer).items()}
     assert {fold.divided[0].split(".")[-2] for fold in smoothing} == expected
     assert all(scales.std() > 0 for scales in smoothing.values())
-    assert tiny.distance(features(BlockModel(Smoothed(model.weights, smoothing))), features(model)) < 1e-4
+    assert tiny.distance(features(BlockModel(model.weights.then(ChannelSmoothing(smoothing)))), features(model)) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -133,6 +131,7 @@ def outlier(dense, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("bits", "effort"), [("int8", "quick"), ("nvfp4", "standard"), ("int8", "max")])
+@pytest.mark.families
 def test_a_huge_channel_costs_little_and_smoothing_is_recorded(dense, outlier, tmp_path, calibrated, bits, effort):
     asked = SERVED | {"bits": bits, "effort": effort} | (calibrated if effort != "quick" else {})
     plain, found = (bitwright.quantize(source, tmp_path / source.name, **asked) for source in (dense, outlier))
@@ -150,6 +149,7 @@ def test_a_matrix_kept_in_float_is_not_rescaled(dense, out):
     assert tiny.tensors(out)[name].equal(tiny.tensors(dense)[name])
 
 
+@pytest.mark.families
 def test_fused_sets_share_their_scales_and_an_unreached_expert_gets_its_layers(source_of, tmp_path, out, calibrated):
     def starve(tensors):
         tensors["model.layers.1.mlp.gate.e_score_correction_bias"][3] = -1e4
@@ -187,6 +187,7 @@ def test_compare_rounds_what_experts_read(moe, out):
 
 
 @pytest.mark.parametrize("bits", ["nvfp4", "fp8"])
+@pytest.mark.families
 def test_a_price_includes_what_rounding_the_inputs_adds(dense, tmp_path, calibrated, bits):
     asked = SERVED | calibrated | {"bits": bits, "work_dir": tmp_path / "work"}
     both, alone = (
@@ -198,13 +199,13 @@ def test_a_price_includes_what_rounding_the_inputs_adds(dense, tmp_path, calibra
 
 def test_a_sink_does_not_raise_the_price_of_noise_in_other_channels(dense):
     model, watcher, costs = block_model(dense), Observer(1000), []
-    input_group, measurements = model.inventory.input_groups()["model.layers.0.mlp.down_proj"], Mock(shrink_more=False)
-    measurements.directions.return_value = measurements.row_metrics.return_value = ()
+    input_group, measurements = model.inventory.input_groups()["model.layers.0.mlp.down_proj"], Mock()
+    measurements.directions.return_value = ()
     (rows, columns), stored = input_group[0].shape, model.weights.load(input_group[0])[None]
     x = watcher(torch.randn(1000, columns, generator=torch.Generator().manual_seed(0)))
     for seen in (x, torch.cat([x, 1e4 * torch.eye(columns)[:1]])):
         statistics = Statistics((seen.T @ seen)[None], torch.full((1, rows), 1 / rows), torch.tensor([1000]))
-        batch = measured_batch(input_group, statistics, measurements, UNTURNED)
+        batch = regularized_hessians(input_group, statistics)
         costs.append(channel_costs(measurements, batch, input_group[0], stored, watcher.inputs()))
     torch.testing.assert_close(costs[1], costs[0], rtol=0.01, atol=0)
 

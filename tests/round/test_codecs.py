@@ -36,7 +36,7 @@ class Pairs(Codec):
     def outer_scales(self, W):
         return W.reshape(len(W), -1, self.height * W.shape[2]).abs().amax(-1, True).repeat_interleave(self.height, 1)
 
-    def search(self, W, outer, *, metric, descents=0, trials=0):
+    def search(self, W, outer, metric, descents=0, trials=0):
         codes = torch.cdist((W / outer).nan_to_num().reshape(-1, 2), W.new_tensor(PAIRS)).argmin(-1)
         rounded = QuantizedTensor(codes.to(torch.int16).view(*W.shape[:2], -1), outer, 0 * outer, PAIRS)
         return rounded, (W - rounded.decode()).square().sum(-1) * metric.pivots.mean(-1, keepdim=True)
@@ -46,6 +46,7 @@ class Pairs(Codec):
 
 
 @pytest.mark.parametrize("height", [None, 16], ids=["tensor-wide", "blocks of rows"])
+@pytest.mark.families
 def test_a_vector_codebook_with_shared_scales(model, out, calibrated, monkeypatch, batches, height):
     def unreadable(*_):
         raise BitwrightError("No reader knows this type.")
@@ -70,7 +71,7 @@ def test_a_vector_codebook_with_shared_scales(model, out, calibrated, monkeypatc
     "codec",
     [
         Scalar(3, 64, torch.float32),
-        Scalar(4, 128, torch.float16, anchor=8),
+        Scalar(4, 128, torch.float16, zero_point=8),
         Ternary(2, 128, torch.float16),
         Mxfp4(),
         CactusCodec.of(TensorFileLayout("CQ3", (8, 256), 128, INTERLEAVED)),
@@ -79,5 +80,5 @@ def test_a_vector_codebook_with_shared_scales(model, out, calibrated, monkeypatc
 )
 def test_a_codec_knows_its_bytes(codec):
     W = torch.randn(1, 8, 256)
-    rounded, _ = codec.search(W, codec.outer_scales(W), metric=BlockLDL.diagonal(torch.ones(1, 256)))
+    rounded, _ = codec.search(W, codec.outer_scales(W), BlockLDL.diagonal(torch.ones(1, 256)))
     assert sum(part.nbytes for part in codec.encode(rounded[0]).values()) == codec.nbytes((8, 256))

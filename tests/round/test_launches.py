@@ -9,22 +9,26 @@ from shapes import SHAPES, inventory_of, launches
 import bitwright
 from bitwright.backend.device import Cuda
 from bitwright.codecs.scalar import Scalar
-from bitwright.measure import measurements, statistics
+from bitwright.measure import measurements
 from bitwright.pipeline.estimate import launched_columns
+from bitwright.recipe import varied_recipe
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("name", SHAPES)
 def test_nine_tenths_of_the_rounding_gives_an_h100_a_warp_for_each_multiprocessor(name):
     calls = list(launches(SHAPES[name], 78 * 2**30))
     assert sum(r * c for r, c in calls if r >= 132 * 32) >= 0.9 * sum(r * c for r, c in calls)
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_preview_expects_up_to_three_times_the_launches_of_one_width(name):
     counted = sum(columns for _, columns in launches(SHAPES[name], 78 * 2**30))
     assert counted <= launched_columns(inventory_of(SHAPES[name]), Cuda().largest_batches(78 * 2**30)) <= 3 * counted
 
 
+@varied_recipe(tile_rows=32)
 def test_layers_and_tiles_share_launches_as_counted_and_round_as_they_would_alone(
     tmp_path, calibrated, batches, monkeypatch
 ):
@@ -34,7 +38,6 @@ def test_layers_and_tiles_share_launches_as_counted_and_round_as_they_would_alon
         calls[W.shape[0] * W.shape[1], W.shape[2]] += 1
         return search(codec, W, *rest, **named)
 
-    monkeypatch.setattr(statistics, "TILE_ROWS", 32)
     settings = {"bits": 4, "group_size": 64, "work_dir": tmp_path / "work", **calibrated}
     batches(elements=1)
     alone = bitwright.quantize(source, tmp_path / "alone", **settings)

@@ -28,7 +28,7 @@ def test_feedback_lowers_the_loss_and_what_is_found_can_be_stored(scheme):
     x = randn(2, 1000, 256, seed=1) @ (0.08 * randn(256, 256, seed=2) + torch.eye(256))
     H, losses = x.mT @ x, []
     for metric in (BlockLDL.diagonal(H.diagonal(dim1=1, dim2=2)), BlockLDL.of(H, codec.group)):
-        rounded, reported = codec.search(W, codec.outer_scales(W), metric=metric, descents=1, trials=16)
+        rounded, reported = codec.search(W, codec.outer_scales(W), metric, descents=1, trials=16)
         E = W - rounded.decode()
         losses.append(float((E @ H * E).sum()))
         assert float(reported.sum()) == pytest.approx(losses[-1], rel=0.001 if metric.forward else 0.05)
@@ -42,7 +42,7 @@ def test_feedback_lowers_the_loss_and_what_is_found_can_be_stored(scheme):
 def test_nvfp4_scales_are_as_good_as_the_best_of_all_stored_values(size, has_global_scale):
     codec, W, weights = Nvfp4(has_global_scale=has_global_scale), size * randn(1, 512, 16), randn(1, 16, seed=1).exp()
     g = codec.outer_scales(W)
-    rounded, loss = codec.search(W, g, metric=BlockLDL.diagonal(weights))
+    rounded, loss = codec.search(W, g, BlockLDL.diagonal(weights))
     scales = torch.tensor([scale for scale in E4M3_ASCENDING if scale > 0])[:, None, None] / g
     best = ((W - nearest_e2m1(W / scales) * scales).square() * weights).sum(-1).amin(0)
     assert loss.sum() < 1.005 * best.sum()

@@ -91,6 +91,7 @@ def test_a_grid_that_the_type_cannot_hold_is_not_claimed():
 
 
 @pytest.mark.parametrize("effort", ["quick", "standard", "max"])
+@pytest.mark.families
 def test_mlx_runs_the_same_model(model, tmp_path, out, calibrated, effort):
     source = trained(model, tmp_path / "source")
     settings = {} if effort == "quick" else calibrated
@@ -119,6 +120,7 @@ def test_a_checkpoint_in_bfloat16_loses_only_the_rounding_of_its_scales(dense, t
     ],
 )
 @pytest.mark.parametrize("effort", ["quick", "standard"])
+@pytest.mark.families
 def test_a_budget_finds_the_grid(tmp_path, out, calibrated, to, kind, group, bpw, scheme, effort):
     wide = tiny.make(tmp_path / "wide", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
     source = trained(wide, tmp_path / "source", kind, group=group)
@@ -127,6 +129,7 @@ def test_a_budget_finds_the_grid(tmp_path, out, calibrated, to, kind, group, bpw
     assert result.plan.predicted_loss == 0 and max(part.error for part in parts(result.manifest)) < 1e-6
 
 
+@pytest.mark.families
 def test_max_effort_does_not_shift_them_for_the_errors_of_others(dense, tmp_path, out, calibrated):
     source = trained(dense, tmp_path / "source")
     result = bitwright.quantize(source, out, bits="4/32", pins=["*up_proj=2", "*v_proj=2"], effort="max", **calibrated)

@@ -4,8 +4,8 @@ import torch
 from running import block_model
 
 from bitwright.backend.device import Backend
-from bitwright.measure.statistics import Accumulator
-from bitwright.round.regression import Products, Regression
+from bitwright.measure.hessians import Accumulator
+from bitwright.round.correction import Products, Regression
 
 CPU = torch.device("cpu")
 

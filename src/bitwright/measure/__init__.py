@@ -1,1 +1,1 @@
-"""Calibration text, the forward and backward pass over it, and the statistics that they leave."""
+"""The forward and backward pass over the calibration text, and the Hessians that they leave. Start at hessians.py."""

@@ -1,4 +1,4 @@
-"""The backward pass through one stage."""
+"""The backward pass through one stage, which finds each linear's inputs x and output gradients g for its Hessians."""
 
 from collections import defaultdict
 from contextlib import ExitStack
@@ -13,10 +13,10 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from bitwright.backend.memory import release_memory
 from bitwright.backend.precision import Precision
 from bitwright.backend.threads import overlapped, together
-from bitwright.measure.experts import ExpertGradients, Sums, expert_sums
+from bitwright.measure.experts import ExpertGradients, expert_sums
+from bitwright.measure.hessians import Accumulator, OutputHessian, Sums
 from bitwright.measure.measurements import Measurements
 from bitwright.measure.rerouting import add_rerouting
-from bitwright.measure.statistics import Accumulator, OutputHessian
 from bitwright.model.run.blocks import BlockModel, Chunk, Routing, Stream
 from bitwright.model.run.experts import Route
 from bitwright.model.run.lookups import Lookup
@@ -26,102 +26,137 @@ from bitwright.model.weights.weight import Weight
 #: The new gradients seldom fit the holes that the states leave, so the heap is trimmed after so many bytes of those.
 _TRIM_BYTES = 200_000_000
 
-#: Each time that a linear ran, its input and its output's gradient; for a table, the ids and their rows' gradient.
+#: By parameter, the (x, g) of each time that it was used. An embedding has the ids in place of x.
 Calls = dict[str, list[tuple[Tensor, Tensor]]]
 
 
 @torch.no_grad()
 def backward_stage(
-    model: BlockModel, stage: int, stream: Stream, routing: Routing | None, gradients: list[State], saving: Measurements
+    model: BlockModel,
+    stage: int,
+    stream: Stream,
+    routing: Routing | None,
+    gradients: list[State],
+    measurements: Measurements,
 ) -> dict[str, Sums]:
-    """The sums of the stage's linears and tables. Its experts' sums and all directions are saved on the way.
+    """Return the sums of a stage's linears and embeddings. Its experts' sums and each G are saved on the way.
 
-    `gradients` holds each chunk's, by variable. Those of what the stage gives are passed on to what it reads. The
-    stream is emptied a chunk at a time, so that the new gradients take the memory of its states.
+    `gradients` holds each chunk's gradients by variable. Those of the stage's outputs are replaced by those of its
+    inputs. The stream is emptied a chunk at a time, so that the new gradients take the memory of its states.
     """
-    layer = None if stage == ENTRY else stage
-    input_groups = {
-        input_group: ws
-        for input_group, ws in model.inventory.input_groups().items()
-        if ws[0].layer == layer and not ws[0].stacked
-    }
-    input_groups = {
-        input_group: weights for input_group, weights in input_groups.items() if weights[0].name != model.graph.head
-    }
-    sums = {
-        input_group: Accumulator(sum(w.shape[0] for w in ws), ws[0].shape[1], model.backend)
-        for input_group, ws in input_groups.items()
-    }
-    directions = {
-        input_group: OutputHessian(weights[0], model.backend) for input_group, weights in input_groups.items()
-    }
-    linears = {
-        name for weights in input_groups.values() for weight in weights if weight.writer for name in weight.fills
-    }
-    seen: dict[int, list[tuple[str, Tensor, GradientEdge]]] = defaultdict(list)  # per thread
-
-    def note(name: str, _module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        """The edge leads to this output's gradient even if the model overwrites it."""
-        if output.requires_grad:
-            seen[get_ident()].append((name, inputs[0].detach(), get_gradient_edge(output)))
-
-    def backward(chunk: Chunk, state: State, gradient: State) -> Calls:
-        read = {key: state[key].detach().requires_grad_() for key in sorted(state) if state[key].is_floating_point()}
-        routed, lookups = (
-            None if not routing or routing.output is None else routing.output[chunk.tokens],
-            list[Lookup](),
-        )
-        with torch.enable_grad():
-            given = model.run(stage, chunk, state | read, routed, lookups)
-        seeds = [(given[key], gradient.pop(key)) for key in given if key in gradient]
-        if back:
-            route = model.experts[stage].noted.route
-            seeds += [(route.x, back.x[chunk.tokens]), (route.gates, back.gates[chunk.tokens])]
-        calls = seen.pop(get_ident(), []) + [(table, ids, get_gradient_edge(rows)) for table, ids, rows in lookups]
-        found = _gradients(seeds, [*read.values(), *(output for _, _, output in calls)])
-        for key, g in zip(read, found, strict=False):
-            if g is not None:
-                gradient[key] = gradient[key] + g if key in gradient else g
-        results: Calls = defaultdict(list)
-        for (name, x, _), g in zip(calls, found[len(read) :], strict=True):
-            results[name] += [] if g is None else [(x, g)]
-        state.clear()
-        return results
+    input_groups = _dense_input_groups(model, stage)
+    H: dict[str, Accumulator] = {}
+    G: dict[str, OutputHessian] = {}
+    for name, weights in input_groups.items():
+        rows = sum(weight.shape[0] for weight in weights)
+        H[name] = Accumulator(rows, weights[0].shape[1], model.backend)
+        G[name] = OutputHessian(weights[0], model.backend)
 
     with model.loaded(stage), model.backend.differentiating(), ExitStack() as stack:
         model.prefetch(stage - 1)
-        back = None
+        from_experts = None
         if routing:
             gradient = _routed_gradient(model, stage, stream, routing, gradients)
-            release_memory()  # the chunks' gradients may just have moved into one tensor
-            back = _backward_experts(model, stage, routing.route, gradient, saving)
+            release_memory()  # The chunks' gradients may just have moved into one tensor.
+            from_experts = _backward_experts(model, stage, routing.route, gradient, measurements)
             del gradient
-        for name in linears:
-            module = model.module.get_submodule(name.removesuffix(".weight"))
-            stack.enter_context(module.register_forward_hook(partial(note, name)))
-            if type(module) is nn.Linear and name in model.graph.linears and model.graph.linears[name].is_last_op:
-                module.forward = partial(_GradientOnly.apply, module, model.backend.precision)  # type: ignore[method-assign]
-                stack.callback(delattr, module, "forward")
-        each = zip(stream.chunks, stream.states, gradients, strict=True)
+
+        backward = _ChunkBackward(model, stage, routing, from_experts)
+        linears = [weight for weights in input_groups.values() for weight in weights if weight.writer]
+        for parameter in {parameter for weight in linears for parameter in weight.fills}:
+            backward.hook(parameter, stack)
+
         chunk_bytes = sum(value.nbytes for value in stream.states[0].values())
         chunks_per_trim = max(1, _TRIM_BYTES // max(1, chunk_bytes))
-        for count, calls in enumerate(stack.enter_context(overlapped(backward, each)), 1):
-            for input_group, weights in input_groups.items():
-                _add(model, weights, calls, sums[input_group], directions[input_group])
+        chunks = zip(stream.chunks, stream.states, gradients, strict=True)
+        for count, calls in enumerate(stack.enter_context(overlapped(backward.run, chunks)), 1):
+            for name, weights in input_groups.items():
+                _add_calls(model, weights, calls, H[name], G[name])
             calls.clear()
             if count % chunks_per_trim == 0:
                 release_memory()
-    for input_group in input_groups:
-        saving.save_directions(input_group, directions.pop(input_group))
-    return {input_group: sums.pop(input_group).finish(stream.chunks[-1].tokens.stop) for input_group in input_groups}
+
+    for name in input_groups:
+        measurements.save_output_hessian(name, G.pop(name))
+    tokens = stream.chunks[-1].tokens.stop
+    return {name: H.pop(name).finish(tokens) for name in input_groups}
+
+
+def _dense_input_groups(model: BlockModel, stage: int) -> dict[str, list[Weight]]:
+    """Return a stage's input groups, without those of routed experts and of the head."""
+    layer = None if stage == ENTRY else stage
+    return {
+        name: weights
+        for name, weights in model.inventory.input_groups().items()
+        if weights[0].layer == layer and not weights[0].stacked and weights[0].name != model.graph.head
+    }
+
+
+class _ChunkBackward:
+    """Runs one stage forward and backward on a chunk of windows. Several threads may do so at once."""
+
+    def __init__(
+        self, model: BlockModel, stage: int, routing: Routing | None, from_experts: ExpertGradients | None
+    ) -> None:
+        self._model = model
+        self._stage = stage
+        self._routing = routing
+        self._from_experts = from_experts
+        #: By thread: the parameter, the input and the output of each linear that has run.
+        self._noted: dict[int, list[tuple[str, Tensor, GradientEdge]]] = defaultdict(list)
+
+    def hook(self, parameter: str, stack: ExitStack) -> None:
+        """Note the calls of a parameter's linear until the stack is closed."""
+        model = self._model
+        module = model.module.get_submodule(parameter.removesuffix(".weight"))
+        stack.enter_context(module.register_forward_hook(partial(self._note, parameter)))
+        traced = model.graph.linears.get(parameter)
+        if type(module) is nn.Linear and traced and traced.is_last_op:
+            module.forward = partial(_GradientOnly.apply, module, model.backend.precision)  # type: ignore[method-assign]
+            stack.callback(delattr, module, "forward")
+
+    def run(self, chunk: Chunk, state: State, gradient: State) -> Calls:
+        """Return the calls of the hooked linears and of the embeddings. `gradient` is updated and `state` emptied."""
+        inputs = {key: state[key].detach().requires_grad_() for key in sorted(state) if state[key].is_floating_point()}
+        routed = None
+        if self._routing and self._routing.output is not None:
+            routed = self._routing.output[chunk.tokens]
+        lookups: list[Lookup] = []
+        with torch.enable_grad():
+            outputs = self._model.run(self._stage, chunk, state | inputs, routed, lookups)
+
+        seeds = [(outputs[key], gradient.pop(key)) for key in outputs if key in gradient]
+        if self._from_experts:
+            route = self._model.experts[self._stage].noted.route
+            seeds.append((route.x, self._from_experts.x[chunk.tokens]))
+            seeds.append((route.gates, self._from_experts.gates[chunk.tokens]))
+        noted = self._noted.pop(get_ident(), [])
+        noted += [(table, ids, get_gradient_edge(rows)) for table, ids, rows in lookups]
+        found = _gradients(seeds, [*inputs.values(), *(output for _, _, output in noted)])
+
+        for key, g in zip(inputs, found[: len(inputs)], strict=True):
+            if g is not None:
+                gradient[key] = gradient[key] + g if key in gradient else g
+        calls: Calls = defaultdict(list)
+        for (parameter, x, _), g in zip(noted, found[len(inputs) :], strict=True):
+            if g is not None:
+                calls[parameter].append((x, g))
+        state.clear()
+        return calls
+
+    def _note(self, parameter: str, _module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        # The edge leads to this output's gradient even if the model overwrites the output.
+        if output.requires_grad:
+            self._noted[get_ident()].append((parameter, inputs[0].detach(), get_gradient_edge(output)))
 
 
 class _GradientOnly(torch.autograd.Function):
-    """For a linear that closes its block. No gradient depends on its output, so that is not computed again."""
+    """Stands in for a block's last linear. No gradient depends on its output, so that is not computed again."""
 
     @staticmethod
     def forward(ctx: Any, linear: nn.Linear, precision: Precision, x: Tensor) -> Tensor:
-        ctx.linear, ctx.precision = linear, precision
+        ctx.linear = linear
+        ctx.precision = precision
         return x.new_zeros(*x.shape[:-1], linear.out_features)
 
     @staticmethod
@@ -129,82 +164,93 @@ class _GradientOnly(torch.autograd.Function):
         return None, None, ctx.precision.matmul(gradients[0], ctx.linear.weight)
 
 
-def _gradients(seeds: list[tuple[Tensor, Tensor]], of: list[Any]) -> tuple[Tensor | None, ...]:
+def _gradients(seeds: list[tuple[Tensor, Tensor]], inputs: list[Any]) -> tuple[Tensor | None, ...]:
+    """Return the gradient of each input, given pairs of an output and its gradient. An unused input gets None."""
     seeds = [(output, seed) for output, seed in seeds if output.requires_grad]
-    if not seeds or not of:
-        return (None,) * len(of)
-    return torch.autograd.grad([output for output, _ in seeds], of, [seed for _, seed in seeds], allow_unused=True)
+    if not seeds or not inputs:
+        return (None,) * len(inputs)
+    outputs = [output for output, _ in seeds]
+    return torch.autograd.grad(outputs, inputs, [seed for _, seed in seeds], allow_unused=True)
 
 
-def _add(
-    model: BlockModel, input_group: list[Weight], calls: Calls, sums: Accumulator, directions: OutputHessian
-) -> None:
+def _add_calls(model: BlockModel, input_group: list[Weight], calls: Calls, H: Accumulator, G: OutputHessian) -> None:
+    """Add one chunk's calls to the sums of an input group."""
     parameters = list(dict.fromkeys(name for weight in input_group for name in weight.fills))
+    # Several stored weights may be joined into one parameter of the model.
     joined = [weight for name in parameters for weight in model.inventory.filling.get(name, ())]
     for call in zip(*(calls[name] for name in parameters), strict=True):
-        x, gs = call[0][0], [g for _, g in call]
-        if input_group[0].is_table:  # it may be one of several that are joined into a table
-            sums.add_lookups(x - sum(weight.shape[0] for weight in joined[: joined.index(input_group[0])]), gs[0])
+        x = call[0][0]
+        gradients = [g for _, g in call]
+        if input_group[0].is_table:
+            first_row = sum(weight.shape[0] for weight in joined[: joined.index(input_group[0])])
+            H.add_lookups(x - first_row, gradients[0])
             continue
-        g = torch.cat(gs, -1) if len(gs) > 1 else gs[0]
-        if joined != input_group:  # the linear has its rows in another order
-            rows = dict(zip(joined, g.split([weight.shape[0] for weight in joined], -1), strict=True))
-            g = torch.cat([rows[weight] for weight in input_group], -1)
-        sums.add(x, g)
-        directions.add(g)
+        g = torch.cat(gradients, -1) if len(gradients) > 1 else gradients[0]
+        if joined != input_group:  # The linear has its rows in another order.
+            by_weight = dict(zip(joined, g.split([weight.shape[0] for weight in joined], -1), strict=True))
+            g = torch.cat([by_weight[weight] for weight in input_group], -1)
+        H.add(x, g)
+        G.add(g)
 
 
 def _routed_gradient(model: BlockModel, layer: int, stream: Stream, routing: Routing, gradients: list[State]) -> Tensor:
-    """The gradient [tokens, hidden] where the experts' output is added."""
+    """Return the gradient [tokens, hidden] at the place where the experts' output is added."""
     total = torch.zeros_like(routing.route.x)
 
-    def find(chunk: Chunk, state: State, gradient: State) -> None:
-        own = total[chunk.tokens]
+    def fill(chunk: Chunk, state: State, gradient: State) -> None:
+        part = total[chunk.tokens]
         if routing.output is None:
+            # The block only adds the experts' output, so this is the gradient of its result. It is held only once.
             key = chunk.stages[layer].result or 0
-            gradient[key] = own.view_as(gradient[key]).copy_(gradient[key])  # so that it is held once
+            gradient[key] = part.view_as(gradient[key]).copy_(gradient[key])
             return
         routed = routing.output[chunk.tokens].requires_grad_()
         with torch.enable_grad():
-            given = model.run(layer, chunk, state, routed)
-        (found,) = _gradients([(given[key], gradient[key]) for key in given if key in gradient], [routed])
+            outputs = model.run(layer, chunk, state, routed)
+        (found,) = _gradients([(outputs[key], gradient[key]) for key in outputs if key in gradient], [routed])
         if found is not None:
-            own.copy_(found)
+            part.copy_(found)
 
-    with overlapped(find, zip(stream.chunks, stream.states, gradients, strict=True)) as results:
+    with overlapped(fill, zip(stream.chunks, stream.states, gradients, strict=True)) as results:
         list(results)
     return total
 
 
 def _backward_experts(
-    model: BlockModel, layer: int, route: Route, gradient: Tensor, saving: Measurements
+    model: BlockModel, layer: int, route: Route, gradient: Tensor, measurements: Measurements
 ) -> ExpertGradients:
-    experts, tokens, keep = model.experts[layer], len(route.x), saving.keeps_hessians(layer, len(route.x))
-    chunk = model.backend.batches.tokens
+    """Save all the sums of a layer's routed experts, and return the gradients that they pass back to their block."""
+    experts = model.experts[layer]
+    up_group, down_group = experts.input_groups
+    tokens = len(route.x)
+    chunk_tokens = model.backend.batches.tokens
+    keeps_hessians = measurements.keeps_hessians(layer, tokens)
     back = ExpertGradients(torch.zeros_like(route.x), torch.zeros_like(route.gates), torch.zeros_like(route.gates))
-    finished = expert_sums(experts, route, gradient, slice(None), experts.input_groups if keep else (), back)
-
-    def reroute() -> None:
-        if router := experts.traced.router:
-            add_rerouting(back.x, model.module.get_parameter(router), route, back.gates, layer, chunk)
-
-    def save_sums() -> None:
-        for input_group, matrices in finished.items():
-            saving.save(input_group, matrices)
-        if not keep:
-            saving.save_activations(experts.name, route, gradient)
+    summed_groups = experts.input_groups if keeps_hessians else ()
+    finished = expert_sums(experts, route, gradient, slice(None), summed_groups, back)
 
     def save_pooled() -> None:
         pooled = Accumulator(1, route.x.shape[1], model.backend)
-        for x, energy in zip(route.x.split(chunk), back.energy.split(chunk), strict=True):
+        for x, energy in zip(route.x.split(chunk_tokens), back.energy.split(chunk_tokens), strict=True):
             pooled.add(x, energy.sum(-1, keepdim=True).sqrt())
-        saving.save(f"{experts.input_groups[0]}.pooled", [pooled.finish(tokens)])
+        measurements.save(f"{up_group}.pooled", [pooled.finish(tokens)])
 
-    def save_directions() -> None:
-        directions = OutputHessian(model.inventory.input_groups()[experts.input_groups[1]][0], model.backend)
-        for g in gradient.split(chunk):
-            directions.add(g)
-        saving.save_directions(experts.input_groups[1], directions)
+    def save_output_hessian() -> None:
+        G = OutputHessian(model.inventory.input_groups()[down_group][0], model.backend)
+        for g in gradient.split(chunk_tokens):
+            G.add(g)
+        measurements.save_output_hessian(down_group, G)
 
-    together(save_pooled, save_directions, save_sums, reroute)
+    def save_sums() -> None:
+        for input_group, matrices in finished.items():
+            measurements.save(input_group, matrices)
+        if not keeps_hessians:
+            measurements.save_activations(experts.name, route, gradient)
+
+    def reroute() -> None:
+        if experts.traced.router:
+            router = model.module.get_parameter(experts.traced.router)
+            add_rerouting(back.x, router, route, back.gates, layer, chunk_tokens)
+
+    together(save_pooled, save_output_hessian, save_sums, reroute)
     return back

@@ -1,40 +1,33 @@
-"""The output head, where the backward pass starts."""
+"""The output head, where the backward pass starts from a random gradient whose covariance is the Fisher information."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bitwright.backend.threads import overlapped
-from bitwright.measure.statistics import Accumulator
+from bitwright.measure.hessians import Accumulator, Sums
 from bitwright.model.run.blocks import BlockModel
 from bitwright.model.run.generate import probabilities
 
-_SIGN_ROWS = 1 << 20
-
-
-def sign_offsets(seed: int, window: int, length: int) -> Tensor:
-    """Where each token's signs start in `sign_table`. Each window has its own stream, so batching changes nothing."""
-    return torch.from_numpy(np.random.default_rng([seed, window]).integers(_SIGN_ROWS, size=length))
-
-
-def sign_table(seed: int, vocabulary: int) -> Tensor:
-    """Random signs, of which each token takes a run as long as the vocabulary."""
-    signs = np.random.default_rng(seed).integers(2, size=_SIGN_ROWS + vocabulary - 1) * 2 - 1
-    return torch.from_numpy(signs).float()
+_SIGN_OFFSETS = 1 << 20
 
 
 @torch.no_grad()
-def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, seed: int) -> tuple[Tensor, dict[str, Tensor]]:
-    """The gradient of the head's input, which overwrites `features`, and the head's statistics.
+def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, seed: int) -> tuple[Tensor, Sums]:
+    """Return the gradient of the head's input, and the head's sums.
+
+    `features` [windows, length, hidden] is the head's input, and the gradient overwrites it. Only tokens for which
+    `is_text` [windows, length, 1] holds have a gradient.
 
     The logits' gradient is √p ⊙ ε − p (√p · ε) for random signs ε. Its covariance is diag(p) − p pᵀ, the Hessian of
     the KL. A label drawn from p has the same, but its rare surprises would leave most of the weight on a few tokens.
     """
-    states, (rows, columns) = features.flatten(0, 1), model.graph.shapes[model.graph.head]
-    sums = Accumulator(rows, columns, model.backend)
-    offsets = torch.cat([sign_offsets(seed, i, features.shape[1]) for i in range(len(features))]).to(model.device)
-    signs = sign_table(seed, rows).to(model.device).unfold(0, rows, 1)
-    step = max(1, min(model.backend.batches.tokens // 4, model.backend.batches.logits // rows))
+    windows, length = features.shape[:2]
+    vocabulary, columns = model.graph.shapes[model.graph.head]
+    states = features.flatten(0, 1)
+    is_text = is_text.flatten(0, 1)
+    offsets = torch.cat([sign_offsets(seed, window, length) for window in range(windows)]).to(model.device)
+    signs = sign_table(seed, vocabulary).to(model.device).unfold(0, vocabulary, 1)
 
     def backward(part: slice) -> tuple[Tensor, Tensor]:
         x = states[None, part].clone().requires_grad_()
@@ -43,22 +36,28 @@ def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, seed: in
         dlogits = torch.empty_like(logits[0])
         for rows in model.backend.cached_rows(dlogits):
             p = probabilities(logits[0, rows])
-            own = p.sqrt().mul_(signs[offsets[part][rows], : p.shape[1]].mul_(is_text.flatten(0, 1)[part][rows]))
-            torch.addcmul(own, p, own.sum(-1, keepdim=True), value=-1, out=dlogits[rows])
+            epsilon = signs[offsets[part][rows], : p.shape[1]].mul_(is_text[part][rows])
+            noise = p.sqrt().mul_(epsilon)
+            torch.addcmul(noise, p, noise.sum(-1, keepdim=True), value=-1, out=dlogits[rows])
         dx, g = torch.autograd.grad(logits, [x, output], dlogits[None])
         states[part] = dx[0]
         return x.detach(), g
 
+    H = Accumulator(vocabulary, columns, model.backend)
+    step = max(1, min(model.backend.batches.tokens // 4, model.backend.batches.logits // vocabulary))
     parts = [slice(first, first + step) for first in range(0, len(states), step)]
     with model.loaded("head"), overlapped(backward, zip(parts)) as results:
         for x, g in results:
-            sums.add(x, g)
-    return states.view_as(features), sums.finish(len(states))
+            H.add(x, g)
+    return states.view_as(features), H.finish(len(states))
 
 
-def tied_sums(head: dict[str, Tensor], lookup: dict[str, Tensor], columns: int) -> dict[str, Tensor]:
-    """A tied table's statistics: the Hessians add, and the rows' shares mix in proportion to their traces."""
-    diagonal, lookup = torch.arange(1, columns + 1).cumsum(0) - 1, lookup | {"hessian": lookup["hessian"].cpu()}
-    as_head, as_lookup = head["hessian"][diagonal].sum(), lookup["hessian"][diagonal].sum()
-    shares = torch.lerp(head["shares"], lookup["shares"], (as_lookup / (as_head + as_lookup)).nan_to_num(0.5))
-    return {"hessian": head["hessian"] + lookup["hessian"], "shares": shares, "tokens": head["tokens"]}
+def sign_table(seed: int, vocabulary: int) -> Tensor:
+    """Return a long vector of random signs, of which each token takes a stretch as long as the vocabulary."""
+    signs = np.random.default_rng(seed).integers(2, size=_SIGN_OFFSETS + vocabulary - 1) * 2 - 1
+    return torch.from_numpy(signs).float()
+
+
+def sign_offsets(seed: int, window: int, length: int) -> Tensor:
+    """Return where each token's signs start in `sign_table`. Each window has a seed, so batching changes nothing."""
+    return torch.from_numpy(np.random.default_rng([seed, window]).integers(_SIGN_OFFSETS, size=length))

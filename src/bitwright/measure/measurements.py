@@ -1,7 +1,7 @@
-"""The statistics of every site, on disk.
+"""The measured sums of every input group, in the work folder.
 
 Where a stack's Hessians would be far larger than the activations that they come from, the activations are kept
-instead, and each job rebuilds the Hessians of its own experts.
+instead, and each task rebuilds the Hessians of its experts.
 """
 
 import sys
@@ -10,136 +10,186 @@ from functools import lru_cache
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from bitwright.backend.threads import HELPERS
+from bitwright.errors import BitwrightError
 from bitwright.measure.experts import expert_sums
-from bitwright.measure.statistics import OutputHessian, Statistics, row_tiles, stacked, symmetric
+from bitwright.measure.hessians import (
+    Hessians,
+    OutputHessian,
+    Statistics,
+    Sums,
+    has_pooled_hessian,
+    regularized_hessians,
+    regularized_output_ldl,
+    row_tiles,
+)
+from bitwright.measure.triangles import unpack_triangles
 from bitwright.model.run.blocks import BlockModel
 from bitwright.model.run.experts import Route
 from bitwright.model.run.tape import ENTRY
 from bitwright.model.weights.inventory import Inventory
+from bitwright.model.weights.rotation import Rotation
 from bitwright.model.weights.weight import Weight
-from bitwright.solver.rows import OutputLDL, row_metric
+from bitwright.recipe import current_recipe
+from bitwright.solver.hessian import OutputLDL
 from bitwright.store.scratch import Journal, Saved, save_atomically
 
 #: One layer's expert Hessians are kept up to this size.
 KEPT_HESSIAN_BYTES = 400_000_000
 
 
-def hessian_bytes(inventory: Inventory, layer: int | None, *, experts: bool) -> int:
-    input_groups = (input_group[0] for input_group in inventory.input_groups().values())
-    own = [weight for weight in input_groups if weight.layer == layer]
-    inputs = sum(2 * w.matrices * (w.shape[-1] + 1) ** 2 for w in own if w.stacked == experts)
-    return inputs if experts else inputs + sum(2 * size**2 for weight in own for size in row_tiles(weight))
-
-
-def activation_bytes(inventory: Inventory, layer: int, tokens: int, dtype: torch.dtype) -> int:
-    """Of what a layer's expert Hessians can be rebuilt from."""
-    routed = inventory.graph.experts[layer]
-    return tokens * (2 * dtype.itemsize * routed.hidden + 12 * routed.top_k)
-
-
-def keeps_hessians(inventory: Inventory, layer: int, instead: int | None = None) -> bool:
-    """To save disk, give the bytes that would be kept `instead`. Either way, the same Hessians come out.
-
-    Experts with a norm of their own cannot be run without the rest of their block.
-    """
-    normed = layer in inventory.graph.experts and inventory.graph.experts[layer].normed
-    return normed or hessian_bytes(inventory, layer, experts=True) <= min(KEPT_HESSIAN_BYTES, instead or sys.maxsize)
-
-
-def lacking_stages(inventory: Inventory, folder: Path) -> set[int]:
-    """The stages of which some statistics are not in the folder."""
-    stages = set()
-    for input_group, (weight, *_) in inventory.input_groups().items():
-        stage = ENTRY if weight.layer is None else weight.layer
-        activations = (
-            weight.stacked and (folder / f"{(weight.writer or input_group).rpartition('.')[0]}.safetensors").exists()
-        )
-        names = [] if activations else [input_group]
-        names += [f"{input_group}.rows{index}" for index in range(len(row_tiles(weight)))]
-        names += [f"{input_group}.pooled"] if weight.stacked and not weight.writes_residual else []
-        if not all((folder / f"{name}.safetensors").exists() for name in names):
-            stages.add(stage)
-    return stages
-
-
 class Measurements:
+    """A folder of measured sums, with a file for each input group, each tile of G and each pooled Hessian."""
+
     def __init__(
         self,
         folder: Path,
         model: BlockModel,
         journal: Journal | None = None,
         *,
-        shrink_more: bool = False,
+        narrow: bool = False,
         low_disk: bool = False,
     ) -> None:
-        """A `low_disk` one keeps the experts' activations wherever those are smaller than their Hessians."""
-        #: Whether the text may be of one kind alone, so that the Hessians are shrunk more.
-        self.shrink_more, self._low_disk = shrink_more, low_disk
-        self.folder, self._model, self._save = folder, model, journal.save if journal else save_atomically
+        """Open a folder.
+
+        `narrow` says that the text may be of one kind alone, so that the Hessians are shrunk more. With `low_disk`, the
+        experts' activations are kept wherever they are smaller than their Hessians.
+        """
+        self.folder = folder
+        self._model = model
+        self._save = journal.save if journal else save_atomically
+        self._narrow = narrow
+        self._low_disk = low_disk
         self._activations = lru_cache(maxsize=1)(lambda path: Saved(path).load_all(model.device))
-        #: All the runs of a stack share them.
-        self.row_metrics = lru_cache(maxsize=HELPERS)(self._row_metrics)
+        # All the ranges of a stack's experts share one G, so its factors are cached.
+        self._output_ldls = lru_cache(maxsize=HELPERS)(self._factor_output_hessians)
 
     def keeps_hessians(self, layer: int, tokens: int) -> bool:
-        inventory, dtype = self._model.inventory, self._model.backend.precision.dtype
+        """Return whether a layer's expert Hessians are saved, rather than the activations of so many tokens."""
+        inventory = self._model.inventory
+        dtype = self._model.backend.precision.dtype
         instead = activation_bytes(inventory, layer, tokens, dtype) if self._low_disk else None
         return keeps_hessians(inventory, layer, instead)
 
     def has(self, input_group: str) -> bool:
-        return self._path(input_group).exists()
+        """Return whether an input group's sums are saved."""
+        return _path(self.folder, input_group).exists()
 
-    def save(self, input_group: str, matrices: Sequence[dict[str, Tensor]]) -> None:
-        self._save(stacked(input_group, matrices), self._path(input_group))
+    def save(self, input_group: str, matrices: Sequence[Sums]) -> None:
+        """Save the sums of an input group's one matrix, or of all its experts."""
+        self._save(_stacked(input_group, matrices), _path(self.folder, input_group))
 
-    def save_directions(self, input_group: str, directions: OutputHessian) -> None:
-        for index, tile in enumerate(directions.tiles):
+    def save_output_hessian(self, input_group: str, G: OutputHessian) -> None:
+        """Save each tile of an input group's G."""
+        for index, tile in enumerate(G.tiles):
             self.save(f"{input_group}.rows{index}", [tile.finish(tile.tokens)])
 
-    def save_activations(self, experts: str, route: Route, gradient: Tensor) -> None:
+    def save_activations(self, experts: str, route: Route, gradient: torch.Tensor) -> None:
+        """Save what a layer's expert Hessians can be rebuilt from, in the dtype of the passes."""
         dtype = self._model.backend.precision.dtype
-        self._save(route._asdict() | {"x": route.x.to(dtype), "gradient": gradient.to(dtype)}, self._path(experts))
+        tensors = route._asdict() | {"x": route.x.to(dtype), "gradient": gradient.to(dtype)}
+        self._save(tensors, _path(self.folder, experts))
 
     def load(self, input_group: str, part: slice = slice(None)) -> Statistics:
+        """Return an input group's measured sums, for the range `part` of its experts."""
         return next(self.load_each([input_group], part))
 
     def load_each(self, input_groups: Sequence[str], part: slice) -> Iterator[Statistics]:
-        """The two sites of the same experts are rebuilt in one run through them."""
-        lacking, device = (
-            [input_group for input_group in input_groups if not self._path(input_group).exists()],
-            self._model.device,
-        )
+        """Yield the sums of several input groups. Those of the same experts are rebuilt in one run through them."""
+        device = self._model.device
+        lacking = [input_group for input_group in input_groups if not self.has(input_group)]
         rebuilt = self._rebuild(lacking, part) if lacking else {}
         for input_group in input_groups:
             if input_group in rebuilt:
-                tensors = stacked(input_group, rebuilt.pop(input_group))
+                tensors = _stacked(input_group, rebuilt.pop(input_group))
             else:
-                saved = Saved(self._path(input_group))
+                saved = Saved(_path(self.folder, input_group))
                 tensors = {key: saved.load(key, part, device if key == "hessian" else None) for key in saved.tensors}
+            # H gets no name here, so that this generator does not keep it alive.
             yield Statistics(
-                symmetric(tensors.pop("hessian").to(device)), tensors["shares"].to(device), tensors["tokens"]
+                unpack_triangles(tensors.pop("hessian").to(device)), tensors["shares"].to(device), tensors["tokens"]
             )
 
-    def pooled(self, input_group: str) -> Tensor:
-        """The sum of a stack's Hessians."""
-        return self.load(f"{input_group}.pooled").H[0]
+    def regularized(self, input_group: list[Weight], statistics: Statistics, rotation: Rotation) -> Hessians:
+        """Return an input group's regularized Hessians, with its pooled H and its G where it has those."""
+        first = input_group[0]
+        pooled = self.load(f"{first.input_group}.pooled").H[0] if has_pooled_hessian(first) else None
+        tiles = self._output_ldls(first)
+        return regularized_hessians(input_group, statistics, pooled, tiles, rotation, narrow=self._narrow)
 
     def directions(self, weight: Weight) -> list[Statistics]:
-        """G for each of a weight's tiles. A stack's experts share theirs."""
+        """Return the measured G of each of a weight's tiles. A stack's experts share theirs."""
         return [self.load(f"{weight.input_group}.rows{index}") for index in range(len(row_tiles(weight)))]
 
-    def _row_metrics(self, weight: Weight) -> tuple[OutputLDL, ...]:
-        return tuple(row_metric(tile.H, tile.tokens, shrink_more=self.shrink_more) for tile in self.directions(weight))
+    def _factor_output_hessians(self, weight: Weight) -> tuple[OutputLDL, ...]:
+        if not current_recipe().row_feedback:
+            return ()
+        return tuple(regularized_output_ldl(G, narrow=self._narrow) for G in self.directions(weight))
 
     @torch.no_grad()
-    def _rebuild(self, input_groups: list[str], part: slice) -> dict[str, list[dict[str, Tensor]]]:
+    def _rebuild(self, input_groups: list[str], part: slice) -> dict[str, list[Sums]]:
+        """Run a range of a layer's experts on the saved activations, and return their sums."""
         layer = self._model.inventory.input_groups()[input_groups[0]][0].layer or 0
         experts = self._model.experts[layer]
-        saved = self._activations(self._path(experts.name))
+        saved = self._activations(_path(self.folder, experts.name))
         route = Route(*(saved[field] for field in Route._fields))
         return expert_sums(experts, route, saved["gradient"], part, input_groups)
 
-    def _path(self, name: str) -> Path:
-        return self.folder / f"{name}.safetensors"
+
+def hessian_bytes(inventory: Inventory, layer: int | None, *, experts: bool) -> int:
+    """Return the bytes on disk of a layer's Hessians: either those of its routed experts, or all others with each G."""
+    weights = [first for first, *_ in inventory.input_groups().values() if first.layer == layer]
+    input_bytes = sum(
+        2 * weight.matrices * (weight.shape[-1] + 1) ** 2 for weight in weights if weight.stacked == experts
+    )
+    if experts:
+        return input_bytes
+    return input_bytes + sum(2 * size**2 for weight in weights for size in row_tiles(weight))
+
+
+def activation_bytes(inventory: Inventory, layer: int, tokens: int, dtype: torch.dtype) -> int:
+    """Return the bytes of the activations from which a layer's expert Hessians can be rebuilt."""
+    routed = inventory.graph.experts[layer]
+    return tokens * (2 * dtype.itemsize * routed.hidden + 12 * routed.top_k)
+
+
+def keeps_hessians(inventory: Inventory, layer: int, instead: int | None = None) -> bool:
+    """Return whether a layer's expert Hessians are saved, rather than rebuilt. Either way, they come out the same.
+
+    To save disk, give the bytes of the activations that would be kept `instead`.
+    """
+    # Experts that normalize their output cannot be run without the rest of their block.
+    if layer in inventory.graph.experts and inventory.graph.experts[layer].normed:
+        return True
+    return hessian_bytes(inventory, layer, experts=True) <= min(KEPT_HESSIAN_BYTES, instead or sys.maxsize)
+
+
+def lacking_stages(inventory: Inventory, folder: Path) -> set[int]:
+    """Return the stages of which some sums are not in the folder."""
+    stages = set()
+    for input_group, (weight, *_) in inventory.input_groups().items():
+        experts = (weight.writer or input_group).rpartition(".")[0]
+        can_be_rebuilt = weight.stacked and _path(folder, experts).exists()
+        names = [f"{input_group}.rows{index}" for index in range(len(row_tiles(weight)))]
+        if not can_be_rebuilt:
+            names.append(input_group)
+        if has_pooled_hessian(weight):
+            names.append(f"{input_group}.pooled")
+        if not all(_path(folder, name).exists() for name in names):
+            stages.add(ENTRY if weight.layer is None else weight.layer)
+    return stages
+
+
+def _stacked(input_group: str, matrices: Sequence[Sums]) -> Sums:
+    """Stack the sums of several matrices as they are saved, and refuse any that are not finite."""
+    tensors = {key: torch.stack([sums[key] for sums in matrices]) for key in matrices[0]}
+    if not tensors["hessian"].sum(0).isfinite().all():
+        raise BitwrightError(
+            f"The activations or gradients at {input_group} overflow float32. Check that the model runs."
+        )
+    return tensors
+
+
+def _path(folder: Path, name: str) -> Path:
+    return folder / f"{name}.safetensors"

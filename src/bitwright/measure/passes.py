@@ -11,7 +11,8 @@ from bitwright.backend.memory import release_memory
 from bitwright.backend.workers import Workers
 from bitwright.calibrate.windows import Windows
 from bitwright.measure.block import backward_stage
-from bitwright.measure.head import backward_head, tied_sums
+from bitwright.measure.head import backward_head
+from bitwright.measure.hessians import tied_sums
 from bitwright.measure.measurements import Measurements, lacking_stages
 from bitwright.measure.ranges import head_ranges, ranges_file, recording_ranges
 from bitwright.model.graph.settings import setting

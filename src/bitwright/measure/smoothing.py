@@ -12,8 +12,6 @@ from torch import Tensor
 from bitwright.codecs.activations import Activations
 from bitwright.model.weights.loader import Weights
 from bitwright.model.weights.smoothing import SmoothingMapping
-from bitwright.model.weights.weight import Weight
-from bitwright.store.tensors import TORCH_DTYPES
 
 _QUIET = 0.1  # of the median mean square, for channels that only other text wakes
 _UNREAD = 1e-8  # likewise for a column of zeros
@@ -40,24 +38,3 @@ def channel_scales(weights: Weights, fold: SmoothingMapping, squares: Tensor) ->
     old = weights.load(norm)
     exact = (old.float() + fold.offset) / (fold.divide(norm.name, old, scales).to(old.dtype).float() + fold.offset)
     return exact.where((exact > 0) & exact.isfinite(), 1.0)
-
-
-class Smoothed(Weights):
-    """The source's weights with the scales folded in. They compute what the source's do."""
-
-    def __init__(self, source: Weights, smoothing: Smoothing) -> None:
-        super().__init__(source.source, source.inventory, source.backend)
-        #: By weight: what its columns are multiplied by, and what its first axis is divided by.
-        self.columns = {name: scales for fold, scales in smoothing.items() for name in fold.readers}
-        self.rows = {name: scales for fold, scales in smoothing.items() for name in fold.divided}
-        self._folds = {name: fold for fold in smoothing for name in fold.divided}
-
-    def changes(self, weight: Weight) -> bool:
-        return weight.name in self.rows or weight.name in self.columns
-
-    def load(self, weight: Weight, part: slice = slice(None)) -> Tensor:
-        values = super().load(weight, part)
-        if weight.name in self.rows:
-            values = self._folds[weight.name].divide(weight.name, values, self.rows[weight.name][part])
-            values = values if weight.quantizable else values.to(TORCH_DTYPES[weight.dtype])
-        return values * self.columns[weight.name] if weight.name in self.columns else values

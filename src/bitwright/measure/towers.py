@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from bitwright.calibrate.windows import Windows
+from bitwright.measure.hessians import Accumulator
 from bitwright.measure.measurements import Measurements
-from bitwright.measure.statistics import Accumulator
 from bitwright.model.run.blocks import BlockModel
 from bitwright.model.run.hooks import hooked
 from bitwright.model.weights.weight import Weight

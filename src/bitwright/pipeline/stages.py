@@ -1,7 +1,7 @@
-"""Measuring, pricing and rounding, each of which keeps its results in the work folder and continues from them."""
+"""Measuring, pricing and rounding a job's model. Each keeps its results in the work folder, and continues from them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,32 +12,31 @@ from bitwright.allocate.plan import Plan
 from bitwright.allocate.prices import Candidates, Prices, measured_price, shrink_toward_layer_mean
 from bitwright.allocate.priors import prior_prices
 from bitwright.backend.workers import Work
-from bitwright.codecs.scheme import FLOAT, Scheme
+from bitwright.codecs.scheme import FLOAT
+from bitwright.measure.hessians import expert_ranges
 from bitwright.measure.measurements import Measurements
-from bitwright.measure.metrics import expert_runs
 from bitwright.measure.observations import Observations, observe
 from bitwright.measure.passes import Beside, measure
 from bitwright.measure.probe import probe
-from bitwright.measure.smoothing import Smoothed, Smoothing, gains_from_smoothing
+from bitwright.measure.smoothing import Smoothing, gains_from_smoothing
 from bitwright.measure.towers import measure_towers
 from bitwright.model.graph.roles import Role
 from bitwright.model.run.blocks import BlockModel
-from bitwright.model.weights.smoothing import SmoothingMapping
-from bitwright.model.weights.weight import Weight
+from bitwright.model.weights.smoothing import ChannelSmoothing, SmoothingMapping
 from bitwright.pipeline import keys
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.distilling import distil_model
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.output import trace_ahead
-from bitwright.pipeline.rewind import rewind
-from bitwright.pipeline.worth_distilling import is_worth_distilling
 from bitwright.progress import Quiet
-from bitwright.round.bundles import bundled
-from bitwright.round.distillation import refitted
-from bitwright.round.exact import keeps_values, stored_scheme
-from bitwright.round.in_order import Perform, round_in_order
-from bitwright.round.rounding import round_tasks
-from bitwright.round.tasks import Quantizer, Task, price_tasks
+from bitwright.recipe import current_recipe
+from bitwright.round.batching import bundled
+from bitwright.round.distillation import is_worth_distilling, refitted
+from bitwright.round.lossless import keeps_values, stored_scheme
+from bitwright.round.pricing import price_tasks
+from bitwright.round.quantize import round_tasks
+from bitwright.round.sequential import RunTasks, rewind, round_sequential
+from bitwright.round.tasks import Quantizer, Task
 from bitwright.store.damage import discard_damaged
 from bitwright.store.scratch import Saved
 
@@ -45,147 +44,193 @@ from bitwright.store.scratch import Saved
 def measure_model(
     job: Job, calibration: Calibration | None, candidates: Candidates | None = None, *, compared: bool = False
 ) -> None:
-    """A source that is streamed under a limit is spared two reads.
+    """Measure the Hessians on the calibration text, if there is any.
 
-    Its side of the closing comparison goes with the forward pass, and pricing the `candidates` with the backward one.
+    A source that is streamed under a disk limit is spared two reads. If the output will be `compared`, the source's
+    side of that goes with the forward pass. Pricing the `candidates` goes with the backward pass.
     """
     if not calibration:
         return
-    folder, low_disk = job.measured(calibration.windows), job.disk.limit is not None
+    weights = job.source.inventory.weights
+    folder = job.measured(calibration.windows)
     folder.mkdir(exist_ok=True)
+    low_disk = job.disk.limit is not None
 
     def price_ahead(layer: int) -> None:
-        weights = job.source.inventory.weights
-        own = {name: schemes for name, schemes in (candidates or {}).items() if weights[name].layer == layer}
-        if not any(job.target.inputs(weights[name], scheme) for name in own for scheme in own[name]):
-            _price(replace(job, reporter=Quiet()), calibration, own)
+        of_layer = {name: schemes for name, schemes in (candidates or {}).items() if weights[name].layer == layer}
+        if not _rounds_inputs(job, of_layer):
+            _price(replace(job, reporter=Quiet()), calibration, of_layer)
 
-    def step() -> None:
+    def attempt() -> None:
         job.disk.reserve(job.disk.measuring(folder)[0])
-        model, seed = BlockModel(job.source.weights.at(job.precision)), job.settings.seed
+        model = BlockModel(job.source.weights.at(job.precision))
         trace = trace_ahead(job, calibration) if compared else iter(())
         beside = Beside(partial(next, trace, None), price_ahead) if low_disk and job.source.stream else None
+        seed = job.settings.seed
         measure(model, calibration.windows, seed, folder, job.reporter, job.workers, low_disk=low_disk, beside=beside)
 
-    job.retry_on_oom(step)
+    job.retry_on_oom(attempt)
     job.disk.reserve(0)
 
 
 def price_schemes(job: Job, calibration: Calibration | None, candidates: Candidates) -> Prices:
-    """The loss of each weight at each of its candidate schemes."""
+    """Return the predicted loss of each weight at each of its candidate schemes."""
     return job.retry_on_oom(partial(_price, job, calibration, candidates))
 
 
 def round_model(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
-    """Round each matrix to its scheme. The tasks' results hold the tensors to be stored."""
-    return job.retry_on_oom(partial(_round, job, calibration, plan))
+    """Round each matrix to its scheme, and return the tasks whose results hold the tensors to be stored."""
+    for attempt in job.source.resources.attempts(job.reporter):  # Each time that memory runs out, batches are halved.
+        with attempt:
+            return _round(job, calibration, plan)
+    raise AssertionError("The attempts never end.")
+
+
+def _round(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
+    """Take the steps of rounding in order. Each skips whatever is in the work folder already."""
+    job = replace(job, distils=job.distils and is_worth_distilling(job.target, plan))
+    weights = job.source.inventory.weights
+    planned = {entry.name: schemes_of(job.target, entry) for entry in plan.tensors}
+    rounded = {name: schemes for name, schemes in planned.items() if schemes != (FLOAT,) or weights[name].stacked}
+
+    # Prepare for a runtime that rounds activations, and for towers.
+    observes = _needs_observations(job, planned, rounded)
+    observations = _observe_activations(job, calibration, needed=observes)
+    smoothing = _choose_smoothing(job, observations, planned) if observes else {}
+    quantizer = _quantizer(job, calibration, observations, smoothing)
+    if calibration and calibration.windows.images:
+        _measure_towers(job, calibration, rounded)
+
+    # List the tasks. Under error correction, every result depends on the whole plan.
+    batches = job.source.resources.backend.batches
+    whole_plan = (repr(rounded), batches.tokens, batches.elements, job.distils) if job.corrects else None
+    folder = _folder(job, quantizer, "rounded", job.settings.effort, whole_plan)
+    tasks = _rounding_tasks(job, folder, rounded, smoothing)
+    sequential = rewind(job.source.inventory, tasks, job.reporter) if job.corrects else []
+    if not calibration:
+        tasks = _with_probe(job, tasks)
+    tasks += _float_tasks(job, quantizer, folder, planned, rounded, smoothing)
+    saved_bytes = sum(task.result.stat().st_size for task in tasks if task.result.exists())
+    job.disk.reserve(job.disk.rounding(plan.bytes, saved_bytes), in_use=[task.result for task in tasks])
+
+    # Round block by block under error correction, and whatever is left in parallel.
+    with _task_runner(job, "Rounding", round_tasks, quantizer, tasks, batches.room) as run_tasks:
+        if sequential and calibration and current_recipe().error_correction:
+            model = BlockModel(quantizer.weights) if smoothing else job.source.model
+            round_sequential(model, calibration.windows, sequential, run_tasks)
+            del model
+        run_tasks(tasks)
+
+    if job.distils and calibration:
+        folder = _folder(job, quantizer, "rounded", whole_plan, "distilled", job.target.options.refit)
+        return distil_model(job, calibration, quantizer.weights, tasks, folder)
+    return tasks
 
 
 def _price(job: Job, calibration: Calibration | None, candidates: Candidates) -> Prices:
     weights = job.source.inventory.weights
-    wanted = {name: own for name, own in candidates.items() if weights[name].quantizable and tuple(own) != (FLOAT,)}
+    wanted = {
+        name: schemes
+        for name, schemes in candidates.items()
+        if weights[name].quantizable and tuple(schemes) != (FLOAT,)
+    }
     if not calibration:
         return prior_prices(job.target, wanted)
-    # Shrinking H overprices the matrices that error feedback helps most, such as the head.
-    observations = _observe(job, calibration, any(job.target.inputs(weights[n], s) for n in wanted for s in wanted[n]))
-    quantizer, found = replace(_quantizer(job, calibration, observations, {}), shrink_more=False), defaultdict(list)
-    tasks = _tasks(job, _folder(job, quantizer, "priced"), wanted, lambda own, _: own, {})
-    with _running(job, "Pricing", price_tasks, quantizer, tasks, 0) as perform:
-        perform(tasks)
+
+    observations = _observe_activations(job, calibration, needed=_rounds_inputs(job, wanted))
+    # Shrinking H more would overprice the matrices that error feedback helps most, such as the head.
+    quantizer = replace(_quantizer(job, calibration, observations, smoothing={}), narrow=False)
+    folder = _folder(job, quantizer, "priced")
+    tasks = [
+        _task(folder, input_group, experts, {name: wanted[name] for name in names}, smoothing={})
+        for input_group, experts, names in _ranges(job, wanted)
+    ]
+    with _task_runner(job, "Pricing", price_tasks, quantizer, tasks, room=0) as run_tasks:
+        run_tasks(tasks)
+
+    by_weight = defaultdict(list)
     for task in tasks:
-        for name, figures in Saved(task.result).notes().items():
-            found[name].append(figures)
-    prices = {name: measured_price(weights[name], wanted[name], runs) for name, runs in found.items()}
+        for name, predicted in Saved(task.result).notes().items():
+            by_weight[name].append(predicted)
+    prices = {name: measured_price(weights[name], wanted[name], ranges) for name, ranges in by_weight.items()}
     return prices if calibration.has_own_text else shrink_toward_layer_mean(weights, prices)
 
 
-def _round(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
-    weights, target = job.source.inventory.weights, job.target
-    job = replace(job, distils=job.distils and is_worth_distilling(target, plan))
-    planned = {entry.name: schemes_of(target, entry) for entry in plan.tensors}
-    schemes = {name: own for name, own in planned.items() if own != (FLOAT,) or weights[name].stacked}
-    cached = [name for name in planned if target.cache_bytes(weights[name])]
-    inputs = [
-        rounding for name, own in schemes.items() for s in set(own) if (rounding := target.inputs(weights[name], s))
-    ]
-    needed = bool(cached) or any(rounding.is_calibrated or gains_from_smoothing(rounding) for rounding in inputs)
-    observations = _observe(job, calibration, needed)
-    smoothing = _smoothing(job, observations, planned) if needed else {}
-    quantizer = _quantizer(job, calibration, observations, smoothing)
-    if calibration and calibration.windows.images:
-        _measure_towers(job, calibration, [weights[name] for name in schemes if weights[name].role is Role.VISION])
-    # Where blocks make up for each other, every result depends on the whole plan.
-    batches = job.source.resources.backend.batches
-    whole = (repr(schemes), batches.tokens, batches.elements, job.distils) if job.corrects else None
-    folder = _folder(job, quantizer, "rounded", job.settings.effort, whole)
-    tasks = _tasks(job, folder, schemes, _of_run, smoothing)
-    tasks = [task._replace(followed=job.corrects, keeps=job.distils) for task in tasks]
-    in_order = rewind(job.source.inventory, tasks, job.reporter) if job.corrects else []
-    tasks = tasks if calibration else _probed(job, tasks)
-    # Those that stay in float, but are not simply copied.
-    floats = [weight.name for weight in refitted(job.source.inventory, target.options.refit_roles)]
-    others = {name: (FLOAT,) for name in (*quantizer.weights.rows, *cached, *floats) if name not in schemes}
-    tasks += [_task(folder, name, slice(0, 1), {name: own}, smoothing) for name, own in others.items()]
-    done = sum(task.result.stat().st_size for task in tasks if task.result.exists())
-    job.disk.reserve(job.disk.rounding(plan.bytes, done), in_use=[task.result for task in tasks])
-    with _running(job, "Rounding", round_tasks, quantizer, tasks, batches.room) as perform:
-        if in_order and calibration:
-            round_in_order(
-                BlockModel(quantizer.weights) if smoothing else job.source.model, calibration.windows, in_order, perform
-            )
-        perform(tasks)
-    if not (job.distils and calibration):
-        return tasks
-    distilled = _folder(job, quantizer, "rounded", whole, "distilled", target.options.refit)
-    return distil_model(job, calibration, quantizer.weights, tasks, distilled)
+# The steps before rounding
 
 
-def _measure_towers(job: Job, calibration: Calibration, rounded: list[Weight]) -> None:
-    """Under a limit, only those that need no more memory than the language model's own Hessians."""
-    source, windows = job.source, calibration.windows
-    limited = source.resources.max_memory is not None or job.disk.limit is not None
-    widest = max(input_group[0].shape[-1] for input_group in source.inventory.input_groups().values())
-    narrow = job.measurable_towers(rounded)
-    job.disk.reserve(job.disk.towers(narrow, job.measured(windows)))
-    model = BlockModel(source.weights.at(job.precision))
-    room = 32 * widest**2 if limited else source.resources.memory // 8
-    measure_towers(model, windows, narrow, Measurements(job.measured(windows), model), room, job.reporter)
+def _rounds_inputs(job: Job, candidates: Candidates) -> bool:
+    """Return whether the runtime rounds a matrix's inputs under any of these schemes."""
+    weights = job.source.inventory.weights
+    return any(job.target.inputs(weights[name], scheme) for name, schemes in candidates.items() for scheme in schemes)
 
 
-def _observe(job: Job, calibration: Calibration | None, needed: bool) -> Observations:
-    """Empty unless they are `needed`."""
+def _needs_observations(job: Job, planned: Candidates, rounded: Candidates) -> bool:
+    """Return whether a plan needs a sample of activations: for the cache's scales, input scales or smoothing."""
+    weights = job.source.inventory.weights
+    if any(job.target.cache_bytes(weights[name]) for name in planned):
+        return True
+    for name, schemes in rounded.items():
+        for scheme in set(schemes):
+            rounding = job.target.inputs(weights[name], scheme)
+            if rounding and (rounding.is_calibrated or gains_from_smoothing(rounding)):
+                return True
+    return False
+
+
+def _observe_activations(job: Job, calibration: Calibration | None, *, needed: bool) -> Observations:
+    """Return a sample of what each matrix reads, or empty observations if that is not `needed`."""
     windows = calibration.windows if calibration else None
-    cached = [weight for weight in job.source.inventory.weights.values() if job.target.cache_bytes(weight)]
     folder = job.observed(windows)
     if not needed:
-        return Observations(folder / "none", 0)
+        return Observations(folder / "none", headroom=0)
+    cached = [weight for weight in job.source.inventory.weights.values() if job.target.cache_bytes(weight)]
     job.disk.reserve(job.disk.observing(folder))
     return observe(job.source.model, windows, cached, folder, job.reporter)
 
 
-def _smoothing(job: Job, observations: Observations, planned: Candidates) -> Smoothing:
-    """Wherever a reader gains from it, unless it would change a matrix that was to keep its values."""
-    known, target = job.source.inventory.weights, job.target
+def _choose_smoothing(job: Job, observations: Observations, planned: Candidates) -> Smoothing:
+    """Return the channel scales from which a reader gains, unless they change a matrix that must keep its values."""
+    weights = job.source.inventory.weights
 
-    def applies(fold: SmoothingMapping) -> bool:
-        linears = [known[name] for name in (*fold.readers, *fold.divided) if known[name].quantizable]
-        gains = any(gains_from_smoothing(target.inputs(known[name], planned[name][0])) for name in fold.readers)
-        return gains and not any(keeps_values(job.source.weights, target, w, planned[w.name][0]) for w in linears)
+    def applies(mapping: SmoothingMapping) -> bool:
+        roundings = (job.target.inputs(weights[name], planned[name][0]) for name in mapping.readers)
+        if not any(gains_from_smoothing(rounding) for rounding in roundings):
+            return False
+        linears = [name for name in (*mapping.readers, *mapping.divided) if weights[name].quantizable]
+        return not any(
+            keeps_values(job.source.weights, job.target, weights[name], planned[name][0]) for name in linears
+        )
 
-    layers = map(observations.smoothing, range(job.source.inventory.layers))
-    return {fold: scales for own in layers for fold, scales in own.items() if applies(fold)}
+    return {
+        mapping: scales
+        for layer in range(job.source.inventory.layers)
+        for mapping, scales in observations.smoothing(layer).items()
+        if applies(mapping)
+    }
 
 
-def _probed(job: Job, tasks: list[Task]) -> list[Task]:
-    """The model is not run if no grid is left to be searched."""
-    weights, inventory = job.source.weights, job.source.inventory
-    left = (
-        (inventory.weights[n], own) for task in tasks if not task.result.exists() for n, own in task.schemes.items()
-    )
-    anew = ((w, s) for w, own in left if w.quantizable for s in set(own) - {FLOAT, stored_scheme(weights, w)})
-    if not any(job.target.codec(weight, scheme).searches_grids for weight, scheme in anew):
+def _measure_towers(job: Job, calibration: Calibration, rounded: Candidates) -> None:
+    """Measure the vision tower's Hessians. Under a limit, that takes no more memory than the language model's."""
+    source = job.source
+    weights = [source.inventory.weights[name] for name in rounded]
+    measurable = job.measurable_towers([weight for weight in weights if weight.role is Role.VISION])
+    folder = job.measured(calibration.windows)
+    job.disk.reserve(job.disk.towers(measurable, folder))
+    if source.resources.max_memory is not None or job.disk.limit is not None:
+        widest = max(input_group[0].shape[-1] for input_group in source.inventory.input_groups().values())
+        room = 32 * widest**2
+    else:
+        room = source.resources.memory // 8
+    model = BlockModel(source.weights.at(job.precision))
+    measure_towers(model, calibration.windows, measurable, Measurements(folder, model), room, job.reporter)
+
+
+def _with_probe(job: Job, tasks: list[Task]) -> list[Task]:
+    """Return the tasks with the probe's column weights. The model is not run if no grid is left to be searched."""
+    if not any(_searches_grids(job, task) for task in tasks if not task.result.exists()):
         return tasks
-    with job.reporter.stage("Probing", inventory.layers) as advance:
+    with job.reporter.stage("Probing", job.source.inventory.layers) as advance:
         found = probe(job.source.model, advance)
     return [
         task._replace(probed=found[task.input_group][task.experts].clone()) if task.input_group in found else task
@@ -193,18 +238,37 @@ def _probed(job: Job, tasks: list[Task]) -> list[Task]:
     ]
 
 
+def _searches_grids(job: Job, task: Task) -> bool:
+    """Return whether a task rounds a matrix anew, with a codec on which column weights have an effect."""
+    for weight in task.weights(job.source.inventory):
+        if weight.quantizable:
+            new_schemes = set(task.schemes[weight.name]) - {FLOAT, stored_scheme(job.source.weights, weight)}
+            if any(job.target.codec(weight, scheme).searches_grids for scheme in new_schemes):
+                return True
+    return False
+
+
+# Tasks, and where their results go
+
+
 def _quantizer(
     job: Job, calibration: Calibration | None, observations: Observations, smoothing: Smoothing
 ) -> Quantizer:
-    measured = job.measured(calibration.windows) if calibration else None
-    shrink_more = bool(calibration and not calibration.has_own_text)
-    weights, effort, turns = Smoothed(job.source.weights, smoothing), job.settings.effort, job.source.artifact.turns
-    return Quantizer(weights, job.target, measured, effort, observations, shrink_more, job.precision, turns)
+    return Quantizer(
+        weights=job.source.weights.then(ChannelSmoothing(smoothing)),
+        target=job.target,
+        measured=job.measured(calibration.windows) if calibration else None,
+        effort=job.settings.effort,
+        observations=observations,
+        narrow=bool(calibration and not calibration.has_own_text),
+        precision=job.precision,
+    )
 
 
-def _folder(job: Job, quantizer: Quantizer, kind: str, *more: object) -> Path:
+def _folder(job: Job, quantizer: Quantizer, kind: str, *settings: object) -> Path:
+    """Return the folder for a stage's results, cleared of unfinished and damaged files."""
     measured = quantizer.measured.name if quantizer.measured else None
-    folder = job.work.absolute() / keys.solved(kind, job.source, job.target, measured, quantizer.shrink_more, *more)
+    folder = job.work.absolute() / keys.solved(kind, job.source, job.target, measured, quantizer.narrow, *settings)
     folder.mkdir(exist_ok=True)
     for leftover in folder.glob("*.partial"):
         leftover.unlink(missing_ok=True)
@@ -214,58 +278,82 @@ def _folder(job: Job, quantizer: Quantizer, kind: str, *more: object) -> Path:
     return folder
 
 
-def _tasks(
-    job: Job,
-    folder: Path,
-    schemes: Candidates,
-    of_run: Callable[[Sequence[Scheme], slice], Sequence[Scheme]],
-    smoothing: Smoothing,
-) -> list[Task]:
-    weights, tasks = job.source.inventory.weights, []
-    input_groups: dict[str, list[Weight]] = defaultdict(list)
-    for name in schemes:
-        input_groups[weights[name].input_group].append(weights[name])
-    for input_group, members in input_groups.items():
-        for run in expert_runs(members[0], job.source.resources.backend.batches.elements):
-            own = {weight.name: of_run(schemes[weight.name], run) for weight in members}
-            tasks.append(_task(folder, input_group, run, own, smoothing))
+def _ranges(job: Job, wanted: Candidates) -> Iterator[tuple[str, slice, list[str]]]:
+    """Yield what each task is to cover: an input group, a range of its experts, and its wanted weights."""
+    weights = job.source.inventory.weights
+    input_groups: dict[str, list[str]] = defaultdict(list)
+    for name in wanted:
+        input_groups[weights[name].input_group].append(name)
+    for input_group, names in input_groups.items():
+        for experts in expert_ranges(weights[names[0]], job.source.resources.backend.batches.elements):
+            yield input_group, experts, names
+
+
+def _rounding_tasks(job: Job, folder: Path, rounded: Candidates, smoothing: Smoothing) -> list[Task]:
+    """Return the tasks for the rounded weights, each of which has one scheme for all its experts or one for each."""
+    tasks = []
+    for input_group, experts, names in _ranges(job, rounded):
+        schemes = {}
+        for name in names:
+            if len(rounded[name]) > 1:
+                schemes[name] = rounded[name][experts]
+            else:
+                schemes[name] = (rounded[name][0],) * (experts.stop - experts.start)
+        task = _task(folder, input_group, experts, schemes, smoothing)
+        tasks.append(task._replace(saves_values=job.corrects, keeps_codes=job.distils))
     return tasks
 
 
-def _task(folder: Path, input_group: str, run: slice, schemes: Candidates, smoothing: Smoothing) -> Task:
-    """A matrix's global scale may depend on the folds of its neighbours."""
-    near = {name.rsplit(".", 2)[0] for name in schemes}
-    folds = [fold for fold in smoothing if any(name.startswith(tuple(near)) for name in (*fold.readers, *fold.divided))]
-    return Task(input_group, run, schemes, folder / keys.piece(input_group, run, schemes, *folds))
+def _float_tasks(
+    job: Job, quantizer: Quantizer, folder: Path, planned: Candidates, rounded: Candidates, smoothing: Smoothing
+) -> list[Task]:
+    """Return a task for each weight that stays in float but is not simply copied."""
+    inventory = job.source.inventory
+    smoothed = list(quantizer.smoothing.rows)
+    with_cache_scales = [name for name in planned if job.target.cache_bytes(inventory.weights[name])]
+    learned = [weight.name for weight in refitted(inventory, job.target.options.refit_roles)]
+    names = [name for name in dict.fromkeys(smoothed + with_cache_scales + learned) if name not in rounded]
+    return [_task(folder, name, slice(0, 1), {name: (FLOAT,)}, smoothing) for name in names]
 
 
-def _of_run(schemes: Sequence[Scheme], run: slice) -> Sequence[Scheme]:
-    return schemes[run] if len(schemes) > 1 else (schemes[0],) * (run.stop - run.start)
+def _task(folder: Path, input_group: str, experts: slice, schemes: Candidates, smoothing: Smoothing) -> Task:
+    """Return a task whose result is named after all that it depends on."""
+    # A matrix's global scale may depend on the smoothing of the others in its sublayer.
+    sublayers = tuple({name.rsplit(".", 2)[0] for name in schemes})
+    nearby = [
+        mapping
+        for mapping in smoothing
+        if any(name.startswith(sublayers) for name in (*mapping.readers, *mapping.divided))
+    ]
+    return Task(input_group, experts, schemes, folder / keys.piece(input_group, experts, schemes, *nearby))
 
 
 @contextmanager
-def _running(
+def _task_runner(
     job: Job, title: str, work: Work[None], quantizer: Quantizer, tasks: Sequence[Task], room: int
-) -> Iterator[Perform]:
-    """Gives a function that runs tasks, unless their results are in the work folder already."""
-    inventory, workers = job.source.inventory, job.workers
+) -> Iterator[RunTasks]:
+    """Show a stage's progress, and yield a function that runs those of its tasks that have no result yet."""
+    inventory = job.source.inventory
 
-    def size(some: Sequence[Task]) -> int:
-        weights = ((task.experts, inventory.weights[name]) for task in some for name in task.schemes)
-        return sum(int(run.stop - run.start) * weight.parameters // weight.matrices for run, weight in weights)
+    def parameters(some: Sequence[Task]) -> int:
+        return sum(
+            int(task.experts.stop - task.experts.start) * weight.parameters // weight.matrices
+            for task in some
+            for weight in task.weights(inventory)
+        )
 
-    def left(some: Sequence[Task]) -> list[Task]:
+    def unfinished(some: Sequence[Task]) -> list[Task]:
         return [task for task in some if not task.result.exists()]
 
-    if not left(tasks):
+    if not unfinished(tasks):
         yield lambda _: None
         return
-    with job.reporter.stage(title, size(left(tasks))) as advance:
+    with job.reporter.stage(title, parameters(unfinished(tasks))) as advance:
 
-        def perform(some: Sequence[Task]) -> None:
+        def run_tasks(some: Sequence[Task]) -> None:
             # Finished tasks count in making the bundles, so that a resumed run makes the same.
-            bundles = bundled(inventory, some, room, lambda layer: workers.owner(layer, inventory.layers))
-            lacking = [(owner, left(bundle)) for owner, bundle in bundles if left(bundle)]
-            workers.run(work, quantizer, lacking, lambda bundle: advance(size(bundle)))
+            bundles = bundled(inventory, some, room, lambda layer: job.workers.owner(layer, inventory.layers))
+            left = [(owner, unfinished(bundle)) for owner, bundle in bundles if unfinished(bundle)]
+            job.workers.run(work, quantizer, left, lambda bundle: advance(parameters(bundle)))
 
-        yield perform
+        yield run_tasks

@@ -1,1 +1,1 @@
-"""Round each matrix to its scheme and, at max effort, make up for the rounding before it."""
+"""Round each matrix to its scheme and, at max effort, correct for the rounding before it. Start at quantize.py."""

@@ -12,33 +12,43 @@ from bitwright.model.run.lowbit import LowBitMatrix
 
 
 class Tunable(LowBitMatrix):
-    """Each run of columns has a gain and perhaps an offset. Both are in units of the matrix's rounding error."""
+    """The matrix gain · Ŵ + offset, with a gain and perhaps an offset for each span of a row's columns.
+
+    The parameters start at zero and are in units of the matrix's rounding error, so one learning rate serves all.
+    """
 
     def __init__(self, values: Tensor, tuning: Tuning, error: float, precision: Precision) -> None:
-        """`error` is relative to the weights."""
-        self.shape, self._values, self._precision = values.shape, values.unflatten(1, (-1, tuning.span)), precision
-        sizes = torch.linalg.vector_norm(values.float(), dim=1, keepdim=True) / values.shape[1] ** 0.5
-        self._units = error, error * sizes
-        self.parameters = [sizes.new_zeros(self._values.shape[:2]).requires_grad_() for _ in range(1 + tuning.offsets)]
+        """Wrap Ŵ = `values` [rows, columns], whose `error` is ‖W − Ŵ‖ / ‖W‖."""
+        self.shape = values.shape
+        self._values = values.unflatten(1, (-1, tuning.span))
+        self._precision = precision
+        row_sizes = torch.linalg.vector_norm(values.float(), dim=1, keepdim=True) / values.shape[1] ** 0.5
+        self._gain_unit = error
+        self._offset_unit = error * row_sizes
+        count = 2 if tuning.offsets else 1
+        self.parameters = [row_sizes.new_zeros(self._values.shape[:2]).requires_grad_() for _ in range(count)]
 
-    def lines(self) -> list[Tensor]:
-        """The gains [rows, runs], and the offsets if it has them."""
-        gains, *offsets = (own * unit for own, unit in zip(self.parameters, self._units, strict=False))
-        return [1 + gains, *offsets]
+    def adjustments(self) -> list[Tensor]:
+        """Return the gains [rows, spans], followed by the offsets if the matrix has them."""
+        gains = 1 + self.parameters[0] * self._gain_unit
+        if len(self.parameters) == 1:
+            return [gains]
+        return [gains, self.parameters[1] * self._offset_unit]
 
     def rows(self, which: slice | Tensor) -> Tensor:
-        return _tuned(self._values[which], *(own[which] for own in self.lines()))
+        return _tuned(self._values[which], *(adjustment[which] for adjustment in self.adjustments()))
 
     def linear(self, x: Tensor) -> Tensor:
-        product: Tensor = _Product.apply(self._precision, x.flatten(0, -2), self._values, *self.lines())
+        product: Tensor = _Product.apply(self._precision, x.flatten(0, -2), self._values, *self.adjustments())
         return product.view(*x.shape[:-1], len(self._values))
 
 
 class Joined(LowBitMatrix):
-    """Matrices one above the other."""
+    """Several matrices, one above the other."""
 
     def __init__(self, parts: Sequence[LowBitMatrix]) -> None:
-        self.shape, self._parts = (sum(part.shape[0] for part in parts), parts[0].shape[1]), parts
+        self.shape = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        self._parts = parts
 
     def rows(self, which: slice | Tensor) -> Tensor:
         return torch.cat([part.rows(slice(None)) for part in self._parts])[which]
@@ -48,23 +58,29 @@ class Joined(LowBitMatrix):
 
 
 def _tuned(values: Tensor, gains: Tensor, offsets: Tensor | None = None) -> Tensor:
-    scaled = values.float() * gains[..., None]
-    return (scaled if offsets is None else scaled.add_(offsets[..., None])).flatten(-2)
+    """Return gain · values + offset as [rows, columns], for values [rows, spans, span]."""
+    tuned = values.float() * gains[..., None]
+    if offsets is not None:
+        tuned.add_(offsets[..., None])
+    return tuned.flatten(-2)
 
 
 class _Product(torch.autograd.Function):
-    """The tuned matrix is made again for the backward pass, so that no second copy of the model waits for it."""
+    """Multiplies by a tuned matrix, which the backward pass makes again so that no second copy of the model is held."""
 
     @staticmethod
-    def forward(ctx: Any, precision: Precision, x: Tensor, values: Tensor, *lines: Tensor) -> Tensor:
+    def forward(ctx: Any, precision: Precision, x: Tensor, values: Tensor, *adjustments: Tensor) -> Tensor:
+        x = precision.operand(x)
         ctx.precision = precision
-        ctx.save_for_backward(x := precision.operand(x), values, *lines)
-        return precision.linear(x, _tuned(values, *lines))
+        ctx.save_for_backward(x, values, *adjustments)
+        return precision.linear(x, _tuned(values, *adjustments))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (x, values, *lines), g = ctx.saved_tensors, ctx.precision.operand(gradients[0])
-        dx = ctx.precision.matmul(g, _tuned(values, *lines)) if ctx.needs_input_grad[1] else None
+        x, values, *adjustments = ctx.saved_tensors
+        g = ctx.precision.operand(gradients[0])
+        dx = ctx.precision.matmul(g, _tuned(values, *adjustments)) if ctx.needs_input_grad[1] else None
         dW = ctx.precision.matmul(g.T, x).view(values.shape)
-        offsets = [dW.sum(-1) for _ in lines[1:]]
-        return None, dx, None, dW.mul_(values).sum(-1), *offsets
+        doffsets = [dW.sum(-1)] if len(adjustments) > 1 else []
+        dgains = dW.mul_(values).sum(-1)
+        return None, dx, None, dgains, *doffsets

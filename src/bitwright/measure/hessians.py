@@ -1,0 +1,429 @@
+"""The Hessians under which weights are rounded: how they are summed, weighted and regularized.
+
+A linear has an input x and an output gradient g at each token. An error E = W − Ŵ in its weights adds about
+tr(G E H Eᵀ) to the KL, which is a Kronecker factoring of the Fisher information:
+
+    H = Σ |g|² x xᵀ       GPTQ's Hessian, with tokens weighted as in GuidedQuant (arXiv 2505.07004)
+    G = Σ g gᵀ / |g|²     the output Hessian, as in YAQA (arXiv 2505.22988)
+
+This file follows H in order:
+
+1. Sum it: `Accumulator` for H, and `OutputHessian` for G. block.py and experts.py feed them in the backward pass, and
+   measurements.py saves the sums as they are and reads them back as `Statistics`.
+2. Regularize it: `regularized_hessians` chooses the settings for an input group, and `regularize` has the formula.
+3. Adapt it: `Hessians.rescaled` follows smoothing, and `Hessians.for_scheme` adds `extra_damping` for coarse schemes.
+4. Factor it: `Hessians.pivots` serves allocate/prices.py, and `Hessians.ldl` serves round/quantize.py.
+
+An input group is a set of linears that share one H, such as a gate and an up projection. The constants are in
+recipe.py.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from bitwright.backend.device import Backend
+from bitwright.codecs.scheme import Scheme
+from bitwright.measure.triangles import pack_triangle
+from bitwright.model.graph.roles import Role
+from bitwright.model.weights.rotation import UNROTATED, Rotation
+from bitwright.model.weights.weight import Weight
+from bitwright.recipe import current_recipe
+from bitwright.solver.basis import Basis
+from bitwright.solver.hessian import BlockLDL, OutputLDL, factor
+from bitwright.solver.placement import solver_device
+
+#: The finished sums of one matrix, as they are saved: "hessian" (a packed triangle), "shares" and "tokens".
+Sums = dict[str, Tensor]
+
+#: In bfloat16 each strip's operands are packed anew, so narrower strips than this are slow.
+_MIN_BFLOAT16_STRIP = 256
+#: A gradient below this share of the median, such as that of a window's first query, is rounding noise.
+_GRADIENT_NOISE = 1e-3
+
+
+# 1. Summing
+
+
+class Accumulator:
+    """The running sums of one matrix, in float32: H = Σ |g|² x xᵀ, and each row's gradient energy Σ g².
+
+    With a `power`, tokens are weighted by that power of |g|², and H is scaled to the same total weight in the end.
+    Without `hessian`, only the energies are summed.
+    """
+
+    def __init__(self, rows: int, columns: int, backend: Backend, *, hessian: bool = True, power: float = 1.0) -> None:
+        size = columns if hessian else 0
+        self.backend = backend
+        #: H [columns, columns], which is valid only on and below the diagonal.
+        self.lower = torch.zeros(size, size, device=backend.device)
+        self.energy = torch.zeros(rows, device=backend.device)
+        self.tokens = 0
+        self._power = power
+        self._total_weight = torch.zeros((), device=backend.device)
+
+    def add(self, x: Tensor, g: Tensor, *, overwrite: bool = False) -> Tensor:
+        """Add tokens with inputs x [..., columns] and output gradients g [..., rows], and return each one's |g|².
+
+        With `overwrite`, both are overwritten, which saves copying them.
+        """
+        x = x.flatten(0, -2)
+        g = g.flatten(0, -2)
+        squares = torch.mul(g, g, out=g if overwrite else None)
+        token_energy = squares.sum(-1)
+        if len(self.lower):
+            token_weights = token_energy**self._power
+            self.add_vectors(torch.mul(x, token_weights.sqrt()[:, None], out=x if overwrite else None))
+            self._total_weight += token_weights.sum()
+        # A grouped linear has an input for each range of its rows, so several lines of g make up one token.
+        self.energy += squares.reshape(-1, len(self.energy)).sum(0)
+        self.tokens += len(squares)
+        return token_energy
+
+    def add_lookups(self, ids: Tensor, g: Tensor) -> None:
+        """Add the gradients g [..., columns] of an embedding's rows. A row's error meets g directly, so H = Σ g gᵀ."""
+        ids = ids.flatten()
+        inside = (ids >= 0) & (ids < len(self.energy))
+        ids = ids[inside]
+        g = g.flatten(0, -2)[inside]
+        self.add_vectors(g)
+        # This is summed on the host, since a GPU adds the terms of one row in any order.
+        self.energy.copy_(self.energy.cpu().index_add_(0, ids.cpu(), g.square().sum(-1).cpu()))
+        self.tokens += len(g)
+
+    def add_vectors(self, v: Tensor) -> None:
+        """Add vᵀ v to H, for v [tokens, columns]. H is symmetric, so only strips up to the diagonal are computed."""
+        precision = self.backend.precision
+        strip = self.backend.batches.strip
+        if not precision.exact:
+            strip = max(_MIN_BFLOAT16_STRIP, strip)
+        v = precision.operand(v)
+        for start in range(0, v.shape[1], strip):
+            end = start + strip
+            precision.add_product(self.lower[start:end, :end], v[:, start:end].T, v[:, :end])
+
+    def finish(self, total_tokens: int) -> Sums:
+        """Return the sums to be saved. H is scaled so that Σ share · e H eᵀ over the rows predicts the KL per token."""
+        energy = self.energy.cpu()
+        scale = 1.0
+        if self._power != 1 and self._total_weight:
+            scale = float(energy.sum()) / float(self._total_weight)
+        return {
+            "hessian": pack_triangle(self.lower).div_(2 * total_tokens / scale),
+            "shares": energy / energy.sum() if energy.sum() > 0 else energy + 1 / len(energy),
+            "tokens": torch.tensor(self.tokens),
+        }
+
+
+class OutputHessian:
+    """The running sum G = Σ g gᵀ / |g|² for each of a weight's tiles. Tokens count alike, or a few would decide it."""
+
+    def __init__(self, weight: Weight, backend: Backend) -> None:
+        self._sizes = row_tiles(weight)
+        self.tiles = [Accumulator(1, size, backend) for size in self._sizes]
+
+    def add(self, g: Tensor) -> None:
+        """Add tokens with output gradients g [..., rows]."""
+        if not self.tiles:
+            return
+        g = g.reshape(-1, sum(self._sizes))
+        norms = torch.linalg.vector_norm(g, dim=-1, keepdim=True)
+        unit = g / norms.clamp_min(_GRADIENT_NOISE * norms.median() + 1e-30)
+        for tile, part in zip(self.tiles, unit.split(self._sizes, dim=1), strict=True):
+            tile.add_vectors(part)
+            tile.tokens += len(part)
+
+
+def row_tiles(weight: Weight) -> list[int]:
+    """Return the sizes of the diagonal blocks of a weight's G, or an empty list where G would gain nothing.
+
+    Gate and up have none, since the gate leaves the gradients of an MLP's channels all but uncorrelated. Embeddings
+    and the head have too many rows.
+    """
+    has_input_group_to_itself = weight.input_group == weight.module
+    is_expert_input = weight.stacked and not weight.writes_residual
+    if not weight.writer or not has_input_group_to_itself or is_expert_input:
+        return []
+    rows = weight.shape[-2]
+    count = -(-rows // current_recipe().tile_rows)
+    return [rows * (tile + 1) // count - rows * tile // count for tile in range(count)]
+
+
+def tied_sums(head: Sums, lookup: Sums, columns: int) -> Sums:
+    """Return the sums of an embedding that is also the head. The Hessians add, and the shares mix by their traces."""
+    lookup_hessian = lookup["hessian"].cpu()
+    diagonal = torch.arange(1, columns + 1).cumsum(0) - 1
+    head_trace = head["hessian"][diagonal].sum()
+    lookup_trace = lookup_hessian[diagonal].sum()
+    lookup_share = (lookup_trace / (head_trace + lookup_trace)).nan_to_num(0.5)
+    return {
+        "hessian": head["hessian"] + lookup_hessian,
+        "shares": torch.lerp(head["shares"], lookup["shares"], lookup_share),
+        "tokens": head["tokens"],
+    }
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The measured sums of an input group, not yet regularized: of its one matrix, or of a range of its experts."""
+
+    #: [matrices, columns, columns]
+    H: Tensor
+    #: [matrices, rows]: each row's share of its matrix's gradient energy.
+    shares: Tensor
+    #: [matrices]: how many tokens each matrix saw.
+    tokens: Tensor
+
+    @property
+    def magnitude(self) -> Tensor:
+        """The mean diagonal [matrices], which regularizing divides out."""
+        return self.H.diagonal(dim1=-2, dim2=-1).mean(-1)
+
+
+# 2. Regularizing
+
+
+def regularized_hessians(
+    input_group: list[Weight],
+    statistics: Statistics,
+    pooled: Tensor | None = None,
+    tiles: tuple[OutputLDL, ...] = (),
+    rotation: Rotation = UNROTATED,
+    *,
+    narrow: bool = False,
+) -> "Hessians":
+    """Regularize an input group's measured H, and work out how much each of its rows matters.
+
+    `pooled` is the sum of the layer's Hessians, where `has_pooled_hessian`. `tiles` are the factors of G. `narrow`
+    says that the text may be of one kind alone.
+    """
+    recipe = current_recipe()
+    first = input_group[0]
+    gated = first.writes_residual and first.role is not Role.ATTENTION
+    token_worth = recipe.gated_token_worth if gated else 1.0
+    if first.stacked:
+        token_worth *= recipe.expert_token_worth
+
+    # Under `--rotate`, H is regularized in the source's basis. In the rotated one, a few massive channels are part of
+    # every entry of the diagonal, and would set the damping of all.
+    if pooled is not None:
+        pooled = rotation.to_source_basis(pooled)
+    H = rotation.to_source_basis(statistics.H)
+    H = regularize(H, token_worth * statistics.tokens, pooled, shrink_more=narrow)
+    H = rotation.from_source_basis(H)
+
+    # Regularizing has divided out H's magnitude, so the rows' importance carries it.
+    plain_importance = statistics.shares * statistics.magnitude[:, None]
+    importance = plain_importance
+    if tiles:
+        importance = plain_importance * torch.cat([tile.discount for tile in tiles])
+
+    measured_diagonal = statistics.H.diagonal(dim1=-2, dim2=-1)
+    return Hessians(
+        H=H,
+        diagonal=statistics.H.new_ones(statistics.H.shape[:2]),
+        importance=_split_by_weight(importance, input_group),
+        tokens=statistics.tokens,
+        is_pooled=pooled is not None,
+        tiles=tiles,
+        narrow=narrow,
+        gated=gated,
+        plain_importance=_split_by_weight(plain_importance, input_group),
+        median_share=(measured_diagonal.median(-1).values / measured_diagonal.sum(-1)).nan_to_num(0.0),
+        rotation=rotation,
+    )
+
+
+def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, *, shrink_more: bool = False) -> Tensor:
+    """Return a shrunk and damped copy of H [matrices, columns, columns], which was summed over `tokens` [matrices].
+
+        H ← H / mean(diag H)
+        λ = columns / (columns + tokens / 2)
+        H ← (1 − λ) H + λ pooled,  then λ ← min(λ, max_pooled_shrinkage)      if there is a pooled H
+        Hᵢⱼ ← (1 − max(λ, min_shrinkage)) Hᵢⱼ                                 for i ≠ j
+        Hᵢᵢ ← Hᵢᵢ + flattening · λ (1 − Hᵢᵢ) + damping
+
+    With `shrink_more`, `narrow_shrinkage` replaces `min_shrinkage`. The result has a mean diagonal near 1, so that
+    float32 serves whatever the scale of the gradients. A matrix that saw nothing gets the pooled H or a multiple of
+    the identity. It never gets zeros, which would erase its weights.
+    """
+    recipe = current_recipe()
+    columns = H.shape[-1]
+    H = _normalized(H)
+    shrinkage = (columns / (columns + tokens / 2)).to(H.device)[:, None, None]
+    if pooled is not None:
+        H = torch.lerp(H, _normalized(pooled), shrinkage)
+        shrinkage = shrinkage.clamp_max(recipe.max_pooled_shrinkage)
+    diagonal = H.diagonal(dim1=-2, dim2=-1)
+    new_diagonal = diagonal + recipe.flattening * shrinkage[:, 0] * (1 - diagonal) + recipe.damping
+    H *= 1 - shrinkage.clamp_min(recipe.narrow_shrinkage if shrink_more else recipe.min_shrinkage)
+    diagonal.copy_(new_diagonal)
+    return H
+
+
+def extra_damping(H: Tensor, *, gated: bool) -> Tensor:
+    """Return a regularized H [matrices, columns, columns] of narrow text, shrunk further for two bits or fewer.
+
+        Hᵢⱼ ← (1 − shrinkage) Hᵢⱼ                         for i ≠ j
+        Hᵢᵢ ← Hᵢᵢ + flattening · (mean(diag H) − Hᵢᵢ)
+
+    At those widths, error feedback moves errors that are too large to be safe in the channels which this text leaves
+    quiet. Behind a gate, other text wakes the most channels.
+    """
+    recipe = current_recipe()
+    shrinkage = recipe.coarse_gated_shrinkage if gated else recipe.coarse_shrinkage
+    flattening = recipe.coarse_gated_flattening if gated else 0.0
+    new_diagonal = H.diagonal(dim1=-2, dim2=-1).lerp(_mean_diagonal(H)[..., 0], flattening)
+    damped = (1 - shrinkage) * H
+    damped.diagonal(dim1=-2, dim2=-1).copy_(new_diagonal)
+    return damped
+
+
+def regularized_output_ldl(G: Statistics, *, narrow: bool) -> OutputLDL:
+    """Regularize one tile of G by the same formula as H, and factor it for error feedback along rows."""
+    return OutputLDL.of(regularize(G.H, G.tokens, shrink_more=narrow))
+
+
+def has_pooled_hessian(weight: Weight) -> bool:
+    """Return whether a weight's H is shrunk toward the sum of its layer's.
+
+    That holds for experts' gate and up projections. They all read the same residual stream, so the sum is a better
+    guess than a diagonal.
+    """
+    return weight.stacked and not weight.writes_residual
+
+
+def _normalized(H: Tensor) -> Tensor:
+    return H / _mean_diagonal(H).clamp_min(torch.finfo(H.dtype).tiny)
+
+
+def _mean_diagonal(H: Tensor) -> Tensor:
+    return H.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None]
+
+
+def _split_by_weight(per_row: Tensor, input_group: list[Weight]) -> dict[str, Tensor]:
+    parts = per_row.cpu().split([weight.shape[-2] for weight in input_group], dim=1)
+    return {weight.name: part for weight, part in zip(input_group, parts, strict=True)}
+
+
+# 3 and 4. Adapting and factoring
+
+
+@dataclass(frozen=True)
+class Hessians:
+    """The regularized Hessians of an input group: of its one matrix, or of a range of its experts."""
+
+    #: [matrices, columns, columns], or None without calibration.
+    H: Tensor | None
+    #: [matrices, columns]: the weight of each column's squared error, which stands in where H is None.
+    diagonal: Tensor
+    #: By weight [matrices, rows]: the KL that a unit of each row's e H eᵀ adds. It is empty without calibration.
+    importance: dict[str, Tensor]
+    #: [matrices]: how many tokens each matrix saw.
+    tokens: Tensor
+    #: Whether H was shrunk toward its layer's pooled Hessian.
+    is_pooled: bool = False
+    #: The factor of G for each tile of rows, where errors are fed back along rows. `importance` allows for that.
+    tiles: tuple[OutputLDL, ...] = ()
+    #: Whether the text may be of one kind alone.
+    narrow: bool = False
+    #: Whether the input is behind an MLP's gate.
+    gated: bool = False
+    #: What `importance` would be without feedback along rows.
+    plain_importance: dict[str, Tensor] = field(default_factory=dict)
+    #: [matrices]: the median channel's share of the measured H's trace.
+    median_share: Tensor | None = None
+    #: What `--rotate` has done to the input. It is undone while H is shrunk.
+    rotation: Rotation = UNROTATED
+    # These are caches. Before Python 3.12, a cached property would let only one thread at a time factor.
+    _ldls: dict[tuple[int, int], BlockLDL] = field(default_factory=dict, init=False)
+    _pivots: list[Tensor] = field(default_factory=list, init=False)
+
+    @classmethod
+    def unmeasured(cls, weight: Weight, matrices: int, probed: Tensor | None, device: torch.device) -> "Hessians":
+        """Return diagonal Hessians for matrices without calibration: the probe's column weights, or else ones."""
+        diagonal = torch.ones(matrices, weight.shape[-1]) if probed is None else probed
+        return cls(None, diagonal.to(device), importance={}, tokens=torch.zeros(matrices, dtype=torch.long))
+
+    def subset(self, chosen: list[int]) -> "Hessians":
+        """Return the Hessians of some of the matrices."""
+        if len(chosen) == len(self.tokens):
+            return self
+        index = torch.tensor(chosen)
+        importance = {name: rows[index] for name, rows in self.importance.items()}
+        H = None if self.H is None else self.H[index]
+        return replace(self, H=H, diagonal=self.diagonal[index], importance=importance, tokens=self.tokens[index])
+
+    def rescaled(self, columns: Tensor | None, rows: Mapping[str, Tensor]) -> "Hessians":
+        """Return the Hessians of smoothed weights.
+
+        Their columns were multiplied by s = `columns`, so Hᵢⱼ ← Hᵢⱼ / (sᵢ sⱼ). A weight's rows were divided by its
+        entry in `rows`, so their importance grows by the square of that.
+        """
+        importance = dict(self.importance)
+        for name in importance.keys() & rows.keys():
+            importance[name] = importance[name] * rows[name] ** 2
+        if columns is None:
+            return replace(self, importance=importance)
+        s = columns.to(self.diagonal.device)
+        H = None if self.H is None else self.H.div(s).div_(s[:, None])
+        return replace(self, H=H, diagonal=self.diagonal / s**2, importance=importance)
+
+    def for_scheme(self, scheme: Scheme) -> "Hessians":
+        """Return the Hessians to round with, which have `extra_damping` for a coarse scheme on narrow text."""
+        if self.H is None or not (self.narrow and scheme.is_coarse):
+            return self
+        H = self.rotation.to_source_basis(self.H)
+        H = extra_damping(H, gated=self.gated)
+        return replace(self, H=self.rotation.from_source_basis(H))
+
+    def pivots(self, basis: Basis | None) -> Tensor:
+        """Return D [matrices, columns] of H = Lᵀ D L: what a unit of error in each column costs after feedback."""
+        if self.H is None:
+            return self.diagonal
+        if basis:
+            return factor(basis.hessian(self.H)).pivots
+        if not self._pivots:
+            self._pivots.append(factor(self.H).pivots)
+        return self._pivots[0]
+
+    def ldl(self, basis: Basis | None, group: int, vector_dim: int = 1) -> BlockLDL:
+        """Factor H for GPTQ. The weights of an input group share the result, unless they differ in basis or group."""
+        device = solver_device(self.diagonal.device)
+        if self.H is None:
+            # A rotated basis spreads each channel over many, so its columns count evenly.
+            diagonal = torch.ones_like(self.diagonal) if basis else self.diagonal
+            return BlockLDL.diagonal(diagonal.to(device))
+        if basis:
+            return BlockLDL.of(basis.hessian(self.H), group, device, vector_dim)
+        if (group, vector_dim) not in self._ldls:
+            self._ldls.clear()  # Each is several times as large as H.
+            self._ldls[group, vector_dim] = BlockLDL.of(self.H, group, device, vector_dim)
+        return self._ldls[group, vector_dim]
+
+    def fallbacks(self, ldl: BlockLDL) -> list[str | None]:
+        """Return, for each matrix, how its rounding departs from the full method, or None if it does not."""
+        if self.H is None:
+            return [None] * len(self.tokens)
+        reasons: list[str | None] = []
+        for tokens, failed in zip(self.tokens.tolist(), ldl.failed.tolist(), strict=True):
+            if failed:
+                reasons.append("its Hessian is not positive definite: rounded on the diagonal, without error feedback")
+            elif 2 * tokens <= self.H.shape[-1]:
+                cause = "too few tokens reached it" if tokens else "no token reached it"
+                means = "the pooled Hessian of its layer" if self.is_pooled else "little or no error feedback"
+                reasons.append(f"{cause}: rounded with {means}")
+            else:
+                reasons.append(None)
+        return reasons
+
+
+def expert_ranges(weight: Weight, elements: int) -> list[slice]:
+    """Cut a stack into the ranges of experts whose Hessians are held together, given a batch of so many elements.
+
+    All the projections of a layer's experts get the same ranges.
+    """
+    step = max(1, elements // max(weight.shape[-2:]) ** 2)
+    return [slice(start, min(start + step, weight.matrices)) for start in range(0, weight.matrices, step)]

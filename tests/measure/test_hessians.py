@@ -1,0 +1,114 @@
+"""What regularizing is for, judged on data that the measured H did not see."""
+
+from itertools import pairwise
+
+import pytest
+import tiny
+import torch
+
+from bitwright.backend.device import Backend
+from bitwright.codecs.scalar import Scalar
+from bitwright.measure.hessians import Accumulator, extra_damping, regularize
+from bitwright.measure.triangles import unpack_triangles
+from bitwright.recipe import Recipe, current_recipe, varied_recipe
+from bitwright.solver.hessian import BlockLDL
+
+COLUMNS = 128
+MANY = torch.tensor([10**6])
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def kind_of_text():
+    """Return a matrix M. Inputs are z M for normal z, so their true H is Mᵀ M."""
+    return torch.randn(COLUMNS, COLUMNS) * torch.logspace(0, -1.5, COLUMNS)[:, None]
+
+
+def measured(M, tokens):
+    x = torch.randn(tokens, COLUMNS) @ M
+    return (x.T @ x)[None]
+
+
+def normalized(H):
+    return H / H.diagonal(dim1=-2, dim2=-1).mean()
+
+
+def barely_damped(H):
+    return normalized(H) + 1e-4 * torch.eye(COLUMNS)
+
+
+def true_loss(H, M):
+    """Return the error on inputs of the kind M, of a matrix that was rounded under H."""
+    W = torch.randn(1, 256, COLUMNS, generator=torch.Generator().manual_seed(1))
+    codec = Scalar(3, 32, torch.float32)
+    quantized, _ = codec.search(W, codec.outer_scales(W), BlockLDL.of(H, codec.group))
+    return float(((W - quantized.decode()) @ M.T).square().sum())
+
+
+def off_diagonal_kept(regularized, H):
+    mask = ~torch.eye(COLUMNS, dtype=torch.bool)
+    return float(regularized[0][mask].norm() / normalized(H)[0][mask].norm())
+
+
+def test_with_few_tokens_it_beats_both_the_measured_hessian_and_no_feedback():
+    M = kind_of_text()
+    H = measured(M, 64)
+    ours = true_loss(regularize(H, torch.tensor([64])), M)
+    assert ours < 0.8 * true_loss(barely_damped(H), M)
+    assert ours < 0.9 * true_loss(torch.eye(COLUMNS)[None], M)
+
+
+def test_each_step_for_narrow_text_loses_less_on_other_text():
+    seen, other = kind_of_text(), kind_of_text()
+    H = measured(seen, 8192)
+    narrow = regularize(H, MANY, shrink_more=True)
+    steps = [barely_damped(H), regularize(H, MANY), narrow, *(extra_damping(narrow, gated=g) for g in (False, True))]
+    losses = [true_loss(step, other) for step in steps]
+    assert all(later < earlier for earlier, later in pairwise(losses))
+
+
+def test_more_tokens_keep_more_of_the_off_diagonal_up_to_the_documented_limits():
+    H = measured(kind_of_text(), 512)
+    kept = [off_diagonal_kept(regularize(H, torch.tensor([tokens])), H) for tokens in (0, 256, 768, 10**6)]
+    assert kept == pytest.approx([0, 0.5, 0.75, 0.88], abs=1e-4)
+    assert off_diagonal_kept(regularize(H, MANY, shrink_more=True), H) == pytest.approx(0.75, abs=1e-4)
+
+
+def test_the_diagonal_is_flattened_and_damped_whatever_the_scale_of_the_gradients():
+    H = torch.tensor([[[3.0, 1.0], [1.0, 1.0]]])
+    expected = torch.tensor([[[1.4655, 0.375], [0.375, 0.5405]]])
+    for scale in (1e-20, 1.0, 1e20):
+        torch.testing.assert_close(regularize(scale * H, torch.tensor([12])), expected)
+
+
+def test_a_matrix_that_saw_nothing_gets_the_identity_or_its_layers_hessian():
+    nothing, no_tokens = torch.zeros(1, COLUMNS, COLUMNS), torch.tensor([0])
+    torch.testing.assert_close(regularize(nothing, no_tokens)[0], 0.303 * torch.eye(COLUMNS))
+    M = kind_of_text()
+    pooled = measured(M, 4096)
+    borrowed = regularize(nothing, no_tokens, pooled[0])
+    assert off_diagonal_kept(borrowed, pooled) == pytest.approx(0.7, abs=1e-4)
+    assert true_loss(borrowed, M) < 0.7 * true_loss(regularize(nothing, no_tokens), M)
+
+
+def test_products_in_bfloat16_are_summed_in_float32():
+    """A sum in bfloat16 would stop growing after 256 equal terms."""
+    x, g = torch.randn(4, 32), torch.randn(4, 8)
+    once, often = (Accumulator(8, 32, Backend().at(torch.bfloat16)) for _ in range(2))
+    once.add(x, g)
+    for _ in range(1024):
+        often.add(x, g)
+    expected, found = (unpack_triangles(sums.finish(sums.tokens)["hessian"][None]) for sums in (once, often))
+    assert found.dtype == torch.float32
+    assert tiny.distance(found, expected) < 1e-4
+
+
+def test_a_varied_recipe_applies_only_inside_its_block():
+    H = measured(kind_of_text(), 512)
+    with pytest.raises(KeyboardInterrupt), varied_recipe(min_shrinkage=1.0):
+        assert off_diagonal_kept(regularize(H, MANY), H) == 0
+        raise KeyboardInterrupt
+    assert current_recipe() == Recipe()
