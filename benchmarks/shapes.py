@@ -4,20 +4,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from bitwright.round.launches import Problem, solve_all
 
 from bitwright.backend.device import Cuda
 from bitwright.codecs.scalar import Scalar
 from bitwright.codecs.scheme import Scheme
-from bitwright.measure.metrics import expert_runs
-from bitwright.measure.statistics import row_tiles
+from bitwright.measure.hessians import expert_ranges, row_tiles
 from bitwright.model.graph.trace import graph_of
 from bitwright.model.weights.binding import take_inventory
 from bitwright.model.weights.inventory import Inventory
-from bitwright.round.bundles import bundled
+from bitwright.round.batching import Problem, bundled, plan_launches
 from bitwright.round.tasks import Task
 from bitwright.solver.grid import QuantizedTensor
 from bitwright.solver.hessian import BlockLDL, OutputLDL, block_rows
+from bitwright.solver.rows import solve_rows
 from bitwright.store.header import TensorInfo
 
 _QWEN3 = {"vocab_size": 151_936, "head_dim": 128, "num_attention_heads": 32, "tie_word_embeddings": False}
@@ -70,14 +69,17 @@ def launches(config: dict, memory: int) -> Iterator[tuple[int, int]]:
             tiles = [
                 OutputLDL(empty(n, dtype=torch.long), block_rows(n), empty(n, n), empty(n)) for n in row_tiles(weight)
             ]
-            yield Problem(
-                codec, W.shape, metric, tiles, lambda rows, W=W: (W[:, rows], W[:, rows, :0]), lambda *_: None
-            )
+            yield Problem(codec, W, W[..., :0], metric, tiles)
 
     codec, tasks = Counting(4, 64, torch.bfloat16), []
     for name, input_group in inventory.input_groups().items():
         schemes = {weight.name: (Scheme(4, 64),) for weight in input_group}
-        tasks += [Task(name, run, schemes, Path(name)) for run in expert_runs(input_group[0], batches.elements)]
+        tasks += [Task(name, run, schemes, Path(name)) for run in expert_ranges(input_group[0], batches.elements)]
     for _, bundle in bundled(inventory, tasks, batches.room, lambda _: 0):
-        solve_all([problem for task in bundle for problem in problems(task)], batches, 0, 0)
+        for launch in plan_launches([problem for task in bundle for problem in problems(task)], batches):
+            W = launch.join(piece.problem.W[:, piece.rows] for piece in launch.pieces)
+            if launch.tiles:
+                solve_rows(W, launch.tiles, codec.search, launch.outer_scales())
+            else:
+                codec.search(W, launch.outer_scales())
     yield from calls

@@ -12,7 +12,7 @@ import bitwright
 from bitwright.calibrate.windows import Windows
 from bitwright.measure import measurements, passes
 from bitwright.pipeline import writing
-from bitwright.round import in_order
+from bitwright.round import sequential
 from bitwright.store import scratch
 
 
@@ -136,7 +136,7 @@ def test_a_piece_damaged_during_the_run_is_not_written(dense, out, monkeypatch):
 def test_each_kind_of_file_of_max_effort(moe, tmp_path, text, monkeypatch, batches):
     batches(elements=4 * 96 * 96)  # several tasks to a stack
     settings, moments = {"bits": 4, "effort": "max", "calibration": text, "tokens": 256}, []
-    perform, work = in_order.round_in_order, tmp_path / "clean.work"
+    perform, work = sequential.round_sequential, tmp_path / "clean.work"
 
     def watched(source, windows, tasks, run):
         def noting(some):
@@ -147,7 +147,7 @@ def test_each_kind_of_file_of_max_effort(moe, tmp_path, text, monkeypatch, batch
         noting([])
 
     with monkeypatch.context() as patch:
-        patch.setattr("bitwright.pipeline.stages.round_in_order", watched)
+        patch.setattr("bitwright.pipeline.stages.round_sequential", watched)
         expected = weights(bitwright.quantize(moe, tmp_path / "clean", **settings))
 
     def by_age(moment, pattern):

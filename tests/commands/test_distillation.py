@@ -6,6 +6,7 @@ import torch
 from running import Listener, cli, decoded
 
 import bitwright
+from bitwright import recipe
 from bitwright.backend.precision import Precision
 from bitwright.codecs.codec import Tuning
 from bitwright.codecs.ggml import ggml_codec
@@ -48,7 +49,7 @@ def test_it_lowers_the_kl_of_other_text_in_the_same_bytes(source_of, family, set
 @pytest.mark.families
 def test_the_files_lose_what_the_student_did(moe, out, most, monkeypatch):
     def noting(source, rounded, target, floats, lesson, *rest):
-        judging = lesson.windows[: distillation.JUDGING_TOKENS // lesson.windows.shape[1]]
+        judging = lesson.windows[: distillation.VALIDATION_TOKENS // lesson.windows.shape[1]]
         found.extend([judging, distillation.distil(source, rounded, target, floats, lesson, *rest)])
         return found[-1]
 
@@ -93,7 +94,7 @@ def test_fine_grids_and_experts_are_not_distilled_unasked(source_of, family, bit
 
 @pytest.mark.families
 def test_a_result_that_is_worse_is_undone(dense, tmp_path, most, monkeypatch):
-    monkeypatch.setattr(distillation, "RATE", 3.0)
+    monkeypatch.setattr(recipe, "_current", recipe.Recipe(distillation_rate=3.0))
     bitwright.quantize(dense, tmp_path / "undone", bits=2, reporter=(listener := Listener()), **most)
     monkeypatch.setattr(estimate, "distillation_bytes", lambda *_: 10**15)
     bitwright.quantize(dense, tmp_path / "skipped", bits=2, reporter=listener, **most)

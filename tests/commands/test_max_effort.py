@@ -8,7 +8,7 @@ from running import Listener
 import bitwright
 from bitwright.calibrate import sampling
 from bitwright.pipeline import estimate, stages
-from bitwright.round import in_order, rounding
+from bitwright.round import quantize, sequential
 
 
 def kl(result):
@@ -35,7 +35,7 @@ def with_and_without_shifts(source, folder, monkeypatch, **settings):
     """Round twice from one measurement, and return both results."""
     settings |= {"effort": "max", "work_dir": folder / "work"}
     shifted = bitwright.quantize(source, folder / "shifted", **settings)
-    monkeypatch.setattr(stages, "round_in_order", lambda *_: None)
+    monkeypatch.setattr(stages, "round_sequential", lambda *_: None)
     return shifted, bitwright.quantize(source, folder / "plain", **settings)
 
 
@@ -100,15 +100,15 @@ def test_its_plan_gives_the_same_bytes_again(moe, tmp_path, calibrated):
 @pytest.mark.families
 def test_a_model_too_large_to_write_is_still_shifted(dense, out, calibrated, monkeypatch):
     monkeypatch.setattr(sampling, "is_practical", lambda *_, **__: False)
-    shifts, listener, shift = [], Listener(), in_order.linear_shift
-    monkeypatch.setattr(in_order, "linear_shift", lambda *a, **k: shifts.append(a) or shift(*a, **k))
+    shifts, listener, shift = [], Listener(), sequential.linear_correction
+    monkeypatch.setattr(sequential, "linear_correction", lambda *a, **k: shifts.append(a) or shift(*a, **k))
     result = bitwright.quantize(dense, out, bits=4, effort="max", reporter=listener, **calibrated)
     assert shifts and tokens_seen(result) == 2048 and "none is added" in " ".join(listener.notices)
 
 
 def test_a_limit_that_only_standard_effort_meets_costs_the_shifts_and_not_the_run(dense, out, calibrated, monkeypatch):
     monkeypatch.setattr(estimate, "correction_bytes", lambda *_: 3 * 10**9)
-    monkeypatch.setattr(stages, "round_in_order", None)
+    monkeypatch.setattr(stages, "round_sequential", None)
     listener = Listener()
     bitwright.quantize(dense, out, bits=4, effort="max", max_memory="2GB", reporter=listener, **calibrated)
     assert "only tries more grids" in " ".join(listener.notices)
@@ -118,7 +118,7 @@ def test_a_limit_that_only_standard_effort_meets_costs_the_shifts_and_not_the_ru
 def test_interruptions_at_every_save_end_in_the_same_bytes(moe, tmp_path, out, calibrated, monkeypatch, batches):
     batches(elements=3 * 96 * 96)  # several tasks to a stack
     settings = {"bits": 4, "effort": "max", "work_dir": tmp_path / "work", **calibrated}
-    expected, save, runs = weights(bitwright.quantize(moe, tmp_path / "clean", **settings)), rounding.save_atomically, 0
+    expected, save, runs = weights(bitwright.quantize(moe, tmp_path / "clean", **settings)), quantize.save_atomically, 0
 
     def interrupting(tensors, path):
         save(tensors, path)
@@ -127,7 +127,7 @@ def test_interruptions_at_every_save_end_in_the_same_bytes(moe, tmp_path, out, c
             raise KeyboardInterrupt
 
     saved = set()
-    for module in (rounding, in_order):
+    for module in (quantize, sequential):
         monkeypatch.setattr(module, "save_atomically", interrupting)
     while not out.exists():
         runs += 1

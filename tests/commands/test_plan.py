@@ -8,8 +8,7 @@ import tiny
 from running import Listener, cli, cli_json
 
 import bitwright
-from bitwright.allocate import prices
-from bitwright.solver import hessian
+from bitwright import recipe
 from bitwright.store.tensors import StoredTensors
 
 Q = "model.layers.0.self_attn.q_proj.weight"
@@ -66,7 +65,7 @@ def test_wariness_of_given_text_changes_the_rounding_but_not_the_plan(dense, tmp
         return plan.tensors, (tmp_path / name / "model.safetensors").read_bytes()
 
     tensors, written = run("usual")
-    monkeypatch.setattr(hessian, "NARROW_SHRINKAGE", 0.9)
+    monkeypatch.setattr(recipe, "_current", recipe.Recipe(narrow_shrinkage=0.9))
     warier_tensors, warier_written = run("warier")
     assert warier_tensors == tensors and warier_written != written
 
@@ -173,7 +172,7 @@ def test_blocks_are_priced_for_unseen_text_and_tables_are_not(dense, calibrated,
         return {tensor.name: tensor.predicted_loss for tensor in plan.tensors if tensor.predicted_loss}
 
     usual = losses()
-    monkeypatch.setattr(prices, "UNSEEN_TEXT", 1.0)
+    monkeypatch.setattr(recipe, "_current", recipe.Recipe(unseen_text_factor=1.0))
     ratios = {name: usual[name] / loss for name, loss in losses().items()}
     assert {Q, "lm_head.weight"} < ratios.keys()
     assert ratios == pytest.approx({name: 1.2 if ".layers." in name else 1.0 for name in usual}, rel=2e-3)

@@ -10,14 +10,16 @@ from hypothesis import strategies as st
 from running import open_source
 
 import bitwright
-from bitwright.allocate.prices import HEDGE, Price, shrink_toward_layer_mean
+from bitwright.allocate.prices import Price, shrink_toward_layer_mean
 from bitwright.allocate.speed import DEAREST, SLOWEST, _with_tq2_for_tq1
 from bitwright.allocate.units import Unit
 from bitwright.codecs.ggml import ggml_codec
 from bitwright.codecs.scheme import GGUF_TYPES, parse_scheme
 from bitwright.formats.gguf.container import open_either
 from bitwright.formats.gguf.presets import preset_times, weight_times
-from bitwright.solver.hessian import BlockLDL, loosen, regularize
+from bitwright.measure.hessians import extra_damping, regularize
+from bitwright.recipe import Recipe
+from bitwright.solver.hessian import BlockLDL
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +137,7 @@ def test_coarse_feedback_spares_channels_that_only_other_text_wakes():
         rounded, _ = codec.search(W, codec.outer_scales(W), BlockLDL.of(H, codec.group, vector_dim=codec.vector_dim))
         return (rounded.decode() - W).square().sum()
 
-    assert error(loosen(H, gated=True)) < 0.85 * error(H) and error(loosen(H, gated=False)) < error(H)
+    assert error(extra_damping(H, gated=True)) < 0.85 * error(H) and error(extra_damping(H, gated=False)) < error(H)
 
 
 def test_only_coarse_prices_of_the_lesser_matrices_are_hedged(wide):
@@ -143,7 +145,7 @@ def test_only_coarse_prices_of_the_lesser_matrices_are_hedged(wide):
     names = [f"model.layers.{layer}.mlp.up_proj.weight" for layer in (0, 1)]
     prices = {name: Price({coarse: 16 * size, fine: size}, [1.0]) for name, size in zip(names, (1, 4), strict=True)}
     found = shrink_toward_layer_mean(weights, prices)
-    assert found[names[0]].losses == {coarse: pytest.approx(16 * 2**HEDGE), fine: 1}
+    assert found[names[0]].losses == {coarse: pytest.approx(16 * 2 ** Recipe().layer_mean_shrinkage), fine: 1}
     assert found[names[1]] == prices[names[1]]
 
 

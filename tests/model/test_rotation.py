@@ -8,9 +8,10 @@ from running import Listener, logits
 
 import bitwright
 from bitwright.backend.resources import Resources
-from bitwright.measure import metrics
+from bitwright.measure import hessians
 from bitwright.model.weights.rotation import rotate
 from bitwright.pipeline.source import Source
+from bitwright.recipe import varied_recipe
 
 UNTIED = {"tie_word_embeddings": False}
 
@@ -29,12 +30,13 @@ def test_it_is_orthogonal_and_flat(width):
 
 @pytest.mark.families
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "gpt_oss"])
+@varied_recipe(row_feedback=False)  # G goes through `regularize` too, in the basis in which it was measured.
 def test_hessians_are_shrunk_in_the_sources_basis(family, tmp_path, calibrated, monkeypatch):
     """With norms of one, every matrix reads the same there with and without the rotation."""
     made = tiny.make(tmp_path / "made", family, **UNTIED)
     source = tiny.edited(made, tmp_path / "source", lambda stored: [stored[n].fill_(1) for n in stored if "norm" in n])
-    seen, regularize = [], metrics.regularize
-    monkeypatch.setattr(metrics, "regularize", lambda *a, **k: seen.append(regularize(*a, **k)) or seen[-1])
+    seen, regularize = [], hessians.regularize
+    monkeypatch.setattr(hessians, "regularize", lambda *a, **k: seen.append(regularize(*a, **k)) or seen[-1])
     for rotates in (False, True):
         bitwright.plan(source, bpw=5, rotate=rotates, work_dir=tmp_path / str(rotates), **calibrated)
     plain, turned = seen[: len(seen) // 2], seen[len(seen) // 2 :]
