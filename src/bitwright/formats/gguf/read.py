@@ -22,7 +22,7 @@ from bitwright.formats.gguf.checkout import NoConverterError, find_checkout
 from bitwright.formats.gguf.container import GgufModel, GgufTensor
 from bitwright.formats.gguf.convert.builtin import ARCHITECTURES, named_layout
 from bitwright.formats.gguf.convert.layout import Layout, Place
-from bitwright.formats.gguf.convert.lazy import can_undo, undo
+from bitwright.formats.gguf.convert.lazy import ComputedError, can_undo, locate, undo, weights_of
 from bitwright.formats.gguf.convert.run import ConverterError, ConverterRequest
 from bitwright.formats.gguf.convert.trace import Tracer
 from bitwright.model.graph.roles import TOWERS, Role
@@ -200,10 +200,32 @@ class GgufTensors:
                 values = torch.where(values.isnan(), recovered.reshape(-1, *weight.shape[1:])[first:last], values)
         if not weight.shape:
             values = values[0]
-        if values.isnan().any():
-            original = self._original(weight, part)
-            values = torch.where(values.isnan(), original, values)
-        return values if self.tensors[name].dtype == "F32" else values.long()
+        lacking = values.isnan()
+        if self.tensors[name].dtype != "F32":
+            values = values.nan_to_num().long()
+            self._copy_integers(weight, values, first)
+        if lacking.any():
+            values = torch.where(lacking, self._original(weight, part).to(values.dtype), values)
+        return values
+
+    def _copy_integers(self, weight: Weight, values: Tensor, first: int) -> None:
+        """Copy the integers that the file holds unchanged into `values`, since float32 keeps only 24 of their bits.
+
+        `values` stands for `weight[first : first + len(values)]`.
+        """
+        start = first * math.prod(weight.shape[1:])
+        for stored in self._layout.computed.get(weight.name, ()):
+            dtype = TORCH_DTYPES.get(self._model.tensors[stored.name].kind)
+            if dtype is None or dtype.is_floating_point:
+                continue
+            integers = read_rows(self._model, stored.name).view(dtype).flatten().long()
+            names = weights_of(stored.node)
+            with suppress(ComputedError):  # The values that `undo` computed then stand.
+                origins = locate(stored.node, np.arange(len(integers)), names)
+                indices = origins.indices - start
+                is_copy = (origins.weights == names.index(weight.name)) & (origins.factors == 1)
+                wanted = is_copy & (indices >= 0) & (indices < values.numel())
+                values.view(-1)[indices[wanted]] = integers[wanted]
 
     def _restore_rows(self, weight: Weight, place: Place, values: Tensor, first: int) -> None:
         """Decode the rows at one place into `values`, which stands for `weight[first : first + len(values)]`."""
@@ -256,7 +278,7 @@ class GgufTensors:
             return torch.zeros(())
         weights = self._source.inventory.weights
         in_source = weights.get(weight.name) or weights[self._inventory.graph.embedding]
-        return self._source.load(in_source, part).float()
+        return self._source.load(in_source, part)
 
     def lacking(self) -> list[str]:
         """Return the weights that the model needs and the file does not give."""
@@ -273,7 +295,7 @@ class GgufTensors:
         """Return ‖stored − source‖ / ‖source‖ over some later rows. Two orders of heads may agree in the first ones."""
         slices = weight.runs(_SAMPLE_ELEMENTS)
         part = slices[len(slices) * 3 // 4]
-        expected = self._original(weight, part)
+        expected = self._original(weight, part).float()
         return float((self.load(weight.name, part) - expected).norm() / expected.norm().clamp_min(1e-30))
 
     def check_related(self, *, compare_values: bool = True) -> "GgufTensors":
