@@ -25,10 +25,11 @@ app = typer.Typer(
 
 
 def main() -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice is about serving, which this is not
-    gc.set_threshold(700, 10, 100)  # a full collection visits all of torch, and every header of a large model
+    """Run the command line. This is the `bitwright` program."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Its advice is about serving, which this is not.
+    gc.set_threshold(700, 10, 100)  # A full collection visits all of torch, and every header of a large model.
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does with what its encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")  # Escape what the encoding lacks, as stderr does.
     app(prog_name="bitwright")
 
 
@@ -55,9 +56,9 @@ def _running() -> Iterator["bitwright.Reporter"]:
         logging.getLogger("bitwright").removeHandler(notices)
 
 
-def _given(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A command's parameters have the names of its function's, whose defaults hold for the rest."""
-    given = {name: value for name, value in arguments.items() if name != "json" and value is not None}
+def _given(**arguments: Any) -> dict[str, Any]:
+    """Return the options that the user gave, as keywords for the command's function, whose defaults hold otherwise."""
+    given = {name: value for name, value in arguments.items() if value is not None}
     return given | {name: given[name][0] for name in options.SINGLE if name in given}
 
 
@@ -91,16 +92,21 @@ def quantize(
     name: options.Name = None,
     base_model: options.BaseModel = None,
     split: options.Split = None,
-    **given: Any,
+    **job_options: Any,
 ) -> None:
     """Measure a model, quantize it to a size or several, and check the result. Exits with 1 if a check fails."""
     from bitwright.report.quantized import show_quantized, summarize
 
+    json = job_options.pop("json")
+    given = _given(**job_options)
     with _running() as reporter:
         result = bitwright.quantize(
-            model, output, plan=plan, name=name, base_model=base_model, split=split, **_given(given), reporter=reporter
+            model, output, plan=plan, name=name, base_model=base_model, split=split, **given, reporter=reporter
         )
-    _print_json(summarize(result)) if given["json"] else show_quantized(result)
+    if json:
+        _print_json(summarize(result))
+    else:
+        show_quantized(result)
     raise typer.Exit(0 if result.passed else 1)
 
 
@@ -110,14 +116,19 @@ def plan(
     model: options.Model,
     output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="A new file for the plan.")] = None,
     as_: Annotated[str | None, Option("--as", metavar="TOOL", help="Write another tool's plan: axquant.")] = None,
-    **given: Any,
+    **job_options: Any,
 ) -> None:
     """Decide each tensor's bits, as a file to read, edit and give to quantize --plan."""
     from bitwright.report.plan import show_plan
 
+    json = job_options.pop("json")
+    given = _given(**job_options)
     with _running() as reporter:
-        result = bitwright.plan(model, output, as_=as_, **_given(given), reporter=reporter)
-    _print_json(result) if given["json"] else show_plan(result)
+        result = bitwright.plan(model, output, as_=as_, **given, reporter=reporter)
+    if json:
+        _print_json(result)
+    else:
+        show_plan(result)
 
 
 @app.command()
@@ -143,12 +154,32 @@ def compare(
     json: options.Json = False,
 ) -> None:
     """Measure how far quantized models are from their source."""
-    given = _given(locals())
     from bitwright.report.comparison import show_comparison
 
+    given = _given(
+        adapter=adapter,
+        text=text,
+        windows=windows,
+        length=length,
+        runtime=runtime,
+        answers=answers,
+        tasks=tasks,
+        images=images,
+        limit=limit,
+        work_dir=work_dir,
+        min_quality_retention=min_quality_retention,
+        max_size_ratio=max_size_ratio,
+        html=html,
+        max_memory=max_memory,
+        device=device,
+        llama_cpp=llama_cpp,
+    )
     with _running() as reporter:
-        result = bitwright.compare(**given, reporter=reporter)
-    _print_json(result) if json else show_comparison(result)
+        result = bitwright.compare(source, artifacts, **given, reporter=reporter)
+    if json:
+        _print_json(result)
+    else:
+        show_comparison(result)
     raise typer.Exit(0 if result.passed else 1)
 
 
@@ -166,7 +197,10 @@ def audit(
 
     with _running() as reporter:
         result = bitwright.audit(model, evidence=evidence, fix=fix, output=output, html=html, reporter=reporter)
-    _print_json(result) if json else show_audit(result)
+    if json:
+        _print_json(result)
+    else:
+        show_audit(result)
     raise typer.Exit(0 if result.passed else 1)
 
 
@@ -180,7 +214,10 @@ def inspect(
 
     with _running():
         result = bitwright.inspect(path)
-    _print_json(result) if json else show_inspection(result)
+    if json:
+        _print_json(result)
+    else:
+        show_inspection(result)
     raise typer.Exit(0 if result.consistent else 1)
 
 
@@ -196,17 +233,23 @@ def convert(
     json: options.Json = False,
 ) -> None:
     """Repack a quantized model in another format without rounding it again, or decode it to float."""
-    given = _given(locals())
     from bitwright.report.quantized import show_quantized, summarize
     from bitwright.report.terminal import show
 
+    given = _given(pins=pins, low_bits=low_bits, max_memory=max_memory, llama_cpp=llama_cpp)
     with _running() as reporter:
-        result = bitwright.convert(**given, reporter=reporter)
+        result = bitwright.convert(artifact, output, to=to, **given, reporter=reporter)
     if result.quantized:
-        _print_json(summarize(result.quantized)) if json else show_quantized(result.quantized)
+        if json:
+            _print_json(summarize(result.quantized))
+        else:
+            show_quantized(result.quantized)
         raise typer.Exit(0 if result.quantized.passed else 1)
     summary = {"passed": True, "output": str(result.output), "format": result.format, "bytes": result.bytes}
-    _print_json(summary) if json else show(f"Wrote {result.output}, in float32.")
+    if json:
+        _print_json(summary)
+    else:
+        show(f"Wrote {result.output}, in float32.")
 
 
 @app.command()
@@ -222,9 +265,14 @@ def generate(
     json: options.Json = False,
 ) -> None:
     """Ask a model in any readable format a question, without its runtime."""
-    given = _given(locals())
     from bitwright.report.terminal import show, show_piece
 
+    given = _given(
+        max_tokens=max_tokens, temperature=temperature, raw=raw, seed=seed, device=device, llama_cpp=llama_cpp
+    )
     with _running() as reporter:
-        result = bitwright.generate(**given, on_text=None if json else show_piece, reporter=reporter)
-    _print_json(result) if json else show()
+        result = bitwright.generate(artifact, prompt, **given, on_text=None if json else show_piece, reporter=reporter)
+    if json:
+        _print_json(result)
+    else:
+        show()

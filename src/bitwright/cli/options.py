@@ -9,10 +9,14 @@ from typer import Argument, BadParameter, Option
 
 FORMATS = "mlx, jang, autoround, compressed-tensors, cactus, gguf"
 
-_size, _quality, _tensors, _run = (
-    partial(Option, rich_help_panel=panel) for panel in ("Size (give one)", "Quality", "Particular tensors", "Running")
-)
+# Each of these makes an option in one panel of the help.
+_size = partial(Option, rich_help_panel="Size (give one)")
+_quality = partial(Option, rich_help_panel="Quality")
+_tensors = partial(Option, rich_help_panel="Particular tensors")
+_run = partial(Option, rich_help_panel="Running")
+_publishing = partial(Option, rich_help_panel="Publishing")
 _serving = partial(Option, rich_help_panel="vLLM and SGLang")
+
 _Text = str | None
 _Count = int | None
 _EFFORT = "quick uses no calibration; max is closer, and takes several times as long."
@@ -29,7 +33,7 @@ _LOW_BITS = "Let a budget take 2 and 3 bits for vLLM's formats, and 1 bit and te
 
 
 class _Name(str):
-    """To the Python API, a list of plain strings is the text itself, and a list with a path in it names sources."""
+    """A string that counts as a path, since the Python API takes a list of plain strings for the text itself."""
 
     def __fspath__(self) -> str:
         return str(self)
@@ -51,7 +55,6 @@ Adapter = Annotated[list[str] | None, _single(metavar="FOLDER", help="A LoRA ada
 Scored = Annotated[list[str] | None, _single(metavar="FILE", help="Text to score on.", show_default="built in")]
 Images = Annotated[list[str] | None, _single(metavar="FILE", help="Pictures, or chats with some, to score answers on.")]
 PlanFile = Annotated[_Text, _size("--plan", metavar="FILE", help="Carry out this plan file.")]
-_publishing = partial(Option, rich_help_panel="Publishing")
 Name = Annotated[_Text, _publishing("--name", metavar="NAME", help="The files' stem, as in NAME-Q4_K_M.gguf.")]
 BaseModel = Annotated[_Text, _publishing(metavar="ID", help="The source's Hub id, for the card and the GGUF.")]
 Split = Annotated[_Text, _publishing(metavar="SIZE", help="The largest GGUF part, such as 48GB.")]
@@ -109,12 +112,15 @@ _JOB: dict[str, Any] = {
 
 
 def with_job_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer reads a command's options from its signature, so those that `**given` receives are put there."""
-    *own, _ = signature(command).parameters.values()
+    """Add the options that `quantize` and `plan` share to a command, in place of its last parameter, `**job_options`.
+
+    Typer reads a command's options from its signature.
+    """
+    *declared, _ = signature(command).parameters.values()
     shared = [
         Parameter(name, Parameter.KEYWORD_ONLY, default=False if kind.__origin__ is bool else None, annotation=kind)
         for name, kind in _JOB.items()
     ]
-    command.__signature__ = signature(command).replace(parameters=[*own, *shared])  # type: ignore[attr-defined]
+    command.__signature__ = signature(command).replace(parameters=[*declared, *shared])  # type: ignore[attr-defined]
     command.__annotations__ |= _JOB
     return command

@@ -1,4 +1,4 @@
-"""`bitwright audit`."""
+"""`bitwright audit`: what is wrong with a checkpoint, from its headers."""
 
 from pathlib import Path
 
@@ -49,9 +49,8 @@ def audit(
     """
     if fix != (output is not None):
         raise BitwrightError("--fix writes a new folder, and -o names it. Give both or neither.")
-    known = (
-        evidence if evidence is None or isinstance(evidence, Evidence) else load_evidence(Path(evidence).expanduser())
-    )
+    if evidence is not None and not isinstance(evidence, Evidence):
+        evidence = load_evidence(Path(evidence).expanduser())
     path = None if output is None else Path(output).expanduser()
     if path:
         check_new(path, folder=True)
@@ -60,34 +59,38 @@ def audit(
     if isinstance(found, GgufModel):
         if path:
             raise BitwrightError("llama.cpp keeps selection biases in float32, so a GGUF needs no --fix. Drop it.")
-        checkpoint, gguf = as_checkpoint(found), found
+        checkpoint = as_checkpoint(found)
+        gguf = found
     else:
-        checkpoint, gguf = read_checkpoint_in(found), None
-    result = _audit(checkpoint, known, gguf)
+        checkpoint = read_checkpoint_in(found)
+        gguf = None
+    result = _audit(checkpoint, evidence, gguf)
     if path:
-        before, rule = result.checkpoint_audit.aggregate.synthetic, selection_rule(checkpoint.config)
+        before = result.checkpoint_audit.aggregate.synthetic
+        rule = selection_rule(checkpoint.config)
         record = repair(checkpoint, read_biases(checkpoint), rule, before, path, reporter or Reporter())
         checkpoint = read_checkpoint(path)
-        result = _audit(checkpoint, known).model_copy(update={"repair": record})
+        result = _audit(checkpoint, evidence).model_copy(update={"repair": record})
     if page:
-        from bitwright.report.html.audit import audit_page  # the templates are slow to import
+        from bitwright.report.html.audit import audit_page  # The templates are slow to import.
 
-        write_new(
-            page, audit_page(result, gguf_items(gguf) if gguf else checkpoint_items(read_stored_layout(checkpoint)))
-        )
+        items = gguf_items(gguf) if gguf else checkpoint_items(read_stored_layout(checkpoint))
+        write_new(page, audit_page(result, items))
     return result
 
 
 def _audit(checkpoint: Checkpoint, evidence: Evidence | None, gguf: GgufModel | None = None) -> Audit:
-    rule, biases = selection_rule(checkpoint.config), read_biases(checkpoint)
+    """Run every check that applies to the checkpoint, and list the findings from the worst."""
+    rule = selection_rule(checkpoint.config)
+    biases = read_biases(checkpoint)
     precision = audit_precision(checkpoint, biases, rule)
     findings = check_shards(checkpoint) + check_biases(biases, precision.tensors, rule)
     if gguf:
         findings = [finding for finding in findings if finding.code not in _NOT_IN_GGUF] + check_gguf(gguf)
     else:
-        survey = read_stored_layout(checkpoint)
+        layout = read_stored_layout(checkpoint)
         for check in (check_routers, check_config, check_schemes, check_activations, check_ignores, check_rotation):
-            findings += check(survey)
+            findings += check(layout)
         findings += check_side_files(checkpoint)
     findings.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
     sound = not any(finding.severity == "error" for finding in findings)
@@ -107,6 +110,7 @@ def _audit(checkpoint: Checkpoint, evidence: Evidence | None, gguf: GgufModel | 
 
 
 def _receipts(checkpoint: Checkpoint) -> list[Receipt]:
+    """Return the hash of each file and header that was read."""
     locate = checkpoint.store.locate
     files = [
         Receipt(file=file, url=locate(file), part="file", bytes=size, sha256=digest)

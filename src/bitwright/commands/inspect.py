@@ -1,4 +1,4 @@
-"""`bitwright inspect`."""
+"""`bitwright inspect`: where the bits and bytes of a checkpoint or a plan go."""
 
 import os
 from pathlib import Path
@@ -49,7 +49,8 @@ def inspect(path: Location) -> Inspection:
         return _inspect_document(parse_json(store.read(CONVERSION_MANIFEST) or b"", CONVERSION_MANIFEST), store.name)
     checkpoint = read_checkpoint_in(store)
     result = inspect_checkpoint(checkpoint)
-    if jang := checkpoint.side_object(JANG_CONFIG):
+    jang = checkpoint.side_object(JANG_CONFIG)
+    if jang:
         described = _inspect_document(jang, JANG_CONFIG)
         result.kind = "JANG bundle"
         result.totals += described.totals + total("bytes in the size report", described.bytes, checkpoint.nbytes)
@@ -59,7 +60,7 @@ def inspect(path: Location) -> Inspection:
 
 
 def _inspect_document(value: Any, name: str) -> Inspection:
-    """A file of a known kind that breaks its schema is a result, not unusable input."""
+    """Summarize a JSON document. One of a known kind that breaks its schema gives a result, and raises nothing."""
     fields = mapping(value)
     block = mapping(fields.get("quantization_config")) or fields
     try:

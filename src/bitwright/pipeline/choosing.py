@@ -3,7 +3,6 @@
 import math
 import shutil
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from bitwright.pipeline import keys
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.output import CHOOSING, UnreadableOutputError, compare_output
-from bitwright.pipeline.planning import Frontier
+from bitwright.pipeline.planning import Curve, Frontier
 from bitwright.pipeline.stages import round_model
 from bitwright.pipeline.writing import write_model
 from bitwright.sizes import format_size
@@ -28,28 +27,30 @@ AIM = 0.9
 _RETRY_AIM = 0.8
 _RETRY_TRIALS = 3
 
-#: Sizes in bytes, each with its predicted loss.
-Curve = tuple[tuple[int, float], ...]
-
-
-class Trial(NamedTuple):
-    plan: Plan
-    kl: float
-
 
 def choose_plan(job: Job, calibration: Calibration | None, frontier: Frontier) -> Plan:
-    plan_for, curve, budget, max_kl, lossless, _ = frontier
-    plan = plan_for(budget) if max_kl is None else _meet(job, calibration, curve, plan_for, max_kl)
+    """Return the plan for the size that was asked for, with a notice if it is far smaller or likely to be ruined."""
+    budget = frontier.budget
+    if frontier.max_kl is None:
+        plan = frontier.plan_for(budget)
+    else:
+        plan = _smallest_within(job, calibration, frontier, frontier.max_kl)
     if budget and plan.bytes < 0.99 * budget:
-        slower = " without slowing the file. --ignore-speed allows that" * frontier.weighs_speed
-        job.reporter.notice(f"No scheme makes use of the budget's last {format_size(budget - plan.bytes)}{slower}.")
-    coarse = [t for t in plan.tensors if lossless is not None and t.name not in lossless and t.scheme == str(TERNARY)]
+        reason = " without slowing the file. --ignore-speed allows that" if frontier.weighs_speed else ""
+        job.reporter.notice(f"No scheme makes use of the budget's last {format_size(budget - plan.bytes)}{reason}.")
+    if frontier.lossless is not None:
+        _warn_of_new_ternary(job, plan, frontier.lossless)
+    return plan
+
+
+def _warn_of_new_ternary(job: Job, plan: Plan, lossless: frozenset[str]) -> None:
+    coarse = [tensor for tensor in plan.tensors if tensor.name not in lossless and tensor.scheme == str(TERNARY)]
     if coarse:
+        loss = sum(tensor.predicted_loss or 0 for tensor in coarse)
         job.reporter.notice(
             f"{len(coarse)} tensors that are not ternary will be rounded to it, at a predicted KL of "
-            f"{sum(t.predicted_loss or 0 for t in coarse):.2g} or more. A model not trained for that is usually ruined."
+            f"{loss:.2g} or more. A model not trained for that is usually ruined."
         )
-    return plan
 
 
 def enlarged_plan(job: Job, calibration: Calibration | None, frontier: Frontier, plan: Plan, kl: float) -> Plan | None:
@@ -57,7 +58,8 @@ def enlarged_plan(job: Job, calibration: Calibration | None, frontier: Frontier,
 
     The KL on the choosing windows must fall by as much as the closing one was over the limit, and by a margin.
     """
-    max_kl, trial = frontier.max_kl, plan.kl_search
+    max_kl = frontier.max_kl
+    trial = plan.kl_search
     if max_kl is None or trial is None or kl <= max_kl:
         return None
     job.reporter.notice(f"On the closing windows the KL is {kl:.4g}, which is over --max-kl. A larger size is tried.")
@@ -69,7 +71,7 @@ def enlarged_plan(job: Job, calibration: Calibration | None, frontier: Frontier,
         budget = _size_for(frontier.curve, larger.predicted_loss * wanted_kl / trial.kl)
         larger = frontier.plan_for(max(budget, int((1 + CLOSE) * larger.bytes)))
         try:
-            trial = _try(job, calibration, larger, max_kl)
+            trial = _score_trial(job, calibration, larger, max_kl)
         except (NotFiniteError, UnreadableOutputError):
             return None
     if larger.tensors == plan.tensors:
@@ -77,26 +79,25 @@ def enlarged_plan(job: Job, calibration: Calibration | None, frontier: Frontier,
     return larger.model_copy(update={"kl_search": trial.model_copy(update={"enlarged": True})})
 
 
-def _meet(
-    job: Job, calibration: Calibration | None, curve: Curve, plan_for: Callable[[int], Plan], max_kl: float
-) -> Plan:
+def _smallest_within(job: Job, calibration: Calibration | None, frontier: Frontier, max_kl: float) -> Plan:
+    """Search for the smallest plan whose written files meet `max_kl`, and return it with its measurement."""
     trials: dict[int, KlSearch] = {}
     tried: list[Plan] = []
 
     def measured(plan: Plan) -> float:
         tried.append(plan)
-        trials[plan.bytes] = _try(job, calibration, plan, max_kl)
+        trials[plan.bytes] = _score_trial(job, calibration, plan, max_kl)
         return trials[plan.bytes].kl
 
     try:
-        plan = search(curve, plan_for, measured, AIM * max_kl)
+        plan = search(frontier.curve, frontier.plan_for, measured, AIM * max_kl)
     except (NotFiniteError, UnreadableOutputError) as error:
         job.reporter.notice(f"The search for a size ends here, without meeting --max-kl. {error}")
-        return tried[-1]  # its closing checks will fail in the same way
+        return tried[-1]  # Its closing checks will fail in the same way.
     return plan.model_copy(update={"kl_search": trials[plan.bytes]})
 
 
-def _try(job: Job, calibration: Calibration | None, plan: Plan, max_kl: float) -> KlSearch:
+def _score_trial(job: Job, calibration: Calibration | None, plan: Plan, max_kl: float) -> KlSearch:
     """Write a plan's files, and score them on the windows that choose the size."""
     folder = job.work / keys.trial(job.source)
     shutil.rmtree(folder, ignore_errors=True)
@@ -114,30 +115,41 @@ def _try(job: Job, calibration: Calibration | None, plan: Plan, max_kl: float) -
 
 
 def search(curve: Curve, plan_for: Callable[[int], Plan], measured: Callable[[Plan], float], max_kl: float) -> Plan:
-    """Each trial is where the predicted curve, scaled to the last measurement, crosses `max_kl`."""
-    least, most = curve[0][0], curve[-1][0]
-    missed, met, ratio, trials = 0, None, 1.0, 0
-    while not met or (max(missed, least - 1) < (1 - CLOSE) * met.plan.bytes and trials < MAX_TRIALS):
+    """Return about the smallest plan whose `measured` KL is at most `max_kl`.
+
+    The size is bracketed between the largest budget that missed and the smallest plan that met the limit. Each trial
+    is where the predicted curve, scaled to the last measurement, crosses `max_kl`.
+    """
+    least = curve[0][0]
+    most = curve[-1][0]
+    missed = 0
+    met: Plan | None = None
+    measured_over_predicted = 1.0
+    trials = 0
+    while not met or (max(missed, least - 1) < (1 - CLOSE) * met.bytes and trials < MAX_TRIALS):
         # A trial keeps its distance from both bounds, so that the bracket closes.
         low = max(least, min(most, int(missed * (1 + CLOSE)) + 1))
-        high = int((1 - CLOSE) * met.plan.bytes) + 1 if met else most
-        guess = _size_for(curve, max_kl / ratio) if met or trials < MAX_TRIALS else most
+        high = int((1 - CLOSE) * met.bytes) + 1 if met else most
+        guess = _size_for(curve, max_kl / measured_over_predicted) if met or trials < MAX_TRIALS else most
         budget = max(least, min(high, max(low, guess)))
-        plan, trials = plan_for(budget), trials + 1
-        trial = Trial(plan, measured(plan))
-        if trial.kl <= max_kl:
-            met = trial
+        plan = plan_for(budget)
+        kl = measured(plan)
+        trials += 1
+        if kl <= max_kl:
+            met = plan
         elif budget < most:
             missed = budget
         else:
             raise BitwrightError(
-                f"Even the largest {plan.format} file ({plan.bpw:.3f} bpw) has a KL of {trial.kl:.3g}. "
-                f"Raise --max-kl to {1.01 * trial.kl / AIM:.3g} or more."
+                f"Even the largest {plan.format} file ({plan.bpw:.3f} bpw) has a KL of {kl:.3g}. "
+                f"Raise --max-kl to {1.01 * kl / AIM:.3g} or more."
             )
-        ratio = trial.kl / plan.predicted_loss if trial.kl and plan.predicted_loss else ratio
-    return met.plan
+        if kl and plan.predicted_loss:
+            measured_over_predicted = kl / plan.predicted_loss
+    return met
 
 
 def _size_for(curve: Curve, loss: float) -> int:
+    """Return the size at which the curve predicts this loss, interpolating in the loss's logarithm."""
     sizes, losses = zip(*curve, strict=True)
     return math.ceil(float(np.interp(-math.log(loss), -np.log(np.maximum(losses, 1e-12)), sizes)))

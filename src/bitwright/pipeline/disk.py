@@ -23,11 +23,16 @@ from bitwright.store.staging import check_space
 from bitwright.store.writer import SHARD_BYTES
 
 _ROUNDED = f"rounded-{'[0-9a-f]' * 20}/*"
+#: A streamed source needs room for at least so many chunks.
 _LEAST_CHUNKS = 8
-_KEPT_BYTES = 2  # at most, for a weight's code, its grid and what is learned of that
-_HEADER_BYTES = 512  # for a stored tensor, in the headers, index and config of a written model
-_TOKENIZER_COPIES = 3  # a GGUF holds the vocabulary too, and its header is written apart first
-_SCRATCH_BYTES = 1 << 17  # a runtime's log and token ids, in the system's temporary folder
+#: Distillation keeps at most so many bytes for a weight: its code, its grid and what is learned of that.
+_KEPT_BYTES = 2
+#: A stored tensor takes so many bytes in the headers, index and config of a written model.
+_HEADER_BYTES = 512
+#: A GGUF holds the vocabulary too, and its header is written apart first.
+_TOKENIZER_COPIES = 3
+#: A runtime's log and token ids take so many bytes in the system's temporary folder.
+_SCRATCH_BYTES = 1 << 17
 
 
 class SavedWork(NamedTuple):
@@ -54,20 +59,23 @@ class Demand:
 
 @dataclass(frozen=True)
 class DiskBudget:
+    """Counts what each step of a job adds to its work folder, and keeps that within the disk and the limit."""
+
     source: Source
     work: Path
-    #: Of the calibration. Zero without one.
+    #: The count of calibration tokens, which is zero at quick effort.
     tokens: int
     precision: torch.dtype
     corrects: bool
     distils: bool
-    #: Of the calibration's tokens and pictures that are still to be saved.
+    #: The bytes of the calibration's tokens and pictures that are still to be saved.
     text_bytes: int
     #: Whether the output holds scales for a cache, whose keys and values are then sampled too.
     has_cache_scales: bool
 
     @property
     def limit(self) -> int | None:
+        """The bytes that `--max-disk` allows, if it was given."""
         return self.source.resources.max_disk
 
     def check(self, demand: Demand, saved: SavedWork | None) -> None:
@@ -75,7 +83,8 @@ class DiskBudget:
 
         While it is not known which `saved` work is this job's, any that the folder holds is taken to be.
         """
-        stream, downloads = self.source.stream, self.source.downloads
+        stream = self.source.stream
+        downloads = self.source.downloads
         saved_text = 0
         if saved is None:
             saved = SavedWork(list(self.work.glob("measured-*")), list(self.work.glob("observed-*")))
@@ -90,7 +99,8 @@ class DiskBudget:
         # The shard being written is spooled before it gets its header.
         output = {demand.output: demand.nbytes + min(demand.nbytes, SHARD_BYTES)} if demand.output else {}
         remedy = ", or ask for fewer --tokens or --effort quick" if self.tokens else ""
-        remedy += ", or stream the source under --max-disk" if self.limit is None and (stream or downloads) else ""
+        if self.limit is None and (stream or downloads):
+            remedy += ", or stream the source under --max-disk"
         check_space(output | downloads | {self.work: max(0, growth + self.text_bytes)}, remedy)
 
     def reserve(self, nbytes: int, in_use: Collection[Path] | None = None) -> None:
@@ -101,16 +111,19 @@ class DiskBudget:
         """
         if in_use is not None and self._room(nbytes) < 0:
             self._remove_rounded(in_use)
-        if self.limit is not None and (held := self._held()) > self.limit:  # something else has filled the folder
-            raise self._refusal(held + nbytes)
+        if self.limit is not None:
+            held = self._held()
+            if held > self.limit:  # Something else has filled the folder.
+                raise self._refusal(held + nbytes)
         if self.source.stream:
             self.source.stream.resize(max(0, self._room(nbytes) - _SCRATCH_BYTES))
 
     def measuring(self, folder: Path | None) -> tuple[int, int]:
-        """What the passes add at their peak, and in the end."""
+        """Return the bytes that measuring adds to this folder at its peak, and those that it leaves there."""
         if not self.tokens or (folder and is_measured(folder)):
             return 0, 0
-        there, low_disk = _size(folder, "*") if folder else 0, self.limit is not None
+        there = _size(folder, "*") if folder else 0
+        low_disk = self.limit is not None
         peak, kept = estimate.disk_bytes(self.source.inventory, self.tokens, self.precision, low_disk=low_disk)
         return max(0, peak - there), kept - there
 
@@ -127,12 +140,12 @@ class DiskBudget:
         return estimate.tower_bytes(lacking)
 
     def rounding(self, nbytes: int, done: int) -> int:
-        """What an output of `nbytes` adds, if its pieces take so many bytes already."""
+        """Return what rounding an output of `nbytes` adds, if its pieces take `done` bytes already."""
         inventory = self.source.inventory
-        shifts = estimate.correction_disk_bytes(inventory, self.tokens) if self.corrects else 0
+        correction = estimate.correction_disk_bytes(inventory, self.tokens) if self.corrects else 0
         pieces = estimate.rounded_bytes(inventory, nbytes)
-        kept = pieces + _KEPT_BYTES * inventory.parameters if self.distils else 0
-        return max(0, pieces + shifts + kept - done)
+        distillation = pieces + _KEPT_BYTES * inventory.parameters if self.distils else 0
+        return max(0, pieces + correction + distillation - done)
 
     def trial(self, nbytes: int) -> int:
         """Return the peak of writing a model with `nbytes` of weights, whose last shard is there twice for a moment."""
@@ -153,7 +166,8 @@ class DiskBudget:
             chunks = _LEAST_CHUNKS * source.stream.chunk_bytes
             final += chunks
             # Each pass uses a block twice, and would fetch it twice if it could not be kept meanwhile.
-            peak += chunks + estimate.block_bytes(source.inventory, source.checkpoint.nbytes) if peak else 0
+            if peak:
+                peak += chunks + estimate.block_bytes(source.inventory, source.checkpoint.nbytes)
         return max(peak, final)
 
     def _room(self, growth: int) -> int:
@@ -161,17 +175,18 @@ class DiskBudget:
         if self.limit is None:
             return sys.maxsize
         small = self.text_bytes + max(0, estimate.small_bytes(self.source.inventory) - _size(self.work, "priced-*/*"))
-        if stream := self.source.stream:
+        stream = self.source.stream
+        if stream:
             checksums = sum(4096 + 64 * (size // stream.chunk_bytes) for size in stream.sizes.values())
             small += max(0, checksums - _size(stream.folder_in(self.work), "*.hashes"))
-            small += 2 * self._side_file_bytes()  # they wait in a temporary folder, and are copied to be loaded
+            small += 2 * self._side_file_bytes()  # They wait in a temporary folder, and are copied to be loaded.
         # Unfinished text is removed before measuring starts, and has the room that is reserved for that.
         unfinished = _size(self.work, f"{UNFINISHED_FILE}*") if self.text_bytes else 0
         return self.limit - (self._held() - unfinished + growth + small)
 
     def _held(self) -> int:
         """Return the bytes in the work folder, other than a streamed source's cache."""
-        self.source.close()  # so that no chunk comes or goes meanwhile
+        self.source.close()  # No chunk may come or go while the files are counted.
         return _size(self.work, "**/*") - self._cached()
 
     def _cached(self) -> int:
@@ -182,7 +197,10 @@ class DiskBudget:
         return sum(Path(checkpoint.store.locate(file)).stat().st_size for file in checkpoint.side_files())
 
     def _remove_rounded(self, in_use: Collection[Path]) -> None:
-        """A result's values and shift have its name and a suffix, and the hidden states of max effort lie beside it."""
+        """Remove the rounded pieces that are not in use.
+
+        A result's companion files have its name and a suffix, and the hidden states of max effort lie beside it.
+        """
         kept = {path.absolute() for result in in_use for path in (result, result.with_name("streams"))}
         for file in list(self.work.absolute().glob(_ROUNDED)):
             if file.is_file() and file.with_suffix("") not in kept:

@@ -1,4 +1,7 @@
-"""What a run needs, from the headers alone."""
+"""Estimate a run's memory, disk and time from the headers alone.
+
+Sizes are in bytes, and a bare 4 is the size of a float32. `state` is the hidden state of all calibration tokens.
+"""
 
 import time
 from bisect import bisect_right
@@ -29,30 +32,56 @@ from bitwright.store.header import DTYPE_BITS
 #: The passes take about this many times as long as their matmuls alone would at the device's peak rate.
 OVERHEAD = 1.5
 
-#: For a weight on one core, and for a column of a launch on an H100, as measured.
-_KERNEL_SECONDS, _WARP_SECONDS = 60e-9, 35e-6
-_SCHEMES = 3  # about so many fall to one matrix over the layers, and only those of one scheme share a launch
-_READS, _READ_RATE = 7, 2e9
+#: The rounding kernel takes so long for a weight on one core, as measured.
+_KERNEL_SECONDS = 60e-9
+#: It takes so long for a column of a launch on an H100, as measured.
+_WARP_SECONDS = 35e-6
+#: About so many schemes fall to one matrix over the layers, and only matrices of one scheme share a launch.
+_SCHEMES = 3
+#: A job reads the source so many times, at so many bytes a second.
+_READS = 7
+_READ_RATE = 2e9
+#: Triangles are computed in blocks of this size, which overhang the diagonal.
+_BLOCK = 128
+#: The side of the matrices that time a CPU.
+_PROBE = 2048
+
+#: The saved prices of one matrix.
 _PRICE_BYTES = 768
-_FILE_BYTES, _MATRIX_BYTES = 4096, 1024  # a file's header and last block; a matrix's names and figures
+#: A file's header and last block.
+_FILE_BYTES = 4096
+#: A matrix's names and figures.
+_MATRIX_BYTES = 1024
+#: A matrix's largest inputs, or the header of a block's file of them.
+_RANGE_BYTES = 256
 
 _BYTES_PER_LOGIT = 62
-_CODE_BYTES = 3  # for a weight: its code in a piece, in the joined matrix, and packed
-_CONVERTED_BYTES = 6  # for a weight that is rotated or merged as it is loaded: as stored, and in float32
-_CONVERSION_COPIES = 5  # of a block's matrix in float32, while it is rotated or merged, and kept for its next rows
-_READING_BYTES = 64 * 28  # for a token: the characters that it is chosen from, each as text and as ids
-_UNTRIMMED_BYTES = 250_000_000  # freed hidden states stay in the heap until the process has grown by about this
-_RANGE_BYTES = 256  # for a matrix's largest inputs, or the header of a block's file of them
-_SOLVER_COPIES, _HESSIAN_COPIES = 20, 12
+#: A weight's code is held in a piece, in the joined matrix, and packed.
+_CODE_BYTES = 3
+#: A weight that is rotated or merged as it is loaded is held as stored, and in float32.
+_CONVERTED_BYTES = 6
+#: So many float32 copies of a block's matrix are held while it is rotated or merged, and kept for its next rows.
+_CONVERSION_COPIES = 5
+#: A calibration token is chosen from 64 characters, each held as text and as ids.
+_READING_BYTES = 64 * 28
+#: Freed hidden states stay in the heap until the process has grown by about this.
+_UNTRIMMED_BYTES = 250_000_000
+#: So many float32 copies are held of a batch of weights, of its Hessians, and of the sums of error correction.
+_SOLVER_COPIES = 20
+_HESSIAN_COPIES = 12
 _REGRESSION_COPIES = 8
-_TEMPORARIES = 4  # tensors as large as a block's largest that are alive together
-_MASK_COPIES = 4  # bytes for each pair of positions, while a sliding window's mask is made
-_FIGURE_BYTES = 64  # kept for each token and artifact
-_SCORED_BYTES = 48  # for each token: its id and kind, and the copies of its figures while they are summed up
-_BOOTSTRAP_BYTES = 1700  # for each window: its weights in a round of the interval's draws
-_BATCH_SHARE = 3  # more windows at once may take one part in so many of the memory that is left
-_BLOCK = 128  # triangles are computed in blocks, which overhang the diagonal
-_PROBE = 2048
+#: So many tensors as large as a block's largest are alive together.
+_TEMPORARIES = 4
+#: A pair of positions takes so many bytes while a sliding window's mask is made.
+_MASK_COPIES = 4
+#: A comparison keeps so many bytes for each token and artifact.
+_FIGURE_BYTES = 64
+#: A compared token has an id and a kind, and copies of its figures while they are summed up.
+_SCORED_BYTES = 48
+#: A compared window has its weights in a round of the interval's draws.
+_BOOTSTRAP_BYTES = 1700
+#: Comparing more windows at once may take one part in so many of the memory that is left.
+_BATCH_SHARE = 3
 _SMALL = BatchSizes()
 
 
@@ -65,44 +94,57 @@ def memory_bytes(
     converted: bool = False,
     prices_ahead: bool = False,
 ) -> int:
-    """The peak of a run with so many calibration tokens; with none, of one at quick effort.
+    """Return the peak memory of a run with so many calibration tokens, or of one at quick effort if there are none.
 
     `traced` takes a few seconds to count what the model's own code makes within a block. `converted` weights are
     rotated or merged with an adapter as they are loaded. A job that `prices_ahead` does so during the backward pass.
     """
-    state, input_groups = (
-        4 * tokens * inventory.graph.state_width,
-        [input_group[0] for input_group in inventory.input_groups().values()],
-    )
-    table = 4 * inventory.vocabulary * inventory.hidden
-    rounding = max(
-        4 * _SOLVER_COPIES * min(batches.elements, first.parameters)
-        + (
-            4
-            * _HESSIAN_COPIES
-            * min(max(batches.elements, first.shape[-1] ** 2), first.matrices * first.shape[-1] ** 2)
-            if tokens
-            else 0
-        )
-        + (_CODE_BYTES + (_CONVERTED_BYTES if converted else max(2, DTYPE_BITS[first.dtype] // 8)))
-        * first.parameters
-        // first.matrices
-        + 2 * state * first.stacked
-        for first in input_groups
-    )
+    state = _state_bytes(inventory, tokens)
+    firsts = (input_group[0] for input_group in inventory.input_groups().values())
+    rounding = max(_rounding_bytes(first, state, batches, converted) for first in firsts)
     if not tokens:
         return PROCESS_BYTES + rounding
-    blocks, chunk, length = 0, min(tokens, batches.tokens), inventory.longest(min(tokens, WINDOW))
+    if prices_ahead:
+        rounding += state
+    measuring = _measuring_bytes(inventory, tokens, batches, traced)
+    head = 2 * state + 4 * inventory.vocabulary * inventory.hidden + _logit_bytes(inventory, batches)
+    reading = _READING_BYTES * tokens
+    return PROCESS_BYTES + min(state, _UNTRIMMED_BYTES) + max(rounding, measuring, head, reading)
+
+
+def _state_bytes(inventory: Inventory, tokens: int) -> int:
+    return 4 * tokens * inventory.graph.state_width
+
+
+def _rounding_bytes(weight: Weight, state: int, batches: BatchSizes, converted: bool) -> int:
+    """Return the memory that rounding a weight takes. Without calibration, `state` is zero and there is no Hessian."""
+    solver = 4 * _SOLVER_COPIES * min(batches.elements, weight.parameters)
+    hessians = 0
+    if state:
+        one_hessian = weight.shape[-1] ** 2
+        hessians = 4 * _HESSIAN_COPIES * min(max(batches.elements, one_hessian), weight.matrices * one_hessian)
+    loaded = _CONVERTED_BYTES if converted else max(2, DTYPE_BITS[weight.dtype] // 8)
+    matrix = (_CODE_BYTES + loaded) * weight.parameters // weight.matrices
+    expert_activations = 2 * state if weight.stacked else 0
+    return solver + hessians + matrix + expert_activations
+
+
+def _measuring_bytes(inventory: Inventory, tokens: int, batches: BatchSizes, traced: bool) -> int:
+    """Return the most that the passes take in any block: hidden states, the Hessians' sums, and the block itself."""
+    state = _state_bytes(inventory, tokens)
+    chunk = min(tokens, batches.tokens)
+    length = inventory.longest(min(tokens, WINDOW))
     temporary = _temporary_bytes(inventory, chunk // length, length) if traced else 0
+    peak = 0
     for layer, weights in _blocks(inventory).items():
-        kept = hessian_bytes(inventory, layer, experts=True) if keeps_hessians(inventory, layer) else 0
-        sums = 3 * hessian_bytes(inventory, layer, experts=False) + 2 * kept
+        expert_hessians = hessian_bytes(inventory, layer, experts=True) if keeps_hessians(inventory, layer) else 0
+        sums = 3 * hessian_bytes(inventory, layer, experts=False) + 2 * expert_hessians
         routed = inventory.graph.experts.get(layer)
-        copies = 2 if not routed else 4 if routed.gain else 6
-        blocks = max(blocks, copies * state + sums + _block_bytes(weights, batches, chunk, 3, 2 * temporary))
-    rounding += state if prices_ahead else 0
-    head = 2 * state + table + _logit_bytes(inventory, batches)
-    return PROCESS_BYTES + min(state, _UNTRIMMED_BYTES) + max(rounding, blocks, head, _READING_BYTES * tokens)
+        states = 2
+        if routed:
+            states = 4 if routed.gain else 6
+        peak = max(peak, states * state + sums + _block_bytes(weights, batches, chunk, 3, 2 * temporary))
+    return peak
 
 
 def conversion_bytes(inventory: Inventory) -> int:
@@ -112,11 +154,12 @@ def conversion_bytes(inventory: Inventory) -> int:
 
 
 def correction_bytes(inventory: Inventory, tokens: int, batches: BatchSizes, standard: int) -> int:
-    """The peak while blocks make up for each other: a second copy of a block, and the two streams and their errors.
+    """Return the peak memory with error correction, which holds a block twice, and two streams and their errors.
 
     `standard` is what `memory_bytes` gives for the same tokens.
     """
-    state, chunk = 4 * tokens * inventory.graph.state_width, min(tokens, batches.tokens)
+    state = _state_bytes(inventory, tokens)
+    chunk = min(tokens, batches.tokens)
     blocks = max(2 * _block_bytes(weights, batches, chunk, 1) for weights in _blocks(inventory).values())
     shapes = [weight.shape[-2:] for weight in inventory.weights.values() if weight.writer]
     fit = max(4 * (_REGRESSION_COPIES * columns * (columns + rows)) for rows, columns in shapes)
@@ -124,15 +167,22 @@ def correction_bytes(inventory: Inventory, tokens: int, batches: BatchSizes, sta
 
 
 def distillation_bytes(inventory: Inventory, tokens: int) -> int:
-    """The rounded model in 16 bits, what Adam keeps for its scales, the source's head, and one step's activations."""
-    step, language = step_tokens(inventory), [w for w in inventory.weights.values() if w.role not in TOWERS]
+    """Return the peak memory of distillation.
+
+    It holds the rounded model in 16 bits, Adam's state for the scales, the source's head, and one step's activations.
+    """
+    step = step_tokens(inventory)
+    language = [weight for weight in inventory.weights.values() if weight.role not in TOWERS]
+    model = sum(weight.parameters * (3 if weight.quantizable else 4) for weight in language)
+    features = 4 * tokens * inventory.hidden
     widths = sum(sum(w.shape[-2:]) * (inventory.top_k if w.stacked else 1) for w in language if w.writer)
-    held = sum(w.parameters * (3 if w.quantizable else 4) for w in language) + 4 * tokens * inventory.hidden
-    return PROCESS_BYTES + held + 6 * step * widths + (16 * inventory.hidden + 24 * step) * inventory.vocabulary
+    activations = 6 * step * widths
+    head = (16 * inventory.hidden + 24 * step) * inventory.vocabulary
+    return PROCESS_BYTES + model + features + activations + head
 
 
 def correction_disk_bytes(inventory: Inventory, tokens: int) -> int:
-    """The two streams, twice, and the values and shifts of the tables and of one block."""
+    """Return the disk that error correction takes: two streams, twice, and files for the embedding and one block."""
     block = max(sum(weight.parameters for weight in weights) for weights in _blocks(inventory).values())
     return 16 * tokens * inventory.graph.state_width + 4 * (block + inventory.vocabulary * inventory.hidden)
 
@@ -140,20 +190,22 @@ def correction_disk_bytes(inventory: Inventory, tokens: int) -> int:
 def comparison_bytes(
     inventory: Inventory, windows: int, length: int, batches: BatchSizes = _SMALL, *, traced: bool = False
 ) -> int:
-    """The peak while so many windows are compared together. A mixture of experts runs each twice."""
-    runs, graph = 2 if inventory.graph.experts else 1, inventory.graph
+    """Return the peak memory while so many windows are compared together. A mixture of experts runs each twice."""
+    graph = inventory.graph
+    runs = 2 if graph.experts else 1
     together = min(runs * windows, max(1, batches.tokens // length))
     temporary = _temporary_bytes(inventory, together, length) if traced else 0
     blocks = max(
         _block_bytes(weights, batches, together * length, 1, temporary) for weights in _blocks(inventory).values()
     )
-    tables = 8 * inventory.vocabulary * inventory.hidden + _logit_bytes(inventory, batches)
-    token = (4 + 16 * runs) * graph.state_width + 24 * len(graph.experts) * inventory.top_k
+    heads = 8 * inventory.vocabulary * inventory.hidden + _logit_bytes(inventory, batches)
+    per_token = (4 + 16 * runs) * graph.state_width + 24 * len(graph.experts) * inventory.top_k
     masks = 0
     if length > LONGEST:
         blocks += 4 * _TEMPORARIES * SCORES
-        masks = _MASK_COPIES * length**2 * any(0 < (layer.window or 0) <= length for layer in cache_layers(inventory))
-    return PROCESS_BYTES + windows * length * token + masks + max(blocks, tables)
+        if any(0 < (layer.window or 0) <= length for layer in cache_layers(inventory)):
+            masks = _MASK_COPIES * length**2
+    return PROCESS_BYTES + windows * length * per_token + masks + max(blocks, heads)
 
 
 def comparison_peak(
@@ -167,7 +219,7 @@ def comparison_peak(
 
 
 def comparison_batch(inventory: Inventory, windows: Tensor, artifacts: int, resources: Resources) -> tuple[int, int]:
-    """How many windows to compare together, and the peak then. Each batch reads the weights again."""
+    """Return how many windows to compare together, and the peak then. Each batch reads the weights again."""
     count, length = windows.shape
 
     def peak(together: int) -> int:
@@ -179,30 +231,43 @@ def comparison_batch(inventory: Inventory, windows: Tensor, artifacts: int, reso
 
 
 class Disk(NamedTuple):
+    """The bytes that measuring has in the work folder at its peak, and in the end."""
+
     peak: int
     kept: int
 
 
 def disk_bytes(inventory: Inventory, tokens: int, dtype: torch.dtype, *, low_disk: bool = False) -> Disk:
-    """What measuring puts in the work folder. A block's statistics replace its saved input."""
-    state, rows = 4 * tokens * inventory.graph.state_width, defaultdict[int | None, int](int)
-    for weight in (weight for weight in inventory.weights.values() if weight.quantizable):
-        rows[weight.layer] += 4 * weight.parameters // weight.shape[-1] + 2 * _FILE_BYTES
-    kept = peak = 2 * (hessian_bytes(inventory, None, experts=False) + rows[None])
-    largest = 0
+    """Return what measuring puts in the work folder.
+
+    The forward pass saves each block's input, and the backward pass replaces that by the block's statistics.
+    """
+    state = _state_bytes(inventory, tokens)
+    row_bytes: dict[int | None, int] = defaultdict(int)
+    for weight in inventory.weights.values():
+        if weight.quantizable:
+            row_bytes[weight.layer] += 4 * weight.parameters // weight.shape[-1] + 2 * _FILE_BYTES
+    kept = 2 * (hessian_bytes(inventory, None, experts=False) + row_bytes[None])
+    peak = kept
+    overlap = 0  # For a moment, a block has both its input and its statistics.
     for layer in range(inventory.layers):
-        own, saved = hessian_bytes(inventory, layer, experts=False) + rows[layer], state // 4 * dtype.itemsize
-        if routed := inventory.graph.experts.get(layer):
-            instead = activation_bytes(inventory, layer, tokens, dtype)
-            keeps = keeps_hessians(inventory, layer, instead if low_disk else None)
-            own += (hessian_bytes(inventory, layer, experts=True) if keeps else instead) + 2 * routed.hidden**2
-            saved += tokens * (routed.hidden * (dtype.itemsize + (0 if routed.gain else 4)) + 12 * routed.top_k)
-        kept, peak, largest = kept + own, peak + max(own, saved), max(largest, min(own, saved))
-    return Disk(peak + 2 * largest + 4 * state, kept)
+        statistics = hessian_bytes(inventory, layer, experts=False) + row_bytes[layer]
+        inputs = state // 4 * dtype.itemsize
+        routed = inventory.graph.experts.get(layer)
+        if routed:
+            activations = activation_bytes(inventory, layer, tokens, dtype)
+            has_hessians = keeps_hessians(inventory, layer, activations if low_disk else None)
+            statistics += hessian_bytes(inventory, layer, experts=True) if has_hessians else activations
+            statistics += 2 * routed.hidden**2
+            inputs += tokens * (routed.hidden * (dtype.itemsize + (0 if routed.gain else 4)) + 12 * routed.top_k)
+        kept += statistics
+        peak += max(statistics, inputs)
+        overlap = max(overlap, min(statistics, inputs))
+    return Disk(peak + 2 * overlap + 4 * state, kept)
 
 
 def rounded_bytes(inventory: Inventory, nbytes: int) -> int:
-    """What an output of `nbytes` takes while it waits in pieces."""
+    """Return the disk that an output of `nbytes` takes while it waits in pieces."""
     return nbytes + sum(_FILE_BYTES + _MATRIX_BYTES * w.matrices for w in inventory.weights.values() if w.roundable)
 
 
@@ -224,20 +289,23 @@ def observed_bytes(inventory: Inventory, tokens: int = 0, *, caches: bool = True
     Every n-th token is kept, for an odd n. That is up to twice SAMPLE where n is 1, and a third more than it otherwise.
     """
     sampled = 2 * SAMPLE if tokens < 4 * SAMPLE else 4 * SAMPLE // 3
-    input_groups = (input_group[0] for input_group in inventory.input_groups().values())
-    return (1 + caches) * sum(4 * (sampled + 4) * weight.shape[-1] + _MATRIX_BYTES for weight in input_groups)
+    firsts = (input_group[0] for input_group in inventory.input_groups().values())
+    inputs = sum(4 * (sampled + 4) * weight.shape[-1] + _MATRIX_BYTES for weight in firsts)
+    return 2 * inputs if caches else inputs
 
 
 def block_bytes(inventory: Inventory, source_bytes: int) -> int:
-    """About those of the source's largest block."""
+    """Return about how many bytes the source's largest block takes."""
     largest = max(sum(weight.parameters for weight in weights) for weights in _blocks(inventory).values())
     return -(-source_bytes * largest // inventory.parameters)
 
 
 def seconds(inventory: Inventory, tokens: int, backend: Backend, source_bytes: int) -> float:
-    """The matmuls at this device's rates, the kernel, and reading the source."""
-    (measuring, solving), exact = operations(inventory, tokens), matmul_rate(backend.at(torch.float32))
-    matmuls = measuring / (exact if backend.precision.exact else matmul_rate(backend)) + solving / exact
+    """Return a job's time: its matmuls at this device's measured rates, the rounding kernel, and reading the source."""
+    measuring, solving = operations(inventory, tokens)
+    float32_rate = matmul_rate(backend.at(torch.float32))
+    measuring_rate = float32_rate if backend.precision.exact else matmul_rate(backend)
+    matmuls = measuring / measuring_rate + solving / float32_rate
     weights = [weight for weight in inventory.weights.values() if weight.quantizable]
     if backend.device != CPU and backend.has_kernel:
         kernel = _WARP_SECONDS * launched_columns(inventory, backend.batches)
@@ -247,7 +315,7 @@ def seconds(inventory: Inventory, tokens: int, backend: Backend, source_bytes: i
 
 
 def launched_columns(inventory: Inventory, batches: BatchSizes) -> float:
-    """How many a GPU's kernel walks along, one after another. Until it is full, more rows take no more time."""
+    """Return how many columns a GPU's kernel rounds one after another. Until it is full, more rows cost no time."""
 
     def rows(weight: Weight) -> int:
         alike = min(most_together([weight], batches.room), -(-inventory.layers // _SCHEMES))
@@ -257,12 +325,16 @@ def launched_columns(inventory: Inventory, batches: BatchSizes) -> float:
 
 
 def operations(inventory: Inventory, tokens: int) -> tuple[int, int]:
-    """The floating-point operations in the matmuls of measuring, and in those of pricing and rounding."""
-    measuring = solving = 0
+    """Return the floating-point operations in the matmuls of measuring, and in those of pricing and rounding."""
+    measuring = 0
+    solving = 0
     for input_group in inventory.input_groups().values():
-        first, rows = input_group[0], sum(weight.shape[-2] for weight in input_group)
-        columns, seen = first.shape[-1], tokens * (inventory.top_k if first.stacked else 1)
-        product, hessian = 2 * seen * rows * columns, seen * columns * (columns + _BLOCK)
+        first = input_group[0]
+        rows = sum(weight.shape[-2] for weight in input_group)
+        columns = first.shape[-1]
+        seen = tokens * (inventory.top_k if first.stacked else 1)
+        product = 2 * seen * rows * columns
+        hessian = seen * columns * (columns + _BLOCK)
         solving += first.matrices * (2 * columns**3 // 3 + 5 * rows * columns**2)
         solving += first.matrices * columns * sum(size**2 for size in row_tiles(first))
         measuring += sum(tokens * size * (size + _BLOCK) for size in row_tiles(first))
@@ -283,9 +355,10 @@ def operations(inventory: Inventory, tokens: int) -> tuple[int, int]:
 
 
 def matmul_rate(backend: Backend) -> float:
-    """Operations per second, at its precision."""
+    """Time a matmul at the backend's precision, and return its operations per second."""
     size = _PROBE if backend.device == CPU else 2 * _PROBE
-    x, best = backend.precision.operand(torch.ones(size, size, device=backend.device)), float("inf")
+    x = backend.precision.operand(torch.ones(size, size, device=backend.device))
+    best = float("inf")
     for _ in range(4):
         start = time.perf_counter()
         (x @ x)[0, 0].item()
@@ -310,10 +383,10 @@ def _temporary_bytes(inventory: Inventory, windows: int, length: int) -> int:
 
 
 def _block_bytes(weights: list[Weight], batches: BatchSizes, tokens: int, copies: int, temporary: int = 0) -> int:
-    """A block's own weights, a few of its experts, and so many copies of one chunk's activations."""
-    held = sum(
+    """Return the memory of a block's weights, a few of its experts, and so many copies of a chunk's activations."""
+    loaded = sum(
         3 * max(w.parameters // w.matrices, min(w.parameters, batches.elements)) if w.stacked else w.parameters
         for w in weights
     )
     width = sum(sum(weight.shape[-2:]) for weight in weights if weight.quantizable)
-    return 4 * held + max(4 * copies * tokens * width, temporary)
+    return 4 * loaded + max(4 * copies * tokens * width, temporary)

@@ -22,6 +22,8 @@ Action = Literal["quantized", "repacked", "copied", "rescaled", "rotated", "refi
 
 
 class Fallback(Record):
+    """Why a matrix, or one expert of it, was not rounded in the usual way."""
+
     expert: int | None
     reason: str
 
@@ -47,6 +49,8 @@ class Part(Record):
 
 
 class SourceTensor(Record):
+    """One tensor of the source, with what was done to it and why."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -57,6 +61,8 @@ class SourceTensor(Record):
 
 
 class Manifest(Record):
+    """The content of an output's `bitwright_manifest.json`."""
+
     kind: Literal["bitwright.manifest"] = "bitwright.manifest"
     version: int = MANIFEST_VERSION
     #: Whether the written files passed the closing checks, and a sentence for each that they did not.
@@ -68,12 +74,12 @@ class Manifest(Record):
     effort: Effort
     calibration: CalibrationRecord | None
     seed: int
-    #: Of the passes.
+    #: The dtype in which the measuring passes ran.
     precision: str = "float32"
     software: dict[str, str]
     bytes: int
     bpw: float
-    #: Of the written files, on text that calibration never saw. Null where it could not be run.
+    #: The written files beside the source, on text that calibration never saw. It is null if they could not be run.
     comparison: Comparison | None
     side_files: tuple[str, ...]
     tensors: tuple[SourceTensor, ...]
@@ -93,20 +99,28 @@ def load_manifest(path: str | os.PathLike[str]) -> Manifest:
 def account(
     source: Source, plan: Plan, outcomes: Mapping[str, Sequence[Outcome]], set_aside: Mapping[str, str]
 ) -> tuple[SourceTensor, ...]:
-    """An entry for every tensor of the source. Scales and the like are accounted for with the tensor they belong to."""
-    entries, stored = source.artifact.entries, source.checkpoint.tensors
-    parts: dict[str, list[Part]] = {name: [] for name in stored}
+    """Return an entry for every tensor of the source. A stored scale or the like counts with the tensor it serves.
+
+    Args:
+        outcomes: What became of each planned weight, with one outcome for each expert.
+        set_aside: The tensors that went to a file apart from the model, each with the reason.
+    """
+    entries = source.artifact.entries
+    stored = source.checkpoint.tensors
     unplanned = {**source.inventory.left_out, **set_aside}
     reasons = {origin: reason for name, reason in unplanned.items() for origin in entries[name].origins}
     copied = {origin for name in set_aside for origin in entries[name].origins}
+    parts: dict[str, list[Part]] = {name: [] for name in stored}
     merged: set[str] = set()
-    for entry in plan.tensors:
-        weight = source.inventory.weights[entry.name]
-        count = len(outcomes[entry.name]) // len(weight.sources)
+    for planned in plan.tensors:
+        weight = source.inventory.weights[planned.name]
+        per_source = len(outcomes[planned.name]) // len(weight.sources)
         for index, name in enumerate(weight.sources):
             main, *others = entries[name].origins
-            parts[main].append(_part(weight, outcomes[entry.name][index * count : (index + 1) * count], index * count))
-            reasons |= {main: reasons.get(main, entry.reason)} | dict.fromkeys(others, f"read as part of {main}")
+            first = index * per_source
+            parts[main].append(_part(weight, outcomes[planned.name][first : first + per_source], first))
+            reasons.setdefault(main, planned.reason)
+            reasons |= dict.fromkeys(others, f"read as part of {main}")
             merged.update(others)
     return tuple(
         SourceTensor(
@@ -122,32 +136,38 @@ def account(
     )
 
 
-def _action(parts: list[Part], merged: bool, turned: bool) -> Action:
+def _action(parts: list[Part], is_merged: bool, is_rotated: bool) -> Action:
     if not parts:
-        return "merged" if merged else "left_out"
-    if all(part.scheme == str(FLOAT) for part in parts):
-        if parts[0].refitted:
-            return "refitted"
-        return "rotated" if turned else "rescaled" if parts[0].smoothed else "copied"
-    return "quantized" if any(part.tokens for part in parts) else "repacked"
+        return "merged" if is_merged else "left_out"
+    if any(part.scheme != str(FLOAT) for part in parts):
+        return "quantized" if any(part.tokens for part in parts) else "repacked"
+    if parts[0].refitted:
+        return "refitted"
+    if is_rotated:
+        return "rotated"
+    return "rescaled" if parts[0].smoothed else "copied"
 
 
-def _part(weight: Weight, outcomes: Sequence[Outcome], first: int) -> Part:
-    error, norm = sum(o.squared_error for o in outcomes), sum(o.squared_norm for o in outcomes)
-    losses, schemes = [o.loss for o in outcomes if o.loss is not None], [o.scheme for o in outcomes]
+def _part(weight: Weight, outcomes: Sequence[Outcome], first_expert: int) -> Part:
+    """Sum up the outcomes of the matrices that come from one source tensor."""
+    squared_error = sum(outcome.squared_error for outcome in outcomes)
+    squared_norm = sum(outcome.squared_norm for outcome in outcomes)
+    losses = [outcome.loss for outcome in outcomes if outcome.loss is not None]
+    schemes = [outcome.scheme for outcome in outcomes]
+    was_rounded = any(outcome.tokens is not None for outcome in outcomes)
     return Part(
         planned=weight.name,
         scheme=",".join(schemes) if len(set(schemes)) > 1 else schemes[0],
         stored_as=tuple(dict.fromkeys(name for outcome in outcomes for name in outcome.stored_as)),
         bytes=sum(outcome.nbytes for outcome in outcomes),
-        tokens=tuple(o.tokens or 0 for o in outcomes) if any(o.tokens is not None for o in outcomes) else (),
-        error=float(f"{math.sqrt(error / norm):.4g}") if norm else 0.0,
+        tokens=tuple(outcome.tokens or 0 for outcome in outcomes) if was_rounded else (),
+        error=float(f"{math.sqrt(squared_error / squared_norm):.4g}") if squared_norm else 0.0,
         predicted_loss=float(f"{sum(losses):.4g}") if len(losses) == len(outcomes) else None,
         smoothed=outcomes[0].smoothed,
         refitted=outcomes[0].refitted,
         fallbacks=tuple(
             Fallback(expert=expert if weight.stacked else None, reason=outcome.fallback)
-            for expert, outcome in enumerate(outcomes, first)
+            for expert, outcome in enumerate(outcomes, first_expert)
             if outcome.fallback
         ),
     )

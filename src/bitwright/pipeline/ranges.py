@@ -31,7 +31,7 @@ from bitwright.pipeline.job import Job
 HEADROOM = 4
 
 _RANDOM_WINDOWS = 2
-_LIBRARY_WINDOWS = 7  # the built-in passages take their usual share of these, which is four
+_LIBRARY_WINDOWS = 7  # The built-in passages take their usual share of these, which is four.
 _WHY = "its inputs would overflow {scheme} in llama.cpp"
 
 
@@ -55,20 +55,26 @@ def activation_ranges(job: Job, calibration: Calibration | None) -> Ranges:
 
 
 def _probe_windows(job: Job) -> Windows:
-    """The largest activations come at a text's first token and at delimiters, so real text goes with random tokens."""
+    """Return random tokens and some real text, since the largest activations come at first tokens and delimiters."""
     ids = random_tokens(job.source.inventory)[:_RANDOM_WINDOWS]
-    with suppress(BitwrightError):  # a model may come without a tokenizer
+    with suppress(BitwrightError):  # A model may come without a tokenizer.
         ids = torch.cat([ids, library_windows(job.source.tokenizer, (_LIBRARY_WINDOWS, ids.shape[1]))])
     return Windows(ids)
 
 
 def _computes_in_float16(job: Job) -> bool:
-    """Cactus always does. Runtimes other than llama.cpp compute in the dtype that the source was saved in."""
+    """Return whether the runtime computes in float16.
+
+    Cactus always does. Runtimes other than llama.cpp compute in the dtype that the source was saved in.
+    """
     return job.target.name == "cactus" or (job.source.inventory.dtype == "F16" and not isinstance(job.target, Gguf))
 
 
 def _may_compute_in_float16(job: Job) -> bool:
-    """AutoRound's loader narrows a float32 model. Float16 is the more exact choice, and bfloat16 the safe one."""
+    """Return whether we choose the runtime's dtype, as for a float32 model that AutoRound's loader narrows.
+
+    Float16 is the more exact choice, and bfloat16 the safe one.
+    """
     return isinstance(job.target, AutoRound) and job.source.inventory.dtype == "F32"
 
 
@@ -104,9 +110,11 @@ class TypeLimits:
             return unit
         if safe:
             return replace(unit, schemes=safe, legal=legal)
-        (asked, *_) = unit.schemes
-        if not (others := self._safe_schemes(unit.weights)):
+        asked = unit.schemes[0]
+        others = self._safe_schemes(unit.weights)
+        if not others:
             return unit
+        # Take the nearest width, preferring a wider one, and float only if nothing else is safe.
         scheme = min(others, key=lambda other: (other == FLOAT, other.bits < asked.bits, abs(other.bits - asked.bits)))
         reason = "; ".join(filter(None, (unit.reason, _WHY.format(scheme=asked))))
         return replace(unit, schemes=(scheme,), legal=(), exact=(), reason=reason)
@@ -122,7 +130,8 @@ class TypeLimits:
             weight = target.inventory.weights[tensor.name]
             weights = fused[target.unit(weight)]
             (old,) = schemes_of(target, tensor)
-            if self._is_safe(weights, old) or not (others := self._safe_schemes(weights)):
+            others = [] if self._is_safe(weights, old) else self._safe_schemes(weights)
+            if not others:
                 repaired.append(tensor)
                 continue
             sizes = {scheme: target.nbytes(weight, scheme) for scheme in others}
@@ -132,7 +141,7 @@ class TypeLimits:
         return repaired
 
     def overflowing(self, tensors: Sequence[PlannedTensor], *, on_cuda: bool) -> str | None:
-        """Say which tensors have a type that the activations which were seen do overflow, with the remedy."""
+        """Return a message, with the remedy, if activations that were seen overflow the type of any tensor."""
         weights = self._target.inventory.weights
         found = [
             tensor
@@ -149,7 +158,10 @@ class TypeLimits:
         )
 
     def overflowing_cache(self) -> str | None:
-        """Say so if the cache overflows. Attention averages its values, so none of its outputs is larger than they."""
+        """Return a message if the KV cache overflows.
+
+        Attention averages the cached values, so they are at least as large as its outputs, which were measured.
+        """
         inventory = self._target.inventory
         layers = cache_layers(inventory)
         for weight in inventory.weights.values():
@@ -176,6 +188,6 @@ class TypeLimits:
         return overflows(kind, headroom * peak, headroom * block_sum, on_cuda=on_cuda)
 
     def _range(self, weight: Weight) -> Range:
-        """A tied table has the range of the head's inputs."""
+        """Return the range of a weight's inputs. A tied embedding has that of the head's."""
         tied = [alias for alias, first in self._target.inventory.ties.items() if first in weight.fills]
         return next((self._ranges[name] for name in (*weight.fills, *tied) if name in self._ranges), Range(0, 0))

@@ -29,9 +29,11 @@ from bitwright.pipeline.writing import write_model
 from bitwright.progress import Quiet, Reporter
 from bitwright.store.pinned import PIECE_BYTES, fill, pieces
 
-#: How far the device's KL may be from the CPU's: of the same files, and of those that each has made. Any change in the
-#: order of sums gives other codes, and in so small a model that moves the KL by several percent.
-SAME_FILES, OWN_FILES = 0.02, 0.2
+#: The device's KL of the CPU's files may differ from the CPU's by this share.
+SAME_FILES = 0.02
+#: The KL of the device's own files may be higher by this share. Any change in the order of sums gives other codes, and
+#: in so small a model that moves the KL by several percent.
+OWN_FILES = 0.2
 
 _CONFIG = {
     "model_type": "qwen3_moe",
@@ -53,43 +55,46 @@ _COPIED_BYTES = PIECE_BYTES * 5 // 2
 
 
 def self_tested(resources: Resources, reporter: Reporter) -> Resources:
-    """The same, or without whatever `auto` chose that fails."""
+    """Test the device, and return the resources without any device or precision that `auto` chose and that fails.
+
+    A device that the user named is refused if it fails.
+    """
     if resources.device == CPU:
         return resources
     with reporter.stage(f"Testing {resources.device}", 1):
-        narrow = resources.precision == "bfloat16" or (
-            resources.precision == "auto" and resources.backend.has_bfloat16()
-        )
-        device = (
-            torch.device(resources.device.type, resources.device.index or 0)
-            if type(resources.backend).count() > 1
-            else resources.device
-        )
-        fault = _fault_now(device, "bfloat16" if narrow else "float32")
-        if fault and narrow and resources.precision == "auto" and not _fault_now(device, "float32"):
+        is_auto = resources.precision == "auto"
+        in_bfloat16 = resources.precision == "bfloat16" or (is_auto and resources.backend.has_bfloat16())
+        device = resources.device
+        if type(resources.backend).count() > 1:
+            device = torch.device(device.type, device.index or 0)
+        fault = _fault_now(device, "bfloat16" if in_bfloat16 else "float32")
+        if fault and in_bfloat16 and is_auto and not _fault_now(device, "float32"):
             reporter.notice(f"{resources.device} fails a small job in bfloat16, so float32 is used: {fault}.")
             return replace(resources, precision="float32")
-    if fault and resources.asked != "auto":
+    if not fault:
+        return resources
+    if resources.asked != "auto":
         raise BitwrightError(f"{resources.device} fails a small job: {fault}. Use --device cpu, or another torch.")
-    if fault:
-        reporter.notice(f"{resources.device} fails a small job, so the CPU is used: {fault}.")
-    return resources.on(Backend()) if fault else resources
+    reporter.notice(f"{resources.device} fails a small job, so the CPU is used: {fault}.")
+    return resources.on(Backend())
 
 
 def check_workers(job: Job) -> None:
-    """Likewise for the devices of other workers."""
+    """Test the GPU of each of a job's workers, and refuse the job if one fails."""
     if job.workers.local or job.workers.capacity().device == "cpu":
         return
-    backend, faults = job.source.resources.backend.at(job.precision), list[str | None]()
+    backend = job.source.resources.backend.at(job.precision)
+    faults: list[str | None] = []
     with job.reporter.stage("Testing the workers", job.workers.count) as advance:
         for owner in range(job.workers.count):
-            faults.append(job.workers.call(_own_fault, backend, None, owner))
+            faults.append(job.workers.call(_worker_fault, backend, None, owner))
             advance(1)
-    if fault := next(filter(None, faults), None):
-        raise BitwrightError(f"A worker's GPU fails a small job: {fault}. Mend it, or name another --device.")
+    for fault in faults:
+        if fault:
+            raise BitwrightError(f"A worker's GPU fails a small job: {fault}. Mend it, or name another --device.")
 
 
-def _own_fault(backend: Backend, _task: None) -> str | None:
+def _worker_fault(backend: Backend, _task: None) -> str | None:
     return _fault_now(backend.device, "float32" if backend.precision.exact else "bfloat16")
 
 
@@ -106,28 +111,32 @@ def _fault_now(device: torch.device, precision: PrecisionName) -> str | None:
 
 @cache
 def _fault(device: torch.device, precision: PrecisionName) -> str | None:
+    """Run a tiny job on the CPU and on the device, and return what is wrong with the device, if anything is."""
     with TemporaryDirectory(prefix="bitwright-") as name:
         root = Path(name)
         model = generate_checkpoint(root / "model", _CONFIG)
-        reference = _job(model, Resources(precision="float32"), root / "cpu", None)
-        expected = _kl(*reference, root / "cpu")
+        cpu_job, cpu_text = _job(model, Resources(precision="float32"), root / "cpu", None)
+        expected = _kl(cpu_job, cpu_text, root / "cpu")
         try:
             resources = Resources(precision=precision).on(BACKENDS[device.type](device))
-            if resources.backend.discrete and (fault := _copy_fault(device)):
+            fault = _copy_fault(device) if resources.backend.discrete else None
+            if fault:
                 return fault
-            job, text = _job(model, resources, root / "device", reference[1])
+            job, text = _job(model, resources, root / "device", cpu_text)
             if not (job.calibrate() or text).windows.calibration.max() < job.source.inventory.vocabulary:
                 return "it samples tokens that do not exist"
-            same, own = _kl(job, text, root / "cpu"), _kl(*reference, root / "device")
-        except Exception as error:  # a device may lack any operation
+            same_files_kl = _kl(job, text, root / "cpu")
+            device_files_kl = _kl(cpu_job, cpu_text, root / "device")
+        except Exception as error:  # A device may lack any operation.
             if is_out_of_memory(error):
                 raise _ShortOfMemoryError from error
             return f"{type(error).__name__}: {first_line(error)}"
-    if not abs(same / expected - 1) <= SAME_FILES:
-        return f"it measures a KL of {same:.3g} where the CPU measures {expected:.3g}"
-    return (
-        None if own / expected - 1 <= OWN_FILES else f"its output has a KL of {own:.3g}, and the CPU's {expected:.3g}"
-    )
+    # These are written so that a KL of NaN fails.
+    if not abs(same_files_kl / expected - 1) <= SAME_FILES:
+        return f"it measures a KL of {same_files_kl:.3g} where the CPU measures {expected:.3g}"
+    if not device_files_kl / expected - 1 <= OWN_FILES:
+        return f"its output has a KL of {device_files_kl:.3g}, and the CPU's {expected:.3g}"
+    return None
 
 
 def _copy_fault(device: torch.device) -> str | None:
@@ -147,11 +156,12 @@ def _copy_fault(device: torch.device) -> str | None:
 
 
 def _job(model: Path, resources: Resources, folder: Path, text: Calibration | None) -> tuple[Job, Calibration]:
-    """Writes a model into `folder`."""
-    source, work = Source(model, Quiet(), resources), folder.with_suffix(".work")
+    """Quantize a model into `folder`, on the given text or else on its own, and return the job and that text."""
+    source = Source(model, Quiet(), resources)
+    work = folder.with_suffix(".work")
     target = format_named("mlx", Options())(source.inventory, Options())
-    for own in (folder, work):
-        own.mkdir()
+    folder.mkdir()
+    work.mkdir()
     with open_job(source, target, _SETTINGS, work, None, Quiet()) as job:
         text = text or job.calibrate()
         assert text

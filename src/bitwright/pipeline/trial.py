@@ -1,4 +1,9 @@
-"""Try a shrunken twin of the model in the format's own runtime, since every other comparison runs in Transformers."""
+"""Try a tiny random copy of the model in the format's own runtime, before the long work.
+
+Every other comparison runs in Transformers, and so cannot see a runtime that reads the config differently. The copy
+has the model's settings and layers at a small width. It is written in float, and its logits in the runtime are held
+against those in Transformers.
+"""
 
 import json
 import tempfile
@@ -34,22 +39,31 @@ from bitwright.store.header import TensorInfo
 from bitwright.store.privacy import without_locations
 from bitwright.store.tensors import DTYPE_NAMES
 
-#: Of the median token's relative error. Float32 gives 1e-6, and an approximated GELU 1e-3.
-SLIGHT, CLEAR = 0.01, 0.05
+#: These bound the median token's relative error. Float32 gives 1e-6, and an approximated GELU 1e-3. A runtime passes
+#: up to the first, and is refused from the second.
+SLIGHT = 0.01
+CLEAR = 0.05
 
-_NOISE_FACTOR, _GROSS = 2, 0.25
+#: An error below so many times that of 16-bit rounding is put down to rounding.
+_NOISE_FACTOR = 2
+#: If rounding explains an error as large as this, the trial can tell nothing.
+_GROSS = 0.25
 _MOST_PARAMETERS = 100_000_000
 _INSTEAD = "Use --to autoround"
 
 
 class Verdict(NamedTuple):
+    """The result of trying one model in one runtime."""
+
     #: What the runtime does, if it does not follow Transformers.
     finding: str | None = None
+    #: Whether that is reason to refuse the job.
     refuses: bool = False
-    #: Whether it runs the model, to other results.
+    #: Whether the runtime runs the model without complaint, but to other results.
     silent: bool = False
 
 
+#: A trial takes seconds, so each runtime is tried once on each config.
 _verdicts: dict[str, Verdict] = {}
 
 
@@ -61,21 +75,25 @@ def check_runtime(target: Format) -> list[str]:
         key = json.dumps([runtime.name, target.inventory.tied, target.inventory.config], sort_keys=True)
         if key not in _verdicts:
             _verdicts[key] = _try(runtime, target)
-        if not (verdict := _verdicts[key]).finding:
+        verdict = _verdicts[key]
+        if not verdict.finding:
             return [f"{earlier.finding}. Load it with {runtime.name}." for earlier in findings]
         findings.append(verdict)
-        if verdict.silent:  # whoever uses the usual loader would never know
+        if verdict.silent:  # Another runtime is no remedy, since whoever uses the usual one would never know.
             break
-    if clear := next((verdict.finding for verdict in findings if verdict.refuses), None):
-        raise target.refuse(clear, _INSTEAD)
+    for verdict in findings:
+        if verdict.refuses and verdict.finding:
+            raise target.refuse(verdict.finding, _INSTEAD)
     if any(runtime.must_pass for runtime in runtimes):
         raise target.refuse(f"no runtime is known to load it. {findings[0].finding}", _INSTEAD)
     return [f"{verdict.finding}." for verdict in findings[:1]]
 
 
 def write_float(target: Format, weights: Weights, folder: Path) -> None:
+    """Write a model in a format without rounding any weight, and without a tokenizer."""
     target.attach(weights)
-    writer, outcomes = target.writer(folder), {}
+    writer = target.writer(folder)
+    outcomes = {}
     for name, weight in weights.inventory.weights.items():
         tensors = target.keep(weight, weights.load(weight), None)
         writer.add({stored: [tensor] for stored, tensor in tensors.items()})
@@ -85,45 +103,52 @@ def write_float(target: Format, weights: Weights, folder: Path) -> None:
 
 
 def _no_tokenizer() -> Any:
-    raise NotImplementedError("a twin has no tokenizer")
+    raise NotImplementedError("a tiny copy has no tokenizer")
 
 
 def _try(runtime: Runtime, target: Format) -> Verdict:
+    """Run the trial, and put its result in words. An old release of the runtime is no reason to refuse."""
     try:
         error = _confirmed_error(runtime, target)
     except RejectedError as failure:
         reason = without_locations(str(failure))
-        verdict = Verdict(f"{runtime.name} fails on a shrunken copy of the model ({reason})", True)
+        verdict = Verdict(f"{runtime.name} fails on a shrunken copy of the model ({reason})", refuses=True)
     except (UntriedError, BitwrightError, OSError) as failure:
         return Verdict(f"The model was not tried in {runtime.name}: {without_locations(first_line(failure))}")
     else:
         if error <= SLIGHT:
             return Verdict()
-        finding = f"{runtime.name} departs from Transformers on a shrunken copy of the model, by {error:.0%} of"
-        verdict = Verdict(f"{finding} the logits, so it ignores a setting of config.json", not error < CLEAR, True)
+        finding = (
+            f"{runtime.name} departs from Transformers on a shrunken copy of the model, by {error:.0%} of the logits, "
+            "so it ignores a setting of config.json"
+        )
+        verdict = Verdict(finding, refuses=not error < CLEAR, silent=True)  # An error of NaN refuses too.
     if verdict.refuses and runtime.is_old():
         return Verdict(f"{verdict.finding}. That release is old, and a later one may run it")
     return verdict
 
 
 def _confirmed_error(runtime: Runtime, target: Format) -> float:
-    """Shrinking may itself give sizes that do not fit, so a complaint about shapes counts only at full width."""
+    """Return the runtime's error on a tiny copy of the model.
+
+    Shrinking may itself give sizes that do not fit, so a complaint about shapes counts only at full width.
+    """
     inventory = target.inventory
     config = architecture_of(inventory.config)
     for place in (config, config.get("text_config") or {}):
         place["tie_word_embeddings"] = inventory.tied
-    twins = tiny_configs(config, TOKENS)
-    for twin in twins:
-        _fit_short_factors(twin.get("text_config") or twin)
-        if target.has_mismatch:  # a departure that the user has been told of must not hide another
-            remove_known_departures(twin)
+    configs = tiny_configs(config, TOKENS)
+    for tiny in configs:
+        _fit_short_factors(tiny.get("text_config") or tiny)
+        if target.has_mismatch:  # A departure that the user has been told of must not hide another.
+            remove_known_departures(tiny)
     try:
-        return _error(runtime, inventory, twins)
+        return _error(runtime, inventory, configs)
     except RejectedError as failure:
         if "shape" not in str(failure):
             raise
         try:
-            return _error(runtime, inventory, twins[-1:])
+            return _error(runtime, inventory, configs[-1:])
         except UntriedError as error:
             raise UntriedError(f"it rejects a shrunken copy, perhaps only for its sizes ({failure})") from error
 
@@ -131,28 +156,36 @@ def _confirmed_error(runtime: Runtime, target: Format) -> float:
 def _fit_short_factors(text: Config) -> None:
     """Let LongRoPE take the trial's tokens for a short text, as it does in every model of a real size."""
     rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
-    for place in (text, rope) if "short_factor" in rope else ():
-        if length := place.get("original_max_position_embeddings"):
+    if "short_factor" not in rope:
+        return
+    for place in (text, rope):
+        length = place.get("original_max_position_embeddings")
+        if length:
             place["original_max_position_embeddings"] = max(length, TOKENS)
 
 
-def _error(runtime: Runtime, inventory: Inventory, twins: list[Config]) -> float:
-    model, weights = _twin(inventory, twins)
+def _error(runtime: Runtime, inventory: Inventory, configs: list[Config]) -> float:
+    """Return the median error of the runtime's logits, or zero if 16-bit rounding explains it."""
+    model, weights = _tiny_model(inventory, configs)
     target = runtime.format(weights.inventory, Options())
     with tempfile.TemporaryDirectory(prefix="bitwright-twin-") as folder:
         write_float(target, weights, Path(folder))
         del weights
         ids, found = runtime.run(Path(folder))
-    expected = _logits(model, ids)[-len(found) - 1 : -1]
-    if (error := median_error(found, expected)) <= SLIGHT:
+    scored = slice(-len(found) - 1, -1)
+    expected = _logits(model, ids)[scored]
+    error = median_error(found, expected)
+    if error <= SLIGHT:
         return error
-    # A deep random model with sharp attention, such as Gemma 4's twin, amplifies a runtime's 16-bit tables.
-    for linear in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
-        linear.register_forward_hook(lambda _module, _inputs, output: output.half().float())
-    noise = median_error(_logits(model, ids)[-len(found) - 1 : -1], expected)
-    if error < _NOISE_FACTOR * noise and error >= _GROSS:
+    # A deep random model with sharp attention, such as a tiny Gemma 4, amplifies a runtime's 16-bit tables.
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(lambda _module, _inputs, output: output.half().float())
+    noise = median_error(_logits(model, ids)[scored], expected)
+    is_noise = error < _NOISE_FACTOR * noise
+    if is_noise and error >= _GROSS:
         raise UntriedError("a shrunken copy of it is too sensitive to rounding")
-    return 0 if error < _NOISE_FACTOR * noise else error
+    return 0 if is_noise else error
 
 
 @dataclass
@@ -164,36 +197,39 @@ class SavedTensors:
 
     @cached_property
     def tensors(self) -> dict[str, TensorInfo]:
+        """The dtype and shape of each tensor, as a header would give them."""
         return {name: TensorInfo(DTYPE_NAMES[value.dtype], tuple(value.shape)) for name, value in self.values.items()}
 
     def load(self, name: str, part: slice = slice(None)) -> Tensor:
+        """Return a tensor, or a slice of its first axis."""
         return self.values[name][part] if self.values[name].dim() else self.values[name]
 
 
-def _twin(inventory: Inventory, twins: list[Config]) -> tuple[Any, Weights]:
-    """The first that Transformers runs, and its weights."""
-    for twin in twins:
+def _tiny_model(inventory: Inventory, configs: list[Config]) -> tuple[Any, Weights]:
+    """Build the first of these configs that Transformers runs, and return that model and its random weights."""
+    for tiny in configs:
         try:
-            model, graph = build_meta_model(twin), graph_of(twin)
+            model = build_meta_model(tiny)
+            graph = graph_of(tiny)
             if sum(parameter.numel() for parameter in model.parameters()) > _MOST_PARAMETERS:
                 break
-            source = RandomTensors(twin, model, norms=1.0)
-            # Some runtimes drop these, and are judged by the model's own in `check_source`.
+            source = RandomTensors(tiny, model, norms=1.0)
             values = {name: source.load(name) for name in source.tensors}
+            # Some runtimes drop selection biases, and `check_source` judges that by the real model's.
             values |= {name: 0 * value for name, value in values.items() if name.endswith("e_score_correction_bias")}
             for name in graph.shapes:
                 set_tensor(model, name, values[graph.ties.get(name, name)])
             finite = _logits(model, torch.arange(3, 3 + TOKENS)).isfinite().all()
-            weights = Weights(SavedTensors(twin, revert_weight_conversion(model, values)))
+            weights = Weights(SavedTensors(tiny, revert_weight_conversion(model, values)))
         except (BitwrightError, *MODEL_ERRORS):
             continue
-        if finite and _language(weights.inventory) == _language(inventory):
+        if finite and _language_parameters(weights.inventory) == _language_parameters(inventory):
             return model, weights
         break
     raise UntriedError("no small copy of it can be made")
 
 
-def _language(inventory: Inventory) -> set[str]:
+def _language_parameters(inventory: Inventory) -> set[str]:
     return {name for weight in inventory.weights.values() if weight.role not in TOWERS for name in weight.fills}
 
 
@@ -203,6 +239,10 @@ def _logits(model: Any, ids: Tensor) -> Tensor:
 
 
 def median_error(found: Tensor, expected: Tensor) -> float:
-    """A near tie may send a token to other experts, so the median is judged."""
-    found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, expected))
+    """Return the median over tokens of ‖found − expected‖ / ‖expected‖, for centred logits [tokens, vocabulary].
+
+    A near tie may send a token to other experts, which would spoil a mean.
+    """
+    found = found - found.mean(-1, keepdim=True)
+    expected = expected - expected.mean(-1, keepdim=True)
     return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median())

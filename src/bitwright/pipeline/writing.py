@@ -39,6 +39,8 @@ _FORCED_CLASS = (
 
 
 class Written(NamedTuple):
+    """What `write_model` has put in a folder."""
+
     #: What became of each weight.
     outcomes: dict[str, list[Outcome]]
     side_files: tuple[str, ...]
@@ -47,29 +49,14 @@ class Written(NamedTuple):
 
 
 def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, labels: Labels | None = None) -> Written:
-    target, weights = job.target, job.source.inventory.weights
-    schemes = {entry.name: schemes_of(target, entry) for entry in plan.tensors}
-    tasks: dict[str, list[Task]] = defaultdict(list)
-    for task in rounded:
-        if not is_intact(task.result):  # it may have lain there for hours
-            raise BitwrightError(
-                f"{task.result} was damaged while the job ran. Check the disk, or name another with --work-dir; "
-                "the same command rounds that piece again."
-            )
-        for name in task.schemes:
-            tasks[name].append(task)
-    writer, outcomes = target.writer(folder), {}
-    with job.reporter.stage("Writing", plan.bytes) as advance:
-        for entry in plan.tensors:
-            weight = weights[entry.name]
-            outcomes[entry.name] = (
-                _assemble(writer, weight, tasks[entry.name]) if entry.name in tasks else [_keep(job, writer, weight)]
-            )
-            release_memory()
-            advance(entry.bytes)
-        writer.finish()
-    side_files = copy_side_files(job.source.local.checkpoint, folder, calibration=_calibration_paths(job))
+    """Write the weights, the side files and the format's config into `folder`.
+
+    Tensors that were only repacked are read back, and must have the source's values.
+    """
     source = job.source
+    schemes = {entry.name: schemes_of(job.target, entry) for entry in plan.tensors}
+    outcomes = _write_weights(job, plan, _tasks_by_weight(rounded), folder)
+    side_files = copy_side_files(source.local.checkpoint, folder, calibration=_calibration_paths(job))
     contents = Contents(
         folder,
         source.name,
@@ -81,46 +68,80 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, lab
         context=plan.memory.context if plan.memory else None,
         cache_bits=plan.kv_cache.default_bits if plan.kv_cache else 16,
     )
-    target.describe(contents)
+    job.target.describe(contents)
     for notice in contents.notices:
         _note(job, notice)
-    if (folder / CONFIG).exists():  # a GGUF holds its own tokenizer
-        with suppress(BitwrightError):  # without a tokenizer, the step that needs one says so
+    if (folder / CONFIG).exists():  # A GGUF has no config, and holds its own tokenizer.
+        with suppress(BitwrightError):  # If there is no tokenizer, the step that needs one says so.
             side_files = tuple(dict.fromkeys((*side_files, *_complete_tokenizer(job, folder))))
-    repacked = [name for name, own in outcomes.items() if own[0].scheme != str(FLOAT) and own[0].tokens is None]
+    repacked = [name for name, (first, *_) in outcomes.items() if first.scheme != str(FLOAT) and first.tokens is None]
     if repacked:
-        check_repacked(job.source.weights, Weights(open_artifact(folder)), repacked, job.reporter)
+        check_repacked(source.weights, Weights(open_artifact(folder)), repacked, job.reporter)
     source.check_unchanged()
     return Written(outcomes, side_files, contents.set_aside)
+
+
+def _tasks_by_weight(rounded: Sequence[Task]) -> dict[str, list[Task]]:
+    """Group the tasks by the weights that they hold, and refuse a result that was damaged since it was saved."""
+    tasks: dict[str, list[Task]] = defaultdict(list)
+    for task in rounded:
+        if not is_intact(task.result):  # It may have lain there for hours.
+            raise BitwrightError(
+                f"{task.result} was damaged while the job ran. Check the disk, or name another with --work-dir; "
+                "the same command rounds that piece again."
+            )
+        for name in task.schemes:
+            tasks[name].append(task)
+    return tasks
+
+
+def _write_weights(job: Job, plan: Plan, tasks: dict[str, list[Task]], folder: Path) -> dict[str, list[Outcome]]:
+    """Write each planned tensor, from its tasks' results or else from the source, and return what became of it."""
+    writer = job.target.writer(folder)
+    outcomes = {}
+    with job.reporter.stage("Writing", plan.bytes) as advance:
+        for entry in plan.tensors:
+            weight = job.source.inventory.weights[entry.name]
+            if entry.name in tasks:
+                outcomes[entry.name] = _write_rounded(writer, weight, tasks[entry.name])
+            else:
+                outcomes[entry.name] = [_write_unrounded(job, writer, weight)]
+            release_memory()
+            advance(entry.bytes)
+        writer.finish()
+    return outcomes
 
 
 def _calibration_paths(job: Job) -> list[Path]:
     """Return the local files and folders that were given as calibration text."""
     paths = [Path(given).expanduser() for given in job.settings.sources if isinstance(given, str | os.PathLike)]
-    return [path for path in paths if os.path.exists(path)]  # noqa: PTH110 - unlike Path.exists, it takes any string
+    return [path for path in paths if os.path.exists(path)]  # noqa: PTH110 - Unlike Path.exists, it takes any string.
 
 
 def _note(job: Job, notice: str) -> None:
+    """Give a notice once, and keep it for the card."""
     if notice not in job.target.notices:
         job.target.notices.append(notice)
         job.reporter.notice(notice)
 
 
 def _complete_tokenizer(job: Job, folder: Path) -> tuple[str, ...]:
-    """For the runtimes that load it through Transformers. Returns the files that changed."""
+    """Mend the tokenizer's files for the runtimes that load it through Transformers. Return those that changed."""
     tokenizer = job.source.tokenizer
     changed = []
     if tokenizer.class_differs():
         if tokenizer.name_generic_class(folder):
             changed.append(TOKENIZER_CONFIG)
         _note(job, _GENERIC_CLASS if changed else _FORCED_CLASS)
-    if stops := tokenizer.complete_stops(folder):
+    stops = tokenizer.complete_stops(folder)
+    if stops:
         changed.append(GENERATION_CONFIG)
         job.reporter.notice(f"{GENERATION_CONFIG} gains the stop ids {stops}, which the source keeps elsewhere.")
     return tuple(changed)
 
 
-def _keep(job: Job, writer: Writer, weight: Weight) -> Outcome:
+def _write_unrounded(job: Job, writer: Writer, weight: Weight) -> Outcome:
+    """Copy a weight that stays in float, centring it if it is a selection bias that needs that."""
     values = job.source.weights.load(weight)
     if centres(job.target, weight):
         values = values - selection_rule(job.source.inventory.config).centre(values.numpy())
@@ -129,15 +150,18 @@ def _keep(job: Job, writer: Writer, weight: Weight) -> Outcome:
     return Outcome(str(FLOAT), tuple(tensors), sum(tensor.nbytes for tensor in tensors.values()))
 
 
-def _assemble(writer: Writer, weight: Weight, tasks: Sequence[Task]) -> list[Outcome]:
+def _write_rounded(writer: Writer, weight: Weight, tasks: Sequence[Task]) -> list[Outcome]:
+    """Join a weight's pieces, which are read one at a time as the writer asks for them."""
     outcomes: list[Outcome] = []
-    holders: dict[str, list[Saved]] = defaultdict(list)
-    for saved in (Saved(task.result) for task in tasks):
-        own = [Outcome(**noted | {"stored_as": tuple(noted["stored_as"])}) for noted in saved.notes()[weight.name]]
-        for name in dict.fromkeys(name for outcome in own for name in outcome.stored_as):
-            holders[name].append(saved)
-        outcomes += own
-    writer.add({name: _pieces(name, files) for name, files in holders.items()})
+    files_by_tensor: dict[str, list[Saved]] = defaultdict(list)
+    for task in tasks:
+        saved = Saved(task.result)
+        notes = saved.notes()[weight.name]
+        found = [Outcome(**noted | {"stored_as": tuple(noted["stored_as"])}) for noted in notes]
+        for name in dict.fromkeys(name for outcome in found for name in outcome.stored_as):
+            files_by_tensor[name].append(saved)
+        outcomes += found
+    writer.add({name: _pieces(name, files) for name, files in files_by_tensor.items()})
     return outcomes
 
 
