@@ -1,1 +1,1 @@
-"""Text and images to calibration tokens."""
+"""Turn text and images into calibration tokens."""

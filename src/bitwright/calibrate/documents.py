@@ -1,4 +1,4 @@
-"""The text of the user's file, folder or Python objects, or of a Hub data set, as a stream."""
+"""Stream the text of the user's file, folder or Python objects, or of a data set on the Hub."""
 
 import glob
 import json
@@ -27,17 +27,17 @@ _NOT_DATA = re.compile(
     r"|\.(png|jpe?g|gif|webp|bmp|tiff?)$",
     re.IGNORECASE,
 )
-_TRAINING, _TESTING = (
-    re.compile(rf"(^|[-_./ ])({names})[-_./ \d]", re.IGNORECASE)
-    for names in ("train|training", "test|testing|val|valid|validation|dev|eval")
-)
-_BYTES_PER_CHARACTER = 64  # of a record, as it is parsed, copied and rendered
+_TRAINING = re.compile(r"(^|[-_./ ])(train|training)[-_./ \d]", re.IGNORECASE)
+_TESTING = re.compile(r"(^|[-_./ ])(test|testing|val|valid|validation|dev|eval)[-_./ \d]", re.IGNORECASE)
+#: Each character of a record takes this much memory while the record is parsed, copied and rendered.
+_BYTES_PER_CHARACTER = 64
+#: A notice names this many files or records, and counts the rest.
 _NAMED = 3
 
 
 @dataclass(frozen=True)
 class Pictured:
-    """A conversation about images, whose names lead from `folder`."""
+    """This record is a conversation about images. File names among its `images` are relative to `folder`."""
 
     place: str
     conversation: Conversation
@@ -46,32 +46,45 @@ class Pictured:
 
 
 class Reader:
-    """Reads one source of text. What it passes over, it reports."""
+    """A reader streams one source of text, and reports what it skips.
+
+    `memory` bounds the length of a record. `trim` drops the blank ends of documents, in which editors differ. The
+    reader keeps up to `pictures` records that have images.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, reporter: Reporter, memory: int, *, trim: bool = False, pictures: int = 0
     ) -> None:
-        """`trim` drops the blank ends of documents, in which editors differ."""
-        self._chat, self._reporter, self._longest = Chat(tokenizer.backend), reporter, memory // _BYTES_PER_CHARACTER
-        self._trim, self._pictures = trim, pictures
+        self._chat = Chat(tokenizer.backend)
+        self._reporter = reporter
+        self._longest = memory // _BYTES_PER_CHARACTER
+        self._trim = trim
+        self._pictures = pictures
+        #: For each field, the number of records whose prose in that field was not read.
         self._unread = Counter[str]()
         #: The first records with images, up to `pictures` of them.
         self.pictured: list[Pictured] = []
 
     def read(self, source: Path | Iterable[Any]) -> Iterator[str]:
-        """The text in pieces, with an empty line between documents. Plain text is one document, and so is a record."""
+        """Yield the text in pieces, with an empty line between documents. A text file or a record is a document."""
         if isinstance(source, Path):
-            name, documents = str(source), self._folder(source) if source.is_dir() else self._file(source)
+            name = str(source)
+            documents = self._folder(source) if source.is_dir() else self._file(source)
         elif isinstance(source, str | bytes | Mapping) or not isinstance(source, Iterable):
             raise BitwrightError(
                 f"The text is a single {type(source).__name__}. Give a list of strings or conversations."
             )
         else:
             items = ((f"the item at index {index}", item) for index, item in enumerate(source))
-            name, documents = "the list", self._records(items, "the list", Path(), plain=True)
+            name = "the list"
+            documents = self._records(items, name, Path(), convert=True)
         for index, document in enumerate(documents):
             yield "\n\n" if index else ""
             yield from _trimmed(document) if self._trim else document
+        self._report_unread(name)
+
+    def _report_unread(self, name: str) -> None:
+        """Tell the user which text was left out, and which the chat template had no place for."""
         if self._unread:
             fields = ", ".join(f"{key} ({count:,})" for key, count in self._unread.most_common(8))
             self._reporter.notice(f"Records of {name} have text in fields that are not read: {fields}.")
@@ -82,12 +95,15 @@ class Reader:
             )
 
     def _folder(self, folder: Path) -> Iterator[Iterable[str]]:
+        """Yield the documents of a folder's files. Test splits are skipped if there is a training split."""
         found = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207 - Path.rglob skips linked folders
         names = sorted(Path(name).as_posix() for name in found if (folder / name).is_file())
         names = [name for name in names if not _NOT_DATA.search(name)]
         tests = [name for name in names if _TESTING.search(name) and not _TRAINING.search(name)]
         if tests and any(map(_TRAINING.search, names)):
-            self._reporter.notice(f"{folder} has a training split, so these are not read: {_some(tests, len(tests))}.")
+            self._reporter.notice(
+                f"{folder} has a training split, so these are not read: {_name_some(tests, len(tests))}."
+            )
             names = sorted(set(names) - set(tests))
         failures = []
         for name in names:
@@ -101,9 +117,10 @@ class Reader:
             self._reporter.notice(f"Skipped {len(failures):,} of {len(names):,} files in {folder}. {failures[0]}")
 
     def _file(self, path: Path) -> Iterator[Iterable[str]]:
+        """Return the documents of a file, whose format shows in its name or its first line."""
         name = re.sub(r"\.(gz|bz2|zst)$", "", path.name.lower())
         if name.endswith((".parquet", ".arrow")):
-            return self._records(table_rows(path), str(path), path.parent, plain=True)
+            return self._records(table_rows(path), str(path), path.parent, convert=True)
         chunks = read_chunks(path)
         head = next(chunks, "")
         if name.endswith((".csv", ".tsv")):
@@ -112,16 +129,19 @@ class Reader:
             return self._records(json_rows(head, chunks, path, self._longest), str(path), path.parent)
         return iter([chain([head], chunks)] if head else [])
 
-    def _records(self, rows: Rows, name: str, folder: Path, *, plain: bool = False) -> Iterator[Iterable[str]]:
-        used, skipped, first = 0, 0, list[str]()
+    def _records(self, rows: Rows, name: str, folder: Path, *, convert: bool = False) -> Iterator[Iterable[str]]:
+        """Yield each usable record as a document. The source is refused if most of its records are unusable."""
+        used = 0
+        skipped = 0
+        first_faults: list[str] = []
         for place, record in rows:
             try:
-                text = self._document(_plain(record) if plain else record, f"{name}, {place}", folder)
+                text = self._document(_as_json(record) if convert else record, f"{name}, {place}", folder)
             except (OddRecordError, RecursionError) as error:
                 skipped += 1
-                first = [*first, f"{place} {error if isinstance(error, OddRecordError) else 'is nested too deeply'}"][
-                    :_NAMED
-                ]
+                if len(first_faults) < _NAMED:
+                    fault = error if isinstance(error, OddRecordError) else "is nested too deeply"
+                    first_faults.append(f"{place} {fault}")
                 continue
             if text.strip():
                 used += 1
@@ -129,13 +149,14 @@ class Reader:
         counted = f"{skipped:,} of {skipped + used:,} records of {name}"
         if skipped > used:
             raise BitwrightError(
-                f"{counted} cannot be used: {first[0]}. "
+                f"{counted} cannot be used: {first_faults[0]}. "
                 'Give each record a "text" string, or chat "messages" that the model\'s template takes.'
             )
         if skipped:
-            self._reporter.notice(f"Skipped {counted}: {_some(first, skipped)}.")
+            self._reporter.notice(f"Skipped {counted}: {_name_some(first_faults, skipped)}.")
 
     def _document(self, record: Any, place: str, folder: Path) -> str:
+        """Return the text of one record, with a conversation rendered in the model's chat template."""
         if isinstance(record, OddRecordError):
             raise record
         example = read_record(record)
@@ -148,28 +169,40 @@ class Reader:
                 raise OddRecordError(f"is a conversation, and the chat template {error}") from error
             if example.images and len(self.pictured) < self._pictures:
                 self.pictured.append(Pictured(place, example.content, example.images, folder))
-        self._unread.update(key for key, prose in example.unread.items() if any(p.strip() not in text for p in prose))
+        for key, passages in example.unread.items():
+            if any(passage.strip() not in text for passage in passages):
+                self._unread[key] += 1
         return well_formed(text)
 
 
-def _some(items: list[str], count: int) -> str:
+def _name_some(items: list[str], count: int) -> str:
+    """Name the first few of `count` items, and say how many more there are."""
     return "; ".join(items[:_NAMED]) + (f"; and {count - _NAMED:,} more" if count > _NAMED else "")
 
 
-def _plain(value: Any) -> Any:
-    """As JSON would hold it. A table fills the fields that a row lacks with nulls, and a data frame with NaN."""
+def _as_json(value: Any) -> Any:
+    """Convert a row of a table, or a Python object, to what JSON would hold.
+
+    A table fills the fields that a row lacks with nulls, and a data frame with NaN. Such fields are dropped, unless
+    the row has no others.
+    """
     if isinstance(value, Path | date):
         return str(value)
-    value = value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, Mapping):
-        fields = {key: plain for key, item in value.items() if (plain := _plain(item)) is not None}
-        return fields or dict.fromkeys(value)
+        fields = {key: _as_json(item) for key, item in value.items()}
+        present = {key: item for key, item in fields.items() if item is not None}
+        return present or fields
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and math.isnan(value) else value
+        return [_as_json(item) for item in value]
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return value
 
 
 def _starts_with_record(text: str) -> bool:
+    """Return whether the first line of a text is a JSON object with a field of text."""
     try:
         record = json.loads(text.lstrip().partition("\n")[0])
     except (ValueError, RecursionError):
@@ -178,11 +211,16 @@ def _starts_with_record(text: str) -> bool:
 
 
 def _trimmed(pieces: Iterable[str]) -> Iterator[str]:
-    blank, started = "", False
+    """Yield a document without its leading blank lines and its trailing white space."""
+    pending_space = ""  # White space is held back until more text follows it.
+    started = False
     for piece in pieces:
-        text = blank + piece if started else re.sub(r"\A\s*\n", "", blank + piece)
+        text = pending_space + piece
+        if not started:
+            text = re.sub(r"\A\s*\n", "", text)
         body = text.rstrip()
-        blank, started = text[len(body) :], started or bool(body)
+        pending_space = text[len(body) :]
+        started = started or bool(body)
         yield body
 
 

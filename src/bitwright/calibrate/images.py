@@ -1,4 +1,4 @@
-"""Calibration windows that open with an image."""
+"""Build calibration windows that open with an image."""
 
 import base64
 import io
@@ -21,53 +21,67 @@ from bitwright.store.side_files import plain_side_files
 from bitwright.text.chat import Chat, ChatError
 from bitwright.textfiles import well_formed
 
-#: At most this share of the windows opens with an image, and at most this share of such a window is its record.
-WINDOW_SHARE, TOKEN_SHARE = 0.5, 0.75
+#: At most this share of the windows opens with an image.
+WINDOW_SHARE = 0.5
+#: The record with the image takes at most this share of its window.
+TOKEN_SHARE = 0.75
 
-_SIDES = (448, 224, 112)  # an image is shrunk until its tokens fit
+#: An image is shrunk to each of these sizes in turn, until its tokens fit.
+_SIDES = (448, 224, 112)
+#: These inputs of a processor have one value for each token.
 _PER_TOKEN = ("token_type_ids", "mm_token_type_ids")
 
 
 def with_images(windows: Windows, records: list[Pictured], checkpoint: Checkpoint, reporter: Reporter) -> Windows:
     """Put each record at the start of a window, whose text follows it."""
-    processor, ids = load_processor(checkpoint), windows.calibration.clone()
+    processor = load_processor(checkpoint)
+    ids = windows.calibration.clone()
     images: list[Images] = [{} for _ in ids]
-    row, odd = 0, []
+    row = 0
+    faults = []
     for record in records:
         if row == max(1, int(WINDOW_SHARE * len(ids))):
             break
         try:
             inputs = prepare(processor, record, int(TOKEN_SHARE * ids.shape[1]))
         except OddRecordError as error:
-            odd.append(f"{record.place} {error}")
+            faults.append(f"{record.place} {error}")
             continue
-        own = inputs.pop("input_ids")[0]
-        ids[row] = torch.cat([own, ids[row]])[: ids.shape[1]]
+        record_ids = inputs.pop("input_ids")[0]
+        ids[row] = torch.cat([record_ids, ids[row]])[: ids.shape[1]]
         images[row] = padded(inputs, ids.shape[1])
         row += 1
-    if odd:
-        failed = f"Cannot read the images of {len(odd):,} of the first {len(odd) + row:,} records with any: {odd[0]}."
-        if len(odd) > row:
+    if faults:
+        tried = len(faults) + row
+        failed = f"Cannot read the images of {len(faults):,} of the first {tried:,} records with any: {faults[0]}."
+        if len(faults) > row:
             raise BitwrightError(f"{failed} Name a few files beside the calibration file, or calibrate on text.")
         reporter.notice(f"{failed} Only their text is used.")
     return Windows(ids, windows.held_out, tuple(images))
 
 
 def padded(inputs: Images, length: int) -> Images:
-    """For a window in which text follows the record."""
-    pad = torch.nn.functional.pad
-    return {name: pad(x, (0, length - x.shape[1])) if name in _PER_TOKEN else x for name, x in inputs.items()}
+    """Pad a record's per-token inputs with zeros to `length`, for the text that follows it in its window."""
+    result = dict(inputs)
+    for name, values in inputs.items():
+        if name in _PER_TOKEN:
+            result[name] = torch.nn.functional.pad(values, (0, length - values.shape[1]))
+    return result
 
 
 def load_processor(checkpoint: Checkpoint) -> Any:
+    """Load a checkpoint's Transformers processor, which must have an image processor and a chat template."""
     from transformers import AutoProcessor
 
     try:
         with plain_side_files(checkpoint) as folder:
             processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-            if (file := Path(folder, "tokenizer.json")).exists():  # the tokenizer's class may drop steps of it
-                true, own = tokenizers.Tokenizer.from_file(str(file)), processor.tokenizer.backend_tokenizer
-                own.normalizer, own.pre_tokenizer = true.normalizer, true.pre_tokenizer
+            file = Path(folder, "tokenizer.json")
+            if file.exists():  # The tokenizer's class may drop steps that this file has.
+                stored = tokenizers.Tokenizer.from_file(str(file))
+                loaded = processor.tokenizer.backend_tokenizer
+                loaded.normalizer = stored.normalizer
+                loaded.pre_tokenizer = stored.pre_tokenizer
         processor.image_processor  # noqa: B018 - without processor files, a bare tokenizer comes back
     except (ImportError, OSError, ValueError, AttributeError, TypeError) as error:
         reason = " ".join(str(error).split())[:200]
@@ -81,11 +95,12 @@ def load_processor(checkpoint: Checkpoint) -> Any:
             "place them. Restore chat_template.jinja, or use only text."
         )
     if getattr(processor.image_processor, "do_image_splitting", False):
-        processor.image_processor.do_image_splitting = False  # one image would fill several windows
+        processor.image_processor.do_image_splitting = False  # One split image would fill several windows.
     return processor
 
 
 def prepare(processor: Any, record: Pictured, most: int, *, prompt: bool = False) -> dict[str, Tensor]:
+    """Return the model's inputs for a record, cut to `most` tokens. Its images are shrunk until they fit."""
     pictures = [_open(image, record.folder) for image in record.images]
     template = processor.chat_template
     chat = Chat(processor.tokenizer, template["default"] if isinstance(template, dict) else template)
@@ -97,8 +112,8 @@ def prepare(processor: Any, record: Pictured, most: int, *, prompt: bool = False
         for picture in pictures:
             picture.thumbnail((side, side))
         inputs = processor(text=[text], images=[pictures], return_tensors="pt", add_special_tokens=False)
-        ids, image_token = inputs["input_ids"], processor.image_token_id
-        if not (ids[0, most - 1 :] == image_token).any():
+        overflow = inputs["input_ids"][0, most - 1 :]
+        if not (overflow == processor.image_token_id).any():
             cut = ("input_ids", *_PER_TOKEN)
             return {
                 name: value[:, :most] if name in cut else value
@@ -109,6 +124,7 @@ def prepare(processor: Any, record: Pictured, most: int, *, prompt: bool = False
 
 
 def _open(image: Any, folder: Path) -> Any:
+    """Return an RGB picture from a picture, encoded bytes, a data URL or the name of a file in `folder`."""
     from PIL import Image
 
     if isinstance(image, Image.Image):

@@ -1,4 +1,4 @@
-"""The parts of a message's content, as chat APIs and fine-tuning libraries write them."""
+"""Recognize the parts of a message's content, as chat APIs and fine-tuning libraries write them."""
 
 import re
 from enum import Enum, auto
@@ -6,16 +6,20 @@ from typing import Any, NamedTuple
 
 
 class Kind(Enum):
+    """A part of a message holds one of these kinds of content."""
+
     TEXT = auto()
     REASONING = auto()
     IMAGE = auto()
     TOOL_CALL = auto()
     TOOL_RESULT = auto()
-    #: Audio, video, files and markers, which give no tokens of text.
+    #: Audio, video, files and markers give no tokens of text.
     OTHER = auto()
 
 
 class MessagePart(NamedTuple):
+    """This is one part of a message's content, in a form that is the same for every API."""
+
     kind: Kind
     #: What the part holds. For a call, this has a name and arguments.
     value: Any
@@ -42,7 +46,7 @@ _VALUES = {
 
 
 def read_part(part: Any, *, untyped: bool = False) -> MessagePart | None:
-    """What a part is and holds, or None if it is no part of a known type.
+    """Return what a part is and holds, or None if it is no part of a known type.
 
     Gemini, Bedrock and Qwen state no `type`, and name the part's field for it. Any mapping of data might have such a
     field, so they are recognized only with `untyped`, where a part is expected.
@@ -59,10 +63,11 @@ def read_part(part: Any, *, untyped: bool = False) -> MessagePart | None:
     source = fields.get("source")
     if stated == "document" and isinstance(source, dict) and source.get("type") == "text":
         return MessagePart(Kind.TEXT, source.get("data"))
-    return kind and _part(kind, fields)
+    return _part(kind, fields) if kind else None
 
 
 def _read_untyped(fields: dict[str, Any]) -> MessagePart | None:
+    """Recognize a part that has no `type` by the names of its fields."""
     if "text" in fields or (fields.keys() == {"value"} and isinstance(fields["value"], str)):
         return _part(Kind.REASONING if fields.get("thought") is True else Kind.TEXT, fields)
     name = next((key for key in fields if key in _TYPES), None)
@@ -73,10 +78,13 @@ def _read_untyped(fields: dict[str, Any]) -> MessagePart | None:
     inner = {_normal(key): value for key, value in fields[name].items()}
     if name == "inlinedata" and str(inner.get("mimetype")).startswith("image/"):
         return MessagePart(Kind.IMAGE, {"data": inner.get("data")})
-    return _part(_TYPES[name], inner | {"text": inner["reasoningtext"]} if "reasoningtext" in inner else inner)
+    if "reasoningtext" in inner:
+        inner["text"] = inner["reasoningtext"]
+    return _part(_TYPES[name], inner)
 
 
 def _part(kind: Kind, fields: dict[str, Any]) -> MessagePart:
+    """Build a part of a known kind from the fields that hold its value."""
     if kind is Kind.TOOL_CALL:
         call = {
             "id": _first(fields, ("id", "toolcallid", "tooluseid", "callid")),
@@ -85,15 +93,16 @@ def _part(kind: Kind, fields: dict[str, Any]) -> MessagePart:
         }
         return MessagePart(kind, _first(fields, ("value", "function", "toolcall", "toolcalls")) or call)
     value = _first(fields, _VALUES.get(kind, ()))
-    if kind is Kind.TEXT and isinstance(value, dict) and "value" in value:  # beside its annotations
+    if kind is Kind.TEXT and isinstance(value, dict) and "value" in value:  # The text lies beside its annotations.
         value = value["value"]
     return MessagePart(kind, value)
 
 
 def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    """Return the value of the first of these fields that is not empty, or None."""
     return next((fields[key] for key in keys if fields.get(key) not in (None, "", [])), None)
 
 
 def _normal(name: Any) -> str:
-    """A name without what differs between tool_call, tool-call and toolCall."""
+    """Return a name without what differs between tool_call, tool-call and toolCall."""
     return re.sub(r"[\s_-]", "", str(name)).lower()

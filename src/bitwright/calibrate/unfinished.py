@@ -1,4 +1,4 @@
-"""Calibration text that is still being written, saved as it grows so that an interrupted run continues from it."""
+"""Save calibration text while the model writes it, so that an interrupted run can continue."""
 
 import time
 from pathlib import Path
@@ -16,7 +16,7 @@ SAVE_INTERVAL = 30
 
 
 class UnfinishedText:
-    """The file of a text's progress. `key` identifies the model. With its draft, the file stays within `room`."""
+    """This file holds a text's progress. `key` identifies the model, and `room` bounds the file and its draft."""
 
     def __init__(self, path: Path, key: str, room: int) -> None:
         self.path = path
@@ -34,6 +34,7 @@ class UnfinishedText:
         return None
 
     def is_due(self) -> bool:
+        """Return whether enough time has passed since the last save."""
         return time.monotonic() >= self._next_save
 
     def save(self, settings: str, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:

@@ -13,26 +13,34 @@ from bitwright.model.run.blocks import Images
 from bitwright.model.weights.inventory import Inventory
 from bitwright.text.tokenizer import Tokenizer
 
-WINDOW, LONG_WINDOW = 512, 1024
+WINDOW = 512
+LONG_WINDOW = 1024
+#: Windows are joined into longer ones only while at least this many remain.
 LEAST_LONG_WINDOWS = 16
 MIN_TOKENS = 16
-MIN_DEFAULT_TEXT = 512  # the least that is accepted in place of the default count
-DEFAULT_TOKENS, NARROW_TOKENS = 32_768, 20_480
-TOKENS_PER_EXPERT, TOKENS_PER_COLUMN = 8_192, 12
-HELD_OUT_WINDOWS, HELD_OUT_LENGTH = 8, 256
+#: A text with at least this many tokens is accepted in place of the default count.
+MIN_DEFAULT_TEXT = 512
+DEFAULT_TOKENS = 32_768
+#: The default text of a dense model with narrow matrices has only this many tokens.
+NARROW_TOKENS = 20_480
+TOKENS_PER_EXPERT = 8_192
+TOKENS_PER_COLUMN = 12
+HELD_OUT_WINDOWS = 8
+HELD_OUT_LENGTH = 256
 
 
 @dataclass(frozen=True)
 class Windows:
-    """Token ids [windows, length]."""
+    """Windows are the token ids [windows, length] to calibrate on, and others that are held out to validate on."""
 
     calibration: Tensor
     held_out: Tensor | None = None
-    #: Per calibration window, or empty where there is only text.
+    #: The image inputs of each calibration window. This is empty where there is only text.
     images: tuple[Images, ...] = ()
 
     @property
     def sha256(self) -> str:
+        """Return a hash of the calibration tokens and images. The held-out tokens are not part of it."""
         digest = hashlib.sha256(self.calibration.numpy().astype("<i4").tobytes())
         for images in self.images:
             for name in sorted(images):
@@ -41,20 +49,27 @@ class Windows:
 
 
 def default_tokens(inventory: Inventory) -> int:
-    """Enough for the average expert to see TOKENS_PER_EXPERT."""
+    """Return the default number of calibration tokens, with which the average expert sees TOKENS_PER_EXPERT."""
     sparsity = -(-inventory.experts // inventory.top_k) if inventory.experts else 1
     return max(DEFAULT_TOKENS, TOKENS_PER_EXPERT * sparsity)
 
 
-def own_tokens(inventory: Inventory) -> int:
-    """Of the default text: fewer where that still gives every column of a dense model TOKENS_PER_COLUMN."""
+def default_text_tokens(inventory: Inventory) -> int:
+    """Return the number of tokens of the default text.
+
+    A dense model gets only NARROW_TOKENS if that gives each column of its widest matrix TOKENS_PER_COLUMN.
+    """
     widest = max(input_group[0].shape[-1] for input_group in inventory.input_groups().values())
-    narrow = not inventory.experts and TOKENS_PER_COLUMN * widest <= NARROW_TOKENS
-    return min(NARROW_TOKENS, default_tokens(inventory)) if narrow else default_tokens(inventory)
+    if not inventory.experts and TOKENS_PER_COLUMN * widest <= NARROW_TOKENS:
+        return min(NARROW_TOKENS, default_tokens(inventory))
+    return default_tokens(inventory)
+
+
+own_tokens = default_text_tokens  # SHIM
 
 
 def window_shape(tokens: int, longest: int) -> tuple[int, int]:
-    """The fewest equal windows that hold as nearly `tokens` as possible."""
+    """Return (count, length) of the fewest equal windows, none over `longest`, that come closest to `tokens`."""
     count = -(-tokens // longest)
     return count, tokens // count
 
@@ -67,30 +82,34 @@ def token_stream(
     *,
     first_pass: Iterable[str] | None = None,
 ) -> Tensor:
-    """The tokens of a text, or, if it is far longer than is needed for `tokens`, of passages from all over it.
+    """Return the tokens of a text, or of passages from all over it if it is far longer than `tokens` needs.
 
     A long text waits in a temporary file in `folder`, unless `first_pass` gives the same text to be measured first.
     """
-    most = 64 * max(tokens, DEFAULT_TOKENS)
+    most_characters = 64 * max(tokens, DEFAULT_TOKENS)
     if first_pass is None:
-        passages = sample(text, most, most // PASSAGE, folder=folder)
+        passages = sample(text, most_characters, most_characters // PASSAGE, folder=folder)
     else:
-        passages = sample_in_two_passes(first_pass, text, most, most // PASSAGE)
+        passages = sample_in_two_passes(first_pass, text, most_characters, most_characters // PASSAGE)
     return torch.cat([encode(tokenizer, passage) for passage in passages])
 
 
 def even_shares(count: int, available: list[int]) -> list[int]:
-    """Windows for each source: equally many, but that the others make up for one that runs out."""
+    """Share `count` windows equally among sources. Where one has too few `available`, the others make up for it."""
     shares = [0] * len(available)
-    for left, source in zip(
-        range(len(shares), 0, -1), sorted(range(len(shares)), key=available.__getitem__), strict=True
-    ):
-        shares[source] = min(available[source], (count - sum(shares)) // left)
+    smallest_first = sorted(range(len(available)), key=lambda source: available[source])
+    for served, source in enumerate(smallest_first):
+        equal_share = (count - sum(shares)) // (len(available) - served)
+        shares[source] = min(available[source], equal_share)
     return shares
 
 
 def cut_windows(stream: Tensor, count: int, length: int, opening: list[int]) -> Windows:
-    """Windows spread evenly over the tokens. Too few for one window are repeated."""
+    """Cut `count` windows from evenly spread places in a stream of tokens, and hold out some of the rest.
+
+    A stream that is shorter than one window is repeated. If the tokenizer has `opening` tokens, such as BOS, the first
+    of them replaces the first token of each window.
+    """
     stream = stream.repeat(-(-length // len(stream)))
     pool = stream[: len(stream) // length * length].view(-1, length)
     if opening:
@@ -104,15 +123,24 @@ def cut_windows(stream: Tensor, count: int, length: int, opening: list[int]) -> 
 
 
 def lengthened(ids: Tensor, longest: int) -> Tensor:
-    """Neighbouring windows run on into each other. In short ones, attention never has many keys to confuse."""
-    while not len(ids) % 2 and len(ids) >= 2 * LEAST_LONG_WINDOWS and 2 * ids.shape[1] <= longest:
+    """Join neighbouring windows [windows, length] in pairs, repeatedly, up to `longest` tokens.
+
+    In short windows, attention never has many keys to confuse.
+    """
+    while len(ids) % 2 == 0 and len(ids) >= 2 * LEAST_LONG_WINDOWS and 2 * ids.shape[1] <= longest:
         ids = ids.view(len(ids) // 2, -1)
     return ids
 
 
 def joined(parts: list[Windows]) -> Windows:
-    """The windows of all, and as many held out as one has, from all that have some."""
-    images = tuple(own for part in parts for own in part.images or [{} for _ in part.calibration])
-    spare = [part.held_out for part in parts if part.held_out is not None]
-    held_out = torch.cat(spare)[spread(sum(map(len, spare)), len(spare[0]))] if spare else None
-    return Windows(torch.cat([part.calibration for part in parts]), held_out, images if any(images) else ())
+    """Concatenate the windows of several sources. Hold out as many as one source does, spread over all of them."""
+    images: list[Images] = []
+    for part in parts:
+        images += part.images or [{} for _ in part.calibration]
+    held_out = None
+    candidates = [part.held_out for part in parts if part.held_out is not None]
+    if candidates:
+        pool = torch.cat(candidates)
+        held_out = pool[spread(len(pool), len(candidates[0]))]
+    calibration = torch.cat([part.calibration for part in parts])
+    return Windows(calibration, held_out, tuple(images) if any(images) else ())

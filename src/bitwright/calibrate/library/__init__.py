@@ -1,4 +1,7 @@
-"""Built-in passages in the style of real documents, which a small model's own text lacks. They are model-written."""
+"""Supply built-in passages in the style of real documents, which a small model's own text lacks.
+
+The passages are model-written.
+"""
 
 import json
 from contextlib import suppress
@@ -11,28 +14,31 @@ from bitwright.calibrate.windows import cut_windows
 from bitwright.text.chat import Chat, ChatError, Conversation
 from bitwright.text.tokenizer import Tokenizer
 
-#: What `--calibration` calls them.
+#: This value of `--calibration` selects the passages.
 BUILT_IN = "built-in"
 
-#: The most of the default text that they make up.
+#: The passages make up at most this share of the default text.
 SHARE = 0.625
 
 _KINDS = "prose", "code", "other"
 
 
 def library_windows(tokenizer: Tokenizer, shape: tuple[int, int]) -> Tensor:
-    """Their part of the windows of this shape."""
+    """Return the passages' share [windows, length] of a calibration set whose full shape is `shape`."""
+    windows, length = shape
     stream = library_tokens(tokenizer)
-    if not (count := min(int(SHARE * shape[0]), len(stream) // shape[1])):
-        return stream.new_empty(0, shape[1])
-    return cut_windows(stream, count, shape[1], tokenizer.opening).calibration
+    count = min(int(SHARE * windows), len(stream) // length)
+    if not count:
+        return stream.new_empty(0, length)
+    return cut_windows(stream, count, length, tokenizer.opening).calibration
 
 
 def library_tokens(tokenizer: Tokenizer) -> Tensor:
     """Return the tokens of all the passages, one after another. The chats are in the model's template."""
     texts = [passage for kind in _KINDS for passage in _read(f"{kind}.txt").split("\n%%\n")]
-    for line in _read("chats.jsonl").splitlines() if tokenizer.can_chat else ():
-        with suppress(ChatError):  # a template that refuses it must not stop the job
+    chats = _read("chats.jsonl").splitlines() if tokenizer.can_chat else []
+    for line in chats:
+        with suppress(ChatError):  # A template that refuses a chat must not stop the job.
             texts.append(Chat(tokenizer.backend).render(Conversation(**json.loads(line))))
     return torch.cat([tokenizer.encode(f"{text}\n\n") for text in texts])
 
