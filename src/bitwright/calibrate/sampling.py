@@ -207,7 +207,7 @@ def starving_spans(windows: Tensor, chosen: Tensor, experts: int, count: int) ->
 
 
 class _Writer:
-    """This writer samples many windows in lockstep. A prompt is fed as forced tokens, so there is no padding and no mask.
+    """This samples many windows in lockstep. A prompt is fed as forced tokens, so there is no padding and no mask.
 
     All that decides the next token is saved now and then, the model's cache included, so a later run gives the same.
     """
