@@ -1,1 +1,4 @@
-"""Lazy access to safetensors checkpoints, here or on a server. Only `tensors` and `writer` import torch."""
+"""Read and write checkpoints and work files, here or on a server.
+
+The modules that find files and parse headers do not import torch, so that `audit` and `inspect` start quickly.
+"""

@@ -1,4 +1,4 @@
-"""The files of a LoRA adapter, as PEFT and as MLX save them."""
+"""Recognize the files of a LoRA adapter, as PEFT and MLX save them."""
 
 import re
 
@@ -14,10 +14,10 @@ _ADAPTER_WEIGHTS = re.compile(r"(adapter_.*|(\d+_)?adapters)\.safetensors")
 
 
 def is_adapter_weights(file: str) -> bool:
-    """Whether a file's name marks it as holding an adapter's tensors, and so none of a model's own."""
+    """Return whether a file's name marks it as holding an adapter's tensors, and not a model's."""
     return bool(_ADAPTER_WEIGHTS.fullmatch(file.rpartition("/")[2]))
 
 
 def adapter_weights_file(store: Store) -> str:
-    """The name of the file with an adapter's tensors. Where there is none, this is the name that PEFT would use."""
+    """Return the name of the file with an adapter's tensors, or PEFT's name if there is no such file."""
     return MLX_WEIGHTS if not store.exists(PEFT_WEIGHTS) and store.exists(MLX_WEIGHTS) else PEFT_WEIGHTS

@@ -13,6 +13,7 @@ _SECTOR = 512
 
 
 def discard_damaged(files: Iterable[Path], reporter: Reporter, sound: Callable[[Path], bool] = is_intact) -> None:
+    """Remove the files that are not `sound`, and tell the user that their work is done again."""
     sizes = {file: file.stat().st_size for file in sorted(files)}
     if not sizes:
         return
@@ -29,6 +30,7 @@ def discard_damaged(files: Iterable[Path], reporter: Reporter, sound: Callable[[
 
 
 def discard_damaged_tokens(work: Path, reporter: Reporter) -> None:
+    """Remove the damaged files of calibration tokens from a work folder."""
     files = (file for file in work.iterdir() if _TOKENS.fullmatch(file.name))
     discard_damaged(files, reporter, lambda file: is_intact(file) or _are_early_tokens(file))
 
@@ -43,4 +45,4 @@ def _are_early_tokens(path: Path) -> bool:
     except BitwrightError:
         return False
     ids = [saved[name].numpy().tobytes() for name in ("calibration", "held_out") if name in saved]
-    return "calibration" in saved and not any(bytes(_SECTOR) in own for own in ids)
+    return "calibration" in saved and not any(bytes(_SECTOR) in data for data in ids)

@@ -1,4 +1,4 @@
-"""A folder of files that can be read by byte range."""
+"""A store is a folder of files that can be read by byte range. This module has the interface and the local store."""
 
 import hashlib
 import re
@@ -12,17 +12,19 @@ from urllib.parse import unquote, urlsplit
 
 from bitwright.errors import BitwrightError
 
-MAX_SMALL_FILE_BYTES = 256_000_000  # configs, indexes, tokenizers
+#: Configs, indexes and tokenizers are read whole, and refused above this size.
+MAX_SMALL_FILE_BYTES = 256_000_000
+#: Longer ranges are read in pieces of this size.
 PIECE_BYTES = 1 << 26
 
-#: A file, a place in it and a length.
+#: A range is a file's name, an offset in the file and a length.
 Range = tuple[str, int, int]
 
 _IN_HUB_CACHE = re.compile(r"/models--([^/]+)/snapshots/([^/]+)(/.+)?$")
 
 
 class Span(NamedTuple):
-    """Bytes from a file, fewer than asked for if the file ends first."""
+    """A span holds the bytes read from a file. They are fewer than were asked for if the file ends first."""
 
     data: bytes
     file_size: int
@@ -31,24 +33,27 @@ class Span(NamedTuple):
 
 
 def is_inside(name: str) -> bool:
-    """Whether a file name from a stranger's index stays within its folder on every platform."""
+    """Return whether a file name from an untrusted index stays within its folder on every platform."""
     path = PurePosixPath(name)
     plain = name.isprintable() and "\\" not in name and ":" not in name
     return plain and bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 
 
 def joined(ranges: Iterable[Range]) -> list[Range]:
-    """In order, and neighbours as one."""
-    found: list[Range] = []
+    """Sort byte ranges, and merge those that are adjacent in one file."""
+    merged: list[Range] = []
     for file, start, length in sorted(ranges):
-        if found and found[-1][0] == file and sum(found[-1][1:]) == start:
-            _, start, before = found.pop()
-            length += before
-        found.append((file, start, length))
-    return found
+        if merged:
+            last_file, last_start, last_length = merged[-1]
+            if last_file == file and last_start + last_length == start:
+                merged[-1] = (file, last_start, last_length + length)
+                continue
+        merged.append((file, start, length))
+    return merged
 
 
 def read_file_into(path: Path, start: int, buffer: memoryview) -> None:
+    """Fill a buffer with a local file's bytes from `start` on, and refuse a file that ends too soon."""
     with path.open("rb") as handle:
         handle.seek(start)
         if handle.readinto(buffer) != len(buffer):
@@ -56,7 +61,7 @@ def read_file_into(path: Path, start: int, buffer: memoryview) -> None:
 
 
 class Store(ABC):
-    """Where a checkpoint's files are. Safe to read from several threads."""
+    """A store holds a checkpoint's files. Several threads may read from it at once."""
 
     #: How many pieces or files are worth reading at once.
     readers = 1
@@ -72,18 +77,19 @@ class Store(ABC):
 
     @property
     def public_name(self) -> str:
-        """The name that outputs give this store. Of a URL, as of a local path, that is only the last folder."""
+        """Return the name that outputs give this store. Of a URL or a local path, that is only the last folder."""
         if "://" not in self.name:
             return self.name
-        path = re.sub(r"/resolve/[^/]+$", "", unquote(urlsplit(self.name).path))  # as a mirror of the Hub has it
+        path = unquote(urlsplit(self.name).path)
+        path = re.sub(r"/resolve/[^/]+$", "", path)  # The URL of a mirror of the Hub ends in the revision.
         return PurePosixPath(path).name or "model"
 
     def listing(self) -> list[str] | None:
-        """The files at the top level, or None where they cannot be listed."""
+        """Return the files at the top level, or None if the store cannot list them."""
         return None
 
     def all_files(self) -> list[str]:
-        """The files at any depth, where they can be listed."""
+        """Return the files at any depth, or an empty list if the store cannot list them."""
         return []
 
     def subfolders(self) -> list[str]:
@@ -99,17 +105,18 @@ class Store(ABC):
 
     @abstractmethod
     def read_range(self, file: str, start: int, length: int) -> Span | None:
-        """Part of a file, or None if there is no such file."""
+        """Return part of a file, or None if there is no such file."""
 
     @abstractmethod
     def read(self, file: str) -> bytes | None:
-        """All of a small file, or None if there is no such file."""
+        """Return all of a small file, or None if there is no such file."""
 
     @abstractmethod
     def locate(self, file: str) -> str:
-        """A file's path or URL."""
+        """Return a file's path or URL."""
 
     def read_into(self, file: str, start: int, buffer: memoryview) -> None:
+        """Fill a buffer with a file's bytes from `start` on."""
         for first in range(0, len(buffer), PIECE_BYTES):
             piece = buffer[first : first + PIECE_BYTES]
             span = self.read_range(file, start + first, len(piece))
@@ -118,21 +125,28 @@ class Store(ABC):
             piece[:] = span.data
 
     def prefetch(self, ranges: Sequence[Range], *, idle: bool) -> None:
-        """Read in the background, so that a cache has these next. What was asked for before is given up."""
+        """Read these ranges in the background, so that a cache has them when they are needed.
+
+        Any earlier prefetch is stopped. A new one starts only if the host's processor is `idle`.
+        """
         self.stop_prefetching()
         if idle:
             stop = threading.Event()
-            self._reading_ahead = threading.Thread(target=self._read_ahead, args=(ranges, stop), daemon=True), stop
-            self._reading_ahead[0].start()
+            thread = threading.Thread(target=self._read_ahead, args=(ranges, stop), daemon=True)
+            self._reading_ahead = (thread, stop)
+            thread.start()
 
     def stop_prefetching(self) -> None:
-        if ahead := self._reading_ahead:
-            ahead[1].set()
-            ahead[0].join()
+        """Stop the background reads, and wait for the one under way."""
+        if self._reading_ahead:
+            thread, stop = self._reading_ahead
+            stop.set()
+            thread.join()
 
     def _read_ahead(self, ranges: Sequence[Range], stop: threading.Event) -> None:
-        buffer = memoryview(bytearray(min(PIECE_BYTES, max((length for _, _, length in ranges), default=0))))
-        with suppress(BitwrightError, OSError):  # the read that needs these bytes will report it
+        longest = max((length for _, _, length in ranges), default=0)
+        buffer = memoryview(bytearray(min(PIECE_BYTES, longest)))
+        with suppress(BitwrightError, OSError):  # The read that needs these bytes will report the error.
             for file, start, length in ranges:
                 for first in range(0, length, PIECE_BYTES):
                     if stop.is_set():
@@ -140,21 +154,23 @@ class Store(ABC):
                     self.read_into(file, start + first, buffer[: length - first])
 
     def exists(self, file: str) -> bool:
+        """Return whether there is such a file at the top level."""
         return file in (self.listing() or ())
 
     def sha256(self, file: str) -> str | None:
-        """A whole file's hash, where it can be had without a download."""
+        """Return a whole file's hash, or None if that would take a download."""
         return None
 
     def on_disk(self, files: Iterable[str]) -> "LocalStore":
-        """A local folder that holds these files, downloaded if need be."""
+        """Return a local folder that holds these files, and download them if need be."""
         raise BitwrightError(f"{self.name} cannot be used by URL for this. Download it and name the folder.")
 
     def downloads(self, files: Iterable[str]) -> dict[Path, int]:
-        """The bytes that `on_disk` would add, and where."""
+        """Return the bytes that `on_disk` would download, by the folder that they would go to."""
         return {}
 
     def _count(self, data: bytes) -> bytes:
+        """Add these bytes to `bytes_read`, and return them."""
         with self._lock:
             self.bytes_read += len(data)
         return data
@@ -167,13 +183,17 @@ class Store(ABC):
 
 
 class LocalStore(Store):
+    """This store is a folder on this machine. A snapshot in the Hub's cache is named after its repository."""
+
     readers = 8
     is_on_disk = True
 
     def __init__(self, folder: Path, name: str | None = None, revision: str | None = None) -> None:
         resolved = folder.resolve()
-        if name is None and (cached := _IN_HUB_CACHE.search(resolved.as_posix())):
-            name, revision = cached[1].replace("--", "/") + (cached[3] or ""), cached[2]
+        cached = _IN_HUB_CACHE.search(resolved.as_posix())
+        if name is None and cached:
+            repository, revision, subfolder = cached.groups(default="")
+            name = repository.replace("--", "/") + subfolder
         super().__init__(name or resolved.name, revision)
         self.folder = folder
 
@@ -191,7 +211,7 @@ class LocalStore(Store):
 
     def holds(self, file: str) -> bool:
         path = self.folder / file
-        in_hub_cache = self.revision is not None  # where every file is a link to a blob outside the snapshot
+        in_hub_cache = self.revision is not None  # There, every file is a link to a blob outside the snapshot.
         return path.is_file() and (in_hub_cache or path.resolve().is_relative_to(self.folder.resolve()))
 
     def read_range(self, file: str, start: int, length: int) -> Span | None:
@@ -202,7 +222,8 @@ class LocalStore(Store):
             with path.open("rb") as handle:
                 size = handle.seek(0, 2)
                 handle.seek(min(start, size))
-                return Span(self._count(handle.read(max(0, min(length, size - start)))), size)
+                available = max(0, min(length, size - start))
+                return Span(self._count(handle.read(available)), size)
         except OSError as error:
             raise BitwrightError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 

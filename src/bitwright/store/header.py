@@ -1,4 +1,4 @@
-"""The safetensors header, parsed without trusting it.
+"""Write safetensors headers, and parse them without trusting them.
 
 The safetensors library opens only whole local files; an audit also reads remote and truncated ones, and byte ranges.
 """
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from bitwright.errors import BitwrightError
 
-MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+MAX_HEADER_BYTES = 100_000_000  # The safetensors library has the same limit.
 MAX_RANK = 16
 
 DTYPE_BITS = {
@@ -25,7 +25,7 @@ FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
 
 
 class TensorInfo(NamedTuple):
-    """A tensor's type and shape, and where its bytes lie in its file."""
+    """This describes a stored tensor: its dtype, its shape, and where its bytes start in its file."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -42,6 +42,8 @@ class TensorInfo(NamedTuple):
 
 
 class DamagedError(BitwrightError):
+    """A safetensors header is malformed, or does not match its file."""
+
     def __init__(self, file: str, fault: str) -> None:
         super().__init__(f"{file} has a damaged safetensors header: {fault}. Fetch or export the file again.")
 
@@ -65,9 +67,11 @@ def parse_header(header: bytes, file: str) -> dict[str, TensorInfo]:
     if not isinstance(entries, dict):
         raise DamagedError(file, "it is not a JSON object")
     entries.pop("__metadata__", None)
-    position = data_start = 8 + len(header)
+    data_start = 8 + len(header)
     tensors = [(name, _tensor(name, entry, file, data_start)) for name, entry in entries.items()]
+    # An empty tensor comes before a full one that starts at the same offset.
     tensors.sort(key=lambda pair: (pair[1].start, 0 not in pair[1].shape))
+    position = data_start
     for name, info in tensors:
         if info.start != position:
             fault = "overlaps the tensor before it" if info.start < position else "starts beyond the data before it"
@@ -77,7 +81,7 @@ def parse_header(header: bytes, file: str) -> dict[str, TensorInfo]:
 
 
 def encode_header(tensors: dict[str, TensorInfo], metadata: dict[str, str]) -> bytes:
-    """The bytes that precede these tensors' data, laid out in the order given."""
+    """Return the bytes that precede the data of these tensors, which are laid out in the order given."""
     entries: dict[str, Any] = {"__metadata__": metadata}
     position = 0
     for name, info in tensors.items():
@@ -96,13 +100,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _is_sizes(value: Any) -> bool:
+    """Return whether a JSON value is a short list of sizes, as a shape or a pair of offsets is."""
     return type(value) is list and len(value) <= MAX_RANK and all(type(n) is int and 0 <= n < 2**63 for n in value)
 
 
 def _tensor(name: str, entry: Any, file: str, data_start: int) -> TensorInfo:
+    """Check one entry of a header, and describe its tensor."""
     if not isinstance(entry, dict):
         raise DamagedError(file, f"the entry of {name!r} is not an object")
-    dtype, shape, offsets = entry.get("dtype"), entry.get("shape", ()), entry.get("data_offsets", ())
+    dtype = entry.get("dtype")
+    shape = entry.get("shape", ())
+    offsets = entry.get("data_offsets", ())
     if not isinstance(dtype, str) or dtype not in DTYPE_BITS:
         raise DamagedError(file, f"{name!r} has an unknown dtype")
     if not _is_sizes(shape) or not _is_sizes(offsets) or len(offsets) != 2:

@@ -1,4 +1,4 @@
-"""Range reads from a folder on a web server.
+"""Read byte ranges from a folder on a web server.
 
 HfFileSystem reads a whole shard from a server that ignores Range, and neither it nor fsspec checks that a 206
 holds the bytes that were asked for.
@@ -30,9 +30,9 @@ from bitwright.store.known_files import CARD_FILE, USUAL_FILES
 Result = TypeVar("Result")
 
 ATTEMPTS = 6
-CONNECT_ATTEMPTS = 3  # a host that takes no connection at all is rarely back within seconds
+CONNECT_ATTEMPTS = 3  # A host that takes no connection at all is rarely back within seconds.
 FIRST_WAIT_SECONDS = 0.25
-LONGEST_WAIT_SECONDS = 600.0  # the Hub counts requests over five minutes
+LONGEST_WAIT_SECONDS = 600.0  # The Hub counts requests over five minutes.
 #: How long each try waits for a silent server. The first is short, so that the user hears of it soon.
 SILENT_SECONDS = (10.0, 10.0, 60.0)
 SLOWEST_BYTES_PER_SECOND = 200
@@ -40,20 +40,20 @@ NOTICED_WAIT_SECONDS = 5.0
 MAX_REDIRECTS = 10
 CONCURRENT_REQUESTS = 8
 
-_ABSENT_OR_DENIED = (403, 404)  # object stores answer 403 for an absent key when listing is forbidden
+_ABSENT_OR_DENIED = (403, 404)  # Object stores answer 403 for an absent key when listing is forbidden.
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,20})-(\d{1,20})|\*)/(\d{1,20})")
 _log = logging.getLogger("bitwright")
 
 
 class Version(NamedTuple):
-    """What a server's headers say about which version of a file it sends. Either may be absent."""
+    """These headers say which version of a file a server sends. Either may be absent."""
 
     etag: str | None
     last_modified: str | None
 
 
 class _TransientError(Exception):
-    """A failure that asking again may cure."""
+    """A request failed, and asking again may cure that. The server asked for a pause of `wait` seconds."""
 
     def __init__(self, reason: str, wait: float = 0.0) -> None:
         super().__init__(reason)
@@ -61,7 +61,7 @@ class _TransientError(Exception):
 
 
 def _public(url: httpx2.URL) -> str:
-    """The URL without its password or signature."""
+    """Return a URL without its password or signature."""
     return str(url.copy_with(userinfo=b"", query=None, fragment=None))
 
 
@@ -70,7 +70,7 @@ def _new_client() -> httpx2.Client:
     try:
         return httpx2.Client()
     except (ValueError, OSError, httpx2.InvalidURL) as error:
-        reason = str(error).partition(" URL(")[0].rstrip(".")  # the proxy's URL may hold credentials
+        reason = str(error).partition(" URL(")[0].rstrip(".")  # The proxy's URL may hold credentials.
         raise UnreachableError(
             f"The network settings cannot be used: {reason}. Check that ALL_PROXY, HTTPS_PROXY and HTTP_PROXY start "
             "with http://, https:// or socks5://, and that any SSL_CERT_FILE exists."
@@ -78,17 +78,18 @@ def _new_client() -> httpx2.Client:
 
 
 def _asked_wait(response: httpx2.Response) -> float:
-    """The seconds in Retry-After, or else in the Hub's RateLimit."""
+    """Return the seconds that the server asks us to wait, in Retry-After or else in the Hub's RateLimit."""
     from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
-    if (asked := response.headers.get("Retry-After", "")).isdecimal():
+    asked = response.headers.get("Retry-After", "")
+    if asked.isdecimal():
         return float(asked)
     limit = parse_ratelimit_headers(response.headers) if response.status_code == 429 else None
     return limit.reset_in_seconds + 1.0 if limit else 0.0
 
 
 class HttpStore(Store):
-    """Files under a base URL. A `token` goes to that URL's own scheme, host and port, and nowhere else."""
+    """This store reads files under a base URL. A `token` goes only to that URL's scheme, host and port."""
 
     #: The statuses that mean that a file is absent, once the server has given out another.
     _absent_once_open: tuple[int, ...] = _ABSENT_OR_DENIED
@@ -107,6 +108,7 @@ class HttpStore(Store):
         self._quiet_until = 0.0
         self._unreachable: UnreachableError | None = None
         self._sizes: dict[str, int] = {}
+        #: The temporary folder of `on_disk`, and the names that it has asked the server for.
         self._small: Path | None = None
         self._tried: set[str] = set()
         #: The SHA-256 of each small file as it was first read, or None for one that was absent.
@@ -146,14 +148,15 @@ class HttpStore(Store):
         return self._fetch(self._url(file), headers, lambda response: self._part(file, start, length, response), absent)
 
     def on_disk(self, files: Iterable[str]) -> LocalStore:
-        """Only its small files. A plain server lists none, so each of the usual names is tried."""
+        """Download the small files, but never weights. A plain server lists none, so each usual name is tried."""
         if any(file.endswith((".safetensors", ".gguf")) for file in files):
             return super().on_disk(files)
         if not self._small:
             self._small = Path(tempfile.mkdtemp(prefix="bitwright-"))
             weakref.finalize(self, shutil.rmtree, self._small, ignore_errors=True)
         for file in sorted({*files, *USUAL_FILES, CARD_FILE} - self._tried):
-            if is_inside(file) and (data := self.read(file)) is not None:
+            data = self.read(file) if is_inside(file) else None
+            if data is not None:
                 (self._small / file).parent.mkdir(parents=True, exist_ok=True)
                 (self._small / file).write_bytes(data)
             self._tried.add(file)
@@ -164,7 +167,7 @@ class HttpStore(Store):
         return self._base.copy_with(path=f"{folder}/{quote(file)}")
 
     def _received(self, response: httpx2.Response, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        """A trickle never trips the timeout, so it is caught here."""
+        """Yield a response's chunks, and time out on a trickle, which never trips the client's own timeout."""
         deadline = monotonic() + response.request.extensions["timeout"]["read"]
         for chunk in chunks:
             deadline += len(chunk) / SLOWEST_BYTES_PER_SECOND
@@ -173,6 +176,7 @@ class HttpStore(Store):
             yield self._count(chunk)
 
     def _whole(self, file: str, response: httpx2.Response) -> bytes:
+        """Return the body of a response that holds a small file."""
         data = bytearray()
         for chunk in self._received(response, response.iter_bytes()):
             data += chunk
@@ -180,7 +184,9 @@ class HttpStore(Store):
         return bytes(data)
 
     def _part(self, file: str, start: int, length: int, response: httpx2.Response) -> Span:
-        status, stated = response.status_code, response.headers.get("Content-Range", "")
+        """Return the span in the answer to a range request, after checking that it is the one asked for."""
+        status = response.status_code
+        stated = response.headers.get("Content-Range", "")
         if status == 200 and response.headers.get("Content-Length") == "0":
             return Span(b"", 0, status)
         if status == 200:
@@ -204,14 +210,18 @@ class HttpStore(Store):
         version = Version(response.headers.get("ETag"), response.headers.get("Last-Modified"))
         with self._lock:
             self._versions.setdefault(file, set()).add(version)
-        data, expected = bytearray(), last + 1 - start
+        return Span(self._body(file, response, last + 1 - start), size, status, stated)
+
+    def _body(self, file: str, response: httpx2.Response, expected: int) -> bytes:
+        """Return the body of a range, which must have exactly the `expected` length."""
+        data = bytearray()
         for chunk in self._received(response, response.iter_raw()):
             data += chunk
             if len(data) > expected:
                 raise BitwrightError(f"{self.locate(file)} sent more than its Content-Range. Check the server.")
         if len(data) < expected:
             raise _TransientError("the response ended early")
-        return Span(bytes(data), size, status, stated)
+        return bytes(data)
 
     def _fetch(
         self,
@@ -220,9 +230,10 @@ class HttpStore(Store):
         consume: Callable[[httpx2.Response], Result],
         absent: tuple[int, ...] = (404,),
     ) -> Result | None:
-        """Ask until there is an answer, backing off in between. None means that there is no such file."""
-        attempt = stalls = 0
-        while not self._unreachable:  # once one thread has given up, the others do not wait as long again
+        """Ask until there is an answer, and return what `consume` makes of it, or None if there is no such file."""
+        attempt = 0
+        stalls = 0
+        while not self._unreachable:  # Once one thread has given up, the others do not wait as long again.
             attempt += 1
             try:
                 with closing(self._open(url, headers, SILENT_SECONDS[stalls])) as response:
@@ -232,54 +243,59 @@ class HttpStore(Store):
                     self._absent = self._absent_once_open
                     return consume(response)
             except (_TransientError, httpx2.RequestError, SOCKSError) as error:
-                stalled = isinstance(error, httpx2.TimeoutException)
-                stalls += stalled
-                reason = "the server does not answer in time" if stalled else str(error).rstrip(".")
-                asked = error.wait if isinstance(error, _TransientError) else 0.0
-                most = CONNECT_ATTEMPTS if isinstance(error, httpx2.ConnectError) else ATTEMPTS
-                if asked > LONGEST_WAIT_SECONDS:
-                    self._unreachable = UnreachableError(
-                        f"Cannot read {_public(url)}: {reason}. Try again in {asked:.0f} seconds, as the server asks."
-                    )
-                elif attempt >= most or stalls == len(SILENT_SECONDS):
-                    self._unreachable = UnreachableError(
-                        f"Cannot reach {_public(url)} after {attempt} tries: {reason}. "
-                        "Check the address and the network, or name a local folder."
-                    )
-                else:
-                    wait = max(asked, FIRST_WAIT_SECONDS * 2 ** (attempt - 1) * random.uniform(1.0, 1.5))
-                    if stalled or wait >= NOTICED_WAIT_SECONDS:
-                        self._tell(f"Waiting for {_public(url)}: {reason}. The next try is in {wait:.0f} s.")
-                    time.sleep(wait)
+                if isinstance(error, httpx2.TimeoutException):
+                    stalls += 1
+                self._back_off(url, error, attempt, stalls)
         raise self._unreachable
 
+    def _back_off(self, url: httpx2.URL, error: Exception, attempt: int, stalls: int) -> None:
+        """Wait before the next attempt, or mark the server as unreachable if there is to be none."""
+        stalled = isinstance(error, httpx2.TimeoutException)
+        reason = "the server does not answer in time" if stalled else str(error).rstrip(".")
+        asked = error.wait if isinstance(error, _TransientError) else 0.0
+        most_attempts = CONNECT_ATTEMPTS if isinstance(error, httpx2.ConnectError) else ATTEMPTS
+        if asked > LONGEST_WAIT_SECONDS:
+            self._unreachable = UnreachableError(
+                f"Cannot read {_public(url)}: {reason}. Try again in {asked:.0f} seconds, as the server asks."
+            )
+        elif attempt >= most_attempts or stalls == len(SILENT_SECONDS):
+            self._unreachable = UnreachableError(
+                f"Cannot reach {_public(url)} after {attempt} tries: {reason}. "
+                "Check the address and the network, or name a local folder."
+            )
+        else:
+            wait = max(asked, FIRST_WAIT_SECONDS * 2 ** (attempt - 1) * random.uniform(1.0, 1.5))
+            if stalled or wait >= NOTICED_WAIT_SECONDS:
+                self._tell(f"Waiting for {_public(url)}: {reason}. The next try is in {wait:.0f} s.")
+            time.sleep(wait)
+
     def _tell(self, message: str) -> None:
-        """Once for all the threads that wait together."""
+        """Warn the user of a wait, once for all the threads that wait together."""
         with self._lock:
             if monotonic() >= self._quiet_until:
                 self._quiet_until = monotonic() + NOTICED_WAIT_SECONDS
                 _log.warning(message)
 
-    def _open(self, url: httpx2.URL, headers: dict[str, str], patience: float) -> httpx2.Response:
+    def _open(self, url: httpx2.URL, headers: dict[str, str], timeout_seconds: float) -> httpx2.Response:
         """Go straight to where this URL led before, until that link expires or fails.
 
         The Hub counts every request that it redirects to its CDN, and allows a few thousand in five minutes.
         """
         if signed := self._redirects.get(url):
             with suppress(httpx2.RequestError, SOCKSError):
-                response = self._follow(signed, headers, patience)
+                response = self._follow(signed, headers, timeout_seconds)
                 if response.status_code == 206:
                     return response
                 response.close()
             self._redirects.pop(url, None)
-        response = self._follow(url, headers, patience)
+        response = self._follow(url, headers, timeout_seconds)
         if self.is_immutable and response.status_code == 206 and response.url != url:
             self._redirects[url] = response.url
         return response
 
-    def _follow(self, url: httpx2.URL, headers: dict[str, str], patience: float) -> httpx2.Response:
+    def _follow(self, url: httpx2.URL, headers: dict[str, str], timeout_seconds: float) -> httpx2.Response:
         """Follow redirects by hand, so that each hop decides anew whether it may have the token."""
-        timeout = httpx2.Timeout(patience, connect=SILENT_SECONDS[0])
+        timeout = httpx2.Timeout(timeout_seconds, connect=SILENT_SECONDS[0])
         for _ in range(MAX_REDIRECTS):
             trusted = self._token and (url.scheme, url.netloc) == (self._base.scheme, self._base.netloc)
             credentials = {"Authorization": f"Bearer {self._token}"} if trusted else {}
@@ -292,6 +308,7 @@ class HttpStore(Store):
         raise BitwrightError(f"{self.name} redirects without end. Check the address.")
 
     def _check_status(self, url: httpx2.URL, response: httpx2.Response) -> None:
+        """Raise `_TransientError` for a status that may pass, and `BitwrightError` for any other failure."""
         status = response.status_code
         if status in (408, 429) or status >= 500:
             reason = "it limits the rate of requests (HTTP 429)" if status == 429 else f"HTTP {status}"

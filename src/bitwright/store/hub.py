@@ -1,4 +1,8 @@
-"""A folder of a model or a data set on the Hugging Face Hub, pinned to one commit."""
+"""Open a folder of a model or a data set on the Hugging Face Hub, pinned to one commit.
+
+The Hub's library downloads the files into its cache. The description of the repository comes through `HttpStore`,
+because `HfApi.model_info` makes one request, and does not wait out a rate limit or try again.
+"""
 
 import logging
 import re
@@ -6,6 +10,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import httpx2
@@ -24,8 +29,9 @@ _log = logging.getLogger("bitwright")
 
 
 def open_hub(name: str, revision: str | None, kind: str = "model") -> Store:
-    """Open owner/name, or a folder below it. Offline, or where the Hub cannot be reached, its cache serves."""
-    revision, offline = revision or "main", constants.is_offline_mode()
+    """Open owner/name, or a folder below it. Offline, or where the Hub cannot be reached, read the Hub's cache."""
+    revision = revision or "main"
+    offline = constants.is_offline_mode()
     try:
         if offline:
             raise UnreachableError(
@@ -37,23 +43,28 @@ def open_hub(name: str, revision: str | None, kind: str = "model") -> Store:
         repository, folder = _split(name)
         cache = _cache(repository, kind)
         commit = _cached_commit(cache / "refs" / revision) or revision
-        if (cached := cache / "snapshots" / commit / folder).is_dir():
+        cached = cache / "snapshots" / commit / folder
+        if cached.is_dir():
             if not offline:
                 _log.warning(f"The Hub cannot be reached, so {name} is read from its cache.")
             return LocalStore(cached, name, commit)
-        if others := sorted(path.name for path in cache.glob("snapshots/*") if (path / folder).is_dir()):
-            raise UnreachableError(f"{error} The cache has {name}@{others[0]}.") from error
+        other_commits = sorted(path.name for path in cache.glob("snapshots/*") if (path / folder).is_dir())
+        if other_commits:
+            raise UnreachableError(f"{error} The cache has {name}@{other_commits[0]}.") from error
         raise
 
 
 def _split(name: str) -> tuple[str, str]:
-    """The repository, and the folder in it."""
+    """Split owner/name/folder into the repository and the folder in it, which may be empty."""
     parts = name.split("/")
     return "/".join(parts[:2]), "/".join(parts[2:])
 
 
 def _cache(repository: str, kind: str) -> Path:
-    return Path(constants.HF_HUB_CACHE).expanduser() / f"{kind}s--{repository.replace('/', '--')}"
+    """Return a repository's folder in the Hub's cache."""
+    from huggingface_hub.file_download import repo_folder_name
+
+    return Path(constants.HF_HUB_CACHE).expanduser() / repo_folder_name(repo_id=repository, repo_type=kind)
 
 
 def _cached_commit(ref: Path) -> str | None:
@@ -61,22 +72,20 @@ def _cached_commit(ref: Path) -> str | None:
 
 
 class HubStore(HttpStore):
-    _absent_once_open = (404,)  # anyone may read the description of a gated model
+    """This store reads a folder of a repository at the commit that its revision had when it was opened."""
+
+    _absent_once_open = (404,)  # Anyone may read the description of a gated model, so a 403 is a denial.
     is_immutable = True
 
     def __init__(self, name: str, revision: str, kind: str) -> None:
         token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
         super().__init__(constants.ENDPOINT, name, token)
-        (self._repository, folder), self._kind, self._asked = _split(name), kind, revision
-        address = f"{constants.ENDPOINT}/api/{kind}s/{self._repository}/revision/{quote(revision, safe='')}?blobs=true"
-        answer = self._fetch(httpx2.URL(address), {}, lambda response: self._whole("its description", response))
-        if answer is None:
-            raise BitwrightError(
-                f"{name} is not a folder, and the Hub has no such {kind} at revision {revision!r}. "
-                f"Check the spelling; for a private {kind}, run `hf auth login`."
-            )
-        info = parse_json_object(answer, f"The Hub's description of {name}")
-        self.revision = self._commit = str(info.get("sha"))
+        self._repository, folder = _split(name)
+        self._kind = kind
+        self._asked_revision = revision
+        info = self._describe(name, revision, kind)
+        self._commit = str(info.get("sha"))
+        self.revision = self._commit
         if not _COMMIT.fullmatch(self._commit):
             raise BitwrightError(f"The Hub named no commit for {name}. Check HF_ENDPOINT.")
         self._prefix = f"{folder}/" if folder else ""
@@ -91,6 +100,21 @@ class HubStore(HttpStore):
         if entries and not self._files:
             raise BitwrightError(f"{self._repository} has no folder {folder} on the Hub. Check the spelling.")
 
+    def _describe(self, name: str, revision: str, kind: str) -> dict[str, Any]:
+        """Ask the Hub for the revision's commit, and for its files with their sizes and hashes."""
+        address = f"{constants.ENDPOINT}/api/{kind}s/{self._repository}/revision/{quote(revision, safe='')}?blobs=true"
+        answer = self._fetch(httpx2.URL(address), {}, lambda response: self._whole("its description", response))
+        if answer is None:
+            raise BitwrightError(
+                f"{name} is not a folder, and the Hub has no such {kind} at revision {revision!r}. "
+                f"Check the spelling; for a private {kind}, run `hf auth login`."
+            )
+        return parse_json_object(answer, f"The Hub's description of {name}")
+
+    def _is_absent(self, file: str) -> bool:
+        """Return whether the listing rules a file out. A mirror may list no files at all."""
+        return bool(self._files) and file not in self._files
+
     def all_files(self) -> list[str]:
         return sorted(self._files)
 
@@ -98,10 +122,10 @@ class HubStore(HttpStore):
         return sorted(name for name in self._files if "/" not in name) or None
 
     def read(self, file: str) -> bytes | None:
-        return None if self._files and file not in self._files else super().read(file)
+        return None if self._is_absent(file) else super().read(file)
 
     def read_range(self, file: str, start: int, length: int, absent: tuple[int, ...] = (404,)) -> Span | None:
-        return None if self._files and file not in self._files else super().read_range(file, start, length, absent)
+        return None if self._is_absent(file) else super().read_range(file, start, length, absent)
 
     def sha256(self, file: str) -> str | None:
         digest = (self._files.get(file, {}).get("lfs") or {}).get("sha256")
@@ -114,31 +138,39 @@ class HubStore(HttpStore):
         return {cache: nbytes} if absent else {}
 
     def on_disk(self, files: Iterable[str]) -> LocalStore:
-        wanted = {file for file in files if file in self._files or not self._files}
+        wanted = {file for file in files if not self._is_absent(file)}
         # With the card in the cache, a rerun offline still finds the licence.
         wanted |= {file for file in self._files if file == CARD_FILE or file.startswith(f"{TEMPLATE_FOLDER}/")}
         cache = _cache(self._repository, self._kind)
         folder = cache / "snapshots" / self._commit / self._prefix
-        if absent := sorted(file for file in wanted if not (folder / file).is_file()):
+        absent = sorted(file for file in wanted if not (folder / file).is_file())
+        if absent:
             check_space(self.downloads(absent))
             with ThreadPoolExecutor(_CONCURRENT_DOWNLOADS) as pool:
                 list(pool.map(self._download, absent))
-        ref = cache / "refs" / self._asked
-        if is_inside(self._asked) and self._commit not in (self._asked, _cached_commit(ref)):
-            # A download by commit leaves no ref, and offline the ref is the only way to it.
-            with suppress(OSError):  # a shared cache may be read-only
-                ref.parent.mkdir(parents=True, exist_ok=True)
-                ref.write_text(self._commit, encoding="utf-8")
+        self._write_ref(cache)
         return LocalStore(folder, self.name, self.revision)
 
+    def _write_ref(self, cache: Path) -> None:
+        """Note in the cache which commit the revision names, since an offline run has no other way to find it.
+
+        A download by commit leaves no ref. The library's `resolve_revision` writes one, but asks the Hub again, and
+        so could name a newer commit than the one that was downloaded.
+        """
+        ref = cache / "refs" / self._asked_revision
+        if is_inside(self._asked_revision) and self._commit not in (self._asked_revision, _cached_commit(ref)):
+            with suppress(OSError):  # A shared cache may be read-only.
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                ref.write_text(self._commit, encoding="utf-8")
+
     def _download(self, file: str) -> None:
-        """Not by `snapshot_download`, which waits without end for a silent server."""
+        """Download one file into the cache. `snapshot_download` would wait without end for a silent server."""
         from huggingface_hub import hf_hub_download
 
         try:
             hf_hub_download(self._repository, self._prefix + file, repo_type=self._kind, revision=self._commit)
-        except Exception as error:  # those of httpx or httpx2, by its release, and of Xet
-            cause = error.__cause__ or error  # whatever the server said is reported as a miss in the cache
+        except Exception as error:  # The library raises the errors of Xet, and of httpx or httpx2 by its release.
+            cause = error.__cause__ or error  # The library wraps the server's answer in a cache miss.
             reason = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
             raise BitwrightError(
                 f"Downloading {file} of {self.name} failed: {reason}. "

@@ -1,4 +1,4 @@
-"""The names of the files beside a model's weights that runtimes read, and of licences.
+"""Recognize the files beside a model's weights that runtimes read, and its licences.
 
 Outputs get uploaded, and a training folder holds data, logs and credentials, so only known files are copied. The names
 are those in the sources of Transformers, mlx-lm, mlx-vlm, vLLM and llama.cpp's converter.

@@ -1,4 +1,4 @@
-"""What a checkpoint consists of, from its config, index and shard headers."""
+"""Find what a checkpoint consists of, from its config, its index and its shards' headers."""
 
 import hashlib
 import re
@@ -30,13 +30,15 @@ _SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 TOKENIZERS = ("tokenizer.json", *_SENTENCEPIECE, "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _ADAPTER_FILES = (ADAPTER_CONFIG, PEFT_WEIGHTS, MLX_WEIGHTS)
-# Second copies of the weights, which Transformers does not load: Mistral's own layout, and variants such as fp16.
-_SPARE = re.compile(r"consolidated|model\.(?!safetensors)\w+[-.]")
+# Transformers does not load these second copies of the weights: Mistral's own layout, and variants such as fp16.
+_SECOND_COPY = re.compile(r"consolidated|model\.(?!safetensors)\w+[-.]")
 # These describe the source's weights, and would be wrong beside other weights even if a config named them.
 _ABOUT_WEIGHTS = re.compile(r"config\.json$|.*\.index\.|.*quant|adapter_|bitwright_|jang_config|hadamard")
 
 
 class Shard(NamedTuple):
+    """A shard is one safetensors file. `expected_size` is the least size that its header implies."""
+
     size: int
     expected_size: int
     header_length: int = 0
@@ -50,23 +52,24 @@ class Shard(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint as found, which may be incomplete; `require_complete` refuses one that is."""
+    """This is a checkpoint as it was found, which may be incomplete. `require_complete` refuses one that is."""
 
     store: Store
     config: dict[str, Any]
-    #: It may be stale, and name other files than `shards`.
+    #: The index may be stale, and name other files than `shards`.
     index: dict[str, Any] | None
     shards: dict[str, Shard]
     missing_shards: list[str]
     tensors: dict[str, TensorInfo]
-    receipts: dict[str, tuple[int, str]]  # size and SHA-256 of the small files that were read
-    #: A LoRA adapter that is merged into it.
+    #: The size and SHA-256 of each small file that was read.
+    receipts: dict[str, tuple[int, str]]
+    #: The files of a LoRA adapter that is merged into the weights.
     adapter: Store | None = None
 
     @classmethod
     def of_side_files(cls, store: Store) -> "Checkpoint":
-        """Only the tokenizer and the like of a folder, on disk."""
-        bare = cls(store, {}, None, {}, [], {}, {})
+        """Return a checkpoint on disk that has only a folder's side files, such as its tokenizer."""
+        bare = cls(store, config={}, index=None, shards={}, missing_shards=[], tensors={}, receipts={})
         return bare._with_on_disk([])
 
     @property
@@ -78,6 +81,7 @@ class Checkpoint:
         return any(store.exists(file) for store in (self.store, self.adapter) if store for file in TOKENIZERS)
 
     def require_complete(self) -> "Checkpoint":
+        """Return this checkpoint, or refuse it if a shard is missing or cut short, or a tensor repeats."""
         remedy = "The download is unfinished: fetch the model again."
         if self.missing_shards:
             raise BitwrightError(f"{self.store.name} lacks {self.missing_shards[0]}, which its index lists. {remedy}")
@@ -91,14 +95,18 @@ class Checkpoint:
         return self
 
     def repeated_tensors(self) -> list[str]:
-        return [name for file, s in self.shards.items() for name in s.tensors if self.tensors[name].file != file]
+        """Return the names of the tensors that a later shard holds again."""
+        repeated = []
+        for file, shard in self.shards.items():
+            repeated += [name for name in shard.tensors if self.tensors[name].file != file]
+        return repeated
 
     def surplus_shards(self) -> list[str]:
-        """Files that are named as the model's weights, and are not among those read."""
+        """Return the files that are named like the model's weights, but are not among those read."""
         return [file for file in _weight_files(self.store) if file.startswith("model") and file not in self.shards]
 
     def side_object(self, file: str) -> dict[str, Any] | None:
-        """A JSON file beside the config, if there is one."""
+        """Return the object in a JSON file beside the config, or None if there is no such file."""
         return _read_object(self.store, file, self.receipts) if self.store.exists(file) else None
 
     def side_files(self) -> list[str]:
@@ -119,19 +127,21 @@ class Checkpoint:
         named = set(files_named_in(self.config, in_subfolders=False))
         for file in filter(self.store.exists, SETTINGS_FILES):
             data = self.store.read(file) or b""
-            with suppress(BitwrightError):  # the step that needs a broken config says what is wrong with it
+            with suppress(BitwrightError):  # The step that needs a broken config says what is wrong with it.
                 named.update(files_named_in(parse_json_object(data, file)))
         return sorted(file for file in named if not _ABOUT_WEIGHTS.match(file))
 
     def on_disk(self, *, weights: bool = True) -> "Checkpoint":
-        """The same checkpoint in a local folder, downloading what is not there yet."""
+        """Return the same checkpoint in a local folder, and download what is not there yet."""
         return self._with_on_disk([CONFIG, *self.receipts, *(self.shards if weights else ())])
 
     def _with_on_disk(self, files: list[str]) -> "Checkpoint":
         """Fetch these files and the side files, and then those that the configs among them name."""
         local = replace(self, store=self.store.on_disk([*files, *self.side_files()]))
-        if local.store is not self.store and (named := local._files_in_configs()):
-            self.store.on_disk(named)
+        if local.store is not self.store:
+            named = local._files_in_configs()
+            if named:
+                self.store.on_disk(named)
         return local
 
 
@@ -141,31 +151,28 @@ def read_checkpoint(model: Location) -> Checkpoint:
 
 
 def read_checkpoint_in(store: Store) -> Checkpoint:
+    """Read the config, index and headers in a store that is open already."""
     receipts: dict[str, tuple[int, str]] = {}
     config = _read_object(store, CONFIG, receipts)
     if config is None:
-        if any(store.exists(file) for file in _ADAPTER_FILES):
-            raise BitwrightError(_no_weights(store))
-        files = store.all_files() if store.revision else []  # a local folder may be a whole disk
-        below = (file for file in files if file.endswith((f"/{CONFIG}", ".gguf")))
-        found = next(below, "").removesuffix(f"/{CONFIG}")
-        example = f", such as {store.name}/{found}" if found else ""
-        raise BitwrightError(
-            f"There is no {store.locate(CONFIG)}. Name the folder of a Hugging Face checkpoint{example}."
-        )
+        raise BitwrightError(_no_config(store))
     # The key is taken out, since an output that inherited it would name a file that it does not have.
-    files, index = _choose_files(store, config.pop("transformers_weights", None), receipts)
+    named = config.pop("transformers_weights", None)
+    files, index = _choose_files(store, named, receipts)
     with ThreadPoolExecutor(CONCURRENT_READS) as pool:
-        shards = {file: s for file, s in zip(files, pool.map(partial(_read_shard, store), files), strict=True) if s}
+        found = list(pool.map(partial(_read_shard, store), files))
+    shards = {file: shard for file, shard in zip(files, found, strict=True) if shard}
     if not shards and index is None:
         raise BitwrightError(_no_weights(store))
     tensors = {name: info for shard in shards.values() for name, info in shard.tensors.items()}
     if len(tensors) > MAX_TENSORS:
         raise BitwrightError(f"{store.name} has over {MAX_TENSORS:,} tensors. Check that it is genuine.")
-    return Checkpoint(store, config, index, shards, [file for file in files if file not in shards], tensors, receipts)
+    missing_shards = [file for file in files if file not in shards]
+    return Checkpoint(store, config, index, shards, missing_shards, tensors, receipts)
 
 
 def _read_object(store: Store, file: str, receipts: dict[str, tuple[int, str]]) -> dict[str, Any] | None:
+    """Return the object in a JSON file, or None if it is absent, and add the file to `receipts`."""
     data = store.read(file)
     if data is None:
         return None
@@ -176,41 +183,57 @@ def _read_object(store: Store, file: str, receipts: dict[str, tuple[int, str]]) 
 def _choose_files(
     store: Store, named: Any, receipts: dict[str, tuple[int, str]]
 ) -> tuple[list[str], dict[str, Any] | None]:
-    """The weight files and the index, in Transformers' order: what the config names, the single file, the index."""
+    """Return the weight files and the index.
+
+    The order of preference is Transformers': what the config has `named`, then the single file, then the index.
+    """
     if named is not None:
         return _named_files(store, named, receipts)
     listed = _weight_files(store)
-    usual = [file for file in listed if not _SPARE.match(file)]
-    unindexed = [file for file in usual if file.startswith("model")] or usual
     if store.exists(SINGLE):
-        try:
-            index = _read_object(store, INDEX, receipts) if store.exists(INDEX) else None
-            files = _indexed_files(INDEX, index) if index else []
-        except UnreachableError:
-            raise
-        except BitwrightError:
-            return [SINGLE], {}  # an index that nothing is loaded by may be broken
-        # An index that names the single file adds to it, as exporters do for the MTP block.
-        return files if SINGLE in files and all(map(store.exists, files)) else [SINGLE], index
+        return _single_file(store, receipts)
+    usual = [file for file in listed if not _SECOND_COPY.match(file)]
+    unindexed = [file for file in usual if file.startswith("model")] or usual
     index = _read_object(store, INDEX, receipts)
     if index is None:
-        return unindexed or [file for file in listed if file.startswith("model")] or listed, None
+        model_copies = [file for file in listed if file.startswith("model")]
+        return unindexed or model_copies or listed, None
     files = _indexed_files(store.locate(INDEX), index)
     # An index left over from another export names none of the files that are here.
-    stale = unindexed and not set(files) & set(listed) and not any("/" in file for file in files)
-    return unindexed if stale else files, index
+    is_stale = set(files).isdisjoint(listed) and not any("/" in file for file in files)
+    if unindexed and is_stale:
+        return unindexed, index
+    return files, index
+
+
+def _single_file(store: Store, receipts: dict[str, tuple[int, str]]) -> tuple[list[str], dict[str, Any] | None]:
+    """Return the weight files and the index of a folder that has model.safetensors."""
+    try:
+        index = _read_object(store, INDEX, receipts) if store.exists(INDEX) else None
+        files = _indexed_files(INDEX, index) if index else []
+    except UnreachableError:
+        raise
+    except BitwrightError:
+        return [SINGLE], {}  # Nothing is loaded by this index, so it may be broken.
+    # An index that names the single file adds to it, as exporters do for the MTP block.
+    if SINGLE in files and all(map(store.exists, files)):
+        return files, index
+    return [SINGLE], index
 
 
 def _named_files(
     store: Store, named: Any, receipts: dict[str, tuple[int, str]]
 ) -> tuple[list[str], dict[str, Any] | None]:
+    """Return the weight files and the index that the config's `transformers_weights` leads to."""
     setting = f"transformers_weights in {store.locate(CONFIG)} names {named!r}"
     if not isinstance(named, str) or not is_inside(named) or not _is_weights(named.removesuffix(".index.json")):
         raise BitwrightError(f"{setting}, not a model's safetensors file or index in its folder. Correct or remove it.")
     if not store.read_range(named, 0, 1):
         raise BitwrightError(f"{setting}, which is not there. Fetch the model again, or remove the setting.")
     index = _read_object(store, named, receipts) if named.endswith(".json") else None
-    return [named] if index is None else _indexed_files(store.locate(named), index), index
+    if index is None:
+        return [named], None
+    return _indexed_files(store.locate(named), index), index
 
 
 def _is_weights(file: str) -> bool:
@@ -222,6 +245,7 @@ def _weight_files(store: Store) -> list[str]:
 
 
 def _indexed_files(place: str, index: dict[str, Any]) -> list[str]:
+    """Return the shards that an index names, and refuse any outside its folder. `place` is for messages."""
     weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         raise BitwrightError(f"{place} has no weight_map of file names. Fetch or export it again.")
@@ -235,6 +259,7 @@ def _indexed_files(place: str, index: dict[str, Any]) -> list[str]:
 
 
 def _read_shard(store: Store, file: str) -> Shard | None:
+    """Read a shard's header, or return None if the file is absent. A file cut within its header has no tensors."""
     prefix = store.read_range(file, 0, 8)
     if prefix is None:
         return None
@@ -253,7 +278,19 @@ def _read_shard(store: Store, file: str) -> Shard | None:
     return Shard(prefix.file_size, end, length, hashlib.sha256(header.data).hexdigest(), tensors)
 
 
+def _no_config(store: Store) -> str:
+    """Return the message for a store without a config. On the Hub, it suggests a model in a subfolder."""
+    if any(store.exists(file) for file in _ADAPTER_FILES):
+        return _no_weights(store)
+    files = store.all_files() if store.revision else []  # A local folder may be a whole disk.
+    below = (file for file in files if file.endswith((f"/{CONFIG}", ".gguf")))
+    found = next(below, "").removesuffix(f"/{CONFIG}")
+    example = f", such as {store.name}/{found}" if found else ""
+    return f"There is no {store.locate(CONFIG)}. Name the folder of a Hugging Face checkpoint{example}."
+
+
 def _no_weights(store: Store) -> str:
+    """Return the message for a store without a model's safetensors files."""
     if any(store.exists(file) for file in _PICKLES):
         return (
             f"{store.name} has only pickled weights, which can run code when loaded. "

@@ -1,4 +1,4 @@
-"""A model that is loaded in Transformers or PEFT, saved as a checkpoint without changing it."""
+"""Save a model that is loaded in Transformers or PEFT as a checkpoint, without changing the model."""
 
 import json
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from bitwright.errors import BitwrightError, SourceChangedError
 from bitwright.store.adapter_files import ADAPTER_CONFIG, PEFT_WEIGHTS
 from bitwright.store.files import Store
+from bitwright.store.known_files import CARD_FILE
 from bitwright.store.layout import CONFIG, Checkpoint
 from bitwright.store.loaded_adapters import adapter_in_effect, base_tensors
 from bitwright.store.locate import Location, open_store
@@ -22,24 +23,24 @@ from bitwright.store.side_files import copy_side_files
 from bitwright.store.staging import OURS, check_space
 from bitwright.store.writer import ShardWriter
 
-_CARD = "README.md"
-
 
 @contextmanager
 def as_location(model: Location | nn.Module, tokenizer: Any, near: Path | None) -> Iterator[Location]:
-    """A loaded model is saved in a temporary folder, on the disk of `near`."""
+    """Yield a model's location. A loaded model is first saved in a temporary folder, on the disk of `near`."""
     if not isinstance(model, nn.Module):
         if tokenizer is not None:
             raise BitwrightError("A folder or a Hub model brings its own tokenizer. Drop the argument `tokenizer`.")
         yield model
         return
-    parent = next((folder for folder in (near, *near.absolute().parents) if folder.is_dir()), None) if near else None
+    candidates = (near, *near.absolute().parents) if near else ()
+    parent = next((folder for folder in candidates if folder.is_dir()), None)
     with TemporaryDirectory(prefix=OURS, dir=parent) as temporary:
         yield _save(model, tokenizer, Path(temporary))
 
 
 def _save(model: Any, tokenizer: Any, root: Path) -> Path:
-    model = getattr(model, "_orig_mod", model)  # as torch.compile wraps it
+    """Save a model's weights, adapter, side files and config in a new folder under `root`, and return it."""
+    model = getattr(model, "_orig_mod", model)  # `torch.compile` wraps the model.
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     origin = _origin(base)
     _require_generative(model, base, origin)
@@ -61,14 +62,15 @@ def _save(model: Any, tokenizer: Any, root: Path) -> Path:
         save_atomically(adapter.tensors, folder / PEFT_WEIGHTS)
         (folder / ADAPTER_CONFIG).write_text(json.dumps(adapter.settings, default=list))
     if origin:
-        with _if_readable():  # without a tokenizer, the step that needs one says so
+        with _if_readable():  # Without a tokenizer, the step that needs one says so.
             copy_side_files(Checkpoint.of_side_files(origin), folder)
-        with _if_readable():  # the output's licence comes from this card, as it does for a folder
-            if card := origin.read(_CARD):
-                (folder / _CARD).write_bytes(card)
+        with _if_readable():  # The output's licence comes from this card, as it does for a folder.
+            if card := origin.read(CARD_FILE):
+                (folder / CARD_FILE).write_bytes(card)
     for part in (tokenizer, getattr(base, "generation_config", None)):
-        with suppress(ValueError):  # Transformers refuses to save sampling settings that it finds inconsistent
-            part and part.save_pretrained(folder)
+        with suppress(ValueError):  # Transformers refuses to save sampling settings that it finds inconsistent.
+            if part:
+                part.save_pretrained(folder)
     (folder / CONFIG).write_text(json.dumps(_config(base), indent=2))
     return folder
 
@@ -85,7 +87,7 @@ def _if_readable() -> Iterator[None]:
 
 
 def _origin(base: Any) -> Store | None:
-    """The folder or Hub model from which a model was loaded, if it is still there."""
+    """Return the folder or Hub model from which a model was loaded, or None if it is no longer there."""
     with suppress(BitwrightError):
         if name := getattr(base, "name_or_path", None):
             return open_store(name)
@@ -106,5 +108,6 @@ def _require_generative(model: Any, base: Any, origin: Store | None) -> None:
         raise BitwrightError(f"{type(model).__name__} is not a Transformers or PEFT model. Give one, or its folder.")
     require_generative(name, origin, _config(base), base_tensors(base))
     for config in getattr(model, "peft_config", {}).values():
-        if purpose := purpose_of_peft_task(getattr(config.task_type, "value", str(config.task_type))):
+        task = getattr(config.task_type, "value", str(config.task_type))
+        if purpose := purpose_of_peft_task(task):
             raise purpose.refusal(name)

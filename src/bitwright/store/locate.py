@@ -1,4 +1,4 @@
-"""From what the user typed to a store."""
+"""Open the store that a path, a Hub id or a URL names."""
 
 import os
 import re
@@ -15,12 +15,15 @@ _HUB_FOLDER = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95}(?:/\w[\w.+-]*)+)/?(?:@
 
 
 def is_url(text: str) -> bool:
+    """Return whether a location is an HTTP or HTTPS URL."""
     return text.lower().startswith(("http://", "https://"))
 
 
 def hub_name(text: str) -> tuple[str, str | None] | None:
-    """The name and revision on the Hub, unless this is no such name, or more likely a mistyped path."""
-    found = HUB_ID.fullmatch(text) or (not os.path.isdir(text.partition("/")[0]) and _HUB_FOLDER.fullmatch(text))  # noqa: PTH112
+    """Return the name and revision on the Hub, or None if this is no such name or more likely a mistyped path."""
+    found = HUB_ID.fullmatch(text)
+    if not found and not os.path.isdir(text.partition("/")[0]):  # noqa: PTH112
+        found = _HUB_FOLDER.fullmatch(text)
     return (found[1], found[2]) if found else None
 
 
@@ -34,7 +37,8 @@ def open_store(model: Location) -> Store:
         return WatchedStore(path)
     if os.path.exists(path):  # noqa: PTH110
         raise BitwrightError(f"{text} is a file. Name the folder that holds config.json and the weights.")
-    if not isinstance(model, str) or not (found := hub_name(text)):
+    found = hub_name(text) if isinstance(model, str) else None
+    if not found:
         raise BitwrightError(f"{text} is not a folder. Check the path, or name a Hub model as owner/name.")
     from bitwright.store.hub import open_hub
 
@@ -42,13 +46,16 @@ def open_store(model: Location) -> Store:
 
 
 def open_file(text: str) -> tuple[Store, str]:
-    """The folder of a file that is named by path or URL, and its name there."""
-    folder, _, file = text.rpartition("/")
-    local = Path(text).expanduser()
-    return (open_store(folder), file) if is_url(text) else (open_store(local.parent), local.name)
+    """Return the store that holds a file named by path or URL, and the file's name in it."""
+    if is_url(text):
+        folder, _, file = text.rpartition("/")
+        return open_store(folder), file
+    path = Path(text).expanduser()
+    return open_store(path.parent), path.name
 
 
 def _open_url(url: str) -> Store:
+    """Open a page of the Hub as its repository, and any other URL as a folder on a web server."""
     from huggingface_hub import constants
 
     from bitwright.store.http import HttpStore
@@ -59,5 +66,8 @@ def _open_url(url: str) -> Store:
         url,
         re.ASCII,
     )
-    on_hub = page and (page[2] or constants.ENDPOINT == "https://huggingface.co")
-    return open_hub(page[1] + (page[3] or ""), page[2]) if page and on_hub else HttpStore(url)
+    if page:
+        repository, revision, folder = page.groups()
+        if revision or constants.ENDPOINT == "https://huggingface.co":
+            return open_hub(repository + (folder or ""), revision)
+    return HttpStore(url)

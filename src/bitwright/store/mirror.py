@@ -1,4 +1,8 @@
-"""The source and the work folder of another machine. A `Mirror` asks for what a task opens, and a `Host` answers."""
+"""Give a worker on another machine the job's source and work folder.
+
+A `Mirror` on the worker asks for whatever a task opens, and sends back what it saves. A `Host` in the caller's process
+answers.
+"""
 
 import secrets
 import shutil
@@ -14,50 +18,56 @@ from bitwright.store.scratch import commit
 from bitwright.store.stream import StreamedStore
 from bitwright.store.watched import WatchedStore
 
-#: Takes the name of a method of `Host`, and its arguments.
+#: This function calls the method of `Host` that its first argument names, with its other arguments.
 Ask = Callable[..., Any]
 
-_STAMP_BYTES = 64  # a work file's checksum lies within these
+_STAMP_BYTES = 64  # A work file's checksum lies within its first bytes.
 _DRAFT = ".partial"
 
 if TYPE_CHECKING:
     _Path = Path
 else:
-    _Path = type(Path())  # before Python 3.12, only this can be subclassed
+    _Path = type(Path())  # Before Python 3.12, only the concrete class can be subclassed.
 
 
 class Host:
-    """Serves one worker."""
+    """A host answers one worker's requests. Work files are named by their paths within the work folder."""
 
     def __init__(self, work: Path) -> None:
-        self._work, self._stores = work, dict[int, Store]()
+        self._work = work
+        self._stores: dict[int, Store] = {}
         self._draft = f"{secrets.token_hex(4)}{_DRAFT}"
         self._unfinished: set[Path] = set()
 
-    def name(self, own: Path | Store) -> tuple[Any, ...] | None:
-        """What `Mirror.find` takes. None for a path outside the work folder."""
-        if isinstance(own, Path):
-            inside = own.absolute().is_relative_to(self._work)
-            return ("path", own.absolute().relative_to(self._work).as_posix()) if inside else None
-        self._stores[id(own)] = own
-        if isinstance(own, StreamedStore):
-            return "store", id(own), own.name, own.revision, own.listing(), own.sizes, None
-        assert isinstance(own, LocalStore)
-        own.check_unchanged()  # so that the times below are those of the files that were hashed
-        folder = own.folder.absolute()
-        sizes = {file: (folder / file).stat().st_size for file in own.all_files() if file.endswith(".safetensors")}
-        return "store", id(own), own.name, own.revision, own.listing(), sizes, (str(folder), _times(folder, sizes))
+    def name(self, item: Path | Store) -> tuple[Any, ...] | None:
+        """Return the reference that `Mirror.find` takes, or None for a path outside the work folder."""
+        if isinstance(item, Path):
+            inside = item.absolute().is_relative_to(self._work)
+            return ("path", item.absolute().relative_to(self._work).as_posix()) if inside else None
+        self._stores[id(item)] = item
+        if isinstance(item, StreamedStore):
+            return "store", id(item), item.name, item.revision, item.listing(), item.sizes, None
+        assert isinstance(item, LocalStore)
+        item.check_unchanged()  # The times below must be those of the files that were hashed.
+        folder = item.folder.absolute()
+        sizes = {file: (folder / file).stat().st_size for file in item.all_files() if file.endswith(".safetensors")}
+        local_copy = (str(folder), _times(folder, sizes))
+        return "store", id(item), item.name, item.revision, item.listing(), sizes, local_copy
 
     def stamp(self, name: str) -> tuple[int, bytes] | None:
+        """Return what identifies a work file's content, or None if the file is absent."""
         return _stamp(self._work / name)
 
     def download(self, name: str, start: int) -> bytes:
+        """Return one piece of a work file."""
         with (self._work / name).open("rb") as file:
             file.seek(start)
             return file.read(PIECE_BYTES)
 
     def upload(self, name: str, start: int, data: bytes, last: bool) -> None:
-        self._unfinished.add(draft := self._work / f"{name}.{self._draft}")
+        """Append one piece to a work file's draft, and commit the draft after the `last` piece."""
+        draft = self._work / f"{name}.{self._draft}"
+        self._unfinished.add(draft)
         with draft.open("ab" if start else "wb") as file:
             file.write(data)
         if last:
@@ -74,38 +84,46 @@ class Host:
         return self._stores[store].read(file)
 
     def fetch(self, store: int, file: str, start: int, length: int) -> bytes:
-        self._stores[store].read_into(file, start, memoryview(data := bytearray(length)))
+        """Return exactly these bytes of a shard, through whatever cache and checks its store has."""
+        data = bytearray(length)
+        self._stores[store].read_into(file, start, memoryview(data))
         return bytes(data)
 
     def close(self) -> None:
+        """Remove the drafts of the uploads that never finished."""
         for draft in self._unfinished:
             draft.unlink(missing_ok=True)
 
 
 class Mirror:
-    """Between tasks it keeps the weights that it has read, and the work files of the last task alone."""
+    """A mirror holds a worker's copies. Between tasks it keeps the weights, and only the last task's work files."""
 
     def __init__(self, ask: Ask, max_disk: int | None, token: str) -> None:
         """A worker that takes the place of a dead one has its `token`, and clears what that left."""
-        self.ask, self._max_disk = ask, max_disk
+        self.ask = ask
+        self._max_disk = max_disk
         self._folder = Path(tempfile.gettempdir(), f"bitwright-worker-{token}")
         self.close()
         self._folder.mkdir(mode=0o700)
         self.work = self._folder / "work"
         self._path = type("MirroredPath", (_MirroredPath,), {"mirror": self})
         self._stores: dict[int, Store] = {}
+        #: The work files that the present task has used, whose copies are up to date.
         self._current: set[Path] = set()
 
     def find(self, kind: str, *name: Any) -> Path | Store:
+        """Return the path or the store that stands in for a reference from `Host.name`."""
         if kind == "path":
             path: Path = self._path(self.work, *name)
             return path
-        if name[0] not in self._stores:
-            self._stores[name[0]] = self._store(*name)
-        return self._stores[name[0]]
+        key = name[0]
+        if key not in self._stores:
+            self._stores[key] = self._store(*name)
+        return self._stores[key]
 
     @contextmanager
     def step(self) -> Iterator[None]:
+        """Enclose one task, and afterwards remove the work files that it did not use."""
         self._current.clear()
         yield
         for file in self.work.rglob("*"):
@@ -113,10 +131,12 @@ class Mirror:
                 file.unlink()
 
     def refresh(self, path: Path) -> None:
+        """Bring the copy of a work file up to date, once for each task."""
         if path in self._current:
             return
         name = path.relative_to(self.work).as_posix()
-        if (stamp := self.ask("stamp", name)) != _stamp(path):
+        stamp = self.ask("stamp", name)
+        if stamp != _stamp(path):
             path.unlink(missing_ok=True)
             if stamp:
                 draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}{_DRAFT}")
@@ -126,23 +146,27 @@ class Mirror:
         self._current.add(path)
 
     def send(self, path: Path) -> None:
+        """Upload a work file that a task has saved."""
+        name = path.relative_to(self.work).as_posix()
         size = path.stat().st_size
         with path.open("rb") as file:
             for start in range(0, size, PIECE_BYTES):
-                name = path.relative_to(self.work).as_posix()
-                self.ask("upload", name, start, file.read(PIECE_BYTES), start + PIECE_BYTES >= size)
+                is_last = start + PIECE_BYTES >= size
+                self.ask("upload", name, start, file.read(PIECE_BYTES), is_last)
         self._current.add(path)
 
     def close(self) -> None:
+        """Remove all of this worker's copies."""
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _store(
-        self, key: int, name: str, revision: str | None, listing: list[str], sizes: dict[str, int], there: Any
+        self, key: int, name: str, revision: str | None, listing: list[str], sizes: dict[str, int], local_copy: Any
     ) -> Store:
-        """The folder itself, where this machine has the same files at the same path."""
-        if there:
-            folder, callers_times = there
-            shared = WatchedStore(Path(folder), name, revision).on_disk(sizes)  # watched before the times are compared
+        """Open the caller's folder if this machine has the same files at that path, or else mirror it."""
+        if local_copy:
+            folder, callers_times = local_copy
+            # The files are watched before their times are compared, so that no change can fall in between.
+            shared = WatchedStore(Path(folder), name, revision).on_disk(sizes)
             if _times(shared.folder, sizes) == callers_times:
                 return shared
         store = _MirroredStore(self.ask, key, name, revision, listing, sizes, self._folder / str(key))
@@ -152,7 +176,7 @@ class Mirror:
 
 
 class _MirroredPath(_Path):
-    """Has what `scratch.py` needs. A draft stays here until it takes its name."""
+    """This path forwards to the host the operations that `scratch.py` uses. A draft stays here until renamed."""
 
     mirror: ClassVar[Mirror]
 
@@ -180,11 +204,16 @@ class _MirroredPath(_Path):
 
 
 class _MirroredStore(Store):
+    """This store reads the caller's source through the host, and caches chunks of its weights."""
+
     def __init__(
         self, ask: Ask, key: int, name: str, revision: str | None, files: list[str], sizes: dict[str, int], folder: Path
     ) -> None:
         super().__init__(name, revision)
-        self._ask, self._key, self._files, self._folder = ask, key, files, folder
+        self._ask = ask
+        self._key = key
+        self._files = files
+        self._folder = folder
         self.cache = ChunkCache(folder, sizes, lambda *place: ask("fetch", key, *place))
 
     def listing(self) -> list[str]:
@@ -209,15 +238,24 @@ class _MirroredStore(Store):
 
     def on_disk(self, files: Iterable[str]) -> LocalStore:
         for file in files:
-            if not (self._folder / file).exists() and (found := self.read_range(file, 0, 1)):
-                (self._folder / file).parent.mkdir(parents=True, exist_ok=True)
-                with (self._folder / file).open("wb") as copy:
-                    spans = (self.read_range(file, at, PIECE_BYTES) for at in range(0, found.file_size, PIECE_BYTES))
-                    copy.writelines(span.data for span in spans if span)
+            if not (self._folder / file).exists():
+                self._copy(file)
         return LocalStore(self._folder, self.name, self.revision)
+
+    def _copy(self, file: str) -> None:
+        """Download a whole file, if the source has it."""
+        probe = self.read_range(file, 0, 1)
+        if not probe:
+            return
+        path = self._folder / file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as copy:
+            spans = (self.read_range(file, start, PIECE_BYTES) for start in range(0, probe.file_size, PIECE_BYTES))
+            copy.writelines(span.data for span in spans if span)
 
 
 def _stamp(path: Path) -> tuple[int, bytes] | None:
+    """Return a work file's size and its first bytes, which hold its checksum, or None if it is absent."""
     if not path.is_file():
         return None
     with path.open("rb") as file:
@@ -225,5 +263,6 @@ def _stamp(path: Path) -> tuple[int, bytes] | None:
 
 
 def _times(folder: Path, files: Iterable[str]) -> list[tuple[int, int] | None]:
+    """Return each file's size and modification time, or None for one that is absent."""
     found = ((folder / file).stat() if (folder / file).is_file() else None for file in files)
-    return [own and (own.st_size, own.st_mtime_ns) for own in found]
+    return [(status.st_size, status.st_mtime_ns) if status else None for status in found]

@@ -21,7 +21,7 @@ _TRAINING_KEY = re.compile(
 _VOCABULARY_KEY = re.compile(r"vocab|merges|spm|sp_model|tokenizer_file")
 
 _URL_START = r"\b[a-z][a-z\d+.-]{1,20}://"
-# A drive, a share, the home folder, the current one or a folder in the root, where a word begins.
+# A path begins a word, with a drive, a share, the home folder, the current folder or a folder in the root.
 _PATH_START = r"(?<![^\s='\"`(\[,:])(?:[a-z]:[\\/]|\\\\\w[\w.$-]*\\|(?:~\w*|\.\.?)[\\/]|/\.?\w[\w.@+ -]*/)"
 _LOCATION = re.compile(rf"(?:{_URL_START}|{_PATH_START})[^\s'\"`,;()]*", re.IGNORECASE)
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
@@ -39,6 +39,7 @@ def public_settings(settings: dict[str, Any], files: Collection[str] = ()) -> di
 
 
 def _public_object(settings: dict[str, Any], files: Collection[str], *, about_training: bool) -> dict[str, Any]:
+    """Filter one object of a config. Within a section `about_training`, more strings count as private."""
     public = {}
     for key, value in settings.items():
         name = str(key).lower()
@@ -70,6 +71,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _is_private(key: str, text: str, files: Collection[str], about_training: bool) -> bool:
+    """Return whether a string under this key gives away a path, a host or a credential."""
     if not text or text in files:
         return False
     if key in _ORIGIN_KEYS or _HOST_KEY.fullmatch(key) or _LOCATION.search(text) or _HUB_TOKEN.search(text):
@@ -77,7 +79,7 @@ def _is_private(key: str, text: str, files: Collection[str], about_training: boo
     has_folder = "/" in text or "\\" in text
     if about_training:
         return has_folder or bool(_LOCATION_KEY.fullmatch(key)) or text.endswith(_DATA_SUFFIXES)
-    if key.endswith("name_or_path"):  # a processor loads its audio tokenizer from the Hub by such an entry
+    if key.endswith("name_or_path"):  # A processor loads its audio tokenizer from the Hub by such an entry.
         return has_folder and not HUB_ID.fullmatch(text)
     return has_folder and bool(_LOCATION_KEY.fullmatch(key))
 
@@ -96,13 +98,14 @@ def files_named_in(settings: dict[str, Any], *, in_subfolders: bool = True) -> I
                 yield from files_named_in(item, in_subfolders=in_subfolders)
             elif isinstance(item, str) and (_LOCATION_KEY.fullmatch(name) or _FILE_NAME.fullmatch(item)):
                 file = item.removeprefix("./")
-                if _VOCABULARY_KEY.search(name) and not is_inside(file):  # where it lay when the config was saved
+                if _VOCABULARY_KEY.search(name) and not is_inside(file):  # The path is from the machine that saved it.
                     file = _last_part(file)
                 if _may_be_copied(file) and (in_subfolders or "/" not in file):
                     yield file
 
 
 def _may_be_copied(file: str) -> bool:
+    """Return whether a name is that of a visible file within the folder, and neither code nor weights."""
     parts = file.split("/")
     plain = all(part and not part.startswith((".", "~")) and len(part.encode(errors="replace")) < 256 for part in parts)
     return plain and is_inside(file) and not file.lower().endswith(_CODE_OR_WEIGHTS)

@@ -1,4 +1,4 @@
-"""What a model is for, as its config, its tensors' names and its small files show.
+"""Find what a model is for, from its config, its tensors' names and its small files.
 
 Bitwright measures, rounds and writes models that generate text. An embedding model, a reranker or a classifier often
 has the same blocks, so it would go through every stage and come out without the pooling or the head that it needs.
@@ -83,12 +83,13 @@ _QWEN_RETRIEVER = re.compile(r"qwen3(?:-vl)?-(?P<kind>reranker|embedding)", re.I
 
 
 class Purpose(NamedTuple):
-    """What a model is, if it does not generate text, and what shows that."""
+    """A purpose says what a model is, if it does not generate text, and what shows that."""
 
     kind: str
     evidence: str
 
     def refusal(self, name: str) -> BitwrightError:
+        """Return the error that refuses the model called `name`."""
         return BitwrightError(
             f"{name} is {self.kind}: {self.evidence}. Bitwright takes only decoders that generate text, and its "
             "output would not do this model's job. Name a chat or base language model, or use your runtime's own "
@@ -134,11 +135,12 @@ def require_generative_adapter(store: Store) -> None:
 
 
 def purpose_of_peft_task(task: str) -> Purpose | None:
+    """Return the purpose that an adapter's `task_type` shows, or None if it may generate text."""
     return Purpose(_PEFT_TASKS[task], f"its adapter's task_type is {task}") if task in _PEFT_TASKS else None
 
 
 def purpose_of_class(model_class: type) -> Purpose | None:
-    """What a loaded model is, if it comes from Sentence Transformers or Diffusers."""
+    """Return the purpose of a loaded model from Sentence Transformers or Diffusers, or None for any other."""
     for ancestor in model_class.__mro__:
         library = ancestor.__module__.partition(".")[0]
         if library == "sentence_transformers":
@@ -150,6 +152,7 @@ def purpose_of_class(model_class: type) -> Purpose | None:
 
 
 def _from_classes(config: dict[str, Any]) -> Purpose | None:
+    """Find a purpose in the class names under the config's `architectures`."""
     if "_diffusers_version" in config:
         return Purpose(_DIFFUSION, "its config is one of Diffusers")
     classes = _classes(config)
@@ -168,7 +171,7 @@ def _classes(config: dict[str, Any]) -> list[str]:
 
 
 def _from_library_files(store: Store) -> Purpose | None:
-    """Sentence Transformers lists a model's stages in modules.json, and Diffusers its parts in model_index.json."""
+    """Find a purpose in the files that Sentence Transformers and Diffusers save beside a model."""
     stages = _read_json(store, "modules.json")
     for stage in stages if isinstance(stages, list) else ():
         module = str(stage.get("type")).rpartition(".")[2] if isinstance(stage, dict) else ""
@@ -187,6 +190,7 @@ def _from_library_files(store: Store) -> Purpose | None:
 
 
 def _from_model_type(config: dict[str, Any]) -> Purpose | None:
+    """Find a purpose in Transformers' lists of the model types that serve each task."""
     model_type = str(config.get("model_type"))
     evidence = f"its type is {model_type!r}"
     is_decoder = config.get("is_decoder") is True
@@ -210,7 +214,7 @@ def _from_model_type(config: dict[str, Any]) -> Purpose | None:
 
 
 def _from_attention(config: dict[str, Any]) -> Purpose | None:
-    """A decoder whose tokens attend to later ones cannot generate."""
+    """Recognize a decoder whose tokens attend to later ones, and which therefore cannot generate."""
     if config.get("use_bidirectional_attention") in (True, "all"):
         return Purpose(EMBEDDER, "its config sets use_bidirectional_attention")
     if config.get("is_causal") is False:
@@ -219,14 +223,14 @@ def _from_attention(config: dict[str, Any]) -> Purpose | None:
 
 
 def _setting(config: dict[str, Any], key: str) -> Any:
-    """A setting of a config, or else Transformers' default for its model type."""
+    """Return a setting of a config, or else Transformers' default for its model type."""
     model_type = str(config.get("model_type"))
     default = getattr(CONFIG_MAPPING[model_type], key, None) if model_type in CONFIG_MAPPING else None
     return config.get(key, default)
 
 
 def _from_heads(config: dict[str, Any], tensors: Collection[str]) -> Purpose | None:
-    """Another head counts only where no language-model head is stored."""
+    """Find a purpose in the stored head. Another head counts only where no language-model head is stored."""
     if not tensors or any(_LANGUAGE_HEAD.search(name) for name in tensors):
         return None
     parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
@@ -242,7 +246,10 @@ def _from_heads(config: dict[str, Any], tensors: Collection[str]) -> Purpose | N
 
 
 def _from_card(store: Store) -> Purpose | None:
-    """Some rerankers are causal language models in all but their card and their name, by which llama.cpp knows them."""
+    """Find a purpose in the model's card or name.
+
+    Some rerankers are causal language models in all but their card and their name, by which llama.cpp knows them.
+    """
     task, title = _task_and_title(store)
     if task in _CARD_TASKS:
         return Purpose(_CARD_TASKS[task], f"its README.md has the pipeline_tag {task}")
@@ -256,7 +263,7 @@ def _from_card(store: Store) -> Purpose | None:
 
 
 def _task_and_title(store: Store) -> tuple[str, str]:
-    """A card's `pipeline_tag`, and the first word of its title. A card that cannot be read has neither."""
+    """Return a card's `pipeline_tag` and the first word of its title. An unreadable card has neither."""
     try:
         card = _CARD.match(decode_text(store.read("README.md") or b"", "README.md"))
         assert card
@@ -271,7 +278,7 @@ def _task_and_title(store: Store) -> tuple[str, str]:
 
 
 def _read_json(store: Store, file: str) -> Any:
-    """The value in a file. One that is absent or damaged says nothing about the model, and gives None."""
+    """Return the value in a JSON file, or None if it is absent or damaged, which says nothing about the model."""
     try:
         return parse_json(store.read(file) or b"", file) if store.exists(file) else None
     except (UnreachableError, SourceChangedError):

@@ -12,7 +12,7 @@ _SAMPLE_BYTES = 128
 
 
 class Samples:
-    """A few bytes from the start, the middle and the end of every tensor in a shard, as the server first sent them."""
+    """Samples are a few bytes from the start, middle and end of each tensor in a shard, as first received."""
 
     def __init__(self, server: Store, file: str, shard: Shard) -> None:
         self._server = server
@@ -21,6 +21,7 @@ class Samples:
         self._first = self._fetch()
 
     def check_unchanged(self) -> None:
+        """Fetch the samples again, and raise `SourceChangedError` if any differs."""
         if self._fetch() != self._first:
             raise SourceChangedError.of(self._server.locate(self._file))
 
@@ -31,7 +32,7 @@ class Samples:
 
 
 def _ranges(file: str, shard: Shard) -> Iterator[Range]:
-    """Tensors lie end to end, so one range covers the end of one and the start of the next."""
+    """Yield the ranges to sample. Tensors lie end to end, so one range covers an end and the next start."""
     for info in shard.tensors.values():
         for centre in (info.start, info.start + info.nbytes // 2, info.start + info.nbytes):
             yield file, max(0, centre - _SAMPLE_BYTES // 2), _SAMPLE_BYTES

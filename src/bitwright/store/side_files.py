@@ -34,11 +34,13 @@ def copy_side_files(
     """
     files = _copy(checkpoint, folder, calibration, *more)
     template = _template(folder)
-    if tuned := _adapter_side_files(checkpoint):
-        if tuned_template := _template(Path(tuned.store.locate(""))):
-            template = tuned_template
+    adapter = _adapter_side_files(checkpoint)
+    if adapter:
+        adapter_template = _template(Path(adapter.store.locate("")))
+        if adapter_template:
+            template = adapter_template
             (folder / TEMPLATE).unlink(missing_ok=True)
-        files += _copy(tuned, folder, calibration)
+        files += _copy(adapter, folder, calibration)
     found = (folder / TEMPLATE).exists() or side_settings(folder, TOKENIZER_CONFIG).get("chat_template")
     if template and not found:
         (folder / TEMPLATE).write_text(template, encoding="utf-8", newline="\n")
@@ -47,13 +49,16 @@ def copy_side_files(
 
 def _adapter_side_files(checkpoint: Checkpoint) -> Checkpoint | None:
     """Return the side files of an adapter that has a folder apart from the model's."""
-    apart = checkpoint.adapter is not checkpoint.store
-    return Checkpoint.of_side_files(checkpoint.adapter) if checkpoint.adapter and apart else None
+    if not checkpoint.adapter or checkpoint.adapter is checkpoint.store:
+        return None
+    return Checkpoint.of_side_files(checkpoint.adapter)
 
 
 def _copy(checkpoint: Checkpoint, folder: Path, calibration: Sequence[Path], *more: str) -> tuple[str, ...]:
+    """Copy one checkpoint's side files and `more` into a folder, and return their names."""
     store = checkpoint.store
-    files = (*(file for file in checkpoint.side_files() if not _is_calibration(store, file, calibration)), *more)
+    side_files = [file for file in checkpoint.side_files() if not _is_calibration(store, file, calibration)]
+    files = (*side_files, *more)
     for file in files:
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         (folder / file).write_bytes(public_content(store, file, files))
@@ -61,7 +66,7 @@ def _copy(checkpoint: Checkpoint, folder: Path, calibration: Sequence[Path], *mo
 
 
 def _is_calibration(store: Store, file: str, calibration: Sequence[Path]) -> bool:
-    """A folder of calibration text may be the model's own, whose tokenizer is still needed."""
+    """Return whether a file is calibration text. A calibration folder may also hold the model's tokenizer."""
     path = Path(store.locate(file))
     if any(given.is_file() and path.samefile(given) for given in calibration):
         return True
@@ -82,7 +87,7 @@ def public_content(store: Store, file: str, copied: Collection[str]) -> bytes:
     if file.endswith((".model", ".spm")):
         return public_sentencepiece(data)
     if file in SETTINGS_FILES or file.endswith(CONFIG):
-        with suppress(BitwrightError):  # the step that needs a broken config says what is wrong with it
+        with suppress(BitwrightError):  # The step that needs a broken config says what is wrong with it.
             settings = parse_json_object(data, file)
             public = json_text(public_settings(settings, copied))
             return data if public == json_text(settings) else public.encode()
@@ -112,8 +117,11 @@ def left_out_notice(checkpoint: Checkpoint) -> str | None:
     used = {CONFIG, CARD_FILE, ADAPTER_CONFIG, PEFT_WEIGHTS, MLX_WEIGHTS, *checkpoint.receipts}
     used |= {info.file for info in checkpoint.tensors.values()}
     names = files_beside(checkpoint.store, used | set(checkpoint.on_disk(weights=False).side_files()))
-    if (tuned := _adapter_side_files(checkpoint)) and tuned.store.locate("") != checkpoint.store.locate(""):
-        names += [f"{tuned.store.name}/{name}" for name in files_beside(tuned.store, used | set(tuned.side_files()))]
+    adapter = _adapter_side_files(checkpoint)
+    if adapter and adapter.store.locate("") != checkpoint.store.locate(""):
+        names += [
+            f"{adapter.store.name}/{name}" for name in files_beside(adapter.store, used | set(adapter.side_files()))
+        ]
     return not_copied(names)
 
 
@@ -137,10 +145,11 @@ def not_copied(names: Sequence[str]) -> str | None:
 
 
 def _template(folder: Path) -> str | None:
-    """The default one, where several are named."""
+    """Return a folder's chat template, or None. Where several are named, return the default one."""
     if (folder / TEMPLATE).exists():
         return read_text(folder / TEMPLATE)
-    found = next(filter(None, (side_settings(folder, file).get("chat_template") for file in TEMPLATE_HOLDERS)), None)
+    stated = (side_settings(folder, file).get("chat_template") for file in TEMPLATE_HOLDERS)
+    found = next(filter(None, stated), None)
     if isinstance(found, list):
         found = {entry.get("name"): entry.get("template") for entry in found if isinstance(entry, dict)}
     found = found.get("default") if isinstance(found, dict) else found
@@ -148,19 +157,23 @@ def _template(folder: Path) -> str | None:
 
 
 def side_settings(folder: Path, file: str) -> dict[str, Any]:
-    """Empty where there is no such file."""
+    """Return the object in a JSON side file, or an empty one if there is no such file."""
     return parse_json_object(read_bytes(folder / file), file) if (folder / file).is_file() else {}
 
 
 def token_ids(key: str, *configs: Any) -> list[int]:
-    """Those under `key` in each config, which may give one id, a list or none."""
-    stated = [config.get(key) for config in configs if isinstance(config, dict)]
-    return [i for ids in stated for i in (ids if isinstance(ids, list) else [ids]) if type(i) is int and i >= 0]
+    """Return the token ids under `key` in all the configs, each of which may give one id, a list or none."""
+    ids = []
+    for config in configs:
+        stated = config.get(key) if isinstance(config, dict) else None
+        candidates = stated if isinstance(stated, list) else [stated]
+        ids += [token for token in candidates if type(token) is int and token >= 0]
+    return ids
 
 
 @contextmanager
 def plain_side_files(checkpoint: Checkpoint) -> Iterator[str]:
-    """A temporary folder from which Transformers can load the tokenizer or processor."""
+    """Yield a temporary folder from which Transformers can load the tokenizer or the processor."""
     with TemporaryDirectory(prefix="bitwright-") as folder:
         copy_side_files(checkpoint, Path(folder), CONFIG)
         yield folder

@@ -1,4 +1,4 @@
-"""Outputs that appear whole or not at all, and never in the place of something else."""
+"""Make outputs appear whole or not at all, and never in the place of something else."""
 
 import os
 import secrets
@@ -12,9 +12,9 @@ from filelock import FileLock, Timeout
 from bitwright.errors import BitwrightError
 from bitwright.sizes import format_size
 
-#: How the names start of what Bitwright keeps within an unfinished output.
+#: Whatever Bitwright keeps within an unfinished output has a name with this prefix.
 OURS = ".bitwright-"
-#: What Linux, macOS and Windows put in a fresh volume.
+#: Linux, macOS and Windows put these in a fresh volume.
 _SYSTEM_FILES = (
     *("lost+found", ".DS_Store", ".fseventsd", ".Spotlight-V100", ".Trashes"),
     *("$RECYCLE.BIN", "System Volume Information"),
@@ -31,16 +31,17 @@ def check_new(path: Path, *, folder: bool) -> None:
 
 
 def is_writable(folder: Path) -> bool:
-    """Whether files can be put in a folder, once it is made."""
+    """Return whether files can be put in a folder, which need not exist yet."""
     place = _nearest_existing(folder.absolute())
     return place.is_dir() and os.access(place, os.W_OK)
 
 
 def new_file(name: str | os.PathLike[str] | None) -> Path | None:
-    """The path of an optional output file, checked."""
+    """Check that an optional output file can be created, and return its path."""
     if name is None:
         return None
-    check_new(path := Path(name).expanduser(), folder=False)
+    path = Path(name).expanduser()
+    check_new(path, folder=False)
     return path
 
 
@@ -51,7 +52,8 @@ def check_space(needs: dict[Path, int], remedy: str = "") -> None:
         place = _nearest_existing(path.absolute())
         disk = place.stat().st_dev
         totals[disk] = totals.get(disk, 0) + nbytes
-        if totals[disk] > (free := shutil.disk_usage(place).free):
+        free = shutil.disk_usage(place).free
+        if totals[disk] > free:
             raise BitwrightError(
                 f"This job needs {format_size(totals[disk])} on the disk of {place}, which has {format_size(free)} "
                 f"free. Make room, or put the output, --work-dir or HF_HOME on another disk{remedy}."
@@ -80,17 +82,20 @@ def staged_folder(path: Path) -> Iterator[Path]:
     stage = path / f"{OURS}partial" if within else path.with_name(f".{path.name}.bitwright-partial")
     with scratch_folder(stage, path) as scratch:
         yield scratch
-        (_fill if within else _publish)(scratch, path)
+        if within:
+            _fill(scratch, path)
+        else:
+            _publish(scratch, path)
 
 
 @contextmanager
 def scratch_folder(stage: Path, output: Path) -> Iterator[Path]:
-    """An empty folder within `stage`, which is held against other runs and removed afterwards."""
+    """Yield an empty folder within `stage`, which is locked against other runs and removed afterwards."""
     scratch = stage / "output"
     stage.mkdir(parents=True, exist_ok=True)
     with locked(stage / "lock", f"Another run is writing {output}. Wait for it, or name another output."):
         try:
-            shutil.rmtree(scratch, ignore_errors=True)  # what a killed run left
+            shutil.rmtree(scratch, ignore_errors=True)  # A killed run may have left one.
             scratch.mkdir()
             yield scratch
         finally:
@@ -112,14 +117,16 @@ def write_new(path: Path, text: str) -> None:
 
 
 def _publish(scratch: Path, path: Path) -> None:
+    """Rename a finished folder to the output. If the name has been taken, keep the folder beside it."""
     try:
-        scratch.rename(path)  # fails rather than replace anything but an empty folder
+        scratch.rename(path)  # This fails rather than replace anything but an empty folder.
     except OSError as error:
         moved = scratch.rename(aside(path))
         raise BitwrightError(f"{path} appeared while the job ran. The finished output is {moved}.") from error
 
 
 def _fill(scratch: Path, path: Path) -> None:
+    """Move finished files into an output folder that exists already, and that must still be empty."""
     if not _is_empty(path):
         moved = scratch.rename(aside(path / "output"))
         raise BitwrightError(f"Other files appeared in {path} while the job ran. The finished output is {moved}.")
@@ -129,10 +136,12 @@ def _fill(scratch: Path, path: Path) -> None:
 
 
 def _is_empty(path: Path) -> bool:
+    """Return whether a path is a folder with nothing in it but our files and the system's."""
     return path.is_dir() and all(file.name.startswith(OURS) or file.name in _SYSTEM_FILES for file in path.iterdir())
 
 
 def aside(path: Path) -> Path:
+    """Return a path beside this one, with a random suffix."""
     return path.with_name(f"{path.name}-{secrets.token_hex(4)}")
 
 

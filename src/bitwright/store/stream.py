@@ -1,4 +1,4 @@
-"""A checkpoint on a server, whose weights are fetched as they are needed and dropped again."""
+"""Stream a checkpoint from a server, fetching its weights as they are needed and dropping them again."""
 
 import hashlib
 import json
@@ -19,15 +19,18 @@ from bitwright.store.samples import Samples
 from bitwright.store.scratch import Saved, is_intact, save_with_notes
 
 _REQUEST_BYTES = 1 << 23
-_MOST_PREVIEWS, _PREVIEW_BYTES = 16, 1 << 18  # enough for the norms that are needed before their place in a file
+# These limits are enough for the norms that are needed before the first read in order reaches them.
+_MOST_PREVIEWS = 16
+_PREVIEW_BYTES = 1 << 18
 _BLOCKS_TO_READ_AHEAD = 3
 
 
 class StreamedStore(Store):
-    """Its small files are on disk. Until it is opened in a work folder, each read of a weight goes to the server.
+    """This store has its small files on disk, and its weights on a server.
 
-    From then on, a file is first read in order, which gives its SHA-256 and a checksum for each chunk. Later reads are
-    held to those. What an earlier run fetched is reused only if the server vouches for it, by a commit or an ETag.
+    Until it is opened in a work folder, each read of a weight goes to the server. From then on, a file is first read in
+    order, which gives its SHA-256 and a checksum for each chunk. Later reads must match those. What an earlier run
+    fetched is reused only if the server vouches for it, by a commit or an ETag.
     """
 
     is_on_disk = True
@@ -35,18 +38,21 @@ class StreamedStore(Store):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.store.name, checkpoint.store.revision)
         assert isinstance(checkpoint.store, HttpStore)
-        self._server, self._side = checkpoint.store, checkpoint.on_disk(weights=False).store
+        self._server = checkpoint.store
+        self._side = checkpoint.on_disk(weights=False).store
         self._shards = checkpoint.shards
         self.sizes = {file: shard.size for file, shard in checkpoint.shards.items()}
         self.chunk_bytes = chunk_bytes(self.sizes)
         headers = [(file, shard.size, shard.header_sha256) for file, shard in checkpoint.shards.items()]
         self._key = hashlib.sha256(json.dumps([self.name, self.revision, headers]).encode()).hexdigest()[:20]
         self._cache: ChunkCache | None = None
-        self._block, self._scanning = 0, threading.Lock()
+        self._block_bytes = 0
+        self._scanning = threading.Lock()
+        #: For each file, the checksums of the chunks that have been read in order so far.
         self._checksums: dict[str, list[int]] = {file: [] for file in self.sizes}
-        self._running = {file: hashlib.sha256() for file in self.sizes}
+        self._running_hashes = {file: hashlib.sha256() for file in self.sizes}
         self._hashes: dict[str, str] = {}
-        #: For each file, by their place: small pieces that were fetched before the first read in order reached them.
+        #: For each file, the small pieces that were fetched before the first read in order reached them, by offset.
         self._previews: dict[str, dict[int, bytes]] = {file: {} for file in self.sizes}
         #: For each file, the versions that are known to have the content that this job reads.
         self._versions = {file: {next(iter(self._server.versions(file)))} for file in self.sizes}
@@ -54,11 +60,13 @@ class StreamedStore(Store):
         self._sampling = threading.Lock()
 
     def folder_in(self, work: Path) -> Path:
+        """Return the folder that holds this source's chunks and hashes within a work folder."""
         return work / f"source-{self._key}"
 
     def open(self, work: Path, block: int) -> None:
-        """`block` is the most bytes that are in use together."""
-        self._folder, self._block = self.folder_in(work), block
+        """Start caching chunks in a work folder. `block` is the most bytes that are in use together."""
+        self._folder = self.folder_in(work)
+        self._block_bytes = block
         self._cache = ChunkCache(self._folder, self.sizes, self._fetch)
         for file in self.sizes:
             if not self._adopt_record(file):
@@ -115,7 +123,7 @@ class StreamedStore(Store):
         self._versions[file] |= versions
 
     def _has_etag(self, file: str) -> bool:
-        """A date alone does not vouch for a file: it counts whole seconds, and copying may keep it."""
+        """Return whether a file has an ETag. A date cannot vouch for it: it counts seconds, and survives copying."""
         return all(version.etag for version in self._server.versions(file))
 
     def _take_samples(self) -> None:
@@ -126,14 +134,16 @@ class StreamedStore(Store):
                 self._samples = [Samples(self._server, file, self._shards[file]) for file in files]
 
     def resize(self, room: int) -> None:
-        """The window holds the next block too, unless that would take much from what is kept for later passes.
+        """Let the cache take `room` bytes of disk, and size its window.
 
-        It then needs room for three: a block that was read ahead has been idle for longer than the one before it, and
-        would otherwise be the first to go.
+        The window holds the next block too, unless that would take much from what is kept for later passes. It then
+        needs room for three: a block that was read ahead has been idle for longer than the one before it, and would
+        otherwise be the first to go.
         """
         if self._cache:
-            block = self._block + 4 * self.chunk_bytes
-            self._cache.resize(room, _BLOCKS_TO_READ_AHEAD * block if 8 * block <= room else block)
+            block = self._block_bytes + 4 * self.chunk_bytes
+            window = _BLOCKS_TO_READ_AHEAD * block if 8 * block <= room else block
+            self._cache.resize(room, window)
 
     def listing(self) -> list[str]:
         return sorted({*(self._side.listing() or ()), *self.sizes})
@@ -163,7 +173,9 @@ class StreamedStore(Store):
             self._cache.read_into(file, start, buffer)
 
     def prefetch(self, ranges: Sequence[Range], *, idle: bool) -> None:
-        super().prefetch(ranges, idle=bool(self._cache and self._cache.window > _BLOCKS_TO_READ_AHEAD * self._block))
+        """Read ahead whenever the window has room, idle or not, since a download takes little of the processor."""
+        has_room = bool(self._cache and self._cache.window > _BLOCKS_TO_READ_AHEAD * self._block_bytes)
+        super().prefetch(ranges, idle=has_room)
 
     def sha256(self, file: str) -> str | None:
         if self._cache and file in self.sizes:
@@ -177,7 +189,7 @@ class StreamedStore(Store):
         """
         previews = self._previews[file]
         unread_before = start - len(self._checksums[file]) * self.chunk_bytes
-        if unread_before <= self._block or len(buffer) > _PREVIEW_BYTES:
+        if unread_before <= self._block_bytes or len(buffer) > _PREVIEW_BYTES:
             return False
         if len(previews.get(start, b"")) == len(buffer):
             buffer[:] = previews[start]
@@ -190,7 +202,7 @@ class StreamedStore(Store):
         return True
 
     def _check_previews(self, file: str, start: int, data: memoryview) -> None:
-        """Hold the pieces that were fetched ahead to these bytes of their file, wherever they overlap."""
+        """Check that the pieces that were fetched ahead match these bytes of their file, where they overlap."""
         for place, preview in list(self._previews[file].items()):
             first = max(start, place)
             stop = min(start + len(data), place + len(preview))
@@ -198,25 +210,31 @@ class StreamedStore(Store):
                 raise self._spoilt(file, "has changed since it was first read, or was damaged on the way")
 
     def _scan(self, file: str, stop: int) -> None:
-        """Read what has not been seen before that place."""
+        """Read a file in order up to `stop`, so that every chunk before that offset has its checksum."""
         assert self._cache
         with self._scanning:
             while (seen := len(self._checksums[file]) * self.chunk_bytes) < stop:
                 self._cache.read_into(file, seen, memoryview(bytearray(min(PIECE_BYTES, stop - seen))))
 
     def _fetch(self, file: str, start: int, length: int) -> bytes:
+        """Fetch whole chunks. The next unseen chunk is hashed, and any other must match its checksum."""
         self._take_samples()
         data = bytearray(length)
-        view, checksums = memoryview(data), self._checksums[file]
-        firsts = range(0, length, _REQUEST_BYTES)
-        with ThreadPoolExecutor(min(len(firsts), CONCURRENT_REQUESTS)) as pool:
-            list(pool.map(lambda at: self._server.read_into(file, start + at, view[at : at + _REQUEST_BYTES]), firsts))
+        view = memoryview(data)
+        checksums = self._checksums[file]
+
+        def request(offset: int) -> None:
+            self._server.read_into(file, start + offset, view[offset : offset + _REQUEST_BYTES])
+
+        offsets = range(0, length, _REQUEST_BYTES)
+        with ThreadPoolExecutor(min(len(offsets), CONCURRENT_REQUESTS)) as pool:
+            list(pool.map(request, offsets))
         self._check_previews(file, start, view)
         for at in range(0, length, self.chunk_bytes):
             chunk = view[at : at + self.chunk_bytes]
             if start + at == len(checksums) * self.chunk_bytes:
                 checksums.append(xxhash.xxh3_64_intdigest(chunk))
-                self._running[file].update(chunk)
+                self._running_hashes[file].update(chunk)
                 if start + at + len(chunk) == self.sizes[file]:
                     self._finish(file)
             elif not self._matches(file, start + at, chunk):
@@ -224,13 +242,15 @@ class StreamedStore(Store):
         return bytes(data)
 
     def _finish(self, file: str) -> None:
-        digest = self._running[file].hexdigest()
+        """Check the hash of a file that has been read to its end, and save its hashes for a later run."""
+        digest = self._running_hashes[file].hexdigest()
         if self._server.sha256(file) not in (None, digest):
             raise self._spoilt(file, "does not have the SHA-256 that the Hub states")
         self._hashes[file] = digest
         save_with_notes({}, [digest, self._checksums[file], *self._server.versions(file)], self._record(file))
 
     def _matches(self, file: str, start: int, chunk: bytes | memoryview) -> bool:
+        """Return whether a chunk has the checksum noted for its offset. One without a checksum does not."""
         index = start // self.chunk_bytes
         return self._checksums[file][index : index + 1] == [xxhash.xxh3_64_intdigest(chunk)]
 
@@ -240,10 +260,12 @@ class StreamedStore(Store):
             saved.unlink(missing_ok=True)
 
     def _spoilt(self, file: str, fault: str) -> SourceChangedError:
+        """Forget a file's saved hashes, and return the error that says what is wrong with the file."""
         self._forget(file)
         return SourceChangedError(
             f"{self.locate(file)} {fault}. Check the server and any proxy; the same command then reads it anew."
         )
 
     def _record(self, file: str) -> Path:
+        """Return the path of the work file that holds a shard's hashes."""
         return self._folder / f"{list(self.sizes).index(file)}.hashes"

@@ -1,4 +1,4 @@
-"""Tensors from a checkpoint on disk, read one at a time."""
+"""Read the tensors of a checkpoint one at a time."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -35,7 +35,7 @@ DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 
 class TensorSource(Protocol):
-    """Named float tensors, whether stored as they are or decoded on demand."""
+    """A tensor source gives named float tensors, whether they are stored as floats or decoded on demand."""
 
     @property
     def config(self) -> dict[str, Any]: ...
@@ -44,22 +44,22 @@ class TensorSource(Protocol):
     def tensors(self) -> Mapping[str, TensorInfo]: ...
 
     def load(self, name: str, part: slice = ...) -> Tensor:
-        """A tensor, or a run of its first axis."""
+        """Return a tensor, or a range of its first axis."""
 
 
 @runtime_checkable
 class StoredSource(Protocol):
-    """A source whose tensors lie in files."""
+    """The tensors of this kind of source lie in files, so they can be read ahead or straight onto a device."""
 
     def upload(self, device: torch.device, name: str, part: slice) -> Tensor:
-        """What `load` gives, on a device."""
+        """Return what `load` gives, on a device."""
 
     def prefetch(self, names: Sequence[str], *, idle: bool) -> None:
         """Begin to read these. `idle` says that the host's processor has time to spare."""
 
 
 class StoredTensors:
-    """Reads with plain file I/O: pages of a memory map would count against the process until unmapped.
+    """This source reads a checkpoint with plain file I/O, since mapped pages would count against the process.
 
     The `pread` back end of safetensors 0.8 reads a whole tensor for each slice: 99 ms against 0.9 for one expert of 64.
     """
@@ -70,12 +70,14 @@ class StoredTensors:
         self.tensors = checkpoint.tensors
 
     def load(self, name: str, part: slice = slice(None), device: torch.device | None = None) -> Tensor:
-        info, store = self.tensors[name], self.checkpoint.store
+        """Return a tensor in its stored dtype, or a range of its first axis."""
+        info = self.tensors[name]
+        store = self.checkpoint.store
         return read_tensor(partial(store.read_into, info.file), name, info, part, device, store.readers)
 
 
 class TensorFile:
-    """One safetensors file that is read through its store, which notices if the file is saved over meanwhile."""
+    """This reads one safetensors file through its store, which notices if the file is saved over meanwhile."""
 
     def __init__(self, store: Store, file: str) -> None:
         self._read = partial(store.read_into, file)
@@ -86,18 +88,22 @@ class TensorFile:
         self.tensors = parse_header(bytes(header), store.locate(file))
 
     def load(self, name: str, part: slice = slice(None)) -> Tensor:
+        """Return a tensor in its stored dtype, or a range of its first axis."""
         return read_tensor(self._read, name, self.tensors[name], part, None)
 
 
 def read_tensor(
     read: Read, name: str, info: TensorInfo, part: slice, device: torch.device | None, readers: int = 1
 ) -> Tensor:
+    """Read a range of a tensor's first axis. For CUDA, `readers` threads copy it through pinned buffers."""
     if info.dtype not in TORCH_DTYPES:
         raise BitwrightError(f"{name} is stored as {info.dtype}, which cannot be read. Use a float checkpoint.")
-    shape, skipped = info.shape, 0
+    shape = info.shape
+    skipped = 0
     if shape and shape[0]:
         first, last, _ = part.indices(shape[0])
-        shape, skipped = (last - first, *shape[1:]), first * (info.nbytes // shape[0])
+        skipped = first * (info.nbytes // shape[0])
+        shape = (last - first, *shape[1:])
     direct = device is not None and device.type == "cuda"
     tensor = torch.empty(shape, dtype=TORCH_DTYPES[info.dtype], device=device if direct else None)
     if direct:
@@ -108,5 +114,5 @@ def read_tensor(
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    """A contiguous CPU tensor's own memory."""
+    """Return a view of a contiguous CPU tensor's memory."""
     return flat_bytes(tensor).numpy().data

@@ -1,4 +1,4 @@
-"""A user's folder, whose files may be saved over while a job reads them."""
+"""Watch a user's folder, whose files may be saved over while a job reads them."""
 
 import hashlib
 import threading
@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 
 class _Status(NamedTuple):
-    """What the file system says about a file. Inode numbers are left out, since network mounts renumber them."""
+    """This is what the file system says about a file. It has no inode number, since network mounts renumber them."""
 
     size: int
     modified: int
@@ -74,14 +74,14 @@ class WatchedStore(LocalStore):
             try:
                 result = read()
             except (BitwrightError, OSError):
-                self._confirm(file)  # a change is the better explanation
+                self._confirm(file)  # If the file has changed, that is the better explanation.
                 raise
             if self._confirm(file) == before:
                 return result
 
     def _confirm(self, file: str) -> _Status | None:
-        """Return a file's present status, unless its content is not what was first seen."""
-        if file == CARD_FILE:  # people edit their card while they wait, and only its licence is read, at the start
+        """Return a file's present status, or raise `SourceChangedError` if its content has changed."""
+        if file == CARD_FILE:  # People edit their card while they wait. Only its licence is read, at the start.
             return None
         status = self._status(file)
         if status == self._statuses.get(file):
@@ -96,6 +96,7 @@ class WatchedStore(LocalStore):
         return status
 
     def _has_same_content(self, file: str, first: _Status, now: _Status) -> bool:
+        """Compare a file with its known hash. Without one, accept only a change of its attributes."""
         if now.size != first.size:
             return False
         if file in self._digests:

@@ -1,4 +1,4 @@
-"""The work folder: tokens, measurements, prices and rounded pieces, kept so that no step is taken twice."""
+"""Manage the work folder, which keeps tokens, statistics, predicted losses and rounded pieces for a rerun."""
 
 import os
 import re
@@ -15,20 +15,26 @@ WORK_VERSION = 1
 MARKER = "bitwright_work.json"
 _LOCK = "bitwright_work.lock"
 _FAILED = "bitwright_work.failed"
+#: The name of each saved result starts with one of these.
 _ALL_KINDS = "source|rounded|priced|measured|observed|traced|tokens"
 
 
 def beside(path: Path) -> Path:
-    """The default work folder of an output or a plan. It lies in the output where the parent is no place for it."""
+    """Return the default work folder of an output or a plan.
+
+    It lies beside the output, or inside an output folder whose parent is no place for it.
+    """
     path = path.absolute()
-    outer, inner = path.with_name(f"{path.name}.work"), path / f"{OURS}work"
+    outer = path.with_name(f"{path.name}.work")
+    inner = path / f"{OURS}work"
     if is_work_folder(outer) or not path.is_dir():
         return outer
-    apart = os.path.ismount(path) or path.is_symlink() or path.samefile(".") or not is_writable(path.parent)
-    return inner if apart or inner.exists() else outer
+    parent_is_unfit = os.path.ismount(path) or path.is_symlink() or path.samefile(".") or not is_writable(path.parent)
+    return inner if parent_is_unfit or inner.exists() else outer
 
 
 def is_work_folder(folder: Path) -> bool:
+    """Return whether a folder has the marker of a work folder, or any saved result."""
     return folder.is_dir() and ((folder / MARKER).exists() or bool(_saved(folder, _ALL_KINDS)))
 
 
@@ -39,7 +45,7 @@ def work_folder(folder: Path, *, named: bool, keep: bool = True, clears: bool = 
     Only a folder that the user `named` may already hold other things. A job that `clears` removes rounded pieces,
     which may otherwise be those of an unfinished one.
     """
-    if folder.exists() and not (folder.is_dir() and (named or is_work_folder(folder) or not any(folder.iterdir()))):
+    if folder.exists() and not _may_hold_work(folder, named=named):
         raise BitwrightError(f"{folder} exists and is not a work folder. Move it, or name another with --work-dir.")
     if not is_writable(folder):
         raise BitwrightError(f"The work folder {folder} cannot be written. Name another with --work-dir.")
@@ -51,11 +57,11 @@ def work_folder(folder: Path, *, named: bool, keep: bool = True, clears: bool = 
             (folder / _FAILED).unlink(missing_ok=True)
             yield folder
             keep = keep or (folder / _FAILED).exists()
-            for saved in _saved(folder, "source|rounded" if keep else _ALL_KINDS) if clears else ():
-                shutil.rmtree(saved) if saved.is_dir() else saved.unlink()
+            if clears:
+                _remove_saved(folder, "source|rounded" if keep else _ALL_KINDS)
         finally:
             if (created or not keep) and {path.name for path in folder.iterdir()} <= {MARKER, _LOCK}:
-                shutil.rmtree(folder, ignore_errors=True)  # a mount point stays, as does a held lock on Windows
+                shutil.rmtree(folder, ignore_errors=True)  # A mount point stays, as does a held lock on Windows.
 
 
 def keep_after_failure(folder: Path) -> None:
@@ -66,14 +72,30 @@ def keep_after_failure(folder: Path) -> None:
     (folder / _FAILED).touch()
 
 
+def _may_hold_work(folder: Path, *, named: bool) -> bool:
+    if not folder.is_dir():
+        return False
+    return named or is_work_folder(folder) or not any(folder.iterdir())
+
+
+def _remove_saved(folder: Path, kinds: str) -> None:
+    for saved in _saved(folder, kinds):
+        if saved.is_dir():
+            shutil.rmtree(saved)
+        else:
+            saved.unlink()
+
+
 def _saved(folder: Path, kinds: str) -> list[Path]:
+    """Return the saved results, drafts included, whose kind matches the pattern `kinds`."""
     pattern = rf"({kinds})-[0-9a-f]{{20}}(\.safetensors.*)?"
     return [path for path in folder.iterdir() if re.fullmatch(pattern, path.name)]
 
 
 def _stamp(marker: Path) -> None:
+    """Write the work folder's marker, or refuse a folder whose marker has another version."""
     version = None
-    with suppress(BitwrightError):  # an absent or damaged marker is written anew, since each file has its checksum
+    with suppress(BitwrightError):  # An absent or damaged marker is written anew, since each file has its checksum.
         version = parse_json_object(read_bytes(marker), str(marker)).get("version")
     if version is None:
         write_json(marker, {"kind": "bitwright.work", "version": WORK_VERSION})
