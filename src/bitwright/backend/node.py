@@ -59,6 +59,7 @@ class ClusterNode:
         return self._messages.get()
 
     def close(self) -> None:
+        """Remove the node's copies of the caller's files."""
         self._mirror.close()
 
     def _perform(self, task: bytes, context: bytes | None, threads: Threading) -> None:

@@ -34,10 +34,12 @@ class TensorInfo(NamedTuple):
 
     @property
     def count(self) -> int:  # type: ignore[override]
+        """Return the number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """Return the size of the tensor's data."""
         return self.count * DTYPE_BITS[self.dtype] // 8
 
 

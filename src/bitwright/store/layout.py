@@ -47,6 +47,7 @@ class Shard(NamedTuple):
 
     @property
     def truncated(self) -> bool:
+        """Return whether the file ends before its header or its tensors do."""
         return self.size < self.expected_size
 
 
@@ -74,10 +75,12 @@ class Checkpoint:
 
     @property
     def nbytes(self) -> int:
+        """Return the size of all the tensors, without the headers."""
         return sum(info.nbytes for info in self.tensors.values())
 
     @property
     def has_tokenizer(self) -> bool:
+        """Return whether the model's folder or its adapter's has a vocabulary."""
         return any(store.exists(file) for store in (self.store, self.adapter) if store for file in TOKENIZERS)
 
     def require_complete(self) -> "Checkpoint":

@@ -75,12 +75,15 @@ class Host:
             self._unfinished.remove(draft)
 
     def remove(self, name: str) -> None:
+        """Remove a work file, if it exists."""
         (self._work / name).unlink(missing_ok=True)
 
     def read_range(self, store: int, file: str, start: int, length: int) -> Span | None:
+        """Read part of a file of the store whose key `name` gave out."""
         return self._stores[store].read_range(file, start, length)
 
     def read(self, store: int, file: str) -> bytes | None:
+        """Read a small file of the store whose key `name` gave out."""
         return self._stores[store].read(file)
 
     def fetch(self, store: int, file: str, start: int, length: int) -> bytes:

@@ -213,8 +213,12 @@ class StreamedStore(Store):
         """Read a file in order up to `stop`, so that every chunk before that offset has its checksum."""
         assert self._cache
         with self._scanning:
-            while (seen := len(self._checksums[file]) * self.chunk_bytes) < stop:
-                self._cache.read_into(file, seen, memoryview(bytearray(min(PIECE_BYTES, stop - seen))))
+            while True:
+                seen = len(self._checksums[file]) * self.chunk_bytes
+                if seen >= stop:
+                    return
+                length = min(PIECE_BYTES, stop - seen)
+                self._cache.read_into(file, seen, memoryview(bytearray(length)))
 
     def _fetch(self, file: str, start: int, length: int) -> bytes:
         """Fetch whole chunks. The next unseen chunk is hashed, and any other must match its checksum."""

@@ -38,10 +38,12 @@ class TensorSource(Protocol):
     """A tensor source gives named float tensors, whether they are stored as floats or decoded on demand."""
 
     @property
-    def config(self) -> dict[str, Any]: ...
+    def config(self) -> dict[str, Any]:
+        """Return the model's config."""
 
     @property
-    def tensors(self) -> Mapping[str, TensorInfo]: ...
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        """Return each tensor's dtype and shape, by its name."""
 
     def load(self, name: str, part: slice = ...) -> Tensor:
         """Return a tensor, or a range of its first axis."""
