@@ -22,21 +22,29 @@ from bitwright.text.tokenizer import Tokenizer
 #: The longest answer.
 TOKENS = 192
 
-_REPEATS, _LEAST_LOOP = 3, 24  # an answer loops if it ends in so many repeats, which make at least so many tokens
+#: An answer loops if it ends in so many repeats, which make at least so many tokens.
+_REPEATS = 3
+_LEAST_LOOP = 24
 
 
 class Question(NamedTuple):
+    """A built-in question, with its prompt's tokens and whether it asks for JSON."""
+
     text: str
     ids: list[int]
     wants_json: bool
 
 
 class Answer(NamedTuple):
+    """An answer's tokens before any stop token, and whether one came."""
+
     ids: list[int]
     stopped: bool
 
 
 def questions(tokenizer: Tokenizer) -> list[Question]:
+    """Return the built-in questions, each within the model's chat template if that takes it."""
+
     def ids(text: str) -> list[int]:
         with suppress(ChatError):
             if tokenizer.can_chat:
@@ -49,24 +57,36 @@ def questions(tokenizer: Tokenizer) -> list[Question]:
 
 @torch.no_grad()
 def greedy(model: BlockModel, asked: Sequence[Question], stops: Collection[int], advance: Advance) -> list[Answer]:
-    """All in lockstep, each prompt's end being fed as forced tokens. The model must be `resident`."""
-    shortest, longest = (extreme(len(question.ids) for question in asked) for extreme in (min, max))
-    length = longest + TOKENS
-    decoder, rows = Decoder(model, length, 0.0, torch.Generator()), [list(question.ids) for question in asked]
+    """Return a model's greedy answer to each question. The model must be fully loaded.
+
+    All the questions run as one batch, starting where the shortest prompt ends. Until a longer prompt ends, its own
+    tokens are fed in place of the model's.
+    """
+    shortest = min(len(question.ids) for question in asked)
+    length = max(len(question.ids) for question in asked) + TOKENS
+    decoder = Decoder(model, length, 0.0, torch.Generator())
+    rows = [list(question.ids) for question in asked]
     new = torch.tensor([row[:shortest] for row in rows])
     for position in range(shortest, length):
         for row, token in zip(rows, decoder.step(new), strict=True):
-            row.extend([token] * (len(row) == position))
+            if len(row) == position:
+                row.append(token)
         advance(1 / (length - shortest))
-        given = [row[len(question.ids) :][:TOKENS] for row, question in zip(rows, asked, strict=True)]
-        if all(any(token in stops for token in own) for own in given):
+        generated = [row[len(question.ids) :][:TOKENS] for row, question in zip(rows, asked, strict=True)]
+        if all(any(token in stops for token in ids) for ids in generated):
             break
         new = torch.tensor([[row[position]] for row in rows])
-    ended = [list(takewhile(lambda token: token not in stops, own)) for own in given]
-    return [Answer(own, len(own) < len(whole)) for own, whole in zip(ended, given, strict=True)]
+    return [_until_stop(ids, stops) for ids in generated]
 
 
-def judged(asked: Sequence[Question], source: list[Answer], own: list[Answer], tokenizer: Tokenizer) -> Answers:
+def _until_stop(ids: list[int], stops: Collection[int]) -> Answer:
+    kept = list(takewhile(lambda token: token not in stops, ids))
+    return Answer(kept, stopped=len(kept) < len(ids))
+
+
+def judged(asked: Sequence[Question], source: list[Answer], artifact: list[Answer], tokenizer: Tokenizer) -> Answers:
+    """Pair an artifact's answers with the source's, and count how each model behaved."""
+
     def text(answer: Answer) -> str:
         return str(tokenizer.backend.decode(answer.ids, skip_special_tokens=True))
 
@@ -79,32 +99,36 @@ def judged(asked: Sequence[Question], source: list[Answer], own: list[Answer], t
 
     pairs = [
         AnswerPair(question=q.text, source=text(a), artifact=text(b), parts_at=parting(a, b))
-        for q, a, b in zip(asked, source, own, strict=True)
+        for q, a, b in zip(asked, source, artifact, strict=True)
     ]
     parted = [pair.parts_at for pair in pairs if pair.parts_at is not None]
     return Answers(
         identical=len(pairs) - len(parted),
         median_parting=median(parted) if parted else None,
         json_questions=sum(question.wants_json for question in asked),
-        artifact=conduct(own),
+        artifact=conduct(artifact),
         source=conduct(source),
         pairs=pairs,
     )
 
 
 def parting(a: Answer, b: Answer) -> int | None:
-    """How many tokens two answers share before they differ."""
+    """Return how many tokens two answers share before they differ, or None if they are the same."""
     shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(a.ids, b.ids, strict=False)))
     return None if a == b else shared
 
 
 def loops(ids: list[int]) -> bool:
-    spans = ((period, max(_LEAST_LOOP, _REPEATS * period)) for period in range(1, len(ids) // _REPEATS + 1))
-    return any(span <= len(ids) and ids[period - span :] == ids[-span:-period] for period, span in spans)
+    """Return whether an answer ends in repeats of one passage."""
+    for period in range(1, len(ids) // _REPEATS + 1):
+        span = max(_LEAST_LOOP, _REPEATS * period)
+        if span <= len(ids) and ids[period - span :] == ids[-span:-period]:
+            return True
+    return False
 
 
 def is_json(text: str) -> bool:
-    """An object or an array, alone or in a code fence, after any reasoning."""
+    """Return whether an answer is a JSON object or array, alone or in a code fence, after any reasoning."""
     text = text.rpartition("</think>")[2]
     fenced = re.search(r"```(?:json)?(.*?)```", text, re.DOTALL)
     try:

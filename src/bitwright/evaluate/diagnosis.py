@@ -41,7 +41,7 @@ def diagnose(runtime: str, status: int, log: str, *, is_old: bool = False) -> No
     A runtime that `is_old` predates the release that the files need, so a rejection is not held against them.
     """
     cause = _cause(status, log)
-    if status == -9 or _SHORT_OF_MEMORY.search(log):  # the system kills a process that takes too much
+    if status == -9 or _SHORT_OF_MEMORY.search(log):  # The system kills a process that takes too much.
         return NotScoredError(f"{runtime} ran out of memory ({cause}).")
     stopped_from_outside = status < 0 and -status not in _CRASHES
     if STARTED not in log or stopped_from_outside or _BROKEN.search(log):
@@ -52,7 +52,9 @@ def diagnose(runtime: str, status: int, log: str, *, is_old: bool = False) -> No
 
 
 def _cause(status: int, log: str) -> str:
-    if causes := _CAUSE.findall(log):
+    """Return one short line that says why a runtime ended, without any local path."""
+    causes = _CAUSE.findall(log)
+    if causes:
         cause = causes[-1]
     elif status < 0:
         cause = f"signal {-status}"
@@ -60,4 +62,4 @@ def _cause(status: int, log: str) -> str:
         cause = f"status {status}"
     else:
         cause = log.strip().splitlines()[-1]
-    return " ".join(without_locations(cause).split())[:200].rstrip(".")  # it may go on the model card
+    return " ".join(without_locations(cause).split())[:200].rstrip(".")  # It may go on the model card.

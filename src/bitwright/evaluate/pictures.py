@@ -22,7 +22,9 @@ from bitwright.store.layout import Checkpoint
 from bitwright.text.chat import Conversation
 from bitwright.text.tokenizer import Tokenizer
 
-PICTURES, ANSWER_TOKENS, PROMPT_TOKENS = 16, 64, 1024
+PICTURES = 16
+ANSWER_TOKENS = 64
+PROMPT_TOKENS = 1024
 QUESTION = "Describe this picture."
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff")
@@ -39,23 +41,22 @@ class Shown(NamedTuple):
 def read_pictures(
     path: Path, checkpoint: Checkpoint, tokenizer: Tokenizer, count: int, memory: int, reporter: Reporter
 ) -> list[Shown]:
-    """From a picture, a folder of them, or records with pictures as calibration reads them."""
-    found = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
-    if files := [file for file in found if file.suffix.lower() in _SUFFIXES]:
-        asked = Conversation([{"role": "user", "content": QUESTION}])
-        chosen = [files[index] for index in spread(len(files), min(count, len(files)))]
-        records = [Pictured(str(file), asked, [file.name], file.parent) for file in chosen]
-    else:
-        reader = Reader(tokenizer, reporter, memory, pictures=count)
-        next((None for _ in reader.read(path) if len(reader.pictured) == count), None)
-        records = reader.pictured
+    """Return up to `count` prompts from a picture, a folder of them, or chats with pictures.
+
+    Records that cannot be used are skipped with a notice, unless most are so.
+    """
+    records = _records(path, tokenizer, count, memory, reporter)
     if not records:
         raise BitwrightError(f"{path} has no picture. Give --images a picture, a folder of them, or chats with some.")
-    processor, shown, odd = load_processor(checkpoint), [], []
+    processor = load_processor(checkpoint)
+    shown = []
+    odd = []
     for record in records:
-        messages, answer = record.conversation.messages, ""
+        messages = record.conversation.messages
+        answer = ""
         if messages[-1]["role"] == "assistant":
-            messages, answer = messages[:-1], messages[-1]["content"] or ""
+            answer = messages[-1]["content"] or ""
+            messages = messages[:-1]
         question = replace(record, conversation=replace(record.conversation, messages=messages))
         try:
             inputs = prepare(processor, question, PROMPT_TOKENS, prompt=True)
@@ -70,19 +71,34 @@ def read_pictures(
     return shown
 
 
+def _records(path: Path, tokenizer: Tokenizer, count: int, memory: int, reporter: Reporter) -> list[Pictured]:
+    """Ask a fixed question of each picture file or, if there are none, read chats as calibration does."""
+    found = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
+    files = [file for file in found if file.suffix.lower() in _SUFFIXES]
+    if files:
+        asked = Conversation([{"role": "user", "content": QUESTION}])
+        chosen = [files[index] for index in spread(len(files), min(count, len(files)))]
+        return [Pictured(str(file), asked, [file.name], file.parent) for file in chosen]
+    reader = Reader(tokenizer, reporter, memory, pictures=count)
+    for _ in reader.read(path):
+        if len(reader.pictured) == count:
+            break
+    return reader.pictured
+
+
 @torch.no_grad()
 def answered(
     shown: Sequence[Shown],
     source: BlockModel,
-    whole: Callable[[], AbstractContextManager[object]],
+    fully_loaded: Callable[[], AbstractContextManager[object]],
     stops: Sequence[int],
     advance: Advance,
 ) -> list[Shown]:
-    """The source gives the answers that are lacking, within `whole`."""
-    if all(own.answer for own in shown):
+    """Have the source answer the prompts that have no answer. It runs within `fully_loaded`."""
+    if all(item.answer for item in shown):
         return list(shown)
-    with whole(), source.loaded("towers"):
-        return [own if own.answer else own._replace(answer=_answer(own, source, stops, advance)) for own in shown]
+    with fully_loaded(), source.loaded("towers"):
+        return [item if item.answer else item._replace(answer=_answer(item, source, stops, advance)) for item in shown]
 
 
 def _answer(shown: Shown, model: BlockModel, stops: Sequence[int], advance: Advance) -> list[int]:
@@ -96,20 +112,25 @@ def _answer(shown: Shown, model: BlockModel, stops: Sequence[int], advance: Adva
 
 @torch.no_grad()
 def answer_features(model: BlockModel, shown: Sequence[Shown], advance: Advance) -> Tensor:
-    """The head's input wherever a token of an answer is predicted [tokens, width]."""
-    rows = [torch.cat([own.prompt, torch.tensor(own.answer)]) for own in shown]
+    """Return the head's input wherever a token of an answer is predicted, [tokens, width]."""
+    rows = [torch.cat([item.prompt, torch.tensor(item.answer)]) for item in shown]
     length = max(map(len, rows))
     windows = torch.stack([torch.cat([row, row[-1:].expand(length - len(row))]) for row in rows])
-    (run,) = trace(model, windows, advance, images=[padded(own.images, length) for own in shown])
+    (run,) = trace(model, windows, advance, images=[padded(item.images, length) for item in shown])
     pairs = zip(run.features, shown, strict=True)
-    return torch.cat([features[len(own.prompt) - 1 :][: len(own.answer)] for features, own in pairs])
+    return torch.cat([features[len(item.prompt) - 1 :][: len(item.answer)] for features, item in pairs])
 
 
 @torch.no_grad()
-def mean_kl(source: BlockModel, theirs: Tensor, artifact: BlockModel, ours: Tensor) -> float:
-    step, total = max(1, source.backend.batches.logits // source.inventory.vocabulary), 0.0
+def mean_kl(source: BlockModel, source_features: Tensor, artifact: BlockModel, artifact_features: Tensor) -> float:
+    """Return the mean KL between two models' predictions, from the inputs of their heads, [tokens, width]."""
+    step = max(1, source.backend.batches.logits // source.inventory.vocabulary)
+    total = 0.0
     with source.loaded("head"), artifact.loaded("head"):
-        for a, b in zip(theirs.split(step), ours.split(step), strict=True):
-            p, q = (model.head(x[None])[1][0].log_softmax(-1) for model, x in ((source, a), (artifact, b)))
+        for source_chunk, artifact_chunk in zip(
+            source_features.split(step), artifact_features.split(step), strict=True
+        ):
+            p = source.head(source_chunk[None])[1][0].log_softmax(-1)
+            q = artifact.head(artifact_chunk[None])[1][0].log_softmax(-1)
             total += float(token_kl(p, q).sum())
-    return total / len(theirs)
+    return total / len(source_features)

@@ -21,6 +21,8 @@ class Conduct(BaseModel):
 
 
 class AnswerPair(BaseModel):
+    """One question, with the source's answer and the artifact's."""
+
     question: str
     source: str
     artifact: str
@@ -29,8 +31,10 @@ class AnswerPair(BaseModel):
 
 
 class Answers(BaseModel):
+    """An artifact's greedy answers beside the source's."""
+
     identical: int
-    #: Among the others.
+    #: The median of `parts_at` among the answers that are not identical.
     median_parting: float | None
     json_questions: int
     artifact: Conduct
@@ -39,6 +43,8 @@ class Answers(BaseModel):
 
 
 class TaskScore(BaseModel):
+    """One metric of one lm-eval task, for an artifact and for its source."""
+
     task: str
     metric: str
     value: float
@@ -47,7 +53,7 @@ class TaskScore(BaseModel):
     questions: int | None
     #: The share of questions that only one of the two got right.
     flips: float | None
-    #: Of the paired difference.
+    #: The standard error of the paired difference.
     stderr: float | None
 
 
@@ -60,9 +66,9 @@ class Score(BaseModel):
     #: What the KL, the top tokens and the perplexity ran through. None for Bitwright's decoding in Transformers' graph.
     runtime: str | None = None
     kl: float
-    #: With a runtime: the KL of that decoding.
+    #: Where a runtime ran, this is the KL of Bitwright's decoding.
     kl_decoded: float | None = None
-    #: 95%, for text of this kind. None where the windows are too few, or overlap.
+    #: A 95% interval for text of this kind. It is None where the windows are too few, or overlap.
     kl_interval: tuple[float, float] | None
     kl_median: float
     kl_p99: float
@@ -84,7 +90,7 @@ class Score(BaseModel):
     quality_retention: float
     #: Its bytes over those of the model with every matrix at 4 bits and group 64, and the rest at 16.
     size_ratio: float
-    #: In the closing comparison of `quantize`.
+    #: Only the closing comparison of `quantize` has this baseline.
     plain_rounding: PlainRounding | None = None
     #: With `--images`: the KL of the answers' tokens, and how many answers there were.
     kl_images: float | None = None
@@ -96,6 +102,8 @@ class Score(BaseModel):
 
 
 class Comparison(BaseModel):
+    """The scores of some artifacts against one source, on the same windows of one text."""
+
     source: str
     text: str
     windows: int
@@ -104,4 +112,5 @@ class Comparison(BaseModel):
 
     @property
     def passed(self) -> bool:
+        """Whether no artifact has a failure."""
         return not any(score.failures for score in self.artifacts)

@@ -27,9 +27,12 @@ def round_as_served(
     Give the artifact's `inventory` if the model has other weights than the artifact's. An expert's gate and up read
     one tensor, which is rounded as its gate has it.
     """
-    inputs, caches, scales = dict[str, Hook](), dict[str, CacheHooks](), artifact.cache_scales() if cache else {}
-    for weight in (weights[0] for weights in (inventory or model.inventory).filling.values()):
-        stated = [found() for name in weight.sources if (found := artifact.entries[name].inputs)]
+    inputs: dict[str, Hook] = {}
+    caches: dict[str, CacheHooks] = {}
+    scales = artifact.cache_scales() if cache else {}
+    for weight, *_ in (inventory or model.inventory).filling.values():
+        loaders = [artifact.entries[name].inputs for name in weight.sources]
+        stated = [load() for load in loaders if load]
         if len(stated) == len(weight.sources) and weight.fills[0] in model.graph.used | {model.graph.head}:
             inputs |= dict.fromkeys(weight.fills, partial(_rounded, stated))
         attention = weight.sources[0].rsplit(".", 2)[0]
@@ -46,13 +49,15 @@ def imitating_arithmetic(model: BlockModel, *, wide_blocks: bool) -> ExitStack:
     16 bits, which loses less than blocks of 32 do.
     """
     rounded_already = {name for experts in model.experts.values() for name in experts.taps}
-    taps: dict[str, Hook] = {}
+    hooks: dict[str, Hook] = {}
     for weight in model.inventory.weights.values():
-        block = 256 if wide_blocks and weight.quantizable and weight.shape[-1] % 256 == 0 else 32
-        for name in weight.fills if weight.quantizable else ():
+        if not weight.quantizable:
+            continue
+        block = 256 if wide_blocks and weight.shape[-1] % 256 == 0 else 32
+        for name in weight.fills:
             if name in model.graph.used | {model.graph.head} and name not in rounded_already:
-                taps[name] = partial(_rounded, [Activations("int8", group=block)])
-    return hooked(model, taps, {})
+                hooks[name] = partial(_rounded, [Activations("int8", group=block)])
+    return hooked(model, hooks, {})
 
 
 def quantize_cache(model: BlockModel, runtime: str, bits: int, group: int) -> None:
@@ -63,7 +68,7 @@ def quantize_cache(model: BlockModel, runtime: str, bits: int, group: int) -> No
     elif runtime != VLLM:
         rounding = partial(round_to_nearest, bits=bits, group=group)
     layers = cache_layers(model.inventory)
-    #: A matrix of each attention that caches keys and values.
+    # Each attention that caches keys and values is named by one of its matrices.
     matrices: dict[int, str] = {}
     for weight in model.inventory.weights.values():
         attends = weight.quantizable and weight.role is Role.ATTENTION
@@ -73,7 +78,7 @@ def quantize_cache(model: BlockModel, runtime: str, bits: int, group: int) -> No
 
 
 def _as_q4_0(x: Tensor) -> Tensor:
-    """In each block of 32, the value of the largest magnitude becomes −8 steps."""
+    """Round as llama.cpp's Q4_0 does: in each block of 32, the value of the largest magnitude becomes −8 steps."""
     blocks = x.unflatten(-1, (-1, 32))
     step = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
     rounded: Tensor = (blocks / step).nan_to_num_().round_().clamp_(-8, 7).mul_(step)
@@ -81,6 +86,7 @@ def _as_q4_0(x: Tensor) -> Tensor:
 
 
 def _rounded(stated: Sequence[Activations], x: Tensor, expert: int | None) -> Tensor:
+    """Round a linear's input as its checkpoint states. Experts may have a statement or a scale each."""
     rounding = stated[expert or 0] if len(stated) > 1 else stated[0]
     if expert is not None and rounding.scale is not None and rounding.scale.numel() > 1:
         rounding = replace(rounding, scale=rounding.scale[expert].flatten()[:1])

@@ -30,6 +30,8 @@ Run = Callable[[list[int]], Any]
 
 
 class ScoringSettings(NamedTuple):
+    """What the caller tells this script, as JSON."""
+
     threads: int
     #: The path of llama.cpp's shared library.
     library: str
@@ -41,7 +43,7 @@ class ScoringSettings(NamedTuple):
 
 
 class _Parameters(ctypes.Structure):
-    """A model's or a context's. Their fields come and go, so only a context's first two have a fixed place."""
+    """llama.cpp's parameters of a model or a context. Only a context's first two fields have a fixed place."""
 
     _fields_ = (("n_ctx", c_uint32), ("n_batch", c_uint32), ("rest", c_void_p * 127))
 
@@ -71,6 +73,7 @@ class LlamaCpp:
         self._vocabulary = self._call("vocab_n_tokens", c_int32, self._call("model_get_vocab", c_void_p, model))
 
     def __call__(self, tokens: list[int]) -> Any:
+        """Return one window's logits, [length, vocabulary]."""
         self._call("memory_clear", None, self._call("get_memory", c_void_p, self._context), c_bool(True))
         # Newer builds have llama_process, and are to lose llama_decode.
         status = self._process(tokens) if hasattr(self._library, "llama_process") else self._decode(tokens)
@@ -80,8 +83,9 @@ class LlamaCpp:
         return np.stack([np.ctypeslib.as_array(row, (self._vocabulary,)) for row in rows])
 
     def _load_backends(self, folder: Path) -> None:
-        """ggml's functions are found through libllama, since Homebrew keeps ggml in another folder.
+        """Load ggml's back ends.
 
+        Its functions are found through libllama, since Homebrew keeps ggml in another folder.
         Windows does not search a library's dependencies for a function, but there ggml always lies beside it.
         """
         ggml = ctypes.CDLL(str(folder / "ggml.dll")) if sys.platform == "win32" else self._library
@@ -89,19 +93,23 @@ class LlamaCpp:
         for place in dict.fromkeys((folder, folder.with_name("bin"), loaded, loaded.with_name("bin"))):
             ggml.ggml_backend_load_all_from_path(c_char_p(os.fsencode(place)))
         if not ggml.ggml_backend_dev_count():
-            ggml.ggml_backend_load_all()  # from the folder that it was built to use
+            ggml.ggml_backend_load_all()  # This searches the folder that ggml was built to use.
         if not ggml.ggml_backend_dev_count():
             sys.exit("none of ggml's back ends was found")
 
     def _context_parameters(self, length: int, settings: ScoringSettings) -> _Parameters:
-        """YaRN's betas and the cache's types are found by their default values, which have outlasted their offsets."""
+        """Return the parameters of a context for windows of this length.
+
+        YaRN's betas and the cache's types are found by their default values, which have outlasted their offsets.
+        """
         parameters: _Parameters = self._call("context_default_params", _Parameters)
         parameters.n_batch = max(length, 512)
         parameters.n_ctx = max(length, min(512, settings.short_context or 512))
         if settings.short_context and length > settings.short_context:
             # LongRoPE takes its long factors in a context beyond the original length, which is rounded up to 256.
             parameters.n_ctx = length + 256
-        if betas := settings.yarn_betas:
+        betas = settings.yarn_betas
+        if betas:
             _replace(parameters, struct.pack("4f", -1, -1, -1, -1), struct.pack("4f", -1, -1, *betas))
         if settings.cache_bits < 16:
             usual = struct.pack("2P2i", 0, 0, _GGML_TYPES[16], _GGML_TYPES[16])  # after a callback and its argument
@@ -125,6 +133,7 @@ class LlamaCpp:
         return status
 
     def _call(self, name: str, result: Any, *arguments: Any) -> Any:
+        """Call `llama_NAME`, whose result has this C type, and exit if it returns a null pointer."""
         function = self._library[f"llama_{name}"]
         function.restype = result
         value = function(*arguments)
@@ -143,6 +152,7 @@ def _file_of(function: Any) -> str | None:
 
 
 def _replace(parameters: _Parameters, old: bytes, new: bytes) -> None:
+    """Overwrite the first bytes of the parameters that equal `old`."""
     offset = bytes(parameters).find(old)
     if offset < 0:
         sys.exit("this build's context has other settings than expected")
@@ -150,6 +160,7 @@ def _replace(parameters: _Parameters, old: bytes, new: bytes) -> None:
 
 
 def load_mlx(package: str, folder: str, settings: ScoringSettings) -> Run:
+    """Load a model in mlx-lm or mlx-vlm, and return a function that runs a window."""
     sys.modules["torch"] = None  # type: ignore[assignment]  # Transformers would import it, which triples the cost
     mx = import_module("mlx.core")
     load_model = import_module(f"{package}.utils").load_model
@@ -176,7 +187,10 @@ def load_mlx(package: str, folder: str, settings: ScoringSettings) -> Run:
 
 
 def load_vllm(folder: str, length: int) -> Run:
-    """vLLM scores a token of the prompt given those before it, so each window gets one more."""
+    """Load a model in vLLM, and return a function that runs a window.
+
+    vLLM scores a token of the prompt given those before it, so each window gets one more token.
+    """
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     vllm = import_module("vllm")
     options: dict[str, Any] = {"max_num_seqs": 1, "enforce_eager": True, "enable_prefix_caching": False}
@@ -211,11 +225,12 @@ def _say_started() -> None:
 
 
 def main(runtime: str, model: str, ids: str, stated: str) -> None:
+    """Load the model in its runtime, and write each window's logits to standard output."""
     windows = np.load(ids)
     length = windows.shape[1]
     settings = ScoringSettings(**json.loads(stated))
     with os.fdopen(os.dup(1), "wb") as output:
-        os.dup2(2, 1)  # whatever the runtime prints
+        os.dup2(2, 1)  # Whatever the runtime prints goes to stderr, and not among the logits.
         run: Run
         if runtime == "llama.cpp":
             run = LlamaCpp(model, length, settings)

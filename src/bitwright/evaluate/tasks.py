@@ -13,25 +13,29 @@ from bitwright.model.graph.meta_model import first_line
 from bitwright.model.run.blocks import BlockModel
 from bitwright.text.tokenizer import Tokenizer
 
-_LENGTH, _BATCH = 4096, 4
+_LENGTH = 4096
+_BATCH = 4
 
 
 class TaskResult(NamedTuple):
+    """One model's figure for one metric of one task."""
+
     value: float
-    #: By question, where each has a number of its own.
+    #: Each question's figure, if the metric has one for a single question.
     each: dict[int, float]
 
 
-#: By task, and by metric with its filter.
+#: The keys are a task, and a metric with its filter.
 Results = dict[tuple[str, str], TaskResult]
 
 
 class Tasks:
-    """Construction loads their data, so that a wrong name fails before the long work."""
+    """Some of lm-eval's tasks. Their data is loaded at once, so that a wrong name fails before the long work."""
 
     def __init__(self, names: Sequence[str], limit: int | None) -> None:
         try:
-            manager, self._evaluate = import_module("lm_eval.tasks").TaskManager, import_module("lm_eval").evaluate
+            manager = import_module("lm_eval.tasks").TaskManager
+            self._evaluate = import_module("lm_eval").evaluate
             self._runner = import_module("lm_eval.models.huggingface").HFLM
         except ImportError as error:
             raise BitwrightError(f"--tasks needs lm-eval ({error}). Run `pip install 'bitwright[tasks]'`.") from error
@@ -42,53 +46,71 @@ class Tasks:
         try:
             local = manager(include_path=[*folders.values()], include_defaults=False).all_subtasks if folders else []
             index = manager(include_path=[*folders.values()] or None, include_defaults=bool(known))
-            if unknown := [name for name in known if name not in index.all_tasks]:
+            unknown = [name for name in known if name not in index.all_tasks]
+            if unknown:
                 raise BitwrightError(
                     f"lm-eval has no task {unknown[0]}. Name one that `lm-eval ls tasks` lists, a task's YAML file, or "
                     "a folder of those."
                 )
-            self._tasks, self._limit = index.load([*known, *files, *local]), limit
+            self._tasks = index.load([*known, *files, *local])
         except BitwrightError:
             raise
-        except Exception as error:  # a task's own loader may raise anything
+        except Exception as error:  # A task's own loader may raise anything.
             raise BitwrightError(
                 f"lm-eval cannot load {', '.join(names)}: {first_line(error)}. Check the task and its data."
             ) from error
-        if unsafe := [name for name, task in self._tasks["tasks"].items() if getattr(task, "UNSAFE_CODE", False)]:
+        self._limit = limit
+        unsafe = [name for name, task in self._tasks["tasks"].items() if getattr(task, "UNSAFE_CODE", False)]
+        if unsafe:
             raise BitwrightError(f"{unsafe[0]} runs code that the model writes. Run it with lm-eval, in a sandbox.")
 
     def run(self, model: BlockModel, tokenizer: Tokenizer) -> Results:
-        """The model must be `resident`."""
+        """Run the tasks on a fully loaded model, and return each metric that is a number."""
         length = model.inventory.longest(_LENGTH)
         runner = self._runner(model.module, "causal", tokenizer=tokenizer.backend, max_length=length, batch_size=_BATCH)
         for task in self._tasks["tasks"].values():
             task.set_fewshot_seed(0)
-        found, results = self._evaluate(runner, self._tasks, self._limit, bootstrap_iters=0), Results()
+        found = self._evaluate(runner, self._tasks, self._limit, bootstrap_iters=0)
+        results: Results = {}
         for task, samples in found["samples"].items():
-            for metric, kind in dict.fromkeys((metric, own["filter"]) for own in samples for metric in own["metrics"]):
-                each = {own["doc_id"]: own[metric] for own in samples if own["filter"] == kind and metric in own}
-                if _is_number(value := found["results"][task].get(f"{metric},{kind}")):
-                    numbers = {doc: float(x) for doc, x in each.items()} if all(map(_is_number, each.values())) else {}
-                    results[task, metric if kind == "none" else f"{metric},{kind}"] = TaskResult(value, numbers)
+            metrics = dict.fromkeys((metric, sample["filter"]) for sample in samples for metric in sample["metrics"])
+            for metric, filter_name in metrics:
+                value = found["results"][task].get(f"{metric},{filter_name}")
+                if _is_number(value):
+                    label = metric if filter_name == "none" else f"{metric},{filter_name}"
+                    results[task, label] = TaskResult(value, _by_question(samples, metric, filter_name))
         return results
 
 
-def paired(source: Results, own: Results) -> list[TaskScore]:
+def _by_question(samples: Sequence[dict[str, Any]], metric: str, filter_name: str) -> dict[int, float]:
+    """Return each question's figure for a metric, or nothing unless they are all numbers."""
+    values = {
+        sample["doc_id"]: sample[metric] for sample in samples if sample["filter"] == filter_name and metric in sample
+    }
+    if not all(map(_is_number, values.values())):
+        return {}
+    return {question: float(value) for question, value in values.items()}
+
+
+def paired(source: Results, artifact: Results) -> list[TaskScore]:
+    """Pair an artifact's results with the source's, question by question."""
     scores = []
-    for (task, metric), theirs in source.items():
-        ours = own[task, metric]
-        a, b = np.array([(value, ours.each[doc]) for doc, value in theirs.each.items()]).reshape(-1, 2).T
+    for (task, metric), expected in source.items():
+        found = artifact[task, metric]
+        pairs = [(value, found.each[question]) for question, value in expected.each.items()]
+        before, after = np.array(pairs).reshape(-1, 2).T
+        count = len(pairs)
+        is_right_or_wrong = count > 0 and np.isin([before, after], (0, 1)).all()
+        is_mean = count > 1 and np.isclose(before.mean(), expected.value)
         scores.append(
             TaskScore(
                 task=task,
                 metric=metric,
-                value=ours.value,
-                source=theirs.value,
-                questions=len(a) or None,
-                flips=(a != b).mean() if len(a) and np.isin([a, b], (0, 1)).all() else None,
-                stderr=(b - a).std(ddof=1) / len(a) ** 0.5
-                if len(a) > 1 and np.isclose(a.mean(), theirs.value)
-                else None,
+                value=found.value,
+                source=expected.value,
+                questions=count or None,
+                flips=(before != after).mean() if is_right_or_wrong else None,
+                stderr=(after - before).std(ddof=1) / count**0.5 if is_mean else None,
             )
         )
     return scores

@@ -13,13 +13,18 @@ from bitwright.errors import BitwrightError
 from bitwright.text.chat import Chat, ChatError, Conversation
 from bitwright.text.tokenizer import Tokenizer
 
-WINDOWS, LENGTH = 16, 256
+#: By default a comparison has up to so many windows, of so many tokens.
+WINDOWS = 16
+LENGTH = 256
 BUILT_IN = "the built-in sample"
 KINDS = "prose", "code", "chat", "tools", "languages"
 
-_READ_WHOLE = 2**23  # characters
-_CHARACTERS_PER_TOKEN = 16  # more than any real text has
-_BYTES_PER_CHARACTER = 12  # as text, and as ids in parts and joined
+#: A text of up to so many characters is tokenized whole.
+_READ_WHOLE = 2**23
+#: This is more than any real text has.
+_CHARACTERS_PER_TOKEN = 16
+#: A character is held as text, and as ids both in parts and joined.
+_BYTES_PER_CHARACTER = 12
 
 
 class Scored(NamedTuple):
@@ -30,45 +35,55 @@ class Scored(NamedTuple):
     kinds: Tensor | None = None
 
     def only(self, part: slice) -> "Scored":
+        """Return some of the windows."""
         return Scored(self.windows[part], self.text, None if self.kinds is None else self.kinds[part])
 
 
 def built_in_texts(tokenizer: Tokenizer) -> list[str]:
-    """A few thousand model-written tokens, of each of KINDS. Chats are in the model's template. Never calibrated on."""
+    """Return the built-in sample, with a model-written text for each of KINDS. Calibration never uses it.
+
+    It has a few thousand tokens. Its chats are rendered in the model's template.
+    """
+    folder = files(__package__).joinpath("sample")
 
     def rendered(line: str) -> str:
         try:
             return Chat(tokenizer.backend).render(Conversation(**json.loads(line)))
-        except ChatError:  # a template that refuses it must not cost the figures
+        except ChatError:  # A template that refuses a chat must not prevent the comparison.
             return line
 
     def read(kind: str) -> str:
-        if (plain := folder.joinpath(f"{kind}.txt")).is_file():
+        plain = folder.joinpath(f"{kind}.txt")
+        if plain.is_file():
             return plain.read_text(encoding="utf-8")
         return "\n".join(map(rendered, folder.joinpath(f"{kind}.jsonl").read_text(encoding="utf-8").splitlines()))
 
-    folder = files(__package__).joinpath("sample")
     return [f"{read(kind)}\n" for kind in KINDS]
 
 
 def built_in_windows(tokenizer: Tokenizer, count: int | None, length: int, most: int = WINDOWS) -> Scored:
-    each = [tokenizer.encode(text) for text in built_in_texts(tokenizer)]
-    kinds = torch.cat([torch.full_like(tokens, index) for index, tokens in enumerate(each)])
-    ids, labels = (spread_windows(own, count, length, BUILT_IN, most) for own in (torch.cat(each), kinds))
-    return Scored(ids, BUILT_IN, labels)
+    """Return evenly spaced windows of the built-in sample, with each token's kind of text."""
+    texts = [tokenizer.encode(text) for text in built_in_texts(tokenizer)]
+    kinds = [torch.full_like(tokens, index) for index, tokens in enumerate(texts)]
+    windows = spread_windows(torch.cat(texts), count, length, BUILT_IN, most)
+    return Scored(windows, BUILT_IN, spread_windows(torch.cat(kinds), count, length, BUILT_IN, most))
 
 
 def text_windows(
     text: Iterable[str], tokenizer: Tokenizer, count: int | None, length: int, name: str, room: int | None = None
 ) -> Tensor:
-    """Evenly spaced windows of a text in pieces. Of a long text, only the passages that they open are tokenized.
+    """Return evenly spaced windows of a text that comes in pieces.
 
-    `room` is the memory that reading and tokenizing may take.
+    Of a long text, only the passages that the windows open are tokenized. `room` is the memory that reading and
+    tokenizing may take.
     """
-    size, wanted = _CHARACTERS_PER_TOKEN * max(length, LENGTH), count or WINDOWS
+    size = _CHARACTERS_PER_TOKEN * max(length, LENGTH)
+    wanted = count or WINDOWS
     most = max(_READ_WHOLE, wanted * size)
-    if room is not None and (affordable := max(_READ_WHOLE, room // _BYTES_PER_CHARACTER)) < most:
-        text = _at_most(text, affordable, wanted, name)
+    if room is not None:
+        affordable = max(_READ_WHOLE, room // _BYTES_PER_CHARACTER)
+        if affordable < most:
+            text = _at_most(text, affordable, wanted, name)
     passages = sample(text, most, wanted, size)
     if len(passages) == 1:
         tokens = encode(tokenizer, passages[0], torch.int32)
@@ -90,7 +105,7 @@ def _at_most(text: Iterable[str], characters: int, windows: int, name: str) -> I
 
 
 def spread_windows(tokens: Tensor, count: int | None, length: int, name: str, most: int = WINDOWS) -> Tensor:
-    """Evenly spaced windows from first token to last. By default up to `most`, as many as fit without overlap."""
+    """Cut evenly spaced windows from first token to last. By default take up to `most`, without overlap."""
     if len(tokens) < length:
         raise BitwrightError(f"There are {len(tokens)} tokens in {name}, fewer than --length {length}. Give more text.")
     starts = torch.linspace(0, len(tokens) - length, count or min(most, len(tokens) // length)).long()
