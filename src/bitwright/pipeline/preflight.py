@@ -30,7 +30,8 @@ def check_job(job: Job, choices: Choices, output: Path | None) -> None:
 
 def give_notices(source: Source, target: Format, reporter: Reporter) -> None:
     """Tell the user of ignored tensors, of a slow rounding kernel, and of the format's own notices."""
-    if surplus := source.checkpoint.surplus_shards():
+    surplus = source.checkpoint.surplus_shards()
+    if surplus:
         reporter.notice(f"{source.name} has more weights than Transformers would load. {surplus[0]} is not read.")
     unexpected = [name for name, reason in source.inventory.left_out.items() if reason is LeftOut.UNEXPECTED]
     if unexpected:

@@ -251,6 +251,7 @@ def _read_plan(file: Location) -> Plan | AxPlan:
     if not is_axquant(stored):
         return parse_record(Plan, stored, str(path))
     plan = validate(AxPlan, stored, str(path))
-    if problems := inspect_axquant(plan).problems:
+    problems = inspect_axquant(plan).problems
+    if problems:
         raise BitwrightError(f"{path} breaks AXQuant's rules. {problems[0]} See `bitwright inspect` for the rest.")
     return plan
