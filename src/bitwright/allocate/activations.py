@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from bitwright.measure.hessians import Hessians
 from bitwright.measure.inputs import Inputs
 from bitwright.measure.measurements import Measurements
-from bitwright.measure.metrics import Hessians
 from bitwright.model.weights.weight import Weight
 
 #: The estimated trace of H is at most this multiple of the real one, since the median of a sparse input says little.

@@ -421,6 +421,8 @@ class Format(SchemeRules, Exporter, RuntimeSpec):
     - `validate_request` records the schemes, which can change fused groups, stored names and flags.
     - `keep` may hold a tensor back until the others that are stored with it have come.
     - `describe` may record facts about the files, which `requirements` and `run_flags` then use.
+
+    Callers also add to `notices`, `convert` sets `scale_dtype`, and the check of ranges sets `AutoRound.fits_float16`.
     """
 
 
