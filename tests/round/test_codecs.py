@@ -36,10 +36,10 @@ class Pairs(Codec):
     def outer_scales(self, W):
         return W.reshape(len(W), -1, self.height * W.shape[2]).abs().amax(-1, True).repeat_interleave(self.height, 1)
 
-    def search(self, W, outer, metric, descents=0, trials=0):
+    def search(self, W, outer, ldl, descents=0, trials=0):
         codes = torch.cdist((W / outer).nan_to_num().reshape(-1, 2), W.new_tensor(PAIRS)).argmin(-1)
         rounded = QuantizedTensor(codes.to(torch.int16).view(*W.shape[:2], -1), outer, 0 * outer, PAIRS)
-        return rounded, (W - rounded.decode()).square().sum(-1) * metric.pivots.mean(-1, keepdim=True)
+        return rounded, (W - rounded.decode()).square().sum(-1) * ldl.pivots.mean(-1, keepdim=True)
 
     def encode(self, rounded):
         return {"codes": rounded.codes, "scales": rounded.scales[..., :: self.height, 0]}

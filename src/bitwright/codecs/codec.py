@@ -1,4 +1,4 @@
-"""What a number type must provide."""
+"""The interface that every number type implements."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
@@ -12,59 +12,69 @@ Tensors = dict[str, Tensor]
 
 
 class Tuning(NamedTuple):
-    """What can still change once the codes are fixed: a gain for each `span` columns, and perhaps an offset."""
+    """What distillation can still change once the codes are fixed."""
 
+    #: There is one gain for each `span` columns of a row.
     span: int
+    #: Whether each span has an offset too.
     offsets: bool = False
 
 
 class Codec(ABC):
-    """Rounding calls `outer_scales` on whole matrices, `search` on any of their rows, and `encode` on all of them."""
+    """A number type, which can quantize matrices and pack them.
 
-    #: How many consecutive columns the metric must keep together.
+    Rounding calls `outer_scales` on whole matrices, `search` on any subset of their rows, and `encode` on all rows.
+    """
+
+    #: Act-order must keep this many consecutive columns together.
     group: int
-    #: How many of them are rounded as one, and so must keep their order.
+    #: This many columns are quantized as one vector, and so must keep their order.
     vector_dim: ClassVar[int] = 1
-    #: Whether the weights of a diagonal metric can change what `search` gives.
+    #: Whether the column weights of a diagonal Hessian can change what `search` returns.
     searches_grids = True
-    #: Whether its outer scale is one for a whole matrix. Matrices that must share it take the least of theirs.
+    #: Whether a whole matrix has one outer scale. Matrices that must share it take the least of theirs.
     has_global_scale = False
-
-    @property  # SHIM
-    def run(self) -> int:  # SHIM
-        return self.vector_dim  # SHIM
 
     @abstractmethod
     def nbytes(self, shape: tuple[int, ...]) -> int:
-        """Exactly the bytes of what `encode` returns for a matrix, or a stack of them."""
+        """Return the exact size of what `encode` gives for a matrix, or a stack of matrices, of this shape."""
 
     def outer_scales(self, W: Tensor) -> Tensor:
-        """Scales that several rows of W [matrices, rows, columns] share, repeated for each: [matrices, rows, any]."""
+        """Return the scales that are fixed before the search, for W [matrices, rows, columns].
+
+        They are [matrices, rows, any]. A scale that several rows share is repeated for each. Most types have none.
+        """
         return W.new_empty(*W.shape[:2], 0)
 
     @abstractmethod
     def search(
-        self, W: Tensor, outer: Tensor, metric: BlockLDL, descents: int = 0, trials: int = 0
+        self, W: Tensor, outer: Tensor, ldl: BlockLDL, descents: int = 0, trials: int = 0
     ) -> tuple[QuantizedTensor, Tensor]:
-        """Round some rows, given their outer scales, as `solver.solve` does. Also returns each row's e H eᵀ."""
+        """Quantize some rows W [matrices, rows, columns], given their outer scales and the factors of their Hessian.
+
+        Return them with each row's loss e H eᵀ. `descents` and `trials` are those of `solver.gptq.gptq`.
+        """
 
     @abstractmethod
-    def encode(self, rounded: QuantizedTensor) -> Tensors:
-        """The stored parts, for a format to name."""
+    def encode(self, quantized: QuantizedTensor) -> Tensors:
+        """Pack quantized weights into the tensors that are stored. The format gives those their final names."""
 
     @property
     def tuning(self) -> Tuning | None:
-        """None where the scales are too coarse for small changes, or the codes too fine to gain from them."""
+        """What distillation may tune, or None if the scales are too coarse for it or the codes too fine to gain."""
         return None
 
-    def tuned(self, rounded: QuantizedTensor, gains: Tensor, offsets: Tensor | None = None) -> QuantizedTensor:
-        """The same codes, on the stored grids nearest to gain · value + offset. Both are [..., rows, spans]."""
+    def tuned(self, quantized: QuantizedTensor, gains: Tensor, offsets: Tensor | None = None) -> QuantizedTensor:
+        """Return the same codes on the storable grids nearest to gain · ŵ + offset. Both are [..., rows, spans]."""
         raise NotImplementedError
 
     def recover(self, W: Tensor) -> QuantizedTensor | None:
-        """W [..., columns] as it is, if it is on one of this type's grids already. Ruling that out must be cheap."""
+        """Return the codes and scales of W [..., columns] if it is on this type's grids already, or else None.
+
+        The answer None must be cheap, since it is the usual one.
+        """
         return None
 
-    def holds(self, rounded: QuantizedTensor) -> bool:
-        """Whether these very codes, scales and biases can be stored."""
+    def holds(self, quantized: QuantizedTensor) -> bool:
+        """Return whether this type can store exactly these codes, scales and biases."""
         return False

@@ -1,58 +1,73 @@
-"""The small float types of MXFP4, NVFP4, MXFP8 and block-scaled FP8."""
+"""The small floats of MXFP4, NVFP4, MXFP8 and FP8. A name ExMy gives the bits of the exponent and of the mantissa."""
 
 import torch
 from torch import Tensor
 
+#: The values of E2M1, ascending.
 E2M1 = (-6.0, -4.0, -3.0, -2.0, -1.5, -1.0, -0.5, 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-#: The value of each byte.
+#: The value of each byte as an E4M3.
 E4M3 = tuple(torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().tolist())
-E4M3_MAX = 448.0
+#: The values of E4M3, ascending, without the two NaNs and the negative zero.
 E4M3_ASCENDING = (*E4M3[254:128:-1], *E4M3[:127])
+E4M3_MAX = 448.0
+E4M3_LEAST = 2.0**-9
+E4M3_EPSILON = 2.0**-3
 
-_ZERO = E2M1.index(0.0)
-_SIGN = 8
+_E2M1_ZERO = E2M1.index(0.0)
+_E2M1_SIGN = 8
+_E4M3_ZERO = len(E4M3_ASCENDING) // 2
+_E4M3_SIGN = 128
+_E8M0_BIAS = 127
 
 
 def encode_e2m1(codes: Tensor) -> Tensor:
-    """From places among the ascending values to sign and magnitude."""
-    return torch.where(codes < _ZERO, _SIGN + _ZERO - codes, codes - _ZERO)
+    """Turn indices into `E2M1` into the stored nibbles, which hold a sign and a magnitude."""
+    return torch.where(codes < _E2M1_ZERO, _E2M1_SIGN + _E2M1_ZERO - codes, codes - _E2M1_ZERO)
 
 
 def decode_e2m1(nibbles: Tensor) -> Tensor:
-    return torch.where(nibbles < _SIGN, _ZERO + nibbles, _ZERO + _SIGN - nibbles)
+    """Turn stored nibbles into indices into `E2M1`."""
+    return torch.where(nibbles < _E2M1_SIGN, _E2M1_ZERO + nibbles, _E2M1_ZERO + _E2M1_SIGN - nibbles)
 
 
-def decode_e8m0(stored: Tensor) -> Tensor:
-    return torch.exp2(stored.view(torch.uint8).float() - 127)
+def encode_e4m3(codes: Tensor) -> Tensor:
+    """Turn indices into `E4M3_ASCENDING` into the stored bytes, which hold a sign and a magnitude."""
+    return torch.where(codes < _E4M3_ZERO, _E4M3_SIGN + _E4M3_ZERO - codes, codes - _E4M3_ZERO)
 
 
 def decode_e4m3(stored: Tensor) -> Tensor:
-    """By table, which is several times faster than torch's cast on a CPU."""
+    """Return the float32 values of stored bytes. A table is several times faster than torch's cast on a CPU."""
     table = torch.tensor(E4M3).to(stored.device)
     return table.index_select(0, stored.view(torch.uint8).flatten().int()).view(stored.shape)
 
 
-def e4m3_bytes(codes: Tensor) -> Tensor:
-    """From places among the ascending values to sign and magnitude."""
-    zero = len(E4M3_ASCENDING) // 2
-    return torch.where(codes < zero, 128 + zero - codes, codes - zero)
+def encode_e8m0(scales: Tensor) -> Tensor:
+    """Return the stored byte of each power of two."""
+    return (scales.log2().round() + _E8M0_BIAS).to(torch.uint8)
+
+
+def decode_e8m0(stored: Tensor) -> Tensor:
+    """Return the power of two that each stored byte stands for, as float32."""
+    return torch.exp2(stored.view(torch.uint8).float() - _E8M0_BIAS)
 
 
 def binade(x: Tensor) -> Tensor:
-    """The greatest power of two that is not above the magnitude of a float32."""
+    """Return the greatest power of two that is not above the magnitude of each float32."""
     return (x.view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
 def nearest_e2m1(x: Tensor) -> Tensor:
-    return _nearest(x, 0.5, 0.5, E2M1[-1])
+    """Round float32 values to those of E2M1."""
+    return _nearest_float(x, epsilon=0.5, least=0.5, largest=E2M1[-1])
 
 
 def nearest_e4m3(x: Tensor) -> Tensor:
-    return _nearest(x, 2.0**-3, 2.0**-9, E4M3_MAX)
+    """Round float32 values to those of E4M3."""
+    return _nearest_float(x, epsilon=E4M3_EPSILON, least=E4M3_LEAST, largest=E4M3_MAX)
 
 
-def _nearest(x: Tensor, epsilon: float, least: float, largest: float) -> Tensor:
-    """Ties go to an even mantissa, and what is too large saturates."""
+def _nearest_float(x: Tensor, epsilon: float, least: float, largest: float) -> Tensor:
+    """Round to a small float. Ties go to an even mantissa, and what is too large saturates."""
     x = x.clamp(-largest, largest)
     quantum = binade(x).mul_(epsilon).clamp_min_(least)
     return x.div_(quantum).round_().mul_(quantum)

@@ -1,4 +1,4 @@
-"""The codec of each scheme that several formats share by name."""
+"""The codecs of the schemes that several formats share by name."""
 
 import torch
 
@@ -10,7 +10,7 @@ from bitwright.codecs.scheme import FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, NVFP4, S
 
 
 def named_codec(scheme: Scheme, dtype: torch.dtype, *, global_scale: bool = True) -> Codec:
-    """`dtype` is that of the scales, where they are ordinary floats."""
+    """Return the codec of one of the `NATIVE` schemes. FP8 and INT8 store their scales in `dtype`."""
     return {
         FP8: Fp8(dtype),
         FP8_BLOCK: Fp8(dtype, FP8_BLOCK.group),

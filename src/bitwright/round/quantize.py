@@ -20,8 +20,8 @@ from bitwright.round.kept import kept_tensors
 from bitwright.round.lossless import exact_form, stored_input_scale
 from bitwright.round.tasks import Quantizer, Task, packed_parts
 from bitwright.solver.basis import Basis
+from bitwright.solver.gptq import quantize_row_blocks
 from bitwright.solver.grid import QuantizedTensor
-from bitwright.solver.rows import solve_rows
 from bitwright.store.scratch import Saved, save_atomically, save_with_notes
 
 _UNMEASURED = "calibration does not reach it: rounded on searched grids alone"
@@ -41,8 +41,8 @@ def round_tasks(quantizer: Quantizer, tasks: Sequence[Task]) -> None:
         W = launch.join(unsolved[piece.problem].target(piece.rows) for piece in launch.pieces)
         outer_scales = launch.outer_scales()
         if launch.tiles:  # There is a G, so errors are fed back along rows too.
-            search = partial(launch.codec.search, metric=ldl, descents=descents, trials=trials)
-            quantized, losses = solve_rows(W, launch.tiles, search, outer_scales)
+            search = partial(launch.codec.search, ldl=ldl, descents=descents, trials=trials)
+            quantized, losses = quantize_row_blocks(W, launch.tiles, search, outer_scales)
             del search
         else:
             quantized, losses = launch.codec.search(W, outer_scales, ldl, descents=descents, trials=trials)

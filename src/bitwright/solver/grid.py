@@ -1,56 +1,56 @@
-"""What the solver needs from a grid, and what it returns."""
+"""The scalar grids that GPTQ rounds to, and the quantized tensor that it returns."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-#: How far each end of a group's range is pulled in, in steps of the grid that spans it all.
-INSETS = (-0.25, 0.1, 0.45, 0.8, 1.2)
-#: How far a trial moves each end of a grid with a free bias, and of one with an anchor, in mean steps.
-REACH, ANCHORED_REACH = 0.6, 0.8
+from bitwright.recipe import current_recipe
 
-_ANCHORED_STARTS = 10
-_GOLDEN = 0.6180339887498949  # its multiples cover an interval evenly, however many are taken
-_PLASTIC = 1.324717957244746  # those of its inverse powers cover a square
+#: The multiples of this ratio, modulo 1, cover an interval evenly, however many are taken.
+_GOLDEN = 0.6180339887498949
+#: The multiples of this number's first two inverse powers cover a square in the same way.
+_PLASTIC = 1.324717957244746
 
 
 @dataclass(frozen=True)
 class QuantizedTensor:
-    """w = scale · level + bias, with one scale and bias per group of consecutive columns.
+    """Weights ŵ = scale · level + bias, with one scale and one bias for each group of consecutive columns.
 
     A codec may subclass it. Every tensor must be [..., rows, any], so that rows can be split, reordered and joined.
+    Work files keep the tensors under these fields' names.
     """
 
-    codes: Tensor  # any integer dtype [..., rows, columns / the length of a level]
-    scales: Tensor  # float32 [..., rows, groups], exactly representable as stored
-    biases: Tensor  # likewise
-    #: The level of each code: a number, or a vector for consecutive columns. None where it is the code itself.
+    #: [..., rows, columns / the length of a level], of any integer dtype.
+    codes: Tensor
+    #: [..., rows, groups] in float32, with values that the format stores exactly.
+    scales: Tensor
+    biases: Tensor
+    #: The level of each code: a number, or a vector for consecutive columns. None where the level is the code itself.
     levels: tuple[float, ...] | tuple[tuple[float, ...], ...] | None = None
-    #: The scales of the scales, where they have any.
+    #: The second level of scales, if any: those of super-blocks, or a global scale. `scales` include them already.
     outer: Tensor | None = None
 
     @staticmethod
     def join(pieces: Sequence["QuantizedTensor"]) -> "QuantizedTensor":
-        """Runs of rows, one above the other."""
+        """Concatenate pieces [matrices, rows, ...] along their rows."""
         if len(pieces) == 1:
             return pieces[0]
-        return pieces[0]._with(lambda name: torch.cat([getattr(piece, name) for piece in pieces], 1))
+        return pieces[0]._replace_tensors(lambda name: torch.cat([getattr(piece, name) for piece in pieces], 1))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
-        return self._with(lambda name: change(getattr(self, name)))
-
-    def _with(self, field: Callable[[str], Any]) -> "QuantizedTensor":
-        return replace(self, **{name: field(name) for name, own in vars(self).items() if isinstance(own, Tensor)})
+        """Return a copy with `change` applied to each of the tensors."""
+        return self._replace_tensors(lambda name: change(getattr(self, name)))
 
     def __getitem__(self, index: int | slice | tuple[slice, slice] | None) -> "QuantizedTensor":
-        return self.map(lambda field: field[index])
+        return self.map(lambda tensor: tensor[index])
 
     def decode(self) -> Tensor:
+        """Return the dequantized weights, as float32 [..., rows, columns]."""
         if self.levels is None:
             values = self.codes.float()
         else:
@@ -58,105 +58,139 @@ class QuantizedTensor:
         groups = values.reshape(*self.codes.shape[:-1], self.scales.shape[-1], -1)
         return groups.mul_(self.scales[..., None]).add_(self.biases[..., None]).flatten(-2)
 
+    def _replace_tensors(self, tensor_for: Callable[[str], Any]) -> "QuantizedTensor":
+        names = [name for name, value in vars(self).items() if isinstance(value, Tensor)]
+        return replace(self, **{name: tensor_for(name) for name in names})
 
-class Storage(NamedTuple):
-    """A stored scale or bias is a multiple of `epsilon` times its leading power of two, and of `least`."""
 
+class ScaleFormat(NamedTuple):
+    """The values that a stored scale or bias can take."""
+
+    #: A stored float is a multiple of `epsilon` times its leading power of two, and of `least`.
     epsilon: float
     least: float
+    #: The range of a stored float or, under super-block scales, of the stored integer.
     lowest: float
     highest: float
 
 
 @dataclass(frozen=True)
 class Grid:
-    """What the kernel searches: codes 0 to `top`, with the scales and biases that can be stored."""
+    """A family of grids ŵ = scale · level + bias, with codes from 0 to `maxq`. The kernel picks one for each group."""
 
     bits: int
+    #: This many consecutive columns share a scale and a bias.
     group: int
+    #: The dtype in which scales and biases are stored.
     dtype: torch.dtype
-    #: Ascending. None for evenly spaced levels, which are the codes themselves.
+    #: The level of each code, ascending. None for evenly spaced levels, which are the codes themselves.
     levels: tuple[float, ...] | None = None
-    #: The level whose value is always zero, so that bias = −zero_point · scale. None where the bias is free.
+    #: The level that always stands for zero, so that bias = −zero_point · scale. None where the bias is free.
     zero_point: int | None = None
     #: Whether a scale may be negative.
     signed: bool = True
-    #: How many codes there are, where some go unused.
+    #: The number of codes, if it is less than 2^bits.
     size: int | None = None
-    anchor: int | None = field(default=None, kw_only=True, compare=False)  # SHIM
-
-    def __post_init__(self) -> None:  # SHIM
-        if self.anchor is not None:  # SHIM
-            object.__setattr__(self, "zero_point", self.anchor)  # SHIM
 
     @property
-    def top(self) -> int:
+    def maxq(self) -> int:
+        """The largest code."""
         return (self.size or 1 << self.bits) - 1
 
     @property
-    def ends(self) -> list[float]:
-        """The outermost levels, from the anchor. Two only where a negative scale gives another grid."""
-        levels = self.levels or range(self.top + 1)
-        high, low = (level - (self.zero_point or 0) for level in (levels[-1], levels[0]))
-        return [high, low] if self.zero_point is not None and self.signed and high != -low else [high]
+    def extreme_levels(self) -> list[float]:
+        """The levels, counted from the zero point, on which a group's largest magnitude may be put.
+
+        That is the highest level, and also the lowest if a negative scale gives a different grid.
+        """
+        levels = self.levels or range(self.maxq + 1)
+        high = levels[-1] - (self.zero_point or 0)
+        low = levels[0] - (self.zero_point or 0)
+        if self.zero_point is not None and self.signed and high != -low:
+            return [high, low]
+        return [high]
 
     @property
-    def spacing(self) -> tuple[float, float]:
-        """Where the levels are all the values of a small float: its epsilon and its least. Otherwise zeros."""
+    def float_spacing(self) -> tuple[float, float]:
+        """The epsilon and the least positive value of the small float whose values are the levels, or else zeros.
+
+        The kernel rounds to such levels by arithmetic, and to other uneven levels by a comparison with each.
+        """
         levels = self.levels or (1.0,)
-        if 0 not in levels or levels != tuple(-level for level in reversed(levels)):
+        mirrored = tuple(-level for level in reversed(levels))
+        if 0 not in levels or levels != mirrored:
             return 0.0, 0.0
         upper = levels[levels.index(0) :]
+        least = upper[1]
         epsilon = (upper[-1] - upper[-2]) / _binade(upper[-2])
-        regular = all(b - a == max(upper[1], epsilon * _binade(a)) for a, b in pairwise(upper[1:]))
-        return (epsilon, upper[1]) if regular else (0.0, 0.0)
+        is_float = all(high - low == max(least, epsilon * _binade(low)) for low, high in pairwise(upper[1:]))
+        return (epsilon, least) if is_float else (0.0, 0.0)
 
     @property
-    def unnested(self) -> "Grid | None":
-        """Where scales and biases are whole multiples of `units`: the same levels with a float for each."""
+    def float_grid(self) -> "Grid | None":
+        """For a type with super-block scales, the same levels with a float scale and bias for each group."""
         return None
 
-    def units(self, scales: Tensor, biases: Tensor) -> Tensor:
-        """Those units [matrices, rows, blocks, 2], given the scales and biases of the unnested grid."""
+    def super_scales(self, scales: Tensor, biases: Tensor) -> Tensor:
+        """Return (d, d′) [matrices, rows, super-blocks, 2], given the scales and biases found on `float_grid`.
+
+        Each group then stores integers i and j, for scale = i · d and bias = −j · d′.
+        """
         raise NotImplementedError
 
-    def storage(self) -> Storage:
+    def scale_format(self) -> ScaleFormat:
+        """Return the values that a stored scale or bias can take."""
         floats = torch.finfo(self.dtype)
-        return Storage(floats.eps, max(floats.tiny * floats.eps, 2.0**-126), -floats.max * self.signed, floats.max)
+        least = max(floats.tiny * floats.eps, 2.0**-126)  # The kernel's float32 must not be subnormal.
+        lowest = -floats.max if self.signed else -0.0
+        return ScaleFormat(floats.eps, least, lowest, floats.max)
 
-    def starts(self) -> Tensor:
-        """Where the search starts: slopes and offsets [count, 2] that take a group to its levels, less their centre.
-
-        With a free bias, the group is given in steps from the middle of its range. Otherwise its extreme is 1.
-        """
-        if self.zero_point is not None:
-            places = torch.linspace(1 - 1.2 / (self.top + 1), 1 + 4.5 / (self.top + 1), _ANCHORED_STARTS)
-            slopes = torch.cat([end * places for end in self.ends])
-            return torch.stack([slopes, torch.zeros_like(slopes)], 1)
-        insets = torch.tensor(INSETS) * min(1.0, self.top / 5)
-        below, above = torch.cartesian_prod(insets, insets).unbind(1)
-        slope = self.top / (self.top - below - above)
-        return torch.stack([slope, (above - below) / 2 * slope], 1)
-
-    def trials(self, count: int) -> Tensor:
-        """About `count` grids around a searched one, itself first: a stretch, and a move in steps [count, 2]."""
-        if self.zero_point is not None:
-            changes = (2 * ((0.5 + torch.arange(count) * _GOLDEN) % 1) - 1) * min(0.3, 2 * ANCHORED_REACH / self.top)
-            return torch.stack([1 + changes, torch.zeros(count)], 1)
-        points = (0.5 + torch.arange(count)[:, None] / torch.tensor([_PLASTIC, _PLASTIC**2])) % 1
-        low, high = ((2 * points - 1) * REACH * min(1.0, self.top / 5)).unbind(1)
-        return torch.stack([1 + (high - low) / self.top, (high + low) / 2], 1)
-
-    def store(self, values: Tensor) -> Tensor:
-        """The nearest values that the stored dtype holds."""
+    def nearest_scales(self, values: Tensor) -> Tensor:
+        """Return the stored scales or biases that are nearest to these values, as float32."""
         largest = torch.finfo(self.dtype).max
         return values.clamp(-largest, largest).to(self.dtype).float()
 
+    def starts(self) -> Tensor:
+        """Return the grids from which the scale search starts, as a slope and an offset each [count, 2].
 
-def _binade(x: float) -> float:
-    return math.ldexp(0.5, math.frexp(x)[1])
+        A weight x goes to the level x · slope + offset, counted from the zero point or from the middle level. With a
+        fixed zero point, x is in units of the group's extreme. Otherwise it is in steps from the min-max grid's middle.
+        """
+        recipe = current_recipe()
+        if self.zero_point is not None:
+            size = self.maxq + 1
+            stretches = torch.linspace(1 - 1.2 / size, 1 + 4.5 / size, recipe.symmetric_starts)
+            slopes = torch.cat([level * stretches for level in self.extreme_levels])
+            return torch.stack([slopes, torch.zeros_like(slopes)], 1)
+
+        clips = torch.tensor(recipe.clip_steps) * min(1.0, self.maxq / 5)  # A grid of few steps can spare less.
+        below, above = torch.cartesian_prod(clips, clips).unbind(1)
+        slopes = self.maxq / (self.maxq - below - above)
+        return torch.stack([slopes, (above - below) / 2 * slopes], 1)
+
+    def trials(self, count: int) -> Tensor:
+        """Return about `count` trial grids [count, 2] around the one that the search finds, with that one first.
+
+        Each is a factor for the scale, and a move of the grid's middle in steps.
+        """
+        recipe = current_recipe()
+        if self.zero_point is not None:
+            points = (0.5 + torch.arange(count) * _GOLDEN) % 1
+            largest_change = min(0.3, 2 * recipe.symmetric_trial_reach / self.maxq)
+            changes = (2 * points - 1) * largest_change
+            return torch.stack([1 + changes, torch.zeros(count)], 1)
+
+        points = (0.5 + torch.arange(count)[:, None] / torch.tensor([_PLASTIC, _PLASTIC**2])) % 1
+        moves = (2 * points - 1) * recipe.trial_reach * min(1.0, self.maxq / 5)
+        low_end, high_end = moves.unbind(1)
+        return torch.stack([1 + (high_end - low_end) / self.maxq, (high_end + low_end) / 2], 1)
 
 
 def reciprocal(scale: Tensor) -> Tensor:
-    """1 / scale, and 0 for a scale so small that its group is a constant."""
+    """Return 1 / scale, or 0 for a scale so small that its group is a constant."""
     return scale.reciprocal().nan_to_num_(0.0, 0.0, 0.0)
+
+
+def _binade(x: float) -> float:
+    """Return the greatest power of two that is not above x."""
+    return math.ldexp(0.5, math.frexp(x)[1])

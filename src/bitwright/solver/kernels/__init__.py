@@ -1,5 +1,12 @@
-"""The sequential part of rounding, written once and compiled for CPUs by Numba and for CUDA by Triton.
+"""The sequential part of GPTQ, written once and compiled for CPUs by Numba and for CUDA by Triton.
 
-Rows are independent, so the code reads as if for one row, and each value of type `Lanes` holds 32 of them. It keeps to
-what both compilers take: the primitives of `lanes`, `for` over a range, `if` on a scalar, and one `return` at the end.
+    scalar.py    the kernel for grids that give each weight a code
+    codebook.py  the kernel for codebooks, whose codes stand for several weights
+    lanes.py     the primitives that both are written in, as Numba's vector instructions
+    cpu.py       the launcher for CPUs
+    cuda.py      the same primitives for Triton, and the launcher for CUDA
+
+Rows of a matrix are independent, so a kernel reads as if it were for one row, and each value of type `Lanes` holds
+that value for 16 or 32 rows. A kernel keeps to what both compilers accept: the primitives of `lanes.py`, `for` over a
+range, `if` on a scalar, named tuples that are built by position, and one `return` at the end of a function.
 """
