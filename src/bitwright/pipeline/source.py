@@ -23,9 +23,9 @@ from bitwright.model.graph.roles import Role
 from bitwright.model.run.blocks import BlockModel
 from bitwright.model.tiny import check_tiny_model
 from bitwright.model.weights.binding import take_inventory
-from bitwright.model.weights.inventory import LeftOut
+from bitwright.model.weights.inventory import Inventory, LeftOut
 from bitwright.model.weights.loader import Transform, Weights
-from bitwright.model.weights.rotation import ResidualRotation, Rotation, stored_rotations
+from bitwright.model.weights.rotation import ResidualRotation, stored_rotations
 from bitwright.model.weights.weight import Weight
 from bitwright.pipeline.trial import check_runtime
 from bitwright.progress import Reporter
@@ -41,6 +41,23 @@ from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.text.tokenizer import Tokenizer
 
 _SCAN_ELEMENTS = 1 << 22
+
+
+def _job_transforms(name: str, inventory: Inventory, *, rotate: bool) -> list[Transform]:
+    """Return the transforms that a job applies to the model `name` before it measures or rounds anything, in order.
+
+    Smoothing is not among them, since its scales come from calibration. It is added for rounding alone.
+    """
+    transforms: list[Transform] = []
+    if rotate:
+        rotations = stored_rotations(inventory)
+        if any(weight.role is Role.MTP for weight in inventory.weights.values()):
+            raise BitwrightError(
+                f"{name} has multi-token-prediction blocks. They share its head under a norm of their own, so "
+                "they cannot be rotated with it. Add --drop-mtp, or drop --rotate."
+            )
+        transforms.append(ResidualRotation(rotations))
+    return transforms
 
 
 class Source:
@@ -70,22 +87,14 @@ class Source:
         self._side_hashes = hash_side_files(self.checkpoint) if self.checkpoint.store.is_on_disk else None
         self.inventory = take_inventory(self.artifact.config, self.artifact.tensors, no_mtp)
         self._checked = False
-        self.transforms: list[Transform] = []
-        if rotate:
-            turns = stored_rotations(self.inventory)
-            if any(weight.role is Role.MTP for weight in self.inventory.weights.values()):
-                raise BitwrightError(
-                    f"{self.name} has multi-token-prediction blocks. They share its head under a norm of their own, so "
-                    "they cannot be rotated with it. Add --drop-mtp, or drop --rotate."
-                )
-            self.artifact = Artifact(self.checkpoint, turns)
-            self.transforms.append(ResidualRotation(turns))
+        #: Their names are part of the key of all saved work.
+        self.transforms = _job_transforms(self.name, self.inventory, rotate=rotate)
         if self.checkpoint.adapter and adapter is None:
             reporter.notice(f"The LoRA adapter in {self.checkpoint.adapter.name} is merged into {self.name}.")
         for notice in self.artifact.notices:
             reporter.notice(notice)
         #: For asking how weights are stored, which needs no download.
-        self.headers = Weights(self.artifact, self.inventory)
+        self.headers = Weights(self.artifact, self.inventory, transforms=self.transforms)
 
     def require_original(self) -> "Source":
         """Return this source, and refuse it if it is already quantized."""
@@ -100,7 +109,7 @@ class Source:
     def local(self) -> Artifact:
         """The model with its weights at hand: downloaded, or read through `stream`."""
         if self.stream:
-            return Artifact(replace(self.checkpoint, store=self.stream), self.artifact.turns)
+            return Artifact(replace(self.checkpoint, store=self.stream))
         return self.artifact.on_disk()
 
     @cached_property
@@ -127,29 +136,26 @@ class Source:
     @cached_property
     def weights(self) -> Weights:
         """The weights that a job measures and rounds, with its transforms applied."""
-        return Weights(self.local, self.inventory, self.resources.backend)
-
-    def turned(self, turns: dict[str, Rotation]) -> Weights:
-        """The weights under other turns than this source's own."""
-        return Weights(Artifact(self.local.checkpoint, turns), self.inventory, self.resources.backend)
+        return Weights(self.local, self.inventory, self.resources.backend, self.transforms)
 
     @property
     def untransformed_weights(self) -> Weights:
         """The weights as the model has them, with only its adapter merged in."""
-        return self.turned({})
+        return self.weights.untransformed()
 
     @property
     def rotated_tensors(self) -> Collection[str]:
         """The names of the stored tensors that the rotation changes."""
-        return self.artifact.turns
+        rotation = self.headers.find(ResidualRotation)
+        return rotation.rotations.keys() if rotation else ()
 
     def rotated_weights(self) -> Weights | None:
         """Return the weights as `--rotate` would rotate them, or None if it cannot."""
         try:
-            turns = stored_rotations(self.inventory)
+            rotations = stored_rotations(self.inventory)
         except BitwrightError:
             return None
-        return self.turned(turns)
+        return self.untransformed_weights.then(ResidualRotation(rotations))
 
     @cached_property
     def model(self) -> BlockModel:

@@ -4,9 +4,9 @@
 a command works from: it also merges a LoRA adapter, and refuses a model that does not generate text.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,11 @@ from bitwright.formats.jang.schema import JANG_CONFIG
 from bitwright.formats.mlx.names import config_from_mlx, from_mlx
 from bitwright.formats.read.decode import decode_entries, read_cache_scales
 from bitwright.formats.read.layout import read_stored_layout
-from bitwright.formats.read.lazy import LazyTensor, LazyTensors
+from bitwright.formats.read.lazy import LazyTensors
 from bitwright.formats.read.merging import UNTIED, Merged, merge_adapter
 from bitwright.model.graph.meta_model import architecture_of
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.loader import Weights
-from bitwright.model.weights.rotation import Rotation
 from bitwright.store.adapter_files import (
     ADAPTER_CONFIG,
     MLX_WEIGHTS,
@@ -65,12 +64,11 @@ class Artifact:
     #: The header of a GGUF, for what only that format has. None for any other model.
     gguf: GgufModel | None = None
 
-    def __init__(self, checkpoint: Checkpoint, turns: Mapping[str, Rotation] | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self.turns = turns or {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Artifact, (self.checkpoint, self.turns)
+        return Artifact, (self.checkpoint,)
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -87,11 +85,10 @@ class Artifact:
         """The size of the stored tensors."""
         return self.checkpoint.nbytes
 
-    @cached_property
+    @property
     def entries(self) -> LazyTensors:
         """The float tensors that the files stand for, with any adapter merged in."""
-        plain = self._merged.entries
-        return plain | _turned(plain, self.turns) if getattr(self, "turns", None) else plain
+        return self._merged.entries
 
     @cached_property
     def tensors(self) -> dict[str, TensorInfo]:
@@ -158,7 +155,7 @@ class Artifact:
     def on_disk(self) -> "Artifact":
         """Return the same model in a local folder, downloading what is not there yet."""
         local = self.checkpoint.on_disk()
-        return self if local.store is self.store else Artifact(local, self.turns)
+        return self if local.store is self.store else Artifact(local)
 
     def local_path(self) -> Path:
         """Return the path that a runtime is given, once the model is downloaded."""
@@ -192,20 +189,6 @@ class Artifact:
             return cactus_entries(checkpoint)
         entries = with_rotation(decode_entries(read_stored_layout(checkpoint)), checkpoint)
         return from_mlx(entries, architecture_of(checkpoint.config), jang=checkpoint.store.exists(JANG_CONFIG))
-
-
-def _turned(entries: LazyTensors, turns: Mapping[str, Rotation]) -> LazyTensors:
-    """A matrix whose rows are mixed is turned whole, and kept for the next run of its rows."""
-
-    def turn(name: str, part: slice = slice(None)) -> Tensor:
-        return turns[name].applied(entries[name].load(part), lambda norm: entries[norm].load(slice(None)))
-
-    def load(name: str, part: slice) -> Tensor:
-        mixed = -len(entries[name].info.shape) in (turns[name].axis, (turns[name].heads or (None,))[0])
-        return whole(name)[part].clone() if mixed else turn(name, part)
-
-    whole = lru_cache(maxsize=1)(turn)
-    return {name: LazyTensor(entries[name].info, entries[name].origins, partial(load, name)) for name in turns}
 
 
 def open_model(location: Location) -> Artifact:

@@ -6,8 +6,9 @@ A transform changes the values of some weights as they are read. No transformed 
 |---|---|---|
 | `ResidualRotation` | model/weights/rotation.py | Folds a rotation of the residual stream into the weights |
 | `ChannelSmoothing` | model/weights/smoothing.py | Moves channel scales from the activations into the weights |
-| `RoundToNearest` | evaluate/ | Gives the baseline that an output is compared with |
-| `PartlyRounded`, `RoundedWeights` | round/ | Give the model as it has been rounded so far |
+| `RoundToNearest` | evaluate/plain.py | Gives the baseline that an output is compared with |
+| `PartlyRounded` | round/sequential.py | Gives the model as it has been rounded so far |
+| `RoundedWeights` | round/kept.py | Gives the rounded model that distillation trains |
 
 To add one that a whole job works on, subclass `Transform` and append it in `_job_transforms` in pipeline/source.py.
 
@@ -109,8 +110,8 @@ class Weights:
 
     def upload(self, weight: Weight, part: slice = slice(None)) -> Tensor:
         """Return what `load` does, on the device. Where it can, it sends the stored bytes and decodes them there."""
-        if not self._stored or self.device == CPU or (self.changes(weight) and not self.transforms):  # SHIM
-            return self.load(weight, part).to(self.device)  # SHIM
+        if not self._stored or self.device == CPU:
+            return self.load(weight, part).to(self.device)
         if change := self._last_change(weight):
             transform, before = change
             return transform.apply_on_device(weight, part, before)

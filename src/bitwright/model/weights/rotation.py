@@ -78,13 +78,13 @@ class Rotation(NamedTuple):
 
     def from_source_basis(self, H: Tensor) -> Tensor:
         """Return Q H Qᵀ: the Hessian [..., columns, columns] of the matrix's inputs once they are rotated."""
-        return self.hessian(H)
+        return self._rotate_both_sides(H, undo=False)
 
     def to_source_basis(self, H: Tensor) -> Tensor:
         """Return Qᵀ H Q: the Hessian [..., columns, columns] of the matrix's inputs before they were rotated."""
-        return self.hessian(H, undo=True)
+        return self._rotate_both_sides(H, undo=True)
 
-    def hessian(self, H: Tensor, *, undo: bool = False) -> Tensor:
+    def _rotate_both_sides(self, H: Tensor, *, undo: bool) -> Tensor:
         """Rotate both sides of H, or undo that. H is returned as it is if the matrix's inputs are not rotated."""
         if self.axis == -1:
             width = H.shape[-1]
@@ -111,7 +111,6 @@ class Rotation(NamedTuple):
 
 #: Stands for the rotation of a matrix that has none. It leaves a Hessian as it is.
 UNROTATED = Rotation(None)
-UNTURNED = UNROTATED  # SHIM
 
 
 class ResidualRotation(Transform):
@@ -137,14 +136,14 @@ class ResidualRotation(Transform):
 
     def apply(self, weight: Weight, part: slice, before: Weights) -> Tensor:
         """Return a slice of the rotated weight."""
-        return before.gather(weight, part, partial(self._read, before))
+        return before.gather(weight, part, partial(self.load_stored, before))
 
     def apply_on_device(self, weight: Weight, part: slice, before: Weights) -> Tensor:
         """Rotate each stored tensor on the CPU, and assemble the weight on the device."""
-        return before.gather(weight, part, lambda name, rows: self._read(before, name, rows).to(before.device))
+        return before.gather(weight, part, lambda name, rows: self.load_stored(before, name, rows).to(before.device))
 
-    def _read(self, before: Weights, name: str, part: slice) -> Tensor:
-        """Return a slice of one stored tensor, rotated."""
+    def load_stored(self, before: Weights, name: str, part: slice = slice(None)) -> Tensor:
+        """Return one of the source's stored tensors rotated, or a slice of its first axis."""
         assert not before.transforms, "the rotation reads stored tensors, so it would skip an earlier transform"
         source = before.source
         rotation = self.rotations[name]
@@ -159,11 +158,10 @@ class ResidualRotation(Transform):
 
 def rotation_of(weights: Weights, weight: Weight) -> Rotation:
     """Return how one of these weights is rotated, in terms of its own axes and not those of its stored tensor."""
-    return turn_of(weight, getattr(weights.source, "turns", {}))  # SHIM
-
-
-def turn_of(weight: Weight, stored: Mapping[str, Rotation]) -> Rotation:  # SHIM
-    rotation = stored.get(weight.sources[0], UNROTATED)
+    transform = weights.find(ResidualRotation)
+    if not transform or not transform.changes(weight):
+        return UNROTATED
+    rotation = transform.rotations[weight.sources[0]]
     return rotation.transposed() if weight.transposed else rotation
 
 
