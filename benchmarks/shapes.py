@@ -14,9 +14,9 @@ from bitwright.model.weights.binding import take_inventory
 from bitwright.model.weights.inventory import Inventory
 from bitwright.round.batching import Problem, bundled, plan_launches
 from bitwright.round.tasks import Task
+from bitwright.solver.gptq import quantize_row_blocks
 from bitwright.solver.grid import QuantizedTensor
 from bitwright.solver.hessian import BlockLDL, OutputLDL, block_rows
-from bitwright.solver.rows import solve_rows
 from bitwright.store.header import TensorInfo
 
 _QWEN3 = {"vocab_size": 151_936, "head_dim": 128, "num_attention_heads": 32, "tie_word_embeddings": False}
@@ -79,7 +79,7 @@ def launches(config: dict, memory: int) -> Iterator[tuple[int, int]]:
         for launch in plan_launches([problem for task in bundle for problem in problems(task)], batches):
             W = launch.join(piece.problem.W[:, piece.rows] for piece in launch.pieces)
             if launch.tiles:
-                solve_rows(W, launch.tiles, codec.search, launch.outer_scales())
+                quantize_row_blocks(W, launch.tiles, codec.search, launch.outer_scales())
             else:
                 codec.search(W, launch.outer_scales())
     yield from calls

@@ -104,7 +104,7 @@ def _outputs_must_pass():
 
 @pytest.fixture
 def output_may_fail(monkeypatch):
-    """Let `bitwright.quantize` return an output that failed its closing checks."""
+    """Let `quantize`, in Python or on the command line, give an output that failed its closing checks."""
     import bitwright
 
     monkeypatch.setattr(bitwright, "quantize", bitwright.quantize.__wrapped__)

@@ -167,12 +167,12 @@ def test_a_passing_lack_of_memory_does_not_move_rounding_to_the_cpu(monkeypatch)
 
     placement._try_kernels.cache_clear()
     with simulated("cuda"):
-        monkeypatch.setattr(placement, "solve", run_out_of_memory)
+        monkeypatch.setattr(placement, "gptq", run_out_of_memory)
         assert placement.cuda_failure(DEVICE) is None
         with pytest.raises(RuntimeError, match="out of memory"):
             placement.solver_device(DEVICE)
-        monkeypatch.setattr(placement, "solve", round_to_zero)
-        monkeypatch.setattr(placement, "solve_vectors", round_to_zero)
+        monkeypatch.setattr(placement, "gptq", round_to_zero)
+        monkeypatch.setattr(placement, "gptq_codebook", round_to_zero)
         assert placement.solver_device(DEVICE) == DEVICE
     placement._try_kernels.cache_clear()
 

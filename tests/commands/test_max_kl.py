@@ -39,6 +39,7 @@ def test_the_reported_kl_is_of_windows_that_chose_nothing(dense, calibrated, tmp
     assert scored[-1] == reported
 
 
+@pytest.mark.usefixtures("output_may_fail")
 def test_a_limit_that_the_output_misses_is_a_failure(dense, tmp_path, out):
     bitwright.quantize(dense, tmp_path / "first", to="gguf", max_kl=100, effort="quick")
     stored = json.loads((tmp_path / "first/bitwright_plan.json").read_text())

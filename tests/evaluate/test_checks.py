@@ -19,6 +19,7 @@ def cut_short(folder):
     file.write_bytes(file.read_bytes()[:-999])
 
 
+@pytest.mark.usefixtures("output_may_fail")
 @pytest.mark.parametrize(
     ("to", "bits", "damage", "said"),
     [
@@ -67,6 +68,7 @@ def test_a_loss_that_the_user_pinned_is_no_failure(dense, out):
     assert score.kl > 10 * score.plain_rounding.kl + 0.02 and result.passed
 
 
+@pytest.mark.usefixtures("output_may_fail")
 def test_a_ladder_with_a_failed_rung_fails_and_does_not_suggest_it(dense, out, monkeypatch):
     after_writing(monkeypatch, scales_times(math.nan))
     command = "quantize", dense, "--to", "gguf", "--bpw", 4.9, "--like", "Q8_0", "--name", "m", *QUICK, "-o", out

@@ -14,7 +14,7 @@ from running import Listener, cli, cli_json
 import bitwright
 from bitwright.evaluate import comparison, runtimes
 from bitwright.evaluate.verdict import is_far_above
-from bitwright.formats.read.model import open_any
+from bitwright.formats.read.model import open_model
 
 pytestmark = pytest.mark.job_steps("runtime", "plain_rounding")
 
@@ -62,6 +62,7 @@ def test_a_slow_runtime_costs_the_job_nothing(dense, out, llama_cpp_on_path, mon
     assert "not in their own runtime" in (out / "README.md").read_text()
 
 
+@pytest.mark.usefixtures("output_may_fail")
 @pytest.mark.parametrize(
     ("key", "value", "said"),
     [
@@ -109,7 +110,7 @@ def test_a_loss_that_the_runtimes_own_arithmetic_explains_is_no_failure(dense, o
 
 
 def test_llama_cpp_is_found_with_ggml_in_another_folder(dense, made, tmp_path, monkeypatch):
-    library = runtimes.find_scorer(open_any(made.output), "", None).library
+    library = runtimes.find_scorer(open_model(made.output), "", None).library
     (tmp_path / "build/bin").mkdir(parents=True)
     shutil.copy(library, tmp_path / "build/bin")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(Path(library).parent))

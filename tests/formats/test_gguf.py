@@ -24,7 +24,7 @@ from bitwright.evaluate.comparison import Compared
 from bitwright.evaluate.divergence import trace
 from bitwright.formats.gguf.container import open_either
 from bitwright.formats.gguf.convert.builtin import ARCHITECTURES
-from bitwright.formats.read.model import open_any
+from bitwright.formats.read.model import open_model
 
 MIXED = "Café naïve 中文 😀 def f(x):\n\treturn 12345 + 0.5  # it's   done"
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 37.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -89,7 +89,7 @@ def assert_predicts_alike(llama_cpp, source, file, text, tmp_path):
     rows = np.frombuffer(data, "<u2", offset=20 + 4 * 32).reshape(15, -1)
     scale, lowest = np.hsplit(rows[:, :4].copy().view("<f4"), 2)
     theirs = torch.tensor(rows[:, 4:] * scale + lowest)
-    model = Compared.of(open_any(file), "", open_source(source).weights).model
+    model = Compared.of(open_model(file), "", open_source(source).weights).model
     features = trace(model, ids, lambda _: None)[0].features
     with model.loaded("head"), torch.no_grad():
         ours = model.head(features)[1][0, 16:31]

@@ -9,7 +9,7 @@ from running import Listener, logits
 import bitwright
 from bitwright.backend.resources import Resources
 from bitwright.measure import hessians
-from bitwright.model.weights.rotation import rotate
+from bitwright.model.weights.rotation import ResidualRotation, rotate
 from bitwright.pipeline.source import Source
 from bitwright.recipe import varied_recipe
 
@@ -17,8 +17,10 @@ UNTIED = {"tie_word_embeddings": False}
 
 
 def rotated(source, folder):
-    artifact = Source(source, Listener(), Resources(), rotate=True).artifact
-    return tiny.edited(source, folder, lambda stored: stored.update({n: artifact.load(n) for n in artifact.turns}))
+    weights = Source(source, Listener(), Resources(), rotate=True).weights
+    rotation = weights.find(ResidualRotation)
+    changed = {name: rotation.load_stored(weights.untransformed(), name) for name in rotation.rotations}
+    return tiny.edited(source, folder, lambda stored: stored.update(changed))
 
 
 @pytest.mark.parametrize("width", [64, 96, 576, 2880])
