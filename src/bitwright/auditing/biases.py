@@ -1,4 +1,4 @@
-"""Read a checkpoint's selection biases by byte range."""
+"""Read a checkpoint's selection biases by byte range. A router adds such a bias to its scores to choose experts."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,12 +12,15 @@ from bitwright.store.floats import Floats, decode
 from bitwright.store.header import FLOAT_DTYPES, TensorInfo
 from bitwright.store.layout import CONCURRENT_READS, Checkpoint
 
+#: These limits bound what an untrusted header can make the audit read.
 MAX_EXPERTS = 16_384
 MAX_BIASES = 2_000
 
 
 @dataclass(frozen=True)
 class Bias:
+    """This holds one selection bias: its entry in the header, the bytes that were read, and their values."""
+
     name: str
     info: TensorInfo
     span: Span
@@ -25,17 +28,16 @@ class Bias:
 
     @property
     def finite(self) -> bool:
+        """This tells whether no value is NaN or infinite."""
         return bool(np.isfinite(self.values).all())
 
 
 def read_biases(checkpoint: Checkpoint) -> list[Bias]:
-    """In layer order. Those in the missing part of a truncated shard are left out."""
+    """Return the selection biases in layer order, but for those in the missing part of a truncated shard."""
     found = {
         name: info
         for name, info in checkpoint.tensors.items()
-        if "bias" in name or "correction" in name
-        if role_of(name) is Role.SELECTION_BIAS and info.dtype in FLOAT_DTYPES and info.count
-        if info.start + info.nbytes <= checkpoint.shards[info.file].size
+        if _is_selection_bias(name, info) and info.start + info.nbytes <= checkpoint.shards[info.file].size
     }
     if len(found) > MAX_BIASES or any(info.count > MAX_EXPERTS for info in found.values()):
         raise BitwrightError(
@@ -50,5 +52,13 @@ def read_biases(checkpoint: Checkpoint) -> list[Bias]:
             raise BitwrightError(f"{info.file} changed while it was being read. Try again once it is stable.")
         return Bias(name, info, span, decode(span.data, info.dtype))
 
+    names = sorted(found, key=lambda name: (name.startswith("mtp"), layer_of(name) or 0, name))
     with ThreadPoolExecutor(CONCURRENT_READS) as pool:
-        return list(pool.map(read, sorted(found, key=lambda name: (name.startswith("mtp"), layer_of(name) or 0, name))))
+        return list(pool.map(read, names))
+
+
+def _is_selection_bias(name: str, info: TensorInfo) -> bool:
+    # This cheap test spares most of a large model's tensors the search for a role.
+    if "bias" not in name and "correction" not in name:
+        return False
+    return role_of(name) is Role.SELECTION_BIAS and info.dtype in FLOAT_DTYPES and info.count > 0

@@ -10,7 +10,7 @@ from bitwright.textfiles import parse_json_object, read_bytes, validate
 
 
 class Evidence(Result):
-    """What is known about the runtime that will serve the model. Other keys, a stated decision too, are ignored."""
+    """Evidence is what is known of the runtime that will serve the model. Other keys, even a decision, are ignored."""
 
     #: The biases are still float32 after loading.
     parameter_site_fp32: StrictBool | None = None
@@ -25,7 +25,7 @@ class Evidence(Result):
     full_runtime_canary_passed: StrictBool | None = None
 
 
-# The first fact that is false decides.
+#: Each step is a fact, and the decision and the reason if it is false. The first that is false decides.
 _STEPS: tuple[tuple[str, Decision, str], ...] = (
     ("parameterSiteFp32", "reject", "parameter-is-destroyed-before-routing"),
     ("aiterBoundaryFp32", "reject", "aiter-boundary-re-downcasts-the-bias"),
@@ -38,6 +38,7 @@ _STEPS: tuple[tuple[str, Decision, str], ...] = (
 
 
 def load_evidence(path: Path) -> Evidence:
+    """Read the JSON file that `audit --evidence` names."""
     stored = parse_json_object(read_bytes(path), str(path))
     if "deploymentGate" in stored or "fixtures" in stored:
         raise BitwrightError(f"{path} is a report, not evidence. Give one object with keys such as parameterSiteFp32.")
@@ -45,10 +46,14 @@ def load_evidence(path: Path) -> Evidence:
 
 
 def decide(evidence: Evidence, audit_passed: bool) -> Gate:
+    """Decide on deployment. A model is eligible only if every fact is known to be true."""
     facts = evidence.model_dump()
     facts["checkpointAuditPassed"] = audit_passed and evidence.checkpoint_audit_passed is not False
     missing = [key for key, value in facts.items() if value is None]
-    decision: Decision = "hold" if missing else "eligible-for-bounded-canary"
-    reason = "evidence-is-missing" if missing else "both-dtype-sites-and-all-promotion-gates-pass"
-    decision, reason = next((step[1:] for step in _STEPS if facts[step[0]] is False), (decision, reason))
-    return Gate(decision=decision, reason=reason, evidence=facts, missing=missing)
+    for fact, decision, reason in _STEPS:
+        if facts[fact] is False:
+            return Gate(decision=decision, reason=reason, evidence=facts, missing=missing)
+    if missing:
+        return Gate(decision="hold", reason="evidence-is-missing", evidence=facts, missing=missing)
+    reason = "both-dtype-sites-and-all-promotion-gates-pass"
+    return Gate(decision="eligible-for-bounded-canary", reason=reason, evidence=facts, missing=missing)

@@ -1,4 +1,7 @@
-"""What a cast to bfloat16 or float16 would do to each selection bias."""
+"""Measure what a cast to bfloat16 or float16 would do to each selection bias.
+
+No model is run. A cast's effect on routing is simulated on seeded standard-normal logits.
+"""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -19,10 +22,12 @@ from bitwright.store.layout import Checkpoint
 TOKENS = 2048
 SEED = 0
 
+#: A router with very many experts gets fewer tokens, so that it has at most this many logits.
 _MAX_LOGITS = 1 << 20
 
 
 def audit_precision(checkpoint: Checkpoint, biases: Sequence[Bias], rule: SelectionRule) -> CheckpointAudit:
+    """Return the figures of each finite bias, and their summary."""
     tensors = [_figures(checkpoint, bias, rule) for bias in biases if bias.finite]
     tokens = min((_tokens(tensor.value_count) for tensor in tensors), default=0)
     simulation = Simulation(rule=str(rule), tokens=tokens, seed=SEED) if tensors else None
@@ -30,12 +35,19 @@ def audit_precision(checkpoint: Checkpoint, biases: Sequence[Bias], rule: Select
 
 
 def changed_shares(rule: SelectionRule, reference: Floats, *others: Floats) -> list[float]:
-    """For each other bias, the share of synthetic tokens whose set of experts is not the reference's."""
+    """Return for each other bias the share of synthetic tokens whose set of experts is not that of `reference`.
+
+    Each bias has the shape [experts].
+    """
     scores = _scores(rule, len(reference))
+    top_k = min(rule.top_k, len(reference))
+    shares = []
     with np.errstate(over="ignore", invalid="ignore"):
         chosen = rule.select(scores + reference)
-        shared = (np.count_nonzero(rule.select(scores + other) & chosen, axis=-1) for other in others)
-        return [float(np.mean(count < min(rule.top_k, len(reference)))) for count in shared]
+        for other in others:
+            in_common = np.count_nonzero(rule.select(scores + other) & chosen, axis=-1)
+            shares.append(float(np.mean(in_common < top_k)))
+    return shares
 
 
 def _tokens(experts: int) -> int:
@@ -48,11 +60,15 @@ def _scores(rule: SelectionRule, experts: int) -> Floats:
 
 
 def _figures(checkpoint: Checkpoint, bias: Bias, rule: SelectionRule) -> BiasAudit:
-    info, values, shard = bias.info, bias.values, checkpoint.shards[bias.info.file]
-    exact, bf16, fp16 = values.astype(np.float64), through(values, "BF16"), through(values, "F16")
+    info = bias.info
+    shard = checkpoint.shards[info.file]
+    values = bias.values
+    exact = values.astype(np.float64)
+    bf16 = through(values, "BF16")
+    fp16 = through(values, "F16")
     with np.errstate(over="ignore"):
         centred = through(np.nan_to_num(values - np.float32(rule.centre(values))), "BF16")
-    shares = changed_shares(rule, values, bf16, fp16, centred)
+    bf16_share, fp16_share, centred_share = changed_shares(rule, values, bf16, fp16, centred)
     return BiasAudit(
         layer=layer_of(bias.name),
         tensor=bias.name,
@@ -74,31 +90,38 @@ def _figures(checkpoint: Checkpoint, bias: Bias, rule: SelectionRule) -> BiasAud
         mean=exact.mean(),
         standard_deviation=exact.std(),
         fp32_distinct=len(np.unique(values)),
-        **_narrowed(values, bf16, "bf16_", ""),
-        **_narrowed(values, fp16, "fp16_", "fp16_"),
+        **_cast_figures(values, bf16, prefix="bf16_", error_prefix=""),
+        **_cast_figures(values, fp16, prefix="fp16_", error_prefix="fp16_"),
         already_through_bf16=info.dtype == "F32" and bool(np.ptp(exact)) and np.array_equal(values, bf16),
         synthetic=Rerouting(
-            bf16_changed_share=shares[0], fp16_changed_share=shares[1], centred_bf16_changed_share=shares[2]
+            bf16_changed_share=bf16_share, fp16_changed_share=fp16_share, centred_bf16_changed_share=centred_share
         ),
     )
 
 
-def _narrowed(values: Floats, cast: Floats, prefix: str, error_prefix: str) -> dict[str, Any]:
+def _cast_figures(values: Floats, cast: Floats, prefix: str, error_prefix: str) -> dict[str, Any]:
+    """Return the fields of `BiasAudit` for one cast. Those for bfloat16's errors have no prefix in their names."""
     error = np.abs(cast.astype(np.float64) - values)
-    before, after = (set(np.argsort(-bias, kind="stable")[:8]) for bias in (values, cast))  # ties go to the first
     return {
         f"{prefix}distinct": len(np.unique(cast)),
         f"{prefix}min": float(cast.min()),
         f"{prefix}max": float(cast.max()),
         f"{error_prefix}mean_absolute_quantization_error": error.mean(),
         f"{error_prefix}max_absolute_quantization_error": error.max(),
-        f"{error_prefix}zero_logit_top8_set_difference": len(before - after),
+        f"{error_prefix}zero_logit_top8_set_difference": len(_top8(values) - _top8(cast)),
     }
 
 
+def _top8(bias: Floats) -> set[int]:
+    """Return the eight experts that the bias alone would choose. Ties go to the first."""
+    return set(np.argsort(-bias, kind="stable")[:8])
+
+
 def aggregate(tensors: Sequence[BiasAudit], checkpoint_bytes: int) -> Aggregate:
+    """Summarize the figures of all selection biases."""
+
     def over(summary: Callable[[list[Any]], Any], field: str) -> Any:
-        values = [value for tensor in tensors if (value := getattr(tensor, field)) is not None]
+        values = [getattr(tensor, field) for tensor in tensors if getattr(tensor, field) is not None]
         return summary(values) if values else None
 
     def layer_where(pick: Callable[..., BiasAudit]) -> int | None:

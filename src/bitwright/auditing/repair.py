@@ -1,10 +1,14 @@
-"""A copy of a checkpoint whose selection biases are centred, so that they survive a cast."""
+"""Copy a checkpoint with its selection biases centred, so that they survive a cast to 16 bits.
+
+Subtracting one constant from a bias changes no choice of experts, and leaves small values, which a cast keeps apart.
+"""
 
 import json
 import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import yaml
@@ -34,6 +38,13 @@ _WITH_THE_WEIGHTS = (
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(?:\s+import\s+)?(\w+)", re.MULTILINE)
 
 
+class _Patch(NamedTuple):
+    """A bias gets these bytes, once this constant has been subtracted."""
+
+    shift: float
+    data: bytes
+
+
 def repair(
     checkpoint: Checkpoint,
     biases: Sequence[Bias],
@@ -42,44 +53,58 @@ def repair(
     output: Path,
     reporter: Reporter,
 ) -> Repair:
-    """Write the new folder. Its headers are the source's, and so are all bytes but those of the biases."""
+    """Write the repaired folder. Its headers are the source's, and so are all bytes but those of the biases."""
     _check_repairable(checkpoint.require_complete(), biases, rule)
-    patches = {bias.name: found for bias in biases if (found := _centred(bias, rule))}
-    shifts = {name: shift for name, (shift, _) in patches.items()}
+    patches = {}
+    for bias in biases:
+        if patch := _centred(bias, rule):
+            patches[bias.name] = patch
     store = checkpoint.store
+    shifts = {name: patch.shift for name, patch in patches.items()}
     record = Repair(source=store.public_name, revision=store.revision, shifts=shifts, before=before)
-    listed = [file for file in store.listing() or () if file in _WITH_THE_WEIGHTS or file.endswith(".py")]
+
+    extras = [file for file in store.listing() or () if file in _WITH_THE_WEIGHTS or file.endswith(".py")]
     local = checkpoint.on_disk()
-    root = store.on_disk(listed).folder
+    root = store.on_disk(extras).folder
     files = [CONFIG, *checkpoint.receipts, *checkpoint.shards, *local.side_files(), *_model_code(local)]
-    files = list(dict.fromkeys(files + [file for file in listed if file in _WITH_THE_WEIGHTS]))
+    files += [file for file in extras if file in _WITH_THE_WEIGHTS]
+    files = list(dict.fromkeys(files))
     if notice := not_copied(files_beside(store, files)):
         reporter.notice(notice)
-    touched = {checkpoint.tensors[name].file for name in patches}
-    weights = [file for file in files if file in checkpoint.shards or file.endswith(".safetensors")]
+    weight_files = [file for file in files if file in checkpoint.shards or file.endswith(".safetensors")]
+    patched_files = {checkpoint.tensors[name].file for name in patches}
+
     with staged_folder(output) as folder:
-        for file in files:
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            if file not in weights:
-                (folder / file).write_bytes(public_content(local.store, file, files))
-        if terms := inherited_terms(local):  # the rest of a card may tell of the machine that trained the model
-            (folder / CARD_FILE).write_text(f"---\n{yaml.safe_dump(terms)}---\n", encoding="utf-8")
+        _write_small_files(local, files, weight_files, folder)
         # Only weights are linked: an edit to a linked config would change the source's too.
-        linked = {file for file in weights if file not in touched and _link(root / file, folder / file)}
-        copied = {file: (root / file).stat().st_size for file in weights if file not in linked}
-        check_space({output: sum(copied.values())})
-        with reporter.stage("Copying", sum(copied.values())) as advance:
-            for file, size in copied.items():
+        sizes_to_copy = {}
+        for file in weight_files:
+            if file in patched_files or not _link(root / file, folder / file):
+                sizes_to_copy[file] = (root / file).stat().st_size
+        check_space({output: sum(sizes_to_copy.values())})
+        with reporter.stage("Copying", sum(sizes_to_copy.values())) as advance:
+            for file, size in sizes_to_copy.items():
                 shutil.copyfile(root / file, folder / file)
                 advance(size)
-        for name, (_, data) in patches.items():
+        for name, patch in patches.items():
             info = checkpoint.tensors[name]
             with (folder / info.file).open("r+b") as shard:
                 shard.seek(info.start)
-                shard.write(data)
+                shard.write(patch.data)
         write_json(folder / REPAIR_FILE, record)
         store.check_unchanged()
     return record
+
+
+def _write_small_files(checkpoint: Checkpoint, files: list[str], weight_files: list[str], folder: Path) -> None:
+    """Make the folders of all `files`, and write those that are not weights, without anything private."""
+    for file in files:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        if file not in weight_files:
+            (folder / file).write_bytes(public_content(checkpoint.store, file, files))
+    # Only the card's terms are kept, since the rest may tell of the machine that trained the model.
+    if terms := inherited_terms(checkpoint):
+        (folder / CARD_FILE).write_text(f"---\n{yaml.safe_dump(terms)}---\n", encoding="utf-8")
 
 
 def _check_repairable(checkpoint: Checkpoint, biases: Sequence[Bias], rule: SelectionRule) -> None:
@@ -95,12 +120,14 @@ def _check_repairable(checkpoint: Checkpoint, biases: Sequence[Bias], rule: Sele
         raise BitwrightError(f"{broken[0]} holds NaN or infinity, which centring cannot mend. Fetch {name} again.")
 
 
-def _centred(bias: Bias, rule: SelectionRule) -> tuple[float, bytes] | None:
-    """The constant and the new bytes. None if the bias is centred already, or is 16-bit and would be rounded again."""
+def _centred(bias: Bias, rule: SelectionRule) -> _Patch | None:
+    """Return the patch that centres a bias, or None if it is centred already or its dtype would round it again."""
     shift = rule.centre(bias.values)
     values = bias.values - np.float32(shift)
     data = encode(values, bias.info.dtype)
-    return (shift, data) if shift and np.array_equal(decode(data, bias.info.dtype), values) else None
+    if shift and np.array_equal(decode(data, bias.info.dtype), values):
+        return _Patch(shift, data)
+    return None
 
 
 def _model_code(checkpoint: Checkpoint) -> list[str]:
@@ -120,6 +147,7 @@ def _model_code(checkpoint: Checkpoint) -> list[str]:
 
 
 def _link(source: Path, target: Path) -> bool:
+    """Make a hard link, and tell whether that worked."""
     try:
         target.hardlink_to(source.resolve())
     except OSError:

@@ -1,4 +1,4 @@
-"""What an audit reports. In JSON the field names are in camelCase. See docs/auditing.md."""
+"""These classes hold what an audit reports. docs/auditing.md describes their fields."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -11,10 +11,14 @@ Decision = Literal["reject", "hold", "eligible-for-bounded-canary"]
 
 
 class Result(BaseModel):
+    """Every part of a report has its field names in camelCase in JSON."""
+
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True)
 
 
 class Finding(Result):
+    """A finding is one kind of fault, with all the tensors that have it and a remedy."""
+
     code: str
     severity: Severity
     message: str
@@ -24,13 +28,13 @@ class Finding(Result):
 
 
 def finding(code: str, severity: Severity, names: Iterable[str], message: str, remedy: str) -> list[Finding]:
-    """One finding for all of `names`, or none if there are none."""
+    """Return a list of one finding for all of `names`, or an empty list if there are none."""
     listed = list(dict.fromkeys(names))
     return [Finding(code=code, severity=severity, message=message, tensors=listed, remedy=remedy)] if listed else []
 
 
 class Rerouting(Result):
-    """The share of tokens whose experts change when the bias is cast. On synthetic logits, not the model's."""
+    """These are the shares of tokens whose experts change when a bias is cast, on synthetic logits."""
 
     bf16_changed_share: float
     fp16_changed_share: float
@@ -39,6 +43,8 @@ class Rerouting(Result):
 
 
 class BiasAudit(Result):
+    """This says where one selection bias is stored, and what casts to bfloat16 and float16 would do to it."""
+
     layer: int | None
     tensor: str
     mtp: bool
@@ -77,7 +83,7 @@ class BiasAudit(Result):
 
 
 class Aggregate(Result):
-    """Over all selection biases. Where there are none, the figures that would need one are null."""
+    """This summarizes all selection biases. Where there are none, the figures that would need one are null."""
 
     tensor_count: int
     first_layer: int | None
@@ -110,6 +116,8 @@ class Aggregate(Result):
 
 
 class Simulation(Result):
+    """This says how the synthetic figures were made."""
+
     statement: str = "Synthetic: seeded standard-normal logits. No model was run."
     rule: str
     tokens: int
@@ -117,13 +125,15 @@ class Simulation(Result):
 
 
 class CheckpointAudit(Result):
+    """This holds the figures of each selection bias, and their summary."""
+
     tensors: list[BiasAudit]
     aggregate: Aggregate
     simulation: Simulation | None
 
 
 class Receipt(Result):
-    """Bytes that the audit rests on: a whole small file, or a shard's header."""
+    """A receipt identifies bytes that the audit rests on: a whole small file, or a shard's header."""
 
     file: str
     url: str
@@ -133,6 +143,8 @@ class Receipt(Result):
 
 
 class Gate(Result):
+    """This is the decision on deployment, with its reason and its evidence."""
+
     decision: Decision
     reason: str
     #: What the decision was made from; null for what was not recorded.
@@ -141,6 +153,8 @@ class Gate(Result):
 
 
 class Repair(Result):
+    """This records what `audit --fix` did. It is also saved in the repaired folder."""
+
     kind: Literal["bitwright.repair"] = "bitwright.repair"
     version: int = 1
     source: str
@@ -152,6 +166,8 @@ class Repair(Result):
 
 
 class Audit(Result):
+    """This is the result of `audit`."""
+
     schema_version: int = 1
     model: str
     revision: str | None

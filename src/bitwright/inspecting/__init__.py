@@ -1,1 +1,4 @@
-"""Summaries of checkpoints, and of the plans and manifests that quantizers write. Nothing here imports torch."""
+"""Summarize checkpoints, and the plans and manifests that quantizers write. Nothing here imports torch.
+
+Each module turns one kind of file into the `Inspection` of `summary.py`.
+"""

@@ -1,4 +1,4 @@
-"""An AXQuant plan."""
+"""Inspect an AXQuant plan."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ _SLACK = 1e-6
 
 
 def inspect_axquant(plan: AxPlan) -> Inspection:
+    """Summarize a plan, recompute the totals that it states, and check it against AXQuant's rules."""
     entries = plan.assignments
     result = summarize(
         plan.schema_version,
@@ -20,11 +21,12 @@ def inspect_axquant(plan: AxPlan) -> Inspection:
         map(_item, entries),
     )
     nominal, effective = average_bits(entries)
+    mtp_entries = [entry for entry in entries if entry.role.startswith("mtp")]
     result.totals = [
         *total("effective_bpw", plan.effective_bpw, effective, _SLACK),
         *total("nominal_bpw", plan.nominal_bpw, nominal, _SLACK),
         *_shares("weight_distribution", plan.weight_distribution, entries),
-        *_shares("mtp_distribution", plan.mtp_distribution, [e for e in entries if e.role.startswith("mtp")]),
+        *_shares("mtp_distribution", plan.mtp_distribution, mtp_entries),
     ]
     result.problems = _plan_problems(plan, effective) + _entry_problems(plan)
     result.notes = _notes(plan)
@@ -37,62 +39,82 @@ def _item(entry: Assignment) -> Item:
 
 
 def _shares(name: str, stated: dict[str, Share], entries: Sequence[Assignment]) -> list[Total]:
-    found, nothing, totals = distribution(entries), Share(parameters=0, fraction=0), []
-    for label in sorted(stated.keys() | found.keys()):
-        theirs, ours = stated.get(label, nothing), found.get(label, nothing)
-        totals += total(f"{name} {label} parameters", theirs.parameters, ours.parameters)
-        totals += total(f"{name} {label} fraction", theirs.fraction, ours.fraction, 1e-9)
+    """Set each share of a stated distribution beside the one that the entries give."""
+    recomputed = distribution(entries)
+    nothing = Share(parameters=0, fraction=0)
+    totals = []
+    for label in sorted(stated.keys() | recomputed.keys()):
+        in_plan = stated.get(label, nothing)
+        found = recomputed.get(label, nothing)
+        totals += total(f"{name} {label} parameters", in_plan.parameters, found.parameters)
+        totals += total(f"{name} {label} fraction", in_plan.fraction, found.fraction, 1e-9)
     return totals
 
 
 def _plan_problems(plan: AxPlan, effective: float) -> list[str]:
-    profile, kv = plan.architecture_profile, plan.kv_cache
-    rules = {
-        "It assigns no parameters.": not effective,
-        "Its effective bits exceed its target_bpw.": effective > plan.target_bpw + _SLACK,
-        "target_bpw is not constraints.effective_bpw_limit.": abs(
-            plan.target_bpw - plan.constraints.effective_bpw_limit
-        )
-        > 1e-9,
-        "hardware.runtime is not primary_runtime.": plan.hardware.runtime != plan.primary_runtime,
-        "The candidate lists must ascend, without repeats.": any(
-            listed != sorted(set(listed)) for listed in (plan.candidate_bits, plan.candidate_group_sizes)
-        ),
-        "The objective's weights are all zero.": not any(plan.objective.values()),
-        "Its support_tier needs the support_level `supported`.": (
-            profile.support_tier != "inspect-only" and profile.support_level != "supported"
-        ),
-        "kv_cache must list its layers in order, none below min_bits.": kv is not None
-        and any(layer.layer_index != i or layer.bits < kv.min_bits for i, layer in enumerate(kv.layers)),
-    }
-    return [rule for rule, broken in rules.items() if broken]
+    problems = []
+    if not effective:
+        problems.append("It assigns no parameters.")
+    if effective > plan.target_bpw + _SLACK:
+        problems.append("Its effective bits exceed its target_bpw.")
+    if abs(plan.target_bpw - plan.constraints.effective_bpw_limit) > 1e-9:
+        problems.append("target_bpw is not constraints.effective_bpw_limit.")
+    if plan.hardware.runtime != plan.primary_runtime:
+        problems.append("hardware.runtime is not primary_runtime.")
+    if any(listed != sorted(set(listed)) for listed in (plan.candidate_bits, plan.candidate_group_sizes)):
+        problems.append("The candidate lists must ascend, without repeats.")
+    if not any(plan.objective.values()):
+        problems.append("The objective's weights are all zero.")
+    profile = plan.architecture_profile
+    if profile.support_tier != "inspect-only" and profile.support_level != "supported":
+        problems.append("Its support_tier needs the support_level `supported`.")
+    cache = plan.kv_cache
+    if cache is not None and any(
+        layer.layer_index != index or layer.bits < cache.min_bits for index, layer in enumerate(cache.layers)
+    ):
+        problems.append("kv_cache must list its layers in order, none below min_bits.")
+    return problems
 
 
 def _entry_problems(plan: AxPlan) -> list[str]:
-    hardware, names = plan.hardware, Counter(entry.tensor for entry in plan.assignments)
+    hardware = plan.hardware
+    listings = Counter(entry.tensor for entry in plan.assignments)
     groups = plan.candidate_group_sizes or hardware.supported_group_sizes
-    rules: dict[str, Callable[[Assignment], bool]] = {
-        "A tensor is unnamed or listed twice": lambda e: names[e.tensor] > 1 or not e.tensor.strip(),
-        "Below its role's floor": lambda e: e.bits < floor(e.role, plan.mtp, plan.constraints.lm_head_min_bits),
-        "The hardware does not support its bits, group or method": lambda e: (
-            e.bits not in hardware.supported_bits
-            or e.group_size not in (None, *hardware.supported_group_sizes)
-            or e.method not in hardware.supported_methods
-        ),
-        "Its bits or group are not among the candidates": lambda e: (
-            e.bits < 16 and (e.bits not in plan.candidate_bits or e.group_size not in groups)
-        ),
-        "16 bits, the method bf16 and a null group must go together": lambda e: (
-            len({e.bits == 16, e.method == "bf16", e.group_size is None}) > 1
-        ),
-        "mxfp4 needs a v2 plan, 4 bits and group 32": lambda e: (
-            e.method == "mxfp4" and (plan.schema_version[-1], e.bits, e.group_size) != ("2", 4, 32)
-        ),
-    }
+
+    def is_misnamed(entry: Assignment) -> bool:
+        return listings[entry.tensor] > 1 or not entry.tensor.strip()
+
+    def is_below_floor(entry: Assignment) -> bool:
+        return entry.bits < floor(entry.role, plan.mtp, plan.constraints.lm_head_min_bits)
+
+    def is_unsupported(entry: Assignment) -> bool:
+        return (
+            entry.bits not in hardware.supported_bits
+            or entry.group_size not in (None, *hardware.supported_group_sizes)
+            or entry.method not in hardware.supported_methods
+        )
+
+    def is_no_candidate(entry: Assignment) -> bool:
+        return entry.bits < 16 and (entry.bits not in plan.candidate_bits or entry.group_size not in groups)
+
+    def is_partly_float(entry: Assignment) -> bool:
+        signs_of_float = (entry.bits == 16, entry.method == "bf16", entry.group_size is None)
+        return any(signs_of_float) and not all(signs_of_float)
+
+    def misuses_mxfp4(entry: Assignment) -> bool:
+        allowed = plan.schema_version.endswith("2") and entry.bits == 4 and entry.group_size == 32
+        return entry.method == "mxfp4" and not allowed
+
+    def check(rule: str, breaks: Callable[[Assignment], bool]) -> list[str]:
+        return problem(rule, (entry.tensor for entry in plan.assignments if breaks(entry)))
+
     return [
-        line
-        for rule, breaks in rules.items()
-        for line in problem(rule, (e.tensor for e in plan.assignments if breaks(e)))
+        *check("A tensor is unnamed or listed twice", is_misnamed),
+        *check("Below its role's floor", is_below_floor),
+        *check("The hardware does not support its bits, group or method", is_unsupported),
+        *check("Its bits or group are not among the candidates", is_no_candidate),
+        *check("16 bits, the method bf16 and a null group must go together", is_partly_float),
+        *check("mxfp4 needs a v2 plan, 4 bits and group 32", misuses_mxfp4),
     ]
 
 

@@ -1,4 +1,4 @@
-"""A Cactus conversion manifest."""
+"""Inspect a Cactus conversion manifest."""
 
 import math
 from collections import Counter
@@ -13,21 +13,26 @@ _MATRICES = (Role.ATTENTION, Role.MLP, Role.EXPERT, Role.SHARED_EXPERT, Role.HEA
 
 
 def inspect_cactus(all_rows: list[Row], name: str) -> Inspection:
+    """Summarize a manifest's rows, and check their sizes and precisions against Cactus's file layouts."""
     rows = [row for row in all_rows if row.output_file and row.precision != "none"]
-    sizes = [_size(row) for row in rows]
-    items = [Item(role_of(r.source_name), r.precision, math.prod(r.shape), n) for r, n in zip(rows, sizes, strict=True)]
+    sized = [(row, _size(row)) for row in rows]
+    items = [Item(role_of(row.source_name), row.precision, math.prod(row.shape), size) for row, size in sized]
     result = summarize("Cactus conversion manifest", name, all_rows[0].adapter_family, items)
     files = Counter(row.output_file for row in rows)
-    result.totals = total("bytes", sum(row.bytes for row in all_rows), sum(sizes))
+    result.totals = total("bytes", sum(row.bytes for row in all_rows), sum(size for _, size in sized))
     result.problems = [
         *problem(
             "Its bytes do not follow from its shape and precision",
-            (r.source_name for r, n in zip(rows, sizes, strict=True) if r.bytes != n),
+            (row.source_name for row, size in sized if row.bytes != size),
         ),
-        *problem("Its bits are not those of its precision", (r.source_name for r in rows if _wrong_bits(r))),
-        *problem("The engine cannot multiply by an INT8 matrix", (r.source_name for r in rows if _int8_linear(r))),
+        *problem("Its bits are not those of its precision", (row.source_name for row in rows if _wrong_bits(row))),
+        *problem(
+            "The engine cannot multiply by an INT8 matrix", (row.source_name for row in rows if _int8_linear(row))
+        ),
         *problem("Two tensors share a file", (file or "" for file, users in files.items() if users > 1)),
-        *problem("Required, but has no file", (r.source_name for r in all_rows if r.required and not r.output_file)),
+        *problem(
+            "Required, but has no file", (row.source_name for row in all_rows if row.required and not row.output_file)
+        ),
     ]
     quantized = [row for row in rows if row.precision.startswith("CQ")]
     result.counts = {
@@ -42,7 +47,8 @@ def inspect_cactus(all_rows: list[Row], name: str) -> Inspection:
         result.notes.append("No tensor was calibrated: every one was rounded to nearest.")
     if missing := result.counts["missing_hessians"]:
         result.notes.append(f"{missing} tensors were meant for error feedback, but their Hessians are missing.")
-    if narrowed := sum(role_of(r.source_name) is Role.SELECTION_BIAS and r.dtype == "torch.float32" for r in rows):
+    narrowed = sum(role_of(row.source_name) is Role.SELECTION_BIAS and row.dtype == "torch.float32" for row in rows)
+    if narrowed:
         result.notes.append(
             f"{narrowed} float32 selection biases became FP16. Run `audit` on the source for the effect."
         )
@@ -50,7 +56,10 @@ def inspect_cactus(all_rows: list[Row], name: str) -> Inspection:
 
 
 def _size(row: Row) -> int:
-    """A manifest does not record the group, so this is the size of the legal layout that fits, or of the stock one."""
+    """Return the size of a row's file in the legal layout that has the stated size, or else in the stock one.
+
+    A manifest does not record the group, so several layouts may be legal.
+    """
     shape = tuple(row.shape)
     if row.precision.startswith("FP"):
         layouts = [TensorFileLayout(row.precision, shape)]

@@ -1,4 +1,4 @@
-"""A GGUF model, from its headers."""
+"""Inspect a GGUF model from its headers."""
 
 import math
 
@@ -8,10 +8,15 @@ from bitwright.model.graph.roles import role_of
 
 
 def gguf_items(model: GgufModel) -> list[Item]:
-    return [Item(role_of(name), t.kind, math.prod(t.shape), t.nbytes, name) for name, t in model.tensors.items()]
+    """Return an item for each tensor, with its ggml type for a scheme."""
+    return [
+        Item(role_of(name), tensor.kind, math.prod(tensor.shape), tensor.nbytes, name)
+        for name, tensor in model.tensors.items()
+    ]
 
 
 def inspect_gguf(model: GgufModel) -> Inspection:
+    """Summarize a model's tensors by role, and report the parts that are missing or cut short."""
     result = summarize("GGUF", next(iter(model.parts)), model.architecture, gguf_items(model))
     counts = {"files": len(model.parts), "layers": model.get(".block_count"), "experts": model.get(".expert_count")}
     result.counts = {name: value for name, value in counts.items() if type(value) is int}

@@ -1,4 +1,4 @@
-"""What `inspect` reports, whatever kind of file it was given."""
+"""These classes and helpers make the report of `inspect`, whatever kind of file it was given."""
 
 import math
 from collections import Counter, defaultdict
@@ -9,7 +9,7 @@ from pydantic import BaseModel, computed_field
 
 
 class Item(NamedTuple):
-    """One tensor, as far as a file describes it."""
+    """An item is one tensor, as far as a file describes it."""
 
     role: str
     scheme: str
@@ -19,6 +19,8 @@ class Item(NamedTuple):
 
 
 class RoleSummary(BaseModel):
+    """This sums up the tensors of one role. A figure is None if any of them lacks it."""
+
     role: str
     tensors: int
     parameters: int | None
@@ -29,7 +31,7 @@ class RoleSummary(BaseModel):
 
 
 class Total(BaseModel):
-    """A figure that the file states, beside the same figure worked out from its details."""
+    """A total is a figure that the file states, beside the same figure worked out from its details."""
 
     name: str
     stated: int | float
@@ -38,7 +40,7 @@ class Total(BaseModel):
 
 
 class Inspection(BaseModel):
-    """Figures that the file does not allow are None."""
+    """This is the result of `inspect`. A figure that the file does not give is None."""
 
     kind: str
     name: str
@@ -57,14 +59,17 @@ class Inspection(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def consistent(self) -> bool:
+        """This tells whether the file breaks no rule, and all its totals agree."""
         return not self.problems and all(total.agrees for total in self.totals)
 
 
 def summarize(kind: str, name: str, family: object, items: Iterable[Item]) -> Inspection:
+    """Start an inspection with the items' totals, overall and by role, with the largest role first."""
     by_role: dict[str, list[Item]] = defaultdict(list)
     for item in items:
         by_role[item.role].append(item)
-    whole = _role("", [item for members in by_role.values() for item in members])
+    whole = _summarize_role("", [item for members in by_role.values() for item in members])
+    roles = [_summarize_role(role, members) for role, members in by_role.items()]
     return Inspection(
         kind=kind,
         name=name,
@@ -72,25 +77,29 @@ def summarize(kind: str, name: str, family: object, items: Iterable[Item]) -> In
         parameters=whole.parameters,
         bytes=whole.bytes,
         bpw=whole.bpw,
-        roles=sorted((_role(*pair) for pair in by_role.items()), key=lambda role: -(role.bytes or role.tensors)),
+        roles=sorted(roles, key=lambda role: -(role.bytes or role.tensors)),
     )
 
 
 def total(name: str, stated: object, recomputed: float, tolerance: float = 0.0) -> list[Total]:
-    """Nothing where the file states no number."""
+    """Return a list of one `Total`, or an empty list where the file states no usable number."""
     if isinstance(stated, bool) or not isinstance(stated, int | float) or not -1e30 < stated < 1e30:
         return []
     return [Total(name=name, stated=stated, recomputed=recomputed, agrees=abs(stated - recomputed) <= tolerance)]
 
 
 def problem(rule: str, breaches: Iterable[str]) -> list[str]:
-    """One line for all the tensors that break a rule, or none."""
+    """Return a list of one line for all the tensors that break a rule, or an empty list if none does."""
     names = list(breaches)
-    return [f"{rule}: {names[0]}{f' and {len(names) - 1:,} more' if len(names) > 1 else ''}."] if names else []
+    if not names:
+        return []
+    others = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+    return [f"{rule}: {names[0]}{others}."]
 
 
-def _role(role: str, items: list[Item]) -> RoleSummary:
-    counts, sizes = [item.parameters for item in items], [item.nbytes for item in items]
+def _summarize_role(role: str, items: list[Item]) -> RoleSummary:
+    counts = [item.parameters for item in items]
+    sizes = [item.nbytes for item in items]
     parameters = sum(filter(None, counts)) if items and None not in counts else None
     nbytes = math.fsum(filter(None, sizes)) if items and None not in sizes else None
     return RoleSummary(

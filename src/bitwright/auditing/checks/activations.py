@@ -1,6 +1,5 @@
-"""Scales of activations and of the cache that are absent or unusable, and global scales that should be shared."""
+"""Find scales of activations and of the cache that are absent or unusable, and global scales that should be shared."""
 
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -13,16 +12,21 @@ from bitwright.store.floats import decode
 from bitwright.store.header import FLOAT_DTYPES
 from bitwright.store.layout import CONCURRENT_READS, Checkpoint
 
-#: Each is a request of its own to a remote store.
+#: At most this many scales are read, since each is a request of its own to a remote store.
 MOST_READ = 1_000
 
 
-def check_activations(survey: StoredLayout) -> list[Finding]:
-    if not survey.declaration or survey.checkpoint.missing_shards:
+def check_activations(layout: StoredLayout) -> list[Finding]:
+    """Return the findings on the scales that a quantized checkpoint's config calls for."""
+    if not layout.declaration or layout.checkpoint.missing_shards:
         return []
-    weights, stored = survey.weights.values(), survey.checkpoint.tensors
-    unscaled = (w.name for w in weights if w.inputs and w.inputs.is_calibrated and not w.input_scale)
-    scaled = survey.declaration.fp8_cache and any(name.endswith((".k_scale", ".kv_scale")) for name in stored)
+    unscaled = (
+        weight.name
+        for weight in layout.weights.values()
+        if weight.inputs and weight.inputs.is_calibrated and not weight.input_scale
+    )
+    cache_scales = (name for name in layout.checkpoint.tensors if name.endswith((".k_scale", ".kv_scale")))
+    lacks_cache_scales = layout.declaration.fp8_cache and not any(cache_scales)
     return [
         *finding(
             "input-scale-missing",
@@ -34,44 +38,59 @@ def check_activations(survey: StoredLayout) -> list[Finding]:
         *finding(
             "cache-scale-missing",
             "warning",
-            survey.attentions if survey.declaration.fp8_cache and not scaled else [],
+            layout.attentions if lacks_cache_scales else [],
             "The config declares an FP8 cache, but no scales are stored, so servers use 1 and clip values beyond 448.",
             "Export the model again with the cache's scales, or serve it with a 16-bit cache.",
         ),
-        *_check_values(survey),
+        *_check_values(layout),
     ]
 
 
-def _check_values(survey: StoredLayout) -> list[Finding]:
-    """Dense linears come first, and then as many experts as there are reads left for."""
-    sets: dict[tuple[str, int], list[str]] = defaultdict(list)
-    for weight in survey.weights.values():
-        if weight.packing == "nvfp4" or (weight.inputs and weight.inputs.is_calibrated):
-            name, (parent, _, part) = fused_set(weight.module) or weight.module, weight.module.rpartition(".")
-            if name.endswith(".experts"):  # each expert has its own, and so has its down projection
-                name = weight.module if part in ("down_proj", "w2") else parent
-            for index, scale in enumerate((weight.global_scale, weight.input_scale if weight.inputs else None)):
-                sets[name, index] += [scale] if scale else []
-    names = list(
-        islice((n for key in sorted(sets, key=lambda key: ".experts" in key[0]) for n in sets[key]), MOST_READ)
-    )
+def _scales_by_fused_set(layout: StoredLayout) -> dict[tuple[str, str], list[str]]:
+    """Return the names of the stored scales, by their fused set of linears and their kind: "global" or "input"."""
+    scales: dict[tuple[str, str], list[str]] = {}
+    for weight in layout.weights.values():
+        if weight.packing != "nvfp4" and not (weight.inputs and weight.inputs.is_calibrated):
+            continue
+        fused = fused_set(weight.module) or weight.module
+        if fused.endswith(".experts"):  # Each expert has its own scales, and so has its down projection.
+            expert, _, part = weight.module.rpartition(".")
+            fused = weight.module if part in ("down_proj", "w2") else expert
+        global_scales = scales.setdefault((fused, "global"), [])
+        input_scales = scales.setdefault((fused, "input"), [])
+        if weight.global_scale:
+            global_scales.append(weight.global_scale)
+        if weight.inputs and weight.input_scale:
+            input_scales.append(weight.input_scale)
+    return scales
+
+
+def _check_values(layout: StoredLayout) -> list[Finding]:
+    """Read and judge the scales of the dense linears, and then of as many experts as there are reads left for."""
+    scales = _scales_by_fused_set(layout)
+    dense_first = sorted(scales, key=lambda key: ".experts" in key[0])
+    names = list(islice((name for key in dense_first for name in scales[key]), MOST_READ))
     with ThreadPoolExecutor(CONCURRENT_READS) as pool:
-        values = dict(zip(names, pool.map(lambda name: _read(survey.checkpoint, name), names), strict=True))
-    unshared = (
-        own for (_, inputs), own in sets.items() if not inputs and len({values.get(n) for n in own} - {None}) > 1
-    )
+        values = dict(zip(names, pool.map(lambda name: _read(layout.checkpoint, name), names), strict=True))
+
+    invalid = [name for name, scale in values.items() if scale and not all(0 < value < np.inf for value in scale)]
+    unshared = []
+    for (_, kind), members in scales.items():
+        distinct = {values.get(name) for name in members} - {None}
+        if kind == "global" and len(distinct) > 1:
+            unshared += members
     return [
         *finding(
             "scale-invalid",
             "error",
-            (name for name, own in values.items() if own and not all(0 < value < np.inf for value in own)),
+            invalid,
             "These scales are zero, negative or not finite, as those of an expert that calibration missed may be.",
             "Export the model again, calibrating every expert.",
         ),
         *finding(
             "global-scale-unshared",
             "error",
-            (name for own in unshared for name in own),
+            unshared,
             "vLLM and SGLang fuse these NVFP4 linears and take one global scale for all, which misreads the others.",
             "Quantize each fused set with one global scale.",
         ),
@@ -79,6 +98,7 @@ def _check_values(survey: StoredLayout) -> list[Finding]:
 
 
 def _read(checkpoint: Checkpoint, name: str) -> tuple[float, ...] | None:
+    """Return a scale's values, or None if it is large, is not in float, or is cut off."""
     info = checkpoint.tensors[name]
     if info.dtype not in FLOAT_DTYPES or not 0 < info.count <= MOST_READ:
         return None

@@ -1,4 +1,4 @@
-"""Files that are missing, cut short or left over."""
+"""Find files that are missing, cut short or left over."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -16,17 +16,19 @@ _COPY = "Copy the file from the original model."
 
 
 def absent_shards(checkpoint: Checkpoint) -> list[str]:
-    """Those that the index lists or, without one, that the others' names count. Some exporters count from 0."""
-    numbered = [found for file in checkpoint.shards if (found := _NUMBERED.fullmatch(file))]
+    """Return the missing shards: those that the index lists or, without one, that the other shards' names count."""
+    numbered = list(filter(None, map(_NUMBERED.fullmatch, checkpoint.shards)))
     if checkpoint.missing_shards or checkpoint.index is not None or not numbered:
         return checkpoint.missing_shards
-    start, number, end, total = numbered[0].groups()
-    first = min(1, *(int(found[2]) for found in numbered))
-    files = (f"{start}{n:0{len(number)}d}{end}" for n in range(first, first + min(int(total), MAX_SHARDS)))
+    prefix, digits, suffix, total = numbered[0].groups()
+    first = min(1, *(int(match[2]) for match in numbered))  # Some exporters count from 0.
+    numbers = range(first, first + min(int(total), MAX_SHARDS))
+    files = (f"{prefix}{number:0{len(digits)}d}{suffix}" for number in numbers)
     return [file for file in files if file not in checkpoint.shards]
 
 
 def check_shards(checkpoint: Checkpoint) -> list[Finding]:
+    """Return the findings on missing, truncated and surplus shards, and on an index that disagrees with them."""
     again = "Fetch or upload these files again."
     truncated = (file for file, shard in checkpoint.shards.items() if shard.truncated)
     surplus = checkpoint.surplus_shards()
@@ -41,7 +43,8 @@ def check_shards(checkpoint: Checkpoint) -> list[Finding]:
     left_over = "The index leaves these files out, but loaders that ignore it, such as mlx-lm, will load them."
     remedy = "Remove them."
     if SINGLE in checkpoint.shards and listed and set(listed.values()) <= set(surplus):
-        misplaced, surplus = [], [*checkpoint.shards, *surplus]
+        misplaced = []
+        surplus = [*checkpoint.shards, *surplus]
         left_over = f"There are two sets of weights. Transformers loads {SINGLE}, and other loaders the shards or both."
         remedy = f"Remove the older set: either {SINGLE}, or the shards and their index."
     return [
@@ -66,10 +69,10 @@ def check_shards(checkpoint: Checkpoint) -> list[Finding]:
 
 
 def check_side_files(checkpoint: Checkpoint) -> list[Finding]:
+    """Return the findings on a missing tokenizer, chat template or processor."""
     store = checkpoint.store
-    sees = any(key in checkpoint.config for key in ("vision_config", "audio_config")) and any(
-        role_of(name) in TOWERS for name in checkpoint.tensors
-    )
+    declares_towers = any(key in checkpoint.config for key in ("vision_config", "audio_config"))
+    is_multimodal = declares_towers and any(role_of(name) in TOWERS for name in checkpoint.tensors)
     with ThreadPoolExecutor() as pool:
         has_tokenizer, has_template, has_processor = pool.map(
             lambda files: any(map(store.exists, files)), (TOKENIZERS, [TEMPLATE], _PROCESSORS)
@@ -77,16 +80,15 @@ def check_side_files(checkpoint: Checkpoint) -> list[Finding]:
     findings = []
     if not has_tokenizer:
         findings += finding("tokenizer-missing", "warning", ["tokenizer.json"], "There is no tokenizer.", _COPY)
-    if not has_template and not any(
-        mapping(checkpoint.side_object(file)).get("chat_template") for file in TEMPLATE_HOLDERS
-    ):
+    embedded_templates = (mapping(checkpoint.side_object(file)).get("chat_template") for file in TEMPLATE_HOLDERS)
+    if not has_template and not any(embedded_templates):
         if any(word in store.name.rpartition("/")[2].lower() for word in _CHAT_WORDS):
             message = "There is no chat template, though the name is that of a chat model."
             findings += finding("template-missing", "warning", [TEMPLATE], message, _COPY)
         else:
             remedy = f"For a chat model: {_COPY}"
             findings += finding("template-missing", "info", [TEMPLATE], "There is no chat template.", remedy)
-    if sees and not has_processor:
+    if is_multimodal and not has_processor:
         message = "The model has a vision or audio tower, but no processor config to prepare its input."
         findings += finding("processor-missing", "warning", _PROCESSORS[:1], message, _COPY)
     return findings

@@ -1,4 +1,4 @@
-"""Ignore patterns that catch too much, or nothing."""
+"""Find ignore patterns, which name the modules that stay in float, that catch too much or nothing."""
 
 from bitwright.auditing.results import Finding, finding
 from bitwright.codecs.scheme import FLOAT
@@ -19,26 +19,32 @@ _SPELLINGS = (
 )
 
 
-def check_ignores(survey: StoredLayout) -> list[Finding]:
-    declaration = survey.declaration
+def check_ignores(layout: StoredLayout) -> list[Finding]:
+    """Return the findings on the ignore patterns of a checkpoint's quantization config."""
+    declaration = layout.declaration
     if declaration is None:
         return []
-    packed = {weight.module for weight in survey.weights.values() if weight.quantized}
-    caught = {module: rule for module, rule in survey.rules.items() if rule.scheme == FLOAT and module in packed}
-    everything, idle, invalid = None, [], []
+    packed = {weight.module for weight in layout.weights.values() if weight.quantized}
+    caught = {module: rule for module, rule in layout.rules.items() if rule.scheme == FLOAT and module in packed}
+    all_names = None  # They are listed only if they are needed, since a large model has very many.
+    idle = []
+    invalid = []
+    # A pattern for a router, `mlp.gate`, may also catch `mlp.gate_proj`.
     neighbours: dict[str, Rule] = {}
     for rule in (rule for rule in declaration.rules if rule.scheme == FLOAT):
         try:
-            matched = declaration.matches(rule, survey.matrices)
+            matched = declaration.matches(rule, layout.matrices)
             if not matched:
-                everything = everything or _all_names(survey)
-                idle += [] if everything.matching(rule.pattern) else [rule.pattern.text]
+                all_names = all_names or _all_names(layout)
+                if not all_names.matching(rule.pattern):
+                    idle.append(rule.pattern.text)
         except BadPatternError:
             invalid.append(rule.pattern.text)
             continue
-        spared = [module for module in matched if role_of(module) is not Role.ROUTER]
-        if len(spared) < len(matched) and all(module.endswith(("gate_proj", "gate_up_proj")) for module in spared):
-            neighbours |= {module: rule for module in spared if module not in packed}
+        non_routers = [module for module in matched if role_of(module) is not Role.ROUTER]
+        matches_a_router = len(non_routers) < len(matched)
+        if matches_a_router and all(module.endswith(("gate_proj", "gate_up_proj")) for module in non_routers):
+            neighbours |= {module: rule for module in non_routers if module not in packed}
     anchor = r"Anchor it, as in ^model\.layers\.\d+\.mlp\.gate$."
     return [
         *finding(
@@ -60,19 +66,20 @@ def check_ignores(survey: StoredLayout) -> list[Finding]:
         *finding(
             "ignore-matches-nothing",
             "warning",
-            [] if survey.checkpoint.missing_shards else idle,
+            [] if layout.checkpoint.missing_shards else idle,
             "These ignore patterns match no module, so what they were meant to protect may have been quantized.",
             "Correct or remove them.",
         ),
     ]
 
 
-def _all_names(survey: StoredLayout) -> ModuleNames:
-    """Every tensor, module and parent of one. A tied head is a module too, though it stores nothing."""
+def _all_names(layout: StoredLayout) -> ModuleNames:
+    """Return the name of every tensor, module and parent of one, in each spelling. A tied head is a module too."""
     names = {"lm_head", "language_model.lm_head"}
-    served = (other for weight in survey.weights.values() for other in served_names(weight.module))
-    for name in (*survey.weights, *served):
+    served = (other for weight in layout.weights.values() for other in served_names(weight.module))
+    for name in (*layout.weights, *served):
         while name and name not in names:
             names.add(name)
             name = name.rpartition(".")[0]
-    return ModuleNames([*names, *(name.replace(old, new) for old, new in _SPELLINGS for name in names if old in name)])
+    respelled = (name.replace(old, new) for old, new in _SPELLINGS for name in names if old in name)
+    return ModuleNames([*names, *respelled])

@@ -1,4 +1,8 @@
-"""Weights that a model lacks. Without its code, the evidence is what its other layers have, and what goes together."""
+"""Find the weights that a model lacks, without its code.
+
+There are three kinds of evidence: the same module in other layers has more parts, a module has only some of a set of
+matrices that go together, or the model lacks an embedding or a final norm.
+"""
 
 import re
 from collections import defaultdict
@@ -45,7 +49,7 @@ _SECOND_NORMS = (".post_attention_layernorm.weight", ".ffn_norm.weight")
 
 
 class Traits(NamedTuple):
-    """What a model's settings say about the weights that it needs."""
+    """A model's settings say this about the weights that it needs."""
 
     layers: int | None
     #: Whether its MLPs are known to have a gate.
@@ -60,26 +64,28 @@ class Traits(NamedTuple):
 
 
 def check_missing(shapes: Mapping[str, tuple[int, ...]], traits: Traits) -> list[Finding]:
+    """Return a finding for the weights that a model with these tensors lacks, if there are any."""
     shapes = {name: shape for name, shape in shapes.items() if not is_mtp(name, traits.layers)}
-    inner = [name for name in shapes if layer_of(name) is not None]
-    absent = [
-        *_fewer_than_siblings(_parts(inner)),
-        *_incomplete(_parts(n for n in inner if len(shapes[n]) > 1), traits),
-    ]
-    names = {
-        f"{module}.{part}"
-        for module, part in absent
-        if not (traits.shares_keys and _KEYS.fullmatch(part)) and not (traits.uneven and module[-1].isdigit())
-    }
+    in_layers = [name for name in shapes if layer_of(name) is not None]
+    matrices = (name for name in in_layers if len(shapes[name]) > 1)
+    absent = [*_fewer_than_siblings(_parts_by_module(in_layers)), *_incomplete(_parts_by_module(matrices), traits)]
+
+    names = set()
+    for module, part in absent:
+        is_shared = traits.shares_keys and _KEYS.fullmatch(part)
+        is_optional_sublayer = traits.uneven and module[-1].isdigit()
+        if not is_shared and not is_optional_sublayer:
+            names.add(f"{module}.{part}")
+    # Where both a module and one of its parts are reported, the part is enough.
     names -= {name.rpartition(".")[0] for name in names}
     if any(name.endswith(_EMBEDDING_NORMS) for name in shapes):
         names = {name for name in names if not name.endswith(".0.attn_norm")}
-    message, remedy = "These weights are missing.", "Fetch or export the model again."
-    return finding("tensor-missing", "error", [*_ends(shapes, traits), *sorted(names)], message, remedy)
+    missing = [*_missing_outside_layers(shapes, traits), *sorted(names)]
+    return finding("tensor-missing", "error", missing, "These weights are missing.", "Fetch or export the model again.")
 
 
-def _parts(names: Iterable[str]) -> dict[str, set[str]]:
-    """What each layer, and each module in one, directly holds."""
+def _parts_by_module(names: Iterable[str]) -> dict[str, set[str]]:
+    """Return the names of the direct children of each layer, and of each module in one."""
     parts: dict[str, set[str]] = defaultdict(set)
     for name in names:
         known = False
@@ -87,37 +93,48 @@ def _parts(names: Iterable[str]) -> dict[str, set[str]]:
             name, _, part = name.rpartition(".")
             known = name in parts
             parts[name].add(part)
-    return {module: own for module, own in parts.items() if layer_of(module) is not None}
+    return {module: children for module, children in parts.items() if layer_of(module) is not None}
 
 
 def _fewer_than_siblings(parts: dict[str, set[str]]) -> Iterator[tuple[str, str]]:
-    """A module of another kind has other parts. One that has lost a weight only has fewer."""
-    kinds: dict[str, dict[frozenset[str], list[str]]] = defaultdict(lambda: defaultdict(list))
-    for module, own in parts.items():
-        kinds[_NUMBER.sub(r"\1", module)][frozenset(part for part in own if not _PACKING.fullmatch(part))].append(
-            module
-        )
-    for siblings in kinds.values():
-        for held, modules in siblings.items():
-            fuller = min((other for other in siblings if other > held), key=len, default=held)
-            alone = len(modules) == 1 and len(siblings[fuller]) >= _MANY and bool(layer_of(modules[0]))
-            others = fuller - held - {part for names in _ALIKE if names & held for part in names}
-            lacking = [part for part in others if alone or _JUDGED.fullmatch(part)]
-            yield from ((module, part) for part in lacking for module in modules)
+    """Yield each module and part that it lacks, although the same module in other layers or experts has it.
+
+    A module of another kind has other parts. One that has lost a weight only has fewer.
+    """
+    # Siblings have one name but for their numbers, and are grouped by the parts that they have.
+    families: dict[str, dict[frozenset[str], list[str]]] = defaultdict(lambda: defaultdict(list))
+    for module, children in parts.items():
+        without_packing = frozenset(part for part in children if not _PACKING.fullmatch(part))
+        families[_NUMBER.sub(r"\1", module)][without_packing].append(module)
+
+    for siblings in families.values():
+        for present, modules in siblings.items():
+            fuller = min((other for other in siblings if other > present), key=len, default=present)
+            is_lone_exception = len(modules) == 1 and len(siblings[fuller]) >= _MANY and bool(layer_of(modules[0]))
+            synonyms = {part for names in _ALIKE if names & present for part in names}
+            for part in fuller - present - synonyms:
+                if is_lone_exception or _JUDGED.fullmatch(part):
+                    yield from ((module, part) for module in modules)
 
 
 def _incomplete(parts: dict[str, set[str]], traits: Traits) -> Iterator[tuple[str, str]]:
-    for module, own in parts.items():
-        lacking = min((whole - own for whole in _TOGETHER if own <= whole), key=len, default=())
-        if len(lacking) <= len(own):
+    """Yield each module and matrix that it lacks, where it has at least half of a set that goes together."""
+    for module, children in parts.items():
+        lacking = min((whole - children for whole in _TOGETHER if children <= whole), key=len, default=())
+        if len(lacking) <= len(children):
             yield from ((module, part) for part in lacking if traits.gated or part not in _GATES)
 
 
-def _ends(shapes: Mapping[str, tuple[int, ...]], traits: Traits) -> Iterator[str]:
+def _missing_outside_layers(shapes: Mapping[str, tuple[int, ...]], traits: Traits) -> Iterator[str]:
     text = [name for name in shapes if role_of(name) not in TOWERS]
-    outer = {name: len(shapes[name]) for name in text if layer_of(name) is None}
-    tables = {role_of(name) for name, rank in outer.items() if rank > 1 and 2 * max(shapes[name]) >= traits.vocabulary}
-    if tables <= ({Role.HEAD} if traits.untied else set()) and any(role_of(name) is Role.ATTENTION for name in text):
+    outside = {name: shapes[name] for name in text if layer_of(name) is None}
+    vocabulary_sized = {
+        role_of(name) for name, shape in outside.items() if len(shape) > 1 and 2 * max(shape) >= traits.vocabulary
+    }
+    if traits.untied:  # Otherwise the head may be the embedding.
+        vocabulary_sized.discard(Role.HEAD)
+    if not vocabulary_sized and any(role_of(name) is Role.ATTENTION for name in text):
         yield "the embedding"
-    if 1 not in outer.values() and any(name.endswith(_SECOND_NORMS) for name in text):
+    has_vector = any(len(shape) == 1 for shape in outside.values())
+    if not has_vector and any(name.endswith(_SECOND_NORMS) for name in text):
         yield "the final norm"

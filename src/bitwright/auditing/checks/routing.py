@@ -1,4 +1,4 @@
-"""Routers and selection biases that have lost precision, or easily could."""
+"""Find routers and selection biases that have lost precision, or easily could."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -20,13 +20,23 @@ _MANTISSA_BITS = {"BF16": 7, "F16": 10}
 _RESTORE = "Copy them from the original checkpoint, in its dtype."
 
 
-def check_routers(survey: StoredLayout) -> list[Finding]:
-    routing = [w for w in survey.weights.values() if role_of(w.name) in (Role.ROUTER, Role.SELECTION_BIAS)]
-    routing = [w for w in routing if "shared_expert_gate" not in w.name]  # it scales, and selects nothing
-    coarse = [w.name for w in routing if w.quantized and (w.bits < 8 or w.packing == "fp8" or len(w.shape) < 2)]
-    fine = [w.name for w in routing if w.quantized and w.name not in coarse]
-    floats = [w for w in routing if w.packing == "float" and role_of(w.name) is Role.ROUTER and len(w.shape) == 2]
-    config = survey.checkpoint.config
+def check_routers(layout: StoredLayout) -> list[Finding]:
+    """Return the findings on routers that are quantized, or are narrower than the config or their peers."""
+    coarse = []
+    fine = []
+    floats = []
+    for weight in layout.weights.values():
+        role = role_of(weight.name)
+        # A shared expert's gate only scales, and selects nothing.
+        if role not in (Role.ROUTER, Role.SELECTION_BIAS) or "shared_expert_gate" in weight.name:
+            continue
+        if weight.quantized and (weight.bits < 8 or weight.packing == "fp8" or len(weight.shape) < 2):
+            coarse.append(weight.name)
+        elif weight.quantized:
+            fine.append(weight.name)
+        if weight.packing == "float" and role is Role.ROUTER and len(weight.shape) == 2:
+            floats.append(weight)
+    config = layout.checkpoint.config
     declared_wide = config.get("moe_router_dtype", config.get("router_dtype")) in ("float32", "fp32")
     widest = 32 if declared_wide else max((weight.bits for weight in floats), default=0)
     remedy = "Keep routers in float: they are a tiny part of the size, and their errors send tokens to other experts."
@@ -44,15 +54,18 @@ def check_routers(survey: StoredLayout) -> list[Finding]:
 
 
 def check_biases(biases: Sequence[Bias], figures: Sequence[BiasAudit], rule: SelectionRule) -> list[Finding]:
+    """Return the findings on selection biases that are not finite, or that a cast has damaged or would damage."""
     by_name = {tensor.tensor: tensor for tensor in figures}
     broken = [bias.name for bias in biases if not bias.finite]
     findings = finding("bias-not-finite", "error", broken, "Selection biases hold NaN or infinity.", _RESTORE)
     recast = {
-        b.name: _lost(b.values, "BF16", rule) for b in biases if b.finite and by_name[b.name].already_through_bf16
+        bias.name: _past_rerouting(bias.values, "BF16", rule)
+        for bias in biases
+        if bias.finite and by_name[bias.name].already_through_bf16
     }
     findings += _damage("bias-already-bf16", recast, "are stored in float32 but have already been through bfloat16")
     narrow = {
-        bias.name: _lost(bias.values, bias.info.dtype, rule)
+        bias.name: _past_rerouting(bias.values, bias.info.dtype, rule)
         for bias in biases
         if bias.finite and bias.info.dtype in _MANTISSA_BITS and bias.values.any()
     }
@@ -63,21 +76,30 @@ def check_biases(biases: Sequence[Bias], figures: Sequence[BiasAudit], rule: Sel
     if fragile:
         now = fmean(tensor.synthetic.bf16_changed_share for tensor in fragile)
         centred = fmean(tensor.synthetic.centred_bf16_changed_share for tensor in fragile)
-        fix = f"`audit --fix` centres them, which brings that to {centred:.1%}. Or make"
+        remedy = "Make sure that the runtime keeps them in float32."
+        if rule.known and centred < now:
+            remedy = (
+                f"`audit --fix` centres them, which brings that to {centred:.1%}. "
+                "Or make sure that the runtime keeps them in float32."
+            )
         findings += finding(
             "bias-fragile",
             "warning",
             (tensor.tensor for tensor in fragile),
             f"A runtime that casts these biases to bfloat16 sends {now:.0%} of synthetic tokens to other experts.",
-            f"{fix if rule.known and centred < now else 'Make'} sure that the runtime keeps them in float32.",
+            remedy,
         )
     return findings
 
 
-def _lost(values: Floats, dtype: str, rule: SelectionRule) -> float:
-    """The rerouting that a past cast caused, estimated against values drawn from those that round to the same."""
-    step = np.ldexp(1.0, np.frexp(values)[1] - 1 - _MANTISSA_BITS[dtype]) * (values != 0)
-    original = values + step * np.random.default_rng(SEED).uniform(-0.5, 0.5, len(values))
+def _past_rerouting(values: Floats, dtype: str, rule: SelectionRule) -> float:
+    """Estimate the share of tokens that a past cast to `dtype` rerouted.
+
+    The original is unknown, so each value is moved by a uniform draw of up to half a unit in its last place.
+    """
+    _, exponents = np.frexp(values)
+    ulp = np.where(values != 0, np.ldexp(1.0, exponents - 1 - _MANTISSA_BITS[dtype]), 0.0)
+    original = values + ulp * np.random.default_rng(SEED).uniform(-0.5, 0.5, len(values))
     return changed_shares(rule, values, original.astype(np.float32))[0]
 
 
