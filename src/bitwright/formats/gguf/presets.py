@@ -113,10 +113,12 @@ class _Depth(NamedTuple):
 
     @property
     def early(self) -> bool:
+        """This tells whether the matrix is in the first eighth."""
         return self.rank < self.total // 8
 
     @property
     def outer(self) -> bool:
+        """This tells whether the matrix is in the first or the last eighth."""
         return self.early or self.rank >= 7 * self.total // 8
 
     @property

@@ -1,4 +1,4 @@
-"""llama.cpp, whose llama-perplexity can save its log-probabilities."""
+"""Run a tiny model in the installed llama.cpp for the trial, with llama-perplexity, which saves log-probabilities."""
 
 import random
 import re
@@ -22,17 +22,22 @@ from bitwright.formats.runtime import TOKENS, RejectedError, Runtime, UntriedErr
 from bitwright.model.weights.inventory import Inventory
 from bitwright.store.files import LocalStore
 
+#: The saved file starts with an 8-byte magic, and then the context, the vocabulary and the chunks as int32.
 _HEADER_BYTES = 20
+_VOCABULARY_OFFSET = 12
+_BOS = 1
 
 
 def installed(kind: Callable[[Inventory, Options], Format], file: str, *, needs_later_build: bool) -> list[Runtime]:
-    if not (program := shutil.which("llama-perplexity")):
+    """Return llama.cpp as the one runtime for the trial, or no runtime if llama-perplexity is not on PATH."""
+    program = shutil.which("llama-perplexity")
+    if not program:
         return []
     return [Runtime("llama.cpp", kind, partial(run_twin, program, file), partial(_is_old, program, needs_later_build))]
 
 
 def add_letters(writer: GGUFWriter, size: int) -> None:
-    """A vocabulary in which each letter is a token."""
+    """Write a vocabulary of `size` tokens in which each letter is one, so that a text of letters selects tokens."""
     tokens = ["<unk>", "<s>", "</s>", "<0x0A>", *ascii_letters]
     writer.add_tokenizer_model("llama")
     writer.add_token_list(tokens + [f"[{index}]" for index in range(len(tokens), size)])
@@ -45,24 +50,45 @@ def _is_old(program: str, needs_later_build: bool) -> bool:
 
 
 def run_twin(program: str, file: str, folder: Path) -> tuple[Tensor, Tensor]:
-    saved, text = folder / "logits", "".join(random.Random(0).choices(ascii_letters, k=3 * TOKENS))
+    """Run a tiny model on seeded random letters, with one thread and a float32 cache.
+
+    Return the token ids, of [TOKENS], and the log-probabilities in the second half, of [TOKENS / 2 − 1, vocabulary].
+    """
+    saved = folder / "logits"
+    text = "".join(random.Random(0).choices(ascii_letters, k=3 * TOKENS))
     options = {"-m": folder / file, "-p": text, "-c": TOKENS, "-b": TOKENS, "--chunks": 1, "-t": 1, "-dev": "none"}
     options |= {"-ctk": "f32", "-ctv": "f32", "-fa": "off", "--kl-divergence-base": saved}
     # So short a context selects LongRoPE's short factors without a flag.
     flags = run_settings(read_gguf(LocalStore(folder), file)).yarn_flags
     done = run_program([program, "--no-warmup", *flags, *(word for option in options.items() for word in option)])
     if done.returncode or not saved.exists():
-        # It may exit before its log is written, which llama-bench never does. Both are built with llama.cpp's tools.
-        one_token = "-p", 1, "-n", 0, "-r", 1, "-t", 1, "-ngl", 0
-        bench = run_program([Path(program).with_name("llama-bench"), "-v", "-m", folder / file, *one_token])
-        if failure := re.search(r"error loading model: (.*)|GGML_ASSERT.*", bench.stderr):
-            reason = " ".join((failure[1] or failure[0]).split())
-            raise (UntriedError if "unknown model architecture" in reason else RejectedError)(reason)
-        raise UntriedError(f"llama-perplexity ended with status {done.returncode}")
-    data = saved.read_bytes()
-    vocabulary, ids = int(np.frombuffer(data, "<i4", 1, 12)[0]), np.frombuffer(data, "<i4", TOKENS, _HEADER_BYTES)
-    # It scores the second half. A row is a float32 step and minimum, and then 16 bits for each token.
+        raise _failure(program, folder / file, done.returncode)
+    return _read_log_probabilities(saved.read_bytes())
+
+
+def _failure(program: str, model: Path, status: int) -> Exception:
+    """Return the error for a failed run, which is a `RejectedError` only if the model is at fault.
+
+    llama-perplexity may exit before its log is written, so the reason comes from llama-bench, which is built with it.
+    """
+    one_token = ("-p", 1, "-n", 0, "-r", 1, "-t", 1, "-ngl", 0)
+    bench = run_program([Path(program).with_name("llama-bench"), "-v", "-m", model, *one_token])
+    logged = re.search(r"error loading model: (.*)|GGML_ASSERT.*", bench.stderr)
+    if not logged:
+        return UntriedError(f"llama-perplexity ended with status {status}")
+    reason = " ".join((logged[1] or logged[0]).split())
+    return UntriedError(reason) if "unknown model architecture" in reason else RejectedError(reason)
+
+
+def _read_log_probabilities(data: bytes) -> tuple[Tensor, Tensor]:
+    """Parse the saved file: a header, the token ids, and a row for each scored position.
+
+    A row has a float32 step and minimum, and then a 16-bit code q for each token: log p = minimum + step · q.
+    """
+    vocabulary = int(np.frombuffer(data, "<i4", count=1, offset=_VOCABULARY_OFFSET)[0])
+    ids = np.frombuffer(data, "<i4", count=TOKENS, offset=_HEADER_BYTES)
     rows = np.frombuffer(data, "<u2", offset=_HEADER_BYTES + ids.nbytes).reshape(TOKENS // 2 - 1, -1)
-    step, lowest = np.hsplit(rows[:, :4].copy().view("<f4"), 2)
-    ids = np.concatenate([[1], ids[1:]])  # it starts each window with BOS
-    return torch.tensor(ids), torch.tensor(rows[:, 4 : 4 + vocabulary] * step + lowest)
+    step, minimum = np.hsplit(rows[:, :4].copy().view("<f4"), 2)
+    codes = rows[:, 4 : 4 + vocabulary]
+    ids = np.concatenate([[_BOS], ids[1:]])  # llama.cpp starts each window with BOS.
+    return torch.tensor(ids), torch.tensor(codes * step + minimum)

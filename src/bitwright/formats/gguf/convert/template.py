@@ -97,11 +97,14 @@ class Template(ABC):
         return differences(tokenizer)
 
 
-def description_of(target: Format) -> Template:
+def template_of(target: Format) -> Template:
     """Return the template for a model: a float GGUF if one is named, else a built-in one, else the converter's."""
     if target.options.metadata_from is not None:
         return FromFloatGguf(target, target.options.metadata_from)
     return BuiltIn(target) if target.graph.model_type in ARCHITECTURES else FromConverter(target)
+
+
+description_of = template_of  # SHIM
 
 
 class BuiltIn(Template):
