@@ -1,7 +1,7 @@
 """The language model of an image-text model, as a causal model of its own."""
 
 from bitwright.errors import BitwrightError
-from bitwright.model.graph.meta_model import CAUSAL, SEEING, Config, resolve_config
+from bitwright.model.graph.meta_model import CAUSAL, IMAGE_TEXT, Config, resolve_config
 from bitwright.model.tiny import same_logits
 from bitwright.model.weights.inventory import Inventory
 
@@ -33,7 +33,7 @@ def text_only_config(inventory: Inventory) -> Config:
     """
     whole = inventory.config | {"tie_word_embeddings": inventory.tied}
     config = _language_config(whole)
-    if config["model_type"] not in CAUSAL.keys() - SEEING.keys() or not same_logits(whole, _language_config):
+    if config["model_type"] not in CAUSAL.keys() - IMAGE_TEXT.keys() or not same_logits(whole, _language_config):
         raise BitwrightError(
             f"This {inventory.graph.model_type} model has no weights for its towers, and Transformers cannot run its "
             "language model alone. Name a copy that has them, or run this one with `bitwright generate`."

@@ -85,7 +85,7 @@ def same_logits(config: Config, derive: Callable[[Config], Config]) -> bool:
     return True
 
 
-def twin_configs(config: Config, wanted: tuple[Shrink, ...]) -> list[Config]:
+def shrunken_configs(config: Config, wanted: tuple[Shrink, ...]) -> list[Config]:
     """Return configs from the smallest to the model's own, each shrunk in one way fewer than the last.
 
     Callers need them all, because a setting may depend on another in ways that only the model knows.
@@ -104,7 +104,7 @@ def twin_configs(config: Config, wanted: tuple[Shrink, ...]) -> list[Config]:
 
 def tiny_configs(config: Config, tokens: int) -> list[Config]:
     """Return tiny configs that are to be written out: their towers are shrunk too, and `tokens` fit every window."""
-    configs = twin_configs(config, (*_SHRINKS, _ranks))
+    configs = shrunken_configs(config, (*_SHRINKS, _ranks))
     for tiny in configs:
         text = tiny.get("text_config") or tiny
         for key in text:
@@ -176,7 +176,7 @@ def _check(architecture: str) -> None:
 
 def _run_smallest(config: Config) -> tuple[RandomTensors, Tensor, dict[int | None, Tensor]]:
     """Return `_run_whole` of the smallest version of a model that runs."""
-    *shrunken, whole = twin_configs(config, (*_SHRINKS, _spans))
+    *shrunken, whole = shrunken_configs(config, (*_SHRINKS, _spans))
     for tiny in shrunken:
         with suppress(BitwrightError, *MODEL_ERRORS):
             return _run_whole(tiny)

@@ -87,7 +87,8 @@ Config = dict[str, Any]
 
 #: The model types that Transformers builds as causal language models, and as image-text models.
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-SEEING = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+IMAGE_TEXT = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+SEEING = IMAGE_TEXT  # SHIM
 #: What a model's own code raises on a config that it cannot build or run.
 MODEL_ERRORS = (
     StrictDataclassError,
@@ -129,7 +130,7 @@ def architecture_of(config: Config) -> Config:
             f"This model of type {model_type!r} cannot be run: Transformers does not know it, and code from a "
             "checkpoint is never run. Upgrade transformers."
         )
-    if model_type not in CAUSAL and model_type not in SEEING:
+    if model_type not in CAUSAL and model_type not in IMAGE_TEXT:
         raise unsupported(model_type, "it is neither a causal language model nor an image-text model")
     check_sizes(settings)
     for place in (settings, settings.get("text_config")):
@@ -158,7 +159,9 @@ def build_meta_model(config: Config, device: torch.device = CPU) -> Any:
     resolved = resolve_config(config)
     if resolved.is_encoder_decoder:
         raise unsupported(resolved.model_type, "it has an encoder as well as a decoder")
-    builder = AutoModelForImageTextToText if architecture_of(config)["model_type"] in SEEING else AutoModelForCausalLM
+    builder = (
+        AutoModelForImageTextToText if architecture_of(config)["model_type"] in IMAGE_TEXT else AutoModelForCausalLM
+    )
     drop_kernel_settings(resolved)
     try:
         with torch.device("meta"):

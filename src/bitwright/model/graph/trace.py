@@ -14,8 +14,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from bitwright.errors import BitwrightError
 from bitwright.model.graph.meta_model import (
+    IMAGE_TEXT,
     MODEL_ERRORS,
-    SEEING,
     Config,
     architecture_json,
     build_meta_model,
@@ -264,7 +264,7 @@ def _outline(model: Any, model_type: str) -> Graph:
     blocks = find_blocks(model, embedding)
     return Graph(
         model_type,
-        model_type in SEEING,
+        model_type in IMAGE_TEXT,
         blocks,
         embedding,
         head,

@@ -133,7 +133,7 @@ def _rotated(x: Tensor) -> Tensor:
 
 
 @dataclass
-class Unheld(LowBitMatrix):
+class Offloaded(LowBitMatrix):
     """A matrix for which there is no room, and which is read from the source for each use."""
 
     shape: tuple[int, ...]

@@ -13,12 +13,12 @@ from torch import Tensor
 from bitwright.backend.device import CPU
 from bitwright.model.run.blocks import BlockModel
 from bitwright.model.run.experts import Experts, Route
-from bitwright.model.run.lowbit import GROUP, Codes, Floats, Integers, LowBitMatrix, Substitution, Unheld
+from bitwright.model.run.lowbit import GROUP, Codes, Floats, Integers, LowBitMatrix, Offloaded, Substitution
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.weight import Weight
 
 
-class Abreast(NamedTuple):
+class ExpertBatch(NamedTuple):
     """Consecutive experts, with their matrices one above the other."""
 
     numbers: slice
@@ -26,7 +26,7 @@ class Abreast(NamedTuple):
     down: LowBitMatrix
 
 
-def output_abreast(experts: Experts, runs: Sequence[Abreast], route: Route) -> Tensor:
+def batched_output(experts: Experts, runs: Sequence[ExpertBatch], route: Route) -> Tensor:
     """Return the experts' output [tokens, hidden], computed by batched matmuls over several experts at once.
 
     Every expert gets as many rows as the busiest. The outputs of the spare rows go to a place after the last token's.
@@ -120,7 +120,7 @@ def held_by(model: BlockModel, hold: Callable[..., LowBitMatrix], *, abreast: bo
         up, down = experts.stacks
         if abreast and not experts.traced.normed:
             runs = down[0].runs(model.backend.batches.elements // 4)
-            return partial(output_abreast, experts, [Abreast(run, hold(up, run), hold(down, run)) for run in runs])
+            return partial(batched_output, experts, [ExpertBatch(run, hold(up, run), hold(down, run)) for run in runs])
         numbers = range(experts.traced.count)
         return partial(
             experts.output, [experts.expert(number, hold(up, number), hold(down, number)) for number in numbers]
@@ -162,7 +162,7 @@ class _Holder:
         pieces: Callable[[], Iterable[Tensor]] = partial(self._pieces, parts, run)
         place = self._place(form.value * shape[0] * shape[1])
         if place is None:
-            return Unheld(shape, pieces, partial(self._row, parts))
+            return Offloaded(shape, pieces, partial(self._row, parts))
         if form in (Form.FLOAT32, Form.BFLOAT16) or shape[1] % GROUP:
             precision = weights.backend.at(torch.bfloat16 if form is Form.BFLOAT16 else torch.float32).precision
             return Floats(torch.cat([precision.operand(piece) for piece in pieces()]), precision)
