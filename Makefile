@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install -q
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
+# Containers often turn bytecode off. Each import of llama.cpp's converter would then compile it again.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -q
 PARALLEL := -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-families test-system test-servers lint
