@@ -1,7 +1,6 @@
-"""What a scheme is likely to cost a weight that was never measured, from its role alone."""
+"""The likely loss of a weight that was never measured, from its role alone."""
 
 import math
-from collections.abc import Sequence
 
 from bitwright.allocate.prices import Candidates, Price, Prices
 from bitwright.codecs.scheme import CODEBOOKS, FLOAT, TERNARY, Scheme
@@ -21,38 +20,51 @@ _AT_4_BITS = {
     "up_proj": 0.022,
     "down_proj": 0.025,
 }
-_TABLE = 0.033
-_LAYERS = 27  # of those two. Deeper models spread a kind's loss over more layers, but shallower ones lose less in all
-_LOOKUP_SHARE = 0.1  # of a table's loss, when it is not also the output head
-_GROUP_EXPONENT = 0.3  # a wider group spans a wider range
-#: Of types that bits and a group do not describe, from normal weights, and in line with the K-quants'.
+#: The same for an embedding that is also the output head.
+_EMBEDDING = 0.033
+#: An embedding that is only looked up has this share of that loss.
+_LOOKUP_SHARE = 0.1
+#: Those two models have about so many layers. Deeper ones spread a kind's loss over more, and shallower ones lose less.
+_LAYERS = 27
+#: A wider group spans a wider range, so its error grows with this power of its size.
+_GROUP_EXPONENT = 0.3
+#: The `distortion` of the types that bits and a group do not describe, on normal weights and in line with the K-quants.
 _DISTORTIONS = dict(zip(CODEBOOKS, (30.0, 26.0, 17.0, 13.0, 9.2, 4.9, 2.6), strict=True))
 _DISTORTIONS |= {"nvfp4": 0.95, "mxfp4": 1.8, "fp8": 0.1, "fp8-block": 0.1, "mxfp8": 0.1, "int8": 0.02}
-_WITH_INPUTS = 2  # inputs that are rounded on the weights' grid lose about as much again
+#: Inputs that are rounded on the weights' grid lose about as much again.
+_WITH_INPUTS = 2
 
 
 def prior_prices(target: Format, candidates: Candidates) -> Prices:
-    inventory = target.inventory
-
-    def price(weight: Weight, schemes: Sequence[Scheme]) -> Price:
-        losses = {s: distortion(s) * (_WITH_INPUTS if target.inputs(weight, s) else 1) for s in schemes}
-        return Price({s: _sensitivity(inventory, weight) * own for s, own in losses.items()}, [1.0] * weight.matrices)
-
-    return {name: price(inventory.weights[name], schemes) for name, schemes in candidates.items()}
-
-
-def _sensitivity(inventory: Inventory, weight: Weight) -> float:
-    if not weight.writer:
-        is_head = weight.role is Role.HEAD or (inventory.tied and weight.name == inventory.graph.embedding)
-        return _TABLE * (1.0 if is_head else _LOOKUP_SHARE)
-    part = next((named for named, numbered in NUMBERED.items() if numbered == weight.part), weight.part)
-    otherwise = _AT_4_BITS["o_proj" if weight.role is Role.ATTENTION else "down_proj"]
-    return _AT_4_BITS.get(part, otherwise) / max(inventory.layers, _LAYERS)
+    """Return each weight's likely loss at each scheme, which is its sensitivity times the scheme's distortion."""
+    prices = {}
+    for name, schemes in candidates.items():
+        weight = target.inventory.weights[name]
+        sensitivity = _sensitivity(target.inventory, weight)
+        losses = {}
+        for scheme in schemes:
+            factor = _WITH_INPUTS if target.inputs(weight, scheme) else 1
+            losses[scheme] = sensitivity * (distortion(scheme) * factor)
+        prices[name] = Price(losses, [1.0] * weight.matrices)
+    return prices
 
 
 def distortion(scheme: Scheme) -> float:
-    """Squared error relative to 4/64. Each bit halves the step."""
+    """Return a scheme's squared error relative to that of 4 bits in groups of 64. Each bit halves the step."""
     if scheme.name in _DISTORTIONS:
         return _DISTORTIONS[scheme.name]
+    if scheme == FLOAT:
+        return 0.0
     bits = math.log2(3) if scheme == TERNARY else scheme.bits
-    return 0.0 if scheme == FLOAT else float(4.0 ** (4 - bits) * (scheme.group / 64) ** _GROUP_EXPONENT)
+    return float(4.0 ** (4 - bits) * (scheme.group / 64) ** _GROUP_EXPONENT)
+
+
+def _sensitivity(inventory: Inventory, weight: Weight) -> float:
+    """Return the likely KL of rounding this one weight to 4 bits in groups of 64."""
+    if not weight.writer:
+        is_head = weight.role is Role.HEAD or (inventory.tied and weight.name == inventory.graph.embedding)
+        return _EMBEDDING * (1.0 if is_head else _LOOKUP_SHARE)
+    kind = next((named for named, numbered in NUMBERED.items() if numbered == weight.part), weight.part)
+    if kind not in _AT_4_BITS:
+        kind = "o_proj" if weight.role is Role.ATTENTION else "down_proj"
+    return _AT_4_BITS[kind] / max(inventory.layers, _LAYERS)

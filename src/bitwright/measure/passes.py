@@ -1,4 +1,8 @@
-"""Forward through the blocks, then backward. Each step leaves its result on disk, so a rerun continues from it."""
+"""Measure the Hessians: one pass forward through the blocks, and one back.
+
+A stage is a block, the embedding (ENTRY) or what follows the last block. Each step through a stage leaves its result on
+disk, so a rerun continues from it.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +16,7 @@ from bitwright.backend.workers import Workers
 from bitwright.calibrate.windows import Windows
 from bitwright.measure.block import backward_stage
 from bitwright.measure.head import backward_head
-from bitwright.measure.hessians import tied_sums
+from bitwright.measure.hessians import Sums, tied_sums
 from bitwright.measure.measurements import Measurements, lacking_stages
 from bitwright.measure.ranges import head_ranges, ranges_file, recording_ranges
 from bitwright.model.graph.settings import setting
@@ -24,21 +28,26 @@ from bitwright.progress import Reporter
 from bitwright.store.damage import discard_damaged
 from bitwright.store.scratch import Journal, Saved
 
-#: Raised whenever the same tokens would give other statistics, so that saved ones are not used.
+#: Raise this whenever the same tokens would give other statistics, so that saved ones are not used.
 METHOD = 2
 
-_DONE, _STAMP = "complete", f"method-{METHOD}"
-_BACKWARD_COST = 2.5  # of a block, relative to its forward pass
+_DONE = "complete"
+_STAMP = f"method-{METHOD}"
+#: A block's backward pass takes about this many times as long as its forward pass.
+_BACKWARD_COST = 2.5
 
 
 class Beside(NamedTuple):
-    """Other work on each block, while its weights are at hand. After the backward one, its statistics are saved."""
+    """Other work to do on each block while its weights are at hand."""
 
+    #: This is called after each block's forward pass.
     forward: Callable[[], object]
+    #: This is called with the layer after each block's backward pass, once its Hessians are saved.
     backward: Callable[[int], object]
 
 
 def is_measured(folder: Path) -> bool:
+    """Return whether a folder holds finished measurements of this version of the method."""
     return (folder / _DONE).exists() and (folder / _STAMP).exists()
 
 
@@ -53,75 +62,90 @@ def measure(
     low_disk: bool = False,
     beside: Beside | None = None,
 ) -> Measurements:
-    """Gather the statistics that the folder lacks."""
+    """Measure the Hessians that the folder lacks, and return all the measurements."""
     _clear(folder, model.backend.batches.tokens, reporter)
-    if lacking := lacking_stages(model.inventory, folder):
+    lacking = lacking_stages(model.inventory, folder)
+    if lacking:
         # Gradients only go down, so saved ones serve if all that is lacking lies below them.
-        reached = _reached(folder)
-        resumes = reached is not None and max(lacking) < reached and _state(folder, "head").exists()
+        reached = _last_backward_stage(folder)
+        resumes = reached is not None and max(lacking) < reached and _state_file(folder, "head").exists()
         if (folder / _DONE).exists() or (reached is not None and not resumes):
             reporter.notice("Some saved measurements are missing, so they are made again.")
         (folder / _DONE).unlink(missing_ok=True)
         if not resumes:
-            _state(folder, "gradient").unlink(missing_ok=True)
+            _state_file(folder, "gradient").unlink(missing_ok=True)
         workers = workers or Workers()
         passes = _Passes(model, windows, seed, folder, low_disk, waits=not workers.local)
         with passes.journal:
-            _run(passes, workers, min(lacking), reporter, beside)
+            _run_passes(passes, workers, min(lacking), reporter, beside)
     (folder / _DONE).touch()
     for state in [*folder.glob("state-*"), *folder.glob("chunks-*")]:
         state.unlink(missing_ok=True)
     return Measurements(folder, model)
 
 
-def _clear(folder: Path, chunk: int, reporter: Reporter) -> None:
+def _clear(folder: Path, chunk_tokens: int, reporter: Reporter) -> None:
     """Remove what cannot be used: another method's files, states in other chunks, unfinished files and damaged ones."""
-    stale, chunks = not (folder / _STAMP).exists() and any(folder.iterdir()), folder / f"chunks-{chunk}"
-    if stale:
+    if not (folder / _STAMP).exists() and any(folder.iterdir()):
         reporter.notice("The saved measurements are from another version of the method, so they are made again.")
-    others = [other for other in folder.glob("chunks-*") if other != chunks]
-    for leftover in [*folder.glob("*" if stale else "*.partial"), *(folder.glob("state-*") if others else ()), *others]:
-        leftover.unlink(missing_ok=True)
+        unusable = list(folder.glob("*"))
+    else:
+        unusable = list(folder.glob("*.partial"))
+    chunks_stamp = folder / f"chunks-{chunk_tokens}"
+    other_stamps = [stamp for stamp in folder.glob("chunks-*") if stamp != chunks_stamp]
+    if other_stamps:
+        unusable += [*folder.glob("state-*"), *other_stamps]
+    for file in unusable:
+        file.unlink(missing_ok=True)
     (folder / _STAMP).touch()
-    chunks.touch()
+    chunks_stamp.touch()
     discard_damaged(folder.glob("[!.]*.safetensors"), reporter)
 
 
-def _run(passes: "_Passes", workers: Workers, lowest: int, reporter: Reporter, beside: Beside | None) -> None:
-    """Both passes, down to the `lowest` stage. Each step is taken by the worker that owns its layer."""
-    model, folder = passes.model, passes.folder
-    layers, head_cost = model.inventory.layers, _head_cost(model.inventory)
-    reached, passed = _reached(folder), _passed(model, folder)
+def _run_passes(passes: "_Passes", workers: Workers, lowest: int, reporter: Reporter, beside: Beside | None) -> None:
+    """Run both passes, back down to the `lowest` stage. Each step is taken by the worker that owns its layer."""
+    model = passes.model
+    layers = model.inventory.layers
+    head_cost = _head_cost(model.inventory)
+    reached = _last_backward_stage(passes.folder)
+    passed = _last_forward_stage(model, passes.folder)
 
     def take(step: Callable[["_Passes", int], None], stage: int) -> None:
-        workers.call(_take, passes, (step, stage), workers.owner(stage, layers))
+        workers.call(_take_step, passes, (step, stage), workers.owner(stage, layers))
 
-    with reporter.stage("Measuring", layers + head_cost + (layers - max(0, lowest)) * _BACKWARD_COST) as advance:
-        if reached is not None and passed >= reached - 2 and _has_route(model, folder, reached - 1):
-            passed = layers - 1
-        elif reached is not None:
-            reporter.notice("Some saved hidden states are missing, so they are made again.")
+    total_cost = layers + head_cost + (layers - max(0, lowest)) * _BACKWARD_COST
+    with reporter.stage("Measuring", total_cost) as advance:
+        if reached is not None:
+            # The next backward step is that of stage `reached - 1`, which reads the states of the stages before it.
+            if passed >= reached - 2 and _has_route(model, passes.folder, reached - 1):
+                passed = layers - 1
+            else:
+                reporter.notice("Some saved hidden states are missing, so they are made again.")
         advance(max(0, passed + 1))
         for stage in range(passed + 1, layers):
             take(_Passes.forward, stage)
-            if beside and stage != ENTRY:
+            is_block = stage != ENTRY
+            if beside and is_block:
                 beside.forward()
-            advance(stage != ENTRY)
+            advance(1 if is_block else 0)
         passes.journal.wait()
+
         if reached is None:
-            take(_Passes.turn, layers)
+            take(_Passes.through_head, layers)
             reached = layers + 1
         advance(head_cost + max(0, layers - reached) * _BACKWARD_COST)
+
         for stage in reversed(range(lowest, reached)):
             take(_Passes.backward, stage)
-            if beside and 0 <= stage < layers:
+            is_block = 0 <= stage < layers
+            if beside and is_block:
                 passes.journal.wait()
                 beside.backward(stage)
-            advance(_BACKWARD_COST * (0 <= stage < layers))
+            advance(_BACKWARD_COST if is_block else 0.0)
 
 
 @torch.no_grad()
-def _take(passes: "_Passes", task: tuple[Callable[["_Passes", int], None], int]) -> None:
+def _take_step(passes: "_Passes", task: tuple[Callable[["_Passes", int], None], int]) -> None:
     step, stage = task
     step(passes, stage)
     if passes.waits:
@@ -130,15 +154,20 @@ def _take(passes: "_Passes", task: tuple[Callable[["_Passes", int], None], int])
 
 
 class _Passes:
-    """A step starts from what the one before it saved, unless that is still here."""
+    """The steps of both passes. Each starts from what the one before it saved, unless that is still in memory."""
 
     def __init__(
         self, model: BlockModel, windows: Windows, seed: int, folder: Path, low_disk: bool, waits: bool
     ) -> None:
-        self.model, self._windows, self._seed, self.folder, self._low_disk = model, windows, seed, folder, low_disk
+        self.model = model
+        self.folder = folder
+        self.journal = Journal()
         #: Whether a step's files must be whole when it ends, since another worker may take the next.
-        self.waits, self.journal = waits, Journal()
-        #: By the stage that they are for.
+        self.waits = waits
+        self._windows = windows
+        self._seed = seed
+        self._low_disk = low_disk
+        #: What the last step left in memory, by the stage that it is for.
         self._streams: dict[int, Stream] = {}
         self._gradients: dict[int, list[State]] = {}
         self._recorded: list[Chunk] = []
@@ -147,8 +176,9 @@ class _Passes:
         return _Passes, (self.model, self._windows, self._seed, self.folder, self._low_disk, self.waits)
 
     def forward(self, stage: int) -> None:
-        """Saves what the stage gives and how it routes, in the dtype of the passes, and goes on from that."""
-        stream, dtype = self._stream(stage), self.model.backend.precision.dtype
+        """Run a stage, and save its outputs and its routing in the dtype of the passes."""
+        dtype = self.model.backend.precision.dtype
+        stream = self._take_stream(stage)
         if stage == ENTRY:
             routing = self.model.advance(stage, stream)
         else:
@@ -156,117 +186,146 @@ class _Passes:
                 routing = self.model.advance(stage, stream)
             self.journal.save(ranges, ranges_file(self.folder, stage))
         if routing:
-            output = {} if routing.output is None else {"output": routing.output}
-            self.journal.save(
-                routing.route._asdict() | output | {"x": routing.route.x.to(dtype)},
-                _state(self.folder, f"{stage}-route"),
-            )
-            del routing, output
-        given: list[State] = []
+            self._save_routing(routing, stage)
+            del routing
+
+        # The pass goes on from the values as they are saved, so that a resumed run computes the same.
+        saved: list[State] = []
         for chunk, state in zip(stream.chunks, stream.states, strict=True):
-            own = {key: state[key] for key in chunk.stages[stage].gives}
-            given.append({key: x.to(dtype) if x.dtype == torch.float32 else x for key, x in own.items()})
-            state.update({key: _widened(x) for key, x in given[-1].items()})
-        self.journal.save(pack_states(given), _state(self.folder, stage))
+            outputs = {key: _narrowed(state[key], dtype) for key in chunk.stages[stage].gives}
+            saved.append(outputs)
+            state.update({key: _widened(x) for key, x in outputs.items()})
+        self.journal.save(pack_states(saved), _state_file(self.folder, stage))
         self._streams = {stage + 1: stream}
 
-    def turn(self, stage: int) -> None:
-        """Through the head and back. Nothing is predicted from an image's tokens."""
-        model, windows = self.model, self._windows
-        image_token = setting(model.inventory.config, "image_token_id", "image_token_index") if windows.images else -1
-        is_text = (windows.calibration != image_token).to(model.device)[..., None]
-        features = model.leave(self._stream(stage))
-        release_memory()  # the stream's chunks have just been joined, and are free
+    def through_head(self, stage: int) -> None:
+        """Run the head forward and back, and save its sums and the gradient with which the backward pass starts."""
+        model = self.model
+        # Nothing is predicted from an image's tokens.
+        image_token = -1
+        if self._windows.images:
+            image_token = setting(model.inventory.config, "image_token_id", "image_token_index")
+        is_text = (self._windows.calibration != image_token).to(model.device)[..., None]
+
+        features = model.leave(self._take_stream(stage))
+        release_memory()  # The stream's chunks have just been joined, and are free.
         self.journal.save(head_ranges(model, features), ranges_file(self.folder, stage))
-        gradient, head = backward_head(model, features, is_text, self._seed)
-        self.journal.save(head, _state(self.folder, "head"))
+        gradient, sums = backward_head(model, features, is_text, self._seed)
+        self.journal.save(sums, _state_file(self.folder, "head"))
         gradients = [{chunk.stages[stage].result or 0: gradient[chunk.windows]} for chunk in self._chunks()]
         self._save_gradients(gradients, stage + 1)
         self.journal.wait()
 
     def backward(self, stage: int) -> None:
-        model, folder, chunks = self.model, self.folder, self._chunks()
-        gradients, self._streams, self._gradients = self._gradients.get(stage), {}, {}
+        """Pass the gradients back through a stage, and save its Hessians."""
+        model = self.model
+        chunks = self._chunks()
+        gradients = self._gradients.get(stage)
+        self._streams = {}
+        self._gradients = {}
         if gradients is None:
-            saved = Saved(_state(folder, "gradient")).load_all(model.device)
-            if int(saved.pop("stage")) <= stage:  # a worker took this step, and died before it could say so
+            saved = Saved(_state_file(self.folder, "gradient")).load_all(model.device)
+            if int(saved.pop("stage")) <= stage:  # A worker took this step, and died before it could say so.
                 return
             gradients = unpack_states(saved, len(chunks))
             del saved
-        measurements = Measurements(folder, model, self.journal, low_disk=self._low_disk)
-        stream = _load(model, folder, chunks, [chunk.stages[stage].reads for chunk in chunks])
-        sums = backward_stage(model, stage, stream, _load_routing(model, folder, stage), gradients, measurements)
+
+        measurements = Measurements(self.folder, model, self.journal, low_disk=self._low_disk)
+        stream = self._load_stream([chunk.stages[stage].reads for chunk in chunks])
+        sums = backward_stage(model, stage, stream, self._load_routing(stage), gradients, measurements)
         del stream
         if stage == ENTRY:
-            head, table = Saved(_state(folder, "head")).load_all(), model.graph.embedding.removesuffix(".weight")
-            if model.inventory.tied:
-                sums[table] = tied_sums(head, sums[table], model.inventory.hidden)
-            else:
-                sums[model.graph.head.removesuffix(".weight")] = head
+            self._add_head(sums)
         for input_group in list(sums):
             measurements.save(input_group, [sums.pop(input_group)])
         if stage != ENTRY:
             self._save_gradients(gradients, stage)
             self._gradients = {stage - 1: gradients}
-            self.journal.remove(_state(folder, stage - 1))
-            self.journal.remove(_state(folder, f"{stage}-route"))
+            self.journal.remove(_state_file(self.folder, stage - 1))
+            self.journal.remove(_state_file(self.folder, f"{stage}-route"))
+
+    def _add_head(self, sums: dict[str, Sums]) -> None:
+        """Put the head's saved sums with the embedding's. They wait until now because the two may be one matrix."""
+        model = self.model
+        head = Saved(_state_file(self.folder, "head")).load_all()
+        if model.inventory.tied:
+            embedding = model.graph.embedding.removesuffix(".weight")
+            sums[embedding] = tied_sums(head, sums[embedding], model.inventory.hidden)
+        else:
+            sums[model.graph.head.removesuffix(".weight")] = head
 
     def _chunks(self) -> list[Chunk]:
-        self._recorded = self._recorded or self.model.record(self._windows.calibration, self._windows.images)
+        if not self._recorded:
+            self._recorded = self.model.record(self._windows.calibration, self._windows.images)
         return self._recorded
 
-    def _stream(self, stage: int) -> Stream:
-        stream, self._streams, chunks = self._streams.get(stage), {}, self._chunks()
-        live = [chunk.stages[stage - 1].live if stage > ENTRY else set() for chunk in chunks]
-        return stream or _load(self.model, self.folder, chunks, live)
+    def _take_stream(self, stage: int) -> Stream:
+        """Return the input of a stage's forward step, and let go of it here."""
+        stream = self._streams.get(stage)
+        self._streams = {}
+        if stream:
+            return stream
+        return self._load_stream([chunk.stages[stage - 1].live if stage > ENTRY else set() for chunk in self._chunks()])
+
+    def _load_stream(self, wanted: list[set[int]]) -> Stream:
+        """Load each chunk's `wanted` variables. A variable is in the file of the stage that gave it."""
+        chunks = self._chunks()
+        tensors: dict[str, Tensor] = {}
+        for stage in chunks[0].stages:
+            names = [f"{i}.{key}" for i, chunk in enumerate(chunks) for key in chunk.stages[stage].gives & wanted[i]]
+            if names:
+                saved = Saved(_state_file(self.folder, stage))
+                tensors |= {name: _widened(saved.load(name, device=self.model.device)) for name in names}
+        return Stream(chunks, unpack_states(tensors, len(chunks)))
+
+    def _save_routing(self, routing: Routing, stage: int) -> None:
+        tensors = routing.route._asdict()
+        tensors["x"] = routing.route.x.to(self.model.backend.precision.dtype)
+        if routing.output is not None:
+            tensors["output"] = routing.output
+        self.journal.save(tensors, _state_file(self.folder, f"{stage}-route"))
+
+    def _load_routing(self, stage: int) -> Routing | None:
+        if stage not in self.model.experts:
+            return None
+        saved = Saved(_state_file(self.folder, f"{stage}-route")).load_all(self.model.device)
+        return Routing(Route(*(_widened(saved[field]) for field in Route._fields)), saved.get("output"))
 
     def _save_gradients(self, gradients: list[State], stage: int) -> None:
-        self.journal.save(pack_states(gradients) | {"stage": torch.tensor(stage)}, _state(self.folder, "gradient"))
+        tensors = pack_states(gradients) | {"stage": torch.tensor(stage)}
+        self.journal.save(tensors, _state_file(self.folder, "gradient"))
 
 
-def _reached(folder: Path) -> int | None:
-    """The last stage that the saved gradients have passed."""
-    gradient = _state(folder, "gradient")
-    return int(Saved(gradient).load("stage")) if gradient.exists() else None
+def _last_backward_stage(folder: Path) -> int | None:
+    """Return the last stage that the saved gradients have passed, or None if the backward pass has not begun."""
+    file = _state_file(folder, "gradient")
+    return int(Saved(file).load("stage")) if file.exists() else None
 
 
-def _passed(model: BlockModel, folder: Path) -> int:
-    """The last stage up to which all of the forward pass is saved."""
+def _last_forward_stage(model: BlockModel, folder: Path) -> int:
+    """Return the last stage up to which all of the forward pass is saved."""
     stage = ENTRY
-    while _state(folder, stage).exists() and _has_route(model, folder, stage):
+    while _state_file(folder, stage).exists() and _has_route(model, folder, stage):
         stage += 1
     return stage - 1
 
 
 def _has_route(model: BlockModel, folder: Path, stage: int) -> bool:
-    return stage not in model.experts or _state(folder, f"{stage}-route").exists()
+    return stage not in model.experts or _state_file(folder, f"{stage}-route").exists()
 
 
 def _head_cost(inventory: Inventory) -> float:
-    """The head's forward and backward pass, in units of a block's forward pass."""
+    """Return the time of the head's forward and backward pass, in units of a block's forward pass."""
     return 2 * inventory.vocabulary * inventory.hidden * inventory.layers / inventory.active_parameters
 
 
-def _state(folder: Path, name: int | str) -> Path:
+def _state_file(folder: Path, name: int | str) -> Path:
     return folder / f"state-{name}.safetensors"
 
 
-def _load(model: BlockModel, folder: Path, chunks: list[Chunk], wanted: list[set[int]]) -> Stream:
-    """Each variable is in the file of the stage that gave it."""
-    tensors: dict[str, Tensor] = {}
-    for stage in chunks[0].stages:
-        if names := [f"{i}.{key}" for i, chunk in enumerate(chunks) for key in chunk.stages[stage].gives & wanted[i]]:
-            saved = Saved(_state(folder, stage))
-            tensors |= {name: _widened(saved.load(name, device=model.device)) for name in names}
-    return Stream(chunks, unpack_states(tensors, len(chunks)))
+def _narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype) if x.dtype == torch.float32 else x
 
 
-def _widened(saved: Tensor) -> Tensor:
-    return saved.float() if saved.dtype == torch.bfloat16 else saved
-
-
-def _load_routing(model: BlockModel, folder: Path, stage: int) -> Routing | None:
-    if stage not in model.experts:
-        return None
-    saved = Saved(_state(folder, f"{stage}-route")).load_all(model.device)
-    return Routing(Route(*(_widened(saved[field]) for field in Route._fields)), saved.get("output"))
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype == torch.bfloat16 else x

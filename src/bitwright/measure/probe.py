@@ -1,7 +1,7 @@
-"""How large each matrix's inputs are, from a few random tokens.
+"""A diagonal H for quick effort, from a few random tokens.
 
-A few channels are far larger than the rest, and they are the same ones on any text. So this needs no tokenizer and no
-text, and tells quick effort which columns its grids must fit best.
+A few input channels are far larger than the rest, and they are the same ones on any text. So this needs no tokenizer
+and no text, and tells quick effort which columns its grids must fit best.
 """
 
 from contextlib import ExitStack
@@ -15,52 +15,70 @@ from bitwright.model.run.blocks import BlockModel
 from bitwright.model.run.experts import Route
 from bitwright.model.weights.inventory import Inventory
 from bitwright.progress import Advance
+from bitwright.recipe import current_recipe
 
-_WINDOWS, _LENGTH = 4, 64
+_WINDOWS = 4
+_LENGTH = 64
+#: Every expert is run on this many tokens, whether or not they were routed to it.
 _EXPERT_TOKENS = 32
-_FLOOR = 0.3  # of the median, for channels that only real text wakes
-
-
-def random_tokens(inventory: Inventory) -> Tensor:
-    """The end of a vocabulary holds padding, and the places of images, so it is left out."""
-    shape = _WINDOWS, inventory.longest(_LENGTH)
-    return torch.randint(inventory.vocabulary // 2, shape, generator=torch.Generator().manual_seed(0))
 
 
 @torch.no_grad()
 def probe(model: BlockModel, advance: Advance) -> dict[str, Tensor]:
-    """Per site, the weight of each column's squared error [matrices, columns]. A mere lookup table has none."""
-    inventory, graph, found = model.inventory, model.graph, dict[str, Tensor]()
+    """Return, by input group, the weight of each column's squared error [matrices, columns].
 
-    def note(input_group: str, _module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        found[input_group] = _weights(inputs[0])[None]
+    An embedding that is only looked up has none.
+    """
+    inventory = model.inventory
+    found: dict[str, Tensor] = {}
+
+    def note_linear(input_group: str, _module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        found[input_group] = _column_weights(inputs[0])[None]
 
     def note_experts(layer: int, route: Route) -> None:
-        experts, inner = model.experts[layer], []
+        experts = model.experts[layer]
+        of_down = []
         for expert in experts.load():
-            others = (route.chosen != expert.number).all(-1)
-            x = route.x[others.int().argsort(stable=True)[:_EXPERT_TOKENS]]  # its own tokens first
-            inner.append(_weights(experts.activate(nn.functional.linear(x, expert.up, expert.up_bias))))
-        found.update(
-            zip(experts.input_groups, (_weights(route.x).expand(len(inner), -1), torch.stack(inner)), strict=True)
-        )
+            # The tokens that were routed to this expert come first.
+            is_elsewhere = (route.chosen != expert.number).all(-1)
+            x = route.x[is_elsewhere.int().argsort(stable=True)[:_EXPERT_TOKENS]]
+            h = experts.activate(nn.functional.linear(x, expert.up, expert.up_bias))
+            of_down.append(_column_weights(h))
+        up_group, down_group = experts.input_groups
+        found[up_group] = _column_weights(route.x).expand(len(of_down), -1)
+        found[down_group] = torch.stack(of_down)
 
     with ExitStack() as hooks:
         for input_group, (weight, *_) in inventory.input_groups().items():
             if weight.writer and not weight.stacked:
                 linear = model.module.get_submodule(weight.fills[0].removesuffix(".weight"))
-                hooks.enter_context(linear.register_forward_pre_hook(partial(note, input_group)))
+                hooks.enter_context(linear.register_forward_pre_hook(partial(note_linear, input_group)))
         stream = model.start(model.record(random_tokens(inventory)))
         for layer in range(inventory.layers):
             model.advance(layer, stream, partial(note_experts, layer))
             release_memory()
             advance(1)
-    head = inventory.filling[inventory.ties.get(graph.head, graph.head)][0]
-    return found | {head.input_group: _weights(model.leave(stream))[None]}
+    found[head_input_group(inventory)] = _column_weights(model.leave(stream))[None]
+    return found
 
 
-def _weights(x: Tensor) -> Tensor:
-    """Each channel's mean square, raised a little, with a mean of one. They are even if nothing was seen."""
+def random_tokens(inventory: Inventory) -> Tensor:
+    """Return the same few windows of random tokens each time.
+
+    They are from the first half of the vocabulary, since its end holds padding and the places of images.
+    """
+    shape = _WINDOWS, inventory.longest(_LENGTH)
+    return torch.randint(inventory.vocabulary // 2, shape, generator=torch.Generator().manual_seed(0))
+
+
+def head_input_group(inventory: Inventory) -> str:
+    """Return the name of the head's input group, which is the embedding's if the two are tied."""
+    head = inventory.graph.head
+    return inventory.filling[inventory.ties.get(head, head)][0].input_group
+
+
+def _column_weights(x: Tensor) -> Tensor:
+    """Return each channel's mean square, raised a little and scaled to a mean of 1. Without inputs, all are 1."""
     squares = x.flatten(0, -2).square().mean(0).cpu()
-    squares += _FLOOR * squares.median() + 1e-6 * squares.mean()
+    squares += current_recipe().probe_floor * squares.median() + 1e-6 * squares.mean()
     return (squares / squares.mean()).nan_to_num(1.0)

@@ -22,7 +22,8 @@ FLOAT16_MAX = torch.finfo(torch.float16).max
 #: The name under which the hidden state between blocks is recorded.
 RESIDUAL = "the residual stream"
 
-_BLOCK = 32  # llama.cpp rounds and sums a matrix's inputs in blocks of this many
+#: llama.cpp rounds and sums a matrix's inputs in blocks of this many.
+_BLOCK = 32
 
 
 class Range(NamedTuple):

@@ -15,18 +15,25 @@ from bitwright.model.run.experts import Route
 def add_rerouting(
     gradient: Tensor, router: Tensor, route: Route, gate_gradients: Tensor, seed: int, chunk: int = 2048
 ) -> None:
-    """Add to the gradient of the experts' input. Margins are those of the plain logits, whatever the selection rule."""
+    """Add the term to the `gradient` [tokens, hidden] of the experts' input, `chunk` tokens at a time.
+
+    `router` is [experts, hidden], and `gate_gradients` [tokens, k]. Margins are those of the plain logits, whatever the
+    model's rule of selection.
+    """
     k = route.chosen.shape[1]
     if k >= len(router):
         return
     ranked = [(x @ router.T).topk(k + 1) for x in route.x.split(chunk)]
-    logits, rivals = (torch.cat([own[field][:, -2:] for own in ranked]) for field in range(2))
-    margin = float((logits[:, 0] - logits[:, 1]).mean())
-    if not margin > 0:
+    # These are [tokens, 2], for each token's last expert and its runner-up.
+    logits = torch.cat([top.values[:, -2:] for top in ranked])
+    rivals = torch.cat([top.indices[:, -2:] for top in ranked])
+    mean_margin = float((logits[:, 0] - logits[:, 1]).mean())
+    if not mean_margin > 0:
         return
     # One gate's gradient is a single noisy draw, so the weaker half of a token's experts stand in for the last.
     gates, slots = route.gates.topk(max(1, k // 2), largest=False)
+    gate_gradient = gate_gradients.gather(1, slots).square().mean(1).sqrt()
     signs = torch.randint(2, (len(gates),), generator=torch.Generator().manual_seed(seed)).to(gates.device) * 2 - 1
-    size = signs * gates[:, 0] * gate_gradients.gather(1, slots).square().mean(1).sqrt() / margin
-    for own, pair, amount in zip(*(whole.split(chunk) for whole in (gradient, rivals, size)), strict=True):
-        own.addcmul_(router[pair[:, 0]] - router[pair[:, 1]], amount[:, None])
+    sizes = signs * gates[:, 0] * gate_gradient / mean_margin
+    for part, pair, size in zip(gradient.split(chunk), rivals.split(chunk), sizes.split(chunk), strict=True):
+        part.addcmul_(router[pair[:, 0]] - router[pair[:, 1]], size[:, None])

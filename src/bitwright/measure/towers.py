@@ -1,4 +1,7 @@
-"""The Hessians of a tower's linears, from the calibration's pictures. Without gradients, patches count alike."""
+"""The Hessians of a vision tower's linears, from the calibration's pictures.
+
+No gradient reaches a tower here, so patches count alike and H = Σ x xᵀ.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -14,42 +17,49 @@ from bitwright.model.run.hooks import hooked
 from bitwright.model.weights.weight import Weight
 from bitwright.progress import Reporter
 
+#: One pass over the pictures sums at most so many bytes of Hessians.
 _PASS_BYTES = 1 << 30
 
 
 @torch.no_grad()
 def measure_towers(
-    model: BlockModel, windows: Windows, weights: Sequence[Weight], saving: Measurements, room: int, reporter: Reporter
+    model: BlockModel,
+    windows: Windows,
+    weights: Sequence[Weight],
+    measurements: Measurements,
+    room: int,
+    reporter: Reporter,
 ) -> None:
-    """Those that are not saved yet, in as many passes as it takes to stay within `room`."""
-    rows = [row for row, images in enumerate(windows.images) if images]
-    groups = list(
-        _groups([w for w in weights if len(w.fills) == 1 and not saving.has(w.input_group)], min(room, _PASS_BYTES))
-    )
-    if not rows or not groups:
+    """Measure and save the Hessians that these weights lack, in as many passes as it takes to stay within `room`."""
+    with_images = [window for window, images in enumerate(windows.images) if images]
+    lacking = [weight for weight in weights if len(weight.fills) == 1 and not measurements.has(weight.input_group)]
+    passes = list(_split_into_passes(lacking, min(room, _PASS_BYTES)))
+    if not with_images or not passes:
         return
-    with reporter.stage("Measuring the towers", len(groups) * len(rows)) as advance:
-        for group in groups:
-            sums = {weight: Accumulator(weight.shape[0], weight.shape[1], model.backend) for weight in group}
-            with hooked(model, {w.fills[0]: partial(_add, own) for w, own in sums.items()}, {}):
-                for row in rows:
-                    model.record(windows.calibration[row : row + 1], windows.images[row : row + 1])
+    with reporter.stage("Measuring the towers", len(passes) * len(with_images)) as advance:
+        for of_pass in passes:
+            sums = {weight: Accumulator(weight.shape[0], weight.shape[1], model.backend) for weight in of_pass}
+            with hooked(model, {weight.fills[0]: partial(_add_inputs, H) for weight, H in sums.items()}, {}):
+                for window in with_images:
+                    # Recording a window runs the tower, and no block of the language model.
+                    model.record(windows.calibration[window : window + 1], windows.images[window : window + 1])
                     advance(1)
-            for weight, own in sums.items():
-                saving.save(weight.input_group, [own.finish(max(1, own.tokens))])
+            for weight, H in sums.items():
+                measurements.save(weight.input_group, [H.finish(max(1, H.tokens))])
 
 
-def _add(sums: Accumulator, x: Tensor, _expert: int | None) -> Tensor:
-    rows = x.reshape(-1, len(sums.lower))
-    sums.add_vectors(rows)
-    sums.tokens += len(rows)
+def _add_inputs(H: Accumulator, x: Tensor, _expert: int | None) -> Tensor:
+    patches = x.reshape(-1, len(H.lower))
+    H.add_vectors(patches)
+    H.tokens += len(patches)
     return x
 
 
-def _groups(weights: Sequence[Weight], room: int) -> Iterator[list[Weight]]:
+def _split_into_passes(weights: Sequence[Weight], room: int) -> Iterator[list[Weight]]:
+    """Yield consecutive weights whose float32 Hessians fit `room` bytes together, and at least one at a time."""
     group: list[Weight] = []
     for weight in weights:
-        if group and sum(4 * own.shape[1] ** 2 for own in (*group, weight)) > room:
+        if group and sum(4 * member.shape[1] ** 2 for member in (*group, weight)) > room:
             yield group
             group = []
         group.append(weight)

@@ -37,7 +37,6 @@ from bitwright.round.pricing import price_tasks
 from bitwright.round.quantize import round_tasks
 from bitwright.round.sequential import RunTasks, rewind, round_sequential
 from bitwright.round.tasks import Quantizer, Task
-from bitwright.store.damage import discard_damaged
 from bitwright.store.scratch import Saved
 
 
@@ -268,14 +267,7 @@ def _quantizer(
 def _folder(job: Job, quantizer: Quantizer, kind: str, *settings: object) -> Path:
     """Return the folder for a stage's results, cleared of unfinished and damaged files."""
     measured = quantizer.measured.name if quantizer.measured else None
-    folder = job.work.absolute() / keys.solved(kind, job.source, job.target, measured, quantizer.narrow, *settings)
-    folder.mkdir(exist_ok=True)
-    for leftover in folder.glob("*.partial"):
-        leftover.unlink(missing_ok=True)
-    if folder not in job.searched:
-        discard_damaged(folder.glob("[!.]*"), job.reporter)
-        job.searched.add(folder)
-    return folder
+    return job.entry(keys.solved(kind, job.source, job.target, measured, quantizer.narrow, *settings))
 
 
 def _ranges(job: Job, wanted: Candidates) -> Iterator[tuple[str, slice, list[str]]]:
