@@ -5,10 +5,8 @@ Finished runs are kept in the folder.
 
 import argparse
 from pathlib import Path
-from unittest.mock import patch
 
 import bitwright
-from bitwright.pipeline import output
 from bitwright.recipe import Recipe, varied_recipe
 
 STANDARD = Recipe().standard
@@ -49,8 +47,7 @@ def main() -> None:
     for folder, (changes, settings) in zip(folders, runs.values(), strict=True):
         if folder.exists():
             continue
-        # All the outputs are scored together below, so each one's closing comparison is skipped.
-        with varied_recipe(**changes), patch.object(output, "_closing_comparison", lambda *_: None):
+        with varied_recipe(**changes):
             bitwright.quantize(given.model, folder, **settings)
     columns = [bitwright.compare(given.model, folders, text=text).artifacts for text in given.text]
     for name, *scores in zip(runs, *columns, strict=True):
