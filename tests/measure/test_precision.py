@@ -26,16 +26,19 @@ def measured(folder, work, dtype):
     return passes.measure(BlockModel(block_model(folder).weights.at(dtype)), WINDOWS, 0, work, Reporter())
 
 
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "qwen3_5_text"])
-def test_hessians_move_a_little_and_are_summed_in_float32(source_of, family, tmp_path):
-    exact, narrow = (
-        measured(source_of(family), tmp_path / str(n), own) for n, own in enumerate((torch.float32, torch.bfloat16))
-    )
-    input_groups = block_model(source_of(family)).inventory.input_groups()
-    distances = torch.tensor(
-        [tiny.distance(narrow.load(input_group).H, exact.load(input_group).H) for input_group in input_groups]
-    )
-    assert distances.min() > 1e-4 and distances.median() < 0.1 and distances.max() < 0.5
+# Each limit is about twice the family's largest distance.
+@pytest.mark.parametrize(("family", "limit"), [("llama", 0.025), ("deepseek_v3", 0.25), ("qwen3_5_text", 0.1)])
+def test_hessians_move_a_little_and_are_summed_in_float32(source_of, family, limit, tmp_path):
+    exact = measured(source_of(family), tmp_path / "float32", torch.float32)
+    narrow = measured(source_of(family), tmp_path / "bfloat16", torch.bfloat16)
+    distances = []
+    for input_group in block_model(source_of(family)).inventory.input_groups():
+        H = narrow.load(input_group).H
+        assert H.dtype == torch.float32
+        assert not H.equal(H.bfloat16().float())
+        distances.append(tiny.distance(H, exact.load(input_group).H))
+    assert 1e-4 < min(distances) <= max(distances) < limit
+    assert torch.tensor(distances).median() < 0.1
 
 
 def test_activations_kept_in_bfloat16_give_the_same_hessians(moe, tmp_path, monkeypatch):
