@@ -105,7 +105,7 @@ def assert_statistics_equal(folder, work, windows, seen):
                 power = Recipe().expert_tempering if weights[0].stacked else 1
                 assert tiny.distance(found.H[expert], hessian(x, g, power)) < 1e-3, input_group
                 assert tiny.distance(found.shares[expert], shares) < 1e-3, input_group
-        if (tiles := measured.directions(weights[0])) and not weights[0].stacked:
+        if (tiles := measured.output_hessians(weights[0])) and not weights[0].stacked:
             g = g.reshape(tokens, -1)
             unit = torch.nn.functional.normalize(g, dim=-1, eps=1e-3 * g.norm(dim=-1).median())
             assert tiny.distance(tiles[0].H[0], unit.T @ unit / (2 * tokens)) < 1e-2, input_group

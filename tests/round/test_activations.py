@@ -200,7 +200,7 @@ def test_a_price_includes_what_rounding_the_inputs_adds(dense, tmp_path, calibra
 def test_a_sink_does_not_raise_the_price_of_noise_in_other_channels(dense):
     model, watcher, costs = block_model(dense), Observer(1000), []
     input_group, measurements = model.inventory.input_groups()["model.layers.0.mlp.down_proj"], Mock()
-    measurements.directions.return_value = ()
+    measurements.output_hessians.return_value = ()
     (rows, columns), stored = input_group[0].shape, model.weights.load(input_group[0])[None]
     x = watcher(torch.randn(1000, columns, generator=torch.Generator().manual_seed(0)))
     for seen in (x, torch.cat([x, 1e4 * torch.eye(columns)[:1]])):

@@ -17,7 +17,7 @@ from bitwright.formats.cactus.layout import INTERLEAVED, TensorFileLayout
 from bitwright.formats.cactus.tensor_file import CactusCodec
 from bitwright.formats.mlx.format import Mlx
 from bitwright.solver.grid import QuantizedTensor
-from bitwright.solver.groups import BlockLDL
+from bitwright.solver.hessian import BlockLDL
 
 PAIRS = tuple(itertools.product(torch.linspace(-1, 1, 24).tolist(), repeat=2))
 

@@ -7,7 +7,7 @@ from bitwright.codecs.floats import E2M1, E4M3_ASCENDING, nearest_e2m1, nearest_
 from bitwright.codecs.microscaled import Nvfp4
 from bitwright.codecs.named import named_codec
 from bitwright.codecs.scheme import NATIVE
-from bitwright.solver.groups import BlockLDL
+from bitwright.solver.hessian import BlockLDL
 
 
 def randn(*shape, seed=0):

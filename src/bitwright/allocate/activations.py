@@ -27,7 +27,7 @@ def channel_costs(measurements: Measurements, batch: Hessians, weight: Weight, s
         if usual_share:
             shares = shares * (batch.median_share[:, None] / usual_share).clamp_max(_MOST_TRACE)
     costs = torch.zeros(stored.shape[2])
-    tiles = [tile.H[0] for tile in measurements.directions(weight)]
+    tiles = [tile.H[0] for tile in measurements.output_hessians(weight)]
     for matrix, row_shares in zip(stored, shares, strict=True):
         W = matrix.to(row_shares.device).float()
         if not tiles:

@@ -118,14 +118,14 @@ class Measurements:
         tiles = self._output_ldls(first)
         return regularized_hessians(input_group, statistics, pooled, tiles, rotation, narrow=self._narrow)
 
-    def directions(self, weight: Weight) -> list[Statistics]:
+    def output_hessians(self, weight: Weight) -> list[Statistics]:
         """Return the measured G of each of a weight's tiles. A stack's experts share theirs."""
         return [self.load(f"{weight.input_group}.rows{index}") for index in range(len(row_tiles(weight)))]
 
     def _factor_output_hessians(self, weight: Weight) -> tuple[OutputLDL, ...]:
         if not current_recipe().row_feedback:
             return ()
-        return tuple(regularized_output_ldl(G, narrow=self._narrow) for G in self.directions(weight))
+        return tuple(regularized_output_ldl(G, narrow=self._narrow) for G in self.output_hessians(weight))
 
     @torch.no_grad()
     def _rebuild(self, input_groups: list[str], part: slice) -> dict[str, list[Sums]]:
