@@ -236,12 +236,15 @@ def _plain_rounding(job: Job, plan: Plan) -> Uniform | None:
 
 
 def _worse_than_nearest(job: Job, plan: Plan, output: Compared, score: Score, scored: Scored) -> str | None:
-    """Return the failure, if the decoded files lose far more than rounding to nearest would.
+    """Return the failure, if the files lose far more than rounding to nearest would.
+
+    Where the runtime ran, they must do so both in it and as we decode them, since our decoding may be what is wrong.
 
     One width throughout may well beat a plan with pins, or one of types that it cannot match. So a KL that is
     suspicious is held against a second model, in which each tensor is rounded to nearest at its own planned width.
     """
-    kl = score.kl if score.kl_decoded is None else score.kl_decoded
+    decoded_kl = score.kl if score.kl_decoded is None else score.kl_decoded
+    kl = min(score.kl, decoded_kl)
     expected = score.plain_rounding.kl if score.plain_rounding else _PREDICTION_ERROR * (plan.predicted_loss or 0)
     if not is_far_above(kl, expected):
         return None
@@ -259,6 +262,6 @@ def _worse_than_nearest(job: Job, plan: Plan, output: Compared, score: Score, sc
     if not is_far_above(kl, nearest_kl):
         return None
     return (
-        f"The decoded weights have a KL of {kl:.3g}, far above the {nearest_kl:.3g} of rounding to nearest "
+        f"The decoded weights have a KL of {decoded_kl:.3g}, far above the {nearest_kl:.3g} of rounding to nearest "
         "at the same widths: the format's scales may not hold these weights, or the device may have a fault"
     )
