@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from bitwright.formats.axquant.rules import average_bits, distribution, floor
-from bitwright.formats.axquant.schema import Assignment, AxPlan, Share
+from bitwright.allocate.axquant.rules import average_bits, distribution, floor
+from bitwright.allocate.axquant.schema import Assignment, AxPlan, Share
 from bitwright.inspecting.summary import Inspection, Item, Total, problem, summarize, total
 from bitwright.model.graph.roles import role_of
 

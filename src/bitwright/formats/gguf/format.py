@@ -20,11 +20,12 @@ from bitwright.formats.gguf.convert.builtin import ARCHITECTURES
 from bitwright.formats.gguf.convert.layout import Layout, Stored, alike
 from bitwright.formats.gguf.convert.lazy import Call, evaluate, nodes_of, weights_of
 from bitwright.formats.gguf.convert.run import ConverterError
-from bitwright.formats.gguf.convert.template import FromFloatGguf, description_of, tracer_of
+from bitwright.formats.gguf.convert.template import FromFloatGguf, template_of, tracer_of
 from bitwright.formats.gguf.convert.trace import ConverterTrace
 from bitwright.formats.gguf.drafter import APART, DRAFTER_PREFIX, drafting_tensors, without_drafter
 from bitwright.formats.gguf.ollama import releases as ollama
 from bitwright.formats.gguf.ollama.modelfile import MODELFILE, Loading
+from bitwright.formats.gguf.positions import LONG_FACTORS, limiting_keys, settings_for
 from bitwright.formats.gguf.read import read_rows
 from bitwright.formats.gguf.releases import (
     BUILD,
@@ -33,7 +34,6 @@ from bitwright.formats.gguf.releases import (
     slow_types_notice,
     why_later_build,
 )
-from bitwright.formats.gguf.running import LONG_FACTORS, limiting_keys, settings_for
 from bitwright.formats.gguf.runtime import add_letters, installed
 from bitwright.formats.gguf.towers import TOWERS_FILE, projectors_of, trace_towers, write_towers
 from bitwright.formats.gguf.write import (
@@ -92,7 +92,7 @@ class Gguf(Format):
     def __init__(self, inventory: Inventory, options: Options) -> None:
         super().__init__(inventory, options)
         self.scale_dtype = torch.float16
-        self.description = description_of(self)
+        self.description = template_of(self)
         self._weights: Weights | None = None
         self._towers: ConverterTrace | None = None
         #: For each weight, the tensors that are not packed rows and are written, and counted, with it.

@@ -104,9 +104,6 @@ def template_of(target: Format) -> Template:
     return BuiltIn(target) if target.graph.model_type in ARCHITECTURES else FromConverter(target)
 
 
-description_of = template_of  # SHIM
-
-
 class BuiltIn(Template):
     """This template needs the converter only for a vocabulary that Bitwright cannot write."""
 
