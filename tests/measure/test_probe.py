@@ -39,8 +39,8 @@ def test_quick_effort_fits_its_grids_to_an_outlier_channel(source_of, family, ou
     source = tiny.edited(source_of(family), tmp_path / "source", outlier)
     settings = {"bits": 4, "group_size": 32, "effort": "quick"}
     plain, probed = (
-        bitwright.quantize(own, tmp_path / name, **settings).output
-        for name, own in (("plain", source_of(family)), ("probed", source))
+        bitwright.quantize(folder, tmp_path / name, **settings).output
+        for name, folder in (("plain", source_of(family)), ("probed", source))
     )
     monkeypatch.setattr(stages, "probe", lambda *_: {})
     blind = bitwright.quantize(source, tmp_path / "blind", **settings).output

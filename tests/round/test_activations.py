@@ -181,8 +181,8 @@ def test_compare_rounds_what_experts_read(moe, out):
     model, rounding = BlockModel(Weights(open_artifact(out))), INPUTS[FP8]
     unrounded = features(model)
     for experts in model.experts.values():
-        experts.inputs = lambda route, run, own=experts.inputs: (rounding(own(route, run)[0]), own(route, run)[1])
-        experts.activate = lambda inner, own=experts.activate: rounding(own(inner))
+        experts.inputs = lambda route, run, real=experts.inputs: (rounding(real(route, run)[0]), real(route, run)[1])
+        experts.activate = lambda inner, real=experts.activate: rounding(real(inner))
     assert features(as_compared(out)).equal(features(model)) and not unrounded.equal(features(model))
 
 
