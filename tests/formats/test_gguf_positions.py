@@ -8,8 +8,8 @@ import bitwright
 from bitwright.allocate.cache import context_to_fit
 from bitwright.formats.gguf.container import open_either
 from bitwright.formats.gguf.format import Gguf
+from bitwright.formats.gguf.positions import RunSettings, run_settings, settings_for
 from bitwright.formats.gguf.releases import is_too_old, why_later_build
-from bitwright.formats.gguf.running import RunSettings, run_settings, settings_for
 from bitwright.formats.options import Options
 
 YARN = {"rope_type": "yarn", "rope_theta": 37.0, "factor": 4.0, "original_max_position_embeddings": 16}

@@ -65,9 +65,6 @@ def default_text_tokens(inventory: Inventory) -> int:
     return default_tokens(inventory)
 
 
-own_tokens = default_text_tokens  # SHIM
-
-
 def window_shape(tokens: int, longest: int) -> tuple[int, int]:
     """Return (count, length) of the fewest equal windows, none over `longest`, that come closest to `tokens`."""
     count = -(-tokens // longest)

@@ -15,8 +15,7 @@ from bitwright.auditing.precision import audit_precision
 from bitwright.auditing.repair import repair
 from bitwright.auditing.results import Audit, Receipt
 from bitwright.errors import BitwrightError
-from bitwright.formats.gguf.container import GgufModel, open_either
-from bitwright.formats.gguf.view import as_checkpoint
+from bitwright.formats.gguf.container import GgufModel, as_checkpoint, open_either
 from bitwright.formats.read.layout import read_stored_layout
 from bitwright.inspecting.checkpoint import checkpoint_items
 from bitwright.inspecting.gguf import gguf_items

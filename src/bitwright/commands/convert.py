@@ -34,7 +34,7 @@ from bitwright.pipeline.writing import write_model
 from bitwright.progress import Reporter
 from bitwright.report.card import command_line
 from bitwright.report.documents import write_documents
-from bitwright.round.exact import LOSSLESS, already_ternary, entries_of, exact_scheme, stored_scheme
+from bitwright.round.lossless import LOSSLESS, already_ternary, entries_of, exact_scheme, stored_scheme
 from bitwright.store.layout import read_checkpoint
 from bitwright.store.locate import Location
 from bitwright.store.side_files import copy_side_files

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from bitwright.evaluate.diagnosis import NotScoredError, diagnose
 from bitwright.evaluate.stream_logits import ScoringSettings
-from bitwright.formats.gguf.running import RunSettings, run_settings
+from bitwright.formats.gguf.positions import RunSettings, run_settings
 from bitwright.formats.jang.schema import JANG_CONFIG
 from bitwright.formats.read.model import Artifact
 

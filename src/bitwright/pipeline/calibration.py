@@ -20,10 +20,10 @@ from bitwright.calibrate.windows import (
     MIN_TOKENS,
     WINDOW,
     Windows,
+    default_text_tokens,
     default_tokens,
     joined,
     lengthened,
-    own_tokens,
 )
 from bitwright.errors import BitwrightError, UnreachableError
 from bitwright.model.weights.inventory import Inventory
@@ -73,7 +73,7 @@ def token_count(inventory: Inventory, settings: Settings) -> int:
     if settings.tokens:
         return settings.tokens
     if all(map(is_self, settings.sources)) and settings.effort != "max":
-        return own_tokens(inventory)
+        return default_text_tokens(inventory)
     return default_tokens(inventory)
 
 

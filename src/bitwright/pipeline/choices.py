@@ -18,7 +18,7 @@ from bitwright.errors import BitwrightError
 from bitwright.formats.base import Format
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
-from bitwright.round.exact import already_ternary, stored_scheme
+from bitwright.round.lossless import already_ternary, stored_scheme
 from bitwright.sizes import format_size
 
 #: The scheme of a ternary model's towers, unless the user gives one.

@@ -15,17 +15,16 @@ from torch import Tensor
 from bitwright.backend.device import CPU, Backend, BatchSizes
 from bitwright.backend.resources import PROCESS_BYTES, Resources
 from bitwright.calibrate.windows import WINDOW
+from bitwright.measure.hessians import expert_ranges, row_tiles
 from bitwright.measure.inputs import SAMPLE
 from bitwright.measure.measurements import activation_bytes, hessian_bytes, keeps_hessians
-from bitwright.measure.metrics import expert_runs
-from bitwright.measure.statistics import row_tiles
 from bitwright.model.graph.cache import cache_layers
 from bitwright.model.graph.roles import TOWERS
 from bitwright.model.run.attention import LONGEST, SCORES
 from bitwright.model.run.temporaries import largest_temporary
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.weight import Weight
-from bitwright.round.bundles import FULL_ROWS, most_together, rows_at_once
+from bitwright.round.batching import FULL_ROWS, most_together, rows_at_once
 from bitwright.round.distillation import step_tokens
 from bitwright.store.header import DTYPE_BITS
 
@@ -319,7 +318,7 @@ def launched_columns(inventory: Inventory, batches: BatchSizes) -> float:
 
     def rows(weight: Weight) -> int:
         alike = min(most_together([weight], batches.room), -(-inventory.layers // _SCHEMES))
-        return rows_at_once(weight) * (expert_runs(weight, batches.elements)[0].stop if weight.stacked else alike)
+        return rows_at_once(weight) * (expert_ranges(weight, batches.elements)[0].stop if weight.stacked else alike)
 
     return sum(w.parameters / min(FULL_ROWS, rows(w)) for w in inventory.weights.values() if w.quantizable)
 

@@ -27,9 +27,8 @@ from bitwright.pipeline.disk import Demand, DiskBudget, SavedWork
 from bitwright.pipeline.entries import open_entry
 from bitwright.pipeline.request import Settings
 from bitwright.pipeline.source import Source
-from bitwright.pipeline.worth_distilling import is_worth_distilling
 from bitwright.progress import Reporter
-from bitwright.round.distillation import refitted
+from bitwright.round.distillation import is_worth_distilling, refitted
 from bitwright.sizes import format_size
 from bitwright.store.damage import discard_damaged_tokens
 

@@ -25,7 +25,6 @@ from bitwright.formats.read.model import Artifact, open_model
 from bitwright.model.run.blocks import BlockModel
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.job import Job
-from bitwright.pipeline.quantized import Quantized as Quantized  # SHIM
 from bitwright.pipeline.ranges import TypeLimits, activation_ranges
 from bitwright.store.privacy import without_locations
 

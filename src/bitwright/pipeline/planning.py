@@ -17,7 +17,7 @@ from bitwright.pipeline.job import Job
 from bitwright.pipeline.keys import software
 from bitwright.pipeline.ranges import TypeLimits, activation_ranges, choose_dtype
 from bitwright.pipeline.stages import price_schemes
-from bitwright.round.exact import find_grids
+from bitwright.round.lossless import find_grids
 from bitwright.sizes import as_bytes
 
 #: Sizes in bytes, each with its predicted loss.

@@ -22,7 +22,7 @@ from bitwright.model.graph.selection import selection_rule
 from bitwright.model.weights.loader import Weights
 from bitwright.model.weights.weight import Weight
 from bitwright.pipeline.job import Job
-from bitwright.round.exact import check_repacked
+from bitwright.round.lossless import check_repacked
 from bitwright.round.tasks import Task
 from bitwright.store.layout import CONFIG
 from bitwright.store.scratch import Saved, is_intact

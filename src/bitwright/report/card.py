@@ -13,7 +13,7 @@ from bitwright.formats.gguf.ollama.modelfile import MODELFILE
 from bitwright.formats.hf.vllm import TRANSFORMERS
 from bitwright.formats.labels import Labels
 from bitwright.pipeline.manifest import MANIFEST_FILE
-from bitwright.pipeline.output import Quantized
+from bitwright.pipeline.quantized import Quantized
 from bitwright.report.comparison import figure_rows, how_scored, in_use, scored_on
 from bitwright.report.html.output import REPORT_FILE
 from bitwright.report.running import as_argument, drafting_of, run_lines, task_of

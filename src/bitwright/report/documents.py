@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bitwright.formats.base import Format
 from bitwright.formats.labels import CARD_FILE, Labels
-from bitwright.pipeline.output import Quantized
+from bitwright.pipeline.quantized import Quantized
 from bitwright.report.card import model_card
 from bitwright.report.html.output import REPORT_FILE, output_page
 from bitwright.report.html.page import render_chart

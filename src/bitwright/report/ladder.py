@@ -4,10 +4,9 @@ import sys
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from bitwright.allocate.cache import plan_memory
+from bitwright.allocate.cache import context_to_fit, plan_memory
 from bitwright.allocate.plan import PLAN_FILE, MemoryPlan
 from bitwright.allocate.request import DEFAULT_CONTEXT
-from bitwright.allocate.runtimes import context_to_fit
 from bitwright.evaluate.results import Comparison
 from bitwright.formats.base import Format
 from bitwright.formats.gguf.drafter import drafter_files
@@ -15,7 +14,7 @@ from bitwright.formats.gguf.ollama.modelfile import MODELFILE
 from bitwright.formats.labels import Labels
 from bitwright.pipeline.ladder import RECORDS, suggested
 from bitwright.pipeline.manifest import MANIFEST_FILE
-from bitwright.pipeline.output import Quantized
+from bitwright.pipeline.quantized import Quantized
 from bitwright.report.card import (
     code,
     escaped,

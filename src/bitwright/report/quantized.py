@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from bitwright.formats.labels import CARD_FILE
-from bitwright.pipeline.output import Quantized
+from bitwright.pipeline.quantized import Quantized
 from bitwright.report.comparison import how_scored, scored_on, show_comparison
 from bitwright.report.html.output import REPORT_FILE
 from bitwright.report.ladder import HEADINGS, compared_together, figures_of, name_of

@@ -5,7 +5,7 @@ import shlex
 from bitwright.formats.gguf.drafter import drafter_files
 from bitwright.formats.hf.vllm import TRANSFORMERS, VLLM, serve_command
 from bitwright.model.graph.roles import Role
-from bitwright.pipeline.output import Quantized
+from bitwright.pipeline.quantized import Quantized
 
 _TEXT, _PICTURES = "text-generation", "image-text-to-text"
 _QUANTIZERS = {"autoround": "auto-round", "compressed-tensors": "compressed-tensors"}

@@ -201,9 +201,6 @@ def open_model(location: Location) -> Artifact:
     return Artifact(read_checkpoint_in(found).require_complete())
 
 
-open_any = open_model  # SHIM
-
-
 def open_artifact(location: Location) -> Artifact:
     """Open a model whose tensors may be repacked, which a GGUF's may not."""
     model = open_model(location)

@@ -88,7 +88,6 @@ Config = dict[str, Any]
 #: The model types that Transformers builds as causal language models, and as image-text models.
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 IMAGE_TEXT = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-SEEING = IMAGE_TEXT  # SHIM
 #: What a model's own code raises on a config that it cannot build or run.
 MODEL_ERRORS = (
     StrictDataclassError,

@@ -16,7 +16,7 @@ from torch import Tensor
 from bitwright.formats.base import plain_config
 from bitwright.formats.gguf.convert.lazy import Leaf, Load, Symbolic
 from bitwright.formats.gguf.convert.run import ConverterRequest
-from bitwright.model.graph.meta_model import CAUSAL, SEEING, Config
+from bitwright.model.graph.meta_model import CAUSAL, IMAGE_TEXT, Config
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.model.graph.selection import selection_rule
 from bitwright.model.graph.settings import MTP_COUNT, count, setting
@@ -102,7 +102,7 @@ def class_names(inventory: Inventory) -> list[str]:
     """Return the names of Transformers' classes that the model can be converted as, in order of preference."""
     model_type = inventory.graph.model_type
     text_type = (inventory.config.get("text_config") or {}).get("model_type")
-    classes = [known[model_type] for known in (SEEING, CAUSAL) if model_type in known]
+    classes = [known[model_type] for known in (IMAGE_TEXT, CAUSAL) if model_type in known]
     if model_type in _PLAIN_TEXT and text_type in CAUSAL:
         classes.append(CAUSAL[text_type])
     return classes

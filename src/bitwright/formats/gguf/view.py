@@ -1,1 +1,0 @@
-from bitwright.formats.gguf.container import as_checkpoint as as_checkpoint  # SHIM

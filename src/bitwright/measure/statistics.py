@@ -1,1 +1,0 @@
-from bitwright.measure.hessians import row_tiles as row_tiles  # SHIM

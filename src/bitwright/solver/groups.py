@@ -1,1 +1,0 @@
-from bitwright.solver.hessian import BlockLDL as BlockLDL  # SHIM
