@@ -29,11 +29,12 @@ CORE_FAMILIES = ("llama", "granitemoe", "qwen3_moe", "qwen3_5_text")
 FIXTURE_MARKERS = {"converter": "families", "llama_cpp": "system", "llama_cpp_on_path": "system", "ollama": "system"}
 
 #: The steps that a job takes only in modules that name them, as in `pytestmark = pytest.mark.job_steps("trial")`.
-#: Each starts a process or runs one more model. The values are a step's function, and what stands in for it.
+#: Each costs about as much as a tiny job, or more. The values are a step's function, and what stands in for it.
 OPTIONAL_STEPS = {
     "trial": ("bitwright.pipeline.source.check_runtime", lambda *_: []),
     "runtime": ("bitwright.pipeline.output._quick_scorer", lambda *_: None),
     "plain_rounding": ("bitwright.pipeline.output._plain_rounding", lambda *_: None),
+    "timing": ("bitwright.pipeline.estimate.matmul_rate", lambda *_: 1e11),
 }
 
 

@@ -19,6 +19,7 @@ def source(dense, tmp_path):
     return lambda *arguments, **settings: v.source(dense, tmp_path / "source", *arguments, **settings)
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("rule", ["gpt-2", "smollm", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o", "deepseek-v3"])
 def test_a_sound_vocabulary_is_clean(source, tmp_path, rule):
     folder = source(v.byte_level(rule, 3000))

@@ -57,6 +57,7 @@ def test_the_built_in_passages_are_at_most_five_eighths_and_share_nothing_with_t
     assert not [line for line in lines if len(line) > 30 and line[:40] in whole]
 
 
+@pytest.mark.families
 @pytest.mark.parametrize(
     ("positions", "settings", "shape"),
     [

@@ -41,6 +41,7 @@ def test_the_others_make_up_for_a_short_source(dense, files, tmp_path):
     assert counts == [7 * length, 0, length] and "short.txt has only 20 tokens" in notice
 
 
+@pytest.mark.families
 def test_a_plan_is_followed_on_all_its_sources_and_the_output_hides_their_folders(dense, files, tmp_path, out):
     given = [word for name in (*files[:2], "self") for word in ("--calibration", name)]
     planned = cli_json("plan", dense, "-o", "p.json", "--bits", 4, "--tokens", 96, "--work-dir", "elsewhere", *given)
@@ -53,6 +54,7 @@ def test_a_plan_is_followed_on_all_its_sources_and_the_output_hides_their_folder
     assert "notes has changed" in cli("quantize", dense, "-o", "again", "--plan", "p.json", code=2).stderr
 
 
+@pytest.mark.families
 def test_self_alone_is_the_default(dense):
     default, named = (bitwright.plan(dense, bits=4, tokens=32, calibration=text) for text in (None, "self"))
     assert default.calibration == named.calibration
@@ -67,6 +69,7 @@ def test_a_source_that_cannot_be_had_is_refused(dense, files, monkeypatch):
         bitwright.plan(dense, bits=4, calibration=[files[0], {"text": "a"}])
 
 
+@pytest.mark.families
 def test_a_plan_of_an_earlier_release_is_followed_on_text_that_reads_otherwise(dense, files, out):
     made, listener = bitwright.plan(dense, bits=4, tokens=32, calibration=files[0]), Listener()
     record = made.calibration.model_copy(update={"sha256": "0" * 64})
@@ -84,6 +87,7 @@ def test_a_preview_says_that_it_reads_no_text(dense, files):
     assert "is not read" in cli("plan", dense, "--bits", 4, "--effort", "quick", "--calibration", files[0]).stderr
 
 
+@pytest.mark.families
 def test_text_that_the_model_wrote_is_reused_until_its_stop_tokens_change(dense, tmp_path):
     def writes_text():
         bitwright.plan(source, bits=4, tokens=128, work_dir=tmp_path / "work", reporter=(heard := Listener()))

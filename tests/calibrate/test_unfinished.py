@@ -73,6 +73,7 @@ def test_progress_that_cannot_be_used_changes_no_token(dense, tmp_path, sampled,
     assert sum(sampled) == found.numel() and found.equal(write(source, None))
 
 
+@pytest.mark.families
 def test_the_same_command_takes_the_text_up(dense, tmp_path, sampled):
     settings = {"bits": 4, "tokens": 256}
     expected = bitwright.plan(dense, **settings).calibration

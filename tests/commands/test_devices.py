@@ -83,6 +83,7 @@ def test_fp8_travels_as_bytes(dense, tmp_path, kind):
     assert seen.uploaded < 1.2 * expected.numel()
 
 
+@pytest.mark.families
 @pytest.mark.parametrize(
     ("to", "bits"), [("mlx", 3), ("autoround", 4), *(("compressed-tensors", bits) for bits in (4, "int8", "mxfp4"))]
 )

@@ -67,6 +67,7 @@ def test_a_ladder_is_measured_once_and_each_rung_is_what_its_size_gives_alone(so
     assert not any(str(out.parent).encode() in content for content in contents(out).values())
 
 
+@pytest.mark.families
 def test_a_gguf_says_what_it_is(source, moe, out):
     bitwright.quantize(source, out, like="Q5_K_M", base_model="owner/Base", **QUICK)
     fields = {key: field.contents() for key, field in gguf.GGUFReader(out / "T-Q5_K_M.gguf").fields.items()}
@@ -102,6 +103,7 @@ class Stopper(Listener):
         return super().stage(title, total)
 
 
+@pytest.mark.families
 def test_a_ladder_resumes_by_rung_and_overwrites_nothing(source, moe, out):
     whole = contents(bitwright.quantize(source, out.parent / "whole", bpw=[6, 7], **QUICK).output)
     with pytest.raises(KeyboardInterrupt):
@@ -187,6 +189,7 @@ def begun(source, tmp_path_factory):
     return folder
 
 
+@pytest.mark.families
 def test_one_size_adds_a_rung(source, begun, out):
     shutil.copytree(begun, out)
     result = bitwright.quantize(source, out, like="Q5_0", **QUICK | {"name": "bitwright_t"})
@@ -194,6 +197,7 @@ def test_one_size_adds_a_rung(source, begun, out):
     assert all(rung.output.is_file() for rung in result.rungs) and "bitwright_t-Q8_0" in (out / "README.md").read_text()
 
 
+@pytest.mark.families
 @pytest.mark.parametrize(
     ("file", "text"),
     [

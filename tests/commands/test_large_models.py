@@ -18,11 +18,14 @@ from bitwright.measure import measurements
 from bitwright.model.graph.cache import cache_layers
 from bitwright.pipeline import output, record
 
+pytestmark = pytest.mark.job_steps("timing")
+
 DOWN, UP = (f"model.layers.0.mlp.{part}_proj.weight" for part in ("down", "up"))
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
+@pytest.mark.families
 def test_fp8_is_decoded_with_the_configured_blocks_and_never_copied_bare(tmp_path, out):
     """Up has a 200-row edge block, down a width that 128 does not divide, and q a scalar scale."""
     q, plain = "model.layers.0.self_attn.q_proj.weight", {}
@@ -138,6 +141,7 @@ def test_a_preview_of_755_gb_reads_only_headers(glm):
     assert plan["estimate"]["tokens"] == 262_144 and min(plan["estimate"][k] for k in ("seconds", "memory_bytes")) > 0
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("command", [["quantize", "--bits", 4, "-o"], ["plan", "--bits", 4, "-o"], ["compare"]])
 def test_too_little_memory_is_refused_with_the_need(dense, out, command):
     arguments = command[0], dense, *command[1:], dense if command == ["compare"] else out

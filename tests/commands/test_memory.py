@@ -51,6 +51,7 @@ def test_many_windows_are_batched_to_fit(moe):
     assert comparison_batch(open_source(moe).inventory, windows[:16], 1, resources)[0] == 16
 
 
+@pytest.mark.families
 def test_batches_change_no_figure(model, out, text, monkeypatch):
     bitwright.quantize(model, out, bits=3, effort="quick")
     (whole,) = bitwright.compare(model, out, text=text, windows=8, length=50).artifacts

@@ -57,6 +57,7 @@ def test_bits_go_where_they_matter(dense, tmp_path, calibrated):
     )
 
 
+@pytest.mark.families
 def test_wariness_of_given_text_changes_the_rounding_but_not_the_plan(dense, tmp_path, calibrated, monkeypatch):
     def run(name):
         settings = {"work_dir": tmp_path / f"{name}-work", **calibrated}
@@ -93,6 +94,7 @@ def test_an_edited_scheme_is_carried_out(dense, path, out):
     assert "over the" in listener.notices[0]
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("change", [{"scheme": "IQ4_NL"}, {"predicted_loss": 1e-9}])
 def test_an_edit_of_equal_bytes_loses_its_prediction(dense, path, tmp_path, out, calibrated, change):
     before = bitwright.plan(dense, path, to="gguf", bits="Q4_0", **calibrated)

@@ -53,6 +53,7 @@ def test_the_default_needs_no_text_and_repeats_exactly(moe, tmp_path):
     assert [path.name for path in (tmp_path / "a").iterdir()] == ["out"]
 
 
+@pytest.mark.families
 def test_a_work_folder_is_reused_only_for_the_same_model_and_text(dense, tmp_path, calibrated):
     def measures(name, source=dense, **changes):
         listener, settings = Listener(), calibrated | {"bpw": 5} | changes

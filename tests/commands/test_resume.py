@@ -98,11 +98,13 @@ def test_a_second_size_reuses_measurements_and_prices(moe, tmp_path):
     assert [listener.stages.count(stage) for stage in ("Measuring", "Pricing", "Rounding")] == [1, 1, 2]
 
 
+@pytest.mark.families
 def test_rebuilt_hessians_give_the_same_bytes(moe, out, expected, monkeypatch):
     monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", 0)
     assert weights(bitwright.quantize(moe, out, **SETTINGS).output) == expected
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("to", ["mlx", "autoround"])
 def test_pieces_of_a_few_experts_join_up(moe, tmp_path, batches, to):
     whole = bitwright.quantize(moe, tmp_path / "whole", to=to, bits=4, effort="quick").output

@@ -151,6 +151,7 @@ def test_a_hub_model_is_held_to_its_hashes_and_stays_out_of_the_cache(dense, tmp
     assert not list(snapshot.glob("*.safetensors"))
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("to", ["gguf", "compressed-tensors"])
 def test_other_formats_find_the_tokenizer_of_a_server_that_lists_nothing(dense, tmp_path, to):
     settings = {"to": to, "bits": 8, "effort": "quick", "name": "tiny"}

@@ -24,6 +24,7 @@ def coarse(dense, tmp_path_factory):
     return bitwright.quantize(dense, tmp_path_factory.mktemp("coarse") / "out", bits=2, effort="quick").output
 
 
+@pytest.mark.families
 def test_answers_are_those_that_transformers_gives(dense, coarse, tmp_path, monkeypatch):
     monkeypatch.setattr(answers, "TOKENS", 12)
     with pytest.raises(bitwright.BitwrightError, match="positions"):
@@ -119,6 +120,7 @@ def seeing(source_of, tmp_path_factory):
     return tiny.with_processor(source_of("idefics3"), root / "source"), root
 
 
+@pytest.mark.families
 def test_the_kl_on_pictures_is_that_of_transformers_on_the_sources_answer(seeing, tmp_path, out, monkeypatch):
     monkeypatch.setattr(pictures, "ANSWER_TOKENS", 5)
     source, root = seeing

@@ -26,6 +26,7 @@ def apart(count, length=32):
     return np.arange(count * length).reshape(count, length)
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("count", [MIN_WINDOWS, 16, 64])
 @pytest.mark.parametrize("text", TEXTS)
 def test_it_holds_the_true_mean_in_95_of_100_samples(text, count):

@@ -40,6 +40,7 @@ def test_axquant_accepts_our_plan_and_we_carry_it_out(source_of, family, argumen
     assert [tensor.scheme for tensor in carried.tensors] == [tensor["scheme"] for tensor in ours["tensors"]]
 
 
+@pytest.mark.families
 def test_a_v2_plan_with_mxfp4_and_quantized_routers(source_of, path, out):
     source = source_of("qwen3_moe")
     bitwright.plan(source, path, as_="axquant", bits=4, group_size=32, effort="quick")

@@ -86,6 +86,7 @@ def test_biases_are_centred_before_they_become_fp16(bundle):
     torch.testing.assert_close(stored, original - original.sort().values[4], atol=3e-4, rtol=0)
 
 
+@pytest.mark.families
 def test_calibration_beats_plain_rounding(bundle, tmp_path):
     source = bundle.parent / "source"
     bitwright.quantize(source, tmp_path / "quick", to="cactus", bpw=4.6, effort="quick")

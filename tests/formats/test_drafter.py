@@ -55,6 +55,7 @@ def test_mlx_vlm_drafts_with_the_block_and_the_model_loads_as_without(source_of,
     assert plain == drafted and drafter.accept_lens
 
 
+@pytest.mark.families
 def test_a_rotation_that_would_miss_the_drafter_is_refused(source_of, tmp_path):
     source = with_block(source_of("qwen3_5"), tmp_path / "source")
     options = {"bits": 8, "effort": "quick", "rotate": True}

@@ -166,6 +166,7 @@ def test_split_files_are_read_whole_and_by_range(file_of, llama_cpp, tmp_path):
     assert [finding["code"] for finding in cli_json("audit", first, code=1)["findings"]] == ["shard-missing"]
 
 
+@pytest.mark.families
 def test_routers_are_float32_and_roles_are_known(file_of):
     roles = {role.role: set(role.schemes) for role in bitwright.inspect(file_of("granitemoe")[1]).roles}
     assert roles.keys() == {"embedding", "attention", "expert", "router", "norm"} and roles["router"] == {"F32"}

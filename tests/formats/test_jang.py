@@ -232,6 +232,7 @@ def test_a_model_that_vmlx_would_get_wrong_is_refused(source_of, family, cause):
         bitwright.plan(source_of(family), to="jang", bits=4, effort="quick")
 
 
+@pytest.mark.families
 def test_only_a_bundle_with_experts_needs_the_older_mlx_lm(bundle_of):
     dense, sparse = (bitwright.load_manifest(bundle_of(case)).requirements["vMLX"] for case in ("llama", "qwen3_moe"))
     assert "1.6.81" in dense and "mlx-lm" not in dense and "mlx-lm<0.32" in sparse

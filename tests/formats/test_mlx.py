@@ -61,6 +61,7 @@ def test_a_half_precision_model_stays_in_its_dtype(tmp_path, out, dtype):
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 
 
+@pytest.mark.families
 @pytest.mark.parametrize(
     "settings",
     [
@@ -135,6 +136,7 @@ def test_a_sliding_window_that_mlx_lm_ignores_is_mentioned(tmp_path):
     assert "beyond 6 tokens" in listener.notices[0]
 
 
+@pytest.mark.families
 def test_mxfp4_loads_and_beats_mlxs_own_rounding(moe, out, calibrated, tmp_path):
     bitwright.quantize(moe, out, bits="mxfp4", **calibrated)
     assert tiny.distance(mlx_logits(out), logits(out)) < 1e-4
@@ -145,6 +147,7 @@ def test_mxfp4_loads_and_beats_mlxs_own_rounding(moe, out, calibrated, tmp_path)
     assert tiny.distance(decoded(tmp_path / "quick", name), W) <= tiny.distance(torch.tensor(np.array(theirs)), W)
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("mode", ["mxfp4", "nvfp4", "mxfp8"])
 def test_we_read_mlx_lms_float_modes(dense, out, tmp_path, mode):
     mlx_lm.convert(str(tiny.edited(dense, tmp_path / "source", rope_theta=37.0)), str(out), quantize=True, q_mode=mode)
@@ -300,6 +303,7 @@ def test_a_type_that_a_later_mlx_has_is_written_once_it_passes_the_trial(dense, 
     assert tiny.distance(mlx_logits(out), logits(out)) < 1e-4
 
 
+@pytest.mark.families
 def test_only_the_loader_that_runs_a_model_is_offered(source_of, out):
     manifest = bitwright.quantize(source_of("glm_shared"), out, bits=8, effort="quick").manifest
     assert (list(manifest.requirements), list(manifest.cautions)) == (["mlx-vlm"], ["mlx-lm"])

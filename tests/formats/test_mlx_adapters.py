@@ -98,6 +98,7 @@ def adapter(in_mlx, tmp_path_factory):
     return train(in_mlx("llama"), folder, keys=["self_attn.q_proj", "mlp.up_proj"], layers=1)
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("case", CASES)
 def test_a_merged_adapter_gives_the_logits_of_mlx_lm(source_of, in_mlx, case, tmp_path):
     family, kind, keys = CASES[case]

@@ -79,6 +79,7 @@ def test_transformers_is_stopped_only_where_it_would_fail_or_give_nonsense(outpu
     assert isinstance(theirs, str) or not distance(theirs, logits(output_of(name), rounds_for_experts=False)) < 0.05
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("name", ["moe-fp8-weights", "moe-fp8-beside-integers"])
 def test_integer_experts_set_the_overall_format_that_sglang_reads(output_of, name):
     stated = tiny.config(output_of(name))["quantization_config"]
@@ -111,6 +112,7 @@ def test_only_the_widths_that_marlin_lacks_need_humming(output_of):
     assert "0.32.0" in usual["vLLM"] and "Humming" not in usual["vLLM"] and "--dtype bfloat16" in usual["SGLang"]
 
 
+@pytest.mark.families
 def test_autoround_gives_servers_only_a_head_that_vllm_loads(root, out):
     for size in ({"bits": 6}, {"bpw": 10}, {"bits": 4, "pins": ["lm_head=3"]}):
         assert schemes(root / "dense", "autoround", hardware="hopper", **size)["lm_head"][0] in "48"
@@ -198,6 +200,7 @@ def test_a_wide_pattern_spares_the_tables(root):
     assert (chosen[DOWN], chosen["lm_head"], chosen["model.embed_tokens"]) == ("8/128", "float", "float")
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("to", ["autoround", "compressed-tensors"])
 def test_groups_divide_each_shard_and_scales_are_positive(root, out, to):
     result = quantize(root / "moe", out, to=to, bits=4, tensor_parallel=4)
@@ -217,6 +220,7 @@ def test_a_width_never_becomes_a_float_type(tmp_path):
     assert (schemes(source, bits=8)[DOWN], schemes(source, bits="mxfp8")[DOWN]) == ("float", "fp8")
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("to", ["autoround", "compressed-tensors"])
 def test_shared_experts_follow_the_routed_ones_unless_pinned(source_of, out, to):
     chosen = schemes(source_of("glm4_moe"), to, bpw=11)
@@ -225,12 +229,14 @@ def test_shared_experts_follow_the_routed_ones_unless_pinned(source_of, out, to)
     assert any("--disable-shared-experts-fusion" in said for said in result.manifest.cautions.values())
 
 
+@pytest.mark.families
 def test_what_sglang_would_misread_stays_in_float(source_of):
     assert schemes(source_of("deepseek_v3"), "autoround", bits=4)["model.layers.0.self_attn.kv_b_proj"] == "float"
     plain, served = (schemes(source_of("llama"), bits=4, **more) for more in ({}, {"hardware": "ampere"}))
     assert [chosen["model.layers.0.self_attn.o_proj"] for chosen in (plain, served)] == ["4/64", "float"]
 
 
+@pytest.mark.families
 def test_what_the_flags_change_is_said(root, tmp_path):
     listener = Listener()
     quantize(root / "dense", tmp_path / "old", bits="nvfp4", hardware="hopper", reporter=listener)
@@ -239,6 +245,7 @@ def test_what_the_flags_change_is_said(root, tmp_path):
     assert chosen[EXPERT.removesuffix(".weight")] == "8/128" and "integers in groups" in listener.notices[-1]
 
 
+@pytest.mark.families
 def test_a_plan_keeps_the_flags(source_of, tmp_path, out):
     """Transformers drops this family's experts, so only a scheme for servers admits it."""
     options = ["--to", "compressed-tensors", "--bits", "nvfp4", "--weights-only", "--kv-cache", "fp8"]

@@ -69,6 +69,7 @@ def test_a_refusal_names_the_setting_and_comes_first(tmp_path, out, to, runtime)
     assert not listener.stages and not out.exists()
 
 
+@pytest.mark.families
 @pytest.mark.parametrize(
     ("to", "settings", "words"),
     [

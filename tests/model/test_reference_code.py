@@ -41,6 +41,7 @@ def install_kernels(monkeypatch):
     reference_code._replacement_for.cache_clear()
 
 
+@pytest.mark.families
 def test_commands_give_the_same_with_kernels_installed(source_of, install_kernels, tmp_path):
     source = source_of("lfm2")
 

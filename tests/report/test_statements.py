@@ -31,6 +31,7 @@ def test_a_measured_plan_that_is_rounded_quickly_says_both(dense, text, tmp_path
         assert "measured on 128 tokens" in said and "rounded at quick effort, without calibration" in said
 
 
+@pytest.mark.families
 @pytest.mark.parametrize(("more", "how"), [((), "on the same text"), (("--tokens", 256), "on 256 tokens")])
 def test_the_text_of_the_rounding_is_named_if_it_is_not_the_plans(dense, text, tmp_path, out, more, how):
     bitwright.plan(dense, tmp_path / "plan.json", bpw=5, calibration=text, tokens=128)
@@ -38,6 +39,7 @@ def test_the_text_of_the_rounding_is_named_if_it_is_not_the_plans(dense, text, t
         assert "measured on 128 tokens" in said and f"rounded at standard effort, {how}" in said
 
 
+@pytest.mark.families
 @pytest.mark.parametrize(
     ("given", "said"),
     [

@@ -162,6 +162,7 @@ def test_a_rerun_reads_the_model_that_the_server_has_now(source, tmp_path, valid
         assert content(second) == new and second.sha256(WEIGHTS) != first.sha256(WEIGHTS) and not stamp.exists()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("validators", VALIDATORS)
 @pytest.mark.parametrize("file", [WEIGHTS, "config.json", "tokenizer_config.json"])
 def test_a_model_that_is_replaced_after_it_was_fetched_is_noticed(source, tmp_path, validators, file):
