@@ -137,7 +137,7 @@ def varied_recipe(**changes: Any) -> Iterator[None]:
     """Change some constants for an experiment, in all threads of this process.
 
     Ray's workers do not see the change, and the names of saved work do not depend on it. So use a fresh work folder
-    when you vary a constant of measuring or of predicting losses.
+    whenever you vary one.
     """
     global _current
     before = _current

@@ -132,7 +132,8 @@ def _decode(source: Source, path: Path, reporter: Reporter) -> Converted:
     source.name_left_out_files()
     weights = source.model.weights
     if text_config:
-        weights = Weights(weights.source, take_inventory(text_config, weights.source.tensors), weights.backend)
+        text_inventory = take_inventory(text_config, weights.source.tensors)
+        weights = Weights(weights.source, text_inventory, weights.backend, weights.transforms)
     with staged_folder(path) as folder, reporter.stage("Decoding", inventory.parameters) as advance:
         write_plain(weights, folder, advance)
         copy_side_files(side_files, folder)

@@ -38,6 +38,7 @@ def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, seed: in
             p = probabilities(logits[0, rows])
             epsilon = signs[offsets[part][rows], : p.shape[1]].mul_(is_text[part][rows])
             noise = p.sqrt().mul_(epsilon)
+            del epsilon  # on a GPU it is as large as the logits
             torch.addcmul(noise, p, noise.sum(-1, keepdim=True), value=-1, out=dlogits[rows])
         dx, g = torch.autograd.grad(logits, [x, output], dlogits[None])
         states[part] = dx[0]

@@ -114,9 +114,13 @@ class Measurements:
     def regularized(self, input_group: list[Weight], statistics: Statistics, rotation: Rotation) -> Hessians:
         """Return an input group's regularized Hessians, with its pooled H and its G where it has those."""
         first = input_group[0]
-        pooled = self.load(f"{first.input_group}.pooled").H[0] if has_pooled_hessian(first) else None
         tiles = self._output_ldls(first)
-        return regularized_hessians(input_group, statistics, pooled, tiles, rotation, narrow=self._narrow)
+        # The pooled H has no name here, so that it is freed once a rotation has copied it.
+        return regularized_hessians(input_group, statistics, self._pooled(first), tiles, rotation, narrow=self._narrow)
+
+    def _pooled(self, weight: Weight) -> Tensor | None:
+        """Return the H of all a layer's experts together, if this weight has one."""
+        return self.load(f"{weight.input_group}.pooled").H[0] if has_pooled_hessian(weight) else None
 
     def output_hessians(self, weight: Weight) -> list[Statistics]:
         """Return the measured G of each of a weight's tiles. A stack's experts share theirs."""

@@ -303,7 +303,8 @@ class Source:
         graph = self.inventory.graph
         stored = self.local
         head = next((name for name, reason in self.inventory.left_out.items() if reason is LeftOut.TIED), None)
-        if head and not stored.load(head).equal(self.weights.load(self.inventory.weights[graph.embedding])):
+        embedding = self.inventory.weights[graph.embedding]
+        if head and not stored.load(head).equal(self.untransformed_weights.load(embedding)):
             raise BitwrightError(
                 f"config.json ties {graph.head} to the embedding, but their values differ. "
                 "Set tie_word_embeddings to false, or remove the stale tensor."

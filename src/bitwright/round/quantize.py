@@ -31,7 +31,7 @@ def round_tasks(quantizer: Quantizer, tasks: Sequence[Task]) -> None:
     """Quantize the weights of a bundle of tasks, and save each task's packed tensors as its result."""
     descents, trials = current_recipe().search(quantizer.effort)
 
-    # Get the regularized H, load W with its transforms (adapter, rotation, smoothing), and factor H.
+    # Get the regularized H, load W with its transforms (rotation, smoothing), and factor H.
     loaded = [(task, _load(quantizer, task, hessians)) for task, hessians in quantizer.hessians(tasks)]
     unsolved = {matrices.problem: matrices for _, of_task in loaded for matrices in of_task if matrices.problem}
 
