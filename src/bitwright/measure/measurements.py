@@ -10,6 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from bitwright.backend.threads import HELPERS
 from bitwright.errors import BitwrightError
