@@ -61,8 +61,12 @@ def _loss(prices: Prices, unit: Unit, weight: Weight, scheme: Scheme) -> float:
     return prices[weight.name].loss(scheme, unit.expert)
 
 
-def check_entries(target: Format, entries: Sequence[PlannedTensor]) -> list[PlannedTensor]:
-    """Check a plan that a person may have edited, and return its entries with their derived fields up to date."""
+def check_entries(target: Format, entries: Sequence[PlannedTensor]) -> tuple[Format, list[PlannedTensor]]:
+    """Check a plan that a person may have edited.
+
+    Returns:
+        The format for the plan's schemes, and the entries with their derived fields up to date.
+    """
     by_name = {entry.name: entry for entry in entries}
     weights = target.inventory.weights
     if len(by_name) != len(entries):
@@ -70,7 +74,7 @@ def check_entries(target: Format, entries: Sequence[PlannedTensor]) -> list[Plan
     unmatched = by_name.keys() ^ weights.keys()
     if unmatched:
         raise BitwrightError(f"{min(unmatched)} is in only one of the plan and the model. Make a plan for this model.")
-    target.validate_request({scheme for entry in entries for scheme in schemes_of(target, entry)})
+    target = target.for_schemes({scheme for entry in entries for scheme in schemes_of(target, entry)})
 
     checked = []
     schemes_of_group: dict[str, tuple[Scheme, ...]] = {}
@@ -82,7 +86,7 @@ def check_entries(target: Format, entries: Sequence[PlannedTensor]) -> list[Plan
         if rules.is_roundable and schemes_of_group.setdefault(rules.fused_group, schemes) != schemes:
             raise BitwrightError(f"The plan gives {name} another scheme than the tensors fused with it. Give them one.")
         checked.append(_refreshed(target, weight, entry, schemes))
-    return checked
+    return target, checked
 
 
 def _check_legal(

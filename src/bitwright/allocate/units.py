@@ -63,19 +63,24 @@ class Unit:
 
 def lay_out(
     target: Format, request: SizeRequest, settled: Mapping[str, Pin], *, for_axquant: bool = False
-) -> list[Unit]:
+) -> tuple[Format, list[Unit]]:
     """Put every weight in a unit, and refuse a budget that even the smallest schemes exceed.
 
     `settled` gives the weights that are on a scheme's grid already. Those schemes lose nothing, and override any pin.
     With `for_axquant`, the units allow only what an AXQuant plan can express.
+
+    Returns:
+        The format for the schemes that were asked for, and the units.
     """
-    units = _UnitBuilder(target, request, settled, for_axquant).build()
+    builder = _UnitBuilder(target, request, settled, for_axquant)
+    target = builder.target
+    units = builder.build()
     smallest = _smallest_bytes(target, units)
     budget = request.budget(target, smallest)
     if budget is not None and budget < smallest:
         savings = _savings(target, request, settled, for_axquant, units)
         raise BitwrightError(" ".join([_too_small(target, request, budget, smallest), *savings]))
-    return units
+    return target, units
 
 
 def centres(target: Format, weight: Weight) -> bool:
@@ -93,7 +98,6 @@ class _UnitBuilder:
     """Applies one request to the format's rules for each weight."""
 
     def __init__(self, target: Format, request: SizeRequest, settled: Mapping[str, Pin], for_axquant: bool) -> None:
-        self.target = target
         self.request = request
         self.settled = settled
         self.for_axquant = for_axquant
@@ -104,8 +108,8 @@ class _UnitBuilder:
             group = f" (group {request.group_size})" if request.group_size else ""
             check_scheme(target, request.uniform, f"--bits {request.bits}{group}")
             asked.add(request.uniform)
-        target.validate_request(asked)
-        self.rules = {name: target.rules(weight) for name, weight in target.inventory.weights.items()}
+        self.target = target.for_schemes(asked)
+        self.rules = {name: self.target.rules(weight) for name, weight in target.inventory.weights.items()}
 
     def build(self) -> list[Unit]:
         """Return a unit for each fused group, or for each expert of it where the format lets experts differ."""

@@ -26,6 +26,7 @@ from bitwright.pipeline.job import open_job
 from bitwright.pipeline.planning import price_model
 from bitwright.pipeline.preflight import check_job, with_safe_biases
 from bitwright.pipeline.quantized import Quantized
+from bitwright.pipeline.ranges import choose_dtype
 from bitwright.pipeline.record import record_output, report_failures
 from bitwright.pipeline.request import Settings
 from bitwright.pipeline.source import Source, open_decoded
@@ -94,26 +95,28 @@ def convert(
     source = Source(artifact, reporter, resources, kind.why_no_mtp(options))
     target = _target(source, kind, with_safe_biases(source, options, reporter))
     request = SizeRequest(bits=str(FLOAT), pins=pins)
-    settled = _repackable(source, target, reporter)
+    target, settled = _repackable(source, target, reporter)
     if target.packs_ternary:
         settled |= already_ternary(source.weights, lambda: source.weights, target)
     if not settled and not pins:
         raise BitwrightError(f"{source.name} has no quantized tensors to repack. Use `bitwright quantize`.")
-    units = lay_out(target, request, settled)
+    target, units = lay_out(target, request, settled)
     with (
         work_folder(beside(path), named=False, keep=False) as work,
         staged_folder(path) as folder,
         open_job(source, target, Settings("quick"), work, None, reporter) as job,
     ):
         choices = choices_among(units, target, request)
-        check_job(job, choices, path)
+        job.notices.extend(choices.notices)
+        job = check_job(job, choices, path)
+        job = choose_dtype(job, None)
         plan = choose_plan(job, None, price_model(job, None, choices))
         labels = Labels().completed(source.checkpoint)
         rounded = round_model(job, None, plan)
         written = write_model(job, plan, rounded, folder, labels)
         result = record_output(job, None, plan, written, folder, path)
         command = command_line("convert", result.manifest.source, {"to": to, "pins": pins, "low_bits": low_bits})
-        write_documents(result, folder, command, labels, target.notices)
+        write_documents(result, folder, command, labels, job.notices)
         report_failures(job, result)
     return Converted(path, to, result.manifest.bytes, result)
 
@@ -153,21 +156,21 @@ def _target(source: Source, kind: type[Format], options: Options) -> Format:
     target = kind(source.inventory, options)
     if rotated:
         load_basis = next(iter(rotated.values()))
-        target.adopt_rotation(set(rotated), len(load_basis().R))
+        return target.with_rotation(set(rotated), len(load_basis().R))
     return target
 
 
-def _repackable(source: Source, target: Format, reporter: Reporter) -> dict[str, Pin]:
+def _repackable(source: Source, target: Format, reporter: Reporter) -> tuple[Format, dict[str, Pin]]:
     """Pin every quantized weight to a scheme that keeps its values, or refuse the conversion.
 
-    The format is left with the first of its scale dtypes that holds them all.
+    The format is returned too, with the first of its scale dtypes that holds them all.
     """
     weights = source.weights
     usual_dtype = target.scale_dtype
     quantized = [weight for weight in source.inventory.weights.values() if stored_scheme(weights, weight) != FLOAT]
     with reporter.stage("Checking what can be repacked", 1):
         for dtype in dict.fromkeys((usual_dtype, *target.other_scale_dtypes)):
-            target.scale_dtype = dtype
+            target = target.with_scale_dtype(dtype)
             settled = {}
             for weight in quantized:
                 scheme = exact_scheme(weights, target, weight)
@@ -179,7 +182,7 @@ def _repackable(source: Source, target: Format, reporter: Reporter) -> dict[str,
                     reporter.notice(
                         f"The scales need {dtype} to stay exact, so the runtime may compute in a wider dtype."
                     )
-                return settled
+                return target, settled
     raise target.refuse(f"{weight.name} {_why_not(source, target, weight)}", _INSTEAD)
 
 

@@ -22,6 +22,7 @@ from bitwright.pipeline.job import precision_for, standard_memory
 from bitwright.pipeline.planning import price_model
 from bitwright.pipeline.preflight import check_job, give_notices
 from bitwright.pipeline.prepare import Places, prepare
+from bitwright.pipeline.ranges import choose_dtype
 from bitwright.pipeline.request import Machine, ModelInput, Request, Settings, Text
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import measure_model
@@ -136,13 +137,15 @@ def plan(
         source = job.source
         choices = sizes[0].choices
         if settings.calibrated:
-            check_job(job, choices, None)
+            job = check_job(job, choices, None)
         else:
-            give_notices(source, job.target, reporter)
+            give_notices(job)
             if settings.sources:
                 reporter.notice("--effort quick uses no calibration, so --calibration is not read.")
         text = job.calibrate()
         measure_model(job, text, choices.candidates)
+        if choices.reads_weights:
+            job = choose_dtype(job, text)
         frontier = price_model(job, text, choices)
         result = choose_plan(job, text, frontier)
         if settings.calibrated:

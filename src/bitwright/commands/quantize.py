@@ -24,6 +24,7 @@ from bitwright.pipeline.planning import Frontier, price_model
 from bitwright.pipeline.preflight import check_job
 from bitwright.pipeline.prepare import Places, prepare
 from bitwright.pipeline.quantized import Quantized
+from bitwright.pipeline.ranges import choose_dtype
 from bitwright.pipeline.record import record_output, report_failures
 from bitwright.pipeline.request import Machine, ModelInput, Request, Text
 from bitwright.pipeline.stages import measure_model, round_model
@@ -155,11 +156,12 @@ def quantize(
 
     with prepare(request, _places(path, plan, work_dir), staged_folder(path), reporter) as (job, sizes, folder):
         choices, labels = sizes[0]
-        check_job(job, choices, path)
+        job = check_job(job, choices, path)
         # Calibrate: read the text, or have the model write it.
         text = job.calibrate()
         # Measure: run the model forward and backward on that text, and save the Hessians.
         measure_model(job, text, choices.candidates, compared=max_kl is None)
+        job = choose_dtype(job, text)
         # Price: predict each matrix's loss at each scheme.
         frontier = price_model(job, text, choices)
         # Allocate: choose the schemes that lose least within the size.
@@ -173,7 +175,7 @@ def quantize(
         result = record_output(job, text, chosen, written, folder, path)
         result = _enlarge_if_over_max_kl(job, text, frontier, result, folder, labels)
         # Document: add the model card and the report.
-        write_documents(result, folder, _command(result, request, [request.size]), labels, job.target.notices)
+        write_documents(result, folder, _command(result, request, [request.size]), labels, job.notices)
         report_failures(job, result)
     return result
 
@@ -206,7 +208,7 @@ def _quantize_ladder(request: Request, ladder: Ladder, places: Places, reporter:
         rungs = zip(request.rungs, sizes, strict=True)
         missing = [(asked, size) for asked, size in rungs if ladder.lacks(size.labels.stem)]
         missing_bytes = sum(size.choices.nbytes for _, size in missing)
-        check_job(job, replace(first.choices, nbytes=missing_bytes), ladder.path)
+        job = check_job(job, replace(first.choices, nbytes=missing_bytes), ladder.path)
         ladder.check_same_inputs(job)
         text = job.calibrate()
         ladder.check_same(keys.ladder_text(text.record if text else None))
@@ -216,10 +218,11 @@ def _quantize_ladder(request: Request, ladder: Ladder, places: Places, reporter:
             result = _document_ladder(job, request, ladder, folder, first.labels)
         for asked, (choices, labels) in missing:
             job.reporter.notice(f"Making {labels.stem}.")
+            job = choose_dtype(job, text)
             chosen = choose_plan(job, text, price_model(job, text, choices))
             rung = _carry_out(job, text, chosen, labels, folder, ladder.path / labels.stem)
-            write_documents(rung, folder, _command(rung, request, [asked]), labels, job.target.notices)
-            ladder.add(labels.stem, asked, rung, folder, job.target.notices)
+            write_documents(rung, folder, _command(rung, request, [asked]), labels, job.notices)
+            ladder.add(labels.stem, asked, rung, folder, job.notices)
             result = _document_ladder(job, request, ladder, folder, first.labels)
         report_failures(job, result)
     return result

@@ -10,12 +10,12 @@ A format subclasses `Format`, which joins the three, and is listed in `registry.
 """
 
 import copy
-from abc import ABC, abstractmethod
+from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import FrozenInstanceError, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -54,7 +54,16 @@ class Notice(NamedTuple):
     is_mismatch: bool = False
 
 
-class FormatBase(ABC):
+class _FrozenOnceMade(ABCMeta):
+    """Marks each instance as frozen when its outermost constructor has returned."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        instance = super().__call__(*args, **kwargs)
+        instance._is_frozen = True
+        return instance
+
+
+class FormatBase(metaclass=_FrozenOnceMade):
     """What the three parts of a format share: its name, the model and the user's options."""
 
     name: ClassVar[str]
@@ -62,16 +71,38 @@ class FormatBase(ABC):
     takes_options: ClassVar[frozenset[str]] = frozenset()
     #: Why multi-token-prediction blocks must be left out, where they must.
     no_mtp: ClassVar[str | None] = None
+    _is_frozen = False
 
     def __init__(self, inventory: Inventory, options: Options) -> None:
         self.inventory = inventory
         self.graph = inventory.graph
         self.options = options
         self.scale_dtype: torch.dtype = TORCH_DTYPES[inventory.dtype]
-        #: What the user should know about this model in this format.
-        self.notices: list[str] = []
+        #: What the user should know about this model in this format, as far as its headers show.
+        self.notices: tuple[str, ...] = ()
         #: Whether a notice says that the runtime differs from Transformers even on a short text.
         self.has_mismatch = False
+
+    if not TYPE_CHECKING:  # A type checker that saw `__setattr__` would accept any misspelt attribute.
+
+        def __setattr__(self, name: str, value: object) -> None:
+            self._refuse_change(name)
+            super().__setattr__(name, value)
+
+        def __delattr__(self, name: str) -> None:
+            self._refuse_change(name)
+            super().__delattr__(name)
+
+    def _refuse_change(self, name: str) -> None:
+        if self._is_frozen:
+            raise FrozenInstanceError(f"{type(self).__name__}.{name} cannot change. Return a copy from `_replace`.")
+
+    def _replace(self, **changes: object) -> Self:
+        """Return a shallow copy with these attributes changed. What the constructor derived from them is kept."""
+        assert all(hasattr(self, name) for name in changes)
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
 
     @cached_property
     def parameters(self) -> int:
@@ -99,7 +130,7 @@ class FormatBase(ABC):
     def _record_notices(self, notices: Iterable[Notice]) -> None:
         """Keep the notices that a constructor's checks of the model returned."""
         for notice in notices:
-            self.notices.append(notice.text)
+            self.notices += (notice.text,)
             self.has_mismatch |= notice.is_mismatch
 
 
@@ -139,7 +170,7 @@ class SchemeRules(FormatBase):
     packs_ternary: ClassVar[bool] = False
 
     def rules(self, weight: Weight) -> WeightRules:
-        """Return what the format allows for a weight. Its fused group is final only after `validate_request`."""
+        """Return what the format allows for a weight. Its fused group is final only after `for_schemes`."""
         schemes = self.schemes(weight)
         return WeightRules(
             is_roundable=self.rounds(weight),
@@ -191,8 +222,13 @@ class SchemeRules(FormatBase):
 
     # The next methods depend on the schemes that the user asked for. `asked` is None under a budget.
 
-    def validate_request(self, schemes: Collection[Scheme]) -> None:
-        """Take note of the schemes that were asked for or planned, and refuse a model that cannot have them."""
+    def for_schemes(self, schemes: Collection[Scheme]) -> Self:
+        """Return the format for the schemes that were asked for or planned, or refuse a model that cannot have them."""
+        return self
+
+    def request_notices(self) -> list[str]:
+        """List the ways in which the output will differ from the schemes that `for_schemes` was given."""
+        return []
 
     def kept_by_default(self, weight: Weight, asked: Scheme | None) -> str | None:
         """Return the reason why `--bits` or a budget leaves in float a weight that `--set` could quantize."""
@@ -248,6 +284,8 @@ class Contents:
     notices: list[str] = field(default_factory=list)
     #: It also adds any left-out tensors that it puts in a separate file, each with the reason.
     set_aside: dict[str, str] = field(default_factory=dict)
+    #: A format that takes `--split` lists the files that hold the language model.
+    parts: list[Path] = field(default_factory=list)
 
 
 class Writer(Protocol):
@@ -276,14 +314,24 @@ class Exporter(FormatBase):
 
     # Before the work.
 
-    def attach(self, weights: Weights) -> None:
-        """Take the model's values, if writing a weight needs those of others. `check_source` does this too."""
+    def with_weights(self, weights: Weights) -> Self:
+        """Return the format with the model's values, if writing a weight needs those of others."""
+        return self
 
-    def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:
-        """Refuse, before the long work, a source with a fault that its headers could not show."""
+    def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> tuple[Self, list[str]]:
+        """Refuse, before the long work, a source with a fault that its headers could not show.
 
-    def adopt_rotation(self, names: set[str], block: int) -> None:
-        """Store the named weights in the Hadamard basis that they are in already, or refuse the model."""
+        Returns:
+            The format as `with_weights` gives it and as the values shape it, and what the user should know of them.
+        """
+        return self.with_weights(weights), []
+
+    def with_scale_dtype(self, dtype: torch.dtype) -> Self:
+        """Return the format with its scales in another dtype."""
+        return self._replace(scale_dtype=dtype)
+
+    def with_rotation(self, names: set[str], block: int) -> Self:
+        """Return a format that stores these weights in the Hadamard basis that they are in, or refuse the model."""
         raise self.refuse(
             "its weights are rotated, and loaders would silently ignore that", "Use --to jang or --to float"
         )
@@ -339,6 +387,10 @@ class Exporter(FormatBase):
     def keep(self, weight: Weight, values: Tensor, expert: int | None) -> Tensors:
         """Return the values of a weight that stays in float, under the format's names and in its layout."""
         return {weight.name: values.to(TORCH_DTYPES[self.float_dtype(weight)])}
+
+    def keeper(self) -> Callable[[Weight, Tensor], Tensors]:
+        """Return `keep` for the whole weights of one output. It may hold one back until those joined to it come."""
+        return lambda weight, values: self.keep(weight, values, None)
 
     # The files.
 
@@ -398,12 +450,18 @@ class RuntimeSpec(FormatBase):
         """Map each runtime that must not load an output with these schemes, or not as it is, to a warning."""
         return {}
 
-    def requirements(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
-        """Map each runtime that loads an output with these schemes to a sentence that gives its least known version."""
+    def requirements(self, schemes: Mapping[Weight, Scheme], *, is_split: bool = False) -> dict[str, str]:
+        """Map each runtime that loads an output with these schemes to a sentence that gives its least known version.
+
+        An output `is_split` if `--split` has put its language model in several files.
+        """
         return {}
 
-    def run_flags(self) -> tuple[str, ...]:
-        """Return the arguments without which the runtime's command would compute something else than the source."""
+    def run_flags(self, *, has_fitted_context: bool = False) -> tuple[str, ...]:
+        """Return the arguments without which the runtime's command would compute something else than the source.
+
+        With `has_fitted_context`, `--fit` has put a context in that command already.
+        """
         return ()
 
     def next_step(self, source: str, output: Path) -> str | None:
@@ -414,15 +472,12 @@ class RuntimeSpec(FormatBase):
 class Format(SchemeRules, Exporter, RuntimeSpec):
     """An output format, applied to one model. Its constructor refuses a model that its runtimes cannot load.
 
-    Only these methods change the object after that:
+    Its attributes cannot be set after that. A step that learns something returns the format to go on with:
 
-    - `check_source` and `attach` take the model's values. They may add notices and change `scale_dtype`.
-    - `adopt_rotation`, which only `convert` calls, takes over the source's rotation.
-    - `validate_request` records the schemes, which can change fused groups, stored names and flags.
-    - `keep` may hold a tensor back until the others that are stored with it have come.
-    - `describe` may record facts about the files, which `requirements` and `run_flags` then use.
-
-    Callers also add to `notices`, `convert` sets `scale_dtype`, and the check of ranges sets `AutoRound.fits_float16`.
+    - `for_schemes` takes the schemes, which can change fused groups, stored names and flags.
+    - `check_source` and `with_weights` take the model's values.
+    - `with_rotation` and `with_scale_dtype` take over what `convert` finds in a quantized source.
+    - `AutoRound.with_float16` takes the result of measuring the activations.
     """
 
 

@@ -36,6 +36,8 @@ class Choices:
     units: list[Unit] = field(default_factory=list)
     #: This is False for a preview, which is made from the headers alone.
     reads_weights: bool = True
+    #: How the output will differ from what was asked for.
+    notices: tuple[str, ...] = ()
 
     @property
     def candidates(self) -> Candidates:
@@ -69,23 +71,25 @@ def list_choices(
     *,
     reads_weights: bool = True,
     for_axquant: bool = False,
-) -> Choices:
-    """Return the choices that a size leaves open, or check a stored plan against the model."""
+) -> tuple[Format, Choices]:
+    """Return the format for a size and the choices that it leaves open. A stored plan is checked against the model."""
     if isinstance(size, SizeRequest):
-        units = _units(source, target, size, reads_weights=reads_weights, for_axquant=for_axquant)
-        return replace(choices_among(units, target, size), reads_weights=reads_weights)
+        target, units = _units(source, target, size, reads_weights=reads_weights, for_axquant=for_axquant)
+        return target, replace(choices_among(units, target, size), reads_weights=reads_weights)
     if isinstance(size, Plan):
-        adopted = _adopt(size, target, reporter)
-        return Choices(adopted, adopted.bytes)
-    imported = from_axquant(size, target)
-    return Choices(imported, sum(tensor.bytes for tensor in imported))
+        target, adopted = _adopt(size, target, reporter)
+        return target, Choices(adopted, adopted.bytes, notices=tuple(target.request_notices()))
+    entries, notices = from_axquant(size, target)
+    target, imported = check_entries(target, entries)
+    nbytes = sum(tensor.bytes for tensor in imported)
+    return target, Choices(imported, nbytes, notices=(*notices, *target.request_notices()))
 
 
 def choices_among(units: list[Unit], target: Format, size: SizeRequest) -> Choices:
     """Return the choices among these units' schemes, with the most bytes that an output of this size can take."""
     largest = sum(max(unit.nbytes(target, scheme) for scheme in unit.schemes) for unit in units)
     budget = budget_for(units, target, size)
-    return Choices(size, min(largest, budget or largest), units)
+    return Choices(size, min(largest, budget or largest), units, notices=tuple(target.request_notices()))
 
 
 def smallest_bytes(units: list[Unit], target: Format) -> int:
@@ -135,19 +139,19 @@ def with_memory(plan: Plan, target: Format, fit: int, context: int) -> Plan:
 
 def _units(
     source: Source, target: Format, request: SizeRequest, *, reads_weights: bool, for_axquant: bool
-) -> list[Unit]:
-    """Return the units with their schemes. For a format that packs ternary, first look for weights that are so."""
+) -> tuple[Format, list[Unit]]:
+    """Return what `lay_out` does. For a format that packs ternary, first look for weights that are so."""
     settled: dict[str, Pin] = {}
     if target.packs_ternary and reads_weights:
         # Without towers, ternary is no smaller than 2 bits, so the headers can refuse a size before weights are read.
         if not source.inventory.has_towers:
-            lay_out(target, request, {})
+            target, _ = lay_out(target, request, {})
         settled = already_ternary(source.remote_weights, lambda: source.weights, target)
     if settled and source.inventory.has_towers and request.towers is None:
         request = replace(request, towers=TOWERS_BESIDE_TERNARY)
-    units = lay_out(target, request, settled, for_axquant=for_axquant)
+    target, units = lay_out(target, request, settled, for_axquant=for_axquant)
     units = [unit.on_grids(_native_schemes(source, unit)) for unit in units]
-    return units if reads_weights else [replace(unit, legal=()) for unit in units]
+    return target, units if reads_weights else [replace(unit, legal=()) for unit in units]
 
 
 def _native_schemes(source: Source, unit: Unit) -> list[Scheme]:
@@ -157,11 +161,12 @@ def _native_schemes(source: Source, unit: Unit) -> list[Scheme]:
     ]
 
 
-def _adopt(plan: Plan, target: Format, reporter: Reporter) -> Plan:
+def _adopt(plan: Plan, target: Format, reporter: Reporter) -> tuple[Format, Plan]:
     """Check a stored plan against the model's headers, and bring its totals up to date after any edits."""
     if plan.format != target.name:
         raise BitwrightError(f"The plan is for {plan.format}, not {target.name}. Use --to {plan.format}.")
-    totals = plan_totals(target, check_entries(target, plan.tensors))
+    target, tensors = check_entries(target, plan.tensors)
+    totals = plan_totals(target, tensors)
     adopted = plan.model_copy(update=totals | {"estimate": None, "options": target.options})
     if plan.budget_bytes is not None and adopted.bytes > plan.budget_bytes:
         reporter.notice(
@@ -169,7 +174,7 @@ def _adopt(plan: Plan, target: Format, reporter: Reporter) -> Plan:
             f"which is over the {format_size(plan.budget_bytes)} that it was made for."
         )
     if not plan.memory:
-        return adopted
+        return target, adopted
     adopted = with_memory(adopted, target, plan.memory.fit_bytes, plan.memory.context)
     memory = adopted.memory
     if memory and adopted.bytes + memory.cache_bytes + memory.buffer_bytes > memory.fit_bytes:
@@ -177,4 +182,4 @@ def _adopt(plan: Plan, target: Format, reporter: Reporter) -> Plan:
             f"With {memory.runtime}'s cache and buffers, the plan does not fit in the {format_size(memory.fit_bytes)} "
             "that it was made for. Make a new one with --fit."
         )
-    return adopted
+    return target, adopted

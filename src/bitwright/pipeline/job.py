@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -60,13 +60,18 @@ class Job:
     traces: Traces = field(default_factory=Traces)
     #: The entries of the work folder that this job has searched for damage.
     searched: set[Path] = field(default_factory=set)
+    #: What the card must say of this model in this format, in the order in which it was found.
+    notices: list[str] = field(default_factory=list)
 
     def check(
         self, output: Path | None, nbytes: int, schemes: Candidates | None = None, *, tries_sizes: bool = False
-    ) -> None:
+    ) -> "Job":
         """Refuse a disk without room for the work and an output of `nbytes`, and then a model that cannot be used.
 
         `schemes` are those that each weight may get. A job that `tries_sizes` writes models to measure their KL.
+
+        Returns:
+            The job to go on with, whose format has seen the model's values.
         """
         source = self.source
         disk = self.disk
@@ -76,12 +81,17 @@ class Job:
             source.stream.open(self.work, estimate.block_bytes(source.inventory, source.checkpoint.nbytes))
             # Under a limit nothing is cached yet, since the trial in a runtime writes temporary files.
             source.stream.resize(sys.maxsize if disk.limit is None else 0)
-        source.check_model(self.target)
+        target, notices = source.check_model(self.target)
+        for notice in notices:
+            self.notices.append(notice)
+            self.reporter.notice(notice)
+        job = replace(self, target=target)
         disk.reserve(0)
-        source.check_values(self.target, self.work)
+        source.check_values(target, self.work)
         # Now that the source is hashed, it is known which of the saved work is this job's.
-        saved = self._saved_work()
-        self.disk.check(demand, saved)
+        saved = job._saved_work()
+        job.disk.check(demand, saved)
+        return job
 
     @property
     def disk(self) -> DiskBudget:
@@ -180,7 +190,20 @@ def open_job(
             discard_damaged_tokens(work, reporter)
             calibrator = Calibrator(source, settings, work, reporter, workers, widens=corrects)
         traces = saved_traces(source, work) if resources.max_disk is None else Traces()
-        yield Job(source, target, settings, work, reporter, calibrator, workers, corrects, precision, distils, traces)
+        yield Job(
+            source,
+            target,
+            settings,
+            work,
+            reporter,
+            calibrator,
+            workers,
+            corrects,
+            precision,
+            distils,
+            traces,
+            notices=list(target.notices),
+        )
 
 
 def saved_traces(source: Source, work: Path) -> Traces:

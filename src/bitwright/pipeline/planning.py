@@ -15,7 +15,7 @@ from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.choices import Choices, budget_for, plan_totals, smallest_bytes, with_memory
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.keys import software
-from bitwright.pipeline.ranges import TypeLimits, activation_ranges, choose_dtype
+from bitwright.pipeline.ranges import TypeLimits, activation_ranges
 from bitwright.pipeline.stages import price_schemes
 from bitwright.round.lossless import find_grids
 from bitwright.sizes import as_bytes
@@ -41,9 +41,9 @@ class Frontier(NamedTuple):
 
 def price_model(job: Job, calibration: Calibration | None, choices: Choices) -> Frontier:
     """Predict the loss of each weight at each scheme that it may get, and return the plans that follow from that."""
-    ranges = activation_ranges(job, calibration) if choices.reads_weights else {}
-    choose_dtype(job, ranges)
-    limits = TypeLimits(job.target, ranges) if isinstance(job.target, Gguf) else None
+    limits = None
+    if isinstance(job.target, Gguf):
+        limits = TypeLimits(job.target, activation_ranges(job, calibration) if choices.reads_weights else {})
     request = choices.size
     if not isinstance(request, SizeRequest):
         stored = request if isinstance(request, Plan) else _new_plan(job, calibration, request, "imported")

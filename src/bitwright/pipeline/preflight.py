@@ -7,7 +7,6 @@ from bitwright.allocate.request import SizeRequest
 from bitwright.auditing.biases import read_biases
 from bitwright.auditing.checks.routing import TOLERATED_SHARE
 from bitwright.auditing.precision import audit_precision
-from bitwright.formats.base import Format
 from bitwright.formats.options import Options
 from bitwright.model.graph.roles import Role
 from bitwright.model.graph.selection import selection_rule
@@ -19,17 +18,24 @@ from bitwright.progress import Reporter
 from bitwright.solver.placement import cuda_failure
 
 
-def check_job(job: Job, choices: Choices, output: Path | None) -> None:
-    """Give the notices, and refuse a full disk, an unusable model, or a plan that was made for another model."""
-    give_notices(job.source, job.target, job.reporter)
+def check_job(job: Job, choices: Choices, output: Path | None) -> Job:
+    """Give the notices, and refuse a full disk, an unusable model, or a plan that was made for another model.
+
+    Returns:
+        The job to go on with, whose format has seen the model's values.
+    """
+    give_notices(job)
     tries_sizes = isinstance(choices.size, SizeRequest) and choices.size.max_kl is not None
-    job.check(output, choices.nbytes, choices.possible_schemes(job.target), tries_sizes=tries_sizes)
+    job = job.check(output, choices.nbytes, choices.possible_schemes(job.target), tries_sizes=tries_sizes)
     if isinstance(choices.size, Plan):
         job.source.check_same(choices.size.source)
+    return job
 
 
-def give_notices(source: Source, target: Format, reporter: Reporter) -> None:
+def give_notices(job: Job) -> None:
     """Tell the user of ignored tensors, of a slow rounding kernel, and of the format's own notices."""
+    source = job.source
+    reporter = job.reporter
     surplus = source.checkpoint.surplus_shards()
     if surplus:
         reporter.notice(f"{source.name} has more weights than Transformers would load. {surplus[0]} is not read.")
@@ -46,7 +52,7 @@ def give_notices(source: Source, target: Format, reporter: Reporter) -> None:
             f"The rounding kernel does not run on this GPU ({failure}), so it runs on the CPU, which is slower. "
             "It needs Triton, a C compiler and Python's headers."
         )
-    for notice in target.notices:
+    for notice in job.notices:
         reporter.notice(notice)
 
 

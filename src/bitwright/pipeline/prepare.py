@@ -66,10 +66,15 @@ def prepare(
         source = Source(location, reporter, resources, request.no_mtp, adapter, rotate=request.options.rotate)
         options = with_safe_biases(source.require_original(), request.options, reporter)
         target = request.format(source.inventory, options)
-        sizes = [_size(source, target, request, asked, reporter) for asked in request.rungs or [request.size]]
+        sizes = []
+        for asked in request.rungs or [request.size]:
+            target, size = _size(source, target, request, asked, reporter)
+            sizes.append(size)
+        notices = list(dict.fromkeys(notice for size in sizes for notice in size.choices.notices))
         if not request.reads_weights:  # A preview needs no tested device, no workers and no saved work.
             with staging as staged:
-                yield Job(source, target, request.settings, places.work, reporter), sizes, staged
+                job = Job(source, target, request.settings, places.work, reporter, notices=[*target.notices, *notices])
+                yield job, sizes, staged
             return
         source.move_to(self_tested(resources, reporter))
         with (
@@ -77,14 +82,15 @@ def prepare(
             staging as staged,
             open_job(source, target, _settings(request, sizes, reporter), places.work, ray, reporter) as job,
         ):
+            job.notices.extend(notices)
             check_workers(job)
             yield job, sizes, staged
 
 
 def _size(
     source: Source, target: Format, request: Request, asked: SizeRequest | Plan | AxPlan, reporter: Reporter
-) -> Size:
-    """List the choices of one size, and name its files. In a ladder, an error says which size it is about."""
+) -> tuple[Format, Size]:
+    """Return the format for one size, and its choices and names. In a ladder, an error says which size it is about."""
     labels = request.labels if request.plan_only else request.labels.completed(source.checkpoint)
     preset = asked.preset if isinstance(asked, SizeRequest) else None
     size_label = asked.label if isinstance(asked, SizeRequest) else None
@@ -92,7 +98,7 @@ def _size(
     if request.rungs or request.labels.name:
         stem = "-".join(filter(None, (labels.name, size_label)))
     try:
-        choices = list_choices(
+        target, choices = list_choices(
             source, target, asked, reporter, reads_weights=request.reads_weights, for_axquant=request.for_axquant
         )
         check_split(target, choices, labels.split)
@@ -100,7 +106,7 @@ def _size(
         if request.rungs:
             raise BitwrightError(f"For {size_label}: {error}") from error
         raise
-    return Size(choices, replace(labels, stem=stem, preset=preset))
+    return target, Size(choices, replace(labels, stem=stem, preset=preset))
 
 
 def _settings(request: Request, sizes: list[Size], reporter: Reporter) -> Settings:

@@ -78,15 +78,19 @@ def _may_compute_in_float16(job: Job) -> bool:
     return isinstance(job.target, AutoRound) and job.source.inventory.dtype == "F32"
 
 
-def choose_dtype(job: Job, ranges: Ranges) -> None:
-    """Tell a format with a choice whether float16 holds the activations, and refuse one without if it does not."""
+def choose_dtype(job: Job, calibration: Calibration | None) -> Job:
+    """Return the job with a format that knows whether float16 holds the activations, if it has a choice of dtypes.
+
+    One without a choice is refused if they overflow. A GGUF is kept in range by its types instead, with `TypeLimits`.
+    """
+    ranges = {} if isinstance(job.target, Gguf) else activation_ranges(job, calibration)
     if not ranges:
-        return
+        return job
     name = max(ranges, key=lambda name: ranges[name].peak)
     if isinstance(job.target, AutoRound):
-        job.target.fits_float16 = HEADROOM * ranges[name].peak <= FLOAT16_MAX
+        job = replace(job, target=job.target.with_float16(fits=HEADROOM * ranges[name].peak <= FLOAT16_MAX))
     if ranges[name].peak <= FLOAT16_MAX or not _computes_in_float16(job):
-        return
+        return job
     remedy = "Use --to gguf or --to mlx" if job.target.name == "cactus" else "Save it in bfloat16, or use --to gguf"
     raise job.target.refuse(
         f"its activations reach {ranges[name].peak:,.0f} at {name}, and the runtime would compute in float16, which "

@@ -67,8 +67,8 @@ def _manifest(
         side_files=written.side_files,
         tensors=account(job.source, plan, written.outcomes, written.set_aside),
         cautions=job.target.cautions(schemes) | checks.cautions,
-        requirements=job.target.requirements(schemes),
-        run_flags=job.target.run_flags(),
+        requirements=job.target.requirements(schemes, is_split=written.is_split),
+        run_flags=job.target.run_flags(has_fitted_context=bool(plan.memory and plan.memory.context)),
     )
 
 

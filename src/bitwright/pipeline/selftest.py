@@ -22,6 +22,7 @@ from bitwright.pipeline.choices import list_choices
 from bitwright.pipeline.job import Job, open_job
 from bitwright.pipeline.output import compare_output
 from bitwright.pipeline.planning import price_model
+from bitwright.pipeline.ranges import choose_dtype
 from bitwright.pipeline.request import Settings
 from bitwright.pipeline.source import Source
 from bitwright.pipeline.stages import measure_model, round_model
@@ -166,7 +167,9 @@ def _job(model: Path, resources: Resources, folder: Path, text: Calibration | No
         text = text or job.calibrate()
         assert text
         measure_model(job, text)
-        frontier = price_model(job, text, list_choices(source, target, SizeRequest(bpw=4.5), Quiet()))
+        target, choices = list_choices(source, target, SizeRequest(bpw=4.5), Quiet())
+        job = choose_dtype(replace(job, target=target), text)
+        frontier = price_model(job, text, choices)
         plan = frontier.plan_for(frontier.budget)
         write_model(job, plan, round_model(job, text, plan), folder)
     return job, text

@@ -237,16 +237,16 @@ class Source:
         if "local" in vars(self):
             self.local.checkpoint.store.stop_prefetching()
 
-    def check_model(self, target: Format) -> None:
-        """Refuse a model that we or the format's runtime would get wrong. The trial writes temporary files."""
+    def check_model(self, target: Format) -> tuple[Format, list[str]]:
+        """Refuse a model that we or the format's runtime would get wrong. The trial writes temporary files.
+
+        Returns:
+            The format once it has seen the model's values, and notices of lesser findings.
+        """
         self.name_left_out_files()
         check_tiny_model(self.inventory.config)
-        weights = self.model.weights
-        given = len(target.notices)
-        target.check_source(weights, lambda: self.tokenizer)
-        target.notices += check_runtime(target)
-        for notice in target.notices[given:]:
-            self._reporter.notice(notice)
+        target, notices = target.check_source(self.model.weights, lambda: self.tokenizer)
+        return target, [*notices, *check_runtime(target)]
 
     def check_values(self, target: Format, work: Path) -> None:
         """Read every weight once, so that a bad one stops the job now and not hours in."""

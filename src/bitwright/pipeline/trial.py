@@ -91,11 +91,12 @@ def check_runtime(target: Format) -> list[str]:
 
 def write_float(target: Format, weights: Weights, folder: Path) -> None:
     """Write a model in a format without rounding any weight, and without a tokenizer."""
-    target.attach(weights)
+    target = target.with_weights(weights)
     writer = target.writer(folder)
+    keep = target.keeper()
     outcomes = {}
     for name, weight in weights.inventory.weights.items():
-        tensors = target.keep(weight, weights.load(weight), None)
+        tensors = keep(weight, weights.load(weight))
         writer.add({stored: [tensor] for stored, tensor in tensors.items()})
         outcomes[name] = [Outcome(str(FLOAT), tuple(tensors), 0)]
     writer.finish()

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from bitwright.allocate.allocation import schemes_of
 from bitwright.allocate.plan import Plan
 from bitwright.allocate.units import centres
 from bitwright.backend.memory import release_memory
+from bitwright.codecs.codec import Tensors
 from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
 from bitwright.formats.base import Contents, Outcome, Writer
@@ -46,6 +47,8 @@ class Written(NamedTuple):
     side_files: tuple[str, ...]
     #: Source tensors that are in a file apart from the model, each with the reason.
     set_aside: dict[str, str]
+    #: Whether `--split` has put the language model in several files.
+    is_split: bool
 
 
 def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, labels: Labels | None = None) -> Written:
@@ -78,7 +81,7 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, lab
     if repacked:
         check_repacked(source.weights, Weights(open_artifact(folder)), repacked, job.reporter)
     source.check_unchanged()
-    return Written(outcomes, side_files, contents.set_aside)
+    return Written(outcomes, side_files, contents.set_aside, is_split=len(contents.parts) > 1)
 
 
 def _tasks_by_weight(rounded: Sequence[Task]) -> dict[str, list[Task]]:
@@ -98,6 +101,7 @@ def _tasks_by_weight(rounded: Sequence[Task]) -> dict[str, list[Task]]:
 def _write_weights(job: Job, plan: Plan, tasks: dict[str, list[Task]], folder: Path) -> dict[str, list[Outcome]]:
     """Write each planned tensor, from its tasks' results or else from the source, and return what became of it."""
     writer = job.target.writer(folder)
+    keep = job.target.keeper()
     outcomes = {}
     with job.reporter.stage("Writing", plan.bytes) as advance:
         for entry in plan.tensors:
@@ -105,7 +109,7 @@ def _write_weights(job: Job, plan: Plan, tasks: dict[str, list[Task]], folder: P
             if entry.name in tasks:
                 outcomes[entry.name] = _write_rounded(writer, weight, tasks[entry.name])
             else:
-                outcomes[entry.name] = [_write_unrounded(job, writer, weight)]
+                outcomes[entry.name] = [_write_unrounded(job, writer, keep, weight)]
             release_memory()
             advance(entry.bytes)
         writer.finish()
@@ -120,8 +124,8 @@ def _calibration_paths(job: Job) -> list[Path]:
 
 def _note(job: Job, notice: str) -> None:
     """Give a notice once, and keep it for the card."""
-    if notice not in job.target.notices:
-        job.target.notices.append(notice)
+    if notice not in job.notices:
+        job.notices.append(notice)
         job.reporter.notice(notice)
 
 
@@ -140,12 +144,12 @@ def _complete_tokenizer(job: Job, folder: Path) -> tuple[str, ...]:
     return tuple(changed)
 
 
-def _write_unrounded(job: Job, writer: Writer, weight: Weight) -> Outcome:
+def _write_unrounded(job: Job, writer: Writer, keep: Callable[[Weight, Tensor], Tensors], weight: Weight) -> Outcome:
     """Copy a weight that stays in float, centring it if it is a selection bias that needs that."""
     values = job.source.weights.load(weight)
     if centres(job.target, weight):
         values = values - selection_rule(job.source.inventory.config).centre(values.numpy())
-    tensors = job.target.keep(weight, values, None)
+    tensors = keep(weight, values)
     writer.add({name: [tensor] for name, tensor in tensors.items()})
     return Outcome(str(FLOAT), tuple(tensors), sum(tensor.nbytes for tensor in tensors.values()))
 

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import get_args
 
-from bitwright.allocate.allocation import check_entries, planned, schemes_of
+from bitwright.allocate.allocation import planned, schemes_of
 from bitwright.allocate.axquant import schema
 from bitwright.allocate.axquant.rules import average_bits, axquant_role, distribution, target_class
 from bitwright.allocate.axquant.schema import Assignment, AxPlan
@@ -82,8 +82,8 @@ def to_axquant(plan: Plan, target: Format, sizes: dict[str, int]) -> AxPlan:
     )
 
 
-def from_axquant(plan: AxPlan, target: Format) -> list[PlannedTensor]:
-    """Return the entries for an AXQuant plan. What the format cannot quantize stays in float, with a notice."""
+def from_axquant(plan: AxPlan, target: Format) -> tuple[list[PlannedTensor], list[str]]:
+    """Return an AXQuant plan's entries, not yet checked, and notices. What cannot be quantized stays in float."""
     inventory = target.inventory
     assigned = {bare_name(entry.tensor): entry for entry in plan.assignments}
     sources = {bare_name(name) for weight in inventory.weights.values() for name in weight.sources}
@@ -107,14 +107,15 @@ def from_axquant(plan: AxPlan, target: Format) -> list[PlannedTensor]:
             kept_in_float.append(weight.name)
         entries.append(planned(target, weight, schemes, None, reason))
 
+    notices = []
     routers = sum(entry.role is Role.ROUTER and entry.scheme != str(FLOAT) for entry in entries)
     if routers:
-        target.notices.append(f"The plan quantizes {routers} routers, which changes the experts that tokens reach.")
+        notices.append(f"The plan quantizes {routers} routers, which changes the experts that tokens reach.")
     if kept_in_float:
-        target.notices.append(
+        notices.append(
             f"{target.name} cannot quantize {len(kept_in_float)} tensors of the plan, such as {kept_in_float[0]}."
         )
-    return check_entries(target, entries)
+    return entries, notices
 
 
 def _assignments(plan: Plan, target: Format, sizes: dict[str, int]) -> list[Assignment]:

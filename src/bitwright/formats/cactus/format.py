@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scheme import FLOAT, Scheme
-from bitwright.formats.base import Contents, Format, Writer
+from bitwright.formats.base import Contents, Format, Notice, Writer
 from bitwright.formats.cactus.bundle import describe_bundle
 from bitwright.formats.cactus.layout import DENSE_ROTATION, INT8_SCALES, INTERLEAVED, STOCK_GROUP, TensorFileLayout
 from bitwright.formats.cactus.names import ADAPTERS, file_name
@@ -50,15 +50,15 @@ class Cactus(Format):
         if self.graph.model_type not in ADAPTERS:
             raise self.refuse(f"Cactus has graphs only for {', '.join(ADAPTERS)}", "Use --to mlx")
         if inventory.experts and self.graph.model_type != "lfm2_moe":
-            self.notices.append(
-                "Cactus's own converter leaves Qwen's experts in FP16; its graphs may not take them as CQ."
-            )
+            text = "Cactus's own converter leaves Qwen's experts in FP16; its graphs may not take them as CQ."
+            self._record_notices([Notice(text)])
         scaling = self.architecture.get_text_config().rope_parameters["rope_type"]
         if scaling != "default":
-            self.notices.append(
+            text = (
                 f"Cactus's config.txt cannot state {scaling} rotary scaling. Whether the graphs that `cactus convert` "
                 "builds apply it has not been checked."
             )
+            self._record_notices([Notice(text)])
 
     def schemes(self, weight: Weight) -> list[Scheme]:
         """List a weight's schemes. A table has one norm per row, and the engine multiplies by one only at 4 bits."""

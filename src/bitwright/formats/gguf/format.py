@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from gguf import GGUFValue, GGUFValueType, GGUFWriter
@@ -113,10 +113,7 @@ class Gguf(Format):
         #: What in the model's file needs a later llama.cpp than the oldest that is tested.
         self._late_feature = why_later_build(architecture, self._metadata)
         if self._late_feature:
-            self.notices.append(later_build_sentence(self._late_feature))
-        #: The context that `--fit` chose for the output that was described last, and the number of its files.
-        self._fitted_context: int | None = None
-        self._parts = 1
+            self._record_notices([Notice(later_build_sentence(self._late_feature))])
 
     def _assign_carriers(self) -> dict[str, list[Listed]]:
         """Give each tensor that is not made of packed rows to a weight, and return those of each weight.
@@ -193,9 +190,9 @@ class Gguf(Format):
         """Stay within a window that llama.cpp ignores, and within the range of LongRoPE's short factors."""
         return min(tokens, self.run_settings.window or tokens, self.run_settings.short_context or tokens)
 
-    def run_flags(self) -> tuple[str, ...]:
+    def run_flags(self, *, has_fitted_context: bool = False) -> tuple[str, ...]:
         """Return the flags for YaRN, and those for the context unless `--fit` has chosen one."""
-        context = () if self._fitted_context else self.run_settings.context_flags
+        context = () if has_fitted_context else self.run_settings.context_flags
         return *self.run_settings.yarn_flags, *context
 
     def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
@@ -205,7 +202,7 @@ class Gguf(Format):
             return {OLLAMA: "Do not run it in Ollama, which cannot be given this model's betas for YaRN."}
         return {}
 
-    def requirements(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
+    def requirements(self, schemes: Mapping[Weight, Scheme], *, is_split: bool = False) -> dict[str, str]:
         sentence = f"llama.cpp b{BUILD} is the oldest build known to load it."
         if self._late_feature:
             sentence = later_build_sentence(self._late_feature)
@@ -214,14 +211,14 @@ class Gguf(Format):
         sentences = {LLAMA_CPP: sentence}
         if OLLAMA not in self.cautions(schemes):
             kinds = {self.ggml_type(weight, scheme) for weight, scheme in schemes.items() if scheme != FLOAT}
-            sentences[OLLAMA] = ollama.requirement(self._why_later_ollama(kinds))
+            sentences[OLLAMA] = ollama.requirement(self._why_later_ollama(kinds, is_split=is_split))
         return sentences
 
-    def _why_later_ollama(self, kinds: Collection[str]) -> str | None:
+    def _why_later_ollama(self, kinds: Collection[str], *, is_split: bool) -> str | None:
         """Name what rules out the tested release of Ollama, in an output whose tensors have these ggml types."""
         architecture = self.layout.architecture
         names = {*self.layout.tensors, *self.description.copied}
-        if self._parts > 1:
+        if is_split:
             return "a model in several files"
         if ollama.has_other_yarn(architecture, self._metadata):
             return "its rotary scaling, which earlier releases compute otherwise"
@@ -248,27 +245,28 @@ class Gguf(Format):
             return "multi-token-prediction block: taken from the float GGUF, if that has it"
         return reason
 
-    def attach(self, weights: Weights) -> None:
-        self._weights = weights
-        self.description.attach(weights)
+    def with_weights(self, weights: Weights) -> Self:
+        return self._replace(_weights=weights, description=self.description.with_weights(weights))
 
-    def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:
+    def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> tuple[Self, list[str]]:
         """Check the source against its description, and trace the towers. Without them, the output takes only text."""
-        self.attach(weights)
-        self.notices += self.description.check(weights, tokenizer)
+        attached = self.with_weights(weights)
+        description, notices = attached.description.checked(weights, tokenizer)
         try:
-            self._towers = trace_towers(tracer_of(self, weights)) if self.inventory.has_towers else None
+            towers = trace_towers(tracer_of(self, weights)) if self.inventory.has_towers else None
         except NoConverterError as error:
             raise self.refuse(
                 "its towers need llama.cpp's converter, which cannot be fetched",
                 "Run the command once with a network, or name a checkout of llama.cpp with --llama-cpp",
             ) from error
         except ConverterError as error:
+            towers = None
             reason = f"fails on the towers ({without_locations(str(error))})"
             remedy = " Put the model's preprocessor_config.json beside it." if "'image_mean'" in reason else ""
-            self.notices.append(
+            notices.append(
                 f"The output takes only text, without an mmproj file: llama.cpp's converter {reason}.{remedy}"
             )
+        return attached._replace(description=description, _towers=towers), notices
 
     def runtimes(self) -> list[Runtime]:
         if isinstance(self.description, FromFloatGguf):
@@ -382,13 +380,12 @@ class Gguf(Format):
 
     def describe(self, contents: Contents) -> None:
         """Assemble the model's files from the spooled tensors, and write the towers' file and Ollama's Modelfile."""
-        self._fitted_context = contents.context
         tensors = self._tensor_list(contents)
         add_metadata = partial(self._add_metadata, contents=contents)
         architecture = self.layout.architecture
         kinds = {tensor.kind for tensor in tensors}
         files = write_language_model(contents, self.inventory, architecture, add_metadata, tensors, self._drafting)
-        self._parts = len(files)
+        contents.parts.extend(files)
         if notice := slow_types_notice(kinds):
             contents.notices.append(notice)
         if self._drafting:
@@ -420,7 +417,7 @@ class Gguf(Format):
         projectors = projectors_of(self._towers) if self._towers else []
         if self._late_feature:  # Any release that loads the model is later than those known.
             takes_projector = True
-        elif self._why_later_ollama(kinds):
+        elif self._why_later_ollama(kinds, is_split=len(files) > 1):
             takes_projector = knows_projectors(projectors)
         else:
             takes_projector = ollama.tested_release_takes(projectors)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
@@ -33,6 +33,10 @@ class AutoRound(ServingFormat):
     fixed_scale_dtype = torch.float16
     #: Whether the model's activations have been measured, and float16 holds them with room to spare.
     fits_float16 = False
+
+    def with_float16(self, *, fits: bool) -> Self:
+        """Return the format for a model whose measured activations do or do not fit float16."""
+        return self._replace(fits_float16=fits)
 
     @property
     def compute_dtype(self) -> torch.dtype:

@@ -4,8 +4,9 @@ import copy
 import re
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
@@ -87,9 +88,7 @@ class ServingFormat(Format):
         #: Whether a server comes first where no file can suit both it and Transformers.
         self.for_servers = bool(options.hardware or options.tensor_parallel)
         #: The schemes that were asked for, or once there is a plan, those that it has.
-        self.expected: set[Scheme] = set()
-        #: Float tensors that `keep` holds back until the others of the same parameter have come.
-        self._waiting: Tensors = {}
+        self.expected: frozenset[Scheme] = frozenset()
         #: The parameters that Transformers would make from other stored tensors, but for this format's loader.
         self._unconverted = [name for name, conversion in inventory.conversions.items() if self.drops(conversion.rule)]
 
@@ -139,9 +138,13 @@ class ServingFormat(Format):
             config["dtype"] = str(self.compute_dtype).removeprefix("torch.")
         return config
 
-    def validate_request(self, schemes: Collection[Scheme]) -> None:
+    def for_schemes(self, schemes: Collection[Scheme]) -> Self:
+        target = self._replace(expected=frozenset(schemes))
+        target._check_packable()
+        return target
+
+    def _check_packable(self) -> None:
         """Refuse a model whose experts cannot be packed, or that only servers could load if none was asked for."""
-        self.expected = set(schemes)
         if self._unloadable and not self._is_meant_for_servers:
             weight, reason = self._unloadable
             instead = f"Use --to {self._format_that_packs(weight)}, or --hardware for vLLM"
@@ -262,19 +265,29 @@ class ServingFormat(Format):
         return f"{parent}.{expert}.{NUMBERED[part] if numbered else part}"
 
     def keep(self, weight: Weight, values: torch.Tensor, expert: int | None) -> Tensors:
+        """Return a float weight that is stored on its own. One that is joined to others needs a `keeper`."""
+        waiting: Tensors = {}
+        tensors = self._keep_or_hold(waiting, weight, values)
+        assert not waiting, f"{weight.name} is stored together with other weights"
+        return tensors
+
+    def keeper(self) -> Callable[[Weight, torch.Tensor], Tensors]:
+        return partial(self._keep_or_hold, {})
+
+    def _keep_or_hold(self, waiting: Tensors, weight: Weight, values: torch.Tensor) -> Tensors:
         """Return a float weight as it is published or, if the loader would not convert it, as Transformers holds it.
 
-        A conversion may join several tensors, and nothing is returned until the last of them has come.
+        A conversion may join several tensors. They stay in `waiting`, and nothing is returned until the last has come.
         """
         if not weight.fills or weight.fills[0] not in self._rearranged:
             return {self.stored(weight): values}
         parameter = weight.fills[0]
-        self._waiting[weight.sources[0]] = values
+        waiting[weight.sources[0]] = values
         rule, patterns, sources = copy.deepcopy(self.inventory.conversions[parameter])
-        if not self._waiting.keys() >= set(sources):
+        if not waiting.keys() >= set(sources):
             return {}
         for source, pattern in zip(sources, patterns, strict=True):
-            rule.add_tensor(parameter, source, pattern, self._waiting.pop(source))
+            rule.add_tensor(parameter, source, pattern, waiting.pop(source))
         converted = rule.convert(parameter, model=build_meta_model(self.inventory.config), config=self.architecture)
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
@@ -346,7 +359,7 @@ class ServingFormat(Format):
                 cautions.setdefault(SGLANG, _NO_SHARED_FUSION)
         return cautions
 
-    def requirements(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
+    def requirements(self, schemes: Mapping[Weight, Scheme], *, is_split: bool = False) -> dict[str, str]:
         sentences = {
             TRANSFORMERS: f"Transformers {RELEASES[TRANSFORMERS]} and {self.package} are the oldest known to load it.",
             VLLM: f"vLLM {RELEASES[VLLM]} is the oldest release known to load it.",

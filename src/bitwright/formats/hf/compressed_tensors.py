@@ -1,7 +1,7 @@
 """compressed-tensors: packed integers, and the FP8, INT8 and FP4 that GPUs multiply as they are."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -84,12 +84,7 @@ class CompressedTensors(ServingFormat):
         """Say whether a rule is only for weights. Transformers takes it to be for packed experts, and loses floats."""
         return all(pattern.endswith(".weight") for pattern in rule._original_source_patterns)
 
-    def validate_request(self, schemes: Collection[Scheme]) -> None:
-        super().validate_request(schemes)
-        self.notices += [notice for notice in self._request_notices() if notice not in self.notices]
-
-    def _request_notices(self) -> list[str]:
-        """List the ways in which the output will differ from the types that were asked for."""
+    def request_notices(self) -> list[str]:
         hardware = self.options.hardware
         notices = []
         if hardware and not self.options.weights_only:
@@ -105,7 +100,7 @@ class CompressedTensors(ServingFormat):
                 notices.append(_MX_EXPERTS)
         return notices
 
-    def run_flags(self) -> tuple[str, ...]:
+    def run_flags(self, *, has_fitted_context: bool = False) -> tuple[str, ...]:
         """Ask for Marlin on Blackwell, where vLLM's usual kernels round the activations of MX weights regardless."""
         unrounded = self.options.weights_only and self.options.hardware == "blackwell" and self.expected & _MX
         return ("--linear-backend", "marlin") if unrounded and not humming_widths(self.expected) else ()

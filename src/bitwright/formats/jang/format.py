@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -89,7 +89,7 @@ class Jang(Mlx):
             raise self.refuse(reason, "Use --to mlx")
         if self.scale_dtype.itemsize > torch.float16.itemsize:
             self.scale_dtype = torch.float16  # MLX still computes in float32, from the first norm on.
-        #: Whether the request lets any weight be ternary. `validate_request` decides that.
+        #: Whether the request lets any weight be ternary. `for_schemes` decides that.
         self._may_be_ternary = False
         #: Whether vMLX loads it on its vision-language path, which alone has 1 bit, ternary and the rotation.
         self._is_vision_language = self.graph.is_multimodal and inventory.has_towers
@@ -98,24 +98,26 @@ class Jang(Mlx):
         if options.hadamard is not None and options.hadamard not in jang.HADAMARD_BLOCKS:
             raise BitwrightError(f"--hadamard takes a block size: one of {', '.join(map(str, jang.HADAMARD_BLOCKS))}.")
         #: The weights that are stored rotated, if they are quantized.
-        self.rotated = {name for name, weight in inventory.weights.items() if self._can_rotate(weight)}
+        self.rotated = frozenset(name for name, weight in inventory.weights.items() if self._can_rotate(weight))
         if options.hadamard and not self._is_vision_language:
             raise self.refuse(f"it would be rotated, and {_VISION_PATH}", "Drop --hadamard")
         if options.hadamard and not self.rotated:
             raise self.refuse(f"{options.hadamard} divides the width of none of its matrices", "Drop --hadamard")
 
-    def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:
+    def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> tuple[Self, list[str]]:
         """Give a float32 model bfloat16 scales if its embedding, which has their dtype, might overflow float16."""
-        super().check_source(weights, tokenizer)
+        checked, notices = super().check_source(weights, tokenizer)
         quantized = self.inventory.config.get("quantization") or self.inventory.config.get("quantization_config")
         if self.activation_dtype == torch.float32 and self.scale_dtype == torch.float16 and not quantized:
             table = self.inventory.filling[self.graph.embedding][0]
             peak = max(float(weights.load(table, rows).abs().max()) for rows in table.runs(_SCAN_ELEMENTS))
             if peak * _EMBEDDING_GAIN > torch.finfo(torch.float16).max:
-                self.scale_dtype = torch.bfloat16
+                checked = checked.with_scale_dtype(torch.bfloat16)
+        return checked, notices
 
-    def validate_request(self, schemes: Collection[Scheme]) -> None:
-        self._may_be_ternary = TERNARY in schemes or (self._is_vision_language and self.options.low_bits)
+    def for_schemes(self, schemes: Collection[Scheme]) -> Self:
+        may_be_ternary = TERNARY in schemes or (self._is_vision_language and self.options.low_bits)
+        return self._replace(_may_be_ternary=may_be_ternary)
 
     @property
     def activation_dtype(self) -> torch.dtype:
@@ -131,7 +133,7 @@ class Jang(Mlx):
     def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
         return {}
 
-    def requirements(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
+    def requirements(self, schemes: Mapping[Weight, Scheme], *, is_split: bool = False) -> dict[str, str]:
         return {VMLX: vmlx_requirement(schemes)}
 
     def _can_rotate(self, weight: Weight) -> bool:
@@ -145,11 +147,10 @@ class Jang(Mlx):
     def rotates(self, weight: Weight) -> bool:
         return weight.name in self.rotated
 
-    def adopt_rotation(self, names: set[str], block: int) -> None:
+    def with_rotation(self, names: set[str], block: int) -> Self:
         if not self._is_vision_language:
             raise self.refuse(f"its weights are rotated, and {_VISION_PATH}", "Use --to float")
-        self.options = self.options.model_copy(update={"hadamard": block})
-        self.rotated = names
+        return self._replace(options=self.options.model_copy(update={"hadamard": block}), rotated=frozenset(names))
 
     def schemes(self, weight: Weight) -> list[Scheme]:
         legal = [scheme for scheme in super().schemes(weight) if not scheme.name]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -84,10 +84,11 @@ class Mlx(Format):
         """The dtype that MLX computes in, and so that of the cache. It promotes those of the floats and the scales."""
         return torch.promote_types(TORCH_DTYPES[self.inventory.dtype], self.scale_dtype)
 
-    def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> None:
+    def check_source(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> tuple[Self, list[str]]:
         biases = (weight for name, weight in self.inventory.weights.items() if name.endswith("e_score_correction_bias"))
         if self.graph.model_type == "ernie4_5_moe" and any(weights.load(bias).any() for bias in biases):
             raise self.refuse("MLX drops its routers' selection bias", "Use --to autoround")
+        return super().check_source(weights, tokenizer)
 
     def loaders(self) -> tuple[str, ...]:
         """Name the packages that may load the whole model, the usual one first. mlx-lm discards towers."""
@@ -123,7 +124,7 @@ class Mlx(Format):
         reason = None if self.inventory.has_towers else why_not_mlx_lm(self)
         return {MLX_LM: f"Load it with {MLX_VLM}, not {MLX_LM} {RELEASES[MLX_LM]}: {reason}."} if reason else {}
 
-    def requirements(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
+    def requirements(self, schemes: Mapping[Weight, Scheme], *, is_split: bool = False) -> dict[str, str]:
         loader = self.loaders()[0]
         if is_known_type(self.graph.model_type):
             return {loader: f"{loader} {RELEASES[loader]} is the oldest release known to load it."}

@@ -4,15 +4,17 @@
     FromConverter  traces llama.cpp's converter, for every other family.
     FromFloatGguf  takes them from the file that `--metadata-from` names.
 
-A template is made from headers alone, so that a plan needs no weights. `attach` and `check` follow once there are some.
+A template is made from headers alone, so that a plan needs no weights. `with_weights` and `checked` then return
+copies of it that know the values and the tokenizer.
 """
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from gguf import GGUFValueType, GGUFWriter, TokenType
 
@@ -65,11 +67,23 @@ class Template(ABC):
         #: Tensors that are taken from a float GGUF as they are.
         self.copied: dict[str, GgufTensor] = {}
 
-    def attach(self, weights: Weights) -> None:  # noqa: B027
+    def with_weights(self, weights: Weights) -> Self:
+        """Return a copy that has whatever needs the model's values and side files."""
+        template = copy.copy(self)
+        template._attach(weights)
+        return template
+
+    def checked(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> tuple[Self, list[str]]:
+        """Return a copy whose vocabulary is settled, and the notices on that vocabulary, or refuse the model."""
+        template = copy.copy(self)
+        template.vocabulary = dict(self.vocabulary)
+        return template, template._check(weights, tokenizer)
+
+    def _attach(self, weights: Weights) -> None:  # noqa: B027
         """Take what needs the model's values and side files."""
 
     @abstractmethod
-    def check(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> list[str]:
+    def _check(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> list[str]:
         """Settle the vocabulary, and return notices on how it departs from the source's, or refuse the model."""
 
     @abstractmethod
@@ -83,7 +97,7 @@ class Template(ABC):
         return {key: field.value for key, field in writer.kv_data[0].items()}
 
     def add_vocabulary(self, writer: GGUFWriter, tokenizer: Callable[[], Tokenizer]) -> None:
-        """Write the vocabulary that `check` adopted, or else the one that Bitwright makes from the tokenizer."""
+        """Write the vocabulary that `checked` adopted, or else the one that Bitwright makes from the tokenizer."""
         if self.vocabulary:
             add_fields(writer, self.vocabulary)
         else:
@@ -117,7 +131,7 @@ class BuiltIn(Template):
             if weight.role is not Role.MTP and not self.layout.holds(name):
                 raise target.refuse(f"llama.cpp has no place for {name}", "Use --to mlx")
 
-    def check(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> list[str]:
+    def _check(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> list[str]:
         loaded = tokenizer()
         try:
             return differences(loaded)
@@ -161,7 +175,7 @@ class FromConverter(Template):
         except ConverterError as error:
             raise self.target.refuse(f"llama.cpp's converter fails ({error})", _INSTEAD) from error
 
-    def attach(self, weights: Weights) -> None:
+    def _attach(self, weights: Weights) -> None:
         """Trace again, for the metadata and the computed tensors. Matrices keep the places that the plan counts on."""
         request = replace(self._trace.request, vocabulary=isinstance(weights.source, Artifact))
         try:
@@ -173,7 +187,7 @@ class FromConverter(Template):
         computed = {name: stored for name, stored in self._trace.layout.tensors.items() if not stored.parts}
         self.layout = Layout(self.layout.architecture, self.layout.tensors | computed)
 
-    def check(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> list[str]:
+    def _check(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> list[str]:
         return self._adopt_vocabulary(self._trace.fields, tokenizer())
 
     def add_settings(self, writer: GGUFWriter) -> None:
@@ -250,7 +264,7 @@ class FromFloatGguf(Template):
             if weight.role not in TOWERS and used.intersection(weight.fills) and not self.layout.holds(weight.name)
         ]
 
-    def check(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> list[str]:
+    def _check(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> list[str]:
         """Refuse a donor with other values than the source's, and then fit its vocabulary to the source's tokenizer."""
         stored = GgufTensors(self.donor, self.inventory, self._donor_layout, weights)
         for name in self.layout.places:
@@ -345,7 +359,7 @@ class FromFloatGguf(Template):
             add_fields(writer, self.vocabulary)
         elif embedding := self.donor.tensors.get("token_embd.weight"):
             # The donor's embedding gives the size, since it may lack the source's padding rows.
-            with suppress(BitwrightError):  # Neither has a vocabulary, and `check` has said so.
+            with suppress(BitwrightError):  # Neither has a vocabulary, and `checked` has said so.
                 add_vocabulary(writer, tokenizer(), embedding.shape[0])
 
 
