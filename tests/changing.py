@@ -21,12 +21,11 @@ from transformers import logging
 from transformers.core_model_loading import revert_weight_conversion
 
 from bitwright import BitwrightError
-from bitwright.formats.gguf.format import FILE, GgufTwin
-from bitwright.formats.gguf.runtime import run_twin
+from bitwright.formats.gguf.format import GgufTwin
 from bitwright.formats.mlx.format import Mlx
 from bitwright.formats.options import Options
 from bitwright.model.weights.loader import Weights
-from bitwright.pipeline.trial import SavedTensors, median_error, write_float
+from bitwright.pipeline.trial import SavedTensors, median_error, run_in, write_float
 
 LIMIT = 3e-3
 IDS = tiny.IDS[:1]
@@ -143,7 +142,7 @@ def outcome(to, configure, settings, folder):
         return "refused", str(error)
     try:
         if to == "gguf":
-            ids, found = run_twin("llama-perplexity", FILE, folder)
+            ids, found = run_in(target.runtimes()[0], folder)
             expected = model(ids[None], use_cache=False).logits
         else:
             found = _mlx(target, folder)[0, :-1]

@@ -39,6 +39,7 @@ def test_a_runtime_that_is_broken_old_or_short_of_memory_says_nothing_of_the_fil
         (1, REJECTED, "wrong shape"),
         (-6, "/build/ggml.c:12: GGML_ASSERT(ggml_can_mul_mat(a, b)) failed", "GGML_ASSERT"),
         (-8, "", "signal 8"),
+        (1, "ValueError: Missing 1 parameters: \nlm_head.weight.", "parameters: lm_head.weight"),
         (1, "ValueError: Missing 2 parameters in /home/me/private/out/model.safetensors", "in model.safetensors"),
     ],
 )

@@ -15,8 +15,8 @@ from running import Listener, decoded, logits
 from transformers.models.auto import modeling_auto as auto
 
 import bitwright
+from bitwright.evaluate.diagnosis import NotScoredError
 from bitwright.formats.mlx.config import _LOADED, _ONLY_MLX_VLM
-from bitwright.formats.runtime import UntriedError
 from bitwright.pipeline.trial import check_runtime
 
 MIXED = ["*embed_tokens=8/32", "*q_proj=2/32", "*k_proj=3/64", "*v_proj=5/32", "*gate_proj=6/64", "*0*o_proj=float"]
@@ -289,13 +289,13 @@ def test_a_type_that_mlx_lacks_is_refused(make, out):
 
 @pytest.mark.families
 def test_a_type_that_a_later_mlx_has_is_written_once_it_passes_the_trial(dense, out, monkeypatch):
-    def fail(_loader, _folder):
-        raise UntriedError("it does not start")
+    def fail(*_):
+        raise NotScoredError("it does not start")
 
     monkeypatch.setattr("bitwright.formats.mlx.config._LOADED", [])
     monkeypatch.setattr("bitwright.pipeline.source.check_runtime", check_runtime)
     with monkeypatch.context() as broken, pytest.raises(bitwright.BitwrightError, match="does not start"):
-        broken.setattr("bitwright.formats.mlx.runtime._run", fail)
+        broken.setattr("bitwright.evaluate.runtimes.Scorer.logits", fail)
         broken.setattr("bitwright.pipeline.trial._verdicts", {})
         bitwright.quantize(dense, out, bits=8, effort="quick")
     result = bitwright.quantize(dense, out, bits=8, effort="quick")

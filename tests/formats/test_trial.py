@@ -1,18 +1,19 @@
 """The trial of a shrunken twin in the installed runtime. It must find what the tables of limits do not know."""
 
-import os
 import shutil
+from pathlib import Path
 
 import pytest
 import tiny
 from running import Listener, open_source
 
 import bitwright
+from bitwright.evaluate import runtimes
+from bitwright.evaluate.stream_logits import STARTED
 from bitwright.formats.gguf import runtime as llama_cpp
 from bitwright.formats.gguf.convert import builtin as metadata
 from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.mlx import limits
-from bitwright.formats.mlx import runtime as mlx
 from bitwright.formats.options import Options
 from bitwright.model.tiny import tiny_configs
 from bitwright.pipeline import trial
@@ -86,14 +87,52 @@ def test_a_file_that_llama_cpp_rejects_is_refused_unless_its_build_is_old(
     assert "That release is old" in notices(source, out, "gguf")[0]
 
 
-def test_a_build_without_llama_cpps_examples_gives_its_verdict(llama_cpp_on_path, monkeypatch, tmp_path, out):
+def test_a_checkouts_build_gives_its_verdict(llama_cpp_on_path, monkeypatch, tmp_path, out):
     monkeypatch.setattr("bitwright.formats.gguf.convert.template.check_describable", lambda _target: None)
-    (tools := tmp_path / "tools").mkdir()
-    for name in ("llama-perplexity", "llama-bench"):
-        (tools / name).symlink_to(shutil.which(name))
-    monkeypatch.setenv("PATH", str(tools), prepend=os.pathsep)
+    library = llama_cpp.find_build(None).library
+    (tmp_path / "build").mkdir()
+    (tmp_path / "build/bin").symlink_to(library.parent)
+    monkeypatch.setenv("PATH", "")
+    source = tiny.make(tmp_path / "source", "qwen3", attention_bias=True)
     with pytest.raises(bitwright.BitwrightError, match="number of tensors"):
-        notices(tiny.make(tmp_path / "source", "qwen3", attention_bias=True), out, "gguf")
+        bitwright.quantize(source, out, to="gguf", bits=8, effort="quick", llama_cpp=tmp_path)
+
+
+def test_a_build_without_a_shared_library_is_named(llama_cpp_on_path, monkeypatch, dense, tmp_path, out):
+    (tmp_path / "bin").mkdir()
+    program = Path(shutil.copy(shutil.which("llama-perplexity"), tmp_path / "bin"))
+    monkeypatch.setenv("PATH", str(program.parent))
+    (notice,) = notices(dense, out, "gguf")
+    assert "not tried in llama.cpp" in notice and "shared libraries" in notice
+
+
+def test_llama_cpp_is_tried_in_float32(llama_cpp_on_path, monkeypatch, dense):
+    errors = []
+    measure = trial.median_error
+    monkeypatch.setattr(trial, "median_error", lambda *logits: errors.append(measure(*logits)) or errors[-1])
+    assert trial.check_runtime(Gguf(open_source(dense).inventory, Options())) == []
+    assert errors[0] < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        ("sys.exit(\"error loading model: unknown model architecture: 'new'\")", "unknown model architecture: 'new'"),
+        ("raise ValueError('Model type new not supported.')", "it lacks this type of model"),
+        ("raise RuntimeError('no kernel')", "RuntimeError: no kernel"),
+        ("sys.exit('llama_init_from_model failed')", "llama_init_from_model failed"),
+        ("time.sleep(60)", "it took more than 0.5 seconds"),
+    ],
+)
+def test_a_runtime_that_finds_no_fault_in_the_files_refuses_nothing(
+    llama_cpp_on_path, monkeypatch, dense, tmp_path, code, said
+):
+    script = tmp_path / "runtime.py"
+    script.write_text(f"import os, sys, time\nprint({STARTED!r}, file=sys.stderr)\nos.write(1, bytes(4))\n{code}")
+    monkeypatch.setattr(runtimes, "_SCRIPT", script)
+    monkeypatch.setattr(trial, "_TIMEOUT_SECONDS", 0.5 if "sleep" in code else 60)
+    target = Gguf(open_source(dense).inventory, Options())
+    assert trial.check_runtime(target) == [f"The model was not tried in llama.cpp: {said}."]
 
 
 def test_a_complaint_about_shapes_refuses_only_at_full_width(llama_cpp_on_path, monkeypatch, tmp_path, out):
@@ -115,6 +154,6 @@ def test_a_towers_width_stays_where_another_key_repeats_it():
 
 def test_a_broken_runtime_costs_only_a_notice(monkeypatch, dense, tmp_path, out):
     (script := tmp_path / "broken.py").write_text("raise ImportError('libmlx.so is missing')")
-    monkeypatch.setattr(mlx, "_SCRIPT", script)
+    monkeypatch.setattr(runtimes, "_SCRIPT", script)
     (notice,) = notices(dense, out, "mlx")
     assert "not tried in mlx-lm" in notice and "is missing" in (out / "README.md").read_text()

@@ -17,18 +17,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitwright.evaluate.diagnosis import NotScoredError, diagnose
+from bitwright.evaluate.diagnosis import NotScoredError, TooSlowError, diagnose
 from bitwright.evaluate.stream_logits import ScoringSettings
 from bitwright.formats.gguf.positions import RunSettings, run_settings
+from bitwright.formats.gguf.runtime import find_build
 from bitwright.formats.jang.schema import JANG_CONFIG
 from bitwright.formats.read.model import Artifact
 
 LLAMA_CPP = "llama.cpp"
 VLLM = "vLLM"
+LIBRARY_REMEDY = "Put a build with shared libraries on PATH, or name its checkout with --llama-cpp"
 
 _SCRIPT = Path(__file__).with_name("stream_logits.py")
-_LLAMA_PROGRAMS = "llama-perplexity", "llama-cli", "llama-server"
-_LLAMA_LIBRARIES = "libllama.so", "libllama.dylib", "llama.dll"
 _SECONDS_TO_START = 120  # A GPU's kernels may have to be compiled.
 _SLOW_DISK_BYTES_PER_SECOND = 20e6
 
@@ -46,6 +46,9 @@ class Scorer:
     #: The precision that the runtime is to keep its KV cache in.
     cache_bits: int = 16
     cache_group: int = 0
+    #: Whether llama.cpp is to round as little as it can: on one thread of the CPU, with a float32 cache and without
+    #: flash attention.
+    exact: bool = False
     #: This tells whether the installed release predates the one that the files need.
     is_old: Callable[[], bool] = lambda: False
     #: Whether the runtime is known to differ slightly from Transformers on this model, whatever the files say.
@@ -91,7 +94,7 @@ class Scorer:
                     if len(data) == 4 * count:
                         return torch.tensor(np.frombuffer(data, dtype))
                     if late.is_set():
-                        raise NotScoredError(f"{self.name} is too slow here.")
+                        raise TooSlowError(f"{self.name} is too slow here.")
                     status = process.wait()
                     log.seek(0)
                     raise diagnose(self.name, status, log.read().decode(errors="replace"), is_old=self.is_old())
@@ -111,12 +114,13 @@ class Scorer:
 
     def _command(self, ids: Path) -> list[str]:
         settings = ScoringSettings(
-            threads=torch.get_num_threads(),
+            threads=1 if self.exact else torch.get_num_threads(),
             library=self.library,
             short_context=self.needs.short_context,
             yarn_betas=self.needs.yarn_betas,
             cache_bits=self.cache_bits,
             cache_group=self.cache_group,
+            exact=self.exact,
         )
         arguments = [self.name, self.artifact.local_path(), ids, json.dumps(settings._asdict())]
         return [self.python, "-P", str(_SCRIPT), *map(str, arguments)]
@@ -145,10 +149,7 @@ def find_scorer(artifact: Artifact, name: str, llama_cpp: str | None) -> Scorer:
         library = _llama_library(llama_cpp)
         if library:
             return Scorer(LLAMA_CPP, artifact, library=str(library))
-        raise NotScoredError(
-            f"{name} runs in llama.cpp, whose library was not found. Put a build with shared libraries on PATH, or "
-            "name its checkout with --llama-cpp."
-        )
+        raise NotScoredError(f"{name} runs in llama.cpp, whose library was not found. {LIBRARY_REMEDY}.")
     checkpoint = artifact.checkpoint
     config = checkpoint.config
     if not checkpoint.shards or checkpoint.store.exists(JANG_CONFIG):
@@ -185,8 +186,5 @@ def _python_with(package: str) -> str | None:
 
 def _llama_library(checkout: str | None) -> Path | None:
     """Find llama.cpp's shared library in a checkout's build, or beside its programs on PATH."""
-    folders = [Path(checkout).expanduser() / "build" / "bin"] if checkout else []
-    for program in filter(None, map(shutil.which, _LLAMA_PROGRAMS)):
-        folder = Path(program).resolve().parent
-        folders += [folder, folder.with_name("lib"), folder.with_name("lib64")]
-    return next((folder / name for folder in folders for name in _LLAMA_LIBRARIES if (folder / name).exists()), None)
+    build = find_build(checkout)
+    return build.library if build else None

@@ -21,7 +21,7 @@ import numpy as np
 #: This goes to stderr once the runtime itself works. A failure before it is never the fault of the model's files.
 STARTED = "The runtime has started."
 
-_GGML_TYPES = {16: 1, 8: 8, 4: 2}  # F16, Q8_0 and Q4_0, by their bits
+_GGML_TYPES = {32: 0, 16: 1, 8: 8, 4: 2}  # F32, F16, Q8_0 and Q4_0, by their bits
 _LLAMA_DECODE = 1  # LLAMA_PROCESS_TYPE_DECODE
 _GPU_SHARE = 0.9  # of the memory that is free
 
@@ -40,10 +40,12 @@ class ScoringSettings(NamedTuple):
     yarn_betas: tuple[float, float] | None
     cache_bits: int
     cache_group: int
+    #: Whether llama.cpp runs on the CPU, with a float32 cache and without flash attention.
+    exact: bool
 
 
 class _Parameters(ctypes.Structure):
-    """llama.cpp's parameters of a model or a context. Only a context's first two fields have a fixed place."""
+    """llama.cpp's parameters of a model or a context. Only the first eight bytes have a fixed meaning."""
 
     _fields_ = (("n_ctx", c_uint32), ("n_batch", c_uint32), ("rest", c_void_p * 127))
 
@@ -67,6 +69,9 @@ class LlamaCpp:
         parameters = self._context_parameters(length, settings)
         _say_started()
         model_parameters = self._call("model_default_params", _Parameters)
+        no_devices = (c_void_p * 1)()
+        if settings.exact:  # The first field points to a list of GPUs that ends with a null pointer.
+            c_void_p.from_buffer(model_parameters).value = ctypes.addressof(no_devices)
         model = self._call("model_load_from_file", c_void_p, os.fsencode(file), model_parameters)
         self._context = self._call("init_from_model", c_void_p, model, parameters)
         self._call("set_n_threads", None, self._context, settings.threads, settings.threads)
@@ -100,7 +105,8 @@ class LlamaCpp:
     def _context_parameters(self, length: int, settings: ScoringSettings) -> _Parameters:
         """Return the parameters of a context for windows of this length.
 
-        YaRN's betas and the cache's types are found by their default values, which have outlasted their offsets.
+        Flash attention, YaRN's betas and the cache's types are found by their default values, which have outlasted
+        their offsets.
         """
         parameters: _Parameters = self._call("context_default_params", _Parameters)
         parameters.n_batch = max(length, 512)
@@ -108,12 +114,17 @@ class LlamaCpp:
         if settings.short_context and length > settings.short_context:
             # LongRoPE takes its long factors in a context beyond the original length, which is rounded up to 256.
             parameters.n_ctx = length + 256
+        if settings.exact:
+            parameters.n_ctx = length  # So short a context selects LongRoPE's short factors.
+            # Flash attention is the last of four choices that are left open, and RoPE's base and scale follow it.
+            _replace(parameters, struct.pack("4i2f", -1, -1, -1, -1, 0, 0), struct.pack("4i2f", -1, -1, -1, 0, 0, 0))
         betas = settings.yarn_betas
         if betas:
             _replace(parameters, struct.pack("4f", -1, -1, -1, -1), struct.pack("4f", -1, -1, *betas))
-        if settings.cache_bits < 16:
+        cache_bits = 32 if settings.exact else settings.cache_bits
+        if cache_bits != 16:
             usual = struct.pack("2P2i", 0, 0, _GGML_TYPES[16], _GGML_TYPES[16])  # after a callback and its argument
-            wanted = _GGML_TYPES[settings.cache_bits]
+            wanted = _GGML_TYPES[cache_bits]
             _replace(parameters, usual, struct.pack("2P2i", 0, 0, wanted, wanted))
         return parameters
 

@@ -28,7 +28,6 @@ from bitwright.formats.labels import Labels
 from bitwright.formats.memory import RuntimeMemory
 from bitwright.formats.options import Options
 from bitwright.formats.read.model import Artifact
-from bitwright.formats.runtime import Runtime
 from bitwright.model.graph.meta_model import resolve_config
 from bitwright.model.graph.roles import Role
 from bitwright.model.graph.settings import MTP_COUNT
@@ -426,6 +425,29 @@ class Exporter(FormatBase):
 
 
 # What is said of the runtime.
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """An installed runtime, in which a tiny random model of the user's architecture can be tried."""
+
+    #: llama.cpp, mlx-lm or mlx-vlm.
+    name: str
+    #: Makes the format that writes the tiny model for it.
+    format: Callable[[Inventory, Options], "Format"]
+    #: Whether it predates the release that the format is written for, so that a fault may be its own.
+    is_old: Callable[[], bool]
+    #: The release that messages name, if they name one.
+    version: str = ""
+    #: llama.cpp's shared library, if its build has one.
+    library: Path | None = None
+    #: Whether the model is refused unless this runtime, or another of its format's, passes the trial.
+    must_pass: bool = False
+
+    @property
+    def title(self) -> str:
+        """The name and the release, as messages give them."""
+        return f"{self.name} {self.version}".strip()
 
 
 class RuntimeSpec(FormatBase):

@@ -6,6 +6,7 @@ against those in Transformers.
 """
 
 import json
+import re
 import tempfile
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,10 +19,13 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
-from bitwright.formats.base import Contents, Format, Outcome
+from bitwright.evaluate.diagnosis import NotScoredError, RuntimeFaultError, TooSlowError
+from bitwright.evaluate.runtimes import LIBRARY_REMEDY, LLAMA_CPP, Scorer
+from bitwright.formats.base import Contents, Format, Outcome, Runtime
+from bitwright.formats.gguf.write import FILE
 from bitwright.formats.options import Options
+from bitwright.formats.read.model import open_model
 from bitwright.formats.rope import remove_known_departures
-from bitwright.formats.runtime import TOKENS, RejectedError, Runtime, UntriedError
 from bitwright.model.graph.meta_model import (
     MODEL_ERRORS,
     Config,
@@ -39,6 +43,9 @@ from bitwright.store.header import TensorInfo
 from bitwright.store.privacy import without_locations
 from bitwright.store.tensors import DTYPE_NAMES
 
+#: How many tokens a runtime is tried on.
+TOKENS = 32
+
 #: These bound the median token's relative error. Float32 gives 1e-6, and an approximated GELU 1e-3. A runtime passes
 #: up to the first, and is refused from the second.
 SLIGHT = 0.01
@@ -49,6 +56,7 @@ _NOISE_FACTOR = 2
 #: If rounding explains an error as large as this, the trial can tell nothing.
 _GROSS = 0.25
 _MOST_PARAMETERS = 100_000_000
+_TIMEOUT_SECONDS = 120
 _INSTEAD = "Use --to autoround"
 
 
@@ -72,12 +80,14 @@ def check_runtime(target: Format) -> list[str]:
     findings: list[Verdict] = []
     runtimes = target.runtimes()
     for runtime in runtimes:
-        key = json.dumps([runtime.name, target.inventory.tied, target.inventory.config], sort_keys=True)
+        key = json.dumps(
+            [runtime.title, str(runtime.library), target.inventory.tied, target.inventory.config], sort_keys=True
+        )
         if key not in _verdicts:
             _verdicts[key] = _try(runtime, target)
         verdict = _verdicts[key]
         if not verdict.finding:
-            return [f"{earlier.finding}. Load it with {runtime.name}." for earlier in findings]
+            return [f"{earlier.finding}. Load it with {runtime.title}." for earlier in findings]
         findings.append(verdict)
         if verdict.silent:  # Another runtime is no remedy, since whoever uses the usual one would never know.
             break
@@ -109,18 +119,19 @@ def _no_tokenizer() -> Any:
 
 def _try(runtime: Runtime, target: Format) -> Verdict:
     """Run the trial, and put its result in words. An old release of the runtime is no reason to refuse."""
+    if runtime.name == LLAMA_CPP and not runtime.library:
+        return Verdict(f"The model was not tried in {runtime.title}: its library was not found. {LIBRARY_REMEDY}")
     try:
         error = _confirmed_error(runtime, target)
-    except RejectedError as failure:
-        reason = without_locations(str(failure))
-        verdict = Verdict(f"{runtime.name} fails on a shrunken copy of the model ({reason})", refuses=True)
-    except (UntriedError, BitwrightError, OSError) as failure:
-        return Verdict(f"The model was not tried in {runtime.name}: {without_locations(first_line(failure))}")
+    except RuntimeFaultError as failure:
+        verdict = Verdict(f"{runtime.title} fails on a shrunken copy of the model ({failure})", refuses=True)
+    except (BitwrightError, OSError) as failure:
+        return Verdict(f"The model was not tried in {runtime.title}: {without_locations(first_line(failure))}")
     else:
         if error <= SLIGHT:
             return Verdict()
         finding = (
-            f"{runtime.name} departs from Transformers on a shrunken copy of the model, by {error:.0%} of the logits, "
+            f"{runtime.title} departs from Transformers on a shrunken copy of the model, by {error:.0%} of the logits, "
             "so it ignores a setting of config.json"
         )
         verdict = Verdict(finding, refuses=not error < CLEAR, silent=True)  # An error of NaN refuses too.
@@ -145,13 +156,15 @@ def _confirmed_error(runtime: Runtime, target: Format) -> float:
             remove_known_departures(tiny)
     try:
         return _error(runtime, inventory, configs)
-    except RejectedError as failure:
+    except RuntimeFaultError as failure:
         if "shape" not in str(failure):
             raise
         try:
             return _error(runtime, inventory, configs[-1:])
-        except UntriedError as error:
-            raise UntriedError(f"it rejects a shrunken copy, perhaps only for its sizes ({failure})") from error
+        except RuntimeFaultError:
+            raise
+        except NotScoredError as error:
+            raise NotScoredError(f"it rejects a shrunken copy, perhaps only for its sizes ({failure})") from error
 
 
 def _fit_short_factors(text: Config) -> None:
@@ -172,7 +185,7 @@ def _error(runtime: Runtime, inventory: Inventory, configs: list[Config]) -> flo
     with tempfile.TemporaryDirectory(prefix="bitwright-twin-") as folder:
         write_float(target, weights, Path(folder))
         del weights
-        ids, found = runtime.run(Path(folder))
+        ids, found = run_in(runtime, Path(folder))
     scored = slice(-len(found) - 1, -1)
     expected = _logits(model, ids)[scored]
     error = median_error(found, expected)
@@ -185,8 +198,43 @@ def _error(runtime: Runtime, inventory: Inventory, configs: list[Config]) -> flo
     noise = median_error(_logits(model, ids)[scored], expected)
     is_noise = error < _NOISE_FACTOR * noise
     if is_noise and error >= _GROSS:
-        raise UntriedError("a shrunken copy of it is too sensitive to rounding")
+        raise NotScoredError("a shrunken copy of it is too sensitive to rounding")
     return 0 if is_noise else error
+
+
+def run_in(runtime: Runtime, folder: Path) -> tuple[Tensor, Tensor]:
+    """Run a folder's model on seeded random tokens. Return their ids, and logits that end at the last but one.
+
+    llama.cpp is judged by the second half of the tokens, where a fault in the positions shows most.
+    """
+    ids = torch.randint(3, 64, (TOKENS,), generator=torch.Generator().manual_seed(0))
+    is_gguf = runtime.name == LLAMA_CPP
+    files = open_model(folder / FILE if is_gguf else folder)
+    scorer = Scorer(runtime.name, files, library=str(runtime.library or ""), exact=True)
+    try:
+        with scorer.logits(ids[None], _TIMEOUT_SECONDS) as read:
+            logits = read(TOKENS)
+    except NotScoredError as failure:
+        raise _as_finding(failure) from failure
+    first = TOKENS // 2 if is_gguf else 0
+    return ids, logits[first:-1]
+
+
+def _as_finding(failure: NotScoredError) -> NotScoredError:
+    """Return a runtime's failure as a clause for a verdict. It is a `RuntimeFaultError` only if it may refuse the job.
+
+    A bare crash may come of the copy's odd sizes, and MLX raises a RuntimeError for what its back end cannot do.
+    """
+    if isinstance(failure, TooSlowError):
+        return NotScoredError(f"it took more than {_TIMEOUT_SECONDS} seconds")
+    reason = failure.cause.removeprefix("error loading model: ") or str(failure)
+    if re.search(r"Model type \S+ not supported", reason):
+        return NotScoredError("it lacks this type of model")
+    if re.fullmatch(r"(signal|status) \d+", reason):
+        return NotScoredError(f"it ended with {reason}")
+    if isinstance(failure, RuntimeFaultError) and failure.is_explained and not reason.startswith("RuntimeError"):
+        return RuntimeFaultError(reason)
+    return NotScoredError(reason)
 
 
 @dataclass
@@ -227,7 +275,7 @@ def _tiny_model(inventory: Inventory, configs: list[Config]) -> tuple[Any, Weigh
         if finite and _language_parameters(weights.inventory) == _language_parameters(inventory):
             return model, weights
         break
-    raise UntriedError("no small copy of it can be made")
+    raise NotScoredError("no small copy of it can be made")
 
 
 def _language_parameters(inventory: Inventory) -> set[str]:

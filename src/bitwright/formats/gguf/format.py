@@ -13,7 +13,7 @@ from torch import Tensor
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.ggml import fits, ggml_codec, type_bytes
 from bitwright.codecs.scheme import CODEBOOKS, FLOAT, GGUF_TYPES, Scheme
-from bitwright.formats.base import Contents, Format, Notice, Writer
+from bitwright.formats.base import Contents, Format, Notice, Runtime, Writer
 from bitwright.formats.gguf.checkout import NoConverterError
 from bitwright.formats.gguf.config import CONFIG_KEY, kept_config
 from bitwright.formats.gguf.convert.builtin import ARCHITECTURES
@@ -37,7 +37,6 @@ from bitwright.formats.gguf.releases import (
 from bitwright.formats.gguf.runtime import add_letters, installed
 from bitwright.formats.gguf.towers import TOWERS_FILE, projectors_of, trace_towers, write_towers
 from bitwright.formats.gguf.write import (
-    FILE,
     SPOOL,
     Arrivals,
     DraftingSpools,
@@ -57,7 +56,6 @@ from bitwright.formats.memory import (
 )
 from bitwright.formats.options import Options
 from bitwright.formats.rope import global_rope, truncation_notice, unscaled_notice
-from bitwright.formats.runtime import Runtime
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.loader import Weights
@@ -272,7 +270,9 @@ class Gguf(Format):
         if isinstance(self.description, FromFloatGguf):
             return []
         return installed(
-            lambda inventory, _: GgufTwin(inventory, self.options), FILE, needs_later_build=bool(self._late_feature)
+            lambda inventory, _: GgufTwin(inventory, self.options),
+            self.options.llama_cpp,
+            needs_later_build=bool(self._late_feature),
         )
 
     def rounds(self, weight: Weight) -> bool:

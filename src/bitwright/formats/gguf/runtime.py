@@ -1,39 +1,91 @@
-"""Run a tiny model in the installed llama.cpp for the trial, with llama-perplexity, which saves log-probabilities."""
+"""Find the installed llama.cpp and judge its age, and give the trial's tiny model a vocabulary that it loads."""
 
-import random
-import re
+import os
 import shutil
+import subprocess
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from string import ascii_letters
+from typing import NamedTuple
 
-import numpy as np
-import torch
 from gguf import GGUFWriter
-from torch import Tensor
 
-from bitwright.formats.base import Format
-from bitwright.formats.gguf.container import read_gguf
-from bitwright.formats.gguf.positions import run_settings
+from bitwright.formats.base import Format, Runtime
 from bitwright.formats.gguf.releases import is_too_old
 from bitwright.formats.options import Options
-from bitwright.formats.runtime import TOKENS, RejectedError, Runtime, UntriedError, run_program
 from bitwright.model.weights.inventory import Inventory
-from bitwright.store.files import LocalStore
 
-#: The saved file starts with an 8-byte magic, and then the context, the vocabulary and the chunks as int32.
-_HEADER_BYTES = 20
-_VOCABULARY_OFFSET = 12
-_BOS = 1
+_PROGRAMS = "llama-perplexity", "llama-cli", "llama-server"
+_LIBRARIES = "libllama.so", "libllama.dylib", "llama.dll"
+_VERSION_TIMEOUT_SECONDS = 120
 
 
-def installed(kind: Callable[[Inventory, Options], Format], file: str, *, needs_later_build: bool) -> list[Runtime]:
-    """Return llama.cpp as the one runtime for the trial, or no runtime if llama-perplexity is not on PATH."""
-    program = shutil.which("llama-perplexity")
-    if not program:
+class Build(NamedTuple):
+    """One installation of llama.cpp."""
+
+    #: The shared library, which runs models. A static build has none.
+    library: Path | None
+    #: One of its programs, which alone can tell the release.
+    program: str | None
+
+
+def find_build(checkout: str | None) -> Build | None:
+    """Find llama.cpp in a checkout's build, or else on PATH. A build with a shared library is preferred."""
+    builds = []
+    if checkout:
+        folder = Path(checkout).expanduser() / "build" / "bin"
+        builds.append(Build(_library_in(folder), next(iter(_programs_in(folder)), None)))
+    for program in _programs_in(None):
+        folder = Path(program).resolve().parent
+        builds.append(Build(_library_in(folder, folder.with_name("lib"), folder.with_name("lib64")), program))
+    shared = [build for build in builds if build.library]
+    static = [build for build in builds if build.program]
+    return next(iter(shared or static), None)
+
+
+def _programs_in(folder: Path | None) -> list[str]:
+    """List llama.cpp's programs in a folder, or on PATH if none is given."""
+    found = (shutil.which(name, path=folder) for name in _PROGRAMS)
+    return [program for program in found if program]
+
+
+def _library_in(*folders: Path) -> Path | None:
+    files = (folder / name for folder in folders for name in _LIBRARIES)
+    return next((file for file in files if file.exists()), None)
+
+
+def installed(
+    kind: Callable[[Inventory, Options], Format], checkout: str | None, *, needs_later_build: bool
+) -> list[Runtime]:
+    """Return llama.cpp as the one runtime for the trial, or no runtime if no build of it is found."""
+    build = find_build(checkout)
+    if not build:
         return []
-    return [Runtime("llama.cpp", kind, partial(run_twin, program, file), partial(_is_old, program, needs_later_build))]
+    return [Runtime("llama.cpp", kind, partial(_is_old, build.program, needs_later_build), library=build.library)]
+
+
+def _is_old(program: str | None, needs_later_build: bool) -> bool:
+    return is_too_old(_version_text(program) if program else "", needs_later_build=needs_later_build)
+
+
+def _version_text(program: str) -> str:
+    """Return what a program prints for `--version`, or nothing if it hangs or does not start."""
+    # llama.cpp takes options from the environment too, among them models to download.
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
+    try:
+        printed = subprocess.run(
+            [program, "--version"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=environment,
+            timeout=_VERSION_TIMEOUT_SECONDS,
+        )
+    except (subprocess.TimeoutExpired, OSError):
+        return ""
+    return printed.stdout + printed.stderr
 
 
 def add_letters(writer: GGUFWriter, size: int) -> None:
@@ -42,53 +94,3 @@ def add_letters(writer: GGUFWriter, size: int) -> None:
     writer.add_tokenizer_model("llama")
     writer.add_token_list(tokens + [f"[{index}]" for index in range(len(tokens), size)])
     writer.add_add_space_prefix(False)
-
-
-def _is_old(program: str, needs_later_build: bool) -> bool:
-    printed = run_program([program, "--version"])
-    return is_too_old(printed.stdout + printed.stderr, needs_later_build=needs_later_build)
-
-
-def run_twin(program: str, file: str, folder: Path) -> tuple[Tensor, Tensor]:
-    """Run a tiny model on seeded random letters, with one thread and a float32 cache.
-
-    Return the token ids, of [TOKENS], and the log-probabilities in the second half, of [TOKENS / 2 − 1, vocabulary].
-    """
-    saved = folder / "logits"
-    text = "".join(random.Random(0).choices(ascii_letters, k=3 * TOKENS))
-    options = {"-m": folder / file, "-p": text, "-c": TOKENS, "-b": TOKENS, "--chunks": 1, "-t": 1, "-dev": "none"}
-    options |= {"-ctk": "f32", "-ctv": "f32", "-fa": "off", "--kl-divergence-base": saved}
-    # So short a context selects LongRoPE's short factors without a flag.
-    flags = run_settings(read_gguf(LocalStore(folder), file)).yarn_flags
-    done = run_program([program, "--no-warmup", *flags, *(word for option in options.items() for word in option)])
-    if done.returncode or not saved.exists():
-        raise _failure(program, folder / file, done.returncode)
-    return _read_log_probabilities(saved.read_bytes())
-
-
-def _failure(program: str, model: Path, status: int) -> Exception:
-    """Return the error for a failed run, which is a `RejectedError` only if the model is at fault.
-
-    llama-perplexity may exit before its log is written, so the reason comes from llama-bench, which is built with it.
-    """
-    one_token = ("-p", 1, "-n", 0, "-r", 1, "-t", 1, "-ngl", 0)
-    bench = run_program([Path(program).with_name("llama-bench"), "-v", "-m", model, *one_token])
-    logged = re.search(r"error loading model: (.*)|GGML_ASSERT.*", bench.stderr)
-    if not logged:
-        return UntriedError(f"llama-perplexity ended with status {status}")
-    reason = " ".join((logged[1] or logged[0]).split())
-    return UntriedError(reason) if "unknown model architecture" in reason else RejectedError(reason)
-
-
-def _read_log_probabilities(data: bytes) -> tuple[Tensor, Tensor]:
-    """Parse the saved file: a header, the token ids, and a row for each scored position.
-
-    A row has a float32 step and minimum, and then a 16-bit code q for each token: log p = minimum + step · q.
-    """
-    vocabulary = int(np.frombuffer(data, "<i4", count=1, offset=_VOCABULARY_OFFSET)[0])
-    ids = np.frombuffer(data, "<i4", count=TOKENS, offset=_HEADER_BYTES)
-    rows = np.frombuffer(data, "<u2", offset=_HEADER_BYTES + ids.nbytes).reshape(TOKENS // 2 - 1, -1)
-    step, minimum = np.hsplit(rows[:, :4].copy().view("<f4"), 2)
-    codes = rows[:, 4 : 4 + vocabulary]
-    ids = np.concatenate([[_BOS], ids[1:]])  # llama.cpp starts each window with BOS.
-    return torch.tensor(ids), torch.tensor(codes * step + minimum)

@@ -11,7 +11,7 @@ from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.named import named_codec
 from bitwright.codecs.scalar import Scalar
 from bitwright.codecs.scheme import FLOAT, MXFP4, MXFP8, NVFP4, TERNARY, Scheme
-from bitwright.formats.base import Contents, Format
+from bitwright.formats.base import Contents, Format, Runtime
 from bitwright.formats.memory import (
     WINDOWED,
     CachePrecision,
@@ -26,7 +26,6 @@ from bitwright.formats.mlx.limits import INSTEAD
 from bitwright.formats.mlx.names import WHOLE_LATENT, is_shifted_norm, loaded_as, mlx_name, to_mlx
 from bitwright.formats.mlx.runtime import MLX_LM, MLX_VLM, RELEASES, installed, installed_with
 from bitwright.formats.options import Options
-from bitwright.formats.runtime import Runtime
 from bitwright.model.graph.roles import Role
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.loader import Weights
