@@ -279,12 +279,18 @@ class Contents:
     #: The context that `--fit` made room for, in tokens, and the bits of each value in that cache.
     context: int | None = None
     cache_bits: int = 16
-    #: `describe` adds what the user should know.
-    notices: list[str] = field(default_factory=list)
-    #: It also adds any left-out tensors that it puts in a separate file, each with the reason.
-    set_aside: dict[str, str] = field(default_factory=dict)
-    #: A format that takes `--split` lists the files that hold the language model.
-    parts: list[Path] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Description:
+    """What `Exporter.describe` found out about an output."""
+
+    #: What the user should know.
+    notices: Sequence[str] = ()
+    #: Left-out tensors that were put in a separate file, each with the reason.
+    set_aside: Mapping[str, str] = field(default_factory=dict)
+    #: Whether `--split` has put the language model in several files.
+    is_split: bool = False
 
 
 class Writer(Protocol):
@@ -402,7 +408,7 @@ class Exporter(FormatBase):
         return plain_config(self.inventory)
 
     @abstractmethod
-    def describe(self, contents: Contents) -> None:
+    def describe(self, contents: Contents) -> Description:
         """Write config.json, and whatever else tells a loader what the tensors are."""
 
     # Sizes.

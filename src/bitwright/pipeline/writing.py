@@ -71,8 +71,8 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, lab
         context=plan.memory.context if plan.memory else None,
         cache_bits=plan.kv_cache.default_bits if plan.kv_cache else 16,
     )
-    job.target.describe(contents)
-    for notice in contents.notices:
+    description = job.target.describe(contents)
+    for notice in description.notices:
         _note(job, notice)
     if (folder / CONFIG).exists():  # A GGUF has no config, and holds its own tokenizer.
         with suppress(BitwrightError):  # If there is no tokenizer, the step that needs one says so.
@@ -81,7 +81,7 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, lab
     if repacked:
         check_repacked(source.weights, Weights(open_artifact(folder)), repacked, job.reporter)
     source.check_unchanged()
-    return Written(outcomes, side_files, contents.set_aside, is_split=len(contents.parts) > 1)
+    return Written(outcomes, side_files, dict(description.set_aside), description.is_split)
 
 
 def _tasks_by_weight(rounded: Sequence[Task]) -> dict[str, list[Task]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scheme import FLOAT, Scheme
-from bitwright.formats.base import Contents, Format, Notice, Writer
+from bitwright.formats.base import Contents, Description, Format, Notice, Writer
 from bitwright.formats.cactus.bundle import describe_bundle
 from bitwright.formats.cactus.layout import DENSE_ROTATION, INT8_SCALES, INTERLEAVED, STOCK_GROUP, TensorFileLayout
 from bitwright.formats.cactus.names import ADAPTERS, file_name
@@ -132,8 +132,9 @@ class Cactus(Format):
     def writer(self, folder: Path) -> Writer:
         return _Files(folder)
 
-    def describe(self, contents: Contents) -> None:
+    def describe(self, contents: Contents) -> Description:
         describe_bundle(self, contents, self.layout)
+        return Description()
 
     def runtime_memory(self) -> RuntimeMemory:
         layers = runtime_layers(self.inventory, windowed=(), expands_latent=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.ggml import fits, ggml_codec, type_bytes
 from bitwright.codecs.scheme import CODEBOOKS, FLOAT, GGUF_TYPES, Scheme
-from bitwright.formats.base import Contents, Format, Notice, Runtime, Writer
+from bitwright.formats.base import Contents, Description, Format, Notice, Runtime, Writer
 from bitwright.formats.gguf.checkout import NoConverterError
 from bitwright.formats.gguf.config import CONFIG_KEY, kept_config
 from bitwright.formats.gguf.convert.builtin import ARCHITECTURES
@@ -378,25 +378,27 @@ class Gguf(Format):
         spool = DraftingSpools(folder, self._drafting) if self._drafting else Spool(folder / SPOOL)
         return Joining(spool, self.layout, stacks, folder)
 
-    def describe(self, contents: Contents) -> None:
+    def describe(self, contents: Contents) -> Description:
         """Assemble the model's files from the spooled tensors, and write the towers' file and Ollama's Modelfile."""
         tensors = self._tensor_list(contents)
         add_metadata = partial(self._add_metadata, contents=contents)
         architecture = self.layout.architecture
         kinds = {tensor.kind for tensor in tensors}
-        files = write_language_model(contents, self.inventory, architecture, add_metadata, tensors, self._drafting)
-        contents.parts.extend(files)
+        files, notices = write_language_model(
+            contents, self.inventory, architecture, add_metadata, tensors, self._drafting
+        )
         if notice := slow_types_notice(kinds):
-            contents.notices.append(notice)
+            notices.append(notice)
         if self._drafting:
-            contents.notices.append(
+            notices.append(
                 f"The multi-token-prediction block has a file of its own, {DRAFTER_PREFIX}*.gguf, for llama.cpp to "
                 "draft with. The model runs without it."
             )
         if self._towers and self._weights:
             write_towers(self._towers, self._weights, contents.folder / TOWERS_FILE)
         if contents.labels.name:  # A trial's output has no name, and needs no Modelfile.
-            self._write_modelfile(contents, files, kinds)
+            notices += self._write_modelfile(contents, files, kinds)
+        return Description(notices, is_split=len(files) > 1)
 
     def _tensor_list(self, contents: Contents) -> list[Listed]:
         """List the file's tensors in the order in which they were written, which is when their last part arrived."""
@@ -412,8 +414,8 @@ class Gguf(Format):
                     tensors.append(listed)
         return tensors
 
-    def _write_modelfile(self, contents: Contents, files: Sequence[Path], kinds: Collection[str]) -> None:
-        """Write the Modelfile. Its projector is commented out if it would stop the release that the card names."""
+    def _write_modelfile(self, contents: Contents, files: Sequence[Path], kinds: Collection[str]) -> list[str]:
+        """Write the Modelfile, and return notices. A projector that would stop the card's release is commented out."""
         projectors = projectors_of(self._towers) if self._towers else []
         if self._late_feature:  # Any release that loads the model is later than those known.
             takes_projector = True
@@ -421,9 +423,10 @@ class Gguf(Format):
             takes_projector = knows_projectors(projectors)
         else:
             takes_projector = ollama.tested_release_takes(projectors)
+        notices = []
         if not takes_projector:
             release = f"{ollama.SERVER_RELEASE} or later" if knows_projectors(projectors) else "that knows these towers"
-            contents.notices.append(
+            notices.append(
                 f"In Ollama the model takes only text, since {TOWERS_FILE} stops it in some releases. For pictures or "
                 f"audio, use an Ollama {release}, and remove the # before that file's line in the {MODELFILE}."
             )
@@ -435,7 +438,7 @@ class Gguf(Format):
             context=contents.context or self.run_settings.context,
             cache_bits=contents.cache_bits,
         )
-        write_modelfile(contents, loading)
+        return notices + write_modelfile(contents, loading)
 
     def _add_metadata(self, writer: GGUFWriter, contents: Contents) -> None:
         writer.add_string(CONFIG_KEY, kept_config(self.base_config()))

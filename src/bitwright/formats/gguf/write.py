@@ -185,8 +185,8 @@ def write_language_model(
     add_metadata: AddMetadata,
     tensors: Sequence[Listed],
     drafting: Collection[str] = (),
-) -> list[Path]:
-    """Turn the output's spool into its model, with the labels that people see, and return its file or its parts.
+) -> tuple[list[Path], list[str]]:
+    """Turn the output's spool into its model, with the labels that people see. Return its file or parts, and notices.
 
     The tensors named in `drafting` were spooled by `DraftingSpools`, and get a file of their own.
     """
@@ -215,12 +215,12 @@ def write_language_model(
     if drafting:
         path = folder / f"{DRAFTER_PREFIX}{labels.stem}.gguf"
         all_files += write_gguf(path, architecture, add_for_drafter, in_drafter, folder / _DRAFTER_SPOOL, labels.split)
+    notices = []
     if labels.split:
         large = [file.name for file in all_files if file.stat().st_size > labels.split]
         if large:
-            notice = f"{large[0]} is larger than --split, since a tensor or the header cannot be divided."
-            contents.notices.append(notice)
-    return model_files
+            notices.append(f"{large[0]} is larger than --split, since a tensor or the header cannot be divided.")
+    return model_files, notices
 
 
 def _add_labels(writer: GGUFWriter, contents: Contents, inventory: Inventory, tensors: Sequence[Listed]) -> None:
@@ -330,8 +330,8 @@ def _aligned(nbytes: int) -> int:
     return nbytes + -nbytes % _ALIGNMENT
 
 
-def write_modelfile(contents: Contents, loading: Loading) -> None:
-    """Write the Modelfile beside the model's files, which give it their vocabulary and chat template."""
+def write_modelfile(contents: Contents, loading: Loading) -> list[str]:
+    """Write the Modelfile from the vocabulary and chat template in the model's files, and return notices on it."""
     model = read_gguf(LocalStore(contents.folder), loading.files[0])
     vocabulary = Vocabulary(model.fields)
     stops = []
@@ -341,4 +341,4 @@ def write_modelfile(contents: Contents, loading: Loading) -> None:
     sampling = sampling_parameters(side_settings(contents.folder, GENERATION_CONFIG), context)
     text, notices = modelfile(vocabulary, contents.labels, stops, sampling, loading)
     (contents.folder / MODELFILE).write_text(text, encoding="utf-8", newline="\n")
-    contents.notices.extend(notices)
+    return notices

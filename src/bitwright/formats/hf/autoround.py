@@ -10,7 +10,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from bitwright.codecs.codec import Tensors
 from bitwright.codecs.packing import pack_bits
 from bitwright.codecs.scheme import FLOAT, Scheme
-from bitwright.formats.base import Contents
+from bitwright.formats.base import Contents, Description
 from bitwright.formats.hf.base import NOT_FOR_TRANSFORMERS, ServingFormat, float_pattern
 from bitwright.formats.hf.vllm import MARLIN_BITS, SGLANG, TRANSFORMERS, VLLM, marlin_has_tile
 from bitwright.model.graph.roles import TOWERS, Role
@@ -131,13 +131,14 @@ class AutoRound(ServingFormat):
             f"{module}.scales": scales,
         }
 
-    def describe(self, contents: Contents) -> None:
+    def describe(self, contents: Contents) -> Description:
         config = self.base_config()
         default = self.commonest(contents)
         if default:
             config["quantization_config"] = self._quantization_config(contents, default)
             write_json(contents.folder / "quantization_config.json", config["quantization_config"])
         write_json(contents.folder / CONFIG, config)
+        return Description()
 
     def _quantization_config(self, contents: Contents, default: Scheme) -> dict[str, Any]:
         first = next(weight for weight in self.inventory.weights.values() if weight.layer is not None)

@@ -11,7 +11,7 @@ from bitwright.codecs.activations import INPUTS, Activations
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.named import named_codec
 from bitwright.codecs.scheme import FLOAT, FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, NATIVE, NVFP4, Scheme
-from bitwright.formats.base import Contents
+from bitwright.formats.base import Contents, Description
 from bitwright.formats.hf.base import NOT_FOR_TRANSFORMERS, ServingFormat, float_pattern
 from bitwright.formats.hf.native import FP8_CACHE, PACKED, config_group
 from bitwright.formats.hf.vllm import (
@@ -258,7 +258,7 @@ class CompressedTensors(ServingFormat):
             )
         return reasons
 
-    def describe(self, contents: Contents) -> None:
+    def describe(self, contents: Contents) -> Description:
         config = self.base_config()
         targets = self._targets(contents)
         ignored = targets.pop((FLOAT, False), [])
@@ -283,6 +283,7 @@ class CompressedTensors(ServingFormat):
                 quantization["global_compression_ratio"] = NOT_FOR_TRANSFORMERS
             config["quantization_config"] = quantization
         write_json(contents.folder / CONFIG, config)
+        return Description()
 
     def _overall_format(self, contents: Contents, formats: set[str]) -> str:
         """Return the top-level `format`, which only SGLang's integer experts go by. All else goes by its group's."""

@@ -14,7 +14,7 @@ from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.scalar import Ternary
 from bitwright.codecs.scheme import FLOAT, TERNARY, Scheme
 from bitwright.errors import BitwrightError
-from bitwright.formats.base import Contents, Format, Writer
+from bitwright.formats.base import Contents, Description, Format, Writer
 from bitwright.formats.jang import schema as jang
 from bitwright.formats.jang.hints import serving_hints
 from bitwright.formats.memory import RuntimeMemory
@@ -204,7 +204,7 @@ class Jang(Mlx):
             entry["storage_bits"] = 1
         return entry
 
-    def describe(self, contents: Contents) -> None:
+    def describe(self, contents: Contents) -> Description:
         """Write config.json and jang_config.json, and mark the index as JANG's."""
         folder = contents.folder
         manifest = self._manifest(contents)
@@ -212,15 +212,15 @@ class Jang(Mlx):
             raise BitwrightError("A JANG bundle needs at least one quantized tensor. Ask for a smaller size.")
         config = self._model_config(contents, manifest)
         write_json(folder / CONFIG, config)
+        notices = []
         if _has_ternary(manifest) and self.inventory.dtype == "BF16":
-            contents.notices.append(
-                "Ternary's scales are in float16 and the rest in bfloat16, so vMLX computes in float32."
-            )
+            notices.append("Ternary's scales are in float16 and the rest in bfloat16, so vMLX computes in float32.")
         file_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         write_json(folder / jang.JANG_CONFIG, self._jang_config(contents, config, manifest, file_bytes))
         index = parse_json_object(read_bytes(folder / INDEX), str(folder / INDEX))
         index["metadata"] = {"format": "jang", "format_version": "2.0", "total_size": file_bytes}
         write_json(folder / INDEX, index)
+        return Description(notices)
 
     def _model_config(self, contents: Contents, manifest: Manifest) -> dict[str, Any]:
         """Return config.json, which is MLX's with the changes that vMLX needs."""

@@ -7,7 +7,7 @@ does the original's.
 
 from typing import Any
 
-from bitwright.formats.base import Contents
+from bitwright.formats.base import Contents, Description
 from bitwright.model.graph.settings import MTP_COUNT, setting
 from bitwright.model.weights.inventory import Inventory
 from bitwright.sizes import format_size
@@ -30,12 +30,12 @@ def drafter_tensors(inventory: Inventory) -> list[str]:
     return [name for name, reason in inventory.left_out.items() if reason == NO_MTP]
 
 
-def add_drafter(contents: Contents, inventory: Inventory, config: dict[str, Any]) -> None:
+def add_drafter(contents: Contents, inventory: Inventory, config: dict[str, Any]) -> Description:
     """Write the blocks where mlx-vlm can use them, and declare them again in `config`."""
     names = drafter_tensors(inventory)
     source = contents.original
     if not names or not source:
-        return
+        return Description()
     names.sort(key=lambda name: -DTYPE_BITS[source.tensors[name].dtype])  # The widest first keeps all aligned.
     tensors = {name: source.tensors[name] for name in names}
     with (contents.folder / MTP_FILE).open("wb") as file:
@@ -43,12 +43,13 @@ def add_drafter(contents: Contents, inventory: Inventory, config: dict[str, Any]
         for name, info in tensors.items():
             file.write(raw_bytes(source.load(name).to(TORCH_DTYPES[info.dtype]).contiguous()))
         size = format_size(file.tell())
-    contents.set_aside.update(dict.fromkeys(names, f"multi-token-prediction block: in {MTP_FILE}, outside the budget"))
+    set_aside = dict.fromkeys(names, f"multi-token-prediction block: in {MTP_FILE}, outside the budget")
     for key in MTP_COUNT:
         for section in (config, config.get("text_config") or {}):
             if key in section:
                 section[key] = setting(inventory.config, key) or section[key]
-    contents.notices.append(
+    notice = (
         f"{MTP_FILE} has the multi-token-prediction block, in float. Its {size} are outside the budget, and are loaded "
         "only where mlx-vlm is given this folder as its --draft-model too. --drop-mtp leaves it out."
     )
+    return Description([notice], set_aside)

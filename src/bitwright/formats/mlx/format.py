@@ -11,7 +11,7 @@ from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.named import named_codec
 from bitwright.codecs.scalar import Scalar
 from bitwright.codecs.scheme import FLOAT, MXFP4, MXFP8, NVFP4, TERNARY, Scheme
-from bitwright.formats.base import Contents, Format, Runtime
+from bitwright.formats.base import Contents, Description, Format, Runtime
 from bitwright.formats.memory import (
     WINDOWED,
     CachePrecision,
@@ -231,7 +231,8 @@ class Mlx(Format):
         """Return how the config states a scheme. It has all three keys, since an entry inherits none of them."""
         return {"group_size": scheme.group, "bits": scheme.bits, "mode": scheme.name if scheme in MODES else "affine"}
 
-    def describe(self, contents: Contents) -> None:
+    def describe(self, contents: Contents) -> Description:
         config = self.config(contents)
-        add_drafter(contents, self.inventory, config)
+        description = add_drafter(contents, self.inventory, config)
         write_json(contents.folder / CONFIG, config)
+        return description
