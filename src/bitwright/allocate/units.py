@@ -46,7 +46,7 @@ class Unit:
 
     @property
     def lossless(self) -> bool:
-        """Whether every scheme on offer keeps the values as they are."""
+        """Whether every scheme that the allocator may choose for this unit stores its weights exactly."""
         return set(self.schemes) <= {FLOAT, *self.exact}
 
     def on_grids(self, schemes: Collection[Scheme]) -> "Unit":

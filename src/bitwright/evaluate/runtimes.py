@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import distributions
 from pathlib import Path
 from threading import Event, Timer
@@ -54,7 +55,7 @@ class Scorer:
     #: Whether the runtime is known to differ slightly from Transformers on this model, whatever the files say.
     has_mismatch: bool = False
 
-    @property
+    @cached_property
     def needs(self) -> RunSettings:
         """What the runtime must be told, or kept within, for this model."""
         return run_settings(self.artifact.gguf) if self.artifact.gguf else RunSettings()

@@ -153,11 +153,6 @@ def nearest_preset(inventory: Inventory, nbytes: int) -> str:
     return min(USUAL, key=lambda preset: abs(preset_bytes(inventory, preset) - nbytes))
 
 
-def preset_type(inventory: Inventory, preset: str, weight: Weight) -> str:
-    """Return one weight's ggml type in a preset. For many weights, `preset_types` is faster."""
-    return preset_types(inventory, preset)[weight.name]
-
-
 def preset_types(inventory: Inventory, preset: str) -> dict[str, str]:
     """Return each weight's ggml type in a preset, after the fallbacks for a width that a block does not divide."""
     preset = check_preset(preset)

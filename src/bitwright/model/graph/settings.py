@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from bitwright.errors import BitwrightError
-
 
 def setting(config: dict[str, Any], *keys: str) -> Any:
     """Return the first of several synonymous settings that the language model's config has, or None."""
@@ -16,14 +14,6 @@ def count(config: dict[str, Any], *keys: str) -> int | None:
     """Return a `setting` if it is a positive whole number, and None otherwise."""
     value = setting(config, *keys)
     return value if type(value) is int and value > 0 else None
-
-
-def required_count(config: dict[str, Any], *keys: str) -> int:
-    """Return a `count`, and refuse a config that lacks it."""
-    value = count(config, *keys)
-    if value is None:
-        raise BitwrightError(f"config.json needs a positive whole number for {keys[0]}. Restore the original file.")
-    return value
 
 
 EXPERT_COUNT = ("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
