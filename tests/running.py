@@ -1,6 +1,7 @@
 """Run the product: its command line, and its own reader."""
 
 import json
+import os
 
 import tiny
 import torch
@@ -74,3 +75,15 @@ def logits(folder, ids=tiny.IDS, *, rounds_for_experts=True):
 def parts(manifest):
     """Return the stored parts of all the manifest's tensors."""
     return [part for tensor in manifest.tensors for part in tensor.parts]
+
+
+def folder_bytes(folder):
+    """Return the size of a folder's files, while a running job may be deleting some."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            try:
+                total += os.stat(f"{parent}/{name}").st_size  # noqa: PTH116
+            except FileNotFoundError:
+                continue
+    return total

@@ -1,14 +1,13 @@
 """The least `--max-disk` that a job accepts at its start holds to its end."""
 
 import json
-import os
 import re
 from contextlib import contextmanager
 
 import pytest
 import tiny
 from PIL import Image
-from running import Listener
+from running import Listener, folder_bytes
 
 import bitwright
 from bitwright.calibrate import passages
@@ -16,17 +15,6 @@ from bitwright.sizes import parse_size
 from bitwright.store import scratch, writer
 
 pytestmark = pytest.mark.system
-
-
-def folder_bytes(folder):
-    total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            try:
-                total += os.stat(f"{parent}/{name}").st_size  # noqa: PTH116
-            except FileNotFoundError:
-                continue
-    return total
 
 
 def least_limit(command, *arguments, **settings):

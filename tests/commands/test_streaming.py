@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 from huggingface_hub import constants
-from running import Listener, cli
+from running import Listener, cli, folder_bytes
 from safetensors.torch import save_file
 from serving import COMMIT, serve
 
@@ -42,17 +42,6 @@ def impatient(monkeypatch):
     monkeypatch.setattr(chunks, "MEMORY_BYTES", 2_000_000)
 
 
-def size(folder):
-    total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            try:
-                total += os.stat(f"{parent}/{name}").st_size  # noqa: PTH116
-            except FileNotFoundError:
-                continue
-    return total
-
-
 def assert_same(found, expected):
     assert found.manifest.source.sha256 == expected.manifest.source.sha256
     assert found.comparison.artifacts[0].kl == expected.comparison.artifacts[0].kl
@@ -62,11 +51,15 @@ def assert_same(found, expected):
 
 @pytest.mark.system
 def test_twice_the_limit_is_read_at_most_five_times(source, expected, tmp_path, out, monkeypatch):
-    sizes, commit, work, limit = [], scratch.commit, tmp_path / "work", size(source) // 2
-    monkeypatch.setattr(scratch, "commit", lambda *names: sizes.append(size(work)) or commit(*names))
-    with serve(source, lambda _: len(server.requests) % 64 == 0 and sizes.append(size(work))) as server:
+    sizes, commit, work, limit = [], scratch.commit, tmp_path / "work", folder_bytes(source) // 2
+    monkeypatch.setattr(scratch, "commit", lambda *names: sizes.append(folder_bytes(work)) or commit(*names))
+    with serve(source, lambda _: len(server.requests) % 64 == 0 and sizes.append(folder_bytes(work))) as server:
         assert_same(bitwright.quantize(server.url, out, max_disk=limit, work_dir=work, **SETTINGS), expected)
-    assert 0.8 * limit < max(sizes) <= limit and server.sent <= 5 * size(source) and not list(work.glob("source-*"))
+    assert (
+        0.8 * limit < max(sizes) <= limit
+        and server.sent <= 5 * folder_bytes(source)
+        and not list(work.glob("source-*"))
+    )
 
 
 def test_the_last_norm_is_fetched_alone_and_held_to_the_first_read(tmp_path):
@@ -101,7 +94,7 @@ def test_a_block_that_is_read_ahead_is_fetched_once(tmp_path, monkeypatch):
 @pytest.mark.system
 def test_without_a_limit_it_is_read_once_and_a_dropped_connection_loses_nothing(source, expected, out):
     def drop(handler):
-        if down and server.sent > 0.6 * size(source):
+        if down and server.sent > 0.6 * folder_bytes(source):
             handler.close_connection = True
             return True
         return None
@@ -112,7 +105,7 @@ def test_without_a_limit_it_is_read_once_and_a_dropped_connection_loses_nothing(
             bitwright.quantize(server.url, out, **SETTINGS)
         down = False
         assert_same(bitwright.quantize(server.url, out, **SETTINGS), expected)
-    assert server.sent < 1.4 * size(source) and [path.name for path in out.parent.iterdir()] == [out.name]
+    assert server.sent < 1.4 * folder_bytes(source) and [path.name for path in out.parent.iterdir()] == [out.name]
 
 
 @pytest.mark.system
@@ -127,7 +120,7 @@ def test_a_source_that_changes_between_reads_is_noticed(source, tmp_path, out):
 
     copy = shutil.copytree(source, tmp_path / "copy")
     with serve(copy) as server, pytest.raises(bitwright.BitwrightError, match="has changed since it was first read"):
-        bitwright.quantize(server.url, out, max_disk=size(source) // 2, reporter=Meddler(), **SETTINGS)
+        bitwright.quantize(server.url, out, max_disk=folder_bytes(source) // 2, reporter=Meddler(), **SETTINGS)
 
 
 def test_a_hub_model_is_held_to_its_hashes_and_stays_out_of_the_cache(dense, tmp_path, out, monkeypatch):
@@ -165,7 +158,10 @@ def test_other_formats_find_the_tokenizer_of_a_server_that_lists_nothing(dense, 
 def test_too_small_a_limit_is_refused_before_any_weight_is_read(source, out):
     with serve(source) as server:
         refusal = cli("quantize", server.url, "-o", out, "--bits", 4, "--max-disk", "1MB", code=2).stderr
-    assert re.search(r"needs about .* --max-disk is 1", " ".join(refusal.split())) and server.sent < size(source) / 20
+    assert (
+        re.search(r"needs about .* --max-disk is 1", " ".join(refusal.split()))
+        and server.sent < folder_bytes(source) / 20
+    )
 
 
 def test_a_cache_keeps_part_of_a_file_that_is_read_again_and_again(tmp_path, monkeypatch):
@@ -181,5 +177,5 @@ def test_a_cache_keeps_part_of_a_file_that_is_read_again_and_again(tmp_path, mon
     for _ in range(3):
         for start in range(0, len(data), 30_000):
             cache.read_into("file", start, buffer := memoryview(bytearray(min(30_000, len(data) - start))))
-            assert buffer == data[start : start + 30_000] and size(tmp_path) <= 50 * 2**14
+            assert buffer == data[start : start + 30_000] and folder_bytes(tmp_path) <= 50 * 2**14
     assert sum(fetched) < 2.1 * len(data)
