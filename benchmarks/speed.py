@@ -1,6 +1,7 @@
-"""Time each stage of a first and of a second size, and set the first against the time of its matmuls alone."""
+"""Run one job, and print the time of each stage. With --estimate, the preview's time and memory stand beside it."""
 
 import argparse
+import json
 import resource
 import time
 from collections import Counter
@@ -9,62 +10,55 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import bitwright
-from bitwright.backend.resources import Resources
-from bitwright.pipeline import estimate
-from bitwright.pipeline.source import Source
 from bitwright.progress import Advance
 
 
+def processor_seconds() -> float:
+    """Return the user and system time of this process and of its finished children."""
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+
+
 class Stopwatch(bitwright.Reporter):
-    """A reporter that adds up the seconds of each stage."""
+    """A reporter that adds up the seconds of each stage, on the clock and on the processor."""
 
     def __init__(self) -> None:
         self.seconds: Counter[str] = Counter()
+        self.processor: Counter[str] = Counter()
 
     @contextmanager
     def stage(self, title: str, total: float) -> Iterator[Advance]:
         start = time.monotonic()
+        used = processor_seconds()
         yield lambda _: None
-        self.seconds[title] += round(time.monotonic() - start, 2)
-
-
-def with_random_weights(model: str, folder: Path) -> Path:
-    """Save a model's config and tokenizer with random weights, and return the folder."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model), dtype=torch.bfloat16).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(model).save_pretrained(folder)
-    return folder
+        self.seconds[title] += time.monotonic() - start
+        self.processor[title] += processor_seconds() - used
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("folder", type=Path, help="a new folder, for the outputs and their work folder")
-    parser.add_argument("--calibration", required=True)
-    parser.add_argument("--tokens", type=int, default=32768)
-    parser.add_argument("--bpw", type=float, nargs="+", default=[4.5, 3.5])
-    parser.add_argument("--effort", default="standard", choices=("standard", "max"))
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--precision", default="auto")
-    parser.add_argument("--random", action="store_true", help="take only the model's config and tokenizer")
+    parser.add_argument("output", type=Path, help="a new folder")
+    parser.add_argument("--settings", type=json.loads, default={"bpw": 4.5}, help="arguments of quantize, as JSON")
+    parser.add_argument("--estimate", action="store_true")
     given = parser.parse_args()
-    given.folder.mkdir(parents=True)
-    model = with_random_weights(given.model, given.folder / "source") if given.random else given.model
-    settings = {name: getattr(given, name) for name in ("calibration", "tokens", "effort", "device", "precision")}
 
-    source = Source(model, bitwright.Reporter(), Resources.of(given.device, None))
-    backend = source.resources.backend
-    with backend.computing():
-        rate = max(estimate.matmul_rate(backend) for _ in range(10))  # the first may run cold
-    operations = sum(estimate.operations(source.inventory, given.tokens))
-    print(f"{operations:.2e} operations at {rate / 1e9:.0f} GFLOP/s: a floor of {operations / rate:.1f} s", flush=True)
-    for bpw in given.bpw:
-        watch, start, output = Stopwatch(), time.monotonic(), given.folder / f"bpw-{bpw}"
-        bitwright.quantize(model, output, bpw=bpw, work_dir=given.folder / "work", reporter=watch, **settings)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-        print(f"{bpw} bpw: {time.monotonic() - start:.0f} s, {peak:.1f} GB so far; {dict(watch.seconds)}", flush=True)
+    watch = Stopwatch()
+    start = time.monotonic()
+    result = bitwright.quantize(given.model, given.output, reporter=watch, **given.settings)
+    seconds = time.monotonic() - start
+    processor = processor_seconds()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    print("| Stage | Seconds | Processor seconds |\n| --- | --- | --- |")
+    for title, taken in watch.seconds.items():
+        print(f"| {title} | {taken:.1f} | {watch.processor[title]:.1f} |")
+    print(f"| All, with starting up | {seconds:.1f} | {processor:.1f} |")
+    print(f"Peak memory {peak / 1e9:.2f} GB; closing KL {result.comparison.artifacts[0].kl:.4f}")
+    if given.estimate:
+        settings = given.settings | {"effort": "quick", "work_dir": None}
+        estimate = bitwright.plan(given.model, reporter=Stopwatch(), **settings).estimate
+        print(f"The preview says {estimate.seconds} s and {estimate.memory_bytes / 1e9:.2f} GB")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,11 @@ def environment(folder: Path, requirements: Sequence[str]) -> Path:
 
 
 def timed(command: Sequence[object], output: Path) -> dict[str, float]:
-    """Run a command that makes the folder `output`, unless it has been run, and return its seconds and peak bytes."""
+    """Run a command that makes the file or folder `output`, unless it has been run.
+
+    Returns:
+        Its "seconds" on the clock, its processor seconds as "cpu", and its "peak" bytes.
+    """
     record, log = Path(f"{output}.json"), Path(f"{output}.log")
     if not record.exists():
         print(f"Running {output.name}", file=sys.stderr, flush=True)
@@ -40,5 +44,6 @@ def timed(command: Sequence[object], output: Path) -> dict[str, float]:
             _, status, usage = os.wait4(process.pid, 0)
         if status:
             raise RunFailedError(f"see {log}")
-        record.write_text(json.dumps({"seconds": time.monotonic() - start, "peak": usage.ru_maxrss * 1024}))
+        figures = {"seconds": time.monotonic() - start, "cpu": usage.ru_utime + usage.ru_stime}
+        record.write_text(json.dumps(figures | {"peak": usage.ru_maxrss * 1024}))
     return json.loads(record.read_text())

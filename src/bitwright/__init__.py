@@ -66,8 +66,9 @@ def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from bitwright.backend.memory import collection_paused
+    from bitwright.backend.startup import while_torch_loads
 
-    with collection_paused():
+    with collection_paused(), while_torch_loads():
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 

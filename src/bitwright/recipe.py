@@ -3,6 +3,7 @@
 Sizes of batches and buffers are not here: they are tuned for speed, and stand beside the code that they serve.
 """
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,15 +14,29 @@ class Search(NamedTuple):
 
     #: The passes of coordinate descent over all groups, after the GPTQ sweep.
     descents: int
-    #: The grids around the searched one on which each group is also rounded.
+    #: The grids around the searched one on which each group is also rounded. For a codebook, they are its scales.
     trials: int
+    #: A matrix with more columns gets no descents. They cost in proportion to the columns, and gain less there.
+    widest_descent: int = sys.maxsize
+
+    def for_width(self, columns: int) -> "Search":
+        """Return the settings for a matrix with so many columns."""
+        return self if columns <= self.widest_descent else self._replace(descents=0)
 
 
 class Recipe(NamedTuple):
     """The method's constants, in the order of its steps."""
 
-    # Measuring: measure/hessians.py
+    # Measuring: measure/sample.py and measure/hessians.py
 
+    #: This share of the calibration tokens gets gradients. The rest only go forward, and add to H.
+    gradient_share: float = 0.25
+    #: At least so many tokens get gradients.
+    min_gradient_tokens: int = 2048
+    #: A token is an outlier, such as an attention sink, where its |g|² |x|² is this many times the median.
+    outlier_ratio: float = 100.0
+    #: A token without a gradient counts as if its |x|² were at most this many times the median.
+    largest_input: float = 4.0
     #: An expert sees few tokens, and a tenth of them would carry its H, so their weights |g|² are raised to this power.
     expert_tempering: float = 0.75
     #: The output Hessian G is block-diagonal, in tiles of at most this many rows.
@@ -30,7 +45,7 @@ class Recipe(NamedTuple):
     # Regularizing: measure/hessians.py
 
     #: A token counts this much in λ behind a gate, where few channels are active at once and it tells less about H.
-    gated_token_worth: float = 0.125
+    gated_token_worth: float = 0.4
     #: A token counts this much in an expert's λ, since tempering weights an expert's tokens more evenly.
     expert_token_worth: float = 2.0
     #: H loses at least this share of its off-diagonal, because the model will meet other kinds of text.
@@ -43,6 +58,8 @@ class Recipe(NamedTuple):
     flattening: float = 0.3
     #: This is added to the diagonal, whose mean is 1, as GPTQ's `percdamp` is.
     damping: float = 0.003
+    #: G is shrunk less within blocks of so many rows if its correlations lie there, as they do within attention heads.
+    head_rows: int = 128
     #: At two bits or fewer on narrow text, H loses this share of the off-diagonal that it has left.
     coarse_shrinkage: float = 0.15
     #: This replaces `coarse_shrinkage` behind a gate, where other text wakes the most channels.
@@ -64,7 +81,7 @@ class Recipe(NamedTuple):
     #: Quick effort only searches each group's grid.
     quick: Search = Search(descents=0, trials=0)
     #: Standard effort adds trial grids and coordinate descent.
-    standard: Search = Search(descents=2, trials=16)
+    standard: Search = Search(descents=1, trials=12, widest_descent=1536)
     #: Max effort does more of both.
     max: Search = Search(descents=4, trials=48)
     #: The scale search clips each end of a group's range by each of these, in steps of the min-max grid.
@@ -79,6 +96,8 @@ class Recipe(NamedTuple):
     min_k_quant_trials: int = 8
     #: Coordinate descent tries this many neighbouring scales for each group of a codebook type.
     codebook_descent_trials: int = 3
+    #: The mean magnitude of its codewords is guessed to be this share of the group's own.
+    codebook_guess: float = 1.12
     #: Whether errors are fed back along rows too, under the output Hessian G.
     row_feedback: bool = True
     #: A tile's rows are rounded in about this many blocks, each of which takes up the errors of those before it.

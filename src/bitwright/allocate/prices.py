@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from bitwright.backend.precision import EXACT, Precision
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.base import Format
 from bitwright.measure.hessians import Hessians
@@ -57,7 +58,7 @@ Prices = dict[str, Price]
 
 
 def predict_losses(
-    target: Format, weight: Weight, schemes: Sequence[Scheme], W: Tensor, hessians: Hessians, smoothing: Tensor | None
+    target: Format, weight: Weight, schemes: Sequence[Scheme], W: Tensor, hessians: Hessians, smoothing: Tensor | None, precision: Precision = EXACT
 ) -> PredictedLosses:
     """Predict each scheme's loss Σ importance · Σⱼ Dⱼ eⱼ² over the rows of W [matrices, rows, columns].
 
@@ -66,7 +67,7 @@ def predict_losses(
     """
     _, rows, columns = W.shape
     basis = target.basis(weight, next(scheme for scheme in schemes if scheme != FLOAT), W, hessians.H)
-    pivots = hessians.pivots(basis).cpu()
+    pivots = hessians.pivots(basis, precision).cpu()
     importance = hessians.importance[weight.name].double()
     likely_loss = importance * _row_norms(W, basis).double().square() * pivots.mean(-1, keepdim=True)
 

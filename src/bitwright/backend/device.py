@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bitwright.backend.matmul import fast_matmul, has_instruction, true_float32
+from bitwright.backend.matmul import fast_matmul, has_instruction, has_integer_matmul, true_float32
 from bitwright.backend.memory import release_memory, total_memory
 from bitwright.backend.precision import Precision
 from bitwright.errors import BitwrightError
@@ -89,6 +89,10 @@ class Backend:
         """Return whether the device multiplies faster in bfloat16 than in float32."""
         return has_instruction("avx512_bf16") or has_instruction("amx_bf16")
 
+    def has_integers(self) -> bool:
+        """Return whether matmuls in 8-bit integers save time on the device. A GPU is fast enough without them."""
+        return self.device == CPU and has_integer_matmul()
+
     def largest_batches(self, memory: int) -> BatchSizes:
         """Return the best batch sizes for `memory` bytes. On a CPU, larger ones would only overflow the caches."""
         return BatchSizes()
@@ -118,10 +122,10 @@ class Backend:
         """Give the memory that the allocator has cached back to the system."""
         release_memory(0)
 
-    def at(self, dtype: torch.dtype) -> Self:
-        """Return this backend with its matmuls in `dtype`. The two share their batch sizes."""
+    def at(self, dtype: torch.dtype, *, integers: bool = False) -> Self:
+        """Return this backend with its matmuls in `dtype`, and some in `integers`. The two share their batch sizes."""
         native = dtype == torch.float32 or self.has_bfloat16()
-        return replace(self, precision=Precision(dtype, native))
+        return replace(self, precision=Precision(dtype, native, integers and self.has_integers()))
 
 
 class Cuda(Backend):

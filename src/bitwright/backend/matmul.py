@@ -25,6 +25,11 @@ def has_integer_matmul() -> bool:
     return bool(torch.backends.mkldnn.is_available()) and has_instruction("avx2")
 
 
+def has_integer_dot_product() -> bool:
+    """Return whether torch multiplies two plain int8 matrices through oneDNN. Elsewhere it uses a slow loop."""
+    return has_integer_matmul() and has_instruction("avx512_vnni")
+
+
 def bound_kernel_caches() -> None:
     """Limit oneDNN's caches of compiled kernels. Call this before the first matmul, which reads the limits."""
     for variable in _CACHE_VARIABLES:

@@ -18,6 +18,8 @@ class Precision:
     dtype: torch.dtype = torch.float32
     #: Whether the device multiplies in that dtype. If not, operands and products are only rounded to it.
     native: bool = True
+    #: Whether the tokens that get no gradients are multiplied in 8-bit integers instead.
+    integers: bool = False
 
     @property
     def name(self) -> str:
@@ -39,6 +41,8 @@ class Precision:
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """Return a @ b as float32, with both operands and the product rounded to the dtype."""
+        if a.dim() > 2 == b.dim():  # For some strides of a, torch would copy b for each matrix of the batch.
+            return self.matmul(a.flatten(0, -2), b).view(*a.shape[:-1], b.shape[1])
         return self.rounded(self.operand(a) @ self.operand(b))
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -54,3 +58,7 @@ class Precision:
             total.addmm_(a, b)
         else:
             total += (a @ b).to(self.dtype)
+
+
+#: Matmuls in float32.
+EXACT = Precision()

@@ -45,6 +45,8 @@ class Capacity(NamedTuple):
     host_spare: int
     #: Whether the device multiplies faster in bfloat16 than in float32.
     bfloat16: bool
+    #: Whether it saves time by multiplying in 8-bit integers.
+    integers: bool
     batches: BatchSizes
 
 
@@ -97,6 +99,7 @@ class Resources:
             spare=self._spare(backend.total_memory()),
             host_spare=self._spare(total_memory()) if backend.discrete else 0,
             bfloat16=backend.has_bfloat16(),
+            integers=backend.has_integers(),
             batches=backend.batches,
         )
 

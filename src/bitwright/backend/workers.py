@@ -103,6 +103,7 @@ class WorkerPool(Workers):
         return smallest._replace(
             free=min(capacity.free for capacity in capacities),
             bfloat16=all(capacity.bfloat16 for capacity in capacities),
+            integers=all(capacity.integers for capacity in capacities),
         )
 
     def run(
@@ -185,7 +186,7 @@ def pickle_for_worker(value: Any, reference_to: Callable[[Any], Any], pickler: A
     class ReferencingPickler(pickler):  # type: ignore[misc]
         def persistent_id(self, item: Any) -> Any:
             if isinstance(item, Backend):
-                return "backend", item.batches, item.precision.dtype
+                return "backend", item.batches, item.precision.dtype, item.precision.integers
             if isinstance(item, torch.device):
                 return ("device",)
             return reference_to(item)
@@ -202,8 +203,8 @@ def unpickle_on_worker(data: bytes, backend: Backend, resolve: Callable[..., Any
         def persistent_load(self, reference: Any) -> Any:
             kind, *arguments = reference
             if kind == "backend":
-                batches, dtype = arguments
-                return replace(backend, batches=batches).at(dtype)
+                batches, dtype, integers = arguments
+                return replace(backend, batches=batches).at(dtype, integers=integers)
             if kind == "device":
                 return backend.device
             return resolve(kind, *arguments)

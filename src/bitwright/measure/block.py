@@ -13,12 +13,13 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from bitwright.backend.memory import release_memory
 from bitwright.backend.precision import Precision
 from bitwright.backend.threads import overlapped, together
-from bitwright.measure.experts import ExpertGradients, expert_sums
+from bitwright.measure.experts import ExpertGradients, Rest, expert_sums
+from bitwright.measure.forward import SavedRest
 from bitwright.measure.hessians import Accumulator, OutputHessian, Sums
 from bitwright.measure.measurements import Measurements
 from bitwright.measure.rerouting import add_rerouting
 from bitwright.model.run.blocks import BlockModel, Chunk, Routing, Stream
-from bitwright.model.run.experts import Route
+from bitwright.model.run.experts import Expert, Route
 from bitwright.model.run.lookups import Lookup
 from bitwright.model.run.tape import ENTRY, State
 from bitwright.model.weights.weight import Weight
@@ -38,18 +39,21 @@ def backward_stage(
     routing: Routing | None,
     gradients: list[State],
     measurements: Measurements,
+    rest: SavedRest,
 ) -> dict[str, Sums]:
     """Return the sums of a stage's linears and embeddings. Its experts' sums and each G are saved on the way.
 
     `gradients` holds each chunk's gradients by variable. Those of the stage's outputs are replaced by those of its
-    inputs. The stream is emptied a chunk at a time, so that the new gradients take the memory of its states.
+    inputs. The stream is emptied a chunk at a time, so that the new gradients take the memory of its states. It holds
+    the sampled tokens alone, and `rest` has the sums of the others.
     """
     input_groups = _dense_input_groups(model, stage)
     H: dict[str, Accumulator] = {}
     G: dict[str, OutputHessian] = {}
     for name, weights in input_groups.items():
         rows = sum(weight.shape[0] for weight in weights)
-        H[name] = Accumulator(rows, weights[0].shape[1], model.backend)
+        stands_for = rest.stands_for if rest.has(name) else 1.0
+        H[name] = Accumulator(rows, weights[0].shape[1], model.backend, stands_for=stands_for)
         G[name] = OutputHessian(weights[0], model.backend)
 
     with model.loaded(stage), model.backend.differentiating(), ExitStack() as stack:
@@ -58,7 +62,7 @@ def backward_stage(
         if routing:
             gradient = _routed_gradient(model, stage, stream, routing, gradients)
             release_memory()  # The chunks' gradients may just have moved into one tensor.
-            from_experts = _backward_experts(model, stage, routing.route, gradient, measurements)
+            from_experts = _backward_experts(model, stage, routing.route, gradient, measurements, rest)
             del gradient
 
         backward = _ChunkBackward(model, stage, routing, from_experts)
@@ -79,7 +83,7 @@ def backward_stage(
     for name in input_groups:
         measurements.save_output_hessian(name, G.pop(name))
     tokens = stream.chunks[-1].tokens.stop
-    return {name: H.pop(name).finish(tokens) for name in input_groups}
+    return {name: H.pop(name).finish(tokens, rest.load(name)) for name in input_groups}
 
 
 def _dense_input_groups(model: BlockModel, stage: int) -> dict[str, list[Weight]]:
@@ -195,7 +199,7 @@ def _add_calls(model: BlockModel, input_group: list[Weight], calls: Calls, H: Ac
 
 def _routed_gradient(model: BlockModel, layer: int, stream: Stream, routing: Routing, gradients: list[State]) -> Tensor:
     """Return the gradient [tokens, hidden] at the place where the experts' output is added."""
-    total = torch.zeros_like(routing.route.x)
+    total = routing.route.x.new_zeros(stream.chunks[-1].tokens.stop, routing.route.x.shape[1])
 
     def fill(chunk: Chunk, state: State, gradient: State) -> None:
         part = total[chunk.tokens]
@@ -217,23 +221,33 @@ def _routed_gradient(model: BlockModel, layer: int, stream: Stream, routing: Rou
 
 
 def _backward_experts(
-    model: BlockModel, layer: int, route: Route, gradient: Tensor, measurements: Measurements
+    model: BlockModel, layer: int, whole: Route, gradient: Tensor, measurements: Measurements, rest: SavedRest
 ) -> ExpertGradients:
-    """Save all the sums of a layer's routed experts, and return the gradients that they pass back to their block."""
+    """Save all the sums of a layer's routed experts, and return the gradients that they pass back to their block.
+
+    The route goes on beyond the sampled tokens if the experts' Hessians are to be rebuilt from it.
+    """
     experts = model.experts[layer]
     up_group, down_group = experts.input_groups
-    tokens = len(route.x)
+    tokens = len(gradient)
+    route = whole.of(slice(tokens))
     chunk_tokens = model.backend.batches.tokens
-    keeps_hessians = measurements.keeps_hessians(layer, tokens)
+    keeps_hessians = measurements.keeps_hessians(layer, tokens + rest.tokens)
     back = ExpertGradients(torch.zeros_like(route.x), torch.zeros_like(route.gates), torch.zeros_like(route.gates))
     summed_groups = experts.input_groups if keeps_hessians else ()
-    finished = expert_sums(experts, route, gradient, slice(None), summed_groups, back)
+
+    def sums_of_rest(expert: Expert) -> dict[str, Sums]:
+        return {name: sums for name in summed_groups if (sums := rest.load(name, expert.number))}
+
+    finished = expert_sums(
+        experts, route, gradient, slice(None), summed_groups, Rest(rest.stands_for, sums_of_rest), back
+    )
 
     def save_pooled() -> None:
-        pooled = Accumulator(1, route.x.shape[1], model.backend)
+        pooled = Accumulator(1, route.x.shape[1], model.backend, stands_for=rest.stands_for)
         for x, energy in zip(route.x.split(chunk_tokens), back.energy.split(chunk_tokens), strict=True):
             pooled.add(x, energy.sum(-1, keepdim=True).sqrt())
-        measurements.save(f"{up_group}.pooled", [pooled.finish(tokens)])
+        measurements.save(f"{up_group}.pooled", [pooled.finish(tokens, rest.load(f"{up_group}.pooled"))])
 
     def save_output_hessian() -> None:
         G = OutputHessian(model.inventory.input_groups()[down_group][0], model.backend)
@@ -245,7 +259,7 @@ def _backward_experts(
         for input_group, matrices in finished.items():
             measurements.save(input_group, matrices)
         if not keeps_hessians:
-            measurements.save_activations(experts.name, route, gradient)
+            measurements.save_activations(experts.name, whole, gradient)
 
     def reroute() -> None:
         if experts.traced.router:

@@ -1,18 +1,23 @@
-"""The backward pass through a block's routed experts, one expert at a time.
+"""The passes through a block's routed experts, one expert at a time.
 
 An expert computes gate · down(h), with h = activate(up(x)). A name such as `dh` is the gradient of h.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bitwright.backend.threads import overlapped, threads_per_item
-from bitwright.measure.hessians import Accumulator, Sums
+from bitwright.measure.hessians import Accumulator, InputSums, Sums
 from bitwright.model.run.experts import Expert, Experts, Route, Run
+from bitwright.model.run.lowbit import for_many_tokens
 from bitwright.recipe import current_recipe
+
+#: Pairs of some tokens and what is to be added for them.
+_Outputs = list[tuple[Tensor, Tensor]]
 
 
 class ExpertGradients(NamedTuple):
@@ -26,12 +31,91 @@ class ExpertGradients(NamedTuple):
     energy: Tensor
 
 
+class Rest(NamedTuple):
+    """The tokens that get no gradients, as `expert_sums` takes them in."""
+
+    #: The tokens of the text for each one that has a gradient.
+    stands_for: float = 1.0
+    #: Gives an expert's finished `InputSums`, by input group.
+    sums: Callable[[Expert], dict[str, Sums]] = lambda _: {}
+
+
+def forward_experts(
+    experts: Experts, route: Route, total: Tensor, sampled: int, input_groups: Collection[str]
+) -> dict[str, list[Sums]]:
+    """Add the experts' output to total [tokens, hidden], and return each expert's `InputSums` for `input_groups`.
+
+    The sums are over the tokens after the first `sampled`.
+    """
+    rest = route.of(slice(sampled, None))
+
+    def forward(expert: Expert, of_sample: list[Run], of_rest: list[Run]) -> tuple[dict[str, Sums], _Outputs]:
+        outputs: _Outputs = []
+
+        def keep(first: int, token: Tensor, output: Tensor) -> None:
+            if runs_alone:
+                total[first:].index_add_(0, token, output)
+            else:
+                outputs.append((token + first, output))
+
+        for run in of_sample:
+            x, gates = experts.inputs(route, run)
+            keep(0, run[0], experts.outer(expert, experts.hidden(expert, x)).mul_(experts.multiplier * gates))
+        return rest_sums(experts, expert, rest, of_rest, input_groups, partial(keep, sampled)), outputs
+
+    # Experts that run side by side keep their outputs, to be added in order.
+    runs_alone = threads_per_item() == torch.get_num_threads()
+    finished: dict[str, list[Sums]] = {input_group: [] for input_group in input_groups}
+    assignments = (experts.assignments(chosen) for chosen in (route.chosen[:sampled], rest.chosen))
+    with overlapped(forward, zip(experts.load(), *assignments, strict=True), ahead=4) as results:
+        for sums, outputs in results:
+            for input_group in input_groups:
+                finished[input_group].append(sums[input_group])
+            for token, output in outputs:
+                total.index_add_(0, token, output)
+            outputs.clear()
+    return finished
+
+
+def rest_sums(
+    experts: Experts,
+    expert: Expert,
+    route: Route,
+    runs: list[Run],
+    input_groups: Collection[str],
+    keep: Callable[[Tensor, Tensor], None] | None = None,
+) -> dict[str, Sums]:
+    """Return one expert's `InputSums` for `input_groups`. If there is a `keep`, it gets each run's tokens and output.
+
+    An expert's gradients are in proportion to its gate, so that weights its tokens.
+    """
+    backend = experts.backend
+    up_group, down_group = experts.input_groups
+    columns = {up_group: expert.up.shape[1], down_group: expert.down.shape[1]}
+    sums = {input_group: InputSums(columns[input_group], backend) for input_group in input_groups}
+    tokens = sum(len(token) for token, _ in runs)
+    expert = expert._replace(up=for_many_tokens(expert.up, backend.precision, tokens))
+    if keep:
+        expert = expert._replace(down=for_many_tokens(expert.down, backend.precision, tokens))
+    for run in runs:
+        x, gates = experts.inputs(route, run)
+        h = experts.hidden(expert, x) if keep or down_group in sums else None
+        weights = gates[:, 0].square() ** current_recipe().expert_tempering
+        for input_group, inputs in ((up_group, x), (down_group, h)):
+            if input_group in sums and inputs is not None:
+                sums[input_group].add(inputs, weights)
+        if keep and h is not None:
+            keep(run[0], experts.outer(expert, h).mul_(experts.multiplier * gates))
+    return {input_group: of_group.finish() for input_group, of_group in sums.items()}
+
+
 def expert_sums(
     experts: Experts,
     route: Route,
     gradient: Tensor,
     part: slice,
     input_groups: Collection[str],
+    rest: Rest,
     back: ExpertGradients | None = None,
 ) -> dict[str, list[Sums]]:
     """Return, for each of `input_groups`, the finished sums of each expert in the range `part`.
@@ -46,7 +130,8 @@ def expert_sums(
     def accumulator(matrix: Tensor, input_group: str) -> Accumulator:
         rows, columns = matrix.shape
         power = current_recipe().expert_tempering
-        return Accumulator(rows, columns, experts.backend, hessian=input_group in input_groups, power=power)
+        is_summed = input_group in input_groups
+        return Accumulator(rows, columns, experts.backend, hessian=is_summed, power=power, stands_for=rest.stands_for)
 
     def backward(expert: Expert, token_chunks: list[Run]) -> tuple[dict[str, Sums], list[tuple[Tensor, Tensor]]]:
         """Return one expert's sums, and the gradients of its inputs that are still to be added, with their tokens."""
@@ -86,7 +171,9 @@ def expert_sums(
                 back.energy[token, slot] = energy
             down.add(h.detach(), doutput.mul_(gate), overwrite=True)
         accumulators = {up_group: up, down_group: down}
-        return {name: accumulators[name].finish(len(route.x)) for name in input_groups}, input_gradients
+        of_rest = rest.sums(expert)
+        sums = {name: accumulators[name].finish(len(route.x), of_rest.get(name)) for name in input_groups}
+        return sums, input_gradients
 
     finished: dict[str, list[Sums]] = {input_group: [] for input_group in input_groups}
     assignments = zip(experts.load(part), experts.assignments(route.chosen)[part], strict=True)

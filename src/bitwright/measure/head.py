@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from bitwright.backend.threads import overlapped
-from bitwright.measure.hessians import Accumulator, Sums
+from bitwright.measure.hessians import Accumulator, InputSums, Sums
 from bitwright.model.run.blocks import BlockModel
 from bitwright.model.run.generate import probabilities
 
@@ -13,8 +13,8 @@ _SIGN_OFFSETS = 1 << 20
 
 
 @torch.no_grad()
-def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, seed: int) -> tuple[Tensor, Sums]:
-    """Return the gradient of the head's input, and the head's sums.
+def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, sampled: int, seed: int) -> tuple[Tensor, Sums]:
+    """Return the gradient of the head's input in the first `sampled` windows, and the head's sums over all of them.
 
     `features` [windows, length, hidden] is the head's input, and the gradient overwrites it. Only tokens for which
     `is_text` [windows, length, 1] holds have a gradient.
@@ -22,10 +22,13 @@ def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, seed: in
     The logits' gradient is √p ⊙ ε − p (√p · ε) for random signs ε. Its covariance is diag(p) − p pᵀ, the Hessian of
     the KL. A label drawn from p has the same, but its rare surprises would leave most of the weight on a few tokens.
     """
+    rest = _rest_sums(model, features[sampled:], is_text[sampled:])
+    stands_for = len(features) / sampled
+    features = features[:sampled]
     windows, length = features.shape[:2]
     vocabulary, columns = model.graph.shapes[model.graph.head]
     states = features.flatten(0, 1)
-    is_text = is_text.flatten(0, 1)
+    is_text = is_text[:sampled].flatten(0, 1)
     offsets = torch.cat([sign_offsets(seed, window, length) for window in range(windows)]).to(model.device)
     signs = sign_table(seed, vocabulary).to(model.device).unfold(0, vocabulary, 1)
 
@@ -44,13 +47,24 @@ def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, seed: in
         states[part] = dx[0]
         return x.detach(), g
 
-    H = Accumulator(vocabulary, columns, model.backend)
+    H = Accumulator(vocabulary, columns, model.backend, stands_for=stands_for)
     step = max(1, min(model.backend.batches.tokens // 4, model.backend.batches.logits // vocabulary))
     parts = [slice(first, first + step) for first in range(0, len(states), step)]
     with model.loaded("head"), overlapped(backward, zip(parts)) as results:
         for x, g in results:
             H.add(x, g)
-    return states.view_as(features), H.finish(len(states))
+    return states.view_as(features), H.finish(len(states), rest)
+
+
+def _rest_sums(model: BlockModel, features: Tensor, is_text: Tensor) -> Sums | None:
+    """Return the sums of the head's inputs in the windows that get no gradients, if there are any."""
+    if not len(features):
+        return None
+    sums = InputSums(features.shape[-1], model.backend)
+    step = model.backend.batches.tokens
+    for x, counts in zip(features.flatten(0, 1).split(step), is_text.flatten().split(step), strict=True):
+        sums.add(x, counts)
+    return sums.finish()
 
 
 def sign_table(seed: int, vocabulary: int) -> Tensor:

@@ -8,8 +8,9 @@ tr(G E H Eᵀ) to the KL, which is a Kronecker factoring of the Fisher informati
 
 This file follows H in order:
 
-1. Sum it: `Accumulator` for H, and `OutputHessian` for G. block.py and experts.py feed them in the backward pass, and
-   measurements.py saves the sums as they are and reads them back as `Statistics`.
+1. Sum it: `Accumulator` for H, and `OutputHessian` for G. block.py and experts.py feed them in the backward pass.
+   Most tokens get no gradients, and forward.py adds those to `InputSums`, which `Accumulator.finish` takes in.
+   measurements.py saves the sums as they are, and reads them back as `Statistics`.
 2. Regularize it: `regularized_hessians` chooses the settings for an input group, and `regularize` has the formula.
 3. Adapt it: `Hessians.rescaled` follows smoothing, and `Hessians.for_scheme` adds `extra_damping` for coarse schemes.
 4. Factor it: `Hessians.pivots` serves allocate/prices.py, and `Hessians.ldl` serves round/quantize.py.
@@ -24,9 +25,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from bitwright.backend.device import Backend
+from bitwright.backend.device import BACKENDS, Backend
+from bitwright.backend.precision import EXACT, Precision
 from bitwright.codecs.scheme import Scheme
-from bitwright.measure.triangles import pack_triangle
+from bitwright.measure.triangles import add_gram, pack_triangle
 from bitwright.model.graph.roles import Role
 from bitwright.model.weights.rotation import UNROTATED, Rotation
 from bitwright.model.weights.weight import Weight
@@ -38,8 +40,8 @@ from bitwright.solver.placement import solver_device
 #: The finished sums of one matrix, as they are saved: "hessian" (a packed triangle), "shares" and "tokens".
 Sums = dict[str, Tensor]
 
-#: In bfloat16 each strip's operands are packed anew, so narrower strips than this are slow.
-_MIN_BFLOAT16_STRIP = 256
+#: An expert that no sampled token reached has no known weight. With this one, its H keeps the shape of its inputs.
+_LEAST_TRACE = 1e-20
 #: A gradient below this share of the median, such as that of a window's first query, is rounding noise.
 _GRADIENT_NOISE = 1e-3
 
@@ -52,9 +54,22 @@ class Accumulator:
 
     With a `power`, tokens are weighted by that power of |g|², and H is scaled to the same total weight in the end.
     Without `hessian`, only the energies are summed.
+
+    Where each of these tokens `stands_for` several of the text, `finish` adds the `InputSums` of the others, at the
+    weight of an ordinary token. No such sum shows how much an outlier weighs, such as an attention sink at the value
+    projection. So what an outlier has beyond an ordinary token's weight is counted `stands_for` times here.
     """
 
-    def __init__(self, rows: int, columns: int, backend: Backend, *, hessian: bool = True, power: float = 1.0) -> None:
+    def __init__(
+        self,
+        rows: int,
+        columns: int,
+        backend: Backend,
+        *,
+        hessian: bool = True,
+        power: float = 1.0,
+        stands_for: float = 1.0,
+    ) -> None:
         size = columns if hessian else 0
         self.backend = backend
         #: H [columns, columns], which is valid only on and below the diagonal.
@@ -62,7 +77,10 @@ class Accumulator:
         self.energy = torch.zeros(rows, device=backend.device)
         self.tokens = 0
         self._power = power
+        self._stands_for = stands_for
         self._total_weight = torch.zeros((), device=backend.device)
+        #: The trace of H, without what outliers have beyond an ordinary token.
+        self._ordinary_trace = torch.zeros((), device=backend.device)
 
     def add(self, x: Tensor, g: Tensor, *, overwrite: bool = False) -> Tensor:
         """Add tokens with inputs x [..., columns] and output gradients g [..., rows], and return each one's |g|².
@@ -75,12 +93,27 @@ class Accumulator:
         token_energy = squares.sum(-1)
         if len(self.lower):
             token_weights = token_energy**self._power
-            self.add_vectors(torch.mul(x, token_weights.sqrt()[:, None], out=x if overwrite else None))
             self._total_weight += token_weights.sum()
+            if self._stands_for > 1:
+                token_weights = self._add_outliers(x, token_weights)
+            v = torch.mul(x, token_weights.sqrt()[:, None], out=x if overwrite else None)
+            add_gram(self.lower, v, self.backend, may_round=self._stands_for > 1)
         # A grouped linear has an input for each range of its rows, so several lines of g make up one token.
         self.energy += squares.reshape(-1, len(self.energy)).sum(0)
         self.tokens += len(squares)
         return token_energy
+
+    def _add_outliers(self, x: Tensor, token_weights: Tensor) -> Tensor:
+        """Add what the outliers have beyond `outlier_ratio` times the median, and return the weights that are left."""
+        traces = token_weights * torch.linalg.vector_norm(x, dim=-1).square()
+        limit = current_recipe().outlier_ratio * _median_above_zero(traces)
+        self._ordinary_trace += traces.minimum(limit).sum()
+        ordinary_weights = token_weights * (limit / traces).nan_to_num(1.0).clamp_max(1.0)
+        (outliers,) = (traces > limit).nonzero().unbind(1)
+        if len(outliers):
+            excess = (token_weights - ordinary_weights)[outliers] * self._stands_for
+            self.add_vectors(x[outliers] * excess.sqrt()[:, None])
+        return ordinary_weights
 
     def add_lookups(self, ids: Tensor, g: Tensor) -> None:
         """Add the gradients g [..., columns] of an embedding's rows. A row's error meets g directly, so H = Σ g gᵀ."""
@@ -94,27 +127,64 @@ class Accumulator:
         self.tokens += len(g)
 
     def add_vectors(self, v: Tensor) -> None:
-        """Add vᵀ v to H, for v [tokens, columns]. H is symmetric, so only strips up to the diagonal are computed."""
-        precision = self.backend.precision
-        strip = self.backend.batches.strip
-        if not precision.exact:
-            strip = max(_MIN_BFLOAT16_STRIP, strip)
-        v = precision.operand(v)
-        for start in range(0, v.shape[1], strip):
-            end = start + strip
-            precision.add_product(self.lower[start:end, :end], v[:, start:end].T, v[:, :end])
+        """Add vᵀ v to H, for v [tokens, columns]."""
+        add_gram(self.lower, v, self.backend)
 
-    def finish(self, total_tokens: int) -> Sums:
-        """Return the sums to be saved. H is scaled so that Σ share · e H eᵀ over the rows predicts the KL per token."""
+    def finish(self, total_tokens: int, rest: Sums | None = None) -> Sums:
+        """Return the sums to be saved. H is scaled so that Σ share · e H eᵀ over the rows predicts the KL per token.
+
+        `total_tokens` counts the tokens that got gradients, and `rest` is from the `InputSums` of the others.
+        """
         energy = self.energy.cpu()
         scale = 1.0
         if self._power != 1 and self._total_weight:
             scale = float(energy.sum()) / float(self._total_weight)
+        H = pack_triangle(self.lower)
+        tokens = self.tokens
+        if rest and len(H):
+            trace_per_token = max(float(self._ordinary_trace) / max(1, self.tokens), _LEAST_TRACE)
+            H.add_(rest["hessian"].to(H.device), alpha=trace_per_token * int(rest["tokens"]))
+            tokens += int(rest["tokens"])
         return {
-            "hessian": pack_triangle(self.lower).div_(2 * total_tokens / scale),
+            "hessian": H.div_(2 * total_tokens * self._stands_for / scale),
             "shares": energy / energy.sum() if energy.sum() > 0 else energy + 1 / len(energy),
-            "tokens": torch.tensor(self.tokens),
+            "tokens": torch.tensor(tokens),
         }
+
+
+class InputSums:
+    """The running sum Σ u x xᵀ of a matrix's inputs, over tokens that get no gradients.
+
+    The weight u is 1, but for tokens with a huge |x|, whose gradients are as much smaller. Those count as if their |x|²
+    were `largest_input` times the median.
+    """
+
+    def __init__(self, columns: int, backend: Backend) -> None:
+        self._backend = backend
+        self._lower = torch.zeros(columns, columns, device=backend.device)
+        self._tokens = 0
+
+    def add(self, x: Tensor, weights: Tensor | None = None) -> None:
+        """Add tokens with inputs x [..., columns]. Any `weights` [tokens] are further factors of u."""
+        x = x.flatten(0, -2)
+        squares = torch.linalg.vector_norm(x, dim=-1).square()
+        u = (current_recipe().largest_input * _median_above_zero(squares) / squares).nan_to_num(1.0).clamp_max(1.0)
+        if weights is not None:
+            u = u * weights
+        add_gram(self._lower, x * u.sqrt()[:, None], self._backend, may_round=True)
+        self._tokens += len(x)
+
+    def finish(self) -> Sums:
+        """Return "hessian", a packed triangle with a trace of 1, and "tokens"."""
+        trace = self._lower.diagonal().sum().clamp_min(torch.finfo(torch.float32).tiny)
+        return {"hessian": pack_triangle(self._lower).div_(trace), "tokens": torch.tensor(self._tokens)}
+
+
+def _median_above_zero(values: Tensor) -> Tensor:
+    """Return the median of the values above zero, or zero without any. An image's tokens may have no weight."""
+    ascending = values.sort().values
+    middle = len(values) - 1 - (values > 0).sum() // 2
+    return ascending.gather(0, middle.clamp_min(0)[None])[0]
 
 
 class OutputHessian:
@@ -132,7 +202,7 @@ class OutputHessian:
         norms = torch.linalg.vector_norm(g, dim=-1, keepdim=True)
         unit = g / norms.clamp_min(_GRADIENT_NOISE * norms.median() + 1e-30)
         for tile, part in zip(self.tiles, unit.split(self._sizes, dim=1), strict=True):
-            tile.add_vectors(part)
+            add_gram(tile.lower, part, tile.backend, may_round=True)
             tile.tokens += len(part)
 
 
@@ -282,8 +352,34 @@ def extra_damping(H: Tensor, *, gated: bool) -> Tensor:
 
 
 def regularized_output_ldl(G: Statistics, *, narrow: bool) -> OutputLDL:
-    """Regularize one tile of G by the same formula as H, and factor it for error feedback along rows."""
-    return OutputLDL.of(regularize(G.H, G.tokens, shrink_more=narrow))
+    """Regularize one tile of G, and factor it for error feedback along rows."""
+    return OutputLDL.of(regularize_output(G.H, G.tokens, shrink_more=narrow))
+
+
+def regularize_output(G: Tensor, tokens: Tensor, *, shrink_more: bool = False) -> Tensor:
+    """Return a tile of G [1, rows, rows], regularized as H is, but shrunk less within blocks of `head_rows` rows.
+
+    The gradients of queries and keys are correlated mostly within a head, so fewer tokens suffice there. If the mean
+    squared correlation within blocks is r times that between blocks, a token counts r times within them.
+    """
+    regularized = regularize(G, tokens, shrink_more=shrink_more)
+    rows = G.shape[1]
+    size = current_recipe().head_rows
+    if rows <= size:
+        return regularized
+    blocks = [slice(first, first + size) for first in range(0, rows, size)]
+    inverse_roots = G[0].diagonal().clamp_min(torch.finfo(G.dtype).tiny).rsqrt()
+    squares = (G[0] * inverse_roots).mul_(inverse_roots[:, None]).square_().fill_diagonal_(0)
+    inside = sum(squares[block, block].sum() for block in blocks)
+    inside_count = sum(squares[block, block].numel() for block in blocks)
+    ratio = (inside / (inside_count - rows)) / ((squares.sum() - inside) / (rows**2 - inside_count))
+    worth = ratio.nan_to_num(1.0, 1.0, 1.0).clamp_min(1.0).cpu()
+    within = regularize(G, worth * tokens, shrink_more=shrink_more)
+    # A smaller diagonal than either's could leave G indefinite.
+    within[0].diagonal().copy_(regularized[0].diagonal().maximum(within[0].diagonal()))
+    for block in blocks:
+        regularized[:, block, block] = within[:, block, block]
+    return regularized
 
 
 def has_pooled_hessian(weight: Weight) -> bool:
@@ -338,7 +434,7 @@ class Hessians:
     #: What `--rotate` has done to the input. It is undone while H is shrunk.
     rotation: Rotation = UNROTATED
     # These are caches. Before Python 3.12, a cached property would let only one thread at a time factor.
-    _ldls: dict[tuple[int, int], BlockLDL] = field(default_factory=dict, init=False)
+    _ldls: dict[tuple[int, int, bool], BlockLDL] = field(default_factory=dict, init=False)
     _pivots: list[Tensor] = field(default_factory=list, init=False)
 
     @classmethod
@@ -379,29 +475,34 @@ class Hessians:
         H = extra_damping(H, gated=self.gated)
         return replace(self, H=self.rotation.from_source_basis(H))
 
-    def pivots(self, basis: Basis | None) -> Tensor:
+    def pivots(self, basis: Basis | None, precision: Precision = EXACT) -> Tensor:
         """Return D [matrices, columns] of H = Lᵀ D L: what a unit of error in each column costs after feedback."""
         if self.H is None:
             return self.diagonal
         if basis:
-            return factor(basis.hessian(self.H)).pivots
+            return factor(basis.hessian(self.H), 1, precision).pivots
         if not self._pivots:
-            self._pivots.append(factor(self.H).pivots)
+            self._pivots.append(factor(self.H, 1, precision).pivots)
         return self._pivots[0]
 
-    def ldl(self, basis: Basis | None, group: int, vector_dim: int = 1) -> BlockLDL:
-        """Factor H for GPTQ. The weights of an input group share the result, unless they differ in basis or group."""
+    def ldl(self, basis: Basis | None, group: int, vector_dim: int, dtype: torch.dtype, *, descends: bool) -> BlockLDL:
+        """Factor H for GPTQ, whose matmuls are to be in `dtype`.
+
+        The weights of an input group share the result, unless they differ in basis or group.
+        """
         device = solver_device(self.diagonal.device)
         if self.H is None:
             # A rotated basis spreads each channel over many, so its columns count evenly.
             diagonal = torch.ones_like(self.diagonal) if basis else self.diagonal
             return BlockLDL.diagonal(diagonal.to(device))
+        precision = BACKENDS[device.type](device).at(dtype).precision
         if basis:
-            return BlockLDL.of(basis.hessian(self.H), group, device, vector_dim)
-        if (group, vector_dim) not in self._ldls:
-            self._ldls.clear()  # Each is several times as large as H.
-            self._ldls[group, vector_dim] = BlockLDL.of(self.H, group, device, vector_dim)
-        return self._ldls[group, vector_dim]
+            return BlockLDL.of(basis.hessian(self.H), group, device, vector_dim, precision, descends=descends)
+        key = group, vector_dim, descends
+        if key not in self._ldls:
+            self._ldls.clear()  # Each is about as large as H.
+            self._ldls[key] = BlockLDL.of(self.H, group, device, vector_dim, precision, descends=descends)
+        return self._ldls[key]
 
     def fallbacks(self, ldl: BlockLDL) -> list[str | None]:
         """Return, for each matrix, how its rounding departs from the full method, or None if it does not."""

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bitwright.backend.threads import HELPERS
 from bitwright.errors import BitwrightError
-from bitwright.measure.experts import expert_sums
+from bitwright.measure.experts import Rest, expert_sums, rest_sums
 from bitwright.measure.hessians import (
     Hessians,
     OutputHessian,
@@ -25,9 +25,10 @@ from bitwright.measure.hessians import (
     regularized_output_ldl,
     row_tiles,
 )
+from bitwright.measure.sample import gradient_tokens
 from bitwright.measure.triangles import unpack_triangles
 from bitwright.model.run.blocks import BlockModel
-from bitwright.model.run.experts import Route
+from bitwright.model.run.experts import Expert, Route
 from bitwright.model.run.tape import ENTRY
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.rotation import Rotation
@@ -87,7 +88,10 @@ class Measurements:
             self.save(f"{input_group}.rows{index}", [tile.finish(tile.tokens)])
 
     def save_activations(self, experts: str, route: Route, gradient: torch.Tensor) -> None:
-        """Save what a layer's expert Hessians can be rebuilt from, in the dtype of the passes."""
+        """Save what a layer's expert Hessians can be rebuilt from, in the dtype of the passes.
+
+        The route is that of all the tokens, and the gradient that of the sampled ones, which come first.
+        """
         dtype = self._model.backend.precision.dtype
         tensors = route._asdict() | {"x": route.x.to(dtype), "gradient": gradient.to(dtype)}
         self._save(tensors, _path(self.folder, experts))
@@ -139,7 +143,15 @@ class Measurements:
         experts = self._model.experts[layer]
         saved = self._activations(_path(self.folder, experts.name))
         route = Route(*(saved[field] for field in Route._fields))
-        return expert_sums(experts, route, saved["gradient"], part, input_groups)
+        sampled = len(saved["gradient"])
+        of_rest = route.of(slice(sampled, None))
+        assignments = experts.assignments(of_rest.chosen)
+
+        def sums(expert: Expert) -> dict[str, Sums]:
+            return rest_sums(experts, expert, of_rest, assignments[expert.number], input_groups)
+
+        rest = Rest(len(route.x) / sampled, sums) if len(of_rest.x) else Rest()
+        return expert_sums(experts, route.of(slice(sampled)), saved["gradient"], part, input_groups, rest)
 
 
 def hessian_bytes(inventory: Inventory, layer: int | None, *, experts: bool) -> int:
@@ -156,7 +168,8 @@ def hessian_bytes(inventory: Inventory, layer: int | None, *, experts: bool) -> 
 def activation_bytes(inventory: Inventory, layer: int, tokens: int, dtype: torch.dtype) -> int:
     """Return the bytes of the activations from which a layer's expert Hessians can be rebuilt."""
     routed = inventory.graph.experts[layer]
-    return tokens * (2 * dtype.itemsize * routed.hidden + 12 * routed.top_k)
+    vectors = tokens + gradient_tokens(tokens)
+    return vectors * dtype.itemsize * routed.hidden + 12 * tokens * routed.top_k
 
 
 def keeps_hessians(inventory: Inventory, layer: int, instead: int | None = None) -> bool:

@@ -1,4 +1,4 @@
-"""Measure the Hessians: one pass forward through the blocks, and one back.
+"""Measure the Hessians: all windows go forward through the blocks, and a sample of them goes back.
 
 A stage is a block, the embedding (ENTRY) or what follows the last block. Each step through a stage leaves its result on
 disk, so a rerun continues from it.
@@ -15,10 +15,12 @@ from bitwright.backend.memory import release_memory
 from bitwright.backend.workers import Workers
 from bitwright.calibrate.windows import Windows
 from bitwright.measure.block import backward_stage
+from bitwright.measure.forward import SavedRest, Summing, as_tensors
 from bitwright.measure.head import backward_head
 from bitwright.measure.hessians import Sums, tied_sums
 from bitwright.measure.measurements import Measurements, lacking_stages
 from bitwright.measure.ranges import head_ranges, ranges_file, recording_ranges
+from bitwright.measure.sample import sampled_first
 from bitwright.model.graph.settings import setting
 from bitwright.model.run.blocks import BlockModel, Chunk, Routing, Stream, pack_states, unpack_states
 from bitwright.model.run.experts import Route
@@ -29,12 +31,13 @@ from bitwright.store.damage import discard_damaged
 from bitwright.store.scratch import Journal, Saved
 
 #: Raise this whenever the same tokens would give other statistics, so that saved ones are not used.
-METHOD = 2
+METHOD = 3
+OUTDATED = "The saved measurements are from another version of the method, so they are made again."
 
 _DONE = "complete"
 _STAMP = f"method-{METHOD}"
-#: A block's backward pass takes about this many times as long as its forward pass.
-_BACKWARD_COST = 2.5
+#: For one token, a block's backward pass takes about this many times as long as its forward pass.
+_BACKWARD_COST = 2.0
 
 
 class Beside(NamedTuple):
@@ -49,6 +52,11 @@ class Beside(NamedTuple):
 def is_measured(folder: Path) -> bool:
     """Return whether a folder holds finished measurements of this version of the method."""
     return (folder / _DONE).exists() and (folder / _STAMP).exists()
+
+
+def is_outdated(folder: Path) -> bool:
+    """Return whether a folder holds measurements of another version of the method."""
+    return folder.is_dir() and not (folder / _STAMP).exists() and any(folder.iterdir())
 
 
 def measure(
@@ -75,7 +83,7 @@ def measure(
         if not resumes:
             _state_file(folder, "gradient").unlink(missing_ok=True)
         workers = workers or Workers()
-        passes = _Passes(model, windows, seed, folder, low_disk, waits=not workers.local)
+        passes = _Passes(model, *sampled_first(windows), seed, folder, low_disk, not workers.local)
         with passes.journal:
             _run_passes(passes, workers, min(lacking), reporter, beside)
     (folder / _DONE).touch()
@@ -86,8 +94,8 @@ def measure(
 
 def _clear(folder: Path, chunk_tokens: int, reporter: Reporter) -> None:
     """Remove what cannot be used: another method's files, states in other chunks, unfinished files and damaged ones."""
-    if not (folder / _STAMP).exists() and any(folder.iterdir()):
-        reporter.notice("The saved measurements are from another version of the method, so they are made again.")
+    if is_outdated(folder):
+        reporter.notice(OUTDATED)
         unusable = list(folder.glob("*"))
     else:
         unusable = list(folder.glob("*.partial"))
@@ -106,21 +114,18 @@ def _run_passes(passes: "_Passes", workers: Workers, lowest: int, reporter: Repo
     """Run both passes, back down to the `lowest` stage. Each step is taken by the worker that owns its layer."""
     model = passes.model
     layers = model.inventory.layers
-    head_cost = _head_cost(model.inventory)
+    backward_cost = _BACKWARD_COST * passes.sampled_share
+    head_cost = _head_cost(model.inventory) * passes.sampled_share
     reached = _last_backward_stage(passes.folder)
-    passed = _last_forward_stage(model, passes.folder)
+    passed = passes.last_forward_stage(reached)
 
     def take(step: Callable[["_Passes", int], None], stage: int) -> None:
         workers.call(_take_step, passes, (step, stage), workers.owner(stage, layers))
 
-    total_cost = layers + head_cost + (layers - max(0, lowest)) * _BACKWARD_COST
+    total_cost = layers + head_cost + (layers - max(0, lowest)) * backward_cost
     with reporter.stage("Measuring", total_cost) as advance:
-        if reached is not None:
-            # The next backward step is that of stage `reached - 1`, which reads the states of the stages before it.
-            if passed >= reached - 2 and _has_route(model, passes.folder, reached - 1):
-                passed = layers - 1
-            else:
-                reporter.notice("Some saved hidden states are missing, so they are made again.")
+        if reached is not None and passed < layers - 1:
+            reporter.notice("Some saved hidden states are missing, so they are made again.")
         advance(max(0, passed + 1))
         for stage in range(passed + 1, layers):
             take(_Passes.forward, stage)
@@ -133,7 +138,7 @@ def _run_passes(passes: "_Passes", workers: Workers, lowest: int, reporter: Repo
         if reached is None:
             take(_Passes.through_head, layers)
             reached = layers + 1
-        advance(head_cost + max(0, layers - reached) * _BACKWARD_COST)
+        advance(head_cost + max(0, layers - reached) * backward_cost)
 
         for stage in reversed(range(lowest, reached)):
             take(_Passes.backward, stage)
@@ -141,7 +146,7 @@ def _run_passes(passes: "_Passes", workers: Workers, lowest: int, reporter: Repo
             if beside and is_block:
                 passes.journal.wait()
                 beside.backward(stage)
-            advance(_BACKWARD_COST if is_block else 0.0)
+            advance(backward_cost if is_block else 0.0)
 
 
 @torch.no_grad()
@@ -157,11 +162,18 @@ class _Passes:
     """The steps of both passes. Each starts from what the one before it saved, unless that is still in memory."""
 
     def __init__(
-        self, model: BlockModel, windows: Windows, seed: int, folder: Path, low_disk: bool, waits: bool
+        self, model: BlockModel, windows: Windows, sampled: int, seed: int, folder: Path, low_disk: bool, waits: bool
     ) -> None:
+        """The first `sampled` windows get gradients. The others, the rest, only go forward."""
         self.model = model
         self.folder = folder
         self.journal = Journal()
+        count, length = windows.calibration.shape
+        self.sampled_share = sampled / count
+        self._sampled = sampled
+        #: The place of the rest among the tokens.
+        self._rest = slice(sampled * length, count * length)
+        self._has_rest = sampled < count
         #: Whether a step's files must be whole when it ends, since another worker may take the next.
         self.waits = waits
         self._windows = windows
@@ -173,30 +185,64 @@ class _Passes:
         self._recorded: list[Chunk] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Passes, (self.model, self._windows, self._seed, self.folder, self._low_disk, self.waits)
+        return _Passes, (self.model, self._windows, self._sampled, self._seed, self.folder, self._low_disk, self.waits)
+
+    def last_forward_stage(self, reached: int | None) -> int:
+        """Return the stage after which the forward pass goes on, if the backward pass has `reached` that one."""
+        layers = self.model.inventory.layers
+        stage = ENTRY
+        while _state_file(self.folder, stage).exists() and self._has_notes(stage):
+            stage += 1
+        passed = stage - 1
+        # The next backward step is that of stage `reached - 1`, which reads the states of the stages before it.
+        if reached is not None and passed >= reached - 2 and self._has_notes(reached - 1):
+            return layers - 1
+        # Of the rest, only the latest states are kept.
+        if self._has_rest and not _state_file(self.folder, f"{passed}-rest").exists():
+            return ENTRY - 1
+        return passed
 
     def forward(self, stage: int) -> None:
-        """Run a stage, and save its outputs and its routing in the dtype of the passes."""
-        dtype = self.model.backend.precision.dtype
+        """Run a stage, and save its outputs, its routing and the sums of the rest."""
+        model = self.model
+        rest_before = _state_file(self.folder, f"{stage - 1}-rest")
+        if self._has_rest and stage > ENTRY and stage not in self._streams and not rest_before.exists():
+            return  # A worker took this step, and died before it could say so.
         stream = self._take_stream(stage)
         if stage == ENTRY:
-            routing = self.model.advance(stage, stream)
+            model.advance(stage, stream)
         else:
-            with recording_ranges(self.model, stage, stream) as ranges:
-                routing = self.model.advance(stage, stream)
-            self.journal.save(ranges, ranges_file(self.folder, stage))
-        if routing:
-            self._save_routing(routing, stage)
-            del routing
+            self._forward_block(stage, stream)
 
         # The pass goes on from the values as they are saved, so that a resumed run computes the same.
-        saved: list[State] = []
+        dtype = model.backend.precision.dtype
+        of_sample: list[State] = []
+        of_rest: list[State] = []
         for chunk, state in zip(stream.chunks, stream.states, strict=True):
-            outputs = {key: _narrowed(state[key], dtype) for key in chunk.stages[stage].gives}
-            saved.append(outputs)
+            is_sampled = chunk.windows.start < self._sampled
+            keys = chunk.stages[stage].gives if is_sampled else state.keys()
+            outputs = {key: _narrowed(state[key], dtype) for key in sorted(keys)}
+            (of_sample if is_sampled else of_rest).append(outputs)
             state.update({key: _widened(x) for key, x in outputs.items()})
-        self.journal.save(pack_states(saved), _state_file(self.folder, stage))
+        if self._has_rest:
+            self.journal.save(pack_states(of_rest), _state_file(self.folder, f"{stage}-rest"))
+        self.journal.save(pack_states(of_sample), _state_file(self.folder, stage))
+        self.journal.remove(rest_before)
         self._streams = {stage + 1: stream}
+
+    def _forward_block(self, stage: int, stream: Stream) -> None:
+        """Advance the stream through a block, and save all but its outputs."""
+        model = self.model
+        rebuilds = stage in model.experts and not self._measurements().keeps_hessians(stage, self._rest.stop)
+        summing = Summing(model, stage, self._rest, sums_experts=not rebuilds) if self._has_rest else None
+        with recording_ranges(model, stage, stream) as ranges:
+            routing = model.advance(stage, stream, runner=summing)
+        self.journal.save(ranges, ranges_file(self.folder, stage))
+        if routing:
+            self._save_routing(routing, stage, whole=rebuilds)
+            del routing
+        if summing:
+            self.journal.save(as_tensors(summing.sums()), _state_file(self.folder, f"{stage}-sums"))
 
     def through_head(self, stage: int) -> None:
         """Run the head forward and back, and save its sums and the gradient with which the backward pass starts."""
@@ -210,16 +256,16 @@ class _Passes:
         features = model.leave(self._take_stream(stage))
         release_memory()  # The stream's chunks have just been joined, and are free.
         self.journal.save(head_ranges(model, features), ranges_file(self.folder, stage))
-        gradient, sums = backward_head(model, features, is_text, self._seed)
+        gradient, sums = backward_head(model, features, is_text, self._sampled, self._seed)
         self.journal.save(sums, _state_file(self.folder, "head"))
-        gradients = [{chunk.stages[stage].result or 0: gradient[chunk.windows]} for chunk in self._chunks()]
+        gradients = [{chunk.stages[stage].result or 0: gradient[chunk.windows]} for chunk in self._sampled_chunks()]
         self._save_gradients(gradients, stage + 1)
         self.journal.wait()
 
     def backward(self, stage: int) -> None:
         """Pass the gradients back through a stage, and save its Hessians."""
         model = self.model
-        chunks = self._chunks()
+        chunks = self._sampled_chunks()
         gradients = self._gradients.get(stage)
         self._streams = {}
         self._gradients = {}
@@ -230,9 +276,11 @@ class _Passes:
             gradients = unpack_states(saved, len(chunks))
             del saved
 
-        measurements = Measurements(self.folder, model, self.journal, low_disk=self._low_disk)
+        measurements = self._measurements()
+        sums_file = _state_file(self.folder, f"{stage}-sums") if self._has_sums(stage) else None
+        rest = SavedRest(sums_file, self._rest.start, self._rest.stop - self._rest.start)
         stream = self._load_stream([chunk.stages[stage].reads for chunk in chunks])
-        sums = backward_stage(model, stage, stream, self._load_routing(stage), gradients, measurements)
+        sums = backward_stage(model, stage, stream, self._load_routing(stage), gradients, measurements, rest)
         del stream
         if stage == ENTRY:
             self._add_head(sums)
@@ -241,8 +289,8 @@ class _Passes:
         if stage != ENTRY:
             self._save_gradients(gradients, stage)
             self._gradients = {stage - 1: gradients}
-            self.journal.remove(_state_file(self.folder, stage - 1))
-            self.journal.remove(_state_file(self.folder, f"{stage}-route"))
+            for name in (stage - 1, f"{stage - 1}-rest", f"{stage}-route", f"{stage}-sums"):
+                self.journal.remove(_state_file(self.folder, name))
 
     def _add_head(self, sums: dict[str, Sums]) -> None:
         """Put the head's saved sums with the embedding's. They wait until now because the two may be one matrix."""
@@ -256,8 +304,23 @@ class _Passes:
 
     def _chunks(self) -> list[Chunk]:
         if not self._recorded:
-            self._recorded = self.model.record(self._windows.calibration, self._windows.images)
+            self._recorded = self.model.record(self._windows.calibration, self._windows.images, self._sampled)
         return self._recorded
+
+    def _sampled_chunks(self) -> list[Chunk]:
+        return [chunk for chunk in self._chunks() if chunk.windows.start < self._sampled]
+
+    def _measurements(self) -> Measurements:
+        return Measurements(self.folder, self.model, self.journal, low_disk=self._low_disk)
+
+    def _has_sums(self, stage: int) -> bool:
+        """Return whether the forward pass sums the inputs of the rest in this stage."""
+        return self._has_rest and 0 <= stage < self.model.inventory.layers
+
+    def _has_notes(self, stage: int) -> bool:
+        """Return whether a stage's routing and sums are saved, as far as it has any."""
+        kinds = {"route": stage in self.model.experts, "sums": self._has_sums(stage)}
+        return all(_state_file(self.folder, f"{stage}-{kind}").exists() for kind, has in kinds.items() if has)
 
     def _take_stream(self, stage: int) -> Stream:
         """Return the input of a stage's forward step, and let go of it here."""
@@ -265,11 +328,19 @@ class _Passes:
         self._streams = {}
         if stream:
             return stream
-        return self._load_stream([chunk.stages[stage - 1].live if stage > ENTRY else set() for chunk in self._chunks()])
+        chunks = self._chunks()
+        if stage == ENTRY:
+            return Stream(chunks, [{} for _ in chunks])
+        states = self._load_stream([chunk.stages[stage - 1].live for chunk in self._sampled_chunks()]).states
+        if self._has_rest:
+            saved = Saved(_state_file(self.folder, f"{stage - 1}-rest"))
+            tensors = {name: _widened(saved.load(name, device=self.model.device)) for name in saved.tensors}
+            states += unpack_states(tensors, len(chunks) - len(states))
+        return Stream(chunks, states)
 
     def _load_stream(self, wanted: list[set[int]]) -> Stream:
-        """Load each chunk's `wanted` variables. A variable is in the file of the stage that gave it."""
-        chunks = self._chunks()
+        """Load each sampled chunk's `wanted` variables. A variable is in the file of the stage that gave it."""
+        chunks = self._sampled_chunks()
         tensors: dict[str, Tensor] = {}
         for stage in chunks[0].stages:
             names = [f"{i}.{key}" for i, chunk in enumerate(chunks) for key in chunk.stages[stage].gives & wanted[i]]
@@ -278,11 +349,14 @@ class _Passes:
                 tensors |= {name: _widened(saved.load(name, device=self.model.device)) for name in names}
         return Stream(chunks, unpack_states(tensors, len(chunks)))
 
-    def _save_routing(self, routing: Routing, stage: int) -> None:
-        tensors = routing.route._asdict()
-        tensors["x"] = routing.route.x.to(self.model.backend.precision.dtype)
+    def _save_routing(self, routing: Routing, stage: int, *, whole: bool) -> None:
+        """Save the sampled tokens' routing. With `whole`, the route of the rest follows it."""
+        sample = slice(self._rest.start)
+        route = routing.route if whole else routing.route.of(sample)
+        tensors = route._asdict()
+        tensors["x"] = route.x.to(self.model.backend.precision.dtype)
         if routing.output is not None:
-            tensors["output"] = routing.output
+            tensors["output"] = routing.output[sample]
         self.journal.save(tensors, _state_file(self.folder, f"{stage}-route"))
 
     def _load_routing(self, stage: int) -> Routing | None:
@@ -300,18 +374,6 @@ def _last_backward_stage(folder: Path) -> int | None:
     """Return the last stage that the saved gradients have passed, or None if the backward pass has not begun."""
     file = _state_file(folder, "gradient")
     return int(Saved(file).load("stage")) if file.exists() else None
-
-
-def _last_forward_stage(model: BlockModel, folder: Path) -> int:
-    """Return the last stage up to which all of the forward pass is saved."""
-    stage = ENTRY
-    while _state_file(folder, stage).exists() and _has_route(model, folder, stage):
-        stage += 1
-    return stage - 1
-
-
-def _has_route(model: BlockModel, folder: Path, stage: int) -> bool:
-    return stage not in model.experts or _state_file(folder, f"{stage}-route").exists()
 
 
 def _head_cost(inventory: Inventory) -> float:

@@ -17,6 +17,7 @@ from bitwright.backend.workers import Workers, machine_workers
 from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, Windows
 from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
+from bitwright.evaluate.results import Score
 from bitwright.evaluate.traces import Traces
 from bitwright.formats.base import Format
 from bitwright.model.graph.roles import Role
@@ -54,10 +55,14 @@ class Job:
     corrects: bool = False
     #: The dtype in which the measuring passes run.
     precision: torch.dtype = torch.float32
+    #: Whether the tokens that get no gradients are multiplied in 8-bit integers instead.
+    integers: bool = False
     #: Whether the rounded model's scales are then learned from the source's logits.
     distils: bool = False
     #: The source's side of the comparisons so far.
     traces: Traces = field(default_factory=Traces)
+    #: The scores of round-to-nearest so far, by all that they depend on.
+    baselines: dict[str, Score] = field(default_factory=dict)
     #: The entries of the work folder that this job has searched for damage.
     searched: set[Path] = field(default_factory=set)
     #: What the card must say of this model in this format, in the order in which it was found.
@@ -123,7 +128,8 @@ class Job:
 
     def measured(self, windows: Windows) -> Path:
         """Return the folder of the Hessians that are measured on these windows."""
-        return self.work.absolute() / keys.measured(self.source, windows, self.settings.seed, self.precision)
+        name = keys.measured(self.source, windows, self.settings.seed, self.precision, integers=self.integers)
+        return self.work.absolute() / name
 
     def observed(self, windows: Windows | None) -> Path:
         """Return the folder of the activations that are sampled on these windows, or else on random tokens."""
@@ -200,6 +206,7 @@ def open_job(
             workers,
             corrects,
             precision,
+            bool(tokens) and uses_integers(source, capacity),
             distils,
             traces,
             notices=list(target.notices),
@@ -216,6 +223,11 @@ def precision_for(source: Source, capacity: Capacity) -> torch.dtype:
     asked = source.resources.precision
     is_faster = capacity.bfloat16 and source.inventory.hidden >= WIDE
     return torch.bfloat16 if asked == "bfloat16" or (asked == "auto" and is_faster) else torch.float32
+
+
+def uses_integers(source: Source, capacity: Capacity) -> bool:
+    """Return whether the tokens without gradients are multiplied in integers, which a named precision rules out."""
+    return source.resources.precision == "auto" and capacity.integers and source.inventory.hidden >= WIDE
 
 
 def standard_memory(source: Source, settings: Settings) -> int:

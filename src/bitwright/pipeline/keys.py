@@ -65,9 +65,11 @@ def released_text(source: Source, purpose: str, shape: Sequence[int], seed: int)
     return _key(source, *purposes, shape, seed, source.tokenizer.fingerprint)
 
 
-def measured(source: Source, windows: Windows, seed: int, precision: torch.dtype) -> str:
+def measured(source: Source, windows: Windows, seed: int, precision: torch.dtype, *, integers: bool = False) -> str:
     """Name the folder of the Hessians. The seed draws the gradient's probes."""
     narrowed = [] if precision == torch.float32 else [str(precision)]
+    if integers:
+        narrowed.append(str(torch.int8))
     return f"measured-{_key(source, windows.sha256, windows.calibration.shape[1], seed, *narrowed)}"
 
 

@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from bitwright.allocate.allocation import schemes_of
 from bitwright.allocate.plan import Plan, PlannedTensor
 from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS
@@ -36,6 +38,8 @@ REPORTING = slice(1, None, 2)
 _QUICK_WINDOWS = 2
 #: A sound output's KL may be this many times the predicted one.
 _PREDICTION_ERROR = 2
+#: Up to so many bits, rounding to nearest loses so much that bfloat16 matmuls add under 1% to its KL.
+_COARSE_BITS = 5
 
 
 class UnreadableOutputError(BitwrightError):
@@ -99,16 +103,18 @@ def compare_output(
     files, output = _open_output(job, folder, name)
     uniform = _plain_rounding(job, plan) if plan and not is_trial else None
     models = [_as_served(job, plan, files, output) if plan else output]
-    if plan and uniform:
-        baseline = _rounded_to_nearest(job, dict.fromkeys(_quantized_matrices(job, plan), uniform.scheme))
-        _use_planned_cache(baseline, plan)
-        models.append(Compared("plain rounding", output.nbytes + uniform.more_bytes, baseline, force_routing=False))
+    # The rungs of a ladder often have the same baseline.
+    baseline_key = plan and uniform and repr((uniform.scheme, *_quantized_matrices(job, plan), plan.kv_cache, half))
+    if plan and uniform and baseline_key not in job.baselines:
+        models.append(_baseline(job, plan, uniform.scheme))
 
     result = _compare_with_source(job, models, scored)
     score = result.artifacts[0]
-    if uniform:
-        rtn = result.artifacts.pop()
-        bpw = score.bpw * rtn.bytes / score.bytes
+    if uniform and baseline_key:
+        if baseline_key not in job.baselines:
+            job.baselines[baseline_key] = result.artifacts.pop()
+        rtn = job.baselines[baseline_key]
+        bpw = score.bpw * (output.nbytes + uniform.more_bytes) / score.bytes
         score.plain_rounding = PlainRounding(scheme=str(uniform.scheme), bpw=bpw, kl=rtn.kl, top1=rtn.top1)
     if plan and not is_trial:
         failure = _worse_than_nearest(job, plan, output, score, scored)
@@ -209,9 +215,17 @@ def _quantized_matrices(job: Job, plan: Plan) -> dict[str, PlannedTensor]:
     }
 
 
-def _rounded_to_nearest(job: Job, schemes: Mapping[str, Scheme]) -> BlockModel:
+def _rounded_to_nearest(job: Job, schemes: Mapping[str, Scheme], dtype: torch.dtype = torch.float32) -> BlockModel:
     """Return the source, without any rotation, with these weights rounded to nearest."""
-    return BlockModel(job.source.untransformed_weights.then(RoundToNearest(schemes)))
+    return BlockModel(job.source.untransformed_weights.then(RoundToNearest(schemes)).at(dtype))
+
+
+def _baseline(job: Job, plan: Plan, scheme: Scheme) -> Compared:
+    """Return the model in which every matrix that the plan quantizes is rounded to nearest at one scheme."""
+    dtype = job.precision if scheme.bits <= _COARSE_BITS else torch.float32
+    model = _rounded_to_nearest(job, dict.fromkeys(_quantized_matrices(job, plan), scheme), dtype)
+    _use_planned_cache(model, plan)
+    return Compared("plain rounding", plan.bytes, model, force_routing=False)
 
 
 def _plain_rounding(job: Job, plan: Plan) -> Uniform | None:

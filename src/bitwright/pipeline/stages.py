@@ -16,7 +16,7 @@ from bitwright.codecs.scheme import FLOAT
 from bitwright.measure.hessians import expert_ranges
 from bitwright.measure.measurements import Measurements
 from bitwright.measure.observations import Observations, observe
-from bitwright.measure.passes import Beside, measure
+from bitwright.measure.passes import OUTDATED, Beside, is_outdated, measure
 from bitwright.measure.probe import probe
 from bitwright.measure.smoothing import Smoothing, gains_from_smoothing
 from bitwright.measure.towers import measure_towers
@@ -52,6 +52,9 @@ def measure_model(
         return
     weights = job.source.inventory.weights
     folder = job.measured(calibration.windows)
+    # Earlier versions used no integers, and so named the folder otherwise.
+    if job.integers and not folder.exists() and is_outdated(replace(job, integers=False).measured(calibration.windows)):
+        job.reporter.notice(OUTDATED)
     folder.mkdir(exist_ok=True)
     low_disk = job.disk.limit is not None
 
@@ -62,7 +65,7 @@ def measure_model(
 
     def attempt() -> None:
         job.disk.reserve(job.disk.measuring(folder)[0])
-        model = BlockModel(job.source.weights.at(job.precision))
+        model = BlockModel(job.source.weights.at(job.precision, integers=job.integers))
         trace = trace_ahead(job, calibration) if compared else iter(())
         beside = Beside(partial(next, trace, None), price_ahead) if low_disk and job.source.stream else None
         seed = job.settings.seed
@@ -261,6 +264,7 @@ def _quantizer(
         observations=observations,
         narrow=bool(calibration and not calibration.has_own_text),
         precision=job.precision,
+        integers=job.integers,
     )
 
 

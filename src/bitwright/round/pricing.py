@@ -26,7 +26,8 @@ def _predict(quantizer: Quantizer, task: Task, hessians: Hessians, name: str) ->
     schemes = task.schemes[name]
     W = quantizer.load(weight, task.experts)
     smoothing = _smoothing_scales(quantizer.observations, weight)
-    losses, by_matrix = predict_losses(quantizer.target, weight, schemes, W, hessians, smoothing)
+    precision = quantizer.weights.backend.at(quantizer.precision).precision
+    losses, by_matrix = predict_losses(quantizer.target, weight, schemes, W, hessians, smoothing, precision)
 
     # Where the runtime rounds the inputs too, their noise adds to the loss.
     roundings = [quantizer.target.inputs(weight, scheme) for scheme in schemes]

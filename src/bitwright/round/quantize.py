@@ -29,8 +29,6 @@ _UNMEASURED = "calibration does not reach it: rounded on searched grids alone"
 
 def round_tasks(quantizer: Quantizer, tasks: Sequence[Task]) -> None:
     """Quantize the weights of a bundle of tasks, and save each task's packed tensors as its result."""
-    descents, trials = current_recipe().search(quantizer.effort)
-
     # Get the regularized H, load W with its transforms (rotation, smoothing), and factor H.
     loaded = [(task, _load(quantizer, task, hessians)) for task, hessians in quantizer.hessians(tasks)]
     unsolved = {matrices.problem: matrices for _, of_task in loaded for matrices in of_task if matrices.problem}
@@ -38,11 +36,12 @@ def round_tasks(quantizer: Quantizer, tasks: Sequence[Task]) -> None:
     # Search for the codes and scales with GPTQ. A launch holds as many independent rows as the device takes at once.
     for launch in plan_launches(list(unsolved), quantizer.weights.backend.batches):
         ldl = launch.ldl()
+        descents, trials, _ = current_recipe().search(quantizer.effort).for_width(ldl.pivots.shape[1])
         W = launch.join(unsolved[piece.problem].target(piece.rows) for piece in launch.pieces)
         outer_scales = launch.outer_scales()
         if launch.tiles:  # There is a G, so errors are fed back along rows too.
             search = partial(launch.codec.search, ldl=ldl, descents=descents, trials=trials)
-            quantized, losses = quantize_row_blocks(W, launch.tiles, search, outer_scales)
+            quantized, losses = quantize_row_blocks(W, launch.tiles, search, outer_scales, precision=ldl.precision)
             del search
         else:
             quantized, losses = launch.codec.search(W, outer_scales, ldl, descents=descents, trials=trials)
@@ -136,7 +135,8 @@ class _Matrices:
             return
 
         outer_scales = self._outer_scales(codec, W)
-        ldl = hessians.ldl(self._basis, codec.group, codec.vector_dim)
+        descends = current_recipe().search(self._quantizer.effort).for_width(W.shape[2]).descents > 0
+        ldl = hessians.ldl(self._basis, codec.group, codec.vector_dim, self._quantizer.precision, descends=descends)
         self.problem = Problem(codec, W, outer_scales, ldl, [tile.to(W.device) for tile in hessians.tiles])
         self._importance = hessians.importance.get(self.weight.name)
         unmeasured = _UNMEASURED if self._quantizer.measured and hessians.H is None else None

@@ -82,6 +82,8 @@ class Quantizer:
     narrow: bool = False
     #: The dtype of the measuring passes, in which Hessians are rebuilt too.
     precision: torch.dtype = torch.float32
+    #: Whether those passes multiplied the tokens without gradients in integers.
+    integers: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         # Each process opens the measurements for itself.
@@ -97,7 +99,8 @@ class Quantizer:
         """The measured sums, or None without calibration."""
         if not self.measured:
             return None
-        return Measurements(self.measured, BlockModel(self.weights.at(self.precision)), narrow=self.narrow)
+        model = BlockModel(self.weights.at(self.precision, integers=self.integers))
+        return Measurements(self.measured, model, narrow=self.narrow)
 
     def hessians(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Hessians]]:
         """Yield each task with its regularized Hessians, which match the weights as `load` gives them."""

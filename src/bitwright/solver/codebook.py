@@ -2,7 +2,7 @@
 
 This is block LDLQ (Tseng et al., arXiv 2402.04396). Errors travel between groups as in `gptq.py`. Inside a group, each
 vector takes the codeword that is nearest under the diagonal of its block of the factored H, and its errors are fed back
-together. Each group is rounded at every scale that it can store, and keeps the best under its whole Hessian.
+together. Each group is rounded at most or all of the scales that it can store, and keeps the best under its whole Hessian.
 """
 
 from dataclasses import dataclass
@@ -15,8 +15,11 @@ from bitwright.recipe import current_recipe
 from bitwright.solver.gptq import GptqState
 from bitwright.solver.grid import QuantizedTensor
 from bitwright.solver.hessian import BlockLDL
-from bitwright.solver.kernels.codebook import MAX_GROUP, MAX_HALVES, SCRATCH_LANES, CodebookArgs
+from bitwright.solver.kernels.codebook import MAX_GROUP, MAX_HALVES, MAX_MERGES, SCRATCH_LANES, CodebookArgs
 from bitwright.solver.kernels.scalar import DESCENT, GPTQ, RTN
+
+#: A merge costs about as much as four comparisons, so it must save more.
+_LEAST_SHARING = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +75,11 @@ class Codebook:
         return d * self.unit
 
 
-def gptq_codebook(W: Tensor, ldl: BlockLDL, book: Codebook, descents: int = 0) -> tuple[QuantizedTensor, Tensor]:
+def gptq_codebook(W: Tensor, ldl: BlockLDL, book: Codebook, descents: int = 0, trials: int = 0) -> tuple[QuantizedTensor, Tensor]:
     """Quantize W [matrices, rows, columns] to a codebook, and return it with each row's loss e H eᵀ, as `gptq` does.
+
+    With error feedback, each group is rounded at so many `trials` scales around a guess. With 0, or without feedback,
+    it is rounded at all of them.
 
     The result has a code for each weight, which indexes `book.levels`, and the super-block scales in `outer`.
     """
@@ -87,15 +93,15 @@ def gptq_codebook(W: Tensor, ldl: BlockLDL, book: Codebook, descents: int = 0) -
     if ldl.forward is None:
         state.run_pass(_kernel_args(state, RTN, book, every_scale))
     else:
-        state.run_pass(_kernel_args(state, GPTQ, book, every_scale))
-        for _ in range(descents // 2):  # Descents gain little here, so every second one is left out.
+        state.run_pass(_kernel_args(state, GPTQ, book, min(every_scale, trials or every_scale)))
+        for _ in range((descents + 1) // 2):  # Descents gain little here, so every second one is left out.
             state.run_pass(_kernel_args(state, DESCENT, book, current_recipe().codebook_descent_trials))
     return state.result(book.levels, super_scales, device)
 
 
 def _kernel_args(state: GptqState, mode: int, book: Codebook, trials: int) -> CodebookArgs:
     """Return the codebook kernel's arguments for one pass, which tries `trials` scales for each group."""
-    alphabet, first_halves, second_halves = _codeword_tables(book, state.W.device)
+    alphabet, first_halves, second_halves, merges = _codeword_tables(book, state.W.device)
     coupling = state.coupling(mode)
     if mode == RTN:
         vector_feedback = coupling.H  # RTN does not read it.
@@ -110,8 +116,10 @@ def _kernel_args(state: GptqState, mode: int, book: Codebook, trials: int) -> Co
         alphabet=alphabet,
         first_halves=first_halves,
         second_halves=second_halves,
+        merges=merges,
         alphabet_size=len(alphabet),
         first_half_count=len(first_halves),
+        merge_count=len(merges),
         codeword_dim=book.codewords.shape[1],
         trial_count=trials,
         signed=book.signed,
@@ -120,17 +128,44 @@ def _kernel_args(state: GptqState, mode: int, book: Codebook, trials: int) -> Co
         deltas_per_vector=2 if 0 < book.delta_columns < book.group else 1,
         delta=book.delta,
         max_scale_code=book.max_scale_code,
+        scale_per_magnitude=current_recipe().codebook_guess / float(book.codewords.abs().mean()),
     )
 
 
 @lru_cache(maxsize=16)
-def _codeword_tables(book: Codebook, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the `alphabet`, `first_halves` and `second_halves` of `CodebookArgs`."""
+def _codeword_tables(book: Codebook, device: torch.device) -> tuple[Tensor, ...]:
+    """Return the `alphabet`, `first_halves`, `second_halves` and `merges` of `CodebookArgs`."""
     # The kernel checks no bounds.
     assert len(book.alphabet) ** (book.codewords.shape[1] // 2) <= MAX_HALVES
     assert book.group <= MAX_GROUP
     firsts, seconds = (book.as_numbers(half) for half in book.codewords.chunk(2, 1))
-    distinct_firsts, counts = firsts.unique(return_counts=True)
-    first_halves = torch.stack([distinct_firsts, counts.cumsum(0)], 1).int()
-    second_halves = seconds[firsts.argsort(stable=True)].int()
-    return book.alphabet.to(device), first_halves.to(device), second_halves.to(device)
+    follows = torch.zeros(MAX_HALVES, MAX_HALVES + MAX_MERGES)
+    follows[firsts, seconds] = 1
+    merges = _merge_shared(follows)
+
+    first_halves = []
+    second_halves: list[int] = []
+    for first in firsts.unique().tolist():
+        numbers = follows[first].nonzero()[:, 0].tolist()
+        second_halves += numbers + numbers[: len(numbers) % 2]
+        first_halves.append((first, len(second_halves) // 2))
+    tables = (torch.tensor(table, dtype=torch.int32).view(-1, 2) for table in (first_halves, second_halves, merges))
+    return tuple(table.to(device) for table in (book.alphabet, *tables))
+
+
+def _merge_shared(follows: Tensor) -> list[tuple[int, int]]:
+    """Return the merges, each of which is the pair that most first halves still share, as in byte-pair encoding.
+
+    `follows` [first halves, second halves and merges] is 1 where the two make codewords. It is updated in place.
+    """
+    merges: list[tuple[int, int]] = []
+    while len(merges) < MAX_MERGES:
+        sharing = (follows.T @ follows).triu(1)
+        if sharing.max() < _LEAST_SHARING:
+            break
+        one, other = divmod(int(sharing.argmax()), len(sharing))
+        both = follows[:, one] * follows[:, other]
+        follows[:, [one, other]] -= both[:, None]
+        follows[:, MAX_HALVES + len(merges)] = both
+        merges.append((one, other))
+    return merges

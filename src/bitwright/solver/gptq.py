@@ -27,7 +27,7 @@ F is L regrouped for whole groups: F_g,<g = L_gg⁻¹ L_g,<g. Trial grids and co
     GPTQ                        LDLQ              Here
     W, Q (dequantized)          W, Ŵ              W, and `QuantizedTensor.decode()`. Our Q holds the levels q
     H = 2 X Xᵀ + λ I            H                 H = Σ |g|² x xᵀ, regularized in measure/hessians.py
-    Cholesky factor C of H⁻¹    U + I = Lᵀ        L, with C = D^−½ L⁻ᵀ. `LDL.feedback` is L − I, `Coupling.feedback` F
+    Cholesky factor C of H⁻¹    U + I = Lᵀ        L, with C = D^−½ L⁻ᵀ. `LDL.feedback` is L − I, and `Coupling` holds F
     1 / C_jj²                   D_jj              d_j, the `pivots`
     E = (w − q) / C_jj          W − Ŵ             E = W − Ŵ, against the original weights
     W, as updated so far        W + (W − Ŵ) U     the `targets` t. W itself is never changed
@@ -46,15 +46,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bitwright.backend.precision import EXACT, Precision
 from bitwright.recipe import Recipe, current_recipe
 from bitwright.solver.grid import Grid, QuantizedTensor
-from bitwright.solver.hessian import BlockLDL, Coupling, OutputLDL
+from bitwright.solver.hessian import BlockLDL, Coupling, OutputLDL, block_columns
 from bitwright.solver.kernels.codebook import CodebookArgs
 from bitwright.solver.kernels.lanes import LANES, WARP
 from bitwright.solver.kernels.scalar import DESCENT, GPTQ, RTN, SCRATCH_ARRAYS, ScalarArgs
-
-#: Errors travel between blocks of this many columns by matmul, which GPTQ calls lazy batch updates.
-BLOCK_COLUMNS = 128
 
 
 def gptq(
@@ -91,6 +89,7 @@ def quantize_row_blocks(
     tiles: Sequence[Sequence[OutputLDL]],
     search: Callable[..., tuple[QuantizedTensor, Tensor]],
     *per_row: Tensor,
+    precision: Precision = EXACT,
 ) -> tuple[QuantizedTensor, Tensor]:
     """Quantize W [matrices, rows, columns] for the two-sided loss tr(G E H Eᵀ), as in YAQA (arXiv 2505.22988).
 
@@ -106,19 +105,20 @@ def quantize_row_blocks(
     # The order is [matrices or 1, tiles, tile_rows], and counts rows through the whole matrix.
     order = torch.stack([_row_order(matrix_tiles) for matrix_tiles in tiles])
     feedback = torch.stack([tile.feedback for matrix_tiles in tiles for tile in matrix_tiles])
-    feedback = feedback.view(*order.shape, tile_rows)
+    feedback = precision.operand(feedback.view(*order.shape, tile_rows))
     matrices = torch.arange(len(W), device=W.device)[:, None]
 
-    E = W[matrices[..., None], order]  # Each block holds its weights until it is quantized, and its errors afterwards.
+    E = feedback.new_empty(len(W), *order.shape[1:], W.shape[2])
     pieces = []
     losses = []
     rows_done = []
     for start in range(0, tile_rows, block_rows):
         block = slice(start, start + block_rows)
         rows = order[..., block].flatten(1)
-        targets = E[:, :, block] + feedback[:, :, block, :start] @ E[:, :, :start]
+        weights = W[matrices[..., None], order[..., block]]
+        targets = weights + feedback[:, :, block, :start] @ E[:, :, :start]
         quantized, loss = search(targets.flatten(1, 2), *(tensor[matrices, rows] for tensor in per_row))
-        E[:, :, block] -= quantized.decode().view_as(targets)
+        E[:, :, block] = precision.operand(weights.sub_(quantized.decode().view_as(targets)))
         pieces.append(quantized)
         losses.append(loss)
         rows_done.append(rows)
@@ -154,6 +154,8 @@ class GptqState:
             self.W = _permute(self.W, ldl.order)
             self.E = torch.empty_like(self.W)
         self.Q = torch.empty_like(self.W)
+        #: E as the matmuls of the error update take it.
+        self._operand = self.E if ldl.precision.exact else ldl.precision.operand(self.E[:0]).new_empty(self.E.shape)
 
         padded_rows = self.W.shape[2]
         #: Each group's scale and bias, and the super-block scale of each.
@@ -165,26 +167,25 @@ class GptqState:
 
     def run_pass(self, args: ScalarArgs | CodebookArgs) -> None:
         """Take all columns through the kernel once, a block at a time, with GPTQ's error update before each block."""
-        W = self.W
-        E = self.E
         if args.mode != DESCENT:
             self.loss.zero_()
-        launch = import_module(f"bitwright.solver.kernels.{W.device.type}").launcher(args, self.programs)
-        for start in range(0, args.columns, args.block):
-            stop = min(args.columns, start + args.block)
-            if args.mode != RTN:
-                # The error update: T_b = W_b + F_b,<b E_<b. The descent adds the errors of the later blocks too.
-                F = args.feedback[:, start:stop]
-                targets = torch.baddbmm(W[:, start:stop], F[:, :, :start], E[:, :start])
-                if args.mode == DESCENT:
-                    targets.baddbmm_(F[:, :, stop:], E[:, stop:])
-                args.targets[:, : stop - start] = targets
+        launch = import_module(f"bitwright.solver.kernels.{self.W.device.type}").launcher(args, self.programs)
+        if args.mode == RTN:
+            launch(0, args.columns)
+            return
+        for start, F in zip(range(0, args.columns, args.block), self.coupling(args.mode).strips, strict=True):
+            stop = start + F.shape[1]
+            # The error update: T_b = W_b + F_b,<b E_<b. The descent adds the errors of the later blocks too.
+            update = F @ self._operand[:, : F.shape[2]]
+            args.targets[:, : stop - start].copy_(update).add_(self.W[:, start:stop])
             launch(start, stop)  # This runs `quantize_block`, which fills in Q, E and the grids for these columns.
+            if self._operand is not self.E:
+                self._operand[:, start:stop] = self.ldl.precision.operand(self.E[:, start:stop])
 
     def coupling(self, mode: int) -> Coupling:
         """Return the coupling between groups for a pass. For round-to-nearest it is empty, and is never read."""
         if mode == RTN:
-            return Coupling(feedback=self.W[:0], H=self.W[:0, :, :, None])
+            return Coupling(feedback=self.W[:0], strips=(), H=self.W[:0, :, :, None])
         coupling = self.ldl.forward if mode == GPTQ else self.ldl.descent
         assert coupling is not None
         return coupling
@@ -196,7 +197,7 @@ class GptqState:
             block = columns
             targets = self.W
         else:
-            block = min(columns, self.group * max(1, BLOCK_COLUMNS // self.group))
+            block = block_columns(columns, self.group)
             targets = self.W.new_empty(matrices, block, padded_rows)
         coupling = self.coupling(mode)
         return {

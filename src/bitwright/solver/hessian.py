@@ -22,10 +22,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bitwright.backend.precision import EXACT, Precision
 from bitwright.recipe import current_recipe
 from bitwright.solver.kernels.lanes import WARP
 
-_CHOLESKY_BLOCK = 64
+#: Errors travel between blocks of about this many columns by matmul, which GPTQ calls lazy batch updates.
+BLOCK_COLUMNS = 128
+
+_CHOLESKY_BLOCK = 128
+_CHOLESKY_PANEL = 512
+#: Factoring a narrower H than this takes too little time to be worth bfloat16.
+_LEAST_NARROWED_COLUMNS = 4096
+#: Bfloat16 moves a pivot by up to a few thousandths of H's diagonal, so every pivot must be at least this share of it.
+_LEAST_NARROWED_PIVOT = 0.1
+#: So many rows of H are permuted at a time on a CPU, so that they stay in its cache.
+_PERMUTED_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -45,17 +56,22 @@ class LDL:
     failed: Tensor
 
 
-def factor(H: Tensor, group: int = 1, *, sort_inside: bool = True) -> LDL:
+def factor(H: Tensor, group: int = 1, precision: Precision = EXACT, *, sort_inside: bool = True) -> LDL:
     """Put H [matrices, columns, columns] in act-order, and factor it as Lᵀ D L.
 
-    A Hessian that is not positive definite is replaced by its diagonal, and marked as `failed`.
+    A Hessian that is not positive definite is replaced by its diagonal, and marked as `failed`. A wide one is
+    first tried with its matmuls in `precision`, which is kept if H turns out to be well conditioned.
     """
     order = _act_order(H, group, sort_inside=sort_inside)
-    ordered = torch.empty_like(H)
-    for matrix, permutation, out in zip(H, order, ordered, strict=True):
-        torch.gather(matrix.index_select(0, permutation), 1, permutation.expand_as(matrix), out=out)
-
-    C, failed = _reverse_cholesky(ordered)
+    ordered = _permuted(H, order)
+    if precision.exact or H.shape[1] < _LEAST_NARROWED_COLUMNS:
+        C, failed = _reverse_cholesky(ordered)
+    else:
+        C, failed = _reverse_cholesky(ordered, precision)
+        shares = C.diagonal(dim1=-2, dim2=-1).square() / ordered.diagonal(dim1=-2, dim2=-1)
+        if not shares.min() >= _LEAST_NARROWED_PIVOT:  # A NaN fails too.
+            del C
+            C, failed = _reverse_cholesky(ordered)
     for index in failed.nonzero()[:, 0].tolist():
         diagonal = ordered[index].diagonal().nan_to_num(1.0, 1.0, 1.0).clamp_min(current_recipe().damping)
         ordered[index] = diagonal.diag()
@@ -67,6 +83,16 @@ def factor(H: Tensor, group: int = 1, *, sort_inside: bool = True) -> LDL:
     feedback.diagonal(dim1=-2, dim2=-1).zero_()
     pivots = torch.empty_like(roots).scatter_(1, order, roots.square())
     return LDL(ordered, order, feedback, pivots, failed)
+
+
+def _permuted(H: Tensor, order: Tensor) -> Tensor:
+    """Return H with the rows and the columns of each matrix in its `order`."""
+    ordered = torch.empty_like(H)
+    step = _PERMUTED_ROWS if H.is_cpu else H.shape[1]
+    for matrix, permutation, out in zip(H, order, ordered, strict=True):
+        for rows, part in zip(permutation.split(step), out.split(step), strict=True):
+            torch.index_select(matrix.index_select(0, rows), 1, permutation, out=part)
+    return ordered
 
 
 def _act_order(H: Tensor, group: int, *, sort_inside: bool) -> Tensor:
@@ -83,7 +109,7 @@ def _act_order(H: Tensor, group: int, *, sort_inside: bool) -> Tensor:
     return order.flatten(1)
 
 
-def _reverse_cholesky(H: Tensor) -> tuple[Tensor, Tensor]:
+def _reverse_cholesky(H: Tensor, precision: Precision = EXACT) -> tuple[Tensor, Tensor]:
     """Return the lower triangular C with H = Cᵀ C, and a flag [matrices] for each H that has none.
 
     It goes a block of rows at a time, so that nearly all the work is matmuls. LAPACK takes three times as long on
@@ -92,16 +118,31 @@ def _reverse_cholesky(H: Tensor) -> tuple[Tensor, Tensor]:
     columns = H.shape[1]
     C = torch.zeros_like(H)
     failed = torch.zeros(len(H), dtype=torch.bool, device=H.device)
-    for start in reversed(range(0, columns, _CHOLESKY_BLOCK)):
-        stop = min(columns, start + _CHOLESKY_BLOCK)
-        remainder = H[:, start:stop, :stop] - C[:, stop:, start:stop].mT @ C[:, stop:, :stop]
-        # Flipping both axes turns the usual factorization C Cᵀ into Cᵀ C.
-        corner, info = torch.linalg.cholesky_ex(remainder[..., start:].flip(1, 2))
-        corner = corner.mT.flip(1, 2)
-        failed |= (info != 0) | ~corner.diagonal(dim1=-2, dim2=-1).isfinite().all(-1)
-        C[:, start:stop, start:stop] = corner
-        C[:, start:stop, :start] = _invert_lower(corner).mT @ remainder[..., :start]
+    panel_rows = columns if precision.exact else _CHOLESKY_PANEL
+    for first in reversed(range(0, columns, panel_rows)):
+        # The finished rows below a panel enter in `precision`, and the panel's own rows in float32.
+        last = min(columns, first + panel_rows)
+        panel = H[:, first:last, :last]
+        if last < columns:
+            finished = precision.operand(C[:, last:, :last])
+            panel = panel - _product(finished[..., first:].mT, finished)
+            del finished
+        for start in reversed(range(first, last, _CHOLESKY_BLOCK)):
+            stop = min(last, start + _CHOLESKY_BLOCK)
+            below = C[:, stop:last, :stop]
+            remainder = panel[:, start - first : stop - first, :stop] - _product(below[..., start:].mT, below)
+            # Flipping both axes turns the usual factorization C Cᵀ into Cᵀ C.
+            corner, info = torch.linalg.cholesky_ex(remainder[..., start:].flip(1, 2))
+            corner = corner.mT.flip(1, 2)
+            failed |= (info != 0) | ~corner.diagonal(dim1=-2, dim2=-1).isfinite().all(-1)
+            C[:, start:stop, start:stop] = corner
+            C[:, start:stop, :start] = _product(_invert_lower(corner).mT, remainder[..., :start])
     return C, failed.cpu()
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """Return a @ b for batches of matrices. A CPU's batched matmul would first copy the slices of a lone one."""
+    return (a[0] @ b[0])[None] if len(a) == 1 else a @ b
 
 
 class VectorLDL(NamedTuple):
@@ -116,21 +157,52 @@ class VectorLDL(NamedTuple):
 class Coupling(NamedTuple):
     """How the loss of each group of columns depends on the errors of the other groups.
 
-    Group g aims at the target t = w_g + e feedback_gᵀ, and its loss is (t − ŵ_g) H_g (t − ŵ_g)ᵀ.
+    Group g aims at the target t = w_g + e F_gᵀ, and its loss is (t − ŵ_g) H_g (t − ŵ_g)ᵀ. The feedback F is held a
+    block of columns at a time, and has zeros between the columns of one group.
     """
 
-    #: [matrices, columns, columns], with zeros in the blocks on the diagonal.
+    #: [matrices, columns, block]: the feedback to each column from those of its own block, which the kernel applies.
     feedback: Tensor
+    #: For each block [matrices, block, columns up to the last that it reads]: the feedback from the other blocks, as
+    #: an operand of the precision.
+    strips: Sequence[Tensor]
     #: [matrices, groups, group, group]
     H: Tensor
     #: Only a codebook has these.
     vectors: VectorLDL | None = None
 
-    @classmethod
-    def of(cls, feedback: Tensor, H: Tensor, vector_dim: int, device: torch.device | None) -> "Coupling":
+    def to(self, device: torch.device | None, vector_dim: int) -> "Coupling":
         """Move a coupling to the device, and factor its groups' Hessians if a code stands for several columns."""
-        vectors = _factor_vectors(H, vector_dim, device) if vector_dim > 1 else None
-        return cls(feedback.to(device), H.to(device), vectors)
+        vectors = _factor_vectors(self.H, vector_dim, device) if vector_dim > 1 else None
+        strips = [strip.to(device) for strip in self.strips]
+        return Coupling(self.feedback.to(device), strips, self.H.to(device), vectors)
+
+
+def block_columns(columns: int, group: int) -> int:
+    """Return the columns of a block, which is a whole number of groups."""
+    return min(columns, group * max(1, BLOCK_COLUMNS // group))
+
+
+def _coupling(A: Tensor, inverses: Tensor, H: Tensor, precision: Precision, *, causal: bool) -> Coupling:
+    """Return the coupling with F_g = inverses_g A_g, for `inverses` and H of [matrices, groups, group, group].
+
+    A `causal` one has feedback from the earlier columns alone.
+    """
+    matrices, columns, _ = A.shape
+    group = H.shape[-1]
+    block = block_columns(columns, group)
+    feedback = A.new_zeros(matrices, columns, block)
+    strips = []
+    for start in range(0, columns, block):
+        stop = min(columns, start + block)
+        rows = A[:, start:stop, : stop if causal else columns].unflatten(1, (-1, group))
+        F = (inverses[:, start // group : stop // group] @ rows).flatten(1, 2)
+        own = F[:, :, start:stop]
+        _diagonal_blocks(own, group).zero_()
+        feedback[:, start:stop, : stop - start] = own
+        own.zero_()
+        strips.append(precision.operand(F[:, :, :start] if causal else F).contiguous())
+    return Coupling(feedback, strips, H)
 
 
 @dataclass(frozen=True)
@@ -152,27 +224,45 @@ class BlockLDL:
     forward: Coupling | None = None
     #: For coordinate descent, where all other groups are fixed: feedback_g = H_gg⁻¹ H_g,≠g and H_g = H_gg.
     descent: Coupling | None = None
+    #: The precision of the feedback between blocks. Its rounding is far below that of the weights.
+    precision: Precision = EXACT
 
     @classmethod
-    def of(cls, H: Tensor, group: int, device: torch.device | None = None, vector_dim: int = 1) -> "BlockLDL":
+    def of(
+        cls,
+        H: Tensor,
+        group: int,
+        device: torch.device | None = None,
+        vector_dim: int = 1,
+        precision: Precision = EXACT,
+        *,
+        descends: bool = True,
+    ) -> "BlockLDL":
         """Factor a regularized H [matrices, columns, columns] for groups of `group` columns, onto a device.
 
-        If a code stands for `vector_dim` > 1 columns, the columns inside each group keep their natural order.
+        If a code stands for `vector_dim` > 1 columns, the columns inside each group keep their natural order. Only a
+        factoring that `descends` serves for passes of coordinate descent.
         """
-        ldl = factor(H, group, sort_inside=vector_dim == 1)
-        forward_feedback, forward_hessians = _block_form(ldl, group)
+        ldl = factor(H, group, precision, sort_inside=vector_dim == 1)
+        pivots = ldl.pivots.gather(1, ldl.order)
+        inner_feedback = _diagonal_blocks(ldl.feedback, group).contiguous()
+        L = inner_feedback + torch.eye(group, device=H.device)
+        forward_hessians = L.mT @ (L * pivots.unflatten(1, (-1, group, 1)))
+        forward = _coupling(ldl.feedback, _invert_lower(L), forward_hessians, precision, causal=True)
 
-        group_hessians = _diagonal_blocks(ldl.H, group).contiguous()
-        descent_feedback = (torch.linalg.inv(group_hessians) @ ldl.H.unflatten(1, (-1, group))).flatten(1, 2)
-        _diagonal_blocks(descent_feedback, group).zero_()
+        descent = None
+        if descends:
+            group_hessians = _diagonal_blocks(ldl.H, group).contiguous()
+            descent = _coupling(ldl.H, torch.linalg.inv(group_hessians), group_hessians, precision, causal=False)
 
         return cls(
-            pivots=ldl.pivots.gather(1, ldl.order).to(device),
+            pivots=pivots.to(device),
             failed=ldl.failed,
             order=ldl.order.to(device),
-            inner_feedback=_diagonal_blocks(ldl.feedback, group).contiguous().to(device),
-            forward=Coupling.of(forward_feedback, torch.stack(forward_hessians, 1), vector_dim, device),
-            descent=Coupling.of(descent_feedback, group_hessians, vector_dim, device),
+            inner_feedback=inner_feedback.to(device),
+            forward=forward.to(device, vector_dim),
+            descent=descent.to(device, vector_dim) if descent else None,
+            precision=precision,
         )
 
     @classmethod
@@ -192,6 +282,7 @@ class BlockLDL:
             inner_feedback=_join_tensors([batch.inner_feedback for batch in batches]),
             forward=_join_couplings([batch.forward for batch in batches]),
             descent=_join_couplings([batch.descent for batch in batches]),
+            precision=batches[0].precision,
         )
 
 
@@ -242,7 +333,7 @@ def _block_form(ldl: LDL, size: int) -> tuple[Tensor, list[Tensor]]:
         block = slice(start, start + size)
         L = ldl.feedback[:, block, block].clone()
         L.diagonal(dim1=-2, dim2=-1).fill_(1)
-        feedback[:, block, :start] = _invert_lower(L) @ ldl.feedback[:, block, :start]
+        feedback[:, block, :start] = _product(_invert_lower(L), ldl.feedback[:, block, :start])
         hessians.append(L.mT @ (L * pivots[:, block, None]))
     return feedback, hessians
 
@@ -281,10 +372,11 @@ def _join_couplings(couplings: Sequence[Coupling | None]) -> Coupling | None:
     if not present:
         return None
     feedback = torch.cat([coupling.feedback for coupling in present])
+    strips = [torch.cat(of_block) for of_block in zip(*(coupling.strips for coupling in present), strict=True)]
     H = torch.cat([coupling.H for coupling in present])
     vectors = [coupling.vectors for coupling in present if coupling.vectors is not None]
     if not vectors:
-        return Coupling(feedback, H)
+        return Coupling(feedback, strips, H)
     vector_feedback = torch.cat([factors.feedback for factors in vectors])
     vector_weights = torch.cat([factors.weights for factors in vectors])
-    return Coupling(feedback, H, VectorLDL(vector_feedback, vector_weights))
+    return Coupling(feedback, strips, H, VectorLDL(vector_feedback, vector_weights))

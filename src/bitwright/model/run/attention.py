@@ -30,10 +30,14 @@ class MatmulAttention(TorchFunctionMode):
             scale = query.shape[-1] ** -0.5 if kwargs.get("scale") is None else kwargs["scale"]
             if _is_one_step(*args, **kwargs):
                 rows = query.unflatten(1, (key.shape[1], -1))[:, :, :, 0] * scale
-                p = torch.threshold_((rows @ key.mT).softmax(-1), _NEGLIGIBLE, 0.0)
+                # The other order of the product would transpose a copy of the cache.
+                p = torch.threshold_((key @ rows.mT).mT.softmax(-1), _NEGLIGIBLE, 0.0)
                 return (p @ value).flatten(1, 2)[:, :, None]
             if _is_plain(*args, **kwargs):
-                return _Attention.apply(query, key, value, scale)
+                if query.shape[2] <= LONGEST:
+                    return _Attention.apply(query, key, value, scale)
+                if key.shape == value.shape:  # Torch's fused kernel takes these, and skips what the mask hides.
+                    return func(*args, **kwargs)
             long = query.shape[2] > LONGEST and query.shape[:3].numel() * key.shape[2] > SCORES
             if long and not torch.is_grad_enabled():
                 return _in_strips(*args, **kwargs)
@@ -84,10 +88,10 @@ def _is_one_step(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> b
 
 
 def _is_plain(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> bool:
-    """Return whether this is causal attention over a short window on a CPU, with no other mask."""
+    """Return whether this is causal attention on a CPU, with no other mask."""
     causal = options.get("is_causal") and options.get("attn_mask") is None and not options.get("dropout_p")
     shapes = key.shape[:3] == value.shape[:3] and query.shape[::2] == key.shape[::2]
-    return bool(causal and shapes and query.is_cpu and query.shape[2] <= LONGEST)
+    return bool(causal and shapes and query.is_cpu)
 
 
 class _Attention(torch.autograd.Function):

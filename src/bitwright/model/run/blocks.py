@@ -2,10 +2,11 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -18,7 +19,7 @@ from bitwright.model.graph.trace import find_experts
 from bitwright.model.run.attention import MatmulAttention
 from bitwright.model.run.experts import Experts, Route
 from bitwright.model.run.lookups import Lookup, Lookups
-from bitwright.model.run.lowbit import Floats, Substitution
+from bitwright.model.run.lowbit import Floats, LowBitMatrix, Substitution
 from bitwright.model.run.tape import ENTRY, Recorder, Stage, State
 from bitwright.model.weights.loader import Weights
 
@@ -69,6 +70,27 @@ class Routing:
 
     route: Route
     output: Tensor | None
+
+
+class Runner:
+    """The steps in which `BlockModel.advance` takes a stream through a stage. A subclass may watch or replace them."""
+
+    def loaded(self) -> AbstractContextManager[None]:
+        """Return a context that is entered while the stage's weights are loaded."""
+        return nullcontext()
+
+    def run(
+        self, model: "BlockModel", stage: int, chunk: Chunk, state: State, routed: Tensor | None, *, is_last: bool
+    ) -> State:
+        """Run one chunk, in any thread. A run that only finds the chunk's route is not its last."""
+        return model.run(stage, chunk, state, routed)
+
+    def finish(self, chunk: Chunk) -> None:
+        """Take note that a chunk has run. This is called in the chunks' order, and in the caller's thread."""
+
+    def add_experts(self, experts: Experts, route: Route, total: Tensor) -> None:
+        """Add the routed experts' output to total [tokens, hidden]."""
+        experts.add_output(total, route, experts.multiplier, experts.load())
 
 
 class _Reached(Exception):
@@ -141,16 +163,21 @@ class BlockModel:
             for experts in self.experts.values():
                 experts.resident = None
 
-    def record(self, windows: Tensor, images: Sequence[Images] = ()) -> list[Chunk]:
-        """Cut token ids [windows, length] into chunks, and tape what the model does around its blocks for each."""
+    def record(self, windows: Tensor, images: Sequence[Images] = (), boundary: int = 0) -> list[Chunk]:
+        """Cut token ids [windows, length] into chunks, and tape what the model does around its blocks for each.
+
+        The windows before `boundary` share no chunk with the others.
+        """
         has_images = any(images)
         length = windows.shape[1]
         step = 1 if has_images else max(1, self.backend.batches.tokens // length)
         constants: list[Tensor] = []
         chunks = []
         with self.loaded("towers") if has_images else nullcontext():
-            for first in range(0, len(windows), step):
-                part = slice(first, min(len(windows), first + step))
+            for first, stop in pairwise(
+                [*range(0, boundary, step), *range(boundary, len(windows), step), len(windows)]
+            ):
+                part = slice(first, stop)
                 stages = self._tape(windows[part], images[first] if has_images else {}, constants)
                 chunks.append(Chunk(part, length, stages))
         return chunks
@@ -161,32 +188,44 @@ class BlockModel:
         self.advance(ENTRY, stream)
         return stream
 
-    def advance(self, stage: int, stream: Stream, steer: Callable[[Route], None] | None = None) -> Routing | None:
+    def advance(
+        self, stage: int, stream: Stream, steer: Callable[[Route], None] | None = None, runner: Runner | None = None
+    ) -> Routing | None:
         """Take a stream through a stage. `steer` may overwrite the routing before the experts run."""
-        with self.loaded(stage):
+        runner = runner or Runner()
+        with self.loaded(stage), runner.loaded():
             self.prefetch(stage + 1)
             if stage not in self.experts:
-                self._run_all(stage, stream, None)
+                self._run_all(stage, stream, None, runner)
                 return None
             experts = self.experts[stage]
-            route, total = self._route(stage, stream)
+            route, total = self._route(stage, stream, runner)
             if steer:
                 steer(route)
-            experts.add_output(total, route, experts.multiplier, experts.load())
+            runner.add_experts(experts, route, total)
             if not experts.traced.gain:
-                self._run_all(stage, stream, total)
+                self._run_all(stage, stream, total, runner)
         return Routing(route, None if experts.traced.gain else total)
 
     def run(
-        self, stage: int, chunk: Chunk, state: State, routed: Tensor | None = None, noted: list[Lookup] | None = None
+        self,
+        stage: int,
+        chunk: Chunk,
+        state: State,
+        routed: Tensor | None = None,
+        noted: list[Lookup] | None = None,
+        held: Mapping[int, LowBitMatrix] | None = None,
     ) -> State:
-        """Return what a loaded stage gives for one chunk, if its experts' output is `routed`, or else zero."""
+        """Return what a loaded stage gives for one chunk, if its experts' output is `routed`, or else zero.
+
+        `held` stands in for the stage's `matrices`, by their ids.
+        """
         if stage in self.experts:
             self.experts[stage].noted.output = routed
         looks_up = stage not in self.graph.returns or len(self.graph.tables) > 1
         try:
             lookups = Lookups(self.module, self.weights, noted) if looks_up else nullcontext()
-            with MatmulAttention(), lookups, self._narrowed(stage):
+            with MatmulAttention(), lookups, Substitution(held) if held else self._narrowed(stage):
                 return chunk.stages[stage].run(self.module, state)
         finally:
             if stage in self.experts:
@@ -205,6 +244,11 @@ class BlockModel:
         given = tail.run(self.module, dict.fromkeys(tail.reads, output))
         return output, given.get(tail.result or 0, output)
 
+    def matrices(self, part: Part) -> list[Tensor]:
+        """Return the quantizable matrices of a loaded part."""
+        weights = (self.inventory.filling[first][0] for first in self._parts[part])
+        return [self.module.get_parameter(name) for weight in weights if weight.quantizable for name in weight.fills]
+
     def _narrowed(self, part: Part) -> AbstractContextManager[object]:
         """Return a context in which a part's quantizable matrices are multiplied in the backend's precision.
 
@@ -212,31 +256,26 @@ class BlockModel:
         """
         if (self.backend.precision.exact and part != "head") or part == ENTRY:
             return nullcontext()
-        substitutes = {}
-        for first in self._parts[part]:
-            weight = self.inventory.filling[first][0]
-            if weight.quantizable:
-                for name in weight.fills:
-                    matrix = self.module.get_parameter(name)
-                    substitutes[id(matrix)] = Floats(matrix, self.backend.precision)
-        return Substitution(substitutes)
+        return Substitution({id(matrix): Floats(matrix, self.backend.precision) for matrix in self.matrices(part)})
 
-    def _run_all(self, stage: int, stream: Stream, routed: Tensor | None) -> None:
-        def run(index: int, chunk: Chunk) -> None:
-            given = self.run(stage, chunk, stream.states[index], None if routed is None else routed[chunk.tokens])
-            _hand_on(stage, stream, index, given)
+    def _run_all(self, stage: int, stream: Stream, routed: Tensor | None, runner: Runner) -> None:
+        def run(index: int, chunk: Chunk) -> Chunk:
+            of_chunk = None if routed is None else routed[chunk.tokens]
+            _hand_on(stage, stream, index, runner.run(self, stage, chunk, stream.states[index], of_chunk, is_last=True))
+            return chunk
 
         with overlapped(run, list(enumerate(stream.chunks))) as results:
-            list(results)
+            for chunk in results:
+                runner.finish(chunk)
 
-    def _route(self, stage: int, stream: Stream) -> tuple[Route, Tensor]:
+    def _route(self, stage: int, stream: Stream, runner: Runner) -> tuple[Route, Tensor]:
         """Return every token's route, and what the experts' output is to be added to: the block's own, or zeros."""
         experts = self.experts[stage]
         tokens = stream.chunks[-1].tokens.stop
         total = torch.zeros(tokens, experts.traced.hidden, device=self.device)
 
         def run(index: int, chunk: Chunk) -> tuple[Chunk, Route]:
-            given = self.run(stage, chunk, stream.states[index])
+            given = runner.run(self, stage, chunk, stream.states[index], None, is_last=bool(experts.traced.gain))
             if experts.traced.gain:  # The new state is a view of `total`, so the experts' output is added to it.
                 key = chunk.stages[stage].result or 0
                 given[key] = total[chunk.tokens].view_as(given[key]).copy_(given[key])
@@ -249,6 +288,7 @@ class BlockModel:
                 route = route or Route(*(field.new_empty(tokens, field.shape[1]) for field in chunk_route))
                 for whole, piece in zip(route, chunk_route, strict=True):
                     whole[chunk.tokens] = piece
+                runner.finish(chunk)
         assert route
         return route, total
 

@@ -20,6 +20,10 @@ class Route(NamedTuple):
     chosen: Tensor  # [tokens, k]
     gates: Tensor  # [tokens, k]
 
+    def of(self, tokens: slice) -> "Route":
+        """Return the route of some of the tokens."""
+        return Route(*(field[tokens] for field in self))
+
 
 #: Some of an expert's tokens, and the slot in which each chose it.
 Run = tuple[Tensor, Tensor]
@@ -63,7 +67,7 @@ class Experts:
         self.resident: Callable[[Route], Tensor] | None = None
         #: This thread's last `route`, and the `output` that it is to be answered with.
         self.noted = threading.local()
-        #: The hooks on their inputs, by parameter. `add_output` applies them.
+        #: The hooks on their inputs, by parameter. `hidden` and `outer` apply them.
         self.taps: dict[str, Hook] = {}
         self.biases = cache(self._load_biases)
         module.forward = self._answer
@@ -128,16 +132,22 @@ class Experts:
         normalized: Tensor = self._module._apply_post_expert_norm(outer, numbers)
         return normalized
 
+    def hidden(self, expert: Expert, x: Tensor) -> Tensor:
+        """Return what an expert's down projection reads [tokens, width], given what its gate and up read."""
+        hook = self.taps.get(self.traced.up, _unchanged)
+        return self.activate(self.linear(hook(x, expert.number), expert.up, expert.up_bias))
+
+    def outer(self, expert: Expert, h: Tensor) -> Tensor:
+        """Return an expert's output [tokens, hidden] before its gate, given what its down projection reads."""
+        hook = self.taps.get(self.traced.down, _unchanged)
+        return self.normalize(expert, self.linear(hook(h, expert.number), expert.down, expert.down_bias))
+
     def add_output(self, total: Tensor, route: Route, scale: float, experts: Iterable[Expert]) -> Tensor:
         """Add `scale` times the experts' output to total [tokens, hidden]."""
 
         def output(expert: Expert, run: Run) -> tuple[Tensor, Tensor]:
             x, gates = self.inputs(route, run)
-            up_hook = self.taps.get(self.traced.up, _unchanged)
-            down_hook = self.taps.get(self.traced.down, _unchanged)
-            inner = self.linear(up_hook(x, expert.number), expert.up, expert.up_bias)
-            outer = self.linear(down_hook(self.activate(inner), expert.number), expert.down, expert.down_bias)
-            return run[0], self.normalize(expert, outer).mul_(scale * gates)
+            return run[0], self.outer(expert, self.hidden(expert, x)).mul_(scale * gates)
 
         each = zip(experts, self.assignments(route.chosen), strict=True)
         with overlapped(output, ((expert, run) for expert, runs in each for run in runs), ahead=4) as outputs:

@@ -1,5 +1,7 @@
 """Matrices that are held otherwise than as float32 parameters, and a way to run a model's own code on them."""
 
+import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -16,10 +18,15 @@ from bitwright.solver.basis import hadamard
 GROUP = 32
 
 _PIECE_ELEMENTS = 1 << 20  # So many are decoded at a time on a CPU, so that they stay in its cache.
+_CACHED_ELEMENTS = 1 << 17
+#: Fewer tokens do not repay the rounding of a matrix to integers.
+_LEAST_INTEGER_TOKENS = 2048
 _TALL = 1 << 14
 _NESTED = {list, tuple}
 _USUAL_TOKENS = 128
 _PADDING = 8  # Tokens are padded to a multiple of this, since oneDNN compiles a kernel for every number of them.
+
+_last_inputs = threading.local()
 
 
 class LowBitMatrix(ABC):
@@ -34,8 +41,10 @@ class LowBitMatrix(ABC):
     def linear(self, x: Tensor) -> Tensor:
         """Return x Wᵀ for x [..., columns], decoding W a piece at a time."""
         step = max(1, _PIECE_ELEMENTS * (1 if x.is_cpu else 64) // self.shape[1])
-        products = [x @ self.rows(slice(first, first + step)).T for first in range(0, self.shape[0], step)]
-        return torch.cat(products, -1) if len(products) > 1 else products[0]
+        flat = x.flatten(0, -2)
+        products = [flat @ self.rows(slice(first, first + step)).T for first in range(0, self.shape[0], step)]
+        product = torch.cat(products, -1) if len(products) > 1 else products[0]
+        return product.view(*x.shape[:-1], self.shape[0])
 
     def each(self, x: Tensor) -> Tensor:
         """Return `linear` for x [matrices, tokens, columns], where W is so many matrices one above the other."""
@@ -112,20 +121,46 @@ class Integers(LowBitMatrix):
         return _rotated(self._packed.to_dense().T[which] * self._scales[which][..., None])
 
     def linear(self, x: Tensor) -> Tensor:
-        flat = _rotated(x.flatten(0, -2))
-        steps = flat.abs().amax(1, keepdim=True).clamp_min_(1e-30).div_(127)
-        codes = flat.new_empty(-(-len(flat) // _PADDING) * _PADDING, flat.shape[1], dtype=torch.uint8)
-        codes[: len(flat)] = flat.div_(steps).add_(128.5)
+        codes, steps = _rounded_inputs(x)
         product: Tensor = torch.ops.onednn.qlinear_pointwise(
             codes, 1.0, 128, self._packed, self._scales, self._zeros, None, 1.0, 0, torch.float32, "none", [], ""
         )
-        return product[: len(flat)].mul_(steps).view(*x.shape[:-1], -1)
+        return product[: len(steps)].mul_(steps).view(*x.shape[:-1], -1)
 
     @staticmethod
     def _encode(piece: Tensor) -> tuple[Tensor, Tensor]:
         rotated = _rotated(piece.float())
         scales = rotated.abs().amax(1).clamp_min_(1e-30) / 63
         return rotated.div_(scales[:, None]).round_().to(torch.int8), scales
+
+
+def _rounded_inputs(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return x [..., columns] rotated and rounded: uint8 codes around 128 for padded tokens, and each token's step.
+
+    Queries, keys and values read the same tensor one after another, so the last result is kept while x is unchanged.
+    """
+    source, version, rounded = getattr(_last_inputs, "kept", (lambda: None, 0, None))
+    if rounded and source() is x and version == x._version:
+        return rounded  # type: ignore[no-any-return]
+    flat = x.flatten(0, -2)
+    codes = flat.new_empty(-(-len(flat) // _PADDING) * _PADDING, flat.shape[1], dtype=torch.uint8)
+    steps = flat.new_empty(len(flat), 1)
+    step = max(1, _CACHED_ELEMENTS * torch.get_num_threads() // flat.shape[1])
+    for first in range(0, len(flat), step):
+        rows = slice(first, min(len(flat), first + step))
+        rotated = _rotated(flat[rows])
+        steps[rows] = rotated.abs().amax(1, keepdim=True).clamp_min_(1e-30).div_(127)
+        # Torch converts floats to int32 in vectors, but to bytes one at a time.
+        codes[rows] = rotated.div_(steps[rows]).add_(128.5).int()
+    _last_inputs.kept = weakref.ref(x), x._version, (codes, steps)
+    return codes, steps
+
+
+def for_many_tokens(matrix: Tensor, precision: Precision, tokens: int) -> LowBitMatrix:
+    """Return a matrix in the form that multiplies so many tokens fastest, of those that the precision allows."""
+    if precision.integers and tokens >= _LEAST_INTEGER_TOKENS and matrix.dim() == 2 and matrix.shape[1] % GROUP == 0:
+        return Integers(matrix.split(max(1, _CACHED_ELEMENTS // matrix.shape[1])))
+    return Floats(matrix, precision)
 
 
 def _rotated(x: Tensor) -> Tensor:

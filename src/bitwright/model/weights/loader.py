@@ -79,10 +79,10 @@ class Weights:
         """The device that `upload` puts weights on."""
         return self.backend.device
 
-    def at(self, dtype: torch.dtype) -> Self:
+    def at(self, dtype: torch.dtype, *, integers: bool = False) -> Self:
         """Return the same weights, to be multiplied in another precision."""
         other = copy.copy(self)
-        other.backend = self.backend.at(dtype)
+        other.backend = self.backend.at(dtype, integers=integers)
         return other
 
     def then(self, transform: Transform) -> Self:

@@ -32,8 +32,10 @@ VECTOR_DIM = 8
 MAX_GROUP = 32
 #: There are at most this many different halves of codewords: three values in each of four places.
 MAX_HALVES = 81
+#: There are at most this many sets of second halves whose least cost is found once, for all who share them.
+MAX_MERGES = 80
 #: Each program has this many `Lanes` of scratch: four arrays for a group, five for a vector, and two tables.
-SCRATCH_LANES = 4 * MAX_GROUP + 5 * VECTOR_DIM + 2 * MAX_HALVES
+SCRATCH_LANES = 4 * MAX_GROUP + 5 * VECTOR_DIM + 2 * MAX_HALVES + MAX_MERGES
 
 
 class CodebookArgs(NamedTuple):
@@ -57,8 +59,11 @@ class CodebookArgs(NamedTuple):
     alphabet: Pointer
     #: int32 [first_half_count, 2]: each first half that occurs, and where its codewords end in `second_halves`.
     first_halves: Pointer
-    #: int32 [codewords]: the second half of each codeword, sorted by its first half.
+    #: int32 [any, 2]: for each first half in turn, the second halves that make a codeword with it, two at a time.
+    #: Number `MAX_HALVES` + i stands for all those of merge i.
     second_halves: Pointer
+    #: int32 [merge_count, 2]: pairs of second halves, or of earlier merges, that follow many of the same first halves.
+    merges: Pointer
     #: [programs, SCRATCH_LANES, LANES]
     scratch: Pointer
 
@@ -69,8 +74,9 @@ class CodebookArgs(NamedTuple):
     group: int
     alphabet_size: int
     first_half_count: int
+    merge_count: int
     codeword_dim: int
-    #: This many consecutive scales are tried, around the one that the group has.
+    #: This many consecutive scales are tried, around the one that the group has, or else a guess.
     trial_count: int
     #: These are flags, 0 or 1, as in `Codebook`.
     signed: int
@@ -82,6 +88,8 @@ class CodebookArgs(NamedTuple):
     delta: float
     #: A scale is the super-block's scale times 2s + 1, for an integer s from 0 to this.
     max_scale_code: float
+    #: A group's scale is guessed to be its mean magnitude times this.
+    scale_per_magnitude: float
 
 
 class CodebookScratch(NamedTuple):
@@ -96,7 +104,7 @@ class CodebookScratch(NamedTuple):
     u: Pointer
     signs: Pointer
     other_q: Pointer
-    #: [MAX_HALVES, LANES]: the cost of each possible first half, and of each second half.
+    #: [MAX_HALVES, LANES]: the cost of each possible first half, and of each second half, which the merges follow.
     first_costs: Pointer
     second_costs: Pointer
 
@@ -116,9 +124,10 @@ def quantize_block(args: CodebookArgs, program: int, start: int, stop: int) -> N
 
         apply_error_feedback(args, scratch.t, matrix, row, first, start, stop)
         super_scale = load(grid + 2 * rows)
-        scale = load(grid)
+        scale = _mean_magnitude(args, scratch.t) * args.scale_per_magnitude
         group_loss = splat(HUGE)
         if args.mode == DESCENT:  # The trials must beat what the group has.
+            scale = load(grid)
             for j in range(args.group):
                 level = load(args.Q + position + j * rows)
                 store(scratch.best_q + j * LANES, level)
@@ -147,6 +156,14 @@ def _scratch(args: CodebookArgs, program: int) -> CodebookScratch:
     return CodebookScratch(
         t, t + array, t + 2 * array, t + 3 * array, u, u + vector, u + 2 * vector, costs, costs + MAX_HALVES * LANES
     )
+
+
+@inline
+def _mean_magnitude(args: CodebookArgs, t: Pointer) -> Lanes:
+    total = splat(0.0)
+    for j in range(args.group):
+        total += absolute(load(t + j * LANES))
+    return total / args.group
 
 
 @inline
@@ -263,23 +280,28 @@ def nearest_codeword(
     """Write the c = codeword + delta that is nearest to u to `out`, and return its cost Σ_j weight_j c_j (c_j − 2 u_j).
 
     That cost is the weighted squared distance, less a constant. Codewords are made of few values, so there are few
-    different halves. Each half's cost is computed once, and a codeword then takes one comparison.
+    different halves. Each half's cost is computed once. Many first halves share second halves, so the least of
+    those is found once too, and a codeword then takes less than one comparison.
     """
     half = args.codeword_dim // 2
     _tabulate_costs(args, u, weights, delta, scratch.first_costs)
     _tabulate_costs(args, u + half * LANES, weights + half, delta, scratch.second_costs)
 
+    for merge in range(args.merge_count):
+        store(scratch.second_costs + (MAX_HALVES + merge) * LANES, _cheaper(scratch, args.merges + 2 * merge))
+
     best_first = load(scratch.first_costs + load_int(args.first_halves) * LANES)
-    best_second = load(scratch.second_costs + load_int(args.second_halves) * LANES)
+    best_second = _cheaper(scratch, args.second_halves)
     best_cost = best_first + best_second
-    start = 0
+    pair = args.second_halves
     for index in range(args.first_half_count):
         first = load(scratch.first_costs + load_int(args.first_halves + 2 * index) * LANES)
-        stop = load_int(args.first_halves + 2 * index + 1)
-        second = load(scratch.second_costs + load_int(args.second_halves + start) * LANES)
-        for word in range(start + 1, stop):
-            second = minimum(load(scratch.second_costs + load_int(args.second_halves + word) * LANES), second)
-        start = stop
+        stop = args.second_halves + 2 * load_int(args.first_halves + 2 * index + 1)
+        second = _cheaper(scratch, pair)
+        pair += 2
+        while pair < stop:
+            second = minimum(_cheaper(scratch, pair), second)
+            pair += 2
 
         cost = first + second
         better = cost < best_cost
@@ -290,6 +312,13 @@ def nearest_codeword(
     _decode_half(args, read_tag(best_first), delta, out)
     _decode_half(args, read_tag(best_second), delta, out + half * LANES)
     return best_cost
+
+
+@inline
+def _cheaper(scratch: CodebookScratch, pair: Pointer) -> Lanes:
+    """Return the lesser cost of the two second halves, or merges, whose numbers lie at `pair`."""
+    one = load(scratch.second_costs + load_int(pair) * LANES)
+    return minimum(one, load(scratch.second_costs + load_int(pair + 1) * LANES))
 
 
 @inline

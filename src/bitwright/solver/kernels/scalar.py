@@ -64,7 +64,7 @@ class ScalarArgs(NamedTuple):
     pivots: Pointer
     #: [matrices, groups, group, group]: `BlockLDL.inner_feedback`.
     inner_feedback: Pointer
-    #: [matrices, columns, columns] and [matrices, groups, group, group]: the `Coupling` of this mode.
+    #: [matrices, columns, block] and [matrices, groups, group, group]: the `Coupling` of this mode.
     feedback: Pointer
     H: Pointer
     #: [matrices, groups]: the sum of all entries of each group's H.
@@ -200,9 +200,9 @@ def apply_error_feedback(args: Any, t: Pointer, matrix: int, row: int, first: in
         count = 0
     elif args.mode == DESCENT and stop - start > args.group:  # The descent feeds back those of all other groups.
         count = stop - start
-    feedback = args.feedback + (matrix * args.columns + first) * args.columns + start
+    feedback = args.feedback + (matrix * args.columns + first) * args.block
     errors = args.E + (matrix * args.columns + start) * args.rows + row
-    matmul(feedback, args.group, args.columns, errors, args.rows, count, t)
+    matmul(feedback, args.group, args.block, errors, args.rows, count, t)
 
     targets = args.targets + (matrix * args.block + first - start) * args.rows + row
     for j in range(args.group):
