@@ -6,10 +6,20 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -q
 PARALLEL := -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-families test-system test-servers lint
+.PHONY: demo gpu-kit test test-families test-system test-servers lint
 
 demo: .venv/installed
 	$(BIN)/bitwright quantize $(DEMO_MODEL) --to mlx --bpw 4.5 --tokens 8192 -o out/demo-$$(date +%Y%m%d-%H%M%S)
+
+# The wheels that benchmarks/gpu.sh needs on a GPU machine without a network, for that machine's Python.
+GPU_PYTHON ?= 3.12
+GPU_DOWNLOAD = $(BIN)/pip download -q --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) -d .gpu-kit \
+	--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64
+gpu-kit: .venv/installed
+	rm -rf .gpu-kit
+	$(GPU_DOWNLOAD) -r benchmarks/gpu-wheels.txt
+	$(GPU_DOWNLOAD) "$$(unzip -p .gpu-kit/pydantic-*.whl '*/METADATA' | grep -o 'pydantic-core==[0-9.]*')"
+	$(BIN)/pip wheel -q --no-deps -w .gpu-kit .
 
 # Each test is in exactly one of the next three targets. pyproject.toml says what the markers mean.
 test: .venv/installed-dev

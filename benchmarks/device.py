@@ -1,11 +1,13 @@
 """Check and time a device on a few generated layers of Qwen3-8B's and Qwen3-30B-A3B's shapes. It needs no network.
 
-python benchmarks/device.py FOLDER
+With --whole, it times all the layers of Qwen3-8B's shape instead.
 """
 
 import argparse
 import shutil
+import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,12 +17,14 @@ from speed import Stopwatch
 import bitwright
 from bitwright.backend.resources import Resources
 from bitwright.model.tiny import generate_checkpoint
-from bitwright.pipeline import estimate
+from bitwright.pipeline import duration
 from bitwright.pipeline.calibration import token_count
 from bitwright.pipeline.request import Settings
 
 #: For the check, which the CPU must run too.
-CHECK_TOKENS, CHECK_VOCABULARY, CHECK_EXPERTS = 1024, 2048, 16
+CHECK_TOKENS, CHECK_VOCABULARY, CHECK_EXPERTS = 2560, 2048, 16
+#: The aim for the whole model on an H100.
+AIM_SECONDS = 300
 
 
 def check(name: str, config: dict, folder: Path, device: str) -> None:
@@ -41,28 +45,32 @@ def check(name: str, config: dict, folder: Path, device: str) -> None:
         raise SystemExit("The device departs from the CPU.")
 
 
-def time_stages(name: str, config: dict, folder: Path, given: argparse.Namespace) -> None:
-    """Print each stage's seconds, and the share of the device's matmul rate that measuring and rounding reach."""
-    shallow = config | {"num_hidden_layers": given.layers}
+def time_stages(name: str, config: dict, folder: Path, given: argparse.Namespace) -> float:
+    """Print each stage's seconds, and the share of them that its matmuls need. Return the seconds of the whole job."""
     watch = Stopwatch()
-    model = generate_checkpoint(folder / "timed", shallow)
-    inventory = inventory_of(shallow)
+    model = generate_checkpoint(folder / "timed", config)
+    inventory = inventory_of(config)
     tokens = given.tokens or token_count(inventory, Settings())
     settings = {"bpw": 4.5, "tokens": tokens, "device": given.device, "precision": given.precision}
+    start = time.monotonic()
     made = bitwright.quantize(model, folder / "output", reporter=watch, **settings).manifest
-    backend = Resources.of(given.device, None).backend
+    total = time.monotonic() - start
+
+    backend = Resources.of(given.device, None).backend.at(getattr(torch, made.precision))
     with backend.computing():
-        narrow, exact = (
-            estimate.matmul_rate(backend.at(dtype)) for dtype in (getattr(torch, made.precision), torch.float32)
-        )
-    measuring, solving = estimate.operations(inventory, tokens)
-    floors = {"Measuring": measuring / narrow, "Rounding": solving / exact}
-    print(f"{name}, {given.layers} layers, {tokens:,} tokens; {narrow / 1e12:.2f} TFLOP/s in {made.precision}")
+        rates = duration.measure_rates(backend)
+    work = {"Measuring": duration.measuring(inventory, tokens), "Rounding": duration.solving(inventory, tokens)}
+    print(
+        f"{name}, {inventory.layers} layers, {tokens:,} tokens; {rates.narrow / 1e12:.2f} TFLOP/s in {made.precision}"
+    )
     for stage, seconds in watch.seconds.items():
-        together = seconds + (watch.seconds["Pricing"] if stage == "Rounding" else 0)
-        share = f"  {floors[stage] / together:.0%} of the matmul rate" if stage in floors else ""
-        remark = ", with pricing" if stage == "Rounding" else ""
-        print(f"  {stage:26}{seconds:8.1f} s{share}{remark}", flush=True)
+        remark = ""
+        if stage in work:
+            together = seconds + (watch.seconds["Pricing"] if stage == "Rounding" else 0)
+            remark = f"  matmuls need {replace(work[stage], elements=0).time(rates) / together:.0%} of it"
+        print(f"  {stage:26}{seconds:8.1f} s{remark}{', with pricing' if stage == 'Rounding' else ''}")
+    print(f"  {'In all':26}{total:8.1f} s", flush=True)
+    return total
 
 
 def count_launches(name: str, config: dict, memory: int) -> None:
@@ -77,6 +85,11 @@ def count_launches(name: str, config: dict, memory: int) -> None:
     print(f"and {four:.1%} with four", flush=True)
 
 
+def narrowed(config: dict, divisor: int) -> dict:
+    """Return a config with its widths and its heads divided by this."""
+    return config | {key: max(1, config[key] // divisor) for key in config if key.endswith("_size") or "heads" in key}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path, nargs="?", help="a new folder; without one, launches are only counted")
@@ -85,17 +98,22 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--tokens", type=int)
     parser.add_argument("--narrow", type=int, default=1, help="divide the widths by this, to try it on a CPU")
+    parser.add_argument("--whole", action="store_true", help="time one whole model, and check nothing")
     given = parser.parse_args()
+    if given.whole and not given.folder:
+        parser.error("--whole needs a folder")
     if given.folder:
         given.folder.mkdir(parents=True)
-    for name, config in SHAPES.items():
-        count_launches(name, config, 78 * 2**30)
-        config = config | {
-            key: config[key] // given.narrow for key in config if key.endswith("_size") or "heads" in key
-        }
+    if given.whole:
+        seconds = time_stages("Qwen3-8B", narrowed(SHAPES["Qwen3-8B"], given.narrow), given.folder, given)
+        print(f"That is {seconds / AIM_SECONDS:.2f} of the aim of {AIM_SECONDS} s.")
+        return
+    for name, shape in SHAPES.items():
+        count_launches(name, shape, 78 * 2**30)
         if given.folder:
+            config = narrowed(shape, given.narrow)
             check(name, config, given.folder / name, given.device)
-            time_stages(name, config, given.folder / name, given)
+            time_stages(name, config | {"num_hidden_layers": given.layers}, given.folder / name, given)
             shutil.rmtree(given.folder / name)
 
 

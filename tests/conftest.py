@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import sys
+from contextlib import ExitStack
 from functools import wraps
 from pathlib import Path
 
@@ -28,13 +29,20 @@ CORE_FAMILIES = ("llama", "granitemoe", "qwen3_moe", "qwen3_5_text")
 #: A test that uses one of these fixtures gets that marker.
 FIXTURE_MARKERS = {"converter": "families", "llama_cpp": "system", "llama_cpp_on_path": "system", "ollama": "system"}
 
+
+def _usual_rates():
+    from bitwright.pipeline.duration import Work
+
+    return Work(1e11, 2e11, 4e11, 4e9, 1.0)
+
+
 #: The steps that a job takes only in modules that name them, as in `pytestmark = pytest.mark.job_steps("trial")`.
 #: Each costs about as much as a tiny job, or more. The values are a step's function, and what stands in for it.
 OPTIONAL_STEPS = {
     "trial": ("bitwright.pipeline.source.check_runtime", lambda *_: []),
     "runtime": ("bitwright.pipeline.output._quick_scorer", lambda *_: None),
     "plain_rounding": ("bitwright.pipeline.output._plain_rounding", lambda *_: None),
-    "timing": ("bitwright.pipeline.estimate.matmul_rate", lambda *_: 1e11),
+    "timing": ("bitwright.pipeline.duration.measure_rates", lambda *_: _usual_rates()),
 }
 
 
@@ -50,10 +58,12 @@ def pytest_collection():
 
 
 def pytest_itemcollected(item):
-    """Add the markers that follow from a test's fixtures and from its family."""
+    """Add the markers that follow from a test's fixtures, its need of a GPU and its family."""
     for fixture, marker in FIXTURE_MARKERS.items():
         if fixture in item.fixturenames:
             item.add_marker(marker)
+    if item.get_closest_marker("device") and not sys.modules["torch"].cuda.is_available():
+        item.add_marker(pytest.mark.skip(reason="there is no CUDA device"))
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     if "family" in parameters and parameters["family"] not in CORE_FAMILIES:
         item.add_marker("families")
@@ -150,6 +160,15 @@ def batches(monkeypatch):
     from bitwright.backend.device import Backend, BatchSizes
 
     return lambda **sizes: monkeypatch.setattr(Backend, "largest_batches", lambda *_: BatchSizes(**sizes))
+
+
+@pytest.fixture
+def recipe():
+    """Return a function that changes constants of the recipe until the test ends."""
+    from bitwright.recipe import varied_recipe
+
+    with ExitStack() as stack:
+        yield lambda **changes: stack.enter_context(varied_recipe(**changes))
 
 
 @pytest.fixture

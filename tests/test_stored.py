@@ -72,7 +72,7 @@ def test_an_output_is_read_as_it_was_measured(stored):
     assert kl(stored, stored / "output") == pytest.approx(measured, rel=1e-3)
 
 
-def test_a_later_plan_is_followed_on_its_saved_tokens_and_measurements(stored, later, tmp_path):
+def test_a_later_plan_is_followed_on_its_saved_tokens(stored, later, tmp_path):
     tokens = {path: path.read_bytes() for path in later.glob("plan.json.work/tokens-*")}
     heard = Listener()
     result = bitwright.quantize(stored / "source", tmp_path / "a", plan=later / "plan.json", reporter=heard)
@@ -80,9 +80,10 @@ def test_a_later_plan_is_followed_on_its_saved_tokens_and_measurements(stored, l
     assert result.passed and result.plan.tensors == bitwright.load_plan(later / "plan.json").tensors
     assert (result.manifest.bytes, result.manifest.calibration) == (before.bytes, before.calibration)
     assert kl(stored, result.output) == pytest.approx(kl(stored, later / "output"), rel=0.2)
-    work = later / "plan.json.work"
-    bitwright.quantize(stored / "source", tmp_path / "b", to="gguf", bpw=7, tokens=128, work_dir=work, reporter=heard)
-    assert not {"Measuring", "Writing calibration text"} & set(heard.stages)
+    assert "Writing calibration text" not in heard.stages and "another version of the method" in heard.notices[0]
+    work, again = later / "plan.json.work", Listener()
+    bitwright.quantize(stored / "source", tmp_path / "b", bpw=7, tokens=128, work_dir=work, reporter=again)
+    assert not {"Measuring", "Writing calibration text"} & set(again.stages)
     assert tokens and all(path.read_bytes() == data for path, data in tokens.items())
 
 
@@ -91,7 +92,7 @@ def add_rung(stored, later):
     return bitwright.quantize(stored / "source", later / "ladder", like="Q5_0", **options)
 
 
-def test_a_stored_ladder_keeps_its_rungs_and_takes_another(stored, later):
+def test_a_stored_ladder_keeps_its_rungs_and_takes_another(stored, later, converter):
     before = {path: path.read_bytes() for path in later.glob("ladder/**/*Q[48]_0*") if path.is_file()}
     result = add_rung(stored, later)
     assert result.passed and [rung.output.name for rung in result.rungs] == [f"tiny-Q{n}_0.gguf" for n in (4, 5, 8)]
@@ -99,7 +100,7 @@ def test_a_stored_ladder_keeps_its_rungs_and_takes_another(stored, later):
 
 
 @pytest.mark.parametrize("file", ["chat_template.jinja", "generation_config.json"])
-def test_a_stored_ladder_takes_no_rung_with_another_template_or_stop_token(stored, later, file):
+def test_a_stored_ladder_takes_no_rung_with_another_template_or_stop_token(stored, later, file, converter):
     path = stored / "source" / file
     path.write_text(path.read_text().replace("<|end|>", "<|end|>!").replace('"eos_token_id": 1', '"eos_token_id": 2'))
     with pytest.raises(bitwright.BitwrightError, match=f"another tokenizer, template.*{file}"):

@@ -14,7 +14,7 @@ class Search(NamedTuple):
 
     #: The passes of coordinate descent over all groups, after the GPTQ sweep.
     descents: int
-    #: The grids around the searched one on which each group is also rounded. For a codebook, they are its scales.
+    #: The grids around the searched one on which each group is also rounded.
     trials: int
     #: A matrix with more columns gets no descents. They cost in proportion to the columns, and gain less there.
     widest_descent: int = sys.maxsize
@@ -96,8 +96,6 @@ class Recipe(NamedTuple):
     min_k_quant_trials: int = 8
     #: Coordinate descent tries this many neighbouring scales for each group of a codebook type.
     codebook_descent_trials: int = 3
-    #: The mean magnitude of its codewords is guessed to be this share of the group's own.
-    codebook_guess: float = 1.12
     #: Whether errors are fed back along rows too, under the output Hessian G.
     row_feedback: bool = True
     #: A tile's rows are rounded in about this many blocks, each of which takes up the errors of those before it.

@@ -57,10 +57,13 @@ def test_any_changed_byte_or_name_shows(tmp_path):
 
 @pytest.mark.system
 @pytest.mark.parametrize("kept", [0, measurements.KEPT_HESSIAN_BYTES])
-def test_each_file_of_the_passes_at_each_step(moe, tmp_path, monkeypatch, kept):
+@pytest.mark.parametrize("least_sampled", [1, 2048])
+def test_each_file_of_the_passes_at_each_step(moe, tmp_path, monkeypatch, recipe, kept, least_sampled):
     """Every state file at every step, and every statistic once all are saved. test_ranges.py has the ranges' files."""
     monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", kept)
+    recipe(min_gradient_tokens=least_sampled)
     model, windows, clean, moments = block_model(moe), Windows(tiny.IDS), tmp_path / "clean", []
+    assert len(tiny.IDS) > 1
     clean.mkdir()
     save = scratch.Journal.save
 

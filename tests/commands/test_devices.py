@@ -34,6 +34,7 @@ def weights(result):
     ("kind", "family", "settings"),
     [
         ("cuda", "granitemoe", {"bpw": 5, "tokens": 16, "precision": "bfloat16"}),
+        *((kind, "granitemoe", {"bits": 4, "tokens": 2560, "calibration": "built-in"}) for kind in ("cuda", "mps")),
         ("mps", "llama", {"bits": 4, "tokens": 16, "rotate": True}),
         ("cuda", "llama", {"to": "compressed-tensors", "bits": "nvfp4", "tokens": 16, "kv_cache": "fp8"}),
         ("cuda", "llama", {"to": "compressed-tensors", "bits": "fp8", "effort": "quick"}),
@@ -151,7 +152,8 @@ def test_running_out_of_memory_halves_the_batches(moe, tmp_path, calibrated, bat
 
 
 @pytest.mark.families
-def test_every_gpu_of_a_machine_takes_its_own_layers(moe, tmp_path, calibrated, monkeypatch):
+def test_every_gpu_of_a_machine_takes_its_own_layers(moe, tmp_path, calibrated, monkeypatch, recipe):
+    recipe(min_gradient_tokens=512)
     expected, round_tasks, seen = (
         bitwright.quantize(moe, tmp_path / "one", bpw=5, **calibrated),
         stages.round_tasks,
@@ -177,7 +179,7 @@ def test_mps_meets_few_shapes():
 
 
 @pytest.mark.families
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@pytest.mark.device
 @pytest.mark.parametrize(
     ("family", "to"),
     [*((family, "mlx") for family in ("granitemoe", "qwen3_5_moe", "gpt_oss")), ("llama", "gguf"), ("lfm2", "cactus")],
@@ -193,3 +195,16 @@ def test_cuda_repeats_itself_and_loses_what_the_cpu_does(source_of, family, to, 
     assert found.plan.predicted_loss == pytest.approx(expected.plan.predicted_loss, rel=0.2)
     scores = bitwright.compare(source, [expected.output, found.output], device="cuda").artifacts
     assert scores[1].kl == pytest.approx(scores[0].kl, rel=0.3)
+
+
+@pytest.mark.families
+@pytest.mark.device
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_cuda_measures_the_sample_and_the_rest_as_the_cpu_does(source_of, family, tmp_path):
+    settings = {"bpw": 5, "calibration": "built-in", "tokens": 4096}
+    expected, found = (
+        bitwright.quantize(source_of(family), tmp_path / device, device=device, precision=precision, **settings)
+        for device, precision in (("cpu", "float32"), ("cuda", "bfloat16"))
+    )
+    assert found.plan.predicted_loss == pytest.approx(expected.plan.predicted_loss, rel=0.1)
+    assert found.comparison.artifacts[0].kl == pytest.approx(expected.comparison.artifacts[0].kl, rel=0.3)

@@ -13,8 +13,11 @@ from huggingface_hub import ModelCard
 from running import Listener, cli, cli_json
 
 import bitwright
+from bitwright.codecs.scheme import Scheme
 from bitwright.evaluate import comparison
+from bitwright.evaluate.plain import Uniform
 from bitwright.formats.gguf.container import open_either
+from bitwright.pipeline import output
 from bitwright.sizes import format_size
 from bitwright.store import staging
 
@@ -31,6 +34,16 @@ def source(dense, tmp_path_factory):
 
 def contents(folder):
     return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+
+
+@pytest.mark.families
+def test_rungs_with_the_same_baseline_score_it_once(source, calibrated, out, monkeypatch):
+    made, baseline = [], output._baseline
+    monkeypatch.setattr(output, "_plain_rounding", lambda *_: Uniform(Scheme(6, 32), 0))
+    monkeypatch.setattr(output, "_baseline", lambda *given: made.append(1) or baseline(*given))
+    result = bitwright.quantize(source, out, to="gguf", bpw=[6.5, 7], **calibrated)
+    first, second = (rung.comparison.artifacts[0] for rung in result.rungs)
+    assert len(made) == 1 and first.plain_rounding.kl == second.plain_rounding.kl > 0 and first.kl != second.kl
 
 
 def test_a_ladder_is_measured_once_and_each_rung_is_what_its_size_gives_alone(source, calibrated, out, monkeypatch):

@@ -8,10 +8,10 @@ import torch
 
 from bitwright.backend.device import Backend
 from bitwright.codecs.scalar import Scalar
-from bitwright.measure.hessians import Accumulator, extra_damping, regularize
-from bitwright.measure.triangles import unpack_triangles
+from bitwright.measure.hessians import Accumulator, InputSums, extra_damping, regularize, regularize_output
+from bitwright.measure.triangles import add_gram, pack_triangle, unpack_triangles
 from bitwright.recipe import Recipe, current_recipe, varied_recipe
-from bitwright.solver.hessian import BlockLDL
+from bitwright.solver.hessian import BlockLDL, OutputLDL
 
 COLUMNS = 128
 MANY = torch.tensor([10**6])
@@ -104,6 +104,62 @@ def test_products_in_bfloat16_are_summed_in_float32():
     expected, found = (unpack_triangles(sums.finish(sums.tokens)["hessian"][None]) for sums in (once, often))
     assert found.dtype == torch.float32
     assert tiny.distance(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize("integers", [False, True])
+@pytest.mark.parametrize(("sink_input", "sink_gradient"), [(1, 1), (1, 30), (300, 1 / 300), (300, 1 / 10)])
+def test_a_quarter_of_the_gradients_gives_the_hessian_of_them_all(sink_input, sink_gradient, integers):
+    """An attention sink has huge gradients at the value projection, and a huge input at some down projections."""
+    backend = Backend().at(torch.float32, integers=integers)
+    x, g = torch.randn(8192, COLUMNS) @ kind_of_text(), torch.randn(8192, 64)
+    x[::256] = sink_input * x[0].norm() * torch.eye(COLUMNS)[3]
+    g[::256] = sink_gradient
+    whole, sample = Accumulator(64, COLUMNS, backend), Accumulator(64, COLUMNS, backend, stands_for=4)
+    rest = InputSums(COLUMNS, backend)
+    whole.add(x, g)
+    sample.add(x[:2048], g[:2048])
+    rest.add(x[2048:])
+    expected, found = whole.finish(8192), sample.finish(2048, rest.finish())
+    H, ours = (unpack_triangles(sums["hessian"][None])[0] for sums in (expected, found))
+    assert found["tokens"] == 8192
+    assert abs(ours[3, 3] - H[3, 3]) < 0.03 * H.trace()
+    assert tiny.distance(ours[4:, 4:], H[4:, 4:]) < 0.08
+    assert float(ours.trace()) == pytest.approx(float(H.trace()), rel=0.05)
+
+
+def test_an_expert_that_only_the_rest_reached_keeps_the_shape_of_its_inputs():
+    x, rest = torch.randn(1024, COLUMNS) @ kind_of_text(), InputSums(COLUMNS, Backend())
+    rest.add(x)
+    sums = Accumulator(8, COLUMNS, Backend(), power=0.75, stands_for=4).finish(65_536, rest.finish())
+    assert (
+        tiny.distance(regularize(unpack_triangles(sums["hessian"][None]), MANY), regularize((x.T @ x)[None], MANY))
+        < 0.02
+    )
+
+
+@pytest.mark.parametrize(("tokens", "columns"), [(40, 1), (40, 257), (1, 256), (17, 16), (40, 272), (33, 2576)])
+def test_a_triangle_is_summed_packed_and_unpacked_at_any_width(tokens, columns):
+    v = torch.randn(tokens, columns) * torch.logspace(-3, 3, columns)
+    lower = torch.zeros(columns, columns)
+    add_gram(lower, v.clone(), Backend().at(torch.float32, integers=True), may_round=True)
+    sizes = v.norm(dim=0)
+    assert ((unpack_triangles(pack_triangle(lower)[None])[0] - v.T @ v) / sizes / sizes[:, None]).abs().max() < 0.01
+
+
+@pytest.mark.parametrize(("head", "most"), [(64, 0.8), (512, 1.01)])
+def test_an_output_hessian_keeps_more_of_the_correlations_within_heads(head, most):
+    M = torch.block_diag(
+        *(torch.randn(head, head) * torch.logspace(0, -1.5, head)[:, None] for _ in range(512 // head))
+    )
+    g = torch.randn(512, 512) @ M
+
+    def unseen_loss(regularizing):
+        G = regularizing((g.T @ g)[None], torch.tensor([len(g)]))
+        assert torch.linalg.eigvalsh(G).min() > 0
+        tile = OutputLDL.of(G)
+        return (M[:, tile.order] @ (tile.feedback + torch.eye(512)).inverse()).square().sum()
+
+    assert unseen_loss(regularize_output) < most * unseen_loss(regularize)
 
 
 def test_a_varied_recipe_applies_only_inside_its_block():

@@ -12,7 +12,7 @@ from bitwright.measure import block, measurements, passes
 from bitwright.measure.head import sign_offsets, sign_table
 from bitwright.model.run.blocks import BlockModel
 from bitwright.progress import Reporter
-from bitwright.recipe import Recipe
+from bitwright.recipe import Recipe, varied_recipe
 
 WINDOWS = torch.randint(2, tiny.IMAGE, (40, 64), generator=torch.Generator().manual_seed(2))  # two chunks
 
@@ -74,7 +74,8 @@ def inputs_and_gradients(folder, windows, **images):
 
 def assert_statistics_equal(folder, work, windows, seen):
     ours, tokens = block_model(folder), windows.calibration.numel()
-    with mock.patch.object(block, "add_rerouting") as rerouting:  # it is no gradient of the model
+    # Rerouting is no gradient of the model.
+    with mock.patch.object(block, "add_rerouting") as rerouting, varied_recipe(gradient_share=1.0):
         measured = passes.measure(ours, windows, 5, work, Reporter())
     routers = [experts.router for experts in ours.graph.experts.values() if "gemma4" not in ours.graph.model_type]
     assert sum(len(call.args[1]) == ours.inventory.experts for call in rerouting.call_args_list) == len(routers)
@@ -131,6 +132,29 @@ def test_statistics_with_an_image_equal_the_whole_models(source_of, tmp_path):
     )
 
 
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "glm_shared", *tiny.UNUSUAL])
+def test_the_rest_adds_its_inputs_at_the_samples_mean_weight(source_of, family, tmp_path):
+    folder, ours = source_of(family), block_model(source_of(family))
+    plainly = {"min_gradient_tokens": 1, "outlier_ratio": 1e30, "largest_input": 1e30, "expert_tempering": 0.0}
+    with mock.patch.object(block, "add_rerouting"), varied_recipe(**plainly):
+        measured = passes.measure(ours, Windows(WINDOWS[:8]), 5, tmp_path, Reporter())
+    sample, rest = (inputs_and_gradients(folder, WINDOWS[some]) for some in ([2, 6], [0, 1, 3, 4, 5, 7]))
+
+    for input_group, weights in ours.inventory.input_groups().items():
+        if weights[0].is_table:
+            continue
+        found = measured.load(input_group)
+        modules = list(dict.fromkeys(weight.fills[0].removesuffix(".weight") for weight in weights))
+        for expert in range(weights[0].matrices):
+            x, other = sample[modules[0], expert][0], rest[modules[0], expert][0]
+            energy = sum(sample[module, expert][1].square().sum(-1, keepdim=True) for module in modules)
+            assert found.tokens[expert] * len(x) % max(1, len(x) + len(other)) == 0, input_group
+            if len(x) and len(other):
+                H = (x * (energy.mean() if weights[0].stacked else energy)).T @ x
+                H = H + other.T @ other * (H.trace() / len(x)) / other.square().sum(-1).mean()
+                assert tiny.distance(found.H[expert], H / (2 * 8 * 64)) < 2e-3, input_group
+
+
 def test_the_probes_covariance_is_the_hessian_of_the_kl():
     p, table = torch.tensor([0.7, 0.2, 0.07, 0.03]), sign_table(0, 4)
     v = p.sqrt() * table[sign_offsets(0, 0, 200_000)[:, None] + torch.arange(4)]
@@ -154,8 +178,11 @@ def test_only_one_block_is_ever_loaded(moe, out, calibrated, monkeypatch):
     assert most and all(most)
 
 
-@pytest.mark.parametrize("steps", range(1, 12))
-def test_an_interrupted_pass_continues_to_the_same_bytes(moe, tmp_path, monkeypatch, steps):
+@pytest.mark.parametrize(
+    ("least_sampled", "steps"), [*((2048, n) for n in range(1, 12)), *((64, n) for n in range(1, 19))]
+)
+def test_an_interrupted_pass_continues_to_the_same_bytes(moe, tmp_path, monkeypatch, recipe, least_sampled, steps):
+    recipe(min_gradient_tokens=least_sampled)
     clean, broken = tmp_path / "clean", tmp_path / "broken"
     clean.mkdir(), broken.mkdir()
     passes.measure(block_model(moe), Windows(WINDOWS[:4]), 0, clean, Reporter())

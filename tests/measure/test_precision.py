@@ -14,16 +14,24 @@ from bitwright.backend.resources import Resources
 from bitwright.calibrate import sampling
 from bitwright.calibrate.windows import Windows
 from bitwright.measure import measurements, passes
+from bitwright.model.run import lowbit
 from bitwright.model.run.blocks import BlockModel
-from bitwright.pipeline.job import precision_for
+from bitwright.pipeline.job import precision_for, uses_integers
 from bitwright.progress import Reporter
 
 WINDOWS = Windows(torch.randint(2, tiny.IMAGE, (8, 64), generator=torch.Generator().manual_seed(2)))
 
 
-def measured(folder, work, dtype):
+def measured(folder, work, dtype, integers=False):
     work.mkdir()
-    return passes.measure(BlockModel(block_model(folder).weights.at(dtype)), WINDOWS, 0, work, Reporter())
+    model = BlockModel(block_model(folder).weights.at(dtype, integers=integers))
+    return passes.measure(model, WINDOWS, 0, work, Reporter())
+
+
+@pytest.fixture
+def integers(monkeypatch):
+    """Let even a few tokens be multiplied in integers."""
+    monkeypatch.setattr(lowbit, "_LEAST_INTEGER_TOKENS", 1)
 
 
 # Each limit is about twice the family's largest distance.
@@ -40,10 +48,25 @@ def test_hessians_move_a_little_and_are_summed_in_float32(source_of, family, lim
     assert torch.tensor(distances).median() < 0.1
 
 
-def test_activations_kept_in_bfloat16_give_the_same_hessians(moe, tmp_path, monkeypatch):
-    kept = measured(moe, tmp_path / "kept", torch.bfloat16)
+@pytest.mark.skipif(not Backend().has_integers(), reason="this processor has no integer matmul")
+@pytest.mark.parametrize(("family", "limit"), [("llama", 0.15), ("granitemoe", 0.3)])
+def test_integers_move_the_hessians_far_less_than_other_text_does(source_of, family, limit, tmp_path, recipe, integers):
+    recipe(min_gradient_tokens=128)
+    exact = measured(source_of(family), tmp_path / "float32", torch.float32)
+    rounded = measured(source_of(family), tmp_path / "integers", torch.float32, integers=True)
+    input_groups = block_model(source_of(family)).inventory.input_groups()
+    distances = [tiny.distance(rounded.load(name).H, exact.load(name).H) for name in input_groups]
+    assert 1e-3 < torch.tensor(distances).median() <= max(distances) < limit
+
+
+@pytest.mark.parametrize("least_sampled", [128, 2048])
+def test_activations_kept_in_bfloat16_give_the_same_hessians(
+    moe, tmp_path, monkeypatch, recipe, integers, least_sampled
+):
+    recipe(min_gradient_tokens=least_sampled)
+    kept = measured(moe, tmp_path / "kept", torch.bfloat16, integers=True)
     monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", 0)
-    rebuilt = measured(moe, tmp_path / "rebuilt", torch.bfloat16)
+    rebuilt = measured(moe, tmp_path / "rebuilt", torch.bfloat16, integers=True)
     assert all(
         kept.load(input_group).H.equal(rebuilt.load(input_group).H)
         for input_group in block_model(moe).inventory.input_groups()
@@ -79,6 +102,8 @@ def test_auto_takes_it_only_where_it_is_faster(dense, glm):
     assert precision_for(open_source(glm), fast) == torch.bfloat16
     assert precision_for(open_source(glm), fast._replace(bfloat16=False)) == torch.float32
     assert precision_for(open_source(dense), fast) == torch.float32
+    fast = fast._replace(integers=True)
+    assert uses_integers(open_source(glm), fast) and not uses_integers(open_source(dense), fast)
 
 
 def test_each_precision_has_its_own_measurements(dense, tmp_path, calibrated):

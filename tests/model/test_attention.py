@@ -34,7 +34,7 @@ def test_all_else_is_left_to_torch(length, options):
     assert ours[0].equal(attend(2, 2, length, 16, **options)[0])
 
 
-@pytest.mark.parametrize(("heads", "shared", "width"), [(4, 4, 16), (6, 2, 24)])
+@pytest.mark.parametrize(("heads", "shared", "width"), [(4, 4, 8), (6, 2, 24)])
 @pytest.mark.parametrize("mask", [None, torch.bool, torch.float32])
 @torch.no_grad()
 def test_a_long_window_is_taken_in_strips(heads, shared, width, mask, monkeypatch):
@@ -56,6 +56,14 @@ def test_a_long_window_is_taken_in_strips(heads, shared, width, mask, monkeypatc
         ours = scaled_dot_product_attention(*inputs, **options)
     assert max(scores) <= 100_000
     torch.testing.assert_close(ours, scaled_dot_product_attention(*inputs, **options))
+
+
+@torch.no_grad()
+def test_a_long_causal_window_holds_few_scores_on_a_cpu():
+    query, key, value = (torch.randn(1, heads, 4 * LONGEST, 16) for heads in (6, 2, 2))
+    with MatmulAttention(), torch.profiler.profile(profile_memory=True) as profile:
+        scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+    assert max(event.cpu_memory_usage for event in profile.events()) < 4 * (4 * LONGEST) ** 2
 
 
 def test_keys_that_all_positions_share_are_not_copied():

@@ -12,8 +12,8 @@ from bitwright.backend.precision import Precision
 from bitwright.backend.resources import Resources
 from bitwright.calibrate import sampling
 from bitwright.model.run.generate import draw
-from bitwright.model.run.lowbit import Codes, Floats
-from bitwright.model.run.resident import Form, Holding, resident
+from bitwright.model.run.lowbit import Codes, Floats, Integers
+from bitwright.model.run.resident import Form, Holding, grouped_output, resident
 
 #: Each with the most that it may move the logits.
 HOLDINGS = {
@@ -58,6 +58,25 @@ def test_experts_abreast_give_what_they_do_one_by_one(source_of, family, form):
         with resident(model, Holding(form), abreast=abreast):
             found += [model.module(input_ids=ids, use_cache=False).logits for ids in (tiny.IDS, tiny.IDS[:1, :1])]
     torch.testing.assert_close(found[2:], found[:2], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(not has_integer_matmul(), reason="this processor has no integer matmul")
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "llama4_text"])
+@torch.no_grad()
+def test_grouped_experts_give_what_they_do_one_by_one(source_of, family):
+    model = block_model(source_of(family))
+    with resident(model, Holding(Form.INTEGERS)):
+        model.module(input_ids=tiny.IDS[:, :9], use_cache=False)
+        for experts in model.experts.values():
+            route, (_, held) = experts.noted.route, experts.resident.args
+            torch.testing.assert_close(grouped_output(experts, held, route), experts.output(held, route))
+
+
+@pytest.mark.skipif(not has_integer_matmul(), reason="this processor has no integer matmul")
+def test_an_input_that_was_overwritten_is_rounded_anew():
+    matrix, x = Integers([torch.randn(48, 64)]), torch.randn(5, 64)
+    before = matrix.linear(x)
+    torch.testing.assert_close(matrix.linear(x.mul_(2)), 2 * before)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -10,7 +10,7 @@ import bitwright
 from bitwright.backend.device import Cuda
 from bitwright.codecs.scalar import Scalar
 from bitwright.measure import measurements
-from bitwright.pipeline.estimate import launched_columns
+from bitwright.pipeline.duration import launched_columns
 from bitwright.recipe import varied_recipe
 
 
@@ -55,9 +55,9 @@ def test_an_experts_hessians_are_rebuilt_once_for_pricing_and_once_for_rounding(
 ):
     sums, runs = measurements.expert_sums, Counter()
 
-    def counted(experts, route, gradient, part, input_groups):
+    def counted(experts, route, gradient, part, *more):
         runs.update((experts.name, expert) for expert in range(part.start, part.stop))
-        return sums(experts, route, gradient, part, input_groups)
+        return sums(experts, route, gradient, part, *more)
 
     monkeypatch.setattr(measurements, "KEPT_HESSIAN_BYTES", 0)
     monkeypatch.setattr(measurements, "expert_sums", counted)

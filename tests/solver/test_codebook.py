@@ -78,3 +78,15 @@ def test_a_row_does_not_depend_on_its_neighbours(kind):
     whole, _ = gptq_codebook(W, ldl, book)
     part, _ = gptq_codebook(W[:, 37:41], ldl, book)
     assert whole.decode()[:, 37:41].equal(part.decode())
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("kind", CODEBOOKS)
+def test_cuda_loses_what_the_cpu_does(kind):
+    torch.manual_seed(0)
+    codec = ggml_codec(kind)
+    W, x = torch.randn(2, 1, 300, 256)
+    H = regularize(x.mT @ x, torch.tensor([10**6]))
+    ldls = (BlockLDL.of(H, codec.group, torch.device(device), codec.vector_dim) for device in ("cpu", "cuda"))
+    expected, found = (float(gptq_codebook(W, ldl, codec.book, descents=1)[1].sum()) for ldl in ldls)
+    assert found == pytest.approx(expected, rel=0.01)

@@ -4,9 +4,11 @@ import pytest
 import slow
 import torch
 
+from bitwright.backend.device import Backend
 from bitwright.codecs.ggml import ggml_codec
 from bitwright.codecs.scalar import Mxfp4, Scalar, Ternary
 from bitwright.measure.hessians import regularize
+from bitwright.solver import hessian
 from bitwright.solver.basis import Basis, hadamard, random_signs
 from bitwright.solver.gptq import gptq, quantize_row_blocks
 from bitwright.solver.hessian import BlockLDL, OutputLDL, factor
@@ -84,6 +86,28 @@ def test_each_step_lowers_the_loss_that_is_reported():
     torch.testing.assert_close(reported.double(), loss(W, H, solved), rtol=1e-3, atol=0)
     assert swept.sum() < 0.8 * loss(W, H, round_to_nearest(W, grid)).sum()
     assert (reported <= swept * 1.0001).all() and reported.sum() < swept.sum()
+
+
+def test_feedback_in_bfloat16_loses_no_more():
+    W, H = problem(matrices=2, rows=200, columns=384, tokens=4000)
+    grid = Scalar(3, 32, torch.bfloat16)
+    narrow = Backend().at(torch.bfloat16).precision
+    exact, _ = gptq(W, BlockLDL.of(H, 32), grid, descents=1)
+    found, reported = gptq(W, BlockLDL.of(H, 32, precision=narrow), grid, descents=1)
+    assert not found.codes.equal(exact.codes)
+    assert float(loss(W, H, found).sum()) == pytest.approx(float(loss(W, H, exact).sum()), rel=0.005)
+    assert float(reported.sum()) == pytest.approx(float(loss(W, H, found).sum()), rel=0.005)
+
+
+def test_only_a_well_conditioned_hessian_is_factored_in_bfloat16(monkeypatch):
+    monkeypatch.setattr(hessian, "_LEAST_NARROWED_COLUMNS", 0)
+    monkeypatch.setattr(hessian, "_CHOLESKY_PANEL", 256)
+    narrow = Backend().at(torch.bfloat16).precision
+    _, H = problem(matrices=1, columns=600, tokens=4000)
+    exact, found = factor(H).pivots, factor(H, 1, narrow).pivots
+    assert not found.equal(exact) and found.allclose(exact, rtol=0.02)
+    with_massive_channel = H + 1000  # This is how a rotation spreads one.
+    assert factor(with_massive_channel, 1, narrow).pivots.equal(factor(with_massive_channel).pivots)
 
 
 def test_a_row_does_not_depend_on_its_batch():
@@ -185,7 +209,7 @@ def test_every_grid_gives_values_that_it_can_store(grid):
     assert not solved.decode()[0, 0].any() and (solved.decode()[0, 1] - 0.375).abs().max() < 1e-3
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@pytest.mark.device
 @pytest.mark.parametrize("name", [*GRIDS, "Q2_K", "Q4_K", "Q6_K", "IQ4_XS", "Q8_0"])
 @pytest.mark.parametrize("feedback", [False, True])
 def test_cuda_rounds_as_the_cpu_does(name, feedback):

@@ -3,7 +3,7 @@ import torch
 
 from bitwright.store import pinned
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA"))]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.device)]
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -131,7 +131,7 @@ class KlSearch(Record):
 
 
 class Estimate(Record):
-    """What a run at standard effort would need, from the headers and this device's matmul rate."""
+    """What a run at standard effort would need, from the headers and this device's measured rates."""
 
     tokens: PositiveInt
     source_bytes: NonNegativeInt

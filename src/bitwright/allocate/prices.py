@@ -58,7 +58,13 @@ Prices = dict[str, Price]
 
 
 def predict_losses(
-    target: Format, weight: Weight, schemes: Sequence[Scheme], W: Tensor, hessians: Hessians, smoothing: Tensor | None, precision: Precision = EXACT
+    target: Format,
+    weight: Weight,
+    schemes: Sequence[Scheme],
+    W: Tensor,
+    hessians: Hessians,
+    smoothing: Tensor | None,
+    precision: Precision = EXACT,
 ) -> PredictedLosses:
     """Predict each scheme's loss Σ importance · Σⱼ Dⱼ eⱼ² over the rows of W [matrices, rows, columns].
 

@@ -45,7 +45,7 @@ _BASE_BYTES = 1_100_000_000
 #: A storage dtype is passed over if it leaves room for fewer windows in a batch.
 _LEAST_ROWS = 8
 #: A batch has at most one window for this many of `BatchSizes.tokens`.
-_TOKENS_PER_ROW = 16
+_TOKENS_PER_ROW = 8
 #: One layer's cache has this many copies while it is extended, attended to or saved.
 _LAYER_COPIES = 2
 _TOKEN_BYTES = 64

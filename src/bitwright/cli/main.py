@@ -13,6 +13,7 @@ import typer
 from typer import Argument, Option
 
 import bitwright
+from bitwright.backend.startup import while_torch_loads
 from bitwright.cli import options
 from bitwright.errors import BitwrightError
 
@@ -95,7 +96,8 @@ def quantize(
     **job_options: Any,
 ) -> None:
     """Measure a model, quantize it to a size or several, and check the result. Exits with 1 if a check fails."""
-    from bitwright.report.quantized import show_quantized, summarize
+    with while_torch_loads():
+        from bitwright.report.quantized import show_quantized, summarize
 
     json = job_options.pop("json")
     given = _given(**job_options)
@@ -119,7 +121,8 @@ def plan(
     **job_options: Any,
 ) -> None:
     """Decide each tensor's bits, as a file to read, edit and give to quantize --plan."""
-    from bitwright.report.plan import show_plan
+    with while_torch_loads():
+        from bitwright.report.plan import show_plan
 
     json = job_options.pop("json")
     given = _given(**job_options)
@@ -154,7 +157,8 @@ def compare(
     json: options.Json = False,
 ) -> None:
     """Measure how far quantized models are from their source."""
-    from bitwright.report.comparison import show_comparison
+    with while_torch_loads():
+        from bitwright.report.comparison import show_comparison
 
     given = _given(
         adapter=adapter,
@@ -233,7 +237,8 @@ def convert(
     json: options.Json = False,
 ) -> None:
     """Repack a quantized model in another format without rounding it again, or decode it to float."""
-    from bitwright.report.quantized import show_quantized, summarize
+    with while_torch_loads():
+        from bitwright.report.quantized import show_quantized, summarize
     from bitwright.report.terminal import show
 
     given = _given(pins=pins, low_bits=low_bits, max_memory=max_memory, llama_cpp=llama_cpp)

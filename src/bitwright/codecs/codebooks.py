@@ -47,7 +47,7 @@ class GgmlCodebook(Codec):
     def search(
         self, W: Tensor, outer: Tensor, ldl: BlockLDL, descents: int = 0, trials: int = 0
     ) -> tuple[QuantizedTensor, Tensor]:
-        return gptq_codebook(W, ldl, self.book, descents, trials)
+        return gptq_codebook(W, ldl, self.book, descents)
 
     @property
     def tuning(self) -> Tuning:

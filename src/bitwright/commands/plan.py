@@ -1,5 +1,6 @@
 """`bitwright plan`: the stages of a job as far as allocation."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -11,14 +12,16 @@ from torch import nn
 
 from bitwright.allocate.axquant.translate import to_axquant
 from bitwright.allocate.plan import Effort, Estimate, Plan
+from bitwright.backend.memory import managed_heap
 from bitwright.backend.precision import WIDE, PrecisionName
+from bitwright.codecs.scheme import CODEBOOKS
 from bitwright.errors import BitwrightError
 from bitwright.formats.options import Cache, Hardware, Refit
 from bitwright.model.weights.rotation import why_not
-from bitwright.pipeline import estimate
-from bitwright.pipeline.calibration import token_count
+from bitwright.pipeline import duration, estimate
+from bitwright.pipeline.calibration import expected_passages, token_count
 from bitwright.pipeline.choosing import choose_plan
-from bitwright.pipeline.job import precision_for, standard_memory
+from bitwright.pipeline.job import precision_for, standard_memory, uses_integers
 from bitwright.pipeline.planning import price_model
 from bitwright.pipeline.preflight import check_job, give_notices
 from bitwright.pipeline.prepare import Places, prepare
@@ -155,7 +158,7 @@ def plan(
     if could_rotate and source.inventory.hidden >= WIDE:
         reporter.notice("This model's head is not tied, so --rotate is likely to lower the loss at the same size.")
     if not settings.calibrated:
-        result = result.model_copy(update={"estimate": _estimate_full_run(source, settings, result.bytes)})
+        result = result.model_copy(update={"estimate": _estimate_full_run(source, settings, result)})
     if path:
         counts = {name: info.count for name, info in source.artifact.tensors.items()}
         write_new(path, json_text(to_axquant(result, job.target, counts) if as_ else result))
@@ -174,14 +177,21 @@ def _places(output: Path | None, work_dir: Location | None) -> Iterator[Places]:
             yield Places(output, Path(temporary), work_is_named=False)
 
 
-def _estimate_full_run(source: Source, settings: Settings, nbytes: int) -> Estimate:
-    """Return the disk, memory and time that standard effort would need for an output of `nbytes`."""
+def _estimate_full_run(source: Source, settings: Settings, plan: Plan) -> Estimate:
+    """Return the disk, memory and time that standard effort would need for an output like this plan's."""
     inventory = source.inventory
+    nbytes = plan.bytes
     tokens = token_count(inventory, settings)
-    operations = sum(estimate.operations(inventory, tokens))
-    backend = source.resources.backend.at(precision_for(source, source.resources.capacity()))
-    with backend.computing():
-        seconds = estimate.seconds(inventory, tokens, backend, source.checkpoint.nbytes)
+    capacity = source.resources.capacity()
+    backend = source.resources.backend.at(precision_for(source, capacity), integers=uses_integers(source, capacity))
+    in_codebooks = sum(inventory.weights[t.name].parameters for t in plan.tensors if t.scheme in CODEBOOKS)
+    passages = expected_passages(inventory, settings, capacity)
+    stages = duration.stages(
+        inventory, tokens, passages, backend, source.checkpoint.nbytes, in_codebooks / inventory.parameters
+    )
+    with backend.computing(), managed_heap(sys.maxsize):
+        seconds = sum(stages.values(), duration.Work()).time(duration.measure_rates(backend))
+    operations = (duration.measuring(inventory, tokens) + duration.solving(inventory, tokens)).operations
     return Estimate(
         tokens=tokens,
         source_bytes=source.checkpoint.nbytes,

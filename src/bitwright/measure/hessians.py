@@ -104,12 +104,13 @@ class Accumulator:
         return token_energy
 
     def _add_outliers(self, x: Tensor, token_weights: Tensor) -> Tensor:
-        """Add what the outliers have beyond `outlier_ratio` times the median, and return the weights that are left."""
+        """Add what the outliers have beyond the median token, and return the weights that are left."""
         traces = token_weights * torch.linalg.vector_norm(x, dim=-1).square()
-        limit = current_recipe().outlier_ratio * _median_above_zero(traces)
-        self._ordinary_trace += traces.minimum(limit).sum()
-        ordinary_weights = token_weights * (limit / traces).nan_to_num(1.0).clamp_max(1.0)
-        (outliers,) = (traces > limit).nonzero().unbind(1)
+        median = _median_above_zero(traces)
+        is_outlier = traces > current_recipe().outlier_ratio * median
+        self._ordinary_trace += torch.where(is_outlier, median, traces).sum()
+        ordinary_weights = torch.where(is_outlier, token_weights * (median / traces), token_weights)
+        (outliers,) = is_outlier.nonzero().unbind(1)
         if len(outliers):
             excess = (token_weights - ordinary_weights)[outliers] * self._stands_for
             self.add_vectors(x[outliers] * excess.sqrt()[:, None])

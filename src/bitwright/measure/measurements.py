@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from bitwright.backend.threads import HELPERS
+from bitwright.calibrate.windows import LONG_WINDOW
 from bitwright.errors import BitwrightError
 from bitwright.measure.experts import Rest, expert_sums, rest_sums
 from bitwright.measure.hessians import (
@@ -162,13 +163,19 @@ def hessian_bytes(inventory: Inventory, layer: int | None, *, experts: bool) -> 
     )
     if experts:
         return input_bytes
-    return input_bytes + sum(2 * size**2 for weight in weights for size in row_tiles(weight))
+    return input_bytes + output_hessian_bytes(inventory, layer)
+
+
+def output_hessian_bytes(inventory: Inventory, layer: int | None) -> int:
+    """Return the bytes on disk of each G of a layer."""
+    weights = (first for first, *_ in inventory.input_groups().values() if first.layer == layer)
+    return sum(2 * size**2 for weight in weights for size in row_tiles(weight))
 
 
 def activation_bytes(inventory: Inventory, layer: int, tokens: int, dtype: torch.dtype) -> int:
     """Return the bytes of the activations from which a layer's expert Hessians can be rebuilt."""
     routed = inventory.graph.experts[layer]
-    vectors = tokens + gradient_tokens(tokens)
+    vectors = tokens + min(tokens, gradient_tokens(tokens) + LONG_WINDOW)  # The sample is a whole number of windows.
     return vectors * dtype.itemsize * routed.hidden + 12 * tokens * routed.top_k
 
 

@@ -13,7 +13,9 @@ from bitwright.backend.matmul import has_integer_dot_product
 _MIN_NARROW_STRIP = 256
 #: The products of a strip are summed in tiles of this many columns, which stay in a CPU's cache meanwhile.
 _TILE = 2048
-#: A triangle is packed this many rows at a time.
+#: Torch's integer matmul gives wrong results where a side is 1, and gains nothing where one is short.
+_LEAST_INTEGER_SIDE = 16
+#: A triangle is unpacked this many rows at a time.
 _PACKED_ROWS = 256
 
 
@@ -23,7 +25,8 @@ def add_gram(lower: Tensor, v: Tensor, backend: Backend, *, may_round: bool = Fa
     With `may_round`, v is overwritten, and is multiplied in 8-bit integers if the precision allows that.
     """
     precision = backend.precision
-    if may_round and precision.integers and has_integer_dot_product():
+    is_large = len(v) >= _LEAST_INTEGER_SIDE and v.shape[1] % _LEAST_INTEGER_SIDE == 0
+    if may_round and is_large and precision.integers and has_integer_dot_product():
         _add_integer_gram(lower, v)
         return
     strip = backend.batches.strip if precision.exact else max(_MIN_NARROW_STRIP, backend.batches.strip)

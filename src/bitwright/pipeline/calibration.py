@@ -11,7 +11,7 @@ from bitwright.allocate.plan import SELF, CalibrationRecord
 from bitwright.backend.resources import Capacity
 from bitwright.backend.workers import Workers
 from bitwright.calibrate import sampling
-from bitwright.calibrate.library import BUILT_IN, library_windows
+from bitwright.calibrate.library import BUILT_IN, SHARE, USUAL_TOKENS, library_windows
 from bitwright.calibrate.unfinished import UNFINISHED_FILE, UnfinishedText
 from bitwright.calibrate.windows import (
     HELD_OUT_LENGTH,
@@ -91,6 +91,17 @@ def writing_bytes(inventory: Inventory, settings: Settings, capacity: Capacity) 
     by_default = not settings.sources and sampling.is_practical(inventory, passages, capacity, streamed=False)
     writes = by_default or any(map(is_self, settings.sources))
     return sampling.writing_bytes(inventory, passages, capacity) if writes else 0
+
+
+def expected_passages(inventory: Inventory, settings: Settings, capacity: Capacity) -> tuple[int, int, int]:
+    """Return about how many passages the model writes at standard effort, their length, and how many go together."""
+    tokens = token_count(inventory, settings) // max(1, len(settings.sources))
+    written = tokens - min(int(SHARE * tokens), USUAL_TOKENS)
+    count, length = _passages((1, written))
+    if not writing_bytes(inventory, settings, capacity):
+        return 0, length, 1
+    _, at_once = sampling.holding_for(inventory, (count, length), capacity)
+    return count, length, at_once
 
 
 class Calibrator:

@@ -1,9 +1,8 @@
-"""Estimate a run's memory, disk and time from the headers alone.
+"""Estimate a run's memory and disk from the headers alone.
 
 Sizes are in bytes, and a bare 4 is the size of a float32. `state` is the hidden state of all calibration tokens.
 """
 
-import time
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,38 +11,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bitwright.backend.device import CPU, Backend, BatchSizes
+from bitwright.backend.device import BatchSizes
 from bitwright.backend.resources import PROCESS_BYTES, Resources
-from bitwright.calibrate.windows import WINDOW
-from bitwright.measure.hessians import expert_ranges, row_tiles
+from bitwright.calibrate.windows import LONG_WINDOW, WINDOW
 from bitwright.measure.inputs import SAMPLE
-from bitwright.measure.measurements import activation_bytes, hessian_bytes, keeps_hessians
+from bitwright.measure.measurements import activation_bytes, hessian_bytes, keeps_hessians, output_hessian_bytes
+from bitwright.measure.sample import gradient_tokens
 from bitwright.model.graph.cache import cache_layers
 from bitwright.model.graph.roles import TOWERS
 from bitwright.model.run.attention import LONGEST, SCORES
 from bitwright.model.run.temporaries import largest_temporary
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.weight import Weight
-from bitwright.round.batching import FULL_ROWS, most_together, rows_at_once
 from bitwright.round.distillation import step_tokens
 from bitwright.store.header import DTYPE_BITS
-
-#: The passes take about this many times as long as their matmuls alone would at the device's peak rate.
-OVERHEAD = 1.5
-
-#: The rounding kernel takes so long for a weight on one core, as measured.
-_KERNEL_SECONDS = 60e-9
-#: It takes so long for a column of a launch on an H100, as measured.
-_WARP_SECONDS = 35e-6
-#: About so many schemes fall to one matrix over the layers, and only matrices of one scheme share a launch.
-_SCHEMES = 3
-#: A job reads the source so many times, at so many bytes a second.
-_READS = 7
-_READ_RATE = 2e9
-#: Triangles are computed in blocks of this size, which overhang the diagonal.
-_BLOCK = 128
-#: The side of the matrices that time a CPU.
-_PROBE = 2048
 
 #: The saved prices of one matrix.
 _PRICE_BYTES = 768
@@ -239,9 +220,14 @@ class Disk(NamedTuple):
 def disk_bytes(inventory: Inventory, tokens: int, dtype: torch.dtype, *, low_disk: bool = False) -> Disk:
     """Return what measuring puts in the work folder.
 
-    The forward pass saves each block's input, and the backward pass replaces that by the block's statistics.
+    The forward pass saves each block's input at the sampled tokens, and its sums over the rest. The backward pass
+    replaces those by the block's statistics.
     """
     state = _state_bytes(inventory, tokens)
+    sampled = gradient_tokens(tokens)
+    has_rest = sampled < tokens
+    if has_rest:
+        sampled = min(tokens, sampled + LONG_WINDOW)  # The sample is a whole number of windows.
     row_bytes: dict[int | None, int] = defaultdict(int)
     for weight in inventory.weights.values():
         if weight.quantizable:
@@ -251,14 +237,19 @@ def disk_bytes(inventory: Inventory, tokens: int, dtype: torch.dtype, *, low_dis
     overlap = 0  # For a moment, a block has both its input and its statistics.
     for layer in range(inventory.layers):
         statistics = hessian_bytes(inventory, layer, experts=False) + row_bytes[layer]
-        inputs = state // 4 * dtype.itemsize
+        inputs = _state_bytes(inventory, sampled) // 4 * dtype.itemsize
+        if has_rest:
+            inputs += statistics - output_hessian_bytes(inventory, layer)
         routed = inventory.graph.experts.get(layer)
         if routed:
             activations = activation_bytes(inventory, layer, tokens, dtype)
             has_hessians = keeps_hessians(inventory, layer, activations if low_disk else None)
             statistics += hessian_bytes(inventory, layer, experts=True) if has_hessians else activations
             statistics += 2 * routed.hidden**2
-            inputs += tokens * (routed.hidden * (dtype.itemsize + (0 if routed.gain else 4)) + 12 * routed.top_k)
+            inputs += (sampled if has_hessians else tokens) * (routed.hidden * dtype.itemsize + 12 * routed.top_k)
+            inputs += 0 if routed.gain else 4 * sampled * routed.hidden
+            if has_rest:
+                inputs += 2 * routed.hidden**2 + (hessian_bytes(inventory, layer, experts=True) if has_hessians else 0)
         kept += statistics
         peak += max(statistics, inputs)
         overlap = max(overlap, min(statistics, inputs))
@@ -297,72 +288,6 @@ def block_bytes(inventory: Inventory, source_bytes: int) -> int:
     """Return about how many bytes the source's largest block takes."""
     largest = max(sum(weight.parameters for weight in weights) for weights in _blocks(inventory).values())
     return -(-source_bytes * largest // inventory.parameters)
-
-
-def seconds(inventory: Inventory, tokens: int, backend: Backend, source_bytes: int) -> float:
-    """Return a job's time: its matmuls at this device's measured rates, the rounding kernel, and reading the source."""
-    measuring, solving = operations(inventory, tokens)
-    float32_rate = matmul_rate(backend.at(torch.float32))
-    measuring_rate = float32_rate if backend.precision.exact else matmul_rate(backend)
-    matmuls = measuring / measuring_rate + solving / float32_rate
-    weights = [weight for weight in inventory.weights.values() if weight.quantizable]
-    if backend.device != CPU and backend.has_kernel:
-        kernel = _WARP_SECONDS * launched_columns(inventory, backend.batches)
-    else:
-        kernel = _KERNEL_SECONDS * sum(weight.parameters for weight in weights) / torch.get_num_threads()
-    return OVERHEAD * matmuls + kernel + _READS * source_bytes / _READ_RATE
-
-
-def launched_columns(inventory: Inventory, batches: BatchSizes) -> float:
-    """Return how many columns a GPU's kernel rounds one after another. Until it is full, more rows cost no time."""
-
-    def rows(weight: Weight) -> int:
-        alike = min(most_together([weight], batches.room), -(-inventory.layers // _SCHEMES))
-        return rows_at_once(weight) * (expert_ranges(weight, batches.elements)[0].stop if weight.stacked else alike)
-
-    return sum(w.parameters / min(FULL_ROWS, rows(w)) for w in inventory.weights.values() if w.quantizable)
-
-
-def operations(inventory: Inventory, tokens: int) -> tuple[int, int]:
-    """Return the floating-point operations in the matmuls of measuring, and in those of pricing and rounding."""
-    measuring = 0
-    solving = 0
-    for input_group in inventory.input_groups().values():
-        first = input_group[0]
-        rows = sum(weight.shape[-2] for weight in input_group)
-        columns = first.shape[-1]
-        seen = tokens * (inventory.top_k if first.stacked else 1)
-        product = 2 * seen * rows * columns
-        hessian = seen * columns * (columns + _BLOCK)
-        solving += first.matrices * (2 * columns**3 // 3 + 5 * rows * columns**2)
-        solving += first.matrices * columns * sum(size**2 for size in row_tiles(first))
-        measuring += sum(tokens * size * (size + _BLOCK) for size in row_tiles(first))
-        if first.layer is None or first.is_table:
-            measuring += hessian + (2 * product if inventory.tied or first.name == inventory.graph.head else 0)
-        elif not first.stacked:
-            is_last_op = any(
-                inventory.graph.linears[name].is_last_op for name in first.fills if name in inventory.graph.linears
-            )
-            measuring += (2 if is_last_op else 3) * product + hessian
-        else:
-            measuring += product * (2 if first.writes_residual else 3)
-            if keeps_hessians(inventory, first.layer):
-                measuring += hessian
-            else:
-                solving += 2 * (hessian + product)
-    return measuring, solving
-
-
-def matmul_rate(backend: Backend) -> float:
-    """Time a matmul at the backend's precision, and return its operations per second."""
-    size = _PROBE if backend.device == CPU else 2 * _PROBE
-    x = backend.precision.operand(torch.ones(size, size, device=backend.device))
-    best = float("inf")
-    for _ in range(4):
-        start = time.perf_counter()
-        (x @ x)[0, 0].item()
-        best = min(best, time.perf_counter() - start)
-    return 2 * size**3 / best
 
 
 def _logit_bytes(inventory: Inventory, batches: BatchSizes) -> int:

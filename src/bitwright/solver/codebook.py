@@ -2,7 +2,7 @@
 
 This is block LDLQ (Tseng et al., arXiv 2402.04396). Errors travel between groups as in `gptq.py`. Inside a group, each
 vector takes the codeword that is nearest under the diagonal of its block of the factored H, and its errors are fed back
-together. Each group is rounded at most or all of the scales that it can store, and keeps the best under its whole Hessian.
+together. Each group is rounded at every scale that it can store, and keeps the best under its whole Hessian.
 """
 
 from dataclasses import dataclass
@@ -75,11 +75,8 @@ class Codebook:
         return d * self.unit
 
 
-def gptq_codebook(W: Tensor, ldl: BlockLDL, book: Codebook, descents: int = 0, trials: int = 0) -> tuple[QuantizedTensor, Tensor]:
+def gptq_codebook(W: Tensor, ldl: BlockLDL, book: Codebook, descents: int = 0) -> tuple[QuantizedTensor, Tensor]:
     """Quantize W [matrices, rows, columns] to a codebook, and return it with each row's loss e H eᵀ, as `gptq` does.
-
-    With error feedback, each group is rounded at so many `trials` scales around a guess. With 0, or without feedback,
-    it is rounded at all of them.
 
     The result has a code for each weight, which indexes `book.levels`, and the super-block scales in `outer`.
     """
@@ -93,7 +90,7 @@ def gptq_codebook(W: Tensor, ldl: BlockLDL, book: Codebook, descents: int = 0, t
     if ldl.forward is None:
         state.run_pass(_kernel_args(state, RTN, book, every_scale))
     else:
-        state.run_pass(_kernel_args(state, GPTQ, book, min(every_scale, trials or every_scale)))
+        state.run_pass(_kernel_args(state, GPTQ, book, every_scale))
         for _ in range((descents + 1) // 2):  # Descents gain little here, so every second one is left out.
             state.run_pass(_kernel_args(state, DESCENT, book, current_recipe().codebook_descent_trials))
     return state.result(book.levels, super_scales, device)
@@ -128,7 +125,6 @@ def _kernel_args(state: GptqState, mode: int, book: Codebook, trials: int) -> Co
         deltas_per_vector=2 if 0 < book.delta_columns < book.group else 1,
         delta=book.delta,
         max_scale_code=book.max_scale_code,
-        scale_per_magnitude=current_recipe().codebook_guess / float(book.codewords.abs().mean()),
     )
 
 

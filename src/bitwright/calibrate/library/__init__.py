@@ -19,6 +19,8 @@ BUILT_IN = "built-in"
 
 #: The passages make up at most this share of the default text.
 SHARE = 0.625
+#: Most tokenizers make about so many tokens of them.
+USUAL_TOKENS = 13_000
 
 _KINDS = "prose", "code", "other"
 

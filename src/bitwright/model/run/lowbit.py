@@ -3,8 +3,9 @@
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -122,10 +123,23 @@ class Integers(LowBitMatrix):
 
     def linear(self, x: Tensor) -> Tensor:
         codes, steps = _rounded_inputs(x)
+        return self._product(codes, 0, len(steps)).mul_(steps).view(*x.shape[:-1], -1)
+
+    @staticmethod
+    def grouped(matrices: Sequence["Integers"], x: Tensor, counts: Sequence[int]) -> Tensor:
+        """Return `linear` for x [tokens, columns], of which each matrix in turn takes its count of tokens."""
+        codes, steps = _rounded_inputs(x)
+        firsts = accumulate(counts, initial=0)
+        each = zip(matrices, firsts, counts, strict=False)
+        return torch.cat([matrix._product(codes, first, count) for matrix, first, count in each if count]).mul_(steps)
+
+    def _product(self, codes: Tensor, first: int, count: int) -> Tensor:
+        """Multiply so many rows of `codes`, which goes on for at least `_PADDING` rows beyond them."""
+        padded = codes[first : first + -(-count // _PADDING) * _PADDING]
         product: Tensor = torch.ops.onednn.qlinear_pointwise(
-            codes, 1.0, 128, self._packed, self._scales, self._zeros, None, 1.0, 0, torch.float32, "none", [], ""
+            padded, 1.0, 128, self._packed, self._scales, self._zeros, None, 1.0, 0, torch.float32, "none", [], ""
         )
-        return product[: len(steps)].mul_(steps).view(*x.shape[:-1], -1)
+        return product[:count]
 
     @staticmethod
     def _encode(piece: Tensor) -> tuple[Tensor, Tensor]:
@@ -143,7 +157,7 @@ def _rounded_inputs(x: Tensor) -> tuple[Tensor, Tensor]:
     if rounded and source() is x and version == x._version:
         return rounded  # type: ignore[no-any-return]
     flat = x.flatten(0, -2)
-    codes = flat.new_empty(-(-len(flat) // _PADDING) * _PADDING, flat.shape[1], dtype=torch.uint8)
+    codes = flat.new_empty(len(flat) + _PADDING, flat.shape[1], dtype=torch.uint8)
     steps = flat.new_empty(len(flat), 1)
     step = max(1, _CACHED_ELEMENTS * torch.get_num_threads() // flat.shape[1])
     for first in range(0, len(flat), step):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bitwright.backend.device import CPU
 from bitwright.model.run.blocks import BlockModel
-from bitwright.model.run.experts import Experts, Route
+from bitwright.model.run.experts import Expert, Experts, Route
 from bitwright.model.run.lowbit import GROUP, Codes, Floats, Integers, LowBitMatrix, Offloaded, Substitution
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.weight import Weight
@@ -48,6 +48,26 @@ def batched_output(experts: Experts, runs: Sequence[ExpertBatch], route: Route) 
         outer = down.each(experts.activate(inner.flatten(0, 1)).unflatten(0, batch.shape)).add_(down_bias)
         outputs[places[numbers].flatten()] = outer.flatten(0, 1).mul_(gates)
     return outputs[:-1].view(tokens, k, -1).sum(1)
+
+
+def grouped_output(experts: Experts, held: Sequence[Expert], route: Route) -> Tensor:
+    """Return the output [tokens, hidden] of experts that are held as `Integers`.
+
+    The tokens are sorted by expert. Only the matmuls go one expert at a time, since each expert has few tokens.
+    """
+    if experts.taps:
+        return experts.output(held, route)
+    k = route.chosen.shape[1]
+    numbers, order = route.chosen.flatten().sort(stable=True)
+    counts = torch.bincount(numbers, minlength=len(held)).tolist()
+    x, gates = experts.inputs(route, (order // k, order % k))
+    up_bias, down_bias = experts.biases()
+    inner = Integers.grouped([expert.up for expert in held], x, counts)
+    h = experts.activate(inner if up_bias is None else inner.add_(up_bias[numbers]))
+    outer = Integers.grouped([expert.down for expert in held], h, counts)
+    if down_bias is not None:
+        outer += down_bias[numbers]
+    return torch.zeros_like(route.x).index_add_(0, order // k, outer.mul_(gates))
 
 
 _PIECE_ELEMENTS = 1 << 23
@@ -122,9 +142,11 @@ def held_by(model: BlockModel, hold: Callable[..., LowBitMatrix], *, abreast: bo
             runs = down[0].runs(model.backend.batches.elements // 4)
             return partial(batched_output, experts, [ExpertBatch(run, hold(up, run), hold(down, run)) for run in runs])
         numbers = range(experts.traced.count)
-        return partial(
-            experts.output, [experts.expert(number, hold(up, number), hold(down, number)) for number in numbers]
-        )
+        held = [experts.expert(number, hold(up, number), hold(down, number)) for number in numbers]
+        in_integers = all(isinstance(matrix, Integers) for expert in held for matrix in (expert.up, expert.down))
+        if in_integers and not experts.traced.normed:
+            return partial(grouped_output, experts, held)
+        return partial(experts.output, held)
 
     with model.whole(dense, output_of), Substitution(substitutes):
         yield

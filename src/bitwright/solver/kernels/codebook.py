@@ -76,7 +76,7 @@ class CodebookArgs(NamedTuple):
     first_half_count: int
     merge_count: int
     codeword_dim: int
-    #: This many consecutive scales are tried, around the one that the group has, or else a guess.
+    #: This many consecutive scales are tried, around the one that the group has.
     trial_count: int
     #: These are flags, 0 or 1, as in `Codebook`.
     signed: int
@@ -88,8 +88,6 @@ class CodebookArgs(NamedTuple):
     delta: float
     #: A scale is the super-block's scale times 2s + 1, for an integer s from 0 to this.
     max_scale_code: float
-    #: A group's scale is guessed to be its mean magnitude times this.
-    scale_per_magnitude: float
 
 
 class CodebookScratch(NamedTuple):
@@ -124,10 +122,9 @@ def quantize_block(args: CodebookArgs, program: int, start: int, stop: int) -> N
 
         apply_error_feedback(args, scratch.t, matrix, row, first, start, stop)
         super_scale = load(grid + 2 * rows)
-        scale = _mean_magnitude(args, scratch.t) * args.scale_per_magnitude
+        scale = load(grid)
         group_loss = splat(HUGE)
         if args.mode == DESCENT:  # The trials must beat what the group has.
-            scale = load(grid)
             for j in range(args.group):
                 level = load(args.Q + position + j * rows)
                 store(scratch.best_q + j * LANES, level)
@@ -156,14 +153,6 @@ def _scratch(args: CodebookArgs, program: int) -> CodebookScratch:
     return CodebookScratch(
         t, t + array, t + 2 * array, t + 3 * array, u, u + vector, u + 2 * vector, costs, costs + MAX_HALVES * LANES
     )
-
-
-@inline
-def _mean_magnitude(args: CodebookArgs, t: Pointer) -> Lanes:
-    total = splat(0.0)
-    for j in range(args.group):
-        total += absolute(load(t + j * LANES))
-    return total / args.group
 
 
 @inline
