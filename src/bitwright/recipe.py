@@ -3,7 +3,6 @@
 Sizes of batches and buffers are not here: they are tuned for speed, and stand beside the code that they serve.
 """
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -17,11 +16,12 @@ class Search(NamedTuple):
     #: The grids around the searched one on which each group is also rounded.
     trials: int
     #: A matrix with more columns gets no descents. They cost in proportion to the columns, and gain less there.
-    widest_descent: int = sys.maxsize
+    widest_descent: int | None = None
 
     def for_width(self, columns: int) -> "Search":
         """Return the settings for a matrix with so many columns."""
-        return self if columns <= self.widest_descent else self._replace(descents=0)
+        is_too_wide = self.widest_descent is not None and columns > self.widest_descent
+        return self._replace(descents=0) if is_too_wide else self
 
 
 class Recipe(NamedTuple):
@@ -80,7 +80,7 @@ class Recipe(NamedTuple):
 
     #: Quick effort only searches each group's grid.
     quick: Search = Search(descents=0, trials=0)
-    #: Standard effort adds trial grids and coordinate descent.
+    #: Standard effort adds trial grids and, for narrow matrices, a descent.
     standard: Search = Search(descents=1, trials=12, widest_descent=1536)
     #: Max effort does more of both.
     max: Search = Search(descents=4, trials=48)

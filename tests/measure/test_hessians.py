@@ -8,6 +8,7 @@ import torch
 
 from bitwright.backend.device import Backend
 from bitwright.codecs.scalar import Scalar
+from bitwright.measure import triangles
 from bitwright.measure.hessians import Accumulator, InputSums, extra_damping, regularize, regularize_output
 from bitwright.measure.triangles import add_gram, pack_triangle, unpack_triangles
 from bitwright.recipe import Recipe, current_recipe, varied_recipe
@@ -144,6 +145,20 @@ def test_a_triangle_is_summed_packed_and_unpacked_at_any_width(tokens, columns):
     add_gram(lower, v.clone(), Backend().at(torch.float32, integers=True), may_round=True)
     sizes = v.norm(dim=0)
     assert ((unpack_triangles(pack_triangle(lower)[None])[0] - v.T @ v) / sizes / sizes[:, None]).abs().max() < 0.01
+
+
+@pytest.mark.skipif(not Backend().has_integers(), reason="this processor has no integer matmul")
+@pytest.mark.parametrize("has_dot_product", [False, True])
+def test_both_integer_sums_are_close_even_where_every_code_is_the_largest(has_dot_product, monkeypatch):
+    """Such codes would overflow the 16 bits in which AVX2 adds pairs of products."""
+    monkeypatch.setattr(triangles, "has_integer_dot_product", lambda: has_dot_product)
+    v = torch.randn(801, 784) * torch.logspace(-3, 3, 784)
+    v[:, :8] = 1
+    v[:, 8:16] = -1
+    lower = torch.zeros(784, 784)
+    add_gram(lower, v.clone(), Backend().at(torch.float32, integers=True), may_round=True)
+    sizes = v.norm(dim=0)
+    assert 1e-4 < ((lower - v.T @ v) / sizes / sizes[:, None]).tril().abs().max() < 0.01
 
 
 @pytest.mark.parametrize(("head", "most"), [(64, 0.8), (512, 1.01)])

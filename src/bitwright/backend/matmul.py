@@ -1,4 +1,4 @@
-"""Choose the faster of torch's two float32 matmul libraries."""
+"""Choose the faster of torch's two float32 matmul libraries, and reach oneDNN's integer matmul."""
 
 import os
 from collections.abc import Iterator
@@ -6,7 +6,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
+#: AVX2 adds pairs of products in 16 bits, so the codes of a `PackedCodes` may be at most so large.
+LARGEST_PACKED_CODE = 63
+#: The inputs of a `PackedCodes` are unsigned, and this code stands for zero.
+ZERO_CODE = 128
+
+_USUAL_TOKENS = 128
 _PROBE_SIZE = 256
 #: A float32 product has a relative error below this. Bfloat16 arithmetic gives about 2e-3.
 _FLOAT32_ERROR = 1e-5
@@ -28,6 +35,27 @@ def has_integer_matmul() -> bool:
 def has_integer_dot_product() -> bool:
     """Return whether torch multiplies two plain int8 matrices through oneDNN. Elsewhere it uses a slow loop."""
     return has_integer_matmul() and has_instruction("avx512_vnni")
+
+
+class PackedCodes:
+    """A matrix of int8 codes [rows, columns] with a scale for each row, laid out for oneDNN's integer matmul."""
+
+    def __init__(self, codes: Tensor, scales: Tensor) -> None:
+        self._packed = torch.ops.onednn.qlinear_prepack(codes, [_USUAL_TOKENS, codes.shape[1]])
+        self._scales = scales
+        self._zeros = torch.zeros(len(codes), dtype=torch.long)
+
+    def rows(self, which: slice | Tensor) -> Tensor:
+        """Return some rows in float32."""
+        codes: Tensor = self._packed.to_dense().T[which]
+        return codes * self._scales[which][..., None]
+
+    def linear(self, x: Tensor) -> Tensor:
+        """Return (x − ZERO_CODE) Wᵀ in float32, for uint8 x [tokens, columns]."""
+        product: Tensor = torch.ops.onednn.qlinear_pointwise(
+            x, 1.0, ZERO_CODE, self._packed, self._scales, self._zeros, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        return product
 
 
 def bound_kernel_caches() -> None:

@@ -22,7 +22,8 @@ Result = TypeVar("Result")
 #: Python, torch, Transformers and the compiled kernels take this much before any tensor is loaded.
 PROCESS_BYTES = 750_000_000
 
-# The process keeps freed pages for reuse up to this size, and up to this multiple of what the job needs.
+# The process keeps freed pages for reuse up to the size that the job needs. A small job may keep this multiple of
+# that, up to this size.
 _RETAINED_BYTES = 2_000_000_000
 _RETAINED_SHARE = 1.25
 # Keeping freed pages may add this much to the peak.
@@ -189,7 +190,7 @@ class Resources:
     def _retained(self, needed: int) -> int:
         """Return the size up to which the process keeps freed pages, or 0 for a tight heap."""
         has_room = max(needed, _RETAINED_BYTES) <= self._host_room
-        return min(_RETAINED_BYTES, int(_RETAINED_SHARE * needed)) if has_room else 0
+        return max(needed, min(_RETAINED_BYTES, int(_RETAINED_SHARE * needed))) if has_room else 0
 
     def _overlaps(self, needed: int) -> bool:
         """Return whether a CPU job has the memory to do two tasks at once."""

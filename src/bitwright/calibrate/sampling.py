@@ -252,7 +252,7 @@ class _Writer:
         start, sampled = self._resume_batch(decoder, windows)
         for position in range(start, task.length):
             # Attention's temporaries grow with every token, so they never fit the holes that earlier ones left.
-            release_memory(besides_caches + caches * position // task.length)
+            release_memory(besides_caches + caches)
             for row, queue in enumerate(forced):
                 if queue:
                     sampled[row] = queue.popleft()

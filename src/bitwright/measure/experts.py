@@ -51,6 +51,7 @@ def forward_experts(
 
     def forward(expert: Expert, of_sample: list[Run], of_rest: list[Run]) -> tuple[dict[str, Sums], _Outputs]:
         outputs: _Outputs = []
+        expert = for_runs(experts, expert, of_rest, down=True)
 
         def keep(first: int, token: Tensor, output: Tensor) -> None:
             if runs_alone:
@@ -77,6 +78,13 @@ def forward_experts(
     return finished
 
 
+def for_runs(experts: Experts, expert: Expert, runs: list[Run], *, down: bool) -> Expert:
+    """Return an expert with its gate and up, and perhaps its `down` projection, in the fastest form for these runs."""
+    tokens = sum(len(token) for token, _ in runs)
+    held = partial(for_many_tokens, precision=experts.backend.precision, tokens=tokens)
+    return expert._replace(up=held(expert.up), down=held(expert.down) if down else expert.down)
+
+
 def rest_sums(
     experts: Experts,
     expert: Expert,
@@ -93,10 +101,6 @@ def rest_sums(
     up_group, down_group = experts.input_groups
     columns = {up_group: expert.up.shape[1], down_group: expert.down.shape[1]}
     sums = {input_group: InputSums(columns[input_group], backend) for input_group in input_groups}
-    tokens = sum(len(token) for token, _ in runs)
-    expert = expert._replace(up=for_many_tokens(expert.up, backend.precision, tokens))
-    if keep:
-        expert = expert._replace(down=for_many_tokens(expert.down, backend.precision, tokens))
     for run in runs:
         x, gates = experts.inputs(route, run)
         h = experts.hidden(expert, x) if keep or down_group in sums else None

@@ -11,11 +11,11 @@ from pathlib import Path
 from threading import local
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from bitwright.measure.experts import forward_experts
 from bitwright.measure.hessians import InputSums, Sums
+from bitwright.measure.triangles import stacked
 from bitwright.model.run.blocks import BlockModel, Chunk, Runner
 from bitwright.model.run.experts import Experts, Route
 from bitwright.model.run.lowbit import LowBitMatrix, for_many_tokens
@@ -102,7 +102,7 @@ class Summing(Runner):
 def as_tensors(sums: RestSums) -> dict[str, Tensor]:
     """Return a block's sums as the tensors of the file that `SavedRest` reads."""
     return {
-        f"{_JOINER.join(names)}:{key}": torch.stack([of_matrix.pop(key) for of_matrix in matrices])
+        f"{_JOINER.join(names)}:{key}": stacked([of_matrix.pop(key) for of_matrix in matrices])
         for names, matrices in sums.items()
         for key in ("hessian", "tokens")
     }

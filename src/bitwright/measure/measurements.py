@@ -15,7 +15,7 @@ from torch import Tensor
 from bitwright.backend.threads import HELPERS
 from bitwright.calibrate.windows import LONG_WINDOW
 from bitwright.errors import BitwrightError
-from bitwright.measure.experts import Rest, expert_sums, rest_sums
+from bitwright.measure.experts import Rest, expert_sums, for_runs, rest_sums
 from bitwright.measure.hessians import (
     Hessians,
     OutputHessian,
@@ -27,7 +27,7 @@ from bitwright.measure.hessians import (
     row_tiles,
 )
 from bitwright.measure.sample import gradient_tokens
-from bitwright.measure.triangles import unpack_triangles
+from bitwright.measure.triangles import stacked, unpack_triangles
 from bitwright.model.run.blocks import BlockModel
 from bitwright.model.run.experts import Expert, Route
 from bitwright.model.run.tape import ENTRY
@@ -149,7 +149,8 @@ class Measurements:
         assignments = experts.assignments(of_rest.chosen)
 
         def sums(expert: Expert) -> dict[str, Sums]:
-            return rest_sums(experts, expert, of_rest, assignments[expert.number], input_groups)
+            runs = assignments[expert.number]
+            return rest_sums(experts, for_runs(experts, expert, runs, down=False), of_rest, runs, input_groups)
 
         rest = Rest(len(route.x) / sampled, sums) if len(of_rest.x) else Rest()
         return expert_sums(experts, route.of(slice(sampled)), saved["gradient"], part, input_groups, rest)
@@ -208,8 +209,9 @@ def lacking_stages(inventory: Inventory, folder: Path) -> set[int]:
 
 def _stacked(input_group: str, matrices: Sequence[Sums]) -> Sums:
     """Stack the sums of several matrices as they are saved, and refuse any that are not finite."""
-    tensors = {key: torch.stack([sums[key] for sums in matrices]) for key in matrices[0]}
-    if not tensors["hessian"].sum(0).isfinite().all():
+    tensors = {key: stacked([sums[key] for sums in matrices]) for key in matrices[0]}
+    H = tensors["hessian"]
+    if H.numel() and not (H.amax() - H.amin()).isfinite():
         raise BitwrightError(
             f"The activations or gradients at {input_group} overflow float32. Check that the model runs."
         )

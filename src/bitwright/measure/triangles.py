@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bitwright.backend.device import Backend
-from bitwright.backend.matmul import has_integer_dot_product
+from bitwright.backend.matmul import LARGEST_PACKED_CODE, ZERO_CODE, PackedCodes, has_integer_dot_product
 
 #: Each strip's narrow operands are packed anew, so narrower strips than this are slow.
 _MIN_NARROW_STRIP = 256
@@ -15,6 +15,10 @@ _MIN_NARROW_STRIP = 256
 _TILE = 2048
 #: Torch's integer matmul gives wrong results where a side is 1, and gains nothing where one is short.
 _LEAST_INTEGER_SIDE = 16
+#: Without an integer dot product, integers gain nothing where either side is shorter than this.
+_LEAST_PACKED_SIDE = 768
+#: So many tokens are transposed at a time. All are padded to a multiple, as oneDNN compiles a kernel for each count.
+_TRANSPOSED_TOKENS = 32
 #: A triangle is unpacked this many rows at a time.
 _PACKED_ROWS = 256
 
@@ -25,10 +29,13 @@ def add_gram(lower: Tensor, v: Tensor, backend: Backend, *, may_round: bool = Fa
     With `may_round`, v is overwritten, and is multiplied in 8-bit integers if the precision allows that.
     """
     precision = backend.precision
-    is_large = len(v) >= _LEAST_INTEGER_SIDE and v.shape[1] % _LEAST_INTEGER_SIDE == 0
-    if may_round and is_large and precision.integers and has_integer_dot_product():
-        _add_integer_gram(lower, v)
-        return
+    if may_round and precision.integers:
+        if has_integer_dot_product() and len(v) >= _LEAST_INTEGER_SIDE and v.shape[1] % _LEAST_INTEGER_SIDE == 0:
+            _add_integer_gram(lower, v)
+            return
+        if min(v.shape) >= _LEAST_PACKED_SIDE:
+            _add_packed_gram(lower, v)
+            return
     strip = backend.batches.strip if precision.exact else max(_MIN_NARROW_STRIP, backend.batches.strip)
     v = precision.operand(v)
     for start in range(0, v.shape[1], strip):
@@ -38,8 +45,7 @@ def add_gram(lower: Tensor, v: Tensor, backend: Backend, *, may_round: bool = Fa
 
 def _add_integer_gram(lower: Tensor, v: Tensor) -> None:
     """Add vᵀ v as S Qᵀ Q S, where Q holds v in 8 bits and S a scale for each column."""
-    scales = torch.maximum(v.amax(0), -v.amin(0)).clamp_min_(1e-30).div_(127)
-    Q = v.mul_(1 / scales).round_().to(torch.int8)
+    Q, scales = _rounded_columns(v, 127)
     tiles = [(first, Q[:, first : first + _TILE].contiguous()) for first in range(0, Q.shape[1], _TILE)]
     for start in range(0, Q.shape[1], _MIN_NARROW_STRIP):
         rows = slice(start, start + _MIN_NARROW_STRIP)
@@ -49,6 +55,25 @@ def _add_integer_gram(lower: Tensor, v: Tensor) -> None:
             columns = slice(first, first + right.shape[1])
             product = torch._int_mm(left, right).float().mul_(scales[columns])
             lower[rows, columns].addcmul_(product, scales[rows, None])
+
+
+def _add_packed_gram(lower: Tensor, v: Tensor) -> None:
+    """Add the same sum with Q in 7 bits, on a processor without an integer dot product. Q must be transposed for it."""
+    Q, scales = _rounded_columns(v, LARGEST_PACKED_CODE)
+    signed = Q.new_zeros(Q.shape[1], -(-len(Q) // _TRANSPOSED_TOKENS) * _TRANSPOSED_TOKENS)
+    for tokens, out in zip(Q.split(_TRANSPOSED_TOKENS), signed.split(_TRANSPOSED_TOKENS, 1), strict=True):
+        out[:, : len(tokens)] = tokens.T
+    unsigned = signed.view(torch.uint8) + ZERO_CODE
+    for start in range(0, len(signed), _MIN_NARROW_STRIP):
+        strip = slice(start, start + _MIN_NARROW_STRIP)
+        product = PackedCodes(signed[strip], scales[strip]).linear(unsigned[start:])
+        lower[start:, strip].addcmul_(product, scales[start:, None])
+
+
+def _rounded_columns(v: Tensor, largest: int) -> tuple[Tensor, Tensor]:
+    """Return v [tokens, columns] as int8 codes of at most this size, and each column's scale. It overwrites v."""
+    scales = torch.maximum(v.amax(0), -v.amin(0)).clamp_min_(1e-30).div_(largest)
+    return v.mul_(1 / scales).round_().to(torch.int8), scales
 
 
 def pack_triangle(square: Tensor) -> Tensor:
@@ -61,6 +86,11 @@ def pack_triangle(square: Tensor) -> Tensor:
     if size:
         np.concatenate([rows[row, : row + 1] for row in range(size)], out=packed.numpy())
     return packed
+
+
+def stacked(tensors: list[Tensor]) -> Tensor:
+    """Stack tensors along a new first axis. A lone triangle is large, and is not copied."""
+    return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)
 
 
 def unpack_triangles(packed: Tensor) -> Tensor:

@@ -117,6 +117,8 @@ class BlockModel:
             for layer, traced in self.graph.experts.items()
         }
         self._dtypes = {name: tensor.dtype for name, tensor in self.module.state_dict().items()}
+        #: The loaded head, by its id. It takes few tokens at a time, so it is rounded to the precision only once.
+        self._head: dict[int, LowBitMatrix] = {}
         #: The parameters that each part loads.
         self._parts: dict[Part, list[str]] = defaultdict(list)
         never_whole = set(self.graph.tables) - {self.graph.embedding}
@@ -143,11 +145,14 @@ class BlockModel:
         try:
             self._load(names)
             if parts == ("head",):
-                _ = (
-                    self._tail
-                )  # Taping it replaces the head for a moment, so it is done before any thread runs the head.
+                # Taping the tail replaces the head for a moment, so it is done before any thread runs the head.
+                _ = self._tail
+                precision = self.backend.precision
+                self._head = {id(W): Floats(precision.operand(W), precision) for W in self.matrices("head")}
             yield
         finally:
+            if parts == ("head",):
+                self._head = {}
             self._unload(names)
 
     @contextmanager
@@ -238,7 +243,7 @@ class BlockModel:
 
     def head(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return the loaded head's output for its input [1, tokens, width], and the logits made from it."""
-        with self._narrowed("head"):
+        with Substitution(self._head) if self._head else self._narrowed("head"):
             output = self.module.get_submodule(self.graph.head.removesuffix(".weight"))(features)
         tail = self._tail
         given = tail.run(self.module, dict.fromkeys(tail.reads, output))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from bitwright.backend.matmul import LARGEST_PACKED_CODE, ZERO_CODE, PackedCodes
 from bitwright.backend.precision import Precision
 from bitwright.model.graph.provenance import leaves, mapped
 from bitwright.solver.basis import hadamard
@@ -24,7 +25,6 @@ _CACHED_ELEMENTS = 1 << 17
 _LEAST_INTEGER_TOKENS = 2048
 _TALL = 1 << 14
 _NESTED = {list, tuple}
-_USUAL_TOKENS = 128
 _PADDING = 8  # Tokens are padded to a multiple of this, since oneDNN compiles a kernel for every number of them.
 
 _last_inputs = threading.local()
@@ -105,21 +105,18 @@ class Codes(LowBitMatrix):
 class Integers(LowBitMatrix):
     """A matrix for oneDNN's integer matmul, which an x86 processor runs at two to four times the rate of float32.
 
-    Weights have 7 bits and a scale for each row, since AVX2 adds pairs of products in 16. Inputs have 8 and a scale for
-    each token. A few channels would set that scale, so both are first rotated in groups.
+    Weights have 7 bits and a scale for each row. Inputs have 8 and a scale for each token. A few channels would set
+    that scale, so both are first rotated in groups.
     """
 
     def __init__(self, pieces: Iterable[Tensor], lookups: LowBitMatrix | None = None) -> None:
-        codes, self._scales = (torch.cat(field) for field in zip(*map(self._encode, pieces), strict=True))
+        codes, scales = (torch.cat(field) for field in zip(*map(self._encode, pieces), strict=True))
         self.shape = codes.shape
         self._lookups = lookups
-        self._zeros = torch.zeros(len(codes), dtype=torch.long)
-        self._packed = torch.ops.onednn.qlinear_prepack(codes, [_USUAL_TOKENS, codes.shape[1]])
+        self._packed = PackedCodes(codes, scales)
 
     def rows(self, which: slice | Tensor) -> Tensor:
-        if self._lookups:
-            return self._lookups.rows(which)
-        return _rotated(self._packed.to_dense().T[which] * self._scales[which][..., None])
+        return self._lookups.rows(which) if self._lookups else _rotated(self._packed.rows(which))
 
     def linear(self, x: Tensor) -> Tensor:
         codes, steps = _rounded_inputs(x)
@@ -136,15 +133,12 @@ class Integers(LowBitMatrix):
     def _product(self, codes: Tensor, first: int, count: int) -> Tensor:
         """Multiply so many rows of `codes`, which goes on for at least `_PADDING` rows beyond them."""
         padded = codes[first : first + -(-count // _PADDING) * _PADDING]
-        product: Tensor = torch.ops.onednn.qlinear_pointwise(
-            padded, 1.0, 128, self._packed, self._scales, self._zeros, None, 1.0, 0, torch.float32, "none", [], ""
-        )
-        return product[:count]
+        return self._packed.linear(padded)[:count]
 
     @staticmethod
     def _encode(piece: Tensor) -> tuple[Tensor, Tensor]:
         rotated = _rotated(piece.float())
-        scales = rotated.abs().amax(1).clamp_min_(1e-30) / 63
+        scales = rotated.abs().amax(1).clamp_min_(1e-30) / LARGEST_PACKED_CODE
         return rotated.div_(scales[:, None]).round_().to(torch.int8), scales
 
 
@@ -165,7 +159,7 @@ def _rounded_inputs(x: Tensor) -> tuple[Tensor, Tensor]:
         rotated = _rotated(flat[rows])
         steps[rows] = rotated.abs().amax(1, keepdim=True).clamp_min_(1e-30).div_(127)
         # Torch converts floats to int32 in vectors, but to bytes one at a time.
-        codes[rows] = rotated.div_(steps[rows]).add_(128.5).int()
+        codes[rows] = rotated.div_(steps[rows]).add_(ZERO_CODE + 0.5).int()
     _last_inputs.kept = weakref.ref(x), x._version, (codes, steps)
     return codes, steps
 
