@@ -6,7 +6,7 @@ no sum depends on which thread was first.
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from itertools import starmap
@@ -62,8 +62,9 @@ def overlapped(
 ) -> Iterator[Iterator[Result]]:
     """Yield an iterator of `work(*item)` for each item, in order.
 
-    Where `overlapping` allows it, helper threads run up to `ahead` items beyond the result that is being taken. No work
-    is still running once the context has ended.
+    Where `overlapping` allows it, helper threads run up to `ahead` items beyond the result that is being taken. The
+    last results come once all the work is done, so that the caller has all the threads for them. No work is still
+    running once the context has ended.
     """
     if not _allowed.get() or (isinstance(items, Sized) and len(items) == 1):  # A lone item gets all the threads.
         yield starmap(work, items)
@@ -78,6 +79,8 @@ def overlapped(
             pending.append(pool.submit(work, *item))
             if len(pending) > ahead:
                 yield pending.popleft().result()
+        wait(pending)
+        torch.set_num_threads(threads)
         while pending:
             yield pending.popleft().result()
 

@@ -72,7 +72,7 @@ def backward_stage(
 
         chunk_bytes = sum(value.nbytes for value in stream.states[0].values())
         chunks_per_trim = max(1, _TRIM_BYTES // max(1, chunk_bytes))
-        chunks = zip(stream.chunks, stream.states, gradients, strict=True)
+        chunks = list(zip(stream.chunks, stream.states, gradients, strict=True))
         for count, calls in enumerate(stack.enter_context(overlapped(backward.run, chunks)), 1):
             for name, weights in input_groups.items():
                 _add_calls(model, weights, calls, H[name], G[name])
@@ -215,7 +215,7 @@ def _routed_gradient(model: BlockModel, layer: int, stream: Stream, routing: Rou
         if found is not None:
             part.copy_(found)
 
-    with overlapped(fill, zip(stream.chunks, stream.states, gradients, strict=True)) as results:
+    with overlapped(fill, list(zip(stream.chunks, stream.states, gradients, strict=True))) as results:
         list(results)
     return total
 
