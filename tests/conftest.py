@@ -215,6 +215,14 @@ def llama_cpp_on_path():
         yield
 
 
+@pytest.fixture
+def native_llama_cpp(monkeypatch):
+    """Put on PATH the native build of the pinned llama.cpp, in the checkout that LLAMA_CPP names."""
+    if "LLAMA_CPP" not in os.environ:
+        pytest.skip("LLAMA_CPP names no checkout with a native build")
+    monkeypatch.setenv("PATH", str(Path(os.environ["LLAMA_CPP"], "build/bin")), prepend=os.pathsep)
+
+
 @pytest.fixture(scope="session")
 def converter():
     from bitwright.formats.gguf.checkout import cache_folder

@@ -204,7 +204,9 @@ def test_a_sink_does_not_raise_the_price_of_noise_in_other_channels(dense):
     (rows, columns), stored = input_group[0].shape, model.weights.load(input_group[0])[None]
     x = watcher(torch.randn(1000, columns, generator=torch.Generator().manual_seed(0)))
     for seen in (x, torch.cat([x, 1e4 * torch.eye(columns)[:1]])):
-        statistics = Statistics((seen.T @ seen)[None], torch.full((1, rows), 1 / rows), torch.tensor([1000]))
+        statistics = Statistics(
+            (seen.T @ seen)[None], torch.full((1, rows), 1 / rows), torch.tensor([1000]), torch.zeros(1, 2)
+        )
         batch = regularized_hessians(input_group, statistics)
         costs.append(channel_costs(measurements, batch, input_group[0], stored, watcher.inputs()))
     torch.testing.assert_close(costs[1], costs[0], rtol=0.01, atol=0)

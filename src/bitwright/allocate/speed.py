@@ -1,4 +1,4 @@
-"""Keep a GGUF about as fast as llama.cpp's preset of its size, by adding a charge for time to each option's loss."""
+"""Bring a GGUF's speed on a CPU toward that of its size's preset, by adding a charge for time to each option's loss."""
 
 from collections.abc import Sequence
 
@@ -12,8 +12,9 @@ from bitwright.formats.gguf.presets import Times, no_time, preset_times, weight_
 
 #: The matrices may take this much of the preset's time, in reading a prompt and in generating, on each processor.
 SLOWEST = 1.03
-#: But no more than this much of the least loss is paid for that.
-DEAREST = 1.5
+#: But the loss may be at most this multiple of the least: by default, and under `--hardware cpu`.
+DEAREST = 1.03
+DEAREST_FOR_CPU = 1.5
 
 #: The first charge for all of the preset's time, as a share of the least loss.
 _FIRST_CHARGE = 0.02
@@ -59,6 +60,7 @@ def choose_with_speed(
         return float(total_times(chosen).max())
 
     least_loss = total_loss(greedy(options, budget)[0])
+    most_loss = least_loss * (DEAREST_FOR_CPU if target.options.hardware == "cpu" else DEAREST)
     # With no loss to weigh it against, any charge decides.
     first_charge = _FIRST_CHARGE * (least_loss or 1e-9)
     charges = no_time()
@@ -71,11 +73,12 @@ def choose_with_speed(
         charges = np.maximum(charges * _RISE**too_long, first_charge * too_long)
         charged = with_charges(charges, jittered=round_index >= _ROUNDS_WITHOUT_JITTER)
         chosen, _ = greedy(charged, budget)
-        if total_loss(chosen) > DEAREST * least_loss:
+        if total_loss(chosen) > most_loss:
             break
         if worst_time(chosen) <= 1:  # Only a choice that may be the last is worth the full search.
             chosen = choose(charged, budget)
-        fastest = min(fastest, chosen, key=worst_time)
+        if total_loss(chosen) <= most_loss:
+            fastest = min(fastest, chosen, key=worst_time)
     return _with_tq2_for_tq1(units, options, fastest, budget)
 
 

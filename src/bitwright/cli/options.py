@@ -28,7 +28,7 @@ _LIKE = "As large as llama.cpp's preset, such as Q4_K_M. Repeat for a ladder."
 _PRECISION = "The arithmetic of measuring. auto takes bfloat16 where that is faster."
 _ROTATE = "Rotate an untied model's residual stream. It loses less, but the source's adapters no longer fit."
 _REFIT = "At max effort, also distil the `norms` or the `routers`. Repeat it for both."
-_HARDWARE = "The GPUs that will serve it, which decide what a budget may mix."
+_HARDWARE = "The GPUs that will serve it, which decide what a budget may mix. For GGUF, cpu keeps it fast there."
 _LOW_BITS = "Let a budget take 2 and 3 bits for vLLM's formats, and 1 bit and ternary for JANG."
 
 
@@ -88,12 +88,12 @@ _JOB: dict[str, Any] = {
     "rotate": Annotated[bool, _quality("--rotate", help=_ROTATE)],
     "refit": Annotated[list[str] | None, _quality(metavar="KIND", help=_REFIT)],
     "low_bits": LowBits,
-    "hadamard": Annotated[_Count, _tensors(metavar="BLOCK", help="Rotate JANG weights in blocks of 512 to 4096.")],
+    "hadamard": Annotated[_Count, _tensors(metavar="BLOCK", help="Rotate GGUF or JANG weights in such blocks.")],
     "centre_biases": Annotated[bool, _tensors("--centre-biases", help="Shift selection biases to survive a cast.")],
     "drop_mtp": Annotated[bool, _tensors("--drop-mtp", help="Leave out multi-token-prediction blocks.")],
     "metadata_from": Annotated[_Text, _tensors(metavar="FILE", help="A float GGUF of this model, for its metadata.")],
     "llama_cpp": LlamaCpp,
-    "hardware": Annotated[Literal["ampere", "hopper", "blackwell"] | None, _serving(help=_HARDWARE)],
+    "hardware": Annotated[Literal["cpu", "ampere", "hopper", "blackwell"] | None, _serving(help=_HARDWARE)],
     "tensor_parallel": Annotated[_Count, _serving(metavar="N", min=1, help="The files must split over so many GPUs.")],
     "weights_only": Annotated[bool, _serving("--weights-only", help="Leave activations in 16 bits.")],
     "kv_cache": Annotated[Literal["fp8"] | None, _serving(help="Store scales for a cache of this type.")],

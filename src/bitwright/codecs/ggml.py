@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
 from bitwright.codecs.codebooks import GgmlCodebook
 from bitwright.codecs.codec import Codec, Tensors, Tuning
 from bitwright.codecs.floats import encode_e2m1, encode_e8m0
+from bitwright.codecs.ggml_types import GGML_TYPES
 from bitwright.codecs.microscaled import Nvfp4
 from bitwright.codecs.packing import pack_bits
 from bitwright.codecs.scalar import Mxfp4, Scalar
@@ -52,8 +52,8 @@ def type_bytes(kind: str, parameters: int) -> int:
 
 def _block_size(kind: str) -> tuple[int, int]:
     """Return the columns and the bytes of one block of a GGUF type."""
-    columns, nbytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind.upper()]]
-    return int(columns), int(nbytes)
+    _, columns, nbytes = GGML_TYPES[kind.upper()]
+    return columns, nbytes
 
 
 @dataclass(frozen=True)

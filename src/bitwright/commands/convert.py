@@ -156,7 +156,7 @@ def _target(source: Source, kind: type[Format], options: Options) -> Format:
     target = kind(source.inventory, options)
     if rotated:
         load_basis = next(iter(rotated.values()))
-        return target.with_rotation(set(rotated), len(load_basis().R))
+        return target.with_rotation(set(rotated), load_basis().block)
     return target
 
 

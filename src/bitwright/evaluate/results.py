@@ -65,6 +65,8 @@ class Score(BaseModel):
     bpw: float
     #: What the KL, the top tokens and the perplexity ran through. None for Bitwright's decoding in Transformers' graph.
     runtime: str | None = None
+    #: Whether that decoding rounded each matrix's inputs as llama.cpp does on a CPU, in place of running it.
+    imitates_runtime: bool = False
     kl: float
     #: Where a runtime ran, this is the KL of Bitwright's decoding.
     kl_decoded: float | None = None

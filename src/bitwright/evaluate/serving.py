@@ -1,6 +1,6 @@
 """Make a model round its activations and its cache as the runtime of its checkpoint would."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -17,6 +17,8 @@ from bitwright.model.run.blocks import BlockModel
 from bitwright.model.run.experts import Hook
 from bitwright.model.run.hooks import CacheHooks, hooked
 from bitwright.model.weights.inventory import Inventory
+from bitwright.model.weights.weight import Weight
+from bitwright.solver.basis import Basis
 
 
 def round_as_served(
@@ -48,16 +50,28 @@ def imitating_arithmetic(model: BlockModel, *, wide_blocks: bool) -> ExitStack:
     llama.cpp does so in blocks of 32 or, for K-quants and IQ types, in `wide_blocks` of 256. Other runtimes compute in
     16 bits, which loses less than blocks of 32 do.
     """
+    blocks = {
+        weight: 256 if wide_blocks and weight.shape[-1] % 256 == 0 else 32
+        for weight in model.inventory.weights.values()
+        if weight.quantizable
+    }
+    return rounding_inputs(model, blocks, {})
+
+
+def rounding_inputs(model: BlockModel, blocks: Mapping[Weight, int], bases: Mapping[Weight, Basis | None]) -> ExitStack:
+    """Round these weights' inputs to 8 bits, in these blocks and bases, until the result is closed."""
     rounded_already = {name for experts in model.experts.values() for name in experts.taps}
     hooks: dict[str, Hook] = {}
-    for weight in model.inventory.weights.values():
-        if not weight.quantizable:
-            continue
-        block = 256 if wide_blocks and weight.shape[-1] % 256 == 0 else 32
-        for name in weight.fills:
+    for weight, block in blocks.items():
+        tied = [alias for alias, first in model.inventory.ties.items() if first in weight.fills]
+        for name in (*weight.fills, *tied):
             if name in model.graph.used | {model.graph.head} and name not in rounded_already:
-                hooks[name] = partial(_rounded, [Activations("int8", group=block)])
+                hooks[name] = partial(_rounded_in_basis, Activations("int8", group=block), bases.get(weight))
     return hooked(model, hooks, {})
+
+
+def _rounded_in_basis(rounding: Activations, basis: Basis | None, x: Tensor, _expert: int | None) -> Tensor:
+    return basis.backward(rounding(basis.forward(x))) if basis else rounding(x)
 
 
 def quantize_cache(model: BlockModel, runtime: str, bits: int, group: int) -> None:

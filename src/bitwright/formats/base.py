@@ -359,6 +359,10 @@ class Exporter(FormatBase):
         """Return how the runtime rounds a weight's inputs, if it does. If that is calibrated, `pack` gets a scale."""
         return None
 
+    def input_block(self, weight: Weight, scheme: Scheme) -> int | None:
+        """Return how many of a weight's inputs share a step, if the runtime's kernels round them to 8 bits unasked."""
+        return None
+
     def fused(self, weight: Weight) -> str:
         """Return the name of the set of weights that share their global scale and their `input_scale` with this one."""
         return weight.name

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from bitwright.model.graph.roles import Role
 
-Hardware = Literal["ampere", "hopper", "blackwell"]
+Hardware = Literal["cpu", "ampere", "hopper", "blackwell"]
 Cache = Literal["fp8"]
 Refit = Literal["norms", "routers"]
 
@@ -18,7 +18,7 @@ class Options(BaseModel):
 
     #: Let a budget take widths that only some of a format's runtimes run, or that are rarely worth having.
     low_bits: bool = False
-    #: The block size of JANG's Hadamard rotation.
+    #: The block size of the Hadamard transform that the runtime applies to a matrix's inputs.
     hadamard: int | None = None
     #: Fold a rotation into the residual stream.
     rotate: bool = False
@@ -32,7 +32,7 @@ class Options(BaseModel):
     metadata_from: str | None = None
     #: A checkout of llama.cpp, whose converter takes the place of the pinned one. A plan does not record it.
     llama_cpp: str | None = Field(default=None, exclude=True)
-    #: The GPUs that vLLM will serve the files on, and how many of them share each matrix.
+    #: The GPUs that vLLM will serve the files on, or a CPU for llama.cpp, and how many GPUs share each matrix.
     hardware: Hardware | None = None
     tensor_parallel: PositiveInt | None = None
     #: Leave activations in 16 bits, whatever the scheme of the weights.

@@ -12,15 +12,13 @@ from bitwright.formats.options import Options
 
 FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (Mlx, Jang, AutoRound, CompressedTensors, Cactus, Gguf)}
 
-_ONLY_FOR_SERVERS = (
-    "--hardware and --tensor-parallel are for vLLM and SGLang. Use --to compressed-tensors or --to autoround."
-)
+_ONLY_FOR_SERVERS = "{flag} is for vLLM and SGLang. Use --to compressed-tensors or --to autoround."
 #: The options that only some formats take, each with the error for a format that lacks it in `takes_options`.
 REFUSALS = {
-    "hadamard": "The runtimes of {format} would ignore the rotation of --hadamard. Use it with --to jang.",
+    "hadamard": "The runtimes of {format} would ignore the rotation of --hadamard. Use it with --to gguf or --to jang.",
     "metadata_from": "--metadata-from gives a GGUF file its metadata. Use it with --to gguf.",
-    "hardware": _ONLY_FOR_SERVERS,
-    "tensor_parallel": _ONLY_FOR_SERVERS,
+    "hardware": _ONLY_FOR_SERVERS.format(flag="--hardware with a GPU's name"),
+    "tensor_parallel": _ONLY_FOR_SERVERS.format(flag="--tensor-parallel"),
     "kv_cache": "{format} has no place for the scales of --kv-cache. Use it with --to compressed-tensors.",
     "llama_cpp": "--llama-cpp names the converter for GGUF files. Use it with --to gguf.",
     # These two are not fields of `Options`, so the code that reads them calls `check_option`.
@@ -36,6 +34,10 @@ def format_named(name: str, options: Options) -> type[Format]:
             f"{name!r} is not a format that can be written. Use --to with one of: {', '.join(FORMATS)}."
         )
     format_class = FORMATS[name]
+    if options.hardware == "cpu" and format_class is not Gguf:
+        raise BitwrightError("--hardware cpu holds a GGUF's types to their speed in llama.cpp. Use it with --to gguf.")
+    if options.hardware not in (None, "cpu") and format_class is Gguf:
+        raise BitwrightError(REFUSALS["hardware"])
     for option in REFUSALS:
         if option in Options.model_fields and getattr(options, option) is not None:
             check_option(format_class, option)

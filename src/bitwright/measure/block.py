@@ -16,6 +16,7 @@ from bitwright.backend.threads import overlapped, together
 from bitwright.measure.experts import ExpertGradients, Rest, expert_sums
 from bitwright.measure.forward import SavedRest
 from bitwright.measure.hessians import Accumulator, OutputHessian, Sums
+from bitwright.measure.input_losses import input_losses
 from bitwright.measure.measurements import Measurements
 from bitwright.measure.rerouting import add_rerouting
 from bitwright.model.run.blocks import BlockModel, Chunk, Routing, Stream
@@ -29,6 +30,8 @@ _TRIM_BYTES = 200_000_000
 
 #: By parameter, the (x, g) of each time that it was used. An embedding has the ids in place of x.
 Calls = dict[str, list[tuple[Tensor, Tensor]]]
+#: By parameter, what `input_losses` gives for each time that it was used.
+InputLosses = dict[str, list[Tensor]]
 
 
 @torch.no_grad()
@@ -73,9 +76,10 @@ def backward_stage(
         chunk_bytes = sum(value.nbytes for value in stream.states[0].values())
         chunks_per_trim = max(1, _TRIM_BYTES // max(1, chunk_bytes))
         chunks = list(zip(stream.chunks, stream.states, gradients, strict=True))
-        for count, calls in enumerate(stack.enter_context(overlapped(backward.run, chunks)), 1):
+        for count, (calls, losses) in enumerate(stack.enter_context(overlapped(backward.run, chunks)), 1):
             for name, weights in input_groups.items():
                 _add_calls(model, weights, calls, H[name], G[name])
+                H[name].input_losses += sum(loss for parameter in _parameters(weights) for loss in losses[parameter])
             calls.clear()
             if count % chunks_per_trim == 0:
                 release_memory()
@@ -108,19 +112,23 @@ class _ChunkBackward:
         self._from_experts = from_experts
         #: By thread: the parameter, the input and the output of each linear that has run.
         self._noted: dict[int, list[tuple[str, Tensor, GradientEdge]]] = defaultdict(list)
+        #: By thread: where the backward pass of its chunk puts the linears' input losses.
+        self._losses: dict[int, InputLosses] = {}
 
     def hook(self, parameter: str, stack: ExitStack) -> None:
         """Note the calls of a parameter's linear until the stack is closed."""
         model = self._model
         module = model.module.get_submodule(parameter.removesuffix(".weight"))
+        stack.enter_context(module.register_forward_pre_hook(partial(self._watch_input, parameter)))
         stack.enter_context(module.register_forward_hook(partial(self._note, parameter)))
         traced = model.graph.linears.get(parameter)
         if type(module) is nn.Linear and traced and traced.is_last_op:
             module.forward = partial(_GradientOnly.apply, module, model.backend.precision)  # type: ignore[method-assign]
             stack.callback(delattr, module, "forward")
 
-    def run(self, chunk: Chunk, state: State, gradient: State) -> Calls:
-        """Return the calls of the hooked linears and of the embeddings. `gradient` is updated and `state` emptied."""
+    def run(self, chunk: Chunk, state: State, gradient: State) -> tuple[Calls, InputLosses]:
+        """Return what was seen of the hooked linears and the embeddings. `gradient` is updated and `state` emptied."""
+        losses = self._losses[get_ident()] = defaultdict(list)
         inputs = {key: state[key].detach().requires_grad_() for key in sorted(state) if state[key].is_floating_point()}
         routed = None
         if self._routing and self._routing.output is not None:
@@ -146,7 +154,17 @@ class _ChunkBackward:
             if g is not None:
                 calls[parameter].append((x, g))
         state.clear()
-        return calls
+        return calls, losses
+
+    def _watch_input(self, parameter: str, _module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Give a linear its own view of its input, whose gradient then holds nothing from the input's other readers."""
+        if not inputs or not inputs[0].requires_grad:
+            return inputs
+        x = inputs[0].view_as(inputs[0])
+        values = x.detach()
+        losses = self._losses[get_ident()][parameter]
+        x.register_hook(lambda dx: losses.append(input_losses(values, dx)))
+        return x, *inputs[1:]
 
     def _note(self, parameter: str, _module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         # The edge leads to this output's gradient even if the model overwrites the output.
@@ -177,9 +195,13 @@ def _gradients(seeds: list[tuple[Tensor, Tensor]], inputs: list[Any]) -> tuple[T
     return torch.autograd.grad(outputs, inputs, [seed for _, seed in seeds], allow_unused=True)
 
 
+def _parameters(input_group: list[Weight]) -> list[str]:
+    return list(dict.fromkeys(name for weight in input_group for name in weight.fills))
+
+
 def _add_calls(model: BlockModel, input_group: list[Weight], calls: Calls, H: Accumulator, G: OutputHessian) -> None:
     """Add one chunk's calls to the sums of an input group."""
-    parameters = list(dict.fromkeys(name for weight in input_group for name in weight.fills))
+    parameters = _parameters(input_group)
     # Several stored weights may be joined into one parameter of the model.
     joined = [weight for name in parameters for weight in model.inventory.filling.get(name, ())]
     for call in zip(*(calls[name] for name in parameters), strict=True):

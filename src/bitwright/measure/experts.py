@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bitwright.backend.threads import overlapped, threads_per_item
 from bitwright.measure.hessians import Accumulator, InputSums, Sums
+from bitwright.measure.input_losses import input_losses
 from bitwright.model.run.experts import Expert, Experts, Route, Run
 from bitwright.model.run.lowbit import for_many_tokens
 from bitwright.recipe import current_recipe
@@ -157,9 +158,11 @@ def expert_sums(
                 dh = precision.matmul(doutput, expert.down)
                 dgate = (dh * h).sum(-1) + (0 if expert.down_bias is None else doutput @ expert.down_bias)
             (dinner,) = torch.autograd.grad(h, inner, dh.mul_(gate))
+            dx = precision.matmul(dinner, expert.up)
+            up.input_losses += input_losses(x, dx)
+            down.input_losses += input_losses(h.detach(), dh)
 
             if back:
-                dx = precision.matmul(dinner, expert.up)
                 if experts.traced.scales_input:
                     back.gates[token, slot] = (dx * route.x[token]).sum(-1)
                     dx = dx * route.gates[token, slot, None]

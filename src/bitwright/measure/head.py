@@ -6,6 +6,7 @@ from torch import Tensor
 
 from bitwright.backend.threads import overlapped
 from bitwright.measure.hessians import Accumulator, InputSums, Sums
+from bitwright.measure.input_losses import input_losses
 from bitwright.model.run.blocks import BlockModel
 from bitwright.model.run.generate import probabilities
 
@@ -32,7 +33,7 @@ def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, sampled:
     offsets = torch.cat([sign_offsets(seed, window, length) for window in range(windows)]).to(model.device)
     signs = sign_table(seed, vocabulary).to(model.device).unfold(0, vocabulary, 1)
 
-    def backward(part: slice) -> tuple[Tensor, Tensor]:
+    def backward(part: slice) -> tuple[Tensor, Tensor, Tensor]:
         x = states[None, part].clone().requires_grad_()
         with torch.enable_grad():
             output, logits = model.head(x)
@@ -45,14 +46,15 @@ def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, sampled:
             torch.addcmul(noise, p, noise.sum(-1, keepdim=True), value=-1, out=dlogits[rows])
         dx, g = torch.autograd.grad(logits, [x, output], dlogits[None])
         states[part] = dx[0]
-        return x.detach(), g
+        return x.detach(), g, input_losses(x.detach(), dx)
 
     H = Accumulator(vocabulary, columns, model.backend, stands_for=stands_for)
     step = max(1, min(model.backend.batches.tokens // 4, model.backend.batches.logits // vocabulary))
     parts = [slice(first, first + step) for first in range(0, len(states), step)]
     with model.loaded("head"), overlapped(backward, zip(parts)) as results:
-        for x, g in results:
+        for x, g, losses in results:
             H.add(x, g)
+            H.input_losses += losses
     return states.view_as(features), H.finish(len(states), rest)
 
 

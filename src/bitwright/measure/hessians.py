@@ -28,6 +28,7 @@ from torch import Tensor
 from bitwright.backend.device import BACKENDS, Backend
 from bitwright.backend.precision import EXACT, Precision
 from bitwright.codecs.scheme import Scheme
+from bitwright.measure.input_losses import BLOCKS
 from bitwright.measure.triangles import add_gram, pack_triangle
 from bitwright.model.graph.roles import Role
 from bitwright.model.weights.rotation import UNROTATED, Rotation
@@ -37,7 +38,8 @@ from bitwright.solver.basis import Basis
 from bitwright.solver.hessian import BlockLDL, OutputLDL, factor
 from bitwright.solver.placement import solver_device
 
-#: The finished sums of one matrix, as they are saved: "hessian" (a packed triangle), "shares" and "tokens".
+#: The finished sums of one matrix, as they are saved: "hessian" (a packed triangle), "shares", "tokens" and
+#: "input_losses".
 Sums = dict[str, Tensor]
 
 #: An expert that no sampled token reached has no known weight. With this one, its H keeps the shape of its inputs.
@@ -76,6 +78,8 @@ class Accumulator:
         self.lower = torch.zeros(size, size, device=backend.device)
         self.energy = torch.zeros(rows, device=backend.device)
         self.tokens = 0
+        #: The sum of what `input_losses` gives, which the caller adds to.
+        self.input_losses = torch.zeros(len(BLOCKS), device=backend.device)
         self._power = power
         self._stands_for = stands_for
         self._total_weight = torch.zeros((), device=backend.device)
@@ -150,6 +154,7 @@ class Accumulator:
             "hessian": H.div_(2 * total_tokens * self._stands_for / scale),
             "shares": energy / energy.sum() if energy.sum() > 0 else energy + 1 / len(energy),
             "tokens": torch.tensor(tokens),
+            "input_losses": self.input_losses.cpu() / (2 * total_tokens),
         }
 
 
@@ -233,6 +238,7 @@ def tied_sums(head: Sums, lookup: Sums, columns: int) -> Sums:
         "hessian": head["hessian"] + lookup_hessian,
         "shares": torch.lerp(head["shares"], lookup["shares"], lookup_share),
         "tokens": head["tokens"],
+        "input_losses": head["input_losses"],
     }
 
 
@@ -246,6 +252,8 @@ class Statistics:
     shares: Tensor
     #: [matrices]: how many tokens each matrix saw.
     tokens: Tensor
+    #: [matrices, blocks]: the KL that rounding the inputs to 8 bits adds, for each of `input_losses.BLOCKS`.
+    input_losses: Tensor
 
     @property
     def magnitude(self) -> Tensor:
@@ -292,6 +300,7 @@ def regularized_hessians(
         importance = plain_importance * torch.cat([tile.discount for tile in tiles])
 
     measured_diagonal = statistics.H.diagonal(dim1=-2, dim2=-1)
+    shares = _split_by_weight(statistics.shares, input_group)
     return Hessians(
         H=H,
         diagonal=statistics.H.new_ones(statistics.H.shape[:2]),
@@ -304,6 +313,7 @@ def regularized_hessians(
         plain_importance=_split_by_weight(plain_importance, input_group),
         median_share=(measured_diagonal.median(-1).values / measured_diagonal.sum(-1)).nan_to_num(0.0),
         rotation=rotation,
+        input_losses={name: of_rows.sum(1) @ statistics.input_losses for name, of_rows in shares.items()},
     )
 
 
@@ -434,9 +444,11 @@ class Hessians:
     median_share: Tensor | None = None
     #: What `--rotate` has done to the input. It is undone while H is shrunk.
     rotation: Rotation = UNROTATED
+    #: By weight [blocks]: its share of `Statistics.input_losses`, summed over the matrices.
+    input_losses: dict[str, Tensor] = field(default_factory=dict)
     # These are caches. Before Python 3.12, a cached property would let only one thread at a time factor.
-    _ldls: dict[tuple[int, int, bool], BlockLDL] = field(default_factory=dict, init=False)
-    _pivots: list[Tensor] = field(default_factory=list, init=False)
+    _ldls: dict[tuple[Basis | None, int, int, bool], BlockLDL] = field(default_factory=dict, init=False)
+    _pivots: dict[Basis | None, Tensor] = field(default_factory=dict, init=False)
 
     @classmethod
     def unmeasured(cls, weight: Weight, matrices: int, probed: Tensor | None, device: torch.device) -> "Hessians":
@@ -480,11 +492,9 @@ class Hessians:
         """Return D [matrices, columns] of H = Lᵀ D L: what a unit of error in each column costs after feedback."""
         if self.H is None:
             return self.diagonal
-        if basis:
-            return factor(basis.hessian(self.H), 1, precision).pivots
-        if not self._pivots:
-            self._pivots.append(factor(self.H, 1, precision).pivots)
-        return self._pivots[0]
+        if basis not in self._pivots:
+            self._pivots[basis] = factor(basis.hessian(self.H) if basis else self.H, 1, precision).pivots
+        return self._pivots[basis]
 
     def ldl(self, basis: Basis | None, group: int, vector_dim: int, dtype: torch.dtype, *, descends: bool) -> BlockLDL:
         """Factor H for GPTQ, whose matmuls are to be in `dtype`.
@@ -497,12 +507,11 @@ class Hessians:
             diagonal = torch.ones_like(self.diagonal) if basis else self.diagonal
             return BlockLDL.diagonal(diagonal.to(device))
         precision = BACKENDS[device.type](device).at(dtype).precision
-        if basis:
-            return BlockLDL.of(basis.hessian(self.H), group, device, vector_dim, precision, descends=descends)
-        key = group, vector_dim, descends
+        key = basis, group, vector_dim, descends
         if key not in self._ldls:
             self._ldls.clear()  # Each is about as large as H.
-            self._ldls[key] = BlockLDL.of(self.H, group, device, vector_dim, precision, descends=descends)
+            H = basis.hessian(self.H) if basis else self.H
+            self._ldls[key] = BlockLDL.of(H, group, device, vector_dim, precision, descends=descends)
         return self._ldls[key]
 
     def fallbacks(self, ldl: BlockLDL) -> list[str | None]:

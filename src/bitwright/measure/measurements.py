@@ -114,7 +114,10 @@ class Measurements:
                 tensors = {key: saved.load(key, part, device if key == "hessian" else None) for key in saved.tensors}
             # H gets no name here, so that this generator does not keep it alive.
             yield Statistics(
-                unpack_triangles(tensors.pop("hessian").to(device)), tensors["shares"].to(device), tensors["tokens"]
+                unpack_triangles(tensors.pop("hessian").to(device)),
+                tensors["shares"].to(device),
+                tensors["tokens"],
+                tensors["input_losses"],
             )
 
     def regularized(self, input_group: list[Weight], statistics: Statistics, rotation: Rotation) -> Hessians:

@@ -91,6 +91,8 @@ def traced(source: Source, windows: str) -> str:
 def solved(kind: str, source: Source, target: Format, measured_folder: str | None, *settings: object) -> str:
     """Name a folder of `priced` or `rounded` pieces. The settings are what else the solver was given."""
     options = target.options.model_dump(exclude={"refit"})
+    if options["hardware"] == "cpu":  # That changes only which of the priced schemes are chosen.
+        options["hardware"] = None
     storage = (target.name, options, str(target.scale_dtype), _layout(target), _donor(target))
     return f"{kind}-{_key(source, measured_folder, METHOD, software(), storage, *settings)}"
 

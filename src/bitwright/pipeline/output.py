@@ -19,7 +19,7 @@ from bitwright.evaluate.diagnosis import NotScoredError
 from bitwright.evaluate.plain import RoundToNearest, Uniform, even_grid, uniform_scheme
 from bitwright.evaluate.results import Comparison, PlainRounding, Score
 from bitwright.evaluate.runtimes import Scorer, find_scorer
-from bitwright.evaluate.serving import quantize_cache, round_as_served
+from bitwright.evaluate.serving import quantize_cache, round_as_served, rounding_inputs
 from bitwright.evaluate.text import Scored, built_in_windows
 from bitwright.evaluate.verdict import is_far_above
 from bitwright.formats.gguf.format import Gguf
@@ -96,13 +96,17 @@ def compare_output(
     """Compare the written files with the source, on text that calibration never saw, or on half of that.
 
     With their `plan`, they run as the card says to run them: in their runtime if it is here, and with the planned
-    cache. Unless they are a trial of `--max-kl`, round-to-nearest (RTN) at one width then runs beside them.
+    cache. Where llama.cpp is not here, its rounding of inputs is imitated. Unless they are a trial of `--max-kl`,
+    round-to-nearest (RTN) at one width then runs beside them.
     """
     is_trial = half is CHOOSING
     scored = _held_out(job, calibration, halved=bool(half)).only(half or slice(None))
     files, output = _open_output(job, folder, name)
     uniform = _plain_rounding(job, plan) if plan and not is_trial else None
     models = [_as_served(job, plan, files, output) if plan else output]
+    imitates = isinstance(job.target, Gguf) and not models[0].scorer
+    if plan and imitates:
+        _imitate_llama_cpp(job, plan, output.model)
     # The rungs of a ladder often have the same baseline.
     baseline_key = plan and uniform and repr((uniform.scheme, *_quantized_matrices(job, plan), plan.kv_cache, half))
     if plan and uniform and baseline_key not in job.baselines:
@@ -110,6 +114,7 @@ def compare_output(
 
     result = _compare_with_source(job, models, scored)
     score = result.artifacts[0]
+    score.imitates_runtime = bool(plan and imitates)
     if uniform and baseline_key:
         if baseline_key not in job.baselines:
             job.baselines[baseline_key] = result.artifacts.pop()
@@ -175,6 +180,19 @@ def _as_served(job: Job, plan: Plan, files: Artifact, output: Compared) -> Compa
         scorer = replace(scorer, cache_bits=plan.kv_cache.default_bits, cache_group=plan.kv_cache.default_group_size)
     _use_planned_cache(output.model, plan)
     return replace(output, scorer=scorer, scorer_is_optional=True)
+
+
+def _imitate_llama_cpp(job: Job, plan: Plan, model: BlockModel) -> None:
+    """From now on, round the model's inputs as llama.cpp does on a CPU for a GGUF with the plan's types."""
+    target = job.target
+    assert isinstance(target, Gguf)
+    blocks = {}
+    for name, tensor in _quantized_matrices(job, plan).items():
+        weight = job.source.inventory.weights[name]
+        block = target.input_block(weight, schemes_of(target, tensor)[0])
+        if block:
+            blocks[weight] = block
+    rounding_inputs(model, blocks, {weight: target.column_basis(weight) for weight in blocks})
 
 
 def _use_planned_cache(model: BlockModel, plan: Plan) -> None:
@@ -269,6 +287,8 @@ def _worse_than_nearest(job: Job, plan: Plan, output: Compared, score: Score, sc
     model = _rounded_to_nearest(job, {name: grid for name, grid in grids.items() if grid})
     if output.stored:
         round_as_served(model, output.stored, output.model.inventory)
+    if score.imitates_runtime:
+        _imitate_llama_cpp(job, plan, model)
     _use_planned_cache(model, plan)
     nearest = Compared("round-to-nearest", output.nbytes, model, force_routing=False)
     nearest_kl = _compare_with_source(job, [nearest], scored).artifacts[0].kl

@@ -188,6 +188,9 @@ class TypeLimits:
 
     def _overflows(self, weight: Weight, scheme: Scheme, headroom: float, *, on_cuda: bool) -> bool:
         peak, block_sum = self._range(weight)
+        block = self._target.options.hadamard
+        if block and scheme != FLOAT and self._target.rotates(weight):
+            block_sum = max(block_sum, peak * 32 / block**0.5)  # A huge channel adds to all 32, perhaps with one sign.
         kind = self._target.float_dtype(weight) if scheme == FLOAT else scheme.name.upper()
         return overflows(kind, headroom * peak, headroom * block_sum, on_cuda=on_cuda)
 

@@ -102,6 +102,8 @@ def how_scored(comparison: Comparison) -> str:
     decoded = "in Transformers' graph, in float32"
     if not runtimes:
         said = f"Bitwright decoded the files and ran them {decoded}, not in their own runtime."
+        if any(score.imitates_runtime for score in scores):
+            said += " Each matrix's inputs were rounded to 8 bits, as llama.cpp does on a CPU. A GPU loses less."
     else:
         said = f"The files ran in {runtimes}, and the source {decoded}."
         if others := [score.artifact for score in scores if not score.runtime]:

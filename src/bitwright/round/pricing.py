@@ -7,6 +7,7 @@ from torch import Tensor
 from bitwright.allocate.activations import channel_costs
 from bitwright.allocate.prices import PredictedLosses, predict_losses
 from bitwright.measure.hessians import Hessians
+from bitwright.measure.input_losses import BLOCKS
 from bitwright.measure.observations import Observations
 from bitwright.measure.smoothing import gains_from_smoothing
 from bitwright.model.weights.weight import Weight
@@ -30,6 +31,12 @@ def _predict(quantizer: Quantizer, task: Task, hessians: Hessians, name: str) ->
     losses, by_matrix = predict_losses(quantizer.target, weight, schemes, W, hessians, smoothing, precision)
 
     # Where the runtime rounds the inputs too, their noise adds to the loss.
+    for index, scheme in enumerate(schemes):
+        block = quantizer.target.input_block(weight, scheme)
+        if block:
+            # A rotation evens the channels out, so that even a wide block loses no more than a narrow one did.
+            measured = BLOCKS.index(BLOCKS[0] if quantizer.target.rotates(weight) else block)
+            losses[index] += float(hessians.input_losses[name][measured])
     roundings = [quantizer.target.inputs(weight, scheme) for scheme in schemes]
     inputs = quantizer.observations.inputs(weight) if any(roundings) else None
     if inputs and quantizer.measurements:

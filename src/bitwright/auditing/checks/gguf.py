@@ -3,7 +3,9 @@
 from bitwright.auditing.checks.missing import Traits, check_missing
 from bitwright.auditing.checks.vocabulary import check_vocabulary
 from bitwright.auditing.results import Finding, finding
+from bitwright.errors import BitwrightError
 from bitwright.formats.gguf.container import GgufModel
+from bitwright.formats.gguf.hadamard_keys import PREFIX, is_guarded, read_keys
 from bitwright.model.graph.roles import Role, layer_of, role_of
 from bitwright.store.header import FLOAT_DTYPES
 
@@ -15,8 +17,8 @@ _GATED = ("llama", "qwen2", "qwen3", "qwen3moe", "olmoe", "granite", "granitemoe
 
 
 def check_gguf(model: GgufModel) -> list[Finding]:
-    """Return the findings on a GGUF's routers, blocks, weights and vocabulary."""
-    findings = _check_routers(model)
+    """Return the findings on a GGUF's routers, rotation, blocks, weights and vocabulary."""
+    findings = _check_routers(model) + _check_hadamard(model)
 
     layers = model.get(".block_count")
     present = {layer_of(name) for name in model.tensors} - {None}
@@ -47,6 +49,21 @@ def _check_routers(model: GgufModel) -> list[Finding]:
         *finding("router-quantized", "error", quantized, "Routers are quantized.", remedy),
         *finding("router-narrowed", "warning", narrowed, "Routers are stored in 16 bits.", remedy),
     ]
+
+
+def _check_hadamard(model: GgufModel) -> list[Finding]:
+    try:
+        keys = read_keys(model)
+    except BitwrightError as error:
+        return finding("rotation-ignored", "error", [PREFIX.removesuffix(".")], str(error), _CONVERT)
+    if not keys:
+        return []
+    remedy = "Run it only in a llama.cpp that applies the transform."
+    if is_guarded(model):
+        message = "Weights are stored under a Hadamard transform. Older builds of llama.cpp refuse the file."
+        return finding("rotation-needs-loader", "info", keys.names, message, remedy)
+    message = "Weights are stored under a Hadamard transform. Older builds of llama.cpp ignore that, and give nonsense."
+    return finding("rotation-needs-loader", "warning", keys.names, message, remedy)
 
 
 def _check_missing(model: GgufModel, layers: int) -> list[Finding]:

@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gguf.constants import GGML_QUANT_SIZES
-
+from bitwright.codecs.ggml_types import GGML_TYPES
 from bitwright.errors import BitwrightError
 from bitwright.formats.gguf.drafter import drafter_files
 from bitwright.store.files import Store, is_inside
@@ -31,9 +30,8 @@ _STRING = 8
 _ARRAY = 9
 _DEFAULT_ALIGNMENT = 32
 _MAX_RANK = 4
-#: By number: each type's name, and the weights and bytes of its blocks. The gguf package lacks the newest.
-_TYPES = {41: ("Q1_0", 128, 18), 42: ("Q2_0", 64, 18), 43: ("F8_E4M3", 1, 1)}
-_TYPES |= {int(kind): (kind.name, block, size) for kind, (block, size) in GGML_QUANT_SIZES.items()}
+#: By number: each type's name, and the weights and bytes of its blocks.
+_TYPES = {number: (name, weights, nbytes) for name, (number, weights, nbytes) in GGML_TYPES.items()}
 #: Each read takes this many bytes more than are needed so far.
 _READ_AHEAD = 1 << 20
 #: This matches the name of one part of a split model, and gives its stem and the number of parts.

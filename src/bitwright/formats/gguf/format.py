@@ -13,7 +13,9 @@ from torch import Tensor
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.ggml import fits, ggml_codec, type_bytes
 from bitwright.codecs.scheme import CODEBOOKS, FLOAT, GGUF_TYPES, Scheme
+from bitwright.errors import BitwrightError
 from bitwright.formats.base import Contents, Description, Format, Notice, Runtime, Writer
+from bitwright.formats.gguf import hadamard, hadamard_keys
 from bitwright.formats.gguf.checkout import NoConverterError
 from bitwright.formats.gguf.config import CONFIG_KEY, kept_config
 from bitwright.formats.gguf.convert.builtin import ARCHITECTURES
@@ -29,6 +31,7 @@ from bitwright.formats.gguf.positions import LONG_FACTORS, limiting_keys, settin
 from bitwright.formats.gguf.read import read_rows
 from bitwright.formats.gguf.releases import (
     BUILD,
+    HADAMARD,
     knows_projectors,
     later_build_sentence,
     slow_types_notice,
@@ -68,8 +71,8 @@ from bitwright.text.tokenizer import Tokenizer
 LLAMA_CPP = "llama.cpp"
 OLLAMA = "Ollama"
 
-#: What a budget chooses among. Where 256 divides the width, most older types are neither better nor faster.
-_WIDE = (*CODEBOOKS, "Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
+#: What a budget chooses among. Where 256 divides the width, an older type gains only by its finer inputs on a CPU.
+_WIDE = (*CODEBOOKS, "Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_K", "Q5_K", "Q5_0", "Q5_1", "Q6_K", "Q8_0")
 _NARROW = ("IQ4_NL", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
 _HALVES = ("BF16", "F16")
 
@@ -82,7 +85,7 @@ class Gguf(Format):
     """
 
     name = "gguf"
-    takes_options = frozenset({"metadata_from", "llama_cpp", "split", "ignore_speed"})
+    takes_options = frozenset({"metadata_from", "llama_cpp", "split", "ignore_speed", "hadamard", "hardware"})
     bit_widths = (1, 2, 3, 4, 5, 6, 8)
     group_sizes = (16, 32)
     default_group = 32
@@ -110,6 +113,11 @@ class Gguf(Format):
         self._check_positions(self._metadata)
         #: What in the model's file needs a later llama.cpp than the oldest that is tested.
         self._late_feature = why_later_build(architecture, self._metadata)
+        #: The weights that are stored in the Hadamard basis if they are quantized.
+        self._rotated: frozenset[str] = frozenset()
+        if options.hadamard is not None:
+            self._rotated = self._choose_rotated(options.hadamard)
+            self._late_feature = HADAMARD
         if self._late_feature:
             self._record_notices([Notice(later_build_sentence(self._late_feature))])
 
@@ -137,7 +145,39 @@ class Gguf(Format):
             carried[carrier].append(Listed(stored.name, _float_kind(stored, inputs), stored.shape or (1,)))
         for name, tensor in self.description.copied.items():
             carried[last_resort].append(Listed(name, tensor.kind, tensor.shape))
+        if self.options.hadamard and self.layout.architecture in hadamard_keys.ARCHITECTURES:
+            carried[last_resort].append(
+                Listed(hadamard.guard_name(self.layout.tensors), hadamard_keys.GUARD_TYPE, (1,))
+            )
         return carried
+
+    def _choose_rotated(self, block: int) -> frozenset[str]:
+        """Return the weights that `--hadamard` applies to, or refuse it. A notice says if its block leaves some out."""
+        if block not in hadamard.BLOCKS:
+            raise BitwrightError(f"--hadamard takes a block size: one of {', '.join(map(str, hadamard.BLOCKS))}.")
+        if self.layout.architecture not in hadamard_keys.ARCHITECTURES:
+            raise self.refuse(
+                f"llama.cpp applies a Hadamard transform only to {', '.join(hadamard_keys.ARCHITECTURES)}",
+                "Drop --hadamard",
+            )
+        weights = self.inventory.weights.values()
+        # llama.cpp may skip a drafting block, and the block's graph may not undo the rotation of the tables.
+        drafts = any(weight.role is Role.MTP and self.layout.holds(weight.name) for weight in weights)
+        tables = (Role.EMBEDDING, Role.HEAD) if drafts else ()
+        unsuited = [w.name for w in weights if not w.quantizable or w.role in tables or self.why_not_quantizable(w)]
+        by_block = {size: hadamard.rotatable_weights(self.layout, size, unsuited) for size in hadamard.BLOCKS}
+        most = by_block[hadamard.BLOCKS[0]]
+        widest = max(size for size, names in by_block.items() if names == most)
+        if not by_block[block]:
+            remedy = f"Use --hadamard {widest}" if most else "Drop --hadamard"
+            raise self.refuse(f"{block} divides the width of none of its matrices", remedy)
+        if by_block[block] != most:
+            text = (
+                f"{len(most - by_block[block])} matrices are not rotated, since {block} does not divide their width. "
+                f"--hadamard {widest} would rotate them too."
+            )
+            self._record_notices([Notice(text)])
+        return by_block[block]
 
     def _check_positions(self, metadata: Mapping[str, Any]) -> None:
         """Refuse a rotary embedding that no flag makes llama.cpp follow, and note what limits the context."""
@@ -336,14 +376,34 @@ class Gguf(Format):
     def codec(self, weight: Weight, scheme: Scheme) -> Codec:
         return ggml_codec(scheme.name)
 
+    def input_block(self, weight: Weight, scheme: Scheme) -> int | None:
+        """Return the block of llama.cpp on a CPU. CUDA's is 32 for every type, and Metal leaves the inputs in float."""
+        if scheme == FLOAT:
+            return None
+        return 32 if fits(scheme.name, (128,)) else 256
+
+    def rotates(self, weight: Weight) -> bool:
+        return weight.name in self._rotated
+
     def basis(self, weight: Weight, scheme: Scheme, W: Tensor, H: Tensor | None) -> Basis | None:
-        """Return the converter's reordering and scaling of the columns, if any. Groups are formed after those."""
+        return self.column_basis(weight)
+
+    def column_basis(self, weight: Weight) -> Basis | None:
+        """Return the converter's reordering and scaling of the columns, followed by `--hadamard`, or None for neither.
+
+        Groups of weights and blocks of inputs are formed in this basis.
+        """
         part = self.layout.places[weight.name][0].part
         width = weight.shape[-1]
+        block = self.options.hadamard
+        rotation = hadamard.written_basis(width, block) if block and self.rotates(weight) else None
         if part.columns is None and part.factor == 1:
-            return None
-        order = torch.eye(1) if part.columns is None else torch.eye(width)[:, part.columns]
-        return Basis(torch.full((width,), part.factor), order)
+            return rotation
+        R = torch.eye(1)
+        if rotation or part.columns is not None:
+            order = torch.eye(width)[:, slice(None) if part.columns is None else part.columns]
+            R = rotation.forward(order) if rotation else order
+        return Basis(torch.full((width,), part.factor), R)
 
     def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
         return {place.key: place.part.take(parts["blocks"]) for place in self.layout.places[weight.name]}
@@ -367,7 +427,9 @@ class Gguf(Format):
                 rows = part.factor * rows.float()
             tensors[place.key] = rows.to(TORCH_DTYPES[self.float_dtype(weight)])
         for name, kind, _ in self._carried.get(weight.name, ()):
-            if isinstance(self.description, FromFloatGguf) and name in self.description.copied:
+            if kind == hadamard_keys.GUARD_TYPE:
+                tensors[name] = torch.tensor([hadamard.GUARD_BYTE], dtype=torch.uint8)
+            elif isinstance(self.description, FromFloatGguf) and name in self.description.copied:
                 tensors[name] = read_rows(self.description.donor, name)
             else:
                 tensors[name] = evaluate(self.layout.tensors[name].node, load).to(TORCH_DTYPES[kind])
@@ -445,6 +507,11 @@ class Gguf(Format):
         self.description.add_settings(writer)
         for key, tokens in limiting_keys(self.layout.architecture, self.run_settings).items():
             writer.kv_data[0][key] = GGUFValue(tokens, GGUFValueType.UINT32)
+        if self.options.hadamard:
+            rotated = [
+                name for name, (scheme,) in contents.schemes.items() if scheme != FLOAT and name in self._rotated
+            ]
+            hadamard.add_keys(writer, self.layout, rotated, self.options.hadamard)
         self._add_vocabulary(writer, contents)
 
     def _add_vocabulary(self, writer: GGUFWriter, contents: Contents) -> None:

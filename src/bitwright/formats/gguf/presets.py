@@ -12,9 +12,9 @@ from importlib.resources import files
 from typing import NamedTuple
 
 import numpy as np
-from gguf.constants import GGML_QUANT_SIZES
 from numpy.typing import NDArray
 
+from bitwright.codecs.ggml_types import GGML_TYPES
 from bitwright.errors import BitwrightError
 from bitwright.model.graph.roles import QUANTIZABLE, TOWERS, Role, role_of
 from bitwright.model.graph.settings import count
@@ -42,11 +42,9 @@ PRESETS = {
 }
 
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
-#: Weights and bytes per block. The gguf package lacks Q2_0.
-_BLOCKS = {kind.name: sizes for kind, sizes in GGML_QUANT_SIZES.items()} | {"Q2_0": (64, 18)}
 #: What a type becomes where its block does not divide the width.
 _FALLBACKS = {
-    **{kind: "IQ4_NL" for kind in _BLOCKS if kind.startswith("IQ")},
+    **{kind: "IQ4_NL" for kind in GGML_TYPES if kind.startswith("IQ")},
     **dict.fromkeys(("Q2_0", "Q2_K", "Q3_K", "TQ1_0", "TQ2_0"), "Q4_0"),
     **{"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"},
 }
@@ -142,7 +140,7 @@ def preset_bytes(inventory: Inventory, preset: str) -> int:
     total = 0
     for name, kind in preset_types(inventory, preset).items():
         weight = inventory.weights[name]
-        block_weights, block_bytes = _BLOCKS[kind]
+        _, block_weights, block_bytes = GGML_TYPES[kind]
         if weight.role not in TOWERS:
             total += weight.parameters // block_weights * block_bytes
     return total
@@ -181,8 +179,7 @@ def preset_types(inventory: Inventory, preset: str) -> dict[str, str]:
 
 
 def _block_divides(kind: str, weight: Weight) -> bool:
-    block_weights, _ = _BLOCKS[kind]
-    return bool(weight.shape[-1] % block_weights == 0)
+    return bool(weight.shape[-1] % GGML_TYPES[kind].weights == 0)
 
 
 def _use(inventory: Inventory, weight: Weight) -> _Use | None:

@@ -25,6 +25,8 @@ from bitwright.formats.gguf.convert.layout import Layout, Place
 from bitwright.formats.gguf.convert.lazy import ComputedError, can_undo, locate, undo, weights_of
 from bitwright.formats.gguf.convert.run import ConverterError, ConverterRequest
 from bitwright.formats.gguf.convert.trace import Tracer
+from bitwright.formats.gguf.hadamard import stored_bases
+from bitwright.formats.gguf.hadamard_keys import read_keys
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.model.weights.binding import take_inventory
 from bitwright.model.weights.inventory import Inventory
@@ -169,6 +171,10 @@ class GgufTensors:
         self, model: GgufModel, inventory: Inventory, layout: Layout, source: Weights | None, *, towers: bool = False
     ) -> None:
         self._model = on_disk(model)
+        keys = read_keys(model)
+        self._bases = stored_bases(model, keys) if keys else {}
+        #: The tensors whose columns are in the source's order, although the converter would reorder them.
+        self._unpermuted = {name for name in self._bases if ".ssm_out." in name and keys and keys.gdn_v_grouped}
         self._layout = layout
         self._source = source
         self._inventory = inventory
@@ -253,12 +259,12 @@ class GgufTensors:
             wanted = (all_rows >= 0) & (all_rows < len(values))
             rows = all_rows[wanted]
             decoded = self._decode(name, range(in_part.start, in_part.stop))[wanted]
-        if part.columns is not None:
+        if part.columns is not None and name not in self._unpermuted:
             decoded = decoded[..., part.columns.argsort()]
         values[..., rows, :] = decoded if part.factor == 1 else decoded / part.factor
 
     def _decode(self, name: str, rows: range | None = None) -> Tensor:
-        """Decode rows, with the scale for each matrix that some types keep in a tensor of its own."""
+        """Decode rows, with any scale that is in a tensor of its own, and undo their Hadamard transform."""
         tensor = self._model.tensors[name]
         values = decode(self._model, name, rows)
         scale_name = f"{name.removesuffix('.weight')}.scale"
@@ -270,7 +276,8 @@ class GgufTensors:
             values = values * scales[matrix_of_row, None]
         if not values.isfinite().all():
             raise NotFiniteError(f"{name} holds NaN or infinity. {tensor.file} is damaged: fetch it or make it again.")
-        return values
+        basis = self._bases.get(name)
+        return basis.backward(values) if basis else values
 
     def _original(self, weight: Weight, part: slice) -> Tensor:
         """Return the source's values, or zero without a source. A tied source gives its embedding for the head."""

@@ -6,9 +6,12 @@ from typing import Any
 
 from bitwright.formats.gguf.checkout import COMMIT
 from bitwright.formats.gguf.container import Field, GgufModel
+from bitwright.formats.gguf.hadamard_keys import is_declared
 
 #: The oldest build that the files are tested in.
 BUILD = 9222
+#: How messages name the online Hadamard transform.
+HADAMARD = "its Hadamard transform"
 #: The major version of llama.cpp at the converter's commit.
 _PINNED_MAJOR = 1
 
@@ -37,6 +40,8 @@ qwen3vl_merger step3vl ultravox voxtral youtuvl""".split()  # noqa: SIM905
 
 def why_later_build(architecture: str, metadata: Mapping[str, Any]) -> str | None:
     """Name what the oldest tested build cannot load in a file with this metadata, if there is anything."""
+    if is_declared(metadata):
+        return HADAMARD
     if architecture not in _KNOWN_ARCHITECTURES:
         return f"its architecture ({architecture})"
     indexers = metadata.get(f"{architecture}.attention.indexer.types")

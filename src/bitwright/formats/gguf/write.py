@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -24,11 +24,13 @@ from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter
 from torch import Tensor
 
 from bitwright.codecs.ggml import type_bytes
+from bitwright.codecs.ggml_types import GGML_TYPES
 from bitwright.errors import BitwrightError
 from bitwright.formats.base import Contents, Writer
 from bitwright.formats.gguf.container import read_gguf
 from bitwright.formats.gguf.convert.layout import Layout, Place, Stored
 from bitwright.formats.gguf.drafter import DRAFTER_PREFIX, SHARED, without_drafter
+from bitwright.formats.gguf.hadamard_keys import PREFIX
 from bitwright.formats.gguf.labels import file_type, general_keys, sampling_of
 from bitwright.formats.gguf.ollama.modelfile import MODELFILE, Loading, modelfile
 from bitwright.formats.gguf.ollama.releases import sampling_parameters
@@ -208,6 +210,8 @@ def write_language_model(
         add_metadata(writer)
         _add_labels(writer, contents, inventory, tensors)
         _forbid_fp4_activations(writer, in_drafter)
+        # None of the drafter's tensors is rotated.
+        writer.kv_data[0] = {key: field for key, field in writer.kv_data[0].items() if not key.startswith(PREFIX)}
 
     path = folder / f"{labels.stem}.gguf"
     model_files = write_gguf(path, architecture, add_for_model, in_model, folder / SPOOL, labels.split)
@@ -296,7 +300,7 @@ def _write_headers(path: Path, metadata: GGUFWriter, parts: Sequence[Sequence[Li
     for part in parts:
         writer.tensors.append({})
         for tensor in part:
-            kind = GGMLQuantizationType[tensor.kind]
+            kind = cast(GGMLQuantizationType, GGML_TYPES[tensor.kind].number)
             writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), tensor.nbytes, kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -26,7 +26,7 @@ from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.loader import Weights
 from bitwright.model.weights.weight import Weight
-from bitwright.solver.basis import Basis, hadamard, random_signs
+from bitwright.solver.basis import Basis, hadamard_basis, random_signs
 from bitwright.store.header import DTYPE_BITS
 from bitwright.store.layout import CONFIG, INDEX
 from bitwright.store.tensors import TORCH_DTYPES
@@ -191,7 +191,7 @@ class Jang(Mlx):
 
     def basis(self, weight: Weight, scheme: Scheme, W: Tensor, H: Tensor | None) -> Basis | None:
         block = self.options.hadamard
-        return Basis(random_signs(weight.shape[-1]), hadamard(block)) if block and weight.name in self.rotated else None
+        return hadamard_basis(random_signs(weight.shape[-1]), block) if block and weight.name in self.rotated else None
 
     def pack(self, weight: Weight, scheme: Scheme, parts: Tensors, basis: Basis | None, expert: int | None) -> Tensors:
         if basis:

@@ -15,7 +15,7 @@ from bitwright.formats.jang.schema import CONTRACT, JANG_CONFIG, SIDECAR, SIDECA
 from bitwright.formats.read.config import mapping
 from bitwright.formats.read.lazy import LazyTensor, LazyTensors
 from bitwright.model.weights.binding import bare_name
-from bitwright.solver.basis import Basis, hadamard
+from bitwright.solver.basis import Basis, hadamard_basis
 from bitwright.store.layout import Checkpoint
 from bitwright.store.tensors import StoredTensors
 from bitwright.textfiles import validate
@@ -106,7 +106,7 @@ def _basis(model: str, stored: str, width: int, block: int, load: Callable[[], T
     signs = load().float()
     if signs.shape != (width,) or (signs.abs() != 1).any():
         raise _refusal(model, f"the signs of {stored} are missing or are not all ±1")
-    return Basis(signs, hadamard(block))
+    return hadamard_basis(signs, block)
 
 
 def _refusal(model: str, reason: str) -> BitwrightError:

@@ -36,6 +36,7 @@ from bitwright.formats.gguf.convert.lazy import Constant, Leaf, weights_of
 from bitwright.formats.gguf.convert.run import ConverterError, ConverterRequest
 from bitwright.formats.gguf.convert.trace import ConverterTrace, Tracer
 from bitwright.formats.gguf.drafter import drafting_tensors, without_drafter
+from bitwright.formats.gguf.hadamard_keys import is_declared
 from bitwright.formats.gguf.read import GgufTensors, layout_in, on_disk
 from bitwright.formats.gguf.releases import crashes_on, for_released
 from bitwright.formats.gguf.tokenizer.check import copied_differences, differences
@@ -215,6 +216,11 @@ class FromFloatGguf(Template):
         donor = open_either(location)
         if not isinstance(donor, GgufModel):
             raise BitwrightError(f"{location} is not a GGUF file. Make one in float with llama.cpp's converter.")
+        if is_declared(donor.fields):
+            raise BitwrightError(
+                f"{location} has a Hadamard transform, which its metadata would claim for the output too. Give "
+                "--metadata-from a file without one."
+            )
         self.donor = on_disk(donor)
         self._location = location
         self._donor_layout = layout_in(self.donor, self.inventory, target.options.llama_cpp)
