@@ -70,7 +70,7 @@ class Recipe(NamedTuple):
     # Predicting losses: allocate/prices.py
 
     #: On text that H did not see, the blocks' losses grow by about this factor more than the tables' do.
-    unseen_text_factor: float = 1.2
+    unseen_text_factor: float = 1.4
     #: On narrow text, a low predicted loss goes this share of the way to its like in other layers, on a log scale.
     layer_mean_shrinkage: float = 0.4
     #: This share of a stack's loss is spread evenly over its experts, since a cold expert is not cold on all text.

@@ -45,7 +45,7 @@ def write(source, saved, reporter=None, seed=0):
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "glm_shared", "lfm2_moe", "qwen3_5_moe_text"])
 def test_every_kind_of_cache_continues_to_the_same_tokens(source_of, family, tmp_path, sampled, batches, monkeypatch):
-    batches(tokens=64)  # four windows at a time
+    batches(tokens=4 * sampling._TOKENS_PER_ROW)  # four windows at a time
     monkeypatch.setattr(sampling, "_prompts", lambda *_: ([3 + number, 5] for number in range(99)))
     source = open_source(source_of(family))
     monkeypatch.setattr(type(source.tokenizer), "stops", property(lambda _: set(range(0, 300, 9))), raising=False)

@@ -11,7 +11,7 @@ from running import open_source
 
 import bitwright
 from bitwright.allocate.prices import Price, shrink_toward_layer_mean
-from bitwright.allocate.speed import DEAREST, SLOWEST, _with_tq2_for_tq1
+from bitwright.allocate.speed import DEAREST, DEAREST_FOR_CPU, SLOWEST, _with_tq2_for_tq1
 from bitwright.allocate.units import Unit
 from bitwright.codecs.ggml import ggml_codec
 from bitwright.codecs.scheme import GGUF_TYPES, parse_scheme
@@ -94,7 +94,7 @@ def test_a_budget_goes_below_two_bits_and_loses_less_as_it_grows(wide, tmp_path,
 
 @pytest.mark.families
 @pytest.mark.parametrize("preset", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q4_0"])
-def test_speed_stays_near_the_presets_unless_it_is_ignored(tmp_path, preset):
+def test_speed_costs_little_by_default_and_stays_near_the_presets_for_a_cpu(tmp_path, preset):
     source = tiny.make(tmp_path / "deep", hidden_size=256, intermediate_size=1024, num_hidden_layers=8)
     inventory = open_source(source).inventory
 
@@ -103,11 +103,22 @@ def test_speed_stays_near_the_presets_unless_it_is_ignored(tmp_path, preset):
         times = sum(weight_times(inventory, inventory.weights[t.name], t.scheme) for t in rounded)
         return (times / preset_times(inventory, preset, 0)).max()
 
-    usual, free = (
-        bitwright.plan(source, to="gguf", like=preset, effort="quick", ignore_speed=x) for x in (False, True)
+    usual, for_cpu, free = (
+        bitwright.plan(source, to="gguf", like=preset, effort="quick", **options)
+        for options in ({}, {"hardware": "cpu"}, {"ignore_speed": True})
     )
-    assert slowness(usual) <= SLOWEST < slowness(free)
-    assert free.predicted_loss <= usual.predicted_loss <= 1.02 * DEAREST * free.predicted_loss
+    assert slowness(for_cpu) <= SLOWEST < slowness(free)
+    assert free.predicted_loss <= for_cpu.predicted_loss <= 1.02 * DEAREST_FOR_CPU * free.predicted_loss
+    assert slowness(usual) <= slowness(free)
+    assert free.predicted_loss <= usual.predicted_loss <= DEAREST * free.predicted_loss
+
+
+@pytest.mark.parametrize(
+    ("to", "hardware", "said"), [("gguf", "hopper", "is for vLLM"), ("autoround", "cpu", "Use it with --to gguf")]
+)
+def test_a_cpu_is_for_gguf_and_a_gpu_for_servers(wide, to, hardware, said):
+    with pytest.raises(bitwright.BitwrightError, match=said):
+        bitwright.plan(wide, to=to, bpw=4.5, effort="quick", hardware=hardware)
 
 
 def test_experts_count_by_how_often_they_run_and_lookups_not_at_all(source_of):

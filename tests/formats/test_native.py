@@ -260,7 +260,7 @@ def test_a_plan_keeps_the_flags(source_of, tmp_path, out):
     [
         ("llama", "--to mlx --bits fp8", "--to compressed-tensors has it"),
         ("llama", "--to autoround --bits nvfp4", "--to compressed-tensors has it"),
-        ("llama", "--to gguf --bits 4 --hardware hopper", "are for vLLM"),
+        ("llama", "--to gguf --bits 4 --hardware hopper", "is for vLLM"),
         ("llama", "--to autoround --bits 4 --kv-cache fp8", "no place for the scales"),
         ("llama", "--to autoround --bits 4 --tensor-parallel 3", "do not split 3 ways"),
         ("qwen3_moe", "--to autoround --bits 4 --tensor-parallel 2", "smaller --tensor-parallel"),

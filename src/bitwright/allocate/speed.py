@@ -59,12 +59,12 @@ def choose_with_speed(
     def worst_time(chosen: Sequence[int]) -> float:
         return float(total_times(chosen).max())
 
-    least_loss = total_loss(greedy(options, budget)[0])
+    chosen = choose(options, budget)
+    least_loss = total_loss(chosen)
     most_loss = least_loss * (DEAREST_FOR_CPU if target.options.hardware == "cpu" else DEAREST)
     # With no loss to weigh it against, any charge decides.
     first_charge = _FIRST_CHARGE * (least_loss or 1e-9)
     charges = no_time()
-    chosen = choose(options, budget)
     fastest = chosen
     for round_index in range(_ROUNDS):
         too_long = total_times(chosen) > 1
@@ -73,12 +73,12 @@ def choose_with_speed(
         charges = np.maximum(charges * _RISE**too_long, first_charge * too_long)
         charged = with_charges(charges, jittered=round_index >= _ROUNDS_WITHOUT_JITTER)
         chosen, _ = greedy(charged, budget)
+        # Only a choice that may be the last is worth the full search.
+        if worst_time(chosen) <= 1 or total_loss(chosen) > most_loss:
+            chosen = choose(charged, budget)
         if total_loss(chosen) > most_loss:
             break
-        if worst_time(chosen) <= 1:  # Only a choice that may be the last is worth the full search.
-            chosen = choose(charged, budget)
-        if total_loss(chosen) <= most_loss:
-            fastest = min(fastest, chosen, key=worst_time)
+        fastest = min(fastest, chosen, key=worst_time)
     return _with_tq2_for_tq1(units, options, fastest, budget)
 
 
