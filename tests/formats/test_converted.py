@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -63,7 +64,8 @@ def settings_of(model):
 
 
 def written(source, out, **options):
-    result = bitwright.quantize(source, out, **{"to": "gguf", "bits": 8, "effort": "quick"} | options)
+    with mock.patch("bitwright.pipeline.output._imitate_llama_cpp"):  # The limit below is on the weights' loss.
+        result = bitwright.quantize(source, out, **{"to": "gguf", "bits": 8, "effort": "quick"} | options)
     model = open_either(out)
     assert result.plan.bytes == result.manifest.bytes == model.nbytes and result.comparison.artifacts[0].kl < 0.02
     return model

@@ -1,8 +1,8 @@
 """Estimate a job's time from the headers and from this device's measured rates.
 
 Each stage's work is counted in four kinds: matmul operations in float32, in the passes' precision and in integers, and
-passes over the elements of tensors. What Python itself takes is counted in seconds. The constants were fitted to the
-stages of the three models in docs/benchmarks.md.
+passes over the elements of tensors. What Python itself takes is counted in seconds. docs/benchmarks.md holds the result
+against the times of three models.
 """
 
 import time
@@ -170,7 +170,9 @@ def solving(inventory: Inventory, tokens: int) -> Work:
             elements=2 * _FACTORING_PASSES * factored + _ROUNDING_PASSES * first.matrices * rows * columns,
         )
         if first.stacked and not keeps_hessians(inventory, first.layer or 0):
-            work += Work(integer=2 * tokens * sum(_per_token(inventory, input_group)))
+            product, hessian = _per_token(inventory, input_group)
+            input_gradients = 0 if first.writes_residual else gradient_tokens(tokens) * product
+            work += Work(narrow=2 * input_gradients, integer=2 * tokens * (product + hessian))
     return work
 
 

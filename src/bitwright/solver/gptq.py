@@ -41,6 +41,7 @@ With an output Hessian G, `quantize_row_blocks` also feeds errors back along the
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from importlib import import_module
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -246,14 +247,29 @@ class GptqState:
 
     def _codes(self, levels: tuple[float, ...] | None) -> Tensor:
         """Return the index of each weight's level, as uint8 [matrices, rows, columns] in natural order."""
-        indices = torch.bucketize(self.Q, self.Q.new_tensor(levels), out_int32=True) if levels else self.Q
-        codes = indices.to(torch.uint8)
+        codes = _level_indices(self.Q, levels) if levels else self.Q.to(torch.uint8)
         if self.ldl.order is not None:
             codes = _permute(codes, self.ldl.order.argsort(-1))
         return torch.stack([matrix[:, : self.rows].T.contiguous() for matrix in codes])
 
     def _group_order(self, column_order: Tensor) -> Tensor:
         return column_order[:, :: self.group] // self.group
+
+
+def _level_indices(Q: Tensor, levels: tuple[float, ...]) -> Tensor:
+    """Return the index of each element of Q among the ascending levels, of which it is one, as uint8.
+
+    A search takes ten times as long as this lookup in a table, whose cells are so narrow that no two levels share one.
+    """
+    cell = min(above - below for below, above in pairwise(levels) if above > below) / 2
+
+    def cells(values: Tensor) -> Tensor:
+        return (values - levels[0]).div_(cell).int()
+
+    of_levels = cells(Q.new_tensor(levels))
+    count = int((levels[-1] - levels[0]) / cell) + 2
+    table = torch.bucketize(torch.arange(count, dtype=torch.int32, device=Q.device), of_levels).to(torch.uint8)
+    return table.index_select(0, cells(Q).clamp_(0, count - 1).flatten()).view(Q.shape)
 
 
 def _kernel_args(state: GptqState, mode: int, grid: Grid, trials: int = 0) -> ScalarArgs:
