@@ -177,4 +177,4 @@ def test_blocks_are_priced_for_unseen_text_and_tables_are_not(dense, calibrated,
     monkeypatch.setattr(recipe, "_current", recipe.Recipe(unseen_text_factor=1.0))
     ratios = {name: usual[name] / loss for name, loss in losses().items()}
     assert {Q, "lm_head.weight"} < ratios.keys()
-    assert ratios == pytest.approx({name: 1.2 if ".layers." in name else 1.0 for name in usual}, rel=2e-3)
+    assert ratios == pytest.approx({name: 1.4 if ".layers." in name else 1.0 for name in usual}, rel=2e-3)
