@@ -86,8 +86,9 @@ def count_launches(name: str, config: dict, memory: int) -> None:
 
 
 def narrowed(config: dict, divisor: int) -> dict:
-    """Return a config with its widths and its heads divided by this."""
-    return config | {key: max(1, config[key] // divisor) for key in config if key.endswith("_size") or "heads" in key}
+    """Return a config with its widths and its heads divided by this. A width stays a whole number of groups."""
+    widths = {key: -(-config[key] // (64 * divisor)) * 64 for key in config if key.endswith("_size")}
+    return config | widths | {key: max(1, config[key] // divisor) for key in config if "heads" in key}
 
 
 def main() -> None:
