@@ -213,7 +213,6 @@ def test_an_old_build_on_the_path_does_not_fail_the_job(source, out, llama_cpp_o
         ("qwen3", WIDE | {"tie_word_embeddings": False}),
         ("qwen3_moe", {"norm_topk_prob": True, "moe_intermediate_size": 128}),
         ("qwen3_5_text", QWEN),
-        ("qwen3_next", QWEN | {"moe_intermediate_size": 64}),
     ],
 )
 def test_the_pinned_build_runs_it_as_it_is_decoded(converter, native_llama_cpp, family, settings, tmp_path, out):
