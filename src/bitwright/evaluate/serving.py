@@ -63,8 +63,7 @@ def rounding_inputs(model: BlockModel, blocks: Mapping[Weight, int], bases: Mapp
     rounded_already = {name for experts in model.experts.values() for name in experts.taps}
     hooks: dict[str, Hook] = {}
     for weight, block in blocks.items():
-        tied = [alias for alias, first in model.inventory.ties.items() if first in weight.fills]
-        for name in (*weight.fills, *tied):
+        for name in model.inventory.parameters_of(weight):
             if name in model.graph.used | {model.graph.head} and name not in rounded_already:
                 hooks[name] = partial(_rounded_in_basis, Activations("int8", group=block), bases.get(weight))
     return hooked(model, hooks, {})

@@ -196,5 +196,5 @@ class TypeLimits:
 
     def _range(self, weight: Weight) -> Range:
         """Return the range of a weight's inputs. A tied embedding has that of the head's."""
-        tied = [alias for alias, first in self._target.inventory.ties.items() if first in weight.fills]
-        return next((self._ranges[name] for name in (*weight.fills, *tied) if name in self._ranges), Range(0, 0))
+        parameters = self._target.inventory.parameters_of(weight)
+        return next((self._ranges[name] for name in parameters if name in self._ranges), Range(0, 0))

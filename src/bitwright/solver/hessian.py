@@ -197,10 +197,10 @@ def _coupling(A: Tensor, inverses: Tensor, H: Tensor, precision: Precision, *, c
         stop = min(columns, start + block)
         rows = A[:, start:stop, : stop if causal else columns].unflatten(1, (-1, group))
         F = (inverses[:, start // group : stop // group] @ rows).flatten(1, 2)
-        own = F[:, :, start:stop]
-        _diagonal_blocks(own, group).zero_()
-        feedback[:, start:stop, : stop - start] = own
-        own.zero_()
+        within_block = F[:, :, start:stop]
+        _diagonal_blocks(within_block, group).zero_()
+        feedback[:, start:stop, : stop - start] = within_block
+        within_block.zero_()
         strips.append(precision.operand(F[:, :, :start] if causal else F).contiguous())
     return Coupling(feedback, strips, H)
 

@@ -264,7 +264,7 @@ class GgufTensors:
         values[..., rows, :] = decoded if part.factor == 1 else decoded / part.factor
 
     def _decode(self, name: str, rows: range | None = None) -> Tensor:
-        """Decode rows, with any scale that is in a tensor of its own, and undo their Hadamard transform."""
+        """Decode rows of a tensor, apply its separate `.scale` tensor if any, and undo its Hadamard transform."""
         tensor = self._model.tensors[name]
         values = decode(self._model, name, rows)
         scale_name = f"{name.removesuffix('.weight')}.scale"

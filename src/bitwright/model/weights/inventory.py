@@ -106,6 +106,10 @@ class Inventory:
         """Return a window length, cut to what the model's positions allow."""
         return min(tokens, count(self.config, "max_position_embeddings", "n_positions", "max_seq_len") or tokens)
 
+    def parameters_of(self, weight: Weight) -> tuple[str, ...]:
+        """Return the names of the parameters that a weight fills, and then of those that are tied to them."""
+        return *weight.fills, *(alias for alias, first in self.ties.items() if first in weight.fills)
+
     def input_groups(self) -> dict[str, list[Weight]]:
         """Return the quantizable weights, grouped by the Hessian that they share."""
         return self._input_groups
