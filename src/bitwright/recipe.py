@@ -44,35 +44,38 @@ class Recipe(NamedTuple):
 
     # Regularizing: measure/hessians.py
 
-    #: A token counts this much in λ behind a gate, where few channels are active at once and it tells less about H.
-    gated_token_worth: float = 0.4
-    #: A token counts this much in an expert's λ, since tempering weights an expert's tokens more evenly.
-    expert_token_worth: float = 2.0
-    #: H loses at least this share of its off-diagonal, because the model will meet other kinds of text.
-    min_shrinkage: float = 0.12
-    #: This replaces `min_shrinkage` in rounding if the text is narrow, which means that the model wrote none of it.
-    narrow_shrinkage: float = 0.25
-    #: An expert's H that has moved toward its layer's pooled H is then shrunk by at most this much.
-    max_pooled_shrinkage: float = 0.3
-    #: The diagonal moves toward its mean by this share of λ.
-    flattening: float = 0.3
-    #: This is added to the diagonal, whose mean is 1, as GPTQ's `percdamp` is.
-    damping: float = 0.003
+    #: This is added to the ratio of columns to tokens, since even much text is not of every kind.
+    least_ratio: float = 0.1
+    #: An expert's H that has moved toward its layer's pooled H then has at most this ratio.
+    max_pooled_ratio: float = 0.4
+    #: H is shrunk toward its diagonal, cut off at this quantile.
+    usual_quantile: float = 0.9
+    #: That diagonal first moves this share of the way toward its mean.
+    flattening: float = 0.7
+    #: This replaces `flattening` for G.
+    output_flattening: float = 0.3
+    #: Each entry of the diagonal grows by this share of itself, which keeps the factoring stable.
+    damping: float = 0.001
     #: G is shrunk less within blocks of so many rows if its correlations lie there, as they do within attention heads.
     head_rows: int = 128
-    #: At two bits or fewer on narrow text, H loses this share of the off-diagonal that it has left.
-    coarse_shrinkage: float = 0.15
-    #: This replaces `coarse_shrinkage` behind a gate, where other text wakes the most channels.
-    coarse_gated_shrinkage: float = 0.3
-    #: In that same case, the diagonal moves this share of the way toward its mean.
-    coarse_gated_flattening: float = 0.3
+
+    # Validating: measure/sample.py, measure/held_out.py and measure/validation.py
+
+    #: Beside the calibration text, validation has up to this share as many tokens.
+    validation_share: float = 0.125
+    #: With fewer validation tokens than this, nothing is validated.
+    min_validation_tokens: int = 512
+    #: Each kind of matrix is validated in so many layers.
+    validated_layers: int = 6
+    #: In each of those, so many routed experts are.
+    validated_experts: int = 8
+    #: These strengths of shrinkage are tried, for H and for G. They are evenly spaced on a log scale.
+    strengths: tuple[float, ...] = (1 / 3, 1.0, 3.0, 9.0)
+    #: G is used only where it saves at least this share of the held-out loss.
+    least_output_gain: float = 0.01
 
     # Predicting losses: allocate/prices.py
 
-    #: On text that H did not see, the blocks' losses grow by about this factor more than the tables' do.
-    unseen_text_factor: float = 1.4
-    #: On narrow text, a low predicted loss goes this share of the way to its like in other layers, on a log scale.
-    layer_mean_shrinkage: float = 0.4
     #: This share of a stack's loss is spread evenly over its experts, since a cold expert is not cold on all text.
     even_expert_share: float = 0.1
 

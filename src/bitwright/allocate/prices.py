@@ -4,10 +4,9 @@ The allocator calls these losses prices. With H = Lᵀ D L, GPTQ leaves a row th
 rounding column j. So a scheme can be priced without running GPTQ, by rounding a sample of rows under the diagonal D.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from statistics import geometric_mean
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +17,6 @@ from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.base import Format
 from bitwright.measure.hessians import Hessians
 from bitwright.measure.smoothing import gains_from_smoothing
-from bitwright.model.graph.roles import Role
 from bitwright.model.weights.weight import Weight
 from bitwright.recipe import current_recipe
 from bitwright.solver.basis import Basis
@@ -32,8 +30,16 @@ _PIECE_ELEMENTS = 1 << 23
 
 #: By weight, the schemes that it may have.
 Candidates = Mapping[str, Sequence[Scheme]]
-#: For a range of a weight's matrices: the loss at each scheme, and numbers in proportion to each matrix's part in it.
-PredictedLosses = tuple[list[float], list[float]]
+
+
+class PredictedLosses(NamedTuple):
+    """What is predicted for a range of a weight's matrices. It is saved as JSON."""
+
+    #: The loss at each scheme: from rounding the weights, and from the runtime's rounding of their inputs.
+    of_weights: list[float]
+    of_inputs: list[float]
+    #: Numbers in proportion to each matrix's part in the loss.
+    by_matrix: list[float]
 
 
 @dataclass(frozen=True)
@@ -65,11 +71,14 @@ def predict_losses(
     hessians: Hessians,
     smoothing: Tensor | None,
     precision: Precision = EXACT,
-) -> PredictedLosses:
+) -> tuple[list[float], list[float]]:
     """Predict each scheme's loss Σ importance · Σⱼ Dⱼ eⱼ² over the rows of W [matrices, rows, columns].
 
     The sum is estimated from a sample, in which a row is drawn in proportion to its likely loss. `smoothing` [columns]
     is what the columns are multiplied by under the schemes that gain from it.
+
+    Returns:
+        The fields `of_weights` and `by_matrix` of `PredictedLosses`.
     """
     _, rows, columns = W.shape
     basis = target.basis(weight, next(scheme for scheme in schemes if scheme != FLOAT), W, hessians.H)
@@ -108,35 +117,16 @@ def predict_losses(
     return [loss(scheme) for scheme in schemes], likely_loss.sum(-1).tolist()
 
 
-def measured_price(weight: Weight, schemes: Sequence[Scheme], ranges: Sequence[PredictedLosses]) -> Price:
-    """Return a weight's price, from what `predict_losses` gave for each range of its matrices."""
-    factor = current_recipe().unseen_text_factor if weight.writer else 1.0
-    totals = {scheme: factor * sum(losses[index] for losses, _ in ranges) for index, scheme in enumerate(schemes)}
-    return Price(totals, [part for _, parts in ranges for part in parts])
+def measured_price(schemes: Sequence[Scheme], ranges: Sequence[PredictedLosses], factor: float) -> Price:
+    """Return a weight's price, from what `predict_losses` gave for each range of its matrices.
 
-
-def shrink_toward_layer_mean(weights: Mapping[str, Weight], prices: Prices) -> Prices:
-    """Return the prices for narrow text, with low losses at coarse schemes raised toward those of other layers.
-
-    A matrix that matters less on this text than its like in other layers may matter as much on other text.
+    `factor` is how much more the weight's rounding loses on held-out text than its Hessians predict.
     """
-    # By kind of matrix and then by name: the geometric mean of its losses at the coarse schemes.
-    sensitivities: dict[tuple[str, Role], dict[str, float]] = defaultdict(dict)
-    for name, price in prices.items():
-        coarse = [loss for scheme, loss in price.losses.items() if scheme.is_coarse and loss > 0]
-        if coarse:
-            sensitivities[weights[name].part, weights[name].role][name] = geometric_mean(coarse)
-
-    shrunk = dict(prices)
-    for of_kind in sensitivities.values():
-        mean = geometric_mean(of_kind.values())
-        for name, sensitivity in of_kind.items():
-            factor = max(1.0, mean / sensitivity) ** current_recipe().layer_mean_shrinkage
-            losses = {
-                scheme: loss * factor if scheme.is_coarse else loss for scheme, loss in prices[name].losses.items()
-            }
-            shrunk[name] = replace(prices[name], losses=losses)
-    return shrunk
+    totals = {
+        scheme: sum(factor * losses.of_weights[index] + losses.of_inputs[index] for losses in ranges)
+        for index, scheme in enumerate(schemes)
+    }
+    return Price(totals, [part for losses in ranges for part in losses.by_matrix])
 
 
 def _row_norms(W: Tensor, basis: Basis | None) -> Tensor:

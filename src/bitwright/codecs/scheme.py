@@ -15,11 +15,6 @@ class Scheme:
     #: The name of a scheme that is not the format's ordinary grid.
     name: str = ""
 
-    @property
-    def is_coarse(self) -> bool:
-        """Whether this is Q2_K, or a codebook of at most two bits. Their Hessians may need extra damping."""
-        return self.name in (*CODEBOOKS, "Q2_K") and self.bits <= 2
-
     def __str__(self) -> str:
         return self.name or f"{self.bits}/{self.group}"
 

@@ -15,6 +15,7 @@ from bitwright.backend.precision import Precision
 from bitwright.backend.threads import overlapped, together
 from bitwright.measure.experts import ExpertGradients, Rest, expert_sums
 from bitwright.measure.forward import SavedRest
+from bitwright.measure.held_out import NO_VALIDATION, ValidationShape, validated_groups
 from bitwright.measure.hessians import Accumulator, OutputHessian, Sums
 from bitwright.measure.input_losses import input_losses
 from bitwright.measure.measurements import Measurements
@@ -43,6 +44,7 @@ def backward_stage(
     gradients: list[State],
     measurements: Measurements,
     rest: SavedRest,
+    validation: ValidationShape,
 ) -> dict[str, Sums]:
     """Return the sums of a stage's linears and embeddings. Its experts' sums and each G are saved on the way.
 
@@ -51,13 +53,15 @@ def backward_stage(
     the sampled tokens alone, and `rest` has the sums of the others.
     """
     input_groups = _dense_input_groups(model, stage)
+    validated = dict.fromkeys(validated_groups(model.inventory), validation)
     H: dict[str, Accumulator] = {}
     G: dict[str, OutputHessian] = {}
     for name, weights in input_groups.items():
         rows = sum(weight.shape[0] for weight in weights)
         stands_for = rest.stands_for if rest.has(name) else 1.0
-        H[name] = Accumulator(rows, weights[0].shape[1], model.backend, stands_for=stands_for)
-        G[name] = OutputHessian(weights[0], model.backend)
+        holds_out = validated.get(name, NO_VALIDATION)
+        H[name] = Accumulator(rows, weights[0].shape[1], model.backend, stands_for=stands_for, holds_out=holds_out)
+        G[name] = OutputHessian(weights[0], model.backend, holds_out)
 
     with model.loaded(stage), model.backend.differentiating(), ExitStack() as stack:
         model.prefetch(stage - 1)
@@ -65,7 +69,8 @@ def backward_stage(
         if routing:
             gradient = _routed_gradient(model, stage, stream, routing, gradients)
             release_memory()  # The chunks' gradients may just have moved into one tensor.
-            from_experts = _backward_experts(model, stage, routing.route, gradient, measurements, rest)
+            holds_out = validated.get(model.experts[stage].input_groups[0], NO_VALIDATION)
+            from_experts = _backward_experts(model, stage, routing.route, gradient, measurements, rest, holds_out)
             del gradient
 
         backward = _ChunkBackward(model, stage, routing, from_experts)
@@ -77,8 +82,9 @@ def backward_stage(
         chunks_per_trim = max(1, _TRIM_BYTES // max(1, chunk_bytes))
         chunks = list(zip(stream.chunks, stream.states, gradients, strict=True))
         for count, (calls, losses) in enumerate(stack.enter_context(overlapped(backward.run, chunks)), 1):
+            places = _places(stream.chunks[count - 1].tokens, model)
             for name, weights in input_groups.items():
-                _add_calls(model, weights, calls, H[name], G[name])
+                _add_calls(model, weights, calls, places, H[name], G[name])
                 H[name].input_losses += sum(loss for parameter in _parameters(weights) for loss in losses[parameter])
             calls.clear()
             if count % chunks_per_trim == 0:
@@ -199,8 +205,14 @@ def _parameters(input_group: list[Weight]) -> list[str]:
     return list(dict.fromkeys(name for weight in input_group for name in weight.fills))
 
 
-def _add_calls(model: BlockModel, input_group: list[Weight], calls: Calls, H: Accumulator, G: OutputHessian) -> None:
-    """Add one chunk's calls to the sums of an input group."""
+def _places(tokens: slice, model: BlockModel) -> Tensor:
+    return torch.arange(tokens.start, tokens.stop, device=model.device)
+
+
+def _add_calls(
+    model: BlockModel, input_group: list[Weight], calls: Calls, places: Tensor, H: Accumulator, G: OutputHessian
+) -> None:
+    """Add the calls of one chunk, whose tokens have these `places`, to the sums of an input group."""
     parameters = _parameters(input_group)
     # Several stored weights may be joined into one parameter of the model.
     joined = [weight for name in parameters for weight in model.inventory.filling.get(name, ())]
@@ -215,8 +227,8 @@ def _add_calls(model: BlockModel, input_group: list[Weight], calls: Calls, H: Ac
         if joined != input_group:  # The linear has its rows in another order.
             by_weight = dict(zip(joined, g.split([weight.shape[0] for weight in joined], -1), strict=True))
             g = torch.cat([by_weight[weight] for weight in input_group], -1)
-        H.add(x, g)
-        G.add(g)
+        H.add(x, g, places)
+        G.add(g, places)
 
 
 def _routed_gradient(model: BlockModel, layer: int, stream: Stream, routing: Routing, gradients: list[State]) -> Tensor:
@@ -243,7 +255,13 @@ def _routed_gradient(model: BlockModel, layer: int, stream: Stream, routing: Rou
 
 
 def _backward_experts(
-    model: BlockModel, layer: int, whole: Route, gradient: Tensor, measurements: Measurements, rest: SavedRest
+    model: BlockModel,
+    layer: int,
+    whole: Route,
+    gradient: Tensor,
+    measurements: Measurements,
+    rest: SavedRest,
+    holds_out: ValidationShape,
 ) -> ExpertGradients:
     """Save all the sums of a layer's routed experts, and return the gradients that they pass back to their block.
 
@@ -254,6 +272,7 @@ def _backward_experts(
     tokens = len(gradient)
     route = whole.of(slice(tokens))
     chunk_tokens = model.backend.batches.tokens
+    parts = [slice(first, min(tokens, first + chunk_tokens)) for first in range(0, tokens, chunk_tokens)]
     keeps_hessians = measurements.keeps_hessians(layer, tokens + rest.tokens)
     back = ExpertGradients(torch.zeros_like(route.x), torch.zeros_like(route.gates), torch.zeros_like(route.gates))
     summed_groups = experts.input_groups if keeps_hessians else ()
@@ -262,26 +281,26 @@ def _backward_experts(
         return {name: sums for name in summed_groups if (sums := rest.load(name, expert.number))}
 
     finished = expert_sums(
-        experts, route, gradient, slice(None), summed_groups, Rest(rest.stands_for, sums_of_rest), back
+        experts, route, gradient, slice(None), summed_groups, Rest(rest.stands_for, sums_of_rest), holds_out, back
     )
 
     def save_pooled() -> None:
-        pooled = Accumulator(1, route.x.shape[1], model.backend, stands_for=rest.stands_for)
-        for x, energy in zip(route.x.split(chunk_tokens), back.energy.split(chunk_tokens), strict=True):
-            pooled.add(x, energy.sum(-1, keepdim=True).sqrt())
+        pooled = Accumulator(1, route.x.shape[1], model.backend, stands_for=rest.stands_for, holds_out=holds_out)
+        for part in parts:
+            pooled.add(route.x[part], back.energy[part].sum(-1, keepdim=True).sqrt(), _places(part, model))
         measurements.save(f"{up_group}.pooled", [pooled.finish(tokens, rest.load(f"{up_group}.pooled"))])
 
     def save_output_hessian() -> None:
-        G = OutputHessian(model.inventory.input_groups()[down_group][0], model.backend)
-        for g in gradient.split(chunk_tokens):
-            G.add(g)
+        G = OutputHessian(model.inventory.input_groups()[down_group][0], model.backend, holds_out)
+        for part in parts:
+            G.add(gradient[part], _places(part, model))
         measurements.save_output_hessian(down_group, G)
 
     def save_sums() -> None:
         for input_group, matrices in finished.items():
             measurements.save(input_group, matrices)
         if not keeps_hessians:
-            measurements.save_activations(experts.name, whole, gradient)
+            measurements.save_activations(experts.name, whole, gradient, holds_out)
 
     def reroute() -> None:
         if experts.traced.router:

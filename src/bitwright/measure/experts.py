@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bitwright.backend.threads import overlapped, threads_per_item
+from bitwright.measure.held_out import NO_VALIDATION, ValidationShape, validated_matrices
 from bitwright.measure.hessians import Accumulator, InputSums, Sums
 from bitwright.measure.input_losses import input_losses
 from bitwright.model.run.experts import Expert, Experts, Route, Run
@@ -121,27 +122,37 @@ def expert_sums(
     part: slice,
     input_groups: Collection[str],
     rest: Rest,
+    holds_out: ValidationShape = NO_VALIDATION,
     back: ExpertGradients | None = None,
 ) -> dict[str, list[Sums]]:
     """Return, for each of `input_groups`, the finished sums of each expert in the range `part`.
 
     `gradient` [tokens, hidden] is that of the place where the experts' output is added. `back` is filled in on the way.
+    In a layer that `holds_out` validation tokens, only a few of the experts do.
     """
     precision = experts.backend.precision
     up_group, down_group = experts.input_groups
     # Experts that run side by side keep their inputs' gradients, to be added in order. That can be all the tokens'.
     runs_alone = threads_per_item() == torch.get_num_threads()
 
-    def accumulator(matrix: Tensor, input_group: str) -> Accumulator:
+    validated = validated_matrices(experts.traced.count)
+
+    def accumulator(expert: Expert, matrix: Tensor, input_group: str) -> Accumulator:
         rows, columns = matrix.shape
-        power = current_recipe().expert_tempering
-        is_summed = input_group in input_groups
-        return Accumulator(rows, columns, experts.backend, hessian=is_summed, power=power, stands_for=rest.stands_for)
+        return Accumulator(
+            rows,
+            columns,
+            experts.backend,
+            hessian=input_group in input_groups,
+            power=current_recipe().expert_tempering,
+            stands_for=rest.stands_for,
+            holds_out=holds_out if expert.number in validated else NO_VALIDATION,
+        )
 
     def backward(expert: Expert, token_chunks: list[Run]) -> tuple[dict[str, Sums], list[tuple[Tensor, Tensor]]]:
         """Return one expert's sums, and the gradients of its inputs that are still to be added, with their tokens."""
-        up = accumulator(expert.up, up_group)
-        down = accumulator(expert.down, down_group)
+        up = accumulator(expert, expert.up, up_group)
+        down = accumulator(expert, expert.down, down_group)
         input_gradients = []
         for token, slot in token_chunks:
             x, gate = experts.inputs(route, (token, slot))
@@ -173,10 +184,10 @@ def expert_sums(
                 else:
                     input_gradients.append((token, dx))
 
-            energy = up.add(x, dinner, overwrite=True)
+            energy = up.add(x, dinner, token, overwrite=True)
             if back:
                 back.energy[token, slot] = energy
-            down.add(h.detach(), doutput.mul_(gate), overwrite=True)
+            down.add(h.detach(), doutput.mul_(gate), token, overwrite=True)
         accumulators = {up_group: up, down_group: down}
         of_rest = rest.sums(expert)
         sums = {name: accumulators[name].finish(len(route.x), of_rest.get(name)) for name in input_groups}

@@ -14,23 +14,23 @@ _SIGN_OFFSETS = 1 << 20
 
 
 @torch.no_grad()
-def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, sampled: int, seed: int) -> tuple[Tensor, Sums]:
-    """Return the gradient of the head's input in the first `sampled` windows, and the head's sums over all of them.
+def backward_head(
+    model: BlockModel, features: Tensor, is_text: Tensor, lengths: list[int], seed: int
+) -> tuple[Tensor, Sums]:
+    """Return the gradient of the head's input in the first windows, and the head's sums over all the tokens.
 
-    `features` [windows, length, hidden] is the head's input, and the gradient overwrites it. Only tokens for which
-    `is_text` [windows, length, 1] holds have a gradient.
+    `features` [tokens, hidden] is the head's input, and the gradient overwrites it. `lengths` are those of the windows
+    that get gradients. Only tokens for which `is_text` [tokens, 1] holds have one.
 
     The logits' gradient is √p ⊙ ε − p (√p · ε) for random signs ε. Its covariance is diag(p) − p pᵀ, the Hessian of
     the KL. A label drawn from p has the same, but its rare surprises would leave most of the weight on a few tokens.
     """
+    sampled = sum(lengths)
     rest = _rest_sums(model, features[sampled:], is_text[sampled:])
     stands_for = len(features) / sampled
-    features = features[:sampled]
-    windows, length = features.shape[:2]
+    states = features[:sampled]
     vocabulary, columns = model.graph.shapes[model.graph.head]
-    states = features.flatten(0, 1)
-    is_text = is_text[:sampled].flatten(0, 1)
-    offsets = torch.cat([sign_offsets(seed, window, length) for window in range(windows)]).to(model.device)
+    offsets = torch.cat([sign_offsets(seed, window, length) for window, length in enumerate(lengths)]).to(model.device)
     signs = sign_table(seed, vocabulary).to(model.device).unfold(0, vocabulary, 1)
 
     def backward(part: slice) -> tuple[Tensor, Tensor, Tensor]:
@@ -50,12 +50,12 @@ def backward_head(model: BlockModel, features: Tensor, is_text: Tensor, sampled:
 
     H = Accumulator(vocabulary, columns, model.backend, stands_for=stands_for)
     step = max(1, min(model.backend.batches.tokens // 4, model.backend.batches.logits // vocabulary))
-    parts = [slice(first, first + step) for first in range(0, len(states), step)]
+    parts = [slice(first, min(sampled, first + step)) for first in range(0, len(states), step)]
     with model.loaded("head"), overlapped(backward, zip(parts)) as results:
         for x, g, losses in results:
             H.add(x, g)
             H.input_losses += losses
-    return states.view_as(features), H.finish(len(states), rest)
+    return states, H.finish(len(states), rest)
 
 
 def _rest_sums(model: BlockModel, features: Tensor, is_text: Tensor) -> Sums | None:
@@ -64,7 +64,7 @@ def _rest_sums(model: BlockModel, features: Tensor, is_text: Tensor) -> Sums | N
         return None
     sums = InputSums(features.shape[-1], model.backend)
     step = model.backend.batches.tokens
-    for x, counts in zip(features.flatten(0, 1).split(step), is_text.flatten().split(step), strict=True):
+    for x, counts in zip(features.split(step), is_text.flatten().split(step), strict=True):
         sums.add(x, counts)
     return sums.finish()
 

@@ -11,26 +11,27 @@ This file follows H in order:
 1. Sum it: `Accumulator` for H, and `OutputHessian` for G. block.py and experts.py feed them in the backward pass.
    Most tokens get no gradients, and forward.py adds those to `InputSums`, which `Accumulator.finish` takes in.
    measurements.py saves the sums as they are, and reads them back as `Statistics`.
-2. Regularize it: `regularized_hessians` chooses the settings for an input group, and `regularize` has the formula.
-3. Adapt it: `Hessians.rescaled` follows smoothing, and `Hessians.for_scheme` adds `extra_damping` for coarse schemes.
-4. Factor it: `Hessians.pivots` serves allocate/prices.py, and `Hessians.ldl` serves round/quantize.py.
+2. Regularize it: `regularize` has the formula, and `regularized_hessians` applies it to an input group. How strongly
+   each kind of matrix is shrunk is chosen on held-out tokens, in validation.py.
+3. Factor it: `Hessians.pivots` serves allocate/prices.py, and `Hessians.ldl` serves round/quantize.py.
 
 An input group is a set of linears that share one H, such as a gate and an up projection. The constants are in
 recipe.py.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bitwright.backend.device import BACKENDS, Backend
 from bitwright.backend.precision import EXACT, Precision
-from bitwright.codecs.scheme import Scheme
+from bitwright.measure.held_out import NO_VALIDATION, Holder, ValidationShape
 from bitwright.measure.input_losses import BLOCKS
 from bitwright.measure.triangles import add_gram, pack_triangle
-from bitwright.model.graph.roles import Role
 from bitwright.model.weights.rotation import UNROTATED, Rotation
 from bitwright.model.weights.weight import Weight
 from bitwright.recipe import current_recipe
@@ -39,7 +40,7 @@ from bitwright.solver.hessian import BlockLDL, OutputLDL, factor
 from bitwright.solver.placement import solver_device
 
 #: The finished sums of one matrix, as they are saved: "hessian" (a packed triangle), "shares", "tokens" and
-#: "input_losses".
+#: "input_losses". A validated matrix also has the tensors of its `HeldOut`.
 Sums = dict[str, Tensor]
 
 #: An expert that no sampled token reached has no known weight. With this one, its H keeps the shape of its inputs.
@@ -60,6 +61,8 @@ class Accumulator:
     Where each of these tokens `stands_for` several of the text, `finish` adds the `InputSums` of the others, at the
     weight of an ordinary token. No such sum shows how much an outlier weighs, such as an attention sink at the value
     projection. So what an outlier has beyond an ordinary token's weight is counted `stands_for` times here.
+
+    A matrix that `holds_out` the validation tokens leaves them out of H, and `finish` returns them beside it.
     """
 
     def __init__(
@@ -71,6 +74,7 @@ class Accumulator:
         hessian: bool = True,
         power: float = 1.0,
         stands_for: float = 1.0,
+        holds_out: ValidationShape = NO_VALIDATION,
     ) -> None:
         size = columns if hessian else 0
         self.backend = backend
@@ -80,45 +84,70 @@ class Accumulator:
         self.tokens = 0
         #: The sum of what `input_losses` gives, which the caller adds to.
         self.input_losses = torch.zeros(len(BLOCKS), device=backend.device)
+        self._holder = Holder(holds_out) if holds_out.tokens else None
         self._power = power
         self._stands_for = stands_for
         self._total_weight = torch.zeros((), device=backend.device)
         #: The trace of H, without what outliers have beyond an ordinary token.
         self._ordinary_trace = torch.zeros((), device=backend.device)
 
-    def add(self, x: Tensor, g: Tensor, *, overwrite: bool = False) -> Tensor:
+    def add(self, x: Tensor, g: Tensor, places: Tensor | None = None, *, overwrite: bool = False) -> Tensor:
         """Add tokens with inputs x [..., columns] and output gradients g [..., rows], and return each one's |g|².
 
-        With `overwrite`, both are overwritten, which saves copying them.
+        `places` [tokens] are their indices in the passes, which tell the validation tokens from the others. With
+        `overwrite`, x and g are overwritten, which saves copying them.
         """
         x = x.flatten(0, -2)
         g = g.flatten(0, -2)
-        squares = torch.mul(g, g, out=g if overwrite else None)
+        squares = torch.mul(g, g, out=g if overwrite and not self._holder else None)
         token_energy = squares.sum(-1)
         if len(self.lower):
-            token_weights = token_energy**self._power
-            self._total_weight += token_weights.sum()
-            if self._stands_for > 1:
-                token_weights = self._add_outliers(x, token_weights)
-            v = torch.mul(x, token_weights.sqrt()[:, None], out=x if overwrite else None)
-            add_gram(self.lower, v, self.backend, may_round=self._stands_for > 1)
+            self._add_weighted(x, g, token_energy**self._power, places, overwrite=overwrite)
         # A grouped linear has an input for each range of its rows, so several lines of g make up one token.
         self.energy += squares.reshape(-1, len(self.energy)).sum(0)
         self.tokens += len(squares)
         return token_energy
 
-    def _add_outliers(self, x: Tensor, token_weights: Tensor) -> Tensor:
-        """Add what the outliers have beyond the median token, and return the weights that are left."""
-        traces = token_weights * torch.linalg.vector_norm(x, dim=-1).square()
+    def _add_weighted(self, x: Tensor, g: Tensor, weights: Tensor, places: Tensor | None, *, overwrite: bool) -> None:
+        """Add Σ weight · x xᵀ to H. The outliers' excess is added apart, since it is too large to be rounded."""
+        self._total_weight += weights.sum()
+        excess = torch.zeros_like(weights)
+        if self._stands_for > 1:
+            weights, excess = self._split_outliers(x, weights)
+        is_summed = self._hold_out(x, g, weights + excess, places)
+        if is_summed is not None:
+            x = x[is_summed]
+            weights = weights[is_summed]
+            excess = excess[is_summed]
+        if self._stands_for > 1:
+            (outliers,) = excess.nonzero().unbind(1)
+            self.add_vectors(x[outliers] * excess[outliers].sqrt()[:, None])
+        if len(x):
+            v = torch.mul(x, weights.sqrt()[:, None], out=x if overwrite else None)
+            add_gram(self.lower, v, self.backend, may_round=self._stands_for > 1)
+
+    def _split_outliers(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the weights with each outlier cut to the median token, and `stands_for` times what was cut off."""
+        traces = weights * torch.linalg.vector_norm(x, dim=-1).square()
         median = _median_above_zero(traces)
         is_outlier = traces > current_recipe().outlier_ratio * median
         self._ordinary_trace += torch.where(is_outlier, median, traces).sum()
-        ordinary_weights = torch.where(is_outlier, token_weights * (median / traces), token_weights)
-        (outliers,) = is_outlier.nonzero().unbind(1)
-        if len(outliers):
-            excess = (token_weights - ordinary_weights)[outliers] * self._stands_for
-            self.add_vectors(x[outliers] * excess.sqrt()[:, None])
-        return ordinary_weights
+        ordinary = torch.where(is_outlier, weights * (median / traces), weights)
+        return ordinary, (weights - ordinary) * self._stands_for
+
+    def _hold_out(self, x: Tensor, g: Tensor, weights: Tensor, places: Tensor | None) -> Tensor | None:
+        """Keep the validation tokens aside, and return the mask of the others, or None if nothing is held out."""
+        if not self._holder or places is None or len(places) != len(x):
+            return None
+        return ~self._holder.take(x, g, weights, places)
+
+    def add_directions(self, unit: Tensor, places: Tensor | None) -> None:
+        """Add Σ u uᵀ for vectors `unit` [tokens, columns] of about one size, which are overwritten."""
+        self.tokens += len(unit)
+        is_summed = self._hold_out(unit, unit[:, :1], unit.new_ones(len(unit)), places)
+        summed = unit if is_summed is None else unit[is_summed]
+        if len(summed):
+            add_gram(self.lower, summed, self.backend, may_round=True)
 
     def add_lookups(self, ids: Tensor, g: Tensor) -> None:
         """Add the gradients g [..., columns] of an embedding's rows. A row's error meets g directly, so H = Σ g gᵀ."""
@@ -133,7 +162,8 @@ class Accumulator:
 
     def add_vectors(self, v: Tensor) -> None:
         """Add vᵀ v to H, for v [tokens, columns]."""
-        add_gram(self.lower, v, self.backend)
+        if len(v):
+            add_gram(self.lower, v, self.backend)
 
     def finish(self, total_tokens: int, rest: Sums | None = None) -> Sums:
         """Return the sums to be saved. H is scaled so that Σ share · e H eᵀ over the rows predicts the KL per token.
@@ -150,8 +180,10 @@ class Accumulator:
             trace_per_token = max(float(self._ordinary_trace) / max(1, self.tokens), _LEAST_TRACE)
             H.add_(rest["hessian"].to(H.device), alpha=trace_per_token * int(rest["tokens"]))
             tokens += int(rest["tokens"])
+        divisor = 2 * total_tokens * self._stands_for / scale
         return {
-            "hessian": H.div_(2 * total_tokens * self._stands_for / scale),
+            **(self._holder.finish(divisor) if self._holder else {}),
+            "hessian": H.div_(divisor),
             "shares": energy / energy.sum() if energy.sum() > 0 else energy + 1 / len(energy),
             "tokens": torch.tensor(tokens),
             "input_losses": self.input_losses.cpu() / (2 * total_tokens),
@@ -196,20 +228,19 @@ def _median_above_zero(values: Tensor) -> Tensor:
 class OutputHessian:
     """The running sum G = Σ g gᵀ / |g|² for each of a weight's tiles. Tokens count alike, or a few would decide it."""
 
-    def __init__(self, weight: Weight, backend: Backend) -> None:
+    def __init__(self, weight: Weight, backend: Backend, holds_out: ValidationShape = NO_VALIDATION) -> None:
         self._sizes = row_tiles(weight)
-        self.tiles = [Accumulator(1, size, backend) for size in self._sizes]
+        self.tiles = [Accumulator(1, size, backend, holds_out=holds_out) for size in self._sizes]
 
-    def add(self, g: Tensor) -> None:
-        """Add tokens with output gradients g [..., rows]."""
+    def add(self, g: Tensor, places: Tensor | None = None) -> None:
+        """Add tokens with output gradients g [..., rows], and these `places` [tokens] in the passes."""
         if not self.tiles:
             return
         g = g.reshape(-1, sum(self._sizes))
         norms = torch.linalg.vector_norm(g, dim=-1, keepdim=True)
         unit = g / norms.clamp_min(_GRADIENT_NOISE * norms.median() + 1e-30)
         for tile, part in zip(self.tiles, unit.split(self._sizes, dim=1), strict=True):
-            add_gram(tile.lower, part, tile.backend, may_round=True)
-            tile.tokens += len(part)
+            tile.add_directions(part, places)
 
 
 def row_tiles(weight: Weight) -> list[int]:
@@ -264,33 +295,32 @@ class Statistics:
 # 2. Regularizing
 
 
+class Shrinkage(NamedTuple):
+    """How strongly a kind of matrix has its H and its G shrunk, as multiples of what their token counts suggest."""
+
+    H: float = 1.0
+    #: None says that G is not used.
+    G: float | None = 1.0
+
+
 def regularized_hessians(
     input_group: list[Weight],
     statistics: Statistics,
     pooled: Tensor | None = None,
     tiles: tuple[OutputLDL, ...] = (),
     rotation: Rotation = UNROTATED,
-    *,
-    narrow: bool = False,
+    strength: float = 1.0,
 ) -> "Hessians":
     """Regularize an input group's measured H, and work out how much each of its rows matters.
 
-    `pooled` is the sum of the layer's Hessians, where `has_pooled_hessian`. `tiles` are the factors of G. `narrow`
-    says that the text may be of one kind alone.
+    `pooled` is the sum of the layer's Hessians, where `has_pooled_hessian`. `tiles` are the factors of G.
     """
-    recipe = current_recipe()
-    first = input_group[0]
-    gated = first.writes_residual and first.role is not Role.ATTENTION
-    token_worth = recipe.gated_token_worth if gated else 1.0
-    if first.stacked:
-        token_worth *= recipe.expert_token_worth
-
     # Under `--rotate`, H is regularized in the source's basis. In the rotated one, a few massive channels are part of
     # every entry of the diagonal, and would set the damping of all.
     if pooled is not None:
         pooled = rotation.to_source_basis(pooled)
     H = rotation.to_source_basis(statistics.H)
-    H = regularize(H, token_worth * statistics.tokens, pooled, shrink_more=narrow)
+    H = regularize(H, statistics.tokens, pooled, strength)
     H = rotation.from_source_basis(H)
 
     # Regularizing has divided out H's magnitude, so the rows' importance carries it.
@@ -308,72 +338,77 @@ def regularized_hessians(
         tokens=statistics.tokens,
         is_pooled=pooled is not None,
         tiles=tiles,
-        narrow=narrow,
-        gated=gated,
         plain_importance=_split_by_weight(plain_importance, input_group),
         median_share=(measured_diagonal.median(-1).values / measured_diagonal.sum(-1)).nan_to_num(0.0),
-        rotation=rotation,
         input_losses={name: of_rows.sum(1) @ statistics.input_losses for name, of_rows in shares.items()},
     )
 
 
-def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, *, shrink_more: bool = False) -> Tensor:
+def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, strength: float = 1.0) -> Tensor:
     """Return a shrunk and damped copy of H [matrices, columns, columns], which was summed over `tokens` [matrices].
 
         H ← H / mean(diag H)
-        λ = columns / (columns + tokens / 2)
-        H ← (1 − λ) H + λ pooled,  then λ ← min(λ, max_pooled_shrinkage)      if there is a pooled H
-        Hᵢⱼ ← (1 − max(λ, min_shrinkage)) Hᵢⱼ                                 for i ≠ j
-        Hᵢᵢ ← Hᵢᵢ + flattening · λ (1 − Hᵢᵢ) + damping
+        r = 2 columns / tokens
+        H ← (H + strength · r · pooled) / (1 + strength · r),  then r ← min(r, max_pooled_ratio)     with a pooled H
+        H ← (1 − λ) H + λ diag(t) + damping · diag(H)      λ / (1 − λ) = strength · (r + least_ratio)
+        t = c + flattening · (mean(c) − c)                 c = diag(H), cut off at its `usual_quantile`
 
-    With `shrink_more`, `narrow_shrinkage` replaces `min_shrinkage`. The result has a mean diagonal near 1, so that
-    float32 serves whatever the scale of the gradients. A matrix that saw nothing gets the pooled H or a multiple of
-    the identity. It never gets zeros, which would erase its weights.
+    The cut matters for massive channels, such as an attention sink's. They move together, so error feedback can cancel
+    their errors almost wholly. Shrinking toward their own diagonal would make them look independent.
+
+    The result has a mean diagonal of at most about 1, so that float32 serves whatever the scale of the gradients. A
+    matrix that saw nothing gets the pooled H or the identity. It never gets zeros, which would erase its weights.
     """
     recipe = current_recipe()
-    columns = H.shape[-1]
     H = _normalized(H)
-    shrinkage = (columns / (columns + tokens / 2)).to(H.device)[:, None, None]
+    ratio = 2 * H.shape[-1] / tokens.to(H.device)[:, None]
     if pooled is not None:
-        H = torch.lerp(H, _normalized(pooled), shrinkage)
-        shrinkage = shrinkage.clamp_max(recipe.max_pooled_shrinkage)
+        H = torch.lerp(H, _normalized(pooled), _share(strength * ratio)[..., None])
+        ratio = ratio.clamp_max(recipe.max_pooled_ratio)
     diagonal = H.diagonal(dim1=-2, dim2=-1)
-    new_diagonal = diagonal + recipe.flattening * shrinkage[:, 0] * (1 - diagonal) + recipe.damping
-    H *= 1 - shrinkage.clamp_min(recipe.narrow_shrinkage if shrink_more else recipe.min_shrinkage)
+    place = math.ceil(recipe.usual_quantile * H.shape[-1]) - 1
+    cut = diagonal.sort().values[:, place, None]
+    usual = diagonal.minimum(cut.where(cut > 0, 1.0))
+    return _shrunk(H, usual, _share(strength * (ratio + recipe.least_ratio)), recipe.flattening)
+
+
+def _shrunk(H: Tensor, usual: Tensor, shrinkage: Tensor, flattening: float) -> Tensor:
+    """Move H in place by `shrinkage` [matrices, 1] toward a flattened diagonal `usual` [matrices, columns]."""
+    mean = usual.mean(-1, keepdim=True)
+    target = usual.lerp(mean.where(mean > 0, 1.0), flattening)
+    diagonal = H.diagonal(dim1=-2, dim2=-1)
+    new_diagonal = diagonal.lerp(target, shrinkage) + current_recipe().damping * diagonal
+    H *= 1 - shrinkage[..., None]
     diagonal.copy_(new_diagonal)
     return H
 
 
-def extra_damping(H: Tensor, *, gated: bool) -> Tensor:
-    """Return a regularized H [matrices, columns, columns] of narrow text, shrunk further for two bits or fewer.
-
-        Hᵢⱼ ← (1 − shrinkage) Hᵢⱼ                         for i ≠ j
-        Hᵢᵢ ← Hᵢᵢ + flattening · (mean(diag H) − Hᵢᵢ)
-
-    At those widths, error feedback moves errors that are too large to be safe in the channels which this text leaves
-    quiet. Behind a gate, other text wakes the most channels.
-    """
-    recipe = current_recipe()
-    shrinkage = recipe.coarse_gated_shrinkage if gated else recipe.coarse_shrinkage
-    flattening = recipe.coarse_gated_flattening if gated else 0.0
-    new_diagonal = H.diagonal(dim1=-2, dim2=-1).lerp(_mean_diagonal(H)[..., 0], flattening)
-    damped = (1 - shrinkage) * H
-    damped.diagonal(dim1=-2, dim2=-1).copy_(new_diagonal)
-    return damped
+def _share(odds: Tensor) -> Tensor:
+    """Return odds / (1 + odds), which is 1 for infinite odds."""
+    return 1 - 1 / (1 + odds)
 
 
-def regularized_output_ldl(G: Statistics, *, narrow: bool) -> OutputLDL:
+def regularized_output_ldl(G: Statistics, strength: float) -> OutputLDL:
     """Regularize one tile of G, and factor it for error feedback along rows."""
-    return OutputLDL.of(regularize_output(G.H, G.tokens, shrink_more=narrow))
+    return OutputLDL.of(regularize_output(G.H, G.tokens, strength))
 
 
-def regularize_output(G: Tensor, tokens: Tensor, *, shrink_more: bool = False) -> Tensor:
-    """Return a tile of G [1, rows, rows], regularized as H is, but shrunk less within blocks of `head_rows` rows.
+def _shrunk_output(G: Tensor, tokens: Tensor, strength: float) -> Tensor:
+    """Shrink a copy of G as `regularize` does H, but without the cut, since a large gradient is no steadier."""
+    recipe = current_recipe()
+    G = _normalized(G)
+    ratio = 2 * G.shape[-1] / tokens.to(G.device)[:, None]
+    shrinkage = _share(strength * (ratio + recipe.least_ratio))
+    return _shrunk(G, G.diagonal(dim1=-2, dim2=-1).clone(), shrinkage, recipe.output_flattening)
+
+
+def regularize_output(G: Tensor, tokens: Tensor, strength: float = 1.0) -> Tensor:
+    """Return a tile of G [1, rows, rows], shrunk toward its diagonal, and less so within blocks of `head_rows` rows.
 
     The gradients of queries and keys are correlated mostly within a head, so fewer tokens suffice there. If the mean
     squared correlation within blocks is r times that between blocks, a token counts r times within them.
     """
-    regularized = regularize(G, tokens, shrink_more=shrink_more)
+    regularized = _shrunk_output(G, tokens, strength)
     rows = G.shape[1]
     size = current_recipe().head_rows
     if rows <= size:
@@ -385,7 +420,7 @@ def regularize_output(G: Tensor, tokens: Tensor, *, shrink_more: bool = False) -
     inside_count = sum(squares[block, block].numel() for block in blocks)
     ratio = (inside / (inside_count - rows)) / ((squares.sum() - inside) / (rows**2 - inside_count))
     worth = ratio.nan_to_num(1.0, 1.0, 1.0).clamp_min(1.0).cpu()
-    within = regularize(G, worth * tokens, shrink_more=shrink_more)
+    within = _shrunk_output(G, worth * tokens, strength)
     # A smaller diagonal than either's could leave G indefinite.
     within[0].diagonal().copy_(regularized[0].diagonal().maximum(within[0].diagonal()))
     for block in blocks:
@@ -415,7 +450,7 @@ def _split_by_weight(per_row: Tensor, input_group: list[Weight]) -> dict[str, Te
     return {weight.name: part for weight, part in zip(input_group, parts, strict=True)}
 
 
-# 3 and 4. Adapting and factoring
+# 3. Factoring
 
 
 @dataclass(frozen=True)
@@ -434,16 +469,10 @@ class Hessians:
     is_pooled: bool = False
     #: The factor of G for each tile of rows, where errors are fed back along rows. `importance` allows for that.
     tiles: tuple[OutputLDL, ...] = ()
-    #: Whether the text may be of one kind alone.
-    narrow: bool = False
-    #: Whether the input is behind an MLP's gate.
-    gated: bool = False
     #: What `importance` would be without feedback along rows.
     plain_importance: dict[str, Tensor] = field(default_factory=dict)
     #: [matrices]: the median channel's share of the measured H's trace.
     median_share: Tensor | None = None
-    #: What `--rotate` has done to the input. It is undone while H is shrunk.
-    rotation: Rotation = UNROTATED
     #: By weight [blocks]: its share of `Statistics.input_losses`, summed over the matrices.
     input_losses: dict[str, Tensor] = field(default_factory=dict)
     # These are caches. Before Python 3.12, a cached property would let only one thread at a time factor.
@@ -479,14 +508,6 @@ class Hessians:
         s = columns.to(self.diagonal.device)
         H = None if self.H is None else self.H.div(s).div_(s[:, None])
         return replace(self, H=H, diagonal=self.diagonal / s**2, importance=importance)
-
-    def for_scheme(self, scheme: Scheme) -> "Hessians":
-        """Return the Hessians to round with, which have `extra_damping` for a coarse scheme on narrow text."""
-        if self.H is None or not (self.narrow and scheme.is_coarse):
-            return self
-        H = self.rotation.to_source_basis(self.H)
-        H = extra_damping(H, gated=self.gated)
-        return replace(self, H=self.rotation.from_source_basis(H))
 
     def pivots(self, basis: Basis | None, precision: Precision = EXACT) -> Tensor:
         """Return D [matrices, columns] of H = Lᵀ D L: what a unit of error in each column costs after feedback."""

@@ -5,7 +5,7 @@ instead, and each task rebuilds the Hessians of its experts.
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -16,9 +16,11 @@ from bitwright.backend.threads import HELPERS
 from bitwright.calibrate.windows import LONG_WINDOW
 from bitwright.errors import BitwrightError
 from bitwright.measure.experts import Rest, expert_sums, for_runs, rest_sums
+from bitwright.measure.held_out import PREFIX, HeldOut, ValidationShape, kind_of
 from bitwright.measure.hessians import (
     Hessians,
     OutputHessian,
+    Shrinkage,
     Statistics,
     Sums,
     has_pooled_hessian,
@@ -26,8 +28,8 @@ from bitwright.measure.hessians import (
     regularized_output_ldl,
     row_tiles,
 )
-from bitwright.measure.sample import gradient_tokens
-from bitwright.measure.triangles import stacked, unpack_triangles
+from bitwright.measure.sample import gradient_tokens, validation_shape
+from bitwright.measure.triangles import add_gram, pack_triangle, stacked, unpack_triangles
 from bitwright.model.run.blocks import BlockModel
 from bitwright.model.run.experts import Expert, Route
 from bitwright.model.run.tape import ENTRY
@@ -41,6 +43,9 @@ from bitwright.store.scratch import Journal, Saved, save_atomically
 #: One layer's expert Hessians are kept up to this size.
 KEPT_HESSIAN_BYTES = 400_000_000
 
+#: The sums that every matrix has.
+_SUMS = "hessian", "shares", "tokens", "input_losses"
+
 
 class Measurements:
     """A folder of measured sums, with a file for each input group, each tile of G and each pooled Hessian."""
@@ -51,18 +56,18 @@ class Measurements:
         model: BlockModel,
         journal: Journal | None = None,
         *,
-        narrow: bool = False,
+        shrinkage: Mapping[str, Shrinkage] | None = None,
         low_disk: bool = False,
     ) -> None:
         """Open a folder.
 
-        `narrow` says that the text may be of one kind alone, so that the Hessians are shrunk more. With `low_disk`, the
-        experts' activations are kept wherever they are smaller than their Hessians.
+        `shrinkage` is what validation chose for each kind of input group. With `low_disk`, the experts'
+        activations are kept wherever they are smaller than their Hessians.
         """
         self.folder = folder
         self._model = model
         self._save = journal.save if journal else save_atomically
-        self._narrow = narrow
+        self._shrinkage = shrinkage or {}
         self._low_disk = low_disk
         self._activations = lru_cache(maxsize=1)(lambda path: Saved(path).load_all(model.device))
         # All the ranges of a stack's experts share one G, so its factors are cached.
@@ -81,20 +86,24 @@ class Measurements:
 
     def save(self, input_group: str, matrices: Sequence[Sums]) -> None:
         """Save the sums of an input group's one matrix, or of all its experts."""
-        self._save(_stacked(input_group, matrices), _path(self.folder, input_group))
+        tensors = _stacked(input_group, matrices)
+        for index, sums in enumerate(matrices):
+            tensors |= {f"{index}:{key}": tensor for key, tensor in sums.items() if key.startswith(PREFIX)}
+        self._save(tensors, _path(self.folder, input_group))
 
     def save_output_hessian(self, input_group: str, G: OutputHessian) -> None:
         """Save each tile of an input group's G."""
         for index, tile in enumerate(G.tiles):
             self.save(f"{input_group}.rows{index}", [tile.finish(tile.tokens)])
 
-    def save_activations(self, experts: str, route: Route, gradient: torch.Tensor) -> None:
+    def save_activations(self, experts: str, route: Route, gradient: Tensor, holds_out: ValidationShape) -> None:
         """Save what a layer's expert Hessians can be rebuilt from, in the dtype of the passes.
 
         The route is that of all the tokens, and the gradient that of the sampled ones, which come first.
         """
         dtype = self._model.backend.precision.dtype
         tensors = route._asdict() | {"x": route.x.to(dtype), "gradient": gradient.to(dtype)}
+        tensors["holds_out"] = torch.tensor(holds_out)
         self._save(tensors, _path(self.folder, experts))
 
     def load(self, input_group: str, part: slice = slice(None)) -> Statistics:
@@ -103,29 +112,59 @@ class Measurements:
 
     def load_each(self, input_groups: Sequence[str], part: slice) -> Iterator[Statistics]:
         """Yield the sums of several input groups. Those of the same experts are rebuilt in one run through them."""
-        device = self._model.device
         lacking = [input_group for input_group in input_groups if not self.has(input_group)]
         rebuilt = self._rebuild(lacking, part) if lacking else {}
         for input_group in input_groups:
-            if input_group in rebuilt:
-                tensors = _stacked(input_group, rebuilt.pop(input_group))
-            else:
-                saved = Saved(_path(self.folder, input_group))
-                tensors = {key: saved.load(key, part, device if key == "hessian" else None) for key in saved.tensors}
-            # H gets no name here, so that this generator does not keep it alive.
-            yield Statistics(
-                unpack_triangles(tensors.pop("hessian").to(device)),
-                tensors["shares"].to(device),
-                tensors["tokens"],
-                tensors["input_losses"],
-            )
+            # The sums get no name here, so that this generator does not keep them alive.
+            yield self._whole(*self._read(input_group, part, rebuilt.pop(input_group, None)))
+
+    def load_apart(self, name: str, matrix: int = 0) -> tuple[Statistics, HeldOut | None]:
+        """Return one matrix's sums without the tokens that it holds out, and those tokens."""
+        part = slice(matrix, matrix + 1)
+        tensors, (held,) = self._read(name, part, None if self.has(name) else self._rebuild([name], part)[name])
+        if held:
+            tensors["tokens"] = tensors["tokens"] - len(held.x)
+        return self._statistics(tensors), held
+
+    def _read(self, name: str, part: slice, rebuilt: list[Sums] | None) -> tuple[Sums, list[HeldOut | None]]:
+        """Return the stacked sums of a range of matrices, and what each of them holds out."""
+        if rebuilt is not None:
+            return _stacked(name, rebuilt), [HeldOut.among(sums) for sums in rebuilt]
+        device = self._model.device
+        saved = Saved(_path(self.folder, name))
+        tensors = {key: saved.load(key, part, device if key == "hessian" else None) for key in _SUMS}
+        held_out = []
+        for index in range(saved.tensors["tokens"].shape[0])[part]:
+            keys = [key for key in saved.tensors if key.startswith(f"{index}:")]
+            held_out.append(HeldOut.among({key.partition(":")[2]: saved.load(key, device=device) for key in keys}))
+        return tensors, held_out
+
+    def _whole(self, tensors: Sums, held_out: list[HeldOut | None]) -> Statistics:
+        """Return the statistics of all the tokens, with those that were held out added to H."""
+        for index, held in enumerate(held_out):
+            if held:
+                lower = held.weights.new_zeros(held.x.shape[1], held.x.shape[1])
+                add_gram(lower, held.x * held.weights.sqrt()[:, None], self._model.backend)
+                tensors["hessian"][index] += pack_triangle(lower)
+                del lower
+        return self._statistics(tensors)
+
+    def _statistics(self, tensors: Sums) -> Statistics:
+        device = self._model.device
+        H = unpack_triangles(tensors.pop("hessian").to(device))
+        return Statistics(H, tensors["shares"].to(device), tensors["tokens"], tensors["input_losses"])
 
     def regularized(self, input_group: list[Weight], statistics: Statistics, rotation: Rotation) -> Hessians:
         """Return an input group's regularized Hessians, with its pooled H and its G where it has those."""
         first = input_group[0]
         tiles = self._output_ldls(first)
+        strength = self._shrinkage_of(first).H
         # The pooled H has no name here, so that it is freed once a rotation has copied it.
-        return regularized_hessians(input_group, statistics, self._pooled(first), tiles, rotation, narrow=self._narrow)
+        return regularized_hessians(input_group, statistics, self._pooled(first), tiles, rotation, strength)
+
+    def _shrinkage_of(self, weight: Weight) -> Shrinkage:
+        is_validated = weight.quantizable and weight.layer is not None
+        return self._shrinkage.get(kind_of(weight.input_group), Shrinkage()) if is_validated else Shrinkage()
 
     def _pooled(self, weight: Weight) -> Tensor | None:
         """Return the H of all a layer's experts together, if this weight has one."""
@@ -136,9 +175,10 @@ class Measurements:
         return [self.load(f"{weight.input_group}.rows{index}") for index in range(len(row_tiles(weight)))]
 
     def _factor_output_hessians(self, weight: Weight) -> tuple[OutputLDL, ...]:
-        if not current_recipe().row_feedback:
+        strength = self._shrinkage_of(weight).G
+        if strength is None or not current_recipe().row_feedback:
             return ()
-        return tuple(regularized_output_ldl(G, narrow=self._narrow) for G in self.output_hessians(weight))
+        return tuple(regularized_output_ldl(G, strength) for G in self.output_hessians(weight))
 
     @torch.no_grad()
     def _rebuild(self, input_groups: list[str], part: slice) -> dict[str, list[Sums]]:
@@ -156,7 +196,8 @@ class Measurements:
             return rest_sums(experts, for_runs(experts, expert, runs, down=False), of_rest, runs, input_groups)
 
         rest = Rest(len(route.x) / sampled, sums) if len(of_rest.x) else Rest()
-        return expert_sums(experts, route.of(slice(sampled)), saved["gradient"], part, input_groups, rest)
+        holds_out = ValidationShape(*saved["holds_out"].tolist())
+        return expert_sums(experts, route.of(slice(sampled)), saved["gradient"], part, input_groups, rest, holds_out)
 
 
 def hessian_bytes(inventory: Inventory, layer: int | None, *, experts: bool) -> int:
@@ -179,7 +220,9 @@ def output_hessian_bytes(inventory: Inventory, layer: int | None) -> int:
 def activation_bytes(inventory: Inventory, layer: int, tokens: int, dtype: torch.dtype) -> int:
     """Return the bytes of the activations from which a layer's expert Hessians can be rebuilt."""
     routed = inventory.graph.experts[layer]
-    vectors = tokens + min(tokens, gradient_tokens(tokens) + LONG_WINDOW)  # The sample is a whole number of windows.
+    with_gradients = gradient_tokens(tokens) + LONG_WINDOW  # The sample is a whole number of windows.
+    tokens += validation_shape(tokens).tokens
+    vectors = tokens + min(tokens, with_gradients)
     return vectors * dtype.itemsize * routed.hidden + 12 * tokens * routed.top_k
 
 
@@ -212,7 +255,7 @@ def lacking_stages(inventory: Inventory, folder: Path) -> set[int]:
 
 def _stacked(input_group: str, matrices: Sequence[Sums]) -> Sums:
     """Stack the sums of several matrices as they are saved, and refuse any that are not finite."""
-    tensors = {key: stacked([sums[key] for sums in matrices]) for key in matrices[0]}
+    tensors = {key: stacked([sums[key] for sums in matrices]) for key in _SUMS}
     H = tensors["hessian"]
     if H.numel() and not (H.amax() - H.amin()).isfinite():
         raise BitwrightError(

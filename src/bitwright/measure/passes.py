@@ -1,5 +1,7 @@
 """Measure the Hessians: all windows go forward through the blocks, and a sample of them goes back.
 
+The tokens are in this order: the validation windows, the sampled windows, and the rest.
+
 A stage is a block, the embedding (ENTRY) or what follows the last block. Each step through a stage leaves its result on
 disk, so a rerun continues from it.
 """
@@ -17,6 +19,7 @@ from bitwright.calibrate.windows import Windows
 from bitwright.measure.block import backward_stage
 from bitwright.measure.forward import SavedRest, Summing, as_tensors
 from bitwright.measure.head import backward_head
+from bitwright.measure.held_out import NO_VALIDATION, ValidationShape
 from bitwright.measure.hessians import Sums, tied_sums
 from bitwright.measure.measurements import Measurements, lacking_stages
 from bitwright.measure.ranges import head_ranges, ranges_file, recording_ranges
@@ -31,7 +34,7 @@ from bitwright.store.damage import discard_damaged
 from bitwright.store.scratch import Journal, Saved
 
 #: Raise this whenever the same tokens would give other statistics, so that saved ones are not used.
-METHOD = 3
+METHOD = 4
 OUTDATED = "The saved measurements are from another version of the method, so they are made again."
 
 _DONE = "complete"
@@ -67,10 +70,14 @@ def measure(
     reporter: Reporter,
     workers: Workers | None = None,
     *,
+    validation: Tensor | None = None,
     low_disk: bool = False,
     beside: Beside | None = None,
 ) -> Measurements:
-    """Measure the Hessians that the folder lacks, and return all the measurements."""
+    """Measure the Hessians that the folder lacks, and return all the measurements.
+
+    `validation` [windows, length] holds the tokens on which the shrinkage will be chosen.
+    """
     _clear(folder, model.backend.batches.tokens, reporter)
     lacking = lacking_stages(model.inventory, folder)
     if lacking:
@@ -83,7 +90,7 @@ def measure(
         if not resumes:
             _state_file(folder, "gradient").unlink(missing_ok=True)
         workers = workers or Workers()
-        passes = _Passes(model, *sampled_first(windows), seed, folder, low_disk, not workers.local)
+        passes = _Passes(model, windows, validation, seed, folder, low_disk, not workers.local)
         with passes.journal:
             _run_passes(passes, workers, min(lacking), reporter, beside)
     (folder / _DONE).touch()
@@ -162,21 +169,30 @@ class _Passes:
     """The steps of both passes. Each starts from what the one before it saved, unless that is still in memory."""
 
     def __init__(
-        self, model: BlockModel, windows: Windows, sampled: int, seed: int, folder: Path, low_disk: bool, waits: bool
+        self,
+        model: BlockModel,
+        windows: Windows,
+        validation: Tensor | None,
+        seed: int,
+        folder: Path,
+        low_disk: bool,
+        waits: bool,
     ) -> None:
-        """The first `sampled` windows get gradients. The others, the rest, only go forward."""
         self.model = model
         self.folder = folder
         self.journal = Journal()
+        self._arguments = model, windows, validation, seed, folder, low_disk, waits
+        self._validation = validation
+        self._validated = NO_VALIDATION if validation is None else ValidationShape(*validation.shape)
+        #: The first `_sampled` of the windows get gradients. The others, the rest, only go forward.
+        self._windows, self._sampled = sampled_first(windows, self._validated.tokens)
         count, length = windows.calibration.shape
-        self.sampled_share = sampled / count
-        self._sampled = sampled
         #: The place of the rest among the tokens.
-        self._rest = slice(sampled * length, count * length)
-        self._has_rest = sampled < count
+        self._rest = slice(self._validated.tokens + self._sampled * length, self._validated.tokens + count * length)
+        self._has_rest = self._sampled < count
+        self.sampled_share = self._rest.start / self._rest.stop
         #: Whether a step's files must be whole when it ends, since another worker may take the next.
         self.waits = waits
-        self._windows = windows
         self._seed = seed
         self._low_disk = low_disk
         #: What the last step left in memory, by the stage that it is for.
@@ -185,7 +201,7 @@ class _Passes:
         self._recorded: list[Chunk] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Passes, (self.model, self._windows, self._sampled, self._seed, self.folder, self._low_disk, self.waits)
+        return _Passes, self._arguments
 
     def last_forward_stage(self, reached: int | None) -> int:
         """Return the stage after which the forward pass goes on, if the backward pass has `reached` that one."""
@@ -219,7 +235,7 @@ class _Passes:
         of_sample: list[State] = []
         of_rest: list[State] = []
         for chunk, state in zip(stream.chunks, stream.states, strict=True):
-            is_sampled = chunk.windows.start < self._sampled
+            is_sampled = chunk.tokens.start < self._rest.start
             keys = chunk.stages[stage].gives if is_sampled else state.keys()
             outputs = {key: _narrowed(state[key], dtype) for key in sorted(keys)}
             (of_sample if is_sampled else of_rest).append(outputs)
@@ -251,14 +267,24 @@ class _Passes:
         image_token = -1
         if self._windows.images:
             image_token = setting(model.inventory.config, "image_token_id", "image_token_index")
-        is_text = (self._windows.calibration != image_token).to(model.device)[..., None]
+        is_text = torch.ones(self._rest.stop, 1, dtype=torch.bool)
+        is_text[self._validated.tokens :, 0] = self._windows.calibration.flatten() != image_token
 
-        features = model.leave(self._take_stream(stage))
+        stream = self._take_stream(stage)
+        model.advance(stage, stream)
+        features = torch.cat([result.flatten(0, 1) for result in stream.results(stage)])
+        del stream
         release_memory()  # The stream's chunks have just been joined, and are free.
-        self.journal.save(head_ranges(model, features), ranges_file(self.folder, stage))
-        gradient, sums = backward_head(model, features, is_text, self._sampled, self._seed)
+        self.journal.save(head_ranges(model, features[None]), ranges_file(self.folder, stage))
+
+        chunks = self._sampled_chunks()
+        lengths = [chunk.length for chunk in chunks for _ in range(chunk.windows.start, chunk.windows.stop)]
+        gradient, sums = backward_head(model, features, is_text.to(model.device), lengths, self._seed)
         self.journal.save(sums, _state_file(self.folder, "head"))
-        gradients = [{chunk.stages[stage].result or 0: gradient[chunk.windows]} for chunk in self._sampled_chunks()]
+        gradients = [
+            {chunk.stages[stage].result or 0: gradient[chunk.tokens].unflatten(0, (-1, chunk.length))}
+            for chunk in chunks
+        ]
         self._save_gradients(gradients, stage + 1)
         self.journal.wait()
 
@@ -280,8 +306,9 @@ class _Passes:
         sums_file = _state_file(self.folder, f"{stage}-sums") if self._has_sums(stage) else None
         rest = SavedRest(sums_file, self._rest.start, self._rest.stop - self._rest.start)
         stream = self._load_stream([chunk.stages[stage].reads for chunk in chunks])
-        sums = backward_stage(model, stage, stream, self._load_routing(stage), gradients, measurements, rest)
-        del stream
+        routing = self._load_routing(stage)
+        sums = backward_stage(model, stage, stream, routing, gradients, measurements, rest, self._validated)
+        del stream, routing
         if stage == ENTRY:
             self._add_head(sums)
         for input_group in list(sums):
@@ -304,11 +331,14 @@ class _Passes:
 
     def _chunks(self) -> list[Chunk]:
         if not self._recorded:
-            self._recorded = self.model.record(self._windows.calibration, self._windows.images, self._sampled)
+            windows = self._windows
+            validated = [] if self._validation is None else self.model.record(self._validation)
+            others = self.model.record(windows.calibration, windows.images, self._sampled, self._validated.tokens)
+            self._recorded = validated + others
         return self._recorded
 
     def _sampled_chunks(self) -> list[Chunk]:
-        return [chunk for chunk in self._chunks() if chunk.windows.start < self._sampled]
+        return [chunk for chunk in self._chunks() if chunk.tokens.start < self._rest.start]
 
     def _measurements(self) -> Measurements:
         return Measurements(self.folder, self.model, self.journal, low_disk=self._low_disk)

@@ -61,8 +61,6 @@ class Calibration:
 
     windows: Windows
     record: CalibrationRecord
-    #: Whether the model wrote some of the text, which is then of many kinds.
-    has_own_text: bool = False
 
 
 def token_count(inventory: Inventory, settings: Settings) -> int:
@@ -166,7 +164,7 @@ class Calibrator:
         if self._widens and not self._added_path(given).exists():
             added = self._write(_added_shape(given), self._settings.seed)
             self._save_written(added, self._added_path(given))
-        return Calibration(self.widened_already() or given, record, self._widens or record.has_own_text)
+        return Calibration(self.widened_already() or given, record)
 
     def fresh(self, like: Tensor) -> Tensor:
         """Return more of the model's own text, which nothing was measured on, in windows as long as those given."""

@@ -88,6 +88,11 @@ def traced(source: Source, windows: str) -> str:
     return f"traced-{_key(source, windows, software())}.safetensors"
 
 
+def validated(source: Source, measured_folder: str) -> str:
+    """Name the folder of validation's trials. Like prices they are predicted losses, but they serve every format."""
+    return f"priced-{_key(source, measured_folder, METHOD, software(), 'validated')}"
+
+
 def solved(kind: str, source: Source, target: Format, measured_folder: str | None, *settings: object) -> str:
     """Name a folder of `priced` or `rounded` pieces. The settings are what else the solver was given."""
     options = target.options.model_dump(exclude={"refit"})

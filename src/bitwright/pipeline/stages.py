@@ -1,4 +1,4 @@
-"""Measuring, pricing and rounding a job's model. Each keeps its results in the work folder, and continues from them."""
+"""Measuring, validating, pricing and rounding. Each keeps its results in the work folder, and continues from them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,19 +7,26 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
 from bitwright.allocate.allocation import schemes_of
 from bitwright.allocate.plan import Plan
-from bitwright.allocate.prices import Candidates, Prices, measured_price, shrink_toward_layer_mean
+from bitwright.allocate.prices import Candidates, PredictedLosses, Prices, measured_price
 from bitwright.allocate.priors import prior_prices
 from bitwright.backend.workers import Work
+from bitwright.calibrate.library import validation_windows
+from bitwright.calibrate.windows import Windows
 from bitwright.codecs.scheme import FLOAT
+from bitwright.measure.held_out import kind_of, validated_groups, validated_matrices
 from bitwright.measure.hessians import expert_ranges
 from bitwright.measure.measurements import Measurements
 from bitwright.measure.observations import Observations, observe
 from bitwright.measure.passes import OUTDATED, Beside, is_outdated, measure
 from bitwright.measure.probe import probe
+from bitwright.measure.sample import validation_shape, with_own_kind
 from bitwright.measure.smoothing import Smoothing, gains_from_smoothing
 from bitwright.measure.towers import measure_towers
+from bitwright.measure.validation import Choices, Trials, choose
 from bitwright.model.graph.roles import Role
 from bitwright.model.run.blocks import BlockModel
 from bitwright.model.weights.smoothing import ChannelSmoothing, SmoothingMapping
@@ -37,6 +44,7 @@ from bitwright.round.pricing import price_tasks
 from bitwright.round.quantize import round_tasks
 from bitwright.round.sequential import RunTasks, rewind, round_sequential
 from bitwright.round.tasks import Quantizer, Task
+from bitwright.round.validating import validate_tasks
 from bitwright.store.scratch import Saved
 
 
@@ -46,7 +54,7 @@ def measure_model(
     """Measure the Hessians on the calibration text, if there is any.
 
     A source that is streamed under a disk limit is spared two reads. If the output will be `compared`, the source's
-    side of that goes with the forward pass. Pricing the `candidates` goes with the backward pass.
+    side of that goes with the forward pass. Validating, and pricing the `candidates`, go with the backward pass.
     """
     if not calibration:
         return
@@ -58,10 +66,14 @@ def measure_model(
     folder.mkdir(exist_ok=True)
     low_disk = job.disk.limit is not None
 
+    windows, validation = _with_validation(job, calibration)
+
     def price_ahead(layer: int) -> None:
+        quiet = replace(job, reporter=Quiet())
+        _run_trials(quiet, calibration, layer)
         of_layer = {name: schemes for name, schemes in (candidates or {}).items() if weights[name].layer == layer}
         if not _rounds_inputs(job, of_layer):
-            _price(replace(job, reporter=Quiet()), calibration, of_layer)
+            _predict(quiet, calibration, of_layer)
 
     def attempt() -> None:
         job.disk.reserve(job.disk.measuring(folder)[0])
@@ -69,15 +81,53 @@ def measure_model(
         trace = trace_ahead(job, calibration) if compared else iter(())
         beside = Beside(partial(next, trace, None), price_ahead) if low_disk and job.source.stream else None
         seed = job.settings.seed
-        measure(model, calibration.windows, seed, folder, job.reporter, job.workers, low_disk=low_disk, beside=beside)
+        measure(
+            model,
+            windows,
+            seed,
+            folder,
+            job.reporter,
+            job.workers,
+            validation=validation,
+            low_disk=low_disk,
+            beside=beside,
+        )
 
     job.retry_on_oom(attempt)
     job.disk.reserve(0)
 
 
+def _with_validation(job: Job, calibration: Calibration) -> tuple[Windows, Tensor | None]:
+    """Return the windows to measure on, and those to validate on if there are enough tokens for that."""
+    windows = calibration.windows
+    length = min(validation_shape(windows.calibration.numel()).length, windows.calibration.shape[1])
+    if not length:
+        return windows, None
+    validation = validation_windows(job.source.tokenizer, length)
+    return (windows, validation) if calibration.record.has_own_text else with_own_kind(windows, validation)
+
+
+def validate_model(job: Job, calibration: Calibration | None) -> Choices:
+    """Return the shrinkage that loses least on held-out tokens, for each kind of matrix that was validated."""
+    if not calibration:
+        return {}
+    tasks = job.retry_on_oom(partial(_run_trials, job, calibration))
+    results = ((task.weights(job.source.inventory)[0], Saved(task.result).notes()) for task in tasks)
+    return choose((weight, Trials(*notes)) for weight, notes in results if notes)
+
+
 def price_schemes(job: Job, calibration: Calibration | None, candidates: Candidates) -> Prices:
     """Return the predicted loss of each weight at each of its candidate schemes."""
-    return job.retry_on_oom(partial(_price, job, calibration, candidates))
+    if not calibration:
+        return prior_prices(job.target, _priced(job, candidates))
+    choices = validate_model(job, calibration)
+    prices = {}
+    for name, ranges in job.retry_on_oom(partial(_predict, job, calibration, candidates)).items():
+        weight = job.source.inventory.weights[name]
+        choice = choices.get(kind_of(weight.input_group))
+        factor = choice.factor(weight.layer) if choice and weight.layer is not None else 1.0
+        prices[name] = measured_price(candidates[name], ranges, factor)
+    return prices
 
 
 def round_model(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
@@ -99,7 +149,8 @@ def _round(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
     observes = _needs_observations(job, planned, rounded)
     observations = _observe_activations(job, calibration, needed=observes)
     smoothing = _choose_smoothing(job, observations, planned) if observes else {}
-    quantizer = _quantizer(job, calibration, observations, smoothing)
+    shrinkage = {kind: choice.shrinkage for kind, choice in validate_model(job, calibration).items()}
+    quantizer = replace(_quantizer(job, calibration, observations, smoothing), shrinkage=shrinkage)
     if calibration and calibration.windows.images:
         _measure_towers(job, calibration, rounded)
 
@@ -129,19 +180,40 @@ def _round(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
     return tasks
 
 
-def _price(job: Job, calibration: Calibration | None, candidates: Candidates) -> Prices:
+def _run_trials(job: Job, calibration: Calibration, layer: int | None = None) -> list[Task]:
+    """Try the strengths of shrinkage on each validated matrix, or on those of one layer, and return the tasks."""
+    if not validation_shape(calibration.windows.calibration.numel()).tokens:
+        return []
+    inventory = job.source.inventory
+    quantizer = _quantizer(job, calibration, _observe_activations(job, calibration, needed=False), smoothing={})
+    folder = job.entry(keys.validated(job.source, job.measured(calibration.windows).name))
+    tasks = []
+    for name in validated_groups(inventory):
+        input_group = inventory.input_groups()[name]
+        if layer in (None, input_group[0].layer):
+            weights: Candidates = {weight.name: () for weight in input_group}
+            matrices = validated_matrices(input_group[0].matrices)
+            tasks += [_task(folder, name, slice(matrix, matrix + 1), weights, smoothing={}) for matrix in matrices]
+    with _task_runner(job, "Validating", validate_tasks, quantizer, tasks, room=0) as run_tasks:
+        run_tasks(tasks)
+    return tasks
+
+
+def _priced(job: Job, candidates: Candidates) -> Candidates:
+    """Return the candidates of the weights that may lose something."""
     weights = job.source.inventory.weights
-    wanted = {
+    return {
         name: schemes
         for name, schemes in candidates.items()
         if weights[name].quantizable and tuple(schemes) != (FLOAT,)
     }
-    if not calibration:
-        return prior_prices(job.target, wanted)
 
+
+def _predict(job: Job, calibration: Calibration, candidates: Candidates) -> dict[str, list[PredictedLosses]]:
+    """Return what the Hessians predict at the usual shrinkage, for each range of each weight's matrices."""
+    wanted = _priced(job, candidates)
     observations = _observe_activations(job, calibration, needed=_rounds_inputs(job, wanted))
-    # Shrinking H more would overprice the matrices that error feedback helps most, such as the head.
-    quantizer = replace(_quantizer(job, calibration, observations, smoothing={}), narrow=False)
+    quantizer = _quantizer(job, calibration, observations, smoothing={})
     folder = _folder(job, quantizer, "priced")
     tasks = [
         _task(folder, input_group, experts, {name: wanted[name] for name in names}, smoothing={})
@@ -153,9 +225,8 @@ def _price(job: Job, calibration: Calibration | None, candidates: Candidates) ->
     by_weight = defaultdict(list)
     for task in tasks:
         for name, predicted in Saved(task.result).notes().items():
-            by_weight[name].append(predicted)
-    prices = {name: measured_price(weights[name], wanted[name], ranges) for name, ranges in by_weight.items()}
-    return prices if calibration.has_own_text else shrink_toward_layer_mean(weights, prices)
+            by_weight[name].append(PredictedLosses(*predicted))
+    return by_weight
 
 
 # The steps before rounding
@@ -262,7 +333,6 @@ def _quantizer(
         measured=job.measured(calibration.windows) if calibration else None,
         effort=job.settings.effort,
         observations=observations,
-        narrow=bool(calibration and not calibration.has_own_text),
         precision=job.precision,
         integers=job.integers,
     )
@@ -271,7 +341,7 @@ def _quantizer(
 def _folder(job: Job, quantizer: Quantizer, kind: str, *settings: object) -> Path:
     """Return the folder for a stage's results, cleared of unfinished and damaged files."""
     measured = quantizer.measured.name if quantizer.measured else None
-    return job.entry(keys.solved(kind, job.source, job.target, measured, quantizer.narrow, *settings))
+    return job.entry(keys.solved(kind, job.source, job.target, measured, *settings))
 
 
 def _ranges(job: Job, wanted: Candidates) -> Iterator[tuple[str, slice, list[str]]]:

@@ -31,12 +31,13 @@ def _predict(quantizer: Quantizer, task: Task, hessians: Hessians, name: str) ->
     losses, by_matrix = predict_losses(quantizer.target, weight, schemes, W, hessians, smoothing, precision)
 
     # Where the runtime rounds the inputs too, their noise adds to the loss.
+    input_losses = [0.0] * len(schemes)
     for index, scheme in enumerate(schemes):
         block = quantizer.target.input_block(weight, scheme)
         if block:
             # A rotation evens the channels out, so that even a wide block loses no more than a narrow one did.
             measured = BLOCKS.index(BLOCKS[0] if quantizer.target.rotates(weight) else block)
-            losses[index] += float(hessians.input_losses[name][measured])
+            input_losses[index] += float(hessians.input_losses[name][measured])
     roundings = [quantizer.target.inputs(weight, scheme) for scheme in schemes]
     inputs = quantizer.observations.inputs(weight) if any(roundings) else None
     if inputs and quantizer.measurements:
@@ -44,8 +45,8 @@ def _predict(quantizer: Quantizer, task: Task, hessians: Hessians, name: str) ->
         for index, rounding in enumerate(roundings):
             if rounding:
                 noise = inputs.noise(rounding, smoothing if gains_from_smoothing(rounding) else None)
-                losses[index] += float(noise @ costs)
-    return losses, by_matrix
+                input_losses[index] += float(noise @ costs)
+    return PredictedLosses(losses, input_losses, by_matrix)
 
 
 def _smoothing_scales(observations: Observations, weight: Weight) -> Tensor | None:

@@ -61,7 +61,7 @@ def _load(quantizer: Quantizer, task: Task, hessians: Hessians) -> list["_Matric
     """Load a task's weights, split by scheme and ready for the solver."""
     corrections = Saved(task.correction_file).load_all() if task.correction_file.exists() else {}
     # Gate and up get the very same object, so that their H is factored once.
-    shared: dict[tuple[Scheme, tuple[int, ...]], Hessians] = {}
+    shared: dict[tuple[int, ...], Hessians] = {}
     loaded = []
     for name in task.schemes:
         weight = quantizer.weights.inventory.weights[name]
@@ -73,9 +73,9 @@ def _load(quantizer: Quantizer, task: Task, hessians: Hessians) -> list["_Matric
             loaded.append(matrices)
             if scheme == FLOAT:
                 continue
-            key = scheme, tuple(chosen)
+            key = tuple(chosen)
             if key not in shared:
-                shared[key] = hessians.subset(chosen).for_scheme(scheme)
+                shared[key] = hessians.subset(chosen)
             matrices.prepare(shared[key])
     return loaded
 

@@ -1,7 +1,7 @@
 """The unit of work in pricing and rounding. A task reads a few matrices, and leaves its result in a file."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -14,7 +14,7 @@ from bitwright.allocate.plan import Effort
 from bitwright.backend.device import CPU
 from bitwright.codecs.scheme import Scheme
 from bitwright.formats.base import Format
-from bitwright.measure.hessians import Hessians
+from bitwright.measure.hessians import Hessians, Shrinkage
 from bitwright.measure.measurements import Measurements
 from bitwright.measure.observations import Observations
 from bitwright.model.graph.roles import TOWERS
@@ -78,8 +78,8 @@ class Quantizer:
     measured: Path | None
     effort: Effort
     observations: Observations
-    #: Whether the text may be of one kind alone, so that the Hessians are shrunk more.
-    narrow: bool = False
+    #: What validation chose for each kind of input group. The others have the usual shrinkage.
+    shrinkage: Mapping[str, Shrinkage] = field(default_factory=dict)
     #: The dtype of the measuring passes, in which Hessians are rebuilt too.
     precision: torch.dtype = torch.float32
     #: Whether those passes multiplied the tokens without gradients in integers.
@@ -100,7 +100,7 @@ class Quantizer:
         if not self.measured:
             return None
         model = BlockModel(self.weights.at(self.precision, integers=self.integers))
-        return Measurements(self.measured, model, narrow=self.narrow)
+        return Measurements(self.measured, model, shrinkage=self.shrinkage)
 
     def hessians(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Hessians]]:
         """Yield each task with its regularized Hessians, which match the weights as `load` gives them."""

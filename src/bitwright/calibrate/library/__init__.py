@@ -1,6 +1,6 @@
 """Supply built-in passages in the style of real documents, which a small model's own text lacks.
 
-The passages are model-written.
+Other passages of mixed kinds serve for validation. All are model-written.
 """
 
 import json
@@ -21,6 +21,10 @@ BUILT_IN = "built-in"
 SHARE = 0.625
 #: Most tokenizers make about so many tokens of them.
 USUAL_TOKENS = 13_000
+
+#: Validation has a window from each of its passages, of at most this length.
+VALIDATION_WINDOWS = 8
+VALIDATION_LENGTH = 256
 
 _KINDS = "prose", "code", "other"
 
@@ -43,6 +47,30 @@ def library_tokens(tokenizer: Tokenizer) -> Tensor:
         with suppress(ChatError):  # A template that refuses a chat must not stop the job.
             texts.append(Chat(tokenizer.backend).render(Conversation(**json.loads(line))))
     return torch.cat([tokenizer.encode(f"{text}\n\n") for text in texts])
+
+
+def validation_windows(tokenizer: Tokenizer, length: int) -> Tensor:
+    """Return a window of at most `length` tokens from each validation passage: prose, code, other languages and chats.
+
+    A chat gives its start. Any other passage gives its end, so that the windows open with tokens of all sorts, as the
+    chunks of a long text do.
+    """
+    texts = [tokenizer.encode(passage) for passage in _read("validation.txt").split("\n%%\n")]
+    chats = [tokenizer.encode(_rendered(tokenizer, line)) for line in _read("validation.jsonl").splitlines()]
+    length = min(length, *map(len, texts), *map(len, chats))
+    windows = torch.stack([tokens[-length:] for tokens in texts] + [tokens[:length] for tokens in chats])
+    if tokenizer.opening:
+        windows[:, 0] = tokenizer.opening[0]
+    return windows
+
+
+def _rendered(tokenizer: Tokenizer, line: str) -> str:
+    """Return a chat in the model's template or, if that refuses it, as plain paragraphs."""
+    chat = json.loads(line)
+    if tokenizer.can_chat:
+        with suppress(ChatError):
+            return Chat(tokenizer.backend).render(Conversation(**chat))
+    return "\n\n".join(message["content"] for message in chat["messages"])
 
 
 def _read(name: str) -> str:

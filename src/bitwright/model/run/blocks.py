@@ -36,11 +36,13 @@ class Chunk:
     windows: slice
     length: int
     stages: dict[int, Stage]
+    #: The tokens that come before its set of windows, where a stream has sets of two lengths.
+    offset: int = 0
 
     @property
     def tokens(self) -> slice:
         """The place of its tokens among those of all the windows."""
-        return slice(self.windows.start * self.length, self.windows.stop * self.length)
+        return slice(self.offset + self.windows.start * self.length, self.offset + self.windows.stop * self.length)
 
     def result(self, stage: int, state: State) -> Tensor:
         """Return the last hidden state [windows, length, width] up to a stage. Several streams lie side by side."""
@@ -168,10 +170,10 @@ class BlockModel:
             for experts in self.experts.values():
                 experts.resident = None
 
-    def record(self, windows: Tensor, images: Sequence[Images] = (), boundary: int = 0) -> list[Chunk]:
+    def record(self, windows: Tensor, images: Sequence[Images] = (), boundary: int = 0, offset: int = 0) -> list[Chunk]:
         """Cut token ids [windows, length] into chunks, and tape what the model does around its blocks for each.
 
-        The windows before `boundary` share no chunk with the others.
+        The windows before `boundary` share no chunk with the others. `offset` is that of the chunks.
         """
         has_images = any(images)
         length = windows.shape[1]
@@ -184,7 +186,7 @@ class BlockModel:
             ):
                 part = slice(first, stop)
                 stages = self._tape(windows[part], images[first] if has_images else {}, constants)
-                chunks.append(Chunk(part, length, stages))
+                chunks.append(Chunk(part, length, stages, offset))
         return chunks
 
     def start(self, chunks: list[Chunk]) -> Stream:
