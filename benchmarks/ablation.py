@@ -4,20 +4,22 @@ Finished runs are kept in the folder.
 """
 
 import argparse
+import math
 from pathlib import Path
 
 import bitwright
 from bitwright.recipe import Recipe, varied_recipe
 
 STANDARD = Recipe().standard
-#: Changes to the recipe. Text that is given counts as narrow, so `narrow_shrinkage` is the least shrinkage here.
+#: Changes to the recipe, none of which needs other measurements.
 LEFT_OUT = {
     "Standard": {},
+    "Without validation": {"validated_layers": 0},
+    "Without the cut of massive channels": {"usual_quantile": 1.0},
     "Without trials": {"standard": STANDARD._replace(trials=0)},
     "Without descents": {"standard": STANDARD._replace(descents=0)},
     "Without feedback along rows": {"row_feedback": False},
-    "Without any error feedback": {"narrow_shrinkage": 1.0},
-    "Without the least shrinkage": {"narrow_shrinkage": 0.0},
+    "Without any error feedback": {"least_ratio": math.inf},
 }
 
 

@@ -59,16 +59,16 @@ def time_stages(name: str, config: dict, folder: Path, given: argparse.Namespace
     backend = Resources.of(given.device, None).backend.at(getattr(torch, made.precision))
     with backend.computing():
         rates = duration.measure_rates(backend)
-    work = {"Measuring": duration.measuring(inventory, tokens), "Rounding": duration.solving(inventory, tokens)}
+    work = duration.first_stages(inventory, tokens, (0, 1, 1), backend, 0)
+    work |= duration.size_stages(inventory, tokens, backend, 0, "standard")
     print(
         f"{name}, {inventory.layers} layers, {tokens:,} tokens; {rates.narrow / 1e12:.2f} TFLOP/s in {made.precision}"
     )
     for stage, seconds in watch.seconds.items():
         remark = ""
-        if stage in work:
-            together = seconds + (watch.seconds["Pricing"] if stage == "Rounding" else 0)
-            remark = f"  matmuls need {replace(work[stage], elements=0).time(rates) / together:.0%} of it"
-        print(f"  {stage:26}{seconds:8.1f} s{remark}{', with pricing' if stage == 'Rounding' else ''}")
+        if stage in work and work[stage].operations:
+            remark = f"  matmuls need {replace(work[stage], elements=0, seconds=0).time(rates) / seconds:.0%} of it"
+        print(f"  {stage:26}{seconds:8.1f} s{remark}")
     print(f"  {'In all':26}{total:8.1f} s", flush=True)
     return total
 

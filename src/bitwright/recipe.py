@@ -79,6 +79,13 @@ class Recipe(NamedTuple):
     #: This share of a stack's loss is spread evenly over its experts, since a cold expert is not cold on all text.
     even_expert_share: float = 0.1
 
+    # Channel scales under `--rotate`: allocate/bases.py
+
+    #: Scales are tried that suit a step which follows each of these norms of a group.
+    balancing_norms: tuple[int, ...] = (2, 6)
+    #: They are folded in only where they save at least this share of their readers' predicted loss.
+    least_balancing_gain: float = 0.005
+
     # Rounding: round/quantize.py and solver/
 
     #: Quick effort only searches each group's grid.

@@ -8,7 +8,6 @@ import tiny
 from running import Listener, cli, cli_json
 
 import bitwright
-from bitwright import recipe
 from bitwright.store.tensors import StoredTensors
 
 Q = "model.layers.0.self_attn.q_proj.weight"
@@ -55,20 +54,6 @@ def test_bits_go_where_they_matter(dense, tmp_path, calibrated):
     assert (
         chosen["model.layers.0.mlp.up_proj.weight"][0] == "2" and chosen["model.layers.1.mlp.up_proj.weight"][0] > "4"
     )
-
-
-@pytest.mark.families
-def test_wariness_of_given_text_changes_the_rounding_but_not_the_plan(dense, tmp_path, calibrated, monkeypatch):
-    def run(name):
-        settings = {"work_dir": tmp_path / f"{name}-work", **calibrated}
-        plan = bitwright.plan(dense, bpw=5, **settings)
-        bitwright.quantize(dense, tmp_path / name, plan=plan, **settings)
-        return plan.tensors, (tmp_path / name / "model.safetensors").read_bytes()
-
-    tensors, written = run("usual")
-    monkeypatch.setattr(recipe, "_current", recipe.Recipe(narrow_shrinkage=0.9))
-    warier_tensors, warier_written = run("warier")
-    assert warier_tensors == tensors and warier_written != written
 
 
 @pytest.mark.parametrize("keep_work", [True, False])
@@ -166,15 +151,3 @@ def test_an_existing_plan_is_not_overwritten(dense, path):
     path.write_text("mine")
     assert "already exists" in cli("plan", dense, "-o", path, "--bpw", 5, code=2).stderr
     assert path.read_text() == "mine"
-
-
-def test_blocks_are_priced_for_unseen_text_and_tables_are_not(dense, calibrated, tmp_path, monkeypatch):
-    def losses():
-        plan = bitwright.plan(dense, bits=4, work_dir=tmp_path / "work", **calibrated)
-        return {tensor.name: tensor.predicted_loss for tensor in plan.tensors if tensor.predicted_loss}
-
-    usual = losses()
-    monkeypatch.setattr(recipe, "_current", recipe.Recipe(unseen_text_factor=1.0))
-    ratios = {name: usual[name] / loss for name, loss in losses().items()}
-    assert {Q, "lm_head.weight"} < ratios.keys()
-    assert ratios == pytest.approx({name: 1.4 if ".layers." in name else 1.0 for name in usual}, rel=2e-3)

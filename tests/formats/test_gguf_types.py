@@ -10,15 +10,13 @@ from hypothesis import strategies as st
 from running import open_source
 
 import bitwright
-from bitwright.allocate.prices import Price, shrink_toward_layer_mean
 from bitwright.allocate.speed import DEAREST, DEAREST_FOR_CPU, SLOWEST, _with_tq2_for_tq1
 from bitwright.allocate.units import Unit
 from bitwright.codecs.ggml import ggml_codec
 from bitwright.codecs.scheme import GGUF_TYPES, parse_scheme
 from bitwright.formats.gguf.container import open_either
 from bitwright.formats.gguf.presets import preset_times, weight_times
-from bitwright.measure.hessians import extra_damping, regularize
-from bitwright.recipe import Recipe
+from bitwright.measure.hessians import regularize
 from bitwright.solver.hessian import BlockLDL
 
 
@@ -32,7 +30,7 @@ def stored(folder):
     return {t.name: (t.tensor_type.name, gguf.dequantize(t.data, t.tensor_type)) for t in tensors if len(t.shape) > 1}
 
 
-@pytest.mark.parametrize("scheme", [scheme for scheme in GGUF_TYPES if scheme.name != "Q1_0"], ids=str)
+@pytest.mark.parametrize("scheme", [scheme for scheme in GGUF_TYPES if scheme.name not in ("Q1_0", "Q2_0")], ids=str)
 @settings(max_examples=6)
 @given(st.integers(0, 2**32), st.sampled_from([1e-6, 0.02, 30.0]), st.booleans())
 def test_bytes_decode_to_exactly_what_the_solver_chose(scheme, seed, size, feedback):
@@ -138,26 +136,23 @@ def test_only_gguf_has_speeds_to_ignore(wide):
         bitwright.plan(wide, bpw=4.5, effort="quick", ignore_speed=True)
 
 
-def test_coarse_feedback_spares_channels_that_only_other_text_wakes():
+def test_q2_0_is_stored_as_its_reader_decodes_it(dense, out):
+    """The gguf package lacks this type."""
     torch.manual_seed(0)
-    W, x, codec = torch.randn(1, 64, 256), torch.randn(1, 2048, 256), ggml_codec("IQ2_XXS")
-    seen = (x + x.roll(1, -1)) * (3 * torch.rand(256) - 3).exp()
-    H = regularize(seen.mT @ seen, torch.tensor([2048]), shrink_more=True)
+    codec, W = ggml_codec("Q2_0"), torch.randn(1, 8, 192)
+    quantized, _ = codec.search(W, codec.outer_scales(W), BlockLDL.diagonal(torch.ones(1, 192)))
+    blocks = codec.encode(quantized)["blocks"][0].numpy().reshape(-1, 18)
+    codes = (blocks[:, 2:, None] >> np.arange(0, 8, 2) & 3).reshape(-1, 64)
+    assert np.array_equal(blocks[:, :2].copy().view(np.float16) * (codes - 1.0), quantized.decode().view(-1, 64))
+    assert tiny.distance(quantized.decode(), W) < 0.4
+    result = bitwright.quantize(dense, out, to="gguf", bits="Q2_0", effort="quick")
+    assert "Q2_0" in result.manifest.requirements["llama.cpp"] and "Q2_0" in result.manifest.cautions["Ollama"]
 
-    def error(H):
-        rounded, _ = codec.search(W, codec.outer_scales(W), BlockLDL.of(H, codec.group, vector_dim=codec.vector_dim))
-        return (rounded.decode() - W).square().sum()
 
-    assert error(extra_damping(H, gated=True)) < 0.85 * error(H) and error(extra_damping(H, gated=False)) < error(H)
-
-
-def test_only_coarse_prices_of_the_lesser_matrices_are_hedged(wide):
-    weights, (coarse, fine) = open_source(wide).inventory.weights, map(parse_scheme, ("IQ2_S", "Q4_K"))
-    names = [f"model.layers.{layer}.mlp.up_proj.weight" for layer in (0, 1)]
-    prices = {name: Price({coarse: 16 * size, fine: size}, [1.0]) for name, size in zip(names, (1, 4), strict=True)}
-    found = shrink_toward_layer_mean(weights, prices)
-    assert found[names[0]].losses == {coarse: pytest.approx(16 * 2 ** Recipe().layer_mean_shrinkage), fine: 1}
-    assert found[names[1]] == prices[names[1]]
+def test_the_pinned_llama_cpp_runs_q2_0(native_llama_cpp, dense, out):
+    bitwright.quantize(dense, out, to="gguf", bits="Q2_0", effort="quick")
+    (score,) = bitwright.compare(dense, out, windows=4, runtime=True).artifacts
+    assert score.runtime and score.kl == pytest.approx(score.kl_decoded, rel=0.05)
 
 
 def test_fp4_tensors_forbid_4_bit_activations_and_name_the_backend_that_lacks_them(dense, out):

@@ -164,13 +164,13 @@ def test_the_modelfile_names_every_part_and_the_fitted_context(made, dense, out)
     assert "OLLAMA_KV_CACHE_TYPE=q8_0" in text
 
 
-@pytest.mark.parametrize(("family", "line"), [("gemma3", "FROM ./mmproj.gguf"), ("idefics3", "# FROM ./mmproj.gguf")])
-def test_the_projector_is_named_where_ollama_takes_it(converter, source_of, tmp_path, out, family, line):
+@pytest.mark.parametrize(("family", "with_towers"), [("gemma3", "Modelfile"), ("idefics3", "Modelfile.vision")])
+def test_the_projector_is_named_where_ollama_takes_it(converter, source_of, tmp_path, out, family, with_towers):
     source = tiny.edited(source_of(family), tmp_path / "source")
     (source / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
     bitwright.quantize(source, out, to="gguf", bits="float", effort="quick")
-    assert line in (out / "Modelfile").read_text().splitlines()
-    assert ("In Ollama the model takes only text" in (out / "README.md").read_text()) == line.startswith("#")
+    assert [file.name for file in out.glob("Modelfile*") if "FROM ./mmproj.gguf" in file.read_text()] == [with_towers]
+    assert ("use an Ollama 0.30.0 or later" in (out / "README.md").read_text()) == (with_towers != "Modelfile")
 
 
 def test_ollama_runs_a_qwen_that_has_a_prediction_block(converter, ollama, source_of, tmp_path, out):

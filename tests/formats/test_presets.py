@@ -8,7 +8,8 @@ import tiny
 from running import open_source
 
 import bitwright
-from bitwright.formats.gguf.presets import PRESETS, USUAL, nearest_preset, preset_bytes, preset_types
+from bitwright.formats.gguf.preset_names import PRESETS, USUAL
+from bitwright.formats.gguf.presets import nearest_preset, preset_bytes, preset_types
 
 #: Where an importance matrix makes a preset smaller. A dry run has none.
 WITH_IMPORTANCE = ("IQ3_XXS", "IQ4_XS", "IQ4_NL")

@@ -9,10 +9,10 @@ import torch
 from bitwright.backend.device import Backend
 from bitwright.codecs.scalar import Scalar
 from bitwright.measure import triangles
-from bitwright.measure.hessians import Accumulator, InputSums, extra_damping, regularize, regularize_output
+from bitwright.measure.hessians import Accumulator, InputSums, regularize, regularize_output
 from bitwright.measure.triangles import add_gram, pack_triangle, unpack_triangles
 from bitwright.recipe import Recipe, current_recipe, varied_recipe
-from bitwright.solver.hessian import BlockLDL, OutputLDL
+from bitwright.solver.hessian import BlockLDL, OutputLDL, factor
 
 COLUMNS = 128
 MANY = torch.tensor([10**6])
@@ -62,36 +62,48 @@ def test_with_few_tokens_it_beats_both_the_measured_hessian_and_no_feedback():
     assert ours < 0.9 * true_loss(torch.eye(COLUMNS)[None], M)
 
 
-def test_each_step_for_narrow_text_loses_less_on_other_text():
+def test_stronger_shrinkage_loses_less_on_other_text_and_more_on_the_same():
     seen, other = kind_of_text(), kind_of_text()
-    H = measured(seen, 8192)
-    narrow = regularize(H, MANY, shrink_more=True)
-    steps = [barely_damped(H), regularize(H, MANY), narrow, *(extra_damping(narrow, gated=g) for g in (False, True))]
-    losses = [true_loss(step, other) for step in steps]
-    assert all(later < earlier for earlier, later in pairwise(losses))
+    steps = [regularize(measured(seen, 8192), MANY, strength=strength) for strength in Recipe().strengths]
+    assert all(later < earlier for earlier, later in pairwise(true_loss(H, other) for H in steps))
+    assert all(later > earlier for earlier, later in pairwise(true_loss(H, seen) for H in steps))
 
 
-def test_more_tokens_keep_more_of_the_off_diagonal_up_to_the_documented_limits():
+def test_more_tokens_keep_more_of_the_off_diagonal_but_never_all():
     H = measured(kind_of_text(), 512)
-    kept = [off_diagonal_kept(regularize(H, torch.tensor([tokens])), H) for tokens in (0, 256, 768, 10**6)]
-    assert kept == pytest.approx([0, 0.5, 0.75, 0.88], abs=1e-4)
-    assert off_diagonal_kept(regularize(H, MANY, shrink_more=True), H) == pytest.approx(0.75, abs=1e-4)
+    kept = [off_diagonal_kept(regularize(H, torch.tensor([tokens])), H) for tokens in (0, 256, 768, 10**9)]
+    assert kept == sorted(kept) and kept[0] == 0 and kept[-1] == pytest.approx(1 / 1.1, abs=1e-4)
 
 
-def test_the_diagonal_is_flattened_and_damped_whatever_the_scale_of_the_gradients():
-    H = torch.tensor([[[3.0, 1.0], [1.0, 1.0]]])
-    expected = torch.tensor([[[1.4655, 0.375], [0.375, 0.5405]]])
-    for scale in (1e-20, 1.0, 1e20):
-        torch.testing.assert_close(regularize(scale * H, torch.tensor([12])), expected)
+def test_errors_cancel_along_an_attention_sink():
+    """Its input has a few massive channels. Shrinking toward the whole diagonal would treat them as independent."""
+    sink = 3 * torch.randn(1, COLUMNS)
+    sink[0, [3, 40, 41, 90]] *= 20
+    M = torch.cat([torch.eye(COLUMNS), sink])
+    H = (M.T @ M)[None]
+    with varied_recipe(usual_quantile=1.0):
+        without_the_cut = regularize(H, torch.tensor([512]))
+    assert true_loss(regularize(H, torch.tensor([512])), M) < 0.8 * true_loss(without_the_cut, M)
+
+
+def test_the_result_does_not_depend_on_the_scale_of_the_gradients():
+    H = measured(kind_of_text(), 512)
+    for scale in (1e-20, 1e20):
+        torch.testing.assert_close(regularize(scale * H, torch.tensor([512])), regularize(H, torch.tensor([512])))
+
+
+def test_channels_that_no_token_woke_leave_the_hessian_definite():
+    x = torch.randn(16, COLUMNS) * (torch.arange(COLUMNS) < 4)
+    assert not factor(regularize((x.T @ x)[None], MANY)).failed.any()
 
 
 def test_a_matrix_that_saw_nothing_gets_the_identity_or_its_layers_hessian():
     nothing, no_tokens = torch.zeros(1, COLUMNS, COLUMNS), torch.tensor([0])
-    torch.testing.assert_close(regularize(nothing, no_tokens)[0], 0.303 * torch.eye(COLUMNS))
+    torch.testing.assert_close(regularize(nothing, no_tokens)[0], 0.7 * torch.eye(COLUMNS))
     M = kind_of_text()
     pooled = measured(M, 4096)
     borrowed = regularize(nothing, no_tokens, pooled[0])
-    assert off_diagonal_kept(borrowed, pooled) == pytest.approx(0.7, abs=1e-4)
+    assert off_diagonal_kept(borrowed, pooled) == pytest.approx(1 / 1.5, abs=1e-4)
     assert true_loss(borrowed, M) < 0.7 * true_loss(regularize(nothing, no_tokens), M)
 
 
@@ -179,7 +191,7 @@ def test_an_output_hessian_keeps_more_of_the_correlations_within_heads(head, mos
 
 def test_a_varied_recipe_applies_only_inside_its_block():
     H = measured(kind_of_text(), 512)
-    with pytest.raises(KeyboardInterrupt), varied_recipe(min_shrinkage=1.0):
+    with pytest.raises(KeyboardInterrupt), varied_recipe(least_ratio=float("inf")):
         assert off_diagonal_kept(regularize(H, MANY), H) == 0
         raise KeyboardInterrupt
     assert current_recipe() == Recipe()

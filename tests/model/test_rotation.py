@@ -72,16 +72,68 @@ def test_a_towers_projectors_turn_with_it(family, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "cause"),
+    ("name", "settings", "cause"),
     [
         ("llama", {"tie_word_embeddings": True}, "head is tied"),
         ("gemma3_text", UNTIED, "on the way to the residual stream"),
         ("cohere2", UNTIED, "computes something else"),
     ],
 )
-def test_what_cannot_be_rotated_is_refused(family, settings, cause, tmp_path, out):
-    with pytest.raises(bitwright.BitwrightError, match=rf"{cause}.*Drop --rotate"):
-        bitwright.quantize(tiny.make(tmp_path / "source", family, **settings), out, bits=4, rotate=True)
+@torch.no_grad()
+def test_where_the_stream_cannot_be_rotated_the_heads_are(name, settings, cause, tmp_path):
+    source = tiny.make(tmp_path / "source", name, **settings)
+    Source(source, listener := Listener(), Resources(), rotate=True)
+    assert cause in listener.notices[0]
+    turned = rotated(source, tmp_path / "turned")
+    assert tiny.distance(tiny.whole(turned)(tiny.IDS).logits, tiny.whole(source)(tiny.IDS).logits) < 1e-4
+    before, after = tiny.tensors(source), tiny.tensors(turned)
+    assert {name.split(".")[-2] for name in before if not before[name].equal(after[name])} == {"v_proj", "o_proj"}
+
+
+def with_uneven_channels(name, folder, **settings):
+    """Return a tied model in which a few columns are huge, and the norms before them as much smaller."""
+    offset = float("gemma" in name)
+
+    def spoil(stored):
+        for key, value in stored.items():
+            if key.endswith("input_layernorm.weight"):
+                value[::16] = (value[::16] + offset) / 16 - offset
+            elif key.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
+                value[:, ::16] *= 16
+
+    return tiny.edited(tiny.make(folder / "made", name, tie_word_embeddings=True, **settings), folder / "source", spoil)
+
+
+@pytest.mark.parametrize(
+    ("name", "to"),
+    [
+        ("llama", "gguf"),
+        pytest.param("gemma3_text", "mlx", marks=pytest.mark.families),
+        pytest.param("granitemoe", "mlx", marks=pytest.mark.families),
+        pytest.param("qwen2", "compressed-tensors", marks=pytest.mark.families),
+    ],
+)
+def test_a_tied_model_gets_channel_scales_and_is_told_so_beforehand(name, to, tmp_path, out, calibrated):
+    source, settings = with_uneven_channels(name, tmp_path), {"to": to, "bits": 4, **calibrated}
+    plain = bitwright.quantize(source, tmp_path / "plain", **settings)
+    scaled = bitwright.quantize(source, out, rotate=True, **settings)
+    before, after = bitwright.compare(source, [plain.output, out], windows=4).artifacts
+    assert after.kl < 0.7 * before.kl
+    assert plain.plan.gains["rotate"] == pytest.approx(
+        1 - scaled.plan.predicted_loss / plain.plan.predicted_loss, abs=0.15
+    )
+    assert not scaled.plan.gains and "Channel scales" in (out / "README.md").read_text()
+    assert "stream was rotated" not in (out / "README.md").read_text()
+    if to == "mlx":
+        assert tiny.distance(mlx_logits(out), logits(out)) < 2e-4
+
+
+def test_llama_cpp_runs_a_gemma_with_channel_scales(converter, llama_cpp_on_path, tmp_path, out, calibrated):
+    layers = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
+    source = with_uneven_channels("gemma3_text", tmp_path, head_dim=32, query_pre_attn_scalar=32, **layers)
+    bitwright.quantize(source, out, to="gguf", bits="Q4_0", rotate=True, **calibrated)
+    (score,) = bitwright.compare(source, out, windows=2, runtime=True).artifacts
+    assert score.runtime and score.kl == pytest.approx(score.kl_decoded, rel=0.1)
 
 
 def test_large_columns_then_cost_little_and_the_plan_and_card_remember(dense, tmp_path, out, calibrated):

@@ -48,17 +48,22 @@ def context_to_fit(target: Format, asked: int | None, default: int) -> int:
 
 def weight_budget(target: Format, memory: int, context: int, smallest: int) -> int:
     """Return the bytes of `memory` that the weights may take: below `smallest` only if every set-up leaves less."""
+    return memory - first_sound_setup(target, memory, context, smallest, target.parameters).nbytes
+
+
+def first_sound_setup(target: Format, memory: int, context: int, smallest: int, parameters: int) -> Setup:
+    """Return the most exact set-up that leaves enough for so many `parameters`, which take at least `smallest`."""
     runtime = target.runtime_memory()
     setups = _setups(runtime, target.inventory, context)
     for setup in setups:
         room = memory - setup.nbytes
         cache_share, ample_bpw = KEPT_WHILE[setup.precision.bits]
         buffers_are_fine = setup.buffers <= BUFFER_SHARE * memory or setup.batch == runtime.batches[-1]
-        cache_is_cheap = setup.cache <= cache_share * memory or 8 * room >= ample_bpw * target.parameters
+        cache_is_cheap = setup.cache <= cache_share * memory or 8 * room >= ample_bpw * parameters
         cache_is_fine = cache_is_cheap or setup.precision == runtime.precisions[-1]
         if room >= smallest and buffers_are_fine and cache_is_fine:
-            return room
-    return memory - setups[-1].nbytes
+            return setup
+    return setups[-1]
 
 
 def plan_memory(target: Format, memory: int, context: int, weights: int) -> tuple[MemoryPlan, KvCache]:

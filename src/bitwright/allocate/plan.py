@@ -106,6 +106,20 @@ class PlannedTensor(Record):
         return self.checksum not in (None, self.signed().checksum)
 
 
+class HostPlan(Record):
+    """How `--host-memory` divides the weights between the host and the GPU, whose memory `--fit` gave."""
+
+    memory_bytes: NonNegativeInt
+    #: The routed experts of so many of the first layers are on the host, beside the embedding.
+    expert_layers: NonNegativeInt
+    weight_bytes: NonNegativeInt
+    buffer_bytes: NonNegativeInt
+    #: The bytes of weights that each generated token reads from the host.
+    read_bytes: NonNegativeInt
+    gpu_weight_bytes: NonNegativeInt
+    gpu_read_bytes: NonNegativeInt
+
+
 class MemoryPlan(Record):
     """What `--fit` was asked to hold: the weights, the cache of one sequence of `context` tokens, and buffers."""
 
@@ -116,6 +130,16 @@ class MemoryPlan(Record):
     runtime: str | None = None
     #: What starts the runtime so, in the output folder. It is made anew when a plan is carried out.
     command: str | None = None
+    host: HostPlan | None = Field(default=None, exclude_if=lambda value: value is None)
+
+    def needed(self, weight_bytes: int) -> int:
+        """Return what a plan with so many bytes of weights takes of `fit_bytes`."""
+        return (self.host.gpu_weight_bytes if self.host else weight_bytes) + self.cache_bytes + self.buffer_bytes
+
+    def holds(self, weight_bytes: int) -> bool:
+        """Return whether such a plan stays within the memory, or within both memories."""
+        host_holds = not self.host or self.host.weight_bytes + self.host.buffer_bytes <= self.host.memory_bytes
+        return host_holds and self.needed(weight_bytes) <= self.fit_bytes
 
 
 class KlSearch(Record):
@@ -163,6 +187,8 @@ class Plan(Record):
     predicted_loss: float | None
     #: The bytes and predicted loss of the best plans of other sizes, smallest first.
     curve: tuple[tuple[NonNegativeInt, float], ...] = ()
+    #: For `rotate` and `hadamard`, where they could be added: the share of the loss that each is predicted to save.
+    gains: dict[str, float] = Field(default_factory=dict, exclude_if=lambda value: not value)
     memory: MemoryPlan | None = None
     kv_cache: KvCache | None = None
     kl_search: KlSearch | None = None

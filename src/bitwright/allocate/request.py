@@ -1,24 +1,22 @@
 """The size that the user asked for."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 from bitwright.allocate.cache import context_to_fit, weight_budget
 from bitwright.codecs.scheme import ANY_GROUP, Scheme, parse_scheme
-from bitwright.errors import BitwrightError
 from bitwright.formats.base import Format
-from bitwright.formats.gguf.presets import check_preset, preset_bytes
+from bitwright.formats.gguf.preset_names import check_preset
+from bitwright.formats.gguf.presets import preset_bytes
 from bitwright.sizes import as_bytes
 
-POLICIES = ("axquant",)
 DEFAULT_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
 class SizeRequest:
-    """A size in exactly one of `bpw`, `size`, `bits`, `fit`, `like` and `max_kl`, with any constraints on tensors."""
+    """A size in at most one of `bpw`, `size`, `bits`, `fit`, `like` and `max_kl`, with any constraints on tensors."""
 
     bpw: float | None = None
     size: int | str | None = None
@@ -26,6 +24,8 @@ class SizeRequest:
     group_size: int | None = None
     fit: int | str | None = None
     context: int | None = None
+    #: The host's memory, where `fit` is that of a GPU.
+    host_memory: int | str | None = None
     #: The values of `--set`, each GLOB=BITS[/GROUP].
     pins: Sequence[str] = ()
     towers: int | str | None = None
@@ -36,33 +36,10 @@ class SizeRequest:
     #: Whether a GGUF may be slower than the preset of its size.
     ignore_speed: bool = False
 
-    def __post_init__(self) -> None:
-        sizes = (self.bpw, self.size, self.bits, self.fit, self.like, self.max_kl)
-        if sum(size is not None for size in sizes) != 1:
-            raise BitwrightError(
-                "Give the size in exactly one way: --bpw 4.5, --size 700MB, --bits 4, --fit 24GB, --like Q4_K_M, "
-                "--max-kl 0.05 or --plan FILE."
-            )
-        if self.group_size is not None and self.bits is None:
-            raise BitwrightError(
-                "--group-size goes with --bits. Under a budget, pin groups with --set GLOB=BITS/GROUP."
-            )
-        if self.context is not None and (self.fit is None or self.context < 1):
-            raise BitwrightError(
-                "--context is a number of tokens, and goes with --fit. Write --fit 24GB --context 32768."
-            )
-        if self.bpw is not None and not 0 < self.bpw < math.inf:
-            raise BitwrightError(f"--bpw {self.bpw} is not a size. Give bits per weight, such as 4.5.")
-        if self.max_kl is not None and not 0 < self.max_kl < math.inf:
-            raise BitwrightError(f"--max-kl {self.max_kl} cannot be met. Give a KL above zero, such as 0.05.")
-        if self.policy not in (None, *POLICIES):
-            raise BitwrightError(f"{self.policy!r} is not a policy. Use --policy {' or '.join(POLICIES)}.")
-        if self.like is not None:
-            check_preset(self.like)
-        # Parsing refuses a malformed value now, before any work is done.
-        as_bytes(self.size)
-        as_bytes(self.fit)
-        _ = self.uniform
+    @property
+    def has_size(self) -> bool:
+        """Whether a size was given. Without one, the job takes the format's usual size."""
+        return any(size is not None for size in (self.bpw, self.size, self.bits, self.fit, self.like, self.max_kl))
 
     @property
     def preset(self) -> str | None:
@@ -97,6 +74,8 @@ class SizeRequest:
             return int(Fraction(str(self.bpw)) * target.parameters / 8)
         if self.like is not None:
             return preset_bytes(target.inventory, self.like)
+        if self.host_memory is not None:  # This only bounds the size, since placement.py has the real limits.
+            return max(smallest, (as_bytes(self.fit) or 0) + (as_bytes(self.host_memory) or 0))
         if (fit := as_bytes(self.fit)) is not None:
             return weight_budget(target, fit, self.tokens(target), smallest)
         return as_bytes(self.size)

@@ -17,7 +17,6 @@ WINDOW = 512
 LONG_WINDOW = 1024
 #: Windows are joined into longer ones only while at least this many remain.
 LEAST_LONG_WINDOWS = 16
-MIN_TOKENS = 16
 #: A text with at least this many tokens is accepted in place of the default count.
 MIN_DEFAULT_TEXT = 512
 DEFAULT_TOKENS = 32_768

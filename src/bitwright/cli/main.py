@@ -6,8 +6,8 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated, Any
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -17,8 +17,11 @@ from bitwright.backend.startup import while_torch_loads
 from bitwright.cli import options
 from bitwright.errors import BitwrightError
 
+if TYPE_CHECKING:
+    from bitwright.report.progress import TerminalReporter
+
 app = typer.Typer(
-    help="Quantize a language model to a size budget, and measure what was lost.",
+    help=options.ROOT_HELP,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -35,14 +38,17 @@ def main() -> None:
 
 
 @contextmanager
-def _running() -> Iterator["bitwright.Reporter"]:
+def _running() -> Iterator["TerminalReporter"]:
     """Show progress, and turn an expected failure into one message and an exit code."""
-    from bitwright.report.terminal import LoggedNotices, TerminalReporter, say
+    from bitwright.report.progress import LoggedNotices, TerminalReporter
+    from bitwright.report.terminal import say
 
-    notices = LoggedNotices(logging.WARNING)
+    reporter = TerminalReporter()
+    notices = LoggedNotices(reporter)
     logging.getLogger("bitwright").addHandler(notices)
     try:
-        yield TerminalReporter()
+        with closing(reporter):
+            yield reporter
     except BitwrightError as error:
         say(f"Error: {error}")
         raise typer.Exit(2) from error
@@ -84,27 +90,27 @@ def _root(
     pass
 
 
-@app.command()
+@app.command(help=options.QUANTIZE_HELP, short_help="Quantize a model for a runtime, and check the result.")
 @options.with_job_options
 def quantize(
     model: options.Model,
-    output: options.Output,
+    output: options.OptionalOutput = None,
     plan: options.PlanFile = None,
     name: options.Name = None,
     base_model: options.BaseModel = None,
     split: options.Split = None,
     **job_options: Any,
 ) -> None:
-    """Measure a model, quantize it to a size or several, and check the result. Exits with 1 if a check fails."""
-    with while_torch_loads():
-        from bitwright.report.quantized import show_quantized, summarize
+    """Run `bitwright.quantize`. Exits with 1 if a check fails."""
+    from bitwright.pipeline.arguments import check_arguments
 
     json = job_options.pop("json")
-    given = _given(**job_options)
+    given = _given(output=output, plan=plan, name=name, base_model=base_model, split=split, **job_options)
     with _running() as reporter:
-        result = bitwright.quantize(
-            model, output, plan=plan, name=name, base_model=base_model, split=split, **given, reporter=reporter
-        )
+        check_arguments(given)
+        with while_torch_loads():
+            from bitwright.report.quantized import show_quantized, summarize
+        result = bitwright.quantize(model, **given, reporter=reporter)
     if json:
         _print_json(summarize(result))
     else:
@@ -121,12 +127,14 @@ def plan(
     **job_options: Any,
 ) -> None:
     """Decide each tensor's bits, as a file to read, edit and give to quantize --plan."""
-    with while_torch_loads():
-        from bitwright.report.plan import show_plan
+    from bitwright.pipeline.arguments import check_arguments
 
     json = job_options.pop("json")
     given = _given(**job_options)
     with _running() as reporter:
+        check_arguments(given)
+        with while_torch_loads():
+            from bitwright.report.plan import show_plan
         result = bitwright.plan(model, output, as_=as_, **given, reporter=reporter)
     if json:
         _print_json(result)
@@ -276,7 +284,12 @@ def generate(
         max_tokens=max_tokens, temperature=temperature, raw=raw, seed=seed, device=device, llama_cpp=llama_cpp
     )
     with _running() as reporter:
-        result = bitwright.generate(artifact, prompt, **given, on_text=None if json else show_piece, reporter=reporter)
+
+        def show_text(piece: str) -> None:
+            reporter.close()  # The line of progress would be drawn over the answer.
+            show_piece(piece)
+
+        result = bitwright.generate(artifact, prompt, **given, on_text=None if json else show_text, reporter=reporter)
     if json:
         _print_json(result)
     else:

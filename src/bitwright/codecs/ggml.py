@@ -241,6 +241,10 @@ def _q1_0(b: _Blocks) -> list[Tensor]:
     return [b.d, pack_bits(b.q, 1)]
 
 
+def _q2_0(b: _Blocks) -> list[Tensor]:
+    return [b.d, pack_bits(b.q, 2)]
+
+
 def _tq2_0(b: _Blocks) -> list[Tensor]:
     return [_pack(b.q, 2, stride=32), b.d]
 
@@ -287,6 +291,7 @@ _TYPES: dict[str, tuple[Ggml, Callable[[_Blocks], list[Tensor]]]] = {
     "Q8_0": (Ggml(8, 32, _HALF, zero_point=127, size=255), _q8_0),
     "IQ4_NL": (Ggml(4, 32, _HALF, _IQ4_LEVELS, zero_point=0), _q4_0),
     "Q1_0": (Ggml(1, 128, _HALF, (-1.0, 1.0), zero_point=0, signed=False), _q1_0),
+    "Q2_0": (Ggml(2, 64, _HALF, zero_point=1), _q2_0),
     "TQ2_0": (_TERNARY, _tq2_0),
     "TQ1_0": (_TERNARY, _tq1_0),
     "Q2_K": (_KQuant(2, 16, _HALF, highest=15), _q2_k),

@@ -39,6 +39,8 @@ TERNARY = Scheme(2, TERNARY_GROUP, "ternary")
 
 #: In these GGUF types, a code stands for several weights.
 CODEBOOKS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
+#: Only recent builds of llama.cpp have this type.
+Q2_0 = Scheme(2, 64, "Q2_0")
 #: Where two types have the same bits and group, `--bits` takes the first.
 GGUF_TYPES = (
     Scheme(2, 16, "Q2_K"),
@@ -63,6 +65,7 @@ GGUF_TYPES = (
     Scheme(2, 256, "TQ2_0"),
     Scheme(2, 256, "TQ1_0"),
     Scheme(1, 128, "Q1_0"),
+    Q2_0,
     MXFP4,
     NVFP4,
 )

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -190,10 +190,10 @@ def _beside(artifact: Artifact, name: str, source: Source, llama_cpp: str | None
     try:
         return Compared.of(artifact, name, source.weights, llama_cpp, towers=towers)
     except UnrelatedError:
-        rotated = source.rotated_weights()
-        if rotated is None:
-            raise
-        return Compared.of(artifact, name, rotated, llama_cpp, towers=towers)
+        for rotated in source.rotated_weights():
+            with suppress(UnrelatedError):
+                return Compared.of(artifact, name, rotated, llama_cpp, towers=towers)
+        raise
 
 
 def _breakdown(artifact: Artifact) -> Breakdown:

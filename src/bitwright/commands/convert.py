@@ -16,11 +16,12 @@ from bitwright.formats.hf.float import write_plain
 from bitwright.formats.labels import Labels
 from bitwright.formats.options import Options
 from bitwright.formats.registry import format_named
+from bitwright.formats.targets import find_target
 from bitwright.model.text_only import lacks_towers, text_only_config
 from bitwright.model.weights.binding import take_inventory
 from bitwright.model.weights.loader import Weights
 from bitwright.model.weights.weight import Weight
-from bitwright.pipeline.choices import choices_among
+from bitwright.pipeline.choices import check_runs, choices_among
 from bitwright.pipeline.choosing import choose_plan
 from bitwright.pipeline.job import open_job
 from bitwright.pipeline.planning import price_model
@@ -83,8 +84,9 @@ def convert(
     """
     reporter = reporter or Reporter()
     path = Path(output).expanduser()
-    options = Options(low_bits=low_bits, llama_cpp=None if llama_cpp is None else str(llama_cpp))
-    kind = None if to == "float" else format_named(to, options)
+    runtime = None if to.lower() == "float" else find_target(to).runtime
+    options = Options(runtime=runtime, low_bits=low_bits, llama_cpp=None if llama_cpp is None else str(llama_cpp))
+    kind = None if to.lower() == "float" else format_named(to, options)
     if pins and not kind:
         raise BitwrightError("--to float rounds nothing. Drop --set, or name another format.")
     check_new(path, folder=True)
@@ -101,6 +103,7 @@ def convert(
     if not settled and not pins:
         raise BitwrightError(f"{source.name} has no quantized tensors to repack. Use `bitwright quantize`.")
     target, units = lay_out(target, request, settled)
+    check_runs(target, {weight: unit.schemes[0] for unit in units for weight in unit.weights})
     with (
         work_folder(beside(path), named=False, keep=False) as work,
         staged_folder(path) as folder,

@@ -1,6 +1,5 @@
 """`bitwright plan`: the stages of a job as far as allocation."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -11,23 +10,19 @@ from typing import Any
 from torch import nn
 
 from bitwright.allocate.axquant.translate import to_axquant
-from bitwright.allocate.plan import Effort, Estimate, Plan
-from bitwright.backend.memory import managed_heap
+from bitwright.allocate.plan import Effort, Plan
 from bitwright.backend.precision import WIDE, PrecisionName
-from bitwright.codecs.scheme import CODEBOOKS
 from bitwright.errors import BitwrightError
 from bitwright.formats.options import Cache, Hardware, Refit
+from bitwright.formats.targets import find_target
 from bitwright.model.weights.rotation import why_not
-from bitwright.pipeline import duration, estimate
-from bitwright.pipeline.calibration import expected_passages, token_count
 from bitwright.pipeline.choosing import choose_plan
-from bitwright.pipeline.job import precision_for, standard_memory, uses_integers
+from bitwright.pipeline.forecast import estimate_full_run
 from bitwright.pipeline.planning import price_model
 from bitwright.pipeline.preflight import check_job, give_notices
 from bitwright.pipeline.prepare import Places, prepare
 from bitwright.pipeline.ranges import choose_dtype
-from bitwright.pipeline.request import Machine, ModelInput, Request, Settings, Text
-from bitwright.pipeline.source import Source
+from bitwright.pipeline.request import Machine, ModelInput, Request, Text
 from bitwright.pipeline.stages import measure_model
 from bitwright.progress import Reporter
 from bitwright.store.locate import Location
@@ -50,6 +45,7 @@ def plan(
     group_size: int | None = None,
     fit: int | str | None = None,
     context: int | None = None,
+    host_memory: int | str | None = None,
     like: str | None = None,
     max_kl: float | None = None,
     pins: Sequence[str] = (),
@@ -88,7 +84,7 @@ def plan(
     Args:
         as_: With `"axquant"`, the plan keeps within AXQuant's rules, and the file is an `axquant.plan.v1`.
     """
-    if as_ is not None and (as_, to) != ("axquant", "mlx"):
+    if as_ is not None and (as_, find_target(to).format) != ("axquant", "mlx"):
         raise BitwrightError("--as writes only AXQuant's plans, which are for MLX. Use --as axquant with --to mlx.")
     request = Request.of(
         ModelInput(model, adapter, tokenizer),
@@ -101,6 +97,7 @@ def plan(
             "group_size": group_size,
             "fit": fit,
             "context": context,
+            "host_memory": host_memory,
             "pins": pins,
             "towers": towers,
             "policy": as_ or policy,
@@ -155,10 +152,10 @@ def plan(
             source.check_unchanged()
 
     could_rotate = not (request.options.rotate or as_ or why_not(source.inventory))
-    if could_rotate and source.inventory.hidden >= WIDE:
+    if could_rotate and not result.gains and source.inventory.hidden >= WIDE:
         reporter.notice("This model's head is not tied, so --rotate is likely to lower the loss at the same size.")
     if not settings.calibrated:
-        result = result.model_copy(update={"estimate": _estimate_full_run(source, settings, result)})
+        result = result.model_copy(update={"estimate": estimate_full_run(source, settings, result)})
     if path:
         counts = {name: info.count for name, info in source.artifact.tensors.items()}
         write_new(path, json_text(to_axquant(result, job.target, counts) if as_ else result))
@@ -175,29 +172,3 @@ def _places(output: Path | None, work_dir: Location | None) -> Iterator[Places]:
     else:
         with TemporaryDirectory(prefix="bitwright-") as temporary:
             yield Places(output, Path(temporary), work_is_named=False)
-
-
-def _estimate_full_run(source: Source, settings: Settings, plan: Plan) -> Estimate:
-    """Return the disk, memory and time that standard effort would need for an output like this plan's."""
-    inventory = source.inventory
-    nbytes = plan.bytes
-    tokens = token_count(inventory, settings)
-    capacity = source.resources.capacity()
-    backend = source.resources.backend.at(precision_for(source, capacity), integers=uses_integers(source, capacity))
-    in_codebooks = sum(inventory.weights[t.name].parameters for t in plan.tensors if t.scheme in CODEBOOKS)
-    passages = expected_passages(inventory, settings, capacity)
-    stages = duration.stages(
-        inventory, tokens, passages, backend, source.checkpoint.nbytes, in_codebooks / inventory.parameters
-    )
-    with backend.computing(), managed_heap(sys.maxsize):
-        seconds = sum(stages.values(), duration.Work()).time(duration.measure_rates(backend))
-    operations = (duration.measuring(inventory, tokens) + duration.solving(inventory, tokens)).operations
-    return Estimate(
-        tokens=tokens,
-        source_bytes=source.checkpoint.nbytes,
-        disk_bytes=estimate.disk_bytes(inventory, tokens, backend.precision.dtype).peak + 2 * nbytes,
-        memory_bytes=standard_memory(source, settings),
-        operations=operations,
-        device=str(source.resources.device),
-        seconds=round(seconds),
-    )

@@ -1,5 +1,6 @@
 """`bitwright quantize`: the stages of a job in order, for one size or for a ladder of them."""
 
+import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -13,10 +14,12 @@ from bitwright.allocate.plan import PLAN_FILE, Effort, Plan
 from bitwright.allocate.request import SizeRequest
 from bitwright.backend.precision import PrecisionName
 from bitwright.errors import BitwrightError
-from bitwright.formats.labels import Labels
+from bitwright.formats.labels import Labels, plain_name
 from bitwright.formats.options import Cache, Hardware, Refit
+from bitwright.formats.targets import Target, name_of
 from bitwright.pipeline import keys
 from bitwright.pipeline.calibration import Calibration
+from bitwright.pipeline.choices import Choices
 from bitwright.pipeline.choosing import choose_plan, enlarged_plan
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.ladder import Ladder, as_ladder
@@ -32,14 +35,14 @@ from bitwright.pipeline.writing import write_model
 from bitwright.progress import Reporter
 from bitwright.report.card import command_line
 from bitwright.report.documents import write_documents, write_ladder_documents
-from bitwright.store.locate import Location
+from bitwright.store.locate import Location, open_store, without_revision
 from bitwright.store.staging import check_new, staged_folder
 from bitwright.store.work import beside, is_work_folder
 
 
 def quantize(
     model: Location | nn.Module,
-    output: Location,
+    output: Location | None = None,
     *,
     to: str | None = None,
     adapter: Location | None = None,
@@ -50,6 +53,7 @@ def quantize(
     group_size: int | None = None,
     fit: int | str | None = None,
     context: int | None = None,
+    host_memory: int | str | None = None,
     like: str | Sequence[str] | None = None,
     max_kl: float | None = None,
     plan: Plan | AxPlan | Location | None = None,
@@ -91,9 +95,11 @@ def quantize(
     Args:
         model: A folder, a Hub id with an optional `@revision`, a folder's URL, or a loaded Transformers or PEFT model.
         tokenizer: The tokenizer of a loaded model. By default, the one where the model was loaded from.
-        to: The format. By default the plan's, or `mlx`.
+        output: By default, a folder in the current one that is named after the model and the format.
+        to: The format, or a runtime such as `ollama`. By default the plan's, or `mlx`.
         bpw, size, bits, fit, like, max_kl, plan: The size, in one way. `size` and `fit` take bytes, or `"700MB"`.
-            Several values of `like` and `bpw` make a ladder, whose sizes are the result's `rungs`.
+            Several values of `like` and `bpw` make a ladder, whose sizes are the result's `rungs`. Without a size,
+            the format's usual one is taken.
         effort, calibration, tokens, seed: By default the plan's; without one, standard effort on text that the
             model writes itself, with seed 0. `calibration` may be a list of strings or conversations, or of paths.
         work_dir: Where measurements are kept for later runs. By default they go beside `output`, and are removed
@@ -116,6 +122,7 @@ def quantize(
             "group_size": group_size,
             "fit": fit,
             "context": context,
+            "host_memory": host_memory,
             "pins": pins,
             "towers": towers,
             "policy": policy,
@@ -145,9 +152,10 @@ def quantize(
         name=name,
         base_model=base_model,
         split=split,
+        output=output,
     )
     reporter = reporter or Reporter()
-    path = Path(output).expanduser()
+    path = _named_after_model(request) if output is None else Path(output).expanduser()
     request = as_ladder(request, path)
     if request.rungs:
         ladder = Ladder(path, request, reporter)
@@ -156,7 +164,7 @@ def quantize(
 
     with prepare(request, _places(path, plan, work_dir), staged_folder(path), reporter) as (job, sizes, folder):
         choices, labels = sizes[0]
-        job = check_job(job, choices, path)
+        job = check_job(job, choices, path, [choices])
         # Calibrate: read the text, or have the model write it.
         text = job.calibrate()
         # Measure: run the model forward and backward on that text, and save the Hessians.
@@ -175,9 +183,26 @@ def quantize(
         result = record_output(job, text, chosen, written, folder, path)
         result = _enlarge_if_over_max_kl(job, text, frontier, result, folder, labels)
         # Document: add the model card and the report.
-        write_documents(result, folder, _command(result, request, [request.size]), labels, job.notices)
+        write_documents(result, folder, _command(result, request, [_as_asked(request, choices)]), labels, job.notices)
         report_failures(job, result)
     return result
+
+
+def _named_after_model(request: Request) -> Path:
+    """Return the output for a job that names none, such as SmolLM2-135M-Instruct-gguf."""
+    model, adapter, _ = request.model
+    if isinstance(model, nn.Module):
+        raise BitwrightError("A loaded model has no name for its output to take. Give `output`.")
+    location = os.fspath(adapter or model)
+    # A snapshot in the Hub's cache is named by its commit, and only its store knows the repository.
+    origin = open_store(location).public_name if Path(location).expanduser().is_dir() else without_revision(location)
+    labels = request.labels
+    return Path(f"{labels.name or plain_name(labels.base_model or origin)}-{request.format.name}")
+
+
+def _as_asked(request: Request, choices: Choices) -> SizeRequest | Plan | AxPlan:
+    """Return the size of a job, with the format's usual one in place of none."""
+    return choices.size if isinstance(choices.size, SizeRequest) else request.size
 
 
 def _carry_out(job: Job, text: Calibration | None, plan: Plan, labels: Labels, folder: Path, path: Path) -> Quantized:
@@ -208,7 +233,9 @@ def _quantize_ladder(request: Request, ladder: Ladder, places: Places, reporter:
         rungs = zip(request.rungs, sizes, strict=True)
         missing = [(asked, size) for asked, size in rungs if ladder.lacks(size.labels.stem)]
         missing_bytes = sum(size.choices.nbytes for _, size in missing)
-        job = check_job(job, replace(first.choices, nbytes=missing_bytes), ladder.path)
+        job = check_job(
+            job, replace(first.choices, nbytes=missing_bytes), ladder.path, [size.choices for _, size in missing]
+        )
         ladder.check_same_inputs(job)
         text = job.calibrate()
         ladder.check_same(keys.ladder_text(text.record if text else None))
@@ -245,9 +272,9 @@ def _command(result: Quantized, request: Request, sizes: Sequence[SizeRequest | 
     if asked:
         sizing = asked[0] | {key: [size[key] for size in asked] for key in ("like", "bpw")}
     options = {
-        "to": manifest.format,
+        "to": name_of(Target(manifest.format, result.plan.options.runtime)),
         **sizing,
-        **result.plan.options.model_dump(),
+        **result.plan.options.model_dump(exclude={"runtime"}),
         "name": request.labels.name,
         "base_model": request.labels.base_model,
         "split": request.labels.split,

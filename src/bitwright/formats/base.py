@@ -6,7 +6,7 @@
 | `Exporter`    | Rounding and writing       | `codec`, `pack`, `keep`, `writer`, `describe`, and `nbytes`     |
 | `RuntimeSpec` | `--fit`, the trial, a card | `runtime_memory`, `cautions`, `requirements`, `run_flags`       |
 
-A format subclasses `Format`, which joins the three, and is listed in `registry.py`.
+A format subclasses `Format`, which joins the three, and is listed in `registry.py` and `targets.py`.
 """
 
 import copy
@@ -66,8 +66,6 @@ class FormatBase(metaclass=_FrozenOnceMade):
     """What the three parts of a format share: its name, the model and the user's options."""
 
     name: ClassVar[str]
-    #: Those of the options in `registry.REFUSALS` that this format takes. It refuses the rest of them.
-    takes_options: ClassVar[frozenset[str]] = frozenset()
     #: Why multi-token-prediction blocks must be left out, where they must.
     no_mtp: ClassVar[str | None] = None
     _is_frozen = False
@@ -481,6 +479,13 @@ class RuntimeSpec(FormatBase):
     def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
         """Map each runtime that must not load an output with these schemes, or not as it is, to a warning."""
         return {}
+
+    def why_not_in(self, runtime: str, schemes: Mapping[Weight, Scheme]) -> str | None:
+        """Return a sentence on why a runtime would not run weights with these schemes, or None if it would.
+
+        The schemes may be those of only some of the weights.
+        """
+        return self.cautions(schemes).get(runtime)
 
     def requirements(self, schemes: Mapping[Weight, Scheme], *, is_split: bool = False) -> dict[str, str]:
         """Map each runtime that loads an output with these schemes to a sentence that gives its least known version.

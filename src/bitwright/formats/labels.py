@@ -53,10 +53,15 @@ class Labels:
         origin = (checkpoint.adapter or checkpoint.store).public_name
         hub_id = HUB_ID.match(origin)
         base_model = self.base_model or (hub_id[0] if hub_id else None)
-        last_part = (base_model or origin).rpartition("/")[2]
-        words = re.findall(r"\w[\w.+]*", last_part.replace("mmproj", ""), re.ASCII)
-        name = self.name or "-".join(words)[:100].removesuffix(".gguf") or "model"
+        name = self.name or plain_name(base_model or origin)
         return replace(self, name=name, base_model=base_model, terms=inherited_terms(checkpoint))
+
+
+def plain_name(origin: str) -> str:
+    """Return the last part of a model's name or place, made safe for a file's name and for a command."""
+    last_part = origin.rpartition("/")[2]
+    words = re.findall(r"\w[\w.+]*", last_part.replace("mmproj", ""), re.ASCII)
+    return "-".join(words)[:100].removesuffix(".gguf") or "model"
 
 
 def inherited_terms(checkpoint: Checkpoint) -> dict[str, Any]:

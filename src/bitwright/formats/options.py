@@ -16,6 +16,8 @@ class Options(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
+    #: The runtime that `--to` named in place of a format. The output must work in it.
+    runtime: str | None = Field(default=None, exclude_if=lambda value: value is None)
     #: Let a budget take widths that only some of a format's runtimes run, or that are rarely worth having.
     low_bits: bool = False
     #: The block size of the Hadamard transform that the runtime applies to a matrix's inputs.

@@ -15,7 +15,7 @@ from bitwright.codecs.activations import FP8_CACHE, Activations
 from bitwright.errors import BitwrightError
 from bitwright.measure.inputs import Inputs, Observer
 from bitwright.measure.probe import head_input_group, random_tokens
-from bitwright.measure.smoothing import Smoothing, channel_scales
+from bitwright.measure.smoothing import TRIAL_TOKENS, Smoothing, channel_scales, load_smoothing
 from bitwright.model.run.blocks import BlockModel, Stream
 from bitwright.model.run.hooks import hooked
 from bitwright.model.weights.smoothing import SmoothingMapping, find_smoothing_mappings
@@ -28,8 +28,6 @@ from bitwright.store.scratch import Saved, save_with_notes
 #: The pass runs about this many tokens at most.
 TOKENS = 8192
 
-#: Each place where smoothing might be folded in is tried on this many tokens.
-_TRIAL_TOKENS = 8
 _CACHED = "keys", "values"
 
 
@@ -63,13 +61,7 @@ class Observations:
 
     def smoothing(self, layer: int | None) -> Smoothing:
         """Return each place in a block where smoothing can be folded in, with its channel scales."""
-        if not self.path(layer).exists():
-            return {}
-        saved = Saved(self.path(layer))
-        smoothing = {}
-        for readers, divided, offset in saved.notes():
-            smoothing[SmoothingMapping(tuple(readers), tuple(divided), offset)] = saved.load(f"{divided[0]}.scales")
-        return smoothing
+        return load_smoothing(self.path(layer)) if self.path(layer).exists() else {}
 
     def path(self, layer: int | None) -> Path:
         """Return the file of a block, or that of the head for None."""
@@ -112,7 +104,7 @@ def observe(
     # The chunks run in order, so that the same tokens are kept each time.
     with reporter.stage("Observing activations", inventory.layers) as advance, overlapping(allowed=False):
         stream = model.start(model.record(ids, images))
-        trial = model.start(model.record(random_tokens(inventory)[:1, :_TRIAL_TOKENS]))
+        trial = model.start(model.record(random_tokens(inventory)[:1, :TRIAL_TOKENS]))
         for layer in range(inventory.layers):
             with model.loaded(layer):
                 mappings = find_smoothing_mappings(model, layer, trial.chunks[0], trial.states[0])

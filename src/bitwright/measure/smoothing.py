@@ -6,6 +6,7 @@ model/weights/smoothing.py finds where the scales can go, and folds them into th
 """
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,6 +15,10 @@ from bitwright.codecs.activations import Activations
 from bitwright.model.weights.loader import Weights
 from bitwright.model.weights.smoothing import SmoothingMapping
 from bitwright.recipe import current_recipe
+from bitwright.store.scratch import Saved
+
+#: Each place where scales might be folded in is tried on this many tokens.
+TRIAL_TOKENS = 8
 
 #: This keeps the scale of a column of zeros finite.
 _LEAST_COLUMN = 1e-8
@@ -38,11 +43,23 @@ def channel_scales(weights: Weights, mapping: SmoothingMapping, squares: Tensor)
     floor = current_recipe().smoothing_floor * squares.median()
     scales = ((squares + floor) / (column_squares + _LEAST_COLUMN)) ** 0.25
     scales = (scales / scales.median()).nan_to_num(1.0, 1.0, 1.0).clamp(1 / _LARGEST_SCALE, _LARGEST_SCALE)
+    return storable_scales(weights, mapping, scales)
 
-    divided = by_name[mapping.divided[0]]
+
+def load_smoothing(path: Path) -> Smoothing:
+    """Return the places of a block and their scales, from a file whose notes list those places."""
+    saved = Saved(path)
+    return {
+        SmoothingMapping(tuple(readers), tuple(divided), offset): saved.load(f"{divided[0]}.scales")
+        for readers, divided, offset in saved.notes()
+    }
+
+
+def storable_scales(weights: Weights, mapping: SmoothingMapping, scales: Tensor) -> Tensor:
+    """Return the scales that a norm's rounded quotient stands for exactly, since its weight keeps its dtype."""
+    divided = weights.inventory.weights[mapping.divided[0]]
     if len(divided.shape) > 1:
         return scales
-    # A norm's weight keeps its dtype, so each scale becomes the one that the rounded quotient stands for exactly.
     old = weights.load(divided)
     new = mapping.divide(divided.name, old, scales).to(old.dtype)
     exact = (old.float() + mapping.offset) / (new.float() + mapping.offset)

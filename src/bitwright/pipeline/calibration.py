@@ -10,14 +10,13 @@ from torch import Tensor
 from bitwright.allocate.plan import SELF, CalibrationRecord
 from bitwright.backend.resources import Capacity
 from bitwright.backend.workers import Workers
-from bitwright.calibrate import sampling
+from bitwright.calibrate import MIN_TOKENS, sampling
 from bitwright.calibrate.library import BUILT_IN, SHARE, USUAL_TOKENS, library_windows
 from bitwright.calibrate.unfinished import UNFINISHED_FILE, UnfinishedText
 from bitwright.calibrate.windows import (
     HELD_OUT_LENGTH,
     HELD_OUT_WINDOWS,
     LONG_WINDOW,
-    MIN_TOKENS,
     WINDOW,
     Windows,
     default_text_tokens,

@@ -9,13 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from bitwright.allocate.plan import SELF, TextKind
-from bitwright.calibrate import sampling
+from bitwright.calibrate import MIN_TOKENS, sampling
 from bitwright.calibrate.documents import Pictured, Reader, fetch_dataset
 from bitwright.calibrate.images import with_images
 from bitwright.calibrate.library import BUILT_IN, library_tokens
 from bitwright.calibrate.windows import (
     MIN_DEFAULT_TEXT,
-    MIN_TOKENS,
     WINDOW,
     Windows,
     cut_windows,

@@ -35,7 +35,8 @@ def choose_plan(job: Job, calibration: Calibration | None, frontier: Frontier) -
         plan = frontier.plan_for(budget)
     else:
         plan = _smallest_within(job, calibration, frontier, frontier.max_kl)
-    if budget and plan.bytes < 0.99 * budget:
+    has_two_memories = plan.memory and plan.memory.host
+    if budget and plan.bytes < 0.99 * budget and not has_two_memories:
         reason = " without slowing the file. --ignore-speed allows that" if frontier.weighs_speed else ""
         job.reporter.notice(f"No scheme makes use of the budget's last {format_size(budget - plan.bytes)}{reason}.")
     if frontier.lossless is not None:

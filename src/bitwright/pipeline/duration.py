@@ -14,9 +14,10 @@ import torch
 
 from bitwright.backend.device import CPU, Backend, BatchSizes
 from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, LONG_WINDOW
+from bitwright.measure.held_out import validated_groups, validated_matrices
 from bitwright.measure.hessians import expert_ranges, row_tiles
 from bitwright.measure.measurements import keeps_hessians
-from bitwright.measure.sample import gradient_tokens
+from bitwright.measure.sample import gradient_tokens, validation_shape
 from bitwright.model.graph.cache import cache_layers
 from bitwright.model.run.lowbit import Integers
 from bitwright.model.weights.inventory import Inventory
@@ -24,8 +25,13 @@ from bitwright.model.weights.weight import Weight
 from bitwright.recipe import current_recipe
 from bitwright.round.batching import FULL_ROWS, most_together, rows_at_once
 
+#: The titles of the stages whose results a work folder keeps for other sizes and formats.
+WRITING_TEXT = "Writing calibration text"
+MEASURING = "Measuring"
+VALIDATING = "Validating"
+
 #: Importing, tracing the model and the trial in its runtime.
-_STARTING_SECONDS = 9.0
+STARTING_SECONDS = 9.0
 #: A job reads the source so many times, at so many bytes a second.
 _READS = 7
 _READ_RATE = 3e9
@@ -59,6 +65,15 @@ _SCHEMES = 3
 _BLOCK_SECONDS = 1e-3
 _EXPERT_SECONDS = 1e-4
 _WEIGHT_SECONDS = 0.03
+#: Searching an input group's sample of rows at every scheme takes so long.
+_PRICING_SECONDS = 0.04
+
+#: Quick effort runs about so many tokens, and its kernel takes this share of standard effort's time.
+_PROBED_TOKENS = 650
+_QUICK_KERNEL = 0.4
+#: Max effort's kernel takes so many times as long, and its error correction as long as so many forward passes.
+_MAX_KERNEL = 4
+_CORRECTING_PASSES = 8
 
 #: Triangles are computed in blocks of this size, which overhang the diagonal.
 _OVERHANG = 128
@@ -82,6 +97,9 @@ class Work:
     def __add__(self, other: "Work") -> "Work":
         return Work(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
 
+    def __mul__(self, factor: float) -> "Work":
+        return Work(*(amount * factor for amount in astuple(self)))
+
     @property
     def operations(self) -> int:
         """The operations of all the matmuls."""
@@ -92,22 +110,46 @@ class Work:
         return sum(amount / rate for amount, rate in zip(astuple(self), astuple(rates), strict=True))
 
 
-def stages(
-    inventory: Inventory, tokens: int, passages: tuple[int, int, int], backend: Backend, nbytes: int, codebooks: float
+def first_stages(
+    inventory: Inventory, tokens: int, passages: tuple[int, int, int], backend: Backend, nbytes: int
 ) -> dict[str, Work]:
-    """Return the work of each stage of a job at standard effort, for a source of `nbytes`.
+    """Return, by title, the work of the stages that all sizes share, for a source of `nbytes`.
 
     Args:
+        tokens: The calibration tokens, which are none at quick effort.
         passages: How many passages the model writes, their length, and how many of them it writes at once.
+    """
+    stages = {"Checking the weights": Work(seconds=_READS * nbytes / _READ_RATE)}
+    if not tokens:
+        return stages
+    measured = tokens + validation_shape(tokens).tokens
+    return stages | {
+        WRITING_TEXT: _writing(inventory, *passages, backend),
+        MEASURING: _measuring(inventory, tokens) + _attention(inventory, measured + 4 * gradient_tokens(tokens)),
+        VALIDATING: _validating(inventory, tokens),
+    }
+
+
+def size_stages(inventory: Inventory, tokens: int, backend: Backend, codebooks: float, effort: str) -> dict[str, Work]:
+    """Return, by title, the work of the stages that each size repeats.
+
+    Args:
+        tokens: The calibration tokens, which are none at quick effort.
         codebooks: The share of the weights that are rounded to a codebook.
     """
-    return {
-        "Starting and reading": Work(seconds=_STARTING_SECONDS + _READS * nbytes / _READ_RATE),
-        "Writing calibration text": _writing(inventory, *passages, backend),
-        "Measuring": measuring(inventory, tokens) + _attention(inventory, tokens + 4 * gradient_tokens(tokens)),
-        "Pricing and rounding": solving(inventory, tokens) + _kernel(inventory, backend, codebooks),
-        "Comparing": _comparing(inventory),
-    }
+    kernel = _kernel(inventory, backend, codebooks)
+    scored = HELD_OUT_WINDOWS * HELD_OUT_LENGTH
+    if not tokens:
+        probing = Work(exact=2 * _PROBED_TOKENS * inventory.active_parameters, elements=8 * inventory.parameters)
+        rounding = kernel * _QUICK_KERNEL + Work(elements=_ROUNDING_PASSES * inventory.parameters)
+        return {"Probing": probing, "Rounding": rounding, "Comparing": _comparing(inventory, scored // 4)}
+    factoring = _factoring(inventory, tokens)
+    rounding = factoring + _feeding_back(inventory) + kernel
+    if effort == "max":
+        correcting = Work(exact=2 * _CORRECTING_PASSES * tokens * inventory.active_parameters)
+        rounding = factoring + (_feeding_back(inventory) + kernel) * _MAX_KERNEL + correcting
+    pricing = factoring + Work(seconds=_PRICING_SECONDS * len(inventory.input_groups()))
+    return {"Pricing": pricing, "Rounding": rounding, "Comparing": _comparing(inventory, scored)}
 
 
 def _writing(inventory: Inventory, count: int, length: int, at_once: int, backend: Backend) -> Work:
@@ -127,9 +169,10 @@ def _writing(inventory: Inventory, count: int, length: int, at_once: int, backen
     )
 
 
-def measuring(inventory: Inventory, tokens: int) -> Work:
+def _measuring(inventory: Inventory, tokens: int) -> Work:
     """Return the work of both passes, without attention."""
     sampled = gradient_tokens(tokens)
+    tokens += validation_shape(tokens).tokens
     work = Work(elements=_LOGIT_PASSES * sampled * inventory.vocabulary)
     work += Work(elements=(_FORWARD_PASSES * tokens + _BACKWARD_PASSES * sampled) * _activations(inventory))
     for input_group in inventory.input_groups().values():
@@ -153,26 +196,45 @@ def measuring(inventory: Inventory, tokens: int) -> Work:
     return work
 
 
-def solving(inventory: Inventory, tokens: int) -> Work:
-    """Return the work of pricing and rounding, without the kernel. Each factors every H and G."""
+def _validating(inventory: Inventory, tokens: int) -> Work:
+    """Return the work of factoring each validated H and G at every strength, and of solving for the held-out tokens."""
+    held_out = validation_shape(tokens).tokens
+    tries = len(current_recipe().strengths)
+    work = Work()
+    for name in validated_groups(inventory) if held_out else ():
+        first = inventory.input_groups()[name][0]
+        seen = held_out * inventory.top_k / first.matrices if first.stacked else held_out
+        for size in (first.shape[-1], *row_tiles(first)):
+            exact = (tries + 1) * (size**3 / 3 + seen * size**2)
+            one = Work(exact=exact, elements=(tries + 1) * _FACTORING_PASSES * size**2)
+            work += one * len(validated_matrices(first.matrices))
+    return work
+
+
+def _factoring(inventory: Inventory, tokens: int) -> Work:
+    """Return the work of loading and factoring every H and G, which pricing and rounding each do."""
+    work = Work()
+    for input_group in inventory.input_groups().values():
+        first = input_group[0]
+        sizes = [first.shape[-1]] * first.matrices + row_tiles(first)
+        work += Work(exact=sum(size**3 for size in sizes) / 3, elements=_FACTORING_PASSES * sum(s**2 for s in sizes))
+        if first.stacked and not keeps_hessians(inventory, first.layer or 0):
+            product, hessian = _per_token(inventory, input_group)
+            input_gradients = 0 if first.writes_residual else gradient_tokens(tokens) * product
+            work += Work(narrow=input_gradients, integer=tokens * (product + hessian))
+    return work
+
+
+def _feeding_back(inventory: Inventory) -> Work:
+    """Return the work of error feedback and of packing, without the kernel."""
     work = Work()
     for input_group in inventory.input_groups().values():
         first = input_group[0]
         rows = sum(weight.shape[-2] for weight in input_group)
         columns = first.shape[-1]
-        tiles = row_tiles(first)
         descents = current_recipe().standard.for_width(columns).descents
-        feedback = (1 + 2 * descents) * rows * columns**2 + columns * sum(size**2 for size in tiles)
-        factored = first.matrices * columns**2 + sum(size**2 for size in tiles)
-        work += Work(
-            exact=2 * (first.matrices * columns**3 + sum(size**3 for size in tiles)) / 3,
-            narrow=first.matrices * feedback,
-            elements=2 * _FACTORING_PASSES * factored + _ROUNDING_PASSES * first.matrices * rows * columns,
-        )
-        if first.stacked and not keeps_hessians(inventory, first.layer or 0):
-            product, hessian = _per_token(inventory, input_group)
-            input_gradients = 0 if first.writes_residual else gradient_tokens(tokens) * product
-            work += Work(narrow=2 * input_gradients, integer=2 * tokens * (product + hessian))
+        feedback = (1 + 2 * descents) * rows * columns**2 + columns * sum(size**2 for size in row_tiles(first))
+        work += Work(narrow=feedback, elements=_ROUNDING_PASSES * rows * columns) * first.matrices
     return work
 
 
@@ -189,9 +251,8 @@ def _kernel(inventory: Inventory, backend: Backend, codebooks: float) -> Work:
     return overhead + Work(seconds=on_host.exact / matmul_rate(Backend()))
 
 
-def _comparing(inventory: Inventory) -> Work:
+def _comparing(inventory: Inventory, tokens: int) -> Work:
     """Return the work of running the source, the output and round-to-nearest. With experts, the output runs twice."""
-    tokens = HELD_OUT_WINDOWS * HELD_OUT_LENGTH
     runs = 3 if inventory.graph.experts else 2
     operations = 2 * tokens * inventory.active_parameters
     passes = _COMPARING_PASSES * _activations(inventory) + _LOGIT_PASSES * inventory.vocabulary

@@ -14,9 +14,11 @@ from torch import Tensor
 from bitwright.backend.device import BatchSizes
 from bitwright.backend.resources import PROCESS_BYTES, Resources
 from bitwright.calibrate.windows import LONG_WINDOW, WINDOW
+from bitwright.measure.held_out import validated_groups, validated_matrices
+from bitwright.measure.hessians import has_pooled_hessian, row_tiles
 from bitwright.measure.inputs import SAMPLE
 from bitwright.measure.measurements import activation_bytes, hessian_bytes, keeps_hessians, output_hessian_bytes
-from bitwright.measure.sample import gradient_tokens
+from bitwright.measure.sample import gradient_tokens, validation_shape
 from bitwright.model.graph.cache import cache_layers
 from bitwright.model.graph.roles import TOWERS
 from bitwright.model.run.attention import LONGEST, SCORES
@@ -27,13 +29,18 @@ from bitwright.round.distillation import step_tokens
 from bitwright.store.header import DTYPE_BITS
 
 #: The saved prices of one matrix.
-_PRICE_BYTES = 768
+_PRICE_BYTES = 1024
+#: The saved trials of one validated matrix.
+_TRIAL_BYTES = 2048
 #: A file's header and last block.
 _FILE_BYTES = 4096
 #: A matrix's names and figures.
 _MATRIX_BYTES = 1024
 #: A matrix's largest inputs, or the header of a block's file of them.
 _RANGE_BYTES = 256
+
+#: A held-out token's weight and window take as much as so many of its values.
+_HELD_OUT_FIELDS = 8
 
 _BYTES_PER_LOGIT = 62
 #: A weight's code is held in a piece, in the joined matrix, and packed.
@@ -79,7 +86,7 @@ def memory_bytes(
     `traced` takes a few seconds to count what the model's own code makes within a block. `converted` weights are
     rotated or merged with an adapter as they are loaded. A job that `prices_ahead` does so during the backward pass.
     """
-    state = _state_bytes(inventory, tokens)
+    state = _state_bytes(inventory, tokens + validation_shape(tokens).tokens)
     firsts = (input_group[0] for input_group in inventory.input_groups().values())
     rounding = max(_rounding_bytes(first, state, batches, converted) for first in firsts)
     if not tokens:
@@ -111,20 +118,38 @@ def _rounding_bytes(weight: Weight, state: int, batches: BatchSizes, converted: 
 
 def _measuring_bytes(inventory: Inventory, tokens: int, batches: BatchSizes, traced: bool) -> int:
     """Return the most that the passes take in any block: hidden states, the Hessians' sums, and the block itself."""
-    state = _state_bytes(inventory, tokens)
+    state = _state_bytes(inventory, tokens + validation_shape(tokens).tokens)
+    held_out = _held_out_bytes(inventory, tokens)
     chunk = min(tokens, batches.tokens)
     length = inventory.longest(min(tokens, WINDOW))
     temporary = _temporary_bytes(inventory, chunk // length, length) if traced else 0
     peak = 0
     for layer, weights in _blocks(inventory).items():
         expert_hessians = hessian_bytes(inventory, layer, experts=True) if keeps_hessians(inventory, layer) else 0
-        sums = 3 * hessian_bytes(inventory, layer, experts=False) + 2 * expert_hessians
+        sums = 3 * hessian_bytes(inventory, layer, experts=False) + 2 * expert_hessians + held_out[layer]
         routed = inventory.graph.experts.get(layer)
         states = 2
         if routed:
             states = 4 if routed.gain else 6
         peak = max(peak, states * state + sums + _block_bytes(weights, batches, chunk, 3, 2 * temporary))
     return peak
+
+
+def _held_out_bytes(inventory: Inventory, tokens: int) -> dict[int | None, int]:
+    """Return, by layer, the bytes of the validation tokens that its matrices keep beside their sums."""
+    held_out = validation_shape(tokens).tokens
+    nbytes: dict[int | None, int] = defaultdict(int)
+    for name in validated_groups(inventory) if held_out else ():
+        input_group = inventory.input_groups()[name]
+        first = input_group[0]
+        # The validated experts may be chosen twice as often as the average one.
+        share = min(1, 2 * inventory.top_k / first.matrices) * len(validated_matrices(first.matrices))
+        width = first.shape[-1] + sum(weight.shape[-2] for weight in input_group) + _HELD_OUT_FIELDS
+        shared = sum(size + _HELD_OUT_FIELDS for size in row_tiles(first))
+        if has_pooled_hessian(first):
+            shared += first.shape[-1] + _HELD_OUT_FIELDS
+        nbytes[first.layer] += int(2 * held_out * ((share if first.stacked else 1) * width + shared))
+    return nbytes
 
 
 def conversion_bytes(inventory: Inventory) -> int:
@@ -223,11 +248,13 @@ def disk_bytes(inventory: Inventory, tokens: int, dtype: torch.dtype, *, low_dis
     The forward pass saves each block's input at the sampled tokens, and its sums over the rest. The backward pass
     replaces those by the block's statistics.
     """
-    state = _state_bytes(inventory, tokens)
+    measured = tokens + validation_shape(tokens).tokens
+    state = _state_bytes(inventory, measured)
+    held_out = _held_out_bytes(inventory, tokens)
     sampled = gradient_tokens(tokens)
     has_rest = sampled < tokens
     if has_rest:
-        sampled = min(tokens, sampled + LONG_WINDOW)  # The sample is a whole number of windows.
+        sampled = min(measured, sampled + LONG_WINDOW)  # The sample is a whole number of windows.
     row_bytes: dict[int | None, int] = defaultdict(int)
     for weight in inventory.weights.values():
         if weight.quantizable:
@@ -246,10 +273,11 @@ def disk_bytes(inventory: Inventory, tokens: int, dtype: torch.dtype, *, low_dis
             has_hessians = keeps_hessians(inventory, layer, activations if low_disk else None)
             statistics += hessian_bytes(inventory, layer, experts=True) if has_hessians else activations
             statistics += 2 * routed.hidden**2
-            inputs += (sampled if has_hessians else tokens) * (routed.hidden * dtype.itemsize + 12 * routed.top_k)
+            inputs += (sampled if has_hessians else measured) * (routed.hidden * dtype.itemsize + 12 * routed.top_k)
             inputs += 0 if routed.gain else 4 * sampled * routed.hidden
             if has_rest:
                 inputs += 2 * routed.hidden**2 + (hessian_bytes(inventory, layer, experts=True) if has_hessians else 0)
+        statistics += held_out[layer]
         kept += statistics
         peak += max(statistics, inputs)
         overlap = max(overlap, min(statistics, inputs))
@@ -262,10 +290,12 @@ def rounded_bytes(inventory: Inventory, nbytes: int) -> int:
 
 
 def small_bytes(inventory: Inventory) -> int:
-    """Return the bytes of the prices, and of the activations' ranges on text and on random tokens."""
+    """Return the bytes of the prices and trials, and of the activations' ranges on text and on random tokens."""
     weights = [weight for weight in inventory.weights.values() if weight.quantizable]
     ranges = _RANGE_BYTES * (len(weights) + inventory.layers + 1)
-    return sum(_PRICE_BYTES * weight.matrices for weight in weights) + 2 * ranges
+    firsts = (inventory.input_groups()[name][0] for name in validated_groups(inventory))
+    trials = sum(_TRIAL_BYTES * len(validated_matrices(first.matrices)) for first in firsts)
+    return sum(_PRICE_BYTES * weight.matrices for weight in weights) + trials + 2 * ranges
 
 
 def tower_bytes(weights: Iterable[Weight]) -> int:

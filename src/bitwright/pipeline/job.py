@@ -59,6 +59,8 @@ class Job:
     integers: bool = False
     #: Whether the rounded model's scales are then learned from the source's logits.
     distils: bool = False
+    #: The bytes of memory that it is estimated to need, apart from writing text.
+    peak_memory: int = 0
     #: The source's side of the comparisons so far.
     traces: Traces = field(default_factory=Traces)
     #: The scores of round-to-nearest so far, by all that they depend on.
@@ -208,6 +210,7 @@ def open_job(
             precision,
             bool(tokens) and uses_integers(source, capacity),
             distils,
+            needed,
             traces,
             notices=list(target.notices),
         )

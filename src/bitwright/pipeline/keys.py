@@ -98,6 +98,8 @@ def solved(kind: str, source: Source, target: Format, measured_folder: str | Non
     options = target.options.model_dump(exclude={"refit"})
     if options["hardware"] == "cpu":  # That changes only which of the priced schemes are chosen.
         options["hardware"] = None
+    if isinstance(target, Gguf):  # So does its runtime.
+        options.pop("runtime", None)
     storage = (target.name, options, str(target.scale_dtype), _layout(target), _donor(target))
     return f"{kind}-{_key(source, measured_folder, METHOD, software(), storage, *settings)}"
 
@@ -119,7 +121,8 @@ def ladder_options(request: Request) -> dict[str, str]:
     options |= {key: getattr(request.labels, key) for key in ("name", "base_model", "split")}
     options |= {"effort": settings.effort, "tokens": settings.tokens, "seed": settings.seed}
     options["set"] = options.pop("pins")
-    del options["like"], options["bpw"]
+    options.pop("runtime", None)  # Each rung's card says where it runs.
+    del options["like"], options["bpw"], options["host_memory"]
     return _hash_each({f"--{name.replace('_', '-')}": value for name, value in options.items()})
 
 

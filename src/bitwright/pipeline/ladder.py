@@ -11,7 +11,7 @@ from typing import Literal
 from bitwright.allocate.plan import PLAN_FILE, Record, load_plan, load_record
 from bitwright.allocate.request import SizeRequest
 from bitwright.errors import BitwrightError
-from bitwright.formats.gguf.ollama.modelfile import MODELFILE
+from bitwright.formats.gguf.ollama.modelfile import MODELFILE, WITH_TOWERS
 from bitwright.formats.labels import CARD_FILE
 from bitwright.pipeline import keys
 from bitwright.pipeline.job import Job
@@ -31,6 +31,7 @@ RECORDS = "bitwright"
 
 #: A rung with at most this KL counts as close to the source.
 _CLOSE_KL = 0.05
+_MODELFILES = MODELFILE, MODELFILE + WITH_TOWERS
 
 
 class Rung(Record):
@@ -170,7 +171,9 @@ class Ladder:
         """Take a finished output from the scratch folder. GGUF files lie side by side, and share the rest."""
         if made.manifest.format == "gguf":
             (folder / CARD_FILE).unlink()
-            (folder / MODELFILE).rename(folder / f"{stem}.{MODELFILE}")
+            for name in _MODELFILES:
+                if (folder / name).exists():
+                    (folder / name).rename(folder / f"{stem}.{name}")
             records = f"{RECORDS}/{stem}"
             weights = list(made.files)
             # The stem may start as the records' names do.
@@ -217,9 +220,10 @@ class Ladder:
         made = {stem: self._load(job, rung) for stem, rung in whole.items()}
         rungs = tuple(sorted(made.values(), key=lambda rung: rung.file_bytes))
         stem = next(stem for stem, rung in made.items() if rung is suggested(rungs))
-        modelfile = self.path / f"{stem}.{MODELFILE}"
-        if made[stem].passed and modelfile.exists():
-            shutil.copyfile(modelfile, folder / MODELFILE)
+        for name in _MODELFILES:
+            modelfile = self.path / f"{stem}.{name}"
+            if made[stem].passed and modelfile.exists():
+                shutil.copyfile(modelfile, folder / name)
         asked = [replace(self._request.rungs[0], like=rung.like, bpw=rung.bpw) for rung in whole.values()]
         return replace(rungs[0], output=self.path, rungs=rungs), asked
 

@@ -60,6 +60,19 @@ class SourceTensor(Record):
     parts: tuple[Part, ...]
 
 
+class Validated(Record):
+    """What validation chose for one kind of matrix."""
+
+    kind: str
+    #: The strengths of shrinkage, of which 1 is what the token counts suggest. Null says that G is not used.
+    input_strength: float
+    output_strength: float | None
+    #: The held-out loss as a share of that at the usual strengths.
+    share_of_usual: float
+    #: The held-out loss as a multiple of the predicted one, at the median of the validated layers.
+    unseen_factor: float
+
+
 class Manifest(Record):
     """The content of an output's `bitwright_manifest.json`."""
 
@@ -81,6 +94,8 @@ class Manifest(Record):
     bpw: float
     #: The written files beside the source, on text that calibration never saw. It is null if they could not be run.
     comparison: Comparison | None
+    #: It is empty if the calibration had too few tokens to validate.
+    validation: tuple[Validated, ...] = ()
     side_files: tuple[str, ...]
     tensors: tuple[SourceTensor, ...]
     #: For each runtime that must not load the output, or not as it is: why.

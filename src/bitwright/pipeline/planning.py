@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from bitwright.allocate.allocation import allocate, priced_options, size_curve
 from bitwright.allocate.knapsack import choose
+from bitwright.allocate.placement import Planner
 from bitwright.allocate.plan import Evidence, Plan, PlannedTensor
 from bitwright.allocate.request import SizeRequest
 from bitwright.allocate.speed import choose_with_speed
@@ -12,7 +13,18 @@ from bitwright.allocate.units import Unit
 from bitwright.errors import BitwrightError
 from bitwright.formats.gguf.format import Gguf
 from bitwright.pipeline.calibration import Calibration
-from bitwright.pipeline.choices import Choices, budget_for, plan_totals, smallest_bytes, with_memory
+from bitwright.pipeline.choices import (
+    Choices,
+    budget_for,
+    check_runs,
+    plan_totals,
+    planned_schemes,
+    smallest_bytes,
+    two_memories,
+    with_memory,
+    with_same_memory,
+)
+from bitwright.pipeline.gains import predicted_gains
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.keys import software
 from bitwright.pipeline.ranges import TypeLimits, activation_ranges
@@ -60,10 +72,13 @@ def price_model(job: Job, calibration: Calibration | None, choices: Choices) -> 
     prices = price_schemes(job, calibration, candidates)
     options = priced_options(job.target, units, prices)
     curve = size_curve(options)
+    memories = two_memories(job.target, request)
 
     def plan_for(budget: int | None) -> Plan:
         if budget is None:
             chosen = [0] * len(units)
+        elif memories:
+            chosen = Planner(job.target, units, memories).choose(options, weighs_speed=not request.ignore_speed)
         elif isinstance(job.target, Gguf) and not request.ignore_speed:
             chosen = choose_with_speed(job.target, units, options, budget, request.preset)
         else:
@@ -71,8 +86,12 @@ def price_model(job: Job, calibration: Calibration | None, choices: Choices) -> 
         tensors = allocate(job.target, units, prices, options, chosen, "measured" if calibration else "prior")
         evidence: Evidence = "measured" if calibration else "priors"
         plan = _new_plan(job, calibration, tensors, evidence, budget_bytes=budget, curve=curve)
+        plan = plan.model_copy(update={"gains": predicted_gains(job.target, units, prices, plan.bytes)})
+        check_runs(job.target, planned_schemes(job.target, tensors))
         fit = as_bytes(request.fit)
-        return plan if fit is None else with_memory(plan, job.target, fit, request.tokens(job.target))
+        if fit is None:
+            return plan
+        return with_memory(plan, job.target, fit, request.tokens(job.target), as_bytes(request.host_memory))
 
     budget = budget_for(units, job.target, request)
     largest = curve[-1][0]
@@ -109,10 +128,7 @@ def _replace_overflowing_types(job: Job, plan: Plan, limits: TypeLimits) -> Plan
         f"{len(changed)} tensors of the plan get another type, since their inputs would overflow in llama.cpp. "
         f"{old.name} becomes {new.scheme} in place of {old.scheme}."
     )
-    repaired = plan.model_copy(update=plan_totals(job.target, tensors))
-    if not plan.memory:
-        return repaired
-    return with_memory(repaired, job.target, plan.memory.fit_bytes, plan.memory.context)
+    return with_same_memory(plan.model_copy(update=plan_totals(job.target, tensors)), job.target)
 
 
 def _new_plan(

@@ -1,5 +1,6 @@
 """What a job refuses, changes or tells the user before the long work starts."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from bitwright.allocate.plan import Plan
@@ -12,19 +13,23 @@ from bitwright.model.graph.roles import Role
 from bitwright.model.graph.selection import selection_rule
 from bitwright.model.weights.inventory import LeftOut
 from bitwright.pipeline.choices import Choices
+from bitwright.pipeline.forecast import announce
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.solver.placement import cuda_failure
 
 
-def check_job(job: Job, choices: Choices, output: Path | None) -> Job:
+def check_job(job: Job, choices: Choices, output: Path | None, sizes: Sequence[Choices] = ()) -> Job:
     """Give the notices, and refuse a full disk, an unusable model, or a plan that was made for another model.
+
+    Before any weight is read, the user hears what making these `sizes` will cost.
 
     Returns:
         The job to go on with, whose format has seen the model's values.
     """
     give_notices(job)
+    announce(job, sizes)
     tries_sizes = isinstance(choices.size, SizeRequest) and choices.size.max_kl is not None
     job = job.check(output, choices.nbytes, choices.possible_schemes(job.target), tries_sizes=tries_sizes)
     if isinstance(choices.size, Plan):

@@ -1,5 +1,6 @@
 """The preparation that `quantize` and `plan` share: from a request to a job that is ready to run."""
 
+import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -13,7 +14,7 @@ from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError
 from bitwright.formats.base import Format
 from bitwright.formats.labels import Labels
-from bitwright.pipeline.choices import Choices, check_split, list_choices
+from bitwright.pipeline.choices import Choices, check_split, list_choices, usual_size
 from bitwright.pipeline.job import Job, open_job
 from bitwright.pipeline.preflight import with_safe_biases
 from bitwright.pipeline.request import Request, Settings
@@ -66,6 +67,7 @@ def prepare(
         source = Source(location, reporter, resources, request.no_mtp, adapter, rotate=request.options.rotate)
         options = with_safe_biases(source.require_original(), request.options, reporter)
         target = request.format(source.inventory, options)
+        _note_default_format(request, reporter)
         sizes = []
         for asked in request.rungs or [request.size]:
             target, size = _size(source, target, request, asked, reporter)
@@ -87,10 +89,23 @@ def prepare(
             yield job, sizes, staged
 
 
+def _note_default_format(request: Request, reporter: Reporter) -> None:
+    """Say so if the user named no format, and the default one has no runtime on this machine."""
+    is_apple_silicon = platform.system() == "Darwin" and platform.machine() == "arm64"
+    if request.has_default_format and not request.plan_only and not is_apple_silicon:
+        reporter.notice(
+            "Without --to the format is mlx, which is for Apple silicon. To run the model on this machine, stop now "
+            "and give --to ollama, --to llama.cpp or --to vllm."
+        )
+
+
 def _size(
     source: Source, target: Format, request: Request, asked: SizeRequest | Plan | AxPlan, reporter: Reporter
 ) -> tuple[Format, Size]:
     """Return the format for one size, and its choices and names. In a ladder, an error says which size it is about."""
+    if isinstance(asked, SizeRequest) and not asked.has_size:
+        asked, option = usual_size(target, asked)
+        reporter.notice(f"No size was given, so it is {option}.")
     labels = request.labels if request.plan_only else request.labels.completed(source.checkpoint)
     preset = asked.preset if isinstance(asked, SizeRequest) else None
     size_label = asked.label if isinstance(asked, SizeRequest) else None

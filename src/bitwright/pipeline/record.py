@@ -3,16 +3,18 @@
 import shlex
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
-from bitwright.allocate.allocation import schemes_of
 from bitwright.allocate.plan import PLAN_FILE, CalibrationRecord, Plan
 from bitwright.formats.gguf.write import FILE
 from bitwright.pipeline.calibration import Calibration
+from bitwright.pipeline.choices import planned_schemes
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.keys import software
-from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest, account
+from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest, Validated, account
 from bitwright.pipeline.output import CheckResults, closing_checks
 from bitwright.pipeline.quantized import Quantized
+from bitwright.pipeline.stages import validate_model
 from bitwright.pipeline.writing import Written
 from bitwright.store.work import keep_after_failure
 from bitwright.textfiles import write_json
@@ -48,9 +50,8 @@ def report_failures(job: Job, result: Quantized) -> None:
 def _manifest(
     job: Job, calibration: Calibration | None, plan: Plan, written: Written, checks: CheckResults
 ) -> Manifest:
-    weights = job.source.inventory.weights
     nbytes = sum(outcome.nbytes for outcomes in written.outcomes.values() for outcome in outcomes)
-    schemes = {weights[tensor.name]: schemes_of(job.target, tensor)[0] for tensor in plan.tensors}
+    schemes = planned_schemes(job.target, plan.tensors)
     return Manifest(
         passed=not checks.failures,
         failures=checks.failures,
@@ -64,11 +65,25 @@ def _manifest(
         bytes=nbytes,
         bpw=8 * nbytes / job.target.parameters,
         comparison=checks.comparison,
+        validation=_validation(job, calibration),
         side_files=written.side_files,
         tensors=account(job.source, plan, written.outcomes, written.set_aside),
         cautions=job.target.cautions(schemes) | checks.cautions,
         requirements=job.target.requirements(schemes, is_split=written.is_split),
         run_flags=job.target.run_flags(has_fitted_context=bool(plan.memory and plan.memory.context)),
+    )
+
+
+def _validation(job: Job, calibration: Calibration | None) -> tuple[Validated, ...]:
+    return tuple(
+        Validated(
+            kind=kind,
+            input_strength=round(choice.shrinkage.H, 2),
+            output_strength=choice.shrinkage.G and round(choice.shrinkage.G, 2),
+            share_of_usual=round(choice.share_of_usual, 3),
+            unseen_factor=round(median(choice.factors.values()), 2),
+        )
+        for kind, choice in validate_model(job, calibration).items()
     )
 
 

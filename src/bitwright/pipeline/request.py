@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -14,13 +14,14 @@ from bitwright.allocate.plan import SELF, CalibrationRecord, Effort, Plan, parse
 from bitwright.allocate.request import SizeRequest
 from bitwright.backend.precision import PrecisionName
 from bitwright.calibrate.library import BUILT_IN
-from bitwright.calibrate.windows import MIN_TOKENS
-from bitwright.errors import BitwrightError
+from bitwright.errors import BitwrightError, refuse_all
 from bitwright.formats.base import Format
 from bitwright.formats.labels import Labels
 from bitwright.formats.options import Options
-from bitwright.formats.registry import check_option, format_named
+from bitwright.formats.registry import format_named
+from bitwright.formats.targets import DEFAULT_FORMAT, find_target, mismatched_options
 from bitwright.inspecting.axquant import inspect_axquant
+from bitwright.pipeline.arguments import REFIT_NEEDS_MAX, check_arguments
 from bitwright.sizes import as_bytes
 from bitwright.store.locate import Location
 from bitwright.textfiles import parse_json_object, read_bytes, validate
@@ -44,14 +45,6 @@ class Settings:
     planned: CalibrationRecord | None = None
     #: Whether that plan is another release's, which may have made other tokens of the same text.
     planned_earlier: bool = False
-
-    def __post_init__(self) -> None:
-        if self.effort not in get_args(Effort):
-            raise BitwrightError(f"{self.effort!r} is not an effort. Use one of: {', '.join(get_args(Effort))}.")
-        if not 0 <= self.seed < 2**63:
-            raise BitwrightError(f"--seed {self.seed} is out of range. Use a whole number from 0 to 2^63 − 1.")
-        if self.tokens is not None and self.tokens < MIN_TOKENS:
-            raise BitwrightError(f"--tokens {self.tokens} is too few. Ask for at least {MIN_TOKENS}; 32768 is usual.")
 
     @property
     def calibrated(self) -> bool:
@@ -146,6 +139,8 @@ class Request:
     labels: Labels
     #: The sizes of a ladder, of which `size` is the first. It is empty for one size.
     rungs: tuple[SizeRequest, ...] = ()
+    #: Whether neither `--to` nor a plan named the format.
+    has_default_format: bool = False
     #: Whether the job ends with a plan, and writes no model.
     plan_only: bool = False
     #: Whether that plan is to be written in AXQuant's schema.
@@ -168,39 +163,42 @@ class Request:
         name: str | None = None,
         base_model: str | None = None,
         split: int | str | None = None,
+        output: Location | None = None,
     ) -> "Request":
         """Check a command's arguments, and fill what the user left out from `plan` or from the defaults.
 
         Args:
             sizing: The fields of `SizeRequest`, of which `like` and `bpw` may hold several values.
             options: The fields of `Options`.
+            output: The folder of a model, which must not be named like a file.
         """
+        given = {"to": to, "effort": effort, "tokens": tokens, "seed": seed, "plan": plan, "output": output}
+        given |= {"name": name, "base_model": base_model, "split": split, **sizing, **options, **machine._asdict()}
+        check_arguments(given)
+
         size: SizeRequest | Plan | AxPlan
         sizes: tuple[SizeRequest, ...] = ()
         if plan is None:
             sizes = _sizes(sizing)
             size = sizes[0]
-        elif any(map(_is_given, sizing.values())):
-            raise BitwrightError(
-                "--plan already fixes every scheme. Drop the other size options and --set, or edit it."
-            )
         else:
             size = plan if isinstance(plan, Plan | AxPlan) else _read_plan(plan)
         stored_plan = size if isinstance(size, Plan) else None
 
-        checked_options = _options(options, stored_plan)
+        target = find_target(to or (stored_plan.format if stored_plan else DEFAULT_FORMAT))
+        # The type that two memories may need is one of the low ones.
+        low_bits = options["low_bits"] or sizing["host_memory"] is not None
+        checked_options = _options({**options, "runtime": target.runtime, "low_bits": low_bits}, stored_plan)
         settings = Settings.resolve(stored_plan, effort, calibration, tokens, seed)
         if checked_options.refit and settings.effort != "max":
-            raise BitwrightError("--refit is a part of distillation, which only max effort has. Add --effort max.")
+            raise BitwrightError(REFIT_NEEDS_MAX)
 
-        kind = format_named(to or (stored_plan.format if stored_plan else "mlx"), checked_options)
+        refuse_all(mismatched_options(target, given))  # A plan may have named the format only now.
+        kind = format_named(target.format, checked_options)
         labels = Labels(name, base_model, as_bytes(split))
-        if labels.split is not None:
-            check_option(kind, "split")
-        if sizing["ignore_speed"]:
-            check_option(kind, "ignore_speed")
         rungs = sizes if len(sizes) > 1 else ()
-        return cls(model, machine, size, kind, checked_options, settings, labels, rungs)
+        has_default_format = to is None and plan is None
+        return cls(model, machine, size, kind, checked_options, settings, labels, rungs, has_default_format)
 
     @property
     def no_mtp(self) -> str | None:
@@ -213,10 +211,6 @@ class Request:
     def reads_weights(self) -> bool:
         """Whether the job reads the weights. A plan at quick effort is made from the headers alone."""
         return self.settings.calibrated or not self.plan_only
-
-
-def _is_given(value: object) -> bool:
-    return value not in (None, (), []) and value is not False
 
 
 def _sizes(sizing: Mapping[str, Any]) -> tuple[SizeRequest, ...]:

@@ -19,13 +19,12 @@ from bitwright.errors import BitwrightError, SourceChangedError
 from bitwright.formats.base import Format
 from bitwright.formats.labels import inherited_terms
 from bitwright.formats.read.model import Artifact, open_source
-from bitwright.model.graph.roles import Role
 from bitwright.model.run.blocks import BlockModel
 from bitwright.model.tiny import check_tiny_model
 from bitwright.model.weights.binding import take_inventory
 from bitwright.model.weights.inventory import Inventory, LeftOut
 from bitwright.model.weights.loader import Transform, Weights
-from bitwright.model.weights.rotation import ResidualRotation, stored_rotations
+from bitwright.model.weights.rotation import ResidualRotation, heads_rotation, widest_rotation
 from bitwright.model.weights.weight import Weight
 from bitwright.pipeline.trial import check_runtime
 from bitwright.progress import Reporter
@@ -43,21 +42,21 @@ from bitwright.text.tokenizer import Tokenizer
 _SCAN_ELEMENTS = 1 << 22
 
 
-def _job_transforms(name: str, inventory: Inventory, *, rotate: bool) -> list[Transform]:
-    """Return the transforms that a job applies to the model `name` before it measures or rounds anything, in order.
+def _job_transforms(inventory: Inventory, reporter: Reporter, *, rotate: bool) -> list[Transform]:
+    """Return the transforms that a job applies to its model before it measures or rounds anything, in order.
 
-    Smoothing is not among them, since its scales come from calibration. It is added for rounding alone.
+    Channel scales are not among them, since they come from calibration. They are added for pricing and rounding.
     """
-    transforms: list[Transform] = []
-    if rotate:
-        rotations = stored_rotations(inventory)
-        if any(weight.role is Role.MTP for weight in inventory.weights.values()):
-            raise BitwrightError(
-                f"{name} has multi-token-prediction blocks. They share its head under a norm of their own, so "
-                "they cannot be rotated with it. Add --drop-mtp, or drop --rotate."
-            )
-        transforms.append(ResidualRotation(rotations))
-    return transforms
+    if not rotate:
+        return []
+    rotation, obstacle = widest_rotation(inventory)
+    if obstacle:
+        heads = "rotates the heads of values, and " if rotation.rotations else ""
+        reporter.notice(
+            f"This model's residual stream cannot be rotated: {obstacle}. So --rotate {heads}folds in the channel "
+            "scales that calibration finds to help."
+        )
+    return [rotation] if rotation.rotations else []
 
 
 class Source:
@@ -87,8 +86,10 @@ class Source:
         self._side_hashes = hash_side_files(self.checkpoint) if self.checkpoint.store.is_on_disk else None
         self.inventory = take_inventory(self.artifact.config, self.artifact.tensors, no_mtp)
         self._checked = False
+        #: The `record` from before and from after the weights were checked.
+        self._records: dict[bool, SourceRecord] = {}
         #: Their names are part of the key of all saved work.
-        self.transforms = _job_transforms(self.name, self.inventory, rotate=rotate)
+        self.transforms = _job_transforms(self.inventory, reporter, rotate=rotate)
         if self.checkpoint.adapter and adapter is None:
             reporter.notice(f"The LoRA adapter in {self.checkpoint.adapter.name} is merged into {self.name}.")
         for notice in self.artifact.notices:
@@ -149,13 +150,17 @@ class Source:
         rotation = self.headers.find(ResidualRotation)
         return rotation.rotations.keys() if rotation else ()
 
-    def rotated_weights(self) -> Weights | None:
-        """Return the weights as `--rotate` would rotate them, or None if it cannot."""
-        try:
-            rotations = stored_rotations(self.inventory)
-        except BitwrightError:
-            return None
-        return self.untransformed_weights.then(ResidualRotation(rotations))
+    @property
+    def has_rotated_stream(self) -> bool:
+        """Whether `--rotate` reaches the residual stream."""
+        rotation = self.headers.find(ResidualRotation)
+        return bool(rotation and rotation.has_stream)
+
+    def rotated_weights(self) -> Iterator[Weights]:
+        """Yield the weights in each way that `--rotate` may have rotated them, with or without `--drop-mtp`."""
+        without_mtp = take_inventory(self.artifact.config, self.artifact.tensors, "dropped")
+        for rotation in (widest_rotation(without_mtp)[0], heads_rotation(self.inventory)):
+            yield self.untransformed_weights.then(rotation)
 
     @cached_property
     def model(self) -> BlockModel:
@@ -167,9 +172,14 @@ class Source:
         """The tokenizer, which needs no download of the weights."""
         return Tokenizer(self.checkpoint.on_disk(weights=False), self.inventory)
 
-    @cached_property
+    @property
     def record(self) -> SourceRecord:
         """What identifies this model. Weight files are hashed only for a job that reads them, or by their server."""
+        if self._checked not in self._records:
+            self._records[self._checked] = self._make_record()
+        return self._records[self._checked]
+
+    def _make_record(self) -> SourceRecord:
         store = (self.local if self._checked else self.artifact).checkpoint.store
         hashes: dict[str, str | None] = {CONFIG: self.checkpoint.receipts[CONFIG][1]}
         shards = self.checkpoint.shards
@@ -228,7 +238,7 @@ class Source:
             vars(self).pop(bound, None)
 
     def identified(self) -> "Source":
-        """Return this source, whose `record` hashes the weight files if it is first read after this call."""
+        """Return this source, whose `record` hashes the weight files from now on."""
         self._checked = True
         return self
 

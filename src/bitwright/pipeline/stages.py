@@ -37,6 +37,7 @@ from bitwright.pipeline.job import Job
 from bitwright.pipeline.output import trace_ahead
 from bitwright.progress import Quiet
 from bitwright.recipe import current_recipe
+from bitwright.round.balancing import balance
 from bitwright.round.batching import bundled
 from bitwright.round.distillation import is_worth_distilling, refitted
 from bitwright.round.lossless import keeps_values, stored_scheme
@@ -72,7 +73,7 @@ def measure_model(
         quiet = replace(job, reporter=Quiet())
         _run_trials(quiet, calibration, layer)
         of_layer = {name: schemes for name, schemes in (candidates or {}).items() if weights[name].layer == layer}
-        if not _rounds_inputs(job, of_layer):
+        if not (_rounds_inputs(job, of_layer) or _balances(job)):
             _predict(quiet, calibration, of_layer)
 
     def attempt() -> None:
@@ -149,8 +150,8 @@ def _round(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
     observes = _needs_observations(job, planned, rounded)
     observations = _observe_activations(job, calibration, needed=observes)
     smoothing = _choose_smoothing(job, observations, planned) if observes else {}
-    shrinkage = {kind: choice.shrinkage for kind, choice in validate_model(job, calibration).items()}
-    quantizer = replace(_quantizer(job, calibration, observations, smoothing), shrinkage=shrinkage)
+    smoothing = {**_balancing_scales(job, calibration), **smoothing}
+    quantizer = _validated_quantizer(job, calibration, observations, smoothing)
     if calibration and calibration.windows.images:
         _measure_towers(job, calibration, rounded)
 
@@ -213,10 +214,12 @@ def _predict(job: Job, calibration: Calibration, candidates: Candidates) -> dict
     """Return what the Hessians predict at the usual shrinkage, for each range of each weight's matrices."""
     wanted = _priced(job, candidates)
     observations = _observe_activations(job, calibration, needed=_rounds_inputs(job, wanted))
-    quantizer = _quantizer(job, calibration, observations, smoothing={})
+    # Where inputs are rounded, smoothing takes the place of other scales, and is priced scheme by scheme.
+    scales = {} if _rounds_inputs(job, wanted) else _balancing_scales(job, calibration)
+    quantizer = _quantizer(job, calibration, observations, scales)
     folder = _folder(job, quantizer, "priced")
     tasks = [
-        _task(folder, input_group, experts, {name: wanted[name] for name in names}, smoothing={})
+        _task(folder, input_group, experts, {name: wanted[name] for name in names}, scales)
         for input_group, experts, names in _ranges(job, wanted)
     ]
     with _task_runner(job, "Pricing", price_tasks, quantizer, tasks, room=0) as run_tasks:
@@ -283,6 +286,20 @@ def _choose_smoothing(job: Job, observations: Observations, planned: Candidates)
     }
 
 
+def _balances(job: Job) -> bool:
+    """Return whether `--rotate` folds in channel scales. A rotated stream leaves them nothing to gain."""
+    return job.target.options.rotate and not job.source.has_rotated_stream
+
+
+def _balancing_scales(job: Job, calibration: Calibration | None) -> Smoothing:
+    """Return the channel scales of `--rotate`, if it has any in this job."""
+    if not calibration or not _balances(job):
+        return {}
+    observations = _observe_activations(job, calibration, needed=False)
+    quantizer = _validated_quantizer(job, calibration, observations, smoothing={})
+    return balance(job.source.model, quantizer, _folder(job, quantizer, "priced", "scales"), job.reporter)
+
+
 def _measure_towers(job: Job, calibration: Calibration, rounded: Candidates) -> None:
     """Measure the vision tower's Hessians. Under a limit, that takes no more memory than the language model's."""
     source = job.source
@@ -336,6 +353,14 @@ def _quantizer(
         precision=job.precision,
         integers=job.integers,
     )
+
+
+def _validated_quantizer(
+    job: Job, calibration: Calibration | None, observations: Observations, smoothing: Smoothing
+) -> Quantizer:
+    """Return a quantizer with the shrinkage that validation chose."""
+    shrinkage = {kind: choice.shrinkage for kind, choice in validate_model(job, calibration).items()}
+    return replace(_quantizer(job, calibration, observations, smoothing), shrinkage=shrinkage)
 
 
 def _folder(job: Job, quantizer: Quantizer, kind: str, *settings: object) -> Path:

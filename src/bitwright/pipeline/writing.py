@@ -10,7 +10,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from bitwright.allocate.allocation import schemes_of
-from bitwright.allocate.plan import Plan
+from bitwright.allocate.placement import Side, side_of
+from bitwright.allocate.plan import Plan, PlannedTensor
 from bitwright.allocate.units import centres
 from bitwright.backend.memory import release_memory
 from bitwright.codecs.codec import Tensors
@@ -57,6 +58,7 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, lab
     Tensors that were only repacked are read back, and must have the source's values.
     """
     source = job.source
+    plan = _in_order_of_writing(job, plan)
     schemes = {entry.name: schemes_of(job.target, entry) for entry in plan.tensors}
     outcomes = _write_weights(job, plan, _tasks_by_weight(rounded), folder)
     side_files = copy_side_files(source.local.checkpoint, folder, calibration=_calibration_paths(job))
@@ -82,6 +84,19 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, lab
         check_repacked(source.weights, Weights(open_artifact(folder)), repacked, job.reporter)
     source.check_unchanged()
     return Written(outcomes, side_files, dict(description.set_aside), description.is_split)
+
+
+def _in_order_of_writing(job: Job, plan: Plan) -> Plan:
+    """Put the host's tensors first, if the plan has two memories. llama.cpp maps all from their first to their last."""
+    host = plan.memory and plan.memory.host
+    if not host:
+        return plan
+    inventory = job.source.inventory
+
+    def is_elsewhere(tensor: PlannedTensor) -> bool:
+        return side_of(inventory, inventory.weights[tensor.name], host.expert_layers) not in (Side.HOST, Side.BOTH)
+
+    return plan.model_copy(update={"tensors": tuple(sorted(plan.tensors, key=is_elsewhere))})
 
 
 def _tasks_by_weight(rounded: Sequence[Task]) -> dict[str, list[Task]]:

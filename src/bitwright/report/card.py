@@ -10,8 +10,8 @@ import yaml
 from bitwright.allocate.plan import PLAN_FILE, SourceRecord
 from bitwright.evaluate.results import Comparison
 from bitwright.formats.gguf.ollama.modelfile import MODELFILE
-from bitwright.formats.hf.vllm import TRANSFORMERS
 from bitwright.formats.labels import Labels
+from bitwright.formats.targets import TRANSFORMERS
 from bitwright.pipeline.manifest import MANIFEST_FILE
 from bitwright.pipeline.quantized import Quantized
 from bitwright.report.comparison import figure_rows, how_scored, in_use, scored_on

@@ -27,6 +27,19 @@ def _plain(score: Score) -> str:
     return f"{plain.kl:.3g} at {plain.bpw:.2f} bits per weight" if plain else ""
 
 
+def _perplexity(value: float) -> str:
+    """Write a perplexity, which for a ruined model has dozens of digits."""
+    return f"{value:.3f}" if value < 1000 else f"{value:.3g}"
+
+
+def perplexity_change(score: Score) -> str:
+    """Say how an artifact's perplexity differs from its source's, as in `2.6% higher`."""
+    ratio = score.ppl / score.ppl_source
+    if ratio >= 3:
+        return f"{ratio:.3g} times as high"
+    return f"{abs(ratio - 1):.1%} {'higher' if ratio > 1 else 'lower'}"
+
+
 def _task_cell(task: TaskScore) -> str:
     error = "" if task.stderr is None else f" ± {task.stderr:.2g}"
     flips = "" if task.flips is None else f"; {task.flips:.1%} of {task.questions:,} flip"
@@ -48,8 +61,8 @@ _FIGURES: dict[str, Callable[[Score], str]] = {
     "KL, answers about pictures": lambda s: "" if s.kl_images is None else f"{s.kl_images:.3g} on {s.images}",
     "KL, with the source's routing": lambda s: "" if s.kl_forced_routing is None else f"{s.kl_forced_routing:.4g}",
     "Same top token": lambda s: f"{s.top1:.1%}",
-    "Perplexity": lambda s: f"{s.ppl:.3f}",
-    "Perplexity of the source": lambda s: f"{s.ppl_source:.3f}",
+    "Perplexity": lambda s: _perplexity(s.ppl),
+    "Perplexity of the source": lambda s: _perplexity(s.ppl_source),
     "Same experts": lambda s: "" if s.routing is None else f"{s.routing:.1%}",
     "Answers that are the source's": lambda s: f"{s.answers.identical} of {len(s.answers.pairs)}" if s.answers else "",
     "Tokens until the others part, median": lambda s: (
@@ -79,7 +92,7 @@ def in_use(score: Score) -> str:
     """Say what the figures mean to someone who will run the model."""
     if score.top1 == 1:
         return "On this text it always picked the same likeliest token as the original."
-    change = f"{abs(score.ppl / score.ppl_source - 1):.1%} {'higher' if score.ppl > score.ppl_source else 'lower'}"
+    change = perplexity_change(score)
     said = (
         f"In use, this KL means that about one token in {1 / (1 - score.top1):.0f} is not the original's first choice, "
         f"which is where a greedy answer takes other words, and that perplexity is {change}."

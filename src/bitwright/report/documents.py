@@ -14,7 +14,7 @@ from bitwright.report.ladder import CHART_FILE, ladder_card, ladder_chart
 
 def write_documents(result: Quantized, folder: Path, command: str, labels: Labels, notes: Sequence[str]) -> None:
     """Write the report and the card of one output."""
-    (folder / REPORT_FILE).write_text(output_page(result.plan, result.manifest, notes), encoding="utf-8")
+    (folder / REPORT_FILE).write_text(output_page(result, notes), encoding="utf-8")
     (folder / CARD_FILE).write_text(model_card(result, command, labels, notes), encoding="utf-8")
 
 

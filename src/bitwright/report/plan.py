@@ -7,25 +7,32 @@ from datetime import timedelta
 
 from bitwright.allocate.plan import Plan, PlannedTensor
 from bitwright.model.graph.roles import QUANTIZABLE
-from bitwright.report.statements import evidence_of, memory_of
+from bitwright.report.statements import evidence_of, gains_of, memory_of
 from bitwright.report.terminal import show, show_table
 from bitwright.report.text import fold_numbers
 from bitwright.sizes import format_size
 
 
-def show_plan(plan: Plan) -> None:
-    """Print a row for each role and projection, then the totals and what they rest on."""
+def plan_table(plan: Plan) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
+    """Return the headings of a plan's table, and a row for each role and projection."""
     kinds: dict[tuple[str, str], list[PlannedTensor]] = defaultdict(list)
     for tensor in plan.tensors:
         part = tensor.name.removesuffix(".weight").rpartition(".")[2]
         kinds[tensor.role, part if tensor.role in QUANTIZABLE and tensor.layer is not None else ""].append(tensor)
     rows = [(f"{role} {part}".strip(), *_columns(tensors, plan)) for (role, part), tensors in sorted(kinds.items())]
     loss = "Guessed loss" if plan.evidence == "priors" else "Predicted loss"
-    show_table(("Role", "Size", "bpw", loss, "Scheme: layers"), rows, left=(0, 4))
+    return ("Role", "Size", "bpw", loss, "Scheme: layers"), rows
+
+
+def show_plan(plan: Plan) -> None:
+    """Print a plan's table, then the totals and what they rest on."""
+    show_table(*plan_table(plan), left=(0, 4))
     budget = f" of {format_size(plan.budget_bytes)} allowed" if plan.budget_bytes else ""
     show(f"{plan.source.name} as {plan.format}: {format_size(plan.bytes)}{budget}, {plan.bpw:.3f} bpw.")
     if evidence := evidence_of(plan):
         show(evidence)
+    if gains := gains_of(plan):
+        show(gains)
     if plan.left_out:
         show(f"Source tensors left out: {len(plan.left_out)}. The plan gives the reasons.")
     if plan.memory:

@@ -3,14 +3,20 @@
 from collections import Counter
 from typing import Any
 
+from bitwright.evaluate.results import Score
 from bitwright.formats.labels import CARD_FILE
+from bitwright.pipeline.ladder import suggested
 from bitwright.pipeline.quantized import Quantized
-from bitwright.report.comparison import how_scored, scored_on, show_comparison
+from bitwright.report.comparison import how_scored, perplexity_change, scored_on
 from bitwright.report.html.output import REPORT_FILE
 from bitwright.report.ladder import HEADINGS, compared_together, figures_of, name_of
-from bitwright.report.plan import show_plan
-from bitwright.report.statements import FAILED, caveats, rounding_of
+from bitwright.report.running import first_command
+from bitwright.report.statements import FAILED, caveats, gains_of, reads_of
 from bitwright.report.terminal import show, show_table
+from bitwright.sizes import format_size
+
+#: The closing lines name an option that would save at least this share of the loss.
+_WORTH_SAYING = 0.03
 
 
 def summarize(result: Quantized) -> dict[str, Any]:
@@ -25,11 +31,12 @@ def summarize(result: Quantized) -> dict[str, Any]:
         "output": str(result.output),
         "evidence": result.plan.evidence,
         **figures,
-        **result.plan.model_dump(mode="json", include={"memory", "kv_cache", "kl_search"}),
+        **result.plan.model_dump(mode="json", include={"memory", "kv_cache", "kl_search", "gains"}),
         "caveats": caveats(result.plan, result.manifest),
         "fallbacks": _fallbacks(result),
         "next_step": result.next_step,
         "files": result.files,
+        "run": command.line if (command := first_command(result)) and result.passed else None,
     }
 
 
@@ -44,19 +51,34 @@ def show_quantized(result: Quantized) -> None:
 
 
 def _show_output(result: Quantized) -> None:
-    show_plan(result.plan)
-    if rounding := rounding_of(result.plan, result.manifest):
-        show(rounding)
-    for reason, count in _fallbacks(result).items():
-        show(f"Fallback for {count} {'matrix' if count == 1 else 'matrices'}, named in the manifest: {reason}.")
-    show()
-    if result.comparison:
-        show_comparison(result.comparison)
-    for caveat in caveats(result.plan, result.manifest):
-        show(caveat)
-    show(f"Wrote {result.output}. Its report is {result.output / REPORT_FILE}.")
+    """Print what was made, what was lost and how to run it, in ten lines. The report has the tables."""
+    plan = result.plan
+    manifest = result.manifest
+    show(f"Wrote {result.output}: {format_size(result.file_bytes)}, {manifest.bpw:.2f} bits per weight.")
+    show(_loss_of(result.comparison.artifacts[0]) if result.comparison else "It was not compared with the original.")
+    if plan.memory and plan.memory.host:
+        show(reads_of(plan.memory.host))
+    elif max(plan.gains.values(), default=0) >= _WORTH_SAYING:
+        show(gains_of(plan))
+    count = len(caveats(plan, manifest))
+    also = f" and {count} {'caveat' if count == 1 else 'caveats'}" if count else ""
+    show(f"Figures{also}: {result.output / REPORT_FILE}")
+    if not result.passed:
+        return
     if result.next_step:
         show(result.next_step)
+    elif command := first_command(result):
+        show(f"To run it in {command.runtime}:")
+        show(f"  {command.line}")
+    else:
+        show("No runtime that Bitwright knows is expected to load these files. The caveats say why.")
+
+
+def _loss_of(score: Score) -> str:
+    return (
+        f"It picks the original's next token {score.top1:.0%} of the time, and its perplexity is "
+        f"{perplexity_change(score)}. Its KL is {score.kl:.3g}, where 0 is the original."
+    )
 
 
 def _show_ladder(result: Quantized) -> None:
@@ -71,6 +93,10 @@ def _show_ladder(result: Quantized) -> None:
     for rung in result.rungs:
         if rung.next_step:
             show(rung.next_step)
+    chosen = suggested(result.rungs)
+    if chosen.passed and (command := first_command(chosen)):
+        show(f"To run {name_of(chosen)} in {command.runtime}:")
+        show(f"  {command.line}")
 
 
 def _fallbacks(result: Quantized) -> dict[str, int]:

@@ -1,9 +1,15 @@
 """Build the commands that run an output. A runtime gets one only where we expect it to load the files."""
 
+import json
 import shlex
+from pathlib import Path
+from typing import NamedTuple
 
 from bitwright.formats.gguf.drafter import drafter_files
-from bitwright.formats.hf.vllm import TRANSFORMERS, VLLM, serve_command
+from bitwright.formats.gguf.ollama.modelfile import MODELFILE, WITH_TOWERS, model_name
+from bitwright.formats.gguf.ollama.releases import is_early_release_installed
+from bitwright.formats.hf.vllm import serve_command, sglang_command
+from bitwright.formats.targets import LLAMA_CPP, LM_STUDIO, MLX_LM, MLX_VLM, OLLAMA, SGLANG, TRANSFORMERS, VLLM, VMLX
 from bitwright.model.graph.roles import Role
 from bitwright.pipeline.quantized import Quantized
 
@@ -28,6 +34,63 @@ def run_lines(result: Quantized, modelfile: str) -> list[str]:
     served = _in_vllm(result)
     loaded = _in_transformers(result)
     return [*served, "# or, in Transformers:", *loaded] if served and loaded else served + loaded
+
+
+class Command(NamedTuple):
+    """A line of shell that runs an output from the current folder."""
+
+    runtime: str
+    line: str
+
+
+def first_command(result: Quantized) -> Command | None:
+    """Return how to start an output in the runtime that `--to` named, or else in its format's usual one."""
+    runtime = result.plan.options.runtime or _usual_runtime(result)
+    # A GGUF rung of a ladder is named by its file, which lies beside those of the other rungs.
+    is_rung = result.manifest.format == "gguf" and result.output.name in result.files
+    folder = result.output.parent if is_rung else result.output
+    if runtime is None:
+        return None
+    if runtime == OLLAMA:
+        return Command(runtime, _start_in_ollama(result, folder, is_rung))
+    place = as_argument(str(folder))
+    if runtime == TRANSFORMERS:
+        return Command(runtime, f"python -c {shlex.quote(_in_python(task_of(result), place))}")
+
+    def from_outside(word: str) -> str:
+        if word in result.files:
+            return as_argument(str(folder / word))
+        return place if word == "." else word
+
+    return Command(runtime, shlex.join(map(from_outside, shlex.split(_start_in_folder(result, runtime)))))
+
+
+def _usual_runtime(result: Quantized) -> str | None:
+    manifest = result.manifest
+    by_format = {"gguf": (LLAMA_CPP,), "mlx": (_mlx_loader(result),), "jang": (VMLX,), "cactus": ()}
+    runtimes = by_format.get(manifest.format, (VLLM, TRANSFORMERS))
+    return next((runtime for runtime in runtimes if runtime not in manifest.cautions), None)
+
+
+def _start_in_folder(result: Quantized, runtime: str) -> str:
+    """Return the command that starts a chat or a server, when it is run in the folder of the weights."""
+    if runtime == LLAMA_CPP:
+        return _in_llama_cpp(result)[0]
+    if runtime == LM_STUDIO:
+        return f"lms import --copy {result.model_files[0]}"
+    if runtime == SGLANG:
+        return sglang_command(result.plan.options, result.manifest.cautions.get(SGLANG, ""))
+    usual = {VLLM: serve_command(result.plan.options), VMLX: "vmlx serve ."}
+    return _command(result, usual.get(runtime) or f"{runtime.replace('-', '_')}.chat --model .")
+
+
+def _start_in_ollama(result: Quantized, folder: Path, is_rung: bool) -> str:
+    stem = result.output.stem if is_rung else result.output.absolute().name
+    modelfile = f"{stem}.{MODELFILE}" if is_rung else MODELFILE
+    if (folder / f"{modelfile}{WITH_TOWERS}").exists() and not is_early_release_installed():
+        modelfile += WITH_TOWERS
+    name = model_name(stem)
+    return f"ollama create {name} -f {shlex.quote(as_argument(str(folder / modelfile)))} && ollama run {name}"
 
 
 def drafting_of(result: Quantized) -> str:
@@ -57,14 +120,15 @@ def _command(result: Quantized, usual: str) -> str:
 
 
 def _in_llama_cpp(result: Quantized) -> list[str]:
-    if "llama.cpp" in result.manifest.cautions:
+    if LLAMA_CPP in result.manifest.cautions:
         return []
     command = _command(result, f"llama-cli -m {result.model_files[0]}")
     return [f"{command} --mmproj {result.projector}" if result.projector else command]
 
 
 def _in_ollama(result: Quantized, modelfile: str) -> list[str]:
-    if "Ollama" in result.manifest.cautions:
+    is_placed = result.plan.memory and result.plan.memory.host  # Ollama cannot be told where experts go.
+    if OLLAMA in result.manifest.cautions or is_placed:
         return []
     lines = ["# or, in Ollama:"]
     cache = result.plan.kv_cache
@@ -73,16 +137,19 @@ def _in_ollama(result: Quantized, modelfile: str) -> list[str]:
     return [*lines, f"ollama create my-model -f {modelfile} && ollama run my-model"]
 
 
-def _in_mlx(result: Quantized) -> list[str]:
+def _mlx_loader(result: Quantized) -> str:
     """The manifest lists the loaders that take the model, with the usual one first."""
-    sees = task_of(result) == _PICTURES
-    loader = next(iter(result.manifest.requirements), "mlx-vlm" if sees else "mlx-lm")
-    prompt = '--image picture.png --prompt "Describe this."' if sees and loader == "mlx-vlm" else '--prompt "Hello"'
-    command = f"{loader.replace('-', '_')}.generate --model . {prompt}"
     memory = result.plan.memory
     if memory and memory.runtime:
-        loader = memory.runtime
-    return [f"pip install {loader}", _command(result, command)]
+        return memory.runtime
+    return next(iter(result.manifest.requirements), MLX_VLM if task_of(result) == _PICTURES else MLX_LM)
+
+
+def _in_mlx(result: Quantized) -> list[str]:
+    loader = _mlx_loader(result)
+    sees = task_of(result) == _PICTURES and loader == MLX_VLM
+    prompt = '--image picture.png --prompt "Describe this."' if sees else '--prompt "Hello"'
+    return [f"pip install {loader}", _command(result, f"{loader.replace('-', '_')}.generate --model . {prompt}")]
 
 
 def _in_vmlx(result: Quantized) -> list[str]:
@@ -103,9 +170,13 @@ def _in_transformers(result: Quantized) -> list[str]:
     cautions = result.manifest.cautions
     if TRANSFORMERS in cautions or (result.plan.memory and VLLM not in cautions):
         return []
-    task = task_of(result)
-    argument = '"Hello"' if task == _TEXT else 'text="Hello"'
     return [
         f"pip install transformers accelerate {_QUANTIZERS[result.manifest.format]}",
-        f'python -c \'import transformers; print(transformers.pipeline("{task}", ".")({argument}))\'',
+        f"python -c {shlex.quote(_in_python(task_of(result), '.'))}",
     ]
+
+
+def _in_python(task: str, folder: str) -> str:
+    """Return a program that loads a folder in Transformers, and prints what it makes of a greeting."""
+    argument = '"Hello"' if task == _TEXT else 'text="Hello"'
+    return f'import transformers; print(transformers.pipeline("{task}", {json.dumps(folder)})({argument}))'

@@ -1,6 +1,6 @@
 """Say what an output's figures rest on and leave out, in the same words on the terminal, the card and the page."""
 
-from bitwright.allocate.plan import CalibrationRecord, Plan
+from bitwright.allocate.plan import CalibrationRecord, HostPlan, Plan
 from bitwright.codecs.scheme import FLOAT
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.pipeline.manifest import Manifest
@@ -70,14 +70,19 @@ def caveats(plan: Plan, manifest: Manifest) -> list[str]:
             said.append(f"The {part} is quantized to {quantized}, and {how}.")
         elif schemes and role in TOWERS:
             said.append(f"The {part} is kept in float, and was not tested: only text was run.")
-    if plan.options.rotate:
+    roles = {tensor.name: tensor.role for tensor in plan.tensors}
+    rotated = [part for tensor in manifest.tensors if tensor.action == "rotated" for part in tensor.parts]
+    smoothed = sum(any(part.smoothed for part in tensor.parts) for tensor in manifest.tensors)
+    if any(roles[part.planned] is Role.NORM for part in rotated):
         said.append(
             "The residual stream was rotated, and the norms' weights were folded into the matrices. "
             f"Adapters and steering vectors made for {manifest.source.name} do not fit these files."
         )
-    if smoothed := sum(any(part.smoothed for part in tensor.parts) for tensor in manifest.tensors):
+    elif plan.options.rotate and not smoothed:
+        said.append(f"--rotate may have changed attention's values, so adapters for {manifest.source.name} do not fit.")
+    if smoothed:
         said.append(
-            f"Channel scales were folded into {smoothed:,} tensors, to even out the activations that are rounded. "
+            f"Channel scales were folded into {smoothed:,} tensors, to even out what is rounded. "
             f"Adapters made for {manifest.source.name} do not fit these files: merge one with --adapter instead."
         )
     if refitted := sum(tensor.action == "refitted" for tensor in manifest.tensors):
@@ -105,14 +110,34 @@ def memory_of(plan: Plan) -> str:
     if not memory or not cache:
         return ""
     held = f"a cache at {cache.default_bits} bits" if cache.default_bits < 16 else "an unquantized cache"
-    total = plan.bytes + memory.cache_bytes + memory.buffer_bytes
+    host = memory.host
+    total = memory.needed(plan.bytes)
     said = (
         f"For one sequence of {memory.context:,} tokens, {memory.runtime} needs about {format_size(total)} of the "
-        f"{format_size(memory.fit_bytes)} given: {format_size(plan.bytes)} for the weights, "
+        f"{format_size(memory.fit_bytes)} given{' on the GPU' if host else ''}: "
+        f"{format_size(host.gpu_weight_bytes if host else plan.bytes)} for the weights, "
         f"{format_size(memory.cache_bytes)} for {held}, and an estimated "
         f"{format_size(memory.buffer_bytes)} for buffers."
     )
+    if host:
+        said += (
+            f" The host needs {format_size(host.weight_bytes + host.buffer_bytes)} of its "
+            f"{format_size(host.memory_bytes)}, for the embedding and the experts of the first {host.expert_layers} "
+            f"layers. {reads_of(host)}"
+        )
     return " ".join([said, *cache.warnings])
+
+
+def reads_of(host: HostPlan) -> str:
+    """Say how many bytes of weights a token reads from each of two memories."""
+    from_gpu = format_size(host.gpu_read_bytes)
+    return f"A token reads {from_gpu} from the GPU and {format_size(host.read_bytes)} from the host."
+
+
+def gains_of(plan: Plan) -> str:
+    """Say what `--rotate` and `--hadamard` would gain, where they could be added."""
+    gains = " and ".join(f"{share:.0%} with --{option}" for option, share in plan.gains.items())
+    return gains and f"The KL would fall by about {gains}."
 
 
 def _text(record: CalibrationRecord) -> str:

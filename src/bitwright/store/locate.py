@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from bitwright.errors import BitwrightError
 from bitwright.store.files import Store
@@ -11,6 +12,8 @@ from bitwright.store.watched import WatchedStore
 Location = str | os.PathLike[str]
 
 HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@(\S+))?", re.ASCII)
+#: People put this before an id, as Ollama and a browser do.
+_HUB_HOST = re.compile(r"^(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
 _HUB_FOLDER = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95}(?:/\w[\w.+-]*)+)/?(?:@(\S+))?", re.ASCII)
 
 
@@ -19,8 +22,16 @@ def is_url(text: str) -> bool:
     return text.lower().startswith(("http://", "https://"))
 
 
+def without_revision(text: str) -> str:
+    """Return a Hub id or a URL up to the model's own name: without a revision, a query or a closing slash."""
+    if is_url(text):
+        return re.sub(r"/(?:tree|resolve|blob)/[\w.-]+", "", urlsplit(text).path).rstrip("/")
+    return text.partition("@")[0].rstrip("/")
+
+
 def hub_name(text: str) -> tuple[str, str | None] | None:
     """Return the name and revision on the Hub, or None if this is no such name or more likely a mistyped path."""
+    text = _HUB_HOST.sub("", text)
     found = HUB_ID.fullmatch(text)
     if not found and not os.path.isdir(text.partition("/")[0]):  # noqa: PTH112
         found = _HUB_FOLDER.fullmatch(text)
@@ -61,13 +72,14 @@ def _open_url(url: str) -> Store:
     from bitwright.store.http import HttpStore
     from bitwright.store.hub import open_hub
 
+    is_hubs_own = bool(_HUB_HOST.match(url))
     page = re.fullmatch(
         rf"{re.escape(constants.ENDPOINT)}/([\w.-]+/[\w.-]+)(?:/(?:tree|resolve|blob)/([\w.-]+)((?:/\w[\w.+-]*)*))?/?",
-        url,
+        _HUB_HOST.sub(f"{constants.ENDPOINT}/", url),
         re.ASCII,
     )
     if page:
         repository, revision, folder = page.groups()
-        if revision or constants.ENDPOINT == "https://huggingface.co":
+        if revision or is_hubs_own:
             return open_hub(repository + (folder or ""), revision)
     return HttpStore(url)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bitwright.codecs.codec import Codec, Tensors
 from bitwright.codecs.ggml import fits, ggml_codec, type_bytes
-from bitwright.codecs.scheme import CODEBOOKS, FLOAT, GGUF_TYPES, Scheme
+from bitwright.codecs.scheme import CODEBOOKS, FLOAT, GGUF_TYPES, Q2_0, Scheme
 from bitwright.errors import BitwrightError
 from bitwright.formats.base import Contents, Description, Format, Notice, Runtime, Writer
 from bitwright.formats.gguf import hadamard, hadamard_keys
@@ -26,12 +26,13 @@ from bitwright.formats.gguf.convert.template import FromFloatGguf, template_of, 
 from bitwright.formats.gguf.convert.trace import ConverterTrace
 from bitwright.formats.gguf.drafter import APART, DRAFTER_PREFIX, drafting_tensors, without_drafter
 from bitwright.formats.gguf.ollama import releases as ollama
-from bitwright.formats.gguf.ollama.modelfile import MODELFILE, Loading
+from bitwright.formats.gguf.ollama.modelfile import MODELFILE, WITH_TOWERS, Loading
 from bitwright.formats.gguf.positions import LONG_FACTORS, limiting_keys, settings_for
 from bitwright.formats.gguf.read import read_rows
 from bitwright.formats.gguf.releases import (
     BUILD,
     HADAMARD,
+    LATE_TYPE,
     knows_projectors,
     later_build_sentence,
     slow_types_notice,
@@ -59,6 +60,7 @@ from bitwright.formats.memory import (
 )
 from bitwright.formats.options import Options
 from bitwright.formats.rope import global_rope, truncation_notice, unscaled_notice
+from bitwright.formats.targets import LLAMA_CPP, LM_STUDIO, OLLAMA
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.loader import Weights
@@ -67,9 +69,6 @@ from bitwright.solver.basis import Basis
 from bitwright.store.privacy import without_locations
 from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.text.tokenizer import Tokenizer
-
-LLAMA_CPP = "llama.cpp"
-OLLAMA = "Ollama"
 
 #: What a budget chooses among. Where 256 divides the width, an older type gains only by its finer inputs on a CPU.
 _WIDE = (*CODEBOOKS, "Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_K", "Q5_K", "Q5_0", "Q5_1", "Q6_K", "Q8_0")
@@ -85,7 +84,6 @@ class Gguf(Format):
     """
 
     name = "gguf"
-    takes_options = frozenset({"metadata_from", "llama_cpp", "split", "ignore_speed", "hadamard", "hardware"})
     bit_widths = (1, 2, 3, 4, 5, 6, 8)
     group_sizes = (16, 32)
     default_group = 32
@@ -150,6 +148,11 @@ class Gguf(Format):
                 Listed(hadamard.guard_name(self.layout.tensors), hadamard_keys.GUARD_TYPE, (1,))
             )
         return carried
+
+    @property
+    def can_take_hadamard(self) -> bool:
+        """Whether the runtime that this file is for would apply `--hadamard` to this model."""
+        return self.layout.architecture in hadamard_keys.ARCHITECTURES and self.options.runtime in (None, LLAMA_CPP)
 
     def _choose_rotated(self, block: int) -> frozenset[str]:
         """Return the weights that `--hadamard` applies to, or refuse it. A notice says if its block leaves some out."""
@@ -233,17 +236,29 @@ class Gguf(Format):
         context = () if has_fitted_context else self.run_settings.context_flags
         return *self.run_settings.yarn_flags, *context
 
+    def _why_later_build(self, schemes: Mapping[Weight, Scheme]) -> str | None:
+        """Name what needs a later llama.cpp than the oldest that is tested, in a file with these schemes."""
+        return self._late_feature or (LATE_TYPE if Q2_0 in schemes.values() else None)
+
+    def why_not_in(self, runtime: str, schemes: Mapping[Weight, Scheme]) -> str | None:
+        feature = self._why_later_build(schemes)
+        if runtime == LM_STUDIO and feature:
+            return f"No release of LM Studio is known to load it. {later_build_sentence(feature)}"
+        if runtime == LM_STUDIO and self.run_settings.yarn_betas:
+            return "LM Studio cannot be given this model's betas for YaRN."
+        return super().why_not_in(runtime, schemes)
+
     def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
-        if self._late_feature:
-            return {OLLAMA: ollama.unknown_support(self._late_feature)}
+        if feature := self._why_later_build(schemes):
+            return {OLLAMA: ollama.unknown_support(feature)}
         if self.run_settings.yarn_betas:
             return {OLLAMA: "Do not run it in Ollama, which cannot be given this model's betas for YaRN."}
         return {}
 
     def requirements(self, schemes: Mapping[Weight, Scheme], *, is_split: bool = False) -> dict[str, str]:
         sentence = f"llama.cpp b{BUILD} is the oldest build known to load it."
-        if self._late_feature:
-            sentence = later_build_sentence(self._late_feature)
+        if feature := self._why_later_build(schemes):
+            sentence = later_build_sentence(feature)
         elif self._towers and not knows_projectors(projectors_of(self._towers)):
             sentence = later_build_sentence("its towers")
         sentences = {LLAMA_CPP: sentence}
@@ -342,7 +357,9 @@ class Gguf(Format):
         return [scheme for scheme in GGUF_TYPES if fits(scheme.name, weight.shape)]
 
     def candidates(self, weight: Weight) -> list[Scheme]:
-        offered = _WIDE if fits("Q4_K", weight.shape) else _NARROW
+        offered: tuple[str, ...] = _WIDE if fits("Q4_K", weight.shape) else _NARROW
+        if offered is _NARROW and self.options.low_bits:  # Nothing else goes below 4.5 bits at such a width.
+            offered = (*offered, Q2_0.name)
         return [scheme for scheme in self.schemes(weight) if scheme.name in offered]
 
     def float_dtype(self, weight: Weight) -> str:
@@ -477,7 +494,7 @@ class Gguf(Format):
         return tensors
 
     def _write_modelfile(self, contents: Contents, files: Sequence[Path], kinds: Collection[str]) -> list[str]:
-        """Write the Modelfile, and return notices. A projector that would stop the card's release is commented out."""
+        """Write the Modelfile, and return notices. Towers that would stop the card's release get a second one."""
         projectors = projectors_of(self._towers) if self._towers else []
         if self._late_feature:  # Any release that loads the model is later than those known.
             takes_projector = True
@@ -485,22 +502,22 @@ class Gguf(Format):
             takes_projector = knows_projectors(projectors)
         else:
             takes_projector = ollama.tested_release_takes(projectors)
-        notices = []
-        if not takes_projector:
-            release = f"{ollama.SERVER_RELEASE} or later" if knows_projectors(projectors) else "that knows these towers"
-            notices.append(
-                f"In Ollama the model takes only text, since {TOWERS_FILE} stops it in some releases. For pictures or "
-                f"audio, use an Ollama {release}, and remove the # before that file's line in the {MODELFILE}."
-            )
         loading = Loading(
             architecture=self.layout.architecture,
             files=[file.name for file in files],
             projector=TOWERS_FILE if self._towers else None,
-            takes_projector=takes_projector,
             context=contents.context or self.run_settings.context,
             cache_bits=contents.cache_bits,
         )
-        return notices + write_modelfile(contents, loading)
+        if takes_projector:
+            return write_modelfile(contents, loading)
+        write_modelfile(contents, loading, MODELFILE + WITH_TOWERS)
+        release = f"{ollama.SERVER_RELEASE} or later" if knows_projectors(projectors) else "that knows these towers"
+        notice = (
+            f"For pictures or audio, use an Ollama {release}, and give it {MODELFILE}{WITH_TOWERS} in place of "
+            f"{MODELFILE}. That one takes only text, since {TOWERS_FILE} stops the model in earlier releases."
+        )
+        return [notice, *write_modelfile(contents, loading._replace(projector=None))]
 
     def _add_metadata(self, writer: GGUFWriter, contents: Contents) -> None:
         writer.add_string(CONFIG_KEY, kept_config(self.base_config()))

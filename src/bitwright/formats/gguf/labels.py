@@ -7,7 +7,8 @@ from pathlib import Path
 
 from gguf import GGUFValue, GGUFValueType, LlamaFileType, model_weight_count_rounded_notation
 
-from bitwright.formats.gguf.presets import FLOATS, PRESETS, nearest_preset
+from bitwright.formats.gguf.preset_names import FLOATS, PRESETS
+from bitwright.formats.gguf.presets import nearest_preset
 from bitwright.formats.labels import Labels
 from bitwright.model.graph.roles import TOWERS
 from bitwright.model.weights.inventory import Inventory

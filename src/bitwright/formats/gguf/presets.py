@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitwright.codecs.ggml_types import GGML_TYPES
-from bitwright.errors import BitwrightError
+from bitwright.formats.gguf.preset_names import FLOATS, PRESETS, USUAL, check_preset
 from bitwright.model.graph.roles import QUANTIZABLE, TOWERS, Role, role_of
 from bitwright.model.graph.settings import count
 from bitwright.model.weights.inventory import Inventory
@@ -24,24 +24,6 @@ from bitwright.model.weights.weight import Weight
 #: Picoseconds of [processors, 2]: for one token of a prompt, and for one that is generated.
 Times = NDArray[np.float64]
 
-FLOATS = ("BF16", "F16", "F32")
-#: The presets that people choose a size by, each with its main type.
-USUAL = {
-    **{name: name for name in ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS")},
-    **{"IQ2_S": "IQ2_XS", "IQ2_M": "IQ2_S", "Q2_K": "Q2_K", "Q2_K_S": "Q2_K", "IQ3_XXS": "IQ3_XXS"},
-    **dict.fromkeys(("IQ3_XS", "IQ3_S", "IQ3_M"), "IQ3_S"),
-    **dict.fromkeys(("Q3_K_S", "Q3_K_M", "Q3_K_L"), "Q3_K"),
-    **{"IQ4_XS": "IQ4_XS", "Q4_K_S": "Q4_K", "Q4_K_M": "Q4_K", "Q5_K_S": "Q5_K", "Q5_K_M": "Q5_K"},
-    **{"Q6_K": "Q6_K", "Q8_0": "Q8_0"},
-}
-#: All presets, each with its main type.
-PRESETS = {
-    **USUAL,
-    **{name: name for name in ("Q1_0", "Q2_0", "TQ1_0", "TQ2_0", "IQ4_NL", "Q4_0", "Q4_1", "Q5_0", "Q5_1", *FLOATS)},
-    "MXFP4_MOE": "Q8_0",
-}
-
-_ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 #: What a type becomes where its block does not divide the width.
 _FALLBACKS = {
     **{kind: "IQ4_NL" for kind in GGML_TYPES if kind.startswith("IQ")},
@@ -75,8 +57,8 @@ _OUTPUT_TYPES_8_EXPERTS = dict.fromkeys(
 
 #: The presets that a size is compared with, unless one is named.
 _LADDER = ("IQ1_S", "IQ2_XXS", "IQ2_M", "IQ3_XXS", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "BF16")
-#: Types that Bitwright does not write, each with one that runs at much the same speed.
-_TIMED_AS = {"F32": "F16", "Q2_0": "TQ2_0"}
+#: Types that were not timed, each with one that runs at much the same speed.
+_TIMED_AS = {"F32": "F16", "Q2_0": "Q1_0"}
 
 
 class _Use(Enum):
@@ -123,16 +105,6 @@ class _Depth(NamedTuple):
     def favoured(self) -> bool:
         """The medium presets raise the first and last eighths, and every third matrix between them."""
         return self.outer or (self.rank - self.total // 8) % 3 == 2
-
-
-def check_preset(preset: str) -> str:
-    """Return a preset's name as llama.cpp spells it, or refuse an unknown one."""
-    name = _ALIASES.get(str(preset).upper(), str(preset).upper())
-    if name not in PRESETS:
-        raise BitwrightError(
-            f"{preset!r} is not one of llama.cpp's presets. Use --like with one of: {', '.join(PRESETS)}."
-        )
-    return name
 
 
 def preset_bytes(inventory: Inventory, preset: str) -> int:

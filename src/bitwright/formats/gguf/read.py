@@ -298,12 +298,18 @@ class GgufTensors:
         needed = (name for name, weight in self._weights.items() if used.intersection(weight.fills))
         return [name for name in needed if not is_given(name)]
 
-    def distance(self, weight: Weight) -> float:
-        """Return ‖stored − source‖ / ‖source‖ over some later rows. Two orders of heads may agree in the first ones."""
+    def distance(self, weight: Weight, *, up_to_scales: bool = False) -> float:
+        """Return ‖stored − source‖ / ‖source‖ over some later rows. Two orders of heads may agree in the first ones.
+
+        `up_to_scales` first gives each column and then each row the source's norm, which undoes folded channel scales.
+        """
         slices = weight.runs(_SAMPLE_ELEMENTS)
         part = slices[len(slices) * 3 // 4]
         expected = self._original(weight, part).float()
-        return float((self.load(weight.name, part) - expected).norm() / expected.norm().clamp_min(1e-30))
+        stored = self.load(weight.name, part)
+        for axis in (-2, -1) if up_to_scales else ():
+            stored *= expected.norm(dim=axis, keepdim=True) / stored.norm(dim=axis, keepdim=True).clamp_min(1e-30)
+        return float((stored - expected).norm() / expected.norm().clamp_min(1e-30))
 
     def check_related(self, *, compare_values: bool = True) -> "GgufTensors":
         """Raise `UnrelatedError` unless the file has the source's matrices. A misread layout would pass for a loss."""
@@ -324,7 +330,9 @@ class GgufTensors:
         if compare_values:
             one_of_each_kind = {(weight.role, weight.part): weight for weight in matrices}
             for weight in one_of_each_kind.values():
-                if not self.distance(weight) <= _UNRELATED:  # A distance of NaN fails too.
+                # Scales are folded into norms too, so they are allowed only if the file gives those.
+                distances = (self.distance(weight, up_to_scales=scaled) for scaled in {False, not self.lacking()})
+                if not any(distance <= _UNRELATED for distance in distances):  # A distance of NaN fails too.
                     return weight
         return None
 

@@ -12,6 +12,8 @@ from bitwright.formats.gguf.hadamard_keys import is_declared
 BUILD = 9222
 #: How messages name the online Hadamard transform.
 HADAMARD = "its Hadamard transform"
+#: How they name the one type that Bitwright writes and that build lacks.
+LATE_TYPE = "its tensors of type Q2_0"
 #: The major version of llama.cpp at the converter's commit.
 _PINNED_MAJOR = 1
 
@@ -55,7 +57,8 @@ def why_later_build(architecture: str, metadata: Mapping[str, Any]) -> str | Non
 def needs_later_build(model: GgufModel) -> bool:
     """Tell whether a file is known to need a later llama.cpp than the oldest tested build."""
     metadata = {key: field.value for key, field in model.fields.items()}
-    return why_later_build(model.architecture, metadata) is not None
+    has_late_type = any(tensor.kind == "Q2_0" for tensor in model.tensors.values())
+    return has_late_type or why_later_build(model.architecture, metadata) is not None
 
 
 def knows_projectors(projectors: Collection[str]) -> bool:

@@ -334,7 +334,7 @@ def _aligned(nbytes: int) -> int:
     return nbytes + -nbytes % _ALIGNMENT
 
 
-def write_modelfile(contents: Contents, loading: Loading) -> list[str]:
+def write_modelfile(contents: Contents, loading: Loading, name: str = MODELFILE) -> list[str]:
     """Write the Modelfile from the vocabulary and chat template in the model's files, and return notices on it."""
     model = read_gguf(LocalStore(contents.folder), loading.files[0])
     vocabulary = Vocabulary(model.fields)
@@ -344,5 +344,5 @@ def write_modelfile(contents: Contents, loading: Loading) -> list[str]:
     context = loading.context or model.get(".context_length") or _OLLAMA_CONTEXT
     sampling = sampling_parameters(side_settings(contents.folder, GENERATION_CONFIG), context)
     text, notices = modelfile(vocabulary, contents.labels, stops, sampling, loading)
-    (contents.folder / MODELFILE).write_text(text, encoding="utf-8", newline="\n")
+    (contents.folder / name).write_text(text, encoding="utf-8", newline="\n")
     return notices

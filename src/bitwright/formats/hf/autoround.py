@@ -12,7 +12,8 @@ from bitwright.codecs.packing import pack_bits
 from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.formats.base import Contents, Description
 from bitwright.formats.hf.base import NOT_FOR_TRANSFORMERS, ServingFormat, float_pattern
-from bitwright.formats.hf.vllm import MARLIN_BITS, SGLANG, TRANSFORMERS, VLLM, marlin_has_tile
+from bitwright.formats.hf.vllm import MARLIN_BITS, marlin_has_tile
+from bitwright.formats.targets import SGLANG, TRANSFORMERS, VLLM
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.model.graph.trace import Graph
 from bitwright.model.weights.weight import Weight

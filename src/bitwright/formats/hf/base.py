@@ -17,10 +17,8 @@ from bitwright.formats.base import Contents, Format
 from bitwright.formats.hf.fusion import fused_set, served_names
 from bitwright.formats.hf.vllm import (
     MARLIN_BITS,
+    NO_SHARED_FUSION,
     RELEASES,
-    SGLANG,
-    TRANSFORMERS,
-    VLLM,
     Shards,
     humming_widths,
     sglang_lacks,
@@ -28,6 +26,7 @@ from bitwright.formats.hf.vllm import (
 )
 from bitwright.formats.memory import RuntimeMemory
 from bitwright.formats.options import Options
+from bitwright.formats.targets import SGLANG, TRANSFORMERS, VLLM
 from bitwright.model.graph.meta_model import build_meta_model
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.model.graph.trace import Graph
@@ -40,7 +39,7 @@ from bitwright.store.tensors import TORCH_DTYPES
 WORD = 32
 #: The value of a setting that only Transformers reads. It fails on it, and quotes up to 50 characters.
 NOT_FOR_TRANSFORMERS = "Transformers misreads this model; see README.md"
-_NO_SHARED_FUSION = "SGLang needs --disable-shared-experts-fusion: shared experts have other schemes."
+_NO_SHARED_FUSION = f"SGLang needs {NO_SHARED_FUSION}: shared experts have other schemes."
 
 
 def float_pattern(names: list[str]) -> str | None:
@@ -69,7 +68,6 @@ class ServingFormat(Format):
     is set, and `misread_by` says which runtime an output does not suit.
     """
 
-    takes_options = frozenset({"hardware", "tensor_parallel"})
     bit_widths = (2, 3, 4, 5, 6, 7, 8)
     default_group = 128
     splits_experts = True
@@ -86,7 +84,7 @@ class ServingFormat(Format):
             heads = f"its {self.shards.heads} heads, with {self.shards.key_heads} of keys,"
             raise self.refuse(f"{heads} do not split {self.shards.ways} ways", "Give another --tensor-parallel")
         #: Whether a server comes first where no file can suit both it and Transformers.
-        self.for_servers = bool(options.hardware or options.tensor_parallel)
+        self.for_servers = bool(options.hardware or options.tensor_parallel or options.runtime in (VLLM, SGLANG))
         #: The schemes that were asked for, or once there is a plan, those that it has.
         self.expected: frozenset[Scheme] = frozenset()
         #: The parameters that Transformers would make from other stored tensors, but for this format's loader.
@@ -358,6 +356,10 @@ class ServingFormat(Format):
             if stack and schemes[stack] != scheme:
                 cautions.setdefault(SGLANG, _NO_SHARED_FUSION)
         return cautions
+
+    def why_not_in(self, runtime: str, schemes: Mapping[Weight, Scheme]) -> str | None:
+        reason = self.misread_by(schemes)[runtime]
+        return reason and f"{runtime} would not run it: {reason}."
 
     def requirements(self, schemes: Mapping[Weight, Scheme], *, is_split: bool = False) -> dict[str, str]:
         sentences = {

@@ -14,17 +14,10 @@ from bitwright.codecs.scheme import FLOAT, FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, N
 from bitwright.formats.base import Contents, Description
 from bitwright.formats.hf.base import NOT_FOR_TRANSFORMERS, ServingFormat, float_pattern
 from bitwright.formats.hf.native import FP8_CACHE, PACKED, config_group
-from bitwright.formats.hf.vllm import (
-    MARLIN_BITS,
-    MULTIPLIES,
-    SGLANG,
-    TRANSFORMERS,
-    VLLM_ON_BLACKWELL,
-    humming_widths,
-    marlin_has_tile,
-)
+from bitwright.formats.hf.vllm import MARLIN_BITS, MULTIPLIES, VLLM_ON_BLACKWELL, humming_widths, marlin_has_tile
 from bitwright.formats.options import Options
 from bitwright.formats.read.layout import KEY_PARTS
+from bitwright.formats.targets import SGLANG, TRANSFORMERS
 from bitwright.model.graph.cache import cache_layers
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.model.graph.trace import Graph
@@ -56,7 +49,6 @@ class CompressedTensors(ServingFormat):
     """The compressed-tensors format, whose config lists one group of target modules for each scheme."""
 
     name = "compressed-tensors"
-    takes_options = ServingFormat.takes_options | {"kv_cache"}
     package = "compressed-tensors 0.21.0"
     other_scale_dtypes = (torch.float16, torch.float32)
 
@@ -166,7 +158,14 @@ class CompressedTensors(ServingFormat):
     def kept_by_default(self, weight: Weight, asked: Scheme | None) -> str | None:
         if asked in (NVFP4, MXFP4) and weight.part == "kv_b_proj":
             return "SGLang cannot decode it from FP4; --set quantizes it"
-        if asked and not asked.name and self.options.hardware and self._marlin_refuses(weight, asked):
+        is_for_sglang = self.options.runtime == SGLANG
+        width = asked or (Scheme(MARLIN_BITS[0], self.default_group) if is_for_sglang else None)
+        if (
+            width
+            and not width.name
+            and (self.options.hardware or is_for_sglang)
+            and self._marlin_refuses(weight, width)
+        ):
             return "SGLang's Marlin kernel has no tile for its shape; --set quantizes it"
         return super().kept_by_default(weight, asked)
 

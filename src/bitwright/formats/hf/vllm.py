@@ -6,14 +6,12 @@ from bitwright.codecs.scheme import FLOAT, FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, N
 from bitwright.formats.hf.fusion import fused_set
 from bitwright.formats.memory import WINDOWED, CachePrecision, RuntimeMemory, can_quantize_cache, runtime_layers
 from bitwright.formats.options import Options
+from bitwright.formats.targets import SGLANG, TRANSFORMERS, VLLM
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.model.graph.settings import count
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.weight import Weight
 
-TRANSFORMERS = "Transformers"
-VLLM = "vLLM"
-SGLANG = "SGLang"
 #: The key of a caution that leaves vLLM on offer for other GPUs.
 VLLM_ON_BLACKWELL = "vLLM on Blackwell"
 #: The oldest releases that the written files have been held to.
@@ -27,6 +25,9 @@ MULTIPLIES = {
 #: The integer widths of Marlin, which are all that SGLang runs.
 MARLIN_BITS = (4, 8)
 
+#: SGLang needs this flag where shared experts have other schemes than the routed ones.
+NO_SHARED_FUSION = "--disable-shared-experts-fusion"
+
 #: The linears of which every GPU holds a whole copy.
 _REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa")
 
@@ -39,6 +40,16 @@ def serve_command(options: Options) -> str:
     if options.kv_cache:
         command += f" --kv-cache-dtype {options.kv_cache}"
     return command
+
+
+def sglang_command(options: Options, caution: str) -> str:
+    """Return the same for SGLang. The output's `caution` for it may name a flag that it needs."""
+    command = "python -m sglang.launch_server --model-path ."
+    if options.tensor_parallel:
+        command += f" --tp-size {options.tensor_parallel}"
+    if options.kv_cache:
+        command += " --kv-cache-dtype fp8_e4m3"
+    return f"{command} {NO_SHARED_FUSION}" if NO_SHARED_FUSION in caution else command
 
 
 def vllm_memory(inventory: Inventory, options: Options) -> RuntimeMemory:

@@ -79,7 +79,6 @@ class Jang(Mlx):
     """A JANG bundle. Floats keep their dtype, since vMLX computes in it and activations may overflow float16."""
 
     name = "jang"
-    takes_options = frozenset({"hadamard"})
     packs_ternary = True
     writes_drafter = False
 

@@ -24,11 +24,13 @@ from bitwright.formats.mlx.config import is_known_type, mlx_config, pooling_head
 from bitwright.formats.mlx.drafter import NO_MTP, add_drafter, drafter_tensors
 from bitwright.formats.mlx.limits import INSTEAD
 from bitwright.formats.mlx.names import WHOLE_LATENT, is_shifted_norm, loaded_as, mlx_name, to_mlx
-from bitwright.formats.mlx.runtime import MLX_LM, MLX_VLM, RELEASES, installed, installed_with
+from bitwright.formats.mlx.runtime import RELEASES, installed, installed_with
 from bitwright.formats.options import Options
+from bitwright.formats.targets import MLX_LM, MLX_VLM
 from bitwright.model.graph.roles import Role
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.loader import Weights
+from bitwright.model.weights.rotation import why_not
 from bitwright.model.weights.weight import Weight
 from bitwright.solver.basis import Basis
 from bitwright.store.layout import CONFIG
@@ -69,7 +71,7 @@ class Mlx(Format):
         self._record_notices(notices)
         #: The weights that the output leaves out, because the model never runs them.
         self._unused = pooling_head(self)
-        if options.rotate and self.writes_drafter and drafter_tensors(inventory):
+        if options.rotate and self.writes_drafter and drafter_tensors(inventory) and not why_not(inventory):
             raise self.refuse(
                 "its multi-token-prediction block shares the head under another norm, so it cannot be rotated with it",
                 "Add --drop-mtp, or drop --rotate",

@@ -6,9 +6,8 @@ from importlib.metadata import Distribution, distributions
 from pathlib import Path
 
 from bitwright.formats.base import Format, Runtime
+from bitwright.formats.targets import MLX_LM, MLX_VLM
 
-MLX_LM = "mlx-lm"
-MLX_VLM = "mlx-vlm"
 RELEASES = {MLX_LM: "0.32.2", MLX_VLM: "0.8.6"}
 
 

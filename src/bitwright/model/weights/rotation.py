@@ -4,6 +4,9 @@ With an orthogonal Q, the stream x becomes Q x. A matrix that reads the stream b
 weight of the norm in front of it. A matrix that writes to the stream becomes Q W, and every such norm's weight becomes
 one. An RMS norm without its weight commutes with Q, so the model computes what it did. But no column of a matrix is far
 larger than the rest any more.
+
+Each head of values is rotated too, with the columns of the output projection that read it. That holds in almost any
+model, so it is all that is rotated where the stream cannot be.
 """
 
 import json
@@ -16,7 +19,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bitwright.errors import BitwrightError
 from bitwright.model.graph.meta_model import Config, architecture_json
 from bitwright.model.graph.provenance import Origin, origin
 from bitwright.model.graph.roles import TOWERS, Role
@@ -46,7 +48,7 @@ _PIECE_ELEMENTS = 1 << 22
 class Rotation(NamedTuple):
     """What the rotation does to one tensor. Axes are negative, and so count from the last."""
 
-    #: The axis that lies along the stream. None for a norm, whose weight is folded away, and for a bias of values.
+    #: The axis that lies along the stream. None for a norm, whose weight is folded away, and if only heads are rotated.
     axis: int | None
     #: The norm whose weight the tensor takes first.
     norm: str | None = None
@@ -119,11 +121,12 @@ class ResidualRotation(Transform):
     It rotates the source's stored tensors before they are assembled into weights, so it must be the first transform.
     """
 
-    name = "rotated"
-
     def __init__(self, rotations: Mapping[str, Rotation]) -> None:
         #: By the name of each stored tensor that changes.
         self.rotations = rotations
+        #: Whether the stream is rotated, and not only the heads of values.
+        self.has_stream = any(rotation.axis is not None for rotation in rotations.values())
+        self.name = "rotated" if self.has_stream else "rotated heads"
         #: The last tensor that had to be rotated whole, which is kept for the next slice of its rows.
         self._last_whole: tuple[str, Tensor] | None = None
 
@@ -193,9 +196,11 @@ def _mixing_matrix(size: int) -> Tensor:
 
 
 def why_not(inventory: Inventory) -> str | None:
-    """Return what rules the rotation out, as far as can be seen without running a tiny model."""
+    """Return what rules out rotating the stream, as far as can be seen without running a tiny model."""
     if inventory.tied:
         return "its head is tied to its embedding, and only the head may take the last norm's weight"
+    if any(weight.role is Role.MTP for weight in inventory.weights.values()):
+        return "its multi-token-prediction block, which --drop-mtp leaves out, shares its head under another norm"
     has_towers = any(weight.role in TOWERS for weight in inventory.weights.values())
     if has_towers and inventory.graph.model_type not in _PROJECTORS:
         return "it is not known where its towers write to the residual stream"
@@ -204,22 +209,36 @@ def why_not(inventory: Inventory) -> str | None:
     return None
 
 
-def stored_rotations(inventory: Inventory) -> dict[str, Rotation]:
-    """Return the rotation of each stored tensor that changes, once they are proven on a tiny model of the same kind."""
-    graph = inventory.graph
-    reason = why_not(inventory)
-    proven = None if reason else _proven_rotations(architecture_json(inventory.config))
-    if proven is None:
-        reason = reason or "a shrunken copy of it computes something else once it is rotated"
-        raise BitwrightError(f"This {graph.model_type} model cannot be rotated: {reason}. Drop --rotate.")
-    by_parameter = proven | _projector_rotations(graph)
+def widest_rotation(inventory: Inventory) -> tuple[ResidualRotation, str | None]:
+    """Return the rotation of the stream and the heads or, with the reason, that of the heads alone, which may be empty.
 
+    Either is first proven on a tiny model of the same kind.
+    """
+    reason = why_not(inventory)
+    if not reason:
+        proven = _proven_rotations(architecture_json(inventory.config))
+        stored = proven and _by_stored_tensor(inventory, proven | _projector_rotations(inventory.graph))
+        if stored:
+            return ResidualRotation(stored), None
+        reason = "a shrunken copy of it computes something else once it is rotated"
+        if proven:
+            reason = "some of its floats are rearranged as they are loaded"
+    return heads_rotation(inventory), reason
+
+
+def heads_rotation(inventory: Inventory) -> ResidualRotation:
+    """Return the rotation of the heads of values alone. It changes nothing in a model that does not allow it."""
+    return ResidualRotation(_by_stored_tensor(inventory, _proven_heads(architecture_json(inventory.config))))
+
+
+def _by_stored_tensor(inventory: Inventory, by_parameter: Mapping[str, Rotation]) -> dict[str, Rotation]:
+    """Return the same rotations by stored tensor, or none if a float that they change is rearranged on loading."""
     by_stored_tensor: dict[str, Rotation] = {}
     for weight in inventory.weights.values():
         if weight.role is Role.MTP or not weight.fills or weight.fills[0] not in by_parameter:
             continue
         if weight.fills[0] in inventory.conversions and not weight.quantizable:
-            raise BitwrightError(f"{weight.name} is rearranged as it is loaded, and cannot be rotated. Drop --rotate.")
+            return {}
         rotation = by_parameter[weight.fills[0]]
         if rotation.norm:
             rotation = rotation._replace(norm=inventory.filling[rotation.norm][0].sources[0])
@@ -249,13 +268,22 @@ def _proven_rotations(architecture: str) -> dict[str, Rotation] | None:
     rotating its heads.
     """
     for rotate_heads, offset in ((True, 0.0), (False, 0.0), (False, 1.0)):
-        if same_function(json.loads(architecture), partial(_rotated_parameters, rotate_heads, offset)):
-            return _parameter_rotations(json.loads(architecture), rotate_heads, offset)
+        rotations_of = partial(_parameter_rotations, rotate_heads=rotate_heads, offset=offset)
+        if same_function(json.loads(architecture), partial(_rotated_parameters, rotations_of)):
+            return rotations_of(json.loads(architecture))
     return None
 
 
+@lru_cache(maxsize=4)
+def _proven_heads(architecture: str) -> dict[str, Rotation]:
+    """Return, by parameter, the rotations of the heads alone if they leave a tiny model's function as it is."""
+    rotations = _head_rotations(json.loads(architecture))
+    is_same = rotations and same_function(json.loads(architecture), partial(_rotated_parameters, _head_rotations))
+    return rotations if is_same else {}
+
+
 def _rotated_parameters(
-    rotate_heads: bool, offset: float, config: Config, load: Callable[[str], Tensor]
+    rotations_of: Callable[[Config], dict[str, Rotation]], config: Config, load: Callable[[str], Tensor]
 ) -> dict[str, Tensor]:
     """Return the new values of the parameters of a tiny model, which `load` reads."""
     transposed = set()
@@ -263,25 +291,32 @@ def _rotated_parameters(
         if experts.transposed:
             transposed |= {experts.up, experts.down}
     rotated = {}
-    for name, rotation in _parameter_rotations(config, rotate_heads, offset).items():
+    for name, rotation in rotations_of(config).items():
         oriented = rotation.transposed() if name in transposed else rotation
         rotated[name] = oriented.applied(load(name), load)
     return rotated
 
 
-def _parameter_rotations(config: Config, rotate_heads: bool, offset: float) -> dict[str, Rotation]:
+def _parameter_rotations(config: Config, *, rotate_heads: bool, offset: float) -> dict[str, Rotation]:
     """Return the rotations of the stream, by parameter, and with `rotate_heads` those of the heads of values too."""
     rotations = dict(_stream_rotations(architecture_json(config), offset) or {})
-    if not rotate_heads:
-        return rotations
-    shapes = graph_of(config).shapes
-    for v_proj in [name for name in rotations if name.endswith(".v_proj.weight")]:
+    for name, of_heads in _head_rotations(config).items() if rotate_heads else ():
+        rotations[name] = rotations.get(name, of_heads)._replace(heads=of_heads.heads)
+    return rotations
+
+
+def _head_rotations(config: Config) -> dict[str, Rotation]:
+    """Return the rotations of each value projection's heads, of its bias, and of the output projection's columns."""
+    graph = graph_of(config)
+    shapes = graph.shapes
+    rotations = {}
+    for v_proj in [name for name in graph.linears if name.endswith(".v_proj.weight")]:
         o_proj = v_proj.replace("v_proj", "o_proj")
         width = shapes[v_proj][0] // (count(config, "num_key_value_heads", "num_attention_heads") or 1)
-        if o_proj not in rotations or not width or shapes[v_proj][0] % width or shapes[o_proj][1] % width:
+        if o_proj not in graph.linears or not width or shapes[v_proj][0] % width or shapes[o_proj][1] % width:
             continue
-        rotations[v_proj] = rotations[v_proj]._replace(heads=(-2, width))
-        rotations[o_proj] = rotations[o_proj]._replace(heads=(-1, width))
+        rotations[v_proj] = Rotation(None, heads=(-2, width))
+        rotations[o_proj] = Rotation(None, heads=(-1, width))
         if _bias_of(v_proj) in shapes:
             rotations[_bias_of(v_proj)] = Rotation(None, heads=(-1, width))
     return rotations

@@ -2,6 +2,9 @@
 
 Before 0.30, Ollama does not run Jinja. So the chat template is rendered with a mark for each message, and the text
 between the marks goes into a Go template. There it stands only in quoted strings, so none of it can become a directive.
+
+Later releases run the file's own Jinja in place of that template, if only the Jinja has tools or thinking. So the Go
+template never has either, and nothing else in the Modelfile may change the Jinja's prompts.
 """
 
 import calendar
@@ -18,6 +21,10 @@ from bitwright.formats.labels import Labels
 from bitwright.text.template import PROMPT_DATE, prompts_of
 
 MODELFILE = "Modelfile"
+#: This ends the name of a second Modelfile with the towers, where they would stop the first in some releases.
+WITH_TOWERS = ".vision"
+#: Ollama takes names of up to so many characters.
+_LONGEST_NAME = 80
 
 #: These marks stand for the system message, and for questions and answers in turn. Digits survive a template's filters.
 _SYSTEM = "8041703"
@@ -85,9 +92,8 @@ class Loading(NamedTuple):
     architecture: str = ""
     #: The model's file or its parts. By default, the one file that the labels name.
     files: Sequence[str] = ()
-    #: The file of the towers, and whether the release that the card names takes it. If not, its line is a comment.
+    #: The file of the towers.
     projector: str | None = None
-    takes_projector: bool = True
     #: The context, unless Ollama's own choice will do, and the bits of each value in its cache.
     context: int | None = None
     cache_bits: int = 16
@@ -112,14 +118,16 @@ def modelfile(
         template = harmony or _go_template(pieces, dates)
         lines.append(f'TEMPLATE """{template}"""')
         system = pieces.default_system
-        if _is_plain(system) and not any(today in system for today in dates):
+        abilities = _abilities(vocabulary.template)
+        # The Jinja would take this for the user's own, and may have another default where there are tools.
+        if _is_plain(system) and (harmony or not abilities) and not any(today in system for today in dates):
             lines.append(f'SYSTEM """{system}"""')
         if str(PROMPT_DATE.year) in template:
             notices.append(f"The Modelfile's template cannot tell the date as the source's does. {_ELSEWHERE}")
         if harmony:
             stop_strings.pop(END_OF_MESSAGE, None)
-        elif re.search(r"\btools\b", vocabulary.template):
-            notices.append(_no_tools_notice(loading.architecture, template))
+        elif abilities:
+            notices.append(_abilities_notice(abilities, loading.architecture, template))
 
     lines += [f'PARAMETER stop "{stop}"' for stop in stop_strings if _is_plain(stop) and not set(stop) & set('"\n')]
     lines += [f"PARAMETER {name} {value}" for name, value in sampling.items()]
@@ -129,20 +137,33 @@ def modelfile(
     return "\n".join(lines) + "\n", notices
 
 
-def _no_tools_notice(architecture: str, template: str) -> str:
+def model_name(stem: str) -> str:
+    """Return a name that Ollama takes for a model, made from that of its folder or its file."""
+    return "-".join(re.findall(r"[a-z0-9][\w.]*", stem.lower(), re.ASCII))[:_LONGEST_NAME] or "my-model"
+
+
+def _abilities(jinja: str) -> list[str]:
+    """List what Ollama finds in a chat template beyond plain chat. It searches the text just so."""
+    has_tools = "tools" in jinja or "tool_call" in jinja
+    thinks = "</think>" in jinja and ("<think>" in jinja or "content.split(" in jinja)
+    return ["tools"] * has_tools + ["thinking"] * thinks
+
+
+def _abilities_notice(abilities: Sequence[str], architecture: str, go_template: str) -> str:
+    listed = " and ".join(abilities)
     # Later releases prefer the file's Jinja, unless they take the Go template for Harmony.
-    looks_like_harmony = architecture == "gpt-oss" and END_OF_MESSAGE in template
-    releases = "Ollama" if looks_like_harmony else f"Ollama before {SERVER_RELEASE}"
-    return f"The Modelfile's template is for plain chat, so {releases} offers no tools. {_ELSEWHERE}"
+    if architecture == "gpt-oss" and END_OF_MESSAGE in go_template:
+        return f"The Modelfile's template is for plain chat, so Ollama offers no {listed}. {_ELSEWHERE}"
+    return (
+        f"For {listed}, use Ollama {SERVER_RELEASE} or later, which runs the file's own template. Earlier releases "
+        f"offer only plain chat. {_ELSEWHERE}"
+    )
 
 
 def _loading_lines(labels: Labels, loading: Loading) -> list[str]:
     lines = [f"FROM ./{file}" for file in loading.files or [f"{labels.stem}.gguf"]]
-    if loading.projector and loading.takes_projector:
+    if loading.projector:
         lines.append(f"FROM ./{loading.projector}")
-    elif loading.projector:
-        lines.append("# The next line adds the towers. README.md says which releases of Ollama take it.")
-        lines.append(f"# FROM ./{loading.projector}")
     if loading.cache_bits < 16:
         lines.append("# This context fits in the memory that it was planned for only if the server is started as:")
         lines.append(f"# OLLAMA_FLASH_ATTENTION=1 OLLAMA_KV_CACHE_TYPE=q{loading.cache_bits}_0 ollama serve")

@@ -1,5 +1,8 @@
 """Say which releases of Ollama load a GGUF, and set the sampling in which its defaults depart from the source's."""
 
+import re
+import shutil
+import subprocess
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -48,6 +51,19 @@ def why_server_release(
 def has_other_yarn(architecture: str, metadata: Mapping[str, Any]) -> bool:
     """Tell whether the tested release would scale a model's rotary embedding otherwise than the source does."""
     return architecture in _OTHER_YARN and metadata.get(f"{architecture}.rope.scaling.type") == "yarn"
+
+
+def is_early_release_installed() -> bool:
+    """Tell whether the Ollama on the PATH, or its running server, predates `SERVER_RELEASE`."""
+    program = shutil.which("ollama")
+    if not program:
+        return False
+    try:
+        said = subprocess.run([program, "--version"], capture_output=True, text=True, timeout=5, check=False).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    found = re.search(r"version is (\d+)\.(\d+)\.(\d+)", said)
+    return bool(found and [*map(int, found.groups())] < [*map(int, SERVER_RELEASE.split("."))])
 
 
 def tested_release_takes(projectors: Collection[str]) -> bool:
