@@ -69,8 +69,8 @@ class Recipe(NamedTuple):
     validated_layers: int = 6
     #: In each of those, so many routed experts are.
     validated_experts: int = 8
-    #: These strengths of shrinkage are tried, for H and for G. They are evenly spaced on a log scale.
-    strengths: tuple[float, ...] = (1 / 3, 1.0, 3.0, 9.0)
+    #: These strengths of shrinkage are tried, for H and for G. One of them must be 1.
+    strengths: tuple[float, ...] = (0.33, 1.0, 3.0, 9.0)
     #: G is used only where it saves at least this share of the held-out loss.
     least_output_gain: float = 0.01
 

@@ -83,7 +83,7 @@ def weights(dense):
     return [by_name[f"model.layers.{layer}.mlp.down_proj.weight"] for layer in (0, 1)]
 
 
-@pytest.mark.parametrize(("best", "chosen"), [(0.01, 1 / 3), (0.8, 0.8), (2.0, 2.0), (100, 9)])
+@pytest.mark.parametrize(("best", "chosen"), [(0.01, 0.33), (0.8, 0.8), (2.0, 2.0), (100, 9)])
 def test_the_best_strength_is_found_between_those_that_were_tried(weights, best, chosen):
     (choice,) = choose((weight, trials_around(best)) for weight in weights).values()
     assert choice.shrinkage == (pytest.approx(chosen), None) and choice.share_of_usual < 1
