@@ -56,6 +56,8 @@ class Recipe(NamedTuple):
     output_flattening: float = 0.3
     #: Each entry of the diagonal grows by this share of itself, which keeps the factoring stable.
     damping: float = 0.001
+    #: No entry of the diagonal is over so many times another. The solver would give up a whole group for one column.
+    widest_range: int = 300_000
     #: G is shrunk less within blocks of so many rows if its correlations lie there, as they do within attention heads.
     head_rows: int = 128
 

@@ -107,7 +107,7 @@ def test_a_result_that_is_worse_is_undone(dense, tmp_path, most, monkeypatch):
     [
         ("--refit norms", "Add --effort max"),
         ("--refit routers --effort max", "no routers to refit"),
-        ("--refit biases --effort max", "'norms' or 'routers'"),
+        ("--refit biases --effort max", "one of: norms, routers"),
         ("--refit norms --effort max --max-disk 5GB", "--max-disk is given"),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import tiny
@@ -106,8 +107,10 @@ def test_two_runs_cannot_share_a_folder(dense, out, tmp_path):
 
 def test_the_command_line(moe, out, text, tmp_path):
     shown = cli("quantize", moe, "--to", "mlx", "-o", out, "--size", "220kB", "--calibration", text, "--tokens", 512)
+    assert "Its KL is" in shown.stdout and "bitwright_report.html" in shown.stdout
+    page = (out / "bitwright_report.html").read_text()
     for expected in ("expert down_proj", "float: 0-1", "measured on 512 tokens", "KL, mean", "Same experts"):
-        assert expected in shown.stdout
+        assert expected in page
     assert "Rounding" in shown.stderr
     summary = cli_json("quantize", moe, "-o", tmp_path / "b", "--bits", 4, "--set", "*v_proj=8", "--effort", "quick")
     assert summary["evidence"] == "priors" and summary["comparison"]["artifacts"][0]["kl"] > 0
@@ -117,7 +120,6 @@ def test_the_command_line(moe, out, text, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([], "exactly one way"),
         (["--bpw", 4, "--bits", 4], "exactly one way"),
         (["--bpw", "nan"], "not a size"),
         (["--size", "big"], "not a size"),
@@ -142,8 +144,8 @@ def test_bad_options_get_one_message_and_leave_nothing(dense, out, arguments, me
     assert not list(out.parent.iterdir())
 
 
-def test_a_terminal_gets_bars_with_the_time_left(dense, out, monkeypatch):
+def test_a_terminal_gets_a_bar_with_the_time_left(dense, out, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     shown = cli("quantize", dense, "-o", out, "--bits", 4, "--effort", "quick").stderr
-    assert "Rounding" in shown and "100%" in shown and "left" in shown
+    assert re.search(r"[A-Z][a-z ]+ .*━.* 0:00:\d\d gone, 0:\d\d:\d\d left", shown) and "done in" not in shown

@@ -50,7 +50,7 @@ def test_an_output_holds_a_report_of_its_own_figures(made):
     page = (made.output / "bitwright_report.html").read_text()
     assert headings(page) == [
         *("What was lost", "What another size would buy", "By layer", "Where the bits and the loss are"),
-        *("Tokens per expert", "Fallbacks"),
+        *("Schemes by role", "Tokens per expert", "Fallbacks"),
     ]
     assert f"<dd>{made.comparison.artifacts[0].kl:.3g}</dd>" in page
     parts = [part for tensor in made.manifest.tensors for part in tensor.parts]

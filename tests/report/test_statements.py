@@ -1,4 +1,4 @@
-"""The terminal, the card and the page say what their figures rest on, and what they leave out."""
+"""The card and the page say what their figures rest on, and what they leave out."""
 
 from html import unescape
 
@@ -14,8 +14,8 @@ pytestmark = pytest.mark.job_steps("plain_rounding")
 
 
 def reports(source, out, *arguments):
-    shown = cli("quantize", source, "-o", out, *arguments).stdout
-    texts = shown, *(unescape((out / file).read_text()) for file in ("README.md", "bitwright_report.html"))
+    cli("quantize", source, "-o", out, *arguments)
+    texts = (unescape((out / file).read_text()) for file in ("README.md", "bitwright_report.html"))
     return [" ".join(text.split()) for text in texts]
 
 

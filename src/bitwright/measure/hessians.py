@@ -352,6 +352,7 @@ def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, strength
         H ← (H + strength · r · pooled) / (1 + strength · r),  then r ← min(r, max_pooled_ratio)     with a pooled H
         H ← (1 − λ) H + λ diag(t) + damping · diag(H)      λ / (1 − λ) = strength · (r + least_ratio)
         t = c + flattening · (mean(c) − c)                 c = diag(H), cut off at its `usual_quantile`
+        diag(H) ← max(diag(H), its largest / widest_range)
 
     The cut matters for massive channels, such as an attention sink's. They move together, so error feedback can cancel
     their errors almost wholly. Shrinking toward their own diagonal would make them look independent.
@@ -374,12 +375,13 @@ def regularize(H: Tensor, tokens: Tensor, pooled: Tensor | None = None, strength
 
 def _shrunk(H: Tensor, usual: Tensor, shrinkage: Tensor, flattening: float) -> Tensor:
     """Move H in place by `shrinkage` [matrices, 1] toward a flattened diagonal `usual` [matrices, columns]."""
+    recipe = current_recipe()
     mean = usual.mean(-1, keepdim=True)
     target = usual.lerp(mean.where(mean > 0, 1.0), flattening)
     diagonal = H.diagonal(dim1=-2, dim2=-1)
-    new_diagonal = diagonal.lerp(target, shrinkage) + current_recipe().damping * diagonal
+    new_diagonal = diagonal.lerp(target, shrinkage) + recipe.damping * diagonal
     H *= 1 - shrinkage[..., None]
-    diagonal.copy_(new_diagonal)
+    diagonal.copy_(new_diagonal.maximum(new_diagonal.amax(-1, keepdim=True) / recipe.widest_range))
     return H
 
 

@@ -128,7 +128,7 @@ def _with_values(given: Arguments) -> Iterator[str]:
     for name in _BYTE_COUNTS:
         value = given.get(name)
         yield from _error_of(as_bytes, value)
-        if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?", value.strip()) and float(value) < _LEAST_BYTES:
+        if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?", value.strip()) and 0 < float(value) < _LEAST_BYTES:
             yield f"{_flag(name)} {value} would be that many bytes. Add the unit, as in {_flag(name)} {value}GB."
     for name, (title, choices) in _CHOICES.items():
         for value in _values(given.get(name)):

@@ -67,7 +67,6 @@ def prepare(
         source = Source(location, reporter, resources, request.no_mtp, adapter, rotate=request.options.rotate)
         options = with_safe_biases(source.require_original(), request.options, reporter)
         target = request.format(source.inventory, options)
-        _note_default_format(request, reporter)
         sizes = []
         for asked in request.rungs or [request.size]:
             target, size = _size(source, target, request, asked, reporter)
@@ -86,13 +85,17 @@ def prepare(
         ):
             job.notices.extend(notices)
             check_workers(job)
+            _note_default_format(request, reporter)
             yield job, sizes, staged
 
 
 def _note_default_format(request: Request, reporter: Reporter) -> None:
-    """Say so if the user named no format, and the default one has no runtime on this machine."""
+    """Say so if the user named no format, and the default one has no runtime on this machine.
+
+    Only someone who watches the forecast is told. A program that takes the default has chosen it.
+    """
     is_apple_silicon = platform.system() == "Darwin" and platform.machine() == "arm64"
-    if request.has_default_format and not request.plan_only and not is_apple_silicon:
+    if request.has_default_format and reporter.wants_forecast and not request.plan_only and not is_apple_silicon:
         reporter.notice(
             "Without --to the format is mlx, which is for Apple silicon. To run the model on this machine, stop now "
             "and give --to ollama, --to llama.cpp or --to vllm."
