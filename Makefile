@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install -q
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_OUTPUT := out/demo-$(shell date +%Y%m%d-%H%M%S)
 # Containers often turn bytecode off. Each import of llama.cpp's converter would then compile it again.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -q
 PARALLEL := -n auto --maxprocesses 4 --dist worksteal
@@ -9,7 +10,8 @@ PARALLEL := -n auto --maxprocesses 4 --dist worksteal
 .PHONY: demo gpu-kit test test-families test-system test-servers lint
 
 demo: .venv/installed
-	$(BIN)/bitwright quantize $(DEMO_MODEL) --to mlx --bpw 4.5 --tokens 8192 -o out/demo-$$(date +%Y%m%d-%H%M%S)
+	$(BIN)/bitwright quantize $(DEMO_MODEL) --to mlx --tokens 8192 -o $(DEMO_OUTPUT)
+	$(BIN)/bitwright generate $(DEMO_OUTPUT) --prompt "What is the capital of France?" --max-tokens 32
 
 # The wheels that benchmarks/gpu.sh needs on a GPU machine without a network, for that machine's Python.
 GPU_PYTHON ?= 3.12

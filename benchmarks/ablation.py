@@ -28,10 +28,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("folder", type=Path, help="for the outputs and their work folder")
-    parser.add_argument("--calibration", required=True)
+    parser.add_argument("--calibration", help="in place of the default text")
     parser.add_argument("--text", action="append", required=True)
-    parser.add_argument("--tokens", type=int, default=32768)
+    parser.add_argument("--tokens", type=int)
     parser.add_argument("--bpw", type=float, default=4.5)
+    parser.add_argument("--without-max", action="store_true", help="leave out the slow rows of max effort")
     given = parser.parse_args()
 
     common = {"calibration": given.calibration, "tokens": given.tokens, "work_dir": given.folder / "work"}
@@ -42,8 +43,9 @@ def main() -> None:
     runs = {name: (changes, {"plan": plan, **common}) for name, changes in LEFT_OUT.items()}
     runs["With priors in place of prices"] = {}, {"plan": priors, **common}
     runs["Quick"] = {}, {"plan": priors}
-    runs["Max"] = {}, max_effort
-    runs["Max, without error correction"] = {"error_correction": False}, max_effort
+    if not given.without_max:
+        runs["Max"] = {}, max_effort
+        runs["Max, without error correction"] = {"error_correction": False}, max_effort
 
     folders = [given.folder / str(index) for index in range(len(runs))]
     for folder, (changes, settings) in zip(folders, runs.values(), strict=True):

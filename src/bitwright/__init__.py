@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from bitwright.commands.generate import generate as generate
     from bitwright.commands.inspect import inspect as inspect
     from bitwright.commands.plan import plan as plan
+    from bitwright.commands.publish import Published as Published
+    from bitwright.commands.publish import publish as publish
     from bitwright.commands.quantize import quantize as quantize
     from bitwright.errors import BitwrightError as BitwrightError
     from bitwright.evaluate.results import Comparison as Comparison
@@ -44,6 +46,7 @@ _HOMES = {
     "LoadedAudit": "auditing.live",
     "Manifest": "pipeline.manifest",
     "Plan": "allocate.plan",
+    "Published": "commands.publish",
     "Quantized": "pipeline.quantized",
     "Reporter": "progress",
     "Score": "evaluate.results",
@@ -56,6 +59,7 @@ _HOMES = {
     "load_manifest": "pipeline.manifest",
     "load_plan": "allocate.plan",
     "plan": "commands.plan",
+    "publish": "commands.publish",
     "quantize": "commands.quantize",
 }
 

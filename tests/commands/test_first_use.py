@@ -14,6 +14,7 @@ import bitwright
 from bitwright.formats.targets import Target, find_target
 from bitwright.progress import Step
 from bitwright.report.progress import Timekeeper
+from bitwright.report.terminal import show
 from bitwright.store.locate import hub_name, without_revision
 
 QUICK = "--effort", "quick"
@@ -174,3 +175,15 @@ def test_the_time_left_is_that_of_the_whole_job_at_its_real_pace(slowness):
         now += 600 * slowness
         advance(1)
         assert keeper.left() == 0
+
+
+def test_a_terminal_breaks_prose_between_words_and_leaves_commands_whole(monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "20")
+    show("Its perplexity is higher: a-long/path/that/stays/whole")
+    show("  ollama create a -f b && ollama run a")
+    assert capsys.readouterr().out.splitlines() == [
+        *("Its perplexity is", "higher:", "a-long/path/that/stays/whole"),
+        "  ollama create a -f b && ollama run a",
+    ]

@@ -266,6 +266,33 @@ def convert(
 
 
 @app.command()
+def publish(
+    output: Annotated[str, Argument(metavar="OUT", help="An output or a ladder that passed its checks.")],
+    repository: Annotated[str, Argument(metavar="OWNER/NAME", help="Its place on the Hugging Face Hub.")],
+    public: Annotated[bool, Option("--public", help="Let anyone see it. It is otherwise private.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only list what would be uploaded.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Also replace files that came from elsewhere.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Upload an output or a ladder to the Hub, with its card completed."""
+    from bitwright.report.terminal import show, show_table
+    from bitwright.sizes import format_size
+
+    with _running() as reporter:
+        given = _given(public=public, dry_run=dry_run, overwrite=overwrite)
+        result = bitwright.publish(output, repository, **given, reporter=reporter)
+    if json:
+        _print_json(result)
+        return
+    for each in result.repositories:
+        if dry_run:
+            show_table(("File", "Size", "To do"), [(f.path, format_size(f.bytes), f.action) for f in each.files])
+        sent = format_size(sum(file.bytes for file in each.files if file.action != "keep"))
+        verb = "Would upload" if dry_run else "Uploaded"
+        show(f"{verb} {sent} to {each.url}, which {'anyone can see' if public else 'is private'}.")
+
+
+@app.command()
 def generate(
     artifact: Annotated[str, Argument(metavar="ARTIFACT", help="A model in any readable format.")],
     prompt: Annotated[str, Option(metavar="TEXT", help="What to ask.")],

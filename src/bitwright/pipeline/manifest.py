@@ -97,6 +97,8 @@ class Manifest(Record):
     #: It is empty if the calibration had too few tokens to validate.
     validation: tuple[Validated, ...] = ()
     side_files: tuple[str, ...]
+    #: The bytes of each file that was checked, by its path in the output. `publish` uploads these and the documents.
+    written: dict[str, int] = Field(default_factory=dict)
     tensors: tuple[SourceTensor, ...]
     #: For each runtime that must not load the output, or not as it is: why.
     cautions: dict[str, str] = Field(default_factory=dict)

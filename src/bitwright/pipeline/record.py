@@ -16,6 +16,7 @@ from bitwright.pipeline.output import CheckResults, closing_checks
 from bitwright.pipeline.quantized import Quantized
 from bitwright.pipeline.stages import validate_model
 from bitwright.pipeline.writing import Written
+from bitwright.store.staging import OURS
 from bitwright.store.work import keep_after_failure
 from bitwright.textfiles import write_json
 
@@ -28,7 +29,7 @@ def record_output(
     """Check the written model, and add its plan and manifest to `folder`, which becomes `output`."""
     plan = _publishable_plan(job, plan)
     checks = closing_checks(job, calibration, plan, folder, output.absolute().name)
-    manifest = _manifest(job, calibration, plan, written, checks)
+    manifest = _manifest(job, calibration, plan, written, checks, folder)
     job.source.check_unchanged()
     files = {file.name: file.stat().st_size for file in sorted(folder.iterdir()) if file.suffix in WEIGHT_SUFFIXES}
     result = Quantized(output, plan, manifest, job.target.next_step(job.source.location, output), files)
@@ -48,7 +49,7 @@ def report_failures(job: Job, result: Quantized) -> None:
 
 
 def _manifest(
-    job: Job, calibration: Calibration | None, plan: Plan, written: Written, checks: CheckResults
+    job: Job, calibration: Calibration | None, plan: Plan, written: Written, checks: CheckResults, folder: Path
 ) -> Manifest:
     nbytes = sum(outcome.nbytes for outcomes in written.outcomes.values() for outcome in outcomes)
     schemes = planned_schemes(job.target, plan.tensors)
@@ -67,11 +68,17 @@ def _manifest(
         comparison=checks.comparison,
         validation=_validation(job, calibration),
         side_files=written.side_files,
+        written=_sizes_in(folder),
         tensors=account(job.source, plan, written.outcomes, written.set_aside),
         cautions=job.target.cautions(schemes) | checks.cautions,
         requirements=job.target.requirements(schemes, is_split=written.is_split),
         run_flags=job.target.run_flags(has_fitted_context=bool(plan.memory and plan.memory.context)),
     )
+
+
+def _sizes_in(folder: Path) -> dict[str, int]:
+    files = {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
+    return {name: file.stat().st_size for name, file in files.items() if not name.startswith(OURS)}
 
 
 def _validation(job: Job, calibration: Calibration | None) -> tuple[Validated, ...]:

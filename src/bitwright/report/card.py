@@ -16,9 +16,14 @@ from bitwright.pipeline.manifest import MANIFEST_FILE
 from bitwright.pipeline.quantized import Quantized
 from bitwright.report.comparison import figure_rows, how_scored, in_use, scored_on
 from bitwright.report.html.output import REPORT_FILE
-from bitwright.report.running import as_argument, drafting_of, run_lines, task_of
+from bitwright.report.running import as_argument, drafting_of, hub_lines, run_lines, task_of
 from bitwright.report.statements import FAILED, caveats, making_of, memory_of
 from bitwright.sizes import format_size
+
+RUNNING = "## Running it"
+#: A ladder's card has these two until it is published.
+ANY_REPOSITORY = "OWNER/REPOSITORY"
+ASK_FOR_ID = ", with this repository's id in the first line:"
 
 _FLAGS = {"pins": "--set"}
 _LIBRARIES = {"mlx": "mlx", "jang": "mlx", "autoround": "transformers", "compressed-tensors": "transformers"}
@@ -94,7 +99,8 @@ def model_card(result: Quantized, command: str, labels: Labels, notes: Sequence[
         projector_of(result),
         *_measured(result),
         *map(escaped, caveats(plan, manifest)),
-        "## Running it\n\nIn this folder:",
+        RUNNING,
+        "In this folder:",
         *running_paragraphs(result),
         escaped(memory_of(plan)),
         *map(escaped, notes),
@@ -105,6 +111,16 @@ def model_card(result: Quantized, command: str, labels: Labels, notes: Sequence[
         f"`{MANIFEST_FILE}`, which has what became of it. `{REPORT_FILE}` shows both.",
     ]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def completed_card(card: str, result: Quantized, repository: str) -> str:
+    """Return a card with its repository's id, and the lines that run `result` from there. It may have been edited."""
+    card = card.replace(ASK_FOR_ID, ":").replace(ANY_REPOSITORY, repository)
+    lines = hub_lines(result, repository)
+    if not lines:
+        return card
+    from_hub = code("\n".join(lines))
+    return card.replace(f"{RUNNING}\n", f"{RUNNING}\n\nStraight from the Hub:\n\n{from_hub}\n", 1)
 
 
 def projector_of(result: Quantized) -> str:

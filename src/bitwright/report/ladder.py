@@ -16,6 +16,9 @@ from bitwright.pipeline.ladder import RECORDS, suggested
 from bitwright.pipeline.manifest import MANIFEST_FILE
 from bitwright.pipeline.quantized import Quantized
 from bitwright.report.card import (
+    ANY_REPOSITORY,
+    ASK_FOR_ID,
+    RUNNING,
     code,
     escaped,
     failure_banner,
@@ -104,8 +107,8 @@ def ladder_card(result: Quantized, command: str, labels: Labels, notes: Sequence
         how_measured(together) if (together := compared_together(result)) else "",
         f"For `{stem}`: {in_use(chosen.comparison.artifacts[0])}" if chosen.comparison else "",
         *dict.fromkeys(escaped(said) for rung in result.rungs for said in caveats(rung.plan, rung.manifest)),
-        "## Running it",
-        f"For `{stem}`, with this repository's id in the first line:",
+        RUNNING,
+        f"For `{stem}`{ASK_FOR_ID}",
         *running_paragraphs(chosen, _download_lines(chosen), f"{stem}.{MODELFILE}"),
         *map(escaped, notes),
         "## How it was made",
@@ -134,7 +137,7 @@ def _table(rungs: Sequence[Quantized], memory: MemoryPlan) -> str:
 def _download_lines(rung: Quantized) -> list[str]:
     """Return the commands that fetch one rung's files from the Hub, and go to their folder."""
     stem = name_of(rung)
-    download = "hf download OWNER/REPOSITORY --local-dir ."
+    download = f"hf download {ANY_REPOSITORY} --local-dir ."
     if rung.manifest.format != "gguf":
         return [f"{download} --include '{stem}/*'", f"cd {stem}"]
     patterns = [f"{stem}.*"]

@@ -13,7 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from bitwright.progress import Advance, Forecast, Reporter, Step
-from bitwright.report.terminal import console_for, plain, say
+from bitwright.report.terminal import console_for, plain, print_prose, say
 from bitwright.sizes import format_size
 
 #: The seconds between progress lines, where there is no terminal to draw a bar on.
@@ -143,11 +143,11 @@ class TerminalReporter(Reporter):
         self._live: Live | None = None
 
     def notice(self, message: str) -> None:
-        self._console.print(plain(f"Note: {message}"), soft_wrap=True)
+        print_prose(self._console, f"Note: {message}")
 
     def forecast(self, forecast: Forecast) -> None:
         for line in forecast_lines(forecast):
-            self._console.print(plain(line), soft_wrap=True)
+            print_prose(self._console, line)
         self._time.expect(forecast.steps)
 
     @contextmanager

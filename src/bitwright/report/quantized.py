@@ -25,7 +25,7 @@ def summarize(result: Quantized) -> dict[str, Any]:
     if result.rungs:
         rungs = list(map(summarize, result.rungs))
         return {**verdict, "output": str(result.output), "format": result.plan.format, "rungs": rungs}
-    figures = result.manifest.model_dump(mode="json", exclude={"kind", "version", "tensors"})
+    figures = result.manifest.model_dump(mode="json", exclude={"kind", "version", "tensors", "written"})
     return {
         **verdict,
         "output": str(result.output),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from bitwright.formats.gguf.drafter import drafter_files
 from bitwright.formats.gguf.ollama.modelfile import MODELFILE, WITH_TOWERS, model_name
 from bitwright.formats.gguf.ollama.releases import is_early_release_installed
+from bitwright.formats.gguf.preset_names import is_preset
 from bitwright.formats.hf.vllm import serve_command, sglang_command
 from bitwright.formats.targets import LLAMA_CPP, LM_STUDIO, MLX_LM, MLX_VLM, OLLAMA, SGLANG, TRANSFORMERS, VLLM, VMLX
 from bitwright.model.graph.roles import Role
@@ -63,6 +64,32 @@ def first_command(result: Quantized) -> Command | None:
         return place if word == "." else word
 
     return Command(runtime, shlex.join(map(from_outside, shlex.split(_start_in_folder(result, runtime)))))
+
+
+def hub_lines(result: Quantized, repository: str) -> list[str]:
+    """Return the lines of shell that run an output straight from its repository on the Hub."""
+    if result.manifest.format == "gguf":
+        return _from_hub_as_gguf(result, repository)
+    runtime = result.plan.options.runtime or _usual_runtime(result)
+    if runtime is None:
+        return []
+    if runtime == TRANSFORMERS:
+        return [f"python -c {shlex.quote(_in_python(task_of(result), repository))}"]
+    return [shlex.join(repository if word == "." else word for word in shlex.split(_start_in_folder(result, runtime)))]
+
+
+def _from_hub_as_gguf(result: Quantized, repository: str) -> list[str]:
+    """Both runtimes pick a file by a tag in its name, and fetch the towers themselves. Ollama takes no split file."""
+    file = result.model_files[0]
+    tag = file.removesuffix(".gguf").partition("-00001-of-")[0].rpartition("-")[2]
+    lines = []
+    if LLAMA_CPP not in result.manifest.cautions:
+        words = shlex.split(_command(result, f"llama-cli -m {file}"))
+        place = words.index("-m")
+        lines.append(shlex.join([*words[:place], "-hf", f"{repository}:{tag}", *words[place + 2 :]]))
+    if _in_ollama(result, MODELFILE) and len(result.model_files) == 1:
+        lines.append(f"ollama run hf.co/{repository}:{tag if is_preset(tag) else file}")
+    return lines
 
 
 def _usual_runtime(result: Quantized) -> str | None:

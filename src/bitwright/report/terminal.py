@@ -1,6 +1,8 @@
 """Print results to stdout, and messages to stderr. Names never become markup or escapes."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from rich import box
 from rich.console import Console
@@ -25,14 +27,23 @@ def console_for(*, stderr: bool = False) -> Console:
     return console
 
 
+def print_prose(console: Console, text: str) -> None:
+    """Print text that a terminal would break within words. A path stays whole, and so does an indented command."""
+    lines = printable(text).split("\n")
+    if console.is_terminal:
+        fill = partial(textwrap.fill, width=console.width, break_long_words=False, break_on_hyphens=False)
+        lines = [line if line.startswith(" ") else fill(line) for line in lines]
+    console.print(Text("\n".join(lines)), soft_wrap=True)
+
+
 def say(message: str) -> None:
     """Print a message to stderr."""
-    console_for(stderr=True).print(plain(message), soft_wrap=True)
+    print_prose(console_for(stderr=True), message)
 
 
 def show(line: str = "") -> None:
     """Print a line of the result to stdout."""
-    console_for().print(plain(line), soft_wrap=True)
+    print_prose(console_for(), line)
 
 
 def show_piece(text: str) -> None:

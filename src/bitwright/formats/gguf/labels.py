@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gguf import GGUFValue, GGUFValueType, LlamaFileType, model_weight_count_rounded_notation
 
+from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.preset_names import FLOATS, PRESETS
 from bitwright.formats.gguf.presets import nearest_preset
 from bitwright.formats.labels import Labels
@@ -50,6 +51,11 @@ def general_keys(labels: Labels, inventory: Inventory, sampling: Mapping[str, fl
     if labels.base_model:
         keys["general.base_model.count"] = GGUFValue(1, GGUFValueType.UINT32)
     return keys
+
+
+def preset_of(model: GgufModel) -> str | None:
+    """Return the preset that a file's `general.file_type` names."""
+    return next((name for name, number in _FILE_TYPES.items() if number == model.get("general.file_type")), None)
 
 
 def sampling_of(folder: Path) -> dict[str, float]:

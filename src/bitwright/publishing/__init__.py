@@ -1,0 +1,1 @@
+"""Put finished outputs on the Hugging Face Hub."""
