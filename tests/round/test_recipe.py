@@ -35,7 +35,7 @@ def test_importing_it_does_not_import_torch():
 
 @pytest.mark.families
 def test_each_ablation_changes_the_output(dense, text, tmp_path, monkeypatch, capsys):
-    arguments = [dense, tmp_path, "--calibration", text, "--text", text, "--tokens", 1024]
+    arguments = [dense, tmp_path, "--calibration", text, "--text", text, "--tokens", 4096]
     monkeypatch.setattr(sys, "argv", ["ablation.py", *map(str, arguments)])
     ablation.main()
     rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]

@@ -99,6 +99,8 @@ def quantize(
     name: options.Name = None,
     base_model: options.BaseModel = None,
     split: options.Split = None,
+    imatrix: options.Imatrix = None,
+    save_imatrix: options.SaveImatrix = False,
     **job_options: Any,
 ) -> None:
     """Run `bitwright.quantize`. Exits with 1 if a check fails."""
@@ -106,6 +108,7 @@ def quantize(
 
     json = job_options.pop("json")
     given = _given(output=output, plan=plan, name=name, base_model=base_model, split=split, **job_options)
+    given |= _given(imatrix=imatrix, save_imatrix=save_imatrix)
     with _running() as reporter:
         check_arguments(given)
         with while_torch_loads():

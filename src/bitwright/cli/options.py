@@ -80,6 +80,8 @@ PlanFile = Annotated[_Text, _size("--plan", metavar="FILE", help="Carry out this
 Name = Annotated[_Text, _publishing("--name", metavar="NAME", help="The files' stem, as in NAME-Q4_K_M.gguf.")]
 BaseModel = Annotated[_Text, _publishing(metavar="ID", help="The source's Hub id, for the card and the GGUF.")]
 Split = Annotated[_Text, _publishing(metavar="SIZE", help="The largest GGUF part, such as 48GB.")]
+Imatrix = Annotated[_Text, _gguf(metavar="FILE", help="llama.cpp's importance matrix, in place of any text.")]
+SaveImatrix = Annotated[bool, _gguf("--save-imatrix", help="Also write imatrix.gguf, for llama-quantize.")]
 Pins = Annotated[
     list[str] | None, _tensors("--set", metavar="GLOB=BITS[/GROUP]", help="Pin tensors by hand. Repeatable.")
 ]

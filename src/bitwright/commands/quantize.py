@@ -80,6 +80,8 @@ def quantize(
     calibration: Text | None = None,
     tokens: int | None = None,
     seed: int | None = None,
+    imatrix: Location | None = None,
+    save_imatrix: bool = False,
     work_dir: Location | None = None,
     max_memory: int | str | None = None,
     max_disk: int | str | None = None,
@@ -153,6 +155,8 @@ def quantize(
         base_model=base_model,
         split=split,
         output=output,
+        imatrix=imatrix,
+        save_imatrix=save_imatrix,
     )
     reporter = reporter or Reporter()
     path = _named_after_model(request) if output is None else Path(output).expanduser()
@@ -282,6 +286,8 @@ def _command(result: Quantized, request: Request, sizes: Sequence[SizeRequest | 
         "calibration": text and text.arguments,
         "tokens": text and text.asked_tokens,
         "seed": manifest.seed or None,
+        "imatrix": manifest.imatrix and manifest.imatrix.name,
+        "save_imatrix": request.settings.saves_imatrix,
     }
     return command_line("quantize", manifest.source, options)
 

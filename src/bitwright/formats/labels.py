@@ -40,10 +40,10 @@ class Labels:
     preset: str | None = None
 
     def __post_init__(self) -> None:
-        if self.name is not None and (not _NAME.fullmatch(self.name) or re.search(r"mmproj|\.gguf$", self.name)):
+        if self.name is not None and (not _NAME.fullmatch(self.name) or re.search(r"mmproj|\.gguf$|^imatrix$", self.name)):
             raise BitwrightError(
                 f"--name {self.name!r} cannot start a model's file name. Use up to 100 letters, digits and ._+- as "
-                "in SmolLM2-135M, without mmproj or .gguf."
+                "in SmolLM2-135M, without mmproj or .gguf, and not just imatrix."
             )
         if self.base_model is not None and not re.fullmatch(r"[\w.-]+/[\w.-]+", self.base_model, re.ASCII):
             raise BitwrightError(f"--base-model {self.base_model!r} is not a Hub id. Write it as owner/name.")

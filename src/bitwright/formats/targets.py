@@ -69,6 +69,8 @@ _LIMITED = {
     "llama_cpp": (("gguf",), "--llama-cpp names the converter for GGUF files. Use it with --to gguf."),
     "split": (("gguf",), "--split divides a GGUF file, and {format} has shards of its own. Drop it."),
     "ignore_speed": (("gguf",), "--ignore-speed is for GGUF, and {format} is chosen by loss alone. Drop it."),
+    "imatrix": (("gguf",), "--imatrix names tensors as a GGUF does. Use it with --to gguf."),
+    "save_imatrix": (("gguf",), "--save-imatrix names tensors as a GGUF does. Use it with --to gguf."),
     "host_memory": (("gguf",), "--host-memory places experts as llama.cpp does. Use it with --to llama.cpp."),
 }
 

@@ -33,7 +33,7 @@ def probe(model: BlockModel, advance: Advance) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
 
     def note_linear(input_group: str, _module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        found[input_group] = _column_weights(inputs[0])[None]
+        found[input_group] = _weights_of(inputs[0])[None]
 
     def note_experts(layer: int, route: Route) -> None:
         experts = model.experts[layer]
@@ -43,9 +43,9 @@ def probe(model: BlockModel, advance: Advance) -> dict[str, Tensor]:
             is_elsewhere = (route.chosen != expert.number).all(-1)
             x = route.x[is_elsewhere.int().argsort(stable=True)[:_EXPERT_TOKENS]]
             h = experts.activate(nn.functional.linear(x, expert.up, expert.up_bias))
-            of_down.append(_column_weights(h))
+            of_down.append(_weights_of(h))
         up_group, down_group = experts.input_groups
-        found[up_group] = _column_weights(route.x).expand(len(of_down), -1)
+        found[up_group] = _weights_of(route.x).expand(len(of_down), -1)
         found[down_group] = torch.stack(of_down)
 
     with ExitStack() as hooks:
@@ -58,7 +58,7 @@ def probe(model: BlockModel, advance: Advance) -> dict[str, Tensor]:
             model.advance(layer, stream, partial(note_experts, layer))
             release_memory()
             advance(1)
-    found[head_input_group(inventory)] = _column_weights(model.leave(stream))[None]
+    found[head_input_group(inventory)] = _weights_of(model.leave(stream))[None]
     return found
 
 
@@ -77,8 +77,12 @@ def head_input_group(inventory: Inventory) -> str:
     return inventory.filling[inventory.ties.get(head, head)][0].input_group
 
 
-def _column_weights(x: Tensor) -> Tensor:
-    """Return each channel's mean square, raised a little and scaled to a mean of 1. Without inputs, all are 1."""
-    squares = x.flatten(0, -2).square().mean(0).cpu()
-    squares += current_recipe().probe_floor * squares.median() + 1e-6 * squares.mean()
-    return (squares / squares.mean()).nan_to_num(1.0)
+def _weights_of(x: Tensor) -> Tensor:
+    return column_weights(x.flatten(0, -2).square().mean(0).cpu())
+
+
+def column_weights(squares: Tensor) -> Tensor:
+    """Return mean squares [..., columns], raised a little and scaled to a mean of 1. Without inputs, all are 1."""
+    median = squares.median(-1, keepdim=True).values
+    squares = squares + (current_recipe().probe_floor * median + 1e-6 * squares.mean(-1, keepdim=True))
+    return (squares / squares.mean(-1, keepdim=True)).nan_to_num(1.0)

@@ -46,7 +46,9 @@ Arguments = Mapping[str, Any]
 def check_arguments(arguments: Arguments) -> None:
     """Raise one error that lists every mistake. The arguments have the names of `quantize`'s, and any may be absent."""
     given = {name: value for name, value in arguments.items() if is_given(value)}
-    refuse_all([*_with_target(given), *_with_size(given), *_with_values(given), *_with_output(given)])
+    refuse_all(
+        [*_with_target(given), *_with_size(given), *_with_values(given), *with_imatrix(given), *_with_output(given)]
+    )
 
 
 def is_given(value: object) -> bool:
@@ -145,6 +147,22 @@ def _with_values(given: Arguments) -> Iterator[str]:
         yield REFIT_NEEDS_MAX
     yield from _error_of(Labels, name=given.get("name"))
     yield from _error_of(Labels, base_model=given.get("base_model"))
+
+
+def with_imatrix(arguments: Arguments) -> Iterator[str]:
+    """Yield the errors for what cannot go with `--imatrix` or `--save-imatrix`."""
+    given = {name for name, value in arguments.items() if is_given(value)}
+    effort = arguments.get("effort")
+    if "imatrix" in given:
+        if given & {"calibration", "tokens", "save_imatrix"} or effort not in (None, "quick"):
+            yield "--imatrix takes the place of measuring on text, which loses less. Drop it, or the options for that."
+        if given & {"rotate", "hadamard"}:
+            yield "An importance matrix says nothing of a rotated matrix. Drop --imatrix, or --rotate and --hadamard."
+    elif "save_imatrix" in given:
+        if effort == "quick":
+            yield "--save-imatrix writes what was measured on text, and quick effort has none. Use --effort standard."
+        if "rotate" in given:
+            yield "Under --rotate, the matrix of --save-imatrix would not fit the source's weights. Drop one of them."
 
 
 def _with_output(given: Arguments) -> Iterator[str]:

@@ -120,6 +120,8 @@ def ladder_options(request: Request) -> dict[str, str]:
     options = {"to": request.format.name, **asdict(request.rungs[0]), **request.options.model_dump()}
     options |= {key: getattr(request.labels, key) for key in ("name", "base_model", "split")}
     options |= {"effort": settings.effort, "tokens": settings.tokens, "seed": settings.seed}
+    options["imatrix"] = settings.imatrix and settings.imatrix.sha256
+    options["save_imatrix"] = settings.saves_imatrix
     options["set"] = options.pop("pins")
     options.pop("runtime", None)  # Each rung's card says where it runs.
     del options["like"], options["bpw"], options["host_memory"]

@@ -12,10 +12,12 @@ from bitwright.allocate.plan import CalibrationRecord, Effort, Plan, Record, Sou
 from bitwright.codecs.scheme import FLOAT
 from bitwright.evaluate.results import Comparison
 from bitwright.formats.base import Outcome
+from bitwright.formats.gguf.container import IMATRIX_FILE
 from bitwright.model.weights.weight import Weight
 from bitwright.pipeline.source import Source
 
 MANIFEST_VERSION = 1
+WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".weights")
 MANIFEST_FILE = "bitwright_manifest.json"
 
 Action = Literal["quantized", "repacked", "copied", "rescaled", "rotated", "refitted", "merged", "left_out"]
@@ -73,6 +75,13 @@ class Validated(Record):
     unseen_factor: float
 
 
+class ImatrixRecord(Record):
+    """The file of `--imatrix`."""
+
+    name: str
+    sha256: str
+
+
 class Manifest(Record):
     """The content of an output's `bitwright_manifest.json`."""
 
@@ -86,6 +95,7 @@ class Manifest(Record):
     #: The effort, calibration and seed of the rounding, which need not be those of the plan.
     effort: Effort
     calibration: CalibrationRecord | None
+    imatrix: ImatrixRecord | None = Field(default=None, exclude_if=lambda value: value is None)
     seed: int
     #: The dtype in which the measuring passes ran.
     precision: str = "float32"
@@ -106,6 +116,12 @@ class Manifest(Record):
     requirements: dict[str, str] = Field(default_factory=dict)
     #: The arguments that the runtime's command needs for this model.
     run_flags: tuple[str, ...] = ()
+
+    @property
+    def weights(self) -> dict[str, int]:
+        """The written files that hold weights, each with its bytes."""
+        beside = {name: nbytes for name, nbytes in self.written.items() if "/" not in name and name != IMATRIX_FILE}
+        return {name: nbytes for name, nbytes in beside.items() if name.endswith(WEIGHT_SUFFIXES)}
 
 
 def load_manifest(path: str | os.PathLike[str]) -> Manifest:

@@ -14,6 +14,7 @@ from bitwright.model.graph.selection import selection_rule
 from bitwright.model.weights.inventory import LeftOut
 from bitwright.pipeline.choices import Choices
 from bitwright.pipeline.forecast import announce
+from bitwright.pipeline.importance import check_imatrix
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
@@ -28,6 +29,7 @@ def check_job(job: Job, choices: Choices, output: Path | None, sizes: Sequence[C
     Returns:
         The job to go on with, whose format has seen the model's values.
     """
+    check_imatrix(job)
     give_notices(job)
     announce(job, sizes)
     tries_sizes = isinstance(choices.size, SizeRequest) and choices.size.max_kl is not None

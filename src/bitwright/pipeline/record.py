@@ -9,9 +9,10 @@ from bitwright.allocate.plan import PLAN_FILE, CalibrationRecord, Plan
 from bitwright.formats.gguf.write import FILE
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.choices import planned_schemes
+from bitwright.pipeline.importance import save_imatrix
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.keys import software
-from bitwright.pipeline.manifest import MANIFEST_FILE, Manifest, Validated, account
+from bitwright.pipeline.manifest import MANIFEST_FILE, ImatrixRecord, Manifest, Validated, account
 from bitwright.pipeline.output import CheckResults, closing_checks
 from bitwright.pipeline.quantized import Quantized
 from bitwright.pipeline.stages import validate_model
@@ -20,8 +21,6 @@ from bitwright.store.staging import OURS
 from bitwright.store.work import keep_after_failure
 from bitwright.textfiles import write_json
 
-WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".weights")
-
 
 def record_output(
     job: Job, calibration: Calibration | None, plan: Plan, written: Written, folder: Path, output: Path
@@ -29,10 +28,10 @@ def record_output(
     """Check the written model, and add its plan and manifest to `folder`, which becomes `output`."""
     plan = _publishable_plan(job, plan)
     checks = closing_checks(job, calibration, plan, folder, output.absolute().name)
+    save_imatrix(job, calibration, folder)
     manifest = _manifest(job, calibration, plan, written, checks, folder)
     job.source.check_unchanged()
-    files = {file.name: file.stat().st_size for file in sorted(folder.iterdir()) if file.suffix in WEIGHT_SUFFIXES}
-    result = Quantized(output, plan, manifest, job.target.next_step(job.source.location, output), files)
+    result = Quantized(output, plan, manifest, job.target.next_step(job.source.location, output), manifest.weights)
     result = replace(result, plan=_with_final_command(result))
     write_json(folder / PLAN_FILE, result.plan)
     write_json(folder / MANIFEST_FILE, manifest)
@@ -53,6 +52,7 @@ def _manifest(
 ) -> Manifest:
     nbytes = sum(outcome.nbytes for outcomes in written.outcomes.values() for outcome in outcomes)
     schemes = planned_schemes(job.target, plan.tensors)
+    imatrix = job.settings.imatrix
     return Manifest(
         passed=not checks.failures,
         failures=checks.failures,
@@ -60,6 +60,7 @@ def _manifest(
         source=job.source.record,
         effort=job.settings.effort,
         calibration=_publishable_calibration(calibration.record if calibration else None),
+        imatrix=ImatrixRecord(name=imatrix.name, sha256=imatrix.sha256) if imatrix else None,
         seed=job.settings.seed,
         precision=str(job.precision).removeprefix("torch."),
         software=software(),

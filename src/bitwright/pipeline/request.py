@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,12 +16,13 @@ from bitwright.backend.precision import PrecisionName
 from bitwright.calibrate.library import BUILT_IN
 from bitwright.errors import BitwrightError, refuse_all
 from bitwright.formats.base import Format
+from bitwright.formats.gguf.importance import ImportanceMatrix, read_importance
 from bitwright.formats.labels import Labels
 from bitwright.formats.options import Options
 from bitwright.formats.registry import format_named
 from bitwright.formats.targets import DEFAULT_FORMAT, find_target, mismatched_options
 from bitwright.inspecting.axquant import inspect_axquant
-from bitwright.pipeline.arguments import REFIT_NEEDS_MAX, check_arguments
+from bitwright.pipeline.arguments import REFIT_NEEDS_MAX, check_arguments, with_imatrix
 from bitwright.sizes import as_bytes
 from bitwright.store.locate import Location
 from bitwright.textfiles import parse_json_object, read_bytes, validate
@@ -45,6 +46,9 @@ class Settings:
     planned: CalibrationRecord | None = None
     #: Whether that plan is another release's, which may have made other tokens of the same text.
     planned_earlier: bool = False
+    #: What weights the columns at quick effort, in place of the probe.
+    imatrix: ImportanceMatrix | None = None
+    saves_imatrix: bool = False
 
     @property
     def calibrated(self) -> bool:
@@ -164,6 +168,8 @@ class Request:
         base_model: str | None = None,
         split: int | str | None = None,
         output: Location | None = None,
+        imatrix: Location | None = None,
+        save_imatrix: bool = False,
     ) -> "Request":
         """Check a command's arguments, and fill what the user left out from `plan` or from the defaults.
 
@@ -174,6 +180,7 @@ class Request:
         """
         given = {"to": to, "effort": effort, "tokens": tokens, "seed": seed, "plan": plan, "output": output}
         given |= {"name": name, "base_model": base_model, "split": split, **sizing, **options, **machine._asdict()}
+        given |= {"calibration": calibration is not None, "imatrix": imatrix, "save_imatrix": save_imatrix}
         check_arguments(given)
 
         size: SizeRequest | Plan | AxPlan
@@ -189,7 +196,11 @@ class Request:
         # The type that two memories may need is one of the low ones.
         low_bits = options["low_bits"] or sizing["host_memory"] is not None
         checked_options = _options({**options, "runtime": target.runtime, "low_bits": low_bits}, stored_plan)
-        settings = Settings.resolve(stored_plan, effort, calibration, tokens, seed)
+        settings = Settings.resolve(stored_plan, "quick" if imatrix else effort, calibration, tokens, seed)
+        # A plan may have set the effort or a rotation.
+        refuse_all(with_imatrix({**given, **checked_options.model_dump(), "effort": settings.effort}))
+        importance = read_importance(Path(imatrix).expanduser()) if imatrix else None
+        settings = replace(settings, imatrix=importance, saves_imatrix=save_imatrix)
         if checked_options.refit and settings.effort != "max":
             raise BitwrightError(REFIT_NEEDS_MAX)
 

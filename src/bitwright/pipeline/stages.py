@@ -33,6 +33,7 @@ from bitwright.model.weights.smoothing import ChannelSmoothing, SmoothingMapping
 from bitwright.pipeline import keys
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.distilling import distil_model
+from bitwright.pipeline.importance import given_columns
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.output import trace_ahead
 from bitwright.progress import Quiet
@@ -158,7 +159,8 @@ def _round(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
     # List the tasks. Under error correction, every result depends on the whole plan.
     batches = job.source.resources.backend.batches
     whole_plan = (repr(rounded), batches.tokens, batches.elements, job.distils) if job.corrects else None
-    folder = _folder(job, quantizer, "rounded", job.settings.effort, whole_plan)
+    imatrix = job.settings.imatrix
+    folder = _folder(job, quantizer, "rounded", job.settings.effort, whole_plan, imatrix and imatrix.sha256)
     tasks = _rounding_tasks(job, folder, rounded, smoothing)
     sequential = rewind(job.source.inventory, tasks, job.reporter) if job.corrects else []
     if not calibration:
@@ -317,11 +319,11 @@ def _measure_towers(job: Job, calibration: Calibration, rounded: Candidates) -> 
 
 
 def _with_probe(job: Job, tasks: list[Task]) -> list[Task]:
-    """Return the tasks with the probe's column weights. The model is not run if no grid is left to be searched."""
+    """Return the tasks with the column weights of `--imatrix`, or else the probe's, if a grid is left to search."""
     if not any(_searches_grids(job, task) for task in tasks if not task.result.exists()):
         return tasks
     with job.reporter.stage("Probing", job.source.inventory.layers) as advance:
-        found = probe(job.source.model, advance)
+        found = probe(job.source.model, advance) | given_columns(job)
     return [
         task._replace(probed=found[task.input_group][task.experts].clone()) if task.input_group in found else task
         for task in tasks

@@ -10,7 +10,6 @@ from bitwright.formats.labels import CARD_FILE
 from bitwright.pipeline.ladder import LADDER_FILE, LadderRecord, suggested
 from bitwright.pipeline.manifest import MANIFEST_FILE, load_manifest
 from bitwright.pipeline.quantized import Quantized
-from bitwright.pipeline.record import WEIGHT_SUFFIXES
 from bitwright.report.html.output import REPORT_FILE
 from bitwright.store.files import is_inside
 
@@ -69,7 +68,7 @@ def _read_size(records: Path, folder: Path) -> Quantized:
             f"{records} is from a release that neither checked nor listed its files, and that could copy private ones. "
             f"Write it again with quantize --plan {records / PLAN_FILE}."
         )
-    weights = {name: nbytes for name, nbytes in manifest.written.items() if name.endswith(WEIGHT_SUFFIXES)}
+    weights = manifest.weights
     for name in _present(folder, weights):
         if (folder / name).stat().st_size != weights[name]:
             raise BitwrightError(f"{folder / name} has not the size at which it was checked. Write the output again.")

@@ -40,6 +40,8 @@ def rounding_of(plan: Plan, manifest: Manifest) -> str:
         return ""
     probed = "without calibration text: one pass over random tokens showed which columns matter most"
     how = f"on {_text(manifest.calibration)}" if manifest.calibration else probed
+    if manifest.imatrix:
+        how = f"with the importance matrix {manifest.imatrix.name}"
     named = plan.calibration if plan.evidence == "measured" else None
     if named and manifest.calibration and named.sha256 == manifest.calibration.sha256:
         how = "on the same text"

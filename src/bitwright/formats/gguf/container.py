@@ -37,6 +37,8 @@ _READ_AHEAD = 1 << 20
 #: This matches the name of one part of a split model, and gives its stem and the number of parts.
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 #: This matches `owner/name[@revision]/file`, and gives the repository and the file.
+#: The importance matrix that `--save-imatrix` puts beside a model.
+IMATRIX_FILE = "imatrix.gguf"
 _HUB_FILE = re.compile(r"([\w.-]+/[\w.-]+(?:@[^/]+)?)/(.+)")
 
 #: Transformers' model types for the mixtures of experts whose routing the audit knows.
@@ -124,7 +126,7 @@ def open_either(location: Location) -> GgufModel | Store:
 
     store = open_store(location)
     files = store.listing() or ()
-    companions = {*drafter_files(files), *(file for file in files if "mmproj" in file)}
+    companions = {*drafter_files(files), *(file for file in files if "mmproj" in file or file == IMATRIX_FILE)}
     # The parts of a split model count as one.
     models = {_PART.sub(r"\1", file): file for file in files if file.endswith(SUFFIX) and file not in companions}
     if not models or any(file.endswith(".safetensors") for file in files):
