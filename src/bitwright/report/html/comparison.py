@@ -111,13 +111,16 @@ def positions_section(comparison: Comparison) -> Section | None:
 def layers_section(comparison: Comparison | None, breakdowns: Mapping[str, Breakdown]) -> Section | None:
     """Chart each layer's predicted loss, routing agreement and drift."""
     scores = comparison.artifacts if comparison else []
-    kl = [Series(name, _by_layer(breakdown.losses.items()), dots=True) for name, breakdown in breakdowns.items()]
+    kl = [
+        Series(name, [(n, 1000 * x) for n, x in _by_layer(breakdown.losses.items())], dots=True)
+        for name, breakdown in breakdowns.items()
+    ]
     drift = [Series(s.artifact, [(n, 100 * x) for n, x in enumerate(s.drift_by_layer)], dots=True) for s in scores]
     routing = [
         Series(s.artifact, [(n, 100 * x) for n, x in (s.routing_by_layer or {}).items()], dots=True) for s in scores
     ]
     panels = [
-        chart("KL that each layer adds, predicted", "Layer", "KL", kl),
+        chart("KL that each layer adds, predicted", "Layer", "KL, thousandths", kl),
         chart("Routing agreement, measured", "Layer", "Same experts, %", routing),
         chart("Drift of the hidden state, measured", "Layer", "Relative error, %", drift),
     ]
