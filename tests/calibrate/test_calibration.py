@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -9,7 +10,7 @@ import bitwright
 from bitwright.backend.workers import Workers
 from bitwright.calibrate import sampling
 from bitwright.calibrate.library import library_windows
-from bitwright.calibrate.windows import cut_windows, default_tokens
+from bitwright.calibrate.windows import cut_windows, default_text_tokens, default_tokens
 from bitwright.evaluate.text import built_in_texts
 from bitwright.pipeline import calibration, calibration_text, keys
 from bitwright.pipeline.request import Settings
@@ -34,6 +35,17 @@ def test_too_little_text(dense, text, out):
     listener = Listener()
     assert bitwright.plan(dense, bpw=6, calibration=text, reporter=listener).calibration.tokens < 32768
     assert "fewer than the usual" in listener.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("widest", "standard", "at_max"),
+    [(1536, 20_480, 32_768), (8192, 32_768, 32_768), (12_288, 49_152, 49_152), (18_944, 75_776, 75_776)],
+)
+def test_the_default_text_grows_with_the_widest_matrix(widest, standard, at_max):
+    groups = {name: [SimpleNamespace(shape=(64, columns))] for name, columns in (("up", 64), ("down", widest))}
+    inventory = SimpleNamespace(experts=0, input_groups=lambda: groups)
+    assert default_text_tokens(inventory) == standard
+    assert default_text_tokens(inventory, is_max_effort=True) == at_max
 
 
 def test_default_tokens_grow_with_sparsity(dense, tmp_path):

@@ -24,6 +24,7 @@ DEFAULT_TOKENS = 32_768
 NARROW_TOKENS = 20_480
 TOKENS_PER_EXPERT = 8_192
 TOKENS_PER_COLUMN = 12
+LEAST_TOKENS_PER_COLUMN = 4
 HELD_OUT_WINDOWS = 8
 HELD_OUT_LENGTH = 256
 
@@ -53,15 +54,16 @@ def default_tokens(inventory: Inventory) -> int:
     return max(DEFAULT_TOKENS, TOKENS_PER_EXPERT * sparsity)
 
 
-def default_text_tokens(inventory: Inventory) -> int:
-    """Return the number of tokens of the default text.
+def default_text_tokens(inventory: Inventory, *, is_max_effort: bool = False) -> int:
+    """Return the number of tokens of the default text, which follows the columns of the model's widest matrix.
 
-    A dense model gets only NARROW_TOKENS if that gives each column of its widest matrix TOKENS_PER_COLUMN.
+    Each column gets at least LEAST_TOKENS_PER_COLUMN. Below max effort, a dense model gets only NARROW_TOKENS if that
+    gives each column TOKENS_PER_COLUMN.
     """
     widest = max(input_group[0].shape[-1] for input_group in inventory.input_groups().values())
-    if not inventory.experts and TOKENS_PER_COLUMN * widest <= NARROW_TOKENS:
+    if not inventory.experts and not is_max_effort and TOKENS_PER_COLUMN * widest <= NARROW_TOKENS:
         return min(NARROW_TOKENS, default_tokens(inventory))
-    return default_tokens(inventory)
+    return max(default_tokens(inventory), LEAST_TOKENS_PER_COLUMN * widest // LONG_WINDOW * LONG_WINDOW)
 
 
 def window_shape(tokens: int, longest: int) -> tuple[int, int]:

@@ -124,7 +124,7 @@ _JOB: dict[str, Any] = {
     "kv_cache": Annotated[_Text, _serving(**_one_of("fp8"), help="Store scales for a cache of this type.")],
     "effort": Annotated[_Text, _quality(**_one_of("quick", "standard", "max"), help=_EFFORT, show_default="standard")],
     "calibration": Annotated[list[str] | None, _quality(metavar="FILE", help=_CALIBRATION, parser=_Name)],
-    "tokens": Annotated[_Count, _quality(help="Calibration tokens: 32768, or more for many experts.")],
+    "tokens": Annotated[_Count, _quality(help="Calibration tokens: 32768, or more for a large model.")],
     "seed": Seed,
     "work_dir": Annotated[_Text, _run(metavar="FOLDER", help="Keep measurements here, to reuse for other sizes.")],
     "max_memory": MaxMemory,

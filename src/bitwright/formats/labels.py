@@ -40,7 +40,9 @@ class Labels:
     preset: str | None = None
 
     def __post_init__(self) -> None:
-        if self.name is not None and (not _NAME.fullmatch(self.name) or re.search(r"mmproj|\.gguf$|^imatrix$", self.name)):
+        if self.name is not None and (
+            not _NAME.fullmatch(self.name) or re.search(r"mmproj|\.gguf$|^imatrix$", self.name)
+        ):
             raise BitwrightError(
                 f"--name {self.name!r} cannot start a model's file name. Use up to 100 letters, digits and ._+- as "
                 "in SmolLM2-135M, without mmproj or .gguf, and not just imatrix."

@@ -63,14 +63,11 @@ class Calibration:
 
 
 def token_count(inventory: Inventory, settings: Settings) -> int:
-    """Return how many tokens to calibrate on.
-
-    The default text is so varied that a narrow model needs less of it, except at max effort.
-    """
+    """Return how many tokens to calibrate on."""
     if settings.tokens:
         return settings.tokens
-    if all(map(is_self, settings.sources)) and settings.effort != "max":
-        return default_text_tokens(inventory)
+    if all(map(is_self, settings.sources)):
+        return default_text_tokens(inventory, is_max_effort=settings.effort == "max")
     return default_tokens(inventory)
 
 
