@@ -42,8 +42,8 @@ def with_and_without_shifts(source, folder, monkeypatch, **settings):
 def strengthen_the_residual_stream(stored):
     """Give the embedding the size of a block's output.
 
-    Otherwise the random linear attention of Qwen 3.5 drowns it. Rounding then leaves the hidden state over 80% off,
-    and any comparison of two roundings is noise.
+    Otherwise the random blocks drown it. Rounding then leaves the hidden state half off or more, and any comparison of
+    two roundings is noise.
     """
     for name, value in stored.items():
         if "embed_tokens" in name:
@@ -54,7 +54,7 @@ def strengthen_the_residual_stream(stored):
 def test_shifts_bring_every_block_of_every_family_closer(source_of, family, text, tmp_path, monkeypatch):
     monkeypatch.setattr(sampling, "is_practical", lambda *_, **__: False)  # writing more text would take longest
     source = source_of(family)
-    if family.startswith("qwen3_5"):
+    if not family.startswith("gemma"):  # It scales its embedding up itself.
         source = tiny.edited(source, tmp_path / "source", strengthen_the_residual_stream)
     shifted, plain = with_and_without_shifts(source, tmp_path, monkeypatch, bits=3, calibration=text, tokens=3072)
     assert all(ours < theirs for ours, theirs in zip(drifts(shifted), drifts(plain), strict=True))

@@ -152,6 +152,12 @@ def size_stages(inventory: Inventory, tokens: int, backend: Backend, codebooks: 
     return {"Pricing": pricing, "Rounding": rounding, "Comparing": _comparing(inventory, scored)}
 
 
+def matmul_operations(inventory: Inventory, tokens: int) -> int:
+    """Return the operations of the matmuls from measuring to rounding, without attention and the kernel."""
+    solving = _factoring(inventory, tokens) * 2 + _feeding_back(inventory)
+    return (_measuring(inventory, tokens) + _validating(inventory, tokens) + solving).operations
+
+
 def _writing(inventory: Inventory, count: int, length: int, at_once: int, backend: Backend) -> Work:
     """Return the work of writing text. Every step reads the weights that its tokens use, and their caches."""
     if not count:

@@ -39,7 +39,7 @@ def estimate_full_run(source: Source, settings: Settings, plan: Plan) -> Estimat
         source_bytes=source.checkpoint.nbytes,
         disk_bytes=estimate.disk_bytes(inventory, tokens, backend.precision.dtype).peak + 2 * plan.bytes,
         memory_bytes=standard_memory(source, settings),
-        operations=sum(stages.values(), duration.Work()).operations,
+        operations=duration.matmul_operations(inventory, tokens),
         device=str(source.resources.device),
         seconds=round(duration.STARTING_SECONDS + sum(work.time(rates) for work in stages.values())),
     )
