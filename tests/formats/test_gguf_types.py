@@ -145,6 +145,8 @@ def test_q2_0_is_stored_as_its_reader_decodes_it(dense, out):
     codes = (blocks[:, 2:, None] >> np.arange(0, 8, 2) & 3).reshape(-1, 64)
     assert np.array_equal(blocks[:, :2].copy().view(np.float16) * (codes - 1.0), quantized.decode().view(-1, 64))
     assert tiny.distance(quantized.decode(), W) < 0.4
+    for bits in (1, 2):  # It stands in for no other type.
+        assert "Q2_0" not in {t.scheme for t in bitwright.plan(dense, to="gguf", bits=bits, effort="quick").tensors}
     result = bitwright.quantize(dense, out, to="gguf", bits="Q2_0", effort="quick")
     assert "Q2_0" in result.manifest.requirements["llama.cpp"] and "Q2_0" in result.manifest.cautions["Ollama"]
 

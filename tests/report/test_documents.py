@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from dataclasses import replace
 from html import unescape
 
 import pytest
@@ -154,14 +155,15 @@ def enlarged(made, layers, experts):
         for t in made.manifest.tensors
         if "layers.0." in t.name
     ]
-    return made.plan.model_copy(update={"tensors": planned}), made.manifest.model_copy(update={"tensors": stored})
+    plan = made.plan.model_copy(update={"tensors": planned})
+    return replace(made, plan=plan, manifest=made.manifest.model_copy(update={"tensors": stored}))
 
 
 @pytest.mark.system
 @pytest.mark.skipif(not CHROMIUM, reason="there is no Chromium")
 @pytest.mark.parametrize(("scheme", "paper"), [(1, "rgb(255, 255, 255)"), (0, "rgb(20, 23, 28)")])
 def test_a_browser_shows_78_layers_of_256_experts_in_light_and_dark(made, tmp_path, scheme, paper):
-    page = output_page(*enlarged(made, 78, 256))
+    page = output_page(enlarged(made, 78, 256))
     assert len(page) < 2_500_000
     # The page forbids scripts, so the probe needs that lifted.
     (tmp_path / "page.html").write_text(page.replace("default-src 'none';", "") + PROBE)

@@ -362,6 +362,10 @@ class Gguf(Format):
             offered = (*offered, Q2_0.name)
         return [scheme for scheme in self.schemes(weight) if scheme.name in offered]
 
+    def substitutes(self, legal: list[Scheme], asked: Scheme | None) -> list[Scheme]:
+        """Q2_0 would shut out older runtimes, so a tensor gets it only by name or under `--low-bits`."""
+        return legal if asked == Q2_0 or self.options.low_bits else [scheme for scheme in legal if scheme != Q2_0]
+
     def float_dtype(self, weight: Weight) -> str:
         if places := self.layout.places.get(weight.name):
             stored = places[0].stored
