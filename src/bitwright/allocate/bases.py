@@ -93,7 +93,7 @@ def _relative(values: Tensor) -> Tensor:
 
 
 class Shares(NamedTuple):
-    """A matrix's losses in another basis, as shares of those in its own. It is saved as JSON."""
+    """A matrix's losses after a change of basis, each divided by the same loss before it. It is saved as JSON."""
 
     #: Of rounding its weights under a Hadamard transform.
     mixed: float = 1.0

@@ -139,7 +139,7 @@ class Planner:
         total = 0.0
         gpu_room, host_room = self._room(layers)
         host_units = self._on(layers, Side.HOST)
-        # A tied embedding is chosen with the GPU's weights, and must leave the host enough for its own.
+        # A tied embedding is on both sides. The GPU's knapsack chooses its type, but the host must hold a copy too.
         most_shared = host_room - self._least_bytes(host_units)
         for units, is_gpu in ((self._on(layers, Side.GPU, Side.BOTH), True), (host_units, False)):
             allowed = [self._allowed(unit, layers, most_shared) for unit in units]

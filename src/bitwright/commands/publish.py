@@ -1,7 +1,6 @@
 """Upload an output or a ladder to the Hugging Face Hub."""
 
 import os
-import re
 from pathlib import Path
 
 from huggingface_hub import constants, get_token
@@ -14,6 +13,7 @@ from bitwright.progress import Reporter
 from bitwright.publishing.listing import listing_of, size_of
 from bitwright.publishing.outputs import read_outputs
 from bitwright.publishing.upload import Action, Upload
+from bitwright.store.locate import HUB_HOST
 
 
 class PublishedFile(Record):
@@ -63,7 +63,7 @@ def publish(
         BitwrightError: The output must not be published, or the Hub refused it.
     """
     reporter = reporter or Reporter()
-    repository = re.sub(r"^(https://)?(hf|huggingface)\.co/", "", repository.strip()).removesuffix("/")
+    repository = HUB_HOST.sub("", repository.strip()).removesuffix("/")
     outputs = {_valid_id(repository, one.suffix): one for one in read_outputs(Path(output).expanduser())}
     listings = {name: listing_of(one, name) for name, one in outputs.items()}
     if constants.is_offline_mode():

@@ -22,7 +22,7 @@ from bitwright.sizes import as_bytes
 
 REFIT_NEEDS_MAX = "--refit is a part of distillation, which only max effort has. Add --effort max."
 POLICIES = ("axquant",)
-#: The arguments of which each gives the size on its own.
+#: Each of these arguments is one way to give the output's size.
 SIZES = ("bpw", "size", "bits", "fit", "like", "max_kl")
 #: The arguments that qualify a size.
 CONSTRAINTS = ("group_size", "context", "host_memory", "pins", "towers", "policy", "ignore_speed")

@@ -8,6 +8,7 @@ from pathlib import Path
 from bitwright.allocate.plan import PLAN_FILE
 from bitwright.errors import BitwrightError
 from bitwright.formats.gguf.container import read_gguf
+from bitwright.formats.gguf.drafter import stem_of
 from bitwright.formats.gguf.labels import preset_of
 from bitwright.formats.gguf.ollama.hub import hub_files
 from bitwright.formats.gguf.ollama.modelfile import MODELFILE, WITH_TOWERS
@@ -58,7 +59,7 @@ def _findable_names(size: Quantized) -> dict[str, str]:
     """Return new names for the files of `model.gguf`, since llama.cpp and Ollama find a size by the preset in one."""
     usual = Labels().stem
     first = size.model_files[0]
-    if not re.fullmatch(rf"{usual}(-\d{{5}}-of-\d{{5}})?\.gguf", first):
+    if stem_of(first) != usual:
         return {}
     header = read_gguf(LocalStore(size.output), first)
     stem = "-".join(filter(None, (plain_name(str(header.get("general.name") or usual)), preset_of(header))))

@@ -9,7 +9,7 @@ from bitwright.allocate.plan import PLAN_FILE, MemoryPlan
 from bitwright.allocate.request import DEFAULT_CONTEXT
 from bitwright.evaluate.results import Comparison
 from bitwright.formats.base import Format
-from bitwright.formats.gguf.drafter import drafter_files
+from bitwright.formats.gguf.drafter import drafter_files, stem_of
 from bitwright.formats.gguf.ollama.modelfile import MODELFILE
 from bitwright.formats.labels import Labels
 from bitwright.pipeline.ladder import RECORDS, suggested
@@ -44,8 +44,7 @@ _ON_PRESETS = (
 
 def name_of(rung: Quantized) -> str:
     """Return a rung's name, without the suffix of its file or of its first part."""
-    name = rung.output.name
-    return name.removesuffix(".gguf").partition("-00001-of-")[0]
+    return stem_of(rung.output.name)
 
 
 def figures_of(rung: Quantized) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
-from bitwright.formats.gguf.drafter import drafter_files
+from bitwright.formats.gguf.drafter import drafter_files, stem_of
 from bitwright.formats.gguf.ollama.modelfile import MODELFILE, WITH_TOWERS, model_name
 from bitwright.formats.gguf.ollama.releases import is_early_release_installed
 from bitwright.formats.gguf.preset_names import is_preset
@@ -81,7 +81,7 @@ def hub_lines(result: Quantized, repository: str) -> list[str]:
 def _from_hub_as_gguf(result: Quantized, repository: str) -> list[str]:
     """Both runtimes pick a file by a tag in its name, and fetch the towers themselves. Ollama takes no split file."""
     file = result.model_files[0]
-    tag = file.removesuffix(".gguf").partition("-00001-of-")[0].rpartition("-")[2]
+    tag = stem_of(file).rpartition("-")[2]
     lines = []
     if LLAMA_CPP not in result.manifest.cautions:
         words = shlex.split(_command(result, f"llama-cli -m {file}"))

@@ -13,7 +13,7 @@ Location = str | os.PathLike[str]
 
 HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@(\S+))?", re.ASCII)
 #: People put this before an id, as Ollama and a browser do.
-_HUB_HOST = re.compile(r"^(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
+HUB_HOST = re.compile(r"^(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
 _HUB_FOLDER = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95}(?:/\w[\w.+-]*)+)/?(?:@(\S+))?", re.ASCII)
 
 
@@ -31,7 +31,7 @@ def without_revision(text: str) -> str:
 
 def hub_name(text: str) -> tuple[str, str | None] | None:
     """Return the name and revision on the Hub, or None if this is no such name or more likely a mistyped path."""
-    text = _HUB_HOST.sub("", text)
+    text = HUB_HOST.sub("", text)
     found = HUB_ID.fullmatch(text)
     if not found and not os.path.isdir(text.partition("/")[0]):  # noqa: PTH112
         found = _HUB_FOLDER.fullmatch(text)
@@ -72,10 +72,10 @@ def _open_url(url: str) -> Store:
     from bitwright.store.http import HttpStore
     from bitwright.store.hub import open_hub
 
-    is_hubs_own = bool(_HUB_HOST.match(url))
+    is_hubs_own = bool(HUB_HOST.match(url))
     page = re.fullmatch(
         rf"{re.escape(constants.ENDPOINT)}/([\w.-]+/[\w.-]+)(?:/(?:tree|resolve|blob)/([\w.-]+)((?:/\w[\w.+-]*)*))?/?",
-        _HUB_HOST.sub(f"{constants.ENDPOINT}/", url),
+        HUB_HOST.sub(f"{constants.ENDPOINT}/", url),
         re.ASCII,
     )
     if page:

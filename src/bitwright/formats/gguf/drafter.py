@@ -17,12 +17,13 @@ SHARED = ("token_embd.weight", "output_norm.weight", "output.weight")
 
 def drafter_files(names: Collection[str]) -> list[str]:
     """Return those of a folder's files that draft for another of them. A model's own name may have the prefix too."""
-    stems = {_stem(name) for name in names if name.endswith(".gguf")}
+    stems = {stem_of(name) for name in names if name.endswith(".gguf")}
     prefixed = (name for name in names if name.startswith(DRAFTER_PREFIX) and name.endswith(".gguf"))
-    return sorted(name for name in prefixed if _stem(name).removeprefix(DRAFTER_PREFIX) in stems)
+    return sorted(name for name in prefixed if stem_of(name).removeprefix(DRAFTER_PREFIX) in stems)
 
 
-def _stem(name: str) -> str:
+def stem_of(name: str) -> str:
+    """Return a GGUF file's name without its suffix, and without the number of a part."""
     return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", name)
 
 

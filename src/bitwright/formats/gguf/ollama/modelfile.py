@@ -119,7 +119,7 @@ def modelfile(
         lines.append(f'TEMPLATE """{template}"""')
         system = pieces.default_system
         abilities = _abilities(vocabulary.template)
-        # The Jinja would take this for the user's own, and may have another default where there are tools.
+        # Ollama passes SYSTEM to the Jinja as a message, which would replace the Jinja's own prompt for tools.
         if _is_plain(system) and (harmony or not abilities) and not any(today in system for today in dates):
             lines.append(f'SYSTEM """{system}"""')
         if str(PROMPT_DATE.year) in template:
