@@ -21,11 +21,12 @@ from transformers import logging
 from transformers.core_model_loading import revert_weight_conversion
 
 from bitwright import BitwrightError
+from bitwright.formats.float_copy import write_float
 from bitwright.formats.gguf.format import GgufTwin
 from bitwright.formats.mlx.format import Mlx
 from bitwright.formats.options import Options
 from bitwright.model.weights.loader import Weights
-from bitwright.pipeline.trial import SavedTensors, median_error, run_in, write_float
+from bitwright.pipeline.trial import SavedTensors, median_error, run_in
 
 LIMIT = 3e-3
 IDS = tiny.IDS[:1]

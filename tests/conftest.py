@@ -1,12 +1,15 @@
 """The fixtures that all tests share, and the rules that give each test its target in the Makefile."""
 
 import gc
+import hashlib
+import json
 import os
 import shutil
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import pytest
 from hypothesis import settings
@@ -174,6 +177,43 @@ def recipe():
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Serves a folder as the repository owner/model, for download too. Afterwards, offline mode is on."""
+    import serving
+    from huggingface_hub import constants
+    from serving import COMMIT, serve
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(serving.Handler, "do_HEAD", serving.Handler.do_GET, raising=False)
+
+    @contextmanager
+    def open_hub(root, interfere=lambda _: False):
+        def answer(request):
+            path = unquote(urlsplit(request.path).path)
+            if interfere(request):
+                return True
+            if path.startswith("/api/"):
+                names = [{"rfilename": file.relative_to(root).as_posix()} for file in root.rglob("*") if file.is_file()]
+                return request.reply(200, json.dumps({"sha": COMMIT, "siblings": names}).encode())
+            if "Range" in request.headers:
+                return False
+            data = (root / path.partition(f"/resolve/{COMMIT}/")[2]).read_bytes()
+            headers = {"X_Repo_Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest(), "Content_Length": len(data)}
+            return request.reply(200, b"" if request.command == "HEAD" else data, **headers)
+
+        with serve(root, answer) as server, monkeypatch.context() as patch:
+            patch.setattr(constants, "ENDPOINT", server.url)
+            patch.setattr(
+                constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+            )
+            patch.setattr(constants, "HF_HUB_OFFLINE", False)
+            patch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+            yield server
+
+    return open_hub
 
 
 @pytest.fixture(scope="session")

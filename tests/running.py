@@ -11,7 +11,7 @@ from bitwright.backend.resources import Resources
 from bitwright.cli.main import app
 from bitwright.evaluate.divergence import trace
 from bitwright.evaluate.serving import round_as_served
-from bitwright.formats.read.model import open_artifact
+from bitwright.formats.read.model import open_model
 from bitwright.model.run.blocks import BlockModel
 from bitwright.model.weights.loader import Weights
 from bitwright.pipeline.source import Source
@@ -50,7 +50,7 @@ def open_source(folder, max_memory=None):
 
 
 def block_model(folder):
-    return BlockModel(Weights(open_artifact(folder)))
+    return BlockModel(Weights(open_model(folder)))
 
 
 def decoded(folder, name):

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import bitwright
 from bitwright.backend import device, resources
 from bitwright.evaluate import divergence
-from bitwright.formats.read.model import open_artifact
+from bitwright.formats.read.model import open_model
 from bitwright.measure import passes
 from bitwright.model.run import attention
 from bitwright.model.weights.loader import Weights
@@ -77,7 +77,7 @@ def test_fp8_travels_as_bytes(dense, tmp_path, kind):
 
     name, fp8 = "model.layers.0.mlp.down_proj.weight", {"quant_method": "fp8", "weight_block_size": [128, 128]}
     source = tiny.edited(dense, tmp_path / "fp8", narrow, quantization_config=fp8)
-    headers, expected = Weights(open_artifact(source)), decoded(source, name)
+    headers, expected = Weights(open_model(source)), decoded(source, name)
     with simulated(kind) as seen:
         there = Weights(headers.source, headers.inventory, device.find_backend("meta"))
         assert there.upload(there.inventory.weights[name]).cpu().equal(expected)
@@ -90,7 +90,7 @@ def test_fp8_travels_as_bytes(dense, tmp_path, kind):
 )
 def test_packed_codes_are_decoded_on_the_device(dense, out, to, bits):
     bitwright.quantize(dense, out, to=to, bits=bits, effort="quick", device="cpu")
-    name, headers = "model.layers.0.mlp.down_proj.weight", Weights(open_artifact(out))
+    name, headers = "model.layers.0.mlp.down_proj.weight", Weights(open_model(out))
     with simulated("mps") as seen:
         there = Weights(headers.source, headers.inventory, device.find_backend("meta"))
         found = there.upload(there.inventory.weights[name]).cpu()

@@ -62,7 +62,7 @@ def test_a_ladder_is_measured_once_and_each_rung_is_what_its_size_gives_alone(so
 
     alone = bitwright.quantize(source, out.parent / "alone", like=["Q4_K_M"], **options)
     assert not alone.rungs and (alone.output / "model.gguf").read_bytes() == (out / names[0]).read_bytes()
-    assert alone.comparison.artifacts[0].kl == result.rungs[0].comparison.artifacts[0].kl
+    assert alone.comparison.windows < result.rungs[0].comparison.windows
     assert f"in {format_size((out / names[0]).stat().st_size)}." in (alone.output / "README.md").read_text()
     assert bitwright.load_manifest(out / "bitwright/Tiny-7bpw") == result.rungs[1].manifest
 
@@ -166,7 +166,6 @@ def test_bad_input_is_refused_before_the_work(source, out, arguments, said):
 
 
 def test_the_disk_must_hold_every_rung(source, out, monkeypatch):
-    assert "one size" in cli("plan", source, "--bpw", 5, "--bpw", 6, code=2).stderr
     room, usage = 4 * bitwright.plan(source, to="gguf", bpw=8, effort="quick").bytes, shutil.disk_usage(source)
     monkeypatch.setattr(staging.shutil, "disk_usage", lambda _: usage._replace(free=room))
     with pytest.raises(bitwright.BitwrightError, match="This job needs"):

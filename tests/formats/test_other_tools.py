@@ -12,7 +12,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, compute_dyn
 from running import decoded
 
 import bitwright
-from bitwright.formats.read.model import open_artifact
+from bitwright.formats.read.model import open_model
 
 ATTENTION = "model.layers.0.self_attn"
 Q, K, V = (f"{ATTENTION}.{part}_proj" for part in "qkv")
@@ -61,7 +61,7 @@ def test_weights_and_inputs_are_read_as_the_library_reads_them(dense, out, prese
     scale, zero = compute_dynamic_scales_and_zp(x, args, None, g) if args.dynamic else (INPUT_SCALE, None)
     if preset == "W8A8" and args.symmetric:  # as in vLLM's kernels
         scale = x.abs().amax(-1, keepdim=True) / 127
-    ours = open_artifact(folder).entries[f"{Q}.weight"].inputs()(x)
+    ours = open_model(folder).entries[f"{Q}.weight"].inputs()(x)
     assert tiny.distance(ours, fake_quantize(x, scale, zero, args, global_scale=g)) < 1e-3 < tiny.distance(ours, x)
     summary = bitwright.inspect(folder)
     assert summary.parameters == bitwright.inspect(dense).parameters and not summary.problems
@@ -84,7 +84,7 @@ def test_modelopt_has_reciprocal_scales_and_a_config_of_its_own(dense, tmp_path,
     folder = tiny.edited(theirs, tmp_path / "modelopt", respell, quantization_config=block)
     if beside:
         (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": stated}))
-    artifact = open_artifact(folder)
+    artifact = open_model(folder)
     assert torch.allclose(decoded(folder, f"{Q}.weight"), decoded(theirs, f"{Q}.weight"))
     assert torch.allclose(artifact.entries[f"{Q}.weight"].inputs().scale, INPUT_G)
     scales = {module: list(map(float, pair)) for module, pair in artifact.cache_scales().items()}

@@ -7,7 +7,7 @@ import tiny
 from running import cli
 
 import bitwright
-from bitwright.formats.labels import Labels
+from bitwright.formats.labels import inherited_terms
 from bitwright.store.layout import read_checkpoint
 
 pytestmark = pytest.mark.job_steps("plain_rounding")
@@ -71,6 +71,4 @@ def test_towers_are_said_to_be_untested(source_of, out, given, said):
 def test_a_licence_links_only_to_a_web_page_or_a_file(dense, tmp_path, link, kept):
     source = tiny.edited(dense, tmp_path / "source")
     (source / "README.md").write_text(f"---\nlicense: other\nlicense_link: {link}\n---\n")
-    assert Labels().completed(read_checkpoint(source)).terms == {"license": "other"} | (
-        {"license_link": link} if kept else {}
-    )
+    assert inherited_terms(read_checkpoint(source)) == {"license": "other"} | ({"license_link": link} if kept else {})

@@ -18,7 +18,7 @@ from bitwright.codecs.activations import _TYPES, FP8_CACHE, INPUTS
 from bitwright.codecs.scheme import FP8, NATIVE, NVFP4
 from bitwright.evaluate.comparison import Compared
 from bitwright.evaluate.divergence import trace
-from bitwright.formats.read.model import open_artifact
+from bitwright.formats.read.model import open_model
 from bitwright.measure.hessians import Statistics, regularized_hessians
 from bitwright.measure.inputs import Observer
 from bitwright.measure.observations import observe
@@ -52,7 +52,7 @@ def features(model):
 
 
 def as_compared(folder):
-    artifact = open_artifact(folder)
+    artifact = open_model(folder)
     return Compared.of(artifact, "", Weights(artifact)).model
 
 
@@ -90,7 +90,7 @@ def test_a_scale_leaves_room_where_that_is_free_and_clips_a_freak(rounding):
     ],
 )
 def test_smoothing_keeps_the_function_and_spares_what_routers_and_indexers_read(source_of, tmp_path, family, expected):
-    model = BlockModel(Weights(open_artifact(source_of(family))))
+    model = BlockModel(Weights(open_model(source_of(family))))
     found = observe(model, None, [], tmp_path, bitwright.Reporter())
     smoothing = {fold: s for layer in range(model.inventory.layers) for fold, s in found.smoothing(layer).items()}
     assert {fold.divided[0].split(".")[-2] for fold in smoothing} == expected
@@ -111,7 +111,7 @@ def test_compare_runs_a_checkpoint_as_transformers_does(dense, out, calibrated, 
     with torch.no_grad():
         loaded.hf_quantizer.compressor.decompress_model(loaded)  # NVFP4 comes out in bfloat16
         theirs = torch.nn.Module.float(loaded).model(IDS).last_hidden_state
-    unrounded = features(BlockModel(Weights(open_artifact(out))))
+    unrounded = features(BlockModel(Weights(open_model(out))))
     assert tiny.distance(features(as_compared(out)), theirs) < 0.3 * tiny.distance(unrounded, theirs)
 
 
@@ -178,7 +178,7 @@ def test_fused_sets_share_their_scales_and_an_unreached_expert_gets_its_layers(s
 
 def test_compare_rounds_what_experts_read(moe, out):
     bitwright.quantize(moe, out, **SERVED, bits="fp8", effort="quick", pins=["*self_attn*=float"])
-    model, rounding = BlockModel(Weights(open_artifact(out))), INPUTS[FP8]
+    model, rounding = BlockModel(Weights(open_model(out))), INPUTS[FP8]
     unrounded = features(model)
     for experts in model.experts.values():
         experts.inputs = lambda route, run, real=experts.inputs: (rounding(real(route, run)[0]), real(route, run)[1])

@@ -1,17 +1,11 @@
 """Servers that stall, limit or deny, and the Hub's cache. Every server is on loopback."""
 
-import hashlib
-import json
 import shutil
 import time
-from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 import pytest
-import serving
-from huggingface_hub import constants
 from running import Listener, cli
 from serving import COMMIT, serve
 
@@ -21,39 +15,6 @@ from bitwright.store import http
 from bitwright.store.locate import open_store
 
 QUICK = {"bits": 4, "effort": "quick"}
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """Serves a folder as the repository owner/model, for download too. Afterwards, offline mode is on."""
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(serving.Handler, "do_HEAD", serving.Handler.do_GET, raising=False)
-
-    @contextmanager
-    def open_hub(root, interfere=lambda _: False):
-        def answer(request):
-            path = unquote(urlsplit(request.path).path)
-            if interfere(request):
-                return True
-            if path.startswith("/api/"):
-                names = [{"rfilename": file.relative_to(root).as_posix()} for file in root.rglob("*") if file.is_file()]
-                return request.reply(200, json.dumps({"sha": COMMIT, "siblings": names}).encode())
-            if "Range" in request.headers:
-                return False
-            data = (root / path.partition(f"/resolve/{COMMIT}/")[2]).read_bytes()
-            headers = {"X_Repo_Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest(), "Content_Length": len(data)}
-            return request.reply(200, b"" if request.command == "HEAD" else data, **headers)
-
-        with serve(root, answer) as server, monkeypatch.context() as patch:
-            patch.setattr(constants, "ENDPOINT", server.url)
-            patch.setattr(
-                constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-            )
-            patch.setattr(constants, "HF_HUB_OFFLINE", False)
-            patch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-            yield server
-
-    return open_hub
 
 
 @pytest.mark.parametrize(("below", "revision"), [("", ""), ("/bf16/chat", "@refs/pr/1")])

@@ -1,6 +1,7 @@
 """Share a machine's memory between the weights, the KV cache and the runtime's buffers."""
 
 import math
+import sys
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from bitwright.formats.base import Format
 from bitwright.formats.memory import CachePrecision, RuntimeMemory
 from bitwright.model.graph.settings import count
 from bitwright.model.weights.inventory import Inventory
+
+DEFAULT_CONTEXT = 8192
 
 #: For each width of the cache, a share of the memory and a bpw. The cache keeps that width while it takes at most that
 #: share, or while it leaves the weights at least that bpw.
@@ -164,3 +167,8 @@ def _buffer_bytes(runtime: RuntimeMemory, inventory: Inventory, context: int, ba
 def _allocated(runtime: RuntimeMemory, tokens: int) -> int:
     """Round a number of tokens up to the step in which the runtime allocates its cache."""
     return math.ceil(tokens / runtime.step) * runtime.step
+
+
+def usual_memory(target: Format) -> MemoryPlan:
+    """Return what the runtime needs beside the weights, when it is started with its defaults."""
+    return plan_memory(target, sys.maxsize, context_to_fit(target, None, DEFAULT_CONTEXT), 0)[0]

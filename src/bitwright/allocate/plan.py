@@ -167,6 +167,17 @@ class Estimate(Record):
     seconds: NonNegativeInt
 
 
+class PlannedRung(Record):
+    """One size in the preview of a ladder."""
+
+    name: str
+    bytes: NonNegativeInt
+    bpw: float
+    predicted_loss: float | None
+    #: What the runtime needs for the weights and one sequence of the usual context.
+    memory_bytes: NonNegativeInt
+
+
 class Plan(Record):
     """The contents of bitwright_plan.json: each tensor's scheme, and all that is needed to carry the plan out."""
 
@@ -193,6 +204,8 @@ class Plan(Record):
     kv_cache: KvCache | None = None
     kl_search: KlSearch | None = None
     estimate: Estimate | None = None
+    #: The preview of a ladder has each size here, from the smallest. The rest of the plan is then that of the first.
+    rungs: tuple[PlannedRung, ...] = Field(default=(), exclude_if=lambda value: not value)
     tensors: tuple[PlannedTensor, ...]
     #: Source tensors that the output will not hold, each with the reason.
     left_out: dict[str, str]

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from bitwright.allocate.cache import context_to_fit, weight_budget
+from bitwright.allocate.cache import DEFAULT_CONTEXT, context_to_fit, weight_budget
 from bitwright.codecs.scheme import ANY_GROUP, Scheme, parse_scheme
 from bitwright.formats.base import Format
 from bitwright.formats.gguf.preset_names import check_preset
 from bitwright.formats.gguf.presets import preset_bytes
 from bitwright.sizes import as_bytes
-
-DEFAULT_CONTEXT = 8192
 
 
 @dataclass(frozen=True)

@@ -283,7 +283,7 @@ def _savings(
     def sentence(change: str, nbytes: int, parameters: int) -> str:
         return f"{change} it has {format_size(nbytes)} ({_bpw_rounded_up(nbytes, parameters)} bpw)."
 
-    with_low_bits = type(target)(target.inventory, target.options.model_copy(update={"low_bits": True}))
+    with_low_bits = target.with_options(target.options.model_copy(update={"low_bits": True}))
     changes = [
         ("With --towers 4", target, replace(request, towers=4)),
         ("With --low-bits", with_low_bits, request),

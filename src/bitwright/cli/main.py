@@ -101,6 +101,7 @@ def quantize(
     split: options.Split = None,
     imatrix: options.Imatrix = None,
     save_imatrix: options.SaveImatrix = False,
+    baseline: options.Baseline = False,
     **job_options: Any,
 ) -> None:
     """Run `bitwright.quantize`. Exits with 1 if a check fails."""
@@ -108,7 +109,7 @@ def quantize(
 
     json = job_options.pop("json")
     given = _given(output=output, plan=plan, name=name, base_model=base_model, split=split, **job_options)
-    given |= _given(imatrix=imatrix, save_imatrix=save_imatrix)
+    given |= _given(imatrix=imatrix, save_imatrix=save_imatrix, baseline=baseline)
     with _running() as reporter:
         check_arguments(given)
         with while_torch_loads():

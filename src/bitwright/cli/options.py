@@ -68,7 +68,9 @@ def _one_of(*values: str) -> dict[str, Any]:
 _single = partial(Option, callback=_at_most_one)
 SINGLE = ("adapter", "text", "images")
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A folder, its URL, or a Hub id with any /folder and @revision.")]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A folder or a float GGUF: its path, its URL or its Hub id[@revision].")
+]
 Output = Annotated[str, Option("--output", "-o", metavar="FOLDER", help="A new folder for the result.")]
 OptionalOutput = Annotated[
     _Text, _main("--output", "-o", metavar="FOLDER", help="A new folder.", show_default="named after the model")
@@ -82,6 +84,7 @@ BaseModel = Annotated[_Text, _publishing(metavar="ID", help="The source's Hub id
 Split = Annotated[_Text, _publishing(metavar="SIZE", help="The largest GGUF part, such as 48GB.")]
 Imatrix = Annotated[_Text, _gguf(metavar="FILE", help="llama.cpp's importance matrix, in place of any text.")]
 SaveImatrix = Annotated[bool, _gguf("--save-imatrix", help="Also write imatrix.gguf, for llama-quantize.")]
+Baseline = Annotated[bool, _publishing("--baseline", help="Also score llama.cpp's or mlx-lm's own file, for the card.")]
 Pins = Annotated[
     list[str] | None, _tensors("--set", metavar="GLOB=BITS[/GROUP]", help="Pin tensors by hand. Repeatable.")
 ]

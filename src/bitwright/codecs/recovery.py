@@ -29,6 +29,8 @@ _COARSE_STEPS = 16
 def recover(W: Tensor, grid: Grid) -> QuantizedTensor | None:
     """Return W [..., columns] on `grid`, or None unless every group is on it but for the rounding of floats."""
     levels = torch.tensor(grid.levels or range(grid.maxq + 1)).float() - (grid.zero_point or 0)
+    if grid.maxq > 2 * _COARSE_STEPS and grid.zero_point and (full := _at_full_range(W, grid)):
+        return full
     extremes = levels[levels != 0]
     attempts = [extremes]
     if len(extremes) > 2 * _COARSE_STEPS:
@@ -46,6 +48,22 @@ def recover(W: Tensor, grid: Grid) -> QuantizedTensor | None:
         else:
             return None
     return QuantizedTensor.join(pieces).map(lambda field: field.view(*W.shape[:-1], -1))
+
+
+def _at_full_range(W: Tensor, grid: Grid) -> QuantizedTensor | None:
+    """Return W on a symmetric grid if each group's extreme is exactly the last level, as in llama.cpp's Q8_0.
+
+    That gives back the very codes and scales, without a search.
+    """
+    assert grid.zero_point
+    top = grid.maxq - grid.zero_point
+    w = W.float().unflatten(-1, (-1, grid.group))
+    scales = grid.nearest_scales(w.abs().amax(-1, keepdim=True) / top)
+    q = (w * reciprocal(scales)).round_().clamp_(-top, top)
+    if not torch.equal(q * scales, w):
+        return None
+    codes = (q + grid.zero_point).to(torch.uint8).flatten(-2)
+    return QuantizedTensor(codes, scales[..., 0], -grid.zero_point * scales[..., 0], grid.levels)
 
 
 def _recover_groups(w: Tensor, grid: Grid, levels: Tensor, extremes: Tensor) -> QuantizedTensor | None:

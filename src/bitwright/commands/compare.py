@@ -87,7 +87,8 @@ def compare(
     resources = Resources.of(device, max_memory)
     page = new_file(html)
     resources = self_tested(resources, reporter)
-    original = Source(source, reporter, resources, adapter=adapter)
+    checkout = None if llama_cpp is None else os.fspath(llama_cpp)
+    original = Source(source, reporter, resources, adapter=adapter, llama_cpp=checkout)
     opened = [(open_model(name), os.fspath(name)) for name in names]
     inventory = original.inventory
     tokenizer = original.tokenizer
@@ -110,7 +111,6 @@ def compare(
                 f"{name} has another tokenizer than {source}, so their predictions cannot be compared. "
                 "Name the model that it was made from."
             )
-    checkout = None if llama_cpp is None else os.fspath(llama_cpp)
     scorers = [find_scorer(artifact, name, checkout) if runtime else None for artifact, name in opened]
     if any(scorer and scorer.is_mlx_on_cpu for scorer in scorers):
         reporter.notice(
@@ -135,7 +135,7 @@ def compare(
         ]
         for one in compared:
             extras.check(one)
-        reference = Compared(os.fspath(source), original.checkpoint.nbytes, original.model)
+        reference = Compared(os.fspath(source), original.artifact.nbytes, original.model)
 
         def run() -> Comparison:
             # Running out of memory shrinks the device's batches, and the windows that go together shrink with them.

@@ -11,6 +11,7 @@ from bitwright.backend.resources import Resources
 from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
 from bitwright.formats.base import Format
+from bitwright.formats.gguf.container import GgufModel, open_either
 from bitwright.formats.hf.compressed_tensors import CompressedTensors
 from bitwright.formats.hf.float import write_plain
 from bitwright.formats.labels import Labels
@@ -94,6 +95,11 @@ def convert(
     if kind is None:
         with open_decoded(artifact, reporter, resources, None, llama_cpp) as decoded:
             return _decode(decoded, path, reporter)
+    if isinstance(open_either(artifact), GgufModel):
+        raise BitwrightError(
+            f"{artifact} is a GGUF model, which is not repacked. Decode it with --to float or, if it is in float or "
+            "Q8_0, use `bitwright quantize`."
+        )
     source = Source(artifact, reporter, resources, kind.why_no_mtp(options))
     target = _target(source, kind, with_safe_biases(source, options, reporter))
     request = SizeRequest(bits=str(FLOAT), pins=pins)
@@ -114,12 +120,12 @@ def convert(
         job = check_job(job, choices, path)
         job = choose_dtype(job, None)
         plan = choose_plan(job, None, price_model(job, None, choices))
-        labels = Labels().completed(source.checkpoint)
+        labels = source.labelled(Labels())
         rounded = round_model(job, None, plan)
         written = write_model(job, plan, rounded, folder, labels)
         result = record_output(job, None, plan, written, folder, path)
         command = command_line("convert", result.manifest.source, {"to": to, "pins": pins, "low_bits": low_bits})
-        write_documents(result, folder, command, labels, job.notices)
+        write_documents(result, folder, command, labels, job.notices, job.target)
         report_failures(job, result)
     return Converted(path, to, result.manifest.bytes, result)
 

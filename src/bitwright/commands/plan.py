@@ -10,9 +10,12 @@ from typing import Any
 from torch import nn
 
 from bitwright.allocate.axquant.translate import to_axquant
-from bitwright.allocate.plan import Effort, Plan
+from bitwright.allocate.cache import usual_memory
+from bitwright.allocate.plan import Effort, Plan, PlannedRung
+from bitwright.allocate.request import SizeRequest
 from bitwright.backend.precision import WIDE, PrecisionName
 from bitwright.errors import BitwrightError
+from bitwright.formats.base import Format
 from bitwright.formats.options import Cache, Hardware, Refit
 from bitwright.formats.targets import find_target
 from bitwright.model.weights.rotation import why_not
@@ -39,14 +42,14 @@ def plan(
     as_: str | None = None,
     adapter: Location | None = None,
     tokenizer: Any = None,
-    bpw: float | None = None,
+    bpw: float | Sequence[float] | None = None,
     size: int | str | None = None,
     bits: int | str | None = None,
     group_size: int | None = None,
     fit: int | str | None = None,
     context: int | None = None,
     host_memory: int | str | None = None,
-    like: str | None = None,
+    like: str | Sequence[str] | None = None,
     max_kl: float | None = None,
     pins: Sequence[str] = (),
     towers: int | str | None = None,
@@ -80,6 +83,7 @@ def plan(
 
     The arguments are those of `quantize`. The measurements stay in `work_dir`, by default beside `output`, where
     `quantize(plan=output)` finds them. At quick effort only headers are read, and the plan estimates a full run.
+    Several sizes preview a ladder, in the plan's `rungs`.
 
     Args:
         as_: With `"axquant"`, the plan keeps within AXQuant's rules, and the file is an `axquant.plan.v1`.
@@ -128,8 +132,8 @@ def plan(
     reporter = reporter or Reporter()
     path = new_file(output)
     settings = request.settings
-    if request.rungs:
-        raise BitwrightError("A plan has one size. Give --like or --bpw once, or make a ladder with `quantize`.")
+    if request.rungs and (path or as_):
+        raise BitwrightError("A plan's file has one size. Give --like or --bpw once, or preview the ladder without -o.")
     if max_kl is not None and not settings.calibrated:
         raise BitwrightError("plan --effort quick reads no weights, so it cannot measure --max-kl. Drop one of them.")
 
@@ -146,8 +150,8 @@ def plan(
         measure_model(job, text, choices.candidates)
         if choices.reads_weights:
             job = choose_dtype(job, text)
-        frontier = price_model(job, text, choices)
-        result = choose_plan(job, text, frontier)
+        plans = [choose_plan(job, text, price_model(job, text, size.choices)) for size in sizes]
+        result = _as_ladder(job.target, request.rungs, plans) if request.rungs else plans[0]
         if settings.calibrated:
             source.check_unchanged()
 
@@ -155,11 +159,28 @@ def plan(
     if could_rotate and not result.gains and source.inventory.hidden >= WIDE:
         reporter.notice("This model's head is not tied, so --rotate is likely to lower the loss at the same size.")
     if not settings.calibrated:
-        result = result.model_copy(update={"estimate": estimate_full_run(source, settings, result)})
+        result = result.model_copy(update={"estimate": estimate_full_run(source, settings, plans)})
     if path:
         counts = {name: info.count for name, info in source.artifact.tensors.items()}
         write_new(path, json_text(to_axquant(result, job.target, counts) if as_ else result))
     return result
+
+
+def _as_ladder(target: Format, asked: Sequence[SizeRequest], plans: Sequence[Plan]) -> Plan:
+    """Return the smallest of a ladder's plans, with a summary of them all."""
+    memory = usual_memory(target)
+    rungs = [
+        PlannedRung(
+            name=size.label or "",
+            bytes=plan.bytes,
+            bpw=plan.bpw,
+            predicted_loss=plan.predicted_loss,
+            memory_bytes=memory.needed(plan.bytes),
+        )
+        for size, plan in zip(asked, plans, strict=True)
+    ]
+    smallest = min(plans, key=lambda plan: plan.bytes)
+    return smallest.model_copy(update={"rungs": tuple(sorted(rungs, key=lambda rung: rung.bytes))})
 
 
 @contextmanager

@@ -14,6 +14,8 @@ from bitwright.allocate.plan import PLAN_FILE, Effort, Plan
 from bitwright.allocate.request import SizeRequest
 from bitwright.backend.precision import PrecisionName
 from bitwright.errors import BitwrightError
+from bitwright.formats.gguf.container import SUFFIX
+from bitwright.formats.gguf.origin import model_name
 from bitwright.formats.labels import Labels, plain_name
 from bitwright.formats.options import Cache, Hardware, Refit
 from bitwright.formats.targets import Target, name_of
@@ -35,7 +37,7 @@ from bitwright.pipeline.writing import write_model
 from bitwright.progress import Reporter
 from bitwright.report.card import command_line
 from bitwright.report.documents import write_documents, write_ladder_documents
-from bitwright.store.locate import Location, open_store, without_revision
+from bitwright.store.locate import Location, file_name, open_store, without_revision
 from bitwright.store.staging import check_new, staged_folder
 from bitwright.store.work import beside, is_work_folder
 
@@ -82,6 +84,7 @@ def quantize(
     seed: int | None = None,
     imatrix: Location | None = None,
     save_imatrix: bool = False,
+    baseline: bool = False,
     work_dir: Location | None = None,
     max_memory: int | str | None = None,
     max_disk: int | str | None = None,
@@ -157,6 +160,7 @@ def quantize(
         output=output,
         imatrix=imatrix,
         save_imatrix=save_imatrix,
+        baseline=baseline,
     )
     reporter = reporter or Reporter()
     path = _named_after_model(request) if output is None else Path(output).expanduser()
@@ -187,7 +191,9 @@ def quantize(
         result = record_output(job, text, chosen, written, folder, path)
         result = _enlarge_if_over_max_kl(job, text, frontier, result, folder, labels)
         # Document: add the model card and the report.
-        write_documents(result, folder, _command(result, request, [_as_asked(request, choices)]), labels, job.notices)
+        write_documents(
+            result, folder, _command(result, request, [_as_asked(request, choices)]), labels, job.notices, job.target
+        )
         report_failures(job, result)
     return result
 
@@ -200,6 +206,8 @@ def _named_after_model(request: Request) -> Path:
     location = os.fspath(adapter or model)
     # A snapshot in the Hub's cache is named by its commit, and only its store knows the repository.
     origin = open_store(location).public_name if Path(location).expanduser().is_dir() else without_revision(location)
+    if file_name(location).lower().endswith(SUFFIX):
+        origin = model_name(file_name(location)) or Path(file_name(location)).absolute().parent.name
     labels = request.labels
     return Path(f"{labels.name or plain_name(labels.base_model or origin)}-{request.format.name}")
 
@@ -252,7 +260,7 @@ def _quantize_ladder(request: Request, ladder: Ladder, places: Places, reporter:
             job = choose_dtype(job, text)
             chosen = choose_plan(job, text, price_model(job, text, choices))
             rung = _carry_out(job, text, chosen, labels, folder, ladder.path / labels.stem)
-            write_documents(rung, folder, _command(rung, request, [asked]), labels, job.notices)
+            write_documents(rung, folder, _command(rung, request, [asked]), labels, job.notices, job.target)
             ladder.add(labels.stem, asked, rung, folder, job.notices)
             result = _document_ladder(job, request, ladder, folder, first.labels)
         report_failures(job, result)
@@ -288,6 +296,7 @@ def _command(result: Quantized, request: Request, sizes: Sequence[SizeRequest | 
         "seed": manifest.seed or None,
         "imatrix": manifest.imatrix and manifest.imatrix.name,
         "save_imatrix": request.settings.saves_imatrix,
+        "baseline": request.settings.has_baseline,
     }
     return command_line("quantize", manifest.source, options)
 

@@ -19,8 +19,11 @@ from bitwright.progress import Advance
 from bitwright.text.chat import Chat, ChatError
 from bitwright.text.tokenizer import Tokenizer
 
-#: The longest answer.
+#: The longest answer, and that for a card where a GPU makes it.
 TOKENS = 192
+TOKENS_ON_GPU = 1024
+#: Answers are counted whose first so many tokens agree.
+START = 32
 
 #: An answer loops if it ends in so many repeats, which make at least so many tokens.
 _REPEATS = 3
@@ -42,8 +45,8 @@ class Answer(NamedTuple):
     stopped: bool
 
 
-def questions(tokenizer: Tokenizer) -> list[Question]:
-    """Return the built-in questions, each within the model's chat template if that takes it."""
+def questions(tokenizer: Tokenizer, *, more: bool = False) -> list[Question]:
+    """Return the built-in questions, each within the model's chat template if that takes it. A card has `more`."""
 
     def ids(text: str) -> list[int]:
         with suppress(ChatError):
@@ -51,19 +54,24 @@ def questions(tokenizer: Tokenizer) -> list[Question]:
                 return list(tokenizer.encode(Chat(tokenizer.backend).ask(text)).tolist())
         return [*tokenizer.opening, *tokenizer.encode(f"Question: {text}\nAnswer:").tolist()]
 
-    kinds = tomllib.loads(files(__package__).joinpath("sample", "questions.toml").read_text(encoding="utf-8"))
-    return [Question(text, ids(text), kind == "json") for kind, texts in kinds.items() for text in texts]
+    asked = []
+    for folder in ("sample", "sample/more") if more else ("sample",):
+        kinds = tomllib.loads(files(__package__).joinpath(f"{folder}/questions.toml").read_text(encoding="utf-8"))
+        asked += [Question(text, ids(text), kind == "json") for kind, texts in kinds.items() for text in texts]
+    return asked
 
 
 @torch.no_grad()
-def greedy(model: BlockModel, asked: Sequence[Question], stops: Collection[int], advance: Advance) -> list[Answer]:
+def greedy(
+    model: BlockModel, asked: Sequence[Question], stops: Collection[int], advance: Advance, limit: int = TOKENS
+) -> list[Answer]:
     """Return a model's greedy answer to each question. The model must be fully loaded.
 
     All the questions run as one batch, starting where the shortest prompt ends. Until a longer prompt ends, its own
     tokens are fed in place of the model's.
     """
     shortest = min(len(question.ids) for question in asked)
-    length = max(len(question.ids) for question in asked) + TOKENS
+    length = max(len(question.ids) for question in asked) + limit
     decoder = Decoder(model, length, 0.0, torch.Generator())
     rows = [list(question.ids) for question in asked]
     new = torch.tensor([row[:shortest] for row in rows])
@@ -72,19 +80,22 @@ def greedy(model: BlockModel, asked: Sequence[Question], stops: Collection[int],
             if len(row) == position:
                 row.append(token)
         advance(1 / (length - shortest))
-        generated = [row[len(question.ids) :][:TOKENS] for row, question in zip(rows, asked, strict=True)]
+        generated = [row[len(question.ids) :][:limit] for row, question in zip(rows, asked, strict=True)]
         if all(any(token in stops for token in ids) for ids in generated):
             break
         new = torch.tensor([[row[position]] for row in rows])
-    return [_until_stop(ids, stops) for ids in generated]
+    return [until_stop(ids, stops) for ids in generated]
 
 
-def _until_stop(ids: list[int], stops: Collection[int]) -> Answer:
+def until_stop(ids: list[int], stops: Collection[int]) -> Answer:
+    """Return generated tokens as an answer, which ends before the first stop token."""
     kept = list(takewhile(lambda token: token not in stops, ids))
     return Answer(kept, stopped=len(kept) < len(ids))
 
 
-def judged(asked: Sequence[Question], source: list[Answer], artifact: list[Answer], tokenizer: Tokenizer) -> Answers:
+def judged(
+    asked: Sequence[Question], source: list[Answer], artifact: list[Answer], tokenizer: Tokenizer, limit: int = TOKENS
+) -> Answers:
     """Pair an artifact's answers with the source's, and count how each model behaved."""
 
     def text(answer: Answer) -> str:
@@ -104,6 +115,8 @@ def judged(asked: Sequence[Question], source: list[Answer], artifact: list[Answe
     parted = [pair.parts_at for pair in pairs if pair.parts_at is not None]
     return Answers(
         identical=len(pairs) - len(parted),
+        same_start=len(pairs) - sum(shared < START for shared in parted),
+        limit=limit,
         median_parting=median(parted) if parted else None,
         json_questions=sum(question.wants_json for question in asked),
         artifact=conduct(artifact),

@@ -42,6 +42,8 @@ class Compared:
     scorer_is_optional: bool = False
     #: Whether it also runs under the source's routing.
     force_routing: bool = True
+    #: Whether it runs only in its runtime, without the decoded figures that the checks need.
+    is_only_served: bool = False
 
     @classmethod
     def of(
@@ -99,8 +101,9 @@ def compare_models(
             reference = _reference(source.model, windows, batch, traces, advance)
             for index, (tally, artifact) in enumerate(zip(tallies, artifacts, strict=True)):
                 start = time.monotonic()
-                tally.add(batch, reference, advance)
-                tally.check_finite(artifact.name)
+                if not artifact.is_only_served:
+                    tally.add(batch, reference, advance)
+                    tally.check_finite(artifact.name)
                 if not artifact.scorer or unscored[index]:
                     continue
                 seconds = GRACE + PATIENCE * (time.monotonic() - start) if artifact.scorer_is_optional else None

@@ -163,6 +163,8 @@ class Tally:
                 p = p[:, : q.shape[1]].log_softmax(-1)
                 figures = [token_kl(p, q), _same_top_token(p, q), _nll(q, next_tokens[part])]
                 self._served[:, batch].flatten(1)[:, part] = torch.stack(figures)
+                if not self._drifts:  # The artifact was not decoded.
+                    self._figures[3, batch].view(-1)[part] = _nll(p, next_tokens[part])
         if not self._served.isfinite().all():
             raise RuntimeFaultError(f"{runtime} gives NaN or infinite logits on these files.")
 
@@ -183,25 +185,33 @@ class Tally:
         if runtime and self._served is not None:
             kl, top1, nll = self._served.numpy()
         inventory = self._source.inventory
-        routing = self._agreeing
+        routing = self._agreeing if self._drifts else {}
         uniform_bits = sum(w.parameters * (4.5 if w.quantizable else 16) for w in inventory.weights.values())
-        drifts = torch.cat(self._drifts, 1).mean(1)
+        drifts = torch.cat(self._drifts, 1).mean(1) if self._drifts else torch.tensor([_UNRELATED])
         by_kind = None
         if kinds is not None:
             by_kind = {KINDS[kind]: kl[kinds.numpy() == kind].mean() for kind in kinds.unique().tolist()}
+        windows = self._windows.cpu().numpy()
+        intervals = {}
+        for index, kind in enumerate(KINDS if kinds is not None else ()):
+            of_kind = np.asarray(kinds == index).all(1)
+            if interval := mean_interval(kl[of_kind], windows[of_kind]):
+                intervals[kind] = interval
         return Score(
             artifact=name,
             bytes=nbytes,
             bpw=8 * nbytes / _parameters(inventory, self._artifact.inventory),
             runtime=runtime,
             kl=kl.mean(),
-            kl_decoded=decoded_kl if runtime else None,
-            kl_interval=mean_interval(kl, self._windows.cpu().numpy()),
+            kl_decoded=decoded_kl if runtime and self._drifts else None,
+            kl_interval=mean_interval(kl, windows),
             kl_median=np.median(kl),
             kl_p99=np.quantile(kl, 0.99),
             kl_p999=np.quantile(kl, 0.999),
             kl_by_position={f"{a}-{b - 1}": kl[:, a:b].mean() for a, b in pairwise(_position_bounds(kl.shape[1]))},
             kl_by_kind=by_kind,
+            kl_interval_by_kind=intervals,
+            kl_by_window=[float(f"{mean:.4g}") for mean in kl.mean(1)],
             top1=top1.mean(),
             ppl=np.exp(nll[:, :-1].mean()),
             ppl_source=np.exp(source_nll[:, :-1].mean()),

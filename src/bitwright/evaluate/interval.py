@@ -1,5 +1,7 @@
 """A 95% interval for the mean KL of text like that which was scored."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -31,6 +33,18 @@ def mean_interval(kl: NDArray[np.float64], windows: NDArray[np.int64]) -> tuple[
     flat_prior = np.ones(len(means) + 1)
     low, high = np.hstack([ends @ generator.dirichlet(flat_prior, _DRAWS).T for _ in range(_ROUNDS)])
     return float(np.quantile(low, 0.025)), float(np.quantile(high, 0.975))
+
+
+def ratio_interval(first: Sequence[float], second: Sequence[float]) -> tuple[float, float] | None:
+    """Return a 95% interval for the ratio of two models' mean KLs, from their KLs on each of the same windows.
+
+    A window that is hard for one model is hard for both, so the ratio is far surer than either mean.
+    """
+    if len(first) < MIN_WINDOWS or not any(second):
+        return None
+    weights = np.random.default_rng(0).dirichlet(np.ones(len(first)), _ROUNDS * _DRAWS)
+    low, high = np.quantile(weights @ np.array(first) / (weights @ np.array(second)), [0.025, 0.975])
+    return float(low), float(high)
 
 
 def _overlap(first: NDArray[np.int64], second: NDArray[np.int64]) -> bool:

@@ -34,6 +34,13 @@ class Answers(BaseModel):
     """An artifact's greedy answers beside the source's."""
 
     identical: int
+    #: The answers whose first 32 tokens are the source's.
+    same_start: int
+    #: The most tokens of an answer.
+    limit: int
+    #: What generated them, and how fast. None for Bitwright's decoding.
+    runtime: str | None = None
+    tokens_per_second: float | None = None
     #: The median of `parts_at` among the answers that are not identical.
     median_parting: float | None
     json_questions: int
@@ -80,6 +87,9 @@ class Score(BaseModel):
     kl_by_position: dict[str, float] | None = None
     #: Only for the built-in sample, and only its kinds that the windows reach.
     kl_by_kind: dict[str, float] | None = None
+    #: Only for the kinds that have enough windows of their own.
+    kl_interval_by_kind: dict[str, tuple[float, float]] = {}
+    kl_by_window: list[float] = []
     top1: float
     ppl: float
     ppl_source: float
@@ -94,6 +104,8 @@ class Score(BaseModel):
     size_ratio: float
     #: Only the closing comparison of `quantize` has this baseline.
     plain_rounding: PlainRounding | None = None
+    #: With `--baseline`: the same figures for the file of the format's own tool.
+    baseline: "Baseline | None" = None
     #: With `--images`: the KL of the answers' tokens, and how many answers there were.
     kl_images: float | None = None
     images: int | None = None
@@ -101,6 +113,16 @@ class Score(BaseModel):
     tasks: list[TaskScore] | None = None
     #: The limits that it was held to and missed.
     failures: list[str] = []
+
+
+class Baseline(BaseModel):
+    """The format's own tool's quantization of the same model, scored in the same way on the same windows."""
+
+    tool: str
+    setting: str
+    score: Score
+    #: A 95% interval for the output's KL over this one's. It is None where the windows are too few.
+    ratio_interval: tuple[float, float] | None
 
 
 class Comparison(BaseModel):

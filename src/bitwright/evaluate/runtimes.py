@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from bitwright.evaluate.diagnosis import NotScoredError, TooSlowError, diagnose
-from bitwright.evaluate.stream_logits import ScoringSettings
+from bitwright.evaluate.stream_logits import Asked, ScoringSettings
 from bitwright.formats.gguf.positions import RunSettings, run_settings
 from bitwright.formats.gguf.runtime import find_build
 from bitwright.formats.jang.schema import JANG_CONFIG
@@ -83,9 +83,8 @@ class Scorer:
         with tempfile.TemporaryDirectory(prefix="bitwright-") as folder, tempfile.TemporaryFile() as log:
             ids = Path(folder, "ids.npy")
             np.save(ids, windows.cpu().numpy())
-            environment = os.environ | {"HF_HUB_OFFLINE": "1"}
             with subprocess.Popen(
-                self._command(ids), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=environment
+                self._command(ids), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=_offline()
             ) as process:
                 late = Event()
 
@@ -109,6 +108,17 @@ class Scorer:
                 finally:
                     process.kill()
 
+    def generate(self, prompts: list[list[int]], stops: list[int], limit: int) -> tuple[list[list[int]], float | None]:
+        """Return each prompt's greedy answer of at most `limit` tokens, and the tokens per second."""
+        with tempfile.TemporaryDirectory(prefix="bitwright-") as folder:
+            asked = Path(folder, "asked.json")
+            asked.write_text(json.dumps(Asked(prompts, stops, limit)), encoding="utf-8")
+            done = subprocess.run(self._command(asked), stdin=subprocess.DEVNULL, capture_output=True, env=_offline())
+        if done.returncode:
+            raise diagnose(self.name, done.returncode, done.stderr.decode(errors="replace"), is_old=self.is_old())
+        answers, speed = json.loads(done.stdout)
+        return answers, speed
+
     @property
     def _seconds_to_load(self) -> float:
         return _SECONDS_TO_START + self.artifact.nbytes / _SLOW_DISK_BYTES_PER_SECOND
@@ -125,6 +135,10 @@ class Scorer:
         )
         arguments = [self.name, self.artifact.local_path(), ids, json.dumps(settings._asdict())]
         return [self.python, "-P", str(_SCRIPT), *map(str, arguments)]
+
+
+def _offline() -> dict[str, str]:
+    return os.environ | {"HF_HUB_OFFLINE": "1"}
 
 
 @contextmanager
@@ -167,7 +181,7 @@ def find_scorer(artifact: Artifact, name: str, llama_cpp: str | None) -> Scorer:
     else:  # Either one runs a model in float.
         wanted = [VLLM, mlx]
     for runtime in wanted:
-        python = _python_with(runtime.lower())
+        python = python_with(runtime.lower())
         if python:
             return Scorer(runtime, artifact, python)
     raise NotScoredError(f"{name} runs in {wanted[0]}, which is not installed. Run `pip install {wanted[0].lower()}`.")
@@ -177,7 +191,7 @@ def _installed(package: str) -> bool:
     return any(True for _ in distributions(name=package))
 
 
-def _python_with(package: str) -> str | None:
+def python_with(package: str) -> str | None:
     """Return an interpreter that has a package: this one, or that of an environment whose programs are on PATH."""
     if _installed(package):
         return sys.executable

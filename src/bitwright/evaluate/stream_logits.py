@@ -1,8 +1,9 @@
 """`python stream_logits.py RUNTIME MODEL IDS SETTINGS` writes a runtime's logits for the windows in IDS.
 
 The output is an int32 zero once the model is loaded, the vocabulary's size as an int32, and then a float32 row for each
-token. SETTINGS is the JSON of a `ScoringSettings`. This runs in the runtime's own environment, so it imports nothing of
-Bitwright.
+token. SETTINGS is the JSON of a `ScoringSettings`. If IDS is the JSON of an `Asked`, the output is the JSON of each
+prompt's greedy answer, and of the tokens per second. This runs in the runtime's own environment, so it imports nothing
+of Bitwright.
 """
 
 import ctypes
@@ -10,6 +11,7 @@ import json
 import os
 import struct
 import sys
+import time
 from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int8, c_int32, c_uint32, c_void_p
 from importlib import import_module
@@ -27,6 +29,16 @@ _GPU_SHARE = 0.9  # of the memory that is free
 
 #: From one window's token ids to its logits [length, vocabulary].
 Run = Callable[[list[int]], Any]
+#: From some tokens, and the count of those before them, to the logits [vocabulary] of the last.
+Step = Callable[[list[int], int], Any]
+
+
+class Asked(NamedTuple):
+    """Prompts to be answered, with the tokens that end an answer and the most that one may have."""
+
+    prompts: list[list[int]]
+    stops: list[int]
+    limit: int
 
 
 class ScoringSettings(NamedTuple):
@@ -79,13 +91,28 @@ class LlamaCpp:
 
     def __call__(self, tokens: list[int]) -> Any:
         """Return one window's logits, [length, vocabulary]."""
-        self._call("memory_clear", None, self._call("get_memory", c_void_p, self._context), c_bool(True))
+        self._evaluate(tokens, 0, len(tokens))
+        return np.stack([self._logits(index) for index in range(len(tokens))])
+
+    def step(self, tokens: list[int], before: int) -> Any:
+        """Return the logits after these tokens, which follow so many others."""
+        self._evaluate(tokens, before, 1)
+        return self._logits(len(tokens) - 1)
+
+    def _evaluate(self, tokens: list[int], before: int, outputs: int) -> None:
+        """Run tokens that follow so many others, and have logits computed for the last `outputs` of them."""
+        if not before:
+            self._call("memory_clear", None, self._call("get_memory", c_void_p, self._context), c_bool(True))
+        wanted = [index >= len(tokens) - outputs for index in range(len(tokens))]
         # Newer builds have llama_process, and are to lose llama_decode.
-        status = self._process(tokens) if hasattr(self._library, "llama_process") else self._decode(tokens)
+        is_newer = hasattr(self._library, "llama_process")
+        status = self._process(tokens, before, wanted) if is_newer else self._decode(tokens, wanted)
         if status:
             sys.exit(f"decoding failed with status {status}")
-        rows = (self._call("get_logits_ith", POINTER(c_float), self._context, index) for index in range(len(tokens)))
-        return np.stack([np.ctypeslib.as_array(row, (self._vocabulary,)) for row in rows])
+
+    def _logits(self, index: int) -> Any:
+        row = self._call("get_logits_ith", POINTER(c_float), self._context, index)
+        return np.ctypeslib.as_array(row, (self._vocabulary,))
 
     def _load_backends(self, folder: Path) -> None:
         """Load ggml's back ends.
@@ -128,17 +155,17 @@ class LlamaCpp:
             _replace(parameters, usual, struct.pack("2P2i", 0, 0, wanted, wanted))
         return parameters
 
-    def _decode(self, tokens: list[int]) -> Any:
+    def _decode(self, tokens: list[int], wanted: list[bool]) -> Any:
         count = len(tokens)
-        batch = _Batch(count, (c_int32 * count)(*tokens), logits=(c_int8 * count)(*[1] * count))
+        batch = _Batch(count, (c_int32 * count)(*tokens), logits=(c_int8 * count)(*wanted))
         return self._call("decode", c_int32, self._context, batch)
 
-    def _process(self, tokens: list[int]) -> Any:
+    def _process(self, tokens: list[int], before: int, wanted: list[bool]) -> Any:
         batch = self._call("batch_ext_init", c_void_p, self._context)
-        for position, token in enumerate(tokens):
+        for position, (token, is_wanted) in enumerate(zip(tokens, wanted, strict=True), before):
             index = self._call("batch_ext_add_token", c_int32, batch, 0, token)
             self._call("batch_ext_set_pos", c_bool, batch, index, ctypes.byref(c_int32(position)))
-            self._call("batch_ext_set_output_logits", c_bool, batch, index, c_bool(True))
+            self._call("batch_ext_set_output_logits", c_bool, batch, index, c_bool(is_wanted))
         status = self._call("process", c_int32, self._context, _LLAMA_DECODE, batch)
         self._call("batch_ext_free", None, batch)
         return status
@@ -170,8 +197,8 @@ def _replace(parameters: _Parameters, old: bytes, new: bytes) -> None:
     ctypes.memmove(ctypes.addressof(parameters) + offset, new, len(new))
 
 
-def load_mlx(package: str, folder: str, settings: ScoringSettings) -> Run:
-    """Load a model in mlx-lm or mlx-vlm, and return a function that runs a window."""
+def load_mlx(package: str, folder: str, settings: ScoringSettings) -> tuple[Run, Step]:
+    """Load a model in mlx-lm or mlx-vlm, and return a function that runs a window and one that generates."""
     sys.modules["torch"] = None  # type: ignore[assignment]  # Transformers would import it, which triples the cost
     mx = import_module("mlx.core")
     load_model = import_module(f"{package}.utils").load_model
@@ -184,17 +211,20 @@ def load_mlx(package: str, folder: str, settings: ScoringSettings) -> Run:
         can_be = hasattr(layer, "to_quantized")
         return layer.to_quantized(group_size=settings.cache_group, bits=settings.cache_bits) if can_be else layer
 
-    def run(tokens: list[int]) -> Any:
+    cache: list[Any] = []
+
+    def forward(tokens: list[int], before: int) -> Any:
         ids = mx.array(tokens)[None]
         if package == "mlx_vlm":
-            output = loaded(ids, pixel_values=None, mask=None, cache=make_cache(loaded.language_model))
-        elif settings.cache_bits < 16:
-            output = loaded[0](ids, cache=[quantized(layer) for layer in make_cache(loaded[0])])
+            cache[:] = cache if before else make_cache(loaded.language_model)
+            output = loaded(ids, pixel_values=None, mask=None, cache=cache)
         else:
-            output = loaded[0](ids)
+            if not before:
+                cache[:] = (quantized(layer) if settings.cache_bits < 16 else layer for layer in make_cache(loaded[0]))
+            output = loaded[0](ids, cache=cache)
         return np.array(getattr(output, "logits", output).astype(mx.float32))[0]
 
-    return run
+    return lambda tokens: forward(tokens, 0), lambda tokens, before: forward(tokens, before)[-1]
 
 
 def load_vllm(folder: str, length: int) -> Run:
@@ -235,20 +265,43 @@ def _say_started() -> None:
     print(STARTED, file=sys.stderr, flush=True)
 
 
+def answer(step: Step, asked: Asked) -> tuple[list[list[int]], float | None]:
+    """Return each prompt's greedy answer with its stop token, and the tokens per second after the prompts."""
+    answers = []
+    seconds = []
+    for prompt in asked.prompts:
+        tokens = [int(step(prompt, 0).argmax())]
+        while tokens[-1] not in asked.stops and len(tokens) < asked.limit:
+            start = time.perf_counter()
+            tokens.append(int(step(tokens[-1:], len(prompt) + len(tokens) - 1).argmax()))
+            seconds.append(time.perf_counter() - start)
+        answers.append(tokens)
+    # The median is hardly moved by whatever else the machine does.
+    return answers, 1 / float(np.median(seconds)) if seconds else None
+
+
 def main(runtime: str, model: str, ids: str, stated: str) -> None:
-    """Load the model in its runtime, and write each window's logits to standard output."""
-    windows = np.load(ids)
-    length = windows.shape[1]
+    """Load the model in its runtime, and write each window's logits, or the answers, to standard output."""
     settings = ScoringSettings(**json.loads(stated))
+    package = runtime.replace("-", "_")
     with os.fdopen(os.dup(1), "wb") as output:
         os.dup2(2, 1)  # Whatever the runtime prints goes to stderr, and not among the logits.
+        if ids.endswith(".json"):
+            asked = Asked(*json.loads(Path(ids).read_bytes()))
+            length = max(map(len, asked.prompts)) + asked.limit
+            is_gguf = runtime == "llama.cpp"
+            step = LlamaCpp(model, length, settings).step if is_gguf else load_mlx(package, model, settings)[1]
+            output.write(json.dumps(answer(step, asked)).encode())
+            return
+        windows = np.load(ids)
+        length = windows.shape[1]
         run: Run
         if runtime == "llama.cpp":
             run = LlamaCpp(model, length, settings)
         elif runtime == "vLLM":
             run = load_vllm(model, length)
         else:
-            run = load_mlx(runtime.replace("-", "_"), model, settings)
+            run, _ = load_mlx(package, model, settings)
         output.write(np.int32(0).tobytes())
         output.flush()
         for index, window in enumerate(windows.tolist()):

@@ -17,6 +17,9 @@ from bitwright.text.tokenizer import Tokenizer
 WINDOWS = 16
 LENGTH = 256
 BUILT_IN = "the built-in sample"
+LONG_SAMPLE = "the long built-in sample"
+#: An output that was scored on the long sample has that text under this name.
+EVALUATION_FILE = "evaluation.txt"
 KINDS = "prose", "code", "chat", "tools", "languages"
 
 #: A text of up to so many characters is tokenized whole.
@@ -39,12 +42,13 @@ class Scored(NamedTuple):
         return Scored(self.windows[part], self.text, None if self.kinds is None else self.kinds[part])
 
 
-def built_in_texts(tokenizer: Tokenizer) -> list[str]:
+def built_in_texts(tokenizer: Tokenizer, *, more: bool = False) -> list[str]:
     """Return the built-in sample, with a model-written text for each of KINDS. Calibration never uses it.
 
-    It has a few thousand tokens. Its chats are rendered in the model's template.
+    It has a few thousand tokens, and `more` has about four times as many. Its chats are
+    rendered in the model's template.
     """
-    folder = files(__package__).joinpath("sample")
+    folder = files(__package__).joinpath("sample/more" if more else "sample")
 
     def rendered(line: str) -> str:
         try:
@@ -67,6 +71,19 @@ def built_in_windows(tokenizer: Tokenizer, count: int | None, length: int, most:
     kinds = [torch.full_like(tokens, index) for index, tokens in enumerate(texts)]
     windows = spread_windows(torch.cat(texts), count, length, BUILT_IN, most)
     return Scored(windows, BUILT_IN, spread_windows(torch.cat(kinds), count, length, BUILT_IN, most))
+
+
+def long_windows(tokenizer: Tokenizer, length: int, most: int) -> Scored:
+    """Return windows of the long built-in sample: at most so many of each kind of text, and none of two kinds."""
+    windows = []
+    kinds = []
+    for index, texts in enumerate(zip(built_in_texts(tokenizer), built_in_texts(tokenizer, more=True), strict=True)):
+        windows.append(spread_windows(tokenizer.encode("".join(texts)), None, length, LONG_SAMPLE, most))
+        kinds.append(torch.full_like(windows[-1], index))
+    joined = torch.cat(windows)
+    if tokenizer.opening:
+        joined[:, 0] = tokenizer.opening[0]
+    return Scored(joined, LONG_SAMPLE, torch.cat(kinds))
 
 
 def text_windows(

@@ -101,6 +101,15 @@ class FormatBase(metaclass=_FrozenOnceMade):
         vars(changed).update(changes)
         return changed
 
+    @classmethod
+    def for_source(cls, source: Artifact, inventory: Inventory, options: Options) -> Self:
+        """Return the format for a model. Only GGUF needs more than the inventory, for a source that is one too."""
+        return cls(inventory, options)
+
+    def with_options(self, options: Options) -> Self:
+        """Return the format of the same model under other options."""
+        return type(self)(self.inventory, options)
+
     @cached_property
     def parameters(self) -> int:
         """The number of parameters that bits per weight are counted over."""

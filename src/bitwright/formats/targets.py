@@ -71,6 +71,10 @@ _LIMITED = {
     "ignore_speed": (("gguf",), "--ignore-speed is for GGUF, and {format} is chosen by loss alone. Drop it."),
     "imatrix": (("gguf",), "--imatrix names tensors as a GGUF does. Use it with --to gguf."),
     "save_imatrix": (("gguf",), "--save-imatrix names tensors as a GGUF does. Use it with --to gguf."),
+    "baseline": (
+        ("gguf", "mlx"),
+        "--baseline runs llama.cpp's or mlx-lm's own tool. Use it with --to gguf or --to mlx.",
+    ),
     "host_memory": (("gguf",), "--host-memory places experts as llama.cpp does. Use it with --to llama.cpp."),
 }
 

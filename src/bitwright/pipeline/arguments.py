@@ -145,6 +145,8 @@ def _with_values(given: Arguments) -> Iterator[str]:
     effort = given.get("effort", "max" if "plan" in given else "standard")
     if "refit" in given and effort != "max":
         yield REFIT_NEEDS_MAX
+    if "baseline" in given and given.keys() & {"max_memory", "max_disk"}:
+        yield "The tools of --baseline keep to no limit of memory or disk. Drop it, or --max-memory and --max-disk."
     yield from _error_of(Labels, name=given.get("name"))
     yield from _error_of(Labels, base_model=given.get("base_model"))
 

@@ -167,7 +167,7 @@ class DiskBudget:
             final += chunks
             # Each pass uses a block twice, and would fetch it twice if it could not be kept meanwhile.
             if peak:
-                peak += chunks + estimate.block_bytes(source.inventory, source.checkpoint.nbytes)
+                peak += chunks + estimate.block_bytes(source.inventory, source.artifact.nbytes)
         return max(peak, final)
 
     def _room(self, growth: int) -> int:

@@ -75,6 +75,9 @@ _QUICK_KERNEL = 0.4
 _MAX_KERNEL = 4
 _CORRECTING_PASSES = 8
 
+#: The questions of a card and their answers have about so many tokens.
+_ANSWERED_TOKENS = 9000
+
 #: Triangles are computed in blocks of this size, which overhang the diagonal.
 _OVERHANG = 128
 #: The side of the matrices that time a CPU.
@@ -150,6 +153,23 @@ def size_stages(inventory: Inventory, tokens: int, backend: Backend, codebooks: 
         rounding = factoring + (_feeding_back(inventory) + kernel) * _MAX_KERNEL + correcting
     pricing = factoring + Work(seconds=_PRICING_SECONDS * len(inventory.input_groups()))
     return {"Pricing": pricing, "Rounding": rounding, "Comparing": _comparing(inventory, scored)}
+
+
+def evidence_stages(
+    inventory: Inventory, tokens: int, scored: int, *, is_first: bool, baseline: bool
+) -> list[tuple[str, Work]]:
+    """Return the stages that take the place of one size's comparison, if `scored` tokens go on a publisher's card.
+
+    The first size also has the source answer, and llama.cpp measure its importance matrix on the calibration `tokens`.
+    """
+    forward = Work(exact=2 * inventory.active_parameters)
+    answering = forward * (_ANSWERED_TOKENS / _GENERATING_SHARE)
+    stages = [("Comparing", _comparing(inventory, scored)), ("Answering", answering * (1 + is_first))]
+    if baseline:
+        making = forward * (tokens * is_first) + Work(exact=_GRID_OPERATIONS * inventory.parameters)
+        stages += [("Making the baseline", making), ("Comparing", _comparing(inventory, scored) * 0.6)]
+        stages.append(("Answering", answering))
+    return stages
 
 
 def matmul_operations(inventory: Inventory, tokens: int) -> int:

@@ -13,7 +13,7 @@ from bitwright.evaluate.results import Score
 from bitwright.evaluate.tasks import Tasks, paired
 from bitwright.model.graph.roles import Role
 from bitwright.model.run.blocks import BlockModel
-from bitwright.model.run.resident import Form, Holding, resident, resident_bytes
+from bitwright.model.run.resident import Form, Holding, exact_form, resident, resident_bytes
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.sizes import format_size
@@ -102,15 +102,15 @@ class Extras:
         return resident(model, Holding(self._form))
 
     def _fitting_form(self) -> Form:
-        """Return float32 if the whole model fits so, or else bfloat16. Fewer bits would add a loss of their own."""
+        """Return the form in which the models answer, or refuse models that are too large."""
         source = self._source
         capacity = source.resources.capacity()
-        for form in (Form.FLOAT32, Form.BFLOAT16):
-            needed = sum(resident_bytes(source.inventory, form))
-            if needed <= capacity.spare:
-                if form is Form.BFLOAT16:
-                    self._reporter.notice("The models answer in bfloat16, since float32 does not fit.")
-                return form
+        form = exact_form(source.inventory, capacity.spare)
+        if form is Form.BFLOAT16:
+            self._reporter.notice("The models answer in bfloat16, since float32 does not fit.")
+        if form:
+            return form
+        needed = sum(resident_bytes(source.inventory, Form.BFLOAT16))
         raise BitwrightError(
             f"Answering holds the whole model, which takes {format_size(needed)}, and {capacity.device} has "
             f"{format_size(capacity.spare)} for that. Use a larger device, or drop --answers and --tasks, and give "

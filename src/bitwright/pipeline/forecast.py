@@ -8,12 +8,15 @@ from bitwright.allocate.plan import Estimate, Plan
 from bitwright.allocate.request import SizeRequest
 from bitwright.backend.device import Backend
 from bitwright.backend.memory import managed_heap
+from bitwright.calibrate.windows import HELD_OUT_LENGTH
 from bitwright.codecs.scheme import CODEBOOKS
+from bitwright.evaluate.text import KINDS
 from bitwright.measure.passes import is_measured
 from bitwright.pipeline import duration, estimate
 from bitwright.pipeline.calibration import expected_passages, token_count
 from bitwright.pipeline.choices import Choices
 from bitwright.pipeline.job import Job, precision_for, standard_memory, uses_integers
+from bitwright.pipeline.output import WINDOWS_OF_KIND
 from bitwright.pipeline.planning import price_model
 from bitwright.pipeline.request import Settings
 from bitwright.pipeline.source import Source
@@ -23,25 +26,36 @@ from bitwright.progress import Forecast, Quiet, Step
 _CALIBRATED_SHARE = 0.55
 #: `--max-kl` writes and scores about so many sizes before the last.
 _SIZES_TRIED = 5
+#: A CPU scores so many tokens of the long sample.
+_LONG_TOKENS = len(KINDS) * WINDOWS_OF_KIND * HELD_OUT_LENGTH
 
 
-def estimate_full_run(source: Source, settings: Settings, plan: Plan) -> Estimate:
-    """Return the disk, memory and time that standard effort would need for an output like this plan's."""
+def estimate_full_run(source: Source, settings: Settings, plans: Sequence[Plan]) -> Estimate:
+    """Return the disk, memory and time that standard effort would need for an output or a ladder like these plans."""
     inventory = source.inventory
     tokens = token_count(inventory, settings)
     backend = _calibrating_backend(source)
     rates = _rates(backend)
     passages = expected_passages(inventory, settings, source.resources.capacity())
-    stages = duration.first_stages(inventory, tokens, passages, backend, source.checkpoint.nbytes)
-    stages |= duration.size_stages(inventory, tokens, backend, _codebook_share(source, plan), "standard")
+    works = list(duration.first_stages(inventory, tokens, passages, backend, source.artifact.nbytes).values())
+    for plan in plans:
+        stages = list(
+            duration.size_stages(inventory, tokens, backend, _codebook_share(source, plan), "standard").items()
+        )
+        if len(plans) > 1:
+            stages[-1:] = duration.evidence_stages(
+                inventory, tokens, _LONG_TOKENS, is_first=plan is plans[0], baseline=False
+            )
+        works += [work for _, work in stages]
     return Estimate(
         tokens=tokens,
-        source_bytes=source.checkpoint.nbytes,
-        disk_bytes=estimate.disk_bytes(inventory, tokens, backend.precision.dtype).peak + 2 * plan.bytes,
+        source_bytes=source.artifact.nbytes,
+        disk_bytes=estimate.disk_bytes(inventory, tokens, backend.precision.dtype).peak
+        + 2 * sum(plan.bytes for plan in plans),
         memory_bytes=standard_memory(source, settings),
         operations=duration.matmul_operations(inventory, tokens),
         device=str(source.resources.device),
-        seconds=round(duration.STARTING_SECONDS + sum(work.time(rates) for work in stages.values())),
+        seconds=round(duration.STARTING_SECONDS + sum(work.time(rates) for work in works)),
     )
 
 
@@ -89,12 +103,16 @@ def _steps(job: Job, plans: Sequence[Plan], tokens: int, backend: Backend, rates
     # The names of saved work depend on the source's hash, which is not known yet.
     has_saved = any(map(is_measured, job.work.glob("measured-*")))
     saved = (duration.WRITING_TEXT, duration.MEASURING, duration.VALIDATING) if has_saved else ()
-    first = duration.first_stages(inventory, tokens, passages, backend, source.checkpoint.nbytes)
+    first = duration.first_stages(inventory, tokens, passages, backend, source.artifact.nbytes)
     steps = [Step(title, work.time(rates), is_likely_saved=title in saved) for title, work in first.items()]
     effort = "max" if job.corrects else "standard"
     for plan in plans:
-        stages = duration.size_stages(inventory, tokens, backend, _codebook_share(source, plan), effort)
-        steps += [Step(title, work.time(rates)) for title, work in stages.items()]
+        stages = list(duration.size_stages(inventory, tokens, backend, _codebook_share(source, plan), effort).items())
+        if job.settings.is_thorough:
+            stages[-1:] = duration.evidence_stages(
+                inventory, tokens, _LONG_TOKENS, is_first=plan is plans[0], baseline=job.settings.has_baseline
+            )
+        steps += [Step(title, work.time(rates)) for title, work in stages]
     return steps
 
 

@@ -17,6 +17,7 @@ from bitwright.backend.workers import Workers, machine_workers
 from bitwright.calibrate.windows import HELD_OUT_LENGTH, HELD_OUT_WINDOWS, Windows
 from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
+from bitwright.evaluate.answers import Answer
 from bitwright.evaluate.results import Score
 from bitwright.evaluate.traces import Traces
 from bitwright.formats.base import Format
@@ -64,7 +65,9 @@ class Job:
     #: The source's side of the comparisons so far.
     traces: Traces = field(default_factory=Traces)
     #: The scores of round-to-nearest so far, by all that they depend on.
-    baselines: dict[str, Score] = field(default_factory=dict)
+    plain_scores: dict[str, Score] = field(default_factory=dict)
+    #: The source's answers to the questions of a card, once it has given them.
+    source_answers: list[Answer] = field(default_factory=list)
     #: The entries of the work folder that this job has searched for damage.
     searched: set[Path] = field(default_factory=set)
     #: What the card must say of this model in this format, in the order in which it was found.
@@ -85,7 +88,7 @@ class Job:
         demand = self._demand(output, nbytes, schemes or {}, tries_sizes)
         disk.check(demand, None)
         if source.stream:
-            source.stream.open(self.work, estimate.block_bytes(source.inventory, source.checkpoint.nbytes))
+            source.stream.open(self.work, estimate.block_bytes(source.inventory, source.artifact.nbytes))
             # Under a limit nothing is cached yet, since the trial in a runtime writes temporary files.
             source.stream.resize(sys.maxsize if disk.limit is None else 0)
         target, notices = source.check_model(self.target)

@@ -114,6 +114,11 @@ def trial(source: Source) -> str:
     return f"rounded-{_key(source, 'trial')}"
 
 
+def baseline(source: Source) -> str:
+    """Name the folder in which `--baseline` has another tool write its files."""
+    return f"rounded-{_key(source, 'baseline', source.side_file_hashes)}"
+
+
 def ladder_options(request: Request) -> dict[str, str]:
     """Return a hash of each option that a ladder's rungs share, by its flag."""
     settings = request.settings
@@ -122,6 +127,7 @@ def ladder_options(request: Request) -> dict[str, str]:
     options |= {"effort": settings.effort, "tokens": settings.tokens, "seed": settings.seed}
     options["imatrix"] = settings.imatrix and settings.imatrix.sha256
     options["save_imatrix"] = settings.saves_imatrix
+    options["baseline"] = settings.has_baseline
     options["set"] = options.pop("pins")
     options.pop("runtime", None)  # Each rung's card says where it runs.
     del options["like"], options["bpw"], options["host_memory"]

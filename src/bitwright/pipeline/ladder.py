@@ -30,7 +30,7 @@ LADDER_FILE = "bitwright_ladder.json"
 RECORDS = "bitwright"
 
 #: A rung with at most this KL counts as close to the source.
-_CLOSE_KL = 0.05
+CLOSE_KL = 0.05
 _MODELFILES = MODELFILE, MODELFILE + WITH_TOWERS
 
 
@@ -61,7 +61,7 @@ def suggested(rungs: Sequence[Quantized]) -> Quantized:
     """Return the smallest rung that stays close to the source, or else the largest, among those that passed."""
     sound = [rung for rung in rungs if rung.passed] or rungs
     for rung in sound:
-        if rung.comparison and rung.comparison.artifacts[0].kl <= _CLOSE_KL:
+        if rung.comparison and rung.comparison.artifacts[0].kl <= CLOSE_KL:
             return rung
     return sound[-1]
 

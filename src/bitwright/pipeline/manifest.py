@@ -139,7 +139,7 @@ def account(
         set_aside: The tensors that went to a file apart from the model, each with the reason.
     """
     entries = source.artifact.entries
-    stored = source.checkpoint.tensors
+    stored = source.artifact.weight_files.tensors
     unplanned = {**source.inventory.left_out, **set_aside}
     reasons = {origin: reason for name, reason in unplanned.items() for origin in entries[name].origins}
     copied = {origin for name in set_aside for origin in entries[name].origins}
@@ -149,12 +149,18 @@ def account(
         weight = source.inventory.weights[planned.name]
         per_source = len(outcomes[planned.name]) // len(weight.sources)
         for index, name in enumerate(weight.sources):
+            if not entries[name].origins:  # A GGUF lacks the tensors that nothing uses.
+                continue
             main, *others = entries[name].origins
             first = index * per_source
             parts[main].append(_part(weight, outcomes[planned.name][first : first + per_source], first))
             reasons.setdefault(main, planned.reason)
             reasons |= dict.fromkeys(others, f"read as part of {main}")
             merged.update(others)
+    written = {name for of_weight in outcomes.values() for outcome in of_weight for name in outcome.stored_as}
+    for name in stored.keys() - reasons.keys():
+        reasons[name] = "a tensor of llama.cpp's own, such as a rotary table or a drafting block"
+        copied |= {name} & written
     return tuple(
         SourceTensor(
             name=name,

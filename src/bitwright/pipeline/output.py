@@ -20,12 +20,14 @@ from bitwright.evaluate.plain import RoundToNearest, Uniform, even_grid, uniform
 from bitwright.evaluate.results import Comparison, PlainRounding, Score
 from bitwright.evaluate.runtimes import Scorer, find_scorer
 from bitwright.evaluate.serving import quantize_cache, round_as_served, rounding_inputs
-from bitwright.evaluate.text import Scored, built_in_windows
+from bitwright.evaluate.text import LONG_SAMPLE, Scored, built_in_windows, long_windows
 from bitwright.evaluate.verdict import is_far_above
 from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.read.model import Artifact, open_model
 from bitwright.model.run.blocks import BlockModel
+from bitwright.model.weights.loader import Weights
 from bitwright.pipeline.calibration import Calibration
+from bitwright.pipeline.estimate import comparison_batch
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.ranges import TypeLimits, activation_ranges
 from bitwright.store.privacy import without_locations
@@ -36,6 +38,9 @@ REPORTING = slice(1, None, 2)
 
 #: At quick effort, the closing comparison has only so many windows.
 _QUICK_WINDOWS = 2
+#: Of each kind of text in the long sample, a CPU scores so many windows and a GPU up to so many.
+WINDOWS_OF_KIND = 8
+_WINDOWS_OF_KIND_ON_GPU = 32
 #: A sound output's KL may be this many times the predicted one.
 _PREDICTION_ERROR = 2
 #: Up to so many bits, rounding to nearest loses so much that bfloat16 matmuls add under 1% to its KL.
@@ -101,24 +106,24 @@ def compare_output(
     """
     is_trial = half is CHOOSING
     scored = _held_out(job, calibration, halved=bool(half)).only(half or slice(None))
-    files, output = _open_output(job, folder, name)
+    files, output = open_output(job, folder, name, job.source.weights)
     uniform = _plain_rounding(job, plan) if plan and not is_trial else None
-    models = [_as_served(job, plan, files, output) if plan else output]
+    models = [as_served(job, plan, files, output) if plan else output]
     imitates = isinstance(job.target, Gguf) and not models[0].scorer
     if plan and imitates:
         _imitate_llama_cpp(job, plan, output.model)
     # The rungs of a ladder often have the same baseline.
-    baseline_key = plan and uniform and repr((uniform.scheme, *_quantized_matrices(job, plan), plan.kv_cache, half))
-    if plan and uniform and baseline_key not in job.baselines:
-        models.append(_baseline(job, plan, uniform.scheme))
+    plain_key = plan and uniform and repr((uniform.scheme, *_quantized_matrices(job, plan), plan.kv_cache, half))
+    if plan and uniform and plain_key not in job.plain_scores:
+        models.append(_uniformly_rounded(job, plan, uniform.scheme))
 
-    result = _compare_with_source(job, models, scored)
+    result = compare_with_source(job, models, scored)
     score = result.artifacts[0]
     score.imitates_runtime = bool(plan and imitates)
-    if uniform and baseline_key:
-        if baseline_key not in job.baselines:
-            job.baselines[baseline_key] = result.artifacts.pop()
-        rtn = job.baselines[baseline_key]
+    if uniform and plain_key:
+        if plain_key not in job.plain_scores:
+            job.plain_scores[plain_key] = result.artifacts.pop()
+        rtn = job.plain_scores[plain_key]
         bpw = score.bpw * (output.nbytes + uniform.more_bytes) / score.bytes
         score.plain_rounding = PlainRounding(scheme=str(uniform.scheme), bpw=bpw, kl=rtn.kl, top1=rtn.top1)
     if plan and not is_trial:
@@ -130,12 +135,30 @@ def compare_output(
 
 def trace_ahead(job: Job, calibration: Calibration) -> Iterator[None]:
     """Compute the source's side of the closing comparison early, and yield after each block."""
+    if scores_long_sample(job, calibration):  # That may need several batches, each of which reads the weights.
+        return
     with suppress(BitwrightError):  # The comparison meets the same error later, and reports it.
         yield from keep_trace(job.source.model, _held_out(job, calibration, halved=False).windows, job.traces)
 
 
+def scores_long_sample(job: Job, calibration: Calibration | None) -> bool:
+    """Return whether the closing comparison takes the long sample: for a publisher, or where it costs only seconds."""
+    resources = job.source.resources
+    is_fast = resources.device.type == "cuda" and resources.max_disk is None and resources.max_memory is None
+    return job.settings.is_thorough or bool(is_fast and calibration and calibration.windows.held_out is None)
+
+
+def closing_windows(job: Job, calibration: Calibration | None, plan: Plan) -> Scored:
+    """Return the windows of a plan's closing comparison."""
+    scored = _held_out(job, calibration, halved=bool(plan.kl_search))
+    return scored.only(REPORTING) if plan.kl_search else scored
+
+
 def _held_out(job: Job, calibration: Calibration | None, *, halved: bool) -> Scored:
-    """Return the windows to score on: those held out of the user's text, or else the built-in sample."""
+    """Return the windows to score on: the long sample, those held out of the user's text, or the short sample."""
+    if scores_long_sample(job, calibration) and not halved:
+        most = WINDOWS_OF_KIND if job.source.resources.device.type == "cpu" else _WINDOWS_OF_KIND_ON_GPU
+        return long_windows(job.source.tokenizer, job.source.inventory.longest(HELD_OUT_LENGTH), most)
     if calibration and calibration.windows.held_out is not None:
         return Scored(calibration.windows.held_out, "held-out calibration text")
     most = HELD_OUT_WINDOWS if calibration else _QUICK_WINDOWS
@@ -147,22 +170,30 @@ def _held_out(job: Job, calibration: Calibration | None, *, halved: bool) -> Sco
 
 
 def _original(job: Job) -> Compared:
-    return Compared(job.source.artifact.title, job.source.checkpoint.nbytes, job.source.model)
+    return Compared(job.source.artifact.title, job.source.artifact.nbytes, job.source.model)
 
 
-def _compare_with_source(job: Job, models: list[Compared], scored: Scored) -> Comparison:
-    return job.retry_on_oom(lambda: compare_models(_original(job), models, scored, job.reporter, traces=job.traces))
+def compare_with_source(job: Job, models: list[Compared], scored: Scored) -> Comparison:
+    """Score some models against the job's source."""
+
+    def run() -> Comparison:
+        at_once = 0
+        if scored.text == LONG_SAMPLE:  # The job's memory was claimed for the short one.
+            at_once, _ = comparison_batch(job.source.inventory, scored.windows, len(models), job.source.resources)
+        return compare_models(_original(job), models, scored, job.reporter, at_once, job.traces)
+
+    return job.retry_on_oom(run)
 
 
-def _open_output(job: Job, folder: Path, name: str) -> tuple[Artifact, Compared]:
-    """Read the written files back, or raise `UnreadableOutputError` if they are at fault.
+def open_output(job: Job, folder: Path, name: str, source: Weights) -> tuple[Artifact, Compared]:
+    """Read back files that were made from `source`, or raise `UnreadableOutputError` if they are at fault.
 
     A whole GGUF is not blamed, since its layout may need a converter that is not here.
     """
     files = None
     try:
         files = open_model(folder)
-        output = Compared.of(files, name, job.source.weights, job.target.options.llama_cpp, is_ours=True)
+        output = Compared.of(files, name, source, job.target.options.llama_cpp, is_ours=True)
         check_same_model(_original(job), output)
     except SourceChangedError:
         raise
@@ -173,9 +204,9 @@ def _open_output(job: Job, folder: Path, name: str) -> tuple[Artifact, Compared]
     return files, output
 
 
-def _as_served(job: Job, plan: Plan, files: Artifact, output: Compared) -> Compared:
+def as_served(job: Job, plan: Plan, files: Artifact, output: Compared, *, tries_runtime: bool = True) -> Compared:
     """Give the output its runtime, if a quick one is installed, and make both use the planned cache."""
-    scorer = _quick_scorer(job, files, output.nbytes)
+    scorer = _quick_scorer(job, files, output.nbytes) if tries_runtime else None
     if scorer and plan.kv_cache:
         scorer = replace(scorer, cache_bits=plan.kv_cache.default_bits, cache_group=plan.kv_cache.default_group_size)
     _use_planned_cache(output.model, plan)
@@ -238,7 +269,7 @@ def _rounded_to_nearest(job: Job, schemes: Mapping[str, Scheme], dtype: torch.dt
     return BlockModel(job.source.untransformed_weights.then(RoundToNearest(schemes)).at(dtype))
 
 
-def _baseline(job: Job, plan: Plan, scheme: Scheme) -> Compared:
+def _uniformly_rounded(job: Job, plan: Plan, scheme: Scheme) -> Compared:
     """Return the model in which every matrix that the plan quantizes is rounded to nearest at one scheme."""
     dtype = job.precision if scheme.bits <= _COARSE_BITS else torch.float32
     model = _rounded_to_nearest(job, dict.fromkeys(_quantized_matrices(job, plan), scheme), dtype)
@@ -249,7 +280,8 @@ def _baseline(job: Job, plan: Plan, scheme: Scheme) -> Compared:
 def _plain_rounding(job: Job, plan: Plan) -> Uniform | None:
     """Return the one scheme of an RTN baseline that is at least as large as the output.
 
-    There is none where it would not be like for like, or where a streamed source would have to be fetched again.
+    There is none where it would not be like for like, where a streamed source would have to be fetched again, or where
+    `--baseline` gives a better one.
     """
     source = job.source
     weights = source.inventory.weights
@@ -261,7 +293,7 @@ def _plain_rounding(job: Job, plan: Plan) -> Uniform | None:
     )
     if not matrices or rounds_activations or plan.options.kv_cache or plan.predicted_loss == 0:
         return None
-    if source.stream or not source.artifact.is_original:
+    if source.stream or not source.artifact.is_original or job.settings.has_baseline:
         return None
     return uniform_scheme({weights[tensor.name]: tensor.bytes for tensor in matrices})
 
@@ -291,7 +323,7 @@ def _worse_than_nearest(job: Job, plan: Plan, output: Compared, score: Score, sc
         _imitate_llama_cpp(job, plan, model)
     _use_planned_cache(model, plan)
     nearest = Compared("round-to-nearest", output.nbytes, model, force_routing=False)
-    nearest_kl = _compare_with_source(job, [nearest], scored).artifacts[0].kl
+    nearest_kl = compare_with_source(job, [nearest], scored).artifacts[0].kl
     if not is_far_above(kl, nearest_kl):
         return None
     return (

@@ -8,10 +8,14 @@ from bitwright.allocate.request import SizeRequest
 from bitwright.auditing.biases import read_biases
 from bitwright.auditing.checks.routing import TOLERATED_SHARE
 from bitwright.auditing.precision import audit_precision
+from bitwright.formats.base import Format
+from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.options import Options
 from bitwright.model.graph.roles import Role
 from bitwright.model.graph.selection import selection_rule
+from bitwright.model.text_only import lacks_towers
 from bitwright.model.weights.inventory import LeftOut
+from bitwright.pipeline.baseline import check_baseline
 from bitwright.pipeline.choices import Choices
 from bitwright.pipeline.forecast import announce
 from bitwright.pipeline.importance import check_imatrix
@@ -30,6 +34,7 @@ def check_job(job: Job, choices: Choices, output: Path | None, sizes: Sequence[C
         The job to go on with, whose format has seen the model's values.
     """
     check_imatrix(job)
+    check_baseline(job, max((size.nbytes for size in sizes), default=0))
     give_notices(job)
     announce(job, sizes)
     tries_sizes = isinstance(choices.size, SizeRequest) and choices.size.max_kl is not None
@@ -63,13 +68,38 @@ def give_notices(job: Job) -> None:
         reporter.notice(notice)
 
 
+def gguf_notices(source: Source, target: Format, reporter: Reporter) -> list[str]:
+    """Return what an output's users should know of a source that is a GGUF, or refuse a format that it cannot give."""
+    model = source.artifact.gguf
+    if not model:
+        return []
+    notices = []
+    if any(tensor.kind == "Q8_0" for tensor in model.tensors.values()):
+        notices.append(
+            f"The source, {source.name}, is in Q8_0. What that lost is small, but is not in these figures, which are "
+            "measured against that file."
+        )
+    if not isinstance(target, Gguf) and lacks_towers(source.inventory):
+        raise target.refuse("a GGUF lacks its towers", "Name its checkpoint, or decode it with `convert --to float`")
+    if not isinstance(target, Gguf) and source.artifact.projector:
+        notices.append("The output takes only text, since only a GGUF can take over an mmproj file.")
+    unused = [file for file in model.store.listing() or () if "mmproj" in file and file.endswith(".gguf")]
+    if unused and not source.artifact.projector:
+        reporter.notice(
+            f"{unused[0]} is not taken for this model's towers, by its name or its width. If it is this model's, "
+            f"rename it to mmproj-{Path(min(model.parts)).name}."
+        )
+    return notices
+
+
 def with_safe_biases(source: Source, options: Options, reporter: Reporter) -> Options:
     """Turn on the centring of selection biases where a runtime that casts them to bfloat16 would reroute tokens."""
     rule = selection_rule(source.inventory.config)
     has_biases = any(weight.role is Role.SELECTION_BIAS for weight in source.inventory.weights.values())
     if options.centre_biases or not has_biases:
         return options
-    found = audit_precision(source.checkpoint, read_biases(source.checkpoint), rule).aggregate.synthetic
+    files = source.artifact.weight_files
+    found = audit_precision(files, read_biases(files), rule).aggregate.synthetic
     if not found or found.bf16_changed_share <= TOLERATED_SHARE:
         return options
     harm = (

@@ -16,7 +16,7 @@ from bitwright.formats.base import Format
 from bitwright.formats.labels import Labels
 from bitwright.pipeline.choices import Choices, check_split, list_choices, usual_size
 from bitwright.pipeline.job import Job, open_job
-from bitwright.pipeline.preflight import with_safe_biases
+from bitwright.pipeline.preflight import gguf_notices, with_safe_biases
 from bitwright.pipeline.request import Request, Settings
 from bitwright.pipeline.selftest import check_workers, self_tested
 from bitwright.pipeline.source import Source
@@ -64,14 +64,18 @@ def prepare(
     device, max_memory, max_disk, precision, ray = request.machine
     with as_location(model, tokenizer, places.output) as location:
         resources = Resources.of(device, max_memory, max_disk, precision, cluster=bool(ray))
-        source = Source(location, reporter, resources, request.no_mtp, adapter, rotate=request.options.rotate)
-        options = with_safe_biases(source.require_original(), request.options, reporter)
-        target = request.format(source.inventory, options)
+        options = request.options
+        source = Source(
+            location, reporter, resources, request.no_mtp, adapter, rotate=options.rotate, llama_cpp=options.llama_cpp
+        )
+        options = with_safe_biases(source.require_original(), options, reporter)
+        target = request.format.for_source(source.artifact, source.inventory, options)
         sizes = []
         for asked in request.rungs or [request.size]:
             target, size = _size(source, target, request, asked, reporter)
             sizes.append(size)
         notices = list(dict.fromkeys(notice for size in sizes for notice in size.choices.notices))
+        notices += gguf_notices(source, target, reporter)
         if not request.reads_weights:  # A preview needs no tested device, no workers and no saved work.
             with staging as staged:
                 job = Job(source, target, request.settings, places.work, reporter, notices=[*target.notices, *notices])
@@ -109,7 +113,7 @@ def _size(
     if isinstance(asked, SizeRequest) and not asked.has_size:
         asked, option = usual_size(target, asked)
         reporter.notice(f"No size was given, so it is {option}.")
-    labels = request.labels if request.plan_only else request.labels.completed(source.checkpoint)
+    labels = request.labels if request.plan_only else source.labelled(request.labels)
     preset = asked.preset if isinstance(asked, SizeRequest) else None
     size_label = asked.label if isinstance(asked, SizeRequest) else None
     stem = labels.stem
@@ -132,6 +136,7 @@ def _settings(request: Request, sizes: list[Size], reporter: Reporter) -> Settin
     settings = request.settings
     if request.plan_only:
         return settings
+    settings = replace(settings, is_thorough=bool(request.rungs) or settings.has_baseline)
     if not settings.calibrated and not settings.planned and (settings.sources or settings.tokens):
         reporter.notice("--effort quick uses no calibration, so --calibration and --tokens have no effect.")
     if all(size.choices.lossless for size in sizes):

@@ -9,6 +9,7 @@ from bitwright.allocate.plan import PLAN_FILE, CalibrationRecord, Plan
 from bitwright.formats.gguf.write import FILE
 from bitwright.pipeline.calibration import Calibration
 from bitwright.pipeline.choices import planned_schemes
+from bitwright.pipeline.evidence import add_evidence
 from bitwright.pipeline.importance import save_imatrix
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.keys import software
@@ -28,6 +29,8 @@ def record_output(
     """Check the written model, and add its plan and manifest to `folder`, which becomes `output`."""
     plan = _publishable_plan(job, plan)
     checks = closing_checks(job, calibration, plan, folder, output.absolute().name)
+    if checks.comparison and not checks.failures:
+        add_evidence(job, calibration, plan, written.preset, folder, checks.comparison)
     save_imatrix(job, calibration, folder)
     manifest = _manifest(job, calibration, plan, written, checks, folder)
     job.source.check_unchanged()

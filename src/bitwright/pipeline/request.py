@@ -49,6 +49,9 @@ class Settings:
     #: What weights the columns at quick effort, in place of the probe.
     imatrix: ImportanceMatrix | None = None
     saves_imatrix: bool = False
+    has_baseline: bool = False
+    #: Whether the job gathers the evidence for a publisher's card, as a ladder and `--baseline` do.
+    is_thorough: bool = False
 
     @property
     def calibrated(self) -> bool:
@@ -170,6 +173,7 @@ class Request:
         output: Location | None = None,
         imatrix: Location | None = None,
         save_imatrix: bool = False,
+        baseline: bool = False,
     ) -> "Request":
         """Check a command's arguments, and fill what the user left out from `plan` or from the defaults.
 
@@ -181,6 +185,7 @@ class Request:
         given = {"to": to, "effort": effort, "tokens": tokens, "seed": seed, "plan": plan, "output": output}
         given |= {"name": name, "base_model": base_model, "split": split, **sizing, **options, **machine._asdict()}
         given |= {"calibration": calibration is not None, "imatrix": imatrix, "save_imatrix": save_imatrix}
+        given["baseline"] = baseline
         check_arguments(given)
 
         size: SizeRequest | Plan | AxPlan
@@ -199,14 +204,14 @@ class Request:
         settings = Settings.resolve(stored_plan, "quick" if imatrix else effort, calibration, tokens, seed)
         # A plan may have set the effort or a rotation.
         refuse_all(with_imatrix({**given, **checked_options.model_dump(), "effort": settings.effort}))
-        importance = read_importance(Path(imatrix).expanduser()) if imatrix else None
-        settings = replace(settings, imatrix=importance, saves_imatrix=save_imatrix)
+        importance = read_importance(imatrix) if imatrix else None
+        settings = replace(settings, imatrix=importance, saves_imatrix=save_imatrix, has_baseline=baseline)
         if checked_options.refit and settings.effort != "max":
             raise BitwrightError(REFIT_NEEDS_MAX)
 
         refuse_all(mismatched_options(target, given))  # A plan may have named the format only now.
         kind = format_named(target.format, checked_options)
-        labels = Labels(name, base_model, as_bytes(split))
+        labels = Labels(name, base_model, split=as_bytes(split))
         rungs = sizes if len(sizes) > 1 else ()
         has_default_format = to is None and plan is None
         return cls(model, machine, size, kind, checked_options, settings, labels, rungs, has_default_format)

@@ -5,8 +5,7 @@ import json
 import os
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from bitwright.backend.memory import collection_paused
 from bitwright.backend.resources import Resources
 from bitwright.errors import BitwrightError, SourceChangedError
 from bitwright.formats.base import Format
-from bitwright.formats.labels import inherited_terms
+from bitwright.formats.labels import Labels, inherited_terms
 from bitwright.formats.read.model import Artifact, open_source
 from bitwright.model.run.blocks import BlockModel
 from bitwright.model.tiny import check_tiny_model
@@ -37,6 +36,7 @@ from bitwright.store.locate import Location
 from bitwright.store.side_files import hash_side_files, left_out_notice
 from bitwright.store.stream import StreamedStore
 from bitwright.store.tensors import TORCH_DTYPES
+from bitwright.text.chat import prompt_format
 from bitwright.text.tokenizer import Tokenizer
 
 _SCAN_ELEMENTS = 1 << 22
@@ -72,13 +72,12 @@ class Source:
         adapter: Location | None = None,
         *,
         rotate: bool = False,
-        allow_gguf: bool = False,
         llama_cpp: str | None = None,
     ) -> None:
         self.location = os.fspath(model)
         self.resources = resources
         self._reporter = reporter
-        self.artifact = open_source(model, adapter, allow_gguf=allow_gguf, llama_cpp=llama_cpp)
+        self.artifact = open_source(model, adapter, llama_cpp=llama_cpp)
         self.checkpoint = self.artifact.checkpoint
         #: It goes into outputs, so it holds no path and no host.
         self.name = self.checkpoint.store.public_name
@@ -100,18 +99,19 @@ class Source:
     def require_original(self) -> "Source":
         """Return this source, and refuse it if it is already quantized."""
         if not self.artifact.is_original:
+            remedy = ", or use `bitwright convert` to repack this one"
+            if self.artifact.gguf:
+                remedy = ", or a GGUF of it in BF16, F16, F32 or Q8_0"
             raise BitwrightError(
                 f"{self.name} is already quantized, and rounding it again would add to its loss. Name the original "
-                "model, or use `bitwright convert` to repack this one."
+                f"model{remedy}."
             )
         return self
 
     @cached_property
     def local(self) -> Artifact:
         """The model with its weights at hand: downloaded, or read through `stream`."""
-        if self.stream:
-            return Artifact(replace(self.checkpoint, store=self.stream))
-        return self.artifact.on_disk()
+        return self.artifact.through(self.stream) if self.stream else self.artifact.on_disk()
 
     @cached_property
     def stream(self) -> StreamedStore | None:
@@ -119,15 +119,14 @@ class Source:
 
         They are for a URL and, under a limit on the disk, for a Hub model that is not in its cache.
         """
-        store = self.checkpoint.store
-        shards = self.checkpoint.shards
-        limited = self.resources.max_disk is not None and store.downloads(shards)
-        return StreamedStore(self.checkpoint) if shards and (type(store) is HttpStore or limited) else None
+        files = self.artifact.weight_files
+        limited = self.resources.max_disk is not None and files.store.downloads(files.shards)
+        return StreamedStore(files) if files.shards and (type(files.store) is HttpStore or limited) else None
 
     @property
     def downloads(self) -> dict[Path, int]:
         """The bytes that `local` would download, and where it would put them."""
-        return {} if self.stream else self.checkpoint.store.downloads(self.checkpoint.shards)
+        return {} if self.stream else self.artifact.store.downloads(self.artifact.weight_files.shards)
 
     @property
     def remote_weights(self) -> Weights:
@@ -180,9 +179,9 @@ class Source:
         return self._records[self._checked]
 
     def _make_record(self) -> SourceRecord:
-        store = (self.local if self._checked else self.artifact).checkpoint.store
+        store = (self.local if self._checked else self.artifact).store
         hashes: dict[str, str | None] = {CONFIG: self.checkpoint.receipts[CONFIG][1]}
-        shards = self.checkpoint.shards
+        shards = self.artifact.weight_files.shards
         if self._checked:
             size = sum(shard.size for shard in shards.values())
             with self._reporter.stage("Hashing the source", size) as advance, ThreadPoolExecutor(store.readers) as pool:
@@ -218,13 +217,20 @@ class Source:
 
         Each read of a local file is checked anyway. This also covers what is not read again, and asks a server.
         """
-        for store in (self.stream or self.checkpoint.store, self.checkpoint.adapter):
+        for store in (self.stream or self.artifact.store, self.checkpoint.adapter):
             if store:
                 store.check_unchanged()
         if self._side_hashes is not None:
             changed = hash_side_files(self.checkpoint).items() ^ self._side_hashes.items()
             if changed:
                 raise SourceChangedError.of(f"{min(changed)[0]} of {self.name}")
+
+    def labelled(self, labels: Labels) -> Labels:
+        """Return the labels of an output, completed from this model."""
+        prompt = None
+        with suppress(BitwrightError):  # The step that needs the tokenizer says what is wrong with it.
+            prompt = prompt_format(self.tokenizer.backend)
+        return labels.completed(self.artifact, prompt)
 
     def name_left_out_files(self) -> None:
         """Tell the user which of the files beside the model an output will not get."""
@@ -245,7 +251,7 @@ class Source:
     def close(self) -> None:
         """Stop reading ahead."""
         if "local" in vars(self):
-            self.local.checkpoint.store.stop_prefetching()
+            self.local.store.stop_prefetching()
 
     def check_model(self, target: Format) -> tuple[Format, list[str]]:
         """Refuse a model that we or the format's runtime would get wrong. The trial writes temporary files.
@@ -280,8 +286,8 @@ class Source:
         weights = self.weights
 
         def place(weight: Weight) -> tuple[str, int]:
-            origin = self.artifact.entries[weight.sources[0]].origins[0]
-            info = self.checkpoint.tensors.get(origin)
+            origin = next(iter(self.artifact.entries[weight.sources[0]].origins), "")
+            info = self.artifact.weight_files.tensors.get(origin)
             return (info.file, info.start) if info else ("", 0)
 
         with self._reporter.stage("Checking the weights", self.inventory.parameters) as advance:
@@ -325,9 +331,9 @@ class Source:
 def open_decoded(
     location: Location, reporter: Reporter, resources: Resources, no_mtp: str | None, llama_cpp: Location | None
 ) -> Iterator[Source]:
-    """Open a model for a command that only decodes it, and so can take a GGUF too."""
+    """Open a model for a command that only decodes it."""
     checkout = None if llama_cpp is None else str(llama_cpp)
-    source = Source(location, reporter, resources, no_mtp, allow_gguf=True, llama_cpp=checkout)
+    source = Source(location, reporter, resources, no_mtp, llama_cpp=checkout)
     try:
         yield source
     finally:

@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.diagnosis import NotScoredError, RuntimeFaultError, TooSlowError
 from bitwright.evaluate.runtimes import LIBRARY_REMEDY, LLAMA_CPP, Scorer
-from bitwright.formats.base import Contents, Format, Outcome, Runtime
+from bitwright.formats.base import Format, Runtime
+from bitwright.formats.float_copy import write_float
 from bitwright.formats.gguf.write import FILE
 from bitwright.formats.options import Options
 from bitwright.formats.read.model import open_model
@@ -97,24 +97,6 @@ def check_runtime(target: Format) -> list[str]:
     if any(runtime.must_pass for runtime in runtimes):
         raise target.refuse(f"no runtime is known to load it. {findings[0].finding}", _INSTEAD)
     return [f"{verdict.finding}." for verdict in findings[:1]]
-
-
-def write_float(target: Format, weights: Weights, folder: Path) -> None:
-    """Write a model in a format without rounding any weight, and without a tokenizer."""
-    target = target.with_weights(weights)
-    writer = target.writer(folder)
-    keep = target.keeper()
-    outcomes = {}
-    for name, weight in weights.inventory.weights.items():
-        tensors = keep(weight, weights.load(weight))
-        writer.add({stored: [tensor] for stored, tensor in tensors.items()})
-        outcomes[name] = [Outcome(str(FLOAT), tuple(tensors), 0)]
-    writer.finish()
-    target.describe(Contents(folder, "twin", dict.fromkeys(outcomes, (FLOAT,)), outcomes, _no_tokenizer))
-
-
-def _no_tokenizer() -> Any:
-    raise NotImplementedError("a tiny copy has no tokenizer")
 
 
 def _try(runtime: Runtime, target: Format) -> Verdict:

@@ -19,7 +19,7 @@ from bitwright.codecs.scheme import FLOAT
 from bitwright.errors import BitwrightError
 from bitwright.formats.base import Contents, Outcome, Writer
 from bitwright.formats.labels import Labels
-from bitwright.formats.read.model import open_artifact
+from bitwright.formats.read.model import open_model
 from bitwright.model.graph.selection import selection_rule
 from bitwright.model.weights.loader import Weights
 from bitwright.model.weights.weight import Weight
@@ -50,6 +50,8 @@ class Written(NamedTuple):
     set_aside: dict[str, str]
     #: Whether `--split` has put the language model in several files.
     is_split: bool
+    #: The preset of llama.cpp that gave the size, if one did.
+    preset: str | None
 
 
 def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, labels: Labels | None = None) -> Written:
@@ -81,9 +83,9 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, lab
             side_files = tuple(dict.fromkeys((*side_files, *_complete_tokenizer(job, folder))))
     repacked = [name for name, (first, *_) in outcomes.items() if first.scheme != str(FLOAT) and first.tokens is None]
     if repacked:
-        check_repacked(source.weights, Weights(open_artifact(folder)), repacked, job.reporter)
+        check_repacked(source.weights, Weights(open_model(folder)), repacked, job.reporter)
     source.check_unchanged()
-    return Written(outcomes, side_files, dict(description.set_aside), description.is_split)
+    return Written(outcomes, side_files, dict(description.set_aside), description.is_split, contents.labels.preset)
 
 
 def _in_order_of_writing(job: Job, plan: Plan) -> Plan:

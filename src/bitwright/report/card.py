@@ -7,20 +7,24 @@ from typing import Any
 
 import yaml
 
+from bitwright.allocate.cache import usual_memory
 from bitwright.allocate.plan import PLAN_FILE, SourceRecord
 from bitwright.evaluate.results import Comparison
+from bitwright.formats.base import Format
 from bitwright.formats.gguf.ollama.modelfile import MODELFILE
 from bitwright.formats.labels import Labels
 from bitwright.formats.targets import TRANSFORMERS
 from bitwright.pipeline.manifest import MANIFEST_FILE
 from bitwright.pipeline.quantized import Quantized
 from bitwright.report.comparison import figure_rows, how_scored, in_use, scored_on
+from bitwright.report.evidence import against_baseline, checking_lines, on_answers, on_checking, score_of
 from bitwright.report.html.output import REPORT_FILE
 from bitwright.report.running import as_argument, drafting_of, hub_lines, run_lines, task_of
 from bitwright.report.statements import FAILED, caveats, making_of, memory_of
 from bitwright.sizes import format_size
 
 RUNNING = "## Running it"
+LOST = "## What was lost"
 #: A ladder's card has these two until it is published.
 ANY_REPOSITORY = "OWNER/REPOSITORY"
 ASK_FOR_ID = ", with this repository's id in the first line:"
@@ -52,8 +56,10 @@ def front_matter(result: Quantized, labels: Labels) -> str:
     kind = result.manifest.format
     misread = any(TRANSFORMERS in output.manifest.cautions for output in (result, *result.rungs))
     library = "vllm" if misread else _LIBRARIES.get(kind)
+    bases = list(labels.lineage.models)
+    relation = labels.lineage.relation
     front = {
-        **({"base_model": labels.base_model, "base_model_relation": "quantized"} if labels.base_model else {}),
+        **({"base_model": bases if len(bases) > 1 else bases[0], "base_model_relation": relation} if bases else {}),
         **labels.terms,
         **({"library_name": library} if library else {}),
         "pipeline_tag": task_of(result),
@@ -86,24 +92,28 @@ def running_paragraphs(result: Quantized, before: Sequence[str] = (), modelfile:
     return [code("\n".join([*before, *lines])), escaped(requirements), drafting_of(result)]
 
 
-def model_card(result: Quantized, command: str, labels: Labels, notes: Sequence[str] = ()) -> str:
+def model_card(result: Quantized, command: str, labels: Labels, notes: Sequence[str], target: Format) -> str:
     """Return the card of one output. `command` made it, and `notes` are the notices that still hold for it."""
     plan = result.plan
     manifest = result.manifest
+    score = score_of(result)
     paragraphs = [
         front_matter(result, labels),
         failure_banner(result),
         f"# {escaped(labels.name or '')}, {manifest.bpw:.2f} bits per weight, {manifest.format}",
         f"A quantization of {origin_of(manifest.source)}, in {format_size(result.file_bytes)}. "
         "The original's licence and terms apply.",
+        escaped(against_baseline(score)) if score else "",
         projector_of(result),
-        *_measured(result),
-        *map(escaped, caveats(plan, manifest)),
         RUNNING,
         "In this folder:",
         *running_paragraphs(result),
-        escaped(memory_of(plan)),
+        escaped(memory_of(plan) or _usual_memory_of(result, target)),
         *map(escaped, notes),
+        *prompt_paragraphs(labels),
+        *_measured(result),
+        *map(escaped, caveats(plan, manifest)),
+        *checking_paragraphs(result),
         "## How it was made",
         code(command),
         escaped(making_of(plan, manifest)),
@@ -141,8 +151,37 @@ def _measured(result: Quantized) -> list[str]:
     if not (comparison := result.comparison):
         return ["It was not compared with the original."]
     score = comparison.artifacts[0].model_copy(update={"bytes": result.file_bytes})
-    rows = "".join(f"\n| {title} | {value} |" for title, value in figure_rows([score]))
-    return ["## What was lost", how_measured(comparison), f"| Figure | Value |\n|---|---|{rows}", in_use(score)]
+    scores = [score, score.baseline.score] if score.baseline else [score]
+    headings = ("Figure", "This model", score.baseline.tool) if score.baseline else ("Figure", "Value")
+    figures = table([headings, *figure_rows(scores)])
+    return [LOST, how_measured(comparison), figures, on_answers(scores), in_use(score)]
+
+
+def _usual_memory_of(result: Quantized, target: Format) -> str:
+    memory = usual_memory(target)
+    needed = format_size(memory.needed(result.file_bytes))
+    return f"For one sequence of {memory.context:,} tokens, {memory.runtime} needs about {needed} of memory."
+
+
+def prompt_paragraphs(labels: Labels) -> list[str]:
+    """Return the section on the prompt's format, for a model that has a chat template."""
+    if not labels.prompt:
+        return []
+    said = "The files hold this template, so a chat needs no setting. It is for programs that send raw text."
+    return ["## Prompt format", code(labels.prompt.rstrip("\n")), said]
+
+
+def checking_paragraphs(output: Quantized) -> list[str]:
+    """Return the section on how to measure a GGUF's KL with llama.cpp alone."""
+    lines = checking_lines(output)
+    return ["## Checking these figures", code("\n".join(lines)), on_checking(output)] if lines else []
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Return a Markdown table whose first row has the headings. All columns but the first are aligned right."""
+    headings, *body = rows
+    rule = ("---", *["---:"] * (len(headings) - 1))
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, rule, *body))
 
 
 def escaped(text: str) -> str:

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from bitwright.evaluate.answers import START
 from bitwright.evaluate.interval import MIN_WINDOWS
 from bitwright.evaluate.results import Comparison, Score, TaskScore
 from bitwright.report.terminal import show, show_table
 from bitwright.sizes import format_size
 
-_KINDS = {"prose": "prose", "code": "code", "chat": "chat", "tools": "tool calls", "languages": "other languages"}
+KIND_TITLES = {"prose": "prose", "code": "code", "chat": "chat", "tools": "tool calls", "languages": "other languages"}
 
 
 def _of_kind(kind: str, score: Score) -> str:
@@ -57,7 +58,7 @@ _FIGURES: dict[str, Callable[[Score], str]] = {
     "KL, median": lambda s: f"{s.kl_median:.3g}",
     "KL, 99th percentile": lambda s: f"{s.kl_p99:.3g}",
     "KL, 99.9th percentile": lambda s: "" if s.kl_p999 is None else f"{s.kl_p999:.3g}",
-    **{f"KL, {title}": partial(_of_kind, kind) for kind, title in _KINDS.items()},
+    **{f"KL, {title}": partial(_of_kind, kind) for kind, title in KIND_TITLES.items()},
     "KL, answers about pictures": lambda s: "" if s.kl_images is None else f"{s.kl_images:.3g} on {s.images}",
     "KL, with the source's routing": lambda s: "" if s.kl_forced_routing is None else f"{s.kl_forced_routing:.4g}",
     "Same top token": lambda s: f"{s.top1:.1%}",
@@ -65,12 +66,18 @@ _FIGURES: dict[str, Callable[[Score], str]] = {
     "Perplexity of the source": lambda s: _perplexity(s.ppl_source),
     "Same experts": lambda s: "" if s.routing is None else f"{s.routing:.1%}",
     "Answers that are the source's": lambda s: f"{s.answers.identical} of {len(s.answers.pairs)}" if s.answers else "",
+    f"Answers with its first {START} tokens": lambda s: (
+        f"{s.answers.same_start} of {len(s.answers.pairs)}" if s.answers else ""
+    ),
     "Tokens until the others part, median": lambda s: (
         "" if not s.answers or s.answers.median_parting is None else f"{s.answers.median_parting:g}"
     ),
     "Answers that stop": partial(_conduct, "stopped"),
     "Answers that loop": partial(_conduct, "looped"),
     "Answers in valid JSON": partial(_conduct, "valid_json"),
+    "Tokens per second": lambda s: (
+        f"{s.answers.tokens_per_second:.3g}" if s.answers and s.answers.tokens_per_second else ""
+    ),
 }
 _LAYERS_PER_ROW = 6
 
@@ -121,7 +128,9 @@ def how_scored(comparison: Comparison) -> str:
         said = f"The files ran in {runtimes}, and the source {decoded}."
         if others := [score.artifact for score in scores if not score.runtime]:
             said += f" {', '.join(others)} ran in that graph too, as Bitwright decodes it."
-        if any(score.routing or score.answers or score.tasks or score.images for score in scores):
+        if any(score.answers and score.answers.runtime for score in scores):
+            said += " The figures on experts come from Bitwright's decoding." if scores[0].routing else ""
+        elif any(score.routing or score.answers or score.tasks or score.images for score in scores):
             said += " Only the KL on text, the top tokens and the perplexity come from the runtime."
     if not any(score.kl_interval for score in comparison.artifacts):
         said += f" Other text may differ: an interval needs {MIN_WINDOWS} or more windows that do not overlap."

@@ -26,9 +26,12 @@ def plan_table(plan: Plan) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
 
 def show_plan(plan: Plan) -> None:
     """Print a plan's table, then the totals and what they rest on."""
-    show_table(*plan_table(plan), left=(0, 4))
-    budget = f" of {format_size(plan.budget_bytes)} allowed" if plan.budget_bytes else ""
-    show(f"{plan.source.name} as {plan.format}: {format_size(plan.bytes)}{budget}, {plan.bpw:.3f} bpw.")
+    if plan.rungs:
+        _show_rungs(plan)
+    else:
+        show_table(*plan_table(plan), left=(0, 4))
+        budget = f" of {format_size(plan.budget_bytes)} allowed" if plan.budget_bytes else ""
+        show(f"{plan.source.name} as {plan.format}: {format_size(plan.bytes)}{budget}, {plan.bpw:.3f} bpw.")
     if evidence := evidence_of(plan):
         show(evidence)
     if gains := gains_of(plan):
@@ -45,6 +48,23 @@ def show_plan(plan: Plan) -> None:
             f"the {format_size(needs.source_bytes)} source, {format_size(needs.memory_bytes)} of memory, and "
             f"{timedelta(seconds=needs.seconds)} on this {needs.device}."
         )
+
+
+def _show_rungs(plan: Plan) -> None:
+    loss = "Guessed loss" if plan.evidence == "priors" else "Predicted loss"
+    rows = [
+        (
+            rung.name,
+            format_size(rung.bytes),
+            f"{rung.bpw:.2f}",
+            f"{rung.predicted_loss or 0:.2g}",
+            format_size(rung.memory_bytes),
+        )
+        for rung in plan.rungs
+    ]
+    show_table(("Name", "Size", "bpw", loss, "Memory needed"), rows)
+    total = format_size(sum(rung.bytes for rung in plan.rungs))
+    show(f"{plan.source.name} as a ladder of {len(plan.rungs)} sizes in {plan.format}: {total} in all.")
 
 
 def _columns(tensors: Sequence[PlannedTensor], plan: Plan) -> tuple[str, ...]:

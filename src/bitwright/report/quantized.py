@@ -8,8 +8,9 @@ from bitwright.formats.labels import CARD_FILE
 from bitwright.pipeline.ladder import suggested
 from bitwright.pipeline.quantized import Quantized
 from bitwright.report.comparison import how_scored, perplexity_change, scored_on
+from bitwright.report.evidence import against_baseline
 from bitwright.report.html.output import REPORT_FILE
-from bitwright.report.ladder import HEADINGS, compared_together, figures_of, name_of
+from bitwright.report.ladder import compared_together, name_of, summary_table
 from bitwright.report.running import first_command
 from bitwright.report.statements import FAILED, caveats, gains_of, reads_of
 from bitwright.report.terminal import show, show_table
@@ -56,7 +57,9 @@ def _show_output(result: Quantized) -> None:
     manifest = result.manifest
     show(f"Wrote {result.output}: {format_size(result.file_bytes)}, {manifest.bpw:.2f} bits per weight.")
     show(_loss_of(result.comparison.artifacts[0]) if result.comparison else "It was not compared with the original.")
-    if plan.memory and plan.memory.host:
+    if result.comparison and result.comparison.artifacts[0].baseline:
+        show(against_baseline(result.comparison.artifacts[0]))
+    elif plan.memory and plan.memory.host:
         show(reads_of(plan.memory.host))
     elif max(plan.gains.values(), default=0) >= _WORTH_SAYING:
         show(gains_of(plan))
@@ -82,7 +85,8 @@ def _loss_of(score: Score) -> str:
 
 
 def _show_ladder(result: Quantized) -> None:
-    show_table(HEADINGS, [(name_of(rung), *figures_of(rung)) for rung in result.rungs])
+    headings, *rows = summary_table(result.rungs)
+    show_table(headings, rows)
     if together := compared_together(result):
         show(f"Against {together.source}, {scored_on(together)}. {how_scored(together)}")
     for said in dict.fromkeys(said for rung in result.rungs for said in caveats(rung.plan, rung.manifest)):

@@ -129,8 +129,11 @@ def drafting_of(result: Quantized) -> str:
 
 def task_of(result: Quantized) -> str:
     """Return the output's `pipeline_tag`."""
-    has_tower = any(tensor.role is Role.VISION for tensor in result.plan.tensors)
-    return _PICTURES if has_tower and (result.manifest.format != "gguf" or result.projector) else _TEXT
+    roles = {tensor.role for tensor in result.plan.tensors}
+    sees = Role.VISION in roles
+    if result.manifest.format == "gguf":  # The plan lacks the towers of an mmproj file that was copied.
+        sees = bool(result.projector) and (sees or Role.AUDIO not in roles)
+    return _PICTURES if sees else _TEXT
 
 
 def as_argument(name: str) -> str:

@@ -52,10 +52,10 @@ def is_known(file: str) -> bool:
     """Return whether a file's name alone shows that it belongs beside the weights of an output."""
     if file.startswith("."):
         return False
-    return file in USUAL_FILES or bool(_OTHER_VOCABULARY.fullmatch(file)) or _is_licence(file)
+    return file in USUAL_FILES or bool(_OTHER_VOCABULARY.fullmatch(file)) or is_licence(file)
 
 
-def _is_licence(file: str) -> bool:
+def is_licence(file: str) -> bool:
     """Match LICENSE-CODE and Model License.pdf, but neither license_plates.txt nor notices.json."""
     stem = _DOCUMENT_SUFFIX.sub("", file)
     if _CREDENTIAL_WORD.search(stem) or re.search(r"\.(jsonl?|[ct]sv|parquet|py)$", stem, re.IGNORECASE):

@@ -44,6 +44,8 @@ class Shard(NamedTuple):
     header_length: int = 0
     header_sha256: str = ""
     tensors: Mapping[str, TensorInfo] = {}
+    #: Where the hashed header begins. A safetensors file has the header's length before it.
+    header_start: int = 8
 
     @property
     def truncated(self) -> bool:

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from bitwright.errors import BitwrightError
 from bitwright.store.files import Store
@@ -15,6 +15,8 @@ HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@(\S+))?", re.ASCII)
 #: People put this before an id, as Ollama and a browser do.
 HUB_HOST = re.compile(r"^(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
 _HUB_FOLDER = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95}(?:/\w[\w.+-]*)+)/?(?:@(\S+))?", re.ASCII)
+#: The revision may follow the repository or the file.
+_HUB_FILE = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+)(?P<early>@[^/]+)?/(?P<file>.+?)(?P<late>@[^/]+)?")
 
 
 def is_url(text: str) -> bool:
@@ -56,12 +58,22 @@ def open_store(model: Location) -> Store:
     return open_hub(*found)
 
 
-def open_file(text: str) -> tuple[Store, str]:
-    """Return the store that holds a file named by path or URL, and the file's name in it."""
+def file_name(text: str) -> str:
+    """Return a location without a URL's query or a closing revision, so that it ends as its file's name does."""
     if is_url(text):
-        folder, _, file = text.rpartition("/")
-        return open_store(folder), file
+        return text.partition("?")[0]
+    return text if os.path.lexists(text) else re.sub(r"@[^/]+$", "", text)
+
+
+def open_file(text: str) -> tuple[Store, str]:
+    """Return the store that holds a file, and its name there. It is a path, a URL, or owner/name/file on the Hub."""
+    if is_url(text):
+        address, _, query = text.removesuffix("?download=true").partition("?")
+        folder, _, file = address.rpartition("/")
+        return open_store(f"{folder}?{query}" if query else folder), unquote(file)
     path = Path(text).expanduser()
+    if not os.path.isdir(path.parent) and (on_hub := _HUB_FILE.fullmatch(HUB_HOST.sub("", text))):  # noqa: PTH112
+        return open_store(on_hub["repository"] + (on_hub["early"] or on_hub["late"] or "")), on_hub["file"]
     return open_store(path.parent), path.name
 
 

@@ -91,7 +91,7 @@ class StreamedStore(Store):
         if self._server.is_immutable:
             return
         with suppress(UnreachableError):
-            if self._server.exists(CONFIG):
+            if any(map(self._server.exists, (CONFIG, min(self.sizes)))):
                 self._server.check_unchanged()
                 for file in self.sizes:
                     self._check_header(file)
@@ -106,7 +106,7 @@ class StreamedStore(Store):
         if probed and self._server.versions(file) <= self._versions[file]:
             return
         shard = self._shards[file]
-        header = self._server.read_range(file, 8, shard.header_length)
+        header = self._server.read_range(file, shard.header_start, shard.header_length)
         if not header or hashlib.sha256(header.data).hexdigest() != shard.header_sha256:
             raise SourceChangedError.of(self.locate(file))
 

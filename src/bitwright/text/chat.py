@@ -142,6 +142,14 @@ class Chat:
         return text
 
 
+def prompt_format(backend: Any) -> str | None:
+    """Return a tokenizer's chat template, filled with placeholders, or None if it has none."""
+    if not backend.chat_template:
+        return None
+    messages = [{"role": "system", "content": "{system_prompt}"}, {"role": "user", "content": "{prompt}"}]
+    return Chat(backend).render(Conversation(messages), prompt=True)
+
+
 def _calls(conversation: Conversation) -> list[dict[str, Any]]:
     return [call["function"] for message in conversation.messages for call in message.get("tool_calls", ())]
 

@@ -26,7 +26,7 @@ USUAL_TOKENS = 13_000
 VALIDATION_WINDOWS = 8
 VALIDATION_LENGTH = 256
 
-_KINDS = "prose", "code", "other"
+_KINDS = "prose", "code", "languages", "other"
 
 
 def library_windows(tokenizer: Tokenizer, shape: tuple[int, int]) -> Tensor:

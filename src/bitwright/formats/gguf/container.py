@@ -20,9 +20,11 @@ from bitwright.formats.gguf.drafter import drafter_files
 from bitwright.store.files import Store, is_inside
 from bitwright.store.header import FLOAT_DTYPES, MAX_HEADER_BYTES, TensorInfo
 from bitwright.store.layout import MAX_SHARDS, MAX_TENSORS, Checkpoint, Shard
-from bitwright.store.locate import Location, is_url, open_file, open_store
+from bitwright.store.locate import Location, file_name, open_file, open_store
 
 SUFFIX = ".gguf"
+#: The importance matrix that `--save-imatrix` puts beside a model.
+IMATRIX_FILE = "imatrix.gguf"
 
 #: GGUF's number for each type of scalar, and its code in `struct`.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -36,10 +38,6 @@ _TYPES = {number: (name, weights, nbytes) for name, (number, weights, nbytes) in
 _READ_AHEAD = 1 << 20
 #: This matches the name of one part of a split model, and gives its stem and the number of parts.
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
-#: This matches `owner/name[@revision]/file`, and gives the repository and the file.
-#: The importance matrix that `--save-imatrix` puts beside a model.
-IMATRIX_FILE = "imatrix.gguf"
-_HUB_FILE = re.compile(r"([\w.-]+/[\w.-]+(?:@[^/]+)?)/(.+)")
 
 #: Transformers' model types for the mixtures of experts whose routing the audit knows.
 _MODEL_TYPES = {
@@ -116,17 +114,12 @@ def open_either(location: Location) -> GgufModel | Store:
     A location is a folder, a repository, or one file: a path, a URL, or owner/name/file on the Hub.
     """
     text = os.fspath(location)
-    local = Path(text).expanduser()
-    if text.lower().endswith(SUFFIX) and not os.path.isdir(local):  # noqa: PTH112
-        may_be_on_hub = not is_url(text) and not os.path.isdir(local.parent)  # noqa: PTH112
-        if may_be_on_hub and (on_hub := _HUB_FILE.fullmatch(text)):
-            repository, file = on_hub.groups()
-            return read_gguf(open_store(repository), file)
+    if file_name(text).lower().endswith(SUFFIX) and not os.path.isdir(Path(text).expanduser()):  # noqa: PTH112
         return read_gguf(*open_file(text))
 
     store = open_store(location)
     files = store.listing() or ()
-    companions = {*drafter_files(files), *(file for file in files if "mmproj" in file or file == IMATRIX_FILE)}
+    companions = {*drafter_files(files), *(file for file in files if "mmproj" in file or IMATRIX_FILE in file)}
     # The parts of a split model count as one.
     models = {_PART.sub(r"\1", file): file for file in files if file.endswith(SUFFIX) and file not in companions}
     if not models or any(file.endswith(".safetensors") for file in files):
@@ -161,7 +154,7 @@ def _part_names(file: str) -> list[str]:
 
 
 def as_checkpoint(model: GgufModel) -> Checkpoint:
-    """Present a model as a checkpoint, for the audit. A tensor that is not in float appears as a vector of bytes."""
+    """Present a model's files as a checkpoint. A tensor that is not in float appears as a vector of bytes."""
     config: dict[str, Any] = {setting: model.get(key) for setting, key in _ROUTING_SETTINGS.items()}
     config["model_type"] = _MODEL_TYPES.get(model.architecture, model.architecture)
     tensors = {}
@@ -170,7 +163,11 @@ def as_checkpoint(model: GgufModel) -> Checkpoint:
             tensors[name] = TensorInfo(tensor.kind, tensor.shape, tensor.file, tensor.start)
         else:
             tensors[name] = TensorInfo("U8", (tensor.nbytes,), tensor.file, tensor.start)
-    return Checkpoint(model.store, config, None, dict(model.parts), model.missing, tensors, {})
+    shards = {
+        file: part._replace(tensors={name: info for name, info in tensors.items() if info.file == file})
+        for file, part in model.parts.items()
+    }
+    return Checkpoint(model.store, config, None, shards, model.missing, tensors, {})
 
 
 class _Parser:
@@ -207,7 +204,7 @@ class _Parser:
         for key, field in fields.items():
             self._model.fields.setdefault(key, field)
         digest = hashlib.sha256(self._data[: self._position]).hexdigest()
-        self._model.parts[self._file] = Shard(self._size, end if entries else 0, self._position, digest)
+        self._model.parts[self._file] = Shard(self._size, end if entries else 0, self._position, digest, header_start=0)
 
     def _tensor(self) -> tuple[str, GgufTensor]:
         """Read a tensor's entry, whose start counts from the beginning of the data."""

@@ -18,17 +18,19 @@ from bitwright.formats.base import Contents, Description, Format, Notice, Runtim
 from bitwright.formats.gguf import hadamard, hadamard_keys
 from bitwright.formats.gguf.checkout import NoConverterError
 from bitwright.formats.gguf.config import CONFIG_KEY, kept_config
+from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.convert.builtin import ARCHITECTURES
 from bitwright.formats.gguf.convert.layout import Layout, Stored, alike
 from bitwright.formats.gguf.convert.lazy import Call, evaluate, nodes_of, weights_of
 from bitwright.formats.gguf.convert.run import ConverterError
-from bitwright.formats.gguf.convert.template import FromFloatGguf, template_of, tracer_of
+from bitwright.formats.gguf.convert.template import FromFloatGguf, FromSource, template_of, tracer_of
 from bitwright.formats.gguf.convert.trace import ConverterTrace
 from bitwright.formats.gguf.drafter import APART, DRAFTER_PREFIX, drafting_tensors, without_drafter
 from bitwright.formats.gguf.ollama import releases as ollama
 from bitwright.formats.gguf.ollama.modelfile import MODELFILE, WITH_TOWERS, Loading
+from bitwright.formats.gguf.origin import Origin
 from bitwright.formats.gguf.positions import LONG_FACTORS, limiting_keys, settings_for
-from bitwright.formats.gguf.read import read_rows
+from bitwright.formats.gguf.read import read_rows, require_whole
 from bitwright.formats.gguf.releases import (
     BUILD,
     HADAMARD,
@@ -39,7 +41,7 @@ from bitwright.formats.gguf.releases import (
     why_later_build,
 )
 from bitwright.formats.gguf.runtime import add_letters, installed
-from bitwright.formats.gguf.towers import TOWERS_FILE, projectors_of, trace_towers, write_towers
+from bitwright.formats.gguf.towers import TOWERS_FILE, copy_towers, projectors_of, trace_towers, write_towers
 from bitwright.formats.gguf.write import (
     SPOOL,
     Arrivals,
@@ -59,6 +61,7 @@ from bitwright.formats.memory import (
     runtime_layers,
 )
 from bitwright.formats.options import Options
+from bitwright.formats.read.model import Artifact
 from bitwright.formats.rope import global_rope, truncation_notice, unscaled_notice
 from bitwright.formats.targets import LLAMA_CPP, LM_STUDIO, OLLAMA
 from bitwright.model.graph.roles import TOWERS, Role
@@ -88,10 +91,13 @@ class Gguf(Format):
     group_sizes = (16, 32)
     default_group = 32
 
-    def __init__(self, inventory: Inventory, options: Options) -> None:
+    def __init__(self, inventory: Inventory, options: Options, origin: Origin | None = None) -> None:
         super().__init__(inventory, options)
         self.scale_dtype = torch.float16
-        self.description = template_of(self)
+        self._origin = origin
+        self.description = template_of(self, origin)
+        #: llama.cpp's names for the kinds of the towers, or None if the output has no file of towers.
+        self._projectors: list[str] | None = None
         self._weights: Weights | None = None
         self._towers: ConverterTrace | None = None
         #: For each weight, the tensors that are not packed rows and are written, and counted, with it.
@@ -118,6 +124,13 @@ class Gguf(Format):
             self._late_feature = HADAMARD
         if self._late_feature:
             self._record_notices([Notice(later_build_sentence(self._late_feature))])
+
+    @classmethod
+    def for_source(cls, source: Artifact, inventory: Inventory, options: Options) -> Self:
+        return cls(inventory, options, source.origin)
+
+    def with_options(self, options: Options) -> Self:
+        return type(self)(self.inventory, options, self._origin)
 
     def _assign_carriers(self) -> dict[str, list[Listed]]:
         """Give each tensor that is not made of packed rows to a weight, and return those of each weight.
@@ -259,7 +272,7 @@ class Gguf(Format):
         sentence = f"llama.cpp b{BUILD} is the oldest build known to load it."
         if feature := self._why_later_build(schemes):
             sentence = later_build_sentence(feature)
-        elif self._towers and not knows_projectors(projectors_of(self._towers)):
+        elif self._projectors and not knows_projectors(self._projectors):
             sentence = later_build_sentence("its towers")
         sentences = {LLAMA_CPP: sentence}
         if OLLAMA not in self.cautions(schemes):
@@ -319,10 +332,13 @@ class Gguf(Format):
             notices.append(
                 f"The output takes only text, without an mmproj file: llama.cpp's converter {reason}.{remedy}"
             )
-        return attached._replace(description=description, _towers=towers), notices
+        given = weights.source.projector if isinstance(weights.source, Artifact) else None
+        described = towers or (given and require_whole(given))
+        projectors = projectors_of(described.fields) if described else None
+        return attached._replace(description=description, _towers=towers, _projectors=projectors), notices
 
     def runtimes(self) -> list[Runtime]:
-        if isinstance(self.description, FromFloatGguf):
+        if isinstance(self.description, FromFloatGguf | FromSource):
             return []
         return installed(
             lambda inventory, _: GgufTwin(inventory, self.options),
@@ -450,11 +466,17 @@ class Gguf(Format):
         for name, kind, _ in self._carried.get(weight.name, ()):
             if kind == hadamard_keys.GUARD_TYPE:
                 tensors[name] = torch.tensor([hadamard.GUARD_BYTE], dtype=torch.uint8)
-            elif isinstance(self.description, FromFloatGguf) and name in self.description.copied:
-                tensors[name] = read_rows(self.description.donor, name)
+            elif name in self.description.copied:
+                tensors[name] = read_rows(self._file_to_copy_from(), name)
             else:
                 tensors[name] = evaluate(self.layout.tensors[name].node, load).to(TORCH_DTYPES[kind])
         return tensors
+
+    def _file_to_copy_from(self) -> GgufModel:
+        if isinstance(self.description, FromFloatGguf):
+            return self.description.donor
+        assert self._weights and isinstance(self._weights.source, Artifact) and self._weights.source.gguf
+        return self._weights.source.gguf
 
     def writer(self, folder: Path) -> Writer:
         stacks = {name for name, weight in self.inventory.weights.items() if weight.stacked}
@@ -479,6 +501,8 @@ class Gguf(Format):
             )
         if self._towers and self._weights:
             write_towers(self._towers, self._weights, contents.folder / TOWERS_FILE)
+        elif contents.original and contents.original.projector:
+            copy_towers(contents.original.projector, contents.folder / TOWERS_FILE)
         if contents.labels.name:  # A trial's output has no name, and needs no Modelfile.
             notices += self._write_modelfile(contents, files, kinds)
         return Description(notices, is_split=len(files) > 1)
@@ -499,7 +523,7 @@ class Gguf(Format):
 
     def _write_modelfile(self, contents: Contents, files: Sequence[Path], kinds: Collection[str]) -> list[str]:
         """Write the Modelfile, and return notices. Towers that would stop the card's release get a second one."""
-        projectors = projectors_of(self._towers) if self._towers else []
+        projectors = self._projectors or []
         if self._late_feature:  # Any release that loads the model is later than those known.
             takes_projector = True
         elif self._why_later_ollama(kinds, is_split=len(files) > 1):
@@ -509,7 +533,7 @@ class Gguf(Format):
         loading = Loading(
             architecture=self.layout.architecture,
             files=[file.name for file in files],
-            projector=TOWERS_FILE if self._towers else None,
+            projector=None if self._projectors is None else TOWERS_FILE,
             context=contents.context or self.run_settings.context,
             cache_bits=contents.cache_bits,
         )

@@ -6,6 +6,7 @@ matrix matter here, so the counts are not read.
 """
 
 import hashlib
+import os
 import struct
 from collections.abc import Mapping
 from io import BytesIO
@@ -20,10 +21,12 @@ from torch import Tensor
 from bitwright.errors import BitwrightError
 from bitwright.formats.gguf.container import read_gguf
 from bitwright.formats.gguf.convert.layout import Layout
-from bitwright.formats.gguf.read import decode
 from bitwright.model.weights.inventory import Inventory
-from bitwright.store.files import LocalStore
+from bitwright.store.files import Store
+from bitwright.store.locate import Location, open_file
 
+#: The matrices of the largest mixtures of experts have about a third of this.
+_LARGEST_BYTES = 4 * 10**9
 _SUMS = ".in_sum2"
 _REMEDY = "Give --imatrix the file that llama-imatrix wrote for this model."
 
@@ -35,6 +38,8 @@ class ImportanceMatrix(NamedTuple):
     sha256: str
     #: By GGUF tensor: its sums [matrices × columns].
     sums: dict[str, Tensor]
+    #: The file itself.
+    data: bytearray
 
     def by_input_group(self, layout: Layout, inventory: Inventory) -> dict[str, Tensor]:
         """Return the sums [matrices, columns] of each input group that has some, in the source's order of columns."""
@@ -60,14 +65,19 @@ class ImportanceMatrix(NamedTuple):
         return found
 
 
-def read_importance(path: Path) -> ImportanceMatrix:
-    """Read a file in either format, and refuse one that is neither."""
+def read_importance(location: Location) -> ImportanceMatrix:
+    """Read a file in either format, from a path, a URL or the Hub, and refuse one that is neither."""
+    store, file = open_file(os.fspath(location))
+    path = store.locate(file)
+    start = store.read_range(file, 0, 1)
+    if start is None:
+        raise BitwrightError(f"Cannot read {path}: there is no such file. {_REMEDY}")
+    if start.file_size > _LARGEST_BYTES:
+        raise BitwrightError(f"{path} is too large to be an importance matrix. {_REMEDY}")
+    data = bytearray(start.file_size)
+    store.read_into(file, 0, memoryview(data))
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise BitwrightError(f"Cannot read {path}: {error.strerror}. {_REMEDY}") from error
-    try:
-        sums = _read_current(path) if data.startswith(b"GGUF") else _read_older(BytesIO(data))
+        sums = _read_current(store, file, data) if data.startswith(b"GGUF") else _read_older(BytesIO(data))
     except (struct.error, ValueError, RuntimeError) as error:
         raise BitwrightError(f"{path} is not an importance matrix, or is cut short. {_REMEDY}") from error
     if not sums:
@@ -75,14 +85,18 @@ def read_importance(path: Path) -> ImportanceMatrix:
     for name, values in sums.items():
         if not (values.isfinite() & (values >= 0)).all():
             raise BitwrightError(f"In {path}, {name} has a sum that is negative or not finite. Make the file again.")
-    return ImportanceMatrix(path.name, hashlib.sha256(data).hexdigest(), sums)
+    return ImportanceMatrix(Path(file).name, hashlib.sha256(data).hexdigest(), sums, data)
 
 
-def _read_current(path: Path) -> dict[str, Tensor]:
-    file = read_gguf(LocalStore(path.parent), path.name)
-    if file.truncated:
-        raise ValueError(path)
-    return {name.removesuffix(_SUMS): decode(file, name).flatten() for name in file.tensors if name.endswith(_SUMS)}
+def _read_current(store: Store, file: str, data: bytearray) -> dict[str, Tensor]:
+    header = read_gguf(store, file)
+    tensors = {name: tensor for name, tensor in header.tensors.items() if name.endswith(_SUMS)}
+    if header.truncated or any(tensor.kind != "F32" for tensor in tensors.values()):
+        raise ValueError(file)
+    return {
+        name.removesuffix(_SUMS): torch.from_numpy(np.frombuffer(data, "<f4", tensor.nbytes // 4, tensor.start))
+        for name, tensor in tensors.items()
+    }
 
 
 def _read_older(file: BytesIO) -> dict[str, Tensor]:

@@ -8,9 +8,10 @@ from pathlib import Path
 from gguf import GGUFValue, GGUFValueType, LlamaFileType, model_weight_count_rounded_notation
 
 from bitwright.formats.gguf.container import GgufModel
+from bitwright.formats.gguf.origin import LICENCE_KEYS, SAMPLING_KEYS
 from bitwright.formats.gguf.preset_names import FLOATS, PRESETS
 from bitwright.formats.gguf.presets import nearest_preset
-from bitwright.formats.labels import Labels
+from bitwright.formats.labels import QUANTIZED, Labels
 from bitwright.model.graph.roles import TOWERS
 from bitwright.model.weights.inventory import Inventory
 from bitwright.store.side_files import GENERATION_CONFIG, side_settings
@@ -20,36 +21,28 @@ _HUB = "https://huggingface.co"
 _FILE_TYPES = {kind.name.partition("_")[2]: kind.value for kind in LlamaFileType} | {"Q2_0": 41}
 #: A file that has this share of its parameters in one type is named for that type.
 _NEARLY_ALL = 0.95
-#: Each key of a model card, and its name under `general`.
-_LICENCE_KEYS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
-#: Each key of generation_config.json, and its name under `general.sampling`.
-_SAMPLING_KEYS = {
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "penalty_repeat",
-}
 
 
 def general_keys(labels: Labels, inventory: Inventory, sampling: Mapping[str, float]) -> dict[str, GGUFValue]:
     """Return the metadata for a model's name, size, licence, base model and recommended sampling."""
     values: dict[str, str | float | None] = {"type": "model", "name": labels.name, "size_label": _size_label(inventory)}
     for key, value in labels.terms.items():
-        values[_LICENCE_KEYS[key]] = value if isinstance(value, str) else ",".join(value)
-    if labels.base_model:
-        owner, name = labels.base_model.split("/")
-        values["base_model.0.name"] = name
-        values["base_model.0.organization"] = owner
-        values["base_model.0.repo_url"] = f"{_HUB}/{labels.base_model}"
+        values[LICENCE_KEYS[key]] = value if isinstance(value, str) else ",".join(value)
+    for index, base in enumerate(labels.lineage.models):
+        owner, name = base.split("/")
+        values[f"base_model.{index}.name"] = name
+        values[f"base_model.{index}.organization"] = owner
+        values[f"base_model.{index}.repo_url"] = f"{_HUB}/{base}"
+    if labels.lineage.models and labels.lineage.relation != QUANTIZED:
+        values["finetune"] = labels.name
     values |= {f"sampling.{name}": value for name, value in sampling.items()}
     keys = {
         f"general.{key}": GGUFValue(value, GGUFValueType.get_type(value))
         for key, value in values.items()
         if value not in (None, "")
     }
-    if labels.base_model:
-        keys["general.base_model.count"] = GGUFValue(1, GGUFValueType.UINT32)
+    if labels.lineage.models:
+        keys["general.base_model.count"] = GGUFValue(len(labels.lineage.models), GGUFValueType.UINT32)
     return keys
 
 
@@ -62,7 +55,7 @@ def sampling_of(folder: Path) -> dict[str, float]:
     """Return the sampling settings that the model's makers recommend, under llama.cpp's names."""
     stated = side_settings(folder, GENERATION_CONFIG)
     sampling: dict[str, float] = {}
-    for key, name in _SAMPLING_KEYS.items():
+    for key, name in SAMPLING_KEYS.items():
         value = stated.get(key)
         if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 2**31:
             sampling[name] = int(value) if key == "top_k" else float(value)

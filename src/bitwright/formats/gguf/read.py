@@ -5,6 +5,7 @@ applies that layout in reverse. `read_beside` joins these steps for a file whose
 does so for a file alone.
 """
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import suppress
@@ -33,7 +34,7 @@ from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.loader import Weights
 from bitwright.model.weights.weight import Weight
 from bitwright.store.header import TensorInfo
-from bitwright.store.tensors import TORCH_DTYPES
+from bitwright.store.tensors import TORCH_DTYPES, raw_bytes
 
 #: Even one bit leaves a matrix with a smaller relative error than this.
 _UNRELATED = 0.95
@@ -42,6 +43,8 @@ _SAMPLE_ELEMENTS = 1 << 20
 _HEAD = "output.weight"
 #: The bits of a code in the types that the gguf package cannot decode.
 _CODE_BITS = {"Q1_0": 1, "Q2_0": 2}
+#: The dtype in which a tensor of each of these types is kept, if it stays in float.
+_KEPT_AS = {"BF16": "BF16", "F16": "F16", "Q8_0": "BF16"}
 
 
 def read_rows(model: GgufModel, name: str, rows: range | None = None) -> Tensor:
@@ -51,8 +54,9 @@ def read_rows(model: GgufModel, name: str, rows: range | None = None) -> Tensor:
     row_bytes = tensor.nbytes // height
     if rows is None:
         rows = range(height)
-    span = model.store.read_range(tensor.file, tensor.start + rows.start * row_bytes, len(rows) * row_bytes)
-    return torch.frombuffer(bytearray(span.data if span else b""), dtype=torch.uint8).view(len(rows), row_bytes)
+    data = torch.empty(len(rows), row_bytes, dtype=torch.uint8)
+    model.store.read_into(tensor.file, tensor.start + rows.start * row_bytes, raw_bytes(data))
+    return data
 
 
 def decode(model: GgufModel, name: str, rows: range | None = None) -> Tensor:
@@ -91,11 +95,16 @@ class UnrelatedError(BitwrightError):
     """The file's matrices are not those of the source that it was read beside."""
 
 
-def on_disk(model: GgufModel) -> GgufModel:
-    """Return the model with all its parts on the local disk, and refuse one whose download is unfinished."""
+def require_whole(model: GgufModel) -> GgufModel:
+    """Return the model, or refuse it if its download is unfinished."""
     if unfinished := [*model.missing, *model.truncated]:
         raise BitwrightError(f"{unfinished[0]} is missing or cut short. The download is unfinished: fetch it again.")
-    return replace(model, store=model.store.on_disk(list(model.parts)))
+    return model
+
+
+def on_disk(model: GgufModel) -> GgufModel:
+    """Return the model with all its parts on the local disk."""
+    return replace(model, store=require_whole(model).store.on_disk(list(model.parts)))
 
 
 def layout_in(model: GgufModel, inventory: Inventory, llama_cpp: str | None) -> Layout:
@@ -142,7 +151,8 @@ def read_beside(
     """
     inventory = with_head_of(model, source.inventory)
     layout = layout_in(model, inventory, llama_cpp)
-    return GgufTensors(model, inventory, layout, source, towers=towers).check_related(compare_values=not is_ours)
+    tensors = GgufTensors(on_disk(model), inventory, layout, source, towers=towers)
+    return tensors.check_related(compare_values=not is_ours)
 
 
 def with_head_of(model: GgufModel, inventory: Inventory) -> Inventory:
@@ -170,12 +180,12 @@ class GgufTensors:
     def __init__(
         self, model: GgufModel, inventory: Inventory, layout: Layout, source: Weights | None, *, towers: bool = False
     ) -> None:
-        self._model = on_disk(model)
+        self._model = require_whole(model)
         keys = read_keys(model)
         self._bases = stored_bases(model, keys) if keys else {}
         #: The tensors whose columns are in the source's order, although the converter would reorder them.
         self._unpermuted = {name for name in self._bases if ".ssm_out." in name and keys and keys.gdn_v_grouped}
-        self._layout = layout
+        self.layout = layout
         self._source = source
         self._inventory = inventory
         self._weights = {
@@ -186,20 +196,47 @@ class GgufTensors:
                 name: weight for name, weight in source.inventory.weights.items() if weight.role in TOWERS
             }
         self.config = inventory.config
+        largest = max(model.tensors.values(), key=lambda tensor: tensor.nbytes, default=None)
+        usual = _KEPT_AS.get(largest.kind, "F32") if largest and not source else "F32"
         self.tensors = {
-            name: TensorInfo("F32" if "F" in weight.dtype else weight.dtype, weight.shape)
-            for name, weight in self._weights.items()
+            name: TensorInfo(self._dtype(weight, usual), weight.shape) for name, weight in self._weights.items()
         }
 
+    def _dtype(self, weight: Weight, usual: str) -> str:
+        """Return the dtype that a weight is kept in, if the file's largest tensor is kept in `usual`.
+
+        Converters widen norms and biases to float32, so those go back to the model's dtype. What decides the routing
+        may have been in float32 from the start, and stays so.
+        """
+        if "F" not in weight.dtype:
+            return weight.dtype
+        if weight.role in (Role.ROUTER, Role.SELECTION_BIAS, Role.STATE):
+            return "F32"
+        kinds = {self._model.tensors[name].kind for name in self.origins(weight.name)}
+        return kinds.pop() if usual != "F32" and kinds in ({"BF16"}, {"F16"}) else usual
+
+    def origins(self, name: str) -> tuple[str, ...]:
+        """Return the file's tensors that hold a weight."""
+        placed = (place.stored for place in self.layout.places.get(name, ()))
+        return tuple(dict.fromkeys(stored.name for stored in (*placed, *self.layout.computed.get(name, ()))))
+
+    def reading(self, model: GgufModel) -> "GgufTensors":
+        """Return the same tensors, read from another copy of the file."""
+        other = copy.copy(self)
+        other._model = model
+        return other
+
     def load(self, name: str, part: slice = slice(None)) -> Tensor:
-        """Return a weight, or a slice of its first axis, in float32 or, for integers, in int64."""
+        """Return a weight, or a slice of its first axis, in its dtype or in float32. Integers are in int64."""
         weight = self._weights[name]
+        if self._is_stored_as_it_is(weight):
+            return self._read_as_it_is(weight, part)
         first, last, _ = part.indices(weight.shape[0] if weight.shape else 1)
         # NaN marks the elements that no tensor has given yet.
         values = torch.full((last - first, *weight.shape[1:]), torch.nan)
-        for place in self._layout.places.get(name, ()):
+        for place in self.layout.places.get(name, ()):
             self._restore_rows(weight, place, values, first)
-        for stored in self._layout.computed.get(name, ()):
+        for stored in self.layout.computed.get(name, ()):
             decoded = self._decode(stored.name).view(stored.shape)
             recovered = undo(stored.node, decoded, name)
             if recovered is not None:
@@ -207,12 +244,38 @@ class GgufTensors:
         if not weight.shape:
             values = values[0]
         lacking = values.isnan()
-        if self.tensors[name].dtype != "F32":
+        if "F" not in weight.dtype:
             values = values.nan_to_num().long()
             self._copy_integers(weight, values, first)
         if lacking.any():
             values = torch.where(lacking, self._original(weight, part).to(values.dtype), values)
         return values
+
+    def _is_stored_as_it_is(self, weight: Weight) -> bool:
+        """Tell whether a weight is one tensor of 16-bit floats, which needs no decoding."""
+        places = self.layout.places.get(weight.name, ())
+        if len(places) != 1 or self._source or self._bases:
+            return False
+        stored, part = places[0].stored, places[0].part
+        is_whole = (
+            stored.shape == weight.shape and isinstance(part.rows, range) and part.rows == range(weight.shape[-2])
+        )
+        is_unchanged = part.columns is None and part.factor == 1 and _scale_name(stored.name) not in self._model.tensors
+        return is_whole and is_unchanged and self._model.tensors[stored.name].kind in ("BF16", "F16")
+
+    def _read_as_it_is(self, weight: Weight, part: slice) -> Tensor:
+        (name,) = self.origins(weight.name)
+        first, last, _ = part.indices(weight.shape[0])
+        height = math.prod(weight.shape[1:-1])
+        data = read_rows(self._model, name, range(first * height, last * height))
+        values = data.view(TORCH_DTYPES[self._model.tensors[name].kind]).view(last - first, *weight.shape[1:])
+        self._check_finite(name, values)
+        return values
+
+    def _check_finite(self, name: str, values: Tensor) -> None:
+        if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
+            file = self._model.tensors[name].file
+            raise NotFiniteError(f"{name} holds NaN or infinity. {file} is damaged: fetch it or make it again.")
 
     def _copy_integers(self, weight: Weight, values: Tensor, first: int) -> None:
         """Copy the integers that the file holds unchanged into `values`, since float32 keeps only 24 of their bits.
@@ -220,7 +283,7 @@ class GgufTensors:
         `values` stands for `weight[first : first + len(values)]`.
         """
         start = first * math.prod(weight.shape[1:])
-        for stored in self._layout.computed.get(weight.name, ()):
+        for stored in self.layout.computed.get(weight.name, ()):
             dtype = TORCH_DTYPES.get(self._model.tensors[stored.name].kind)
             if dtype is None or dtype.is_floating_point:
                 continue
@@ -267,15 +330,14 @@ class GgufTensors:
         """Decode rows of a tensor, apply its separate `.scale` tensor if any, and undo its Hadamard transform."""
         tensor = self._model.tensors[name]
         values = decode(self._model, name, rows)
-        scale_name = f"{name.removesuffix('.weight')}.scale"
-        if scale_name in self._model.tensors and scale_name not in self._layout.tensors:
+        scale_name = _scale_name(name)
+        if scale_name in self._model.tensors and scale_name not in self.layout.tensors:
             scales = decode(self._model, scale_name).flatten()
             height = math.prod(tensor.shape[:-1])
             first = rows.start if rows else 0
             matrix_of_row = torch.arange(first, first + len(values)) * len(scales) // height
             values = values * scales[matrix_of_row, None]
-        if not values.isfinite().all():
-            raise NotFiniteError(f"{name} holds NaN or infinity. {tensor.file} is damaged: fetch it or make it again.")
+        self._check_finite(name, values)
         basis = self._bases.get(name)
         return basis.backward(values) if basis else values
 
@@ -291,8 +353,8 @@ class GgufTensors:
         """Return the weights that the model needs and the file does not give."""
 
         def is_given(name: str) -> bool:
-            computed = self._layout.computed.get(name, ())
-            return name in self._layout.places or any(can_undo(stored.node) for stored in computed)
+            computed = self.layout.computed.get(name, ())
+            return name in self.layout.places or any(can_undo(stored.node) for stored in computed)
 
         used = self._inventory.graph.used
         needed = (name for name, weight in self._weights.items() if used.intersection(weight.fills))
@@ -325,7 +387,7 @@ class GgufTensors:
         """Return a matrix that the file lacks, or else one that is far from the source's."""
         matrices = [weight for weight in self._weights.values() if weight.quantizable]
         for weight in matrices:
-            if not self._layout.holds(weight.name) and not self._is_split_in_float(weight):
+            if not self.layout.holds(weight.name) and not self._is_split_in_float(weight):
                 return weight
         if compare_values:
             one_of_each_kind = {(weight.role, weight.part): weight for weight in matrices}
@@ -343,6 +405,10 @@ class GgufTensors:
         """
         halves = [tensor for name, tensor in self._model.tensors.items() if "_k_b." in name or "_v_b." in name]
         return weight.part == "kv_b_proj" and bool(halves) and all(map(_is_float, halves))
+
+
+def _scale_name(name: str) -> str:
+    return f"{name.removesuffix('.weight')}.scale"
 
 
 def _is_float(tensor: GgufTensor) -> bool:

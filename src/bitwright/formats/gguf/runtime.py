@@ -3,7 +3,7 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from string import ascii_letters
@@ -44,6 +44,17 @@ def find_build(checkout: str | None) -> Build | None:
     return next(iter(shared or static), None)
 
 
+def find_program(name: str, checkout: str | None) -> str | None:
+    """Find one of llama.cpp's programs in a checkout's build, or else on PATH."""
+    in_checkout = checkout and shutil.which(name, path=Path(checkout).expanduser() / "build" / "bin")
+    return in_checkout or shutil.which(name)
+
+
+def without_llama_options(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return an environment without the options that llama.cpp takes from it, among them models to download."""
+    return {key: value for key, value in environment.items() if not key.startswith("LLAMA_ARG_")}
+
+
 def _programs_in(folder: Path | None) -> list[str]:
     """List llama.cpp's programs in a folder, or on PATH if none is given."""
     found = (shutil.which(name, path=folder) for name in _PROGRAMS)
@@ -71,8 +82,6 @@ def _is_old(program: str | None, needs_later_build: bool) -> bool:
 
 def _version_text(program: str) -> str:
     """Return what a program prints for `--version`, or nothing if it hangs or does not start."""
-    # llama.cpp takes options from the environment too, among them models to download.
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
     try:
         printed = subprocess.run(
             [program, "--version"],
@@ -80,7 +89,7 @@ def _version_text(program: str) -> str:
             capture_output=True,
             text=True,
             errors="replace",
-            env=environment,
+            env=without_llama_options(os.environ),
             timeout=_VERSION_TIMEOUT_SECONDS,
         )
     except (subprocess.TimeoutExpired, OSError):

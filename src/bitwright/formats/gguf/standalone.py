@@ -18,7 +18,8 @@ from bitwright.formats.gguf.container import GgufModel
 from bitwright.formats.gguf.convert.builtin import ARCHITECTURES
 from bitwright.formats.gguf.convert.lazy import Constant
 from bitwright.formats.gguf.format import Gguf
-from bitwright.formats.gguf.read import GgufTensors, decode, layout_in, with_head_of
+from bitwright.formats.gguf.origin import stated_sampling
+from bitwright.formats.gguf.read import GgufTensors, decode, layout_in, require_whole, with_head_of
 from bitwright.formats.gguf.tokenizer.pretokenizers import IGNORE_MERGES, RULES
 from bitwright.formats.gguf.tokenizer.special import STOP_KEYS, Vocabulary
 from bitwright.formats.options import Options
@@ -50,7 +51,7 @@ def read_alone(model: GgufModel, llama_cpp: str | None) -> GgufTensors:
     The config is the one that the file keeps, or a config.json beside it, or else one rebuilt from its metadata. The
     last two are checked against the metadata.
     """
-    file = next(iter(model.parts))
+    file = next(iter(require_whole(model).parts))
     kept = model.get(CONFIG_KEY)
     stated = kept.encode() if isinstance(kept, str) else model.store.read(str(Path(file).with_name(CONFIG)))
     try:
@@ -135,7 +136,7 @@ def write_tokenizer(model: GgufModel, folder: Path) -> None:
     ).save_pretrained(folder)
     stated_stops = filter(None, map(vocabulary.token, STOP_KEYS))
     stop_ids = [vocabulary.tokens.index(token) for token in (*stated_stops, *sorted(vocabulary.stops))]
-    write_json(folder / GENERATION_CONFIG, {"eos_token_id": list(dict.fromkeys(stop_ids))})
+    write_json(folder / GENERATION_CONFIG, {"eos_token_id": list(dict.fromkeys(stop_ids)), **stated_sampling(model)})
 
 
 def _convert_tokenizer(model: GgufModel) -> Any:

@@ -1,10 +1,12 @@
 """Write the mmproj file, from which llama.cpp takes vision and audio towers. They stay in float."""
 
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 
+from bitwright.formats.gguf.container import Field, GgufModel
 from bitwright.formats.gguf.convert.lazy import evaluate
 from bitwright.formats.gguf.convert.run import ConverterRequest
 from bitwright.formats.gguf.convert.template import add_fields
@@ -12,6 +14,7 @@ from bitwright.formats.gguf.convert.trace import ConverterTrace, Tracer
 from bitwright.formats.gguf.write import Listed, Spool, write_gguf
 from bitwright.model.graph.roles import TOWERS
 from bitwright.model.weights.loader import Weights
+from bitwright.store.files import PIECE_BYTES
 from bitwright.store.tensors import TORCH_DTYPES
 
 TOWERS_FILE = "mmproj.gguf"
@@ -27,9 +30,19 @@ def trace_towers(tracer: Tracer) -> ConverterTrace:
     return tracer.trace_towers(ConverterRequest(towers=True, kind=kind))
 
 
-def projectors_of(trace: ConverterTrace) -> list[str]:
-    """Return llama.cpp's names for the kinds of the towers."""
-    return [field.value for key, field in trace.fields.items() if key.endswith("projector_type")]
+def projectors_of(fields: Mapping[str, Field]) -> list[str]:
+    """Return llama.cpp's names for the kinds of the towers, from the metadata of their file."""
+    return [field.value for key, field in fields.items() if key.endswith("projector_type")]
+
+
+def copy_towers(projector: GgufModel, path: Path) -> None:
+    """Copy the mmproj file of a source that is a GGUF, from wherever it lies."""
+    ((file, part),) = projector.parts.items()
+    with path.open("wb") as copy:
+        for start in range(0, part.size, PIECE_BYTES):
+            piece = memoryview(bytearray(min(PIECE_BYTES, part.size - start)))
+            projector.store.read_into(file, start, piece)
+            copy.write(piece)
 
 
 def write_towers(trace: ConverterTrace, weights: Weights, path: Path) -> None:

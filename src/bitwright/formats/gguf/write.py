@@ -233,6 +233,9 @@ def _add_labels(writer: GGUFWriter, contents: Contents, inventory: Inventory, te
         # The source's licence takes the place of a float GGUF's.
         fields = writer.kv_data[0]
         writer.kv_data[0] = {key: field for key, field in fields.items() if not key.startswith("general.license")}
+    if labels.lineage.models:
+        fields = writer.kv_data[0]
+        writer.kv_data[0] = {key: field for key, field in fields.items() if not key.startswith("general.base_model.")}
     writer.kv_data[0] |= general_keys(labels, inventory, sampling_of(contents.folder))
 
     parameters_by_type: Counter[str] = Counter()

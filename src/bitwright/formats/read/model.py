@@ -18,6 +18,7 @@ from bitwright.errors import BitwrightError
 from bitwright.formats.cactus.manifest import CONVERSION_MANIFEST
 from bitwright.formats.cactus.reading import cactus_checkpoint, cactus_entries
 from bitwright.formats.gguf.container import GgufModel, open_either
+from bitwright.formats.gguf.origin import Origin
 from bitwright.formats.jang.hadamard import with_rotation
 from bitwright.formats.jang.schema import JANG_CONFIG
 from bitwright.formats.mlx.names import config_from_mlx, from_mlx
@@ -76,6 +77,26 @@ class Artifact:
         return self._checkpoint
 
     @property
+    def weight_files(self) -> Checkpoint:
+        """The files that hold the weights. For any model but a GGUF, they are the `checkpoint`."""
+        return self.checkpoint
+
+    @property
+    def origin(self) -> Origin | None:
+        """What a GGUF output keeps of a GGUF. None for any other model."""
+        return None
+
+    @property
+    def projector(self) -> GgufModel | None:
+        """The file of a GGUF's towers. None for any other model."""
+        return None
+
+    @property
+    def short_name(self) -> str:
+        """What outputs are named after."""
+        return (self.checkpoint.adapter or self.store).public_name
+
+    @property
     def store(self) -> Store:
         """The place where the weights lie."""
         return self.checkpoint.store
@@ -83,7 +104,7 @@ class Artifact:
     @property
     def nbytes(self) -> int:
         """The size of the stored tensors."""
-        return self.checkpoint.nbytes
+        return self.weight_files.nbytes
 
     @property
     def entries(self) -> LazyTensors:
@@ -137,8 +158,8 @@ class Artifact:
 
     def prefetch(self, names: Sequence[str], *, idle: bool) -> None:
         """Begin to read the bytes of these tensors. `idle` says that the host's processor has time to spare."""
-        if self.checkpoint.shards:
-            infos = (self.checkpoint.tensors[origin] for name in names for origin in self.entries[name].origins)
+        if self.weight_files.shards:
+            infos = (self.weight_files.tensors[origin] for name in names for origin in self.entries[name].origins)
             ranges = {(info.file, info.start, info.nbytes) for info in infos}
             self.store.prefetch(joined(ranges), idle=idle)
 
@@ -156,6 +177,10 @@ class Artifact:
         """Return the same model in a local folder, downloading what is not there yet."""
         local = self.checkpoint.on_disk()
         return self if local.store is self.store else Artifact(local)
+
+    def through(self, store: Store) -> "Artifact":
+        """Return the same model, with its files read from another store."""
+        return Artifact(replace(self.checkpoint, store=store))
 
     def local_path(self) -> Path:
         """Return the path that a runtime is given, once the model is downloaded."""
@@ -201,27 +226,19 @@ def open_model(location: Location) -> Artifact:
     return Artifact(read_checkpoint_in(found).require_complete())
 
 
-def open_artifact(location: Location) -> Artifact:
-    """Open a model whose tensors may be repacked, which a GGUF's may not."""
-    model = open_model(location)
-    if model.gguf:
-        raise _gguf_refusal(location)
-    return model
-
-
-def open_source(
-    location: Location, adapter: Location | None, *, allow_gguf: bool = False, llama_cpp: str | None = None
-) -> Artifact:
+def open_source(location: Location, adapter: Location | None, *, llama_cpp: str | None = None) -> Artifact:
     """Open a model that generates text, with its adapter: the one named, or one that lies at `location`.
 
-    A GGUF is refused unless the caller only decodes it, and says so with `allow_gguf`. It takes no adapter, and may
-    need the converter of the llama.cpp checkout `llama_cpp`.
+    A GGUF takes no adapter, and may need the converter of the llama.cpp checkout `llama_cpp`.
     """
     store = open_either(location)
     if isinstance(store, GgufModel):
         require_generative_gguf(store)
-        if adapter or not allow_gguf:
-            raise _gguf_refusal(location)
+        if adapter:
+            raise BitwrightError(
+                f"{location} is a GGUF model, into which no adapter is merged. Name the checkpoint that it was made "
+                "from, or decode it with `bitwright convert --to float`."
+            )
         return _gguf_artifact(store, llama_cpp)
     if adapter or store.exists(ADAPTER_CONFIG) or store.exists(PEFT_WEIGHTS):
         return _open_with_adapter(store, location, adapter)
@@ -234,13 +251,6 @@ def _gguf_artifact(gguf: GgufModel, llama_cpp: str | None) -> Artifact:
     from bitwright.formats.read.gguf import GgufArtifact  # That module subclasses `Artifact`, so it imports this one.
 
     return GgufArtifact(gguf, llama_cpp)
-
-
-def _gguf_refusal(location: Location) -> BitwrightError:
-    return BitwrightError(
-        f"{location} is a GGUF model, which is neither rounded again nor repacked. Name the checkpoint that it was "
-        "made from, or decode it with `bitwright convert --to float`."
-    )
 
 
 def _is_cactus(store: Store) -> bool:

@@ -106,6 +106,11 @@ def resident_bytes(inventory: Inventory, form: Form) -> tuple[int, int]:
     return int(form.value * sum(sizes[name] for name in matrices)), rest
 
 
+def exact_form(inventory: Inventory, room: int) -> Form | None:
+    """Return float32 if the whole model fits so, or else bfloat16, or None. Fewer bits would add their own loss."""
+    return next((form for form in (Form.FLOAT32, Form.BFLOAT16) if sum(resident_bytes(inventory, form)) <= room), None)
+
+
 def loading_bytes(inventory: Inventory, form: Form) -> int:
     """Return what building the largest matrix takes besides the result: its pieces, and the copy that oneDNN packs."""
     fillings = (inventory.filling[name] for name in _matrices(inventory))

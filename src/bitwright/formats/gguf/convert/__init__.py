@@ -1,6 +1,6 @@
-"""A GGUF's tensor layout and metadata come from Bitwright's own tables, llama.cpp's converter, or a float GGUF.
+"""A GGUF's tensor layout and metadata come from Bitwright's own tables, llama.cpp's converter, or a GGUF.
 
-`template.py` chooses among the three. To follow how the converter is traced, read in this order:
+`template.py` chooses among them. To follow how the converter is traced, read in this order:
 
     lazy.py      Tensors without values, which record what is done to them as expressions.
     spelling.py  The model as a checkpoint of such tensors, under the names that the converter expects.

@@ -1,4 +1,4 @@
-"""Decide what may be taken from the donor, which is the float GGUF that `--metadata-from` names.
+"""Decide what may be taken from a source that is a GGUF, and from the donor, which `--metadata-from` names.
 
 The donor may be of another fine-tune than the source, and may hold its maker's private paths.
 """
@@ -14,11 +14,18 @@ from bitwright.formats.gguf.container import Field, GgufModel
 from bitwright.formats.gguf.positions import LONG_FACTORS
 from bitwright.formats.gguf.read import decode
 from bitwright.formats.rope import global_rope
+from bitwright.store.locate import HUB_HOST
 from bitwright.store.privacy import without_locations
 
 #: Beside the architecture's own keys and the vocabulary, llama.cpp reads these. The rest describe the file's origin.
 _READ_KEYS = ("xielu.", "prism.", "lilicorr.", "diffusion.")
 _VOCABULARY_KEYS = ("tokenizer.ggml.", "tokenizer.chat_template", "tokenizer.rwkv.")
+#: An output has keys of its own in place of these.
+_NOT_LASTING = (
+    *("tokenizer.", "split.", "quantize.", "bitwright.", "general.architecture", "general.alignment"),
+    *("general.file_type", "general.quantization_version", "general.quantized_by", "general.tensor_extra."),
+    *("general.uuid", "general.url", "general.repo_url"),
+)
 _LICENCE_KEYS = ("general.license", "general.license.name")
 #: Settings that a fine-tune may change without changing a shape: the metadata's key, and the config's.
 _TUNABLE = {
@@ -39,6 +46,15 @@ def public_settings_of(donor: GgufModel) -> dict[str, Field]:
         key: field
         for key, field in donor.fields.items()
         if (key.startswith(prefixes) or key in _LICENCE_KEYS) and not _names_a_location(field.value)
+    }
+
+
+def lasting_settings(fields: Mapping[str, Field]) -> dict[str, Field]:
+    """Return a source's metadata, without its vocabulary, how it was stored, and any path or host but the Hub."""
+    return {
+        key: field
+        for key, field in fields.items()
+        if not key.startswith(_NOT_LASTING) and (HUB_HOST.match(str(field.value)) or not _names_a_location(field.value))
     }
 
 

@@ -3,6 +3,7 @@
     BuiltIn        takes them from Bitwright's own tables, for the families in `builtin.py`.
     FromConverter  traces llama.cpp's converter, for every other family.
     FromFloatGguf  takes them from the file that `--metadata-from` names.
+    FromSource     keeps those of a source that is a GGUF.
 
 A template is made from headers alone, so that a plan needs no weights. `with_weights` and `checked` then return
 copies of it that know the values and the tokenizer.
@@ -30,13 +31,20 @@ from bitwright.formats.gguf.convert.builtin import (
     named_layout,
     rope_divisors,
 )
-from bitwright.formats.gguf.convert.donor import holds_values, other_settings, public_settings_of, vocabulary_of
+from bitwright.formats.gguf.convert.donor import (
+    holds_values,
+    lasting_settings,
+    other_settings,
+    public_settings_of,
+    vocabulary_of,
+)
 from bitwright.formats.gguf.convert.layout import Layout, Stored
 from bitwright.formats.gguf.convert.lazy import Constant, Leaf, weights_of
 from bitwright.formats.gguf.convert.run import ConverterError, ConverterRequest
 from bitwright.formats.gguf.convert.trace import ConverterTrace, Tracer
 from bitwright.formats.gguf.drafter import drafting_tensors, without_drafter
 from bitwright.formats.gguf.hadamard_keys import is_declared
+from bitwright.formats.gguf.origin import Origin
 from bitwright.formats.gguf.read import GgufTensors, layout_in, on_disk
 from bitwright.formats.gguf.releases import crashes_on, for_released
 from bitwright.formats.gguf.tokenizer.check import copied_differences, differences
@@ -112,10 +120,12 @@ class Template(ABC):
         return differences(tokenizer)
 
 
-def template_of(target: Format) -> Template:
-    """Return the template for a model: a float GGUF if one is named, else a built-in one, else the converter's."""
+def template_of(target: Format, origin: Origin | None = None) -> Template:
+    """Return the first template that there is: a named float GGUF, the source's, a built-in one, or the converter's."""
     if target.options.metadata_from is not None:
         return FromFloatGguf(target, target.options.metadata_from)
+    if origin:
+        return FromSource(target, origin)
     return BuiltIn(target) if target.graph.model_type in ARCHITECTURES else FromConverter(target)
 
 
@@ -229,7 +239,7 @@ class FromFloatGguf(Template):
         self.copied = {name: tensor for name, tensor in donor.tensors.items() if name not in self.layout.tensors}
         self._settings = public_settings_of(self.donor)
         if target.options.drop_mtp and self.donor.get(".nextn_predict_layers"):
-            self._drop_drafter()
+            self._settings = _drop_drafter(self, self._settings)
         self.vocabulary = vocabulary_of(self.donor)
 
         refitted = [weight for weight in self._unplaced() if weight.role in target.options.refit_roles]
@@ -254,12 +264,6 @@ class FromFloatGguf(Template):
             if name and name in self.donor.tensors and self.donor.tensors[name].shape == weight.shape:
                 biases[name] = Stored(name, weight.shape, Leaf(weight.shape, weight.name), "F32")
         return biases
-
-    def _drop_drafter(self) -> None:
-        for name in drafting_tensors(self.copied, self.inventory.layers):
-            del self.copied[name]
-        kept = without_drafter(self.donor.architecture, {key: field.value for key, field in self._settings.items()})
-        self._settings = {key: self._settings[key]._replace(value=value) for key, value in kept.items()}
 
     def _unplaced(self) -> list[Weight]:
         """Return the weights that the model uses and the output can have only as copies of the donor's tensors."""
@@ -367,6 +371,38 @@ class FromFloatGguf(Template):
             # The donor's embedding gives the size, since it may lack the source's padding rows.
             with suppress(BitwrightError):  # Neither has a vocabulary, and `checked` has said so.
                 add_vocabulary(writer, tokenizer(), embedding.shape[0])
+
+
+class FromSource(Template):
+    """A source that is a GGUF keeps its metadata and its vocabulary. Only what is no weight of the model is copied."""
+
+    def __init__(self, target: Format, origin: Origin) -> None:
+        super().__init__(target)
+        known = {name: stored for name, stored in origin.layout.tensors.items() if weights_of(stored.node)}
+        self.layout = Layout(origin.layout.architecture, known)
+        # The reader has applied a matrix's separate scale.
+        applied = {f"{name.removesuffix('.weight')}.scale" for name in known}
+        self.copied = {name: tensor for name, tensor in origin.tensors.items() if name not in {*known, *applied}}
+        self.vocabulary = {key: field for key, field in origin.fields.items() if key.startswith(VOCABULARY)}
+        self._settings = lasting_settings(origin.fields)
+        if target.options.drop_mtp:
+            self._settings = _drop_drafter(self, self._settings)
+        if target.options.rotate and drafting_tensors(self.copied, self.inventory.layers):
+            raise target.refuse("its drafting block is copied, and would not fit a rotated model", "Add --drop-mtp")
+
+    def _check(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> list[str]:
+        return []
+
+    def add_settings(self, writer: GGUFWriter) -> None:
+        add_fields(writer, self._settings)
+
+
+def _drop_drafter(template: Template, settings: dict[str, Field]) -> dict[str, Field]:
+    """Take any multi-token-prediction block out of a template's copied tensors, and return the settings without it."""
+    for name in drafting_tensors(template.copied, template.inventory.layers):
+        del template.copied[name]
+    kept = without_drafter(template.layout.architecture, {key: field.value for key, field in settings.items()})
+    return {key: settings[key]._replace(value=value) for key, value in kept.items()}
 
 
 def _block_of(name: str) -> str | None:
