@@ -39,6 +39,10 @@ class Recipe(NamedTuple):
     largest_input: float = 4.0
     #: An expert sees few tokens, and a tenth of them would carry its H, so their weights |g|² are raised to this power.
     expert_tempering: float = 0.75
+    #: Whether H has the terms between two tokens of an example, in a model that gives one output for each.
+    joins_tokens: bool = True
+    #: A reranker's or a classifier's logits are divided by this before they weight its examples.
+    score_temperature: float = 4.0
     #: The output Hessian G is block-diagonal, in tiles of at most this many rows.
     tile_rows: int = 2048
 

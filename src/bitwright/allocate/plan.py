@@ -11,6 +11,7 @@ from bitwright.allocate.axquant.schema import KvCache
 from bitwright.errors import BitwrightError
 from bitwright.formats.options import Options
 from bitwright.model.graph.roles import Role
+from bitwright.store.readout import Task
 from bitwright.textfiles import parse_json_object, read_bytes, validate
 
 PLAN_VERSION = 1
@@ -44,6 +45,7 @@ class SourceRecord(Record):
     sha256: dict[str, str | None]
     #: The LoRA adapter that was merged into it.
     adapter: str | None = None
+    task: Task = Task.GENERATION
 
 
 class CalibrationRecord(Record):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bitwright.calibrate.passages import PASSAGE, encode, sample, sample_in_two_passes, spread
 from bitwright.model.run.blocks import Images
+from bitwright.model.run.examples import token_count
 from bitwright.model.weights.inventory import Inventory
 from bitwright.text.tokenizer import Tokenizer
 
@@ -31,12 +32,20 @@ HELD_OUT_LENGTH = 256
 
 @dataclass(frozen=True)
 class Windows:
-    """Windows are the token ids [windows, length] to calibrate on, and others that are held out to validate on."""
+    """Windows are the token ids [windows, length] to calibrate on, and others that are held out to validate on.
+
+    For a model with a readout, each window is one example, as model/run/examples.py describes.
+    """
 
     calibration: Tensor
     held_out: Tensor | None = None
     #: The image inputs of each calibration window. This is empty where there is only text.
     images: tuple[Images, ...] = ()
+
+    @property
+    def tokens(self) -> int:
+        """Return the number of calibration tokens."""
+        return token_count(self.calibration)
 
     @property
     def sha256(self) -> str:

@@ -10,13 +10,16 @@ from torch import Tensor
 
 from bitwright.allocate.plan import parse_record
 from bitwright.backend.resources import PROCESS_BYTES, Resources
+from bitwright.calibrate.corpus import CorpusReader
 from bitwright.calibrate.documents import Reader
 from bitwright.errors import BitwrightError
 from bitwright.evaluate.comparison import Compared, compare_models
+from bitwright.evaluate.examples import EXAMPLES, built_in_examples, corpus_examples
 from bitwright.evaluate.results import Comparison, Score
 from bitwright.evaluate.runtimes import find_scorer
 from bitwright.evaluate.text import LENGTH, Scored, built_in_windows, text_windows
 from bitwright.formats.gguf.read import UnrelatedError
+from bitwright.formats.gguf.readout import readout_faults
 from bitwright.formats.read.layout import read_stored_layout
 from bitwright.formats.read.model import Artifact, open_model
 from bitwright.inspecting.checkpoint import checkpoint_items
@@ -32,6 +35,7 @@ from bitwright.report.html.comparison import Breakdown, comparison_page
 from bitwright.store.locate import Location
 from bitwright.store.staging import new_file, write_new
 from bitwright.store.work import work_folder
+from bitwright.text.examples import Encoder
 from bitwright.textfiles import parse_json_object
 
 #: Windows of more tokens than this in all are checked against the memory before they are made.
@@ -67,8 +71,9 @@ def compare(
         artifacts: One or more quantized models, named likewise.
         adapter: A LoRA adapter that was merged into the source.
         text: A file of text or conversations. By default a short built-in sample, which calibration never uses.
-        windows: How many windows, spread evenly over the text. By default up to 16.
-        length: Tokens per window. By default 256.
+        windows: How many windows, spread evenly over the text. By default up to 16, or 256 examples for a model that
+            does not generate text.
+        length: Tokens per window, or the most of an example. By default 256.
         runtime: Score through llama.cpp, mlx-lm or vLLM, whichever each artifact is for.
         answers: Also compare greedy answers to some built-in questions.
         tasks: lm-eval tasks, by name or as YAML files.
@@ -93,6 +98,9 @@ def compare(
     inventory = original.inventory
     tokenizer = original.tokenizer
 
+    _check_options_for_task(
+        original, answers=answers, tasks=tasks, images=images, min_quality_retention=min_quality_retention
+    )
     length = length or inventory.longest(LENGTH)
     remedy = ", or ask for a shorter --length"
     if windows:
@@ -111,7 +119,7 @@ def compare(
                 f"{name} has another tokenizer than {source}, so their predictions cannot be compared. "
                 "Name the model that it was made from."
             )
-    scorers = [find_scorer(artifact, name, checkout) if runtime else None for artifact, name in opened]
+    scorers = [find_scorer(artifact, name, checkout, inventory.task) if runtime else None for artifact, name in opened]
     if any(scorer and scorer.is_mlx_on_cpu for scorer in scorers):
         reporter.notice(
             f"MLX has no GPU here, and on a CPU its {scored.windows.numel():,} tokens may take hours. To score fewer, "
@@ -146,7 +154,9 @@ def compare(
         extras.add(compared, result.artifacts)
     original.check_unchanged()
 
-    for score in result.artifacts:
+    for score, one in zip(result.artifacts, compared, strict=True):
+        if inventory.readout and one.stored and one.stored.gguf:
+            score.failures += readout_faults(one.stored.gguf, inventory)
         _apply_limits(score, min_quality_retention, max_size_ratio)
     if page:
         write_new(page, comparison_page(result, {name: _breakdown(artifact) for artifact, name in opened}))
@@ -155,12 +165,29 @@ def compare(
 
 def _read_windows(source: Source, text: Location | None, count: int | None, length: int, reporter: Reporter) -> Scored:
     """Return the windows to score on, from the user's text or else from the built-in sample."""
+    if source.inventory.readout:
+        return _read_examples(source, text, count or EXAMPLES, length, reporter)
     if text is None:
         return built_in_windows(source.tokenizer, count, length)
     memory = source.resources.memory
     content = Reader(source.tokenizer, reporter, memory).read(Path(text).expanduser())
     label = os.fspath(text)
     return Scored(text_windows(content, source.tokenizer, count, length, label, memory - PROCESS_BYTES), label)
+
+
+def _read_examples(source: Source, text: Location | None, count: int, length: int, reporter: Reporter) -> Scored:
+    encoder = Encoder(source.tokenizer, source.inventory, length)
+    if text is None:
+        return built_in_examples(encoder, count)
+    corpus = CorpusReader(source.tokenizer, reporter, source.resources.memory).corpus(Path(text).expanduser())
+    return corpus_examples(corpus, encoder, count, os.fspath(text))
+
+
+def _check_options_for_task(source: Source, **options: object) -> None:
+    """Refuse any of these options, which are for generated text, if the source generates none."""
+    given = [f"--{name.replace('_', '-')}" for name, value in options.items() if value]
+    if given and source.inventory.readout:
+        raise BitwrightError(f"{given[0]} is for models that generate text, and {source.name} does not. Drop it.")
 
 
 def _fit_batch(source: Source, windows: Tensor, artifacts: int, remedy: str) -> tuple[int, int]:
@@ -176,8 +203,9 @@ def _fit_batch(source: Source, windows: Tensor, artifacts: int, remedy: str) -> 
 
 def _apply_limits(score: Score, min_quality_retention: float | None, max_size_ratio: float | None) -> None:
     """Add to a score's failures each limit that it misses. A figure that is NaN misses its limit."""
-    if min_quality_retention is not None and not score.quality_retention >= min_quality_retention:
-        score.failures.append(f"quality retention {score.quality_retention:.4f} is below {min_quality_retention}")
+    retention = score.quality_retention
+    if min_quality_retention is not None and retention is not None and not retention >= min_quality_retention:
+        score.failures.append(f"quality retention {retention:.4f} is below {min_quality_retention}")
     if max_size_ratio is not None and not score.size_ratio <= max_size_ratio:
         score.failures.append(f"size ratio {score.size_ratio:.4f} is above {max_size_ratio}")
 

@@ -60,6 +60,8 @@ def generate(
     resources = Resources.of(device, None)
     sampling = _Sampling(max_tokens, temperature, seed)
     with open_decoded(artifact, reporter or Reporter(), resources, "not used to generate", llama_cpp) as source:
+        if source.inventory.readout:
+            raise BitwrightError(f"{source.name} does not generate text. Try it with `bitwright compare`.")
         return _answer(source, prompt, raw, sampling, on_text)
 
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from bitwright.errors import BitwrightError
+from bitwright.evaluate.agreement import ExampleTally
 from bitwright.evaluate.diagnosis import NotScoredError, RuntimeFaultError
 from bitwright.evaluate.divergence import Tally, Trace, parts, sampled, trace, tracing, work_units
-from bitwright.evaluate.results import Comparison, Score
+from bitwright.evaluate.results import Comparison, Score, loss_name
 from bitwright.evaluate.runtimes import LLAMA_CPP, Scorer
 from bitwright.evaluate.serving import imitating_arithmetic, round_as_served
 from bitwright.evaluate.text import Scored
@@ -85,13 +86,11 @@ def compare_models(
         traces: Keeps the source's side for the next comparison.
     """
     scored = _within_windows(scored, artifacts)
-    windows, text, kinds = scored
+    windows, text, kinds, _ = scored
     check_tiny_model(source.model.inventory.config)
     for artifact in artifacts:
         check_same_model(source, artifact)
-    tallies = [
-        Tally(source.model, artifact.model, windows, force_routing=artifact.force_routing) for artifact in artifacts
-    ]
+    tallies = [_tally(source, artifact, scored) for artifact in artifacts]
     # For each artifact, this is why its runtime gave no figures.
     unscored: list[NotScoredError | None] = [None] * len(artifacts)
 
@@ -109,7 +108,7 @@ def compare_models(
                 seconds = GRACE + PATIENCE * (time.monotonic() - start) if artifact.scorer_is_optional else None
                 source.model.backend.release()  # The runtime may want the same GPU.
                 try:
-                    with artifact.scorer.logits(windows[batch], seconds) as read:
+                    with artifact.scorer.logits(scored.for_runtime(batch), seconds) as read:
                         tally.add_served(batch, reference, artifact.scorer.name, read)
                 except NotScoredError as error:
                     if not artifact.scorer_is_optional:
@@ -131,6 +130,12 @@ def compare_models(
     return Comparison(source=source.name, text=text, windows=len(windows), length=windows.shape[1], artifacts=scores)
 
 
+def _tally(source: Compared, artifact: Compared, scored: Scored) -> Tally | ExampleTally:
+    if scored.examples:
+        return ExampleTally(source.model, artifact.model, scored)
+    return Tally(source.model, artifact.model, scored.windows, force_routing=artifact.force_routing)
+
+
 def _report_problem(problem: NotScoredError, scorer: Scorer, score: Score, reporter: Reporter) -> None:
     """Count a runtime's problem as a failure if the files are to blame, and otherwise give a notice."""
     if not isinstance(problem, RuntimeFaultError):
@@ -143,6 +148,8 @@ def _report_problem(problem: NotScoredError, scorer: Scorer, score: Score, repor
 
 def _within_windows(scored: Scored, artifacts: list[Compared]) -> Scored:
     """Cut the text to any sliding window that a runtime ignores, since a file is not to be run beyond that."""
+    if scored.examples:  # They are shorter than any such window.
+        return scored
     limits = (artifact.scorer.needs.window for artifact in artifacts if artifact.scorer)
     length = min(filter(None, limits), default=None)
     kinds = None if scored.kinds is None else scored.kinds[:, :length].contiguous()
@@ -180,8 +187,8 @@ def _unexplained_loss(
         if not is_far_above(score.kl, imitated.kl):
             return None
     return RuntimeFaultError(
-        f"The KL in {score.runtime} is {score.kl:.3g}, far above the {score.kl_decoded:.3g} of the decoded weights: "
-        "the files' metadata may be wrong, or the runtime computes another function."
+        f"The {loss_name(score.task)} in {score.runtime} is {score.kl:.3g}, far above the {score.kl_decoded:.3g} "
+        "of the decoded weights: the files' metadata may be wrong, or the runtime computes another function."
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +17,10 @@ from bitwright.evaluate.diagnosis import RuntimeFaultError
 from bitwright.evaluate.interval import mean_interval
 from bitwright.evaluate.results import Score
 from bitwright.evaluate.text import KINDS
+from bitwright.measure.objective import token_kl
 from bitwright.model.graph.roles import Role
 from bitwright.model.run.blocks import BlockModel, Images
+from bitwright.model.run.examples import token_count
 from bitwright.model.run.experts import Route
 from bitwright.model.weights.inventory import Inventory
 from bitwright.progress import Advance
@@ -32,7 +35,7 @@ _UNRELATED = 1.0
 
 @dataclass(frozen=True)
 class Trace:
-    """A pass through the blocks: the head's input, and each routed layer's experts and gates [tokens, k]."""
+    """A pass through the blocks: what `leave` gives, and each routed layer's experts and gates [tokens, k]."""
 
     features: Tensor
     routes: dict[int, tuple[Tensor, Tensor]]
@@ -43,11 +46,11 @@ class Trace:
 def work_units(source: BlockModel, artifacts: int) -> int:
     """Return the progress that one batch reports: for the source's `trace`, and `Tally.add` of so many artifacts."""
     layers = source.inventory.layers
-    return layers + artifacts * (layers * (2 if source.experts else 1) + _head_units(source))
+    return layers + artifacts * (layers * (2 if source.experts and source.graph.head else 1) + _head_units(source))
 
 
 def _head_units(model: BlockModel) -> int:
-    return 1 + model.inventory.layers // 2
+    return 1 + model.inventory.layers // 2 if model.graph.head else 0
 
 
 def trace(
@@ -78,7 +81,7 @@ def tracing(
 ) -> Iterator[list[Trace]]:
     """Do what `trace` does, a block at a time. Yield an empty list after each block, and the traces after the last."""
     runs = 2 if reference_routing else 1
-    tokens = windows.numel()
+    tokens = token_count(windows)
     stream = model.start(model.record(windows.repeat(runs, 1), [*images] * runs))
     routes = {}
     samples = []
@@ -90,7 +93,9 @@ def tracing(
 
     for layer in range(model.inventory.layers):
         model.advance(layer, stream, partial(record_and_force, layer))
-        samples.append(torch.cat(stream.results(layer)).flatten(0, 1)[:tokens][kept].cpu().clone())
+        samples.append(
+            torch.cat([result.flatten(0, 1) for result in stream.results(layer)])[:tokens][kept].cpu().clone()
+        )
         release_memory()
         if layer + 1 < model.inventory.layers:
             yield []
@@ -184,9 +189,7 @@ class Tally:
         decoded_kl = kl.mean()
         if runtime and self._served is not None:
             kl, top1, nll = self._served.numpy()
-        inventory = self._source.inventory
         routing = self._agreeing if self._drifts else {}
-        uniform_bits = sum(w.parameters * (4.5 if w.quantizable else 16) for w in inventory.weights.values())
         drifts = torch.cat(self._drifts, 1).mean(1) if self._drifts else torch.tensor([_UNRELATED])
         by_kind = None
         if kinds is not None:
@@ -199,8 +202,7 @@ class Tally:
                 intervals[kind] = interval
         return Score(
             artifact=name,
-            bytes=nbytes,
-            bpw=8 * nbytes / _parameters(inventory, self._artifact.inventory),
+            **size_figures(self._source.inventory, self._artifact.inventory, nbytes),
             runtime=runtime,
             kl=kl.mean(),
             kl_decoded=decoded_kl if runtime and self._drifts else None,
@@ -216,7 +218,6 @@ class Tally:
             ppl=np.exp(nll[:, :-1].mean()),
             ppl_source=np.exp(source_nll[:, :-1].mean()),
             quality_retention=np.exp((source_nll - nll)[:, :-1].mean()),
-            size_ratio=8 * nbytes / uniform_bits,
             drift_by_layer=[round(drift, 5) for drift in drifts.tolist()] if drifts.min() < _UNRELATED else [],
             routing=sum(routing.values()) / len(routing) if routing else None,
             routing_by_layer=routing or None,
@@ -241,10 +242,12 @@ def sampled(windows: Tensor, batch: slice) -> slice:
     return slice(first, None, step)
 
 
-def _parameters(source: Inventory, artifact: Inventory) -> int:
-    """Count the source's parameters, less any tower or multi-token-prediction block that the artifact has dropped."""
+def size_figures(source: Inventory, artifact: Inventory, nbytes: int) -> dict[str, Any]:
+    """Return the fields of a score that give its size. A tower or a drafting block that was dropped has no bits."""
     kept = {weight.role for weight in artifact.weights.values()} | {Role.HEAD}
-    return sum(weight.parameters for weight in source.weights.values() if weight.role in kept)
+    parameters = sum(weight.parameters for weight in source.weights.values() if weight.role in kept)
+    uniform_bits = sum(weight.parameters * (4.5 if weight.quantizable else 16) for weight in source.weights.values())
+    return {"bytes": nbytes, "bpw": 8 * nbytes / parameters, "size_ratio": 8 * nbytes / uniform_bits}
 
 
 def parts(count: int, step: int) -> Iterator[slice]:
@@ -267,11 +270,6 @@ def _token_figures(next_tokens: Tensor, *logits: Tensor) -> Tensor:
     kl = token_kl(p, q)
     forced_kl = token_kl(p, forced[0]) if forced else kl
     return torch.stack([kl, _same_top_token(p, q), _nll(q, next_tokens), _nll(p, next_tokens), forced_kl])
-
-
-def token_kl(p: Tensor, q: Tensor) -> Tensor:
-    """Return KL(P ‖ Q) = Σ exp(p) (p − q) for each token, from log-probabilities [tokens, vocabulary]."""
-    return (p - q).mul_(p.exp()).sum(-1).clamp_min_(0)
 
 
 def _same_top_token(p: Tensor, q: Tensor) -> Tensor:

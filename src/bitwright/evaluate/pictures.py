@@ -14,7 +14,8 @@ from bitwright.calibrate.images import load_processor, padded, prepare
 from bitwright.calibrate.layouts import OddRecordError
 from bitwright.calibrate.passages import spread
 from bitwright.errors import BitwrightError
-from bitwright.evaluate.divergence import token_kl, trace
+from bitwright.evaluate.divergence import trace
+from bitwright.measure.objective import token_kl
 from bitwright.model.run.blocks import BlockModel, Images
 from bitwright.model.run.generate import Decoder
 from bitwright.progress import Advance, Reporter

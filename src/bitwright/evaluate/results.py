@@ -2,6 +2,13 @@
 
 from pydantic import BaseModel
 
+from bitwright.store.readout import Task
+
+
+def loss_name(task: Task) -> str:
+    """Return what people call the divergence of a task, which is under `kl` in a score."""
+    return "cosine distance" if task is Task.EMBEDDING else "KL"
+
 
 class PlainRounding(BaseModel):
     """The same matrices at one width, each weight rounded to its nearest step. It is at least as large."""
@@ -70,10 +77,12 @@ class Score(BaseModel):
     artifact: str
     bytes: int
     bpw: float
+    task: Task = Task.GENERATION
     #: What the KL, the top tokens and the perplexity ran through. None for Bitwright's decoding in Transformers' graph.
     runtime: str | None = None
     #: Whether that decoding rounded each matrix's inputs as llama.cpp does on a CPU, in place of running it.
     imitates_runtime: bool = False
+    #: The objective's divergence. For an embedder that is 1 − cosine.
     kl: float
     #: Where a runtime ran, this is the KL of Bitwright's decoding.
     kl_decoded: float | None = None
@@ -90,16 +99,25 @@ class Score(BaseModel):
     #: Only for the kinds that have enough windows of their own.
     kl_interval_by_kind: dict[str, tuple[float, float]] = {}
     kl_by_window: list[float] = []
+    #: The share of the source's first choices that it keeps: of a token, a nearest neighbour, a passage or a label.
     top1: float
-    ppl: float
-    ppl_source: float
+    #: Only a model that generates text has these, and `quality_retention`.
+    ppl: float | None = None
+    ppl_source: float | None = None
+    #: An embedder's mean cosine to the source's vectors.
+    cosine: float | None = None
+    #: The share of the source's ten nearest neighbours that it finds among its own vectors, and among the source's.
+    neighbour_overlap: float | None = None
+    source_index_overlap: float | None = None
+    #: The share of the pairs of one query's passages that a reranker puts in the source's order.
+    ranking_agreement: float | None = None
     #: After each block: the mean of |ĥ − h| / |h| over a sample of tokens.
     drift_by_layer: list[float] = []
     routing: float | None = None
     routing_by_layer: dict[int, float] | None = None
     kl_forced_routing: float | None = None
     #: The source's perplexity over the artifact's.
-    quality_retention: float
+    quality_retention: float | None = None
     #: Its bytes over those of the model with every matrix at 4 bits and group 64, and the rest at 16.
     size_ratio: float
     #: Only the closing comparison of `quantize` has this baseline.
@@ -133,6 +151,11 @@ class Comparison(BaseModel):
     windows: int
     length: int
     artifacts: list[Score]
+
+    @property
+    def task(self) -> Task:
+        """What the source is for."""
+        return self.artifacts[0].task
 
     @property
     def passed(self) -> bool:

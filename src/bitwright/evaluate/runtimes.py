@@ -19,11 +19,12 @@ import torch
 from torch import Tensor
 
 from bitwright.evaluate.diagnosis import NotScoredError, TooSlowError, diagnose
-from bitwright.evaluate.stream_logits import Asked, ScoringSettings
+from bitwright.evaluate.stream_logits import EXAMPLES_FILE, Asked, ScoringSettings
 from bitwright.formats.gguf.positions import RunSettings, run_settings
 from bitwright.formats.gguf.runtime import find_build
 from bitwright.formats.jang.schema import JANG_CONFIG
 from bitwright.formats.read.model import Artifact
+from bitwright.store.readout import Task
 
 LLAMA_CPP = "llama.cpp"
 VLLM = "vLLM"
@@ -52,6 +53,8 @@ class Scorer:
     exact: bool = False
     #: This tells whether the installed release predates the one that the files need.
     is_old: Callable[[], bool] = lambda: False
+    #: What the source is for, which another tool's file may not say.
+    task: Task = Task.GENERATION
     #: Whether the runtime is known to differ slightly from Transformers on this model, whatever the files say.
     has_mismatch: bool = False
 
@@ -75,14 +78,21 @@ class Scorer:
         return self.name != VLLM and not self.is_mlx_on_cpu
 
     @contextmanager
-    def logits(self, windows: Tensor, seconds: float | None = None) -> Iterator[Callable[[int], Tensor]]:
+    def logits(
+        self, windows: Tensor | list[tuple[str, ...]], seconds: float | None = None
+    ) -> Iterator[Callable[[int], Tensor]]:
         """Run the windows, and yield a function that reads the logits of the next so many tokens.
 
+        Given the texts of examples in place of windows, the function reads a vector or the logits of each example.
         The runtime is stopped after `seconds`, which are counted from when it has loaded the model.
         """
         with tempfile.TemporaryDirectory(prefix="bitwright-") as folder, tempfile.TemporaryFile() as log:
-            ids = Path(folder, "ids.npy")
-            np.save(ids, windows.cpu().numpy())
+            if isinstance(windows, Tensor):
+                ids = Path(folder, "ids.npy")
+                np.save(ids, windows.cpu().numpy())
+            else:
+                ids = Path(folder, EXAMPLES_FILE)
+                ids.write_text(json.dumps(windows), encoding="utf-8")
             with subprocess.Popen(
                 self._command(ids), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=_offline()
             ) as process:
@@ -132,6 +142,7 @@ class Scorer:
             cache_bits=self.cache_bits,
             cache_group=self.cache_group,
             exact=self.exact,
+            embeds=self.task is Task.EMBEDDING,
         )
         arguments = [self.name, self.artifact.local_path(), ids, json.dumps(settings._asdict())]
         return [self.python, "-P", str(_SCRIPT), *map(str, arguments)]
@@ -158,12 +169,12 @@ def _deadline(process: subprocess.Popen[bytes], seconds: float | None, late: Eve
         timer.cancel()
 
 
-def find_scorer(artifact: Artifact, name: str, llama_cpp: str | None) -> Scorer:
+def find_scorer(artifact: Artifact, name: str, llama_cpp: str | None, task: Task = Task.GENERATION) -> Scorer:
     """Return the installed runtime that an artifact is for, or raise a `NotScoredError` that says why there is none."""
     if artifact.gguf:
         library = _llama_library(llama_cpp)
         if library:
-            return Scorer(LLAMA_CPP, artifact, library=str(library))
+            return Scorer(LLAMA_CPP, artifact, library=str(library), task=task)
         raise NotScoredError(f"{name} runs in llama.cpp, whose library was not found. {LIBRARY_REMEDY}.")
     checkpoint = artifact.checkpoint
     config = checkpoint.config
@@ -174,16 +185,18 @@ def find_scorer(artifact: Artifact, name: str, llama_cpp: str | None) -> Scorer:
             f"mlx-lm would run the code that the config of {name} names. Compare it without --runtime."
         )
     mlx = "mlx-vlm" if "vision_config" in config else "mlx-lm"
+    if "quantization" in config and task is not Task.GENERATION:
+        raise NotScoredError(f"{name} is for MLX, and mlx-lm only generates text. Compare it without --runtime.")
     if "quantization" in config:
         wanted = [mlx]
-    elif "quantization_config" in config:
+    elif "quantization_config" in config or task is not Task.GENERATION:
         wanted = [VLLM]
     else:  # Either one runs a model in float.
         wanted = [VLLM, mlx]
     for runtime in wanted:
         python = python_with(runtime.lower())
         if python:
-            return Scorer(runtime, artifact, python)
+            return Scorer(runtime, artifact, python, task=task)
     raise NotScoredError(f"{name} runs in {wanted[0]}, which is not installed. Run `pip install {wanted[0].lower()}`.")
 
 

@@ -2,13 +2,15 @@
 
 The output is an int32 zero once the model is loaded, the vocabulary's size as an int32, and then a float32 row for each
 token. SETTINGS is the JSON of a `ScoringSettings`. If IDS is the JSON of an `Asked`, the output is the JSON of each
-prompt's greedy answer, and of the tokens per second. This runs in the runtime's own environment, so it imports nothing
-of Bitwright.
+prompt's greedy answer, and of the tokens per second. If it is `EXAMPLES_FILE`, with the one or two texts of each
+example, there is a row for each example: its vector or its logits. This runs in the runtime's own environment, so it
+imports nothing of Bitwright.
 """
 
 import ctypes
 import json
 import os
+import re
 import struct
 import sys
 import time
@@ -23,8 +25,12 @@ import numpy as np
 #: This goes to stderr once the runtime itself works. A failure before it is never the fault of the model's files.
 STARTED = "The runtime has started."
 
+EXAMPLES_FILE = "examples.json"
+
+_RANK_POOLING = 4  # LLAMA_POOLING_TYPE_RANK
 _GGML_TYPES = {32: 0, 16: 1, 8: 8, 4: 2}  # F32, F16, Q8_0 and Q4_0, by their bits
 _LLAMA_DECODE = 1  # LLAMA_PROCESS_TYPE_DECODE
+_TEMPLATE_TOKENS = 512  # An example has at most these, and a token for each byte of its texts.
 _GPU_SHARE = 0.9  # of the memory that is free
 
 #: From one window's token ids to its logits [length, vocabulary].
@@ -54,6 +60,8 @@ class ScoringSettings(NamedTuple):
     cache_group: int
     #: Whether llama.cpp runs on the CPU, with a float32 cache and without flash attention.
     exact: bool
+    #: Whether examples are to be embedded, and not scored.
+    embeds: bool
 
 
 class _Parameters(ctypes.Structure):
@@ -87,7 +95,9 @@ class LlamaCpp:
         model = self._call("model_load_from_file", c_void_p, os.fsencode(file), model_parameters)
         self._context = self._call("init_from_model", c_void_p, model, parameters)
         self._call("set_n_threads", None, self._context, settings.threads, settings.threads)
-        self._vocabulary = self._call("vocab_n_tokens", c_int32, self._call("model_get_vocab", c_void_p, model))
+        self._model = model
+        self._vocab = self._call("model_get_vocab", c_void_p, model)
+        self._vocabulary = self._call("vocab_n_tokens", c_int32, self._vocab)
 
     def __call__(self, tokens: list[int]) -> Any:
         """Return one window's logits, [length, vocabulary]."""
@@ -101,8 +111,9 @@ class LlamaCpp:
 
     def _evaluate(self, tokens: list[int], before: int, outputs: int) -> None:
         """Run tokens that follow so many others, and have logits computed for the last `outputs` of them."""
-        if not before:
-            self._call("memory_clear", None, self._call("get_memory", c_void_p, self._context), c_bool(True))
+        # An encoder has no memory.
+        if not before and (memory := self._call("get_memory", POINTER(c_int8), self._context)):
+            self._call("memory_clear", None, memory, c_bool(True))
         wanted = [index >= len(tokens) - outputs for index in range(len(tokens))]
         # Newer builds have llama_process, and are to lose llama_decode.
         is_newer = hasattr(self._library, "llama_process")
@@ -180,6 +191,68 @@ class LlamaCpp:
         return c_void_p(value) if result is c_void_p else value
 
 
+class LlamaCppReadout(LlamaCpp):
+    """An embedder, a reranker or a classifier in llama.cpp, which is given text as llama-server would give it."""
+
+    def __init__(self, file: str, length: int, settings: ScoringSettings) -> None:
+        super().__init__(file, length, settings)
+        self._embeds = settings.embeds
+        self._call("set_embeddings", None, self._context, c_bool(True))
+
+    def output(self, texts: list[str]) -> Any:
+        """Return an example's vector or its logits, [1, width]."""
+        tokens = self._pair(*texts) if len(texts) > 1 else self._tokens(texts[0], has_ends=True)
+        self._evaluate(tokens, 0, len(tokens))
+        pooled = self._call("get_embeddings_seq", POINTER(c_float), self._context, 0)
+        if not pooled:
+            sys.exit("error loading model: the file names no type of pooling")
+        width = self._call("model_n_embd_out" if self._embeds else "model_n_cls_out", c_int32, self._model)
+        values = np.ctypeslib.as_array(pooled, (width,)).copy()
+        if self._embeds or self._architecture() != "qwen3":
+            return values[None]
+        # Qwen3's scores come as probabilities, and a reranker's are those of yes and of no.
+        logits = np.log(values.clip(1e-38))
+        return (logits[:1] - logits[1:] if self._template() else logits)[None]
+
+    def _context_parameters(self, length: int, settings: ScoringSettings) -> _Parameters:
+        parameters = super()._context_parameters(length, settings)
+        # An example must fit in one micro-batch, whose size comes next after n_batch.
+        c_uint32.from_buffer(parameters, _Parameters.rest.offset).value = parameters.n_batch
+        if not settings.embeds:  # This is what `llama-server --reranking` sets.
+            _replace(parameters, struct.pack("4i2f", -1, -1, -1, -1, 0, 0), struct.pack("2i", -1, _RANK_POOLING))
+        return parameters
+
+    def _pair(self, query: str, document: str) -> list[int]:
+        if template := self._template():
+            texts = {"{query}": query, "{document}": document}
+            return self._tokens(re.sub(r"\{(query|document)\}", lambda place: texts[place[0]], template))
+        opening, closing, between = map(self._added, ("bos", "eos", "sep"))
+        return [*opening, *self._tokens(query), *closing, *between, *self._tokens(document), *closing]
+
+    def _added(self, kind: str) -> list[int]:
+        """Return a special token if the file says to add it. The separator stands in for one that is missing."""
+        token = self._call(f"vocab_{kind}", c_int32, self._vocab)
+        if token < 0:
+            token = self._call("vocab_sep", c_int32, self._vocab)
+        return [token] if self._call(f"vocab_get_add_{kind}", c_bool, self._vocab) else []
+
+    def _tokens(self, text: str, *, has_ends: bool = False) -> list[int]:
+        data = text.encode()
+        tokens = (c_int32 * (4 * len(data) + 8))()
+        arguments = data, len(data), tokens, len(tokens), c_bool(has_ends), c_bool(True)
+        return list(tokens[: self._call("tokenize", c_int32, self._vocab, *arguments)])
+
+    def _template(self) -> str:
+        return (self._call("model_chat_template", c_char_p, self._model, b"rerank") or b"").decode()
+
+    def _architecture(self) -> str:
+        name = ctypes.create_string_buffer(64)
+        self._call(
+            "model_meta_val_str", c_int32, self._model, b"general.architecture", name, ctypes.c_size_t(len(name))
+        )
+        return name.value.decode()
+
+
 def _file_of(function: Any) -> str | None:
     """Return the shared library that a function was loaded from, where the system can tell."""
     if sys.platform == "win32":
@@ -253,6 +326,25 @@ def load_vllm(folder: str, length: int) -> Run:
     return run
 
 
+def load_vllm_readout(folder: str, settings: ScoringSettings) -> Callable[[list[str]], Any]:
+    """Load an embedder, a reranker or a classifier in vLLM, and return a function that runs an example."""
+    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    vllm = import_module("vllm")
+    options = gpu_share(import_module("torch").cuda)
+    _say_started()
+    llm = vllm.LLM(folder, runner="pooling", enforce_eager=True, **options)
+    as_logits = vllm.PoolingParams(use_activation=False)
+
+    def run(texts: list[str]) -> Any:
+        if settings.embeds:
+            return np.array([llm.embed(texts, use_tqdm=False)[0].outputs.embedding])
+        if len(texts) > 1:
+            return np.array([[llm.score(*texts, use_tqdm=False, pooling_params=as_logits)[0].outputs.score]])
+        return np.array([llm.classify(texts, use_tqdm=False, pooling_params=as_logits)[0].outputs.probs])
+
+    return run
+
+
 def gpu_share(cuda: Any) -> dict[str, float]:
     """Return vLLM's option for its share of the GPU. By default it wants nearly all, and the caller holds a part."""
     if not cuda.is_available():
@@ -280,31 +372,39 @@ def answer(step: Step, asked: Asked) -> tuple[list[list[int]], float | None]:
     return answers, 1 / float(np.median(seconds)) if seconds else None
 
 
+def _load(runtime: str, model: str, file: str, settings: ScoringSettings) -> tuple[list[Any], Callable[[Any], Any]]:
+    """Return the windows or the examples in a file, and the function that runs one of them."""
+    if file.endswith(EXAMPLES_FILE):
+        examples = json.loads(Path(file).read_bytes())
+        if runtime == "vLLM":
+            return examples, load_vllm_readout(model, settings)
+        most_bytes = max(len("".join(texts).encode()) for texts in examples)
+        return examples, LlamaCppReadout(model, _TEMPLATE_TOKENS + most_bytes, settings).output
+    windows = np.load(file).tolist()
+    if runtime == "llama.cpp":
+        return windows, LlamaCpp(model, len(windows[0]), settings)
+    if runtime == "vLLM":
+        return windows, load_vllm(model, len(windows[0]))
+    return windows, load_mlx(runtime.replace("-", "_"), model, settings)[0]
+
+
 def main(runtime: str, model: str, ids: str, stated: str) -> None:
     """Load the model in its runtime, and write each window's logits, or the answers, to standard output."""
     settings = ScoringSettings(**json.loads(stated))
     package = runtime.replace("-", "_")
     with os.fdopen(os.dup(1), "wb") as output:
         os.dup2(2, 1)  # Whatever the runtime prints goes to stderr, and not among the logits.
-        if ids.endswith(".json"):
+        if ids.endswith(".json") and not ids.endswith(EXAMPLES_FILE):
             asked = Asked(*json.loads(Path(ids).read_bytes()))
             length = max(map(len, asked.prompts)) + asked.limit
             is_gguf = runtime == "llama.cpp"
             step = LlamaCpp(model, length, settings).step if is_gguf else load_mlx(package, model, settings)[1]
             output.write(json.dumps(answer(step, asked)).encode())
             return
-        windows = np.load(ids)
-        length = windows.shape[1]
-        run: Run
-        if runtime == "llama.cpp":
-            run = LlamaCpp(model, length, settings)
-        elif runtime == "vLLM":
-            run = load_vllm(model, length)
-        else:
-            run, _ = load_mlx(package, model, settings)
+        inputs, run = _load(runtime, model, ids, settings)
         output.write(np.int32(0).tobytes())
         output.flush()
-        for index, window in enumerate(windows.tolist()):
+        for index, window in enumerate(inputs):
             logits = run(window)
             if index == 0:
                 output.write(np.int32(logits.shape[1]).tobytes())

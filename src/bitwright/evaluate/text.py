@@ -1,7 +1,7 @@
 """The windows that a comparison runs on."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from typing import NamedTuple
 
@@ -30,16 +30,32 @@ _CHARACTERS_PER_TOKEN = 16
 _BYTES_PER_CHARACTER = 12
 
 
+class ScoredExample(NamedTuple):
+    """The texts of one window, for a model with a readout. A reranker's pairs with the same query are one `group`."""
+
+    texts: tuple[str, ...]
+    group: int
+
+
 class Scored(NamedTuple):
     """Windows [count, length], what their text is called, and for the built-in sample each token's place in KINDS."""
 
     windows: Tensor
     text: str
     kinds: Tensor | None = None
+    examples: Sequence[ScoredExample] = ()
 
     def only(self, part: slice) -> "Scored":
-        """Return some of the windows."""
-        return Scored(self.windows[part], self.text, None if self.kinds is None else self.kinds[part])
+        """Return some of the windows, or some of the groups of examples."""
+        if not self.examples:
+            return Scored(self.windows[part], self.text, None if self.kinds is None else self.kinds[part])
+        groups = sorted({example.group for example in self.examples})[part]
+        kept = [index for index, example in enumerate(self.examples) if example.group in groups]
+        return Scored(self.windows[kept], self.text, examples=[self.examples[index] for index in kept])
+
+    def for_runtime(self, batch: slice) -> Tensor | list[tuple[str, ...]]:
+        """Return a batch of windows, or the texts of its examples, so that a runtime's own tokenizer is tried too."""
+        return [example.texts for example in self.examples[batch]] if self.examples else self.windows[batch]
 
 
 def built_in_texts(tokenizer: Tokenizer, *, more: bool = False) -> list[str]:

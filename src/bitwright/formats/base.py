@@ -37,6 +37,7 @@ from bitwright.model.weights.weight import Weight
 from bitwright.solver.basis import Basis
 from bitwright.store.header import DTYPE_BITS, FLOAT_DTYPES
 from bitwright.store.privacy import public_settings
+from bitwright.store.readout import with_readout
 from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.store.writer import ShardWriter
 from bitwright.text.tokenizer import Tokenizer
@@ -68,11 +69,16 @@ class FormatBase(metaclass=_FrozenOnceMade):
     name: ClassVar[str]
     #: Why multi-token-prediction blocks must be left out, where they must.
     no_mtp: ClassVar[str | None] = None
+    #: Whether its runtimes also run embedders, rerankers and classifiers.
+    takes_readouts: ClassVar[bool] = False
     _is_frozen = False
 
     def __init__(self, inventory: Inventory, options: Options) -> None:
         self.inventory = inventory
         self.graph = inventory.graph
+        if inventory.readout and not self.takes_readouts:
+            reason = "its runtimes are for generating text, and this model embeds, reranks or classifies it"
+            raise self.refuse(reason, "Use --to gguf or --to compressed-tensors")
         self.options = options
         self.scale_dtype: torch.dtype = TORCH_DTYPES[inventory.dtype]
         #: What the user should know about this model in this format, as far as its headers show.
@@ -338,6 +344,10 @@ class Exporter(FormatBase):
         """
         return self.with_weights(weights), []
 
+    def as_served(self, weights: Weights) -> Weights:
+        """Return the weights with any change that the runtime forces on them, apart from rounding."""
+        return weights
+
     def with_scale_dtype(self, dtype: torch.dtype) -> Self:
         """Return the format with its scales in another dtype."""
         return self._replace(scale_dtype=dtype)
@@ -529,7 +539,7 @@ class Format(SchemeRules, Exporter, RuntimeSpec):
 
 def plain_config(inventory: Inventory) -> dict[str, Any]:
     """Return the source's config, without its paths and whatever it says about tensors that an output does not have."""
-    config: dict[str, Any] = public_settings(copy.deepcopy(inventory.config))
+    config: dict[str, Any] = public_settings(copy.deepcopy(with_readout(inventory.config, None)))
     config["model_type"] = inventory.graph.model_type
     has_mtp = any(weight.role is Role.MTP for weight in inventory.weights.values())
     for section in (config, config.get("text_config") or {}):

@@ -25,6 +25,7 @@ from bitwright.model.run.experts import Expert, Route
 from bitwright.model.run.lookups import Lookup
 from bitwright.model.run.tape import ENTRY, State
 from bitwright.model.weights.weight import Weight
+from bitwright.recipe import current_recipe
 
 #: The new gradients seldom fit the holes that the states leave, so the heap is trimmed after so many bytes of those.
 _TRIM_BYTES = 200_000_000
@@ -227,8 +228,27 @@ def _add_calls(
         if joined != input_group:  # The linear has its rows in another order.
             by_weight = dict(zip(joined, g.split([weight.shape[0] for weight in joined], -1), strict=True))
             g = torch.cat([by_weight[weight] for weight in input_group], -1)
-        H.add(x, g, places)
+        if model.inventory.readout and current_recipe().joins_tokens and x.dim() == 3:
+            H.add(*_as_independent_tokens(x, g), places)
+        else:
+            H.add(x, g, places)
         G.add(g, places)
+
+
+def _as_independent_tokens(x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    """Mix each example's inputs and gradients [examples, length, ...], so that its gradients become orthogonal.
+
+    An example has one output, so its tokens' errors add up before they are squared. Its exact H is
+
+        Σₜ Σₛ (gₜ · gₛ) xₜ xₛᵀ
+
+    Under mean pooling the tokens have much the same gradient, and the terms between two of them are most of that sum.
+    With the eigenvectors U of g gᵀ, the tokens Uᵀx and Uᵀg give the same sum, and have no such terms.
+    """
+    products = g @ g.mT
+    products /= products.diagonal(dim1=1, dim2=2).amax(1).clamp_min(torch.finfo(g.dtype).tiny)[:, None, None]
+    U = torch.linalg.eigh(products.nan_to_num_().cpu().double()).eigenvectors.to(g)  # A GPU is slow at small ones.
+    return U.mT @ x, U.mT @ g
 
 
 def _routed_gradient(model: BlockModel, layer: int, stream: Stream, routing: Routing, gradients: list[State]) -> Tensor:

@@ -1,4 +1,4 @@
-"""The output head, where the backward pass starts from a random gradient whose covariance is the Fisher information."""
+"""The backward pass starts from the objective's probe: at a language model's head, or at each example's output."""
 
 import numpy as np
 import torch
@@ -7,8 +7,8 @@ from torch import Tensor
 from bitwright.backend.threads import overlapped
 from bitwright.measure.hessians import Accumulator, InputSums, Sums
 from bitwright.measure.input_losses import input_losses
-from bitwright.model.run.blocks import BlockModel
-from bitwright.model.run.generate import probabilities
+from bitwright.measure.objective import objective_of
+from bitwright.model.run.blocks import BlockModel, Stream
 
 _SIGN_OFFSETS = 1 << 20
 
@@ -21,14 +21,12 @@ def backward_head(
 
     `features` [tokens, hidden] is the head's input, and the gradient overwrites it. `lengths` are those of the windows
     that get gradients. Only tokens for which `is_text` [tokens, 1] holds have one.
-
-    The logits' gradient is √p ⊙ ε − p (√p · ε) for random signs ε. Its covariance is diag(p) − p pᵀ, the Hessian of
-    the KL. A label drawn from p has the same, but its rare surprises would leave most of the weight on a few tokens.
     """
     sampled = sum(lengths)
     rest = _rest_sums(model, features[sampled:], is_text[sampled:])
     stands_for = len(features) / sampled
     states = features[:sampled]
+    objective = objective_of(model.weights)
     vocabulary, columns = model.graph.shapes[model.graph.head]
     offsets = torch.cat([sign_offsets(seed, window, length) for window, length in enumerate(lengths)]).to(model.device)
     signs = sign_table(seed, vocabulary).to(model.device).unfold(0, vocabulary, 1)
@@ -39,11 +37,9 @@ def backward_head(
             output, logits = model.head(x)
         dlogits = torch.empty_like(logits[0])
         for rows in model.backend.cached_rows(dlogits):
-            p = probabilities(logits[0, rows])
-            epsilon = signs[offsets[part][rows], : p.shape[1]].mul_(is_text[part][rows])
-            noise = p.sqrt().mul_(epsilon)
+            epsilon = signs[offsets[part][rows], : logits.shape[-1]].mul_(is_text[part][rows])
+            dlogits[rows] = objective.probe(logits[0, rows], epsilon)
             del epsilon  # on a GPU it is as large as the logits
-            torch.addcmul(noise, p, noise.sum(-1, keepdim=True), value=-1, out=dlogits[rows])
         dx, g = torch.autograd.grad(logits, [x, output], dlogits[None])
         states[part] = dx[0]
         return x.detach(), g, input_losses(x.detach(), dx)
@@ -56,6 +52,22 @@ def backward_head(
             H.add(x, g)
             H.input_losses += losses
     return states, H.finish(len(states), rest)
+
+
+def backward_readout(model: BlockModel, stream: Stream, seed: int) -> list[Tensor]:
+    """Return the gradient of each chunk's last result, for a stream of examples that has passed the last stage.
+
+    The sums are later divided by the number of tokens. So the probe is scaled, and they predict the loss per example.
+    """
+    objective = objective_of(model.weights)
+    last = model.graph.layers
+    pairs = zip(stream.chunks, stream.states, strict=True)
+    results = [state[chunk.stages[last].result or 0].detach().requires_grad_() for chunk, state in pairs]
+    with torch.enable_grad():
+        outputs = objective.outputs(torch.cat(list(map(model.read, stream.chunks, results))))
+    signs = torch.from_numpy(np.random.default_rng(seed).integers(2, size=outputs.shape) * 2 - 1).to(outputs)
+    probe = objective.probe(outputs.detach(), signs) * (stream.chunks[-1].tokens.stop / len(outputs)) ** 0.5
+    return list(torch.autograd.grad(outputs, results, probe))
 
 
 def _rest_sums(model: BlockModel, features: Tensor, is_text: Tensor) -> Sums | None:

@@ -11,7 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bitwright.calibrate.library import VALIDATION_WINDOWS
 from bitwright.calibrate.passages import spread
+from bitwright.model.run.examples import token_count
 from bitwright.model.weights.inventory import Inventory
 from bitwright.recipe import current_recipe
 
@@ -20,14 +22,24 @@ PREFIX = "held_out."
 
 
 class ValidationShape(NamedTuple):
-    """The count and the length of the validation windows."""
+    """The count and the length of the validation windows. Examples are taken in runs of so many tokens."""
 
     windows: int = 0
     length: int = 0
+    #: The tokens that the last run of examples lacks.
+    lacking: int = 0
 
     @property
     def tokens(self) -> int:
-        return self.windows * self.length
+        return self.windows * self.length - self.lacking
+
+    @classmethod
+    def of(cls, validation: Tensor) -> "ValidationShape":
+        """Return the shape for these windows or examples."""
+        tokens = token_count(validation)
+        windows = min(len(validation), VALIDATION_WINDOWS)
+        length = -(-tokens // windows)
+        return cls(windows, length, windows * length - tokens)
 
 
 NO_VALIDATION = ValidationShape()

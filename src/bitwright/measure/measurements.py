@@ -220,7 +220,7 @@ def output_hessian_bytes(inventory: Inventory, layer: int | None) -> int:
 def activation_bytes(inventory: Inventory, layer: int, tokens: int, dtype: torch.dtype) -> int:
     """Return the bytes of the activations from which a layer's expert Hessians can be rebuilt."""
     routed = inventory.graph.experts[layer]
-    with_gradients = gradient_tokens(tokens) + LONG_WINDOW  # The sample is a whole number of windows.
+    with_gradients = gradient_tokens(inventory, tokens) + LONG_WINDOW  # The sample is a whole number of windows.
     tokens += validation_shape(tokens).tokens
     vectors = tokens + min(tokens, with_gradients)
     return vectors * dtype.itemsize * routed.hidden + 12 * tokens * routed.top_k

@@ -17,6 +17,7 @@ from bitwright.measure.inputs import Inputs, Observer
 from bitwright.measure.probe import head_input_group, random_tokens
 from bitwright.measure.smoothing import TRIAL_TOKENS, Smoothing, channel_scales, load_smoothing
 from bitwright.model.run.blocks import BlockModel, Stream
+from bitwright.model.run.examples import token_count
 from bitwright.model.run.hooks import hooked
 from bitwright.model.weights.smoothing import SmoothingMapping, find_smoothing_mappings
 from bitwright.model.weights.weight import Weight
@@ -97,9 +98,10 @@ def observe(
         return observations
 
     windows = windows or Windows(random_tokens(inventory))
-    count, length = windows.calibration.shape
-    chosen = spread(count, min(count, max(1, TOKENS // length)))
+    count = len(windows.calibration)
+    chosen = spread(count, min(count, max(1, TOKENS * count // windows.tokens)))
     ids = windows.calibration[chosen]
+    tokens = token_count(ids)
     images = [windows.images[int(index)] for index in chosen] if windows.images else []
     # The chunks run in order, so that the same tokens are kept each time.
     with reporter.stage("Observing activations", inventory.layers) as advance, overlapping(allowed=False):
@@ -109,13 +111,15 @@ def observe(
             with model.loaded(layer):
                 mappings = find_smoothing_mappings(model, layer, trial.chunks[0], trial.states[0])
                 trial.states[0] |= model.run(layer, trial.chunks[0], trial.states[0])
-            observers = _observe_block(model, layer, stream, ids.numel(), cached)
+            observers = _observe_block(model, layer, stream, tokens, cached)
             _save(model, observers, mappings, observations.path(layer))
             release_memory()
             advance(1)
-        head = Observer(ids.numel())
-        head(model.leave(stream))
-        _save(model, {head_input_group(inventory): head}, [], observations.path(None))
+        last = {}
+        if inventory.graph.head:
+            head = last[head_input_group(inventory)] = Observer(tokens)
+            head(model.leave(stream))
+        _save(model, last, [], observations.path(None))
     return observations
 
 

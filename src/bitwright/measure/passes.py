@@ -18,7 +18,7 @@ from bitwright.backend.workers import Workers
 from bitwright.calibrate.windows import Windows
 from bitwright.measure.block import backward_stage
 from bitwright.measure.forward import SavedRest, Summing, as_tensors
-from bitwright.measure.head import backward_head
+from bitwright.measure.head import backward_head, backward_readout
 from bitwright.measure.held_out import NO_VALIDATION, ValidationShape
 from bitwright.measure.hessians import Sums, tied_sums
 from bitwright.measure.measurements import Measurements, lacking_stages
@@ -26,6 +26,7 @@ from bitwright.measure.ranges import head_ranges, ranges_file, recording_ranges
 from bitwright.measure.sample import sampled_first
 from bitwright.model.graph.settings import setting
 from bitwright.model.run.blocks import BlockModel, Chunk, Routing, Stream, pack_states, unpack_states
+from bitwright.model.run.examples import token_count
 from bitwright.model.run.experts import Route
 from bitwright.model.run.tape import ENTRY, State
 from bitwright.model.weights.inventory import Inventory
@@ -183,13 +184,13 @@ class _Passes:
         self.journal = Journal()
         self._arguments = model, windows, validation, seed, folder, low_disk, waits
         self._validation = validation
-        self._validated = NO_VALIDATION if validation is None else ValidationShape(*validation.shape)
+        self._validated = NO_VALIDATION if validation is None else ValidationShape.of(validation)
         #: The first `_sampled` of the windows get gradients. The others, the rest, only go forward.
-        self._windows, self._sampled = sampled_first(windows, self._validated.tokens)
-        count, length = windows.calibration.shape
+        self._windows, self._sampled = sampled_first(model.inventory, windows, self._validated.tokens)
+        sampled_tokens = token_count(self._windows.calibration[: self._sampled])
         #: The place of the rest among the tokens.
-        self._rest = slice(self._validated.tokens + self._sampled * length, self._validated.tokens + count * length)
-        self._has_rest = self._sampled < count
+        self._rest = slice(self._validated.tokens + sampled_tokens, self._validated.tokens + windows.tokens)
+        self._has_rest = self._sampled < len(windows.calibration)
         self.sampled_share = self._rest.start / self._rest.stop
         #: Whether a step's files must be whole when it ends, since another worker may take the next.
         self.waits = waits
@@ -261,8 +262,25 @@ class _Passes:
             self.journal.save(as_tensors(summing.sums()), _state_file(self.folder, f"{stage}-sums"))
 
     def through_head(self, stage: int) -> None:
-        """Run the head forward and back, and save its sums and the gradient with which the backward pass starts."""
+        """Run the last stage, and save the head's sums and the gradient with which the backward pass starts."""
         model = self.model
+        stream = self._take_stream(stage)
+        model.advance(stage, stream)
+        sums: Sums = {}
+        if model.graph.head:
+            gradients, sums = self._through_language_head(stream)
+        else:
+            gradients = backward_readout(model, stream, self._seed)
+            self.journal.save({}, ranges_file(self.folder, stage))
+        self.journal.save(sums, _state_file(self.folder, "head"))
+        pairs = zip(self._sampled_chunks(), gradients, strict=True)
+        self._save_gradients([{chunk.stages[stage].result or 0: gradient} for chunk, gradient in pairs], stage + 1)
+        self.journal.wait()
+
+    def _through_language_head(self, stream: Stream) -> tuple[list[Tensor], Sums]:
+        """Return each sampled chunk's gradient of the head's input, and the head's sums. The stream is emptied."""
+        model = self.model
+        stage = model.graph.layers
         # Nothing is predicted from an image's tokens.
         image_token = -1
         if self._windows.images:
@@ -270,23 +288,15 @@ class _Passes:
         is_text = torch.ones(self._rest.stop, 1, dtype=torch.bool)
         is_text[self._validated.tokens :, 0] = self._windows.calibration.flatten() != image_token
 
-        stream = self._take_stream(stage)
-        model.advance(stage, stream)
         features = torch.cat([result.flatten(0, 1) for result in stream.results(stage)])
-        del stream
+        stream.states.clear()
         release_memory()  # The stream's chunks have just been joined, and are free.
         self.journal.save(head_ranges(model, features[None]), ranges_file(self.folder, stage))
 
         chunks = self._sampled_chunks()
         lengths = [chunk.length for chunk in chunks for _ in range(chunk.windows.start, chunk.windows.stop)]
         gradient, sums = backward_head(model, features, is_text.to(model.device), lengths, self._seed)
-        self.journal.save(sums, _state_file(self.folder, "head"))
-        gradients = [
-            {chunk.stages[stage].result or 0: gradient[chunk.tokens].unflatten(0, (-1, chunk.length))}
-            for chunk in chunks
-        ]
-        self._save_gradients(gradients, stage + 1)
-        self.journal.wait()
+        return [gradient[chunk.tokens].unflatten(0, (-1, chunk.length)) for chunk in chunks], sums
 
     def backward(self, stage: int) -> None:
         """Pass the gradients back through a stage, and save its Hessians."""
@@ -309,7 +319,7 @@ class _Passes:
         routing = self._load_routing(stage)
         sums = backward_stage(model, stage, stream, routing, gradients, measurements, rest, self._validated)
         del stream, routing
-        if stage == ENTRY:
+        if stage == ENTRY and model.graph.head:
             self._add_head(sums)
         for input_group in list(sums):
             measurements.save(input_group, [sums.pop(input_group)])
@@ -408,6 +418,8 @@ def _last_backward_stage(folder: Path) -> int | None:
 
 def _head_cost(inventory: Inventory) -> float:
     """Return the time of the head's forward and backward pass, in units of a block's forward pass."""
+    if not inventory.graph.head:
+        return 0.0
     return 2 * inventory.vocabulary * inventory.hidden * inventory.layers / inventory.active_parameters
 
 

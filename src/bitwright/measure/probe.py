@@ -58,7 +58,8 @@ def probe(model: BlockModel, advance: Advance) -> dict[str, Tensor]:
             model.advance(layer, stream, partial(note_experts, layer))
             release_memory()
             advance(1)
-    found[head_input_group(inventory)] = _weights_of(model.leave(stream))[None]
+    if inventory.graph.head:
+        found[head_input_group(inventory)] = _weights_of(model.leave(stream))[None]
     return found
 
 

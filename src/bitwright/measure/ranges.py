@@ -70,7 +70,7 @@ def recording_ranges(model: BlockModel, stage: int, stream: Stream) -> Iterator[
 
 def head_ranges(model: BlockModel, features: Tensor) -> dict[str, Tensor]:
     """Return what is recorded for the output head, whose input is `features`."""
-    return {model.graph.head: extremes(features).cpu()}
+    return {model.graph.head: extremes(features).cpu()} if model.graph.head else {}
 
 
 def ranges_file(folder: Path, stage: int) -> Path:

@@ -5,6 +5,9 @@ sensitivity, its rows' importance, G, and the weight of attention sinks. H needs
 gradients. So only the sampled windows go backward, and the rest go forward only.
 
 The validation windows get gradients too, and take the place of some of the sample.
+
+A model with a readout has only one output for each example, and its tokens differ far more in weight. So all of its
+examples get gradients.
 """
 
 from torch import Tensor
@@ -13,11 +16,14 @@ from bitwright.calibrate.library import VALIDATION_LENGTH, VALIDATION_WINDOWS
 from bitwright.calibrate.passages import spread
 from bitwright.calibrate.windows import Windows
 from bitwright.measure.held_out import NO_VALIDATION, ValidationShape
+from bitwright.model.weights.inventory import Inventory
 from bitwright.recipe import current_recipe
 
 
-def gradient_tokens(tokens: int) -> int:
+def gradient_tokens(inventory: Inventory, tokens: int) -> int:
     """Return about how many tokens get gradients, for so many of calibration. Validation's are among them."""
+    if inventory.readout:
+        return tokens
     recipe = current_recipe()
     return min(tokens, max(int(recipe.gradient_share * tokens), recipe.min_gradient_tokens))
 
@@ -47,10 +53,12 @@ def with_own_kind(windows: Windows, validation: Tensor) -> tuple[Windows, Tensor
     return Windows(calibration), mixed
 
 
-def sampled_first(windows: Windows, validation_tokens: int = 0) -> tuple[Windows, int]:
+def sampled_first(inventory: Inventory, windows: Windows, validation_tokens: int = 0) -> tuple[Windows, int]:
     """Return the windows with the sampled ones first, and the count of those. They come from all over the text."""
     count, length = windows.calibration.shape
-    wanted = max(1, gradient_tokens(count * length) - validation_tokens)
+    if inventory.readout:
+        return windows, count
+    wanted = max(1, gradient_tokens(inventory, count * length) - validation_tokens)
     sampled = spread(count, -(-wanted // length))
     order = sampled + sorted(set(range(count)).difference(sampled))
     images = tuple(windows.images[index] for index in order) if windows.images else ()

@@ -24,13 +24,14 @@ from bitwright.model.graph.meta_model import (
     build_meta_model,
     first_line,
     resolve_config,
+    result_of,
     set_tensor,
     unsupported,
 )
 from bitwright.model.graph.provenance import leaves, mapped
 from bitwright.model.graph.settings import count
 from bitwright.model.graph.trace import graph_of
-from bitwright.model.run.blocks import BlockModel
+from bitwright.model.run.blocks import BlockModel, Stream
 from bitwright.model.weights.binding import bare_name
 from bitwright.model.weights.loader import Weights
 from bitwright.store.header import TensorInfo
@@ -165,13 +166,22 @@ def _check(architecture: str) -> None:
             hidden = stream.chunks[0].stages[layer].result or 0
             _compare(stream.states[0][hidden], expected[layer])
             stream.states[0][hidden] = expected[layer]  # A deep random model would amplify the order of summation.
-        features = model.leave(stream)
-        where = "its logits"
-        with model.loaded("head"):
-            _compare(model.head(features.flatten(0, 1)[None])[1], expected[None])
+        where = "its outputs"
+        _compare(_last_result(model, stream), expected[None])
     except MODEL_ERRORS as error:
         reason = f"run block by block, a shrunken copy departs from Transformers at {where}: {first_line(error)}"
         raise unsupported(model_type, reason) from error
+
+
+def _last_result(model: BlockModel, stream: Stream) -> Tensor:
+    """Return what the whole model would, for a stream of one chunk that has passed every block."""
+    last = model.graph.layers
+    if not model.graph.head:
+        model.advance(last, stream)
+        return stream.states[0][stream.chunks[0].stages[last].result or 0]
+    features = model.leave(stream)
+    with model.loaded("head"):
+        return model.head(features.flatten(0, 1)[None])[1]
 
 
 def _run_smallest(config: Config) -> tuple[RandomTensors, Tensor, dict[int | None, Tensor]]:
@@ -205,7 +215,7 @@ def _run_whole(
     ids = torch.randint(
         3, min(200, graph.shapes[graph.embedding][0]), _WINDOWS, generator=torch.Generator().manual_seed(0)
     )
-    outputs[None] = model(input_ids=ids.clone(), use_cache=False).logits
+    outputs[None] = result_of(model(input_ids=ids.clone(), use_cache=False))
     if not outputs[None].isfinite().all():
         raise ArithmeticError("its logits are not finite")
     return source, ids, outputs

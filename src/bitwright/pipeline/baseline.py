@@ -58,7 +58,7 @@ def check_baseline(job: Job, nbytes: int) -> None:
     source = job.source
     if job.target.name == "gguf":
         _program(job, "llama-quantize")
-        if job.settings.calibrated:
+        if job.settings.calibrated and not source.inventory.readout:
             _program(job, "llama-imatrix")
     else:
         _python(job)
@@ -96,7 +96,7 @@ def _by_llama_cpp(job: Job, calibration: Calibration | None, preset: str, shared
     if job.settings.imatrix:
         matrix = shared / "given-imatrix"
         matrix.write_bytes(job.settings.imatrix.data)
-    elif calibration:
+    elif calibration and not job.source.inventory.readout:  # llama-imatrix takes only models that generate.
         matrix = _importance_matrix(job, calibration, source, shared)
     options = ["--allow-requantize", *(["--imatrix", matrix] if matrix else [])]
     _run([_program(job, "llama-quantize"), *options, source, output, preset, torch.get_num_threads()])

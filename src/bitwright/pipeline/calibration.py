@@ -66,7 +66,7 @@ def token_count(inventory: Inventory, settings: Settings) -> int:
     """Return how many tokens to calibrate on."""
     if settings.tokens:
         return settings.tokens
-    if all(map(is_self, settings.sources)):
+    if all(map(is_self, settings.sources)) and not inventory.readout:
         return default_text_tokens(inventory, is_max_effort=settings.effort == "max")
     return default_tokens(inventory)
 
@@ -81,6 +81,8 @@ def writing_bytes(inventory: Inventory, settings: Settings, capacity: Capacity) 
 
     It needs no tokenizer, and so counts as if the built-in passages saved no writing.
     """
+    if inventory.readout:
+        return 0
     passages = _passages((1, token_count(inventory, settings)))
     by_default = not settings.sources and sampling.is_practical(inventory, passages, capacity, streamed=False)
     writes = by_default or any(map(is_self, settings.sources))
@@ -132,7 +134,7 @@ class Calibrator:
     @property
     def most_tokens(self) -> int:
         """The most tokens that the job will measure on."""
-        tokens = self.ready.windows.calibration.numel() if self.ready else self.tokens
+        tokens = self.ready.windows.tokens if self.ready else self.tokens
         return with_added(tokens) if self._widens else tokens
 
     @property
@@ -148,7 +150,8 @@ class Calibrator:
         if self.ready and self.widened_already() and self._is_saved(self.ready):
             return 0
         held_out = 8 * HELD_OUT_WINDOWS * min(HELD_OUT_LENGTH, self.tokens)
-        return _SAVED_TOKEN_BYTES * self.most_tokens + held_out + 3 * _HEADER_BYTES + self.pictures_bytes
+        places = max(self.most_tokens, self.ready.windows.calibration.numel() if self.ready else 0)  # with any padding
+        return _SAVED_TOKEN_BYTES * places + held_out + 3 * _HEADER_BYTES + self.pictures_bytes
 
     def calibrate(self) -> Calibration:
         """Have the model write any text that is lacking, save the tokens, and return the windows to measure on."""
@@ -276,7 +279,7 @@ class Calibrator:
             kind=source.kind,
             name=source.name,
             asked_tokens=self._settings.tokens,
-            tokens=windows.calibration.numel(),
+            tokens=windows.tokens,
             length=windows.calibration.shape[1],
             sha256=windows.sha256,
             sources=sources,

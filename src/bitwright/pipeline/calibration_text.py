@@ -61,6 +61,19 @@ def is_self(source: Text) -> bool:
     return isinstance(source, str) and source == SELF
 
 
+def locate_text(given: Text, reporter: Reporter) -> tuple[TextSource, Path | Iterable[Any]]:
+    """Tell a list from a file and from a Hub data set, which is fetched. Return the source and its content."""
+    if not isinstance(given, str | os.PathLike):
+        return TextSource("list"), given
+    name = str(os.fspath(given))
+    path = Path(name).expanduser()
+    is_file = not isinstance(given, str) or name.lower().endswith(_FILE_SUFFIXES) or path.exists()
+    dataset = None if is_file else hub_name(name)
+    if dataset:
+        return TextSource("dataset", name), fetch_dataset(*dataset, reporter)
+    return TextSource("file", name), path
+
+
 @dataclass(frozen=True)
 class TextReader:
     """Cuts one job's calibration text into windows."""
@@ -103,7 +116,7 @@ class TextReader:
             return TextSource("self-written")
         if isinstance(given, str) and given == BUILT_IN:
             return TextSource("built-in", BUILT_IN, library_tokens(tokenizer))
-        text, content = self._locate(given)
+        text, content = locate_text(given, self.reporter)
         memory = self.source.resources.memory
         count, _ = window_shape(self.tokens, self.source.inventory.longest(WINDOW))
         reader = Reader(tokenizer, self.reporter, memory, trim=True, pictures=count + _SPARE_PICTURES)
@@ -115,18 +128,6 @@ class TextReader:
         if not len(ids):
             raise BitwrightError(f"There is no text in {text.label}. Give --calibration FILE with some.")
         return replace(text, ids=ids, pictured=reader.pictured)
-
-    def _locate(self, given: Text) -> tuple[TextSource, Path | Iterable[Any]]:
-        """Tell a list from a file and from a Hub data set, which is fetched. Return the source and its content."""
-        if not isinstance(given, str | os.PathLike):
-            return TextSource("list"), given
-        name = str(os.fspath(given))
-        path = Path(name).expanduser()
-        is_file = not isinstance(given, str) or name.lower().endswith(_FILE_SUFFIXES) or path.exists()
-        dataset = None if is_file else hub_name(name)
-        if dataset:
-            return TextSource("dataset", name), fetch_dataset(*dataset, self.reporter)
-        return TextSource("file", name), path
 
     def _with_pictures(self, windows: Windows, text: TextSource) -> Windows:
         if not text.pictured:

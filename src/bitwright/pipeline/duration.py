@@ -128,7 +128,8 @@ def first_stages(
     measured = tokens + validation_shape(tokens).tokens
     return stages | {
         WRITING_TEXT: _writing(inventory, *passages, backend),
-        MEASURING: _measuring(inventory, tokens) + _attention(inventory, measured + 4 * gradient_tokens(tokens)),
+        MEASURING: _measuring(inventory, tokens)
+        + _attention(inventory, measured + 4 * gradient_tokens(inventory, tokens)),
         VALIDATING: _validating(inventory, tokens),
     }
 
@@ -197,7 +198,7 @@ def _writing(inventory: Inventory, count: int, length: int, at_once: int, backen
 
 def _measuring(inventory: Inventory, tokens: int) -> Work:
     """Return the work of both passes, without attention."""
-    sampled = gradient_tokens(tokens)
+    sampled = gradient_tokens(inventory, tokens)
     tokens += validation_shape(tokens).tokens
     work = Work(elements=_LOGIT_PASSES * sampled * inventory.vocabulary)
     work += Work(elements=(_FORWARD_PASSES * tokens + _BACKWARD_PASSES * sampled) * _activations(inventory))
@@ -246,7 +247,7 @@ def _factoring(inventory: Inventory, tokens: int) -> Work:
         work += Work(exact=sum(size**3 for size in sizes) / 3, elements=_FACTORING_PASSES * sum(s**2 for s in sizes))
         if first.stacked and not keeps_hessians(inventory, first.layer or 0):
             product, hessian = _per_token(inventory, input_group)
-            input_gradients = 0 if first.writes_residual else gradient_tokens(tokens) * product
+            input_gradients = 0 if first.writes_residual else gradient_tokens(inventory, tokens) * product
             work += Work(narrow=input_gradients, integer=tokens * (product + hessian))
     return work
 

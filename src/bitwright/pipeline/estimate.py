@@ -251,7 +251,7 @@ def disk_bytes(inventory: Inventory, tokens: int, dtype: torch.dtype, *, low_dis
     measured = tokens + validation_shape(tokens).tokens
     state = _state_bytes(inventory, measured)
     held_out = _held_out_bytes(inventory, tokens)
-    sampled = gradient_tokens(tokens)
+    sampled = gradient_tokens(inventory, tokens)
     has_rest = sampled < tokens
     if has_rest:
         sampled = min(measured, sampled + LONG_WINDOW)  # The sample is a whole number of windows.

@@ -68,6 +68,8 @@ def _baseline(job: Job, calibration: Calibration | None, plan: Plan, preset: str
 def _answers(job: Job, model: Compared) -> Answers | None:
     """Return a model's greedy answers beside the source's, if the model has the positions and the job the memory."""
     source = job.source
+    if source.inventory.readout:
+        return None
     tokenizer = source.tokenizer
     asked = answers.questions(tokenizer, more=True)
     limit = answers.TOKENS if source.resources.device.type == "cpu" else answers.TOKENS_ON_GPU

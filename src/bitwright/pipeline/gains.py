@@ -22,7 +22,8 @@ def predicted_gains(target: Format, units: Sequence[Unit], prices: Prices, nbyte
     """Return, by option, the share of the loss that it would save in an output of so many bytes."""
     options = target.options
     is_on_grids = any(unit.exact for unit in units)  # Another basis would take those weights off them.
-    if options.rotate or options.hadamard or is_on_grids or not any(price.mixed for price in prices.values()):
+    is_ruled_out = options.rotate or options.hadamard or target.inventory.readout
+    if is_ruled_out or is_on_grids or not any(price.mixed for price in prices.values()):
         return {}
     inventory = target.inventory
     variants: dict[str, _Variant] = {"rotate": _with_scales if why_not(inventory) else _with_rotated_stream}

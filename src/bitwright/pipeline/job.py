@@ -27,6 +27,7 @@ from bitwright.pipeline import estimate, keys
 from bitwright.pipeline.calibration import Calibration, Calibrator, token_count, with_added, writing_bytes
 from bitwright.pipeline.disk import Demand, DiskBudget, SavedWork
 from bitwright.pipeline.entries import open_entry
+from bitwright.pipeline.example_calibration import ExampleCalibrator
 from bitwright.pipeline.request import Settings
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
@@ -199,7 +200,8 @@ def open_job(
         calibrator = None
         if tokens:
             discard_damaged_tokens(work, reporter)
-            calibrator = Calibrator(source, settings, work, reporter, workers, widens=corrects)
+            kind = ExampleCalibrator if source.inventory.readout else Calibrator
+            calibrator = kind(source, settings, work, reporter, workers, widens=corrects)
         traces = saved_traces(source, work) if resources.max_disk is None else Traces()
         yield Job(
             source,
@@ -265,10 +267,13 @@ def _peak_memory(source: Source, tokens: int, batches: BatchSizes, corrects: boo
 
 
 def _can_correct(source: Source, tokens: int, reporter: Reporter) -> bool:
-    """Return False if `--max-memory` has room for the job only without error correction.
+    """Return False for a model with a readout, or if `--max-memory` has no room for error correction.
 
     A limit that is too low either way is refused later, with the memory that the whole job needs.
     """
+    if source.inventory.readout:
+        reporter.notice("For a model that does not generate text, --effort max only tries more grids.")
+        return False
     limit = source.resources.max_memory
     if limit is None:
         return True

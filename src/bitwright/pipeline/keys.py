@@ -22,6 +22,7 @@ from bitwright.formats.gguf.format import Gguf
 from bitwright.measure.passes import METHOD
 from bitwright.pipeline.request import Request
 from bitwright.pipeline.source import Source
+from bitwright.store.layout import SINGLE
 
 #: What a ladder calls the source's small files.
 SIDE_FILES = "tokenizer, template, generation config or licence"
@@ -42,9 +43,11 @@ def _version(package: str) -> str:
 
 
 def _key(source: Source, *settings: object) -> str:
-    """Hash the settings with what every saved result depends on: the config, weights, adapter and transforms."""
-    transforms = [transform.name for transform in source.transforms]
-    return hashlib.sha256(json.dumps([source.record.sha256, *settings, *transforms]).encode()).hexdigest()[:20]
+    """Hash the settings with what every saved result depends on: the model's files, transforms and readout."""
+    others: list[object] = [transform.name for transform in source.transforms]
+    if readout := source.inventory.readout:
+        others += [readout.model_dump(), *(source.side_file_hashes.get(f"{d.folder}/{SINGLE}") for d in readout.dense)]
+    return hashlib.sha256(json.dumps([source.record.sha256, *settings, *others]).encode()).hexdigest()[:20]
 
 
 def model(source: Source) -> str:

@@ -11,6 +11,7 @@ from typing import Literal
 from bitwright.allocate.plan import PLAN_FILE, Record, load_plan, load_record
 from bitwright.allocate.request import SizeRequest
 from bitwright.errors import BitwrightError
+from bitwright.evaluate.results import Score
 from bitwright.formats.gguf.ollama.modelfile import MODELFILE, WITH_TOWERS
 from bitwright.formats.labels import CARD_FILE
 from bitwright.pipeline import keys
@@ -21,6 +22,7 @@ from bitwright.pipeline.request import Request
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.store.files import LocalStore, is_inside
+from bitwright.store.readout import Task
 from bitwright.store.side_files import GENERATION_CONFIG, TEMPLATE, plain_side_files
 from bitwright.store.staging import OURS, aside, check_new, scratch_folder
 from bitwright.textfiles import write_json
@@ -31,6 +33,8 @@ RECORDS = "bitwright"
 
 #: A rung with at most this KL counts as close to the source.
 CLOSE_KL = 0.05
+#: The same for an embedder's cosine distance, and for the KL of an example's scores.
+_CLOSE_ON_EXAMPLES = 0.005
 _MODELFILES = MODELFILE, MODELFILE + WITH_TOWERS
 
 
@@ -57,11 +61,16 @@ class LadderRecord(Record):
     notes: tuple[str, ...] = ()
 
 
+def is_close(score: Score) -> bool:
+    """Return whether a rung loses so little that a larger one is seldom worth its size."""
+    return score.kl <= (CLOSE_KL if score.task is Task.GENERATION else _CLOSE_ON_EXAMPLES)
+
+
 def suggested(rungs: Sequence[Quantized]) -> Quantized:
     """Return the smallest rung that stays close to the source, or else the largest, among those that passed."""
     sound = [rung for rung in rungs if rung.passed] or rungs
     for rung in sound:
-        if rung.comparison and rung.comparison.artifacts[0].kl <= CLOSE_KL:
+        if rung.comparison and is_close(rung.comparison.artifacts[0]):
             return rung
     return sound[-1]
 

@@ -16,6 +16,7 @@ from bitwright.codecs.scheme import FLOAT, Scheme
 from bitwright.errors import BitwrightError, NotFiniteError, SourceChangedError
 from bitwright.evaluate.comparison import Compared, check_same_model, compare_models, keep_trace
 from bitwright.evaluate.diagnosis import NotScoredError
+from bitwright.evaluate.examples import EXAMPLES, built_in_examples
 from bitwright.evaluate.plain import RoundToNearest, Uniform, even_grid, uniform_scheme
 from bitwright.evaluate.results import Comparison, PlainRounding, Score
 from bitwright.evaluate.runtimes import Scorer, find_scorer
@@ -31,13 +32,15 @@ from bitwright.pipeline.estimate import comparison_batch
 from bitwright.pipeline.job import Job
 from bitwright.pipeline.ranges import TypeLimits, activation_ranges
 from bitwright.store.privacy import without_locations
+from bitwright.text.examples import Encoder
 
 #: `--max-kl` chooses on every other window, and its output is scored on the rest.
 CHOOSING = slice(0, None, 2)
 REPORTING = slice(1, None, 2)
 
-#: At quick effort, the closing comparison has only so many windows.
+#: At quick effort, the closing comparison has only so many windows, or so many examples.
 _QUICK_WINDOWS = 2
+_QUICK_EXAMPLES = 64
 #: Of each kind of text in the long sample, a CPU scores so many windows and a GPU up to so many.
 WINDOWS_OF_KIND = 8
 _WINDOWS_OF_KIND_ON_GPU = 32
@@ -71,7 +74,7 @@ def closing_checks(job: Job, calibration: Calibration | None, plan: Plan, folder
     except SourceChangedError:
         raise
     except NotFiniteError:
-        failures.append("The written weights or their source give NaN or infinite logits")
+        failures.append("The written weights or their source give NaN or infinite outputs")
     except UnreadableOutputError as error:
         failures.append(f"The written files cannot be read back: {without_locations(str(error)).removesuffix('.')}")
     except BitwrightError as error:
@@ -135,7 +138,8 @@ def compare_output(
 
 def trace_ahead(job: Job, calibration: Calibration) -> Iterator[None]:
     """Compute the source's side of the closing comparison early, and yield after each block."""
-    if scores_long_sample(job, calibration):  # That may need several batches, each of which reads the weights.
+    # These may need several batches, each of which reads the weights.
+    if scores_long_sample(job, calibration) or job.source.inventory.readout:
         return
     with suppress(BitwrightError):  # The comparison meets the same error later, and reports it.
         yield from keep_trace(job.source.model, _held_out(job, calibration, halved=False).windows, job.traces)
@@ -156,6 +160,9 @@ def closing_windows(job: Job, calibration: Calibration | None, plan: Plan) -> Sc
 
 def _held_out(job: Job, calibration: Calibration | None, *, halved: bool) -> Scored:
     """Return the windows to score on: the long sample, those held out of the user's text, or the short sample."""
+    if job.source.inventory.readout:
+        encoder = Encoder(job.source.tokenizer, job.source.inventory)
+        return built_in_examples(encoder, EXAMPLES if calibration else _QUICK_EXAMPLES)
     if scores_long_sample(job, calibration) and not halved:
         most = WINDOWS_OF_KIND if job.source.resources.device.type == "cpu" else _WINDOWS_OF_KIND_ON_GPU
         return long_windows(job.source.tokenizer, job.source.inventory.longest(HELD_OUT_LENGTH), most)
@@ -178,7 +185,7 @@ def compare_with_source(job: Job, models: list[Compared], scored: Scored) -> Com
 
     def run() -> Comparison:
         at_once = 0
-        if scored.text == LONG_SAMPLE:  # The job's memory was claimed for the short one.
+        if scored.text == LONG_SAMPLE or scored.examples:  # The job's memory was claimed for the short sample.
             at_once, _ = comparison_batch(job.source.inventory, scored.windows, len(models), job.source.resources)
         return compare_models(_original(job), models, scored, job.reporter, at_once, job.traces)
 
@@ -240,7 +247,7 @@ def _quick_scorer(job: Job, files: Artifact, nbytes: int) -> Scorer | None:
     """
     resources = job.source.resources
     try:
-        scorer = find_scorer(files, "The output", job.target.options.llama_cpp)
+        scorer = find_scorer(files, "The output", job.target.options.llama_cpp, job.source.inventory.task)
     except NotScoredError as error:
         if files.gguf:  # The other runtimes need a GPU or a Mac, and the card says what ran.
             job.reporter.notice(f"{error} Only Bitwright's own decoding of it is checked.")
@@ -265,8 +272,9 @@ def _quantized_matrices(job: Job, plan: Plan) -> dict[str, PlannedTensor]:
 
 
 def _rounded_to_nearest(job: Job, schemes: Mapping[str, Scheme], dtype: torch.dtype = torch.float32) -> BlockModel:
-    """Return the source, without any rotation, with these weights rounded to nearest."""
-    return BlockModel(job.source.untransformed_weights.then(RoundToNearest(schemes)).at(dtype))
+    """Return the source as the runtime takes it, without any rotation, and with these weights rounded to nearest."""
+    weights = job.target.as_served(job.source.untransformed_weights)
+    return BlockModel(weights.then(RoundToNearest(schemes)).at(dtype))
 
 
 def _uniformly_rounded(job: Job, plan: Plan, scheme: Scheme) -> Compared:

@@ -8,6 +8,7 @@ from bitwright.allocate.request import SizeRequest
 from bitwright.auditing.biases import read_biases
 from bitwright.auditing.checks.routing import TOLERATED_SHARE
 from bitwright.auditing.precision import audit_precision
+from bitwright.errors import BitwrightError
 from bitwright.formats.base import Format
 from bitwright.formats.gguf.format import Gguf
 from bitwright.formats.options import Options
@@ -20,6 +21,7 @@ from bitwright.pipeline.choices import Choices
 from bitwright.pipeline.forecast import announce
 from bitwright.pipeline.importance import check_imatrix
 from bitwright.pipeline.job import Job
+from bitwright.pipeline.request import Request
 from bitwright.pipeline.source import Source
 from bitwright.progress import Reporter
 from bitwright.solver.placement import cuda_failure
@@ -66,6 +68,25 @@ def give_notices(job: Job) -> None:
         )
     for notice in job.notices:
         reporter.notice(notice)
+
+
+def check_options_for_task(source: Source, request: Request) -> None:
+    """Refuse, for a model that does not generate text, the options that are only for one that does."""
+    if not source.inventory.readout:
+        return
+    options = request.options
+    size = request.size if isinstance(request.size, SizeRequest) else SizeRequest()
+    given = {
+        "--fit": size.fit,
+        "--kv-cache": options.kv_cache,
+        "--rotate": options.rotate,
+        "--hadamard": options.hadamard,
+        "--refit": options.refit,
+        "--metadata-from": options.metadata_from,
+    }
+    if flag := next((flag for flag, value in given.items() if value), None):
+        remedy = "Give --size instead" if flag == "--fit" else "Drop it"
+        raise BitwrightError(f"{flag} is for models that generate text, and {source.name} does not. {remedy}.")
 
 
 def gguf_notices(source: Source, target: Format, reporter: Reporter) -> list[str]:

@@ -16,7 +16,7 @@ from bitwright.formats.base import Format
 from bitwright.formats.labels import Labels
 from bitwright.pipeline.choices import Choices, check_split, list_choices, usual_size
 from bitwright.pipeline.job import Job, open_job
-from bitwright.pipeline.preflight import gguf_notices, with_safe_biases
+from bitwright.pipeline.preflight import check_options_for_task, gguf_notices, with_safe_biases
 from bitwright.pipeline.request import Request, Settings
 from bitwright.pipeline.selftest import check_workers, self_tested
 from bitwright.pipeline.source import Source
@@ -68,6 +68,7 @@ def prepare(
         source = Source(
             location, reporter, resources, request.no_mtp, adapter, rotate=options.rotate, llama_cpp=options.llama_cpp
         )
+        check_options_for_task(source, request)
         options = with_safe_biases(source.require_original(), options, reporter)
         target = request.format.for_source(source.artifact, source.inventory, options)
         sizes = []

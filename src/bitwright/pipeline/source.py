@@ -47,7 +47,7 @@ def _job_transforms(inventory: Inventory, reporter: Reporter, *, rotate: bool) -
 
     Channel scales are not among them, since they come from calibration. They are added for pricing and rounding.
     """
-    if not rotate:
+    if not rotate or inventory.readout:  # The latter is refused, with the other options that it cannot have.
         return []
     rotation, obstacle = widest_rotation(inventory)
     if obstacle:
@@ -199,6 +199,7 @@ class Source:
             parameters=self.inventory.parameters,
             sha256=hashes,
             adapter=adapter.public_name if adapter else None,
+            task=self.inventory.task,
         )
 
     @cached_property
@@ -229,7 +230,7 @@ class Source:
         """Return the labels of an output, completed from this model."""
         prompt = None
         with suppress(BitwrightError):  # The step that needs the tokenizer says what is wrong with it.
-            prompt = prompt_format(self.tokenizer.backend)
+            prompt = None if self.inventory.readout else prompt_format(self.tokenizer.backend)
         return labels.completed(self.artifact, prompt)
 
     def name_left_out_files(self) -> None:

@@ -102,7 +102,9 @@ def measure_model(
 def _with_validation(job: Job, calibration: Calibration) -> tuple[Windows, Tensor | None]:
     """Return the windows to measure on, and those to validate on if there are enough tokens for that."""
     windows = calibration.windows
-    length = min(validation_shape(windows.calibration.numel()).length, windows.calibration.shape[1])
+    if job.source.inventory.readout:
+        return windows, windows.held_out
+    length = min(validation_shape(windows.tokens).length, windows.calibration.shape[1])
     if not length:
         return windows, None
     validation = validation_windows(job.source.tokenizer, length)
@@ -185,7 +187,7 @@ def _round(job: Job, calibration: Calibration | None, plan: Plan) -> list[Task]:
 
 def _run_trials(job: Job, calibration: Calibration, layer: int | None = None) -> list[Task]:
     """Try the strengths of shrinkage on each validated matrix, or on those of one layer, and return the tasks."""
-    if not validation_shape(calibration.windows.calibration.numel()).tokens:
+    if not validation_shape(calibration.windows.tokens).tokens:
         return []
     inventory = job.source.inventory
     quantizer = _quantizer(job, calibration, _observe_activations(job, calibration, needed=False), smoothing={})

@@ -78,12 +78,16 @@ def write_model(job: Job, plan: Plan, rounded: Sequence[Task], folder: Path, lab
     description = job.target.describe(contents)
     for notice in description.notices:
         _note(job, notice)
-    if (folder / CONFIG).exists():  # A GGUF has no config, and holds its own tokenizer.
+    # A GGUF has no config, and holds its own tokenizer. An embedder's must stay as it is, or its vectors would change.
+    if (folder / CONFIG).exists() and not source.inventory.readout:
         with suppress(BitwrightError):  # If there is no tokenizer, the step that needs one says so.
             side_files = tuple(dict.fromkeys((*side_files, *_complete_tokenizer(job, folder))))
     repacked = [name for name, (first, *_) in outcomes.items() if first.scheme != str(FLOAT) and first.tokens is None]
     if repacked:
-        check_repacked(source.weights, Weights(open_model(folder)), repacked, job.reporter)
+        read_back = open_model(folder)
+        if source.inventory.readout:
+            read_back = read_back.beside(source.weights, job.target.options.llama_cpp, is_ours=True)
+        check_repacked(source.weights, Weights(read_back), repacked, job.reporter)
     source.check_unchanged()
     return Written(outcomes, side_files, dict(description.set_aside), description.is_split, contents.labels.preset)
 

@@ -21,7 +21,9 @@ from bitwright.report.evidence import against_baseline, checking_lines, on_answe
 from bitwright.report.html.output import REPORT_FILE
 from bitwright.report.running import as_argument, drafting_of, hub_lines, run_lines, task_of
 from bitwright.report.statements import FAILED, caveats, making_of, memory_of
+from bitwright.report.terms import terms_of
 from bitwright.sizes import format_size
+from bitwright.store.readout import Task
 
 RUNNING = "## Running it"
 LOST = "## What was lost"
@@ -56,6 +58,8 @@ def front_matter(result: Quantized, labels: Labels) -> str:
     kind = result.manifest.format
     misread = any(TRANSFORMERS in output.manifest.cautions for output in (result, *result.rungs))
     library = "vllm" if misread else _LIBRARIES.get(kind)
+    if library == "transformers" and result.manifest.source.task in (Task.EMBEDDING, Task.RANKING):
+        library = "sentence-transformers"
     bases = list(labels.lineage.models)
     relation = labels.lineage.relation
     front = {
@@ -110,7 +114,7 @@ def model_card(result: Quantized, command: str, labels: Labels, notes: Sequence[
         *running_paragraphs(result),
         escaped(memory_of(plan) or _usual_memory_of(result, target)),
         *map(escaped, notes),
-        *prompt_paragraphs(labels),
+        *prompt_paragraphs(labels, target),
         *_measured(result),
         *map(escaped, caveats(plan, manifest)),
         *checking_paragraphs(result),
@@ -143,7 +147,7 @@ def how_measured(comparison: Comparison) -> str:
     """Return the sentences that say on what text, and in which runtime, the figures were measured."""
     return (
         f"Measured against {escaped(comparison.source)}, {scored_on(comparison)}. {escaped(how_scored(comparison))} "
-        "KL is in nats per token, and lower is closer. No task was run."
+        f"{terms_of(comparison.task).meaning} No task was run."
     )
 
 
@@ -158,13 +162,19 @@ def _measured(result: Quantized) -> list[str]:
 
 
 def _usual_memory_of(result: Quantized, target: Format) -> str:
+    if target.inventory.readout:
+        return ""
     memory = usual_memory(target)
     needed = format_size(memory.needed(result.file_bytes))
     return f"For one sequence of {memory.context:,} tokens, {memory.runtime} needs about {needed} of memory."
 
 
-def prompt_paragraphs(labels: Labels) -> list[str]:
-    """Return the section on the prompt's format, for a model that has a chat template."""
+def prompt_paragraphs(labels: Labels, target: Format) -> list[str]:
+    """Return the section on the prompt's format, for a model that has a chat template, or an embedder's prompts."""
+    readout = target.inventory.readout
+    if readout and readout.task is Task.EMBEDDING and (readout.query_prompt or readout.passage_prompt):
+        said = "A query and a passage go after these prompts. Only Sentence Transformers adds them for you."
+        return ["## Prompt format", said, code(f"{readout.query_prompt}{{query}}\n{readout.passage_prompt}{{passage}}")]
     if not labels.prompt:
         return []
     said = "The files hold this template, so a chat needs no setting. It is for programs that send raw text."

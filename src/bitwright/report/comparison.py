@@ -7,7 +7,9 @@ from bitwright.evaluate.answers import START
 from bitwright.evaluate.interval import MIN_WINDOWS
 from bitwright.evaluate.results import Comparison, Score, TaskScore
 from bitwright.report.terminal import show, show_table
+from bitwright.report.terms import agreement_of, terms_of
 from bitwright.sizes import format_size
+from bitwright.store.readout import Task
 
 KIND_TITLES = {"prose": "prose", "code": "code", "chat": "chat", "tools": "tool calls", "languages": "other languages"}
 
@@ -28,13 +30,22 @@ def _plain(score: Score) -> str:
     return f"{plain.kl:.3g} at {plain.bpw:.2f} bits per weight" if plain else ""
 
 
-def _perplexity(value: float) -> str:
+def share(value: float | None) -> str:
+    """Write a share as a percentage, or nothing for a figure that was not measured."""
+    return "" if value is None else f"{value:.1%}"
+
+
+def _perplexity(value: float | None) -> str:
     """Write a perplexity, which for a ruined model has dozens of digits."""
+    if value is None:
+        return ""
     return f"{value:.3f}" if value < 1000 else f"{value:.3g}"
 
 
 def perplexity_change(score: Score) -> str:
     """Say how an artifact's perplexity differs from its source's, as in `2.6% higher`."""
+    assert score.ppl
+    assert score.ppl_source
     ratio = score.ppl / score.ppl_source
     if ratio >= 3:
         return f"{ratio:.3g} times as high"
@@ -51,6 +62,10 @@ _FIGURES: dict[str, Callable[[Score], str]] = {
     "Size": lambda s: format_size(s.bytes),
     "Bits per weight": lambda s: f"{s.bpw:.3f}",
     "Run in": lambda s: s.runtime or "",
+    "Cosine, mean": lambda s: "" if s.cosine is None else f"{s.cosine:.5f}",
+    "Same ten nearest neighbours": lambda s: share(s.neighbour_overlap),
+    "Those found in the source's index": lambda s: share(s.source_index_overlap),
+    "Passages in the same order": lambda s: share(s.ranking_agreement),
     "KL, mean": lambda s: f"{s.kl:.4g}",
     "KL, as Bitwright decodes it": lambda s: "" if s.kl_decoded is None else f"{s.kl_decoded:.4g}",
     "KL of plain rounding": _plain,
@@ -85,10 +100,11 @@ _LAYERS_PER_ROW = 6
 def figure_rows(scores: Sequence[Score]) -> list[tuple[str, ...]]:
     """Return a row for each figure that some artifact has: its title, and then a cell for each artifact."""
     rows: list[tuple[str, ...]] = []
+    terms = terms_of(scores[0].task)
     for title, figure in _FIGURES.items():
         cells = [figure(score) for score in scores]
         if any(cells):
-            rows.append((title, *cells))
+            rows.append((title.replace("KL", terms.loss).replace("Same top token", terms.same_top), *cells))
     for results in zip(*(score.tasks or () for score in scores), strict=True):
         first = results[0]
         rows.append((f"{first.task}, {first.metric} (source: {first.source:.4g})", *map(_task_cell, results)))
@@ -97,6 +113,8 @@ def figure_rows(scores: Sequence[Score]) -> list[tuple[str, ...]]:
 
 def in_use(score: Score) -> str:
     """Say what the figures mean to someone who will run the model."""
+    if score.task is not Task.GENERATION:
+        return agreement_of(score)
     if score.top1 == 1:
         return "On this text it always picked the same likeliest token as the original."
     change = perplexity_change(score)
@@ -112,6 +130,8 @@ def in_use(score: Score) -> str:
 
 def scored_on(comparison: Comparison) -> str:
     """Return the phrase that names the windows and their text."""
+    if comparison.task is not Task.GENERATION:
+        return f"on {comparison.windows} examples of {comparison.text}, of up to {comparison.length} tokens"
     return f"on {comparison.windows} x {comparison.length} tokens of {comparison.text}"
 
 

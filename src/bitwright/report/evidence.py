@@ -4,11 +4,13 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 
 from bitwright.evaluate.answers import START
-from bitwright.evaluate.results import Score
+from bitwright.evaluate.results import Score, loss_name
 from bitwright.evaluate.text import EVALUATION_FILE
 from bitwright.pipeline.quantized import Quantized
-from bitwright.report.comparison import KIND_TITLES
+from bitwright.report.comparison import KIND_TITLES, share
+from bitwright.report.terms import Terms, terms_of
 from bitwright.sizes import format_size
+from bitwright.store.readout import Task
 
 _ORIGINAL = "original.gguf"
 _LOGITS = "original.logits"
@@ -46,14 +48,19 @@ def _speed(score: Score) -> str:
     return f"{speed:.3g}" if speed else ""
 
 
-_OVERALL: dict[str, Callable[[Score], str]] = {
-    "Size": lambda score: format_size(score.bytes),
-    "KL": lambda score: _with_interval(score.kl, score.kl_interval),
-    "Same top token": lambda score: f"{score.top1:.1%}",
-    f"Same first {START} tokens": _same_start,
-    "Never ends": _unended,
-    "Tokens/s": _speed,
-}
+def _overall(terms: Terms) -> dict[str, Callable[[Score], str]]:
+    return {
+        "Size": lambda score: format_size(score.bytes),
+        terms.loss: lambda score: _with_interval(score.kl, score.kl_interval),
+        terms.same_top: lambda score: share(score.top1),
+        "Same ten neighbours": lambda score: share(score.neighbour_overlap),
+        "Same order": lambda score: share(score.ranking_agreement),
+        f"Same first {START} tokens": _same_start,
+        "Never ends": _unended,
+        "Tokens/s": _speed,
+    }
+
+
 _BY_KIND = {title.capitalize(): _of_kind(kind) for kind, title in KIND_TITLES.items()}
 
 
@@ -65,7 +72,7 @@ def evidence_tables(scores: Mapping[str, Score]) -> list[list[tuple[str, ...]]]:
         if score.baseline:
             rows.append((f"{score.baseline.tool}, {score.baseline.setting.partition(',')[0]}", score.baseline.score))
     tables = []
-    for title, columns in (("", _OVERALL), ("KL on", _BY_KIND)):
+    for title, columns in (("", _overall(terms_of(rows[0][1].task))), ("KL on", _BY_KIND)):
         filled = {heading: cell for heading, cell in columns.items() if any(cell(score) for _, score in rows)}
         if filled:
             body = [(name, *(cell(score) for cell in filled.values())) for name, score in rows]
@@ -87,8 +94,8 @@ def against_baseline(score: Score) -> str:
         else f"in {abs(size - 1):.0%} {'more' if size > 1 else 'fewer'} bytes"
     )
     return (
-        f"It has {score.kl / theirs.kl:.2f} times the KL{interval} of {baseline.tool}'s own quantization, {sized}. "
-        f"That was {baseline.setting}."
+        f"It has {score.kl / theirs.kl:.2f} times the {loss_name(score.task)}{interval} of {baseline.tool}'s own "
+        f"quantization, {sized}. That was {baseline.setting}."
     )
 
 
@@ -111,7 +118,7 @@ def on_answers(scores: Sequence[Score]) -> str:
 
 def checking_lines(output: Quantized) -> list[str]:
     """Return the lines of shell with which llama.cpp alone measures a GGUF's KL, or none for another format."""
-    if output.manifest.format != "gguf" or not output.comparison:
+    if output.manifest.format != "gguf" or not output.comparison or output.comparison.task is not Task.GENERATION:
         return []
     has_text = EVALUATION_FILE in output.manifest.written
     text = EVALUATION_FILE if has_text else "YOUR.txt"

@@ -10,7 +10,7 @@ from bitwright.formats.base import Format
 from bitwright.formats.gguf.drafter import drafter_files, stem_of
 from bitwright.formats.gguf.ollama.modelfile import MODELFILE
 from bitwright.formats.labels import Labels
-from bitwright.pipeline.ladder import CLOSE_KL, RECORDS, suggested
+from bitwright.pipeline.ladder import RECORDS, is_close, suggested
 from bitwright.pipeline.manifest import MANIFEST_FILE
 from bitwright.pipeline.quantized import Quantized
 from bitwright.report.card import (
@@ -35,6 +35,7 @@ from bitwright.report.evidence import against_baseline, evidence_tables, on_answ
 from bitwright.report.html.charts import Chart, Series, chart
 from bitwright.report.html.output import REPORT_FILE
 from bitwright.report.statements import caveats, making_of
+from bitwright.report.terms import terms_of
 from bitwright.sizes import format_size
 
 CHART_FILE = "bitwright_ladder.svg"
@@ -57,8 +58,9 @@ def name_of(rung: Quantized) -> str:
 def summary_table(rungs: Sequence[Quantized]) -> list[tuple[str, ...]]:
     """Return the headings and a row for each rung. Beside its KL stands its baseline's, or else plain rounding's."""
     tool = _baseline_tool(rungs)
+    loss, same_top, _ = terms_of(rungs[0].manifest.source.task)
     rows: list[tuple[str, ...]] = [
-        ("Name", "Size", "Bits per weight", "KL", f"KL of {tool or 'plain rounding'}", "Same top token")
+        ("Name", "Size", "Bits per weight", loss, f"{loss} of {tool or 'plain rounding'}", same_top)
     ]
     for rung in rungs:
         size = name_of(rung), format_size(rung.file_bytes), f"{rung.manifest.bpw:.2f}"
@@ -99,7 +101,13 @@ def ladder_chart(result: Quantized, labels: Labels) -> Chart | None:
         ),
         Series(f"{_baseline_tool(result.rungs)}'s own", [(s.bytes / unit, s.kl) for s in theirs], dots=True),
     ]
-    return chart(_CHART_TITLE, f"Size, {unit_name}", "KL, lower is closer", series, log=True)
+    return chart(
+        _CHART_TITLE,
+        f"Size, {unit_name}",
+        f"{terms_of(result.manifest.source.task).loss}, lower is closer",
+        series,
+        log=True,
+    )
 
 
 def ladder_card(result: Quantized, command: str, labels: Labels, notes: Sequence[str], target: Format) -> str:
@@ -127,7 +135,7 @@ def ladder_card(result: Quantized, command: str, labels: Labels, notes: Sequence
         f"For `{stem}`{ASK_FOR_ID}",
         *running_paragraphs(chosen, _download_lines(chosen), f"{stem}.{MODELFILE}"),
         *map(escaped, notes),
-        *prompt_paragraphs(labels),
+        *prompt_paragraphs(labels, target),
         *_measured(result, chosen, labels),
         *dict.fromkeys(escaped(said) for rung in result.rungs for said in caveats(rung.plan, rung.manifest)),
         *checking_paragraphs(chosen),
@@ -145,8 +153,8 @@ def _advice(rungs: Sequence[Quantized], chosen: Quantized, memory: MemoryPlan) -
     if not chosen.passed:
         return ""
     score = score_of(chosen)
-    is_close = score and score.kl <= CLOSE_KL
-    why = "the smallest that stays close to the original" if is_close else "the closest to the original"
+    stays_close = score and is_close(score)
+    why = "the smallest that stays close to the original" if stays_close else "the closest to the original"
     said = f"**Take `{name_of(chosen)}`**, which is {why}. {escaped(against_baseline(score)) if score else ''}".strip()
     first_memories: dict[str, int] = {}
     for gigabytes in _USUAL_MEMORIES:

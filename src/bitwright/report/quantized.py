@@ -14,7 +14,9 @@ from bitwright.report.ladder import compared_together, name_of, summary_table
 from bitwright.report.running import first_command
 from bitwright.report.statements import FAILED, caveats, gains_of, reads_of
 from bitwright.report.terminal import show, show_table
+from bitwright.report.terms import agreement_of
 from bitwright.sizes import format_size
+from bitwright.store.readout import Task
 
 #: The closing lines name an option that would save at least this share of the loss.
 _WORTH_SAYING = 0.03
@@ -78,6 +80,8 @@ def _show_output(result: Quantized) -> None:
 
 
 def _loss_of(score: Score) -> str:
+    if score.task is not Task.GENERATION:
+        return agreement_of(score)
     return (
         f"It picks the original's next token {score.top1:.0%} of the time, and its perplexity is "
         f"{perplexity_change(score)}. Its KL is {score.kl:.3g}, where 0 is the original."

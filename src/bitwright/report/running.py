@@ -13,8 +13,21 @@ from bitwright.formats.hf.vllm import serve_command, sglang_command
 from bitwright.formats.targets import LLAMA_CPP, LM_STUDIO, MLX_LM, MLX_VLM, OLLAMA, SGLANG, TRANSFORMERS, VLLM, VMLX
 from bitwright.model.graph.roles import Role
 from bitwright.pipeline.quantized import Quantized
+from bitwright.store.readout import Task
 
 _TEXT, _PICTURES = "text-generation", "image-text-to-text"
+#: For each task: the program of llama.cpp that serves it, and what follows the model's file.
+_IN_LLAMA_CPP = {
+    Task.GENERATION: "llama-cli -m {}",
+    Task.EMBEDDING: "llama-server -m {} --embeddings",
+    Task.RANKING: "llama-server -m {} --reranking",
+    Task.CLASSIFICATION: "llama-embedding -m {} --pooling rank --embd-normalize -1 -p Hello",
+}
+#: The same in Sentence Transformers: its class, and the call that tries a model.
+_IN_SENTENCE_TRANSFORMERS: dict[str, tuple[str, str]] = {
+    Task.EMBEDDING: ("SentenceTransformer", 'encode("Hello")'),
+    Task.RANKING: ("CrossEncoder", 'rank("capital of France", ["Paris is in France.", "Hello"])'),
+}
 _QUANTIZERS = {"autoround": "auto-round", "compressed-tensors": "compressed-tensors"}
 
 
@@ -84,11 +97,11 @@ def _from_hub_as_gguf(result: Quantized, repository: str) -> list[str]:
     tag = stem_of(file).rpartition("-")[2]
     lines = []
     if LLAMA_CPP not in result.manifest.cautions:
-        words = shlex.split(_command(result, f"llama-cli -m {file}"))
+        words = shlex.split(_command(result, _IN_LLAMA_CPP[result.manifest.source.task].format(file)))
         place = words.index("-m")
         lines.append(shlex.join([*words[:place], "-hf", f"{repository}:{tag}", *words[place + 2 :]]))
     if _in_ollama(result, MODELFILE) and len(result.model_files) == 1:
-        lines.append(f"ollama run hf.co/{repository}:{tag if is_preset(tag) else file}")
+        lines.append(f"ollama run hf.co/{repository}:{tag if is_preset(tag) else file}{_ollama_input(result)}")
     return lines
 
 
@@ -117,7 +130,8 @@ def _start_in_ollama(result: Quantized, folder: Path, is_rung: bool) -> str:
     if (folder / f"{modelfile}{WITH_TOWERS}").exists() and not is_early_release_installed():
         modelfile += WITH_TOWERS
     name = model_name(stem)
-    return f"ollama create {name} -f {shlex.quote(as_argument(str(folder / modelfile)))} && ollama run {name}"
+    path = shlex.quote(as_argument(str(folder / modelfile)))
+    return f"ollama create {name} -f {path} && ollama run {name}{_ollama_input(result)}"
 
 
 def drafting_of(result: Quantized) -> str:
@@ -129,11 +143,17 @@ def drafting_of(result: Quantized) -> str:
 
 def task_of(result: Quantized) -> str:
     """Return the output's `pipeline_tag`."""
+    if not _generates(result):
+        return str(result.manifest.source.task)
     roles = {tensor.role for tensor in result.plan.tensors}
     sees = Role.VISION in roles
     if result.manifest.format == "gguf":  # The plan lacks the towers of an mmproj file that was copied.
         sees = bool(result.projector) and (sees or Role.AUDIO not in roles)
     return _PICTURES if sees else _TEXT
+
+
+def _generates(result: Quantized) -> bool:
+    return result.manifest.source.task is Task.GENERATION
 
 
 def as_argument(name: str) -> str:
@@ -152,7 +172,7 @@ def _command(result: Quantized, usual: str) -> str:
 def _in_llama_cpp(result: Quantized) -> list[str]:
     if LLAMA_CPP in result.manifest.cautions:
         return []
-    command = _command(result, f"llama-cli -m {result.model_files[0]}")
+    command = _command(result, _IN_LLAMA_CPP[result.manifest.source.task].format(result.model_files[0]))
     return [f"{command} --mmproj {result.projector}" if result.projector else command]
 
 
@@ -164,7 +184,12 @@ def _in_ollama(result: Quantized, modelfile: str) -> list[str]:
     cache = result.plan.kv_cache
     if cache and cache.default_bits < 16:  # it is a setting of the server, which no Modelfile can make
         lines.append(f"OLLAMA_FLASH_ATTENTION=1 OLLAMA_KV_CACHE_TYPE=q{cache.default_bits}_0 ollama serve &")
-    return [*lines, f"ollama create my-model -f {modelfile} && ollama run my-model"]
+    return [*lines, f"ollama create my-model -f {modelfile} && ollama run my-model{_ollama_input(result)}"]
+
+
+def _ollama_input(result: Quantized) -> str:
+    """Ollama starts a chat with a model that generates, and needs a text to give an embedder."""
+    return "" if _generates(result) else " Hello"
 
 
 def _mlx_loader(result: Quantized) -> str:
@@ -200,13 +225,17 @@ def _in_transformers(result: Quantized) -> list[str]:
     cautions = result.manifest.cautions
     if TRANSFORMERS in cautions or (result.plan.memory and VLLM not in cautions):
         return []
+    library = "sentence-transformers" if task_of(result) in _IN_SENTENCE_TRANSFORMERS else "transformers"
     return [
-        f"pip install transformers accelerate {_QUANTIZERS[result.manifest.format]}",
+        f"pip install {library} accelerate {_QUANTIZERS[result.manifest.format]}",
         f"python -c {shlex.quote(_in_python(task_of(result), '.'))}",
     ]
 
 
 def _in_python(task: str, folder: str) -> str:
     """Return a program that loads a folder in Transformers, and prints what it makes of a greeting."""
-    argument = '"Hello"' if task == _TEXT else 'text="Hello"'
+    if task in _IN_SENTENCE_TRANSFORMERS:
+        kind, call = _IN_SENTENCE_TRANSFORMERS[task]
+        return f"from sentence_transformers import {kind}; print({kind}({json.dumps(folder)}).{call})"
+    argument = 'text="Hello"' if task == _PICTURES else '"Hello"'
     return f'import transformers; print(transformers.pipeline("{task}", {json.dumps(folder)})({argument}))'

@@ -5,6 +5,7 @@ from bitwright.codecs.scheme import FLOAT
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.pipeline.manifest import Manifest
 from bitwright.sizes import format_size
+from bitwright.store.readout import Task
 
 _PICTURED = "was calibrated on pictures, but not tested: only text was compared"
 _NEVER_RUN = {Role.VISION: "vision tower", Role.AUDIO: "audio tower", Role.MTP: "multi-token-prediction block"}
@@ -22,6 +23,8 @@ def evidence_of(plan: Plan) -> str:
         said = f"Each tensor's loss is predicted from what was measured on {_text(plan.calibration)}."
     else:
         said = "" if plan.predicted_loss == 0 else "Each tensor's loss is a guess, from priors by role."
+    if said and plan.source.task is Task.EMBEDDING:
+        said += " For an embedder, a KL stands for the cosine distance."
     if search := plan.kl_search:
         said += (
             f" --max-kl {search.max_kl:g} chose the size, at a KL of {search.kl:.4g} on {search.windows} x "

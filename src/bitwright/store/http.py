@@ -149,7 +149,8 @@ class HttpStore(Store):
 
     def on_disk(self, files: Iterable[str]) -> LocalStore:
         """Download the small files, but never weights. A plain server lists none, so each usual name is tried."""
-        if any(file.endswith((".safetensors", ".gguf")) for file in files):
+        # A dense layer of Sentence Transformers has a small file of weights, in a folder of its own.
+        if any(file.endswith((".safetensors", ".gguf")) and not file.endswith("/model.safetensors") for file in files):
             return super().on_disk(files)
         if not self._small:
             self._small = Path(tempfile.mkdtemp(prefix="bitwright-"))

@@ -10,6 +10,11 @@ CARD_FILE = "README.md"
 #: The folder in which Transformers keeps every chat template but the default.
 TEMPLATE_FOLDER = "additional_chat_templates"
 
+#: Sentence Transformers' list of a model's stages, its prompts, and the settings of its first stage.
+MODULES = "modules.json"
+LIBRARY_SETTINGS = "config_sentence_transformers.json"
+TRANSFORMER_SETTINGS = "sentence_bert_config.json"
+
 #: The settings of the tokenizer, the processor and generation. They may name further files, and may hold paths.
 SETTINGS_FILES = (
     "tokenizer_config.json",
@@ -32,7 +37,15 @@ _VOCABULARIES = (
 _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "LICENSE-MODEL", "NOTICE", "NOTICE.txt", "USE_POLICY.md")
 
 #: The names that are tried on a server that lists no files.
-USUAL_FILES = (*SETTINGS_FILES, *_TEMPLATES, *_VOCABULARIES, *_LICENCES)
+USUAL_FILES = (
+    *SETTINGS_FILES,
+    *_TEMPLATES,
+    *_VOCABULARIES,
+    *_LICENCES,
+    MODULES,
+    LIBRARY_SETTINGS,
+    TRANSFORMER_SETTINGS,
+)
 
 # Mistral numbers its tokenizers, and the makers of SentencePiece and tiktoken vocabularies name them freely.
 _OTHER_VOCABULARY = re.compile(

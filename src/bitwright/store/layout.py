@@ -14,10 +14,10 @@ from bitwright.errors import BitwrightError, UnreachableError
 from bitwright.store.adapter_files import ADAPTER_CONFIG, MLX_WEIGHTS, PEFT_WEIGHTS, is_adapter_weights
 from bitwright.store.files import Store, is_inside
 from bitwright.store.header import DamagedError, TensorInfo, header_length, parse_header
-from bitwright.store.known_files import SETTINGS_FILES, TEMPLATE_FOLDER, is_known
+from bitwright.store.known_files import MODULES, SETTINGS_FILES, TEMPLATE_FOLDER, is_known
 from bitwright.store.locate import Location, open_store
 from bitwright.store.privacy import files_named_in
-from bitwright.textfiles import parse_json_object
+from bitwright.textfiles import parse_json, parse_json_object
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -30,6 +30,8 @@ _SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 TOKENIZERS = ("tokenizer.json", *_SENTENCEPIECE, "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _ADAPTER_FILES = (ADAPTER_CONFIG, PEFT_WEIGHTS, MLX_WEIGHTS)
+#: The kinds of Sentence Transformers' stages that have other files than a config alone.
+_STAGE_FILES = {"Dense": (CONFIG, SINGLE), "Normalize": ()}
 # Transformers does not load these second copies of the weights: Mistral's own layout, and variants such as fp16.
 _SECOND_COPY = re.compile(r"consolidated|model\.(?!safetensors)\w+[-.]")
 # These describe the source's weights, and would be wrong beside other weights even if a config named them.
@@ -134,7 +136,22 @@ class Checkpoint:
             data = self.store.read(file) or b""
             with suppress(BitwrightError):  # The step that needs a broken config says what is wrong with it.
                 named.update(files_named_in(parse_json_object(data, file)))
-        return sorted(file for file in named if not _ABOUT_WEIGHTS.match(file))
+        return sorted(file for file in named if not _ABOUT_WEIGHTS.match(file)) + self._files_of_stages()
+
+    def _files_of_stages(self) -> list[str]:
+        """Return the files that each stage of Sentence Transformers has in its folder, such as its pooling."""
+        stages = None
+        if self.store.exists(MODULES):
+            data = self.store.read(MODULES) or b""
+            with suppress(BitwrightError):
+                stages = parse_json(data, MODULES)
+        files = []
+        for stage in stages if isinstance(stages, list) else ():
+            folder = stage.get("path") if isinstance(stage, dict) else None
+            if isinstance(folder, str) and folder not in ("", ".") and is_inside(folder):
+                kind = str(stage.get("type")).rpartition(".")[2]
+                files += [f"{folder}/{file}" for file in _STAGE_FILES.get(kind, (CONFIG,))]
+        return files
 
     def on_disk(self, *, weights: bool = True) -> "Checkpoint":
         """Return the same checkpoint in a local folder, and download what is not there yet."""

@@ -17,7 +17,14 @@ from bitwright.store.known_files import CARD_FILE
 from bitwright.store.layout import CONFIG, Checkpoint
 from bitwright.store.loaded_adapters import adapter_in_effect, base_tensors
 from bitwright.store.locate import Location, open_store
-from bitwright.store.purpose import purpose_of_class, purpose_of_peft_task, require_generative
+from bitwright.store.purpose import (
+    EMBEDDER,
+    MERGE_FIRST,
+    RERANKER,
+    find_readout,
+    purpose_of_class,
+    purpose_of_peft_task,
+)
 from bitwright.store.scratch import save_atomically
 from bitwright.store.side_files import copy_side_files
 from bitwright.store.staging import OURS, check_space
@@ -43,7 +50,7 @@ def _save(model: Any, tokenizer: Any, root: Path) -> Path:
     model = getattr(model, "_orig_mod", model)  # `torch.compile` wraps the model.
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     origin = _origin(base)
-    _require_generative(model, base, origin)
+    _check_purpose(model, base, origin)
     if getattr(base, "hf_quantizer", None) or any(tensor.is_meta for tensor in base.parameters()):
         raise BitwrightError(
             "The model was loaded quantized or offloaded, so its weights are not all in memory in float. "
@@ -99,15 +106,16 @@ def _config(base: Any) -> dict[str, Any]:
     return config | {"architectures": [type(base).__name__], "dtype": str(base.dtype).removeprefix("torch.")}
 
 
-def _require_generative(model: Any, base: Any, origin: Store | None) -> None:
-    """Refuse anything but a Transformers model that generates text, before its weights are copied to the disk."""
+def _check_purpose(model: Any, base: Any, origin: Store | None) -> None:
+    """Refuse anything but a Transformers model of a purpose that is taken, before its weights are copied."""
     name = f"The loaded {type(base).__name__}"
     if purpose := purpose_of_class(type(base)):
-        raise purpose.refusal(name)
+        is_taken = purpose.kind in (EMBEDDER, RERANKER)
+        raise purpose.refusal(name, "Save it with its `save`, and name that folder" if is_taken else None)
     if not isinstance(base, PreTrainedModel):
         raise BitwrightError(f"{type(model).__name__} is not a Transformers or PEFT model. Give one, or its folder.")
-    require_generative(name, origin, _config(base), base_tensors(base))
+    find_readout(name, origin, _config(base), base_tensors(base))
     for config in getattr(model, "peft_config", {}).values():
         task = getattr(config.task_type, "value", str(config.task_type))
         if purpose := purpose_of_peft_task(task):
-            raise purpose.refusal(name)
+            raise purpose.refusal(name, MERGE_FIRST)

@@ -1,11 +1,13 @@
 """Find what a model is for, from its config, its tensors' names and its small files.
 
-Bitwright measures, rounds and writes models that generate text. An embedding model, a reranker or a classifier often
-has the same blocks, so it would go through every stage and come out without the pooling or the head that it needs.
+An embedding model, a reranker or a classifier often has the same blocks as a model that generates text. Taken for one,
+it would go through every stage and come out without the pooling or the head that it needs. So it gets a `Readout`, and
+a model that has none of these four purposes is refused.
 """
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import yaml
@@ -15,7 +17,17 @@ from transformers.models.auto import modeling_auto as auto
 from bitwright.errors import BitwrightError, SourceChangedError, UnreachableError
 from bitwright.store.adapter_files import ADAPTER_CONFIG
 from bitwright.store.files import Store
+from bitwright.store.known_files import LIBRARY_SETTINGS, MODULES
 from bitwright.store.layout import CONFIG, Checkpoint, read_checkpoint_in
+from bitwright.store.readout import (
+    Readout,
+    UnreadableError,
+    labels_of,
+    read_answering_reranker,
+    read_embedder,
+    read_scorer,
+    with_readout,
+)
 from bitwright.textfiles import decode_text, parse_json
 
 EMBEDDER = "an embedding model, which pools its hidden states"
@@ -23,6 +35,7 @@ RERANKER = "a reranker, which scores texts with a head and pooling of its own"
 CLASSIFIER = "a sequence classifier, reward model or reranker, which ends in a scoring head"
 ENCODER = "a BERT-like encoder, as embedding models and classifiers are"
 _TOKEN_CLASSIFIER = "a token classifier, which ends in a labelling head"
+_CHOOSER = "a multiple-choice model, which scores several texts together"
 _REWARD_MODEL = "a reward model, which ends in a scoring head"
 _ANSWER_EXTRACTOR = "an extractive question-answering model, which ends in a head that marks spans"
 _BACKBONE = "a backbone without a language-model head, as embedding models are saved"
@@ -31,11 +44,15 @@ _SPEECH = "a speech or audio model"
 _VISION = "a vision model"
 _DIFFUSION = "a diffusion model"
 
+#: The remedy for an adapter on a model that does not generate text.
+MERGE_FIRST = "An adapter is merged only into a model that generates text. Merge it with PEFT, and name that folder"
+
 #: Patterns for the class that a config names under `architectures`.
 _CLASSES = {
     r"Diffusion|^LLaDA|^DreamModel": _DIFFUSION,
     r"RewardModel|For\w*Reward|ForScore": _REWARD_MODEL,
-    r"ForSequenceClassification|ForMultipleChoice": CLASSIFIER,
+    r"ForSequenceClassification": CLASSIFIER,
+    r"ForMultipleChoice": _CHOOSER,
     r"ForTokenClassification": _TOKEN_CLASSIFIER,
     r"ForQuestionAnswering": _ANSWER_EXTRACTOR,
     r"For(Re)?[Rr]anking": RERANKER,
@@ -44,6 +61,8 @@ _CLASSES = {
     r"ForCTC|ForAudio|ForSpeech|ForTextToSpeech": _SPEECH,
     r"For\w*(ImageClassification|Detection|Segmentation)": _VISION,
 }
+#: Classes that only a checkpoint's own code has, or that give a vector for each token.
+_OWN_CLASSES = r"For(Re)?[Rr]anking|ForRetrieval|For\w*Embedding|EmbeddingModel|BidirectionalModel|^Col(Pali|Qwen|BERT)"
 #: The modules that stand where a language-model head would.
 _HEADS = {
     "score": CLASSIFIER,
@@ -88,17 +107,17 @@ class Purpose(NamedTuple):
     kind: str
     evidence: str
 
-    def refusal(self, name: str) -> BitwrightError:
-        """Return the error that refuses the model called `name`."""
-        return BitwrightError(
-            f"{name} is {self.kind}: {self.evidence}. Bitwright takes only decoders that generate text, and its "
-            "output would not do this model's job. Name a chat or base language model, or use your runtime's own "
-            "converter for this one."
+    def refusal(self, name: str, remedy: str | None = None) -> BitwrightError:
+        """Return the error that refuses the model called `name`, with a `remedy` if another form of it would do."""
+        remedy = remedy or (
+            "Bitwright takes models that generate, embed, rerank or classify text, and its output would not do this "
+            "model's job. Use your runtime's own converter for this one"
         )
+        return BitwrightError(f"{name} is {self.kind}: {self.evidence}. {remedy}.")
 
 
-def read_generative_checkpoint(store: Store) -> Checkpoint:
-    """Read a checkpoint's headers, and refuse it unless it is a model that generates text."""
+def read_source_checkpoint(store: Store) -> Checkpoint:
+    """Read a checkpoint's headers, with any readout in its config, or refuse a model of another purpose."""
     try:
         checkpoint = read_checkpoint_in(store)
     except (UnreachableError, SourceChangedError):
@@ -106,23 +125,64 @@ def read_generative_checkpoint(store: Store) -> Checkpoint:
     except BitwrightError:
         # There is no use in repairing the files of a model that would then be refused.
         config = _read_json(store, CONFIG)
-        require_generative(store.name, store, config if isinstance(config, dict) else {})
+        find_readout(store.name, store, config if isinstance(config, dict) else {})
         raise
-    require_generative(store.name, store, checkpoint.config, checkpoint.tensors)
-    return checkpoint
+    readout = find_readout(store.name, store, checkpoint.config, checkpoint.tensors)
+    return replace(checkpoint, config=with_readout(checkpoint.config, readout))
 
 
-def require_generative(name: str, store: Store | None, config: dict[str, Any], tensors: Collection[str] = ()) -> None:
-    """Refuse a model whose config, tensors or folder show that it does something other than generate text."""
-    purpose = (
-        _from_classes(config)
-        or (store and _from_library_files(store))
-        or _from_model_type(config)
-        or _from_heads(config, tensors)
-        or (store and _from_card(store))
+def find_readout(
+    name: str, store: Store | None, config: dict[str, Any], tensors: Collection[str] = ()
+) -> Readout | None:
+    """Return the readout of an embedder, a reranker or a classifier, or None for a model that generates text.
+
+    Any other model is refused, and so is one whose files do not say enough.
+    """
+    by_class = _from_classes(config)
+    by_files = store and _from_library_files(store)
+    by_type = _from_model_type(config)
+    by_head = _from_heads(config, tensors)
+    by_card = store and _from_card(store)
+    signs = [purpose for purpose in (by_class, by_files, by_type, by_head, by_card) if purpose]
+    if not signs:
+        return None
+    # A class or a type that is not taken rules the model out, whatever else is said of it.
+    for purpose in (by_class, by_type, signs[0]):
+        if purpose and purpose.kind not in (EMBEDDER, RERANKER, CLASSIFIER, ENCODER, _BACKBONE):
+            raise purpose.refusal(name)
+    try:
+        return _read_readout(store, config, {purpose.kind for purpose in signs})
+    except UnreadableError as error:
+        raise signs[0].refusal(name, str(error)) from error
+
+
+def _read_readout(store: Store | None, config: dict[str, Any], kinds: set[str]) -> Readout:
+    """Return the readout of a model that has signs of being these `kinds`."""
+    model_type = str(config.get("model_type"))
+    classes = _classes(config)
+    if model_type not in CONFIG_MAPPING or any(re.search(_OWN_CLASSES, name) for name in classes):
+        raise UnreadableError(
+            "Transformers lacks its class, and code from a checkpoint is never run. Use your runtime's own converter"
+        )
+    if "vision_config" in config or "audio_config" in config:
+        raise UnreadableError("Such a model is taken only if it reads text alone. Use your runtime's own converter")
+    if CLASSIFIER in kinds and not _pools(store):
+        # An encoder with one score is a cross-encoder, and a decoder with one is usually a reward model.
+        is_cross_encoder = ENCODER in kinds and len(labels_of(config)) == 1
+        return read_scorer(store, config, is_reranker=RERANKER in kinds or is_cross_encoder)
+    if not store:
+        raise UnreadableError("It does not say how its outputs are read. Save it with Sentence Transformers")
+    if RERANKER in kinds and not _pools(store) and any(name.endswith("ForCausalLM") for name in classes):
+        return read_answering_reranker(store)
+    is_qwen_embedder = (
+        model_type == "qwen3" and "qwen3-embedding" in f"{store.name} {_task_and_title(store)[1]}".lower()
     )
-    if purpose:
-        raise purpose.refusal(name)
+    return read_embedder(store, usual_pooling="lasttoken" if is_qwen_embedder else None)
+
+
+def _pools(store: Store | None) -> bool:
+    purpose = store and _from_library_files(store)
+    return bool(purpose and purpose.kind == EMBEDDER)
 
 
 def require_generative_adapter(store: Store) -> None:
@@ -131,7 +191,7 @@ def require_generative_adapter(store: Store) -> None:
     task = str(settings.get("task_type")) if isinstance(settings, dict) else ""
     purpose = purpose_of_peft_task(task) or _from_library_files(store) or _from_card(store)
     if purpose:
-        raise purpose.refusal(f"The model with the adapter {store.name}")
+        raise purpose.refusal(f"The model with the adapter {store.name}", MERGE_FIRST)
 
 
 def purpose_of_peft_task(task: str) -> Purpose | None:
@@ -172,14 +232,14 @@ def _classes(config: dict[str, Any]) -> list[str]:
 
 def _from_library_files(store: Store) -> Purpose | None:
     """Find a purpose in the files that Sentence Transformers and Diffusers save beside a model."""
-    stages = _read_json(store, "modules.json")
+    stages = _read_json(store, MODULES)
     for stage in stages if isinstance(stages, list) else ():
         module = str(stage.get("type")).rpartition(".")[2] if isinstance(stage, dict) else ""
         if module == "LogitScore":
             return Purpose(RERANKER, "its modules.json, of Sentence Transformers, has a scoring stage")
         if module.endswith(("Pooling", "Dense", "Normalize", "StaticEmbedding")):
             return Purpose(EMBEDDER, f"its modules.json, of Sentence Transformers, has a {module[-40:]} stage")
-    settings = _read_json(store, "config_sentence_transformers.json")
+    settings = _read_json(store, LIBRARY_SETTINGS)
     if isinstance(settings, dict) and settings.get("model_type") == "CrossEncoder":
         return Purpose(RERANKER, "its config_sentence_transformers.json calls it a CrossEncoder")
     if not store.exists(CONFIG):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -51,6 +52,8 @@ class Tokenizer:
         self._checkpoint = checkpoint
         self._config = checkpoint.config
         self._embeddings = inventory.vocabulary
+        #: Whether its model generates text, so that stop tokens and chats matter.
+        self.generates = inventory.readout is None
         #: The tokens that are found in text before it is split.
         self.added: dict[str, int] = {str(token): i for i, token in self.backend.added_tokens_decoder.items()}
         for key in ("bos_token", "eos_token"):
@@ -200,9 +203,23 @@ class Tokenizer:
     def encode(self, text: str) -> Tensor:
         """Return a text's token ids [tokens], without the opening and closing tokens."""
         ids = torch.tensor(self.backend(text, add_special_tokens=False, verbose=False).input_ids, dtype=torch.long)
+        self._check_ids(ids)
+        return ids
+
+    def encode_example(self, texts: Sequence[str]) -> tuple[list[int], list[int]]:
+        """Return the ids of one text or of a pair, with the tokens around them, and each one's token type."""
+        encoded = self.backend(*([text] for text in texts), return_token_type_ids=True, verbose=False)
+        self._check_ids(torch.tensor(encoded.input_ids[0]))
+        return encoded.input_ids[0], encoded.token_type_ids[0]
+
+    @cached_property
+    def gives_token_types(self) -> bool:
+        """Whether the tokenizer, as runtimes load it, gives a pair's second text a token type of its own."""
+        return any(self._auto_tokenizer()("a", "b").get("token_type_ids", ()))
+
+    def _check_ids(self, ids: Tensor) -> None:
         if len(ids) and int(ids.max()) >= self._embeddings:
             raise BitwrightError(
                 f"The tokenizer gives token {int(ids.max())}, but the model has {self._embeddings} embeddings. "
                 "Use the tokenizer that belongs to these weights."
             )
-        return ids

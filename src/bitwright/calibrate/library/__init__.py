@@ -10,6 +10,7 @@ from importlib.resources import files
 import torch
 from torch import Tensor
 
+from bitwright.calibrate.corpus import Corpus
 from bitwright.calibrate.windows import cut_windows
 from bitwright.text.chat import Chat, ChatError, Conversation
 from bitwright.text.tokenizer import Tokenizer
@@ -47,6 +48,12 @@ def library_tokens(tokenizer: Tokenizer) -> Tensor:
         with suppress(ChatError):  # A template that refuses a chat must not stop the job.
             texts.append(Chat(tokenizer.backend).render(Conversation(**json.loads(line))))
     return torch.cat([tokenizer.encode(f"{text}\n\n") for text in texts])
+
+
+def library_corpus() -> Corpus:
+    """Return the passages of all kinds but chats, with queries about them and about other things."""
+    texts = (_read(f"{name}.txt").replace("\n%%\n", "\n\n") for name in (*_KINDS, "validation"))
+    return Corpus.of(_read("queries.txt"), texts)
 
 
 def validation_windows(tokenizer: Tokenizer, length: int) -> Tensor:

@@ -31,6 +31,7 @@ from bitwright.formats.gguf.ollama.modelfile import MODELFILE, WITH_TOWERS, Load
 from bitwright.formats.gguf.origin import Origin
 from bitwright.formats.gguf.positions import LONG_FACTORS, limiting_keys, settings_for
 from bitwright.formats.gguf.read import read_rows, require_whole
+from bitwright.formats.gguf.readout import TYPES_NOTICE, TypesByPosition, add_readout_keys, why_not_in_llama_cpp
 from bitwright.formats.gguf.releases import (
     BUILD,
     HADAMARD,
@@ -70,12 +71,15 @@ from bitwright.model.weights.loader import Weights
 from bitwright.model.weights.weight import Weight
 from bitwright.solver.basis import Basis
 from bitwright.store.privacy import without_locations
+from bitwright.store.readout import Task
 from bitwright.store.tensors import TORCH_DTYPES
+from bitwright.text.examples import has_token_types
 from bitwright.text.tokenizer import Tokenizer
 
 #: What a budget chooses among. Where 256 divides the width, an older type gains only by its finer inputs on a CPU.
 _WIDE = (*CODEBOOKS, "Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_K", "Q5_K", "Q5_0", "Q5_1", "Q6_K", "Q8_0")
 _NARROW = ("IQ4_NL", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
+_IN_EVERY_RUNTIME = (Task.GENERATION, Task.EMBEDDING)
 _HALVES = ("BF16", "F16")
 
 
@@ -90,11 +94,16 @@ class Gguf(Format):
     bit_widths = (1, 2, 3, 4, 5, 6, 8)
     group_sizes = (16, 32)
     default_group = 32
+    takes_readouts = True
 
     def __init__(self, inventory: Inventory, options: Options, origin: Origin | None = None) -> None:
         super().__init__(inventory, options)
         self.scale_dtype = torch.float16
         self._origin = origin
+        if inventory.readout and (reason := why_not_in_llama_cpp(inventory)):
+            raise self.refuse(reason, "Use --to compressed-tensors")
+        #: Whether the model reads pairs with token types, which llama.cpp lacks.
+        self._has_token_types = False
         self.description = template_of(self, origin)
         #: llama.cpp's names for the kinds of the towers, or None if the output has no file of towers.
         self._projectors: list[str] | None = None
@@ -255,6 +264,8 @@ class Gguf(Format):
 
     def why_not_in(self, runtime: str, schemes: Mapping[Weight, Scheme]) -> str | None:
         feature = self._why_later_build(schemes)
+        if runtime == LM_STUDIO and self.inventory.task not in _IN_EVERY_RUNTIME:
+            return "LM Studio gives no scores of a reranker or a classifier."
         if runtime == LM_STUDIO and feature:
             return f"No release of LM Studio is known to load it. {later_build_sentence(feature)}"
         if runtime == LM_STUDIO and self.run_settings.yarn_betas:
@@ -262,6 +273,8 @@ class Gguf(Format):
         return super().why_not_in(runtime, schemes)
 
     def cautions(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str]:
+        if self.inventory.task not in _IN_EVERY_RUNTIME:
+            return {OLLAMA: "Ollama gives no scores of a reranker or a classifier."}
         if feature := self._why_later_build(schemes):
             return {OLLAMA: ollama.unknown_support(feature)}
         if self.run_settings.yarn_betas:
@@ -335,10 +348,16 @@ class Gguf(Format):
         given = weights.source.projector if isinstance(weights.source, Artifact) else None
         described = towers or (given and require_whole(given))
         projectors = projectors_of(described.fields) if described else None
+        if self.inventory.readout and has_token_types(tokenizer(), self.inventory):
+            attached = attached._replace(_has_token_types=True)
+            notices.append(TYPES_NOTICE)
         return attached._replace(description=description, _towers=towers, _projectors=projectors), notices
 
+    def as_served(self, weights: Weights) -> Weights:
+        return weights.then(TypesByPosition()) if self._has_token_types else weights
+
     def runtimes(self) -> list[Runtime]:
-        if isinstance(self.description, FromFloatGguf | FromSource):
+        if isinstance(self.description, FromFloatGguf | FromSource) or self.inventory.readout:
             return []
         return installed(
             lambda inventory, _: GgufTwin(inventory, self.options),
@@ -449,10 +468,10 @@ class Gguf(Format):
         """Return a weight's rows as the converter arranges them, and the tensors that the weight carries."""
 
         def load(name: str) -> Tensor:
-            if name == weight.name:
+            if name == weight.name and not self._has_token_types:
                 return values
             assert self._weights
-            return self._weights.load(self.inventory.weights[name])
+            return self.as_served(self._weights).load(self.inventory.weights[name])
 
         tensors: Tensors = {}
         for place in self.layout.places.get(weight.name, ()):
@@ -503,7 +522,8 @@ class Gguf(Format):
             write_towers(self._towers, self._weights, contents.folder / TOWERS_FILE)
         elif contents.original and contents.original.projector:
             copy_towers(contents.original.projector, contents.folder / TOWERS_FILE)
-        if contents.labels.name:  # A trial's output has no name, and needs no Modelfile.
+        # A trial's output has no name, and needs no Modelfile.
+        if contents.labels.name and self.inventory.task in _IN_EVERY_RUNTIME:
             notices += self._write_modelfile(contents, files, kinds)
         return Description(notices, is_split=len(files) > 1)
 
@@ -537,6 +557,8 @@ class Gguf(Format):
             context=contents.context or self.run_settings.context,
             cache_bits=contents.cache_bits,
         )
+        if readout := self.inventory.readout:  # Ollama cuts a text to its context, as the model's own library does.
+            loading = loading._replace(context=readout.longest and self.inventory.longest(readout.longest), embeds=True)
         if takes_projector:
             return write_modelfile(contents, loading)
         write_modelfile(contents, loading, MODELFILE + WITH_TOWERS)
@@ -550,6 +572,8 @@ class Gguf(Format):
     def _add_metadata(self, writer: GGUFWriter, contents: Contents) -> None:
         writer.add_string(CONFIG_KEY, kept_config(self.base_config()))
         self.description.add_settings(writer)
+        if self.inventory.readout:
+            add_readout_keys(writer, self.inventory)
         for key, tokens in limiting_keys(self.layout.architecture, self.run_settings).items():
             writer.kv_data[0][key] = GGUFValue(tokens, GGUFValueType.UINT32)
         if self.options.hadamard:

@@ -78,9 +78,11 @@ class _Use(Enum):
 
 #: A fused projection of queries, keys and values counts as one of values.
 _ATTENTION = {
-    **dict.fromkeys(("q_proj", "wq"), _Use.QUERY),
-    **dict.fromkeys(("k_proj", "wk"), _Use.KEY),
-    **dict.fromkeys(("v_proj", "wv", "qkv_proj", "query_key_value", "c_attn", "Wqkv", "in_proj_qkv"), _Use.VALUE),
+    **dict.fromkeys(("q_proj", "wq", "query", "q_lin"), _Use.QUERY),
+    **dict.fromkeys(("k_proj", "wk", "key", "k_lin"), _Use.KEY),
+    **dict.fromkeys(
+        ("v_proj", "wv", "value", "v_lin", "qkv_proj", "query_key_value", "c_attn", "Wqkv", "in_proj_qkv"), _Use.VALUE
+    ),
     "in_proj_qkvz": _Use.VALUE,
 }
 
@@ -113,7 +115,8 @@ def preset_bytes(inventory: Inventory, preset: str) -> int:
     for name, kind in preset_types(inventory, preset).items():
         weight = inventory.weights[name]
         _, block_weights, block_bytes = GGML_TYPES[kind]
-        if weight.role not in TOWERS:
+        is_unused = inventory.readout and inventory.graph.used.isdisjoint(weight.fills)
+        if weight.role not in TOWERS and not is_unused:
             total += weight.parameters // block_weights * block_bytes
     return total
 
@@ -161,7 +164,8 @@ def _use(inventory: Inventory, weight: Weight) -> _Use | None:
     if not weight.quantizable and not (unmeasured and len(weight.shape) > 1):
         return None
     if role in (Role.HEAD, Role.EMBEDDING):
-        return _Use.HEAD if role is Role.HEAD or inventory.tied else _Use.EMBEDDING
+        # llama.cpp takes the embedding for the head in any file without one.
+        return _Use.HEAD if role is Role.HEAD or inventory.tied or inventory.readout else _Use.EMBEDDING
     if role in (Role.MLP, Role.EXPERT, Role.SHARED_EXPERT):
         if weight.writes_residual or weight.part in ("down_proj", "w2"):
             return _Use.DOWN

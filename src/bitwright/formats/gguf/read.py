@@ -28,6 +28,7 @@ from bitwright.formats.gguf.convert.run import ConverterError, ConverterRequest
 from bitwright.formats.gguf.convert.trace import Tracer
 from bitwright.formats.gguf.hadamard import stored_bases
 from bitwright.formats.gguf.hadamard_keys import read_keys
+from bitwright.formats.gguf.readout import TOKEN_TYPES
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.model.weights.binding import take_inventory
 from bitwright.model.weights.inventory import Inventory
@@ -236,8 +237,10 @@ class GgufTensors:
         values = torch.full((last - first, *weight.shape[1:]), torch.nan)
         for place in self.layout.places.get(name, ()):
             self._restore_rows(weight, place, values, first)
-        for stored in self.layout.computed.get(name, ()):
+        for stored in self.layout.computed.get(name, ()) if values.isnan().any() else ():
             decoded = self._decode(stored.name).view(stored.shape)
+            if stored.name == TOKEN_TYPES:
+                decoded[1:] = decoded[0]
             recovered = undo(stored.node, decoded, name)
             if recovered is not None:
                 values = torch.where(values.isnan(), recovered.reshape(-1, *weight.shape[1:])[first:last], values)

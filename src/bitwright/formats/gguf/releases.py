@@ -17,7 +17,7 @@ LATE_TYPE = "its tensors of type Q2_0"
 #: The major version of llama.cpp at the converter's commit.
 _PINNED_MAJOR = 1
 
-#: The architectures of language models that the oldest tested build knows.
+#: The architectures that the oldest tested build knows: language models, and then encoders.
 _KNOWN_ARCHITECTURES = """
 afmoe apertus arcee arctic arwkv7 baichuan bailingmoe bailingmoe2 bitnet bloom chameleon
 chatglm codeshell cogvlm cohere2 command-r dbrx deci deepseek deepseek2 deepseek2-ocr dots1 dream
@@ -28,7 +28,8 @@ llama llama4 maincoder mamba mamba2 mellum mimo2 minicpm minicpm3 minimax-m2 mis
 nemotron nemotron_h nemotron_h_moe olmo olmo2 olmoe openelm orion paddleocr phi2 phi3 phimoe plamo
 plamo2 plamo3 plm qwen qwen2 qwen2moe qwen2vl qwen3 qwen35 qwen35moe qwen3moe qwen3next qwen3vl
 qwen3vlmoe refact rnd1 rwkv6 rwkv6qwen2 rwkv7 seed_oss smallthinker smollm3 stablelm starcoder
-starcoder2 step35 xverse""".split()  # noqa: SIM905
+starcoder2 step35 xverse
+bert eurobert gemma-embedding jina-bert-v2 jina-bert-v3 modern-bert neo-bert nomic-bert nomic-bert-moe""".split()  # noqa: SIM905
 #: The architectures whose multi-token-prediction blocks it runs, or skips.
 _WITH_MTP = ("qwen35", "qwen35moe", "glm4moe", "glm-dsa")
 #: The types that some GPU backends lack.

@@ -1,5 +1,6 @@
 """compressed-tensors: packed integers, and the FP8, INT8 and FP4 that GPUs multiply as they are."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -57,6 +58,8 @@ class CompressedTensors(ServingFormat):
         #: The weights beside which the scales of their block's KV cache are stored.
         self._with_cache_scales = self._attention_outputs() if options.kv_cache else set()
 
+    takes_readouts = True
+
     @staticmethod
     def unpackable(graph: Graph, model: Any) -> dict[str, str]:
         if any(len(rule.target_patterns) > 1 and CompressedTensors.drops(rule) for rule in graph.conversions):
@@ -105,7 +108,7 @@ class CompressedTensors(ServingFormat):
     @property
     def packs_embedding(self) -> bool:
         """Whether the embedding is the only table. It must be, since the config targets it by its class."""
-        return len(self.graph.tables) == 1
+        return len(self._tables if self.inventory.readout else self.graph.tables) == 1
 
     def schemes(self, weight: Weight) -> list[Scheme]:
         named = () if self.kept_by_loaders(weight) or weight.is_table else NATIVE
@@ -263,6 +266,8 @@ class CompressedTensors(ServingFormat):
         ignored = targets.pop((FLOAT, False), [])
         if self.inventory.tied:
             ignored.append(self.graph.head.removesuffix(".weight"))
+        if self.graph.answer_head in self.inventory.ties:
+            ignored.append(self.graph.answer_head.removesuffix(".weight"))
         groups = [
             {"targets": list(dict.fromkeys(names)), **config_group(scheme, rounds_inputs=rounds_inputs)}
             for (scheme, rounds_inputs), names in sorted(targets.items())
@@ -310,6 +315,10 @@ class CompressedTensors(ServingFormat):
                 targets[group].append(rf"re:.*\.{weight.layer}\.(\w+\.)?experts\.\d+\.\w+$")
             elif weight.role is Role.HEAD and scheme != FLOAT:
                 spellings = "|".join(dict.fromkeys((weight.part, "lm_head")))
+                targets[group].append(rf"re:(.*\.)?({spellings})$")
+            elif group != default and self.inventory.readout:
+                # Each library puts the backbone under a prefix of its own.
+                spellings = "|".join(re.escape(name.removeprefix(f"{self.graph.base_prefix}.")) for name in names)
                 targets[group].append(rf"re:(.*\.)?({spellings})$")
             elif group != default:
                 pattern = float_pattern(names) if scheme == FLOAT else None

@@ -3,7 +3,7 @@
 import re
 
 _SETS = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "qkv_proj": ("q_proj", "k_proj", "v_proj", "query", "key", "value"),
     "gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"),
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),

@@ -1,7 +1,7 @@
 """Open a model in any readable format, as the float tensors that it stands for.
 
 `open_model` returns an `Artifact` for safetensors, Cactus and GGUF alike. `open_source` does the same for a model that
-a command works from: it also merges a LoRA adapter, and refuses a model that does not generate text.
+a command works from: it also merges a LoRA adapter, and finds what the model is for.
 """
 
 from collections.abc import Sequence
@@ -43,11 +43,13 @@ from bitwright.store.locate import Location, open_store
 from bitwright.store.purpose import (
     EMBEDDER,
     ENCODER,
+    MERGE_FIRST,
     RERANKER,
     Purpose,
-    read_generative_checkpoint,
+    read_source_checkpoint,
     require_generative_adapter,
 )
+from bitwright.store.readout import readout_of, with_readout
 from bitwright.text.tokenizer import Tokenizer
 from bitwright.textfiles import parse_json_object
 
@@ -189,8 +191,13 @@ class Artifact:
     def beside(
         self, source: Weights, llama_cpp: str | None = None, *, towers: bool = False, is_ours: bool = False
     ) -> "Artifact":
-        """Return the model ready to be compared with `source`. Only a GGUF needs the arguments: see `read_beside`."""
-        return self.on_disk()
+        """Return the model ready to be compared with `source`. Only a GGUF needs the arguments: see `read_beside`.
+
+        It takes the source's readout, since other tools may leave out the files that give that.
+        """
+        local = self.on_disk()
+        config = with_readout(local.checkpoint.config, source.inventory.readout)
+        return local if config == local.checkpoint.config else Artifact(replace(local.checkpoint, config=config))
 
     def close(self) -> None:
         """Remove any temporary files that reading the model needed."""
@@ -227,7 +234,7 @@ def open_model(location: Location) -> Artifact:
 
 
 def open_source(location: Location, adapter: Location | None, *, llama_cpp: str | None = None) -> Artifact:
-    """Open a model that generates text, with its adapter: the one named, or one that lies at `location`.
+    """Open a model to work from, with its adapter: the one named, or one that lies at `location`.
 
     A GGUF takes no adapter, and may need the converter of the llama.cpp checkout `llama_cpp`.
     """
@@ -244,7 +251,7 @@ def open_source(location: Location, adapter: Location | None, *, llama_cpp: str 
         return _open_with_adapter(store, location, adapter)
     if _is_cactus(store):
         return Artifact(cactus_checkpoint(store))
-    return Artifact(read_generative_checkpoint(store).require_complete())
+    return Artifact(read_source_checkpoint(store).require_complete())
 
 
 def _gguf_artifact(gguf: GgufModel, llama_cpp: str | None) -> Artifact:
@@ -274,7 +281,9 @@ def _open_with_adapter(store: Store, location: Location, adapter: Location | Non
             f"{store.name} has an MLX adapter beside its weights, which may or may not have it fused in. To merge it, "
             f"give --adapter {location}. If it is fused already, move {ADAPTER_CONFIG} out of the folder."
         )
-    checkpoint = read_generative_checkpoint(store).require_complete()
+    checkpoint = read_source_checkpoint(store).require_complete()
+    if readout_of(checkpoint.config):
+        raise BitwrightError(f"{store.name} does not generate text. {MERGE_FIRST}.")
     needed = [ADAPTER_CONFIG, adapter_weights_file(adapter_store)]
     needed += Checkpoint.of_side_files(adapter_store).side_files()
     return Artifact(replace(checkpoint, adapter=adapter_store.on_disk(needed)))
@@ -309,8 +318,9 @@ def _open_base(adapter: Store, location: Location) -> Store:
 
 def require_generative_gguf(file: GgufModel) -> None:
     """Refuse a GGUF whose keys show that it pools its hidden states, or attends to later tokens."""
+    remedy = "Of such a model, only a checkpoint is a source. Name the one that it was made from"
     if pooling := file.get(".pooling_type"):
         purpose = Purpose(RERANKER if pooling == _RANK_POOLING else EMBEDDER, "it has a pooling_type")
-        raise purpose.refusal(next(iter(file.parts)))
+        raise purpose.refusal(next(iter(file.parts)), remedy)
     if file.get(".attention.causal") is False:
-        raise Purpose(ENCODER, "its attention is not causal").refusal(next(iter(file.parts)))
+        raise Purpose(ENCODER, "its attention is not causal").refusal(next(iter(file.parts)), remedy)

@@ -14,13 +14,21 @@ from typing import Any
 import torch
 from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor, nn
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 from transformers.models.auto import modeling_auto
 
 from bitwright.backend.device import CPU
 from bitwright.errors import BitwrightError
 from bitwright.model.graph.reference_code import drop_kernel_settings, use_reference_functions
 from bitwright.model.graph.settings import EXPERT_COUNT, MTP_COUNT, TOP_K
+from bitwright.store.readout import Readout, readout_of
 
 LAYER_COUNT = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
@@ -129,7 +137,7 @@ def architecture_of(config: Config) -> Config:
             f"This model of type {model_type!r} cannot be run: Transformers does not know it, and code from a "
             "checkpoint is never run. Upgrade transformers."
         )
-    if model_type not in CAUSAL and model_type not in IMAGE_TEXT:
+    if model_type not in CAUSAL and model_type not in IMAGE_TEXT and not readout_of(config):
         raise unsupported(model_type, "it is neither a causal language model nor an image-text model")
     check_sizes(settings)
     for place in (settings, settings.get("text_config")):
@@ -158,9 +166,8 @@ def build_meta_model(config: Config, device: torch.device = CPU) -> Any:
     resolved = resolve_config(config)
     if resolved.is_encoder_decoder:
         raise unsupported(resolved.model_type, "it has an encoder as well as a decoder")
-    builder = (
-        AutoModelForImageTextToText if architecture_of(config)["model_type"] in IMAGE_TEXT else AutoModelForCausalLM
-    )
+    readout = readout_of(config)
+    builder = _builder(architecture_of(config)["model_type"], readout)
     drop_kernel_settings(resolved)
     try:
         with torch.device("meta"):
@@ -169,10 +176,34 @@ def build_meta_model(config: Config, device: torch.device = CPU) -> Any:
     except MODEL_ERRORS as error:
         raise _rejected(error) from error
     use_reference_functions(model)
+    if readout:
+        _end_at_readout(model, readout)
     stand_ins: dict[int, Tensor] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         set_tensor(model, name, stand_ins.setdefault(id(tensor), meta_tensor(tensor.shape, tensor.dtype, device)))
     return model.eval()
+
+
+def _builder(model_type: str, readout: Readout | None) -> Any:
+    if readout and not readout.answers:
+        return AutoModel if readout.pooling else AutoModelForSequenceClassification
+    return AutoModelForImageTextToText if model_type in IMAGE_TEXT else AutoModelForCausalLM
+
+
+def _end_at_readout(model: Any, readout: Readout) -> None:
+    """Stop a model from running what its readout does not need. The parameters stay, since a checkpoint has them."""
+    if readout.answers:
+        model.forward = model.base_model.forward
+    elif readout.pooling and getattr(model, "pooler", None):
+        model.pooler.forward = lambda _: None
+    elif not readout.pooling and getattr(model.config, "pad_token_id", 0) is None:
+        model.config.pad_token_id = -1  # Without one, a decoder's scoring head refuses to take several examples.
+
+
+def result_of(output: Any) -> Tensor:
+    """Return what a model's forward pass ends in: its logits, or else its last hidden states."""
+    result: Tensor = output.logits if "logits" in output else output.last_hidden_state
+    return result
 
 
 def meta_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> nn.Parameter:

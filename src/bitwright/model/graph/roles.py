@@ -40,19 +40,19 @@ _PATTERNS = (
         rf"e_score_correction_bias|e_score_correction|expert_bias|router_bias|exp_probs_b|ffn_gate_inp\.bias|{_ROUTERS}\.bias",
     ),
     (Role.ROUTER, rf"{_ROUTERS}|shared_expert_gate|ffn_gate_inp(?:_shexp)?"),
-    (Role.NORM, r"\w{0,40}norm\w{0,10}|ln_\w+"),
+    (Role.NORM, r"\w{0,40}norm\w{0,10}|ln_\w+|LayerNorm"),
     (Role.INDEXER, r"indexer"),
     (Role.EXPERT, r"experts|switch_mlp|ffn_\w{2,7}_exps|block_sparse_moe\.(?:input|output)_linear"),
     (Role.SHARED_EXPERT, r"shared_experts?|shared_mlp|ffn_\w{2,4}_shexp"),
     (Role.CONVOLUTION, r"conv1d|conv\.conv"),
     (Role.STATE, r"A_log|dt_bias|D|sinks"),
     (Role.ATTENTION, r"self_attn|linear_attn|attn|attention|conv|mixer|mamba|(?:attn|ssm)_\w{1,12}|shortconv"),
-    (Role.MLP, r"mlp|feed_forward|ffn|ffn_(?:gate|up|down)"),
+    (Role.MLP, r"mlp|feed_forward|ffn|ffn_(?:gate|up|down)|(?:intermediate|output)\.dense"),
     (Role.EMBEDDING, r"embed_tokens|tok_embeddings|word_embeddings|wte|token_embd|embeddings"),
     (Role.HEAD, r"lm_head|shared_head|(?<=^\.)(?:output|(?:model\.)?head)"),
 )
 _RULES = [(role, re.compile(rf"\.(?:{pattern})\.", re.ASCII)) for role, pattern in _PATTERNS]
-_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks|blk)\.(\d{1,6})(?:\.|$)", re.ASCII)
+_LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks|blk)\.(\d{1,6})(?:\.|$)", re.ASCII)
 _MTP = re.compile(r"(?:^|\.)(?:mtp|mtp_layers|nextn)\.")
 _NUMBER = re.compile(r"\.\d+(?=\.)", re.ASCII)
 _known: dict[str, Role] = {}

@@ -26,6 +26,7 @@ from bitwright.model.graph.meta_model import (
 from bitwright.model.graph.provenance import CHOICE, MIXING, TOKENS, Origin, Provenance, leaves, mark, origin
 from bitwright.model.graph.roles import QUANTIZABLE, Role, role_of
 from bitwright.model.run.tape import Returns, placed
+from bitwright.store.readout import Readout, readout_of
 
 #: The length of the text that a model is traced on.
 PROBE_TOKENS = 5
@@ -144,7 +145,7 @@ class Graph:
 
     model_type: str
     is_multimodal: bool
-    #: The list of blocks, and the parameters of the embedding and the head.
+    #: The list of blocks, and the parameters of the embedding and the head. Only a model that generates has a head.
     blocks: str
     embedding: str
     head: str
@@ -157,6 +158,8 @@ class Graph:
     #: Transformers' rules from stored names to these.
     conversions: list[Any]
     base_prefix: str
+    #: The head of a language model that ranks by the logits of two tokens. Only their rows are used, in float.
+    answer_head: str = ""
     #: The tables in which tokens are looked up, the embedding among them.
     tables: list[str] = field(default_factory=list)
     #: By the name of their weight, in the order of use.
@@ -221,19 +224,21 @@ def _note_experts(notes: dict[int, list[Origin]], layer: int, name: str, *args: 
 def _trace(architecture: str) -> Graph:
     config = json.loads(architecture)
     model = build_meta_model(config)
-    graph = _outline(model, config["model_type"])
+    graph = _outline(model, config["model_type"], readout_of(config))
     graph.experts = find_experts(model, graph.blocks)
     observer = _Observer()
     observer.attach(model, graph)
     _, provenance = run_without_weights(model, use_cache=False)
     if not observer.order or observer.order != sorted(set(observer.order)):
         raise unsupported(graph.model_type, "its blocks do not run once each, in order")
-    if graph.head not in observer.inputs:
+    if graph.head and graph.head not in observer.inputs:
         raise unsupported(graph.model_type, "its logits do not come from a linear head")
 
     vocabulary = graph.shapes[graph.embedding][0]
     looked_up = dict.fromkeys(graph.ties.get(name, name) for name in provenance.tables)
     graph.tables = [name for name in looked_up if 2 * graph.shapes[name][0] >= vocabulary]
+    if not graph.head:  # An encoder may have nearly as many positions as tokens.
+        graph.tables = [graph.embedding]
     graph.returns = observer.returns
     graph.experts = {layer: experts for layer, experts in graph.experts.items() if layer in observer.routes}
     routed = tuple(f"{experts.module}." for experts in graph.experts.values())
@@ -247,7 +252,7 @@ def _trace(architecture: str) -> Graph:
     return graph
 
 
-def _outline(model: Any, model_type: str) -> Graph:
+def _outline(model: Any, model_type: str, readout: Readout | None) -> Graph:
     """Return as much of the graph as can be seen without running the model."""
     state = model.state_dict(keep_vars=True)
     modules = {id(module): name for name, module in model.named_modules()}
@@ -256,7 +261,8 @@ def _outline(model: Any, model_type: str) -> Graph:
     except MODEL_ERRORS:
         tables = None, None
     embedding, head = (f"{modules.get(id(table))}.weight" for table in tables)
-    if embedding not in state or head not in state:
+    needs_head = not readout or bool(readout.answers)
+    if embedding not in state or (needs_head and head not in state):
         raise unsupported(model_type, "it has no single embedding and output head")
     # A tied tensor goes by its first name, but the embedding always by its own.
     first = {id(tensor): name for name, tensor in reversed(state.items())}
@@ -264,16 +270,17 @@ def _outline(model: Any, model_type: str) -> Graph:
     blocks = find_blocks(model, embedding)
     return Graph(
         model_type,
-        model_type in IMAGE_TEXT,
+        model_type in IMAGE_TEXT and not readout,
         blocks,
         embedding,
-        head,
+        "" if readout else head,
         len(model.get_submodule(blocks)),
         shapes={name: tuple(tensor.shape) for name, tensor in state.items()},
         used=set(),
         ties={name: first[id(tensor)] for name, tensor in state.items() if first[id(tensor)] != name},
         conversions=get_model_conversion_mapping(model),
         base_prefix=model.base_model_prefix,
+        answer_head=head if readout and readout.answers else "",
     )
 
 

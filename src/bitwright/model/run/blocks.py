@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from bitwright.backend.threads import overlapped
-from bitwright.model.graph.meta_model import build_meta_model, meta_tensor, set_tensor, unsupported
+from bitwright.model.graph.meta_model import build_meta_model, meta_tensor, result_of, set_tensor, unsupported
 from bitwright.model.graph.roles import TOWERS
 from bitwright.model.graph.trace import find_experts
 from bitwright.model.run.attention import MatmulAttention
+from bitwright.model.run.examples import model_inputs, runs_of_one_length
 from bitwright.model.run.experts import Experts, Route
 from bitwright.model.run.lookups import Lookup, Lookups
 from bitwright.model.run.lowbit import Floats, LowBitMatrix, Substitution
+from bitwright.model.run.pooling import pool
 from bitwright.model.run.tape import ENTRY, Recorder, Stage, State
 from bitwright.model.weights.loader import Weights
 
@@ -36,13 +38,15 @@ class Chunk:
     windows: slice
     length: int
     stages: dict[int, Stage]
-    #: The tokens that come before its set of windows, where a stream has sets of two lengths.
-    offset: int = 0
+    #: Its token ids [windows, length].
+    ids: Tensor
+    #: The tokens of the stream that come before it.
+    offset: int
 
     @property
     def tokens(self) -> slice:
         """The place of its tokens among those of all the windows."""
-        return slice(self.offset + self.windows.start * self.length, self.offset + self.windows.stop * self.length)
+        return slice(self.offset, self.offset + self.ids.numel())
 
     def result(self, stage: int, state: State) -> Tensor:
         """Return the last hidden state [windows, length, width] up to a stage. Several streams lie side by side."""
@@ -103,7 +107,7 @@ class BlockModel:
     """Runs Transformers' own code a block at a time, and loads each block's weights only while it runs.
 
     `record` cuts windows into chunks, `start` embeds them, `advance` takes them through one block, and `leave` gives
-    the head's input.
+    the head's input, or what `read` makes of each example.
     """
 
     def __init__(self, weights: Weights) -> None:
@@ -126,6 +130,8 @@ class BlockModel:
         never_whole = set(self.graph.tables) - {self.graph.embedding}
         for experts in self.graph.experts.values():
             never_whole.update(experts.parameters)
+        if self.graph.answer_head:
+            never_whole.add(self.graph.answer_head)
         for name in (*self.inventory.filling, *self.inventory.ties):
             first = self.inventory.ties.get(name, name)
             if name not in never_whole and first in self.inventory.filling:
@@ -173,20 +179,22 @@ class BlockModel:
     def record(self, windows: Tensor, images: Sequence[Images] = (), boundary: int = 0, offset: int = 0) -> list[Chunk]:
         """Cut token ids [windows, length] into chunks, and tape what the model does around its blocks for each.
 
-        The windows before `boundary` share no chunk with the others. `offset` is that of the chunks.
+        Windows of different lengths share no chunk, and nor do those before `boundary` with the others. `offset` counts
+        the tokens of the stream that come before them all.
         """
         has_images = any(images)
-        length = windows.shape[1]
-        step = 1 if has_images else max(1, self.backend.batches.tokens // length)
         constants: list[Tensor] = []
         chunks = []
         with self.loaded("towers") if has_images else nullcontext():
-            for first, stop in pairwise(
-                [*range(0, boundary, step), *range(boundary, len(windows), step), len(windows)]
-            ):
-                part = slice(first, stop)
-                stages = self._tape(windows[part], images[first] if has_images else {}, constants)
-                chunks.append(Chunk(part, length, stages, offset))
+            for run, length in runs_of_one_length(windows):
+                step = 1 if has_images else max(1, self.backend.batches.tokens // length)
+                middle = min(max(run.start, boundary), run.stop)
+                starts = [*range(run.start, middle, step), *range(middle, run.stop, step)]
+                for first, stop in pairwise([*starts, run.stop]):
+                    ids = windows[first:stop, :length]
+                    stages = self._tape(ids, images[first] if has_images else {}, constants)
+                    chunks.append(Chunk(slice(first, stop), length, stages, ids, offset))
+                    offset += ids.numel()
         return chunks
 
     def start(self, chunks: list[Chunk]) -> Stream:
@@ -239,9 +247,36 @@ class BlockModel:
                 self.experts[stage].noted.output = None
 
     def leave(self, stream: Stream) -> Tensor:
-        """Return the head's input [windows, length, width], for a stream that has passed every block."""
-        self.advance(self.graph.layers, stream)
-        return torch.cat(stream.results(self.graph.layers))
+        """Finish a stream that has passed every block.
+
+        Returns:
+            The head's input [windows, length, width] or, for a model with a readout, what `read` gives.
+        """
+        last = self.graph.layers
+        self.advance(last, stream)
+        if not self.inventory.readout:
+            return torch.cat(stream.results(last))
+        pairs = zip(stream.chunks, stream.states, strict=True)
+        return torch.cat([self.read(chunk, state[chunk.stages[last].result or 0]) for chunk, state in pairs])
+
+    def read(self, chunk: Chunk, result: Tensor) -> Tensor:
+        """Return each example's pooled vector or its logits [examples, width], from the result of the last stage."""
+        readout = self.inventory.readout
+        assert readout
+        if not readout.pooling:
+            return result
+        pooled = pool(result, chunk.ids, readout.pooling)
+        return pooled @ self._answer_row.T if readout.answers else pooled
+
+    @cached_property
+    def _answer_row(self) -> Tensor:
+        """The head's row [1, width] for a reranker's yes, less that for its no."""
+        assert self.inventory.readout
+        head = self.inventory.answer_weight
+        yes, *no = (
+            self.weights.upload(head, slice(token, token + 1)).float() for token in self.inventory.readout.answers
+        )
+        return yes - no[0] if no else yes
 
     def head(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return the loaded head's output for its input [1, tokens, width], and the logits made from it."""
@@ -308,11 +343,14 @@ class BlockModel:
     def _tape(
         self, windows: Tensor, images: Images, constants: list[Tensor], *, to_the_end: bool = False
     ) -> dict[int, Stage]:
-        """Record the stages of a forward pass, with stand-ins for the blocks. It ends at the head, or `to_the_end`."""
+        """Record the stages of a forward pass, with stand-ins for the blocks.
+
+        It ends at the head, or `to_the_end`. The last stage of a model without a head ends where the model does.
+        """
         graph = self.graph
         recorder = Recorder(self.module, graph.tables, constants)
         blocks = self.module.get_submodule(graph.blocks)
-        head = self.module.get_submodule(graph.head.removesuffix(".weight"))
+        heads = [self.module.get_submodule(graph.head.removesuffix(".weight"))] if graph.head else []
 
         def relay(layer: int, /, *args: Any, **kwargs: Any) -> Any:
             if layer not in graph.returns:
@@ -325,15 +363,16 @@ class BlockModel:
                 raise _Reached
             return recorder.fresh(features, graph.shapes[graph.head][0])
 
-        inputs = {name: value.to(self.device) for name, value in {"input_ids": windows.clone(), **images}.items()}
+        inputs = {name: value.to(self.device) for name, value in (model_inputs(windows) | images).items()}
         try:
-            head.forward = reach
+            for head in heads:
+                head.forward = reach
             for layer, block in enumerate(blocks):
                 block.forward = partial(relay, layer)
             with suppress(_Reached), recorder:
-                recorder.end(graph.layers + 1, self.module(**inputs, use_cache=False).logits)
+                recorder.end(graph.layers + len(heads), result_of(self.module(**inputs, use_cache=False)))
         finally:
-            for module in (head, *blocks):
+            for module in (*heads, *blocks):
                 del module.forward
         return recorder.finish(graph.layers + 1 if to_the_end else graph.layers)
 

@@ -296,6 +296,8 @@ def _place(graph: Graph, parameter: str) -> str:
 def _ties(graph: Graph, config: Config, has_head: bool) -> dict[str, str]:
     """Return the tied parameters. A checkpoint without a head is taken as tied, unless its config denies it."""
     allowed = config.get("tie_word_embeddings") is not False
+    if not graph.head:
+        return dict(graph.ties)
     declared = graph.head in graph.ties
     head_is_tied = (declared and allowed) if has_head else (declared or allowed)
     ties = {alias: first for alias, first in graph.ties.items() if alias != graph.head}
@@ -415,13 +417,13 @@ def _check_filled(graph: Graph, weights: list[Weight], ties: dict[str, str]) -> 
     filled = {name for weight in weights for name in weight.fills} | ties.keys()
     layers = {weight.layer for weight in weights} - {None}
     if graph.embedding not in filled:
-        raise BitwrightError(f"The checkpoint has no {graph.embedding}. Name a complete causal language model.")
+        raise BitwrightError(f"The checkpoint has no {graph.embedding}. Name a complete model.")
     if any(name not in filled and graph.layer_of(name) not in (None, *layers) for name in graph.used):
         raise _fewer_layers(graph.layers)
     towers = {tuple(weight.fills[0].split(".")[:2]) for weight in weights if weight.role in TOWERS}
     for name, shape in graph.shapes.items():
         in_tower = tuple(name.split(".")[:2]) in towers and not name.startswith(f"{graph.prefix}.") and len(shape) > 1
-        if name not in filled and (name in graph.used or name == graph.head or in_tower):
+        if name not in filled and (name in graph.used or name in (graph.head, graph.answer_head) or in_tower):
             raise BitwrightError(f"The checkpoint lacks {name}. {_REMEDY}")
 
 

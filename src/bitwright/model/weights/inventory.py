@@ -10,6 +10,7 @@ from bitwright.model.graph.roles import TOWERS
 from bitwright.model.graph.settings import count
 from bitwright.model.graph.trace import Graph
 from bitwright.model.weights.weight import Weight
+from bitwright.store.readout import Readout, Task, readout_of
 
 
 class LeftOut(StrEnum):
@@ -44,6 +45,22 @@ class Inventory:
     conversions: dict[str, Conversion]
     #: Whether this model's checkpoints call an expert's projections w1, w3 and w2.
     numbered_experts: bool
+
+    @cached_property
+    def readout(self) -> Readout | None:
+        """How an embedder, a reranker or a classifier is read. It is None for a model that generates text."""
+        return readout_of(self.config)
+
+    @property
+    def task(self) -> Task:
+        """What the model is for."""
+        return self.readout.task if self.readout else Task.GENERATION
+
+    @property
+    def answer_weight(self) -> Weight:
+        """The weight whose rows give a reranker's answers, which is the embedding if the two are tied."""
+        head = self.graph.answer_head
+        return self.filling[self.ties.get(head, head)][0]
 
     @property
     def layers(self) -> int:

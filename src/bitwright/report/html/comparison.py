@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from bitwright.evaluate.results import Comparison
+from bitwright.evaluate.results import Comparison, loss_name
 from bitwright.inspecting.summary import Item
 from bitwright.model.graph.roles import role_of
 from bitwright.pipeline.manifest import Manifest
@@ -12,6 +12,7 @@ from bitwright.report.comparison import figure_rows, how_scored, in_use, scored_
 from bitwright.report.html.charts import Series, chart
 from bitwright.report.html.maps import Place, bits_map, loss_map, place_of
 from bitwright.report.html.page import Section, Table, render_page
+from bitwright.report.terms import terms_of
 from bitwright.store.privacy import without_locations
 
 
@@ -43,8 +44,11 @@ def comparison_page(comparison: Comparison, breakdowns: Mapping[str, Breakdown])
     breakdowns = {names[name]: breakdown for name, breakdown in breakdowns.items()}
     scores = sorted(comparison.artifacts, key=lambda score: score.kl)
     dots = [Series(score.artifact, [(score.bpw, score.kl)], line=False, dots=True) for score in scores]
+    loss = terms_of(comparison.task).loss
     size = Section(
-        "KL against size", "Lower and further left is better.", [chart("", "Bits per weight", "KL", dots, log=True)]
+        f"{loss} against size",
+        "Lower and further left is better.",
+        [chart("", "Bits per weight", loss, dots, log=True)],
     )
     sections = [
         size if len(scores) > 1 else None,
@@ -55,7 +59,10 @@ def comparison_page(comparison: Comparison, breakdowns: Mapping[str, Breakdown])
         *(maps_section(f"Inside {name}", breakdown) for name, breakdown in breakdowns.items()),
     ]
     return render_page(
-        f"Comparison with {comparison.source}", f"Lowest KL on this text: {scores[0].artifact}.", {}, sections
+        f"Comparison with {comparison.source}",
+        f"Lowest {loss_name(comparison.task)} on this text: {scores[0].artifact}.",
+        {},
+        sections,
     )
 
 
@@ -75,7 +82,7 @@ def figures_section(comparison: Comparison) -> Section:
     rows = figure_rows(scores)
     if not comparison.passed:
         rows.append(("Checks failed", *("; ".join(score.failures) for score in scores)))
-    note = f"Measured {scored_on(comparison)}. {how_scored(comparison)} KL is in nats per token."
+    note = f"Measured {scored_on(comparison)}. {how_scored(comparison)} {terms_of(comparison.task).meaning}"
     if len(scores) == 1:
         note += f" {in_use(scores[0])}"
     return Section("What was lost", note, [Table(("", *(score.artifact for score in scores)), rows)])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bitwright.allocate.plan import Plan
+from bitwright.evaluate.results import loss_name
 from bitwright.inspecting.summary import Item
 from bitwright.model.graph.roles import Role
 from bitwright.pipeline.manifest import Manifest
@@ -17,6 +18,7 @@ from bitwright.report.html.maps import ExpertMap
 from bitwright.report.html.page import Section, Table, render_page
 from bitwright.report.plan import plan_table
 from bitwright.report.statements import FAILED, caveats, gains_of, making_of, memory_of
+from bitwright.report.terms import terms_of
 from bitwright.report.text import fold_numbers
 from bitwright.sizes import format_size
 
@@ -38,8 +40,9 @@ def output_page(result: Quantized, notes: Sequence[str] = ()) -> str:
     figures = {"Size": format_size(result.file_bytes), "Bits per weight": f"{manifest.bpw:.3f}"}
     if comparison:
         score = comparison.artifacts[0]
-        figures |= {"KL": f"{score.kl:.3g}", "Same top token": f"{score.top1:.1%}"}
-        figures |= {"KL of plain rounding": f"{score.plain_rounding.kl:.3g}"} if score.plain_rounding else {}
+        loss, same_top, _ = terms_of(score.task)
+        figures |= {loss: f"{score.kl:.3g}", same_top: f"{score.top1:.1%}"}
+        figures |= {f"{loss} of plain rounding": f"{score.plain_rounding.kl:.3g}"} if score.plain_rounding else {}
         figures |= {} if score.routing is None else {"Same experts": f"{score.routing:.1%}"}
     breakdown = Breakdown([Item(t.role, t.scheme, math.prod(t.shape), t.bytes, t.name) for t in plan.tensors], manifest)
     sections = [
@@ -118,10 +121,14 @@ def _curve(plan: Plan, headers: int) -> Section | None:
             change = f"{'+' if nbytes > size else '−'}{format_size(abs(nbytes - size))}"
             label = "This plan" if nbytes == size else change
             rows.append((label, format_size(nbytes), f"{loss:.3g}", f"{loss / plan.predicted_loss:.2f}"))
+    measure = loss_name(plan.source.task)
     if plan.evidence == "measured":
-        kl, note = "Predicted KL", "Predicted from measurements. The ratios are more reliable than the values."
+        kl, note = f"Predicted {measure}", "Predicted from measurements. The ratios are more reliable than the values."
     else:
-        kl, note = "Guessed KL", "Guessed from priors by role, not measured. The values can be several times off."
+        kl, note = (
+            f"Guessed {measure}",
+            "Guessed from priors by role, not measured. The values can be several times off.",
+        )
     if scale > _NOTED_SCALE:
         note += f" Chosen by loss alone, as under --ignore-speed, this size would lose {1 - 1 / scale:.0%} less."
     note = f"{note} {gains_of(plan)}".strip()

@@ -16,6 +16,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from bitwright.formats.base import Format
 from bitwright.formats.gguf.convert.layout import Layout, Stored
 from bitwright.formats.gguf.convert.lazy import Leaf, Node, Symbolic, node_of
+from bitwright.formats.gguf.readout import is_of_backbone, with_head
 from bitwright.formats.rope import YARN_BETAS, Rope, attention_factor, factor_of, yarn_betas, yarn_gain
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.model.graph.settings import count
@@ -48,7 +49,8 @@ def gguf_name(inventory: Inventory, architecture: str, weight: Weight) -> str | 
         return None
     if weight.stacked:
         return f"blk.{weight.layer}.ffn_{weight.part.removesuffix('_proj')}_exps.weight"
-    name = weight.name.replace(f"{inventory.graph.prefix}.", "model.", 1)
+    prefix = inventory.graph.prefix
+    name = weight.name.replace(f"{prefix}.", "model.", 1) if prefix else f"model.{weight.name}"
     if name.endswith(("e_score_correction_bias", "expert_bias")):
         return f"blk.{weight.layer}.exp_probs_b.bias"
     names = _name_map(architecture, inventory.layers)
@@ -64,10 +66,10 @@ def named_layout(inventory: Inventory, architecture: str) -> Layout:
     for weight in inventory.weights.values():
         if not weight.quantizable and inventory.graph.model_type not in ARCHITECTURES:
             continue
-        if name := gguf_name(inventory, architecture, weight):
+        if is_of_backbone(inventory, weight) and (name := gguf_name(inventory, architecture, weight)):
             node = _expression(inventory, architecture, weight)
             tensors[name] = Stored.of(name, node, None if weight.quantizable else "F32", inventory.weights)
-    return Layout(architecture, tensors)
+    return with_head(Layout(architecture, tensors), inventory)
 
 
 def _expression(inventory: Inventory, architecture: str, weight: Weight) -> Node:

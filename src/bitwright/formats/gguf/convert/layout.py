@@ -97,7 +97,7 @@ class Stored:
         """
         if in_file is None:
             return None
-        if in_file.shape == self.shape:
+        if self.shape in (in_file.shape, (1, *in_file.shape)):  # llama-quantize drops an axis of one row.
             return self
         row_per_token = self.name.startswith(("token_embd", "output.")) and len(self.shape) == 2
         if not row_per_token or len(self.parts) != 1 or in_file.shape[1:] != self.shape[1:]:

@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
 from bitwright.formats.base import plain_config
 from bitwright.formats.gguf.convert.lazy import Leaf, Load, Symbolic
 from bitwright.formats.gguf.convert.run import ConverterRequest
+from bitwright.formats.gguf.readout import is_bidirectional, is_of_backbone
 from bitwright.model.graph.meta_model import CAUSAL, IMAGE_TEXT, Config
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.model.graph.selection import selection_rule
@@ -101,6 +103,11 @@ def tower_spellings() -> list[Spelling]:
 def class_names(inventory: Inventory) -> list[str]:
     """Return the names of Transformers' classes that the model can be converted as, in order of preference."""
     model_type = inventory.graph.model_type
+    if inventory.readout:
+        backbone = str(MODEL_MAPPING_NAMES.get(model_type))
+        is_encoder = is_bidirectional(inventory) or model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        causal = [CAUSAL[model_type]] if model_type in CAUSAL else []
+        return [backbone, *causal] if is_encoder else [*causal, backbone]
     text_type = (inventory.config.get("text_config") or {}).get("model_type")
     classes = [known[model_type] for known in (IMAGE_TEXT, CAUSAL) if model_type in known]
     if model_type in _PLAIN_TEXT and text_type in CAUSAL:
@@ -111,6 +118,8 @@ def class_names(inventory: Inventory) -> list[str]:
 def converter_config(inventory: Inventory, request: ConverterRequest) -> Config:
     """Return the config.json to show to the converter."""
     config = plain_config(inventory)
+    if inventory.readout:  # The converter is to see a backbone.
+        config = {key: value for key, value in config.items() if key not in ("architectures", "id2label", "label2id")}
     config["architectures"] = config.get("architectures") or list(request.classes[:1])
     for section in (config, config.get("text_config") or {}):
         if not request.mtp:
@@ -172,7 +181,7 @@ def symbolic_checkpoint(
             group = inventory.filling[weight.fills[0]]
             if weight is group[0] and not request.towers:
                 tensors |= _expert_tensors(inventory, group, [symbolic(member) for member in group], spelling)
-        elif _is_shown(weight, request):
+        elif _is_shown(weight, request) and is_of_backbone(inventory, weight):
             name = weight.sources[0] if spelling.names is TensorNaming.AS_STORED else _module_name(weight, spelling)
             tensors[name] = symbolic(weight)
 

@@ -48,6 +48,7 @@ from bitwright.formats.gguf.origin import Origin
 from bitwright.formats.gguf.read import GgufTensors, layout_in, on_disk
 from bitwright.formats.gguf.releases import crashes_on, for_released
 from bitwright.formats.gguf.tokenizer.check import copied_differences, differences
+from bitwright.formats.gguf.tokenizer.encoders import add_example_keys, encoder_vocabulary
 from bitwright.formats.gguf.tokenizer.special import STOP_KEYS, Vocabulary
 from bitwright.formats.gguf.tokenizer.write import VOCABULARY, add_chat_templates, add_vocabulary, completed, stop_ids
 from bitwright.formats.read.model import Artifact
@@ -85,6 +86,10 @@ class Template(ABC):
     def checked(self, weights: Weights, tokenizer: Callable[[], Tokenizer]) -> tuple[Self, list[str]]:
         """Return a copy whose vocabulary is settled, and the notices on that vocabulary, or refuse the model."""
         template = copy.copy(self)
+        if self.inventory.readout:
+            template.vocabulary, notices = encoder_vocabulary(tokenizer(), self.inventory)
+            if template.vocabulary:
+                return template, notices
         template.vocabulary = dict(self.vocabulary)
         return template, template._check(weights, tokenizer)
 
@@ -111,6 +116,8 @@ class Template(ABC):
             add_fields(writer, self.vocabulary)
         else:
             add_vocabulary(writer, tokenizer(), self.inventory.vocabulary)
+        if self.inventory.readout:
+            add_example_keys(writer, tokenizer(), self.inventory)
 
     def _adopt_vocabulary(self, fields: Mapping[str, Field], tokenizer: Tokenizer) -> list[str]:
         """Take the converter's vocabulary if it is usable, and return notices on the one that will be written."""
@@ -184,7 +191,10 @@ class FromConverter(Template):
         try:
             return tracer.trace(ConverterRequest())
         except ConverterError as error:
-            raise self.target.refuse(f"llama.cpp's converter fails ({error})", _INSTEAD) from error
+            instead = "Name a newer llama.cpp with --llama-cpp, or use --to compressed-tensors"
+            raise self.target.refuse(
+                f"llama.cpp's converter fails ({error})", instead if self.inventory.readout else _INSTEAD
+            ) from error
 
     def _attach(self, weights: Weights) -> None:
         """Trace again, for the metadata and the computed tensors. Matrices keep the places that the plan counts on."""

@@ -30,6 +30,7 @@ from bitwright.formats.gguf.convert.spelling import (
     tower_spellings,
     traced_dtype,
 )
+from bitwright.formats.gguf.readout import with_head
 from bitwright.model.graph.roles import TOWERS
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.loader import Weights
@@ -110,7 +111,9 @@ class Tracer:
         with self._model_folder(with_classes) as folder:
             tensors = symbolic_checkpoint(inventory, request, spelling, load)
             converted = convert(self.checkout, folder, tensors, with_classes)
-        layout = _layout_of(inventory, converted, request)
+        layout = with_head(
+            _layout_of(inventory, converted, request), inventory, self.side_files.store if self.side_files else None
+        )
         trace = ConverterTrace(layout, converted.fields, request, spelling, frozenset(read))
         if request.towers:
             _check_towers(inventory, trace)

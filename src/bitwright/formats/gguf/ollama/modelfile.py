@@ -97,6 +97,8 @@ class Loading(NamedTuple):
     #: The context, unless Ollama's own choice will do, and the bits of each value in its cache.
     context: int | None = None
     cache_bits: int = 16
+    #: Whether the model is an embedder, which needs no template and no sampling.
+    embeds: bool = False
 
 
 def modelfile(
@@ -107,7 +109,19 @@ def modelfile(
     loading: Loading = Loading(),  # noqa: B008 - it is immutable
 ) -> tuple[str, list[str]]:
     """Return a Modelfile's text, and the notices about it. `sampling` has Ollama's names for its parameters."""
-    lines = _loading_lines(labels, loading)
+    chat_lines, notices = ([], []) if loading.embeds else _chat_lines(vocabulary, stops, sampling, loading)
+    lines = [*_loading_lines(labels, loading), *chat_lines]
+    licence = labels.terms.get("license_name") or labels.terms.get("license")
+    if isinstance(licence, str):
+        lines.append(f'LICENSE "{licence}"')
+    return "\n".join(lines) + "\n", notices
+
+
+def _chat_lines(
+    vocabulary: Vocabulary, stops: Sequence[str], sampling: Mapping[str, float], loading: Loading
+) -> tuple[list[str], list[str]]:
+    """Return the lines of the template, the stops and the sampling, and the notices about them."""
+    lines = []
     notices: list[str] = []
     stop_strings = dict.fromkeys((*map(vocabulary.token, STOP_KEYS), *stops))
     if not vocabulary.template:
@@ -131,10 +145,7 @@ def modelfile(
 
     lines += [f'PARAMETER stop "{stop}"' for stop in stop_strings if _is_plain(stop) and not set(stop) & set('"\n')]
     lines += [f"PARAMETER {name} {value}" for name, value in sampling.items()]
-    licence = labels.terms.get("license_name") or labels.terms.get("license")
-    if isinstance(licence, str):
-        lines.append(f'LICENSE "{licence}"')
-    return "\n".join(lines) + "\n", notices
+    return lines, notices
 
 
 def model_name(stem: str) -> str:

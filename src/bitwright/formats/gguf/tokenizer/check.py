@@ -26,7 +26,8 @@ def differences(tokenizer: Tokenizer) -> list[str]:
     rule = splitting_rule(tokenizer)
     described = tokenizer.describe()
     splitting = _byte_level_notices(described, rule) if rule else _sentencepiece_notices(described)
-    return [*splitting, *_added_token_notices(described), *_bos_eos_notices(tokenizer), *_stop_notices(tokenizer)]
+    in_chats = [*_bos_eos_notices(tokenizer), *_stop_notices(tokenizer)] if tokenizer.generates else []
+    return [*splitting, *_added_token_notices(described), *in_chats]
 
 
 def copied_differences(fields: Mapping[str, Field], tokenizer: Tokenizer, origin: str) -> Iterator[str]:
@@ -37,6 +38,8 @@ def copied_differences(fields: Mapping[str, Field], tokenizer: Tokenizer, origin
         yield f"{origin} has other special tokens than the source, and the output has them too."
     if tokenizer.backend.is_fast and (rule := copied.better_rule(rule_of(tokenizer.describe()))):
         yield f"{origin} splits text by the rule {copied.rule}, and so does the output. The source's is {rule}."
+    if not tokenizer.generates:
+        return
     if missed := copied.missed_stops(tokenizer.stops):
         yield f"{origin} does not stop at {_listed(missed)}, and nor does the output. Give it as a stop string."
     opening = [copied.id_of("bos")] if copied.adds_bos else []
