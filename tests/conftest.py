@@ -255,6 +255,23 @@ def llama_cpp_on_path():
         yield
 
 
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    from runtimes import ollama_server
+
+    with ollama_server(tmp_path_factory.mktemp("ollama")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def reader_of(tmp_path_factory):
+    """Return a function that gives the folder of a tiny embedder, reranker or classifier, and makes each only once."""
+    import readers
+
+    root = tmp_path_factory.mktemp("readers")
+    return lambda name: root / name if (root / name).exists() else readers.make(root / name, name)
+
+
 @pytest.fixture
 def native_llama_cpp(monkeypatch):
     """Put on PATH the native build of the pinned llama.cpp, in the checkout that LLAMA_CPP names."""

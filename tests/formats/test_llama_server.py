@@ -1,14 +1,8 @@
 """The prompts for tools and thinking in llama.cpp's server, which is what Ollama runs from release 0.30."""
 
-import json
-import socket
-import subprocess
-import time
-from contextlib import contextmanager, suppress
-from urllib.request import ProxyHandler, Request, build_opener
-
 import pytest
 import tiny
+from runtimes import llama_server
 from transformers import AutoTokenizer
 
 import bitwright
@@ -18,30 +12,6 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Fo
 QUESTION = {"role": "user", "content": "kato mi"}
 CALL = {"type": "function", "id": "1", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
 CALLED = [QUESTION, {"role": "assistant", "content": "", "tool_calls": [CALL]}, {"role": "tool", "content": "rain"}]
-
-
-@contextmanager
-def llama_server(file):
-    """Serve a file on loopback, and give a function that posts a request."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-
-    def post(path, **body):
-        request = Request(f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode() if body else None)
-        with build_opener(ProxyHandler({})).open(request, timeout=120) as response:
-            return json.load(response)
-
-    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "-t", "1", "--offline"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None:
-                with suppress(OSError):
-                    post("health")
-                    break
-                time.sleep(0.1)
-            yield post
-        finally:
-            server.terminate()
 
 
 @pytest.mark.parametrize("template", ["Qwen-Qwen3-0.6B", "Qwen-Qwen2.5-7B-Instruct"])

@@ -1,15 +1,6 @@
 """Modelfiles and, where it is installed, what Ollama makes of them."""
 
 import json
-import os
-import shutil
-import socket
-import subprocess
-import sys
-import time
-from contextlib import suppress
-from pathlib import Path
-from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 import tiny
@@ -28,7 +19,6 @@ from bitwright.formats.gguf.tokenizer.special import Vocabulary
 from bitwright.formats.labels import Labels
 from bitwright.formats.options import Options
 
-OLLAMA = shutil.which("ollama", path=f"{Path(sys.prefix, 'ollama/bin')}{os.pathsep}{os.environ['PATH']}")
 _SPLIT = "{% set has = messages[0].role == 'system' %}{% set rest = messages[has|int:] %}"
 _ROLES = "{% for m in rest %}<{{ m.role }}>\n\n{{ m.content }}<|end|>{% endfor %}<assistant>"
 _OPENS = _SPLIT + "<system>{{ messages[0].content if has else DEFAULT }}<|end|>" + _ROLES
@@ -63,36 +53,6 @@ def written_for(made, template):
     vocabulary = Vocabulary(open_either(made).fields)
     vocabulary.template = template
     return modelfile(vocabulary, Labels(), [], {})
-
-
-@pytest.fixture(scope="module")
-def ollama(tmp_path_factory):
-    """A server of our own, on loopback. Gives a function that creates a model, and one that posts a request."""
-    if not OLLAMA:
-        pytest.skip("Ollama is not installed")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        host = f"127.0.0.1:{free.getsockname()[1]}"
-    environment = {"HOME": str(tmp_path_factory.mktemp("ollama")), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
-
-    def create(name, file):
-        subprocess.run([OLLAMA, "create", name, "-f", file], env=environment, capture_output=True, check=True)
-
-    def post(path, **body):
-        request = Request(f"http://{host}/api/{path}", json.dumps(body).encode() if body else None)
-        with build_opener(ProxyHandler({})).open(request, timeout=120) as response:
-            return json.load(response)
-
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([OLLAMA, "serve"], env=environment, **quiet) as server:
-        try:
-            while server.poll() is None:
-                with suppress(OSError):
-                    post("version")
-                    break
-                time.sleep(0.1)
-            yield create, post
-        finally:
-            server.terminate()
 
 
 def test_ollama_shows_the_type_and_counts_the_sources_tokens(made, ollama):

@@ -1,4 +1,4 @@
-"""Models that do not generate text are refused for what they are, and those that do are not."""
+"""What a model is for is found from its files. One that is not taken, or whose files say too little, is named."""
 
 import json
 import shutil
@@ -10,12 +10,19 @@ import tiny
 import torch
 from running import cli
 from serving import serve
-from transformers import AutoModel, AutoModelForSequenceClassification
+from transformers import AutoModel
 
 import bitwright
 from bitwright.formats.read.model import open_source
+from bitwright.store.readout import readout_of
 
-POOLED = json.dumps([{"type": f"sentence_transformers.models.{stage}"} for stage in ("Transformer", "Pooling")])
+
+def stages(*kinds):
+    listed = enumerate(("Transformer", *kinds))
+    return json.dumps([{"type": f"sentence_transformers.models.{kind}", "path": str(n or "")} for n, kind in listed])
+
+
+POOLED = {"modules.json": stages("Pooling"), "1/config.json": '{"pooling_mode_lasttoken": true}'}
 TIED = {"tie_word_embeddings": True}
 
 
@@ -35,15 +42,22 @@ def card(task):
 
 #: What each is called, its settings, the edit of its tensors, and its other files.
 OTHERS = {
-    "pooled": ("embedding model", {}, None, {"modules.json": POOLED}),
     "similarity card": ("embedding model", {}, None, card("sentence-similarity")),
     "bidirectional": ("embedding model", {"use_bidirectional_attention": True}, None, {}),
     "backbone": ("without a language-model head", {"architectures": ["LlamaModel"]}, heads(), {}),
     "ranking card": ("a reranker", {}, None, card("text-ranking")),
     "ranking title": ("a reranker", {}, None, {"README.md": "# Qwen3-Reranker-0.6B\n"}),
     "cross-encoder": ("a reranker", {}, None, {"config_sentence_transformers.json": '{"model_type": "CrossEncoder"}'}),
-    "classifier": ("sequence classifier", {"architectures": ["LlamaForSequenceClassification"]}, None, {}),
-    "score head": ("sequence classifier", TIED, heads("score"), {}),
+    "pooling left behind": ("embedding model", {}, None, {"modules.json": stages("Pooling")}),
+    "sparse": ("embedding model", {}, None, {"modules.json": stages("SpladePooling")}),
+    "a vector for each token": ("embedding model", {}, None, {"modules.json": stages("Dense"), "1/config.json": "{}"}),
+    "a stage outside": ("embedding model", {}, None, {"modules.json": stages("Pooling").replace('"1"', '"../1"')}),
+    "a pickled layer": (
+        "embedding model",
+        {},
+        None,
+        POOLED | {"modules.json": stages("Pooling", "Dense"), "2/config.json": "{}"},
+    ),
     "tagger": ("token classifier", {"architectures": ["LlamaForTokenClassification"]}, heads("score"), {}),
     "reward class": ("reward model", {"architectures": ["Qwen2ForProcessRewardModel"]}, None, {}),
     "value head alone": ("reward model", {}, heads("v_head"), {}),
@@ -53,6 +67,12 @@ OTHERS = {
     "whisper": ("speech or audio", {"model_type": "whisper", "architectures": None}, None, {}),
     "clip": ("vision model", {"model_type": "clip", "architectures": None}, None, {}),
     "unet": ("diffusion model", {"_diffusers_version": "0.30"}, None, {}),
+}
+TAKEN = {
+    "pooled": ("sentence-similarity", {}, None, POOLED),
+    "classifier": ("text-classification", {"architectures": ["LlamaForSequenceClassification"]}, None, {}),
+    "score head": ("text-classification", TIED, heads("score"), {}),
+    "score head of a reranker": ("text-ranking", TIED | {"num_labels": 1}, heads("score"), card("text-ranking")),
 }
 GENERATORS = {
     "value head beside the head": ({}, heads("lm_head", "v_head.summary", "score"), {}),
@@ -68,6 +88,7 @@ GENERATORS = {
 def folder_of(dense, folder, settings, change, files):
     tiny.edited(dense, folder, change, **settings)
     for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
     return folder
 
@@ -79,6 +100,12 @@ def test_another_kind_of_model_is_named(dense, tmp_path, case):
         open_source(folder_of(dense, tmp_path / "source", *differences), None)
 
 
+@pytest.mark.parametrize("case", TAKEN)
+def test_a_model_with_a_readout_gets_its_task(dense, tmp_path, case):
+    task, *differences = TAKEN[case]
+    assert readout_of(open_source(folder_of(dense, tmp_path / "source", *differences), None).config).task == task
+
+
 @pytest.mark.parametrize("case", GENERATORS)
 def test_a_model_that_generates_is_taken(dense, tmp_path, case):
     artifact = open_source(folder_of(dense, tmp_path / "source", *GENERATORS[case]), None)
@@ -86,7 +113,7 @@ def test_a_model_that_generates_is_taken(dense, tmp_path, case):
 
 
 def test_commands_that_write_refuse_it_and_those_that_read_headers_do_not(dense, tmp_path, out):
-    source = folder_of(dense, tmp_path / "source", {}, None, {"modules.json": POOLED})
+    source = folder_of(dense, tmp_path / "source", {}, None, {"modules.json": stages("SpladePooling")})
     for command in (("quantize", "--bits", 4), ("plan", "--bpw", 5), ("convert", "--to", "float")):
         assert "embedding model" in " ".join(cli(*command, source, "-o", out, code=2).stderr.split())
     assert not out.exists()
@@ -108,10 +135,9 @@ def test_a_model_without_usable_weights_is_still_named(tmp_path):
 
 def test_a_loaded_model_is_named(dense, tmp_path, out):
     pooled = shutil.copytree(dense, tmp_path / "pooled")
-    (pooled / "modules.json").write_text(POOLED)
+    (pooled / "modules.json").write_text(stages("SpladePooling"))
     features = peft.LoraConfig(task_type="FEATURE_EXTRACTION", target_modules=["q_proj"])
     for model, kind in (
-        (AutoModelForSequenceClassification.from_pretrained(dense), "sequence classifier"),
         (AutoModel.from_pretrained(dense), "without a language-model head"),
         (tiny.whole(pooled), "embedding model"),
         (peft.get_peft_model(tiny.whole(dense), features), "embedding model"),

@@ -12,15 +12,10 @@ from random import Random
 from typing import Any, NamedTuple
 
 from bitwright.calibrate.documents import Reader
+from bitwright.calibrate.layouts import PASSAGE_FIELDS, QUERY_FIELDS
 from bitwright.calibrate.passages import PASSAGE, sample, spread
 from bitwright.textfiles import well_formed
 
-#: The fields of a record's query and of its passages, as data sets for retrieval and for pairs of sentences name them.
-_QUERY_FIELDS = ("query", "question", "anchor", "premise", "sentence1", "sentence_a", "text1", "text_1")
-_PASSAGE_FIELDS = (
-    *("positive", "positives", "pos", "passage", "passages", "document", "documents", "docs", "context", "answer"),
-    *("hypothesis", "sentence2", "sentence_b", "text2", "text_2", "negative", "negatives", "neg", "text"),
-)
 #: While records pass as text, these stand between a query and its passages, and for the newlines in a record.
 _BETWEEN_TEXTS = "\x1f"
 _NEWLINE = "\x1e"
@@ -122,9 +117,9 @@ def _query_and_passages(record: Any) -> list[str]:
     if isinstance(record, list | tuple):
         return list(record) if len(record) > 1 and all(isinstance(text, str) for text in record) else []
     fields = {str(key).strip().lower(): value for key, value in record.items()} if isinstance(record, Mapping) else {}
-    query = next((fields[key] for key in _QUERY_FIELDS if isinstance(fields.get(key), str)), "")
+    query = next((fields[key] for key in QUERY_FIELDS if isinstance(fields.get(key), str)), "")
     passages = []
-    for key in _PASSAGE_FIELDS:
+    for key in PASSAGE_FIELDS:
         values = fields[key] if isinstance(fields.get(key), list) else [fields.get(key)]
         passages += [value for value in values if isinstance(value, str) and value.strip()]
     return [query, *(passages or [""])] if query.strip() else []

@@ -36,6 +36,12 @@ _PROSE = 40
 
 #: Any one of these fields is enough to give a record text.
 TEXT_FIELDS = frozenset((*_CHATS, *_TEXTS, *_LONE_TEXTS, *_QUESTIONS, *_ANSWERS))
+#: The fields of a record's query and of its passages, as data sets for retrieval and for pairs of sentences name them.
+QUERY_FIELDS = ("query", "question", "anchor", "premise", "sentence1", "sentence_a", "text1", "text_1")
+PASSAGE_FIELDS = (
+    *("positive", "positives", "pos", "passage", "passages", "document", "documents", "docs", "context", "answer"),
+    *("hypothesis", "sentence2", "sentence_b", "text2", "text_2", "negative", "negatives", "neg", "text"),
+)
 
 Fields = dict[str, Any]
 
@@ -69,7 +75,7 @@ def header_rank(names: list[str]) -> int:
     """Return how surely these names are a table's header, from 0 to 2. A lone word such as `summary` may be a title."""
     known = TEXT_FIELDS.intersection(names)
     if not known:
-        return 0
+        return 2 if set(names).intersection(QUERY_FIELDS) and set(names).intersection(PASSAGE_FIELDS) else 0
     named_columns = sum(1 for name in names if name)
     if named_columns > 1 or known.intersection((*_TEXTS, *_CHATS)):
         return 2

@@ -22,6 +22,7 @@ from bitwright.model.tiny import check_tiny_model
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.loader import Weights
 from bitwright.progress import Advance, Quiet, Reporter
+from bitwright.store.readout import Task
 
 #: A runtime that nobody asked for gets so many times as long as the decoded files took, and so many seconds more.
 PATIENCE = 3
@@ -176,7 +177,9 @@ def _unexplained_loss(
     That arithmetic alone can double the KL of a sound file. So a suspicious artifact is decoded once more, with its
     activations rounded as the runtime's are, and the runtime is held against that.
     """
-    if score.kl_decoded is None or not is_far_above(score.kl, score.kl_decoded):
+    # llama.cpp tokenizes a few scripts otherwise whatever the file says, and that moves a few vectors far.
+    usual_kl = score.kl_median if score.task is Task.EMBEDDING else score.kl
+    if score.kl_decoded is None or not is_far_above(usual_kl, score.kl_decoded):
         return None
     if not is_ruinous(score.kl, score.kl_decoded):
         if artifact.scorer and artifact.scorer.has_mismatch:

@@ -197,7 +197,6 @@ class LlamaCppReadout(LlamaCpp):
     def __init__(self, file: str, length: int, settings: ScoringSettings) -> None:
         super().__init__(file, length, settings)
         self._embeds = settings.embeds
-        self._call("set_embeddings", None, self._context, c_bool(True))
 
     def output(self, texts: list[str]) -> Any:
         """Return an example's vector or its logits, [1, width]."""
@@ -218,6 +217,8 @@ class LlamaCppReadout(LlamaCpp):
         parameters = super()._context_parameters(length, settings)
         # An example must fit in one micro-batch, whose size comes next after n_batch.
         c_uint32.from_buffer(parameters, _Parameters.rest.offset).value = parameters.n_batch
+        # The switch for embeddings follows a callback and its argument, and comes before three that are on.
+        _replace(parameters, struct.pack("2P4?", 0, 0, False, True, True, True), struct.pack("2P?", 0, 0, True))
         if not settings.embeds:  # This is what `llama-server --reranking` sets.
             _replace(parameters, struct.pack("4i2f", -1, -1, -1, -1, 0, 0), struct.pack("2i", -1, _RANK_POOLING))
         return parameters

@@ -152,9 +152,17 @@ def how_scored(comparison: Comparison) -> str:
             said += " The figures on experts come from Bitwright's decoding." if scores[0].routing else ""
         elif any(score.routing or score.answers or score.tasks or score.images for score in scores):
             said += " Only the KL on text, the top tokens and the perplexity come from the runtime."
+    if any(map(_has_outliers, scores)):
+        said += " A few texts make up most of the mean there, as they do where its tokenizer splits a script otherwise."
     if not any(score.kl_interval for score in comparison.artifacts):
         said += f" Other text may differ: an interval needs {MIN_WINDOWS} or more windows that do not overlap."
     return said
+
+
+def _has_outliers(score: Score) -> bool:
+    """Return whether an embedder's runtime adds much to the mean distance, and little to that of most texts."""
+    decoded = score.kl_decoded
+    return score.task is Task.EMBEDDING and decoded is not None and score.kl > 3 * max(score.kl_median, decoded)
 
 
 def show_comparison(comparison: Comparison) -> None:

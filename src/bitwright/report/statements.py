@@ -147,4 +147,5 @@ def gains_of(plan: Plan) -> str:
 
 def _text(record: CalibrationRecord) -> str:
     unnamed = {"self-written": "built-in and self-written text", "list": "texts given from Python"}
-    return f"{record.tokens:,} tokens of {' and '.join(part.name or unnamed[part.kind] for part in record.parts)}"
+    names = ("built-in text" if part.kind == "built-in" else part.name or unnamed[part.kind] for part in record.parts)
+    return f"{record.tokens:,} tokens of {' and '.join(names)}"

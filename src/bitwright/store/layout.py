@@ -30,8 +30,6 @@ _SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 TOKENIZERS = ("tokenizer.json", *_SENTENCEPIECE, "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _ADAPTER_FILES = (ADAPTER_CONFIG, PEFT_WEIGHTS, MLX_WEIGHTS)
-#: The kinds of Sentence Transformers' stages that have other files than a config alone.
-_STAGE_FILES = {"Dense": (CONFIG, SINGLE), "Normalize": ()}
 # Transformers does not load these second copies of the weights: Mistral's own layout, and variants such as fp16.
 _SECOND_COPY = re.compile(r"consolidated|model\.(?!safetensors)\w+[-.]")
 # These describe the source's weights, and would be wrong beside other weights even if a config named them.
@@ -136,10 +134,10 @@ class Checkpoint:
             data = self.store.read(file) or b""
             with suppress(BitwrightError):  # The step that needs a broken config says what is wrong with it.
                 named.update(files_named_in(parse_json_object(data, file)))
-        return sorted(file for file in named if not _ABOUT_WEIGHTS.match(file)) + self._files_of_stages()
+        return sorted(file for file in named if not _ABOUT_WEIGHTS.match(file)) + self.files_of_stages()
 
-    def _files_of_stages(self) -> list[str]:
-        """Return the files that each stage of Sentence Transformers has in its folder, such as its pooling."""
+    def files_of_stages(self) -> list[str]:
+        """Return the files that each stage of Sentence Transformers may have in its folder, such as its pooling."""
         stages = None
         if self.store.exists(MODULES):
             data = self.store.read(MODULES) or b""
@@ -149,8 +147,8 @@ class Checkpoint:
         for stage in stages if isinstance(stages, list) else ():
             folder = stage.get("path") if isinstance(stage, dict) else None
             if isinstance(folder, str) and folder not in ("", ".") and is_inside(folder):
-                kind = str(stage.get("type")).rpartition(".")[2]
-                files += [f"{folder}/{file}" for file in _STAGE_FILES.get(kind, (CONFIG,))]
+                has_weights = str(stage.get("type")).endswith("Dense")
+                files += [f"{folder}/{file}" for file in ((CONFIG, SINGLE) if has_weights else (CONFIG,))]
         return files
 
     def on_disk(self, *, weights: bool = True) -> "Checkpoint":

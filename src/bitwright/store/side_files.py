@@ -116,7 +116,8 @@ def left_out_notice(checkpoint: Checkpoint) -> str | None:
     """Return one sentence that names what lies beside a model and its adapter and is not copied, if anything does."""
     used = {CONFIG, CARD_FILE, ADAPTER_CONFIG, PEFT_WEIGHTS, MLX_WEIGHTS, *checkpoint.receipts}
     used |= {info.file for info in checkpoint.tensors.values()}
-    names = files_beside(checkpoint.store, used | set(checkpoint.on_disk(weights=False).side_files()))
+    local = checkpoint.on_disk(weights=False)
+    names = files_beside(checkpoint.store, used | {*local.side_files(), *local.files_of_stages()})
     adapter = _adapter_side_files(checkpoint)
     if adapter and adapter.store.locate("") != checkpoint.store.locate(""):
         names += [

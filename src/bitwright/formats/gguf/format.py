@@ -71,7 +71,7 @@ from bitwright.model.weights.loader import Weights
 from bitwright.model.weights.weight import Weight
 from bitwright.solver.basis import Basis
 from bitwright.store.privacy import without_locations
-from bitwright.store.readout import Task
+from bitwright.store.readout import Task, with_readout
 from bitwright.store.tensors import TORCH_DTYPES
 from bitwright.text.examples import has_token_types
 from bitwright.text.tokenizer import Tokenizer
@@ -570,7 +570,7 @@ class Gguf(Format):
         return [notice, *write_modelfile(contents, loading._replace(projector=None))]
 
     def _add_metadata(self, writer: GGUFWriter, contents: Contents) -> None:
-        writer.add_string(CONFIG_KEY, kept_config(self.base_config()))
+        writer.add_string(CONFIG_KEY, kept_config(with_readout(self.base_config(), self.inventory.readout)))
         self.description.add_settings(writer)
         if self.inventory.readout:
             add_readout_keys(writer, self.inventory)

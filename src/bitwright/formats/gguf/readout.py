@@ -41,8 +41,12 @@ _HEADS = {
 #: The settings that llama.cpp has built in, wherever a model has them.
 _BUILT_IN = {"bert": {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}}
 _BUILT_IN |= dict.fromkeys(("roberta", "xlm-roberta", "camembert"), _BUILT_IN["bert"])
-_BUILT_IN |= {"distilbert": {"activation": "gelu"}}
+_BUILT_IN |= {
+    "distilbert": {"activation": "gelu"},
+    "modernbert": dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias"), False),
+}
 _MODERNBERT_HEAD = {"classifier_pooling": "mean", "classifier_activation": "gelu", "classifier_bias": False}
+_GLOBAL = "full_attention"
 _DENSE_NAMES = ("dense_2", "dense_3")
 
 
@@ -67,8 +71,17 @@ def why_not_in_llama_cpp(inventory: Inventory) -> str | None:
         return "llama.cpp would pool the prompt's tokens too"
     elif readout.dense and not _takes_dense(inventory):
         return f"llama.cpp would leave out its dense layer, {readout.dense[0].folder}"
+    if model_type == "modernbert":
+        period = global_period(config.layer_types)
+        if any((kind == _GLOBAL) != (layer % period == 0) for layer, kind in enumerate(config.layer_types)):
+            return "llama.cpp needs its layers of global attention to be evenly spaced"
     other = next((key for key, value in built_in.items() if getattr(config, key, value) != value), None)
     return other and f"llama.cpp would ignore {other} = {getattr(config, other)}"
+
+
+def global_period(layer_types: list[str]) -> int:
+    """Return how far apart ModernBERT's first two layers of global attention are."""
+    return [*layer_types, _GLOBAL].index(_GLOBAL, 1)
 
 
 def _takes_dense(inventory: Inventory) -> bool:

@@ -64,9 +64,9 @@ class CompressedTensors(ServingFormat):
     def unpackable(graph: Graph, model: Any) -> dict[str, str]:
         if any(len(rule.target_patterns) > 1 and CompressedTensors.drops(rule) for rule in graph.conversions):
             return dict.fromkeys(graph.shapes, "Transformers fails in this format if it has a rule to split a weight")
-        reasons = dict.fromkeys(
-            _read_on_loading(model), "Transformers reads its weight on loading, and a packed linear has none"
-        )
+        # A model with a readout is dequantized as it loads.
+        read = _read_on_loading(model) if graph.head else []
+        reasons = dict.fromkeys(read, "Transformers reads its weight on loading, and a packed linear has none")
         merges_experts = any(".experts.*." in f".{key}" for rule in graph.conversions for key in rule.source_patterns)
         for experts in graph.experts.values():
             # Llama 4's, the only ones that scale their input, are rebuilt as linears for this format.
@@ -103,6 +103,8 @@ class CompressedTensors(ServingFormat):
     def unit(self, weight: Weight) -> str:
         if weight.stacked and not self._is_meant_for_servers:
             return "experts"  # Transformers decodes all of a model's experts with one scheme.
+        if self.inventory.readout and not self._is_meant_for_servers and self.schemes(weight):
+            return "matrices"  # It does so too for all the matrices of a model that it dequantizes on loading.
         return super().unit(weight)
 
     @property
@@ -253,6 +255,8 @@ class CompressedTensors(ServingFormat):
     def misread_by(self, schemes: Mapping[Weight, Scheme]) -> dict[str, str | None]:
         reasons = super().misread_by(schemes)
         reasons[TRANSFORMERS] = reasons[TRANSFORMERS] or _why_not_transformers(schemes)
+        if self.inventory.readout and len(set(schemes.values()) - {FLOAT}) > 1:
+            reasons[TRANSFORMERS] = "it decodes all of such a model's matrices with one scheme, and these have several"
         refused = next((weight for weight, scheme in schemes.items() if self._marlin_refuses(weight, scheme)), None)
         if refused and not reasons[SGLANG]:
             reasons[SGLANG] = (
@@ -282,6 +286,10 @@ class CompressedTensors(ServingFormat):
             }
             if self._with_cache_scales:
                 quantization["kv_cache_scheme"] = FP8_CACHE
+            if self.inventory.readout:
+                # Transformers would unpack the weights in a hook, which Sentence Transformers never calls. Its earlier
+                # releases know the setting by the second name, and servers read neither.
+                quantization |= {"dequantize": True, "run_compressed": False}
             if self.must_stop_transformers(contents):
                 # Transformers wants a number here, and servers never look at it.
                 quantization["global_compression_ratio"] = NOT_FOR_TRANSFORMERS

@@ -142,6 +142,8 @@ class GgufArtifact(Artifact):
         """Return the file's normal tokens by id. Converters respell added and unused tokens, so those are left out."""
         tokens = self.gguf.get("tokenizer.ggml.tokens") or ()
         kinds = self.gguf.get("tokenizer.ggml.token_type") or ()
+        if self.gguf.get("tokenizer.ggml.model") == "bert":  # llama.cpp marks a word's first piece, and not the others.
+            tokens = [token[1:] if token.startswith("▁") else f"##{token}" for token in tokens]
         typed = zip(tokens, kinds, strict=False)
         return {index: token for index, (token, kind) in enumerate(typed) if kind == _NORMAL_TOKEN}
 

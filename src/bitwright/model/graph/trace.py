@@ -321,7 +321,8 @@ class _Observer:
         return result
 
     def linear(self, name: str, _module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if args and isinstance(output, Tensor):
+        # DeBERTa has linears that read only its table of positions.
+        if args and isinstance(output, Tensor) and TOKENS in origin(args[0]):
             self.inputs[name] = args[0]
 
 

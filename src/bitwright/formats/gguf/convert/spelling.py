@@ -17,8 +17,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from bitwright.formats.base import plain_config
 from bitwright.formats.gguf.convert.lazy import Leaf, Load, Symbolic
 from bitwright.formats.gguf.convert.run import ConverterRequest
-from bitwright.formats.gguf.readout import is_bidirectional, is_of_backbone
-from bitwright.model.graph.meta_model import CAUSAL, IMAGE_TEXT, Config
+from bitwright.formats.gguf.readout import global_period, is_bidirectional, is_of_backbone
+from bitwright.model.graph.meta_model import CAUSAL, IMAGE_TEXT, Config, resolve_config
 from bitwright.model.graph.roles import TOWERS, Role
 from bitwright.model.graph.selection import selection_rule
 from bitwright.model.graph.settings import MTP_COUNT, count, setting
@@ -145,6 +145,11 @@ def _implied_settings(inventory: Inventory) -> Config:
         implied["rotary_pct"] = rotary_share
     if family == "minimax_m2":
         implied["rotary_dim"] = int(rotary_share * (count(config, "head_dim") or 0))
+
+    if family == "modernbert":
+        resolved = resolve_config(config)
+        implied["layer_norm_eps"] = resolved.norm_eps
+        implied["global_attn_every_n_layers"] = global_period(resolved.layer_types)
 
     mlp_types = setting(config, "mlp_layer_types") or ()
     for mlp_type, key in _LEADING_LAYERS.items():
