@@ -17,8 +17,8 @@ from transformers import (
 )
 
 TEXTS = ["The ferry was late.", "how do glaciers move", "A café opened in 1911, and closed again after the war.", "Tea"]
-#: In the tiny WordPiece vocabulary it has eight tokens, for which a GGUF's token types are exact.
-QUERY = "ice moves"
+#: In the tiny WordPiece vocabulary it has six tokens, for which a GGUF's token types are exact.
+QUERY = "ice age"
 LABELS = {0: "bad", 1: "fair", 2: "good"}
 
 _COMMON = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -115,7 +115,9 @@ def test_llama_cpps_own_files_stand_beside_a_ladders_and_its_lines_check_the_kl(
     for line in re.findall(r"^    (llama-perplexity .*)", card, re.MULTILINE):
         done = subprocess.run([*shlex.split(line), "-t", "1"], cwd=out, capture_output=True, text=True, check=True)
     stated = float(re.search(r"this file's KL is ([\d.e-]+\d)", card)[1])
-    assert float(re.search(r"Mean +KLD: +([\d.]+)", done.stdout + done.stderr)[1]) == pytest.approx(stated, rel=0.2)
+    # The running mean of the last chunk is read, since llama.cpp may exit before its summary is printed.
+    means = re.findall(r"^ *\d+(?: +\S+ ± +\S+){2} +(\S+) ±", done.stdout + done.stderr, re.MULTILINE)
+    assert float(means[-1]) == pytest.approx(stated, rel=0.2)
 
 
 def test_a_baseline_that_its_tool_refuses_leaves_the_output_whole(llama_cpp_on_path, tmp_path, out):

@@ -19,6 +19,7 @@ from bitwright.formats.read.model import Artifact
 from bitwright.model.run.generate import probabilities
 from bitwright.model.weights.loader import Weights
 from bitwright.recipe import current_recipe
+from bitwright.store.dense import load_dense
 from bitwright.store.files import Store
 from bitwright.store.readout import Dense, Task, labels_of
 
@@ -57,7 +58,7 @@ class Embedding(Objective):
     """An embedder's direction. Its length is left out, as the cosine of a search leaves it out."""
 
     def __init__(self, dense: tuple[Dense, ...], store: Store) -> None:
-        self._layers = [(*layer.load(store), getattr(nn, layer.activation)()) for layer in dense]
+        self._layers = [(*load_dense(layer, store), getattr(nn, layer.activation)()) for layer in dense]
 
     def outputs(self, read: Tensor) -> Tensor:
         for weight, bias, activation in self._layers:

@@ -18,6 +18,7 @@ from bitwright.errors import BitwrightError, SourceChangedError
 from bitwright.formats.base import Format
 from bitwright.formats.labels import Labels, inherited_terms
 from bitwright.formats.read.model import Artifact, open_source
+from bitwright.measure.objective import objective_of
 from bitwright.model.run.blocks import BlockModel
 from bitwright.model.tiny import check_tiny_model
 from bitwright.model.weights.binding import take_inventory
@@ -262,6 +263,7 @@ class Source:
         """
         self.name_left_out_files()
         check_tiny_model(self.inventory.config)
+        objective_of(self.model.weights)  # This reads any dense layers, and refuses damaged ones.
         target, notices = target.check_source(self.model.weights, lambda: self.tokenizer)
         return target, [*notices, *check_runtime(target)]
 

@@ -8,10 +8,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveInt
-from safetensors import SafetensorError
-from safetensors.torch import load
 from tokenizers import Tokenizer
-from torch import Tensor
 
 from bitwright.errors import BitwrightError
 from bitwright.store.files import Store, is_inside
@@ -55,20 +52,6 @@ class Dense(BaseModel):
     out_features: PositiveInt
     bias: bool = True
     activation: Activation
-
-    def load(self, store: Store) -> tuple[Tensor, Tensor | None]:
-        """Return the weight [out, in] and the bias, in float32."""
-        file = f"{self.folder}/{SINGLE}"
-        try:
-            tensors = load(store.read(file) or b"")
-        except SafetensorError:
-            tensors = {}
-        shapes: dict[str, tuple[int, ...]] = {"linear.weight": (self.out_features, self.in_features)}
-        if self.bias:
-            shapes["linear.bias"] = (self.out_features,)
-        if shapes != {name: tensor.shape for name, tensor in tensors.items()}:
-            raise BitwrightError(f"{store.locate(file)} is damaged, or does not fit its config. Fetch the model again.")
-        return tensors["linear.weight"].float(), tensors["linear.bias"].float() if self.bias else None
 
 
 class Readout(BaseModel):

@@ -15,13 +15,15 @@ from bitwright.model.graph.meta_model import resolve_config
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.loader import Transform, Weights
 from bitwright.model.weights.weight import Weight
+from bitwright.store.dense import load_dense
 from bitwright.store.files import Store
 from bitwright.store.readout import Task, labels_of
 
 #: The table of token types, of which llama.cpp reads only the first row.
 TOKEN_TYPES = "token_types.weight"
-#: The second text of a pair is taken to start here: after the opening token, a usual query and the separator.
-SECOND_TEXT_START = 10
+#: The second text of a pair is taken to start here: after the opening token, a short query and the separator.
+#: A query's last tokens do less harm with the second type than a passage's first ones do with the first.
+SECOND_TEXT_START = 8
 TYPES_NOTICE = (
     "llama.cpp gives every token of a pair the first text's token type, which would ruin this model's scores. So the "
     f"file adds the second type to the positions from {SECOND_TEXT_START} on. That is exact for a first text of "
@@ -102,7 +104,8 @@ def is_of_backbone(inventory: Inventory, weight: Weight) -> bool:
     """Return whether a weight is for the converter: any of a model that generates, and otherwise none of the head."""
     if not inventory.readout:
         return True
-    return weight.module not in _head_modules(inventory) and not inventory.graph.used.isdisjoint(weight.fills)
+    is_of_head = weight.name.rpartition(".")[0] in _head_modules(inventory)
+    return not is_of_head and not inventory.graph.used.isdisjoint(weight.fills)
 
 
 def _head_modules(inventory: Inventory) -> dict[str, str]:
@@ -116,7 +119,9 @@ def with_head(layout: Layout, inventory: Inventory, store: Store | None = None) 
     nodes = _head_nodes(inventory)
     for name, layer in zip(_DENSE_NAMES, inventory.readout.dense, strict=False):
         shape = layer.out_features, layer.in_features
-        nodes[f"{name}.weight"] = Constant(shape, layer.load(store)[0] if store else torch.zeros(()).expand(shape))
+        nodes[f"{name}.weight"] = Constant(
+            shape, load_dense(layer, store)[0] if store else torch.zeros(()).expand(shape)
+        )
     head = {name: Stored(name, node.shape, node, "F32") for name, node in nodes.items()}
     return Layout(layout.architecture, layout.tensors | head)
 

@@ -7,6 +7,7 @@ A transform changes the values of some weights as they are read. No transformed 
 | `ResidualRotation` | model/weights/rotation.py | Folds a rotation of the residual stream into the weights |
 | `ChannelSmoothing` | model/weights/smoothing.py | Moves channel scales from the activations into the weights |
 | `RoundToNearest` | evaluate/plain.py | Gives the baseline that an output is compared with |
+| `TypesByPosition` | formats/gguf/readout.py | Gives a cross-encoder as llama.cpp can run it |
 | `PartlyRounded` | round/sequential.py | Gives the model as it has been rounded so far |
 | `RoundedWeights` | round/kept.py | Gives the rounded model that distillation trains |
 
