@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from bitwright.codecs.ggml_types import GGML_TYPES
 from bitwright.formats.gguf.preset_names import FLOATS, PRESETS, USUAL, check_preset
+from bitwright.formats.gguf.readout import is_of_backbone
 from bitwright.model.graph.roles import QUANTIZABLE, TOWERS, Role, role_of
 from bitwright.model.graph.settings import count
 from bitwright.model.weights.inventory import Inventory
@@ -110,13 +111,15 @@ class _Depth(NamedTuple):
 
 
 def preset_bytes(inventory: Inventory, preset: str) -> int:
-    """Return the bytes of the language model's tensors in a preset. Towers are in a file of their own."""
+    """Return the bytes of the language model's tensors in a preset. Towers are in a file of their own.
+
+    A scoring head is not counted, since llama.cpp's converter may leave most of it out.
+    """
     total = 0
     for name, kind in preset_types(inventory, preset).items():
         weight = inventory.weights[name]
         _, block_weights, block_bytes = GGML_TYPES[kind]
-        is_unused = inventory.readout and inventory.graph.used.isdisjoint(weight.fills)
-        if weight.role not in TOWERS and not is_unused:
+        if weight.role not in TOWERS and is_of_backbone(inventory, weight):
             total += weight.parameters // block_weights * block_bytes
     return total
 
