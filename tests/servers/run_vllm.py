@@ -1,14 +1,19 @@
 """`python run_vllm.py IDS FOLDER...`, in vLLM's environment, leaves a `vllm.pt` in each folder.
 
-It holds the log-probabilities after each token but the last and the layers that had a stand-in, or else an error.
+It holds the log-probabilities after each token but the last and the layers that had a stand-in, or else an error. For a
+folder with an `examples.json`, it holds the outputs of those, from the function that `compare --runtime` calls.
 """
 
 import gc
 import json
 import os
+import runpy
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 # One process, on loopback, that reports to no one.
 os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
@@ -52,13 +57,30 @@ def run(folder, ids):
     return {"scores": torch.tensor(scores), "stood_in": stood_in}
 
 
+def run_examples(folder):
+    import vllm
+
+    script = runpy.run_path(str(Path(__file__).parents[2] / "src/bitwright/evaluate/stream_logits.py"))
+    embeds = "embedder" in folder.name
+    small = partial(
+        vllm.LLM, max_model_len=256, kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.05, dtype="bfloat16"
+    )
+    with patch.object(vllm, "LLM", small):
+        output = script["load_vllm_readout"](str(folder), SimpleNamespace(embeds=embeds))
+    return {
+        "outputs": torch.cat(
+            [torch.tensor(output(texts)) for texts in json.loads((folder / "examples.json").read_text())]
+        )
+    }
+
+
 if __name__ == "__main__":
     prepare()
     from vllm.distributed import cleanup_dist_env_and_memory
 
     for path in map(Path, sys.argv[2:]):
         try:
-            result = run(path, torch.load(sys.argv[1]))
+            result = run_examples(path) if (path / "examples.json").exists() else run(path, torch.load(sys.argv[1]))
         except Exception:  # noqa: BLE001 - reported by the test of that folder
             result = {"error": traceback.format_exc()[-2500:]}
         torch.save(result, path / "vllm.pt")

@@ -108,7 +108,7 @@ def _from_hub_as_gguf(result: Quantized, repository: str) -> list[str]:
 def _usual_runtime(result: Quantized) -> str | None:
     manifest = result.manifest
     by_format = {"gguf": (LLAMA_CPP,), "mlx": (_mlx_loader(result),), "jang": (VMLX,), "cactus": ()}
-    runtimes = by_format.get(manifest.format, (VLLM, TRANSFORMERS))
+    runtimes = by_format.get(manifest.format, (VLLM, TRANSFORMERS) if _generates(result) else (TRANSFORMERS, VLLM))
     return next((runtime for runtime in runtimes if runtime not in manifest.cautions), None)
 
 
@@ -119,7 +119,8 @@ def _start_in_folder(result: Quantized, runtime: str) -> str:
     if runtime == LM_STUDIO:
         return f"lms import --copy {result.model_files[0]}"
     if runtime == SGLANG:
-        return sglang_command(result.plan.options, result.manifest.cautions.get(SGLANG, ""))
+        command = sglang_command(result.plan.options, result.manifest.cautions.get(SGLANG, ""))
+        return command if _generates(result) else f"{command} --is-embedding"
     usual = {VLLM: serve_command(result.plan.options), VMLX: "vmlx serve ."}
     return _command(result, usual.get(runtime) or f"{runtime.replace('-', '_')}.chat --model .")
 

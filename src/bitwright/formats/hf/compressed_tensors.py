@@ -15,7 +15,15 @@ from bitwright.codecs.scheme import FLOAT, FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, N
 from bitwright.formats.base import Contents, Description
 from bitwright.formats.hf.base import NOT_FOR_TRANSFORMERS, ServingFormat, float_pattern
 from bitwright.formats.hf.native import FP8_CACHE, PACKED, config_group
-from bitwright.formats.hf.vllm import MARLIN_BITS, MULTIPLIES, VLLM_ON_BLACKWELL, humming_widths, marlin_has_tile
+from bitwright.formats.hf.vllm import (
+    MARLIN_BITS,
+    MULTIPLIES,
+    VLLM_ON_BLACKWELL,
+    humming_widths,
+    marlin_has_tile,
+    pooling_flags,
+    why_not_pooled,
+)
 from bitwright.formats.options import Options
 from bitwright.formats.read.layout import KEY_PARTS
 from bitwright.formats.targets import SGLANG, TRANSFORMERS
@@ -40,6 +48,7 @@ _NO_INT8 = (
 _FP8_EXPERTS = "With 16-bit activations, servers take 8-bit experts only as integers in groups, so they get those."
 _MX_EXPERTS = "On Blackwell, vLLM always rounds the activations of MX experts, so the experts get integers in groups."
 _ONLY_BFLOAT16 = "Transformers needs dtype=torch.bfloat16, since it decodes FP4 and MX weights to that."
+_MARLIN = ("--linear-backend", "marlin")
 _FP8 = (FP8, FP8_BLOCK)
 _MX = {MXFP4, MXFP8}
 #: The format's names for a codec's parts.
@@ -88,6 +97,8 @@ class CompressedTensors(ServingFormat):
                     notices.append(
                         f"On {hardware}, servers run {scheme} with 16-bit activations, so they are left alone."
                     )
+        if self.graph.answer_head and self.for_servers:
+            notices.append("A server must be given this reranker's prompt, with its --chat-template.")
         if self.options.weights_only and self._stacks:
             if self.expected & {*_FP8, INT8}:
                 notices.append(_FP8_EXPERTS)
@@ -97,8 +108,9 @@ class CompressedTensors(ServingFormat):
 
     def run_flags(self, *, has_fitted_context: bool = False) -> tuple[str, ...]:
         """Ask for Marlin on Blackwell, where vLLM's usual kernels round the activations of MX weights regardless."""
+        pooling = pooling_flags(self.inventory)
         unrounded = self.options.weights_only and self.options.hardware == "blackwell" and self.expected & _MX
-        return ("--linear-backend", "marlin") if unrounded and not humming_widths(self.expected) else ()
+        return (*pooling, *_MARLIN) if unrounded and not humming_widths(self.expected) else pooling
 
     def unit(self, weight: Weight) -> str:
         if weight.stacked and not self._is_meant_for_servers:
@@ -248,7 +260,7 @@ class CompressedTensors(ServingFormat):
         if self.options.hardware in (None, "blackwell"):
             if any(scheme == INT8 and self.inputs(weight, scheme) for weight, scheme in schemes.items()):
                 cautions[VLLM_ON_BLACKWELL] = _NO_INT8
-            elif self.options.weights_only and _MX & set(schemes.values()) and not self.run_flags():
+            elif self.options.weights_only and _MX & set(schemes.values()) and _MARLIN[0] not in self.run_flags():
                 cautions[VLLM_ON_BLACKWELL] = _MX_ROUNDED
         return cautions
 
@@ -257,6 +269,7 @@ class CompressedTensors(ServingFormat):
         reasons[TRANSFORMERS] = reasons[TRANSFORMERS] or _why_not_transformers(schemes)
         if self.inventory.readout and len(set(schemes.values()) - {FLOAT}) > 1:
             reasons[TRANSFORMERS] = "it decodes all of such a model's matrices with one scheme, and these have several"
+        reasons |= {runtime: reasons[runtime] or reason for runtime, reason in why_not_pooled(self.inventory).items()}
         refused = next((weight for weight, scheme in schemes.items() if self._marlin_refuses(weight, scheme)), None)
         if refused and not reasons[SGLANG]:
             reasons[SGLANG] = (
@@ -326,8 +339,11 @@ class CompressedTensors(ServingFormat):
                 targets[group].append(rf"re:(.*\.)?({spellings})$")
             elif group != default and self.inventory.readout:
                 # Each library puts the backbone under a prefix of its own.
-                spellings = "|".join(re.escape(name.removeprefix(f"{self.graph.base_prefix}.")) for name in names)
-                targets[group].append(rf"re:(.*\.)?({spellings})$")
+                bare = (
+                    name.removeprefix(f"{self.graph.base_prefix}.")
+                    for name in (*names, *self.served_names(weight, names))
+                )
+                targets[group] += [rf"re:(.*\.)?{re.escape(name)}$" for name in bare]
             elif group != default:
                 pattern = float_pattern(names) if scheme == FLOAT else None
                 targets[group] += [f"re:{pattern}", names[-1]] if pattern else names

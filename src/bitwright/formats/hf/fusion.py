@@ -31,6 +31,8 @@ def served_names(module: str) -> list[str]:
         names.append(f"{parent.removesuffix('.mamba')}.mixer.{part}")
     if part in _MEMBERS:
         names.append(f"{parent}.{_MEMBERS[part]}")
+    if parent.endswith(".attention.self") and part in _MEMBERS:  # vLLM gives BERT's the prefix of its neighbour.
+        names.append(f"{parent.removesuffix('.self')}.output.{_MEMBERS[part]}")
     if part in _ALIASES:
         names.append(f"{parent}.{_ALIASES[part]}")
     return names

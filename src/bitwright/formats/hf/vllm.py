@@ -1,6 +1,9 @@
 """What vLLM and SGLang run: on which GPUs, split how, and started by which command."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
+
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from bitwright.codecs.scheme import FLOAT, FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, NATIVE, NVFP4, Scheme
 from bitwright.formats.hf.fusion import fused_set
@@ -30,6 +33,14 @@ NO_SHARED_FUSION = "--disable-shared-experts-fusion"
 
 #: The linears of which every GPU holds a whole copy.
 _REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa")
+_ENCODERS = ("bert", "roberta", "xlm-roberta", "modernbert")
+_AS_QWEN_RERANKER = json.dumps(
+    {
+        "architectures": ["Qwen3ForSequenceClassification"],
+        "classifier_from_token": ["no", "yes"],
+        "is_original_qwen3_reranker": True,
+    }
+)
 
 
 def serve_command(options: Options) -> str:
@@ -40,6 +51,29 @@ def serve_command(options: Options) -> str:
     if options.kv_cache:
         command += f" --kv-cache-dtype {options.kv_cache}"
     return command
+
+
+def pooling_flags(inventory: Inventory) -> tuple[str, ...]:
+    """Return the flags with which vLLM serves a model's vectors or scores, and not its text."""
+    if not inventory.readout:
+        return ()
+    return "--runner", "pooling", *(("--hf-overrides", _AS_QWEN_RERANKER) if inventory.readout.answers else ())
+
+
+def why_not_pooled(inventory: Inventory) -> dict[str, str]:
+    """Map each server that is not known to run an embedder, a reranker or a classifier to the reason."""
+    readout = inventory.readout
+    model_type = inventory.graph.model_type
+    if not readout:
+        return {}
+    if readout.answers:
+        reasons = {SGLANG: "it would serve this reranker as a model that generates"}
+        is_qwens = model_type == "qwen3" and len(readout.answers) == 2
+        return reasons if is_qwens else dict.fromkeys((VLLM, SGLANG), reasons[SGLANG])
+    if model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return {}
+    reasons = {SGLANG: "it is not known to load a quantized encoder"}
+    return reasons if model_type in _ENCODERS else reasons | {VLLM: f"it has no class for {model_type}"}
 
 
 def sglang_command(options: Options, caution: str) -> str:
