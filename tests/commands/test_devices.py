@@ -60,6 +60,18 @@ def test_every_stage_gives_the_cpus_bytes(source_of, kind, family, settings, tmp
 
 
 @pytest.mark.families
+@pytest.mark.parametrize(
+    ("kind", "name"), [("cuda", "bert with tanh"), ("mps", "bert reranker"), ("cuda", "qwen3 reranker")]
+)
+def test_examples_run_on_the_device(reader_of, kind, name, tmp_path, untested):
+    settings = {"to": "compressed-tensors", "bits": 4, "group_size": 32, "tokens": 1024}
+    expected = bitwright.quantize(reader_of(name), tmp_path / "cpu", device="cpu", **settings)
+    with simulated(kind):
+        found = bitwright.quantize(reader_of(name), tmp_path / "device", device="meta", **settings)
+    assert found.plan.predicted_loss == pytest.approx(expected.plan.predicted_loss, rel=0.02)
+
+
+@pytest.mark.families
 def test_codebooks_are_rounded_on_the_device(tmp_path, calibrated, untested):
     source = tiny.make(tmp_path / "source", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
     settings = {"to": "gguf", "bits": "IQ2_XS", **calibrated, "tokens": 512}

@@ -125,6 +125,11 @@ def test_records_keep_their_pairs(dense, tmp_path, file, content):
     assert corpus.passages == ["it is\n\nso", "no", *["more"] * ("more" in content)]
 
 
+def test_a_record_may_be_a_query_alone(dense):
+    corpus = CorpusReader(open_source(dense).tokenizer, Listener(), 2**30, trim=True).corpus([{"query": "why"}, "so"])
+    assert corpus == ([Query("why")], ["so"])
+
+
 def test_plain_text_is_read_by_paragraphs_or_else_by_lines(dense, tmp_path):
     reader = CorpusReader(open_source(dense).tokenizer, Listener(), 2**30, trim=True)
     (tmp_path / "prose.txt").write_bytes(b"One\r\nwrapped.\r\n\r\nTwo.\r\n")

@@ -49,6 +49,7 @@ OTHERS = {
     "ranking title": ("a reranker", {}, None, {"README.md": "# Qwen3-Reranker-0.6B\n"}),
     "cross-encoder": ("a reranker", {}, None, {"config_sentence_transformers.json": '{"model_type": "CrossEncoder"}'}),
     "pooling left behind": ("embedding model", {}, None, {"modules.json": stages("Pooling")}),
+    "a backbone of its own": ("embedding model", {"auto_map": {"AutoModel": "code.Other"}}, None, POOLED),
     "sparse": ("embedding model", {}, None, {"modules.json": stages("SpladePooling")}),
     "a vector for each token": ("embedding model", {}, None, {"modules.json": stages("Dense"), "1/config.json": "{}"}),
     "a stage outside": ("embedding model", {}, None, {"modules.json": stages("Pooling").replace('"1"', '"../1"')}),

@@ -17,8 +17,9 @@ from bitwright.calibrate.passages import PASSAGE, sample, spread
 from bitwright.textfiles import well_formed
 
 #: While records pass as text, these stand between a query and its passages, and for the newlines in a record.
-_BETWEEN_TEXTS = "\x1f"
-_NEWLINE = "\x1e"
+#: Unicode keeps both for such uses.
+_BETWEEN_TEXTS = "\ufdd0"
+_NEWLINE = "\ufdd1"
 #: A paragraph of more characters than this is a list of texts, one to a line.
 _PARAGRAPH = 2000
 #: Of a longer corpus, so many characters are kept, from all over it.

@@ -158,9 +158,7 @@ def find_readout(
 
 def _read_readout(store: Store | None, config: dict[str, Any], kinds: set[str]) -> Readout:
     """Return the readout of a model that has signs of being these `kinds`."""
-    model_type = str(config.get("model_type"))
-    classes = _classes(config)
-    if model_type not in CONFIG_MAPPING or any(re.search(_OWN_CLASSES, name) for name in classes):
+    if _needs_own_code(config):
         raise UnreadableError(
             "Transformers lacks its class, and code from a checkpoint is never run. Use your runtime's own converter"
         )
@@ -172,12 +170,20 @@ def _read_readout(store: Store | None, config: dict[str, Any], kinds: set[str]) 
         return read_scorer(store, config, is_reranker=RERANKER in kinds or is_cross_encoder)
     if not store:
         raise UnreadableError("It does not say how its outputs are read. Save it with Sentence Transformers")
-    if RERANKER in kinds and not _pools(store) and any(name.endswith("ForCausalLM") for name in classes):
-        return read_answering_reranker(store)
-    is_qwen_embedder = (
-        model_type == "qwen3" and "qwen3-embedding" in f"{store.name} {_task_and_title(store)[1]}".lower()
-    )
+    if RERANKER in kinds and not _pools(store) and any(name.endswith("ForCausalLM") for name in _classes(config)):
+        return read_answering_reranker(store, config)
+    named = _qwen_name(store, _task_and_title(store)[1])
+    is_qwen_embedder = named and named["kind"].lower() == "embedding" and config.get("model_type") == "qwen3"
     return read_embedder(store, usual_pooling="lasttoken" if is_qwen_embedder else None)
+
+
+def _needs_own_code(config: dict[str, Any]) -> bool:
+    """Return whether a model's backbone or its head is of a class that Transformers lacks."""
+    model_type = str(config.get("model_type"))
+    own = config["auto_map"].get("AutoModel") if isinstance(config.get("auto_map"), dict) else None
+    has_other_backbone = own and str(own).rpartition(".")[2] != auto.MODEL_MAPPING_NAMES.get(model_type)
+    has_other_head = any(re.search(_OWN_CLASSES, name) for name in _classes(config))
+    return model_type not in CONFIG_MAPPING or bool(has_other_backbone) or has_other_head
 
 
 def _pools(store: Store | None) -> bool:
@@ -317,9 +323,13 @@ def _from_card(store: Store) -> Purpose | None:
         return None
     if re.search("re-?ranker", title, re.IGNORECASE):
         return Purpose(RERANKER, "the title of its README.md calls it one")
-    if named := _QWEN_RETRIEVER.search(f"{title} {store.name.rpartition('/')[2]}"):
+    if named := _qwen_name(store, title):
         return Purpose(RERANKER if named["kind"].lower() == "reranker" else EMBEDDER, f"it is named {named[0]}")
     return None
+
+
+def _qwen_name(store: Store, title: str) -> re.Match[str] | None:
+    return _QWEN_RETRIEVER.search(f"{title} {store.name.rpartition('/')[2]}")
 
 
 def _task_and_title(store: Store) -> tuple[str, str]:

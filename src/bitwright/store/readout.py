@@ -7,7 +7,7 @@ model's config under `KEY`, so that whatever has the config knows the model. No 
 from enum import StrEnum
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 from tokenizers import Tokenizer
 
 from bitwright.errors import BitwrightError
@@ -65,7 +65,7 @@ class Readout(BaseModel):
     pools_prompt: bool = True
     dense: tuple[Dense, ...] = ()
     #: A reranker that is a language model scores by the first token's logit, less that of any second one.
-    answers: tuple[int, ...] = ()
+    answers: tuple[NonNegativeInt, ...] = ()
     #: Whether an example is two texts, such as a query and a passage.
     takes_pairs: bool = False
     #: What goes before a query, and before any other text.
@@ -116,7 +116,7 @@ def read_embedder(store: Store, *, usual_pooling: PoolingMode | None = None) -> 
     )
 
 
-def read_answering_reranker(store: Store) -> Readout:
+def read_answering_reranker(store: Store, config: dict[str, Any]) -> Readout:
     """Return the readout of a language model that ranks by how likely it is to answer yes, and not no."""
     stages = _stages(store)
     if [kind for kind, _ in stages] not in ([], ["LogitScore"]):
@@ -127,7 +127,10 @@ def read_answering_reranker(store: Store) -> Readout:
         answers = answers[:1] if answers[1] is None else answers
     else:
         answers = _yes_and_no(store)
-    return _readout(store, task=Task.RANKING, pooling=["lasttoken"], answers=answers, takes_pairs=True)
+    readout = _readout(store, task=Task.RANKING, pooling=["lasttoken"], answers=answers, takes_pairs=True)
+    if isinstance(config.get("vocab_size"), int) and max(readout.answers) >= config["vocab_size"]:
+        raise UnreadableError("Its answers are tokens that its head has no rows for. Restore the original files")
+    return readout
 
 
 def read_scorer(store: Store | None, config: dict[str, Any], *, is_reranker: bool) -> Readout:

@@ -31,7 +31,7 @@ def check_gguf(model: GgufModel) -> list[Finding]:
     if "general.architecture" in model.fields:
         if model.get(_TOKENS) is None:
             findings += finding("tokenizer-missing", "warning", [_TOKENS], "There is no tokenizer.", _CONVERT)
-        if model.get(_TEMPLATE) is None:
+        if model.get(_TEMPLATE) is None and not model.get(".pooling_type"):
             findings += finding("template-missing", "info", [_TEMPLATE], "There is no chat template.", _CONVERT)
 
     if can_count_blocks and len(present) == layers:

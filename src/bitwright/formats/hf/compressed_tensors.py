@@ -300,9 +300,8 @@ class CompressedTensors(ServingFormat):
             if self._with_cache_scales:
                 quantization["kv_cache_scheme"] = FP8_CACHE
             if self.inventory.readout:
-                # Transformers would unpack the weights in a hook, which Sentence Transformers never calls. Its earlier
-                # releases know the setting by the second name, and servers read neither.
-                quantization |= {"dequantize": True, "run_compressed": False}
+                # Transformers would unpack the weights in a hook, which Sentence Transformers never calls.
+                quantization["dequantize"] = True
             if self.must_stop_transformers(contents):
                 # Transformers wants a number here, and servers never look at it.
                 quantization["global_compression_ratio"] = NOT_FOR_TRANSFORMERS
