@@ -46,6 +46,7 @@ def main() -> None:
     if not given.without_max:
         runs["Max"] = {}, max_effort
         runs["Max, without error correction"] = {"error_correction": False}, max_effort
+        runs["Max, without distillation"] = {"distillation_max_bpw": 0}, max_effort
 
     folders = [given.folder / str(index) for index in range(len(runs))]
     for folder, (changes, settings) in zip(folders, runs.values(), strict=True):

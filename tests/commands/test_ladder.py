@@ -38,9 +38,9 @@ def contents(folder):
 
 @pytest.mark.families
 def test_rungs_with_the_same_baseline_score_it_once(source, calibrated, out, monkeypatch):
-    made, baseline = [], output._baseline
+    made, baseline = [], output._uniformly_rounded
     monkeypatch.setattr(output, "_plain_rounding", lambda *_: Uniform(Scheme(6, 32), 0))
-    monkeypatch.setattr(output, "_baseline", lambda *given: made.append(1) or baseline(*given))
+    monkeypatch.setattr(output, "_uniformly_rounded", lambda *given: made.append(1) or baseline(*given))
     result = bitwright.quantize(source, out, to="gguf", bpw=[6.5, 7], **calibrated)
     first, second = (rung.comparison.artifacts[0] for rung in result.rungs)
     assert len(made) == 1 and first.plain_rounding.kl == second.plain_rounding.kl > 0 and first.kl != second.kl

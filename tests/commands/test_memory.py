@@ -57,7 +57,7 @@ def test_batches_change_no_figure(model, out, text, monkeypatch):
     (whole,) = bitwright.compare(model, out, text=text, windows=8, length=50).artifacts
     monkeypatch.setattr(compare, "comparison_batch", lambda *_: (3, 0))
     (batched,) = bitwright.compare(model, out, text=text, windows=8, length=50).artifacts
-    for key, value in whole.model_dump(exclude={"artifact"}, exclude_none=True).items():
+    for key, value in whole.model_dump(exclude={"artifact", "task"}, exclude_none=True).items():
         assert getattr(batched, key) == pytest.approx(value, rel=1e-4), key
 
 

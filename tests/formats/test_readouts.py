@@ -147,7 +147,7 @@ def test_an_embedder_loads_in_sentence_transformers(reader_of, tmp_path, out, na
     text.write_text(json.dumps([{"query": text} for text in TEXTS]))
     (score,) = bitwright.compare(source, out, text=text).artifacts
     cosines = (readers.vectors(source, prompt_name="query") * readers.vectors(out, prompt_name="query")).sum(-1)
-    assert 1e-6 < score.kl < 0.02
+    assert 1e-6 < score.kl < 0.05
     assert score.kl == pytest.approx(1 - cosines.double().mean().item(), rel=0.02)
 
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from bitwright.allocate.cache import DEFAULT_CONTEXT, context_to_fit, weight_budget
-from bitwright.codecs.scheme import ANY_GROUP, Scheme, parse_scheme
+from bitwright.codecs.scheme import ANY_GROUP, FLOAT, Scheme, parse_scheme
 from bitwright.formats.base import Format
 from bitwright.formats.gguf.preset_names import check_preset
 from bitwright.formats.gguf.presets import preset_bytes
+from bitwright.formats.gguf.readout import is_of_backbone
 from bitwright.sizes import as_bytes
+from bitwright.store.readout import Task
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,17 @@ class SizeRequest:
         if self.bpw is not None:
             return int(Fraction(str(self.bpw)) * target.parameters / 8)
         if self.like is not None:
-            return preset_bytes(target.inventory, self.like)
+            nbytes = preset_bytes(target.inventory, self.like)
+            # A preset's size leaves out a scoring head, for which a very small model has no other room.
+            has_head = target.inventory.task in (Task.RANKING, Task.CLASSIFICATION)
+            return max(nbytes, smallest) if has_head and smallest - nbytes <= _head_bytes(target) else nbytes
         if self.host_memory is not None:  # This only bounds the size, since placement.py has the real limits.
             return max(smallest, (as_bytes(self.fit) or 0) + (as_bytes(self.host_memory) or 0))
         if (fit := as_bytes(self.fit)) is not None:
             return weight_budget(target, fit, self.tokens(target), smallest)
         return as_bytes(self.size)
+
+
+def _head_bytes(target: Format) -> int:
+    weights = target.inventory.weights.values()
+    return sum(target.nbytes(weight, FLOAT) for weight in weights if not is_of_backbone(target.inventory, weight))

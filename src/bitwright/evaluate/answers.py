@@ -63,7 +63,7 @@ def questions(tokenizer: Tokenizer, *, more: bool = False) -> list[Question]:
 
 @torch.no_grad()
 def greedy(
-    model: BlockModel, asked: Sequence[Question], stops: Collection[int], advance: Advance, limit: int = TOKENS
+    model: BlockModel, asked: Sequence[Question], stops: Collection[int], advance: Advance, limit: int
 ) -> list[Answer]:
     """Return a model's greedy answer to each question. The model must be fully loaded.
 
@@ -94,7 +94,7 @@ def until_stop(ids: list[int], stops: Collection[int]) -> Answer:
 
 
 def judged(
-    asked: Sequence[Question], source: list[Answer], artifact: list[Answer], tokenizer: Tokenizer, limit: int = TOKENS
+    asked: Sequence[Question], source: list[Answer], artifact: list[Answer], tokenizer: Tokenizer, limit: int
 ) -> Answers:
     """Pair an artifact's answers with the source's, and count how each model behaved."""
 

@@ -68,12 +68,12 @@ class Extras:
             for model in (self._source.model, *(artifact.for_generating() for artifact in artifacts)):
                 with self._fully_loaded(model):
                     if self._questions:
-                        said.append(answers.greedy(model, self._questions, tokenizer.stops, advance))
+                        said.append(answers.greedy(model, self._questions, tokenizer.stops, advance, answers.TOKENS))
                     if self._tasks:
                         results.append(self._tasks.run(model, tokenizer))
                         advance(1)
         for score, answered in zip(scores, said[1:], strict=False):
-            score.answers = answers.judged(self._questions, said[0], answered, tokenizer)
+            score.answers = answers.judged(self._questions, said[0], answered, tokenizer, answers.TOKENS)
         for score, result in zip(scores, results[1:], strict=False):
             score.tasks = paired(results[0], result)
 

@@ -21,7 +21,7 @@ BUILT_IN = "built-in"
 #: The passages make up at most this share of the default text.
 SHARE = 0.625
 #: Most tokenizers make about so many tokens of them.
-USUAL_TOKENS = 13_000
+USUAL_TOKENS = 14_000
 
 #: Validation has a window from each of its passages, of at most this length.
 VALIDATION_WINDOWS = 8
