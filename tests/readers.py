@@ -5,6 +5,7 @@ import string
 
 import torch
 import vocabularies
+from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
@@ -12,6 +13,7 @@ from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForMaskedLM,
     AutoModelForSequenceClassification,
     PreTrainedTokenizerFast,
 )
@@ -110,6 +112,28 @@ def embedder(folder, model_type, vocabulary, pooling, dense=(), prompts=None, in
     return folder
 
 
+def old_embedder(folder, builder, model_type, vocabulary, pooling, rename=str, **settings):
+    """Save an embedder as older ones are: in bfloat16, of the class that it was trained as, with the old switches."""
+    save_model(folder, builder, model_type, vocabulary, **settings)
+    stored = load_file(folder / "model.safetensors")
+    save_file(
+        {rename(name): tensor.bfloat16() for name, tensor in stored.items()},
+        folder / "model.safetensors",
+        {"format": "pt"},
+    )
+    stages = enumerate([("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")])
+    listed = [
+        {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for n, (kind, path) in stages
+    ]
+    (folder / "modules.json").write_text(json.dumps(listed))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(
+        json.dumps({"word_embedding_dimension": 64, f"pooling_mode_{pooling}": True})
+    )
+    return folder
+
+
 def scorer(folder, model_type, vocabulary, **settings):
     """Save a model with a scoring head. With one label it is a reranker."""
     save_model(folder, AutoModelForSequenceClassification, model_type, vocabulary, **settings)
@@ -140,6 +164,17 @@ MODELS = {
     "qwen3": (embedder, ("qwen3", "closed", "lasttoken"), {"prompts": PROMPTS}),
     "llama": (embedder, ("llama", "closed", "lasttoken"), {}),
     "gemma": (embedder, ("gemma3_text", "bytes", "mean", _GEMMA_DENSE), {"prompts": PROMPTS}),
+    "masked bert": (old_embedder, (AutoModelForMaskedLM, "bert", "wordpiece", "cls_token"), {}),
+    "causal qwen3": (
+        old_embedder,
+        (AutoModelForCausalLM, "qwen3", "closed", "lasttoken"),
+        {"tie_word_embeddings": False},
+    ),
+    "qwen3 without prefixes": (
+        old_embedder,
+        (AutoModelForCausalLM, "qwen3", "closed", "lasttoken", lambda name: name.removeprefix("model.")),
+        {},
+    ),
     "bert with tanh": (embedder, ("bert", "wordpiece", "cls", [{"in_features": 64, "out_features": 32}]), {}),
     "mpnet": (
         embedder,

@@ -33,7 +33,7 @@ def outputs(source, examples):
 
 
 @families
-@pytest.mark.parametrize("name", [name for name, (save, *_) in readers.MODELS.items() if save is readers.embedder])
+@pytest.mark.parametrize("name", [name for name, (save, *_) in readers.MODELS.items() if "embedder" in save.__name__])
 def test_an_embedders_vectors_are_those_of_sentence_transformers(reader_of, name):
     source = open_source(reader_of(name))
     encoder = Encoder(source.tokenizer, source.inventory)

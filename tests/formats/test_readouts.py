@@ -24,6 +24,9 @@ EMBEDDERS = [
     "qwen3",
     "llama",
     "gemma",
+    "masked bert",
+    "causal qwen3",
+    "qwen3 without prefixes",
 ]
 CROSS_ENCODERS = ["bert reranker", "xlm-roberta reranker", "modernbert reranker"]
 QWEN_PROMPT = (

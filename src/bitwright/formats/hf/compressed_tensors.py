@@ -337,12 +337,7 @@ class CompressedTensors(ServingFormat):
                 spellings = "|".join(dict.fromkeys((weight.part, "lm_head")))
                 targets[group].append(rf"re:(.*\.)?({spellings})$")
             elif group != default and self.inventory.readout:
-                # Each library puts the backbone under a prefix of its own.
-                bare = (
-                    name.removeprefix(f"{self.graph.base_prefix}.")
-                    for name in (*names, *self.served_names(weight, names))
-                )
-                targets[group] += [rf"re:(.*\.)?{re.escape(name)}$" for name in bare]
+                targets[group] += map(self._under_any_prefix, (*names, *self.served_names(weight, names)))
             elif group != default:
                 pattern = float_pattern(names) if scheme == FLOAT else None
                 targets[group] += [f"re:{pattern}", names[-1]] if pattern else names
@@ -354,6 +349,11 @@ class CompressedTensors(ServingFormat):
             if weight.is_table and scheme != FLOAT:
                 targets[scheme, False] += [self.module(weight, None), "Embedding"]  # vLLM may leave it nameless.
         return targets
+
+    def _under_any_prefix(self, module: str) -> str:
+        """Return a target for a module of a backbone, which each library puts under a prefix of its own."""
+        bare = module.removeprefix(f"{self.graph.base_prefix}.")
+        return rf"re:(.*\.)?{re.escape(bare)}$"
 
 
 def _read_on_loading(model: Any) -> list[str]:

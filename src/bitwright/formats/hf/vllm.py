@@ -33,7 +33,9 @@ NO_SHARED_FUSION = "--disable-shared-experts-fusion"
 
 #: The linears of which every GPU holds a whole copy.
 _REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa")
+#: The types of encoder that vLLM has classes for.
 _ENCODERS = ("bert", "roberta", "xlm-roberta", "modernbert")
+#: The settings with which vLLM makes a scoring head of two rows of the language model's.
 _AS_QWEN_RERANKER = json.dumps(
     {
         "architectures": ["Qwen3ForSequenceClassification"],

@@ -60,6 +60,7 @@ from bitwright.text.tokenizer import Tokenizer
 #: A float copy differs from its source only by a cast, whose relative error is below this.
 _MAX_CAST_ERROR = 0.01
 _INSTEAD = "Name a newer llama.cpp with --llama-cpp or a float GGUF with --metadata-from, or use another format"
+_INSTEAD_WITH_READOUT = "Name a newer llama.cpp with --llama-cpp, or use --to compressed-tensors"
 
 
 class Template(ABC):
@@ -191,10 +192,8 @@ class FromConverter(Template):
         try:
             return tracer.trace(ConverterRequest())
         except ConverterError as error:
-            instead = "Name a newer llama.cpp with --llama-cpp, or use --to compressed-tensors"
-            raise self.target.refuse(
-                f"llama.cpp's converter fails ({error})", instead if self.inventory.readout else _INSTEAD
-            ) from error
+            instead = _INSTEAD_WITH_READOUT if self.inventory.readout else _INSTEAD
+            raise self.target.refuse(f"llama.cpp's converter fails ({error})", instead) from error
 
     def _attach(self, weights: Weights) -> None:
         """Trace again, for the metadata and the computed tensors. Matrices keep the places that the plan counts on."""

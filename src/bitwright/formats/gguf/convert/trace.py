@@ -111,9 +111,8 @@ class Tracer:
         with self._model_folder(with_classes) as folder:
             tensors = symbolic_checkpoint(inventory, request, spelling, load)
             converted = convert(self.checkout, folder, tensors, with_classes)
-        layout = with_head(
-            _layout_of(inventory, converted, request), inventory, self.side_files.store if self.side_files else None
-        )
+        store = self.side_files.store if self.side_files else None
+        layout = with_head(_layout_of(inventory, converted, request), inventory, store)
         trace = ConverterTrace(layout, converted.fields, request, spelling, frozenset(read))
         if request.towers:
             _check_towers(inventory, trace)
