@@ -180,7 +180,8 @@ def test_split_files_hold_the_same_model_within_the_limit(source, out, text, lla
     count = len(rung.files)
     assert list(rung.files) == [f"T-7bpw-{n:05}-of-{count:05}.gguf" for n in range(1, count + 1)] and count > 2
     assert all(file.stat().st_size <= 30_000 for file in out.glob("*.gguf"))
-    assert rung.comparison.artifacts[0].kl == whole.comparison.artifacts[0].kl
+    in_parts, in_one = bitwright.compare(source, [rung.output, whole.output], windows=2).artifacts
+    assert in_parts.kl == in_one.kl > 0
     assert bitwright.inspect(rung.output).roles == bitwright.inspect(whole.output).roles
     assert bitwright.audit(rung.output).passed
 
