@@ -144,7 +144,7 @@ class Recipe(NamedTuple):
     # Distillation: round/distillation.py
 
     #: Above this many bits per weight, the noise of distillation's steps outweighs what it learns.
-    distillation_max_bpw: float = 3.75
+    distillation_max_bpw: float = 3.0
     #: The scales of affine and symmetric grids are tuned up to this many bits, since finer ones gain nothing.
     max_tuned_bits: int = 6
     #: Adam's first step for a gain or an offset is this share of the matrix's rounding error.
