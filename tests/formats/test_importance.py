@@ -78,6 +78,19 @@ def test_the_columns_that_it_names_are_rounded_more_closely(dense, tmp_path):
     assert errors[0][0] < errors[1][0] / 4 and errors[1][1] < errors[0][1] / 4
 
 
+def test_a_matrix_with_peaked_inputs_is_priced_higher_within_a_bound(dense, tmp_path):
+    def losses(peak):
+        flat = torch.ones(decoded(dense, DOWN).shape[1])
+        peaked = flat.index_fill(0, torch.tensor([0]), peak)
+        file = older(tmp_path / "imatrix.dat", {"blk.0.ffn_down.weight": peaked, "blk.1.ffn_down.weight": flat})
+        plan = bitwright.quantize(dense, tmp_path / str(peak), to="gguf", bits="Q4_0", imatrix=file).plan
+        return {tensor.name: tensor.predicted_loss for tensor in plan.tensors}
+
+    even, raised = losses(1.0), losses(1e6)
+    assert {name for name in even if raised[name] != even[name]} == {DOWN}
+    assert 1.5 < raised[DOWN] / even[DOWN] <= 4
+
+
 @pytest.mark.families
 def test_columns_that_the_converter_reorders_come_back_in_the_sources_order(source_of, tmp_path):
     inventory = open_source(source_of("qwen3_5")).inventory

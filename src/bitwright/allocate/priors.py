@@ -1,10 +1,16 @@
-"""The likely loss of a weight that was never measured, from its role alone."""
+"""The likely loss of a weight that was never measured, from its role and from an importance matrix if there is one."""
 
 import math
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping
+
+from torch import Tensor
 
 from bitwright.allocate.prices import Candidates, Price, Prices
 from bitwright.codecs.scheme import CODEBOOKS, FLOAT, TERNARY, Scheme
 from bitwright.formats.base import Format
+from bitwright.measure.held_out import kind_of
 from bitwright.model.graph.roles import Role
 from bitwright.model.weights.inventory import Inventory
 from bitwright.model.weights.weight import NUMBERED, Weight
@@ -33,14 +39,20 @@ _DISTORTIONS = dict(zip(CODEBOOKS, (30.0, 26.0, 17.0, 13.0, 9.2, 4.9, 2.6), stri
 _DISTORTIONS |= {"nvfp4": 0.95, "mxfp4": 1.8, "fp8": 0.1, "fp8-block": 0.1, "mxfp8": 0.1, "int8": 0.02}
 #: Inputs that are rounded on the weights' grid lose about as much again.
 _WITH_INPUTS = 2
+#: Peaked inputs raise a sensitivity by at most this factor. An attention sink's one token can make them far more peaked.
+_MOST_FOR_PEAKS = 4.0
 
 
-def prior_prices(target: Format, candidates: Candidates) -> Prices:
-    """Return each weight's likely loss at each scheme, which is its sensitivity times the scheme's distortion."""
+def prior_prices(target: Format, candidates: Candidates, columns: Mapping[str, Tensor]) -> Prices:
+    """Return each weight's likely loss at each scheme, which is its sensitivity times the scheme's distortion.
+
+    `columns` has an importance matrix's mean squares [matrices, columns], by input group. It may be empty.
+    """
+    factors = _peak_factors(columns)
     prices = {}
     for name, schemes in candidates.items():
         weight = target.inventory.weights[name]
-        sensitivity = _sensitivity(target.inventory, weight)
+        sensitivity = _sensitivity(target.inventory, weight) * factors.get(weight.input_group, 1.0)
         losses = {}
         for scheme in schemes:
             factor = _WITH_INPUTS if target.inputs(weight, scheme) else 1
@@ -57,6 +69,22 @@ def distortion(scheme: Scheme) -> float:
         return 0.0
     bits = math.log2(3) if scheme == TERNARY else scheme.bits
     return float(4.0 ** (4 - bits) * (scheme.group / 64) ** _GROUP_EXPONENT)
+
+
+def _peak_factors(columns: Mapping[str, Tensor]) -> dict[str, float]:
+    """Return, by input group, how much more peaked its inputs are than those of its kind in a typical layer.
+
+    A few large channels lift the mean square above the median. That marks the layers that make or cancel massive
+    activations, which are also the ones that lose most to rounding.
+    """
+    by_kind: dict[str, dict[str, float]] = defaultdict(dict)
+    for name, squares in columns.items():
+        by_kind[kind_of(name)][name] = float(squares.mean() / squares.median())
+    factors = {}
+    for peaks in by_kind.values():
+        typical = statistics.median(peaks.values())
+        factors |= {name: min(max(peak / typical, 1.0), _MOST_FOR_PEAKS) for name, peak in peaks.items()}
+    return factors
 
 
 def _sensitivity(inventory: Inventory, weight: Weight) -> float:

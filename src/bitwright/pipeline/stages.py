@@ -123,7 +123,7 @@ def validate_model(job: Job, calibration: Calibration | None) -> Choices:
 def price_schemes(job: Job, calibration: Calibration | None, candidates: Candidates) -> Prices:
     """Return the predicted loss of each weight at each of its candidate schemes."""
     if not calibration:
-        return prior_prices(job.target, _priced(job, candidates))
+        return prior_prices(job.target, _priced(job, candidates), given_columns(job))
     choices = validate_model(job, calibration)
     prices = {}
     for name, ranges in job.retry_on_oom(partial(_predict, job, calibration, candidates)).items():
