@@ -39,7 +39,7 @@ _DISTORTIONS = dict(zip(CODEBOOKS, (30.0, 26.0, 17.0, 13.0, 9.2, 4.9, 2.6), stri
 _DISTORTIONS |= {"nvfp4": 0.95, "mxfp4": 1.8, "fp8": 0.1, "fp8-block": 0.1, "mxfp8": 0.1, "int8": 0.02}
 #: Inputs that are rounded on the weights' grid lose about as much again.
 _WITH_INPUTS = 2
-#: Peaked inputs raise a sensitivity by at most this factor. An attention sink's one token can make them far more peaked.
+#: Peaked inputs raise a sensitivity by at most this factor. An attention sink alone can make them far more peaked.
 _MOST_FOR_PEAKS = 4.0
 
 
@@ -80,7 +80,7 @@ def _peak_factors(columns: Mapping[str, Tensor]) -> dict[str, float]:
     by_kind: dict[str, dict[str, float]] = defaultdict(dict)
     for name, squares in columns.items():
         by_kind[kind_of(name)][name] = float(squares.mean() / squares.median())
-    factors = {}
+    factors: dict[str, float] = {}
     for peaks in by_kind.values():
         typical = statistics.median(peaks.values())
         factors |= {name: min(max(peak / typical, 1.0), _MOST_FOR_PEAKS) for name, peak in peaks.items()}

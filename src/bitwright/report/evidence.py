@@ -50,7 +50,7 @@ def _speed(score: Score) -> str:
 
 def _overall(terms: Terms) -> dict[str, Callable[[Score], str]]:
     return {
-        "Size": lambda score: format_size(score.bytes),
+        "Weights": lambda score: format_size(score.bytes),
         terms.loss: lambda score: _with_interval(score.kl, score.kl_interval),
         terms.same_top: lambda score: share(score.top1),
         "Same ten neighbours": lambda score: share(score.neighbour_overlap),
