@@ -8,7 +8,7 @@ import math
 from pathlib import Path
 
 import bitwright
-from bitwright.recipe import Recipe, varied_recipe
+from bitwright.recipe import Recipe, current_recipe, varied_recipe
 
 STANDARD = Recipe().standard
 #: Changes to the recipe, none of which needs other measurements.
@@ -46,7 +46,8 @@ def main() -> None:
     if not given.without_max:
         runs["Max"] = {}, max_effort
         runs["Max, without error correction"] = {"error_correction": False}, max_effort
-        runs["Max, without distillation"] = {"distillation_max_bpw": 0}, max_effort
+        if given.bpw <= current_recipe().distillation_max_bpw:
+            runs["Max, without distillation"] = {"distillation_max_bpw": 0}, max_effort
 
     folders = [given.folder / str(index) for index in range(len(runs))]
     for folder, (changes, settings) in zip(folders, runs.values(), strict=True):
