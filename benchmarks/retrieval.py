@@ -7,20 +7,14 @@ each line. An embedder gets their starts. A reranker gets a few words of one as 
 """
 
 import argparse
-import json
-import socket
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from random import Random
-from typing import Any
-from urllib.request import ProxyHandler, Request, build_opener
 
 import torch
 from huggingface_hub import snapshot_download
+from local_server import llama_server
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import bitwright
@@ -31,30 +25,6 @@ QUERIES = 40
 CANDIDATES = 8
 
 
-@contextmanager
-def served(server: Path, file: Path, flag: str) -> Iterator[Callable[..., Any]]:
-    """Serve a file on loopback, and yield a function that posts a request."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-
-    def post(path: str, **body: Any) -> Any:
-        request = Request(f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode() if body else None)
-        with build_opener(ProxyHandler({})).open(request) as response:
-            return json.load(response)
-
-    command = [server, "-m", file, flag, "--host", "127.0.0.1", "--port", str(port), "-t", "1", "--offline"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while process.poll() is None:
-                with suppress(OSError):
-                    post("health")
-                    break
-                time.sleep(0.1)
-            yield post
-        finally:
-            process.terminate()
-
-
 def score_embedders(model: str, texts: list[str], server: Path, files: list[Path]) -> None:
     """Print each file's cosine distance to the source, and its overlap of the ten nearest neighbours."""
 
@@ -63,7 +33,7 @@ def score_embedders(model: str, texts: list[str], server: Path, files: list[Path
 
     expected = SentenceTransformer(model, device="cpu").encode(texts, convert_to_tensor=True, normalize_embeddings=True)
     for file in files:
-        with served(server, file, "--embeddings") as post:
+        with llama_server(file, "--embeddings", program=server, timeout=None) as post:
             found = torch.tensor([post("v1/embeddings", input=text)["data"][0]["embedding"] for text in texts])
         distance = 1 - (found * expected).sum(-1).mean()
         overlap = (neighbours(found)[:, :, None] == neighbours(expected)[:, None]).any(-1).float().mean()
@@ -80,7 +50,7 @@ def score_rerankers(model: str, texts: list[str], server: Path, files: list[Path
     source = CrossEncoder(model, device="cpu")
     expected = torch.stack([source.predict([(q, p) for p in found], convert_to_tensor=True) for q, found in asked])
     for file in files:
-        with served(server, file, "--reranking") as post:
+        with llama_server(file, "--reranking", program=server, timeout=None) as post:
             ranked = [post("rerank", query=query, documents=passages)["results"] for query, passages in asked]
         by_index = (sorted(results, key=lambda result: result["index"]) for results in ranked)
         found = torch.tensor([[result["relevance_score"] for result in results] for results in by_index])

@@ -2,7 +2,7 @@
 
 import pytest
 import tiny
-from runtimes import llama_server
+from local_server import llama_server
 from transformers import AutoTokenizer
 
 import bitwright

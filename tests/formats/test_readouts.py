@@ -6,8 +6,8 @@ import gguf
 import pytest
 import readers
 import torch
+from local_server import llama_server
 from readers import QUERY, TEXTS
-from runtimes import llama_server
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import bitwright
