@@ -1,6 +1,6 @@
 """A corpus is the queries and passages from which the examples of a model with a readout are made.
 
-Calibration and comparisons both make their examples here, each from a corpus of its own.
+A model with a readout is an embedder, a reranker or a classifier. Calibration and comparisons use different corpora.
 """
 
 import math

@@ -96,7 +96,7 @@ class Score(BaseModel):
     kl_by_position: dict[str, float] | None = None
     #: Only for the built-in sample, and only its kinds that the windows reach.
     kl_by_kind: dict[str, float] | None = None
-    #: Only for the kinds that have enough windows of their own.
+    #: A 95% interval for each kind of text that fills enough whole windows.
     kl_interval_by_kind: dict[str, tuple[float, float]] = {}
     kl_by_window: list[float] = []
     #: The share of the source's first choices that it keeps: of a token, a nearest neighbour, a passage or a label.

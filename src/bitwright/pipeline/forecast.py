@@ -38,15 +38,8 @@ def estimate_full_run(source: Source, settings: Settings, plans: Sequence[Plan])
     rates = _rates(backend)
     passages = expected_passages(inventory, settings, source.resources.capacity())
     works = list(duration.first_stages(inventory, tokens, passages, backend, source.artifact.nbytes).values())
-    for plan in plans:
-        stages = list(
-            duration.size_stages(inventory, tokens, backend, _codebook_share(source, plan), "standard").items()
-        )
-        if len(plans) > 1:
-            stages[-1:] = duration.evidence_stages(
-                inventory, tokens, _LONG_TOKENS, is_first=plan is plans[0], baseline=False
-            )
-        works += [work for _, work in stages]
+    stages = _stages_of_sizes(source, plans, tokens, backend, "standard", is_thorough=len(plans) > 1, baseline=False)
+    works += [work for _, work in stages]
     return Estimate(
         tokens=tokens,
         source_bytes=source.artifact.nbytes,
@@ -106,14 +99,31 @@ def _steps(job: Job, plans: Sequence[Plan], tokens: int, backend: Backend, rates
     first = duration.first_stages(inventory, tokens, passages, backend, source.artifact.nbytes)
     steps = [Step(title, work.time(rates), is_likely_saved=title in saved) for title, work in first.items()]
     effort = "max" if job.corrects else "standard"
+    is_thorough, baseline = job.settings.is_thorough, job.settings.has_baseline
+    stages = _stages_of_sizes(source, plans, tokens, backend, effort, is_thorough=is_thorough, baseline=baseline)
+    return steps + [Step(title, work.time(rates)) for title, work in stages]
+
+
+def _stages_of_sizes(
+    source: Source,
+    plans: Sequence[Plan],
+    tokens: int,
+    backend: Backend,
+    effort: str,
+    *,
+    is_thorough: bool,
+    baseline: bool,
+) -> list[tuple[str, duration.Work]]:
+    """Return the stages that run once for each plan. A thorough job gathers evidence in place of the last one."""
+    inventory = source.inventory
+    stages: list[tuple[str, duration.Work]] = []
     for plan in plans:
-        stages = list(duration.size_stages(inventory, tokens, backend, _codebook_share(source, plan), effort).items())
-        if job.settings.is_thorough:
+        stages += duration.size_stages(inventory, tokens, backend, _codebook_share(source, plan), effort).items()
+        if is_thorough:
             stages[-1:] = duration.evidence_stages(
-                inventory, tokens, _LONG_TOKENS, is_first=plan is plans[0], baseline=job.settings.has_baseline
+                inventory, tokens, _LONG_TOKENS, is_first=plan is plans[0], baseline=baseline
             )
-        steps += [Step(title, work.time(rates)) for title, work in stages]
-    return steps
+    return stages
 
 
 def _guessed_plan(job: Job, choices: Choices) -> Plan:

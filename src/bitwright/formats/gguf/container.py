@@ -10,6 +10,7 @@ import math
 import os
 import re
 import struct
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -119,15 +120,20 @@ def open_either(location: Location) -> GgufModel | Store:
 
     store = open_store(location)
     files = store.listing() or ()
-    companions = {*drafter_files(files), *(file for file in files if "mmproj" in file or IMATRIX_FILE in file)}
     # The parts of a split model count as one.
-    models = {_PART.sub(r"\1", file): file for file in files if file.endswith(SUFFIX) and file not in companions}
+    models = {_PART.sub(r"\1", file): file for file in model_files(files)}
     if not models or any(file.endswith(".safetensors") for file in files):
         return store
     first = min(models.values())
     if len(models) > 1:
         raise BitwrightError(f"{store.name} holds {len(models)} GGUF models. Name one, such as .../{first}.")
     return read_gguf(store, first)
+
+
+def model_files(files: Collection[str]) -> list[str]:
+    """Return the GGUF files among these that hold a model, and not its towers, its drafter or an importance matrix."""
+    companions = {*drafter_files(files), *(file for file in files if "mmproj" in file or IMATRIX_FILE in file)}
+    return [file for file in files if file.endswith(SUFFIX) and file not in companions]
 
 
 def read_gguf(store: Store, file: str) -> GgufModel:

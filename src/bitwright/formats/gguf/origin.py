@@ -1,6 +1,6 @@
-"""What a GGUF that is the source of a job says of itself, and which of the files beside it are its own.
+"""Read a source GGUF's name, licence and base models, and find its mmproj file.
 
-People keep many models in one folder, so a card, a licence or an mmproj file is not a model's for lying beside it.
+People keep many models in one folder. So a card, a licence or an mmproj file there may belong to another model.
 """
 
 import re
@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from bitwright.formats.gguf.container import IMATRIX_FILE, SUFFIX, Field, GgufModel, GgufTensor, read_gguf
+from bitwright.formats.gguf.container import SUFFIX, Field, GgufModel, GgufTensor, model_files, read_gguf
 from bitwright.formats.gguf.convert.layout import Layout
-from bitwright.formats.gguf.drafter import drafter_files, stem_of
+from bitwright.formats.gguf.drafter import stem_of
 from bitwright.formats.gguf.preset_names import PRESETS
 from bitwright.store.locate import HUB_HOST, HUB_ID
 
@@ -54,9 +54,7 @@ def has_folder_to_itself(model: GgufModel) -> bool:
     """Return whether all the GGUF models in a file's folder are sizes of the same one. A repository's always are."""
     if model.store.revision:
         return True
-    files = [file for file in model.store.listing() or () if file.endswith(SUFFIX)]
-    companions = {*drafter_files(files), *(file for file in files if _PROJECTOR in file or IMATRIX_FILE in file)}
-    return len({model_name(file).lower() for file in files if file not in companions}) <= 1
+    return len({model_name(file).lower() for file in model_files(model.store.listing() or ())}) <= 1
 
 
 def find_projector(model: GgufModel) -> GgufModel | None:

@@ -263,7 +263,9 @@ class GgufTensors:
         is_whole = (
             stored.shape == weight.shape and isinstance(part.rows, range) and part.rows == range(weight.shape[-2])
         )
-        is_unchanged = part.columns is None and part.factor == 1 and _scale_name(stored.name) not in self._model.tensors
+        is_unchanged = (
+            part.columns is None and part.factor == 1 and scale_name_of(stored.name) not in self._model.tensors
+        )
         return is_whole and is_unchanged and self._model.tensors[stored.name].kind in ("BF16", "F16")
 
     def _read_as_it_is(self, weight: Weight, part: slice) -> Tensor:
@@ -333,7 +335,7 @@ class GgufTensors:
         """Decode rows of a tensor, apply its separate `.scale` tensor if any, and undo its Hadamard transform."""
         tensor = self._model.tensors[name]
         values = decode(self._model, name, rows)
-        scale_name = _scale_name(name)
+        scale_name = scale_name_of(name)
         if scale_name in self._model.tensors and scale_name not in self.layout.tensors:
             scales = decode(self._model, scale_name).flatten()
             height = math.prod(tensor.shape[:-1])
@@ -410,7 +412,8 @@ class GgufTensors:
         return weight.part == "kv_b_proj" and bool(halves) and all(map(_is_float, halves))
 
 
-def _scale_name(name: str) -> str:
+def scale_name_of(name: str) -> str:
+    """Return the name of the tensor that holds a matrix's separate scale, where a file has one."""
     return f"{name.removesuffix('.weight')}.scale"
 
 

@@ -351,7 +351,7 @@ class CompressedTensors(ServingFormat):
         return targets
 
     def _under_any_prefix(self, module: str) -> str:
-        """Return a target for a module of a backbone, which each library puts under a prefix of its own."""
+        """Return a pattern that matches a module under any prefix, since libraries name the backbone differently."""
         bare = module.removeprefix(f"{self.graph.base_prefix}.")
         return rf"re:(.*\.)?{re.escape(bare)}$"
 

@@ -134,7 +134,7 @@ class GgufArtifact(Artifact):
 
     @property
     def is_original(self) -> bool:
-        """Whether the file is in float or in Q8_0, and in the model's own basis."""
+        """Whether the file can be quantized: it is in float or in Q8_0, and has no Hadamard transform."""
         kinds = {tensor.kind for tensor in self.gguf.tensors.values()}
         return kinds <= set(ORIGINAL_TYPES) and not is_declared(self.gguf.fields)
 

@@ -20,7 +20,7 @@ from bitwright.store.privacy import without_locations
 #: Beside the architecture's own keys and the vocabulary, llama.cpp reads these. The rest describe the file's origin.
 _READ_KEYS = ("xielu.", "prism.", "lilicorr.", "diffusion.")
 _VOCABULARY_KEYS = ("tokenizer.ggml.", "tokenizer.chat_template", "tokenizer.rwkv.")
-#: An output has keys of its own in place of these.
+#: Keys with these prefixes are not copied as settings. They hold the vocabulary, or describe the source's file.
 _NOT_LASTING = (
     *("tokenizer.", "split.", "quantize.", "bitwright.", "general.architecture", "general.alignment"),
     *("general.file_type", "general.quantization_version", "general.quantized_by", "general.tensor_extra."),

@@ -45,7 +45,7 @@ from bitwright.formats.gguf.convert.trace import ConverterTrace, Tracer
 from bitwright.formats.gguf.drafter import drafting_tensors, without_drafter
 from bitwright.formats.gguf.hadamard_keys import is_declared
 from bitwright.formats.gguf.origin import Origin
-from bitwright.formats.gguf.read import GgufTensors, layout_in, on_disk
+from bitwright.formats.gguf.read import GgufTensors, layout_in, on_disk, scale_name_of
 from bitwright.formats.gguf.releases import crashes_on, for_released
 from bitwright.formats.gguf.tokenizer.check import copied_differences, differences
 from bitwright.formats.gguf.tokenizer.encoders import add_example_keys, encoder_vocabulary
@@ -390,7 +390,7 @@ class FromSource(Template):
         known = {name: stored for name, stored in origin.layout.tensors.items() if weights_of(stored.node)}
         self.layout = Layout(origin.layout.architecture, known)
         # The reader has applied a matrix's separate scale.
-        applied = {f"{name.removesuffix('.weight')}.scale" for name in known}
+        applied = set(map(scale_name_of, known))
         self.copied = {name: tensor for name, tensor in origin.tensors.items() if name not in {*known, *applied}}
         self.vocabulary = {key: field for key, field in origin.fields.items() if key.startswith(VOCABULARY)}
         self._settings = lasting_settings(origin.fields)
